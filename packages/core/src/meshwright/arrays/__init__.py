@@ -1,0 +1,65 @@
+"""One namespace for NumPy, torch and JAX arrays: the array API, and what it lacks.
+
+| Addition | Meaning |
+|---|---|
+| `bfloat16`, `float16`, `float8_e4m3fn`, `float8_e5m2` | dtypes |
+| `bitcast(x, dtype)` | the same bits, read as a dtype of equal size |
+| `erf(x)`, `stop_gradient(x)` | as elsewhere |
+| `lookup(table, indices)` | `table[indices]` for a small NumPy table of f32 rows |
+| `device_of(x)` | what to pass as `device=`, also under a trace |
+| `device_kind(x)` | "cpu", "cuda", "tpu" and so on |
+| `is_concrete(x)` | whether the values can be read now |
+| `exact(x)` | a context in which products keep their inputs' precision: no autocast |
+"""
+
+import sys
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from meshwright.errors import UsageError
+
+Array: TypeAlias = Any
+
+
+def framework_of(x: Array) -> str:
+    """Which of "numpy", "torch" and "jax" the array belongs to. No framework is imported."""
+    if "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor):
+        return "torch"
+    if isinstance(x, np.ndarray | np.generic):
+        return "numpy"
+    if "jax" in sys.modules and isinstance(x, sys.modules["jax"].Array | sys.modules["jax"].ShapeDtypeStruct):
+        return "jax"
+    raise UsageError(f"Expected a NumPy, torch or JAX array, not {type(x).__name__}.")
+
+
+def namespace(x: Array) -> Any:
+    """The array API namespace for `x`, with the additions listed above."""
+    # Import statements, because torch.compile cannot trace importlib.
+    framework = framework_of(x)
+    if framework == "torch":
+        import meshwright.arrays.torch as for_torch
+
+        return for_torch
+    if framework == "jax":
+        import meshwright.arrays.jax as for_jax
+
+        return for_jax
+    import meshwright.arrays.numpy as for_numpy
+
+    return for_numpy
+
+
+def dtype_name(x: Array) -> str:
+    """The dtype as all frameworks spell it, such as "bfloat16"."""
+    return str(x.dtype).removeprefix("torch.")
+
+
+def is_floating(x: Array) -> bool:
+    return dtype_name(x).startswith(("float", "bfloat"))
+
+
+def widen(x: Array) -> Array:
+    """`x` in f32, unless it is wider already."""
+    xp = namespace(x)
+    return x if dtype_name(x) in ("float32", "float64") else xp.astype(x, xp.float32)

@@ -1,0 +1,49 @@
+"""The namespace for JAX arrays."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from meshwright.quantized import QuantizedArray
+
+jax.tree_util.register_dataclass(QuantizedArray, ["codes", "scales"], ["in_features", "quantizer"])
+
+bitcast = jax.lax.bitcast_convert_type
+erf = jax.lax.erf
+stop_gradient = jax.lax.stop_gradient
+
+
+def __getattr__(name: str) -> Any:
+    return getattr(jnp, name)
+
+
+def lookup(table: Any, indices: jax.Array) -> jax.Array:
+    return jnp.take(table, indices.astype(jnp.int32), axis=0, mode="clip")
+
+
+def device_of(x: jax.Array) -> None:
+    return None
+
+
+def device_kind(x: jax.Array) -> str:
+    platform = next(iter(x.devices())).platform if is_concrete(x) else jax.default_backend()
+    return "cuda" if platform == "gpu" else str(platform)
+
+
+def is_concrete(x: Any) -> bool:
+    return not isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct)
+
+
+def exact(x: jax.Array) -> Any:
+    return jax.default_matmul_precision("highest")
+
+
+def contract(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    """An einsum that accumulates and answers in f32 or wider, and takes f32 products in full.
+
+    Asking for the f32 result is also what makes XLA use a CPU's bf16 instructions.
+    """
+    wide = jnp.promote_types(a.dtype, jnp.float32)
+    precision = "highest" if a.dtype == wide else "default"
+    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=wide)

@@ -1,0 +1,48 @@
+"""The namespace for NumPy arrays."""
+
+import math
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+bfloat16 = ml_dtypes.bfloat16
+float8_e4m3fn = ml_dtypes.float8_e4m3fn
+float8_e5m2 = ml_dtypes.float8_e5m2
+
+
+def __getattr__(name: str) -> Any:
+    return getattr(np, name)
+
+
+def bitcast(x: Any, dtype: Any) -> Any:
+    return x.view(dtype)
+
+
+def erf(x: Any) -> Any:
+    return np.vectorize(math.erf, otypes=[x.dtype])(x)
+
+
+def stop_gradient(x: Any) -> Any:
+    return x
+
+
+def lookup(table: Any, indices: Any) -> Any:
+    return np.take(table, indices, axis=0)
+
+
+def device_of(x: Any) -> None:
+    return None
+
+
+def device_kind(x: Any) -> str:
+    return "cpu"
+
+
+def is_concrete(x: Any) -> bool:
+    return True
+
+
+def exact(x: Any) -> Any:
+    # Overflow and the like give inf or NaN without a warning, as in the other frameworks.
+    return np.errstate(all="ignore")

@@ -1,0 +1,53 @@
+"""The namespace for torch tensors."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import array_api_compat.torch as standard
+import torch
+
+
+def __getattr__(name: str) -> Any:
+    return getattr(standard, name)
+
+
+def bitcast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return x.view(dtype)
+
+
+def stop_gradient(x: torch.Tensor) -> torch.Tensor:
+    return x.detach()
+
+
+def lookup(table: Any, indices: torch.Tensor) -> torch.Tensor:
+    rows = torch.asarray(table, device=indices.device)
+    if rows.shape[1:] != (2,) or torch.compiler.is_compiling():
+        return rows[indices.long()]
+    # Gathering a pair as one 64-bit word is five times faster on CPU than indexing rows.
+    words = rows.view(torch.int64).view(-1).expand(*indices.shape[:-1], -1)
+    return words.gather(-1, indices.long()).unsqueeze(-1).view(torch.float32)
+
+
+def device_of(x: torch.Tensor) -> torch.device:
+    return x.device
+
+
+def device_kind(x: torch.Tensor) -> str:
+    return x.device.type
+
+
+def is_concrete(x: torch.Tensor) -> bool:
+    return not (torch.compiler.is_compiling() or x.is_meta)
+
+
+def exact(x: torch.Tensor) -> Any:
+    return torch.autocast(x.device.type, enabled=False) if _autocasts(x) else nullcontext()
+
+
+def autocast(x: torch.Tensor) -> torch.Tensor:
+    """`x` in the dtype that autocast would give a product's input. Ops never cast by themselves."""
+    return x.to(torch.get_autocast_dtype(x.device.type)) if _autocasts(x) and x.dtype != torch.float64 else x
+
+
+def _autocasts(x: torch.Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)

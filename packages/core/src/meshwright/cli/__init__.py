@@ -1,0 +1,77 @@
+"""The root command. Subcommands come from plugins, and only the one that runs is imported."""
+
+import logging
+import sys
+from typing import Any
+
+import click
+
+from meshwright import __version__
+from meshwright.errors import MeshwrightError, UsageError, suggest
+from meshwright.registry import registry
+
+
+class _PluginGroup(click.Group):
+    """The registered commands whose names start with `prefix`."""
+
+    def __init__(self, *args: Any, prefix: str = "", **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.prefix = prefix
+
+    def summaries(self) -> dict[str, str]:
+        found: dict[str, list[str]] = {}
+        for entry in registry().entries("commands"):
+            if entry.description.name.startswith(self.prefix):
+                word, _, rest = entry.description.name.removeprefix(self.prefix).partition(" ")
+                found.setdefault(word, []).append(f"{rest}: " * bool(rest) + entry.description.summary)
+        return {word: " ".join(found[word]) for word in sorted(found)}
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.summaries())
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(self.summaries().items()))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        name = self.prefix + cmd_name
+        if name in registry().names("commands"):
+            command: click.Command = registry().find("commands", name).load()
+            return command
+        if cmd_name in self.summaries():
+            return _PluginGroup(cmd_name, prefix=f"{name} ")
+        if ctx.resilient_parsing:
+            return None
+        if name in ("train", "eval", "data", "export", "bench"):
+            raise registry().missing("train", f"`meshwright {name}` needs the package meshwright-train. Install it.")
+        raise registry().missing(name, f"There is no command {name!r}. {suggest(cmd_name, self.summaries())}")
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except MeshwrightError as error:
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(2 if isinstance(error, UsageError) else 1)
+
+
+class _StandardError(logging.Handler):
+    """Looks the stream up for each record, because a progress bar redirects it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), file=sys.stderr)
+
+
+@click.group(cls=_PluginGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="meshwright-core")
+@click.pass_context
+def main(ctx: click.Context) -> None:
+    """Scale transformer training in PyTorch and JAX from one plan."""
+    logger, handler = logging.getLogger("meshwright"), _StandardError()
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    logger.addHandler(handler)
+
+    @ctx.call_on_close
+    def restore() -> None:
+        logger.removeHandler(handler)
+        logger.propagate = True

@@ -1,0 +1,39 @@
+"""The arguments with which a command takes a plan."""
+
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+from meshwright.plan import Plan
+from meshwright.plan_files import override, parse_setting
+
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON value, and nothing else.")
+
+
+def plan_flags(data_key: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command [PLAN] and the flags that override it; it is called with the `Plan`.
+
+    `--data` sets `data_key`, which names the file that the command works on.
+    """
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @click.argument("plan_file", metavar="[PLAN]", required=False, type=Path)
+        @click.option("--model", metavar="NAME_OR_DIR", help="A model on the Hugging Face Hub, or a folder.")
+        @click.option("--data", metavar="FILE", help=f"The file to work on ({data_key}).")
+        @click.option("--out", metavar="DIR", help="The run's folder.")
+        @click.option("--framework", type=click.Choice(["torch", "jax"]), help="Default: the one installed, or torch.")
+        @click.option("--set", "settings", metavar="KEY=VALUE", multiple=True, help="Override a key of the plan.")
+        @wraps(command)
+        def with_plan(plan_file: Path | None, settings: tuple[str, ...], **flags: Any) -> None:
+            changes = dict(map(parse_setting, settings))
+            for flag, key in {"model": "model.name", "data": data_key, "out": "out", "framework": "framework"}.items():
+                if (value := flags.pop(flag)) is not None:
+                    changes[key] = value
+            command(Plan.load(plan_file, changes) if plan_file else Plan(**override({}, changes)), **flags)
+
+        return with_plan
+
+    return decorate

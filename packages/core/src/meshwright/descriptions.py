@@ -1,0 +1,100 @@
+"""What hooks return: light records that point to an implementation without importing it."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from importlib.util import find_spec
+from typing import Any
+
+STAGES = ("kernels", "quantization", "adapters", "precision", "recomputation", "compilation", "sharding")
+
+
+@dataclass(frozen=True)
+class Description:
+    """Something that a plugin provides.
+
+    `target` is the implementation, or its address as "module:attribute". `requires` names the
+    modules that it imports, and `unavailable` may give any other reason why it cannot run here.
+    """
+
+    name: str
+    target: Any
+    _: KW_ONLY
+    requires: tuple[str, ...] = ()
+    unavailable: Callable[[], str | None] | None = None
+
+    def obstacle(self) -> str | None:
+        """Why this cannot run on this machine, found without importing it."""
+        if missing := [module for module in self.requires if find_spec(module) is None]:
+            return f"{' and '.join(missing)} {'is' if len(missing) == 1 else 'are'} not installed"
+        return self.unavailable() if self.unavailable else None
+
+
+@dataclass(frozen=True)
+class Choice(Description):
+    """One value of a section's `name`. The target is the class that holds its options."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Section(Description):
+    """A section of the plan. The target is its `Options` class.
+
+    With `choices` (a hook's kind, such as "quantizers"), the section's `name` selects a subclass
+    of the target, and `default` is the name if none is given. A plan that leaves the section out
+    has None for it if it is `optional`, and its defaults otherwise.
+    """
+
+    choices: str | None = None
+    default: str | None = None
+    optional: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transform(Description):
+    """A step of `prepare`, run at its `stage` if the plan has its `section`.
+
+    The target takes a `Preparation`, checks what it can and changes nothing. It returns the
+    function that does the work, which runs only after every transform has accepted the plan.
+    """
+
+    stage: str
+    section: str
+
+    def __post_init__(self) -> None:
+        if self.stage not in STAGES:
+            raise ValueError(f"The stage {self.stage!r} is not one of {', '.join(STAGES)}.")
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a kernel is told of a call when it is asked whether it can serve it.
+
+    `width` is the last dimension of the first argument. `features` names the optional arguments
+    in use, and the activation, kind of norm or quantizer.
+    """
+
+    op: str
+    framework: str
+    device: str
+    dtype: str
+    width: int
+    features: frozenset[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel(Description):
+    """One op's implementation. The target takes the arguments of that op's reference.
+
+    Of the kernels whose `declines` gives no reason, the one of highest `priority` serves.
+    """
+
+    op: str
+    frameworks: tuple[str, ...]
+    priority: int = 0
+    declines: Callable[[Call], str | None] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command(Description):
+    """A subcommand. The target is a click command; a name such as "bench finetune" nests it."""
+
+    summary: str

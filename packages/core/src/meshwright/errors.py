@@ -1,0 +1,37 @@
+"""The errors that users are meant to read, and the wording that they share."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class MeshwrightError(Exception):
+    """A failure whose message names the cause. The command prints it and exits with 1."""
+
+
+class UsageError(MeshwrightError, ValueError):
+    """A mistake in the plan, the arguments or the input. The command exits with 2."""
+
+
+class PluginError(MeshwrightError):
+    """A plugin that was asked for is broken, or clashes with another."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or else lists them."""
+    words = sorted(set(known))
+    if nearest := get_close_matches(word.lower(), words, n=1):
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {listing(words, 20)}." if words else "There is none to choose from."
+
+
+def listing(names: Iterable[str], most: int = 5) -> str:
+    """The first few names, and how many more there are."""
+    items = list(names)
+    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + rest
+
+
+def summary(error: BaseException) -> str:
+    """Another library's exception in one line."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

@@ -1,0 +1,52 @@
+"""Every hook that a plugin can implement.
+
+A plugin is a module named by an entry point in the group `meshwright`. It sets
+`MESHWRIGHT_API` to the version below and marks its hooks with `hookimpl`. Hooks return
+descriptions and must import no framework: what they describe is imported on first use.
+"""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+import pluggy
+
+from meshwright.descriptions import Choice, Command, Kernel, Section, Transform
+
+API_VERSION = 1
+
+hookimpl = pluggy.HookimplMarker("meshwright")
+_hookspec = pluggy.HookspecMarker("meshwright")
+
+
+class Hooks(Protocol):
+    @_hookspec
+    def meshwright_kernels(self) -> Iterable[Kernel]:
+        """Implementations of the ops in `meshwright.ops`."""
+
+    @_hookspec
+    def meshwright_quantizers(self) -> Iterable[Choice]:
+        """Subclasses of `interfaces.Quantizer`, chosen by `quant.name`."""
+
+    @_hookspec
+    def meshwright_precisions(self) -> Iterable[Choice]:
+        """Subclasses of `interfaces.Precision`, chosen by `precision.name`."""
+
+    @_hookspec
+    def meshwright_optimizers(self) -> Iterable[Choice]:
+        """Subclasses of `interfaces.Optimizer`, chosen by `optimizer.name`."""
+
+    @_hookspec
+    def meshwright_schedules(self) -> Iterable[Choice]:
+        """Subclasses of `interfaces.Schedule`, chosen by `schedule.name`."""
+
+    @_hookspec
+    def meshwright_sections(self) -> Iterable[Section]:
+        """Sections of the plan."""
+
+    @_hookspec
+    def meshwright_transforms(self) -> Iterable[Transform]:
+        """What `prepare` does to a model."""
+
+    @_hookspec
+    def meshwright_commands(self) -> Iterable[Command]:
+        """Subcommands of `meshwright`."""

@@ -1,0 +1,75 @@
+"""Base classes for what a section's `name` selects. An instance is its own options."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import Field
+
+from meshwright.arrays import Array
+from meshwright.options import Options
+
+
+class Quantizer(Options):
+    """A weight format. Write its arithmetic against `meshwright.namespace`, for every framework.
+
+    A weight is (..., out, in). Blocks run along `in`, inside one row, so `codes` and `scales` are
+    both (..., out, n) and can be cut along the weight's own axes.
+    """
+
+    name: str
+    block_size: int = Field(gt=0)
+
+    @abstractmethod
+    def quantize(self, weight: Array) -> tuple[Array, Array]:
+        """The integer codes and the f32 scales of a floating weight."""
+
+    @abstractmethod
+    def dequantize(self, codes: Array, scales: Array, in_features: int) -> Array:
+        """The f32 weight that the codes and scales stand for."""
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The names of the dtypes in which trained parameters are kept, and products are taken."""
+
+    params: str = "float32"
+    compute: str = "float32"
+
+
+class Precision(Options):
+    """A choice of dtypes, which may depend on the hardware."""
+
+    name: str
+
+    @abstractmethod
+    def policy(self, *, has_bf16: bool) -> Policy:
+        """The policy on a device that has bf16 products, or lacks them."""
+
+
+class Optimizer(Options):
+    """An update rule, for both frameworks. The loop clips the gradients before it."""
+
+    name: str
+    lr: float = Field(2e-4, ge=0)
+    weight_decay: float = Field(0.0, ge=0)
+    clip_norm: float = Field(1.0, ge=0)
+
+    @abstractmethod
+    def for_torch(self, groups: list[dict[str, Any]]) -> Any:
+        """A `torch.optim.Optimizer` over parameter groups that each state their `weight_decay`."""
+
+    @abstractmethod
+    def for_jax(self, lr: Array, decays: Any) -> Any:
+        """An optax transformation at this rate. `decays` is a tree that marks what decays."""
+
+
+class Schedule(Options):
+    """How the learning rate changes over a run."""
+
+    name: str
+    warmup_steps: int = Field(0, ge=0)
+
+    @abstractmethod
+    def factor(self, step: int, steps: int) -> float:
+        """What multiplies `optimizer.lr` at `step` (from 1) of `steps`, warm-up included."""

@@ -1,0 +1,54 @@
+"""The protocol that dense, quantized and adapted linear layers share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from meshwright.interfaces import Quantizer
+
+
+@dataclass(frozen=True)
+class LinearParameter:
+    """Where a layer keeps one parameter, and along which axes it follows the layer's features.
+
+    Axes are negative, so that they also hold for a stack of layers. None means that the parameter
+    has no such axis. It may be cut along `in_axis` only at multiples of `block_size` features.
+    """
+
+    path: str
+    out_axis: int | None
+    in_axis: int | None
+    block_size: int = 1
+
+
+@dataclass(frozen=True)
+class LinearLayout:
+    """What the rest of Meshwright knows about a linear layer.
+
+    `parameters` is keyed by role, which is also the end of the tensor's name in files: "weight" or
+    else "codes" and "scales"; "bias"; "lora_A.weight" and "lora_B.weight". `stack` is the leading
+    shape of a stack of layers. `transposed` says that the dense weight is, or was, (in, out).
+    """
+
+    in_features: int
+    out_features: int
+    parameters: Mapping[str, LinearParameter]
+    stack: tuple[int, ...] = ()
+    transposed: bool = False
+    quantizer: Quantizer | None = None
+
+
+@runtime_checkable
+class LinearLayer(Protocol):
+    """A module that maps (..., in) to (..., out), and describes its parameters."""
+
+    def linear_layout(self) -> LinearLayout: ...
+
+
+def dense_layout(shape: tuple[int, ...], *, bias: bool, transposed: bool = False, path: str = "weight") -> LinearLayout:
+    """The layout of a plain layer whose weight has this shape."""
+    out_axis, in_axis = (-1, -2) if transposed else (-2, -1)
+    parameters = {"weight": LinearParameter(path, out_axis, in_axis)}
+    if bias:
+        parameters["bias"] = LinearParameter("bias", -1, None)
+    return LinearLayout(shape[in_axis], shape[out_axis], parameters, shape[:-2], transposed)

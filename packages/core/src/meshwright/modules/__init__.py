@@ -1,0 +1,148 @@
+"""Looks at and edits a `torch.nn.Module` or a `flax.nnx.Module` in the same terms.
+
+A *path* is a dotted address in the live model. A *name* is what plans, seeds and adapter files call
+the same thing. They differ where a layer is wrapped, and in a model that has a `state_map()`
+method: the path of a stack of layers has one name for each layer.
+"""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Any, Protocol, TypeAlias, cast
+
+from meshwright.arrays import Array
+from meshwright.errors import UsageError
+from meshwright.linear import LinearLayer, LinearLayout
+from meshwright.state_map import Piece, StateMap
+
+Module: TypeAlias = Any
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    """A parameter's value. Tied paths have the same `identity`."""
+
+    value: Array
+    trainable: bool
+    identity: int
+
+
+class Backend(Protocol):
+    """What differs between the frameworks. The modules `torch` and `jax` here provide it."""
+
+    NAME: str
+
+    def children(self, module: Module) -> dict[str, Module]: ...
+    def parameters(self, module: Module) -> dict[str, Parameter]: ...
+    def set_child(self, module: Module, name: str, child: Module) -> None: ...
+    def assign(self, module: Module, path: str, value: Array) -> None: ...
+    def set_trainable(self, module: Module, paths: set[str]) -> None: ...
+    def stock_layout(self, module: Module) -> LinearLayout | None: ...
+    def abstract(self, shape: tuple[int, ...], dtype: str) -> Array: ...
+    def is_abstract(self, value: Array) -> bool: ...
+    def cast(self, value: Array, dtype: str) -> Array: ...
+    def from_numpy(self, value: Array, device: Any) -> Array: ...
+    def to_numpy(self, value: Array) -> Array: ...
+    def find_device(self, name: str) -> Any: ...
+    def device_of(self, value: Array) -> Any: ...
+    def kind_of(self, device: Any) -> str: ...
+    def has_bf16(self, device: Any) -> bool: ...
+    def move(self, module: Module, device: Any) -> None: ...
+
+
+def backend(framework: str) -> Backend:
+    return cast(Backend, import_module(f"meshwright.modules.{framework}"))
+
+
+def backend_of(model: Module) -> Backend:
+    for framework, home in (("torch", "torch.nn"), ("jax", "flax.nnx")):
+        if home in sys.modules and isinstance(model, sys.modules[home].Module):
+            return backend(framework)
+    raise UsageError(f"Expected a torch.nn.Module or a flax.nnx.Module, not {type(model).__name__}.")
+
+
+def join(*parts: str) -> str:
+    return ".".join(part for part in parts if part)
+
+
+def submodule(model: Module, path: str) -> Module:
+    children = backend_of(model).children
+    for part in path.split(".") if path else ():
+        model = children(model)[part]
+    return model
+
+
+def layout_of(module: Module) -> LinearLayout | None:
+    """The layout of a linear layer, ours or the framework's own. None for any other module."""
+    if isinstance(module, LinearLayer):
+        return module.linear_layout()
+    return backend_of(module).stock_layout(module)
+
+
+@dataclass(frozen=True, eq=False)
+class LinearSite:
+    """A linear layer, and where it is in a model."""
+
+    path: str
+    names: tuple[str, ...]
+    module: Module
+    layout: LinearLayout
+
+    def parameter_paths(self) -> list[str]:
+        return [join(self.path, parameter.path) for parameter in self.layout.parameters.values()]
+
+
+def linear_sites(model: Module) -> list[LinearSite]:
+    """Every linear layer. A wrapper counts once, together with the layer that it wraps."""
+    own = _own_map(model)
+    children = backend_of(model).children
+
+    def visit(path: str, module: Module) -> Iterator[LinearSite]:
+        if (layout := layout_of(module)) is None:
+            for name, child in children(module).items():
+                yield from visit(join(path, name), child)
+        else:
+            pieces = own.by_live.get(join(path, "weight"))
+            names = [piece.name.removesuffix(".weight") for piece in pieces] if pieces else [path]
+            yield LinearSite(path, tuple(names), module, layout)
+
+    return list(visit("", model))
+
+
+def named_state(model: Module) -> StateMap:
+    """Relates the name of every parameter, those that `prepare` added too, to its path."""
+    own = _own_map(model)
+    pieces: dict[str, list[Piece]] = {}
+    for site in linear_sites(model):
+        for role, parameter in site.layout.parameters.items():
+            path, name = join(site.path, parameter.path), join(site.path, role)
+            found = own.by_live.get(name) or [
+                Piece(piece.name.removesuffix("weight") + role, path, piece.at)
+                for piece in own.by_live.get(join(site.path, "weight"), ())
+            ]
+            pieces[path] = [replace(piece, live=path) for piece in found] or [Piece(name, path)]
+    return StateMap(
+        piece
+        for path in backend_of(model).parameters(model)
+        for piece in pieces.get(path) or own.by_live.get(path) or [Piece(path, path)]
+    )
+
+
+def matrix_paths(model: Module) -> set[str]:
+    """The parameters that are neither biases nor norms: those with two axes or more in one layer."""
+    state = named_state(model)
+    return {
+        path
+        for path, parameter in backend_of(model).parameters(model).items()
+        if parameter.value.ndim - len(state.by_live[path][0].at) >= 2
+    }
+
+
+def output_head(model: Module) -> Module | None:
+    """A language model's head, which it offers by the method that transformers' models have."""
+    return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+
+
+def _own_map(model: Module) -> StateMap:
+    return cast(StateMap, model.state_map()) if callable(getattr(model, "state_map", None)) else StateMap(())

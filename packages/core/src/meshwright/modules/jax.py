@@ -1,0 +1,120 @@
+"""The backend for `flax.nnx.Module`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from meshwright.errors import UsageError
+from meshwright.linear import LinearLayout, dense_layout
+from meshwright.modules import Parameter, cpu, join, submodule
+
+NAME = "jax"
+
+
+class Frozen(nnx.Variable[Any]):
+    """A parameter that does not train. `nnx.grad` and `wrt=nnx.Param` pass over it."""
+
+
+def children(module: Any) -> dict[str, Any]:
+    return {str(name): child for name, child in vars(module).items() if isinstance(child, nnx.Module)}
+
+
+def variables(module: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Each parameter's path, the module that holds it, and its key there. A tied one recurs."""
+    for key, item in vars(module).items():
+        if isinstance(item, nnx.Param | Frozen):
+            yield join(prefix, str(key)), module, key
+        elif isinstance(item, nnx.Module):
+            yield from variables(item, join(prefix, str(key)))
+
+
+def parameters(module: Any) -> dict[str, Parameter]:
+    found = {path: vars(owner)[key] for path, owner, key in variables(module)}
+    return {path: Parameter(item.get_value(), isinstance(item, nnx.Param), id(item)) for path, item in found.items()}
+
+
+def set_child(module: Any, name: str, child: Any) -> None:
+    if isinstance(module, nnx.List):
+        module[int(name)] = child
+    else:
+        setattr(module, name, child)
+
+
+def assign(module: Any, path: str, value: Any) -> None:
+    owner, _, name = path.rpartition(".")
+    {str(key): item for key, item in vars(submodule(module, owner)).items()}[name].set_value(value)
+
+
+def set_trainable(module: Any, paths: set[str]) -> None:
+    """Train these parameters, and freeze the others, by changing the variables' types."""
+    places = [(path, owner, key, vars(owner)[key]) for path, owner, key in variables(module)]
+    trained = {id(old) for path, _, _, old in places if path in paths}
+    changed: dict[int, Any] = {}
+    for _, owner, key, old in places:
+        kind: Any = nnx.Param if id(old) in trained else Frozen
+        if not isinstance(old, kind):
+            set_child(
+                owner, str(key), changed.setdefault(id(old), kind.from_metadata(old.get_value(), old.get_metadata()))
+            )
+
+
+def stock_layout(module: Any) -> LinearLayout | None:
+    if not isinstance(module, nnx.Linear) or type(module).__call__ is not nnx.Linear.__call__:
+        return None
+    shape = tuple(module.kernel.get_value().shape)
+    return dense_layout(shape, bias=module.bias is not None, transposed=True, path="kernel")
+
+
+def abstract(shape: tuple[int, ...], dtype: str) -> Any:
+    return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
+
+
+def is_abstract(value: Any) -> bool:
+    return isinstance(value, jax.ShapeDtypeStruct)
+
+
+def cast(value: Any, dtype: str) -> Any:
+    return abstract(value.shape, dtype) if is_abstract(value) else value.astype(dtype)
+
+
+def from_numpy(value: Any, device: Any) -> Any:
+    return jax.device_put(value, device)
+
+
+def to_numpy(value: Any) -> Any:
+    return np.asarray(value)
+
+
+def find_device(name: str) -> Any:
+    if name == "auto":
+        return jax.local_devices()[0]
+    kind, _, index = name.partition(":")
+    try:
+        return jax.local_devices(backend=kind)[int(index or 0)]
+    except (RuntimeError, IndexError):
+        known = sorted({"cpu", *(f"{kind_of(device)}:{i}" for i, device in enumerate(jax.local_devices()))})
+        raise UsageError(f'device = "{name}" is not available to JAX here. Use auto, {", ".join(known)}.') from None
+
+
+def device_of(value: Any) -> Any:
+    return None if isinstance(value, jax.core.Tracer) else next(iter(jnp.asarray(value).devices()))
+
+
+def kind_of(device: Any) -> str:
+    return "cuda" if device.platform == "gpu" else str(device.platform)
+
+
+def has_bf16(device: Any) -> bool:
+    if device.platform == "gpu":
+        major = str(device.compute_capability).partition(".")[0]
+        return not major.isdigit() or int(major) >= 8
+    return bool(device.platform == "tpu" or cpu.has_bf16())
+
+
+def move(module: Any, device: Any) -> None:
+    """Move what has values. Abstract arrays stay abstract."""
+    nnx.update(module, jax.tree.map(lambda x: x if is_abstract(x) else jax.device_put(x, device), nnx.state(module)))

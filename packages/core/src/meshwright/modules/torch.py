@@ -1,0 +1,148 @@
+"""The backend for `torch.nn.Module`."""
+
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from meshwright.errors import UsageError
+from meshwright.linear import LinearLayout, dense_layout
+from meshwright.modules import Parameter, cpu
+
+NAME = "torch"
+
+
+def children(module: nn.Module) -> dict[str, nn.Module]:
+    # named_children() would hide the second use of a shared module.
+    return {name: child for name, child in vars(module)["_modules"].items() if child is not None}
+
+
+def parameters(module: nn.Module) -> dict[str, Parameter]:
+    return {
+        path: Parameter(value.detach(), value.requires_grad, id(value))
+        for path, value in module.named_parameters(remove_duplicate=False)
+    }
+
+
+def set_child(module: nn.Module, name: str, child: nn.Module) -> None:
+    child.train(getattr(module, name).training)
+    setattr(module, name, child)
+
+
+def assign(module: nn.Module, path: str, value: Tensor) -> None:
+    """Give a parameter or buffer a new value in place, so that ties hold."""
+    owner, _, name = path.rpartition(".")
+    target = getattr(module.get_submodule(owner), name)
+    if target.device == value.device:
+        target.data = value
+    else:
+        fresh = nn.Parameter(value, target.requires_grad) if isinstance(target, nn.Parameter) else value.detach()
+        torch.utils.swap_tensors(target, fresh)
+
+
+def set_trainable(module: nn.Module, paths: set[str]) -> None:
+    """Train these parameters, and freeze the others."""
+    module.requires_grad_(False)
+    for path in paths:
+        module.get_parameter(path).requires_grad_(True)
+
+
+def stock_layout(module: nn.Module) -> LinearLayout | None:
+    # transformers' Conv1D, in GPT-2, is a linear layer that stores (in, out).
+    transposed = type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+    if not (transposed or isinstance(module, nn.Linear)):
+        return None
+    state = dict(module.named_parameters())
+    weight = state.get("weight")
+    if weight is None or not weight.is_floating_point() or set(state) - {"weight", "bias"}:
+        return None
+    if not transposed and type(module).forward is not nn.Linear.forward and not _acts_as_linear(module, state):
+        return None
+    return dense_layout(tuple(weight.shape), bias="bias" in state, transposed=transposed)
+
+
+def _acts_as_linear(module: nn.Module, state: dict[str, nn.Parameter]) -> bool:
+    """Subclasses of Linear include routers and scaled heads, so one with its own forward is tried."""
+    rows, columns = state["weight"].shape
+    values = torch.arange(rows + 2 * columns, device="cpu", dtype=torch.float32).square().sin()
+    x = values[-2 * columns :].view(1, 2, columns)
+    synthetic = {"weight": values.as_strided((rows, columns), (1, 1)), "bias": values[:rows]}
+    synthetic = {name: synthetic[name] for name in state}
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        try:
+            got = torch.func.functional_call(module, synthetic, (x,))
+        except Exception:
+            return False
+        wanted = nn.functional.linear(x, synthetic["weight"], synthetic.get("bias"))
+    return isinstance(got, Tensor) and got.shape == wanted.shape and bool((got - wanted).norm() <= 1e-5 * wanted.norm())
+
+
+def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
+    """Make `module.forward(...)` call `wrapper(module, former_forward, ...)`.
+
+    The module keeps its class, parameters, hooks and signature, and can still be deep-copied.
+    """
+    module.forward = update_wrapper(partial(wrapper, module, module.forward), module.forward)
+
+
+def abstract(shape: tuple[int, ...], dtype: str) -> Tensor:
+    return torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
+
+
+def is_abstract(value: Tensor) -> bool:
+    return value.is_meta
+
+
+def cast(value: Tensor, dtype: str) -> Tensor:
+    return value.to(getattr(torch, dtype))
+
+
+def from_numpy(value: Any, device: torch.device) -> Tensor:
+    value = np.require(value, requirements="CW")
+    if value.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(value.view(np.int16)).view(torch.bfloat16).to(device)
+    return torch.from_numpy(value).to(device)
+
+
+def to_numpy(value: Tensor) -> Any:
+    value = value.detach().cpu()
+    if value.dtype == torch.bfloat16:
+        return value.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return value.numpy()
+
+
+def find_device(name: str) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if name == "auto":
+        return accelerator or torch.device("cpu")
+    known = ["cpu", "cpu:0"]
+    if accelerator is not None:
+        known += [accelerator.type, *(f"{accelerator.type}:{i}" for i in range(torch.accelerator.device_count()))]
+    if name not in known:
+        raise UsageError(f'device = "{name}" is not available to PyTorch here. Use auto, {", ".join(known)}.')
+    return torch.device(name.replace("cpu:0", "cpu"))
+
+
+def device_of(value: Tensor) -> torch.device:
+    return value.device
+
+
+def kind_of(device: torch.device) -> str:
+    return device.type
+
+
+def has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and cpu.has_bf16()
+
+
+def move(module: nn.Module, device: torch.device) -> None:
+    """Move what has values. Meta tensors stay abstract."""
+    for path, value in [*module.named_parameters(), *module.named_buffers()]:
+        if not value.is_meta and value.device != device:
+            assign(module, path, value.detach().to(device))

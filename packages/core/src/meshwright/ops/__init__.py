@@ -1,0 +1,15 @@
+"""Ops: each has a contract, a dense reference, and the kernels that plugins register.
+
+Ops take NumPy, torch or JAX arrays and answer in kind. They compute in their inputs' dtype, whatever
+autocast says, and accumulate in f32 or wider. `implementation=None` takes the best kernel that can
+serve the call; a name takes that kernel or raises with its reason.
+"""
+
+from meshwright.ops._attention import attention
+from meshwright.ops._gated_activation import gated_activation
+from meshwright.ops._linear_cross_entropy import linear_cross_entropy
+from meshwright.ops._norm import norm
+from meshwright.ops._quantized_matmul import quantized_matmul
+from meshwright.ops._rotary import rotary
+
+__all__ = ["attention", "gated_activation", "linear_cross_entropy", "norm", "quantized_matmul", "rotary"]

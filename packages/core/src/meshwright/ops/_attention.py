@@ -1,0 +1,187 @@
+"""Scaled dot-product attention."""
+
+import math
+from typing import Any
+
+from meshwright.arrays import Array, dtype_name, is_floating, namespace, widen
+from meshwright.ops.dispatch import Op
+from meshwright.ops.masks import kept, visible
+
+OP = Op(
+    "attention",
+    {
+        "q": ("batch", "length", "heads", "head_dim"),
+        "k": ("batch", "kv_length", "kv_heads", "head_dim"),
+        "v": ("batch", "kv_length", "kv_heads", "head_dim"),
+        "segment_ids": ("batch", "length"),
+        "kv_segment_ids": ("batch", "kv_length"),
+        "mask": ("batch", "heads", "length", "kv_length"),
+        "bias": ("batch", "heads", "length", "kv_length"),
+        "output": ("batch", "length", "heads", "head_dim"),
+        "lse": ("batch", "length", "heads"),
+    },
+)
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    segment_ids: Array | None = None,
+    kv_segment_ids: Array | None = None,
+    mask: Array | None = None,
+    bias: Array | None = None,
+    softcap: float | None = None,
+    scale: float | None = None,
+    q_offset: int | Array | None = None,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
+    return_lse: bool = False,
+    implementation: str | None = None,
+) -> Any:
+    """softmax(softcap(scale * q kᵀ) + bias) v, over the keys that each query may see.
+
+    A query that sees no key gives zeros, zero gradients and a log-sum-exp of -inf.
+
+    Args:
+        q: (batch, length, heads, head_dim).
+        k: (batch, kv_length, kv_heads, head_dim), where kv_heads divides heads.
+        v: like `k`, but its head_dim may differ.
+        causal: a query sees no later key.
+        window: a query sees itself and the `window - 1` keys before it. It implies `causal`.
+        segment_ids: (batch, length) integers; a query sees only keys of its own segment.
+        kv_segment_ids: (batch, kv_length), if the keys' segments are not the queries'.
+        mask: booleans that broadcast to (batch, heads, length, kv_length); True may attend.
+        bias: floats that broadcast likewise, added after scaling and soft-capping.
+        softcap: scores become `softcap * tanh(scores / softcap)`.
+        scale: 1 / sqrt(head_dim) by default.
+        q_offset: the first query's position among the keys. By default the last ones align.
+        dropout: the share of probabilities to drop, as decided by `seed`.
+        seed: an integer in [0, 2**31), or an int32 scalar array.
+        return_lse: also return the scores' log-sum-exp, (batch, length, heads), in f32 or wider.
+        implementation: a kernel's name.
+
+    >>> import numpy as np
+    >>> q = np.zeros((1, 3, 1, 1), np.float32)
+    >>> attention(q, q, np.float32([2, 4, 9]).reshape(q.shape), window=2).ravel().tolist()
+    [2.0, 3.0, 6.5]
+    """
+    OP.check_arrays(q, k, v, segment_ids, kv_segment_ids, mask, bias)
+    _check_shapes(q, k, v)
+    (batch, length, heads, width), kv_length = q.shape, k.shape[1]
+    if kv_segment_ids is not None and segment_ids is None:
+        raise OP.refuse("kv_segment_ids needs segment_ids for the queries.")
+    for name, ids, size in (("segment_ids", segment_ids, length), ("kv_segment_ids", kv_segment_ids, kv_length)):
+        if ids is not None and (tuple(ids.shape) != (batch, size) or is_floating(ids)):
+            raise OP.refuse(f"{name} must be integers of shape {(batch, size)}, not {ids.dtype} {tuple(ids.shape)}.")
+    if segment_ids is not None and kv_segment_ids is None and length != kv_length:
+        raise OP.refuse(f"with {length} queries and {kv_length} keys, segment_ids needs kv_segment_ids too.")
+    if mask is not None and dtype_name(mask) != "bool":
+        raise OP.refuse(f"mask must be boolean, not {dtype_name(mask)}. Pass an additive mask as bias.")
+    if bias is not None and not is_floating(bias):
+        raise OP.refuse(f"bias must be floating, not {dtype_name(bias)}. Pass booleans as mask.")
+    if (window is not None and window < 1) or (softcap is not None and softcap <= 0):
+        raise OP.refuse(f"window and softcap must be positive or None, not {window} and {softcap}.")
+    if not 0 <= dropout < 1 or (dropout > 0 and seed is None):
+        raise OP.refuse(f"dropout must be in [0, 1) and come with a seed, not {dropout} with seed {seed}.")
+    if isinstance(seed, int) and not 0 <= seed < 2**31:
+        raise OP.refuse(f"seed must be in [0, 2**31), not {seed}.")
+    scores = (batch, heads, length, kv_length)
+    causal = causal or window is not None
+    features = {
+        "causal": causal,
+        "window": window is not None,
+        "segment_ids": segment_ids is not None,
+        "mask": mask is not None,
+        "bias": bias is not None,
+        "softcap": softcap is not None,
+        "q_offset": q_offset is not None,
+        "dropout": dropout > 0,
+        "return_lse": return_lse,
+    }
+    output, lse = OP.run(
+        implementation,
+        features,
+        q,
+        k,
+        v,
+        causal=causal,
+        window=window,
+        segment_ids=segment_ids,
+        kv_segment_ids=segment_ids if kv_segment_ids is None else kv_segment_ids,
+        mask=_four_axes("mask", mask, scores),
+        bias=_four_axes("bias", bias, scores),
+        softcap=softcap,
+        scale=1 / math.sqrt(width) if scale is None else scale,
+        q_offset=kv_length - length if q_offset is None else q_offset,
+        dropout=dropout,
+        seed=seed,
+        return_lse=return_lse,
+    )
+    return (output, lse) if return_lse else output
+
+
+def _check_shapes(q: Array, k: Array, v: Array) -> None:
+    if not (q.ndim == k.ndim == v.ndim == 4):
+        problem = "each must be (batch, length, heads, head_dim)"
+    elif k.shape[:3] != v.shape[:3] or q.shape[0] != k.shape[0] or q.shape[3] != k.shape[3]:
+        problem = "they must agree in batch, q and k in head_dim, and k and v in length and heads"
+    elif 0 in (*q.shape[1:], *k.shape[1:]):
+        problem = "only the batch may be empty"
+    elif q.shape[2] % k.shape[2]:
+        problem = "the key heads (axis 2) must divide the query heads"
+    elif not (q.dtype == k.dtype == v.dtype):
+        raise OP.refuse(f"q, k and v must have one dtype, not {q.dtype}, {k.dtype} and {v.dtype}.")
+    else:
+        return
+    raise OP.refuse(f"q, k and v are {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}, but {problem}.")
+
+
+def _four_axes(name: str, x: Array | None, scores: tuple[int, ...]) -> Array | None:
+    if x is None:
+        return None
+    shape = (1,) * (4 - x.ndim) + tuple(x.shape)
+    if x.ndim > 4 or any(size not in (1, full) for size, full in zip(shape, scores, strict=True)):
+        raise OP.refuse(f"{name} of shape {tuple(x.shape)} does not broadcast to the scores' {scores}.")
+    return x.reshape(shape)
+
+
+def reference(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    bias: Array | None,
+    softcap: float | None,
+    scale: float,
+    q_offset: int | Array,
+    dropout: float,
+    seed: int | Array,
+    return_lse: bool,
+    **visibility: Any,
+) -> tuple[Array, Array | None]:
+    """The output and the log-sum-exp, which a kernel may leave as None unless `return_lse`."""
+    xp, dtype = namespace(q), q.dtype
+    rows, queries, heads = (xp.arange(size, device=xp.device_of(q)) for size in q.shape[:3])
+    queries, keys = queries + q_offset, xp.arange(k.shape[1], device=xp.device_of(q))
+    kv_head = heads // (q.shape[2] // k.shape[2])
+    q, k, v = (xp.permute_dims(widen(x), (0, 2, 1, 3)) for x in (q, k, v))
+    scores = (q @ xp.matrix_transpose(k[:, kv_head])) * scale
+    if softcap is not None:
+        scores = softcap * xp.tanh(scores / softcap)
+    if bias is not None:
+        scores = scores + xp.astype(bias, scores.dtype)
+    if (seen := visible(queries, keys, **visibility)) is not None:
+        scores = xp.where(seen, scores, -math.inf)
+    peak = xp.stop_gradient(xp.max(scores, axis=-1, keepdims=True))
+    empty = peak == -math.inf
+    weights = xp.exp(scores - xp.where(empty, 0.0, peak))
+    total = xp.where(empty, 1.0, xp.sum(weights, axis=-1, keepdims=True))
+    weights = weights / total
+    if dropout:
+        weights = xp.where(kept(seed, dropout, rows, heads, queries, keys), weights / (1 - dropout), 0.0)
+    output = xp.astype(xp.permute_dims(weights @ v[:, kv_head], (0, 2, 1, 3)), dtype)
+    return output, xp.permute_dims((peak + xp.log(total))[..., 0], (0, 2, 1))

@@ -1,0 +1,28 @@
+"""The middle of a gated MLP: SwiGLU, GeGLU and ReGLU."""
+
+from meshwright.arrays import Array, namespace, widen
+from meshwright.errors import suggest
+from meshwright.ops.activations import ACTIVATIONS, activate
+from meshwright.ops.dispatch import Op
+
+OP = Op("gated_activation", {"gate": ("...", "mlp"), "up": ("...", "mlp"), "output": ("...", "mlp")})
+
+
+def gated_activation(gate: Array, up: Array, *, activation: str = "silu", implementation: str | None = None) -> Array:
+    """activation(gate) * up, where the activation is "silu", "gelu", "gelu_tanh" or "relu".
+
+    >>> import numpy as np
+    >>> gated_activation(np.float32([-1, 2]), np.float32([3, 3]), activation="relu").tolist()
+    [0.0, 6.0]
+    """
+    OP.check_arrays(gate, up)
+    if activation not in ACTIVATIONS:
+        raise OP.refuse(f"there is no activation {activation!r}. {suggest(activation, ACTIVATIONS)}")
+    if gate.ndim == 0 or gate.shape != up.shape or gate.dtype != up.dtype:
+        given = f"{gate.dtype} {tuple(gate.shape)} and {up.dtype} {tuple(up.shape)}"
+        raise OP.refuse(f"gate and up must have one dtype and one shape with an axis, not {given}.")
+    return OP.run(implementation, {activation: True}, gate, up, activation=activation)
+
+
+def reference(gate: Array, up: Array, *, activation: str) -> Array:
+    return namespace(gate).astype(activate(gate, activation) * widen(up), gate.dtype)

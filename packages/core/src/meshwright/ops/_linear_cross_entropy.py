@@ -1,0 +1,89 @@
+"""A language model's head and its loss as one op, so that a kernel need never hold all logits."""
+
+from typing import Any
+
+from meshwright.arrays import Array, dtype_name, namespace, widen
+from meshwright.ops.dispatch import Op
+
+OP = Op(
+    "linear_cross_entropy",
+    {
+        "x": ("...", "embed"),
+        "weight": ("vocab", "embed"),
+        "targets": ("...",),
+        "bias": ("vocab",),
+        "losses": ("...",),
+        "lse": ("...",),
+    },
+)
+
+
+def linear_cross_entropy(
+    x: Array,
+    weight: Array,
+    targets: Array,
+    *,
+    bias: Array | None = None,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    vocab_offset: int | Array | None = None,
+    return_lse: bool = False,
+    implementation: str | None = None,
+) -> Any:
+    """Each token's loss, in f32 or wider, under logits = softcap(scale * (x @ weight.T + bias)).
+
+    Args:
+        x: (..., embed).
+        weight: (vocab, embed). It is cast to the dtype of `x` for the product.
+        targets: (...) integers. A negative target has loss 0; one beyond the vocabulary has NaN.
+        bias: (vocab,).
+        scale: multiplies the logits.
+        softcap: logits become `softcap * tanh(logits / softcap)`.
+        vocab_offset: marks `weight` as the shard of a vocabulary that starts at this id. A target
+            outside the shard then counts as a logit of 0, so `lse - losses`, summed over all
+            shards, is the target's logit.
+        return_lse: also return the logits' log-sum-exp, (...). Both results have gradients.
+        implementation: a kernel's name.
+
+    >>> import numpy as np
+    >>> losses = linear_cross_entropy(np.zeros((2, 3)), np.ones((4, 3)), np.array([1, -100]))
+    >>> np.exp(losses).tolist()
+    [4.0, 1.0]
+    """
+    OP.check_arrays(x, weight, targets, bias)
+    if x.ndim == 0 or weight.ndim != 2 or x.shape[-1] != weight.shape[1] or weight.shape[0] == 0:
+        given = f"{tuple(x.shape)} and {tuple(weight.shape)}"
+        raise OP.refuse(f"x must be (..., embed) and weight (vocab, embed), not {given}.")
+    if targets.shape != x.shape[:-1] or not dtype_name(targets).startswith("int"):
+        given = f"{targets.dtype} {tuple(targets.shape)}"
+        raise OP.refuse(f"targets must be signed integers of shape {tuple(x.shape[:-1])}, not {given}.")
+    if bias is not None and tuple(bias.shape) != (weight.shape[0],):
+        raise OP.refuse(f"bias must have shape {(weight.shape[0],)}, not {tuple(bias.shape)}.")
+    if softcap is not None and softcap <= 0:
+        raise OP.refuse(f"softcap must be positive or None, not {softcap}.")
+    xp, vocab = namespace(x), weight.shape[0]
+    local = xp.reshape(targets if vocab_offset is None else targets - vocab_offset, (-1,))
+    local = xp.where((local >= 0) & (local < vocab), local, -1)
+    features = {"bias": bias is not None, "scale": scale != 1, "softcap": softcap is not None}
+    tokens = xp.reshape(x, (-1, x.shape[-1]))
+    picked, lse = OP.run(implementation, features, tokens, weight, local, bias=bias, scale=scale, softcap=softcap)
+    losses, lse = xp.reshape(lse - picked, targets.shape), xp.reshape(lse, targets.shape)
+    losses = xp.where(targets < 0, 0.0, losses)
+    if vocab_offset is None:
+        losses = xp.where(targets >= vocab, float("nan"), losses)
+    return (losses, lse) if return_lse else losses
+
+
+def reference(
+    x: Array, weight: Array, targets: Array, *, bias: Array | None, scale: float, softcap: float | None
+) -> tuple[Array, Array]:
+    """For (tokens, embed) inputs: the target's logit (0 where the target is -1) and the log-sum-exp."""
+    xp = namespace(x)
+    logits = widen(x) @ widen(xp.astype(weight, x.dtype)).T
+    logits = (logits if bias is None else logits + xp.astype(bias, logits.dtype)) * scale
+    if softcap is not None:
+        logits = softcap * xp.tanh(logits / softcap)
+    peak = xp.stop_gradient(xp.max(logits, axis=-1))
+    lse = peak + xp.log(xp.sum(xp.exp(logits - peak[:, None]), axis=-1))
+    is_target = xp.arange(weight.shape[0], device=xp.device_of(x))[None, :] == targets[:, None]
+    return xp.sum(xp.where(is_target, logits, 0.0), axis=-1), lse

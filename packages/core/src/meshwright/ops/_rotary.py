@@ -1,0 +1,49 @@
+"""Rotary position embedding (Su et al., 2021, arXiv:2104.09864)."""
+
+from meshwright.arrays import Array, namespace, widen
+from meshwright.ops.dispatch import Op
+
+OP = Op(
+    "rotary",
+    {
+        "x": ("batch", "length", "heads", "head_dim"),
+        "cos": ("batch", "length", "pairs"),
+        "sin": ("batch", "length", "pairs"),
+        "output": ("batch", "length", "heads", "head_dim"),
+    },
+)
+
+
+def rotary(x: Array, cos: Array, sin: Array, *, interleaved: bool = False, implementation: str | None = None) -> Array:
+    """Rotate pairs of features of `x`, which is (batch, length, heads, head_dim).
+
+    `cos` and `sin` are (length, pairs) or (batch, length, pairs); keep them in f32. Feature i pairs
+    with i + pairs, or with its neighbour if `interleaved`. Features beyond 2 * pairs are unchanged.
+
+    >>> import numpy as np
+    >>> rotary(np.float32([[[[1, 2, 3]]]]), np.float32([[0]]), np.float32([[1]])).ravel().tolist()
+    [-2.0, 1.0, 3.0]
+    """
+    OP.check_arrays(x, cos, sin)
+    if x.ndim != 4 or cos.ndim not in (2, 3) or cos.shape != sin.shape:
+        given = f"{tuple(x.shape)}, {tuple(cos.shape)} and {tuple(sin.shape)}"
+        raise OP.refuse(f"x must have 4 axes, and cos and sin one shape of 2 or 3, not {given}.")
+    if cos.ndim == 2:
+        cos, sin = cos[None], sin[None]
+    if cos.shape[0] not in (1, x.shape[0]) or cos.shape[1] != x.shape[1] or 2 * cos.shape[2] > x.shape[3]:
+        raise OP.refuse(f"tables of {tuple(cos.shape)} (batch, length, pairs) do not fit x of {tuple(x.shape)}.")
+    features = {"interleaved": interleaved, "partial": 2 * cos.shape[2] < x.shape[3]}
+    return OP.run(implementation, features, x, cos, sin, interleaved=interleaved)
+
+
+def reference(x: Array, cos: Array, sin: Array, *, interleaved: bool) -> Array:
+    xp, wide, pairs = namespace(x), widen(x), cos.shape[-1]
+    cos, sin = widen(cos)[:, :, None], widen(sin)[:, :, None]
+    if interleaved:
+        first, second = wide[..., 0 : 2 * pairs : 2], wide[..., 1 : 2 * pairs : 2]
+    else:
+        first, second = wide[..., :pairs], wide[..., pairs : 2 * pairs]
+    turned = [first * cos - second * sin, second * cos + first * sin]
+    if interleaved:
+        turned = [xp.reshape(xp.stack(turned, axis=-1), (*x.shape[:-1], 2 * pairs))]
+    return xp.astype(xp.concat([*turned, wide[..., 2 * pairs :]], axis=-1), x.dtype)

@@ -1,0 +1,99 @@
+"""Chooses the kernel for a call, once for each kind of call."""
+
+import operator
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from meshwright.arrays import Array, dtype_name, framework_of, is_floating, namespace
+from meshwright.descriptions import Call
+from meshwright.errors import PluginError, UsageError, suggest
+from meshwright.registry import Entry, registry
+
+
+@dataclass(frozen=True)
+class Op:
+    """An op's name, and the logical axes of its array arguments and results."""
+
+    name: str
+    axes: Mapping[str, tuple[str, ...]]
+
+    def refuse(self, problem: str) -> UsageError:
+        return UsageError(f"{self.name}: {problem}")
+
+    def check_arrays(self, x: Array, *others: Array | None) -> None:
+        """`x` must be floating, and the other arrays that are given must be of its framework."""
+        framework = framework_of(x)
+        for other in others:
+            if other is not None and framework_of(other) != framework:
+                raise self.refuse(f"it was given {framework} and {framework_of(other)} arrays. Use one kind.")
+        if not is_floating(x):
+            raise self.refuse(f"its input must be floating, not {dtype_name(x)}.")
+
+    def run(self, implementation: str | None, features: Mapping[str, bool], x: Array, *args: Any, **kwargs: Any) -> Any:
+        """Call the chosen kernel with checked arguments."""
+        xp = namespace(x)
+        used = " ".join([name for name, on in features.items() if on])
+        width = operator.index(x.shape[-1])
+        kernel = _choose(implementation, self.name, framework_of(x), xp.device_kind(x), dtype_name(x), width, used)
+        with xp.exact(x):
+            return kernel(x, *args, **kwargs)
+
+
+def _choose(
+    implementation: str | None, op: str, framework: str, device: str, dtype: str, width: int, features: str
+) -> Callable[..., Any]:
+    key, cache = (implementation, op, framework, device, dtype, width, features), registry().cache
+    if key not in cache:
+        call = Call(op, framework, device, dtype, width, frozenset(features.split()))
+        cache[key] = _best(call) if implementation is None else _named(implementation, call)
+    return cache[key]  # type: ignore[no-any-return]
+
+
+# What torch.compiler.assume_constant_result sets, which cannot be called without importing torch.
+# A compiled graph then holds the chosen kernel and nothing of the choice.
+_choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def find_kernel(name: str, op: str, framework: str) -> Entry:
+    """The kernel of that name for an op and a framework, or an error that says what there is."""
+    kernels = [entry for entry in registry().entries("kernels") if entry.description.op == op]
+    named = [entry for entry in kernels if entry.description.name == name]
+    if not named:
+        known = [entry.description.name for entry in kernels]
+        raise registry().missing(name, f"There is no {op} kernel named {name!r}. {suggest(name, known)}")
+    for entry in named:
+        if framework in entry.description.frameworks:
+            return registry().unique("kernels", entry)
+    serves = " and ".join(framework for entry in named for framework in entry.description.frameworks)
+    raise UsageError(f"The {name} kernel for {op} takes {serves} arrays, not {framework}. Name another, or none.")
+
+
+def _named(name: str, call: Call) -> Any:
+    entry = find_kernel(name, call.op, call.framework)
+    if reason := _declines(entry, call):
+        raise UsageError(f"The {name} kernel cannot serve this call of {call.op}: {reason}. Name another, or none.")
+    return entry.load()
+
+
+def _best(call: Call) -> Any:
+    reasons = []
+    for entry in sorted(registry().entries("kernels"), key=lambda entry: -entry.description.priority):
+        kernel = entry.description
+        if kernel.op != call.op or call.framework not in kernel.frameworks:
+            continue
+        if reason := _declines(registry().unique("kernels", entry), call):
+            reasons.append(f" {kernel.name}: {reason}.")
+            continue
+        try:
+            return entry.load()
+        except PluginError as error:
+            warnings.warn(f"{error} Another kernel will serve {call.op}.", stacklevel=2)
+    raise PluginError(f"No kernel can serve this call of {call.op}.{''.join(reasons)} Run `meshwright plugins`.")
+
+
+def _declines(entry: Entry, call: Call) -> str | None:
+    kernel = entry.description
+    reason: str | None = kernel.obstacle() or (kernel.declines(call) if kernel.declines else None)
+    return reason

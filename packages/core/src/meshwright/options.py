@@ -1,0 +1,77 @@
+"""The base class of a plan's sections, and the field types that they share."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo, field_validator
+
+from meshwright.errors import UsageError, suggest
+
+
+class Options(BaseModel):
+    """Typed, frozen options that refuse unknown keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_bool_as_number(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and "bool" not in str(cls.model_fields[str(info.field_name)].annotation):
+            raise ValueError("true and false are not values of this key")
+        return value
+
+
+class FileText(str):
+    """A string from a plan file. It knows the file's folder, in case it turns out to be a path."""
+
+    folder: Path
+
+
+def locate(path: str | Path) -> Path:
+    """The absolute path: relative to the plan file that named it, or else to the working directory."""
+    folder = path.folder if isinstance(path, FileText) else Path.cwd()
+    return folder / Path(path).expanduser()
+
+
+def _to_path(value: Any) -> Path:
+    if not isinstance(value, str | Path) or value == "":
+        raise ValueError("it should be a path")
+    return locate(value)
+
+
+def _to_names(value: Any) -> Any:
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+
+PlanPath = Annotated[Path, BeforeValidator(_to_path)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_to_names)]
+
+_O = TypeVar("_O", bound=Options)
+
+
+def validate(options: type[_O], values: Mapping[str, Any], section: str) -> _O:
+    """Build a section's options, or raise a `UsageError` with a line for each mistake."""
+    try:
+        return options.model_validate(values)
+    except ValidationError as error:
+        raise explain(error, options, section) from None
+
+
+def explain(error: ValidationError, options: type[BaseModel], section: str = "") -> UsageError:
+    """Put pydantic's findings in the plan's own terms."""
+    prefix = f"{section}." if section else ""
+    lines = []
+    for problem in error.errors():
+        field = str(problem["loc"][0]) if problem["loc"] else None
+        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        if field is None:
+            lines.append(reason)
+        elif problem["type"] == "extra_forbidden":
+            lines.append(f"The plan has no key {prefix}{field}. {suggest(field, options.model_fields)}")
+        elif problem["type"] == "missing":
+            lines.append(f"The plan needs {prefix}{field}.")
+        else:
+            secret = getattr(options.model_fields.get(field), "exclude", False)
+            lines.append(f"{prefix}{field} cannot be {'that' if secret else repr(problem['input'])}: {reason}.")
+    return UsageError("\n".join(lines))

@@ -1,0 +1,132 @@
+"""The plan: one frozen description of a run, whose sections come from plugins."""
+
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import ConfigDict, Field, ValidationError
+
+from meshwright.errors import PluginError, UsageError, suggest
+from meshwright.options import Options, PlanPath, explain, validate
+from meshwright.plan_files import override, read_plan_file
+from meshwright.registry import registry
+
+# So that a plan can say what to install. A plugin's section need not be listed.
+_PACKAGES = {
+    "layers": ("model", "lora", "kernels"),
+    "quant": ("quant", "precision"),
+    "train": ("data", "optimizer", "schedule", "train"),
+    "sharding": ("mesh",),
+    "checkpoint": ("checkpoint",),
+    "cluster": ("executor",),
+}
+
+
+class Plan(Options):
+    """A run's description. Each section is an attribute, such as `plan.lora.rank`.
+
+    >>> Plan(seed=1).replace({"seed": 2}).seed
+    2
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+    framework: Literal["torch", "jax"] | None = None
+    device: str = Field("auto", pattern=r"^[a-z]+(:\d+)?$")
+    seed: int = Field(0, ge=0, lt=2**63)
+    out: PlanPath | None = None
+
+    def __init__(self, **values: Any) -> None:
+        fields = type(self).model_fields
+        own = {key: value for key, value in values.items() if key in fields}
+        sections = {key: _section(key, value) for key, value in values.items() if key not in own and value is not None}
+        try:
+            super().__init__(**own, **sections)
+        except ValidationError as error:
+            raise explain(error, type(self)) from None
+
+    @classmethod
+    def load(cls, path: str | Path, settings: Mapping[str, Any] | None = None) -> Self:
+        """Read a TOML, YAML or JSON file. `settings` maps dotted keys to values that override it."""
+        return cls(**override(read_plan_file(Path(path)), settings or {}))
+
+    def replace(self, settings: Mapping[str, Any]) -> Self:
+        """A plan with these dotted keys changed. None removes a key or a section."""
+        given = {key: getattr(self, key) for key in self.model_fields_set}
+        for key, section in (self.model_extra or {}).items():
+            given[key] = {name: getattr(section, name) for name in section.model_fields_set}
+        return type(self)(**override(given, settings))
+
+    def section(self, name: str) -> Any:
+        """A section's options, or None if it is optional and absent or its package is missing."""
+        if given := (self.model_extra or {}).get(name):
+            return given
+        if name not in registry().names("sections") or registry().find("sections", name).description.optional:
+            return None
+        return _section(name, {})
+
+    def to_dict(self) -> dict[str, Any]:
+        """The whole plan as JSON values, with defaults filled in and secrets left out."""
+        values = self.model_dump(mode="json", include=set(type(self).model_fields), exclude_none=True)
+        for name in registry().names("sections"):
+            if (section := self.section(name)) is not None:
+                values[name] = section.model_dump(mode="json", exclude_none=True)
+        return values
+
+    def choose_framework(self) -> Literal["torch", "jax"]:
+        """The plan's framework, or else the one installed: torch if both are."""
+        candidates: tuple[Literal["torch", "jax"], ...] = (self.framework,) if self.framework else ("torch", "jax")
+        for name in candidates:
+            if all(find_spec(module) for module in {"torch": ["torch"], "jax": ["jax", "flax"]}[name]):
+                return name
+        raise UsageError(
+            f"This needs {' or '.join(candidates)}, which is not installed. "
+            f'In a clone of Meshwright, run: pip install ".[{candidates[0]}]"'
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            return super().__getattr__(name)  # type: ignore[misc]
+        if name not in registry().names("sections"):
+            raise AttributeError(str(_unknown(name)))
+        return self.section(name)
+
+    def __hash__(self) -> int:
+        return hash((self.framework, self.device, self.seed, self.out, frozenset(self.model_extra or ())))
+
+
+def choose(kind: str, values: Mapping[str, Any], base: type[Options], section: str) -> Any:
+    """The options of the plugin that `values["name"]` selects among a hook's choices."""
+    entry = registry().find(kind, str(values["name"]))
+    options = entry.load()
+    if not (isinstance(options, type) and issubclass(options, base)):
+        raise PluginError(f"In the plugin {entry.plugin}, {values['name']} is not a subclass of {base.__name__}.")
+    return validate(options, values, section)
+
+
+def _section(name: str, values: Any) -> Any:
+    if name not in registry().names("sections"):
+        raise _unknown(name)
+    entry = registry().find("sections", name)
+    section, options = entry.description, entry.load()
+    if isinstance(values, options):
+        return values
+    if not isinstance(values, Mapping):
+        example = f", such as {name}.name" if "name" in options.model_fields else ""
+        raise UsageError(f"{name} is a section, so it takes keys{example}, not {values!r}.")
+    if section.choices is None:
+        return validate(options, values, name)
+    return choose(section.choices, {"name": section.default, **values}, options, name)
+
+
+def _unknown(name: str) -> Exception:
+    for package, sections in _PACKAGES.items():
+        if name in sections:
+            needs = f"The section [{name}] needs the package meshwright-{package}, which is not installed."
+            return registry().missing(package, f"{needs} Install it, or remove the section.")
+    for section in registry().entries("sections"):
+        if section.description.obstacle() is None and name != "name" and name in section.load().model_fields:
+            return UsageError(f"The plan has no key {name}. Did you mean {section.description.name}.{name}?")
+    known = [*Plan.model_fields, *registry().names("sections")]
+    return registry().missing(name, f"The plan has no key {name}. {suggest(name, known)}")

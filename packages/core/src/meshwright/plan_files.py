@@ -1,0 +1,112 @@
+"""Reads a plan's raw values from TOML, YAML or JSON, and from KEY=VALUE settings."""
+
+import json
+import tomllib
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from meshwright.errors import UsageError
+from meshwright.options import FileText
+from meshwright.text_files import read_text
+
+
+def read_plan_file(path: Path) -> dict[str, Any]:
+    """The file's values, with each string marked as coming from its folder."""
+    parse = _PARSERS.get(path.suffix.lower())
+    if parse is None:
+        raise UsageError(f"{path} is not a plan: its name should end in .toml, .yaml or .json.")
+    text = read_text(path)
+    if not text.strip():
+        raise UsageError(f"The plan {path} is empty. Write its sections, or leave the file out.")
+    try:
+        values = parse(text)
+    except (ValueError, yaml.YAMLError) as error:
+        raise UsageError(f"The plan {path} cannot be read: {' '.join(str(error).split())}") from None
+    if not isinstance(values, dict):
+        raise UsageError(f"The plan {path} should hold keys and sections, not {type(values).__name__}.")
+    return {str(key): _mark(value, path.absolute().parent) for key, value in values.items()}
+
+
+def parse_setting(setting: str) -> tuple[str, Any]:
+    """Split KEY=VALUE. A plain value stays text, for the key's own type to interpret."""
+    key, equals, text = setting.partition("=")
+    key, bare = key.strip(), text.strip()
+    if not equals or not key:
+        raise UsageError(f"--set {setting} should have the form KEY=VALUE, such as train.steps=100.")
+    if bare == "null":
+        return key, None
+    if bare.startswith(("[", "{", '"', "'")):
+        with suppress(ValueError):
+            return key, json.loads(bare)
+        with suppress(ValueError):
+            return key, tomllib.loads(f"value = {bare}")["value"]
+        if bare.startswith("[") and bare.endswith("]") and "{" not in bare:
+            return key, [item.strip() for item in bare[1:-1].split(",")]
+    return key, text
+
+
+def override(values: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy with the dotted keys replaced. None removes a key."""
+    result = dict(values)
+    for key, value in settings.items():
+        head, dot, rest = key.partition(".")
+        if dot:
+            if value is None and head not in result:
+                continue
+            section = result.get(head) or {}
+            if not isinstance(section, Mapping):
+                raise UsageError(f"{key} cannot be set, because {head} is not a section.")
+            result[head] = override(section, {rest: value})
+        elif value is None:
+            result.pop(head, None)
+        else:
+            result[head] = value
+    return result
+
+
+def _mark(value: Any, folder: Path) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _mark(item, folder) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_mark(item, folder) for item in value]
+    if isinstance(value, str):
+        value = FileText(value)
+        value.folder = folder
+    return value
+
+
+def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    """JSON and YAML would keep the last of two equal keys, and so ignore an option in silence."""
+    items = list(pairs)
+    for key, count in Counter(str(key) for key, _ in items).items():
+        if count > 1:
+            raise ValueError(f"the key {key} is given {count} times")
+    return dict(items)
+
+
+class _YamlLoader(yaml.SafeLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        _without_repeats((key.value, None) for key, _ in node.value)
+        return super().construct_mapping(node, deep)
+
+
+def _parse_yaml(text: str) -> Any:
+    values = yaml.load(text, _YamlLoader)
+    if isinstance(values, dict):
+        # "lora:" with nothing under it asks for the section, as "[lora]" does in TOML.
+        root: Any = yaml.compose(text, _YamlLoader)
+        values |= {key.value: {} for key, node in root.value if node.value == "" and values.get(key.value) is None}
+    return values
+
+
+_PARSERS: dict[str, Any] = {
+    ".toml": tomllib.loads,
+    ".yaml": _parse_yaml,
+    ".yml": _parse_yaml,
+    ".json": lambda text: json.loads(text, object_pairs_hook=_without_repeats),
+}

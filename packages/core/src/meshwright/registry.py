@@ -1,0 +1,149 @@
+"""Finds the installed plugins, and imports what they describe when it is asked for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import entry_points
+from pkgutil import resolve_name
+from typing import Any
+
+import pluggy
+
+from meshwright.descriptions import Description, Kernel
+from meshwright.errors import PluginError, UsageError, suggest, summary
+from meshwright.hooks import API_VERSION, Hooks
+
+_PREFIX = "meshwright_"
+
+
+@dataclass
+class Plugin:
+    """An installed plugin: what it provides by kind, or the error that it raised."""
+
+    name: str
+    package: str
+    version: str
+    provides: dict[str, list[Description]] = field(default_factory=dict)
+    error: Exception | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.package} {self.version})"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A description, and the plugin that gave it."""
+
+    plugin: Plugin
+    description: Any
+
+    def load(self) -> Any:
+        """Import the implementation. A failure is raised anew each time."""
+        description = self.description
+        if obstacle := description.obstacle():
+            raise UsageError(f"{description.name}, of the plugin {self.plugin}, cannot run here: {obstacle}.")
+        if not isinstance(description.target, str):
+            return description.target
+        try:
+            return resolve_name(description.target)
+        except Exception as error:
+            raise PluginError(
+                f"The plugin {self.plugin} failed to load {description.name}: {summary(error)}. "
+                "Update or uninstall its package."
+            ) from error
+
+
+class Registry:
+    """The plugins of one process. A broken plugin is recorded, and does not stop the others."""
+
+    def __init__(self) -> None:
+        self.plugins: list[Plugin] = []
+        # Decisions that hold for as long as the set of plugins does.
+        self.cache: dict[Any, Any] = {}
+
+    def add(self, plugin: Plugin, load: Callable[[], object]) -> None:
+        try:
+            plugin.provides = _call_hooks(plugin.name, load())
+        except Exception as error:
+            plugin.error = error
+        self.plugins.append(plugin)
+        self.cache.clear()
+
+    def remove(self, plugin: Plugin) -> None:
+        self.plugins.remove(plugin)
+        self.cache.clear()
+
+    def entries(self, kind: str) -> list[Entry]:
+        """Everything of one kind, such as "quantizers"."""
+        return [Entry(plugin, item) for plugin in self.plugins for item in plugin.provides.get(kind, ())]
+
+    def names(self, kind: str) -> list[str]:
+        return sorted({entry.description.name for entry in self.entries(kind)})
+
+    def find(self, kind: str, name: str) -> Entry:
+        """The one entry of that kind and name."""
+        for entry in self.entries(kind):
+            if entry.description.name == name:
+                return self.unique(kind, entry)
+        raise self.missing(name, f"There is no {kind[:-1]} named {name!r}. {suggest(name, self.names(kind))}")
+
+    def unique(self, kind: str, entry: Entry) -> Entry:
+        """The entry itself, unless a second one claims its name."""
+        rivals = [other.plugin for other in self.entries(kind) if _clash(other.description, entry.description)]
+        if len(rivals) > 1:
+            raise PluginError(
+                f"The plugins {' and '.join(map(str, rivals))} both provide the {kind[:-1]} "
+                f"{entry.description.name!r}. Uninstall one of them."
+            )
+        return entry
+
+    def missing(self, name: str, message: str) -> Exception:
+        """The error for a name that nobody provides, although a broken plugin may have meant to."""
+        error: Exception = UsageError(message)
+        for plugin in self.plugins:
+            if plugin.error is None:
+                continue
+            failure = f"The plugin {plugin} failed to load: {summary(plugin.error)}."
+            if plugin.name == name:
+                error = PluginError(f"{failure} Update or uninstall its package.")
+                error.__cause__ = plugin.error
+                return error
+            error = UsageError(f"{error}\n{failure} It may be the one that provides {name!r}.")
+            error.__cause__ = plugin.error
+        return error
+
+
+def _clash(one: Description, other: Description) -> bool:
+    if isinstance(one, Kernel) and isinstance(other, Kernel):
+        return (one.name, one.op) == (other.name, other.op) and bool({*one.frameworks} & {*other.frameworks})
+    return one.name == other.name
+
+
+def _call_hooks(name: str, module: object) -> dict[str, list[Description]]:
+    needed = getattr(module, "MESHWRIGHT_API", None)
+    if needed is None:
+        raise PluginError(f"it does not state the core API that it needs; add MESHWRIGHT_API = {API_VERSION}")
+    if needed not in range(1, API_VERSION + 1):
+        raise PluginError(f"it needs core API {needed!r}, and this meshwright-core has {API_VERSION}")
+    # A manager for each plugin, so that every result and every error has a known owner.
+    manager = pluggy.PluginManager("meshwright")
+    manager.add_hookspecs(Hooks)
+    manager.register(module, name)
+    manager.check_pending()
+    provides: dict[str, list[Description]] = {}
+    for hook in manager.get_hookcallers(module) or ():
+        items = [item for result in hook() for item in result]
+        if strays := [item for item in items if not isinstance(item, Description)]:
+            raise PluginError(f"{hook.name} returned {strays[0]!r}, which is not from meshwright.descriptions")
+        provides[hook.name.removeprefix(_PREFIX)] = items
+    return provides
+
+
+@cache
+def registry() -> Registry:
+    """The registry of what is installed, read once."""
+    found = Registry()
+    for point in sorted(entry_points(group="meshwright"), key=lambda point: point.name):
+        package, version = (point.dist.name, point.dist.version) if point.dist else ("unknown", "unknown")
+        found.add(Plugin(point.name, package, version), point.load)
+    return found

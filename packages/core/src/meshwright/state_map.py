@@ -1,0 +1,81 @@
+"""Relates the tensors of a checkpoint to a live model's: renamed, transposed, split or stacked."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from meshwright.arrays import Array
+
+
+@dataclass(frozen=True)
+class Piece:
+    """`live[(*at, *region)]` equals `name[part]`, with its axes reversed if `transposed`.
+
+    `name` is a checkpoint's tensor and `live` is a model's. `at` is a position in a stack. The
+    slices of `region` and `part` have explicit bounds, but for those that take a whole axis.
+    """
+
+    name: str
+    live: str
+    at: tuple[int, ...] = ()
+    region: tuple[slice, ...] = ()
+    part: tuple[slice, ...] = ()
+    transposed: bool = False
+
+
+class StateMap:
+    """A set of pieces, which can be read in either direction, a tensor at a time.
+
+    >>> layers = StateMap(Piece(f"h.{i}.weight", "h.weight", at=(i,)) for i in range(3))
+    >>> layers.to_live("h.weight", lambda name: np.ones((4, 5))).shape
+    (3, 4, 5)
+    """
+
+    def __init__(self, pieces: Iterable[Piece]) -> None:
+        self.pieces = tuple(pieces)
+        by_name, by_live = defaultdict(list), defaultdict(list)
+        for piece in self.pieces:
+            by_name[piece.name].append(piece)
+            by_live[piece.live].append(piece)
+        self.by_name: dict[str, list[Piece]] = dict(by_name)
+        self.by_live: dict[str, list[Piece]] = dict(by_live)
+
+    def to_live(self, live: str, read: Callable[[str], Array], at: tuple[int, ...] = ()) -> Array:
+        """`live[at]` as a NumPy array. `read(name)` is asked only for the tensors that it needs."""
+        pieces = [piece for piece in self.by_live[live] if piece.at[: len(at)] == at]
+
+        def value(piece: Piece) -> Array:
+            tensor = read(piece.name)[(*piece.part, ...)]
+            return tensor.T if piece.transposed else tensor
+
+        return _assemble([((*piece.at[len(at) :], *piece.region), piece) for piece in pieces], value)
+
+    def to_checkpoint(self, name: str, read: Callable[[str, tuple[int, ...]], Array]) -> Array:
+        """A checkpoint's tensor as a NumPy array, where `read(live, at)` gives `live[at]`."""
+
+        def value(piece: Piece) -> Array:
+            tensor = read(piece.live, piece.at)[(*piece.region, ...)]
+            return tensor.T if piece.transposed else tensor
+
+        return _assemble([(piece.part, piece) for piece in self.by_name[name]], value)
+
+
+def _assemble(places: list[tuple[tuple[int | slice, ...], Piece]], value: Callable[[Piece], Array]) -> Array:
+    index, piece = places[0]
+    first = value(piece)
+    if not index:
+        return first
+    shape = [1] * sum(isinstance(item, int) for item in index) + list(first.shape)
+    for other, _ in places:
+        for axis, item in enumerate(other):
+            shape[axis] = max(shape[axis], item + 1 if isinstance(item, int) else item.stop or 0)
+    whole = np.empty(shape, first.dtype)
+    whole[index] = first
+    for index, piece in places[1:]:
+        tensor = value(piece)
+        if tensor.dtype.itemsize > whole.dtype.itemsize:
+            whole = whole.astype(tensor.dtype)
+        whole[index] = tensor
+    return whole

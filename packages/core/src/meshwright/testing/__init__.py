@@ -1,0 +1,20 @@
+"""For testing plugins: install one for a moment, and hold a kernel to its op's reference."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from meshwright.registry import Plugin, registry
+from meshwright.testing.kernels import KernelCase, assert_close, check_kernel, kernel_cases
+
+__all__ = ["KernelCase", "assert_close", "check_kernel", "installed", "kernel_cases"]
+
+
+@contextmanager
+def installed(plugin: object, name: str = "test") -> Iterator[None]:
+    """Register a module or object with hooks, as if an entry point called `name` pointed to it."""
+    record = Plugin(name, name, "0")
+    registry().add(record, lambda: plugin)
+    try:
+        yield
+    finally:
+        registry().remove(record)

@@ -1,0 +1,51 @@
+"""In PyTorch, the model is the one that transformers builds."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from meshwright import UsageError
+from meshwright.errors import summary
+from meshwright.modules.torch import assign
+from meshwright_layers.architectures import Blueprint
+from meshwright_layers.architectures.torch.conversions import map_files
+
+
+def build(config: Any, seed: int, trust_remote_code: bool) -> Blueprint:
+    auto: Any = AutoModelForCausalLM
+    try:
+        with torch.device("meta"):
+            model = auto.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+    except (ValueError, ImportError) as error:
+        raise UsageError(
+            f"transformers cannot build a causal language model of type {config.model_type!r} "
+            f"({summary(error)}). Name a decoder-only model."
+        ) from error
+    # Buffers such as rotary frequencies are in no file: the model's initializers compute them.
+    for path, buffer in list(model.named_buffers()):
+        if buffer.is_meta:
+            assign(model, path, torch.zeros_like(buffer, device="cpu"))
+    for module in model.modules():
+        vars(module).pop("_is_hf_initialized", None)
+    with torch.random.fork_rng(devices=[]):
+        model.initialize_weights()
+    shapes = {path: tuple(value.shape) for path, value in model.state_dict().items()}
+    return Blueprint(
+        model, shapes, partial(map_files, get_model_conversion_mapping(model), model.base_model_prefix, shapes)
+    )
+
+
+def cannot_pack(model: Any) -> str | None:
+    reason: str | None = model.meshwright_findings.cannot_pack
+    return reason
+
+
+def sees_future(model: Any) -> bool:
+    return bool(model.meshwright_findings.sees_future)
+
+
+def load_buffer(model: Any, path: str, value: torch.Tensor) -> None:
+    assign(model, path, value.to(model.get_buffer(path)))

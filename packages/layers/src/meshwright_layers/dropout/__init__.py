@@ -1,0 +1,19 @@
+"""`model.dropout`: one rate for all of a model's dropout."""
+
+import re
+
+# Such as attention_dropout, hidden_dropout_prob and resid_pdrop.
+_RATE = re.compile(r"(^|_)(dropout|pdrop)(_p|_prob|_rate|_ratio)?$")
+# Other noise in training, which a plan cannot ask for.
+_NOISE = re.compile(r"layerdrop$|jitter_noise$|drop_path_rate$")
+
+
+def set_rates(holder: object, rate: float) -> bool:
+    """Set the rates that a config or module holds as plain numbers, and say whether it had any."""
+    numbers = [name for name, value in vars(holder).items() if type(value) in (int, float)]
+    for name in numbers:
+        if _RATE.search(name):
+            setattr(holder, name, float(rate))
+        elif _NOISE.search(name):
+            setattr(holder, name, 0.0)
+    return any(map(_RATE.search, numbers))

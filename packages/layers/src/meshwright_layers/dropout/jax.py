@@ -1,0 +1,29 @@
+"""Dropout in NNX modules."""
+
+import jax
+from flax import nnx
+
+from meshwright import UsageError
+from meshwright_layers.dropout import set_rates
+
+
+def stacked_dropout(rate: float, seed: int, stack: tuple[int, ...] = ()) -> nnx.Dropout:
+    """Dropout with a stream of its own for each layer of a stack."""
+    dropout = nnx.Dropout(rate)
+    dropout.rngs = nnx.RngStream(jax.random.split(jax.random.key(seed), stack), tag="dropout")
+    return dropout
+
+
+def set_dropout(model: nnx.Module, rate: float) -> bool:
+    """Set every rate, and say whether the model has any."""
+    modules = [module for _, module in nnx.iter_modules(model)]
+    if rate and any(isinstance(module, nnx.MultiHeadAttention) and module.rngs is None for module in modules):
+        raise UsageError(
+            "model.dropout needs random streams, and nnx.MultiHeadAttention has none. Build it with dropout_rate."
+        )
+    found = False
+    for module in modules:
+        if isinstance(module, nnx.Dropout):
+            module.rate, found = rate, True
+        found |= set_rates(module, rate)
+    return found

@@ -1,0 +1,54 @@
+"""Writes a model's folder: whole or not at all, with the source's small files carried over."""
+
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from meshwright import MeshwrightError, UsageError
+from meshwright_layers.files.source import CONFIG_FILES, TOKENIZER_FILES, Source, read_json, write_json
+
+
+def check_vacant(folder: Path) -> None:
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise UsageError(f"{folder} already exists, and will not be overwritten. Name another folder, or remove it.")
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """A scratch folder that takes the name `folder` once it is complete."""
+    check_vacant(folder)
+    folder = folder.resolve()
+    scratch = folder.with_name(f".{folder.name}-{uuid.uuid4().hex[:8]}.partial")
+    try:
+        scratch.mkdir(parents=True)
+        yield scratch
+        scratch.replace(folder)
+    except OSError as error:
+        raise MeshwrightError(f"{folder} could not be written: {error.strerror or error}.") from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def carry_tokenizer(source: Source, folder: Path, chat_template: str | None) -> None:
+    _copy(source, folder, TOKENIZER_FILES)
+    if chat_template is not None:
+        (folder / "chat_template.json").unlink(missing_ok=True)
+        (folder / "chat_template.jinja").write_text(chat_template, encoding="utf-8")
+        if (config := folder / "tokenizer_config.json").exists():  # Where older readers look.
+            write_json(config, read_json(config) | {"chat_template": chat_template})
+
+
+def carry_config(source: Source, folder: Path, dtype: str) -> None:
+    """Copy the configs as they are, but for the dtype: transformers would round the weights to the old one."""
+    _copy(source, folder, (*CONFIG_FILES, *["*.py"] * source.options.trust_remote_code))
+    config = read_json(folder / "config.json")
+    if changes := {key: dtype for key in ("dtype", "torch_dtype") if config.get(key, dtype) != dtype}:
+        write_json(folder / "config.json", config | changes)
+
+
+def _copy(source: Source, folder: Path, patterns: tuple[str, ...]) -> None:
+    for file in source.files(patterns):
+        (folder / file).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source.folder / file, folder / file)

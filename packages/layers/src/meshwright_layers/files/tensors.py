@@ -1,0 +1,105 @@
+"""Reads and writes safetensors files as NumPy arrays, one tensor at a time."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from meshwright import UsageError
+from meshwright.arrays import Array
+from meshwright_layers.files.source import INDEX, WEIGHTS, write_json
+
+_DTYPES = {
+    code: np.dtype(dtype)
+    for code, dtype in {
+        **{"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "BOOL": np.bool_},
+        **{"I64": np.int64, "I32": np.int32, "I16": np.int16, "I8": np.int8, "U8": np.uint8},
+    }.items()
+}
+_SHARD_BYTES = 5 * 10**9
+
+Specs = Mapping[str, tuple[tuple[int, ...], np.dtype[Any]]]
+
+
+class TensorFiles:
+    """The tensors of some files. Opening reads only the headers."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.dtypes: dict[str, np.dtype[Any]] = {}
+        self._paths: dict[str, Path] = {}
+        for path in paths:
+            with _opened(path) as file:
+                for name in file.keys():  # noqa: SIM118
+                    view = file.get_slice(name)
+                    if view.get_dtype() not in _DTYPES:
+                        raise UsageError(f"{path} stores {name} as {view.get_dtype()}. Use the unquantized model.")
+                    self.shapes[name], self.dtypes[name] = tuple(view.get_shape()), _DTYPES[view.get_dtype()]
+                    self._paths[name] = path
+
+    def read(self, name: str) -> Array:
+        # Mapped anew each time, so that the pages read do not add up in the process's memory.
+        with _opened(self._paths[name]) as file:
+            return file.get_tensor(name)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise UsageError(f"{path} is not a whole safetensors file ({error}). Fetch or save it again.") from None
+
+
+def write_tensors(path: Path, specs: Specs, value: Callable[[str], Array]) -> None:
+    """Write one file, asking for each value only when its turn comes. The library would want all at once."""
+    codes = {dtype: code for code, dtype in _DTYPES.items()}
+    names = sorted(specs, key=lambda name: -specs[name][1].itemsize)  # Which keeps every tensor aligned.
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for name in names:
+        shape, dtype = specs[name]
+        header[name] = {
+            "dtype": codes[dtype],
+            "shape": shape,
+            "data_offsets": [start, start := start + _size(specs, name)],
+        }
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    with path.open("wb") as file:
+        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        for name in names:
+            shape, dtype = specs[name]
+            file.write(np.ascontiguousarray(value(name), dtype).reshape(math.prod(shape)).view(np.uint8))
+
+
+def write_weights(folder: Path, specs: Specs, value: Callable[[str], Array], shard_bytes: int = _SHARD_BYTES) -> None:
+    """Write a model's weights as transformers does: one file, or several and their index."""
+    shards: list[list[str]] = [[]]
+    used = 0
+    for name in specs:
+        if shards[-1] and used + _size(specs, name) > shard_bytes:
+            shards.append([])
+            used = 0
+        shards[-1].append(name)
+        used += _size(specs, name)
+    files = (
+        [f"model-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))] if shards[1:] else [WEIGHTS]
+    )
+    for file, names in zip(files, shards, strict=True):
+        write_tensors(folder / file, {name: specs[name] for name in names}, value)
+    if shards[1:]:
+        weight_map = {name: file for file, names in zip(files, shards, strict=True) for name in names}
+        total = sum(_size(specs, name) for name in specs)
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+def _size(specs: Specs, name: str) -> int:
+    return math.prod(specs[name][0]) * specs[name][1].itemsize

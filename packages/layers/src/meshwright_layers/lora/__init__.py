@@ -1,0 +1,144 @@
+"""LoRA (Hu et al., 2021, arXiv:2106.09685): the adapter stage of `prepare`."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from meshwright import UsageError
+from meshwright.arrays import Array
+from meshwright.errors import suggest
+from meshwright.linear import LinearLayout, LinearParameter
+from meshwright.modules import LinearSite, Module, join, linear_sites, named_state
+from meshwright.preparation import Preparation
+from meshwright.seeds import generator
+
+A, B = "lora_A.weight", "lora_B.weight"
+
+
+def add_adapters(preparation: Preparation) -> Callable[[], None]:
+    options, backend = preparation.plan.lora, preparation.backend
+    in_full = _trained_in_full(preparation)
+    preparation.keep_dense |= dict.fromkeys(in_full, "trained in full")
+    targets = _targets(preparation, in_full)
+
+    def apply() -> None:
+        layer_class, done, trained = preparation.half(__name__).LoraLinear, {}, set(in_full)
+        skipped = preparation.body_layers()[1]
+        for site in linear_sites(preparation.model):
+            if site.path not in targets:
+                if (reason := skipped.get(site.parameter_paths()[0], "not in lora.targets")) != "trained in full":
+                    preparation.left_alone(site.path, reason)
+                continue
+            if id(site.module) not in done:
+                layout, base = _adapted_layout(site.layout), next(iter(backend.parameters(site.module).values())).value
+                if backend.is_abstract(base):
+                    a, b = (backend.abstract(shape, "float32") for shape in _shapes(site.layout, options.rank))
+                else:
+                    fresh = fresh_values(site, options.rank, preparation.plan.seed)
+                    a, b = (backend.from_numpy(value, backend.device_of(base)) for value in fresh)
+                dropout_seed = int(generator(preparation.plan.seed, f"{site.path} dropout").integers(2**31))
+                done[id(site.module)] = layer_class(site.module, layout, a, b, options, dropout_seed)
+            preparation.replace(site.path, done[id(site.module)])
+            trained |= {join(site.path, "lora_A"), join(site.path, "lora_B")}
+            for name in site.names:
+                preparation.changed(name, f"LoRA of rank {options.rank}, scaled by {options.scale:g}")
+        backend.set_trainable(preparation.model, trained)
+        for path in sorted(in_full):
+            preparation.changed(path, "trained in full")
+
+    return apply
+
+
+def fresh_values(site: LinearSite, rank: int, seed: int) -> tuple[Array, Array]:
+    """A, uniform within 1 / sqrt(in) as in PEFT and drawn from its own name, and B, which is zero."""
+    a_shape, b_shape = _shapes(site.layout, rank)
+    bound, each = 1 / math.sqrt(site.layout.in_features), math.prod(a_shape) // len(site.names)
+    a = np.stack([generator(seed, join(name, A)).uniform(-bound, bound, each) for name in site.names])
+    return a.reshape(a_shape).astype(np.float32), np.zeros(b_shape, np.float32)
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether the pattern is the module's whole name or its last parts, as in PEFT."""
+    return name == pattern or name.endswith(f".{pattern}")
+
+
+def tied_names(model: Module) -> dict[str, str]:
+    """For a tied weight that the model holds only once: its second name in transformers, and its first."""
+    aliases: dict[str, str] = model.tied_names() if hasattr(model, "tied_names") else {}
+    return aliases
+
+
+def _shapes(layout: LinearLayout, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return (*layout.stack, rank, layout.in_features), (*layout.stack, layout.out_features, rank)
+
+
+def _adapted_layout(base: LinearLayout) -> LinearLayout:
+    parameters = {role: replace(item, path=f"base.{item.path}") for role, item in base.parameters.items()}
+    parameters |= {A: LinearParameter("lora_A", None, -1), B: LinearParameter("lora_B", -2, None)}
+    return replace(base, parameters=parameters)
+
+
+def _select(key: str, patterns: Iterable[str], candidates: dict[str, list[list[str]]], what: str) -> set[str]:
+    """The paths that the patterns select. Each path has, for each layer, the names that select it."""
+    known = {name for layers in candidates.values() for names in layers for name in names}
+    for pattern in patterns:
+        if not any(matches(name, pattern) for name in known):
+            endings = {name.rpartition(".")[2] for name in known}
+            advice = suggest(pattern, [ending for ending in endings if not ending.isdigit()])
+            raise UsageError(f"{key} names {pattern!r}, which is no {what} of this model. {advice}")
+    selected = set()
+    for path, layers in candidates.items():
+        hits = [any(matches(name, pattern) for name in names for pattern in patterns) for names in layers]
+        if any(hits) and not all(hits):
+            raise UsageError(
+                f"{key} selects {layers[hits.index(True)][-1]} but not {layers[hits.index(False)][-1]}. "
+                "The JAX decoder scans its layers, so they must be alike: select it in all, or use torch."
+            )
+        if any(hits):
+            selected.add(path)
+    return selected
+
+
+def _trained_in_full(preparation: Preparation) -> set[str]:
+    """The parameters inside `lora.train_modules`, and those tied to them."""
+    parameters, aliases = preparation.backend.parameters(preparation.model), tied_names(preparation.model)
+
+    def ancestors(name: str) -> list[str]:
+        names = [name, *(second for second, first in aliases.items() if first == name)]
+        return [each.rsplit(".", up)[0] for each in names for up in range(each.count("."), 0, -1)]
+
+    candidates = {
+        path: [ancestors(piece.name) for piece in pieces]
+        for path, pieces in named_state(preparation.model).by_live.items()
+    }
+    named = _select("lora.train_modules", preparation.plan.lora.train_modules, candidates, "module with weights")
+    identities = {parameters[path].identity for path in named}
+    return {path for path, parameter in parameters.items() if parameter.identity in identities}
+
+
+def _targets(preparation: Preparation, in_full: set[str]) -> set[str]:
+    patterns, sites = preparation.plan.lora.targets, linear_sites(preparation.model)
+    if adapted := [site for site in sites if A in site.layout.parameters]:
+        raise UsageError(f"{adapted[0].names[0]} already has an adapter. Prepare a model that has none.")
+    if patterns is None:
+        if not (body := {site.path for site in preparation.body_layers()[0]}):
+            raise UsageError("[lora] found no linear layer to adapt in this model. Remove the section.")
+        return body
+    candidates = {site.path: [[name] for name in site.names] for site in sites}
+    targets = _select("lora.targets", patterns, candidates, "linear layer")
+    parameters = preparation.backend.parameters(preparation.model)
+    for site in sites:
+        if site.path in targets:
+            own = set(site.parameter_paths())
+            if own & in_full:
+                raise UsageError(f"{site.names[0]} is in both lora.targets and lora.train_modules. Keep one.")
+            shared = {parameters[path].identity for path in own}
+            elsewhere = parameters.keys() - {p for s in sites if s.module is site.module for p in s.parameter_paths()}
+            if tied := [path for path in elsewhere if parameters[path].identity in shared]:
+                raise UsageError(
+                    f"lora.targets names {site.names[0]}, whose weight is tied to {tied[0]}, so an adapter "
+                    "could not be merged into it. Train it in full, with lora.train_modules."
+                )
+    return targets

@@ -1,0 +1,30 @@
+"""The LoRA layer for Flax NNX."""
+
+from typing import Any
+
+import jax
+from flax import nnx
+
+from meshwright.linear import LinearLayout
+from meshwright_layers.dropout.jax import stacked_dropout
+from meshwright_layers.options import LoraOptions
+from meshwright_layers.portable.jax.linear import linear
+
+
+class LoraLinear(nnx.Module):
+    """base(x) + scale * dropout(x) Aᵀ Bᵀ."""
+
+    def __init__(self, base: Any, layout: LinearLayout, a: Any, b: Any, options: LoraOptions, seed: int) -> None:
+        self.base, self.layout, self.scale = base, layout, options.scale
+        self.in_features, self.out_features = layout.in_features, layout.out_features
+        self.lora_A, self.lora_B = nnx.Param(a), nnx.Param(b)
+        self.dropout = nnx.data(stacked_dropout(options.dropout, seed, layout.stack) if options.dropout else None)
+
+    def linear_layout(self) -> LinearLayout:
+        return self.layout
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y: jax.Array = self.base(x)
+        x = x.astype(y.dtype)
+        low = linear(x if self.dropout is None else self.dropout(x), self.lora_A[...])
+        return y + linear(low, self.scale * self.lora_B[...])

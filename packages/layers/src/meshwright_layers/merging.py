@@ -1,0 +1,37 @@
+"""Merges an adapter into its base, a tensor at a time, without loading the base."""
+
+import numpy as np
+
+from meshwright.arrays import Array
+from meshwright.modules import backend_of, join
+from meshwright_layers.lora import A, B
+from meshwright_layers.weights import Checkpoint, Reader, live_reader
+
+
+def merged_reader(checkpoint: Checkpoint, scale: float | None, *, as_quantized: bool) -> Reader:
+    """Reads the base from the files, and what trained from the model. `scale` is None with no adapter."""
+    model = checkpoint.model
+    backend, live = backend_of(model), live_reader(model)
+    trained = {
+        path
+        for path, item in backend.parameters(model).items()
+        if item.trainable and not backend.is_abstract(item.value)
+    }
+
+    def read(tensor: str, at: tuple[int, ...]) -> Array:
+        if (path := checkpoint.path_of(tensor)) in trained:
+            return live(path, at)
+        site = checkpoint.layers.get(tensor)
+        if site is None or not tensor.endswith(".weight"):
+            return checkpoint.read(tensor, at)
+        if as_quantized and checkpoint.is_quantized(tensor):
+            weight = checkpoint.read_quantized(tensor, at).dequantize()
+        else:
+            weight = checkpoint.read(tensor, at).astype(np.float32)
+            weight = weight.T if site.layout.transposed else weight
+        if scale is not None and A in site.layout.parameters:
+            a, b = (live(join(site.path, site.layout.parameters[role].path), at) for role in (A, B))
+            weight = weight + scale * (b @ a)
+        return weight.T if site.layout.transposed else weight
+
+    return read

@@ -1,0 +1,30 @@
+"""What this package registers."""
+
+from collections.abc import Iterator
+
+from meshwright import hookimpl
+from meshwright.descriptions import Kernel, Section, Transform
+
+MESHWRIGHT_API = 1
+
+
+@hookimpl
+def meshwright_kernels() -> Iterator[Kernel]:
+    for framework in ("torch", "jax"):
+        for op in ("attention", "gated_activation", "linear_cross_entropy", "norm", "quantized_matmul"):
+            target = f"meshwright_layers.portable.{framework}.{op}:{op}"
+            yield Kernel("portable", target, op=op, frameworks=(framework,), requires=(framework,))
+
+
+@hookimpl
+def meshwright_sections() -> Iterator[Section]:
+    yield Section("model", "meshwright_layers.options:ModelOptions")
+    yield Section("kernels", "meshwright_layers.options:KernelOptions")
+    yield Section("lora", "meshwright_layers.options:LoraOptions", optional=True)
+
+
+@hookimpl
+def meshwright_transforms() -> Iterator[Transform]:
+    yield Transform("swap", "meshwright_layers.swapping:swap_parts", stage="kernels", section="kernels")
+    yield Transform("lora", "meshwright_layers.lora:add_adapters", stage="adapters", section="lora")
+    yield Transform("remat", "meshwright_layers.recomputation:recompute", stage="recomputation", section="model")

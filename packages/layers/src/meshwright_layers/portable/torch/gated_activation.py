@@ -1,0 +1,39 @@
+"""A gated activation that computes the activation again, where autograd would keep it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
+
+
+def gated_activation(gate: Tensor, up: Tensor, *, activation: str) -> Tensor:
+    y: Tensor = _Gated.apply(gate, up.view_as(up), activation)
+    return y
+
+
+def _activate(gate: Tensor, activation: str) -> Tensor:
+    if activation.startswith("gelu"):
+        return functional.gelu(gate, approximate="none" if activation == "gelu" else "tanh")
+    return functional.silu(gate) if activation == "silu" else functional.relu(gate)
+
+
+def _pull_back(dy: Tensor, gate: Tensor, activation: str) -> Any:
+    if activation.startswith("gelu"):
+        return torch.ops.aten.gelu_backward(dy, gate, approximate="none" if activation == "gelu" else "tanh")
+    return torch.ops.aten.silu_backward(dy, gate) if activation == "silu" else dy * (gate > 0)
+
+
+class _Gated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, activation: str) -> Tensor:
+        ctx.activation = activation
+        ctx.save_for_backward(gate, up)
+        return _activate(gate, activation).mul_(up)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up = ctx.saved_tensors
+        return _pull_back(dy * up, gate, ctx.activation), _activate(gate, ctx.activation).mul_(dy), None

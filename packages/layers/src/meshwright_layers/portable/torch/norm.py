@@ -1,0 +1,46 @@
+"""Norms that keep only their input for the backward pass, and no f32 copies of it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from meshwright.arrays import widen
+
+
+def norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, *, kind: str, eps: float, zero_centered: bool
+) -> Tensor:
+    wide = torch.promote_types(x.dtype, torch.float32)
+    if weight is not None:
+        weight = weight.to(wide) + 1 if zero_centered else weight.to(wide)
+    bias = None if bias is None else bias.to(wide)
+    if kind == "layernorm":
+        # Only the CPU kernel takes a half-precision input beside f32 parameters.
+        mixed = x.is_cpu and weight is not None
+        return torch.nn.functional.layer_norm(x if mixed else widen(x), x.shape[-1:], weight, bias, eps).to(x.dtype)
+    if bias is None:
+        y: Tensor = _RMSNorm.apply(x, weight, eps)
+        return y
+    return torch.add(_RMSNorm.apply(widen(x), weight, eps), bias).to(x.dtype)
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+        wide: Tensor = widen(x)
+        inverse = (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
+        ctx.save_for_backward(x, weight, inverse)
+        y = wide * inverse
+        return (y if weight is None else y.mul_(weight)).to(x.dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, inverse = ctx.saved_tensors
+        normed, dy = widen(x) * inverse, widen(dy)
+        d_weight = (dy * normed).reshape(-1, x.shape[-1]).sum(0) if ctx.needs_input_grad[1] else None
+        dy = dy if weight is None else dy * weight
+        dx = normed.mul_(-(dy * normed).mean(-1, keepdim=True)).add_(dy).mul_(inverse)
+        return dx.to(x.dtype), d_weight, None

@@ -1,0 +1,210 @@
+"""The model that a plan names: opened, built, loaded and saved in steps, the cheap ones first."""
+
+from functools import cached_property
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Literal
+
+from meshwright import Plan, UsageError, prepare
+from meshwright.errors import summary
+from meshwright.modules import Module, backend, join, linear_sites
+from meshwright.registry import registry
+from meshwright_layers.architectures import Blueprint
+from meshwright_layers.dropout import set_rates
+from meshwright_layers.files.adapter import Adapter, save_adapter
+from meshwright_layers.files.folders import carry_config, carry_tokenizer, new_folder
+from meshwright_layers.files.source import TOKENIZER_FILES, Source, read_json
+from meshwright_layers.files.tensors import TensorFiles
+from meshwright_layers.lora import A, B, fresh_values
+from meshwright_layers.merging import merged_reader
+from meshwright_layers.weights import Checkpoint, live_reader
+
+
+class Pretrained:
+    """A causal language model from the Hub or a folder, or a PEFT adapter with its base.
+
+    Creating it fetches only small files. `model` is the prepared model, still without weights, and
+    `load` streams those in::
+
+        pretrained = Pretrained(Plan(model={"name": "distilbert/distilgpt2"}, lora={}))
+        model = pretrained.load()
+        ...
+        pretrained.save("adapter")
+
+    `plan` is the given plan, completed: the framework, the precision ("auto"), the dropout (0), and
+    an adapter's [lora] and [quant].
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        options = plan.model
+        if options.name is None:
+            raise UsageError("No model is named. Pass --model, or set model.name in the plan.")
+        self.framework = plan.choose_framework()
+        self._source = Source.find(options.name, options.revision, options)
+        self._adapter = adapter = Adapter.find(self._source)
+        self._base = self._source if adapter is None else Source.find(adapter.base, adapter.revision, options)
+        self.config = self._read_config()
+        self.device = backend(self.framework).find_device(plan.device)
+        self._half: Any = import_module(f"meshwright_layers.architectures.{self.framework}")
+        self._blueprint: Blueprint = self._half.build(self.config, plan.seed, options.trust_remote_code)
+        settings: dict[str, Any] = {"framework": self.framework, "model.dropout": options.dropout or 0.0}
+        if "precision" in registry().names("sections") and plan.precision is None:
+            settings["precision"] = {}
+        if adapter is not None:
+            adapter.check_names(self._blueprint.model)
+            settings["lora"] = _merge_lora(plan, adapter.lora, options.name)
+            if adapter.quant and plan.section("quant") is None:
+                settings["quant"] = adapter.quant
+        self.plan, self._loaded = plan.replace(settings), False
+
+    @property
+    def commit(self) -> str | None:
+        """The commit of the base model on the Hub. None for a folder."""
+        return self._base.commit
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        source, trust = self._tokenizer_source, self.plan.model.trust_remote_code
+        if not source.files(TOKENIZER_FILES):
+            raise UsageError(f"{source.name} has no tokenizer files. Save its tokenizer into the same folder.")
+        try:
+            return AutoTokenizer.from_pretrained(source.folder, config=self.config, trust_remote_code=trust)
+        except Exception as error:
+            raise UsageError(f"The tokenizer of {source.name} cannot be loaded ({summary(error)}).") from error
+
+    @cached_property
+    def model(self) -> Module:
+        model = prepare(self._blueprint.model, self.plan)
+        if self._half.sees_future(model):
+            raise UsageError(
+                f"In {self._base.name}, a token sees later ones, so it is no causal language model. Name one."
+            )
+        return model
+
+    def cannot_pack(self) -> str | None:
+        """Why this model cannot keep apart the documents of a packed row. None if it can."""
+        reason: str | None = self._half.cannot_pack(self.model)
+        return reason
+
+    def load(self) -> Module:
+        """Fill `model` from the checkpoint, on the plan's device, and return it."""
+        framework, model = backend(self.framework), self.model
+        self._checkpoint.load(self.device, getattr(self._half, "load_buffer", framework.assign))
+        self._load_adapter()
+        framework.move(model, self.device)
+        self._loaded = True
+        return model
+
+    def save(self, folder: str | Path, *, chat_template: str | None = None) -> None:
+        """Write the adapter in PEFT's format, or without [lora] the model in f32, with its tokenizer."""
+        if not self._loaded:
+            raise UsageError("This model has no weights to save. Call load first.")
+        if self.plan.lora is None and self.plan.section("quant") is not None:
+            raise UsageError("A quantized model can be saved only as an adapter. Add [lora] to the plan.")
+        with new_folder(Path(folder)) as scratch:
+            carry_tokenizer(self._tokenizer_source, scratch, chat_template)
+            if self.plan.lora is not None:
+                save_adapter(self.model, self.plan, self._base, scratch)
+            else:
+                read, checkpoint = live_reader(self.model), self._checkpoint
+                carry_config(self._base, scratch, "float32")
+                checkpoint.write(scratch, lambda tensor, at: read(checkpoint.path_of(tensor), at), "float32")
+
+    def export_merged(
+        self, folder: str | Path, *, base: Literal["trained", "original"] = "trained", dtype: str = "float32"
+    ) -> None:
+        """Write a plain Hugging Face model, with the adapter merged in. It needs no `load` first.
+
+        The "trained" base is the one that the adapter saw: quantized, if it was, and dequantized again.
+        The default dtype is f32 because a small update vanishes in bf16.
+        """
+        if base not in ("trained", "original") or dtype not in ("float32", "bfloat16", "float16"):
+            raise UsageError("base must be trained or original, and dtype float32, bfloat16 or float16.")
+        if base == "original" and self.plan.lora is None:
+            raise UsageError(
+                f"{self._source.name} is a whole model and no adapter, so it has no original base. Drop that option."
+            )
+        with new_folder(Path(folder)) as scratch:
+            if not self._loaded:
+                self._load_adapter()
+            carry_tokenizer(self._tokenizer_source, scratch, None)
+            carry_config(self._base, scratch, dtype)
+            scale = self.plan.lora and self.plan.lora.scale
+            self._checkpoint.write(
+                scratch, merged_reader(self._checkpoint, scale, as_quantized=base == "trained"), dtype
+            )
+
+    def _load_adapter(self) -> None:
+        framework, model = backend(self.framework), self.model
+        if self._adapter is not None:
+            self._adapter.load_into(model, self.device)
+        elif self.plan.lora is not None:
+            for site in (site for site in linear_sites(model) if A in site.layout.parameters):
+                for role, value in zip((A, B), fresh_values(site, self.plan.lora.rank, self.plan.seed), strict=True):
+                    framework.assign(
+                        model,
+                        join(site.path, site.layout.parameters[role].path),
+                        framework.from_numpy(value, self.device),
+                    )
+
+    @cached_property
+    def _checkpoint(self) -> Checkpoint:
+        checkpoint = Checkpoint(self._base.name, TensorFiles(self._base.weight_files()), self._blueprint, self.model)
+        checkpoint.check()
+        return checkpoint
+
+    @property
+    def _tokenizer_source(self) -> Source:
+        return self._source if self._source.files(TOKENIZER_FILES) else self._base
+
+    def _read_config(self) -> Any:
+        from transformers import CONFIG_MAPPING, AutoConfig
+
+        base, options = self._base, self._base.options
+        if not (base.folder / "config.json").is_file():
+            hint = f" Did you mean {base.folder / 'model'}?" if (base.folder / "model").is_dir() else ""
+            raise UsageError(f"{base.name} has no config.json, so it is not a Hugging Face model.{hint}")
+        raw = read_json(base.folder / "config.json")
+        if raw.get("quantization_config"):
+            raise UsageError(f"{base.name} is stored quantized. Name the original model, and add [quant] to the plan.")
+        if raw.get("model_type") not in CONFIG_MAPPING and not (options.trust_remote_code and "auto_map" in raw):
+            remedy = (
+                "If you trust its code, set model.trust_remote_code = true."
+                if "auto_map" in raw
+                else "Upgrade transformers."
+            )
+            raise UsageError(f"transformers does not know the type {raw.get('model_type')!r} of {base.name}. {remedy}")
+        try:
+            config = AutoConfig.from_pretrained(base.folder, trust_remote_code=options.trust_remote_code)
+        except Exception as error:
+            raise UsageError(f"The config of {base.name} cannot be read ({summary(error)}).") from error
+        if getattr(config, "is_encoder_decoder", False):
+            raise UsageError(f"{base.name} is an encoder-decoder model. Name a causal language model.")
+        # Before the model is built, since some families leave out a dropout layer whose rate is 0.
+        text = config.get_text_config()
+        set_rates(text, options.dropout or 0.0)
+        if getattr(text, "output_router_logits", False):
+            text.output_router_logits = False  # The balance loss would depend on the micro-batch.
+        return config
+
+
+def _merge_lora(plan: Plan, saved: dict[str, Any], name: str) -> dict[str, Any]:
+    """A plan may repeat what an adapter says, and choose its dropout, but not contradict it."""
+    asked = plan.lora
+    if asked is None:
+        return saved
+    for key in asked.model_fields_set - {"dropout"}:
+        value = getattr(asked, key)
+        if isinstance(value, tuple):
+            inside = [[f".{pattern}." in f".{module}." for module in saved[key]] for pattern in value]
+            agrees = all(map(any, inside)) and (key == "train_modules" or all(map(any, zip(*inside, strict=True))))
+        else:
+            agrees = value in (None, saved[key])
+        if not agrees:
+            raise UsageError(
+                f"{name} is an adapter, and lora.{key} = {value} is not what it was made with. Remove the key to "
+                "go on training it, or export it as a merged model to put a new adapter on top."
+            )
+    return saved | ({"dropout": asked.dropout} if "dropout" in asked.model_fields_set else {})

@@ -1,0 +1,62 @@
+"""Finds what can be swapped in a torch module, by trying each part on synthetic weights."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from meshwright.modules.torch import wrap_forward
+from meshwright_layers.options import KernelOptions
+from meshwright_layers.swapping import Swap
+from meshwright_layers.swapping.torch import mlp, norm
+from meshwright_layers.swapping.torch.twin import probing
+
+
+def find_swaps(model: nn.Module, kernels: KernelOptions) -> list[Swap]:
+    with probing():
+        swaps = _parts(model, kernels) if kernels.swap else []
+        if "transformers" in sys.modules and _is_language_model(model):
+            from meshwright_layers.swapping.torch.language_model import find_swaps as whole_model
+
+            swaps += whole_model(model, kernels)
+    return swaps
+
+
+def _is_language_model(model: Any) -> bool:
+    if not isinstance(model, sys.modules["transformers"].PreTrainedModel):
+        return False
+    return bool(model.can_generate() and not getattr(model.config, "is_encoder_decoder", False))
+
+
+def _parts(model: nn.Module, kernels: KernelOptions) -> list[Swap]:
+    swaps, probed = [], {}
+    for name, module in model.named_modules():
+        for op, part in (("norm", norm), ("gated_activation", mlp)):
+            if not part.is_candidate(module):
+                continue
+            if (key := (op, _fingerprint(module))) not in probed:
+                probed[key] = part.probe(module)
+            if (found := probed[key]) is None:
+                swaps.append(Swap(name, op, f"does not compute the {op} op"))
+            else:
+                forward: Callable[..., Any] = partial(found.forward, getattr(kernels, op))
+                swaps.append(Swap(name, op, str(found), partial(wrap_forward, module, forward)))
+    return swaps
+
+
+def _fingerprint(module: nn.Module) -> tuple[Any, ...]:
+    """Equal for modules that differ only in their weights' values, so that one probe serves them."""
+    plain = (bool, int, float, str, tuple, type(None))
+    return tuple(
+        (
+            type(part),
+            *(tuple(parameter.shape) for parameter in part.parameters(recurse=False)),
+            *(repr(v) if isinstance(v, plain) else id(v) for k, v in vars(part).items() if k not in _BOOKKEEPING),
+        )
+        for part in module.modules()
+    )
+
+
+_BOOKKEEPING = frozenset(vars(nn.Module()))

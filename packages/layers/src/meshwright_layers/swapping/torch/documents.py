@@ -1,0 +1,74 @@
+"""Keeps packed documents apart, and finds out whether a model does."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright.errors import summary
+from meshwright_layers.swapping.torch.masks import DOCUMENTS
+from meshwright_layers.swapping.torch.twin import is_close
+
+
+def starts(segment_ids: Tensor) -> Tensor:
+    """True at the first token of each document."""
+    return torch.nn.functional.pad(segment_ids[:, 1:] != segment_ids[:, :-1], (1, 0), value=True)
+
+
+def call_packed(forward: Callable[..., Any], segment_ids: Tensor, **kwargs: Any) -> Any:
+    """Call a model with positions that restart at each document, and masks that end there."""
+    first, index = starts(segment_ids), torch.arange(segment_ids.shape[1], device=segment_ids.device)
+    token = DOCUMENTS.set(first.cumsum(1))
+    try:
+        return forward(**kwargs, position_ids=index - (index * first).cummax(1).values)
+    finally:
+        DOCUMENTS.reset(token)
+
+
+def probe_packing(twin: Any, input_ids: Tensor) -> str | None:
+    """Why documents cannot share a row of this model, or None."""
+    row, split = input_ids[:1], input_ids.shape[1] // 2 - 1
+    segment_ids = 1 + (torch.arange(row.shape[1]) >= split).long()[None]
+    try:
+        logits, influence = _influence(twin, lambda: call_packed(twin, segment_ids, input_ids=row, use_cache=False))
+        if influence(slice(split, None))[:split].any() or influence(slice(None, split))[split:].any():
+            return "one document influences another in the same row"
+        with torch.no_grad():
+            alone = twin(input_ids=row[:, split:], use_cache=False).logits
+    except Exception as error:
+        return f"it fails on a packed row ({summary(error)})"
+    # This also sees positions, and what is looked up by token id, through which no gradient flows.
+    return None if is_close(logits[:, split:], alone, 1e-3) else "a document's logits depend on its place in the row"
+
+
+def sees_future(twin: Any, input_ids: Tensor) -> bool:
+    """Whether a token's logits depend on later tokens, as in an encoder."""
+    split = input_ids.shape[1] // 2
+    try:
+        influence = _influence(twin, lambda: twin(input_ids=input_ids[:1], use_cache=False))[1](slice(None, split))
+    except Exception:  # Not known, which is no ground to refuse the model.
+        return False
+    # Not "exactly zero": chunked scans leave rounding behind.
+    return bool(influence[split:].sum() > 1e-4 * influence[:split].sum())
+
+
+def _influence(twin: Any, run: Callable[[], Any]) -> tuple[Tensor, Callable[[slice], Tensor]]:
+    """The logits, and a function that gives each token's gradient size for the logits in a span."""
+    leaves: list[Tensor] = []
+
+    def hook(module: Any, args: Any, output: Tensor) -> Tensor:
+        leaves.append(output.detach().requires_grad_())
+        return leaves[-1].clone()
+
+    with twin.get_input_embeddings().register_forward_hook(hook):
+        logits = run().logits
+
+    def influence(span: slice) -> Tensor:
+        chosen = logits[:, span]
+        (gradient,) = torch.autograd.grad(chosen, leaves[0], torch.randn_like(chosen), retain_graph=True)
+        if not gradient.any():
+            raise RuntimeError("no gradient reaches the embeddings")
+        return gradient.reshape(logits.shape[1], -1).abs().sum(1)
+
+    return logits.detach(), influence

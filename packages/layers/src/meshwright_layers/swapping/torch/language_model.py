@@ -1,0 +1,164 @@
+"""Probes a transformers language model as a whole, and gives its forward packing and a fused loss."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.utils import logging
+
+from meshwright import UsageError
+from meshwright.errors import summary
+from meshwright.modules import output_head
+from meshwright.modules.torch import wrap_forward
+from meshwright_layers.options import KernelOptions
+from meshwright_layers.swapping import Swap
+from meshwright_layers.swapping.torch import attention, documents, head
+from meshwright_layers.swapping.torch.twin import twin_of
+
+IGNORE = -100
+# With any other argument the loss may be another one, so the model computes it itself.
+_FUSABLE = {
+    *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache", "output_hidden_states"),
+    *("labels", "num_items_in_batch", "return_dict"),
+}
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What the probes showed. The prepared model keeps it as `meshwright_findings`."""
+
+    cannot_pack: str | None
+    sees_future: bool = False
+    fused: head.FusedHead | None = None
+    head_module: nn.Module | None = None
+    kernel: str | None = None
+
+
+def find_swaps(model: Any, kernels: KernelOptions) -> list[Swap]:
+    input_ids = 3 + torch.randint(max(1, min(100, model.get_input_embeddings().weight.shape[0] - 3)), (2, 16))
+    no_attention: str | None = "kernels.swap is off"
+    fused: head.FusedHead | str = "kernels.swap is off"
+    with _quiet():
+        try:
+            twin = _runnable_twin(model, input_ids)
+        except Exception as error:
+            no_attention = fused = f"it does not run on synthetic weights ({summary(error)})"
+            cannot_pack, future = no_attention, False
+        else:
+            if kernels.swap:
+                no_attention, fused = attention.probe(twin, input_ids), head.probe(twin, input_ids)
+            cannot_pack = documents.probe_packing(twin, input_ids)
+            future = documents.sees_future(twin, input_ids)
+
+    head_module = output_head(model)
+    head_name = next((name for name, module in model.named_modules() if module is head_module), "")
+    findings = Findings(
+        cannot_pack, future, None if isinstance(fused, str) else fused, head_module, kernels.linear_cross_entropy
+    )
+    swaps = [
+        Swap("", "attention", f"attention, because {no_attention}")
+        if no_attention
+        else Swap("", "attention", "the attention op", partial(attention.use_op, model, kernels.attention)),
+        Swap(
+            head_name, "linear_cross_entropy", str(fused), findings.fused and partial(head.make_skippable, head_module)
+        ),
+        Swap("", None, "forward takes segment_ids and targets", partial(_install, model, findings)),
+    ]
+    return [*swaps, Swap("", None, f"packing, because {cannot_pack}")] if cannot_pack else swaps
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """transformers' warnings about the twin would only confuse."""
+    level = logging.get_verbosity()
+    logging.set_verbosity(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+
+
+def _runnable_twin(model: Any, input_ids: Tensor) -> Any:
+    twin = twin_of(model).eval()
+    if twin.config._attn_implementation not in ("eager", "sdpa"):
+        twin.set_attn_implementation("eager")
+    twin.set_experts_implementation("eager")  # The grouped products need real strides.
+    with torch.no_grad():
+        if not twin(input_ids=input_ids, use_cache=False).logits.isfinite().all():
+            raise FloatingPointError("its logits are not finite")
+    return twin
+
+
+def _install(model: Any, findings: Findings) -> None:
+    model.meshwright_findings = findings
+    wrap_forward(model, _forward)
+
+
+def _forward(
+    model: Any,
+    forward: Callable[..., Any],
+    /,
+    *args: Any,
+    segment_ids: Tensor | None = None,
+    targets: Tensor | None = None,
+    **kwargs: Any,
+) -> Any:
+    """The model's own forward, with two more arguments.
+
+    `segment_ids` marks packed documents, with 0 for the padding after them. With `targets`, the token
+    that should follow each position or -100, the result is each position's loss. With `labels`, in
+    training mode, the output has a loss but no logits.
+    """
+    findings: Findings = model.meshwright_findings
+    if args:
+        kwargs = dict(zip(inspect.signature(forward).parameters, args, strict=False), **kwargs)
+    if segment_ids is not None:
+        forward = _packed(findings, forward, segment_ids, kwargs)
+    # An adapter on the head puts another module in its place.
+    fused = findings.fused if output_head(model) is findings.head_module else None
+    if targets is not None:
+        if kwargs.get("labels") is not None:
+            raise UsageError("Pass either labels or targets, not both.")
+        run = partial(forward, **{"use_cache": False, **kwargs})
+        if fused:
+            return fused.losses(findings.head_module, run, targets, findings.kernel)[1]
+        logits = run().logits.float().flatten(0, 1)
+        return nn.functional.cross_entropy(logits, targets.flatten().long(), reduction="none").view(targets.shape)
+    given = {name for name, value in kwargs.items() if value is not None}
+    plain = (
+        given <= _FUSABLE
+        and kwargs.get("return_dict") is not False
+        and not getattr(model.config, "output_router_logits", False)
+    )
+    if not (fused and model.training and "labels" in given and plain):
+        return forward(**kwargs)
+    targets, count = (
+        nn.functional.pad(kwargs.pop("labels")[:, 1:], (0, 1), value=IGNORE),
+        kwargs.pop("num_items_in_batch", None),
+    )
+    output, losses = fused.losses(findings.head_module, partial(forward, **kwargs), targets, findings.kernel)
+    loss = losses.sum() / ((targets != IGNORE).sum() if count is None else count)
+    return type(output)(**{**output, "loss": loss, "logits": None})
+
+
+def _packed(findings: Findings, forward: Callable[..., Any], segment_ids: Tensor, kwargs: dict[str, Any]) -> Any:
+    """The forward that honours these segments. It also edits `kwargs` to suit."""
+    for name in ("attention_mask", "position_ids", "use_cache"):
+        if (value := kwargs.pop(name, None)) is not None and value is not False:
+            raise UsageError(f"segment_ids decides the mask and the positions, so it cannot come with {name}.")
+    kwargs["use_cache"] = False
+    first = documents.starts(segment_ids)
+    if kwargs.get("labels") is not None:
+        kwargs["labels"] = kwargs["labels"].masked_fill(first | (segment_ids == 0), IGNORE)
+    if findings.cannot_pack is None:
+        return partial(documents.call_packed, forward, segment_ids)
+    if (first & (segment_ids != 0))[:, 1:].any():
+        raise UsageError(
+            f"This model cannot take packed rows, because {findings.cannot_pack}. Give each document its own row."
+        )
+    return forward  # Padding after the only document cannot reach it.

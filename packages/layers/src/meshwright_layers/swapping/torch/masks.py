@@ -1,0 +1,75 @@
+"""Turns the mask that a transformers model asks for into the attention op's arguments.
+
+Some models state their window or their chunks only in the mask, so nothing is assumed: a causal
+rule with a window and segments is proposed, and used only if it equals the mask everywhere.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import and_masks, sdpa_mask
+
+from meshwright.ops.masks import visible
+
+# The documents of the rows in the running forward pass. They travel on inside the mask, which
+# every model hands to its attention, while some drop any other argument.
+DOCUMENTS: ContextVar[Tensor | None] = ContextVar("documents", default=None)
+_COMPARED_AT_ONCE = 2**24
+
+
+@dataclass(frozen=True)
+class CausalRule:
+    window: int | None
+    segment_ids: Tensor | None
+    kv_segment_ids: Tensor | None
+
+
+@torch.compiler.disable
+def make_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    mask_function: Callable[..., Tensor],
+    attention_mask: Tensor | None = None,
+    **arguments: Any,
+) -> CausalRule | Tensor:
+    """transformers' mask interface: a rule where one fits, and else the dense boolean mask."""
+    if (documents := DOCUMENTS.get()) is not None:
+        mask_function = and_masks(mask_function, lambda row, _, q, k: documents[row, q] == documents[row, k])
+    arguments |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    dense: Any = partial(
+        sdpa_mask, batch_size=batch_size, kv_length=kv_length, mask_function=mask_function, **arguments
+    )
+    device = torch.device(arguments.get("device", "cpu"))
+    shifted = q_length != kv_length or arguments.get("q_offset", 0) != 0 or arguments.get("kv_offset", 0) != 0
+    padding_fits = attention_mask is None or attention_mask.shape == (batch_size, kv_length)
+    if padding_fits and not (shifted or arguments.get("use_vmap") or device.type == "meta"):
+        positions = torch.arange(q_length, device=device)
+        rows, later = torch.arange(batch_size, device=device).view(-1, 1, 1, 1), positions[1:].view(1, 1, -1, 1)
+        joined = mask_function(rows, torch.zeros_like(rows[:1]), later, later - 1).expand(batch_size, 1, -1, 1)
+        segments = torch.nn.functional.pad((~joined[:, 0, :, 0]).cumsum(1), (1, 0))
+        window = arguments.get("local_size")
+        window = None if window is None or window >= q_length else window
+        if _fits(dense, positions, segments, window):
+            if attention_mask is not None and not attention_mask.all():
+                return CausalRule(window, segments, segments.masked_fill(~attention_mask.bool(), -1))
+            return CausalRule(window, segments if segments.any() else None, None)
+    mask: Tensor = dense(q_length=q_length, attention_mask=attention_mask)
+    return mask
+
+
+def _fits(dense: Callable[..., Tensor], positions: Tensor, segments: Tensor, window: int | None) -> bool:
+    step = max(1, _COMPARED_AT_ONCE // segments.numel())
+    for start in range(0, len(positions), step):
+        queries, own = positions[start : start + step], segments[:, start : start + step]
+        proposed: Any = visible(
+            queries, positions, causal=True, window=window, segment_ids=own, kv_segment_ids=segments, mask=None
+        )
+        if not torch.equal(dense(q_length=len(queries), q_offset=start), proposed):
+            return False
+    return True

@@ -1,0 +1,110 @@
+"""A copy of a module with synthetic weights, cheap enough to probe a model of any size.
+
+The twin has the real architecture, depth and widths. Its large weights are overlapping views of a
+short random vector, and products with them are taken at low rank, so it needs almost no memory.
+"""
+
+import copy
+import inspect
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+_M = TypeVar("_M", bound=nn.Module)
+_LARGE, _RANK = 2**15, 32
+
+
+@contextmanager
+def probing() -> Iterator[None]:
+    """Run twins on the CPU in f32, whatever the caller has switched on, and leave its generator alone."""
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.device("cpu"),
+        warnings.catch_warnings(action="ignore"),
+        _LowRank(),
+    ):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def twin_of(module: _M) -> _M:
+    memo: dict[int, Any] = {id(p): nn.Parameter(_synthetic(p.shape), requires_grad=False) for p in module.parameters()}
+    for buffer in module.buffers():
+        if not buffer.is_meta:
+            memo[id(buffer)] = buffer.to(
+                "cpu", torch.float32 if buffer.is_floating_point() else buffer.dtype, copy=True
+            )
+        elif buffer.is_floating_point():
+            memo[id(buffer)] = torch.rand(buffer.shape, dtype=torch.float32)
+        else:
+            memo[id(buffer)] = torch.full(buffer.shape, buffer.dtype == torch.bool, dtype=buffer.dtype)
+    for part in module.modules():
+        # The user's hooks are not part of the function, and should not see synthetic values.
+        for hooks in (value for name, value in vars(part).items() if name.endswith("_hooks")):
+            memo[id(hooks)] = type(hooks)()
+    return copy.deepcopy(module, memo)
+
+
+def _synthetic(shape: torch.Size) -> Tensor:
+    if len(shape) < 2:
+        return 0.5 + 0.5 * torch.randn(shape, dtype=torch.float32)
+    if math.prod(shape) <= _LARGE:
+        return torch.randn(shape, dtype=torch.float32) / math.sqrt(max(1, shape[-1]))
+    return (torch.randn(sum(shape), dtype=torch.float32) / math.sqrt(shape[-1])).as_strided(shape, [1] * len(shape))
+
+
+class _LowRank(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.linear and len(args) >= 2 and _is_large_synthetic(args[1]):
+            return _low_rank(*args, **(kwargs or {}))
+        if func is torch.addmm and len(args) == 3 and not kwargs and _is_large_synthetic(args[2]):
+            return _low_rank(args[1], args[2].T) + args[0]
+        return func(*args, **(kwargs or {}))
+
+
+def _is_large_synthetic(weight: Tensor) -> bool:
+    return weight.ndim == 2 and weight.stride() == (1, 1) and min(weight.shape) > _RANK
+
+
+def _low_rank(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    low = functional.linear(x, weight[:_RANK]) * math.sqrt(weight.shape[1] / _RANK)
+    return functional.linear(low, weight[:, :_RANK], bias)
+
+
+def is_close(got: Any, wanted: Any, tolerance: float) -> bool:
+    if not (isinstance(got, Tensor) and isinstance(wanted, Tensor) and got.shape == wanted.shape):
+        return False
+    return bool((got.double() - wanted.double()).norm() <= tolerance * wanted.double().norm())
+
+
+def takes_one_input(module: nn.Module) -> bool:
+    """Whether the module's own forward has one argument: a probe cannot know what others would do."""
+    kinds = [parameter.kind for parameter in inspect.signature(module.forward).parameters.values()]
+    return "forward" not in vars(module) and kinds == [inspect.Parameter.POSITIONAL_OR_KEYWORD]
+
+
+def same_function(twin: nn.Module, candidate: Callable[[Tensor], Tensor], inputs: Sequence[Tensor]) -> bool:
+    """Whether values and input gradients agree, in training and in evaluation."""
+    for training in (True, False):
+        twin.train(training)
+        for x in inputs:
+            try:
+                wanted, got = twin(x.requires_grad_()), candidate(x)
+                if not is_close(got, wanted, 1e-5):
+                    return False
+                weights = torch.randn_like(got)
+                if not is_close(*(torch.autograd.grad(y, x, weights)[0] for y in (got, wanted)), 1e-4):
+                    return False
+            except Exception:  # It needs other shapes or another device, so it is not this op.
+                return False
+    return True

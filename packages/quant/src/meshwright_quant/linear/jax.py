@@ -1,0 +1,36 @@
+"""The quantized linear layer for Flax NNX."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from meshwright import QuantizedArray, ops
+from meshwright.arrays.jax import bitcast
+from meshwright.linear import LinearLayout
+from meshwright.modules.jax import Frozen
+
+
+class QuantizedLinear(nnx.Module):
+    """Holds the frozen parameters `codes` and `scales`, and the dense layer's own bias."""
+
+    def __init__(self, dense: Any, layout: LinearLayout, codes: Any, scales: Any, kernel: str | None) -> None:
+        self.layout, self.implementation = layout, kernel
+        self.in_features, self.out_features = layout.in_features, layout.out_features
+        self.dtype = getattr(dense, "dtype", None)
+        self.codes, self.scales = Frozen(codes), Frozen(scales)
+        self.bias = nnx.data(dense.bias)
+
+    def linear_layout(self) -> LinearLayout:
+        return self.layout
+
+    def quantized(self) -> QuantizedArray:
+        assert self.layout.quantizer is not None
+        scales = bitcast(self.scales[...], jnp.float32)
+        return QuantizedArray(self.codes[...], scales, self.in_features, self.layout.quantizer)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = jnp.asarray(x, self.dtype)
+        y: jax.Array = ops.quantized_matmul(x, self.quantized(), implementation=self.implementation)
+        return y if self.bias is None else y + self.bias[...].astype(y.dtype)

@@ -1,0 +1,47 @@
+"""The quantized linear layer for PyTorch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from meshwright import QuantizedArray, ops
+from meshwright.arrays.torch import autocast
+from meshwright.linear import LinearLayout
+
+
+class QuantizedLinear(nn.Module):
+    """Holds the frozen parameters `codes` and `scales`, and the dense layer's own bias."""
+
+    dense_like: Tensor
+
+    def __init__(self, dense: Any, layout: LinearLayout, codes: Tensor, scales: Tensor, kernel: str | None) -> None:
+        super().__init__()
+        self.layout, self.kernel = layout, kernel
+        self.in_features, self.out_features = layout.in_features, layout.out_features
+        self.codes = nn.Parameter(codes.contiguous(), requires_grad=False)
+        self.scales = nn.Parameter(scales.contiguous(), requires_grad=False)
+        self.register_parameter("bias", dense.bias)
+        # Empty, and there to follow casts of the model, so that `weight` knows its dtype.
+        self.register_buffer("dense_like", torch.empty(0, dtype=dense.weight.dtype, device="cpu"), persistent=False)
+
+    def linear_layout(self) -> LinearLayout:
+        return self.layout
+
+    def quantized(self) -> QuantizedArray:
+        assert self.layout.quantizer is not None
+        return QuantizedArray(self.codes, self.scales.view(torch.float32), self.in_features, self.layout.quantizer)
+
+    @property
+    def weight(self) -> Tensor:
+        """A dense copy, for parents that read a layer's weight and never call it."""
+        weight: Tensor = self.quantized().dequantize(self.dense_like.dtype)
+        return weight.T if self.layout.transposed else weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = ops.quantized_matmul(autocast(x), self.quantized(), implementation=self.kernel)
+        bias: Any = self.bias
+        return y if bias is None else y + bias.to(y.dtype)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, {self.layout.quantizer}"

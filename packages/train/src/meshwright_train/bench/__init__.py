@@ -1,0 +1,112 @@
+"""`meshwright bench finetune`: the QLoRA step, ours and the usual stack's, each in a fresh process."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.table import Table
+
+from meshwright import MeshwrightError, UsageError
+from meshwright.cli.plan_flags import json_flag
+from meshwright_train.commands import quieten_libraries
+
+PEER = "transformers + peft + bitsandbytes"
+
+
+@click.command()
+@click.option("--model", default="HuggingFaceTB/SmolLM2-135M", show_default=True, metavar="NAME_OR_DIR")
+@click.option("--data", type=Path, metavar="FILE", help="Plain text to train on. Default: Python's own help texts.")
+@click.option(
+    "--framework", "frameworks", type=click.Choice(["torch", "jax"]), multiple=True, help="Default: those installed."
+)
+@click.option("--rows", type=click.IntRange(1), default=2, show_default=True, help="Rows in a step.")
+@click.option("--seq-len", type=click.IntRange(2), default=512, show_default=True, help="Tokens in a row.")
+@click.option("--steps", type=click.IntRange(1), default=8, show_default=True, help="Steps timed, after the first.")
+@json_flag
+def finetune(
+    model: str, data: Path | None, frameworks: tuple[str, ...], rows: int, seq_len: int, steps: int, as_json: bool
+) -> None:
+    """Time QLoRA (NF4, rank 16 on every linear layer) beside transformers + peft + bitsandbytes."""
+    if missing := [name for name in ("torch", "peft", "bitsandbytes") if find_spec(name) is None]:
+        raise UsageError(
+            f'The comparison needs {", ".join(missing)}. In a clone of Meshwright, run: pip install ".[bench]"'
+        )
+    quieten_libraries()
+    frameworks = frameworks or ("torch", *["jax"] * bool(find_spec("flax")))
+    with tempfile.TemporaryDirectory() as scratch:
+        work = {"model": model, "data": data and str(data), "rows": rows, "seq_len": seq_len, "steps": steps + 1}
+        work |= {"tokens": str(Path(scratch) / "tokens.npy"), "frameworks": frameworks}
+        work |= _in_fresh_process("setup", work, Path(scratch))
+        results = []
+        for name in (PEER, *frameworks):
+            label = name if name == PEER else f"meshwright, {name}"
+            click.echo(f"Running {label}", err=True)
+            found = _in_fresh_process("peer" if name == PEER else name, work, Path(scratch))
+            rate = rows * seq_len / statistics.median(found.pop("seconds")[1:])
+            share = rate * work["flops_per_token"] / work["product_rate"]
+            results.append({"name": label, "tokens_per_second": rate, "share_of_product_rate": share, **found})
+    for result in results:
+        result["speed_ratio"] = result["tokens_per_second"] / results[0]["tokens_per_second"]
+        result["memory_ratio"] = result["peak_bytes"] / results[0]["peak_bytes"]
+    libraries = ("torch", "transformers", "peft", "bitsandbytes", *["jax"] * ("jax" in frameworks))
+    report = {
+        key: work[key] for key in ("model", "rows", "seq_len", "dtype", "hardware", "flops_per_token", "product_rate")
+    }
+    report |= {"versions": {name: version(name) for name in libraries}, "results": results}
+    if as_json:
+        click.echo(json.dumps(report, indent=2))
+    else:
+        _print(report)
+
+
+def _in_fresh_process(role: str, work: dict[str, Any], scratch: Path) -> dict[str, Any]:
+    # The set-up has fetched the model, so no timed process waits for the network.
+    environment = os.environ | ({} if role == "setup" else {"HF_HUB_OFFLINE": "1"})
+    answer = scratch / f"{role}.json"
+    request = json.dumps(work | {"role": role, "answer": str(answer), "started": time.time()})
+    command = [sys.executable, "-m", "meshwright_train.bench.worker", request]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise MeshwrightError(f"The {role} process failed with status {done.returncode}:\n{done.stderr[-3000:]}")
+    found: dict[str, Any] = json.loads(answer.read_text())
+    if "mistake" in found:
+        raise UsageError(found["mistake"])
+    return found
+
+
+def _print(report: dict[str, Any]) -> None:
+    table = Table(box=None, pad_edge=False)
+    table.add_column("", no_wrap=True)
+    for heading in ("tokens/s", "x peer", "first step", "peak MB", "x peer", "of rate", "first loss", "last loss"):
+        table.add_column(heading, justify="right")
+    for result in report["results"]:
+        table.add_row(
+            result["name"],
+            f"{result['tokens_per_second']:,.0f}",
+            f"{result['speed_ratio']:.2f}",
+            f"{result['seconds_to_first_step']:.1f} s",
+            f"{result['peak_bytes'] / 1e6:,.0f}",
+            f"{result['memory_ratio']:.2f}",
+            f"{result['share_of_product_rate']:.0%}",
+            *(f"{result['losses'][at]:.3f}" for at in (0, -1)),
+        )
+    console = Console(highlight=False, markup=False, width=120)
+    console.print(
+        f"{report['model']}, NF4, LoRA rank 16, {report['dtype']}, {report['rows']} rows of {report['seq_len']} tokens"
+    )
+    console.print(
+        f"{report['hardware']}: matrix products at {report['product_rate'] / 1e9:,.0f} GFLOP/s, "
+        f"and a token needs {report['flops_per_token'] / 1e9:.2f} GFLOP"
+    )
+    console.print(", ".join(f"{name} {number}" for name, number in report["versions"].items()), end="\n\n")
+    console.print(table)

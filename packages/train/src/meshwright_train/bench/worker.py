@@ -1,0 +1,108 @@
+"""One process of the benchmark: the set-up, the peer, or ours on one framework."""
+
+import json
+import resource
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from meshwright import Plan, UsageError
+from meshwright.arrays import Array
+
+RANK, LR = 16, 2e-4
+
+# A function that trains on (rows, length) token ids and returns the loss, and one that gives the
+# accelerator's peak bytes, or None on a CPU.
+Contender = tuple[Callable[[Array], float], Callable[[], int | None]]
+
+
+def _plan(work: dict[str, Any], framework: str) -> Plan:
+    data = {"batch_size": work["rows"], "micro_batch_size": work["rows"], "seq_len": work["seq_len"], "shuffle": False}
+    return Plan(
+        framework=framework, model={"name": work["model"]}, quant={"name": "nf4"}, lora={"rank": RANK}, data=data
+    )
+
+
+def _set_up(work: dict[str, Any]) -> dict[str, Any]:
+    """Fetch the model, tokenize, count the arithmetic in a token, and measure the machine."""
+    from pydoc_data.topics import topics
+
+    from meshwright.modules import linear_sites
+    from meshwright.text_files import read_text
+    from meshwright_layers import Pretrained
+    from meshwright_train.bench.torch import describe_machine
+
+    for framework in set(work["frameworks"]) - {"torch"}:
+        Pretrained(_plan(work, framework))
+    pretrained = Pretrained(_plan(work, "torch"))
+    text = read_text(Path(work["data"])) if work["data"] else "\n".join(topics[name] for name in sorted(topics))
+    tokens = pretrained.tokenizer(text, verbose=False)["input_ids"]
+    if len(tokens) < work["seq_len"]:
+        raise UsageError(f"The text has {len(tokens)} tokens, fewer than one row. Give a longer one with --data.")
+    np.save(work["tokens"], np.resize(np.int32(tokens), (work["steps"], work["rows"], work["seq_len"])))
+    # A frozen weight takes part in two products, and an adapter's in three. Causal attention is
+    # half of 2 products forward and 5 backward.
+    config, flops = pretrained.config.get_text_config(), 0.0
+    for layout in (site.layout for site in linear_sites(pretrained.load())):
+        flops += 4 * layout.in_features * layout.out_features
+        flops += 6 * RANK * (layout.in_features + layout.out_features) * ("lora_A.weight" in layout.parameters)
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    flops += 7 * config.num_hidden_layers * config.num_attention_heads * head_dim * work["seq_len"]
+    return {"flops_per_token": flops, **describe_machine(pretrained.device)}
+
+
+def _ours(work: dict[str, Any]) -> Contender:
+    from meshwright_layers import Pretrained
+    from meshwright_train.data.rows import IGNORE, Batch
+    from meshwright_train.engine import Engine
+
+    pretrained = Pretrained(_plan(work, work["role"]))
+    engine = Engine.create(pretrained.load(), pretrained.plan, pretrained.device)
+
+    def step(tokens: Array) -> float:
+        labels = np.pad(tokens[:, 1:], ((0, 0), (1, 0)), constant_values=IGNORE)
+        return engine.step(Batch(tokens, labels, np.ones_like(tokens)), LR)[0]
+
+    if work["role"] == "jax":
+        return step, lambda: (pretrained.device.memory_stats() or {}).get("peak_bytes_in_use")
+    from meshwright_train.bench.torch import device_peak
+
+    return step, lambda: device_peak(pretrained.device)
+
+
+def _time(work: dict[str, Any]) -> dict[str, Any]:
+    if work["role"] == "peer":
+        from meshwright_train.bench.torch import peer
+
+        step, device_peak = peer(work["model"], work["dtype"], RANK, LR)
+    else:
+        step, device_peak = _ours(work)
+    losses, ends = [], [time.time()]
+    for tokens in np.load(work["tokens"]):
+        losses.append(step(tokens))
+        ends.append(time.time())
+    host_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    first = ends[1] - work["started"]
+    return {
+        "seconds": np.diff(ends).tolist(),
+        "seconds_to_first_step": first,
+        "peak_bytes": device_peak() or host_peak,
+        "losses": losses,
+    }
+
+
+def main(request: str) -> None:
+    work = json.loads(request)
+    try:
+        answer = _set_up(work) if work["role"] == "setup" else _time(work)
+    except UsageError as error:
+        answer = {"mistake": str(error)}
+    Path(work["answer"]).write_text(json.dumps(answer))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

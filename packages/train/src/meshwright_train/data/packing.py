@@ -1,0 +1,39 @@
+"""Decides which documents share a row. No document is split."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterable, Sequence
+
+
+def pack_in_order(lengths: Sequence[int], seq_len: int) -> list[list[int]]:
+    """Fill each row until the next document does not fit, which keeps the file's order."""
+    rows: list[list[int]] = []
+    room = 0
+    for index, length in enumerate(lengths):
+        if length > room:
+            rows.append([])
+            room = seq_len
+        rows[-1].append(index)
+        room -= length
+    return rows
+
+
+def pack_tightly(lengths: Sequence[int], order: Iterable[int], seq_len: int) -> list[list[int]]:
+    """Best fit: put each document, taken in `order`, into the fullest row that has room for it."""
+    rows: list[list[int]] = []
+    rooms: list[int] = []  # Sorted, and each at most once, so the list is never longer than a row.
+    with_room: dict[int, list[list[int]]] = {}
+    for index in order:
+        at = bisect_left(rooms, lengths[index])
+        if at == len(rooms):
+            rows.append([])
+            row, room = rows[-1], seq_len
+        else:
+            room = rooms[at]
+            row = with_room[room].pop()
+            if not with_room[room]:
+                del rooms[at], with_room[room]
+        row.append(index)
+        if (left := room - lengths[index]) not in with_room:
+            insort(rooms, left)
+        with_room.setdefault(left, []).append(row)
+    return rows

@@ -1,0 +1,95 @@
+"""Rows of documents, and the batches that a run takes from them."""
+
+import hashlib
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from meshwright.arrays import Array
+from meshwright.seeds import generator
+from meshwright_train.data.documents import Document
+from meshwright_train.data.packing import pack_in_order, pack_tightly
+
+IGNORE = -100
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Three (rows, length) arrays. Labels are unshifted, and padding is segment 0."""
+
+    input_ids: Array
+    labels: Array
+    segment_ids: Array
+
+    @property
+    def targets(self) -> Array:
+        """The label that each position predicts."""
+        return np.pad(self.labels[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORE)
+
+    @property
+    def target_count(self) -> int:
+        return int((self.labels != IGNORE).sum())
+
+    @property
+    def token_count(self) -> int:
+        return int((self.segment_ids != 0).sum())
+
+    def split(self, rows: int) -> list["Batch"]:
+        return [Batch(*(x[at : at + rows] for x in vars(self).values())) for at in range(0, len(self.labels), rows)]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A file's rows. They are packed once, so every epoch has the same rows and the same length."""
+
+    rows: list[list[Document]]
+    seq_len: int
+    pad_id: int
+    shuffle_seed: int | None
+
+    @classmethod
+    def of(
+        cls, documents: list[Document], seq_len: int, pad_id: int, *, pack: bool, shuffle_seed: int | None
+    ) -> "Rows":
+        lengths = [len(document.tokens) for document in documents]
+        if not pack:
+            groups = [[index] for index in range(len(documents))]
+        elif shuffle_seed is None:
+            groups = pack_in_order(lengths, seq_len)
+        else:
+            groups = pack_tightly(
+                lengths, generator(shuffle_seed, "packing").permutation(len(lengths)).tolist(), seq_len
+            )
+        return cls([[documents[index] for index in group] for group in groups], seq_len, pad_id, shuffle_seed)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def batch(self, indices: Sequence[int]) -> Batch:
+        batch = Batch(*(np.full((len(indices), self.seq_len), fill, np.int32) for fill in (self.pad_id, IGNORE, 0)))
+        for row, index in enumerate(indices):
+            end = 0
+            for segment, document in enumerate(self.rows[index], 1):
+                place = row, slice(end, end := end + len(document.tokens))
+                batch.input_ids[place], batch.segment_ids[place] = document.tokens, segment
+                batch.labels[place] = np.where(document.trained, document.tokens, IGNORE)
+        return batch
+
+    def epoch(self, number: int, batch_size: int) -> Iterator[Batch]:
+        """Every row once, in an order that depends on the seed and the epoch. The last batch may be short."""
+        order = list(range(len(self)))
+        if self.shuffle_seed is not None:
+            order = generator(self.shuffle_seed, f"epoch {number}").permutation(len(self)).tolist()
+        return (self.batch(order[at : at + batch_size]) for at in range(0, len(order), batch_size))
+
+    def batches(self, batch_size: int) -> Iterator[Batch]:
+        return itertools.chain.from_iterable(self.epoch(number, batch_size) for number in itertools.count())
+
+    def digest(self) -> str:
+        """Changes if any token, label or boundary does."""
+        digest = hashlib.sha256()
+        for batch in self.epoch(0, 1):
+            digest.update(np.stack(list(vars(batch).values())).astype("<i4").tobytes())
+        return digest.hexdigest()

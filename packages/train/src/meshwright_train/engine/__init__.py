@@ -1,0 +1,91 @@
+"""One optimizer step and one evaluation, on either framework."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, cast
+
+from meshwright import MeshwrightError, Plan
+from meshwright.modules import Module
+from meshwright_train.data.rows import Batch, Rows
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The mean loss over `tokens` targets."""
+
+    loss: float
+    tokens: int
+
+    @property
+    def perplexity(self) -> float:
+        return math.exp(min(self.loss, 700))
+
+
+class Engine(ABC):
+    """Trains a loaded model in place. The model maps `targets` to each position's loss."""
+
+    def __init__(self, model: Module, plan: Plan, device: Any) -> None:
+        self.model, self.plan, self.device = model, plan, device
+        self.micro_batch_size: int = plan.data.micro_batch_size or plan.data.batch_size
+
+    @staticmethod
+    def create(model: Module, plan: Plan, device: Any) -> "Engine":
+        half = import_module(f"meshwright_train.engine.{plan.choose_framework()}")
+        return cast(Engine, half.ENGINE(model, plan, device))
+
+    def step(self, batch: Batch, lr: float) -> tuple[float, float]:
+        """Take one step, and return the loss and the gradient's norm before clipping.
+
+        The loss is the sum over all of the batch's targets divided by their count, however the
+        batch is split. A step whose loss or gradient is not finite leaves the weights alone.
+        """
+        loss, norm = self.accumulate(batch.split(self.micro_batch_size), 1 / batch.target_count)
+        if math.isfinite(loss) and math.isfinite(norm):
+            clip = self.plan.optimizer.clip_norm
+            self.update(lr, clip / norm if 0 < clip < norm else 1.0)
+        return loss, norm
+
+    def evaluate(self, rows: Rows) -> Evaluation:
+        totals = [(self.summed_loss(batch), batch.target_count) for batch in rows.epoch(0, self.micro_batch_size)]
+        tokens = sum(count for _, count in totals)
+        return Evaluation(sum(loss for loss, _ in totals) / tokens, tokens)
+
+    @abstractmethod
+    def accumulate(self, micro_batches: list[Batch], weight: float) -> tuple[float, float]:
+        """Find the gradient of `weight` times the summed loss. Return that loss, and the global norm."""
+
+    @abstractmethod
+    def update(self, lr: float, gradient_scale: float) -> None:
+        """Apply the optimizer to the accumulated gradient, times `gradient_scale`."""
+
+    @abstractmethod
+    def summed_loss(self, batch: Batch) -> float:
+        """The loss summed over a micro-batch's targets, without dropout or gradients."""
+
+
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "resource_exhausted", "bad_alloc")
+
+
+@contextmanager
+def explaining_memory(plan: Plan, *, training: bool) -> Iterator[None]:
+    """Turn either framework's out-of-memory error into the settings that would help this plan."""
+    try:
+        yield
+    except (MemoryError, RuntimeError, ValueError) as error:
+        if not (isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in _OUT_OF_MEMORY)):
+            raise
+        remedies = {
+            f"lower data.micro_batch_size (now {plan.data.micro_batch_size})": plan.data.micro_batch_size != 1,
+            'set model.remat = "full"': training and plan.model.remat != "full",
+            "train an adapter with [lora]": training and plan.lora is None,
+            'quantize with quant.name = "nf4"': plan.section("quant") is None,
+            'set precision.name = "bf16-mixed"': getattr(plan.section("precision"), "name", None) == "32-true",
+            f"lower data.seq_len (now {plan.data.seq_len})": True,
+        }
+        raise MeshwrightError(
+            f"Out of memory. To need less: {'; '.join(r for r, helps in remedies.items() if helps)}."
+        ) from error

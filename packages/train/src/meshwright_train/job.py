@@ -1,0 +1,84 @@
+"""What the commands share: a plan's model and data, checked in the order that fails soonest."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from meshwright import Plan, UsageError
+from meshwright.modules import backend
+from meshwright.text_files import read_text
+from meshwright_layers import Pretrained
+from meshwright_train.data.documents import tokenize
+from meshwright_train.data.records import read_records
+from meshwright_train.data.rows import Rows
+from meshwright_train.options import is_template
+
+_log = logging.getLogger("meshwright.train")
+_SEQ_LEN = 512
+# Tokens in a micro-batch, where the plan does not say.
+_CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 4096
+
+
+class Job:
+    """The model, still without weights, and the rows of the files under the plan's `data` keys.
+
+    The first key must be set. `plan` has everything filled in that the model or the machine decided.
+    """
+
+    def __init__(self, plan: Plan, *keys: str) -> None:
+        if getattr(plan.data, keys[0]) is None:
+            raise UsageError(f"No data is named. Pass --data, or set data.{keys[0]} in the plan.")
+        records = {key: read_records(path) for key in keys if (path := getattr(plan.data, key))}
+        self.chat_template = _read_template(plan.data.chat_template)
+        self.pretrained = pretrained = Pretrained(plan)
+        config, tokenizer = pretrained.config.get_text_config(), pretrained.tokenizer
+        seq_len = _seq_len(plan.data.seq_len, config)
+        on_cpu = backend(pretrained.framework).kind_of(pretrained.device) == "cpu"
+        micro = plan.data.micro_batch_size or max(1, (_CPU_TOKENS if on_cpu else _ACCELERATOR_TOKENS) // seq_len)
+        self.plan = pretrained.plan.replace(
+            {"data.seq_len": seq_len, "data.micro_batch_size": min(micro, plan.data.batch_size)}
+        )
+
+        no_packing = pretrained.cannot_pack()
+        if plan.data.pack and no_packing:
+            _log.warning("Each document gets its own row: this model cannot be packed, because %s.", no_packing)
+        pad_id = next(
+            i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if i is not None and i < config.vocab_size
+        )
+        self.rows: dict[str, Rows] = {}
+        for key, found in records.items():
+            tokenized = tokenize(found, tokenizer, self.chat_template, seq_len, config.vocab_size)
+            if not tokenized.documents:
+                raise UsageError(
+                    f"No row of {getattr(plan.data, key)} has anything to train within data.seq_len = {seq_len} tokens. "
+                    "Raise data.seq_len, and check that the rows have completions or assistant turns."
+                )
+            for places, what in ((tokenized.cut, "Cut short"), (tokenized.dropped, "Dropped, with nothing to train")):
+                if places:
+                    message = "%s at data.seq_len = %d: %d of %d rows. The first is %s."
+                    _log.warning(message, what, seq_len, len(places), len(found), places[0])
+            seed = plan.seed if plan.data.shuffle and key == "train" else None
+            self.rows[key] = Rows.of(
+                tokenized.documents, seq_len, pad_id, pack=plan.data.pack and not no_packing, shuffle_seed=seed
+            )
+
+
+def _read_template(setting: str | None) -> str | None:
+    if setting is None or is_template(setting):
+        return setting
+    if not is_template(text := read_text(Path(setting))):
+        raise UsageError(f"data.chat_template names {setting}, which holds no Jinja template.")
+    return text
+
+
+def _seq_len(asked: int | None, config: Any) -> int:
+    context = getattr(config, "max_position_embeddings", None)
+    if not isinstance(context, int) or context < 2:
+        return asked or _SEQ_LEN
+    if asked is not None and asked > context:
+        if not getattr(config, "rope_parameters", None):
+            raise UsageError(
+                f"data.seq_len = {asked} is more than this model's {context} positions. Use {context} or less."
+            )
+        _log.warning("data.seq_len = %d is more than the %d positions that this model was trained for.", asked, context)
+    return asked or min(_SEQ_LEN, context)

@@ -1,0 +1,35 @@
+"""What this package registers."""
+
+from collections.abc import Iterator
+
+from meshwright import hookimpl
+from meshwright.descriptions import Choice, Command, Section
+
+MESHWRIGHT_API = 1
+
+
+@hookimpl
+def meshwright_optimizers() -> Iterator[Choice]:
+    yield Choice("adamw", "meshwright_train.optimizers:AdamW")
+
+
+@hookimpl
+def meshwright_schedules() -> Iterator[Choice]:
+    yield Choice("constant", "meshwright_train.schedules:Constant")
+
+
+@hookimpl
+def meshwright_sections() -> Iterator[Section]:
+    yield Section("data", "meshwright_train.options:DataOptions")
+    yield Section("optimizer", "meshwright.interfaces:Optimizer", choices="optimizers", default="adamw")
+    yield Section("schedule", "meshwright.interfaces:Schedule", choices="schedules", default="constant")
+    yield Section("train", "meshwright_train.options:TrainOptions")
+
+
+@hookimpl
+def meshwright_commands() -> Iterator[Command]:
+    yield Command("train", "meshwright_train.commands.train:train", summary="Fine-tune a Hugging Face model.")
+    yield Command("eval", "meshwright_train.commands.evaluate:evaluate", summary="Measure a model's loss on a file.")
+    yield Command("data", "meshwright_train.commands.data:data", summary="Show the rows that would be trained.")
+    yield Command("export", "meshwright_train.commands.export:export", summary="Merge a run's adapter into its base.")
+    yield Command("bench finetune", "meshwright_train.bench:finetune", summary="time QLoRA beside the usual stack.")
