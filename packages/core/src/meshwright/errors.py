@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from textwrap import shorten
 
 
 class MeshwrightError(Exception):
@@ -33,5 +34,5 @@ def listing(names: Iterable[str], most: int = 5) -> str:
 
 def summary(error: BaseException) -> str:
     """Another library's exception in one line."""
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+    text = shorten(str(error), 300, placeholder=" ...")
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -126,7 +126,7 @@ def prepare(model: _M, plan: Plan) -> _M:
         for entry in entries
         if plan.section(entry.description.section) is not None
     ]
-    for preparation.stage, step in steps:  # noqa: B020
+    for preparation.stage, step in steps:
         step()
     if plan.device != "auto":
         backend.move(preparation.model, preparation.device)

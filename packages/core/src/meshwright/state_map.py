@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from meshwright.arrays import Array
+from meshwright.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -72,9 +73,10 @@ def _assemble(places: list[tuple[tuple[int | slice, ...], Piece]], value: Callab
         for axis, item in enumerate(other):
             shape[axis] = max(shape[axis], item + 1 if isinstance(item, int) else item.stop or 0)
     whole = np.empty(shape, first.dtype)
-    whole[index] = first
-    for index, piece in places[1:]:
-        tensor = value(piece)
+    for number, (index, piece) in enumerate(places):
+        tensor = value(piece) if number else first
+        if tensor.shape != whole[index].shape:  # NumPy would broadcast some.
+            raise UsageError(f"{piece.name} has shape {tensor.shape}, which does not fit beside {places[0][1].name}.")
         if tensor.dtype.itemsize > whole.dtype.itemsize:
             whole = whole.astype(tensor.dtype)
         whole[index] = tensor

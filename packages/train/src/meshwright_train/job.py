@@ -50,7 +50,7 @@ class Job:
             tokenized = tokenize(found, tokenizer, self.chat_template, seq_len, config.vocab_size)
             if not tokenized.documents:
                 raise UsageError(
-                    f"No row of {getattr(plan.data, key)} has anything to train within data.seq_len = {seq_len} tokens. "
+                    f"No row of {getattr(plan.data, key)} has anything to train within data.seq_len = {seq_len}. "
                     "Raise data.seq_len, and check that the rows have completions or assistant turns."
                 )
             for places, what in ((tokenized.cut, "Cut short"), (tokenized.dropped, "Dropped, with nothing to train")):

@@ -30,7 +30,8 @@ def count_steps(plan: Plan, rows: Rows) -> int:
     if plan.train.steps is not None:
         return int(plan.train.steps)
     # By way of the decimal, so that 0.07 epochs of 100 steps are 7 and not 8.
-    return math.ceil(Fraction(str(plan.train.epochs or 1)) * math.ceil(len(rows) / plan.data.batch_size))
+    per_epoch: int = math.ceil(len(rows) / plan.data.batch_size)
+    return math.ceil(Fraction(str(plan.train.epochs or 1)) * per_epoch)
 
 
 def run_steps(engine: Engine, rows: Rows, held_out: Rows | None) -> Iterator[Step]:

@@ -15,6 +15,9 @@ from meshwright.modules import Parameter, cpu
 
 NAME = "torch"
 
+_BOOKKEEPING = frozenset(vars(nn.Module()))
+_PROBED: dict[tuple[Any, ...], bool] = {}
+
 
 def children(module: nn.Module) -> dict[str, nn.Module]:
     # named_children() would hide the second use of a shared module.
@@ -60,8 +63,11 @@ def stock_layout(module: nn.Module) -> LinearLayout | None:
     weight = state.get("weight")
     if weight is None or not weight.is_floating_point() or set(state) - {"weight", "bias"}:
         return None
-    if not transposed and type(module).forward is not nn.Linear.forward and not _acts_as_linear(module, state):
-        return None
+    if not transposed and type(module).forward is not nn.Linear.forward:
+        if (key := fingerprint(module)) not in _PROBED:
+            _PROBED[key] = _acts_as_linear(module, state)
+        if not _PROBED[key]:
+            return None
     return dense_layout(tuple(weight.shape), bias="bias" in state, transposed=transposed)
 
 
@@ -79,6 +85,19 @@ def _acts_as_linear(module: nn.Module, state: dict[str, nn.Parameter]) -> bool:
             return False
         wanted = nn.functional.linear(x, synthetic["weight"], synthetic.get("bias"))
     return isinstance(got, Tensor) and got.shape == wanted.shape and bool((got - wanted).norm() <= 1e-5 * wanted.norm())
+
+
+def fingerprint(module: nn.Module) -> tuple[Any, ...]:
+    """Equal for modules that differ only in their weights' values, so that one probe serves them."""
+    plain = (bool, int, float, str, tuple, type(None))
+    return tuple(
+        (
+            type(part),
+            *(tuple(parameter.shape) for parameter in part.parameters(recurse=False)),
+            *(repr(v) if isinstance(v, plain) else id(v) for k, v in vars(part).items() if k not in _BOOKKEEPING),
+        )
+        for part in module.modules()
+    )
 
 
 def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
@@ -102,7 +121,7 @@ def cast(value: Tensor, dtype: str) -> Tensor:
 
 
 def from_numpy(value: Any, device: torch.device) -> Tensor:
-    value = np.require(value, requirements="CW")
+    value = np.require(value, requirements=["C", "W"])
     if value.dtype == ml_dtypes.bfloat16:
         return torch.from_numpy(value.view(np.int16)).view(torch.bfloat16).to(device)
     return torch.from_numpy(value).to(device)

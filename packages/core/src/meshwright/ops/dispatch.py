@@ -2,7 +2,7 @@
 
 import operator
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,17 +38,22 @@ class Op:
         width = operator.index(x.shape[-1])
         kernel = _choose(implementation, self.name, framework_of(x), xp.device_kind(x), dtype_name(x), width, used)
         with xp.exact(x):
-            return kernel(x, *args, **kwargs)
+            return getattr(_Chosen, kernel)(x, *args, **kwargs)
 
 
-def _choose(
-    implementation: str | None, op: str, framework: str, device: str, dtype: str, width: int, features: str
-) -> Callable[..., Any]:
-    key, cache = (implementation, op, framework, device, dtype, width, features), registry().cache
+class _Chosen:
+    """Holds the kernels in use as attributes: torch.compile can call a function only if it can name it."""
+
+
+def _choose(name: str | None, op: str, framework: str, device: str, dtype: str, width: int, features: str) -> str:
+    """The attribute of `_Chosen` that serves this kind of call."""
+    key, cache = (name, op, framework, device, dtype, width, features), registry().cache
     if key not in cache:
         call = Call(op, framework, device, dtype, width, frozenset(features.split()))
-        cache[key] = _best(call) if implementation is None else _named(implementation, call)
-    return cache[key]  # type: ignore[no-any-return]
+        kernel = _best(call) if name is None else _named(name, call)
+        cache[key] = f"kernel_{id(kernel)}"
+        setattr(_Chosen, cache[key], kernel)
+    return str(cache[key])
 
 
 # What torch.compiler.assume_constant_result sets, which cannot be called without importing torch.

@@ -82,7 +82,7 @@ def _attention(rng: np.random.Generator) -> _Cases:
 
     for length in (1, 17, 127, 129, 200):
         yield f"causal-{length}", qkv(length), {"causal": True}
-    segments = np.int32([[1] * 5 + [2] * 270 + [3] * 20 + [0] * 5, [1] * 130 + [2] * 1 + [3] * 169])
+    segments = np.array([[1] * 5 + [2] * 270 + [3] * 20 + [0] * 5, [1] * 130 + [2] * 1 + [3] * 169], np.int32)
     mask = rng.random((2, 1, 150, 150)) < 0.5
     mask[:, :, 3] = mask[:, :, :, :70] = False
     yield "dense", qkv(33, 150, kv_heads=4, v_width=16), {"scale": 0.1, "return_lse": True}
@@ -141,7 +141,7 @@ def _linear_cross_entropy(rng: np.random.Generator) -> _Cases:
     yield "capped", both | {"bias": rng.standard_normal(67)}, capped
     yield "frozen", {"x": x}, {"weight": weight.astype(np.float32), "bias": np.float32(rng.random(67))} | capped
     yield "shard", {"x": x, "weight": weight[20:50]}, {"targets": targets, "vocab_offset": 20, "return_lse": True}
-    yield "one-token", {"x": x[0, :1], "weight": weight}, {"targets": np.int32([66])}
+    yield "one-token", {"x": x[0, :1], "weight": weight}, {"targets": np.array([66], np.int32)}
     yield "no-targets", both, {"targets": np.full_like(targets, -100)}
     yield "wide", {"x": x, "weight": 0.3 * rng.standard_normal((40_003, 24))}, {"targets": targets * 600}
 

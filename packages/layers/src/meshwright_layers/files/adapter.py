@@ -57,7 +57,9 @@ class Adapter:
             )
         if not config.get("base_model_name_or_path"):
             raise UsageError(f"{source.folder / _CONFIG} names no base model. Set its base_model_name_or_path.")
-        record = read_json(source.folder / _RECORD) if (source.folder / _RECORD).is_file() else {"format": FORMAT}
+        record: dict[str, Any] = (
+            read_json(source.folder / _RECORD) if (source.folder / _RECORD).is_file() else {"format": FORMAT}
+        )
         if record.get("format") != FORMAT:
             raise UsageError(f"{source.name} has format {record.get('format')}, from a later Meshwright. Upgrade.")
         if (path := source.fetch(_TENSORS)) is None:

@@ -119,10 +119,13 @@ def _hub_errors(name: str, revision: str, options: ModelOptions) -> Iterator[Non
         elif isinstance(cause, errors.RevisionNotFoundError):
             message = f"The model {name} has no revision {revision!r}. Check model.revision."
         elif isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
-            message = f"{name} is no folder, and no model that the Hub will give. Check the name; if it is private or gated, {log_in}."
+            message = f"{name} is no folder, and no model that the Hub will give."
+            message += f" Check the name; if it is private or gated, {log_in}."
         elif options.offline or constants.HF_HUB_OFFLINE:
-            message = f"{name} is not wholly in the cache, and offline mode is on. Run once without model.offline and HF_HUB_OFFLINE."
+            message = f"{name} is not wholly in the cache, and offline mode is on."
+            message += " Run once without model.offline and HF_HUB_OFFLINE."
         else:
             reason = summary(error.__cause__ or error)
-            message = f"{name} is not in the cache, and the Hub cannot be reached ({reason}). Check the connection, or name a folder."
+            message = f"{name} is not in the cache, and the Hub cannot be reached ({reason})."
+            message += " Check the connection, or name a folder."
         raise UsageError(message) from error

@@ -18,8 +18,16 @@ from meshwright_layers.files.source import INDEX, WEIGHTS, write_json
 _DTYPES = {
     code: np.dtype(dtype)
     for code, dtype in {
-        **{"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "BOOL": np.bool_},
-        **{"I64": np.int64, "I32": np.int32, "I16": np.int16, "I8": np.int8, "U8": np.uint8},
+        "F64": np.float64,
+        "F32": np.float32,
+        "F16": np.float16,
+        "BF16": ml_dtypes.bfloat16,
+        "BOOL": np.bool_,
+        "I64": np.int64,
+        "I32": np.int32,
+        "I16": np.int16,
+        "I8": np.int8,
+        "U8": np.uint8,
     }.items()
 }
 _SHARD_BYTES = 5 * 10**9
@@ -77,7 +85,7 @@ def write_tensors(path: Path, specs: Specs, value: Callable[[str], Array]) -> No
         file.write(len(encoded).to_bytes(8, "little") + encoded)
         for name in names:
             shape, dtype = specs[name]
-            file.write(np.ascontiguousarray(value(name), dtype).reshape(math.prod(shape)).view(np.uint8))
+            file.write(np.ascontiguousarray(value(name), dtype).reshape(math.prod(shape)).view(np.uint8).data)
 
 
 def write_weights(folder: Path, specs: Specs, value: Callable[[str], Array], shard_bytes: int = _SHARD_BYTES) -> None:

@@ -33,7 +33,7 @@ def _recomputing(base: Any) -> type:
         arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)}
 
         def run(module: nnx.Module, traced: dict[int, Any]) -> Any:
-            args, kwargs = structure.unflatten([traced.get(i, leaf) for i, leaf in enumerate(leaves)])
+            args, kwargs = jax.tree.unflatten(structure, [traced.get(i, leaf) for i, leaf in enumerate(leaves)])
             return base.__call__(module, *args, **kwargs)
 
         return nnx.remat(run)(self, arrays)

@@ -44,7 +44,13 @@ def finetune(
     quieten_libraries()
     frameworks = frameworks or ("torch", *["jax"] * bool(find_spec("flax")))
     with tempfile.TemporaryDirectory() as scratch:
-        work = {"model": model, "data": data and str(data), "rows": rows, "seq_len": seq_len, "steps": steps + 1}
+        work: dict[str, Any] = {
+            "model": model,
+            "data": data and str(data),
+            "rows": rows,
+            "seq_len": seq_len,
+            "steps": steps + 1,
+        }
         work |= {"tokens": str(Path(scratch) / "tokens.npy"), "frameworks": frameworks}
         work |= _in_fresh_process("setup", work, Path(scratch))
         results = []
@@ -59,7 +65,7 @@ def finetune(
         result["speed_ratio"] = result["tokens_per_second"] / results[0]["tokens_per_second"]
         result["memory_ratio"] = result["peak_bytes"] / results[0]["peak_bytes"]
     libraries = ("torch", "transformers", "peft", "bitsandbytes", *["jax"] * ("jax" in frameworks))
-    report = {
+    report: dict[str, Any] = {
         key: work[key] for key in ("model", "rows", "seq_len", "dtype", "hardware", "flops_per_token", "product_rate")
     }
     report |= {"versions": {name: version(name) for name in libraries}, "results": results}

@@ -31,9 +31,8 @@ def data(plan: Plan, as_json: bool) -> None:
     documents = list(itertools.chain(*rows.rows))
     tokens, targets = sum(len(d.tokens) for d in documents), sum(int(d.trained.sum()) for d in documents)
     click.echo(f"{len(documents):,} documents in {len(rows):,} rows of {rows.seq_len} tokens")
-    click.echo(
-        f"{tokens:,} tokens, {targets:,} of them trained; {1 - tokens / (len(rows) * rows.seq_len):.0%} of the rows is padding"
-    )
+    padding = 1 - tokens / (len(rows) * rows.seq_len)
+    click.echo(f"{tokens:,} tokens, {targets:,} of them trained; {padding:.0%} of the rows is padding")
     click.echo("\nThe first document, with its trained tokens in ⟦ ⟧:")
     for trained, run in itertools.groupby(
         zip(documents[0].trained, documents[0].tokens, strict=True), key=lambda pair: pair[0]

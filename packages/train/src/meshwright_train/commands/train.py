@@ -32,7 +32,7 @@ def train(plan: Plan, as_json: bool) -> None:
     plan = job.plan.replace({"out": plan.out or default_out(plan.model.name)})
     if plan.section("quant") is not None and plan.lora is None:
         raise UsageError(
-            "Quantized weights cannot be trained. Add [lora] to train an adapter (--set lora.rank=16), or remove [quant]."
+            "Quantized weights cannot be trained. Add [lora], as with --set lora.rank=16, or remove [quant]."
         )
     digests = {f"the rows of data.{key}": rows.digest() for key, rows in job.rows.items()}
     folder = RunFolder(plan, {"the model's commit": job.pretrained.commit, **digests})

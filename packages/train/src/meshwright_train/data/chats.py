@@ -74,7 +74,8 @@ class ChatFormat:
             )
         except Exception as error:  # A template is a program, and can raise anything.
             raise UsageError(
-                f"{chat.where}: the chat template fails on this row ({summary(error)}). Mend the row, or set data.chat_template."
+                f"{chat.where}: the chat template fails on this row ({summary(error)}). "
+                "Mend the row, or set data.chat_template."
             ) from error
         return text
 
@@ -115,7 +116,7 @@ class ChatFormat:
     def _check_nothing_dropped(self, chat: Chat) -> None:
         """Mark each thing that the row supplies, and look for the marks in what would be trained."""
         marked = copy.deepcopy(chat)
-        missing = {}
+        missing: dict[str, str] = {}
         for what, holder, key in list(_supplied(marked)):
             mark, value = _MARK.format(len(missing)), holder[key]
             holder[key] = value | {mark: 0} if isinstance(value, dict) else value + mark

@@ -49,7 +49,8 @@ def tokenize(records: list[Record], tokenizer: Any, template: str | None, seq_le
                 documents = [_enclose(document, opening, tokenizer.eos_token_id) for document in documents]
             if any(document.tokens.max(initial=0) >= vocab for document in documents):
                 raise UsageError(
-                    f"{record.where} gives a token that the model, with its {vocab} embeddings, lacks. Check the tokenizer."
+                    f"{record.where} gives a token that the model, with its {vocab} embeddings, lacks. "
+                    "Check the tokenizer."
                 )
             whole = not isinstance(record, Chat) and record.whole
             pieces = [

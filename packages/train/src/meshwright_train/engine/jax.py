@@ -21,7 +21,8 @@ class JaxEngine(Engine):
         model.eval()
         evaluating = nnx.graphdef(model)
         model.train()
-        training, params, self.rngs, self.frozen = nnx.split(model, nnx.Param, nnx.RngState, ...)
+        parts: Any = nnx.split(model, nnx.Param, nnx.RngState, ...)
+        training, params, self.rngs, self.frozen = parts
         # Plain lists of arrays, which any optax transformation and mask can take.
         self.params, self.structure = jax.tree.flatten(params)
         matrices = matrix_paths(model)
@@ -52,7 +53,7 @@ class JaxEngine(Engine):
             self.params, self.optimizer_state, self.gradients, lr, gradient_scale
         )
         self.gradients = None
-        nnx.update(self.model, self.structure.unflatten(self.params), self.rngs)
+        nnx.update(self.model, jax.tree.unflatten(self.structure, self.params), self.rngs)
 
     def summed_loss(self, batch: Batch) -> float:
         return float(self._summed_loss(self.params, self.rngs, self.frozen, self._arrays(batch)))
@@ -67,7 +68,7 @@ class JaxEngine(Engine):
         return jax.device_put(arrays, self.device)
 
     def _loss(self, graph: Any, params: Any, rngs: Any, frozen: Any, arrays: Any) -> tuple[jax.Array, Any]:
-        model = nnx.merge(graph, self.structure.unflatten(params), rngs, frozen, copy=True)
+        model = nnx.merge(graph, jax.tree.unflatten(self.structure, params), rngs, frozen, copy=True)
         input_ids, segment_ids, targets = arrays
         return jnp.sum(model(input_ids, segment_ids=segment_ids, targets=targets)), nnx.state(model, nnx.RngState)
 

@@ -121,7 +121,7 @@ class MLP(nnx.Module):
         self.up = Dense(stack, config.width, config.mlp_width, config.mlp_bias)
         self.down = Dense(stack, config.mlp_width, config.width, config.mlp_bias)
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array) -> Any:
         if self.gate is None:
             return self.down(jax.checkpoint(lambda up: activate(up, self.activation).astype(up.dtype))(self.up(x)))
         kernel = self.kernels.gated_activation

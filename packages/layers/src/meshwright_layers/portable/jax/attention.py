@@ -51,7 +51,7 @@ def attention(q: Array, k: Array, v: Array, *, bias: Any, return_lse: bool, **ar
         tail = [(0, -size % step if size > 1 else 0) for size, step in zip(x.shape[-len(steps) :], steps, strict=True)]
         return jnp.pad(x, [(0, 0)] * (x.ndim - len(steps)) + tail, mode="edge")
 
-    def tiles(x: Array, step: int) -> Array:
+    def tiles(x: Any, step: int) -> Any:
         """(batch, length, heads, d) to (tiles, batch, kv_heads, group * step, d)."""
         x = pad(x, step, 1, 1)
         x = x.reshape(batch, x.shape[1] // step, step, *x.shape[2:]).transpose(1, 0, 3, 2, 4)
@@ -200,7 +200,7 @@ def _backward(saved: Any, cotangents: tuple[Array, Array]) -> Any:
         None if bias is None else jnp.zeros(bias.shape, wide),
     )
     (dk, dv, d_bias), dq = lax.scan(query_tile, zeros, (jnp.arange(q.shape[0]), q, d_output, lse, shift))
-    return dq, dk.mT.astype(k.dtype), dv.mT.astype(v.dtype), None if bias is None else d_bias.astype(bias.dtype), None
+    return dq, dk.mT.astype(k.dtype), dv.mT.astype(v.dtype), None if d_bias is None else d_bias.astype(bias.dtype), None
 
 
 _flash.defvjp(_forward, _backward)

@@ -52,16 +52,17 @@ class _Tile:
 def attention(q: Tensor, k: Tensor, v: Tensor, *, bias: Tensor | None, **arguments: Any) -> tuple[Tensor, Any]:
     rules = _Rules(**{**arguments, "q_offset": int(arguments["q_offset"])})
     if not q.is_cpu and bias is None and _is_plain(rules, q, k):
-        heads_first = [x.transpose(1, 2) for x in (q, k, v)]
+        grouped = q.shape[2] != k.shape[2]
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         output = torch.nn.functional.scaled_dot_product_attention(
-            *heads_first, is_causal=rules.causal, scale=rules.scale, enable_gqa=q.shape[2] != k.shape[2]
+            q, k, v, is_causal=rules.causal, scale=rules.scale, enable_gqa=grouped
         )
         return output.transpose(1, 2), None
     dtype = q.dtype
     if dtype == torch.float16:  # Its scores can overflow.
         q, k, v = q.float(), k.float(), v.float()
     # Views, because torch.compile refuses a Function that is given one tensor twice.
-    output, lse = _Attention.apply(q, k.view_as(k), v.view_as(v), bias, rules)
+    output, lse = _apply(q, k.view_as(k), v.view_as(v), bias, rules)
     return output.to(dtype), lse if rules.return_lse else None
 
 
@@ -202,3 +203,6 @@ class _Attention(torch.autograd.Function):
                 _store(dq, tile, torch.baddbmm(q.new_empty(()), d_scores, keys, beta=0, alpha=rules.scale))
         d_bias = None if d_bias is None else d_bias.to(bias.dtype)
         return dq, dk.transpose(1, 2).to(k.dtype), dv.transpose(1, 2).to(v.dtype), d_bias, None
+
+
+_apply: Any = _Attention.apply

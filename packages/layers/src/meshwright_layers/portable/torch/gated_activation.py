@@ -9,7 +9,7 @@ from torch.nn import functional
 
 
 def gated_activation(gate: Tensor, up: Tensor, *, activation: str) -> Tensor:
-    y: Tensor = _Gated.apply(gate, up.view_as(up), activation)
+    y: Tensor = _apply(gate, up.view_as(up), activation)
     return y
 
 
@@ -37,3 +37,6 @@ class _Gated(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
         return _pull_back(dy * up, gate, ctx.activation), _activate(gate, ctx.activation).mul_(dy), None
+
+
+_apply: Any = _Gated.apply

@@ -23,7 +23,7 @@ def linear_cross_entropy(
 ) -> tuple[Tensor, Tensor]:
     head_trains = weight.requires_grad or (bias is not None and bias.requires_grad)
     early = torch.is_grad_enabled() and x.requires_grad and not head_trains
-    picked, lse = _Loss.apply(x, weight.to(x.dtype), bias, targets.long(), scale, softcap, early)
+    picked, lse = _apply(x, weight.to(x.dtype), bias, targets.long(), scale, softcap, early)
     return picked, lse
 
 
@@ -116,3 +116,6 @@ def _accumulate(d_weight: Tensor, d_logits: Tensor, x: Tensor) -> None:
     step = max(1, (2**20 if x.is_cpu else _GPU_CHUNK) // x.shape[1])
     for start in range(0, d_weight.shape[0], step):
         d_weight[start : start + step].add_(d_logits[:, start : start + step].T @ x)
+
+
+_apply: Any = _Loss.apply

@@ -21,9 +21,9 @@ def norm(
         mixed = x.is_cpu and weight is not None
         return torch.nn.functional.layer_norm(x if mixed else widen(x), x.shape[-1:], weight, bias, eps).to(x.dtype)
     if bias is None:
-        y: Tensor = _RMSNorm.apply(x, weight, eps)
+        y: Tensor = _apply(x, weight, eps)
         return y
-    return torch.add(_RMSNorm.apply(widen(x), weight, eps), bias).to(x.dtype)
+    return torch.add(_apply(widen(x), weight, eps), bias).to(x.dtype)
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -44,3 +44,6 @@ class _RMSNorm(torch.autograd.Function):
         dy = dy if weight is None else dy * weight
         dx = normed.mul_(-(dy * normed).mean(-1, keepdim=True)).add_(dy).mul_(inverse)
         return dx.to(x.dtype), d_weight, None
+
+
+_apply: Any = _RMSNorm.apply

@@ -10,7 +10,7 @@ from meshwright.arrays.torch import exact
 
 
 def quantized_matmul(x: Tensor, weight: QuantizedArray) -> Tensor:
-    y: Tensor = _Product.apply(x.reshape(-1, x.shape[-1]), weight.codes, weight.scales, weight.quantizer)
+    y: Tensor = _apply(x.reshape(-1, x.shape[-1]), weight.codes, weight.scales, weight.quantizer)
     return y.view(*x.shape[:-1], y.shape[-1])
 
 
@@ -26,3 +26,6 @@ class _Product(torch.autograd.Function):
         codes, scales = ctx.saved_tensors
         with exact(dy):
             return dy @ ctx.quantizer.dequantize(codes, scales, ctx.in_features).to(dy.dtype), None, None, None
+
+
+_apply: Any = _Product.apply

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from meshwright.modules.torch import wrap_forward
+from meshwright.modules.torch import fingerprint, wrap_forward
 from meshwright_layers.options import KernelOptions
 from meshwright_layers.swapping import Swap
 from meshwright_layers.swapping.torch import mlp, norm
@@ -36,7 +36,7 @@ def _parts(model: nn.Module, kernels: KernelOptions) -> list[Swap]:
         for op, part in (("norm", norm), ("gated_activation", mlp)):
             if not part.is_candidate(module):
                 continue
-            if (key := (op, _fingerprint(module))) not in probed:
+            if (key := (op, fingerprint(module))) not in probed:
                 probed[key] = part.probe(module)
             if (found := probed[key]) is None:
                 swaps.append(Swap(name, op, f"does not compute the {op} op"))
@@ -44,19 +44,3 @@ def _parts(model: nn.Module, kernels: KernelOptions) -> list[Swap]:
                 forward: Callable[..., Any] = partial(found.forward, getattr(kernels, op))
                 swaps.append(Swap(name, op, str(found), partial(wrap_forward, module, forward)))
     return swaps
-
-
-def _fingerprint(module: nn.Module) -> tuple[Any, ...]:
-    """Equal for modules that differ only in their weights' values, so that one probe serves them."""
-    plain = (bool, int, float, str, tuple, type(None))
-    return tuple(
-        (
-            type(part),
-            *(tuple(parameter.shape) for parameter in part.parameters(recurse=False)),
-            *(repr(v) if isinstance(v, plain) else id(v) for k, v in vars(part).items() if k not in _BOOKKEEPING),
-        )
-        for part in module.modules()
-    )
-
-
-_BOOKKEEPING = frozenset(vars(nn.Module()))

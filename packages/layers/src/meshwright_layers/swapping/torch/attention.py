@@ -56,7 +56,7 @@ def _attend(
         rule = {"mask" if attention_mask.dtype == torch.bool else "bias": attention_mask[..., : k.shape[1]]}
     if dropout:
         rule |= {"dropout": dropout, "seed": int(torch.randint(2**31, (), device="cpu"))}
-    return ops.attention(q, k, v, scale=scaling, softcap=softcap, implementation=kernel, **rule), None
+    return ops.attention(q, k, v, scale=scaling, softcap=softcap, implementation=kernel, **rule).contiguous(), None
 
 
 def _attend_and_tell(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
@@ -104,7 +104,8 @@ def _compare(twin: Any, input_ids: Tensor, callers: dict[nn.Module, set[str]]) -
             outputs.append(output)
             return None
         ours = outputs.pop(0)
-        agreements.append(is_close(*(y[0] if isinstance(y, tuple) else y for y in (ours, output)), 1e-4))
+        got, wanted = (y[0] if isinstance(y, tuple) else y for y in (ours, output))
+        agreements.append(is_close(got, wanted, 1e-4))
         return ours
 
     handles = [module.register_forward_hook(hook) for module in callers]

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -40,43 +40,44 @@ class Findings:
 
 
 def find_swaps(model: Any, kernels: KernelOptions) -> list[Swap]:
-    input_ids = 3 + torch.randint(max(1, min(100, model.get_input_embeddings().weight.shape[0] - 3)), (2, 16))
-    no_attention: str | None = "kernels.swap is off"
-    fused: head.FusedHead | str = "kernels.swap is off"
     with _quiet():
-        try:
-            twin = _runnable_twin(model, input_ids)
-        except Exception as error:
-            no_attention = fused = f"it does not run on synthetic weights ({summary(error)})"
-            cannot_pack, future = no_attention, False
-        else:
-            if kernels.swap:
-                no_attention, fused = attention.probe(twin, input_ids), head.probe(twin, input_ids)
-            cannot_pack = documents.probe_packing(twin, input_ids)
-            future = documents.sees_future(twin, input_ids)
-
-    head_module = output_head(model)
+        no_attention, fused, cannot_pack, sees_future = _probe(model, swap=kernels.swap)
+    head_module: Any = output_head(model)
     head_name = next((name for name, module in model.named_modules() if module is head_module), "")
-    findings = Findings(
-        cannot_pack, future, None if isinstance(fused, str) else fused, head_module, kernels.linear_cross_entropy
-    )
-    swaps = [
-        Swap("", "attention", f"attention, because {no_attention}")
-        if no_attention
-        else Swap("", "attention", "the attention op", partial(attention.use_op, model, kernels.attention)),
-        Swap(
-            head_name, "linear_cross_entropy", str(fused), findings.fused and partial(head.make_skippable, head_module)
-        ),
-        Swap("", None, "forward takes segment_ids and targets", partial(_install, model, findings)),
-    ]
+    if no_attention:
+        swaps = [Swap("", "attention", f"attention, because {no_attention}")]
+    else:
+        swaps = [Swap("", "attention", "the attention op", partial(attention.use_op, model, kernels.attention))]
+    findings = Findings(cannot_pack, sees_future)
+    if isinstance(fused, str):
+        swaps.append(Swap(head_name, "linear_cross_entropy", fused))
+    else:
+        findings = replace(findings, fused=fused, head_module=head_module, kernel=kernels.linear_cross_entropy)
+        swaps.append(Swap(head_name, "linear_cross_entropy", str(fused), partial(head.make_skippable, head_module)))
+    swaps.append(Swap("", None, "forward takes segment_ids and targets", partial(_install, model, findings)))
     return [*swaps, Swap("", None, f"packing, because {cannot_pack}")] if cannot_pack else swaps
+
+
+def _probe(model: Any, *, swap: bool) -> tuple[str | None, head.FusedHead | str, str | None, bool]:
+    """Why not the attention op; the fused head, or why not; why not packing; whether it sees the future."""
+    try:
+        vocab = model.get_input_embeddings().weight.shape[0]
+        input_ids = 3 + torch.randint(max(1, min(100, vocab - 3)), (2, 16))  # Past the usual special tokens.
+        twin = _runnable_twin(model, input_ids)
+    except Exception as error:
+        reason = f"it does not run on synthetic weights ({summary(error)})"
+        return reason, reason, reason, False
+    no_attention = attention.probe(twin, input_ids) if swap else "kernels.swap is off"
+    fused = head.probe(twin, input_ids) if swap else "kernels.swap is off"
+    cannot_pack = documents.probe_packing(twin, input_ids)
+    return no_attention, fused, cannot_pack, documents.sees_future(twin, input_ids)
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
     """transformers' warnings about the twin would only confuse."""
     level = logging.get_verbosity()
-    logging.set_verbosity(logging.ERROR)
+    logging.set_verbosity_error()
     try:
         yield
     finally:

@@ -29,7 +29,7 @@ class CausalRule:
     kv_segment_ids: Tensor | None
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def make_mask(
     batch_size: int,
     q_length: int,

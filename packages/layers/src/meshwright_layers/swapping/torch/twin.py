@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 _M = TypeVar("_M", bound=nn.Module)
 _LARGE, _RANK = 2**15, 32
+_PRODUCTS = (torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__)
 
 
 @contextmanager
@@ -66,19 +67,22 @@ def _synthetic(shape: torch.Size) -> Tensor:
 class _LowRank(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is functional.linear and len(args) >= 2 and _is_large_synthetic(args[1]):
-            return _low_rank(*args, **(kwargs or {}))
+            bias = args[2] if args[2:] else (kwargs or {}).get("bias")
+            return _low_rank(args[0], args[1].mT) + (0 if bias is None else bias)
         if func is torch.addmm and len(args) == 3 and not kwargs and _is_large_synthetic(args[2]):
-            return _low_rank(args[1], args[2].T) + args[0]
+            return args[0] + _low_rank(*args[1:])
+        if func in _PRODUCTS and len(args) == 2 and not kwargs and _is_large_synthetic(args[1]):
+            return _low_rank(*args)
         return func(*args, **(kwargs or {}))
 
 
 def _is_large_synthetic(weight: Tensor) -> bool:
-    return weight.ndim == 2 and weight.stride() == (1, 1) and min(weight.shape) > _RANK
+    return weight.stride()[-2:] == (1, 1) and min(weight.shape[-2:]) > _RANK
 
 
-def _low_rank(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    low = functional.linear(x, weight[:_RANK]) * math.sqrt(weight.shape[1] / _RANK)
-    return functional.linear(low, weight[:, :_RANK], bias)
+def _low_rank(x: Tensor, weight: Tensor) -> Tensor:
+    """Stands in for x @ weight, with results of about the same size."""
+    return (x @ weight[..., :_RANK] * math.sqrt(weight.shape[-2] / _RANK)) @ weight[..., :_RANK, :]
 
 
 def is_close(got: Any, wanted: Any, tolerance: float) -> bool:
@@ -94,7 +98,8 @@ def takes_one_input(module: nn.Module) -> bool:
 
 
 def same_function(twin: nn.Module, candidate: Callable[[Tensor], Tensor], inputs: Sequence[Tensor]) -> bool:
-    """Whether values and input gradients agree, in training and in evaluation."""
+    """Whether values and gradients agree, in training and in evaluation."""
+    own = [parameter.requires_grad_() for parameter in twin.parameters(recurse=False)]
     for training in (True, False):
         twin.train(training)
         for x in inputs:
@@ -103,7 +108,8 @@ def same_function(twin: nn.Module, candidate: Callable[[Tensor], Tensor], inputs
                 if not is_close(got, wanted, 1e-5):
                     return False
                 weights = torch.randn_like(got)
-                if not is_close(*(torch.autograd.grad(y, x, weights)[0] for y in (got, wanted)), 1e-4):
+                ours, theirs = (torch.autograd.grad(y, [x, *own], weights) for y in (got, wanted))
+                if not all(is_close(a, b, 1e-4) for a, b in zip(ours, theirs, strict=True)):
                     return False
             except Exception:  # It needs other shapes or another device, so it is not this op.
                 return False

@@ -1,0 +1,8 @@
+"""No test reaches beyond this machine: real models come from the cache, which nox fills first."""
+
+import os
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ.setdefault("JAX_PLATFORMS", "cpu")

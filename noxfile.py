@@ -1,0 +1,74 @@
+"""Every check, each in an environment of its own. `nox -l` lists them."""
+
+import os
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "uv"
+
+# Otherwise every process that a test starts compiles torch and transformers again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# uv does not read pip's settings, which may point to a small CPU build of torch.
+if links := os.environ.get("PIP_FIND_LINKS"):
+    os.environ.setdefault("UV_FIND_LINKS", ",".join(links.split()))
+os.environ["UV_CONSTRAINT"] = "constraints.txt"
+
+# Each package, and the others that it declares.
+PACKAGES = {"core": [], "quant": ["core"], "layers": ["core"], "train": ["core", "layers", "quant"]}
+MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
+
+
+def install(session: nox.Session, packages: list[str], group: str, of: Path = Path()) -> None:
+    """Install packages of this checkout for both frameworks, and a dependency group."""
+    editable = [flag for name in packages for flag in ("-e", f"packages/{name}[torch,jax]")]
+    session.install(*editable, *nox.project.dependency_groups(nox.project.load_toml(of / "pyproject.toml"), group))
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """ruff, on all code."""
+    session.install("ruff")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Strict mypy on the source, and who may import whom."""
+    install(session, list(PACKAGES), "types")
+    session.run("mypy")
+    session.run("lint-imports")
+
+
+@nox.session
+@nox.parametrize("name", list(PACKAGES), ids=list(PACKAGES))
+def package(session: nox.Session, name: str) -> None:
+    """One package's tests and doctests, with only what it declares."""
+    folder = Path("packages", name)
+    install(session, [*PACKAGES[name], name], "test", of=folder)
+    examples = [path for path in folder.glob("src/**/*.py") if ">>> " in path.read_text(encoding="utf-8")]
+    session.run("pytest", "--doctest-modules", folder / "tests", *examples, *session.posargs)
+
+
+@nox.session
+def integration(session: nox.Session) -> None:
+    """What crosses packages, and the commands end to end."""
+    install(session, list(PACKAGES), "test")
+    fetch = "import meshwright as mw, meshwright_layers as ml; ml.Pretrained(mw.Plan(model={{'name': {!r}}})).load()"
+    session.run("python", "-c", "; ".join(map(fetch.format, MODELS)))
+    session.run("pytest", "tests", "--ignore=tests/test_installing.py", *session.posargs)
+
+
+@nox.session
+def installing(session: nox.Session) -> None:
+    """Wheels and git URLs, installed outside the checkout with one framework."""
+    install(session, ["core", "layers"], "installing")
+    session.run("pytest", "tests/test_installing.py", *session.posargs)
+
+
+@nox.session(default=False)
+def families(session: nox.Session) -> None:
+    """Every causal language model of transformers that can be made tiny. Takes about ten minutes."""
+    install(session, list(PACKAGES), "test")
+    session.run("pytest", "tests/every_family.py", *session.posargs)

@@ -1,0 +1,100 @@
+import json
+import re
+
+import pydantic
+import pytest
+
+import meshwright as mw
+from meshwright.plan_files import parse_setting
+
+pytestmark = pytest.mark.usefixtures("garden")
+
+FILES = {
+    "plan.toml": 'seed = 4\nout = "runs/é"\n[garden]\nwater = 2e-4\nmap = "m.txt"\nplants = ["a", "b"]\n[rounding]\n',
+    "plan.yaml": "seed: 4\nout: runs/é\ngarden:\n  water: 2e-4\n  map: m.txt\n  plants: [a, b]\nrounding:\n",
+    "plan.json": '{"seed": 4, "out": "runs/é",\n'
+    '"garden": {"water": 2e-4, "map": "m.txt", "plants": "a, b"}, "rounding": {}}',
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", FILES)
+def test_every_format_gives_the_same_plan_with_paths_beside_the_file(tmp_path, name, encoding):
+    (tmp_path / name).write_text(FILES[name], encoding=encoding, newline="\r\n")
+    garden = {"water": 0.0002, "map": tmp_path / "m.txt", "plants": ("a", "b")}
+    assert mw.Plan.load(tmp_path / name) == mw.Plan(seed=4, out=tmp_path / "runs/é", garden=garden, rounding={})
+
+
+def test_settings_override_the_file_and_their_paths_are_the_callers(tmp_path, monkeypatch):
+    (tmp_path / "plan.toml").write_text(FILES["plan.toml"], encoding="utf-8")
+    (tmp_path / "cwd").mkdir()
+    monkeypatch.chdir(tmp_path / "cwd")
+    typed = [
+        "garden.map=n.txt",
+        "garden.rows=5",
+        "garden.label=1e5",
+        "garden.fenced=true",
+        "rounding=null",
+        "garden.plants=[x,y]",
+    ]
+    plan = mw.Plan.load("../plan.toml", dict(map(parse_setting, typed)))
+    assert (plan.garden.map, plan.out.resolve()) == (tmp_path / "cwd/n.txt", tmp_path / "runs/é")
+    assert (plan.garden.rows, plan.garden.label, plan.garden.fenced, plan.garden.plants) == (5, "1e5", True, ("x", "y"))
+    assert plan.rounding is None
+
+
+def test_a_setting_that_looks_like_json_but_is_not_stays_text():
+    assert parse_setting("a.b={{ x }}={% y %}\n") == ("a.b", "{{ x }}={% y %}\n")
+
+
+def test_absent_sections_have_defaults_or_are_none():
+    assert (mw.Plan().garden.rows, mw.Plan().rounding, mw.Plan(rounding={"levels": 3}).rounding.levels) == (3, None, 3)
+
+
+def test_a_plan_is_frozen_and_survives_a_round_trip():
+    plan = mw.Plan(seed=2, garden={"rows": 9, "map": "m"}, rounding={"levels": 3})
+    for target, key in ((plan, "seed"), (plan, "garden"), (plan.garden, "rows")):
+        with pytest.raises(pydantic.ValidationError):
+            setattr(target, key, 1)
+    assert mw.Plan(**json.loads(json.dumps(plan.to_dict()))).to_dict() == plan.to_dict()
+    assert plan.replace({"garden.rows": 1}).to_dict()["garden"] == plan.to_dict()["garden"] | {"rows": 1}
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ({"sead": 1}, "no key sead. Did you mean seed?"),
+        ({"gardn": {}}, "Did you mean garden?"),
+        ({"water": 1}, "Did you mean garden.water?"),
+        ({"garden": {"rws": 1}}, "no key garden.rws. Did you mean rows?"),
+        ({"garden": {"rows": "many"}}, "garden.rows cannot be 'many'"),
+        ({"garden": {"rows": True}}, "garden.rows cannot be True"),
+        ({"garden": {"water": float("nan")}}, "garden.water cannot be nan"),
+        ({"garden": 3}, "garden is a section"),
+        ({"rounding": {"name": "stesp"}}, "Did you mean steps?"),
+        ({"rounding": {"level": 3}}, "no key rounding.level. Did you mean levels?"),
+        ({"framework": "tensorflow"}, "'torch' or 'jax'"),
+        ({"mesh": {"tp": 2}}, "meshwright-sharding"),
+    ],
+)
+def test_mistakes_are_named(values, words):
+    with pytest.raises(mw.UsageError, match=re.escape(words)):
+        mw.Plan(**values)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("p.toml", "seed = 1\nout = ", "cannot be read"),
+        ("p.toml", " \n", "is empty"),
+        ("p.yaml", "seed: 1\nseed: 2", "seed is given 2 times"),
+        ("p.json", '{"seed": 1, "seed": 2}', "seed is given 2 times"),
+        ("p.yaml", "seed: !!python/object/apply:os.getpid []", "cannot be read"),
+        ("p.yaml", "- seed", "should hold keys"),
+        ("p.ini", "seed = 1", "should end in .toml"),
+    ],
+)
+def test_unreadable_files_are_named(tmp_path, name, text, words):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(mw.UsageError, match=f"{name}.*{words}"):
+        mw.Plan.load(tmp_path / name)

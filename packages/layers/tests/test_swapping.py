@@ -1,0 +1,223 @@
+"""`prepare` must leave a transformers model's loss and gradients as they were."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import meshwright as mw
+import tiny
+from meshwright.testing import assert_close
+
+FAMILIES = ["llama", "gpt2", "gemma2", "qwen3", "qwen2_moe", "phi3", "gpt_neox", "stablelm", "bloom", "granite"]
+ALL_OPS = {"norm", "gated_activation", "attention", "linear_cross_entropy"}
+INPUT_IDS, SEGMENT_IDS, TARGETS = map(torch.asarray, tiny.packed_rows())
+
+
+def prepared(model, /, **plan):
+    return mw.prepare(copy.deepcopy(model), mw.Plan(**plan))
+
+
+def ops_in(model):
+    return {op for op in ALL_OPS for note in mw.report(model).notes if note.changed and f"the {op} op" in note.detail}
+
+
+def assert_same_training(ours, our_loss, stock, stock_loss):
+    assert our_loss.item() == pytest.approx(stock_loss.item(), rel=1e-5)
+    got, wanted = (
+        torch.autograd.grad(loss, list(m.parameters())) for m, loss in ((ours, our_loss), (stock, stock_loss))
+    )
+    whole = torch.cat([gradient.flatten() for gradient in wanted]).norm().item()
+    for (name, _), a, b in zip(stock.named_parameters(), got, wanted, strict=True):
+        assert_close(a, b, 1e-4, 1e-7 * whole, label=name)
+
+
+@pytest.mark.parametrize("remat", ["none", "full"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_packed_rows_train_like_each_document_alone(family, remat):
+    stock = tiny.torch_model(family)
+    ours, rows = prepared(stock, model={"remat": remat}), slice(None)
+    assert ops_in(ours) == ALL_OPS - {
+        *["gated_activation"] * (family in ("gpt2", "gpt_neox", "bloom")),
+        *["attention"] * (family == "bloom"),
+    }
+    if family == "bloom":
+        with pytest.raises(mw.UsageError, match="cannot take packed rows"):
+            ours(INPUT_IDS, segment_ids=SEGMENT_IDS, targets=TARGETS)
+        rows = slice(1, 2)
+    total, count = tiny.summed_loss(stock, INPUT_IDS[rows], SEGMENT_IDS[rows])
+    output = ours(INPUT_IDS[rows], segment_ids=SEGMENT_IDS[rows], labels=INPUT_IDS[rows])
+    assert output.logits is None
+    assert_same_training(ours, output.loss, stock, total / count)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_call_written_for_the_stock_model_gives_the_same(family):
+    stock, padding = tiny.torch_model(family), torch.ones_like(INPUT_IDS)
+    padding[0, :4] = padding[1, 30:] = 0
+    labels = INPUT_IDS.masked_fill(padding * padding.roll(1, 1) == 0, -100)
+    ours, call = (
+        prepared(stock),
+        {"input_ids": INPUT_IDS, "attention_mask": padding, "labels": labels, "num_items_in_batch": 50},
+    )
+    assert_same_training(ours, ours(**call).loss, stock, stock(**call).loss)
+    prompt = {"input_ids": INPUT_IDS[:, :9], "attention_mask": padding[:, :9], "max_new_tokens": 8, "pad_token_id": 0}
+    assert torch.equal(ours.eval().generate(**prompt), stock.eval().generate(**prompt))
+    assert ours(**call).logits.shape == (2, 40, tiny.VOCAB)
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("gemma2", {"attn_logit_softcapping": None}),
+        ("gemma2", {"final_logit_softcapping": None}),
+        ("gemma2", {"sliding_window": 99}),
+        ("qwen2_moe", {"sliding_window": 99}),
+        ("phi3", {"sliding_window": 99}),
+        ("granite", {"logits_scaling": 1.0}),
+    ],
+)
+def test_the_tiny_models_would_show_a_forgotten_feature(family, change):
+    one, other = (
+        tiny.summed_loss(tiny.torch_model(family, **c), INPUT_IDS, SEGMENT_IDS)[0].item() for c in ({}, change)
+    )
+    assert one != pytest.approx(other, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "missing"),
+    [
+        ("qwen2_moe", {"sliding_window": 20}, set()),  # Longer than the probe's rows.
+        ("llama4_text", {"attention_chunk_size": 20, "intermediate_size_mlp": 32, "num_local_experts": 2}, set()),
+        ("cohere", {"logit_scale": 0.3}, set()),
+        ("gpt_oss", {"sliding_window": 20, "num_local_experts": 4}, {"attention", "gated_activation"}),
+    ],
+)
+def test_other_masks_heads_and_attentions(family, changes, missing):
+    stock = tiny.torch_model(family, **changes)
+    ours = prepared(stock)
+    assert ALL_OPS - ops_in(ours) == missing
+    loss = ours(INPUT_IDS, segment_ids=SEGMENT_IDS, targets=TARGETS).sum()
+    assert_same_training(ours, loss, stock, tiny.summed_loss(stock, INPUT_IDS, SEGMENT_IDS)[0])
+
+
+@pytest.mark.parametrize("kernels", [{"attention": "reference"}, {"attention": "portable"}, {"swap": False}])
+def test_a_packed_documents_logits_equal_its_logits_alone(kernels):
+    stock = tiny.torch_model("llama")
+    packed = prepared(stock, kernels=kernels)(INPUT_IDS[:1, :12], segment_ids=SEGMENT_IDS[:1, :12]).logits
+    assert_close(packed[:, 5:].detach(), stock(INPUT_IDS[:1, 5:12]).logits.detach(), 1e-5)
+
+
+def test_a_mask_that_is_no_causal_rule_is_honoured(monkeypatch):
+    """The stripe begins beyond the probe's rows, so only the check of each real mask can see it."""
+    from transformers.models.llama import modeling_llama
+
+    former = modeling_llama.create_causal_mask
+
+    def striped(**arguments):
+        return former(**arguments, and_mask_function=lambda row, head, q, k: (q - k < 20) | (k % 2 == 0))
+
+    def striped_without_vmap(row, head, q, k):
+        return (k <= q) & ((q - k < 20) | (k % 2 == 0))
+
+    stock = tiny.torch_model("llama")
+    plain = stock(INPUT_IDS, labels=INPUT_IDS).loss.item()
+    for target, name, value in (
+        (modeling_llama, "create_causal_mask", striped),
+        (transformers.masking_utils, "causal_mask_function", striped_without_vmap),
+    ):
+        with monkeypatch.context() as patch:
+            patch.setattr(target, name, value)
+            ours, wanted = prepared(stock), stock(INPUT_IDS, labels=INPUT_IDS).loss
+            assert "attention" in ops_in(ours)
+            assert wanted.item() != pytest.approx(plain, rel=1e-4)
+            assert_same_training(ours, ours(INPUT_IDS, labels=INPUT_IDS).loss, stock, wanted)
+
+
+@pytest.mark.parametrize("family", ["mamba", "lfm2"])
+def test_a_model_that_mixes_tokens_elsewhere_is_not_packed(family):
+    changes = {"full_attn_idxs": [1]} if family == "lfm2" else {}
+    assert "packing, because one document influences another" in str(
+        mw.report(prepared(tiny.torch_model(family, **changes)))
+    )
+
+
+def test_a_loss_with_more_terms_is_not_fused():
+    stock = tiny.torch_model("mixtral", output_router_logits=True, router_aux_loss_coef=0.1)
+    ours = prepared(stock)
+    assert "linear_cross_entropy" not in ops_in(ours)
+    assert_same_training(ours, ours(INPUT_IDS, labels=INPUT_IDS).loss, stock, stock(INPUT_IDS, labels=INPUT_IDS).loss)
+
+
+class OddNorm(nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.weight, self.eps, self.formula = nn.Parameter(torch.ones(8)), 1e-5, formula
+
+    def forward(self, x):
+        return self.formula(self, x, x.square().mean(-1, keepdim=True))
+
+
+class OddMLP(nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.c, self.b, self.a, self.formula = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8), formula
+
+    def forward(self, x):
+        return self.b(self.formula(self, self.a(x), self.c(x)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "formula", "swapped"),
+    [
+        (OddNorm, lambda m, x, ms: x / (ms + m.eps).sqrt() * (1 + m.weight), True),
+        (OddNorm, lambda m, x, ms: x / (ms.sqrt() + m.eps) * m.weight, False),
+        (OddNorm, lambda m, x, ms: x / (ms.detach() + m.eps).sqrt() * m.weight, False),
+        (OddNorm, lambda m, x, ms: x / (ms + m.eps).sqrt() * m.weight.detach(), False),
+        (OddMLP, lambda m, gate, up: nn.functional.gelu(gate) * up, True),
+        (OddMLP, lambda m, gate, up: nn.functional.silu(gate.clamp(max=50)) * up, False),
+        (OddMLP, lambda m, gate, up: nn.functional.dropout(gate.relu() * up, 0.5, m.training), False),
+    ],
+)
+def test_parts_are_judged_by_what_they_compute(kind, formula, swapped):
+    stock, x = kind(formula).eval(), torch.randn(3, 8)
+    ours = prepared(stock)
+    assert bool(ops_in(ours)) == swapped
+    assert_close(ours(x).detach(), stock(x).detach(), 1e-5)
+
+
+def test_probing_a_large_meta_model_leaves_no_trace():
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=2))
+    calls, state = [], torch.get_rng_state()
+    model.model.norm.register_forward_hook(lambda *_: calls.append(1))
+    with torch.no_grad():
+        assert ops_in(mw.prepare(model, mw.Plan())) == ALL_OPS
+    assert (calls, torch.equal(state, torch.get_rng_state())) == ([], True)
+    assert all(parameter.is_meta for parameter in model.parameters())
+
+
+def test_a_prepared_model_can_be_copied_and_compiled():
+    ours = prepared(tiny.torch_model("llama"), lora={"rank": 2})
+    twin, call = copy.deepcopy(ours), {"input_ids": INPUT_IDS, "segment_ids": SEGMENT_IDS, "targets": TARGETS}
+    wanted = ours(**call).detach()
+    nn.init.zeros_(ours.model.norm.weight)
+    for layer in twin.model.layers:
+        layer.compile(fullgraph=True, backend="aot_eager")
+    assert_close(twin(**call).detach(), wanted, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "plan", "words"),
+    [
+        ("bloom", {"kernels": {"attention": "portable"}}, "would do nothing.*attention interface"),
+        ("llama", {"kernels": {"quantized_matmul": "portable"}}, "would do nothing"),
+        ("llama", {"kernels": {"norm": "portabel"}}, "Did you mean portable"),
+        ("mamba", {"model": {"dropout": 0.1}}, "has no dropout"),
+    ],
+)
+def test_an_option_without_effect_is_refused(family, plan, words):
+    with pytest.raises(mw.UsageError, match=words):
+        prepared(tiny.torch_model(family), **plan)

@@ -1,0 +1,133 @@
+import numpy as np
+import pytest
+
+import meshwright as mw
+import tiny
+from meshwright.modules import backend_of, named_state
+from meshwright.testing import assert_close
+from meshwright_layers import Pretrained
+from meshwright_train.data.documents import Document
+from meshwright_train.data.rows import Rows
+from meshwright_train.engine import Engine
+from meshwright_train.loop import count_steps, run_steps
+
+pytestmark = pytest.mark.parametrize("framework", ["torch", "jax"])
+TOKENS = np.random.default_rng(0).integers(4, tiny.VOCAB, 32).astype(np.int32)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("model"), "qwen2")
+
+
+def engine_for(folder, framework, **plan):
+    pretrained = Pretrained(mw.Plan(framework=framework, model={"name": folder}, precision={"name": "32-true"}, **plan))
+    return Engine.create(pretrained.load(), pretrained.plan, pretrained.device)
+
+
+def rows_with(*targets):
+    return Rows.of([Document(TOKENS, np.arange(32) >= 32 - n) for n in targets], 32, 0, pack=False, shuffle_seed=None)
+
+
+def weights(engine):
+    backend = backend_of(engine.model)
+    return {
+        path: backend.to_numpy(item.value).astype(np.float64) for path, item in backend.parameters(engine.model).items()
+    }
+
+
+@pytest.mark.parametrize("micro_batch_size", [1, 2, 3])
+def test_rows_count_by_their_targets_however_they_are_split(folder, framework, micro_batch_size):
+    stock, rows = tiny.torch_model("qwen2"), rows_with(3, 29)
+    batch = rows.batch([0, 1])
+    total, count = tiny.summed_loss(stock, batch.input_ids, batch.segment_ids, batch.labels)
+    (total / count).backward()
+    norm = sum(parameter.grad.square().sum() for parameter in stock.parameters()).sqrt()
+    engine = engine_for(folder, framework, data={"micro_batch_size": micro_batch_size})
+    evaluation = engine.evaluate(rows)
+    assert (evaluation.tokens, evaluation.loss) == (32, pytest.approx(total.item() / 32, rel=1e-5))
+    assert engine.step(batch, 0.0) == pytest.approx((total.item() / 32, norm.item()), rel=1e-5)
+
+
+def test_a_short_last_step_weighs_as_much_as_the_others(folder, framework):
+    engine = engine_for(folder, framework, data={"batch_size": 3, "micro_batch_size": 1}, optimizer={"lr": 0})
+    steps = list(run_steps(engine, rows_with(*[9] * 7), None))
+    assert [step.tokens for step in steps] == [27, 27, 9]
+    assert [(step.loss, step.grad_norm) for step in steps] == [
+        pytest.approx((steps[0].loss, steps[0].grad_norm), rel=1e-6)
+    ] * 3
+
+
+def give_gradients(engine, gradients):
+    """Makes the next step use these in place of the model's."""
+    backend = backend_of(engine.model)
+    arrays = {path: backend.from_numpy(value.astype(np.float32), engine.device) for path, value in gradients.items()}
+
+    def accumulate(micro_batches, weight):
+        if backend.NAME == "jax":
+            engine.gradients = [arrays[path] for path in sorted(arrays, key=lambda path: path.split("."))]
+        else:
+            for path, value in arrays.items():
+                engine.trained[path].grad = value
+        return 1.0, float(np.sqrt(sum((value**2).sum() for value in gradients.values())))
+
+    engine.accumulate = accumulate
+
+
+def test_adamw_with_warm_up_clipping_and_decay_equals_numpy(folder, framework):
+    optimizer = {"lr": 0.01, "weight_decay": 0.3, "clip_norm": 0.5, "betas": (0.8, 0.95), "eps": 1e-4}
+    engine = engine_for(folder, framework, optimizer=optimizer, schedule={"warmup_steps": 3}, train={"steps": 6})
+    start, rng = weights(engine), np.random.default_rng(0)
+    wanted, first, second = dict(start), dict.fromkeys(start, 0), dict.fromkeys(start, 0)
+    steps = run_steps(engine, rows_with(5), None)
+    for step, size in enumerate([1, 1e-4, 1, 0.1, 1e-4, 3], 1):  # Some are clipped, and some not.
+        gradients = {path: size * rng.standard_normal(value.shape) for path, value in start.items()}
+        give_gradients(engine, gradients)
+        lr, factor = 0.01 * min(1, step / 3), min(1, 0.5 / np.sqrt(sum((g**2).sum() for g in gradients.values())))
+        assert next(steps).lr == pytest.approx(lr)
+        for path, gradient in gradients.items():
+            name = named_state(engine.model).by_live[path][0].name
+            first[path] = 0.8 * first[path] + 0.2 * factor * gradient
+            second[path] = 0.95 * second[path] + 0.05 * (factor * gradient) ** 2
+            update = first[path] / (1 - 0.8**step) / (np.sqrt(second[path] / (1 - 0.95**step)) + 1e-4)
+            wanted[path] = wanted[path] - lr * (
+                update + (0 if "norm" in name or "bias" in name else 0.3) * wanted[path]
+            )
+    for path, value in weights(engine).items():
+        assert_close(value - start[path], wanted[path] - start[path], 1e-4, label=path)
+
+
+def test_a_gradient_that_is_not_finite_stops_the_run_and_spares_the_weights(folder, framework):
+    engine = engine_for(folder, framework)
+    before = weights(engine)
+    give_gradients(engine, {path: np.full_like(value, np.inf) for path, value in before.items()})
+    with pytest.raises(mw.MeshwrightError, match="gradient is not finite"):
+        next(run_steps(engine, rows_with(5), None))
+    assert all(np.array_equal(value, before[path]) for path, value in weights(engine).items())
+
+
+def test_dropout_is_seeded_changes_each_step_and_is_off_in_evaluation(folder, framework):
+    def losses():
+        plan = mw.Plan(
+            framework=framework,
+            model={"name": folder, "dropout": 0.5},
+            optimizer={"lr": 0},
+            data={"batch_size": 1},
+            train={"steps": 2, "eval_every": 1},
+        )
+        pretrained = Pretrained(plan)
+        engine = Engine.create(pretrained.load(), pretrained.plan, pretrained.device)
+        return [(step.loss, step.eval_loss) for step in run_steps(engine, rows_with(29), rows_with(29))]
+
+    (first, second) = one = losses()
+    assert one == losses()
+    assert first[0] != second[0] != second[1] == first[1]
+
+
+def test_epochs_are_counted_exactly(framework):
+    plan = mw.Plan(framework=framework, data={"batch_size": 1})
+    assert [count_steps(plan.replace({"train.epochs": n}), rows_with(*[1] * 100)) for n in (None, 0.07, 2.5)] == [
+        100,
+        7,
+        250,
+    ]

@@ -1,0 +1,31 @@
+"""What transformers and bitsandbytes make of the same model and rows."""
+
+import torch
+import transformers
+from bitsandbytes import functional as bnb
+
+import tiny
+
+
+def stock(folder, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", **options)
+
+
+def dequantized(model):
+    """Passes every linear layer but the head through bitsandbytes' NF4, with rows padded to whole blocks."""
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear | transformers.Conv1D) and layer is not model.get_output_embeddings():
+            weight = layer.weight.data.T if isinstance(layer, transformers.Conv1D) else layer.weight.data
+            padded = torch.nn.functional.pad(weight, (0, -weight.shape[1] % 64)).contiguous()
+            dense = bnb.dequantize_4bit(*bnb.quantize_4bit(padded, blocksize=64, quant_type="nf4"))
+            weight.copy_(dense.reshape(padded.shape)[:, : weight.shape[1]])
+    return model
+
+
+@torch.no_grad()
+def loss_on(model, rows):
+    """The mean loss on the rows that `meshwright data --json` printed."""
+    total, count = tiny.summed_loss(
+        model.eval(), *([row[key] for row in rows] for key in ("input_ids", "segment_ids", "labels"))
+    )
+    return total.item() / count

@@ -1,0 +1,15 @@
+import pytest
+
+import tiny
+
+
+def test_all_contenders_do_the_same_work(command, tmp_path):
+    model = tiny.save(tmp_path / "base", "llama", intermediate_size=128)
+    report = command("bench", "finetune", "--model", model, "--seq-len", 64, "--steps", 2, "--json")
+    peer, *ours = report["results"]
+    assert [result["name"] for result in ours] == ["meshwright, torch", "meshwright, jax"]
+    for result in ours:
+        assert result["losses"] == pytest.approx(peer["losses"], rel=0.01)
+        assert result["speed_ratio"] == result["tokens_per_second"] / peer["tokens_per_second"]
+    weights, edges = 2 * (2 * 64 * 64 + 2 * 64 * 32 + 3 * 64 * 128), 2 * (2 * 128 + 2 * 96 + 3 * 192)
+    assert report["flops_per_token"] == 4 * (weights + 64 * tiny.VOCAB) + 6 * 16 * edges + 7 * 2 * 64 * 64

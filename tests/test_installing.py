@@ -1,0 +1,104 @@
+"""Builds and installs the packages as a user would, and runs the main job there."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tiny
+
+ROOT = Path(__file__).parent.parent
+PACKAGES = sorted(path.name for path in (ROOT / "packages").iterdir())
+ENVIRONMENT = os.environ | {"UV_CONSTRAINT": "constraints.txt"}
+
+
+def run(*command, cwd, status=0):
+    done = subprocess.run(
+        list(map(str, command)), cwd=cwd, env=ENVIRONMENT, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stderr if status else done.stdout
+
+
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    """The working tree as a git repository of its own."""
+    folder = tmp_path_factory.mktemp("clone") / "meshwright"
+    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "__pycache__", "runs", "dist"))
+    identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"
+    for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "All"]):
+        run("git", *arguments, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheels(clone):
+    found = {}
+    for name in PACKAGES:
+        folder = clone / "packages" / name
+        version = run(sys.executable, "-m", "hatch", "version", cwd=folder).strip()
+        run(sys.executable, "-m", "hatch", "build", cwd=folder)
+        assert (folder / f"dist/meshwright_{name}-{version}.tar.gz").exists()
+        found[name] = folder / f"dist/meshwright_{name}-{version}-py3-none-any.whl"
+    return found
+
+
+@pytest.fixture
+def environment(tmp_path):
+    shutil.copy(ROOT / "constraints.txt", tmp_path)
+    run(sys.executable, "-m", "uv", "venv", "--python", sys.executable, "env", cwd=tmp_path)
+    yield tmp_path / "env"
+    shutil.rmtree(tmp_path / "env")
+
+
+def install(environment, installer, *requirements):
+    python = environment / "bin/python"
+    pip = ["pip", "--python", python, "install", "--no-compile", "-c", "constraints.txt"]
+    run(
+        sys.executable,
+        "-m",
+        *(pip if installer == "pip" else ["uv", "pip", "install", "--python", python]),
+        *requirements,
+        cwd=environment.parent,
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "framework", "installer"),
+    [("wheels", "torch", "uv"), ("wheels", "jax", "uv"), ("git", "torch", "uv"), ("git", "jax", "pip")],
+)
+def test_the_main_job_runs_with_one_framework(
+    clone, wheels, environment, files, tmp_path, source, framework, installer
+):
+    if source == "git":
+        install(environment, installer, f"meshwright[{framework}] @ git+{clone.as_uri()}")
+    else:
+        install(environment, installer, *(f"{wheel}[{framework}]" for wheel in wheels.values()))
+    other, command = {"torch": "jax", "jax": "torch"}[framework], environment / "bin/meshwright"
+    assert f"{other} is not installed" in run(command, "plugins", cwd=tmp_path)
+    assert len(list(environment.glob("lib/*/site-packages/meshwright*/py.typed"))) == len(PACKAGES)
+
+    job = "--model", tiny.save(tmp_path / "base", "llama"), "--data", files[0], "--json", "--set=precision.name=32-true"
+    settings = "quant.name=nf4", "lora.rank=4", "optimizer.lr=0.01", "train.steps=3", f"data.eval={files[1]}"
+    result = json.loads(run(command, "train", *job, "--out", "run", *(f"--set={s}" for s in settings), cwd=tmp_path))
+    assert result["eval_loss"] < result["eval_loss_before"]
+    run(command, "export", "run", "--to", "merged", "--out", "merged", cwd=tmp_path)
+    merged = json.loads(run(command, "eval", *job, "--model", "merged", "--data", files[1], cwd=tmp_path))
+    assert merged["loss"] == pytest.approx(result["eval_loss"], rel=1e-4)
+    assert f'pip install ".[{other}]"' in run(command, "train", *job, "--framework", other, cwd=tmp_path, status=2)
+
+
+def test_core_and_one_plugin_work_with_no_framework(clone, environment, tmp_path):
+    install(
+        environment,
+        "uv",
+        *(f"meshwright-{name} @ git+{clone.as_uri()}#subdirectory=packages/{name}" for name in ("core", "quant")),
+    )
+    python, prelude = environment / "bin/python", "import meshwright as mw, numpy as np; "
+    assert run(python, "-c", prelude + "print(mw.quantize(np.ones(64), 'nf4').codes[0])", cwd=tmp_path) == "255\n"
+    assert "meshwright-layers" in run(python, "-c", prelude + "mw.Plan(lora={})", cwd=tmp_path, status=1)
+    assert "meshwright-train" in run(environment / "bin/meshwright", "train", cwd=tmp_path, status=2)

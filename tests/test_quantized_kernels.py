@@ -1,0 +1,32 @@
+"""The portable product of meshwright-layers on the NF4 of meshwright-quant."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+
+import meshwright as mw
+from meshwright.testing import assert_close, check_kernel, kernel_cases
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+@pytest.mark.parametrize("case", kernel_cases("quantized_matmul"), ids=str)
+def test_equals_the_reference(case, framework, dtype):
+    check_kernel(case, "portable", framework, dtype)
+
+
+def test_no_dense_weight_is_kept_for_the_backward_pass():
+    kept, weight = [], mw.quantize(torch.randn(256, 128), "nf4")
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.nbytes) or x, lambda x: x):
+        mw.ops.quantized_matmul(torch.randn(2, 128, requires_grad=True), weight)
+    assert sum(kept) == 256 * 128 * 4.5 / 8
+    weight = mw.quantize(jnp.ones((256, 128)), "nf4")
+    _, pull_back = jax.vjp(lambda x: mw.ops.quantized_matmul(x, weight), jnp.ones((2, 128)))
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(pull_back)) == 256 * 128 * 4.5 / 8
+
+
+def test_a_qlora_layer_compiles_without_a_graph_break():
+    layer, x = mw.prepare(torch.nn.Linear(70, 9), mw.Plan(quant={}, lora={})), torch.randn(3, 70, requires_grad=True)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    assert_close(*(torch.autograd.grad(f(x).square().sum(), x)[0] for f in (compiled, layer)), 1e-6)

@@ -1,0 +1,54 @@
+"""Published models, from the cache that nox fills."""
+
+import json
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+
+from oracles import dequantized, loss_on, stock
+
+ROOT = Path(__file__).parent.parent
+INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.mark.parametrize("model", [INSTRUCT, "distilbert/distilgpt2"])
+def test_eval_equals_transformers(command, tmp_path, model):
+    (tmp_path / "text.txt").write_text(
+        (ROOT / "docs/architecture.md").read_text(encoding="utf-8")[:1800], encoding="utf-8"
+    )
+    flags, settings = (
+        ("--model", model, "--data", tmp_path / "text.txt", "--json"),
+        {"data__seq_len": 200, "precision__name": "32-true"},
+    )
+    wanted = loss_on(stock(model, dtype=torch.float32), command("data", *flags, **settings))
+    for framework in ("torch", "jax"):
+        assert command("eval", *flags, "--framework", framework, **settings)["loss"] == pytest.approx(wanted, rel=1e-4)
+
+
+def test_the_examples_replies_are_what_is_trained(command):
+    decode, trained = transformers.AutoTokenizer.from_pretrained(INSTRUCT).decode, ""
+    for row in command("data", ROOT / "examples/triage/plan.toml", "--json", data__shuffle="false"):
+        trained += decode([label for label in row["labels"] if label != -100])
+    chats = map(json.loads, (ROOT / "examples/triage/train.jsonl").read_text().splitlines())
+    assert trained == "".join(chat["messages"][-1]["content"] + "<|im_end|>" for chat in chats)
+
+
+def test_the_example_lowers_the_held_out_loss_and_loads_in_peft(command, tmp_path):
+    plan, held_out = ROOT / "examples/triage/plan.toml", tmp_path / "held-out.jsonl"
+    held_out.write_text("".join((ROOT / "examples/triage/held-out.jsonl").read_text().splitlines(keepends=True)[:4]))
+    settings = {
+        "data__eval": held_out,
+        "data__batch_size": 1,
+        "train__steps": 5,
+        "train__eval_every": "null",
+        "precision__name": "32-true",
+    }
+    result = command("train", plan, "--out", tmp_path / "run", "--json", **settings)
+    assert result["eval_loss"] < 0.7 * result["eval_loss_before"]
+    model = peft.PeftModel.from_pretrained(dequantized(stock(INSTRUCT, dtype=torch.float32)), tmp_path / "run/model")
+    assert loss_on(model, command("data", plan, "--data", held_out, "--json")) == pytest.approx(
+        result["eval_loss"], rel=1e-4
+    )
