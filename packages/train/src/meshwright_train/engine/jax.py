@@ -15,6 +15,11 @@ from meshwright_train.data.rows import IGNORE, Batch
 from meshwright_train.engine import Engine
 
 
+# On a CPU, XLA reads a slice of a bf16 array by way of f32, and this pass then moves the conversion
+# out of the scan over layers: every stack of weights and activations would get an f32 copy.
+_CPU_OPTIONS = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
+
+
 class JaxEngine(Engine):
     def __init__(self, model: nnx.Module, plan: Plan, device: Any) -> None:
         super().__init__(model, plan, device)
@@ -29,8 +34,9 @@ class JaxEngine(Engine):
         self.decays = [".".join(map(str, path)) in matrices for path, _ in nnx.to_flat_state(params)]
         self.gradients: Any = None
         self.optimizer_state: Any = None
-        self._summed_loss = jax.jit(lambda *state: self._loss(evaluating, *state)[0])
-        self._accumulate = jax.jit(partial(self._add_gradients, training), donate_argnums=0)
+        jit = partial(jax.jit, compiler_options=_CPU_OPTIONS if device.platform == "cpu" else None)
+        self._summed_loss = jit(lambda *state: self._loss(evaluating, *state)[0])
+        self._accumulate = jit(partial(self._add_gradients, training), donate_argnums=0)
         self._update = jax.jit(self._apply, donate_argnums=(0, 1))
         self._zeros = jax.jit(optax.tree.zeros_like)
         self._norm = jax.jit(optax.tree.norm)

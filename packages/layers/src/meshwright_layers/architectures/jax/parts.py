@@ -138,7 +138,7 @@ class Block(nnx.Module):
         self.mlp_norm, self.mlp = Norm(config, stack, config.width), MLP(config, stack)
         self.dropout = dropout(config.residual_dropout, seed, "residual dropout", stack)
 
-    def __call__(self, x: Array, context: Context) -> Array:
+    def __call__(self, x: Array, context: Context) -> Any:
         drop = self.dropout or (lambda branch: branch)
         x += drop(self.attention(self.attention_norm(x), context)).astype(x.dtype)
         x += drop(self.mlp(self.mlp_norm(x))).astype(x.dtype)

@@ -13,18 +13,22 @@ from meshwright.arrays.jax import contract
 
 def linear(x: Array, weight: Array) -> Array:
     """x @ weight.T, in the dtype of `x`."""
-    y: Array = _product(x.reshape(-1, x.shape[-1]), weight.astype(x.dtype))
-    return y.reshape(*x.shape[:-1], weight.shape[0])
+    y: Array = _product(x, weight.astype(x.dtype))
+    return y
 
 
+# It reshapes inside, so that layers which share an input keep one array for the backward pass.
 @jax.custom_vjp
 def _product(x: Array, weight: Array) -> Array:
-    return contract("ti,oi->to", x, weight).astype(x.dtype)
+    y = contract("ti,oi->to", x.reshape(-1, x.shape[-1]), weight)
+    return y.astype(x.dtype).reshape(*x.shape[:-1], weight.shape[0])
 
 
 def _backward(saved: tuple[Array, Array], dy: Array) -> Any:
     x, weight = saved
-    return contract("to,oi->ti", dy, weight).astype(x.dtype), contract("to,ti->oi", dy, x).astype(x.dtype)
+    rows, dy = x.reshape(-1, x.shape[-1]), dy.reshape(-1, dy.shape[-1])
+    dx = contract("to,oi->ti", dy, weight).reshape(x.shape)
+    return dx.astype(x.dtype), contract("to,ti->oi", dy, rows).astype(x.dtype)
 
 
 _product.defvjp(lambda x, weight: (_product(x, weight), (x, weight)), _backward)

@@ -1,0 +1,24 @@
+import re
+from pathlib import Path
+
+import pytest
+
+import meshwright as mw
+from meshwright.registry import registry
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+@pytest.mark.parametrize("page", ["library.md", "plugins.md"])
+def test_the_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL)
+    assert blocks
+    exec(compile("\n".join(blocks), page, "exec", dont_inherit=True), {"__name__": "docs"})
+
+
+def test_the_plans_page_has_every_key_and_no_other():
+    plan = mw.Plan(**{name: {} for name in registry().names("sections")})
+    keys = {f"{name}.{key}" for name, section in plan.model_extra.items() for key in type(section).model_fields}
+    first_cells = "".join(re.findall(r"^\|([^|]*)\|", (DOCS / "plan.md").read_text(encoding="utf-8"), re.MULTILINE))
+    assert set(re.findall(r"`(\w+\.\w+)`", first_cells)) == keys
