@@ -32,6 +32,8 @@ def weightless(tmp_path, monkeypatch, files):
         ("--set precision.name=bf16-mixd", r"Did you mean bf16-mixed\?"),
         ("--set lora.rank=0", r"lora\.rank cannot be"),
         ("--set lora.targets=q_prj", r"Did you mean q_proj\?"),
+        ("--set self=1", "no key self"),
+        ("--out train.jsonl", "cannot be written"),
         ("--set seed", "KEY=VALUE"),
         ("--set device=tpu", "not available"),
         ("--set quant.name=nf4", r"Add \[lora\]"),

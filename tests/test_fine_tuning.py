@@ -1,6 +1,7 @@
 """The commands end to end on tiny models, against transformers, peft and bitsandbytes."""
 
 import json
+import shutil
 
 import peft
 import pytest
@@ -9,6 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 import tiny
+from meshwright_train.run_folder import claim
 from oracles import dequantized, loss_on, stock
 
 F32 = {"precision__name": "32-true"}
@@ -160,3 +162,28 @@ def test_a_folder_that_holds_a_run_is_never_mixed_into(command, run, files, tmp_
     assert contents() == before
     (tmp_path / "log.jsonl").write_text("mine")
     assert "would overwrite" in command("train", tmp_path / "plan.toml", "--out", tmp_path, status=2).stderr
+
+
+def test_two_live_runs_cannot_share_a_folder(command, run, tmp_path):
+    with claim(run):
+        assert "Another run is using" in command("train", tmp_path / "plan.toml", status=2).stderr
+
+
+def test_an_unfinished_run_starts_again_and_a_changed_base_is_another_run(command, run, tmp_path):
+    losses = [line["loss"] for line in log_of(run)]
+    shutil.rmtree(run / "model")
+    command("train", tmp_path / "plan.toml", data__micro_batch_size=1)
+    assert [line["loss"] for line in log_of(run)] == pytest.approx(losses, rel=1e-5)
+    tiny.save(tmp_path / "base", "llama", template=None, initializer_range=0.1)
+    assert "the model's weights" in command("train", tmp_path / "plan.toml", data__micro_batch_size=1, status=2).stderr
+
+
+def test_a_document_keeps_its_own_rotary_frequencies_beside_a_long_one(command, tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [9.0] * 8}
+    base = tiny.save(
+        tmp_path / "base", "phi3", rope_parameters=rope, original_max_position_embeddings=32, sliding_window=None
+    )
+    data = tiny.write_rows(tmp_path / "d.jsonl", [{"text": "short one, 0123456789"}, {"text": "a long one " * 6}])
+    flags, settings = ("--model", base, "--data", data, "--json"), F32 | {"data__seq_len": 128}
+    wanted = loss_on(stock(base), command("data", *flags, **settings))
+    assert command("eval", *flags, **settings)["loss"] == pytest.approx(wanted, rel=1e-5)

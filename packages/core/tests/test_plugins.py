@@ -92,7 +92,7 @@ def test_two_plugins_that_claim_one_name_are_both_named(plugin, garden):
         ({}, "MESHWRIGHT_API = 1"),
         ({"MESHWRIGHT_API": 99}, "needs core API 99"),
         ({"MESHWRIGHT_API": 1, "meshwright_kernels": mw.hookimpl(lambda stray: [])}, "stray"),
-        ({"MESHWRIGHT_API": 1, "meshwright_kernel": mw.hookimpl(list)}, "unknown hook 'meshwright_kernel'"),
+        ({"MESHWRIGHT_API": 1, "meshwright_kernel": mw.hookimpl(lambda: iter([]))}, "unknown hook 'meshwright_kernel'"),
         ({"MESHWRIGHT_API": 1, "meshwright_kernels": mw.hookimpl(lambda: ["fast"])}, "returned 'fast'"),
     ],
 )

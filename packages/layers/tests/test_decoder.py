@@ -78,6 +78,7 @@ def test_the_program_does_not_grow_with_depth_and_remat_saves_memory(tmp_path):
 )
 def test_dropout_differs_between_calls_and_is_off_in_evaluation(tmp_path, family, plan):
     model = load(tiny.save(tmp_path, family), **plan)
+    model.train()
     assert loss_and_gradients(model)[0] != loss_and_gradients(model)[0]
     model.eval()
     assert float(loss_and_gradients(model)[0]) == pytest.approx(

@@ -219,3 +219,45 @@ def test_sharded_output_of_strided_arrays_loads_in_transformers(tmp_path):
     write_weights(tmp_path, {name: (x.shape, x.dtype) for name, x in tensors.items()}, tensors.get, shard_bytes=100_000)
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
     assert np.array_equal(logits(stock(tmp_path)), logits(model))
+
+
+def test_save_pretrained_of_a_prepared_model_writes_an_adapter(tmp_path):
+    model = mw.prepare(stock(tiny.save(tmp_path / "base", "llama")), mw.Plan(lora={}))
+    torch.nn.init.normal_(model.model.layers[0].mlp.up_proj.lora_B, std=0.1)
+    model.save_pretrained(tmp_path / "adapter")
+    reloaded = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    assert_close(logits(reloaded), logits(model), 1e-5)
+    with pytest.raises(mw.UsageError, match="has a PEFT adapter"):
+        mw.prepare(reloaded, mw.Plan(lora={}))
+
+
+def test_an_adapter_knows_when_its_local_base_has_changed_or_gone(tmp_path):
+    base = tmp_path / "base"
+    tiny.torch_model("llama").bfloat16().save_pretrained(base)
+    pretrained = opened(base, lora={})
+    pretrained.load()
+    pretrained.save(tmp_path / "adapter")
+    tiny.save(base, "llama", initializer_range=0.1)
+    with pytest.raises(mw.UsageError, match="have changed since"):
+        opened(tmp_path / "adapter").load()
+    base.rename(tmp_path / "moved")
+    with pytest.raises(mw.UsageError, match=r"is gone.*adapter_config\.json"):
+        opened(tmp_path / "adapter")
+
+
+def test_a_loaded_model_is_ready_to_generate(tmp_path):
+    edit(tiny.save(tmp_path, "llama") / "generation_config.json", eos_token_id=[1, 3])
+    model = opened(tmp_path).load()
+    assert (model.training, model.generation_config.eos_token_id) == (False, [1, 3])
+
+
+def test_weights_that_are_not_finite_are_not_written(tmp_path):
+    huge = tiny.torch_model("llama")
+    torch.nn.init.constant_(huge.model.norm.weight, 1e5)
+    huge.save_pretrained(tmp_path / "huge")
+    with pytest.raises(mw.UsageError, match="too large for float16"):
+        opened(tmp_path / "huge").export_merged(tmp_path / "a", dtype="float16")
+    pretrained = opened(tiny.save(tmp_path / "base", "llama"), lora={})
+    torch.nn.init.constant_(pretrained.load().model.layers[0].mlp.up_proj.lora_B, torch.nan)
+    with pytest.raises(mw.MeshwrightError, match=r"up_proj\.lora_B\.weight is not finite"):
+        pretrained.save(tmp_path / "b")

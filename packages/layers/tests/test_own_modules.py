@@ -1,5 +1,7 @@
 """LoRA and recomputation on modules that are not from transformers."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -149,3 +151,23 @@ def test_nnx_recomputation_keeps_less_and_changes_nothing():
 def test_recomputation_without_blocks_is_refused():
     with pytest.raises(mw.UsageError, match="found no blocks"):
         mw.prepare(nn.Linear(2, 2), mw.Plan(model={"remat": "full"}))
+
+
+def test_an_nnx_model_is_told_what_gets_no_adapter_and_what_cannot_be_reached():
+    model, rngs = NnxNet(), nnx.Rngs(0)
+    model.attention, model.named = nnx.MultiHeadAttention(2, 8, rngs=rngs), nnx.Dict(a=nnx.Linear(2, 2, rngs=rngs))
+    assert re.search(
+        r"attention\.query\.kernel +left alone: frozen", str(mw.report(mw.prepare(model, mw.Plan(lora={}))))
+    )
+    assert "named.a.lora_A" in trained(model)
+    assert model.last.kernel.shape == (8, 3)
+    model = NnxNet()
+    model.more = nnx.data([nnx.Linear(2, 2, rngs=rngs)])
+    with pytest.raises(mw.UsageError, match=r"more\.0\.bias is inside a plain list"):
+        mw.prepare(model, mw.Plan(lora={}))
+
+
+def test_a_shared_layer_is_adapted_in_all_its_places():
+    layer = nn.Linear(2, 2)
+    model = mw.prepare(nn.ModuleDict({"a": layer, "b": layer}), mw.Plan(lora={"targets": "a"}))
+    assert model["a"] is model["b"] is not layer

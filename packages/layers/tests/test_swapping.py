@@ -1,6 +1,7 @@
 """`prepare` must leave a transformers model's loss and gradients as they were."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -221,3 +222,35 @@ def test_a_prepared_model_can_be_copied_and_compiled():
 def test_an_option_without_effect_is_refused(family, plan, words):
     with pytest.raises(mw.UsageError, match=words):
         prepared(tiny.torch_model(family), **plan)
+
+
+def test_what_is_changed_after_prepare_still_counts():
+    stock = tiny.torch_model("llama")
+    ours = prepared(stock)
+    for model in (ours, stock):
+        model.lm_head.register_forward_hook(lambda module, inputs, logits: logits / 4)
+    assert_same_training(ours, ours(INPUT_IDS, labels=INPUT_IDS).loss, stock, stock(INPUT_IDS, labels=INPUT_IDS).loss)
+    ours = prepared(tiny.torch_model("llama"))
+    ours.loss_function = lambda logits, **_: logits.new_tensor(7)
+    assert ours(INPUT_IDS, labels=INPUT_IDS).loss == 7
+    with pytest.raises(mw.UsageError, match=r"kernels\.swap"):
+        ours(INPUT_IDS, output_attentions=True)
+
+
+def test_the_signature_names_segment_ids_beside_the_models_own():
+    assert {"input_ids", "labels", "segment_ids"} <= set(
+        inspect.signature(prepared(tiny.torch_model("llama")).forward).parameters
+    )
+
+
+def test_a_multimodal_model_trains_on_text():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = tiny.config("gemma3_text", sliding_window=20).to_dict()
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision | {"image_size": 32}, mm_tokens_per_image=4
+    )
+    stock = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    ours = prepared(stock)
+    assert "attention" in ops_in(ours)
+    wanted = tiny.summed_loss(stock, INPUT_IDS, SEGMENT_IDS)[0].item()
+    assert ours(INPUT_IDS, segment_ids=SEGMENT_IDS, targets=TARGETS).sum().item() == pytest.approx(wanted, rel=1e-5)

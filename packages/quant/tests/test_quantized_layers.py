@@ -115,3 +115,11 @@ def test_32_true_takes_full_f32_products():
 def test_auto_takes_bf16_only_where_the_hardware_has_it(monkeypatch, has_bf16, dtype):
     monkeypatch.setattr("meshwright.modules.cpu.has_bf16", lambda: has_bf16)
     assert mw.prepare(torch_mlp(), mw.Plan(precision={}))(torch.ones(70)).dtype == dtype
+
+
+def test_a_layers_hooks_go_on_running():
+    model = torch_mlp()
+    handle = model[2].register_forward_hook(lambda module, inputs, output: 0 * output)
+    assert not mw.prepare(model, nf4())(torch.ones(70)).any()
+    handle.remove()
+    assert model(torch.ones(70)).any()

@@ -114,6 +114,11 @@ def test_a_turn_that_the_template_rewrites_later_is_trained_as_it_was_produced(l
             "{{ '' if add_generation_prompt else eos_token }}",
             "a<end> [b<end>] c<end> [d<end>] </s>",
         ),
+        (  # The same, with nothing between the two.
+            "{% for m in messages %}{{ m['content'] + '<end>' }}{% endfor %}"
+            "{{ '' if add_generation_prompt else eos_token }}",
+            "a<end>[b<end>]c<end>[d<end>]</s>",
+        ),
         (  # A generation prompt that is always there.
             "{% for m in messages %}{{ '<start>' + m['role'][0] + m['content'] + '<end>' }}{% endfor %}<start>A",
             "<start>ua<end><start>[ab<end>]<start>uc<end><start>a[d<end>]<start>A",
@@ -140,7 +145,7 @@ def test_tool_calls_are_trained_if_the_template_renders_them(labelled):
         labelled(row)
     calls = "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
     template = "{% for m in messages %}<start>{{ m.role }}\n{{ m.content }}" + calls + "<end>{% endfor %}" + PROMPT
-    with pytest.raises(mw.UsageError, match="drops the row's tools"):
+    with pytest.raises(mw.UsageError, match="drops the name of one of the row's tools"):
         labelled(row, template=template)
     assert labelled(row, template="{{ tools[0].function.name }}" + template)[0].endswith(
         'assistant\n[price{"of": "tea"}<end>]'
@@ -151,6 +156,16 @@ def test_a_template_that_drops_a_message_is_refused_even_if_its_text_recurs(labe
     row = {"messages": [{"role": "system", "content": "a"}, *chat("a", "a")["messages"]]}
     with pytest.raises(mw.UsageError, match=r"drops the content of message 1 \(system\)"):
         labelled(row, template="{% for m in messages if m['role'] != 'system' %}{{ " + TURN + " }}{% endfor %}")
+
+
+def test_a_template_that_drops_part_of_a_reply_or_a_list_is_refused(labelled):
+    template = tiny.TEMPLATE.replace("m['content']", "m['content'].split('</think>')[-1]")
+    with pytest.raises(mw.UsageError, match="drops a part of message 2"):
+        labelled(chat("a", "<think>why</think>b"), template=template)
+    row = chat("a", "")
+    row["messages"][1]["function_calls"] = [{"name": "price"}]
+    with pytest.raises(mw.UsageError, match="drops the function_calls of message 2"):
+        labelled(row)
 
 
 def test_a_model_without_a_template_says_so(labelled):
@@ -181,7 +196,7 @@ def test_a_token_that_the_model_lacks_is_refused(tmp_path):
 def test_files_as_they_are_saved(tmp_path, encoding):
     rows = [{"text": "a\u2028é"}, {"text": "b\nc"}]
     lines = "\n" + "\n\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
-    for name, text in {"a.jsonl": lines, "b.json": lines, "c.JSON": json.dumps(rows, indent=2)}.items():
+    for name, text in {"a.jsonl": lines, "b.json": lines, "piped": lines, "c.JSON": json.dumps(rows, indent=2)}.items():
         (tmp_path / name).write_text(text, encoding=encoding, newline="\r\n")
         assert [record.text for record in read_records(tmp_path / name)] == [row["text"] for row in rows]
 

@@ -22,7 +22,7 @@ def test_no_label_crosses_a_boundary_and_padding_is_not_trained():
     assert batch.targets.tolist() == [[1] * 4 + [-100] + [2] * 6 + [-100] * 3]
 
 
-@pytest.mark.parametrize(("pack", "shuffle"), itertools.product([True, False], repeat=2))
+@pytest.mark.parametrize(("pack", "shuffle"), list(itertools.product([True, False], repeat=2)))
 @pytest.mark.parametrize("seed", range(5))
 def test_an_epoch_has_every_document_once_and_whole(seed, pack, shuffle):
     lengths = np.random.default_rng(seed).integers(2, 33, 200)

@@ -1,5 +1,6 @@
 """The base class of a plan's sections, and the field types that they share."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -31,7 +32,7 @@ class FileText(str):
 def locate(path: str | Path) -> Path:
     """The absolute path: relative to the plan file that named it, or else to the working directory."""
     folder = path.folder if isinstance(path, FileText) else Path.cwd()
-    return folder / Path(path).expanduser()
+    return folder / os.path.expanduser(path)  # noqa: PTH111 - Path.expanduser raises for an unknown ~user
 
 
 def _to_path(value: Any) -> Path:

@@ -37,7 +37,7 @@ class Plan(Options):
     seed: int = Field(0, ge=0, lt=2**63)
     out: PlanPath | None = None
 
-    def __init__(self, **values: Any) -> None:
+    def __init__(self, /, **values: Any) -> None:
         fields = type(self).model_fields
         own = {key: value for key, value in values.items() if key in fields}
         sections = {key: _section(key, value) for key, value in values.items() if key not in own and value is not None}

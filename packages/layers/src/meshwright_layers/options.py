@@ -1,6 +1,7 @@
 """The plan's sections [model], [kernels] and [lora]."""
 
 import math
+import os
 from typing import Any, Literal
 
 from pydantic import Field, SecretStr, field_validator
@@ -24,7 +25,7 @@ class ModelOptions(Options):
         """A name is a folder if there is one, or if it is written as a path."""
         if hasattr(name, "__fspath__"):
             return str(locate(name))
-        if isinstance(name, str) and name and (name.startswith((".", "/", "~")) or locate(name).exists()):
+        if isinstance(name, str) and name and (name.startswith((".", "/", "~")) or os.path.lexists(locate(name))):
             return str(locate(name).resolve())
         return str(name) if isinstance(name, FileText) else name
 

@@ -27,4 +27,5 @@ def meshwright_sections() -> Iterator[Section]:
 def meshwright_transforms() -> Iterator[Transform]:
     yield Transform("swap", "meshwright_layers.swapping:swap_parts", stage="kernels", section="kernels")
     yield Transform("lora", "meshwright_layers.lora:add_adapters", stage="adapters", section="lora")
+    yield Transform("save", "meshwright_layers.saving:save_as_adapter", stage="adapters", section="model")
     yield Transform("remat", "meshwright_layers.recomputation:recompute", stage="recomputation", section="model")

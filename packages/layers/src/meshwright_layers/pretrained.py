@@ -62,6 +62,11 @@ class Pretrained:
         """The commit of the base model on the Hub. None for a folder."""
         return self._base.commit
 
+    def identity(self) -> str:
+        """Changes with the weights: the commit, or a folder's fingerprint, and then the adapter's."""
+        base = self.commit or self._checkpoint.files.fingerprint()
+        return base if self._adapter is None else f"{base}+{self._adapter.tensors.fingerprint()}"
+
     @cached_property
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
@@ -77,6 +82,10 @@ class Pretrained:
     @cached_property
     def model(self) -> Module:
         model = prepare(self._blueprint.model, self.plan)
+        if hasattr(model, "generation_config") and (self._base.folder / "generation_config.json").is_file():
+            model.generation_config = type(model.generation_config).from_dict(
+                read_json(self._base.folder / "generation_config.json")
+            )
         if self._half.sees_future(model):
             raise UsageError(
                 f"In {self._base.name}, a token sees later ones, so it is no causal language model. Name one."
@@ -89,11 +98,12 @@ class Pretrained:
         return reason
 
     def load(self) -> Module:
-        """Fill `model` from the checkpoint, on the plan's device, and return it."""
+        """Fill `model` from the checkpoint, on the plan's device, and return it in evaluation mode."""
         framework, model = backend(self.framework), self.model
         self._checkpoint.load(self.device, getattr(self._half, "load_buffer", framework.assign))
         self._load_adapter()
         framework.move(model, self.device)
+        model.eval()
         self._loaded = True
         return model
 
@@ -106,7 +116,10 @@ class Pretrained:
         with new_folder(Path(folder)) as scratch:
             carry_tokenizer(self._tokenizer_source, scratch, chat_template)
             if self.plan.lora is not None:
-                save_adapter(self.model, self.plan, self._base, scratch)
+                fingerprint = None if self.commit else self._checkpoint.files.fingerprint()
+                save_adapter(
+                    self.model, self.plan, scratch, base=self._base.name, commit=self.commit, fingerprint=fingerprint
+                )
             else:
                 read, checkpoint = live_reader(self.model), self._checkpoint
                 carry_config(self._base, scratch, "float32")
@@ -153,6 +166,8 @@ class Pretrained:
     def _checkpoint(self) -> Checkpoint:
         checkpoint = Checkpoint(self._base.name, TensorFiles(self._base.weight_files()), self._blueprint, self.model)
         checkpoint.check()
+        if self._adapter is not None:
+            self._adapter.check_base(checkpoint.files)
         return checkpoint
 
     @property
@@ -183,6 +198,7 @@ class Pretrained:
         if getattr(config, "is_encoder_decoder", False):
             raise UsageError(f"{base.name} is an encoder-decoder model. Name a causal language model.")
         # Before the model is built, since some families leave out a dropout layer whose rate is 0.
+        config.name_or_path = base.name
         text = config.get_text_config()
         set_rates(text, options.dropout or 0.0)
         if getattr(text, "output_router_logits", False):

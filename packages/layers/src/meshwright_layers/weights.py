@@ -13,7 +13,7 @@ from meshwright.arrays import Array, dtype_name, is_floating
 from meshwright.errors import listing
 from meshwright.modules import LinearSite, Module, Parameter, backend_of, join, linear_sites
 from meshwright_layers.architectures import Blueprint
-from meshwright_layers.files.tensors import TensorFiles, write_weights
+from meshwright_layers.files.tensors import TensorFiles, as_finite, write_weights
 
 Reader = Callable[[str, tuple[int, ...]], Array]
 
@@ -137,8 +137,12 @@ class Checkpoint:
             name: (shape, np.dtype(dtype) if name in ours else self.files.dtypes[name])
             for name, shape in self.files.shapes.items()
         }
-        write_weights(
-            folder,
-            specs,
-            lambda name: self.state_map.to_checkpoint(name, read) if name in ours else self.files.read(name),
-        )
+
+        def value(name: str) -> Array:
+            return (
+                as_finite(name, self.state_map.to_checkpoint(name, read), dtype)
+                if name in ours
+                else self.files.read(name)
+            )
+
+        write_weights(folder, specs, value)

@@ -1,6 +1,7 @@
 """What the commands share: a plan's model and data, checked in the order that fails soonest."""
 
 import logging
+import math
 from pathlib import Path
 from typing import Any
 
@@ -35,11 +36,16 @@ class Job:
         seq_len = _seq_len(plan.data.seq_len, config)
         on_cpu = backend(pretrained.framework).kind_of(pretrained.device) == "cpu"
         micro = plan.data.micro_batch_size or max(1, (_CPU_TOKENS if on_cpu else _ACCELERATOR_TOKENS) // seq_len)
+        no_packing = pretrained.cannot_pack()
+        if (limit := _fixed_rotary_length(config)) < seq_len:
+            no_packing = f"beyond {limit} tokens its rotary frequencies follow the longest document in a batch"
+            if micro > 1:
+                _log.warning("Rows are computed one at a time, because %s.", no_packing)
+            micro = 1
         self.plan = pretrained.plan.replace(
             {"data.seq_len": seq_len, "data.micro_batch_size": min(micro, plan.data.batch_size)}
         )
 
-        no_packing = pretrained.cannot_pack()
         if plan.data.pack and no_packing:
             _log.warning("Each document gets its own row: this model cannot be packed, because %s.", no_packing)
         pad_id = next(
@@ -53,9 +59,12 @@ class Job:
                     f"No row of {getattr(plan.data, key)} has anything to train within data.seq_len = {seq_len}. "
                     "Raise data.seq_len, and check that the rows have completions or assistant turns."
                 )
-            for places, what in ((tokenized.cut, "Cut short"), (tokenized.dropped, "Dropped, with nothing to train")):
+            for places, what in (
+                (tokenized.cut, "Cut short at"),
+                (tokenized.dropped, "Dropped for having no target within"),
+            ):
                 if places:
-                    message = "%s at data.seq_len = %d: %d of %d rows. The first is %s."
+                    message = "%s data.seq_len = %d: %d of %d rows. The first is %s."
                     _log.warning(message, what, seq_len, len(places), len(found), places[0])
             seed = plan.seed if plan.data.shuffle and key == "train" else None
             self.rows[key] = Rows.of(
@@ -69,6 +78,14 @@ def _read_template(setting: str | None) -> str | None:
     if not is_template(text := read_text(Path(setting))):
         raise UsageError(f"data.chat_template names {setting}, which holds no Jinja template.")
     return text
+
+
+def _fixed_rotary_length(config: Any) -> float:
+    """The length up to which a document's rotary frequencies do not depend on its neighbours."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        return int(rope["original_max_position_embeddings"])
+    return int(config.max_position_embeddings) if rope.get("rope_type") == "dynamic" else math.inf
 
 
 def _seq_len(asked: int | None, config: Any) -> int:

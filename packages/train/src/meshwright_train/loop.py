@@ -52,7 +52,7 @@ def run_steps(engine: Engine, rows: Rows, held_out: Rows | None) -> Iterator[Ste
 def _check_finite(what: str, value: float, step: int, plan: Plan) -> None:
     if math.isfinite(value):
         return
-    remedy = f"Lower optimizer.lr (now {plan.optimizer.lr:g}), or warm up with schedule.warmup_steps."
+    remedy = f"Lower optimizer.lr (now {plan.optimizer.lr:g}), or warm up with schedule.warmup_steps, in a new --out."
     if step == 1 and what != "held-out loss":
         remedy = 'Nothing had been trained yet, so check the model\'s weights, or try precision.name = "32-true".'
     raise MeshwrightError(

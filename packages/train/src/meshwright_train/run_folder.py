@@ -2,22 +2,48 @@
 
 import json
 import platform
-from contextlib import suppress
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from meshwright import MeshwrightError, Plan, UsageError
 from meshwright.errors import listing
 from meshwright.registry import registry
 from meshwright_train.loop import Step
 
+# These do not decide the result, so a run that did not finish may start again with others.
+_SPEED_ONLY = ("framework", "device", "data.micro_batch_size", "model.remat", "kernels.")
 _LIBRARIES = ("torch", "jax", "jaxlib", "flax", "optax", "numpy", "transformers", "tokenizers", "safetensors")
 
 
+@contextmanager
+def claim(path: Path) -> Iterator[None]:
+    """Keep other runs out of the folder. The operating system ends the claim of a process that dies."""
+    lock = FileLock(path / ".lock", timeout=0)
+    try:
+        is_new = not path.exists()
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise UsageError(f"Another run is using {path}. Wait for it, or choose another --out.") from None
+    except OSError as error:
+        raise UsageError(f"{path} cannot be written: {error.strerror}. Choose another --out.") from None
+    try:
+        yield
+    finally:
+        if is_new and {file.name for file in path.glob("*")} <= {".lock"}:
+            shutil.rmtree(path, ignore_errors=True)
+        lock.release()
+
+
 class RunFolder:
-    """`inputs` identifies what the plan only names: the model's commit, and digests of the rows."""
+    """`inputs` identifies what the plan only names: the model's weights, and digests of the rows."""
 
     def __init__(self, plan: Plan, inputs: dict[str, Any]) -> None:
         assert plan.out is not None
@@ -42,9 +68,9 @@ class RunFolder:
         if not self.model.exists() and not (self.log.exists() and self.log.stat().st_size):
             return None  # It never took a step, so nothing is lost.
         ours = _flat(self.plan) | _flat(self.record["inputs"])
-        if differing := sorted(
-            key for key in (ours.keys() | theirs.keys()) - {"out"} if ours.get(key) != theirs.get(key)
-        ):
+        passed = ("out",) if self.model.exists() else ("out", *_SPEED_ONLY)
+        keys = sorted(key for key in ours.keys() | theirs.keys() if not key.startswith(passed))
+        if differing := [key for key in keys if ours.get(key) != theirs.get(key)]:
             raise UsageError(f"{self.path} holds another run, which differs in {listing(differing)}. {elsewhere}")
         if self.model.exists() and "result" not in record:
             raise UsageError(f"{self.model} exists already. {elsewhere}")
@@ -52,7 +78,6 @@ class RunFolder:
 
     def begin(self) -> None:
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
             self._write("plan.json", self.plan)
             self._write("run.json", self.record)
             self.log.write_text("")

@@ -1,5 +1,6 @@
 """The root command. Subcommands come from plugins, and only the one that runs is imported."""
 
+import io
 import logging
 import sys
 from typing import Any
@@ -66,6 +67,8 @@ class _StandardError(logging.Handler):
 @click.pass_context
 def main(ctx: click.Context) -> None:
     """Scale transformer training in PyTorch and JAX from one plan."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Users' text, in a terminal that lacks its letters.
     logger, handler = logging.getLogger("meshwright"), _StandardError()
     logger.setLevel(logging.INFO)
     logger.propagate = False

@@ -13,10 +13,11 @@ from meshwright.plan_files import override, parse_setting
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON value, and nothing else.")
 
 
-def plan_flags(data_key: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def plan_flags(data_key: str, *, writes: bool = True) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Give a command [PLAN] and the flags that override it; it is called with the `Plan`.
 
-    `--data` sets `data_key`, which names the file that the command works on.
+    `--data` sets `data_key`, which names the file that the command works on. `--out` is for
+    a command that `writes`; the others take it so that one line of flags serves all.
     """
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
@@ -29,6 +30,8 @@ def plan_flags(data_key: str) -> Callable[[Callable[..., None]], Callable[..., N
         @wraps(command)
         def with_plan(plan_file: Path | None, settings: tuple[str, ...], **flags: Any) -> None:
             changes = dict(map(parse_setting, settings))
+            if flags["out"] is not None and not writes:
+                click.echo("Warning: this command writes no files, so --out has no effect.", err=True)
             for flag, key in {"model": "model.name", "data": data_key, "out": "out", "framework": "framework"}.items():
                 if (value := flags.pop(flag)) is not None:
                     changes[key] = value

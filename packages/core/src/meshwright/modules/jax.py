@@ -34,6 +34,13 @@ def variables(module: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
 
 def parameters(module: Any) -> dict[str, Parameter]:
     found = {path: vars(owner)[key] for path, owner, key in variables(module)}
+    known = set(map(id, found.values()))
+    for path, node in nnx.iter_graph(module):
+        if isinstance(node, nnx.Param) and id(node) not in known:
+            place = ".".join(map(str, path))
+            raise UsageError(
+                f"{place} is inside a plain list or dict, where it cannot be replaced. Use nnx.List or nnx.Dict."
+            )
     return {path: Parameter(item.get_value(), isinstance(item, nnx.Param), id(item)) for path, item in found.items()}
 
 

@@ -25,6 +25,8 @@ def children(module: nn.Module) -> dict[str, nn.Module]:
 
 
 def parameters(module: nn.Module) -> dict[str, Parameter]:
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        raise UsageError("This model has lazy parameters, whose shapes are not known yet. Call it once first.")
     return {
         path: Parameter(value.detach(), value.requires_grad, id(value))
         for path, value in module.named_parameters(remove_duplicate=False)

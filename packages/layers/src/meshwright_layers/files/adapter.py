@@ -11,7 +11,7 @@ from meshwright import Plan, UsageError
 from meshwright.errors import listing
 from meshwright.modules import Module, backend_of, linear_sites, named_state
 from meshwright_layers.files.source import Source, read_json, write_json
-from meshwright_layers.files.tensors import TensorFiles, write_tensors
+from meshwright_layers.files.tensors import TensorFiles, as_finite, write_tensors
 from meshwright_layers.lora import A, B, matches, tied_names
 from meshwright_layers.weights import live_reader
 
@@ -43,6 +43,7 @@ class Adapter:
     lora: dict[str, Any]
     quant: dict[str, Any] | None
     tensors: TensorFiles
+    base_fingerprint: str | None
 
     @classmethod
     def find(cls, source: Source) -> "Adapter | None":
@@ -66,10 +67,14 @@ class Adapter:
             raise UsageError(f"The adapter {source.name} has no {_TENSORS}. Save it again as safetensors.")
         tensors = TensorFiles([path])
         names = [name.removeprefix(_PREFIX) for name in tensors.shapes]
+        if odd := [name for name in names if ".base_layer." in name or ".lora_embedding_" in name]:
+            raise UsageError(
+                f"The adapter {source.name} changes embeddings ({odd[0]}), which does not load here. "
+                "Merge it with PEFT."
+            )
         lora = {
             "rank": config.get("r", 8),
             "alpha": config.get("lora_alpha", 8),
-            "dropout": config.get("lora_dropout") or 0.0,
             "rank_stabilized": bool(config.get("use_rslora")),
             "targets": [name.removesuffix(f".{A}") for name in names if name.endswith(f".{A}")],
             "train_modules": sorted({name.rpartition(".")[0] for name in names if not name.endswith((A, B))}),
@@ -78,7 +83,17 @@ class Adapter:
             raise UsageError(f"The adapter {source.name} has no LoRA tensors, only: {listing(names)}.")
         base = str(config["base_model_name_or_path"])
         base = str(Path(base).resolve()) if Path(base).is_dir() else base
-        return cls(source, base, config.get("revision") or "main", lora, record.get("quant"), tensors)
+        if Path(base).is_absolute() and not Path(base).is_dir():
+            raise UsageError(f"The adapter's base {base} is gone. Put its new place into {source.folder / _CONFIG}.")
+        return cls(
+            source,
+            base,
+            config.get("revision") or "main",
+            lora,
+            record.get("quant"),
+            tensors,
+            record.get("base_fingerprint"),
+        )
 
     def check_names(self, model: Module) -> None:
         """Every tensor must belong to a module of this model, which has no adapter yet."""
@@ -87,6 +102,13 @@ class Adapter:
             raise UsageError(
                 f"These tensors of the adapter {self.source.name} match nothing in {self.base}: "
                 f"{listing(strays)}. It was made for another model; check base_model_name_or_path."
+            )
+
+    def check_base(self, files: TensorFiles) -> None:
+        if self.base_fingerprint and self.base_fingerprint != files.fingerprint():
+            raise UsageError(
+                f"The weights in {self.base} have changed since the adapter {self.source.name} was trained. "
+                f"Restore them, or to use these, remove base_fingerprint from its {_RECORD}."
             )
 
     def load_into(self, model: Module, device: Any) -> None:
@@ -116,13 +138,15 @@ class Adapter:
             backend.assign(model, path, backend.from_numpy(value.astype(np.float32), device))
 
 
-def save_adapter(model: Module, plan: Plan, base: Source, folder: Path) -> None:
+def save_adapter(
+    model: Module, plan: Plan, folder: Path, *, base: str, commit: str | None = None, fingerprint: str | None = None
+) -> None:
     state, read, names = named_state(model), live_reader(model), _trained_names(model)
     alias = tied_names(model)
 
     def value(key: str) -> Any:
         name = key.removeprefix(_PREFIX)
-        return state.to_checkpoint(alias.get(name, name), read)
+        return as_finite(name, state.to_checkpoint(alias.get(name, name), read), "float32")
 
     specs = {_PREFIX + name: (value(name).shape, np.dtype(np.float32)) for name in names}
     write_tensors(folder / _TENSORS, specs, value)
@@ -135,8 +159,8 @@ def save_adapter(model: Module, plan: Plan, base: Source, folder: Path) -> None:
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base.name,
-        "revision": base.commit,
+        "base_model_name_or_path": base,
+        "revision": commit,
         "r": plan.lora.rank,
         "lora_alpha": int(alpha) if (alpha := plan.lora.effective_alpha).is_integer() else alpha,
         "lora_dropout": plan.lora.dropout,
@@ -149,7 +173,10 @@ def save_adapter(model: Module, plan: Plan, base: Source, folder: Path) -> None:
     }
     write_json(folder / _CONFIG, config)
     quant = plan.section("quant")
-    write_json(folder / _RECORD, {"format": FORMAT, "quant": quant and quant.model_dump(mode="json")})
+    write_json(
+        folder / _RECORD,
+        {"format": FORMAT, "quant": quant and quant.model_dump(mode="json"), "base_fingerprint": fingerprint},
+    )
 
 
 def _short_names(chosen: set[str], modules: set[str]) -> list[str]:

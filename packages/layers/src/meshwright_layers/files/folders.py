@@ -24,7 +24,12 @@ def new_folder(folder: Path) -> Iterator[Path]:
     try:
         scratch.mkdir(parents=True)
         yield scratch
-        scratch.replace(folder)
+        if folder.exists():  # It is empty, but may be somebody's working directory.
+            check_vacant(folder)
+            for path in scratch.iterdir():
+                path.replace(folder / path.name)
+        else:
+            scratch.replace(folder)
     except OSError as error:
         raise MeshwrightError(f"{folder} could not be written: {error.strerror or error}.") from error
     finally:

@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub. Weights are fetched only when asked for."""
 
 import json
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from meshwright import UsageError
 from meshwright.errors import summary
@@ -41,7 +43,7 @@ class Source:
                 raise UsageError(f'model.revision = "{revision}" cannot apply to the folder {name}. Remove the key.')
             return cls(name, None, Path(name), options)
         patterns = [*TOKENIZER_FILES, *CONFIG_FILES, INDEX, "adapter_config.json", "meshwright.json"]
-        with _hub_errors(name, revision, options):
+        with _hub_errors(name, revision, options), warnings.catch_warnings(action="ignore"), disable_progress_bars():
             folder = snapshot_download(
                 name,
                 revision=revision,

@@ -1,5 +1,6 @@
 """Reads and writes safetensors files as NumPy arrays, one tensor at a time."""
 
+import hashlib
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,7 +12,7 @@ import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from meshwright import UsageError
+from meshwright import MeshwrightError, UsageError
 from meshwright.arrays import Array
 from meshwright_layers.files.source import INDEX, WEIGHTS, write_json
 
@@ -55,6 +56,26 @@ class TensorFiles:
         # Mapped anew each time, so that the pages read do not add up in the process's memory.
         with _opened(self._paths[name]) as file:
             return file.get_tensor(name)
+
+    def fingerprint(self) -> str:
+        """A digest of every tensor's name, shape and first values. It tells models apart, and reads little."""
+        digest = hashlib.sha256()
+        for name, shape in sorted(self.shapes.items()):
+            with _opened(self._paths[name]) as file:
+                sample = file.get_slice(name)[:1] if len(shape) > 1 and all(shape) else file.get_tensor(name)
+            digest.update(f"{name}{shape}".encode() + sample.ravel()[:1024].astype("<f4").tobytes())
+        return digest.hexdigest()
+
+
+def as_finite(name: str, value: Array, dtype: str) -> Array:
+    """A weight in the dtype in which it will be written, if it is finite there."""
+    with np.errstate(over="ignore"):
+        narrow = value.astype(dtype, copy=False)
+    if np.isfinite(narrow).all():
+        return narrow
+    if np.isfinite(value).all():
+        raise UsageError(f"{name} has values too large for {dtype}. Choose another dtype.")
+    raise MeshwrightError(f"{name} is not finite, so the model is not saved. Lower optimizer.lr.")
 
 
 @contextmanager

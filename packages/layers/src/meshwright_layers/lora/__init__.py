@@ -10,7 +10,7 @@ from meshwright import UsageError
 from meshwright.arrays import Array
 from meshwright.errors import suggest
 from meshwright.linear import LinearLayout, LinearParameter
-from meshwright.modules import LinearSite, Module, join, linear_sites, named_state
+from meshwright.modules import LinearSite, Module, join, linear_sites, matrix_paths, named_state
 from meshwright.preparation import Preparation
 from meshwright.seeds import generator
 
@@ -25,12 +25,13 @@ def add_adapters(preparation: Preparation) -> Callable[[], None]:
 
     def apply() -> None:
         layer_class, done, trained = preparation.half(__name__).LoraLinear, {}, set(in_full)
-        skipped = preparation.body_layers()[1]
+        skipped, matrices = preparation.body_layers()[1], matrix_paths(preparation.model)
         for site in linear_sites(preparation.model):
             if site.path not in targets:
-                if (reason := skipped.get(site.parameter_paths()[0], "not in lora.targets")) != "trained in full":
-                    preparation.left_alone(site.path, reason)
+                skipped.setdefault(site.parameter_paths()[0], "not in lora.targets")
                 continue
+            for path in site.parameter_paths():
+                skipped.pop(path, None)
             if id(site.module) not in done:
                 layout, base = _adapted_layout(site.layout), next(iter(backend.parameters(site.module).values())).value
                 if backend.is_abstract(base):
@@ -45,6 +46,8 @@ def add_adapters(preparation: Preparation) -> Callable[[], None]:
             for name in site.names:
                 preparation.changed(name, f"LoRA of rank {options.rank}, scaled by {options.scale:g}")
         backend.set_trainable(preparation.model, trained)
+        for path in sorted((skipped.keys() & matrices) - in_full):
+            preparation.left_alone(path, f"frozen, with no adapter: {skipped[path]}")
         for path in sorted(in_full):
             preparation.changed(path, "trained in full")
 
@@ -127,7 +130,9 @@ def _targets(preparation: Preparation, in_full: set[str]) -> set[str]:
             raise UsageError("[lora] found no linear layer to adapt in this model. Remove the section.")
         return body
     candidates = {site.path: [[name] for name in site.names] for site in sites}
-    targets = _select("lora.targets", patterns, candidates, "linear layer")
+    named = _select("lora.targets", patterns, candidates, "linear layer")
+    modules = {id(site.module) for site in sites if site.path in named}
+    targets = {site.path for site in sites if id(site.module) in modules}  # A shared layer, in all its places.
     parameters = preparation.backend.parameters(preparation.model)
     for site in sites:
         if site.path in targets:

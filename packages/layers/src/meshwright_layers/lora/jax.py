@@ -23,6 +23,15 @@ class LoraLinear(nnx.Module):
     def linear_layout(self) -> LinearLayout:
         return self.layout
 
+    @property
+    def kernel(self) -> Any:
+        """The adapted kernel, so that a parent that reads it and never calls the layer still trains it."""
+        return self.base.kernel[...] + self.scale * (self.lora_B[...] @ self.lora_A[...]).mT
+
+    @property
+    def bias(self) -> Any:
+        return self.base.bias
+
     def __call__(self, x: jax.Array) -> jax.Array:
         y: jax.Array = self.base(x)
         x = x.astype(y.dtype)

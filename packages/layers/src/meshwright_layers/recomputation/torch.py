@@ -19,7 +19,7 @@ def recomputes_itself(model: nn.Module) -> bool:
 
 
 def switch_on(model: Any) -> None:
-    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    model.activation_checkpointing_enable(activation_checkpointing_kwargs={"use_reentrant": False})
 
 
 def recompute_block(block: nn.Module) -> None:

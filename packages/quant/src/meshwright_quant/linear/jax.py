@@ -30,6 +30,12 @@ class QuantizedLinear(nnx.Module):
         scales = bitcast(self.scales[...], jnp.float32)
         return QuantizedArray(self.codes[...], scales, self.in_features, self.layout.quantizer)
 
+    @property
+    def kernel(self) -> jax.Array:
+        """A dense (in, out) copy, for parents that read a layer's kernel and never call it."""
+        kernel: jax.Array = self.quantized().dequantize().mT
+        return kernel
+
     def __call__(self, x: jax.Array) -> jax.Array:
         x = jnp.asarray(x, self.dtype)
         y: jax.Array = ops.quantized_matmul(x, self.quantized(), implementation=self.implementation)

@@ -22,6 +22,10 @@ class QuantizedLinear(nn.Module):
         self.codes = nn.Parameter(codes.contiguous(), requires_grad=False)
         self.scales = nn.Parameter(scales.contiguous(), requires_grad=False)
         self.register_parameter("bias", dense.bias)
+        # The user's hooks go on running, and their handles still remove them.
+        vars(self).update(
+            {key: hooks for key, hooks in vars(dense).items() if key.startswith(("_forward_", "_backward_"))}
+        )
         # Empty, and there to follow casts of the model, so that `weight` knows its dtype.
         self.register_buffer("dense_like", torch.empty(0, dtype=dense.weight.dtype, device="cpu"), persistent=False)
 

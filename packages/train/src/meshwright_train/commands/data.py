@@ -14,7 +14,7 @@ _SHOWN_CHARACTERS = 600
 
 
 @click.command()
-@plan_flags("data.train")
+@plan_flags("data.train", writes=False)
 @json_flag
 def data(plan: Plan, as_json: bool) -> None:
     """Show the rows of the first epoch as they would be trained. No weights are loaded."""

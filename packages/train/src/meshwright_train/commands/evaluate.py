@@ -13,7 +13,7 @@ from meshwright_train.job import Job
 
 
 @click.command("eval")
-@plan_flags("data.eval")
+@plan_flags("data.eval", writes=False)
 @json_flag
 def evaluate(plan: Plan, as_json: bool) -> None:
     """Measure a model's mean loss over the targets of a file.

@@ -15,7 +15,7 @@ from meshwright_train.engine import Engine, explaining_memory
 from meshwright_train.job import Job
 from meshwright_train.loop import count_steps, run_steps
 from meshwright_train.progress import show_progress
-from meshwright_train.run_folder import RunFolder, default_out
+from meshwright_train.run_folder import RunFolder, claim, default_out
 
 _log = logging.getLogger("meshwright.train")
 
@@ -29,18 +29,24 @@ def train(plan: Plan, as_json: bool) -> None:
     if plan.train.eval_every is not None and plan.data.eval is None:
         raise UsageError("train.eval_every needs held-out data. Set data.eval, or remove the key.")
     job = Job(plan, "train", "eval")
-    plan = job.plan.replace({"out": plan.out or default_out(plan.model.name)})
+    out = plan.out or default_out(plan.model.name)
+    plan = job.plan.replace({"out": out})
     if plan.section("quant") is not None and plan.lora is None:
         raise UsageError(
             "Quantized weights cannot be trained. Add [lora], as with --set lora.rank=16, or remove [quant]."
         )
     digests = {f"the rows of data.{key}": rows.digest() for key, rows in job.rows.items()}
-    folder = RunFolder(plan, {"the model's commit": job.pretrained.commit, **digests})
-    if (result := folder.earlier_result()) is not None:
-        _log.info("This run has already finished.")
-    else:
-        with explaining_memory(plan, training=True):
-            result = _run(job, plan, folder)
+    with claim(out):
+        folder = RunFolder(plan, {"the model's weights": job.pretrained.identity(), **digests})
+        if (result := folder.earlier_result()) is not None:
+            _log.info("This run has already finished.")
+        else:
+            try:
+                with explaining_memory(plan, training=True):
+                    result = _run(job, plan, folder)
+            except KeyboardInterrupt:
+                _log.warning("Interrupted, with no model saved. The same command starts again from step 1.")
+                raise
     if as_json:
         click.echo(json.dumps(result))
         return
@@ -86,6 +92,8 @@ def _describe(job: Job, steps: int) -> None:
         "Training %s parameters for %d steps of %d rows, from %d rows of %d tokens",
         *(f"{sum(sizes.values()):,}", steps, min(plan.data.batch_size, len(rows)), len(rows), rows.seq_len),
     )
+    if plan.schedule.warmup_steps > steps:
+        _log.warning("schedule.warmup_steps is more than the run's %d steps, so optimizer.lr is never reached.", steps)
     in_layers = {path for site in linear_sites(model) for path in site.parameter_paths()}
     stacks = sorted(path for path in matrix_paths(model) - in_layers if parameters[path].value.ndim > 2)
     if plan.lora is not None and stacks:

@@ -17,8 +17,8 @@ from meshwright_train.data.records import Chat, Message
 
 _log = logging.getLogger("meshwright.train")
 _MARK = "MESHWRIGHTMARK{}X"
-# Keys that only link a call to its result, which most templates rightly leave out.
-_LINKS = {"role", "id", "tool_call_id"}
+# Keys that say what a thing is, or link a call to its result. Most templates rightly leave them out.
+_STRUCTURE = {"role", "type", "id", "tool_call_id"}
 
 # Some templates print today's date. A fixed one keeps a run's tokens the same on any day.
 _DATE = datetime(2025, 1, 1)
@@ -53,6 +53,8 @@ class ChatFormat:
         texts, spans = [], []
         for turn in chat.trained:
             text = self._render(chat, chat.messages[: turn + 1])
+            if lost := [word for word in re.findall(r"\w+", chat.messages[turn]["content"]) if word not in text]:
+                raise _dropped(chat, f"a part of message {turn + 1} ({lost[0]!r} and what is near it)")
             span = self._start(chat, turn, text), len(text.removesuffix(self._after_turn(chat, turn)))
             if whole.startswith(text[: span[1]]):
                 spans.append(span)
@@ -79,10 +81,10 @@ class ChatFormat:
             ) from error
         return text
 
-    def _around_reply(self, chat: Chat, turn: int) -> tuple[str, str]:
+    def _around_reply(self, chat: Chat, turn: int, *, prompt: bool = False) -> tuple[str, str]:
         """What the template puts before and after the content of a reply at this place."""
         mark = _MARK.format(0)
-        text = self._render(chat, [*chat.messages[:turn], {"role": "assistant", "content": mark}])
+        text = self._render(chat, [*chat.messages[:turn], {"role": "assistant", "content": mark}], prompt=prompt)
         if mark not in text:
             raise UsageError(f"{chat.where}: the chat template drops or changes replies. Set data.chat_template.")
         before, _, after = text.rpartition(mark)
@@ -105,11 +107,19 @@ class ChatFormat:
             )
             special = "|".join(map(re.escape, specials)) or "(?!)"
             # The first special token, or a run of them that leads up to EOS.
-            end = re.search(f"(?:{special})*?{re.escape(eos)}|{special}" if eos else special, closing)
+            pattern = re.compile(f"(?:{special})*?{re.escape(eos)}|{special}" if eos else special)
+            # Some templates add an EOS that ends the chat and not the turn. It goes if the chat goes on.
+            always = os.path.commonprefix([closing, self._around_reply(chat, turn, prompt=True)[1]])
+            end = pattern.search(always) or pattern.search(closing)
             if end is None:
                 _log.warning(
                     "The chat template ends a reply with no special token, so the model may not learn to stop."
                 )
+            elif self._template is not None and not end[0].endswith(eos or "\0"):
+                message = (
+                    "data.chat_template ends a reply with %s, and the EOS is %s. Stop at the former when you generate."
+                )
+                _log.warning(message, end[0], eos)
             self._tail = closing[end.end() :] if end else ""
         return self._tail
 
@@ -125,25 +135,39 @@ class ChatFormat:
             text = self._render(marked, marked.messages[:end]).upper()
             if not (missing := {mark: what for mark, what in missing.items() if mark not in text}):
                 return
-        raise UsageError(
-            f"{chat.where}: the chat template drops {next(iter(missing.values()))}, so the model would not see it. "
-            "Set data.chat_template to one that renders it, or remove it from the data."
-        )
+        raise _dropped(chat, next(iter(missing.values())))
 
 
-def _supplied(chat: Chat) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """Each text that a row supplies: what to call it, and where it is."""
+def _dropped(chat: Chat, what: str) -> UsageError:
+    return UsageError(
+        f"{chat.where}: the chat template drops {what}, so the model would not see it. "
+        "Set data.chat_template to one that renders it, or remove it from the data."
+    )
+
+
+def _supplied(chat: Chat) -> Iterator[tuple[str, Any, Any]]:
+    """Each text that a row supplies: what to call it, and the container and key that hold it."""
     for number, message in enumerate(chat.messages, 1):
         for call in message.get("tool_calls", ()):
             function = call.get("function", call)
             for key in ("name", "arguments"):
                 if function.get(key) and isinstance(function[key], str | dict):
                     yield f"the {key} of the tool call in message {number}", function, key
-        links = _LINKS | ({"name"} if message["role"] in ("tool", "function", "ipython") else set())
-        for key, value in message.items():
-            if key not in links and value and isinstance(value, str | dict):
-                yield f"the {key} of message {number} ({message['role']})", message, key
+        passed = {"tool_calls", *["name"] * (message["role"] in ("tool", "function", "ipython"))}
+        for key in (key for key in message if key not in passed):
+            for place in _strings(message, key):
+                yield f"the {key} of message {number} ({message['role']})", *place
     for tool in chat.tools or ():
         function = tool.get("function", tool)
-        if isinstance(function, dict) and isinstance(function.get("name"), str):
-            yield "the row's tools", function, "name"
+        for key in ("name", "description"):
+            if isinstance(function, dict) and function.get(key) and isinstance(function[key], str):
+                yield f"the {key} of one of the row's tools", function, key
+
+
+def _strings(holder: Any, key: Any) -> Iterator[tuple[Any, Any]]:
+    value = holder[key]
+    if isinstance(value, dict | list):
+        for inner in value if isinstance(value, dict) else range(len(value)):
+            yield from _strings(value, inner)
+    elif isinstance(value, str) and value and key not in _STRUCTURE:
+        yield holder, key

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +15,8 @@ from meshwright.text_files import read_text
 
 _log = logging.getLogger("meshwright.train")
 _PLAIN = (".txt", ".text", ".md", "")
+# JSON Lines under another name, or from a pipe, must not be trained as text with braces.
+_JSON_ROW = re.compile(r'\s*\[?\s*\{.*"(text|messages|prompt)"\s*:')
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 
 Message = dict[str, Any]
@@ -43,14 +47,14 @@ Record = Text | Chat
 
 def read_records(path: Path) -> list[Record]:
     suffix = path.suffix.lower()
-    if path.exists() and suffix not in (*_PLAIN, ".jsonl", ".ndjson", ".json"):
+    if os.path.lexists(path) and suffix not in (*_PLAIN, ".jsonl", ".ndjson", ".json"):
         raise UsageError(
             f"{path} is of a kind that is not read. Give JSON Lines (.jsonl), JSON (.json) or plain text (.txt)."
         )
     text = read_text(path)
     if not text.strip():
         raise UsageError(f"The file {path} is empty. Name one that holds the data.")
-    if suffix in _PLAIN:
+    if suffix in _PLAIN and not _JSON_ROW.match(text):
         return [Text(str(path), text)]
     records, unused = [], set()
     for where, row in _json_rows(path, text):

@@ -14,7 +14,6 @@ from meshwright.modules import matrix_paths
 from meshwright_train.data.rows import IGNORE, Batch
 from meshwright_train.engine import Engine
 
-
 # On a CPU, XLA reads a slice of a bf16 array by way of f32, and this pass then moves the conversion
 # out of the scan over layers: every stack of weights and activations would get an f32 copy.
 _CPU_OPTIONS = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}

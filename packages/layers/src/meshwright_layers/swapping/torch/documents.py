@@ -19,9 +19,11 @@ def starts(segment_ids: Tensor) -> Tensor:
 def call_packed(forward: Callable[..., Any], segment_ids: Tensor, **kwargs: Any) -> Any:
     """Call a model with positions that restart at each document, and masks that end there."""
     first, index = starts(segment_ids), torch.arange(segment_ids.shape[1], device=segment_ids.device)
+    # Padding stays at 0, since some kinds of rotary embedding follow the largest position.
+    positions = (index - (index * first).cummax(1).values) * (segment_ids != 0)
     token = DOCUMENTS.set(first.cumsum(1))
     try:
-        return forward(**kwargs, position_ids=index - (index * first).cummax(1).values)
+        return forward(**kwargs, position_ids=positions)
     finally:
         DOCUMENTS.reset(token)
 

@@ -37,6 +37,7 @@ class Findings:
     fused: head.FusedHead | None = None
     head_module: nn.Module | None = None
     kernel: str | None = None
+    loss_function: Any = None
 
 
 def find_swaps(model: Any, kernels: KernelOptions) -> list[Swap]:
@@ -52,7 +53,13 @@ def find_swaps(model: Any, kernels: KernelOptions) -> list[Swap]:
     if isinstance(fused, str):
         swaps.append(Swap(head_name, "linear_cross_entropy", fused))
     else:
-        findings = replace(findings, fused=fused, head_module=head_module, kernel=kernels.linear_cross_entropy)
+        findings = replace(
+            findings,
+            fused=fused,
+            head_module=head_module,
+            loss_function=model.loss_function,
+            kernel=kernels.linear_cross_entropy,
+        )
         swaps.append(Swap(head_name, "linear_cross_entropy", str(fused), partial(head.make_skippable, head_module)))
     swaps.append(Swap("", None, "forward takes segment_ids and targets", partial(_install, model, findings)))
     return [*swaps, Swap("", None, f"packing, because {cannot_pack}")] if cannot_pack else swaps
@@ -98,6 +105,11 @@ def _runnable_twin(model: Any, input_ids: Tensor) -> Any:
 def _install(model: Any, findings: Findings) -> None:
     model.meshwright_findings = findings
     wrap_forward(model, _forward)
+    # transformers' Trainer drops any column that the signature does not name.
+    signature = inspect.signature(model.forward)
+    added = inspect.Parameter("segment_ids", inspect.Parameter.KEYWORD_ONLY, default=None)
+    parameters = sorted([*signature.parameters.values(), added], key=lambda parameter: parameter.kind)
+    model.forward.__signature__ = signature.replace(parameters=parameters)
 
 
 def _forward(
@@ -120,8 +132,9 @@ def _forward(
         kwargs = dict(zip(inspect.signature(forward).parameters, args, strict=False), **kwargs)
     if segment_ids is not None:
         forward = _packed(findings, forward, segment_ids, kwargs)
-    # An adapter on the head puts another module in its place.
-    fused = findings.fused if output_head(model) is findings.head_module else None
+    if kwargs.get("output_attentions") and model.config._attn_implementation.startswith("meshwright"):
+        raise UsageError("The attention op has no weights to output. Prepare the model with kernels.swap = false.")
+    fused = findings.fused if findings.fused and _is_as_probed(model, findings) else None
     if targets is not None:
         if kwargs.get("labels") is not None:
             raise UsageError("Pass either labels or targets, not both.")
@@ -138,13 +151,19 @@ def _forward(
     )
     if not (fused and model.training and "labels" in given and plain):
         return forward(**kwargs)
-    targets, count = (
-        nn.functional.pad(kwargs.pop("labels")[:, 1:], (0, 1), value=IGNORE),
-        kwargs.pop("num_items_in_batch", None),
-    )
+    targets = nn.functional.pad(kwargs.pop("labels")[:, 1:], (0, 1), value=IGNORE)
+    count = kwargs.pop("num_items_in_batch", None)
     output, losses = fused.losses(findings.head_module, partial(forward, **kwargs), targets, findings.kernel)
     loss = losses.sum() / ((targets != IGNORE).sum() if count is None else count)
     return type(output)(**{**output, "loss": loss, "logits": None})
+
+
+def _is_as_probed(model: Any, findings: Findings) -> bool:
+    """An adapter on the head, a hook on its output or another loss function all need the real logits."""
+    module: Any = output_head(model)
+    return (
+        not module._forward_hooks and module is findings.head_module and model.loss_function is findings.loss_function
+    )
 
 
 def _packed(findings: Findings, forward: Callable[..., Any], segment_ids: Tensor, kwargs: dict[str, Any]) -> Any:
