@@ -152,3 +152,9 @@ def test_autocast_does_not_reach_into_ops(kernel):
     with torch.autocast("cpu", torch.bfloat16):
         inside = ops.attention(q, q, q, causal=True, implementation=kernel)
     assert torch.equal(inside, ops.attention(q, q, q, causal=True, implementation=kernel))
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.label in HALF], ids=str)
+def test_the_paths_for_accelerators_are_right_when_run_on_the_cpu(case, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda _: False), raising=False)
+    check_kernel(case, "portable", "torch", "bfloat16")

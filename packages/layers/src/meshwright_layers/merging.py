@@ -3,7 +3,7 @@
 import numpy as np
 
 from meshwright.arrays import Array
-from meshwright.modules import backend_of, join
+from meshwright.modules import backend_of
 from meshwright_layers.lora import A, B
 from meshwright_layers.weights import Checkpoint, Reader, live_reader
 
@@ -30,7 +30,7 @@ def merged_reader(checkpoint: Checkpoint, scale: float | None, *, as_quantized: 
             weight = checkpoint.read(tensor, at).astype(np.float32)
             weight = weight.T if site.layout.transposed else weight
         if scale is not None and A in site.layout.parameters:
-            a, b = (live(join(site.path, site.layout.parameters[role].path), at) for role in (A, B))
+            a, b = (live(site.path_of(role), at) for role in (A, B))
             weight = weight + scale * (b @ a)
         return weight.T if site.layout.transposed else weight
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from meshwright import Plan, UsageError, prepare
 from meshwright.errors import summary
-from meshwright.modules import Module, backend, join, linear_sites
+from meshwright.modules import Module, backend, linear_sites
 from meshwright.registry import registry
 from meshwright_layers.architectures import Blueprint
 from meshwright_layers.dropout import set_rates
@@ -82,10 +82,10 @@ class Pretrained:
     @cached_property
     def model(self) -> Module:
         model = prepare(self._blueprint.model, self.plan)
-        if hasattr(model, "generation_config") and (self._base.folder / "generation_config.json").is_file():
-            model.generation_config = type(model.generation_config).from_dict(
-                read_json(self._base.folder / "generation_config.json")
-            )
+        if hasattr(model, "generation_config"):  # As from_pretrained leaves a transformers model.
+            model.name_or_path = self._base.name
+            if (settings := self._base.folder / "generation_config.json").is_file():
+                model.generation_config = type(model.generation_config).from_dict(read_json(settings))
         if self._half.sees_future(model):
             raise UsageError(
                 f"In {self._base.name}, a token sees later ones, so it is no causal language model. Name one."
@@ -156,11 +156,7 @@ class Pretrained:
         elif self.plan.lora is not None:
             for site in (site for site in linear_sites(model) if A in site.layout.parameters):
                 for role, value in zip((A, B), fresh_values(site, self.plan.lora.rank, self.plan.seed), strict=True):
-                    framework.assign(
-                        model,
-                        join(site.path, site.layout.parameters[role].path),
-                        framework.from_numpy(value, self.device),
-                    )
+                    framework.assign(model, site.path_of(role), framework.from_numpy(value, self.device))
 
     @cached_property
     def _checkpoint(self) -> Checkpoint:
@@ -198,7 +194,6 @@ class Pretrained:
         if getattr(config, "is_encoder_decoder", False):
             raise UsageError(f"{base.name} is an encoder-decoder model. Name a causal language model.")
         # Before the model is built, since some families leave out a dropout layer whose rate is 0.
-        config.name_or_path = base.name
         text = config.get_text_config()
         set_rates(text, options.dropout or 0.0)
         if getattr(text, "output_router_logits", False):

@@ -113,7 +113,7 @@ class Checkpoint:
                     value = np.stack(parts).reshape(*site.layout.stack, *parts[0].shape)
                     backend.assign(
                         self.model,
-                        join(site.path, site.layout.parameters[role].path),
+                        site.path_of(role),
                         backend.from_numpy(value, device),
                     )
             elif targets[path][1] not in done:

@@ -89,8 +89,11 @@ class LinearSite:
     module: Module
     layout: LinearLayout
 
+    def path_of(self, role: str) -> str:
+        return join(self.path, self.layout.parameters[role].path)
+
     def parameter_paths(self) -> list[str]:
-        return [join(self.path, parameter.path) for parameter in self.layout.parameters.values()]
+        return list(map(self.path_of, self.layout.parameters))
 
 
 def linear_sites(model: Module) -> list[LinearSite]:

@@ -27,7 +27,8 @@ def find_swaps(model: nn.Module, kernels: KernelOptions) -> list[Swap]:
 def _is_language_model(model: Any) -> bool:
     if not isinstance(model, sys.modules["transformers"].PreTrainedModel):
         return False
-    return bool(model.can_generate() and not getattr(model.config, "is_encoder_decoder", False))
+    predicts = model.can_generate() or type(model).__name__.endswith(("CausalLM", "LMHeadModel"))
+    return bool(predicts and not getattr(model.config, "is_encoder_decoder", False))
 
 
 def _parts(model: nn.Module, kernels: KernelOptions) -> list[Swap]:
