@@ -13,7 +13,8 @@ import tiny
 
 ROOT = Path(__file__).parent.parent
 PACKAGES = sorted(path.name for path in (ROOT / "packages").iterdir())
-ENVIRONMENT = os.environ | {"UV_CONSTRAINT": "constraints.txt"}
+# nox names its constraints by a relative path, which would mean nothing in these folders.
+ENVIRONMENT = {key: value for key, value in os.environ.items() if key != "UV_CONSTRAINT"}
 
 
 def run(*command, cwd, status=0):
@@ -57,12 +58,12 @@ def environment(tmp_path):
 
 def install(environment, installer, *requirements):
     python = environment / "bin/python"
-    pip = ["pip", "--python", python, "install", "--no-compile", "-c", "constraints.txt"]
+    pip = ["pip", "--python", python, "install", "--no-compile"]
     run(
         sys.executable,
         "-m",
         *(pip if installer == "pip" else ["uv", "pip", "install", "--python", python]),
-        *requirements,
+        *("-c", "constraints.txt", *requirements),
         cwd=environment.parent,
     )
 

@@ -111,45 +111,59 @@ def _probabilities(
     q: Tensor, k: Tensor, bias: Tensor | None, rules: _Rules, tile: _Tile, backward: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """A tile's softmax and dropout factors; and backward its soft-cap slopes, forward its log-sum-exp."""
-    rows, queries, keys = (
-        torch.arange(part.start, part.stop, device=q.device) for part in (tile.rows, tile.queries, tile.keys)
-    )
-    queries = queries + rules.q_offset
     stacked = torch.baddbmm(q.new_empty(()), q, k.mT, beta=0, alpha=rules.scale / (rules.softcap or 1))
-    scores, extra = stacked.view(rows.shape[0], -1, queries.shape[0], keys.shape[0]), None
+    scores, extra = stacked.view(_size(tile.rows), -1, _size(tile.queries), _size(tile.keys)), None
     if rules.softcap is not None:
         scores = widen(scores).tanh_()
         extra = (1 - scores.square()).view(stacked.shape) if backward else None
         scores.mul_(rules.softcap)
     if bias is not None:
         scores = widen(scores).add_(tile.of(bias))
-    # Under the causal rule alone, only the keys after the tile's first query need a mask.
-    causal_only = rules.window is None and rules.segment_ids is None and rules.mask is None
-    clear = min(max(0, tile.queries.start + rules.q_offset - tile.keys.start), keys.shape[0]) if causal_only else 0
-    seen = visible(
-        queries,
-        keys[clear:],
+    may_be_empty = _hide(scores, rules, tile) or bias is not None
+    if rules.return_lse and not backward:
+        extra = widen(scores).logsumexp(-1)
+    probabilities = scores.softmax(-1)
+    if may_be_empty:
+        empty = scores.amax(-1, keepdim=True) == -math.inf
+        if not (q.is_cpu and is_concrete(q)) or empty.any():
+            probabilities.masked_fill_(empty, 0)
+    factors = None
+    if rules.dropout:
+        rows, heads = _indices(tile.rows, q), _indices(slice(0, scores.shape[1]), q)
+        keep = kept(
+            rules.seed, rules.dropout, rows, heads, _indices(tile.queries, q) + rules.q_offset, _indices(tile.keys, q)
+        )
+        factors = keep.view(stacked.shape).to(widen(q[:0]).dtype) / (1 - rules.dropout)
+    return probabilities.to(q.dtype).view(stacked.shape), factors, extra
+
+
+def _hide(scores: Tensor, rules: _Rules, tile: _Tile) -> bool:
+    """Add -inf to the hidden pairs, which a CPU does faster than filling. Say if a query may be left with none."""
+    if rules.window is None and rules.segment_ids is None and rules.mask is None:
+        if rules.causal:  # Only the keys from the tile's first query on need a mask.
+            diagonal = tile.queries.start + rules.q_offset - tile.keys.start
+            edge = scores[..., max(0, diagonal) :]
+            edge.add_(edge.new_full(edge.shape[2:], -math.inf).triu_(min(0, diagonal) + 1))
+        return rules.causal and rules.q_offset < 0
+    seen: Any = visible(
+        _indices(tile.queries, scores) + rules.q_offset,
+        _indices(tile.keys, scores),
         causal=rules.causal,
         window=rules.window,
         segment_ids=None if rules.segment_ids is None else rules.segment_ids[tile.rows, tile.queries],
         kv_segment_ids=None if rules.kv_segment_ids is None else rules.kv_segment_ids[tile.rows, tile.keys],
         mask=None if rules.mask is None else tile.of(rules.mask),
     )
-    if seen is not None:
-        # Adding is vectorized on CPU, and masked_fill is not.
-        scores[..., clear:].add_(seen.to(scores.dtype).reciprocal_().neg_().add_(1))
-    if rules.return_lse and not backward:
-        extra = widen(scores).logsumexp(-1)
-    probabilities = scores.softmax(-1)
-    if bias is not None or not causal_only or rules.q_offset < 0:
-        empty = scores.amax(-1, keepdim=True) == -math.inf
-        if not (q.is_cpu and is_concrete(q)) or empty.any():
-            probabilities.masked_fill_(empty, 0)
-    factors = None
-    if rules.dropout:
-        keep = kept(rules.seed, rules.dropout, rows, torch.arange(scores.shape[1], device=q.device), queries, keys)
-        factors = keep.view(stacked.shape).to(widen(q[:0]).dtype) / (1 - rules.dropout)
-    return probabilities.to(q.dtype).view(stacked.shape), factors, extra
+    scores.add_(1 - seen.to(scores.dtype).reciprocal_())
+    return True
+
+
+def _size(part: slice) -> Any:
+    return part.stop - part.start
+
+
+def _indices(part: slice, like: Tensor) -> Tensor:
+    return torch.arange(part.start, part.stop, device=like.device)
 
 
 def _operands(q: Tensor, k: Tensor, v: Tensor, tile: _Tile) -> tuple[Tensor, Tensor, Tensor]:

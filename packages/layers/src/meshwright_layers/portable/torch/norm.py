@@ -26,23 +26,28 @@ def norm(
     return torch.add(_apply(widen(x), weight, eps), bias).to(x.dtype)
 
 
+def _wide_copy(x: Tensor) -> Tensor:
+    """A copy to work on in place, which saves a CPU half its passes over memory."""
+    return x.to(torch.promote_types(x.dtype, torch.float32), copy=True)
+
+
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-        wide: Tensor = widen(x)
-        inverse = (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
+        y = _wide_copy(x)
+        inverse = (torch.linalg.vector_norm(y, dim=-1, keepdim=True).square() / x.shape[-1] + eps).rsqrt()
         ctx.save_for_backward(x, weight, inverse)
-        y = wide * inverse
+        y.mul_(inverse)
         return (y if weight is None else y.mul_(weight)).to(x.dtype)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, inverse = ctx.saved_tensors
-        normed, dy = widen(x) * inverse, widen(dy)
+        normed, dy = _wide_copy(x).mul_(inverse), _wide_copy(dy)
         d_weight = (dy * normed).reshape(-1, x.shape[-1]).sum(0) if ctx.needs_input_grad[1] else None
-        dy = dy if weight is None else dy * weight
-        dx = normed.mul_(-(dy * normed).mean(-1, keepdim=True)).add_(dy).mul_(inverse)
+        dy = dy if weight is None else dy.mul_(weight)
+        dx = dy.addcmul_(normed, (dy * normed).mean(-1, keepdim=True), value=-1).mul_(inverse)
         return dx.to(x.dtype), d_weight, None
 
 
