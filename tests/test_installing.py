@@ -13,8 +13,9 @@ import tiny
 
 ROOT = Path(__file__).parent.parent
 PACKAGES = sorted(path.name for path in (ROOT / "packages").iterdir())
-# nox names its constraints by a relative path, which would mean nothing in these folders.
-ENVIRONMENT = {key: value for key, value in os.environ.items() if key != "UV_CONSTRAINT"}
+# What nox sets for its own environment must not steer the installers that the tests run.
+NOX = ("UV_CONSTRAINT", "UV_PYTHON", "UV_PROJECT_ENVIRONMENT", "VIRTUAL_ENV")
+ENVIRONMENT = {key: value for key, value in os.environ.items() if key not in NOX}
 
 
 def run(*command, cwd, status=0):
@@ -41,8 +42,9 @@ def wheels(clone):
     found = {}
     for name in PACKAGES:
         folder = clone / "packages" / name
-        version = run(sys.executable, "-m", "hatch", "version", cwd=folder).strip()
-        run(sys.executable, "-m", "hatch", "build", cwd=folder)
+        hatch = sys.executable, "-m", "hatch", "--data-dir", clone.parent / "hatch"
+        version = run(*hatch, "version", cwd=folder).strip()
+        run(*hatch, "build", cwd=folder)
         assert (folder / f"dist/meshwright_{name}-{version}.tar.gz").exists()
         found[name] = folder / f"dist/meshwright_{name}-{version}-py3-none-any.whl"
     return found
