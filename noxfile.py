@@ -69,6 +69,6 @@ def installing(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def families(session: nox.Session) -> None:
-    """Every causal language model of transformers that can be made tiny. Takes about ten minutes."""
+    """Every causal language model of transformers that can be made tiny. Takes about five minutes."""
     install(session, list(PACKAGES), "test")
     session.run("pytest", "tests/every_family.py", *session.posargs)

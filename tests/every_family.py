@@ -77,6 +77,8 @@ def test_it_trains_as_in_transformers_or_is_refused_as_no_causal_model(family, t
             changed, theirs(input_ids=INPUT_IDS, use_cache=False).logits[:, :39]
         )
         return
+    for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+        other.requires_grad_(mine.requires_grad)  # from_pretrained unfreezes fixed position tables.
     segment_ids = torch.ones_like(SEGMENT_IDS) if pretrained.cannot_pack() else SEGMENT_IDS
     follows = (segment_ids.roll(-1, 1) == segment_ids) & (segment_ids != 0) & (torch.arange(40) < 39)
     call = {

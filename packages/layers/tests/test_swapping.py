@@ -254,3 +254,7 @@ def test_a_multimodal_model_trains_on_text():
     assert "attention" in ops_in(ours)
     wanted = tiny.summed_loss(stock, INPUT_IDS, SEGMENT_IDS)[0].item()
     assert ours(INPUT_IDS, segment_ids=SEGMENT_IDS, targets=TARGETS).sum().item() == pytest.approx(wanted, rel=1e-5)
+
+
+def test_a_deep_model_that_ignores_position_ids_is_not_packed():
+    assert "depend on its place in the row" in str(mw.report(prepared(tiny.torch_model("bart"))))

@@ -32,16 +32,23 @@ def probe_packing(twin: Any, input_ids: Tensor) -> str | None:
     """Why documents cannot share a row of this model, or None."""
     row, split = input_ids[:1], input_ids.shape[1] // 2 - 1
     segment_ids = 1 + (torch.arange(row.shape[1]) >= split).long()[None]
+    options = {"use_cache": False, "output_hidden_states": True}
     try:
-        logits, influence = _influence(twin, lambda: call_packed(twin, segment_ids, input_ids=row, use_cache=False))
+        packed, influence = _influence(twin, lambda: call_packed(twin, segment_ids, input_ids=row, **options))
         if influence(slice(split, None))[:split].any() or influence(slice(None, split))[split:].any():
             return "one document influences another in the same row"
         with torch.no_grad():
-            alone = twin(input_ids=row[:, split:], use_cache=False).logits
+            alone = twin(input_ids=row[:, split:], **options)
     except Exception as error:
         return f"it fails on a packed row ({summary(error)})"
     # This also sees positions, and what is looked up by token id, through which no gradient flows.
-    return None if is_close(logits[:, split:], alone, 1e-3) else "a document's logits depend on its place in the row"
+    # Every layer is compared, since a deep random model can forget its input before the logits.
+    states = ([output.logits, *(getattr(output, "hidden_states", None) or ())] for output in (packed, alone))
+    for together, single in zip(*states, strict=True):
+        is_by_token = isinstance(together, Tensor) and together.shape[:2] == row.shape
+        if is_by_token and not is_close(together.detach()[:, split:], single, 1e-3):
+            return "a document's logits depend on its place in the row"
+    return None
 
 
 def sees_future(twin: Any, input_ids: Tensor) -> bool:
@@ -55,8 +62,8 @@ def sees_future(twin: Any, input_ids: Tensor) -> bool:
     return bool(influence[split:].sum() > 1e-4 * influence[:split].sum())
 
 
-def _influence(twin: Any, run: Callable[[], Any]) -> tuple[Tensor, Callable[[slice], Tensor]]:
-    """The logits, and a function that gives each token's gradient size for the logits in a span."""
+def _influence(twin: Any, run: Callable[[], Any]) -> tuple[Any, Callable[[slice], Tensor]]:
+    """The output, and a function that gives each token's gradient size for the logits in a span."""
     leaves: list[Tensor] = []
 
     def hook(module: Any, args: Any, output: Tensor) -> Tensor:
@@ -64,7 +71,8 @@ def _influence(twin: Any, run: Callable[[], Any]) -> tuple[Tensor, Callable[[sli
         return leaves[-1].clone()
 
     with twin.get_input_embeddings().register_forward_hook(hook):
-        logits = run().logits
+        output = run()
+    logits = output.logits
 
     def influence(span: slice) -> Tensor:
         chosen = logits[:, span]
@@ -73,4 +81,4 @@ def _influence(twin: Any, run: Callable[[], Any]) -> tuple[Tensor, Callable[[sli
             raise RuntimeError("no gradient reaches the embeddings")
         return gradient.reshape(logits.shape[1], -1).abs().sum(1)
 
-    return logits.detach(), influence
+    return output, influence
