@@ -17,6 +17,8 @@ PACKAGES = sorted(path.name for path in (ROOT / "packages").iterdir())
 NOX = ("UV_CONSTRAINT", "UV_PYTHON", "UV_PROJECT_ENVIRONMENT", "VIRTUAL_ENV")
 ENVIRONMENT = {key: value for key, value in os.environ.items() if key not in NOX}
 
+pytestmark = pytest.mark.skipif(shutil.which("git") is None, reason="installing from a git URL needs git")
+
 
 def run(*command, cwd, status=0):
     done = subprocess.run(
