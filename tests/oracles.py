@@ -12,14 +12,21 @@ def stock(folder, **options):
 
 
 def dequantized(model):
-    """Passes every linear layer but the head through bitsandbytes' NF4, with rows padded to whole blocks."""
+    """Passes every linear layer but the head, and every expert, through bitsandbytes' NF4."""
+    for name, stack in model.named_parameters():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            through_nf4(stack.data.flatten(0, 1))
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear | transformers.Conv1D) and layer is not model.get_output_embeddings():
-            weight = layer.weight.data.T if isinstance(layer, transformers.Conv1D) else layer.weight.data
-            padded = torch.nn.functional.pad(weight, (0, -weight.shape[1] % 64)).contiguous()
-            dense = bnb.dequantize_4bit(*bnb.quantize_4bit(padded, blocksize=64, quant_type="nf4"))
-            weight.copy_(dense.reshape(padded.shape)[:, : weight.shape[1]])
+            through_nf4(layer.weight.data.T if isinstance(layer, transformers.Conv1D) else layer.weight.data)
     return model
+
+
+def through_nf4(weight):
+    """In place, with rows padded to whole blocks."""
+    padded = torch.nn.functional.pad(weight, (0, -weight.shape[1] % 64)).contiguous()
+    dense = bnb.dequantize_4bit(*bnb.quantize_4bit(padded, blocksize=64, quant_type="nf4"))
+    weight.copy_(dense.reshape(padded.shape)[:, : weight.shape[1]])
 
 
 @torch.no_grad()

@@ -62,7 +62,9 @@ def test_one_plan_gives_the_same_run_and_a_model_that_stock_readers_load(command
         assert one["grad_norm"] == pytest.approx(other["grad_norm"], rel=1e-3)
 
 
-@pytest.mark.parametrize("family", ["gemma2", "qwen3", "qwen2_moe", "phi3", "gpt_neox", "stablelm", "bloom", "granite"])
+@pytest.mark.parametrize(
+    "family", ["gemma2", "qwen3", "qwen2_moe", "mixtral", "phi3", "gpt_neox", "stablelm", "bloom", "granite"]
+)
 def test_other_families_train_as_in_transformers_with_packing_asked_for(command, files, tmp_path, family):
     base, out = tiny.save(tmp_path / "base", family), tmp_path / "out"
     flags, settings = ("--model", base, "--data", files[0], "--json"), F32 | SMALL | {"data__pack": "true"}

@@ -149,7 +149,7 @@ def test_an_adapter_on_a_tied_head_is_refused(tmp_path):
     ("damage", "words"),
     [
         (lambda tensors: tensors.pop("model.layers.1.mlp.up_proj.weight"), "lack weights for .*up"),
-        (lambda tensors: tensors.update({"model.norm.weight": torch.ones(3)}), r"model\.norm\.weight gives shape"),
+        (lambda tensors: tensors.update({"model.norm.weight": torch.ones(3)}), r"model\.norm\.weight has shape"),
         (lambda tensors: tensors.update({"model.layers.1.mlp.up_proj.weight": torch.ones(1, 64)}), "shape"),
         (lambda tensors: tensors.update({"lm_head.weight": torch.ones(tiny.VOCAB, 64)}), "tie_word_embeddings"),
     ],

@@ -22,7 +22,7 @@ def folder(tmp_path_factory):
 
 def engine_for(folder, framework, **plan):
     pretrained = Pretrained(mw.Plan(framework=framework, model={"name": folder}, precision={"name": "32-true"}, **plan))
-    return Engine.create(pretrained.load(), pretrained.plan, pretrained.device)
+    return Engine.create(pretrained.load(), pretrained.plan)
 
 
 def rows_with(*targets):
@@ -116,7 +116,7 @@ def test_dropout_is_seeded_changes_each_step_and_is_off_in_evaluation(folder, fr
             train={"steps": 2, "eval_every": 1},
         )
         pretrained = Pretrained(plan)
-        engine = Engine.create(pretrained.load(), pretrained.plan, pretrained.device)
+        engine = Engine.create(pretrained.load(), pretrained.plan)
         return [(step.loss, step.eval_loss) for step in run_steps(engine, rows_with(29), rows_with(29))]
 
     (first, second) = one = losses()

@@ -64,6 +64,25 @@ class Transform(Description):
             raise ValueError(f"The stage {self.stage!r} is not one of {', '.join(STAGES)}.")
 
 
+@dataclass(frozen=True, kw_only=True)
+class Strategy(Description):
+    """A way to spread a model over the mesh. Its `axis`, if it has one, becomes a key of [mesh].
+
+    Like a transform's, the target checks and returns the function that does the work, or None if
+    the plan does not call for it. It takes an `interfaces.Sharding`. The lowest `order` works first.
+    """
+
+    axis: str | None = None
+    order: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate(Description):
+    """A launch environment or an accelerator. Of those that are present, the highest `priority` serves."""
+
+    priority: int = 0
+
+
 @dataclass(frozen=True)
 class Call:
     """What a kernel is told of a call when it is asked whether it can serve it.

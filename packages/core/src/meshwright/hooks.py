@@ -10,7 +10,7 @@ from typing import Protocol
 
 import pluggy
 
-from meshwright.descriptions import Choice, Command, Kernel, Section, Transform
+from meshwright.descriptions import Candidate, Choice, Command, Kernel, Section, Strategy, Transform
 
 API_VERSION = 1
 
@@ -38,6 +38,22 @@ class Hooks(Protocol):
     @_hookspec
     def meshwright_schedules(self) -> Iterable[Choice]:
         """Subclasses of `interfaces.Schedule`, chosen by `schedule.name`."""
+
+    @_hookspec
+    def meshwright_strategies(self) -> Iterable[Strategy]:
+        """Ways to spread a model over a mesh."""
+
+    @_hookspec
+    def meshwright_executors(self) -> Iterable[Choice]:
+        """Subclasses of `interfaces.Executor`, chosen by `executor.name`."""
+
+    @_hookspec
+    def meshwright_launch_environments(self) -> Iterable[Candidate]:
+        """Functions from the environment's variables to a `world.World`, or None if they are not theirs."""
+
+    @_hookspec
+    def meshwright_accelerators(self) -> Iterable[Candidate]:
+        """Subclasses of `accelerators.Accelerator`, chosen by `device`."""
 
     @_hookspec
     def meshwright_sections(self) -> Iterable[Section]:

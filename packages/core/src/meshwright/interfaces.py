@@ -1,8 +1,9 @@
-"""Base classes for what a section's `name` selects. An instance is its own options."""
+"""What plugins implement. Where a section's `name` selects a class, an instance is its own options."""
 
 from abc import abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from pydantic import Field
 
@@ -73,3 +74,32 @@ class Schedule(Options):
     @abstractmethod
     def factor(self, step: int, steps: int) -> float:
         """What multiplies `optimizer.lr` at `step` (from 1) of `steps`, warm-up included."""
+
+
+class Executor(Options):
+    """Starts a run's processes, with RANK, WORLD_SIZE and MASTER_ADDR set for each."""
+
+    name: str
+    workers: int = Field(1, gt=0)
+
+    @abstractmethod
+    def run(self, function: Callable[..., Any], *args: Any) -> list[Any]:
+        """Call the function in every worker. Return the results by rank, or stop all and raise the first error."""
+
+
+class Sharding(Protocol):
+    """What a strategy works on. `run` is None while a planner asks whether the mesh could work.
+
+    `specs` has, by path, the mesh axes that split each dimension of a parameter.
+    """
+
+    @property
+    def model(self) -> Any: ...
+    @property
+    def plan(self) -> Any: ...
+    @property
+    def mesh(self) -> Any: ...
+    @property
+    def run(self) -> Any: ...
+    @property
+    def specs(self) -> Mapping[str, tuple[tuple[str, ...], ...]]: ...

@@ -28,6 +28,7 @@ class LinearLayout:
     `parameters` is keyed by role, which is also the end of the tensor's name in files: "weight" or
     else "codes" and "scales"; "bias"; "lora_A.weight" and "lora_B.weight". `stack` is the leading
     shape of a stack of layers. `transposed` says that the dense weight is, or was, (in, out).
+    If `grouped`, the stack's last axis holds experts, and the layer is called as `(rows, sizes)`.
     """
 
     in_features: int
@@ -36,6 +37,7 @@ class LinearLayout:
     stack: tuple[int, ...] = ()
     transposed: bool = False
     quantizer: Quantizer | None = None
+    grouped: bool = False
 
 
 @runtime_checkable

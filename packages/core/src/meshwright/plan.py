@@ -17,7 +17,7 @@ _PACKAGES = {
     "layers": ("model", "lora", "kernels"),
     "quant": ("quant", "precision"),
     "train": ("data", "optimizer", "schedule", "train"),
-    "sharding": ("mesh",),
+    "sharding": ("mesh", "sharding"),
     "checkpoint": ("checkpoint",),
     "cluster": ("executor",),
 }
@@ -53,10 +53,13 @@ class Plan(Options):
 
     def replace(self, settings: Mapping[str, Any]) -> Self:
         """A plan with these dotted keys changed. None removes a key or a section."""
+        return type(self)(**override(self._given(), settings))
+
+    def _given(self) -> dict[str, Any]:
         given = {key: getattr(self, key) for key in self.model_fields_set}
         for key, section in (self.model_extra or {}).items():
             given[key] = {name: getattr(section, name) for name in section.model_fields_set}
-        return type(self)(**override(given, settings))
+        return given
 
     def section(self, name: str) -> Any:
         """A section's options, or None if it is optional and absent or its package is missing."""
@@ -92,8 +95,16 @@ class Plan(Options):
             raise AttributeError(str(_unknown(name)))
         return self.section(name)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker builds the plan again from its own plugins, and so can say which one it lacks."""
+        return _rebuild, (self._given(),)
+
     def __hash__(self) -> int:
         return hash((self.framework, self.device, self.seed, self.out, frozenset(self.model_extra or ())))
+
+
+def _rebuild(given: dict[str, Any]) -> Plan:
+    return Plan(**given)
 
 
 def choose(kind: str, values: Mapping[str, Any], base: type[Options], section: str) -> Any:
@@ -112,6 +123,8 @@ def _section(name: str, values: Any) -> Any:
     section, options = entry.description, entry.load()
     if isinstance(values, options):
         return values
+    if isinstance(values, str) and hasattr(options, "parse"):
+        values = options.parse(values)
     if not isinstance(values, Mapping):
         example = f", such as {name}.name" if "name" in options.model_fields else ""
         raise UsageError(f"{name} is a section, so it takes keys{example}, not {values!r}.")

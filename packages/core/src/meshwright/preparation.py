@@ -1,6 +1,7 @@
 """`prepare`: applies a plan's transforms to a model, and remembers what they did."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, TypeVar, cast
@@ -10,6 +11,7 @@ from meshwright.errors import UsageError
 from meshwright.modules import Backend, LinearSite, Module, backend_of, linear_sites, output_head, submodule
 from meshwright.plan import Plan
 from meshwright.registry import registry
+from meshwright.runs.run import active, alone
 
 _M = TypeVar("_M")
 _REPORT = "_meshwright_report"
@@ -54,12 +56,16 @@ class Preparation:
 
     `keep_dense` maps the paths of parameters that will train in full to the reason. A transform
     adds to it while it checks the plan, so that the earlier stages leave those parameters alone.
+    `whole_rows` says why the model needs each row on one device, if it does. `run` is the started run.
     """
 
     model: Module
     plan: Plan
     backend: Backend
     device: Any
+    has_bf16: bool
+    run: Any = None
+    whole_rows: str | None = None
     keep_dense: dict[str, str] = field(default_factory=dict)
     stage: str = STAGES[0]
     notes: list[Note] = field(default_factory=list)
@@ -111,24 +117,39 @@ def prepare(model: _M, plan: Plan) -> _M:
 
     The model is changed in place and returned. Use the result: a model that is itself one linear
     layer is replaced. Every transform checks the plan before any of them changes the model.
+    Inside `start`, it is also spread over that run's mesh.
     """
-    backend = backend_of(model)
+    return apply_stages(model, plan, STAGES)
+
+
+def apply_stages(model: _M, plan: Plan, stages: Collection[str], *, has_bf16: bool | None = None) -> _M:
+    """`prepare`, with only these stages, and for hardware that may not be this machine's."""
+    backend, run = backend_of(model), active.run
     if not isinstance(plan, Plan):
         raise UsageError(f"prepare takes a Plan, not {type(plan).__name__}. Use Plan(...) or Plan.load(path).")
     if plan.framework not in (None, backend.NAME):
         raise UsageError(f'The plan has framework = "{plan.framework}", but this is a {backend.NAME} model.')
     if hasattr(model, _REPORT):
         raise UsageError("This model is already prepared. Put all sections in one plan, and prepare a fresh model.")
-    preparation = Preparation(model, plan, backend, _device(model, plan, backend))
+    if run is not None and run.framework != backend.NAME:
+        raise UsageError(
+            f"The run was started for {run.framework}, but this is a {backend.NAME} model. "
+            f'Give start a plan with framework = "{backend.NAME}".'
+        )
+    device = _device(model, plan, backend) if run is None else run.device
+    preparation = Preparation(
+        model, plan, backend, device, backend.has_bf16(device) if has_bf16 is None else has_bf16, run
+    )
     entries = sorted(registry().entries("transforms"), key=lambda entry: STAGES.index(entry.description.stage))
-    steps = [
-        (entry.description.stage, registry().unique("transforms", entry).load()(preparation))
-        for entry in entries
-        if plan.section(entry.description.section) is not None
-    ]
+    with alone():  # Checks try the model out.
+        steps = [
+            (entry.description.stage, registry().unique("transforms", entry).load()(preparation))
+            for entry in entries
+            if entry.description.stage in stages and plan.section(entry.description.section) is not None
+        ]
     for preparation.stage, step in steps:
         step()
-    if plan.device != "auto":
+    if plan.device != "auto" or run is not None:
         backend.move(preparation.model, preparation.device)
     setattr(preparation.model, _REPORT, Report(tuple(preparation.notes)))
     return cast(_M, preparation.model)

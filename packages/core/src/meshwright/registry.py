@@ -85,14 +85,14 @@ class Registry:
         for entry in self.entries(kind):
             if entry.description.name == name:
                 return self.unique(kind, entry)
-        raise self.missing(name, f"There is no {kind[:-1]} named {name!r}. {suggest(name, self.names(kind))}")
+        raise self.missing(name, f"There is no {_singular(kind)} named {name!r}. {suggest(name, self.names(kind))}")
 
     def unique(self, kind: str, entry: Entry) -> Entry:
         """The entry itself, unless a second one claims its name."""
         rivals = [other.plugin for other in self.entries(kind) if _clash(other.description, entry.description)]
         if len(rivals) > 1:
             raise PluginError(
-                f"The plugins {' and '.join(map(str, rivals))} both provide the {kind[:-1]} "
+                f"The plugins {' and '.join(map(str, rivals))} both provide the {_singular(kind)} "
                 f"{entry.description.name!r}. Uninstall one of them."
             )
         return entry
@@ -111,6 +111,10 @@ class Registry:
             error = UsageError(f"{error}\n{failure} It may be the one that provides {name!r}.")
             error.__cause__ = plugin.error
         return error
+
+
+def _singular(kind: str) -> str:
+    return kind.replace("ies", "ys")[:-1].replace("_", " ")
 
 
 def _clash(one: Description, other: Description) -> bool:

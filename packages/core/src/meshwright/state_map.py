@@ -1,13 +1,25 @@
 """Relates the tensors of a checkpoint to a live model's: renamed, transposed, split or stacked."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from meshwright.arrays import Array
 from meshwright.errors import UsageError
+
+#: A box inside an array: one slice for each axis, with explicit bounds.
+Index = tuple[slice, ...]
+
+
+def whole(shape: Iterable[int]) -> Index:
+    return tuple(slice(0, size) for size in shape)
+
+
+def extent(index: Index) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in index)
 
 
 @dataclass(frozen=True)
@@ -53,6 +65,37 @@ class StateMap:
 
         return _assemble([((*piece.at[len(at) :], *piece.region), piece) for piece in pieces], value)
 
+    def misfit(self, live: str, shape: tuple[int, ...], shapes: Mapping[str, tuple[int, ...]]) -> str | None:
+        """The name of a tensor that, with these shapes, keeps the pieces from filling `live` exactly."""
+        filled = 0
+        for piece in self.by_live[live]:
+            given = extent(_bounded(piece.part, shapes[piece.name]))
+            inside = all(i < size for i, size in zip(piece.at, shape, strict=False))
+            if not inside or given[:: -1 if piece.transposed else 1] != extent(
+                _bounded(piece.region, shape[len(piece.at) :])
+            ):
+                return piece.name
+            filled += math.prod(given)
+        return piece.name if filled < math.prod(shape) else None
+
+    def read_live(self, live: str, index: Index, read: Callable[[str, Index], Array]) -> Array:
+        """`live[index]` as a NumPy array, where `read(name, index)` gives only that much of a tensor."""
+        result = np.empty(extent(index), np.uint8)
+        for piece in self.by_live[live]:
+            place = _bounded((*(slice(i, i + 1) for i in piece.at), *piece.region), [part.stop for part in index])
+            common = tuple(slice(max(a.start, b.start), a.stop) for a, b in zip(place, index, strict=True))
+            if min(extent(common), default=1) <= 0:
+                continue
+            inner = _shifted(common, [-part.start for part in place])[len(piece.at) :][:: -1 if piece.transposed else 1]
+            value = read(piece.name, _shifted(inner, [part.start or 0 for part in piece.part]))
+            value = (value.T if piece.transposed else value).reshape(extent(common))
+            if common == index:
+                return value
+            if value.dtype.itemsize > result.dtype.itemsize:
+                result = result.astype(value.dtype)
+            result[_shifted(common, [-part.start for part in index])] = value
+        return result
+
     def to_checkpoint(self, name: str, read: Callable[[str, tuple[int, ...]], Array]) -> Array:
         """A checkpoint's tensor as a NumPy array, where `read(live, at)` gives `live[at]`."""
 
@@ -61,6 +104,16 @@ class StateMap:
             return tensor.T if piece.transposed else tensor
 
         return _assemble([(piece.part, piece) for piece in self.by_name[name]], value)
+
+
+def _bounded(parts: Index, shape: Iterable[int]) -> Index:
+    padded = iter(parts)
+    return tuple(slice(*next(padded, slice(None)).indices(size)[:2]) for size in shape)
+
+
+def _shifted(index: Index, offsets: Iterable[int]) -> Index:
+    padded = iter(offsets)
+    return tuple(slice(part.start + (by := next(padded, 0)), part.stop + by) for part in index)
 
 
 def _assemble(places: list[tuple[tuple[int | slice, ...], Piece]], value: Callable[[Piece], Array]) -> Array:
@@ -72,12 +125,12 @@ def _assemble(places: list[tuple[tuple[int | slice, ...], Piece]], value: Callab
     for other, _ in places:
         for axis, item in enumerate(other):
             shape[axis] = max(shape[axis], item + 1 if isinstance(item, int) else item.stop or 0)
-    whole = np.empty(shape, first.dtype)
+    result = np.empty(shape, first.dtype)
     for number, (index, piece) in enumerate(places):
         tensor = value(piece) if number else first
-        if tensor.shape != whole[index].shape:  # NumPy would broadcast some.
+        if tensor.shape != result[index].shape:  # NumPy would broadcast some.
             raise UsageError(f"{piece.name} has shape {tensor.shape}, which does not fit beside {places[0][1].name}.")
-        if tensor.dtype.itemsize > whole.dtype.itemsize:
-            whole = whole.astype(tensor.dtype)
-        whole[index] = tensor
-    return whole
+        if tensor.dtype.itemsize > result.dtype.itemsize:
+            result = result.astype(tensor.dtype)
+        result[index] = tensor
+    return result

@@ -5,13 +5,13 @@ import numpy as np
 from meshwright.arrays import Array
 from meshwright.modules import backend_of
 from meshwright_layers.lora import A, B
-from meshwright_layers.weights import Checkpoint, Reader, live_reader
+from meshwright_layers.weights import Checkpoint, Reader
 
 
-def merged_reader(checkpoint: Checkpoint, scale: float | None, *, as_quantized: bool) -> Reader:
-    """Reads the base from the files, and what trained from the model. `scale` is None with no adapter."""
+def merged_reader(checkpoint: Checkpoint, live: Reader, scale: float | None, *, as_quantized: bool) -> Reader:
+    """Reads the base from the files, and what trained from `live`. `scale` is None with no adapter."""
     model = checkpoint.model
-    backend, live = backend_of(model), live_reader(model)
+    backend = backend_of(model)
     trained = {
         path
         for path, item in backend.parameters(model).items()

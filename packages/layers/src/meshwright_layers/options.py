@@ -18,6 +18,7 @@ class ModelOptions(Options):
     trust_remote_code: bool = False
     remat: Literal["none", "full"] = "none"
     dropout: float | None = Field(None, ge=0, lt=1)
+    balance_loss: float = Field(0.0, ge=0)
 
     @field_validator("name", mode="before")
     @classmethod

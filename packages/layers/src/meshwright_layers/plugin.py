@@ -11,7 +11,14 @@ MESHWRIGHT_API = 1
 @hookimpl
 def meshwright_kernels() -> Iterator[Kernel]:
     for framework in ("torch", "jax"):
-        for op in ("attention", "gated_activation", "linear_cross_entropy", "norm", "quantized_matmul"):
+        for op in (
+            "attention",
+            "gated_activation",
+            "grouped_matmul",
+            "linear_cross_entropy",
+            "norm",
+            "quantized_matmul",
+        ):
             target = f"meshwright_layers.portable.{framework}.{op}:{op}"
             yield Kernel("portable", target, op=op, frameworks=(framework,), requires=(framework,))
 
@@ -25,7 +32,8 @@ def meshwright_sections() -> Iterator[Section]:
 
 @hookimpl
 def meshwright_transforms() -> Iterator[Transform]:
+    yield Transform("experts", "meshwright_layers.experts:prepare_experts", stage="kernels", section="model")
     yield Transform("swap", "meshwright_layers.swapping:swap_parts", stage="kernels", section="kernels")
     yield Transform("lora", "meshwright_layers.lora:add_adapters", stage="adapters", section="lora")
-    yield Transform("save", "meshwright_layers.saving:save_as_adapter", stage="adapters", section="model")
+    yield Transform("save", "meshwright_layers.saving:mend_saving", stage="adapters", section="model")
     yield Transform("remat", "meshwright_layers.recomputation:recompute", stage="recomputation", section="model")

@@ -8,7 +8,9 @@ from typing import Any, Literal
 from meshwright import Plan, UsageError, prepare
 from meshwright.errors import summary
 from meshwright.modules import Module, backend, linear_sites
+from meshwright.preparation import apply_stages
 from meshwright.registry import registry
+from meshwright.runs.run import active
 from meshwright_layers.architectures import Blueprint
 from meshwright_layers.dropout import set_rates
 from meshwright_layers.files.adapter import Adapter, save_adapter
@@ -17,7 +19,8 @@ from meshwright_layers.files.source import TOKENIZER_FILES, Source, read_json
 from meshwright_layers.files.tensors import TensorFiles
 from meshwright_layers.lora import A, B, fresh_values
 from meshwright_layers.merging import merged_reader
-from meshwright_layers.weights import Checkpoint, live_reader
+from meshwright_layers.saving import write_once
+from meshwright_layers.weights import Checkpoint, Reader
 
 
 class Pretrained:
@@ -44,7 +47,7 @@ class Pretrained:
         self._adapter = adapter = Adapter.find(self._source)
         self._base = self._source if adapter is None else Source.find(adapter.base, adapter.revision, options)
         self.config = self._read_config()
-        self.device = backend(self.framework).find_device(plan.device)
+        self.device = backend(self.framework).find_device(plan.device) if active.run is None else active.run.device
         self._half: Any = import_module(f"meshwright_layers.architectures.{self.framework}")
         self._blueprint: Blueprint = self._half.build(self.config, plan.seed, options.trust_remote_code)
         settings: dict[str, Any] = {"framework": self.framework, "model.dropout": options.dropout or 0.0}
@@ -92,6 +95,16 @@ class Pretrained:
             )
         return model
 
+    def outline(self, *, has_bf16: bool) -> Module:
+        """In place of `model`, for a planner: its parameters' shapes and dtypes, found with no probe."""
+        return apply_stages(
+            self._blueprint.model, self.plan, ("quantization", "adapters", "precision"), has_bf16=has_bf16
+        )
+
+    def fetch(self) -> None:
+        """Download the weights, if they are not at hand, and check them against the model."""
+        self._checkpoint  # noqa: B018
+
     def cannot_pack(self) -> str | None:
         """Why this model cannot keep apart the documents of a packed row. None if it can."""
         reason: str | None = self._half.cannot_pack(self.model)
@@ -113,17 +126,22 @@ class Pretrained:
             raise UsageError("This model has no weights to save. Call load first.")
         if self.plan.lora is None and self.plan.section("quant") is not None:
             raise UsageError("A quantized model can be saved only as an adapter. Add [lora] to the plan.")
-        with new_folder(Path(folder)) as scratch:
-            carry_tokenizer(self._tokenizer_source, scratch, chat_template)
-            if self.plan.lora is not None:
-                fingerprint = None if self.commit else self._checkpoint.files.fingerprint()
-                save_adapter(
-                    self.model, self.plan, scratch, base=self._base.name, commit=self.commit, fingerprint=fingerprint
-                )
-            else:
-                read, checkpoint = live_reader(self.model), self._checkpoint
-                carry_config(self._base, scratch, "float32")
-                checkpoint.write(scratch, lambda tensor, at: read(checkpoint.path_of(tensor), at), "float32")
+        checkpoint = self._checkpoint
+
+        def write(read: Reader) -> None:
+            with new_folder(Path(folder)) as scratch:
+                carry_tokenizer(self._tokenizer_source, scratch, chat_template)
+                if self.plan.lora is not None:
+                    fingerprint = None if self.commit else checkpoint.files.fingerprint()
+                    base = self._base.name
+                    save_adapter(
+                        self.model, self.plan, scratch, read, base=base, commit=self.commit, fingerprint=fingerprint
+                    )
+                else:
+                    carry_config(self._base, scratch, "float32")
+                    checkpoint.write(scratch, lambda tensor, at: read(checkpoint.path_of(tensor), at), "float32")
+
+        write_once(self.model, write)
 
     def export_merged(
         self, folder: str | Path, *, base: Literal["trained", "original"] = "trained", dtype: str = "float32"
@@ -139,15 +157,17 @@ class Pretrained:
             raise UsageError(
                 f"{self._source.name} is a whole model and no adapter, so it has no original base. Drop that option."
             )
-        with new_folder(Path(folder)) as scratch:
-            if not self._loaded:
-                self._load_adapter()
-            carry_tokenizer(self._tokenizer_source, scratch, None)
-            carry_config(self._base, scratch, dtype)
-            scale = self.plan.lora and self.plan.lora.scale
-            self._checkpoint.write(
-                scratch, merged_reader(self._checkpoint, scale, as_quantized=base == "trained"), dtype
-            )
+        if not self._loaded:
+            self._load_adapter()
+        checkpoint, scale = self._checkpoint, self.plan.lora and self.plan.lora.scale
+
+        def write(read: Reader) -> None:
+            with new_folder(Path(folder)) as scratch:
+                carry_tokenizer(self._tokenizer_source, scratch, None)
+                carry_config(self._base, scratch, dtype)
+                checkpoint.write(scratch, merged_reader(checkpoint, read, scale, as_quantized=base == "trained"), dtype)
+
+        write_once(self.model, write)
 
     def _load_adapter(self) -> None:
         framework, model = backend(self.framework), self.model
@@ -156,7 +176,7 @@ class Pretrained:
         elif self.plan.lora is not None:
             for site in (site for site in linear_sites(model) if A in site.layout.parameters):
                 for role, value in zip((A, B), fresh_values(site, self.plan.lora.rank, self.plan.seed), strict=True):
-                    framework.assign(model, site.path_of(role), framework.from_numpy(value, self.device))
+                    framework.fill(model, site.path_of(role), value.__getitem__, self.device)
 
     @cached_property
     def _checkpoint(self) -> Checkpoint:

@@ -1,19 +1,22 @@
-"""Mends `save_pretrained` of a transformers model whose linear layers `prepare` replaces.
+"""Mends `save_pretrained` of a transformers model that `prepare` changed.
 
-Left as it was, it would write tensors that `from_pretrained` does not know, and so reload at random.
+Left as it was, it would write tensors that `from_pretrained` does not know, and so reload at random,
+or only one process's part of each.
 """
 
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from meshwright import Plan, UsageError
-from meshwright.modules import Module
+from meshwright.modules import Module, backend_of
 from meshwright.preparation import Preparation
+from meshwright.runs.run import active
 
 
-def save_as_adapter(preparation: Preparation) -> Callable[[], None]:
+def mend_saving(preparation: Preparation) -> Callable[[], None]:
     model, plan = preparation.model, preparation.plan
     replaces_layers = plan.lora is not None or plan.section("quant") is not None
     if replaces_layers and hasattr(model, "peft_config"):
@@ -21,12 +24,27 @@ def save_as_adapter(preparation: Preparation) -> Callable[[], None]:
 
     def apply() -> None:
         if replaces_layers and hasattr(model, "save_pretrained"):
-            model.save_pretrained = partial(_save_pretrained, model, plan)
+            model.save_pretrained = partial(_save_adapter, model, plan)
+        elif hasattr(model, "save_pretrained") and (
+            hasattr(model, "state_map") or getattr(preparation.run, "mesh", None)
+        ):
+            model.save_pretrained = partial(_save_whole, model)
 
     return apply
 
 
-def _save_pretrained(model: Module, plan: Plan, save_directory: str | Path, **unused: Any) -> None:
+def write_once(model: Module, write: Callable[..., None]) -> None:
+    """Call `write(read)` in one process, where `read(path, at)` gathers `parameter[at]` from all."""
+    from meshwright_layers.weights import live_reader
+
+    read = live_reader(model)
+    if active.run is None:
+        write(read)
+    else:
+        active.run.on_first(write, lambda path, at: read(path, tuple(at)))
+
+
+def _save_adapter(model: Module, plan: Plan, save_directory: str | Path, **unused: Any) -> None:
     from meshwright_layers.files.adapter import save_adapter
 
     if plan.lora is None:
@@ -34,4 +52,20 @@ def _save_pretrained(model: Module, plan: Plan, save_directory: str | Path, **un
     if unused.get("push_to_hub"):
         raise UsageError("push_to_hub is not supported for a prepared model. Save it, and upload the folder.")
     Path(save_directory).mkdir(parents=True, exist_ok=True)
-    save_adapter(model, plan, Path(save_directory), base=model.name_or_path)
+    write_once(model, partial(save_adapter, model, plan, Path(save_directory), base=model.name_or_path))
+
+
+def _save_whole(model: Module, save_directory: str | Path, **options: Any) -> None:
+    backend, state = backend_of(model), model.state_dict()
+    first: dict[int, str] = {}
+    for path, parameter in backend.parameters(model).items():
+        if (twin := first.setdefault(parameter.identity, path)) != path:
+            state[path] = state[twin]
+        else:
+            value = backend.to_numpy(parameter.value)
+            state[path] = backend.from_numpy(value, "cpu") if active.run is None or not active.run.rank else None
+    if active.run is None or not active.run.rank:
+        import_module("meshwright_layers.experts.torch").fuse_state(model, state)
+    # transformers meets the other processes itself, and writes only in the first.
+    kept = {name: value for name, value in state.items() if value is not None}
+    type(model).save_pretrained(model, save_directory, state_dict=kept, **options)

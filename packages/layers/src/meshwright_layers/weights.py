@@ -1,28 +1,31 @@
 """Streams a checkpoint's weights into a prepared model, and out of one, a tensor at a time."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from meshwright import QuantizedArray, StateMap, UsageError, quantize
-from meshwright.arrays import Array, dtype_name, is_floating
+from meshwright.arrays import Array, is_floating
 from meshwright.errors import listing
-from meshwright.modules import LinearSite, Module, Parameter, backend_of, join, linear_sites
+from meshwright.modules import LinearSite, Module, backend_of, join, linear_sites
+from meshwright.state_map import Index, extent, whole
 from meshwright_layers.architectures import Blueprint
 from meshwright_layers.files.tensors import TensorFiles, as_finite, write_weights
 
 Reader = Callable[[str, tuple[int, ...]], Array]
+_Blocks = dict[tuple[int, ...], QuantizedArray]
 
 
 def live_reader(model: Module) -> Reader:
     """Reads `parameter[at]` by path, as a NumPy array."""
     backend = backend_of(model)
     parameters = backend.parameters(model)
-    return lambda path, at: backend.to_numpy(parameters[path].value[at] if at else parameters[path].value)
+    return lambda path, at: backend.to_numpy(parameters[path].value, at)
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,13 @@ class Checkpoint:
         return join(site.path, (roles.get(tensor.rpartition(".")[2]) or roles["codes"]).path)
 
     def check(self) -> None:
-        """Every parameter must be in the files, and tied ones must agree."""
+        """Every parameter must be in the files, at its shape, and tied ones must agree."""
+        for tensor in self.state_map.by_live:
+            if name := self.state_map.misfit(tensor, self.blueprint.shapes[tensor], self.files.shapes):
+                raise UsageError(
+                    f"In {self.name}, {name} has shape {self.files.shapes[name]}, but the config calls for "
+                    f"{self.blueprint.shapes[tensor]} in {tensor}. The files do not fit the config."
+                )
         parameters = backend_of(self.model).parameters(self.model)
         found: dict[tuple[int, str], str] = {}
         for piece in self.state_map.pieces:
@@ -75,51 +84,70 @@ class Checkpoint:
             )
 
     def read(self, tensor: str, at: tuple[int, ...] = ()) -> Array:
-        wanted, name = self.blueprint.shapes[tensor][len(at) :], self.state_map.by_live[tensor][0].name
-        value = self.state_map.to_live(tensor, self.files.read, at)
-        if value.shape != wanted:
-            raise UsageError(f"In {self.name}, {name} gives shape {value.shape}, but the config calls for {wanted}.")
-        return value
+        return self._read(tensor, self._index(tensor, at))[(0,) * len(at)]
 
     def read_quantized(self, tensor: str, at: tuple[int, ...]) -> QuantizedArray:
-        layout, value = self.layers[tensor].layout, self.read(tensor, at)
+        """One layer of a stack."""
+        return self._quantize(tensor, self.read(tensor, at), at)
+
+    def _index(self, tensor: str, at: tuple[int, ...]) -> Index:
+        return (*(slice(i, i + 1) for i in at), *whole(self.blueprint.shapes[tensor][len(at) :]))
+
+    def _read(self, tensor: str, index: Index) -> Array:
+        return self.state_map.read_live(tensor, index, self.files.read)
+
+    def _quantize(self, tensor: str, value: Array, at: tuple[int, ...]) -> QuantizedArray:
+        layout = self.layers[tensor].layout
         assert layout.quantizer is not None
         try:
             return quantize(value.T if layout.transposed else value, layout.quantizer)
         except UsageError as error:
-            name = next(piece.name for piece in self.state_map.by_live[tensor] if piece.at[: len(at)] == at)
+            name = next(
+                piece.name for piece in self.state_map.by_live[tensor] if piece.at[: len(at)] == at[: len(piece.at)]
+            )
             raise UsageError(f"{name} in {self.name}: {error}") from None
 
     def is_quantized(self, tensor: str) -> bool:
         return tensor.endswith(".weight") and tensor in self.layers and self.layers[tensor].layout.quantizer is not None
 
     def load(self, device: Any, load_buffer: Callable[[Module, str, Array], None]) -> None:
-        """Fill the model. Weights are quantized on the host, so the device never holds them dense."""
+        """Fill the model, reading only this process's share."""
         backend, done = backend_of(self.model), set()
-        parameters: dict[str, Parameter] = backend.parameters(self.model)
-        targets = {path: (dtype_name(item.value), item.identity) for path, item in parameters.items()}
-        del parameters
+        targets = {
+            path: (tuple(item.value.shape), item.identity) for path, item in backend.parameters(self.model).items()
+        }
         for tensor in self.state_map.by_live:
             path = self.path_of(tensor)
             if path not in targets:
                 load_buffer(self.model, path, backend.from_numpy(self.read(tensor), device))
             elif self.is_quantized(tensor):
-                site = self.layers[tensor]
-                layers = [self.read_quantized(tensor, at) for at in np.ndindex(site.layout.stack)]
-                for role, parts in {
-                    "codes": [q.codes for q in layers],
-                    "scales": [q.scales.view(np.int32) for q in layers],
-                }.items():
-                    value = np.stack(parts).reshape(*site.layout.stack, *parts[0].shape)
-                    backend.assign(
-                        self.model,
-                        site.path_of(role),
-                        backend.from_numpy(value, device),
+                blocks: _Blocks = {}
+                for role in ("codes", "scales"):
+                    path = self.layers[tensor].path_of(role)
+                    backend.fill(
+                        self.model, path, partial(self._encode, tensor, role, targets[path][0][-1], blocks), device
                     )
             elif targets[path][1] not in done:
                 done.add(targets[path][1])
-                value = self.read(tensor).astype(targets[path][0], copy=False)
-                backend.assign(self.model, path, backend.from_numpy(value, device))
+                backend.fill(self.model, path, partial(self._read, tensor), device)
+
+    def _encode(self, tensor: str, role: str, width: int, known: _Blocks, index: Index) -> Array:
+        """A box of the codes or scales, from the blocks that cover it. So the device never holds the weight dense."""
+        layout, (*stack, rows, columns) = self.layers[tensor].layout, index
+        if 0 in extent(index):
+            return np.empty(extent(index), np.uint8)
+        size = layout.parameters[role].block_size
+        each = width // -(-layout.in_features // size)
+        first, last = columns.start // each, -(-columns.stop // each)
+        box = (rows, slice(first * size, min(last * size, layout.in_features)))
+        parts = []
+        for at in itertools.product(*(range(part.start, part.stop) for part in stack)):
+            if (key := (*at, rows.start, rows.stop, first, last)) not in known:
+                place = (*(slice(i, i + 1) for i in at), *box[:: -1 if layout.transposed else 1])
+                known[key] = self._quantize(tensor, self._read(tensor, place)[(0,) * len(at)], at)
+            part = known[key].codes if role == "codes" else known[key].scales.view(np.int32)
+            parts.append(part[:, columns.start - first * each : columns.stop - first * each])
+        return np.stack(parts).reshape(extent(index))
 
     def write(self, folder: Path, read: Reader, dtype: str) -> None:
         """Write the files again, under the same names and layouts, with parameters from `read`.

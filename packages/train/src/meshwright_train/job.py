@@ -2,16 +2,19 @@
 
 import logging
 import math
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from meshwright import Plan, UsageError
 from meshwright.modules import backend
+from meshwright.runs.run import active
 from meshwright.text_files import read_text
 from meshwright_layers import Pretrained
-from meshwright_train.data.documents import tokenize
+from meshwright_train.data.documents import Tokenized, tokenize
 from meshwright_train.data.records import read_records
 from meshwright_train.data.rows import Rows
+from meshwright_train.data.sharing import once
 from meshwright_train.options import is_template
 
 _log = logging.getLogger("meshwright.train")
@@ -29,22 +32,41 @@ class Job:
     def __init__(self, plan: Plan, *keys: str) -> None:
         if getattr(plan.data, keys[0]) is None:
             raise UsageError(f"No data is named. Pass --data, or set data.{keys[0]} in the plan.")
-        records = {key: read_records(path) for key in keys if (path := getattr(plan.data, key))}
+        run = active.run
+        # Alone, a process reads the files first, since a mistake there is the quickest to find.
+        alone = run is None or run.size == 1
+        records = {key: read_records(path) if alone else None for key in keys if (path := getattr(plan.data, key))}
         self.chat_template = _read_template(plan.data.chat_template)
         self.pretrained = pretrained = Pretrained(plan)
         config, tokenizer = pretrained.config.get_text_config(), pretrained.tokenizer
-        seq_len = _seq_len(plan.data.seq_len, config)
+        seq_len = choose_seq_len(plan.data.seq_len, config)
+        pretrained.plan = pretrained.plan.replace({"data.seq_len": seq_len})
         on_cpu = backend(pretrained.framework).kind_of(pretrained.device) == "cpu"
-        micro = plan.data.micro_batch_size or max(1, (_CPU_TOKENS if on_cpu else _ACCELERATOR_TOKENS) // seq_len)
+        batch_shards, length_shards = (1, 1) if run is None else (run.batch_shards, run.length_shards)
+        micro = choose_micro_batch(pretrained.plan, batch_shards, length_shards, on_cpu=on_cpu)
         no_packing = pretrained.cannot_pack()
         if (limit := _fixed_rotary_length(config)) < seq_len:
             no_packing = f"beyond {limit} tokens its rotary frequencies follow the longest document in a batch"
+            if length_shards > 1:
+                raise UsageError(
+                    f"mesh.sp cannot split this model's rows: {no_packing}. Use 1, or a data.seq_len of {limit}."
+                )
             if micro > 1:
                 _log.warning("Rows are computed one at a time, because %s.", no_packing)
             micro = 1
-        self.plan = pretrained.plan.replace(
-            {"data.seq_len": seq_len, "data.micro_batch_size": min(micro, plan.data.batch_size)}
-        )
+        self.plan = pretrained.plan.replace({"data.micro_batch_size": micro})
+
+        def tokenize_file(path: Path, found: Any) -> Tokenized:
+            tokenized = tokenize(
+                read_records(path) if found is None else found,
+                tokenizer,
+                self.chat_template,
+                seq_len,
+                config.vocab_size,
+            )
+            if not alone:
+                pretrained.fetch()
+            return tokenized
 
         if plan.data.pack and no_packing:
             _log.warning("Each document gets its own row: this model cannot be packed, because %s.", no_packing)
@@ -53,10 +75,13 @@ class Job:
         )
         self.rows: dict[str, Rows] = {}
         for key, found in records.items():
-            tokenized = tokenize(found, tokenizer, self.chat_template, seq_len, config.vocab_size)
+            path = getattr(plan.data, key)
+            stamp = (path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None
+            inputs = (path, stamp, plan.model.name, pretrained.commit, self.chat_template, seq_len)
+            tokenized = once(repr(inputs), partial(tokenize_file, path, found))
             if not tokenized.documents:
                 raise UsageError(
-                    f"No row of {getattr(plan.data, key)} has anything to train within data.seq_len = {seq_len}. "
+                    f"No row of {path} has anything to train within data.seq_len = {seq_len}. "
                     "Raise data.seq_len, and check that the rows have completions or assistant turns."
                 )
             for places, what in (
@@ -65,11 +90,18 @@ class Job:
             ):
                 if places:
                     message = "%s data.seq_len = %d: %d of %d rows. The first is %s."
-                    _log.warning(message, what, seq_len, len(places), len(found), places[0])
+                    _log.warning(message, what, seq_len, len(places), tokenized.records, places[0])
             seed = plan.seed if plan.data.shuffle and key == "train" else None
             self.rows[key] = Rows.of(
                 tokenized.documents, seq_len, pad_id, pack=plan.data.pack and not no_packing, shuffle_seed=seed
             )
+
+
+def check_trainable(plan: Plan) -> None:
+    if plan.section("quant") is not None and plan.lora is None:
+        raise UsageError(
+            "Quantized weights cannot be trained. Add [lora], as with --set lora.rank=16, or remove [quant]."
+        )
 
 
 def _read_template(setting: str | None) -> str | None:
@@ -88,7 +120,15 @@ def _fixed_rotary_length(config: Any) -> float:
     return int(config.max_position_embeddings) if rope.get("rope_type") == "dynamic" else math.inf
 
 
-def _seq_len(asked: int | None, config: Any) -> int:
+def choose_micro_batch(plan: Plan, batch_shards: int, length_shards: int, *, on_cpu: bool) -> int:
+    """The rows that a device computes at a time, which are never more than its share of a step."""
+    tokens = (_CPU_TOKENS if on_cpu else _ACCELERATOR_TOKENS) * length_shards
+    return int(
+        min(plan.data.micro_batch_size or max(1, tokens // plan.data.seq_len), -(-plan.data.batch_size // batch_shards))
+    )
+
+
+def choose_seq_len(asked: int | None, config: Any) -> int:
     context = getattr(config, "max_position_embeddings", None)
     if not isinstance(context, int) or context < 2:
         return asked or _SEQ_LEN

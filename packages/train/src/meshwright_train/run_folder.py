@@ -18,7 +18,16 @@ from meshwright.registry import registry
 from meshwright_train.loop import Step
 
 # These do not decide the result, so a run that did not finish may start again with others.
-_SPEED_ONLY = ("framework", "device", "data.micro_batch_size", "model.remat", "kernels.")
+_SPEED_ONLY = (
+    "framework",
+    "device",
+    "data.micro_batch_size",
+    "model.remat",
+    "kernels.",
+    "mesh.",
+    "sharding.",
+    "executor.",
+)
 _LIBRARIES = ("torch", "jax", "jaxlib", "flax", "optax", "numpy", "transformers", "tokenizers", "safetensors")
 
 

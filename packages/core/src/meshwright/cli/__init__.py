@@ -3,6 +3,8 @@
 import io
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -43,7 +45,7 @@ class _PluginGroup(click.Group):
             return _PluginGroup(cmd_name, prefix=f"{name} ")
         if ctx.resilient_parsing:
             return None
-        if name in ("train", "eval", "data", "export", "bench"):
+        if name in ("train", "eval", "data", "plan", "export", "bench"):
             raise registry().missing("train", f"`meshwright {name}` needs the package meshwright-train. Install it.")
         raise registry().missing(name, f"There is no command {name!r}. {suggest(cmd_name, self.summaries())}")
 
@@ -62,6 +64,19 @@ class _StandardError(logging.Handler):
         print("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), file=sys.stderr)
 
 
+@contextmanager
+def logging_to_stderr(level: int) -> Iterator[None]:
+    """Print Meshwright's messages, as a command or its worker does."""
+    logger = logging.getLogger("meshwright")
+    former = logger.handlers, logger.propagate
+    logger.handlers, logger.propagate = [_StandardError()], False
+    logger.setLevel(level)
+    try:
+        yield
+    finally:
+        logger.handlers, logger.propagate = former
+
+
 @click.group(cls=_PluginGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="meshwright-core")
 @click.pass_context
@@ -69,12 +84,4 @@ def main(ctx: click.Context) -> None:
     """Scale transformer training in PyTorch and JAX from one plan."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Users' text, in a terminal that lacks its letters.
-    logger, handler = logging.getLogger("meshwright"), _StandardError()
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
-    logger.addHandler(handler)
-
-    @ctx.call_on_close
-    def restore() -> None:
-        logger.removeHandler(handler)
-        logger.propagate = True
+    ctx.with_resource(logging_to_stderr(logging.INFO))

@@ -6,7 +6,7 @@ method: the path of a stack of layers has one name for each layer.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any, Protocol, TypeAlias, cast
@@ -14,7 +14,7 @@ from typing import Any, Protocol, TypeAlias, cast
 from meshwright.arrays import Array
 from meshwright.errors import UsageError
 from meshwright.linear import LinearLayer, LinearLayout
-from meshwright.state_map import Piece, StateMap
+from meshwright.state_map import Index, Piece, StateMap
 
 Module: TypeAlias = Any
 
@@ -32,18 +32,20 @@ class Backend(Protocol):
     """What differs between the frameworks. The modules `torch` and `jax` here provide it."""
 
     NAME: str
+    CONTAINERS: tuple[type, ...]
 
     def children(self, module: Module) -> dict[str, Module]: ...
     def parameters(self, module: Module) -> dict[str, Parameter]: ...
     def set_child(self, module: Module, name: str, child: Module) -> None: ...
     def assign(self, module: Module, path: str, value: Array) -> None: ...
+    def fill(self, module: Module, path: str, read: Callable[[Index], Array], device: Any) -> None: ...
     def set_trainable(self, module: Module, paths: set[str]) -> None: ...
     def stock_layout(self, module: Module) -> LinearLayout | None: ...
     def abstract(self, shape: tuple[int, ...], dtype: str) -> Array: ...
     def is_abstract(self, value: Array) -> bool: ...
     def cast(self, value: Array, dtype: str) -> Array: ...
     def from_numpy(self, value: Array, device: Any) -> Array: ...
-    def to_numpy(self, value: Array) -> Array: ...
+    def to_numpy(self, value: Array, at: tuple[int, ...] = ()) -> Array: ...
     def find_device(self, name: str) -> Any: ...
     def device_of(self, value: Array) -> Any: ...
     def kind_of(self, device: Any) -> str: ...
@@ -73,6 +75,24 @@ def submodule(model: Module, path: str) -> Module:
     return model
 
 
+def walk(module: Module, path: str = "") -> Iterator[tuple[str, Module]]:
+    """Every module with its path, parents first."""
+    yield path, module
+    for name, child in backend_of(module).children(module).items():
+        yield from walk(child, join(path, name))
+
+
+def blocks(module: Module, path: str = "") -> Iterator[str]:
+    """The members of the outermost lists of modules that have weights and can be called."""
+    backend = backend_of(module)
+    for name, child in backend.children(module).items():
+        is_member = isinstance(module, backend.CONTAINERS) and not isinstance(child, backend.CONTAINERS[0])
+        if is_member and backend.parameters(child):
+            yield join(path, name)
+        else:
+            yield from blocks(child, join(path, name))
+
+
 def layout_of(module: Module) -> LinearLayout | None:
     """The layout of a linear layer, ours or the framework's own. None for any other module."""
     if isinstance(module, LinearLayer):
@@ -98,7 +118,7 @@ class LinearSite:
 
 def linear_sites(model: Module) -> list[LinearSite]:
     """Every linear layer. A wrapper counts once, together with the layer that it wraps."""
-    own = _own_map(model)
+    own = own_map(model)
     children = backend_of(model).children
 
     def visit(path: str, module: Module) -> Iterator[LinearSite]:
@@ -115,7 +135,7 @@ def linear_sites(model: Module) -> list[LinearSite]:
 
 def named_state(model: Module) -> StateMap:
     """Relates the name of every parameter, those that `prepare` added too, to its path."""
-    own = _own_map(model)
+    own = own_map(model)
     pieces: dict[str, list[Piece]] = {}
     for site in linear_sites(model):
         for role, parameter in site.layout.parameters.items():
@@ -147,5 +167,6 @@ def output_head(model: Module) -> Module | None:
     return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
 
 
-def _own_map(model: Module) -> StateMap:
+def own_map(model: Module) -> StateMap:
+    """Relates a checkpoint's names to the paths before `prepare`, where the model says that they differ."""
     return cast(StateMap, model.state_map()) if callable(getattr(model, "state_map", None)) else StateMap(())

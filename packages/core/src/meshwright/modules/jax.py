@@ -1,6 +1,8 @@
 """The backend for `flax.nnx.Module`."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
+from functools import cache, partial, wraps
 from typing import Any
 
 import jax
@@ -11,8 +13,10 @@ from flax import nnx
 from meshwright.errors import UsageError
 from meshwright.linear import LinearLayout, dense_layout
 from meshwright.modules import Parameter, cpu, join, submodule
+from meshwright.state_map import Index, whole
 
 NAME = "jax"
+CONTAINERS = (nnx.List,)
 
 
 class Frozen(nnx.Variable[Any]):
@@ -52,8 +56,50 @@ def set_child(module: Any, name: str, child: Any) -> None:
 
 
 def assign(module: Any, path: str, value: Any) -> None:
+    variable(module, path).set_value(value)
+
+
+def variable(module: Any, path: str) -> Any:
     owner, _, name = path.rpartition(".")
-    {str(key): item for key, item in vars(submodule(module, owner)).items()}[name].set_value(value)
+    return {str(key): item for key, item in vars(submodule(module, owner)).items()}[name]
+
+
+def is_sharded(value: Any) -> bool:
+    sharding = None if isinstance(value, jax.core.Tracer) else getattr(value, "sharding", None)
+    return isinstance(getattr(sharding, "mesh", None), jax.sharding.Mesh) and value.sharding.num_devices > 1
+
+
+def fill(module: Any, path: str, read: Callable[[Index], Any], device: Any) -> None:
+    """Give a parameter its value. `read` is asked only for the parts on this process's devices."""
+    target = variable(module, path).get_value()
+
+    @cache  # Replicas share one read.
+    def part(bounds: tuple[tuple[int, ...], ...]) -> Any:
+        return read(tuple(slice(*pair) for pair in bounds)).astype(target.dtype, copy=False)
+
+    def at(index: Any) -> Any:
+        return part(tuple(item.indices(size)[:2] for item, size in zip(index, target.shape, strict=True)))
+
+    if is_sharded(target):
+        assign(module, path, jax.make_array_from_callback(target.shape, target.sharding, at))
+    else:
+        assign(module, path, from_numpy(at(whole(target.shape)), device))
+    part.cache_clear()
+
+
+def wrap_call(module: Any, wrapper: Callable[..., Any]) -> None:
+    """Make `module(...)` call `wrapper(module, former_call, ...)`, where `former_call` takes the module too."""
+    # NNX rebuilds a module from its class under every transform, so the class must carry this.
+    object.__setattr__(module, "__class__", _wrapping(type(module), wrapper))
+
+
+@cache
+def _wrapping(base: Any, wrapper: Callable[..., Any]) -> Any:
+    @wraps(base.__call__)
+    def call(self: nnx.Module, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(self, base.__call__, *args, **kwargs)
+
+    return type(base)(base.__name__, (base,), {"__call__": call, "__module__": base.__module__})
 
 
 def set_trainable(module: Any, paths: set[str]) -> None:
@@ -70,7 +116,7 @@ def set_trainable(module: Any, paths: set[str]) -> None:
 
 
 def stock_layout(module: Any) -> LinearLayout | None:
-    if not isinstance(module, nnx.Linear) or type(module).__call__ is not nnx.Linear.__call__:
+    if not isinstance(module, nnx.Linear) or inspect.unwrap(type(module).__call__) is not nnx.Linear.__call__:
         return None
     shape = tuple(module.kernel.get_value().shape)
     return dense_layout(shape, bias=module.bias is not None, transposed=True, path="kernel")
@@ -92,8 +138,16 @@ def from_numpy(value: Any, device: Any) -> Any:
     return jax.device_put(value, device)
 
 
-def to_numpy(value: Any) -> Any:
-    return np.asarray(value)
+def to_numpy(value: Any, at: tuple[int, ...] = ()) -> Any:
+    """`value[at]`. If it is sharded over several processes, all must ask for it."""
+    if is_sharded(value):
+        return np.asarray(_gathered(value, at, value.sharding.mesh).addressable_data(0))
+    return np.asarray(value[at] if at else value)
+
+
+@partial(jax.jit, static_argnums=2)
+def _gathered(value: Any, at: tuple[int, ...], mesh: Any) -> Any:
+    return jax.lax.with_sharding_constraint(value[at], jax.NamedSharding(mesh, jax.P()))
 
 
 def find_device(name: str) -> Any:
@@ -123,5 +177,7 @@ def has_bf16(device: Any) -> bool:
 
 
 def move(module: Any, device: Any) -> None:
-    """Move what has values. Abstract arrays stay abstract."""
-    nnx.update(module, jax.tree.map(lambda x: x if is_abstract(x) else jax.device_put(x, device), nnx.state(module)))
+    """Move what has values. Abstract arrays stay abstract, and a model on a mesh stays there."""
+    state = nnx.state(module)
+    if not any(map(is_sharded, jax.tree.leaves(state))):
+        nnx.update(module, jax.tree.map(lambda x: x if is_abstract(x) else jax.device_put(x, device), state))

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from meshwright.errors import UsageError
 from meshwright.linear import LinearLayout, dense_layout
 from meshwright.modules import Parameter, cpu
+from meshwright.state_map import Index, whole
 
 NAME = "torch"
+CONTAINERS = (nn.ModuleList, nn.Sequential)
 
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 _PROBED: dict[tuple[Any, ...], bool] = {}
@@ -47,6 +49,43 @@ def assign(module: nn.Module, path: str, value: Tensor) -> None:
     else:
         fresh = nn.Parameter(value, target.requires_grad) if isinstance(target, nn.Parameter) else value.detach()
         torch.utils.swap_tensors(target, fresh)
+
+
+def is_sharded(value: Tensor) -> bool:
+    """Whether it is a DTensor, asked without importing torch.distributed."""
+    return hasattr(value, "device_mesh")
+
+
+def local(value: Any) -> Tensor:
+    """This process's part."""
+    part: Tensor = value.to_local() if is_sharded(value) else value
+    return part
+
+
+def share(value: Any) -> Index:
+    """Where this process's part lies in the whole."""
+    index = list(whole(value.shape))
+    placements = enumerate(value.placements) if is_sharded(value) else ()
+    # FSDP2 marks an axis that it cuts after tp or ep has with a split factor.
+    for mesh_axis, placement in sorted(placements, key=lambda item: hasattr(item[1], "split_factor")):
+        if (axis := getattr(placement, "dim", None)) is not None:
+            start, stop = index[axis].start, index[axis].stop
+            step = -((start - stop) // value.device_mesh.size(mesh_axis))
+            start += step * value.device_mesh.get_coordinate()[mesh_axis]
+            index[axis] = slice(min(start, stop), min(start + step, stop))
+    return tuple(index)
+
+
+@torch.no_grad()
+def fill(module: nn.Module, path: str, read: Callable[[Index], Any], device: torch.device) -> None:
+    """Give a parameter its value. `read` is asked only for this process's part."""
+    target = module.get_parameter(path)
+    if not is_sharded(target):
+        assign(module, path, from_numpy(read(share(target)), device).to(target.dtype))
+        return
+    if target.is_meta:
+        assign(module, path, torch.empty_like(target, device=getattr(target, "offloaded_to", device)))
+    local(target).copy_(from_numpy(read(share(target)), torch.device("cpu")))
 
 
 def set_trainable(module: nn.Module, paths: set[str]) -> None:
@@ -102,12 +141,19 @@ def fingerprint(module: nn.Module) -> tuple[Any, ...]:
     )
 
 
-def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
+def wrap_forward(module: nn.Module, wrapper: Callable[..., Any], *, innermost: bool = False) -> None:
     """Make `module.forward(...)` call `wrapper(module, former_forward, ...)`.
 
-    The module keeps its class, parameters, hooks and signature, and can still be deep-copied.
+    The module keeps its class, parameters, hooks and signature, and can still be deep-copied. An
+    `innermost` wrapper goes inside those that the module has already.
     """
-    module.forward = update_wrapper(partial(wrapper, module, module.forward), module.forward)
+
+    def wrapped(forward: Any) -> Any:
+        if innermost and isinstance(forward, partial) and hasattr(forward, "__wrapped__"):
+            return update_wrapper(partial(forward.func, *forward.args[:-1], wrapped(forward.args[-1])), forward)
+        return update_wrapper(partial(wrapper, module, forward), forward)
+
+    module.forward = wrapped(module.forward)
 
 
 def abstract(shape: tuple[int, ...], dtype: str) -> Tensor:
@@ -129,8 +175,14 @@ def from_numpy(value: Any, device: torch.device) -> Tensor:
     return torch.from_numpy(value).to(device)
 
 
-def to_numpy(value: Tensor) -> Any:
-    value = value.detach().cpu()
+def gathered(value: Any) -> Tensor:
+    """The whole tensor. If it is sharded, all processes must ask for it."""
+    result: Tensor = value.to(value.device_mesh.device_type).full_tensor() if is_sharded(value) else value
+    return result
+
+
+def to_numpy(value: Tensor, at: tuple[int, ...] = ()) -> Any:
+    value = gathered(value.detach())[at].cpu()
     if value.dtype == torch.bfloat16:
         return value.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
     return value.numpy()
@@ -163,7 +215,7 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def move(module: nn.Module, device: torch.device) -> None:
-    """Move what has values. Meta tensors stay abstract."""
+    """Move what has values. Meta tensors stay abstract, and sharded ones where they are."""
     for path, value in [*module.named_parameters(), *module.named_buffers()]:
-        if not value.is_meta and value.device != device:
+        if not (value.is_meta or is_sharded(value)) and value.device != device:
             assign(module, path, value.detach().to(device))

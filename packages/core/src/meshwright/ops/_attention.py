@@ -6,6 +6,7 @@ from typing import Any
 from meshwright.arrays import Array, dtype_name, is_floating, namespace, widen
 from meshwright.ops.dispatch import Op
 from meshwright.ops.masks import kept, visible
+from meshwright.runs.run import spread
 
 OP = Op(
     "attention",
@@ -91,20 +92,7 @@ def attention(
         raise OP.refuse(f"seed must be in [0, 2**31), not {seed}.")
     scores = (batch, heads, length, kv_length)
     causal = causal or window is not None
-    features = {
-        "causal": causal,
-        "window": window is not None,
-        "segment_ids": segment_ids is not None,
-        "mask": mask is not None,
-        "bias": bias is not None,
-        "softcap": softcap is not None,
-        "q_offset": q_offset is not None,
-        "dropout": dropout > 0,
-        "return_lse": return_lse,
-    }
-    output, lse = OP.run(
-        implementation,
-        features,
+    output, lse = spread(OP.name, _on_shard)(
         q,
         k,
         v,
@@ -116,12 +104,23 @@ def attention(
         bias=_four_axes("bias", bias, scores),
         softcap=softcap,
         scale=1 / math.sqrt(width) if scale is None else scale,
-        q_offset=kv_length - length if q_offset is None else q_offset,
+        q_offset=q_offset,
         dropout=dropout,
         seed=seed,
         return_lse=return_lse,
+        implementation=implementation,
     )
     return (output, lse) if return_lse else output
+
+
+def _on_shard(q: Array, k: Array, v: Array, *, implementation: str | None, **arguments: Any) -> Any:
+    features = {
+        name: arguments[name] is not None for name in ("window", "segment_ids", "mask", "bias", "softcap", "q_offset")
+    }
+    features |= {name: bool(arguments[name]) for name in ("causal", "dropout", "return_lse")}
+    if arguments["q_offset"] is None:
+        arguments["q_offset"] = k.shape[1] - q.shape[1]
+    return OP.run(implementation, features, q, k, v, **arguments)
 
 
 def _check_shapes(q: Array, k: Array, v: Array) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from meshwright.arrays import Array, dtype_name, namespace, widen
 from meshwright.ops.dispatch import Op
+from meshwright.runs.run import spread
 
 OP = Op(
     "linear_cross_entropy",
@@ -62,16 +63,33 @@ def linear_cross_entropy(
     if softcap is not None and softcap <= 0:
         raise OP.refuse(f"softcap must be positive or None, not {softcap}.")
     xp, vocab = namespace(x), weight.shape[0]
-    local = xp.reshape(targets if vocab_offset is None else targets - vocab_offset, (-1,))
-    local = xp.where((local >= 0) & (local < vocab), local, -1)
-    features = {"bias": bias is not None, "scale": scale != 1, "softcap": softcap is not None}
-    tokens = xp.reshape(x, (-1, x.shape[-1]))
-    picked, lse = OP.run(implementation, features, tokens, weight, local, bias=bias, scale=scale, softcap=softcap)
-    losses, lse = xp.reshape(lse - picked, targets.shape), xp.reshape(lse, targets.shape)
-    losses = xp.where(targets < 0, 0.0, losses)
+    local = targets if vocab_offset is None else targets - vocab_offset
+    picked, lse = spread(OP.name, _on_shard)(
+        x, weight, local, bias, scale=scale, softcap=softcap, implementation=implementation
+    )
+    losses = xp.where(targets < 0, 0.0, lse - picked)
     if vocab_offset is None:
         losses = xp.where(targets >= vocab, float("nan"), losses)
     return (losses, lse) if return_lse else losses
+
+
+def _on_shard(
+    x: Array,
+    weight: Array,
+    targets: Array,
+    bias: Array | None,
+    *,
+    scale: float,
+    softcap: float | None,
+    implementation: str | None,
+) -> tuple[Array, Array]:
+    """The target's logit, which is 0 for one outside this weight's rows, and the log-sum-exp."""
+    xp = namespace(x)
+    inside = xp.reshape(xp.where((targets >= 0) & (targets < weight.shape[0]), targets, -1), (-1,))
+    features = {"bias": bias is not None, "scale": scale != 1, "softcap": softcap is not None}
+    tokens = xp.reshape(x, (-1, x.shape[-1]))
+    picked, lse = OP.run(implementation, features, tokens, weight, inside, bias=bias, scale=scale, softcap=softcap)
+    return xp.reshape(picked, targets.shape), xp.reshape(lse, targets.shape)
 
 
 def reference(

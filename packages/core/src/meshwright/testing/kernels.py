@@ -32,7 +32,7 @@ class KernelCase:
 
 
 def kernel_cases(op: str) -> list[KernelCase]:
-    """The shared cases of one op. Those of `quantized_matmul` need the nf4 quantizer."""
+    """The shared cases of one op. Those of the matrix products need the nf4 quantizer."""
     return [KernelCase(op, *case) for case in _CASES[op](generator(0, op))]
 
 
@@ -42,7 +42,7 @@ def check_kernel(case: KernelCase, implementation: str, framework: str, dtype: s
 
     def run(kernel: str) -> list[Array]:
         arguments = {k: half.array(v) if isinstance(v, np.ndarray) else v for k, v in case.arguments.items()}
-        if case.op == "quantized_matmul":
+        if case.op == "quantized_matmul" or case.label.startswith("nf4"):
             arguments["weight"] = quantize(arguments["weight"], "nf4")
 
         def call(*inputs: Array) -> tuple[Array, ...]:
@@ -132,6 +132,18 @@ def _quantized_matmul(rng: np.random.Generator) -> _Cases:
         yield f"{math.prod(rows)}x{width}x{out}", {"x": rng.standard_normal((*rows, width))}, {"weight": weight}
 
 
+def _grouped_matmul(rng: np.random.Generator) -> _Cases:
+    x, weight = rng.standard_normal((37, 100)), rng.standard_normal((4, 33, 100))
+    for label, sizes in {
+        "uneven": [5, 0, 31, 1],
+        "one-group": [0, 0, 37, 0],
+        "rows-left": [3, 2, 0, 9],
+        "empty": [0] * 4,
+    }.items():
+        yield label, {"x": x, "weight": weight}, {"sizes": np.int32(sizes)}
+        yield f"nf4-{label}", {"x": x}, {"weight": weight.astype(np.float32), "sizes": np.int32(sizes)}
+
+
 def _linear_cross_entropy(rng: np.random.Generator) -> _Cases:
     x, weight = rng.standard_normal((3, 111, 24)), 0.3 * rng.standard_normal((67, 24))
     targets = np.where(rng.random((3, 111)) < 0.3, -100, rng.integers(0, 67, (3, 111))).astype(np.int32)
@@ -149,6 +161,7 @@ def _linear_cross_entropy(rng: np.random.Generator) -> _Cases:
 _CASES = {
     "attention": _attention,
     "gated_activation": _gated_activation,
+    "grouped_matmul": _grouped_matmul,
     "linear_cross_entropy": _linear_cross_entropy,
     "norm": _norm,
     "quantized_matmul": _quantized_matmul,

@@ -4,8 +4,8 @@ import re
 
 # Such as attention_dropout, hidden_dropout_prob and resid_pdrop.
 _RATE = re.compile(r"(^|_)(dropout|pdrop)(_p|_prob|_rate|_ratio)?$")
-# Dropping whole layers, which a plan cannot ask for.
-_NOISE = re.compile(r"layerdrop$|drop_path_rate$")
+# Dropping whole layers and shaking a router, which a plan cannot ask for.
+_NOISE = re.compile(r"layerdrop$|drop_path_rate$|jitter_noise$")
 
 
 def set_rates(holder: object, rate: float) -> bool:

@@ -13,7 +13,7 @@ from meshwright.modules import Module, backend_of, linear_sites, named_state
 from meshwright_layers.files.source import Source, read_json, write_json
 from meshwright_layers.files.tensors import TensorFiles, as_finite, write_tensors
 from meshwright_layers.lora import A, B, matches, tied_names
-from meshwright_layers.weights import live_reader
+from meshwright_layers.weights import Reader
 
 FORMAT = 1
 _CONFIG, _TENSORS, _RECORD, _PREFIX = (
@@ -135,20 +135,31 @@ class Adapter:
                 raise UsageError(
                     f"In the adapter {self.source.name}, {name} is {value.shape}, not {wanted}. Check its base model."
                 )
-            backend.assign(model, path, backend.from_numpy(value.astype(np.float32), device))
+            backend.fill(model, path, value.astype(np.float32).__getitem__, device)
 
 
 def save_adapter(
-    model: Module, plan: Plan, folder: Path, *, base: str, commit: str | None = None, fingerprint: str | None = None
+    model: Module,
+    plan: Plan,
+    folder: Path,
+    read: Reader,
+    *,
+    base: str,
+    commit: str | None = None,
+    fingerprint: str | None = None,
 ) -> None:
-    state, read, names = named_state(model), live_reader(model), _trained_names(model)
+    state, names = named_state(model), _trained_names(model)
     alias = tied_names(model)
 
     def value(key: str) -> Any:
         name = key.removeprefix(_PREFIX)
         return as_finite(name, state.to_checkpoint(alias.get(name, name), read), "float32")
 
-    specs = {_PREFIX + name: (value(name).shape, np.dtype(np.float32)) for name in names}
+    parameters = backend_of(model).parameters(model)
+    specs = {}
+    for name, (path, at) in names.items():
+        order = -1 if state.by_name[alias.get(name, name)][0].transposed else 1
+        specs[_PREFIX + name] = tuple(parameters[path].value.shape[len(at) :])[::order], np.dtype(np.float32)
     write_tensors(folder / _TENSORS, specs, value)
     modules = {name.rpartition(".")[0] for name in state.by_name if not name.endswith((A, B))}
     modules |= {module.rsplit(".", up)[0] for module in modules for up in range(1, module.count(".") + 1)}

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from meshwright import MeshwrightError, UsageError
 from meshwright.arrays import Array
+from meshwright.state_map import Index, whole
 from meshwright_layers.files.source import INDEX, WEIGHTS, write_json
 
 _DTYPES = {
@@ -52,10 +53,11 @@ class TensorFiles:
                     self.shapes[name], self.dtypes[name] = tuple(view.get_shape()), _DTYPES[view.get_dtype()]
                     self._paths[name] = path
 
-    def read(self, name: str) -> Array:
+    def read(self, name: str, index: Index | None = None) -> Array:
+        """A tensor, or only that box of it."""
         # Mapped anew each time, so that the pages read do not add up in the process's memory.
         with _opened(self._paths[name]) as file:
-            return file.get_tensor(name)
+            return file.get_tensor(name) if index in (None, whole(self.shapes[name])) else file.get_slice(name)[index]
 
     def fingerprint(self) -> str:
         """A digest of every tensor's name, shape and first values. It tells models apart, and reads little."""

@@ -67,6 +67,11 @@ def matches(name: str, pattern: str) -> bool:
     return name == pattern or name.endswith(f".{pattern}")
 
 
+def _tails(name: str) -> list[str]:
+    """The patterns that match it."""
+    return [name.split(".", cut)[-1] for cut in range(name.count(".") + 1)]
+
+
 def tied_names(model: Module) -> dict[str, str]:
     """For a tied weight that the model holds only once: its second name in transformers, and its first."""
     aliases: dict[str, str] = model.tied_names() if hasattr(model, "tied_names") else {}
@@ -86,18 +91,19 @@ def _adapted_layout(base: LinearLayout) -> LinearLayout:
 def _select(key: str, patterns: Iterable[str], candidates: dict[str, list[list[str]]], what: str) -> set[str]:
     """The paths that the patterns select. Each path has, for each layer, the names that select it."""
     known = {name for layers in candidates.values() for names in layers for name in names}
+    tails, wanted = {tail for name in known for tail in _tails(name)}, set(patterns)
     for pattern in patterns:
-        if not any(matches(name, pattern) for name in known):
+        if pattern not in tails:
             endings = {name.rpartition(".")[2] for name in known}
             advice = suggest(pattern, [ending for ending in endings if not ending.isdigit()])
             raise UsageError(f"{key} names {pattern!r}, which is no {what} of this model. {advice}")
     selected = set()
     for path, layers in candidates.items():
-        hits = [any(matches(name, pattern) for name in names for pattern in patterns) for names in layers]
+        hits = [any(tail in wanted for name in names for tail in _tails(name)) for names in layers]
         if any(hits) and not all(hits):
             raise UsageError(
                 f"{key} selects {layers[hits.index(True)][-1]} but not {layers[hits.index(False)][-1]}. "
-                "The JAX decoder scans its layers, so they must be alike: select it in all, or use torch."
+                "Experts, and the layers that the JAX decoder scans, are one stack and must be alike: select it in all."
             )
         if any(hits):
             selected.add(path)

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from meshwright import ops
 from meshwright.linear import LinearLayout
 from meshwright_layers.dropout.jax import stacked_dropout
 from meshwright_layers.options import LoraOptions
@@ -18,7 +19,8 @@ class LoraLinear(nnx.Module):
         self.base, self.layout, self.scale = base, layout, options.scale
         self.in_features, self.out_features = layout.in_features, layout.out_features
         self.lora_A, self.lora_B = nnx.Param(a), nnx.Param(b)
-        self.dropout = nnx.data(stacked_dropout(options.dropout, seed, layout.stack) if options.dropout else None)
+        layers = layout.stack[:-1] if layout.grouped else layout.stack
+        self.dropout = nnx.data(stacked_dropout(options.dropout, seed, layers) if options.dropout else None)
 
     def linear_layout(self) -> LinearLayout:
         return self.layout
@@ -32,8 +34,9 @@ class LoraLinear(nnx.Module):
     def bias(self) -> Any:
         return self.base.bias
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        y: jax.Array = self.base(x)
+    def __call__(self, x: jax.Array, *sizes: jax.Array) -> Any:
+        y: jax.Array = self.base(x, *sizes)
         x = x.astype(y.dtype)
-        low = linear(x if self.dropout is None else self.dropout(x), self.lora_A[...])
-        return y + linear(low, self.scale * self.lora_B[...])
+        product: Any = ops.grouped_matmul if sizes else linear
+        low = product(x if self.dropout is None else self.dropout(x), self.lora_A[...], *sizes)
+        return y + product(low, self.scale * self.lora_B[...], *sizes)

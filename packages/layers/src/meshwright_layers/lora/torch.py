@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from meshwright import ops
 from meshwright.arrays.torch import autocast
 from meshwright.linear import LinearLayout
 from meshwright_layers.options import LoraOptions
@@ -33,13 +34,18 @@ class LoraLinear(nn.Module):
     def bias(self) -> Any:
         return self.base.bias
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, *sizes: Tensor) -> Tensor:
         x = autocast(x)
-        y: Tensor = self.base(x)
+        y: Tensor = self.base(x, *sizes)
         dropped = nn.functional.dropout(x, self.rate, self.training) if self.rate else x
+        if sizes:
+            return y.add(
+                ops.grouped_matmul(ops.grouped_matmul(dropped, self.lora_A, *sizes), self.lora_B, *sizes),
+                alpha=self.scale,
+            )
         low = dropped.reshape(-1, self.in_features).to(y.dtype) @ self.lora_A.to(y.dtype).T
         flat = torch.addmm(y.reshape(-1, self.out_features), low, self.lora_B.to(y.dtype).T, alpha=self.scale)
         return flat.view(y.shape)
 
     def extra_repr(self) -> str:
-        return f"rank={self.lora_A.shape[0]}, scale={self.scale:g}, dropout={self.rate:g}"
+        return f"rank={self.lora_A.shape[-2]}, scale={self.scale:g}, dropout={self.rate:g}"

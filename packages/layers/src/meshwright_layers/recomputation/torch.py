@@ -10,8 +10,6 @@ from torch.utils.checkpoint import checkpoint
 
 from meshwright.modules.torch import wrap_forward
 
-CONTAINERS = (nn.ModuleList, nn.Sequential)
-
 
 def recomputes_itself(model: nn.Module) -> bool:
     """A transformers model has its own switch, which also keeps its cache from being filled twice."""

@@ -23,7 +23,7 @@ def swap_parts(preparation: Preparation) -> Callable[[], None]:
     # The dropout rate comes first: an MLP with dropout inside is not the gated activation alone.
     if rate is not None and not preparation.half("meshwright_layers.dropout").set_dropout(model, rate) and rate:
         raise UsageError(f"model.dropout = {rate} would do nothing, as this model has no dropout. Remove the key.")
-    swaps: list[Swap] = preparation.half(__name__).find_swaps(model, plan.kernels)
+    swaps: list[Swap] = preparation.half(__name__).find_swaps(preparation)
     used = {swap.op for swap in swaps if swap.apply} | ({"quantized_matmul"} if plan.section("quant") else set())
     for op, name in plan.kernels.named().items():
         find_kernel(name, op, preparation.backend.NAME).load()

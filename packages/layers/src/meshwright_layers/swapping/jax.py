@@ -2,15 +2,14 @@
 
 from functools import partial
 
-from flax import nnx
-
 from meshwright import UsageError
+from meshwright.preparation import Preparation
 from meshwright_layers.architectures.jax.decoder import Decoder
-from meshwright_layers.options import KernelOptions
 from meshwright_layers.swapping import Swap
 
 
-def find_swaps(model: nnx.Module, kernels: KernelOptions) -> list[Swap]:
+def find_swaps(preparation: Preparation) -> list[Swap]:
+    model, kernels = preparation.model, preparation.plan.kernels
     if not isinstance(model, Decoder):
         return [Swap("", None, "only PyTorch modules are probed; call meshwright.ops in this one")]
     if not kernels.swap:

@@ -36,7 +36,9 @@ class QuantizedLinear(nnx.Module):
         kernel: jax.Array = self.quantized().dequantize().mT
         return kernel
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, *sizes: jax.Array) -> Any:
         x = jnp.asarray(x, self.dtype)
+        if sizes:
+            return ops.grouped_matmul(x, self.quantized(), *sizes)
         y: jax.Array = ops.quantized_matmul(x, self.quantized(), implementation=self.implementation)
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)

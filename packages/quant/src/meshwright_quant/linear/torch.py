@@ -42,7 +42,9 @@ class QuantizedLinear(nn.Module):
         weight: Tensor = self.quantized().dequantize(self.dense_like.dtype)
         return weight.T if self.layout.transposed else weight
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, *sizes: Tensor) -> Any:
+        if sizes:
+            return ops.grouped_matmul(autocast(x), self.quantized(), *sizes)
         y: Tensor = ops.quantized_matmul(autocast(x), self.quantized(), implementation=self.kernel)
         bias: Any = self.bias
         return y if bias is None else y + bias.to(y.dtype)

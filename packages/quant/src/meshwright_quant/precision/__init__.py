@@ -9,7 +9,7 @@ from meshwright.preparation import Preparation
 
 def apply_policy(preparation: Preparation) -> Callable[[], None]:
     backend = preparation.backend
-    policy = preparation.plan.precision.policy(has_bf16=backend.has_bf16(preparation.device))
+    policy = preparation.plan.precision.policy(has_bf16=preparation.has_bf16)
 
     def apply() -> None:
         model = preparation.model

@@ -61,7 +61,7 @@ def _ours(work: dict[str, Any]) -> Contender:
     from meshwright_train.engine import Engine
 
     pretrained = Pretrained(_plan(work, work["role"]))
-    engine = Engine.create(pretrained.load(), pretrained.plan, pretrained.device)
+    engine = Engine.create(pretrained.load(), pretrained.plan)
 
     def step(tokens: Array) -> float:
         labels = np.pad(tokens[:, 1:], ((0, 0), (1, 0)), constant_values=IGNORE)

@@ -19,7 +19,7 @@ _SHOWN_CHARACTERS = 600
 def data(plan: Plan, as_json: bool) -> None:
     """Show the rows of the first epoch as they would be trained. No weights are loaded."""
     quieten_libraries()
-    job = Job(plan, "train")
+    job = Job(plan.replace({"mesh": None, "sharding": None}), "train")
     rows = job.rows["train"]
     if as_json:
         for index, row in enumerate(rows.epoch(0, 1)):

@@ -2,12 +2,13 @@
 
 import json
 import math
+from typing import Any
 
 import click
 
-from meshwright import MeshwrightError, Plan
+from meshwright import MeshwrightError, Plan, Run
 from meshwright.cli.plan_flags import json_flag, plan_flags
-from meshwright_train.commands import quieten_libraries
+from meshwright_train.commands.workers import on_workers
 from meshwright_train.engine import Engine, explaining_memory
 from meshwright_train.job import Job
 
@@ -20,15 +21,19 @@ def evaluate(plan: Plan, as_json: bool) -> None:
 
     --model also takes a run's model folder; its base is then quantized as it was in training.
     """
-    quieten_libraries()
+    result = on_workers(_evaluate, plan)
+    if result is not None and as_json:
+        click.echo(json.dumps(result))
+    elif result is not None:
+        click.echo("loss {loss:.4f}  perplexity {perplexity:.2f}  over {tokens:,} tokens".format(**result))
+
+
+def _evaluate(plan: Plan, run: Run) -> dict[str, Any]:
     job = Job(plan, "eval")
     with explaining_memory(job.plan, training=False):
-        result = Engine.create(job.pretrained.load(), job.plan, job.pretrained.device).evaluate(job.rows["eval"])
+        result = Engine.create(job.pretrained.load(), job.plan).evaluate(job.rows["eval"])
     if not math.isfinite(result.loss):
         raise MeshwrightError(
             f'The loss is not finite ({result.loss}). Check the model\'s weights, or try precision.name = "32-true".'
         )
-    if as_json:
-        click.echo(json.dumps({"loss": result.loss, "perplexity": result.perplexity, "tokens": result.tokens}))
-    else:
-        click.echo(f"loss {result.loss:.4f}  perplexity {result.perplexity:.2f}  over {result.tokens:,} tokens")
+    return {"loss": result.loss, "perplexity": result.perplexity, "tokens": result.tokens}

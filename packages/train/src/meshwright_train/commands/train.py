@@ -3,16 +3,20 @@
 import json
 import logging
 import math
+from collections import Counter
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import click
 
-from meshwright import Plan, UsageError
+from meshwright import Plan, Run, UsageError, report
 from meshwright.cli.plan_flags import json_flag, plan_flags
+from meshwright.errors import listing
 from meshwright.modules import backend_of, linear_sites, matrix_paths
-from meshwright_train.commands import quieten_libraries
+from meshwright_train.commands.workers import on_workers
 from meshwright_train.engine import Engine, explaining_memory
-from meshwright_train.job import Job
+from meshwright_train.job import Job, check_trainable
 from meshwright_train.loop import count_steps, run_steps
 from meshwright_train.progress import show_progress
 from meshwright_train.run_folder import RunFolder, claim, default_out
@@ -25,55 +29,61 @@ _log = logging.getLogger("meshwright.train")
 @json_flag
 def train(plan: Plan, as_json: bool) -> None:
     """Fine-tune a Hugging Face model: all its weights, or with [lora] an adapter."""
-    quieten_libraries()
     if plan.train.eval_every is not None and plan.data.eval is None:
         raise UsageError("train.eval_every needs held-out data. Set data.eval, or remove the key.")
+    try:
+        result = on_workers(_train, plan)
+    except KeyboardInterrupt:
+        _log.warning("Interrupted, with no model saved. The same command starts again from step 1.")
+        raise
+    if result is not None and as_json:
+        click.echo(json.dumps(result))
+    elif result is not None:
+        click.echo(f"Trained {result['steps']} steps. The model is in {result['model']}")
+        if result["eval_loss"] is not None:
+            click.echo(f"Held-out loss: {result['eval_loss_before']:.4f} before, {result['eval_loss']:.4f} after")
+
+
+def _train(plan: Plan, run: Run) -> dict[str, Any]:
+    """In every process. Rank 0 alone holds the folder, and writes to it."""
     job = Job(plan, "train", "eval")
     out = plan.out or default_out(plan.model.name)
-    plan = job.plan.replace({"out": out})
-    if plan.section("quant") is not None and plan.lora is None:
-        raise UsageError(
-            "Quantized weights cannot be trained. Add [lora], as with --set lora.rank=16, or remove [quant]."
-        )
+    plan = job.plan.replace({"out": out} | ({"executor.workers": run.size} if plan.section("executor") else {}))
+    check_trainable(plan)
     digests = {f"the rows of data.{key}": rows.digest() for key, rows in job.rows.items()}
-    with claim(out):
-        folder = RunFolder(plan, {"the model's weights": job.pretrained.identity(), **digests})
-        if (result := folder.earlier_result()) is not None:
+    folder = RunFolder(plan, inputs := {"the model's weights": job.pretrained.identity(), **digests})
+    if differing := [name for name, value in run.broadcast(inputs).items() if inputs.get(name) != value]:
+        raise UsageError(f"Rank {run.rank} and rank 0 differ in {listing(differing)}. Give every host the same files.")
+    with ExitStack() as held:
+        result: dict[str, Any] | None = run.on_first(lambda: held.enter_context(claim(out)) or folder.earlier_result())
+        if result is not None:
             _log.info("This run has already finished.")
-        else:
-            try:
-                with explaining_memory(plan, training=True):
-                    result = _run(job, plan, folder)
-            except KeyboardInterrupt:
-                _log.warning("Interrupted, with no model saved. The same command starts again from step 1.")
-                raise
-    if as_json:
-        click.echo(json.dumps(result))
-        return
-    click.echo(f"Trained {result['steps']} steps. The model is in {result['model']}")
-    if result["eval_loss"] is not None:
-        click.echo(f"Held-out loss: {result['eval_loss_before']:.4f} before, {result['eval_loss']:.4f} after")
+            return result
+        with explaining_memory(plan, training=True):
+            return _run(job, plan, folder, run)
 
 
-def _run(job: Job, plan: Plan, folder: RunFolder) -> dict[str, Any]:
+def _run(job: Job, plan: Plan, folder: RunFolder, run: Run) -> dict[str, Any]:
     rows, held_out, steps = job.rows["train"], job.rows.get("eval"), count_steps(plan, job.rows["train"])
-    _describe(job, steps)
+    _describe(job, steps, run)
     model = job.pretrained.load()
-    folder.begin()
-    engine, before = Engine.create(model, plan, job.pretrained.device), None
+    run.on_first(folder.begin)
+    engine, before = Engine.create(model, plan), None
     if held_out is not None:
         before = engine.evaluate(held_out).loss
         _log.info("Held-out loss before training: %.4f", before)
-    for step in show_progress(run_steps(engine, rows, held_out), steps):
-        folder.append(step)
+    taken = run_steps(engine, rows, held_out)
+    for step in taken if run.rank else show_progress(taken, steps):
+        if not run.rank:
+            folder.append(step)
     del engine  # Its optimizer state, before the weights are copied out.
     result = {"steps": steps, "loss": step.loss, "eval_loss_before": before, "eval_loss": step.eval_loss}
-    folder.finish(result)
+    run.on_first(partial(folder.finish, result))
     job.pretrained.save(folder.model, chat_template=job.chat_template)
     return result | {"model": str(folder.model)}
 
 
-def _describe(job: Job, steps: int) -> None:
+def _describe(job: Job, steps: int, run: Run) -> None:
     plan, model, rows = job.plan, job.pretrained.model, job.rows["train"]
     backend = backend_of(model)
     parameters = backend.parameters(model)
@@ -88,6 +98,11 @@ def _describe(job: Job, steps: int) -> None:
         compute,
         quant,
     )
+    if run.mesh is not None:
+        _log.info("Mesh %s, over %d devices in %d process(es)", run.mesh, run.mesh.devices, run.size)
+        kept = [note for note in report(model).notes if note.stage == "sharding" and not note.changed]
+        for detail, count in Counter(note.detail for note in kept).items():
+            _log.warning("%d x %s: %s.", count, next(note.name for note in kept if note.detail == detail), detail)
     _log.info(
         "Training %s parameters for %d steps of %d rows, from %d rows of %d tokens",
         *(f"{sum(sizes.values()):,}", steps, min(plan.data.batch_size, len(rows)), len(rows), rows.seq_len),

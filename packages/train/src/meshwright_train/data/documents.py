@@ -31,10 +31,15 @@ class Tokenized:
     documents: list[Document] = field(default_factory=list)
     cut: list[str] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
+    records: int = 0
 
 
 def tokenize(records: list[Record], tokenizer: Any, template: str | None, seq_len: int, vocab: int) -> Tokenized:
-    result, chats, opening = Tokenized(), ChatFormat(tokenizer, template), _opening_tokens(tokenizer)
+    result, chats, opening = (
+        Tokenized(records=len(records)),
+        ChatFormat(tokenizer, template),
+        _opening_tokens(tokenizer),
+    )
     for start in range(0, len(records), _RECORDS_AT_ONCE):
         batch = records[start : start + _RECORDS_AT_ONCE]
         texts = [

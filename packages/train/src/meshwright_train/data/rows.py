@@ -36,6 +36,15 @@ class Batch:
     def token_count(self) -> int:
         return int((self.segment_ids != 0).sum())
 
+    def padded(self, rows: int) -> "Batch":
+        """With rows of padding added, up to that many."""
+        more = ((0, rows - len(self.labels)), (0, 0))
+        return Batch(
+            np.pad(self.input_ids, more),
+            np.pad(self.labels, more, constant_values=IGNORE),
+            np.pad(self.segment_ids, more),
+        )
+
     def split(self, rows: int) -> list["Batch"]:
         return [Batch(*(x[at : at + rows] for x in vars(self).values())) for at in range(0, len(self.labels), rows)]
 

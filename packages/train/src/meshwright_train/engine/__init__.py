@@ -10,6 +10,7 @@ from typing import Any, cast
 
 from meshwright import MeshwrightError, Plan
 from meshwright.modules import Module
+from meshwright.runs.run import active
 from meshwright_train.data.rows import Batch, Rows
 
 
@@ -28,14 +29,18 @@ class Evaluation:
 class Engine(ABC):
     """Trains a loaded model in place. The model maps `targets` to each position's loss."""
 
-    def __init__(self, model: Module, plan: Plan, device: Any) -> None:
-        self.model, self.plan, self.device = model, plan, device
-        self.micro_batch_size: int = plan.data.micro_batch_size or plan.data.batch_size
+    def __init__(self, model: Module, plan: Plan, run: Any) -> None:
+        self.model, self.plan, self.run = model, plan, run
+        each = plan.data.micro_batch_size or -(-plan.data.batch_size // run.batch_shards)
+        #: The rows of a micro-batch, over all devices.
+        self.rows_at_once: int = each * run.batch_shards
 
     @staticmethod
-    def create(model: Module, plan: Plan, device: Any) -> "Engine":
-        half = import_module(f"meshwright_train.engine.{plan.choose_framework()}")
-        return cast(Engine, half.ENGINE(model, plan, device))
+    def create(model: Module, plan: Plan) -> "Engine":
+        """For the started run, or else for one device."""
+        framework = plan.choose_framework()
+        run = active.run or import_module(f"meshwright.runs.{framework}").RUN(plan)
+        return cast(Engine, import_module(f"meshwright_train.engine.{framework}").ENGINE(model, plan, run))
 
     def step(self, batch: Batch, lr: float) -> tuple[float, float]:
         """Take one step, and return the loss and the gradient's norm before clipping.
@@ -43,14 +48,14 @@ class Engine(ABC):
         The loss is the sum over all of the batch's targets divided by their count, however the
         batch is split. A step whose loss or gradient is not finite leaves the weights alone.
         """
-        loss, norm = self.accumulate(batch.split(self.micro_batch_size), 1 / batch.target_count)
+        loss, norm = self.accumulate(batch.split(self.rows_at_once), 1 / batch.target_count)
         if math.isfinite(loss) and math.isfinite(norm):
             clip = self.plan.optimizer.clip_norm
             self.update(lr, clip / norm if 0 < clip < norm else 1.0)
         return loss, norm
 
     def evaluate(self, rows: Rows) -> Evaluation:
-        totals = [(self.summed_loss(batch), batch.target_count) for batch in rows.epoch(0, self.micro_batch_size)]
+        totals = [(self.summed_loss(batch), batch.target_count) for batch in rows.epoch(0, self.rows_at_once)]
         tokens = sum(count for _, count in totals)
         return Evaluation(sum(loss for loss, _ in totals) / tokens, tokens)
 
@@ -85,6 +90,7 @@ def explaining_memory(plan: Plan, *, training: bool) -> Iterator[None]:
             'quantize with quant.name = "nf4"': plan.section("quant") is None,
             'set precision.name = "bf16-mixed"': getattr(plan.section("precision"), "name", None) == "32-true",
             f"lower data.seq_len (now {plan.data.seq_len})": True,
+            "use more devices, as `meshwright plan --search` suggests": plan.section("mesh") is not None,
         }
         raise MeshwrightError(
             f"Out of memory. To need less: {'; '.join(r for r, helps in remedies.items() if helps)}."

@@ -5,13 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from flax import nnx
 
 from meshwright import Plan
 from meshwright.modules import matrix_paths
-from meshwright_train.data.rows import IGNORE, Batch
+from meshwright_train.data.rows import Batch
 from meshwright_train.engine import Engine
 
 # On a CPU, XLA reads a slice of a bf16 array by way of f32, and this pass then moves the conversion
@@ -20,8 +19,8 @@ _CPU_OPTIONS = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
 
 
 class JaxEngine(Engine):
-    def __init__(self, model: nnx.Module, plan: Plan, device: Any) -> None:
-        super().__init__(model, plan, device)
+    def __init__(self, model: nnx.Module, plan: Plan, run: Any) -> None:
+        super().__init__(model, plan, run)
         model.eval()
         evaluating = nnx.graphdef(model)
         model.train()
@@ -33,18 +32,22 @@ class JaxEngine(Engine):
         self.decays = [".".join(map(str, path)) in matrices for path, _ in nnx.to_flat_state(params)]
         self.gradients: Any = None
         self.optimizer_state: Any = None
-        jit = partial(jax.jit, compiler_options=_CPU_OPTIONS if device.platform == "cpu" else None)
-        self._summed_loss = jit(lambda *state: self._loss(evaluating, *state)[0])
-        self._accumulate = jit(partial(self._add_gradients, training), donate_argnums=0)
-        self._update = jax.jit(self._apply, donate_argnums=(0, 1))
-        self._zeros = jax.jit(optax.tree.zeros_like)
-        self._norm = jax.jit(optax.tree.norm)
+        stored = [x.sharding for x in self.params]
+        whole, summed = ([run.during_step(x, gradient=gradient) for x in stored] for gradient in (False, True))
+        jit = partial(jax.jit, compiler_options=_CPU_OPTIONS if run.device.platform == "cpu" else None)
+        self._summed_loss = jit(lambda *state: self._loss(evaluating, *state)[0], out_shardings=run.replicated())
+        self._accumulate = jit(
+            partial(self._add_gradients, training), donate_argnums=0, out_shardings=(summed, *[run.replicated()] * 2)
+        )
+        self._gather = partial(jax.device_put, device=whole)
+        self._zeros = jax.jit(optax.tree.zeros_like, out_shardings=summed)
+        self._norm = jax.jit(optax.tree.norm, out_shardings=run.replicated())
 
     def accumulate(self, micro_batches: list[Batch], weight: float) -> tuple[float, float]:
-        gradients, losses = jax.device_put(self._zeros(self.params), self.device), []
+        params, gradients, losses = self._gather(self.params), self._zeros(self.params), []
         for batch in micro_batches:
             gradients, self.rngs, loss = self._accumulate(
-                gradients, weight, self.params, self.rngs, self.frozen, self._arrays(batch)
+                gradients, weight, params, self.rngs, self.frozen, self._arrays(batch)
             )
             losses.append(loss)
         self.gradients = gradients
@@ -52,8 +55,7 @@ class JaxEngine(Engine):
 
     def update(self, lr: float, gradient_scale: float) -> None:
         if self.optimizer_state is None:
-            state = jax.jit(self.plan.optimizer.for_jax(lr, self.decays).init)(self.params)
-            self.optimizer_state = jax.device_put(state, self.device)
+            self._start_optimizer(self.plan.optimizer.for_jax(lr, self.decays))
         self.params, self.optimizer_state = self._update(
             self.params, self.optimizer_state, self.gradients, lr, gradient_scale
         )
@@ -63,14 +65,21 @@ class JaxEngine(Engine):
     def summed_loss(self, batch: Batch) -> float:
         return float(self._summed_loss(self.params, self.rngs, self.frozen, self._arrays(batch)))
 
+    def _start_optimizer(self, optimizer: Any) -> None:
+        """State that has a parameter's shape is split like it, and the rest is replicated."""
+        stored, replicated = [x.sharding for x in self.params], self.run.replicated()
+
+        def place(path: Any, x: Any) -> Any:
+            i = getattr(path[-1], "idx", len(stored))
+            return stored[i] if i < len(stored) and self.params[i].shape == x.shape else replicated
+
+        places = jax.tree.map_with_path(place, jax.eval_shape(optimizer.init, self.params))
+        self.optimizer_state = jax.jit(optimizer.init, out_shardings=places)(self.params)
+        self._update = jax.jit(self._apply, donate_argnums=(0, 1), out_shardings=(stored, places))
+
     def _arrays(self, batch: Batch) -> Any:
-        rows = ((0, self.micro_batch_size - len(batch.labels)), (0, 0))
-        arrays = (
-            np.pad(batch.input_ids, rows),
-            np.pad(batch.segment_ids, rows),
-            np.pad(batch.targets, rows, constant_values=IGNORE),
-        )
-        return jax.device_put(arrays, self.device)
+        batch = batch.padded(self.rows_at_once)
+        return self.run.shard_batch((batch.input_ids, batch.segment_ids, batch.targets))
 
     def _loss(self, graph: Any, params: Any, rngs: Any, frozen: Any, arrays: Any) -> tuple[jax.Array, Any]:
         model = nnx.merge(graph, jax.tree.unflatten(self.structure, params), rngs, frozen, copy=True)

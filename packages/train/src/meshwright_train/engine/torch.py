@@ -1,5 +1,6 @@
 """The engine for PyTorch."""
 
+import math
 from functools import cached_property
 from typing import Any
 
@@ -8,15 +9,16 @@ from torch import Tensor
 
 from meshwright import Plan
 from meshwright.modules import matrix_paths
+from meshwright.modules.torch import local
 from meshwright_train.data.rows import Batch
 from meshwright_train.engine import Engine
 
 
 class TorchEngine(Engine):
-    def __init__(self, model: torch.nn.Module, plan: Plan, device: Any) -> None:
-        super().__init__(model, plan, device)
+    def __init__(self, model: torch.nn.Module, plan: Plan, run: Any) -> None:
+        super().__init__(model, plan, run)
         self.trained = {path: parameter for path, parameter in model.named_parameters() if parameter.requires_grad}
-        torch.manual_seed(plan.seed)  # For dropout.
+        torch.manual_seed(plan.seed + run.token_shard)  # For dropout, which must agree where the tokens do.
 
     @cached_property
     def optimizer(self) -> Any:
@@ -30,18 +32,17 @@ class TorchEngine(Engine):
     def accumulate(self, micro_batches: list[Batch], weight: float) -> tuple[float, float]:
         self.model.train().zero_grad()
         losses = []
-        for batch in micro_batches:
-            loss = self._losses(batch).sum() * weight
-            loss.backward()
+        for number, batch in enumerate(micro_batches, 1):
+            with self.run.accumulating(self.model, more=number < len(micro_batches)):
+                loss = self._summed_loss(batch) * weight
+                loss.backward()
             losses.append(loss.detach())
-        # A sum of squares, because vector_norm loses digits on a CPU in tensors of millions.
-        squares = torch.stack([gradient.square().sum() for gradient in self._gradients()])
-        return float(torch.stack(losses).sum()), float(squares.sum().sqrt())
+        return float(torch.stack(losses).sum()), float(self.run.squared_norm(self._gradients()).sqrt())
 
     def update(self, lr: float, gradient_scale: float) -> None:
         if gradient_scale != 1:
             for gradient in self._gradients():
-                gradient.mul_(gradient_scale)
+                local(gradient).mul_(gradient_scale)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         self.optimizer.step()
@@ -50,19 +51,20 @@ class TorchEngine(Engine):
     @torch.no_grad()
     def summed_loss(self, batch: Batch) -> float:
         self.model.eval()
-        return float(self._losses(batch).sum())
+        return float(self._summed_loss(batch))
 
     def _gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in self.trained.values() if parameter.grad is not None]
 
-    def _losses(self, batch: Batch) -> Any:
+    def _summed_loss(self, batch: Batch) -> Any:
+        batch = batch.padded(len(batch.labels) + -len(batch.labels) % self.run.batch_shards)
         # Columns that are padding in every row are left out, in steps that keep the shapes few.
         used = int((batch.segment_ids != 0).sum(axis=1).max())
-        input_ids, segment_ids, targets = (
-            torch.from_numpy(x[:, : used + -used % 64]).to(self.device, torch.long)
-            for x in (batch.input_ids, batch.segment_ids, batch.targets)
-        )
-        return self.model(input_ids=input_ids, segment_ids=segment_ids, targets=targets)
+        used += -used % math.lcm(64, 2 * self.run.length_shards)
+        arrays = {
+            name: getattr(batch, name)[:, :used].astype("int64") for name in ("input_ids", "segment_ids", "targets")
+        }
+        return self.run.pool(self.model(**self.run.shard_batch(arrays)).sum())
 
 
 ENGINE = TorchEngine

@@ -4,15 +4,48 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
 from meshwright import StateMap, UsageError, ops
+from meshwright.experts import balance_loss
 from meshwright.state_map import Piece
+from meshwright_layers.architectures.jax.experts import SparseMLP
 from meshwright_layers.architectures.jax.families import DecoderConfig
-from meshwright_layers.architectures.jax.parts import Block, Context, Dense, Norm, Table, dropout
+from meshwright_layers.architectures.jax.parts import (
+    MLP,
+    Attention,
+    Context,
+    Dense,
+    Norm,
+    Stack,
+    Table,
+    by_token,
+    dropout,
+)
 from meshwright_layers.options import KernelOptions
 from meshwright_layers.portable.jax.linear import linear
+
+
+class Block(nnx.Module):
+    """A pre-norm transformer layer. A stack of them is called one slice at a time, by a scan."""
+
+    def __init__(self, config: DecoderConfig, stack: Stack, seed: int) -> None:
+        self.attention_norm, self.attention = Norm(config, stack, config.width), Attention(config, stack, seed)
+        self.mlp_norm = Norm(config, stack, config.width)
+        self.mlp: Any = SparseMLP(config, stack) if config.experts else MLP(config, stack)
+        self.dropout = dropout(config.residual_dropout, seed, "residual dropout", stack)
+
+    def __call__(self, x: Array, context: Context) -> tuple[Array, Array | None]:
+        """The new residual stream, and the router's totals for the balance loss."""
+        drop = self.dropout or (lambda branch: branch)
+        x += drop(self.attention(self.attention_norm(x), context)).astype(x.dtype)
+        normed = self.mlp_norm(x)
+        branch, totals = (
+            self.mlp(normed, context.counted) if isinstance(self.mlp, SparseMLP) else (self.mlp(normed), None)
+        )
+        return by_token(x + drop(branch).astype(x.dtype)), totals
 
 
 class Decoder(nnx.Module):
@@ -21,6 +54,7 @@ class Decoder(nnx.Module):
     def __init__(self, config: DecoderConfig, seed: int = 0) -> None:
         self.config, self.kernels, self.remat = config, KernelOptions(), False
         self.dtype: Any = None
+        self.balance, self.deterministic = 0.0, True
         self.embed = Table(config.vocab, config.width)
         self.positions = nnx.data(Table(config.learned_positions, config.width) if config.learned_positions else None)
         self.dropout = dropout(config.residual_dropout, seed, "embedding dropout")
@@ -41,6 +75,9 @@ class Decoder(nnx.Module):
             raise UsageError(
                 f"This model has {self.config.learned_positions} positions, and rows have {input_ids.shape[1]}."
             )
+        counted = None
+        if self.balance and targets is not None and not self.deterministic:
+            counted = jnp.ones(input_ids.shape, bool) if segment_ids is None else segment_ids != 0
         positions = jnp.arange(input_ids.shape[1])[None]
         if segment_ids is not None:
             first = jnp.pad(segment_ids[:, 1:] != segment_ids[:, :-1], ((0, 0), (1, 0)))
@@ -51,8 +88,14 @@ class Decoder(nnx.Module):
         if self.config.rope is not None:
             angles = positions[..., None].astype(jnp.float32) * jnp.asarray(self.config.rope, jnp.float32)
             rotation = jnp.cos(angles), jnp.sin(angles)
-        x = self._scan(x if self.dropout is None else self.dropout(x), Context(segment_ids, rotation))
-        x = jnp.asarray(self.norm(x), self.dtype)
+        x = by_token(x if self.dropout is None else self.dropout(x))
+        x, totals = self._scan(x, Context(segment_ids, rotation, counted))
+        result = self._predict(jnp.asarray(self.norm(x), self.dtype), targets)
+        if totals is None or targets is None:
+            return result
+        return result + (targets >= 0) * self.balance * balance_loss(totals.sum(0))
+
+    def _predict(self, x: Array, targets: Array | None) -> Any:
         if self.head is None or isinstance(self.head, Dense):
             weight = (self.embed if self.head is None else self.head).weight[...]
             if targets is None:
@@ -68,7 +111,7 @@ class Decoder(nnx.Module):
         )
         return jnp.where(targets < 0, 0, -picked[..., 0])
 
-    def _scan(self, x: Array, context: Context) -> Array:
+    def _scan(self, x: Array, context: Context) -> tuple[Array, Array | None]:
         structure, state = nnx.split(self.layers)
         drops = any(
             isinstance(m, nnx.Dropout) and m.rate and not m.deterministic for _, m in nnx.iter_modules(self.layers)
@@ -76,12 +119,16 @@ class Decoder(nnx.Module):
 
         def layer(x: Array, state: Any) -> tuple[Array, Any]:
             block = nnx.merge(structure, state, copy=True)
-            return block(x, context), nnx.state(block, nnx.RngCount) if drops else None
+            x, totals = block(x, context)
+            return x, (totals, nnx.state(block, nnx.RngCount) if drops else None)
 
-        x, counts = jax.lax.scan(jax.checkpoint(layer, prevent_cse=False) if self.remat else layer, x, state)
+        x, (totals, counts) = jax.lax.scan(jax.checkpoint(layer, prevent_cse=False) if self.remat else layer, x, state)
         if drops:
             nnx.update(self.layers, counts)
-        return x
+        return x, totals
+
+    def get_input_embeddings(self) -> nnx.Module:
+        return self.embed
 
     def get_output_embeddings(self) -> nnx.Module | None:
         """The head, or None if it is the embedding table."""
@@ -101,7 +148,8 @@ class Decoder(nnx.Module):
             name = f"{names[module]}.{role}"
             if module.startswith("layers."):
                 transposed = self.config.transposed and axes == 3
-                pieces += [Piece(name.format(i), path, (i,), transposed=transposed) for i in range(self.config.depth)]
+                stack = np.ndindex((self.config.depth, self.config.experts)[: name.count("{}")])
+                pieces += [Piece(name.format(*at), path, at, transposed=transposed) for at in stack]
             else:
                 pieces.append(Piece(name, path))
         return StateMap(pieces)

@@ -16,7 +16,8 @@ _ACTIVATIONS = {
     "relu": "relu",
 }
 
-# The checkpoint's name for each of the decoder's modules. {} stands for the layer's number.
+# The checkpoint's name for each of the decoder's modules. {} stands for a layer's or an expert's number.
+_EXPERT_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
 _LLAMA_NAMES = {
     "embed": "model.embed_tokens",
     "layers.attention_norm": "model.layers.{}.input_layernorm",
@@ -24,6 +25,11 @@ _LLAMA_NAMES = {
     **{f"layers.attention.{x}_norm": f"model.layers.{{}}.self_attn.{x}_norm" for x in "qk"},
     "layers.mlp_norm": "model.layers.{}.post_attention_layernorm",
     **{f"layers.mlp.{x}": f"model.layers.{{}}.mlp.{x}_proj" for x in ("gate", "up", "down")},
+    "layers.mlp.router": "model.layers.{}.block_sparse_moe.gate",
+    **{
+        f"layers.mlp.experts.{x}": f"model.layers.{{}}.block_sparse_moe.experts.{{}}.{w}"
+        for x, w in _EXPERT_NAMES.items()
+    },
     "norm": "model.norm",
     "head": "lm_head",
 }
@@ -45,6 +51,7 @@ _GPT2_NAMES = {
 class DecoderConfig:
     """The decoder's shape. It has either `rope` (inverse frequencies) or `learned_positions`."""
 
+    model_type: str
     vocab: int
     width: int
     depth: int
@@ -57,6 +64,8 @@ class DecoderConfig:
     eps: float
     tied: bool
     names: tuple[tuple[str, str], ...]
+    experts: int = 0
+    experts_per_token: int = 0
     gated: bool = True
     fused_qkv: bool = False
     qk_norm: bool = False
@@ -111,6 +120,7 @@ def _llama(config: Any) -> DecoderConfig:
         raise _lacks("layer_types", sorted(kinds))
     attention_bias = family in ("llama", "qwen3") and config.attention_bias
     return DecoderConfig(
+        model_type=config.model_type,
         vocab=config.vocab_size,
         width=config.hidden_size,
         depth=config.num_hidden_layers,
@@ -123,11 +133,13 @@ def _llama(config: Any) -> DecoderConfig:
         eps=config.rms_norm_eps,
         tied=config.tie_word_embeddings,
         names=tuple(_LLAMA_NAMES.items()),
+        experts=config.num_local_experts if family == "mixtral" else 0,
+        experts_per_token=config.num_experts_per_tok if family == "mixtral" else 0,
         qk_norm=family == "qwen3",
         qkv_bias=family == "qwen2" or attention_bias,
         output_bias=attention_bias,
         mlp_bias=family == "llama" and config.mlp_bias,
-        window=config.sliding_window if family == "mistral" or "sliding_attention" in kinds else None,
+        window=config.sliding_window if family in ("mistral", "mixtral") or "sliding_attention" in kinds else None,
         rope=tuple(inverse_frequencies(rope, head_dim).tolist()),
         attention_dropout=config.attention_dropout,
     )
@@ -142,6 +154,7 @@ def _gpt2(config: Any) -> DecoderConfig:
         if getattr(config, key, usual) != usual:
             raise _lacks(key, not usual)
     return DecoderConfig(
+        model_type=config.model_type,
         vocab=config.vocab_size,
         width=config.n_embd,
         depth=config.n_layer,
@@ -166,4 +179,4 @@ def _gpt2(config: Any) -> DecoderConfig:
     )
 
 
-_FAMILIES = {"llama": _llama, "mistral": _llama, "qwen2": _llama, "qwen3": _llama, "gpt2": _gpt2}
+_FAMILIES = {"llama": _llama, "mistral": _llama, "mixtral": _llama, "qwen2": _llama, "qwen3": _llama, "gpt2": _gpt2}

@@ -11,13 +11,14 @@ from jax import Array
 from meshwright import ops
 from meshwright.linear import LinearLayout, dense_layout
 from meshwright.ops.activations import activate
+from meshwright.runs.run import active
 from meshwright.seeds import generator
 from meshwright_layers.architectures.jax.families import DecoderConfig
 from meshwright_layers.dropout.jax import stacked_dropout
 from meshwright_layers.options import KernelOptions
 from meshwright_layers.portable.jax.linear import linear
 
-_Stack = tuple[int, ...]
+Stack = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -26,19 +27,26 @@ class Context:
 
     segment_ids: Array | None
     rotation: tuple[Array, Array] | None
+    # The tokens that count in the experts' balance loss, or None if it is off.
+    counted: Array | None = None
+
+
+def by_token(x: Array) -> Any:
+    """Keep the residual stream split by row and length, whatever the weights beside it are."""
+    return x if active.run is None else active.run.constrain(x, "batch", "length", None)
 
 
 def _abstract(*shape: int) -> Any:
     return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32))
 
 
-def dropout(rate: float | None, seed: int, name: str, stack: _Stack = ()) -> Any:
+def dropout(rate: float | None, seed: int, name: str, stack: Stack = ()) -> Any:
     return nnx.data(None if rate is None else stacked_dropout(rate, int(generator(seed, name).integers(2**31)), stack))
 
 
 class Table(nnx.Module):
-    def __init__(self, rows: int, width: int) -> None:
-        self.weight = _abstract(rows, width)
+    def __init__(self, rows: int, width: int, stack: Stack = ()) -> None:
+        self.weight = _abstract(*stack, rows, width)
 
     def __call__(self, ids: Array) -> Array:
         # An id outside the table gives NaN, where indexing would take the last row in silence.
@@ -48,7 +56,7 @@ class Table(nnx.Module):
 class Dense(nnx.Module):
     """A linear layer that stores (out, in), and multiplies in `dtype`."""
 
-    def __init__(self, stack: _Stack, in_features: int, out_features: int, bias: bool) -> None:
+    def __init__(self, stack: Stack, in_features: int, out_features: int, bias: bool) -> None:
         self.weight = _abstract(*stack, out_features, in_features)
         self.bias = nnx.data(_abstract(*stack, out_features) if bias else None)
         self.dtype: Any = None
@@ -62,7 +70,7 @@ class Dense(nnx.Module):
 
 
 class Norm(nnx.Module):
-    def __init__(self, config: DecoderConfig, stack: _Stack, width: int) -> None:
+    def __init__(self, config: DecoderConfig, stack: Stack, width: int) -> None:
         self.kind, self.eps, self.kernels = config.norm, config.eps, KernelOptions()
         self.weight = _abstract(*stack, width)
         self.bias = nnx.data(_abstract(*stack, width) if config.norm == "layernorm" else None)
@@ -73,7 +81,7 @@ class Norm(nnx.Module):
 
 
 class Attention(nnx.Module):
-    def __init__(self, config: DecoderConfig, stack: _Stack, seed: int) -> None:
+    def __init__(self, config: DecoderConfig, stack: Stack, seed: int) -> None:
         self.config, self.kernels = config, KernelOptions()
         inner, kv_inner = config.heads * config.head_dim, config.kv_heads * config.head_dim
         if config.fused_qkv:
@@ -115,7 +123,7 @@ class Attention(nnx.Module):
 
 
 class MLP(nnx.Module):
-    def __init__(self, config: DecoderConfig, stack: _Stack) -> None:
+    def __init__(self, config: DecoderConfig, stack: Stack) -> None:
         self.activation, self.kernels = config.activation, KernelOptions()
         self.gate = nnx.data(Dense(stack, config.width, config.mlp_width, config.mlp_bias) if config.gated else None)
         self.up = Dense(stack, config.width, config.mlp_width, config.mlp_bias)
@@ -128,18 +136,3 @@ class MLP(nnx.Module):
         return self.down(
             ops.gated_activation(self.gate(x), self.up(x), activation=self.activation, implementation=kernel)
         )
-
-
-class Block(nnx.Module):
-    """A pre-norm transformer layer. A stack of them is called one slice at a time, by a scan."""
-
-    def __init__(self, config: DecoderConfig, stack: _Stack, seed: int) -> None:
-        self.attention_norm, self.attention = Norm(config, stack, config.width), Attention(config, stack, seed)
-        self.mlp_norm, self.mlp = Norm(config, stack, config.width), MLP(config, stack)
-        self.dropout = dropout(config.residual_dropout, seed, "residual dropout", stack)
-
-    def __call__(self, x: Array, context: Context) -> Any:
-        drop = self.dropout or (lambda branch: branch)
-        x += drop(self.attention(self.attention_norm(x), context)).astype(x.dtype)
-        x += drop(self.mlp(self.mlp_norm(x))).astype(x.dtype)
-        return x

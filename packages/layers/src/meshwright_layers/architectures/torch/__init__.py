@@ -10,8 +10,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from meshwright import UsageError
 from meshwright.errors import summary
 from meshwright.modules.torch import assign
-from meshwright_layers.architectures import Blueprint
+from meshwright_layers.architectures import Blueprint, Shapes
 from meshwright_layers.architectures.torch.conversions import map_files
+from meshwright_layers.experts.torch import unfuse, unfuse_pieces
 
 
 def build(config: Any, seed: int, trust_remote_code: bool) -> Blueprint:
@@ -32,10 +33,13 @@ def build(config: Any, seed: int, trust_remote_code: bool) -> Blueprint:
         vars(module).pop("_is_hf_initialized", None)
     with torch.random.fork_rng(devices=[]):
         model.initialize_weights()
-    shapes = {path: tuple(value.shape) for path, value in model.state_dict().items()}
-    return Blueprint(
-        model, shapes, partial(map_files, get_model_conversion_mapping(model), model.base_model_prefix, shapes)
-    )
+    from_files = partial(map_files, get_model_conversion_mapping(model), model.base_model_prefix, _shapes(model))
+    unfuse(model)
+    return Blueprint(model, _shapes(model), lambda files: unfuse_pieces(model, from_files(files)))
+
+
+def _shapes(model: Any) -> Shapes:
+    return {path: tuple(value.shape) for path, value in model.state_dict().items()}
 
 
 def cannot_pack(model: Any) -> str | None:

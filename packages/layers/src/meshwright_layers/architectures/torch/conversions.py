@@ -6,10 +6,11 @@ translated, so that each tensor can be streamed, in either direction.
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from meshwright import StateMap, UsageError
@@ -38,6 +39,23 @@ def map_files(rules: list[Any], prefix: str, live: Shapes, files: Shapes) -> Sta
         if set(sources) == set(converter.source_patterns):  # Otherwise the tensor is reported as missing.
             pieces += _translate(converter, target, [sources[p] for p in converter.source_patterns], live, files)
     return StateMap(pieces)
+
+
+def expert_names(model: Any) -> tuple[tuple[str, str, str], Callable[[str], str]] | None:
+    """What checkpoints call an expert's gate, up and down layers, and a module at a path. None if they hold them fused."""
+    rules = get_model_conversion_mapping(model)
+    names = [
+        source.split("*")[-1].replace("\\", "").split(".")[1]
+        for ending in ("experts.gate_up_proj", "experts.down_proj")
+        for rule in rules
+        if isinstance(rule, WeightConverter) and rule.target_patterns[0].rstrip("$").endswith(ending)
+        for source in rule.source_patterns
+        if "*." in source
+    ]
+    if len(names) != 3:
+        return None
+    back = [rule.reverse_transform() for rule in reversed(rules) if isinstance(rule, WeightRenaming)]
+    return (names[0], names[1], names[2]), lambda path: rename_source_key(f"{path}.0", back, [])[0].removesuffix(".0")
 
 
 def _translate(converter: Any, target: str, sources: list[list[str]], live: Shapes, files: Shapes) -> list[Piece]:

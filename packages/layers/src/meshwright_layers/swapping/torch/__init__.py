@@ -8,19 +8,21 @@ from typing import Any
 from torch import nn
 
 from meshwright.modules.torch import fingerprint, wrap_forward
+from meshwright.preparation import Preparation
 from meshwright_layers.options import KernelOptions
 from meshwright_layers.swapping import Swap
 from meshwright_layers.swapping.torch import mlp, norm
 from meshwright_layers.swapping.torch.twin import probing
 
 
-def find_swaps(model: nn.Module, kernels: KernelOptions) -> list[Swap]:
+def find_swaps(preparation: Preparation) -> list[Swap]:
+    model, kernels = preparation.model, preparation.plan.kernels
     with probing():
         swaps = _parts(model, kernels) if kernels.swap else []
         if "transformers" in sys.modules and _is_language_model(model):
             from meshwright_layers.swapping.torch.language_model import find_swaps as whole_model
 
-            swaps += whole_model(model, kernels)
+            swaps += whole_model(preparation)
     return swaps
 
 

@@ -26,6 +26,15 @@ def use_op(model: Any, kernel: str | None) -> None:
     _switch(model, f"meshwright_{kernel or 'auto'}", partial(_attend, kernel))
 
 
+def keep_tokens_apart(twin: Any) -> None:
+    """Make each token attend to itself alone."""
+
+    def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **unused: Any) -> Any:
+        return value.repeat_interleave(query.shape[1] // value.shape[1], 1).transpose(1, 2).contiguous(), None
+
+    _switch(twin, f"{_PROBE}_apart", attend)
+
+
 def _switch(model: Any, name: str, attend: Callable[..., Any]) -> None:
     AttentionInterface.register(name, attend)
     AttentionMaskInterface.register(name, make_mask)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from meshwright.errors import summary
+from meshwright.runs.run import active
 from meshwright_layers.swapping.torch.masks import DOCUMENTS
 from meshwright_layers.swapping.torch.twin import is_close
 
@@ -18,12 +19,17 @@ def starts(segment_ids: Tensor) -> Tensor:
 
 def call_packed(forward: Callable[..., Any], segment_ids: Tensor, **kwargs: Any) -> Any:
     """Call a model with positions that restart at each document, and masks that end there."""
+    part = slice(None)
+    if active.run is not None and active.run.length_shards > 1:
+        # With no mask, transformers would look for documents in this part's positions.
+        kwargs["attention_mask"] = torch.ones_like(segment_ids)
+        segment_ids, part = active.run.whole_rows(segment_ids)
     first, index = starts(segment_ids), torch.arange(segment_ids.shape[1], device=segment_ids.device)
     # Padding stays at 0, since some kinds of rotary embedding follow the largest position.
     positions = (index - (index * first).cummax(1).values) * (segment_ids != 0)
-    token = DOCUMENTS.set(first.cumsum(1))
+    token = DOCUMENTS.set((first.cumsum(1), part))
     try:
-        return forward(**kwargs, position_ids=positions)
+        return forward(**kwargs, position_ids=positions[:, part])
     finally:
         DOCUMENTS.reset(token)
 
@@ -49,6 +55,16 @@ def probe_packing(twin: Any, input_ids: Tensor) -> str | None:
         if is_by_token and not is_close(together.detach()[:, split:], single, 1e-3):
             return "a document's logits depend on its place in the row"
     return None
+
+
+def probe_mixing(twin: Any, input_ids: Tensor) -> str | None:
+    """Why rows cannot be split, given a twin whose attention keeps tokens apart. None if they can."""
+    split = input_ids.shape[1] // 2
+    try:
+        influence = _influence(twin, lambda: twin(input_ids=input_ids[:1], use_cache=False))[1](slice(split, None))
+    except Exception as error:
+        return f"it fails without attention ({summary(error)})"
+    return "it mixes tokens outside attention too" if influence[:split].any() else None
 
 
 def sees_future(twin: Any, input_ids: Tensor) -> bool:

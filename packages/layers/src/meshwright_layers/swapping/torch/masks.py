@@ -14,11 +14,13 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import and_masks, sdpa_mask
 
+from meshwright import UsageError
 from meshwright.ops.masks import visible
 
 # The documents of the rows in the running forward pass. They travel on inside the mask, which
-# every model hands to its attention, while some drop any other argument.
-DOCUMENTS: ContextVar[Tensor | None] = ContextVar("documents", default=None)
+# every model hands to its attention, while some drop any other argument. They are of whole
+# rows, and come with the part of each row that this process has.
+DOCUMENTS: ContextVar[tuple[Tensor | None, slice]] = ContextVar("documents", default=(None, slice(None)))
 _COMPARED_AT_ONCE = 2**24
 
 
@@ -39,7 +41,10 @@ def make_mask(
     **arguments: Any,
 ) -> CausalRule | Tensor:
     """transformers' mask interface: a rule where one fits, and else the dense boolean mask."""
-    if (documents := DOCUMENTS.get()) is not None:
+    documents, part = DOCUMENTS.get()
+    if documents is not None:
+        if part != slice(None):
+            q_length, kv_length, attention_mask = documents.shape[1], documents.shape[1], None
         mask_function = and_masks(mask_function, lambda row, _, q, k: documents[row, q] == documents[row, k])
     arguments |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     dense: Any = partial(
@@ -55,18 +60,21 @@ def make_mask(
         segments = torch.nn.functional.pad((~joined[:, 0, :, 0]).cumsum(1), (1, 0))
         window = arguments.get("local_size")
         window = None if window is None or window >= q_length else window
-        if _fits(dense, positions, segments, window):
+        if _fits(dense, positions, part, segments, window):
             if attention_mask is not None and not attention_mask.all():
                 return CausalRule(window, segments, segments.masked_fill(~attention_mask.bool(), -1))
-            return CausalRule(window, segments if segments.any() else None, None)
+            return CausalRule(window, segments[:, part] if segments.any() else None, None)
+    if part != slice(None):
+        raise UsageError("This model's mask is not causal within documents, so mesh.sp cannot split its rows. Use 1.")
     mask: Tensor = dense(q_length=q_length, attention_mask=attention_mask)
     return mask
 
 
-def _fits(dense: Callable[..., Tensor], positions: Tensor, segments: Tensor, window: int | None) -> bool:
+def _fits(dense: Callable[..., Tensor], positions: Tensor, part: slice, segments: Tensor, window: int | None) -> bool:
     step = max(1, _COMPARED_AT_ONCE // segments.numel())
-    for start in range(0, len(positions), step):
-        queries, own = positions[start : start + step], segments[:, start : start + step]
+    first, last, _ = part.indices(len(positions))
+    for start in range(first, last, step):
+        queries, own = positions[start : min(last, start + step)], segments[:, start : min(last, start + step)]
         proposed: Any = visible(
             queries, positions, causal=True, window=window, segment_ids=own, kv_segment_ids=segments, mask=None
         )

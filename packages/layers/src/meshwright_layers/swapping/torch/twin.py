@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from meshwright.runs.run import alone
+
 _M = TypeVar("_M", bound=nn.Module)
 _LARGE, _RANK = 2**15, 32
 _PRODUCTS = (torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__)
@@ -33,6 +35,7 @@ def probing() -> Iterator[None]:
         torch.device("cpu"),
         warnings.catch_warnings(action="ignore"),
         _LowRank(),
+        alone(),
     ):
         torch.default_generator.manual_seed(0)
         yield

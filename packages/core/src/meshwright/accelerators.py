@@ -1,0 +1,109 @@
+"""Kinds of device, and how the processes of one host share them."""
+
+import os
+from abc import ABC, abstractmethod
+from importlib import import_module
+from importlib.metadata import entry_points
+from importlib.util import find_spec
+from pathlib import Path
+
+from meshwright.errors import UsageError
+from meshwright.registry import registry
+from meshwright.world import World
+
+
+class Accelerator(ABC):
+    """Named as in the plan's `device`. Its methods must not start JAX, which joins the others first."""
+
+    name: str
+    #: The backend of torch.distributed, or None if its devices cannot work together there.
+    torch_backend: str | None = None
+
+    @abstractmethod
+    def count(self, framework: str) -> int:
+        """How many of these devices the framework can use on this host."""
+
+    def share(self, framework: str, world: World) -> list[int] | None:
+        """The indices of this process's devices, or None for all that it sees."""
+        count = self.count(framework)
+        if count < world.local_size:
+            raise UsageError(
+                f"{world.local_size} processes cannot share this host's {count} {self.name} device(s). "
+                f'Set executor.workers, or the launcher\'s tasks per host, to {count} or less, or set device = "cpu".'
+            )
+        each = count // world.local_size if framework == "jax" else 1
+        return list(range(world.local_rank * each, (world.local_rank + 1) * each))
+
+
+class CPU(Accelerator):
+    name, torch_backend = "cpu", "gloo"
+
+    def count(self, framework: str) -> int:
+        return 1
+
+    def share(self, framework: str, world: World) -> None:
+        return None
+
+
+class CUDA(Accelerator):
+    name, torch_backend = "cuda", "cuda:nccl,cpu:gloo"
+
+    def count(self, framework: str) -> int:
+        if framework == "torch":
+            return _torch_count(self.name)
+        if not (_jax_may_use("cuda") and any("cuda" in point.name for point in entry_points(group="jax_plugins"))):
+            return 0
+        if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+            return len([name for name in visible.split(",") if name not in ("", "-1")])
+        return len(list(Path("/dev").glob("nvidia[0-9]*")))
+
+    def share(self, framework: str, world: World) -> list[int] | None:
+        # srun --gpus-per-task shows each task only its own.
+        return (
+            None
+            if "SLURM_GPUS_PER_TASK" in os.environ and "RANK" not in os.environ
+            else super().share(framework, world)
+        )
+
+
+class MPS(Accelerator):
+    name = "mps"
+
+    def count(self, framework: str) -> int:
+        return _torch_count(self.name) if framework == "torch" else 0
+
+    def share(self, framework: str, world: World) -> None:
+        super().share(framework, world)
+
+
+class TPU(Accelerator):
+    name = "tpu"
+
+    def count(self, framework: str) -> int:
+        if framework != "jax" or not _jax_may_use("tpu") or find_spec("libtpu") is None:
+            return 0
+        return len([*Path("/dev").glob("accel[0-9]*"), *Path("/dev").glob("vfio/[0-9]*")])
+
+    def share(self, framework: str, world: World) -> None:
+        if world.local_size > 1:
+            raise UsageError("One process drives all the TPU chips of its host. Set executor.workers = 1.")
+
+
+def find_accelerator(device: str, framework: str) -> Accelerator | None:
+    """The one that `device` names, or for "auto" the best one present. None if no plugin knows the name."""
+    kind = device.partition(":")[0]
+    for entry in sorted(registry().entries("accelerators"), key=lambda entry: -entry.description.priority):
+        if kind == entry.description.name or (kind == "auto" and entry.description.obstacle() is None):
+            accelerator: Accelerator = registry().unique("accelerators", entry).load()()
+            if accelerator.count(framework):
+                return accelerator
+    return None
+
+
+def _torch_count(kind: str) -> int:
+    return int(getattr(import_module("torch"), kind).device_count())
+
+
+def _jax_may_use(kind: str) -> bool:
+    platforms = os.environ.get("JAX_PLATFORMS", "")
+    return not platforms or kind in platforms.replace("gpu", "cuda")

@@ -1,0 +1,45 @@
+"""The products of a stack of experts, each with its own run of rows."""
+
+from meshwright.arrays import Array, dtype_name, namespace, widen
+from meshwright.ops.dispatch import Op
+from meshwright.quantized import QuantizedArray
+
+OP = Op(
+    "grouped_matmul",
+    {"x": ("rows", "in"), "weight": ("expert", "out", "in"), "sizes": ("expert",), "output": ("rows", "out")},
+)
+
+
+def grouped_matmul(
+    x: Array, weight: Array | QuantizedArray, sizes: Array, *, implementation: str | None = None
+) -> Array:
+    """The first `sizes[0]` rows times `weight[0].T`, the next `sizes[1]` times `weight[1].T`, and so on.
+
+    Args:
+        x: (rows, in). Rows after the last group give zeros.
+        weight: (groups, out, in), dense or quantized. It is cast to the dtype of `x` for the product.
+        sizes: (groups,) integers, whose sum is at most the number of rows.
+        implementation: a kernel's name.
+
+    >>> import numpy as np
+    >>> grouped_matmul(np.ones((4, 1)), np.array([[[2.0]], [[3.0]]]), np.array([1, 2])).ravel().tolist()
+    [2.0, 3.0, 3.0, 0.0]
+    """
+    quantized = isinstance(weight, QuantizedArray)
+    OP.check_arrays(x, weight.codes if quantized else weight, sizes)
+    if x.ndim != 2 or len(weight.shape) != 3 or x.shape[1] != weight.shape[2]:
+        given = f"{tuple(x.shape)} and {tuple(weight.shape)}"
+        raise OP.refuse(f"x must be (rows, in) and the weight (groups, out, in), not {given}.")
+    if tuple(sizes.shape) != tuple(weight.shape[:1]) or not dtype_name(sizes).startswith("int"):
+        raise OP.refuse(f"sizes must be {weight.shape[0]} integers, not {sizes.dtype} {tuple(sizes.shape)}.")
+    return OP.run(implementation, {weight.quantizer.name: True} if quantized else {}, x, weight, sizes)
+
+
+def reference(x: Array, weight: Array | QuantizedArray, sizes: Array) -> Array:
+    xp = namespace(x)
+    is_quantized = isinstance(weight, QuantizedArray)
+    dense = xp.stop_gradient(weight.dequantize(x.dtype)) if is_quantized else xp.astype(weight, x.dtype)
+    rows, ends = xp.arange(x.shape[0], device=xp.device_of(x)), xp.cumulative_sum(sizes)[:, None]
+    inside = (rows >= ends - sizes[:, None]) & (rows < ends)
+    every = widen(x) @ xp.matrix_transpose(widen(dense))
+    return xp.astype(xp.sum(xp.where(inside[..., None], every, 0.0), axis=0), x.dtype)

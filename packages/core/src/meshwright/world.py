@@ -1,0 +1,68 @@
+"""A process's place among the others, as the program that started them tells it."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from meshwright.errors import UsageError
+from meshwright.registry import registry
+
+
+@dataclass(frozen=True)
+class World:
+    """`size` processes, of which `local_size` are on this host. They meet at `address` and `port`.
+
+    `rendezvous` is a file at which torch's processes meet instead. With `delegated`, only the
+    framework can find the others, as on a TPU VM that keeps them in its metadata.
+    """
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    address: str = "127.0.0.1"
+    port: int = 29500
+    rendezvous: str | None = None
+    delegated: bool = False
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.rank < self.size and 0 <= self.local_rank < self.local_size <= self.size):
+            raise UsageError(
+                f"The environment makes this process rank {self.rank} of {self.size}, and {self.local_rank} of "
+                f"{self.local_size} on its host, which cannot be. Check the launcher's variables."
+            )
+
+
+def detect() -> World | None:
+    """What the first launch environment that recognises this process says. None if none does."""
+    for entry in sorted(registry().entries("launch_environments"), key=lambda entry: -entry.description.priority):
+        world: World | None = registry().unique("launch_environments", entry).load()(os.environ)
+        if world is not None:
+            return world
+    return None
+
+
+def number(environ: Mapping[str, str], name: str, default: int | None = None) -> int:
+    """An integer variable, which must be set unless it has a default."""
+    if name not in environ and default is not None:
+        return default
+    try:
+        return int(environ[name])
+    except (KeyError, ValueError):
+        found = repr(environ[name]) if name in environ else "not set"
+        raise UsageError(f"The launcher's variable {name} should be a whole number, and is {found}. Set it.") from None
+
+
+def from_torchrun(environ: Mapping[str, str]) -> World | None:
+    """RANK, WORLD_SIZE and MASTER_ADDR, which torchrun, our executors and many others set."""
+    if "RANK" not in environ or "WORLD_SIZE" not in environ:
+        return None
+    size, local_rank = number(environ, "WORLD_SIZE"), number(environ, "LOCAL_RANK", 0)
+    if size > 1 and not environ.get("MASTER_ADDR"):
+        raise UsageError(f"WORLD_SIZE is {size}, but MASTER_ADDR is not set. Set it to the host of rank 0.")
+    # A launcher that numbers a host's processes without counting them is taken to have one host.
+    local_size = number(environ, "LOCAL_WORLD_SIZE", size if "LOCAL_RANK" in environ else 1)
+    address, port = environ.get("MASTER_ADDR", World.address), number(environ, "MASTER_PORT", World.port)
+    return World(
+        number(environ, "RANK"), size, local_rank, local_size, address, port, environ.get("MESHWRIGHT_RENDEZVOUS")
+    )

@@ -1,0 +1,30 @@
+"""What this package registers."""
+
+from collections.abc import Iterator
+
+from meshwright import hookimpl
+from meshwright.descriptions import Section, Strategy, Transform
+
+MESHWRIGHT_API = 1
+
+
+@hookimpl
+def meshwright_sections() -> Iterator[Section]:
+    yield Section("mesh", "meshwright_sharding.options:MeshOptions")
+    yield Section("sharding", "meshwright_sharding.options:ShardingOptions")
+
+
+@hookimpl
+def meshwright_transforms() -> Iterator[Transform]:
+    yield Transform("shard", "meshwright_sharding.strategies:spread_model", stage="sharding", section="mesh")
+
+
+@hookimpl
+def meshwright_strategies() -> Iterator[Strategy]:
+    home = "meshwright_sharding.strategies"
+    yield Strategy("tp", f"{home}.tensor:split_layers", axis="tp", order=10)
+    yield Strategy("ep", f"{home}.expert:split_experts", axis="ep", order=20)
+    yield Strategy("sp", f"{home}.sequence:split_rows", axis="sp", order=30)
+    yield Strategy("zero", f"{home}.fully_sharded:shard_optimizer", order=40)
+    yield Strategy("fsdp", f"{home}.fully_sharded:shard_weights", axis="fsdp", order=50)
+    yield Strategy("dp", f"{home}.data:average_gradients", axis="dp", order=60)

@@ -1,0 +1,47 @@
+"""FSDP and ZeRO (Rajbhandari et al., 2020, arXiv:1910.02054): each device keeps a share of the state.
+
+Both keep the master weights in shares, so a stock optimizer's state is in shares too. FSDP gathers a
+block's weights for each pass. ZeRO gathers all once a step, and ZeRO-1 also adds up gradients whole.
+"""
+
+from meshwright import UsageError
+from meshwright_sharding.specs import axes_in
+from meshwright_sharding.strategies import Job, Work
+
+
+def shard_weights(job: Job) -> Work:
+    if job.framework == "jax":
+        if job.options.offload:
+            raise UsageError('sharding.offload works only in PyTorch. Remove the key, or set framework = "torch".')
+        job.idle(("prefetch",), "since XLA schedules the gathers itself")
+    if job.sizes["fsdp"] > 1 and not any("fsdp" in axes_in(spec) for spec in job.specs.values()):
+        raise UsageError(
+            f"mesh.fsdp = {job.sizes['fsdp']} would shard nothing: the partition rules, sharding.min_size and the "
+            "shapes leave every weight replicated. Change those, or use mesh.dp."
+        )
+    if job.options.zero or (job.sizes["fsdp"] == 1 and not job.options.offload):
+        job.idle(("prefetch",) * (job.framework == "torch") or ("offload",), "with mesh.fsdp = 1")
+        return None
+    return job.in_torch(__name__, "apply")
+
+
+def shard_optimizer(job: Job) -> Work:
+    if not job.options.zero:
+        return None
+    if job.sizes["fsdp"] > 1:
+        raise UsageError(
+            f"sharding.zero = {job.options.zero} shards the optimizer over dp, but mesh.fsdp = {job.sizes['fsdp']} "
+            "shards it already. Set mesh.dp = -1 and mesh.fsdp = 1, or remove sharding.zero."
+        )
+    if job.sizes["dp"] == 1 and not job.options.offload:
+        job.idle(("zero",), "with mesh.dp = 1")
+        return None
+    return job.in_torch(__name__, "apply")
+
+
+def is_managed(job: Job, path: str) -> bool:
+    """Whether, in PyTorch, FSDP2 holds the parameter. To offload, it takes every matrix."""
+    spec = job.specs[path]
+    return job.placement.storage in axes_in(spec) or (
+        job.options.offload and len(spec) > 1 and job.sizes[job.placement.storage] == 1
+    )

@@ -1,0 +1,36 @@
+"""Parameters become global arrays, and linear and expert layers run inside `shard_map`."""
+
+import jax
+from flax import nnx
+from jax.experimental import multihost_utils
+
+from meshwright.modules import join, submodule
+from meshwright.modules.jax import Frozen, is_abstract, is_sharded, variable, wrap_call
+from meshwright_sharding.mesh.jax import named
+from meshwright_sharding.strategies import Job
+from meshwright_sharding.strategies.placing.jax.per_shard import Shards, call_experts, call_linear
+from meshwright_sharding.trees.jax import distribute
+
+
+def place(job: Job) -> None:
+    model, run, placement = job.model, job.run, job.placement
+    for path, spec in job.specs.items():
+        holder = variable(model, path)
+        value = holder.get_value()
+        if run.size > 1 and not (is_abstract(value) or is_sharded(value)):
+            value = multihost_utils.broadcast_one_to_all(value).astype(value.dtype)
+        holder.set_value(distribute(value, named(run.devices, spec)))
+    rest = nnx.state(model, nnx.Not(nnx.Any(nnx.Param, Frozen)))
+    nnx.update(model, jax.tree.map(lambda x: distribute(x, run.replicated()), rest))
+    layers = {path: (placed.cut, call_linear) for path, placed in placement.layers.items()}
+    for path, names in job.inventory.experts.items():
+        *_, (cut, _) = [layers.pop(join(path, name)) for name in names]
+        layers[path] = cut, call_experts
+    for path, (cut, wrapper) in layers.items():
+        module, prefix = submodule(model, path), f"{path}." if path else ""
+        if not hasattr(module, "meshwright_shards"):  # A shared layer comes twice.
+            specs = tuple(
+                (name.removeprefix(prefix), spec) for name, spec in job.specs.items() if name.startswith(prefix)
+            )
+            module.meshwright_shards = Shards(run, specs, cut)
+            wrap_call(module, wrapper)

@@ -1,0 +1,45 @@
+"""The attention op under sp and tp in PyTorch."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from meshwright import UsageError
+from meshwright.modules.torch import wrap_forward
+from meshwright_sharding.strategies import Job
+from meshwright_sharding.strategies.sequence import attend, is_self_attention
+from meshwright_sharding.strategies.sequence.ring import reseed
+
+
+def apply(job: Job) -> None:
+    wrap_forward(job.model, partial(_guarded, job.run))
+
+
+def _guarded(run: Any, model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    before, output = run.attention_calls, forward(*args, **kwargs)
+    if run.attention_calls == before:
+        raise UsageError(
+            f"mesh.sp = {run.length_shards} gives each process a part of every row, but this model never called "
+            "meshwright.ops.attention, which alone sees the other parts. Attend with that op, or set mesh.sp = 1."
+        )
+    return output
+
+
+def attention(run: Any, on_shard: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Any:
+    if not isinstance(q, Tensor):
+        return on_shard(q, k, v, **arguments)
+    if q.shape[2] in run.split_heads:  # Heads that every process computes must drop alike.
+        arguments["seed"] = reseed(arguments["seed"], run.tp.rank)
+    if run.length_shards == 1:
+        return on_shard(q, k, v, **arguments)
+    if not is_self_attention(q, k, arguments):
+        raise UsageError(
+            "Under mesh.sp, attention takes as many keys as queries, and no mask, bias, q_offset or return_lse. "
+            "Use causal, window and segment_ids, or set mesh.sp = 1."
+        )
+    run.attention_calls += 1
+    if run.options.sp_method != "ring":
+        arguments["seed"] = reseed(arguments["seed"], 1021 * run.length.rank)
+    return attend(run.length, run.options.sp_method, on_shard, q, k, v, **arguments), None

@@ -1,0 +1,145 @@
+"""Tensor parallelism in PyTorch. Parameters are DTensors, and activations plain tensors, which any kernel takes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from meshwright.modules.torch import is_sharded, local, wrap_forward
+from meshwright_sharding.collectives.torch import TorchGroup
+from meshwright_sharding.placement import IN, OUT, Placed
+from meshwright_sharding.specs import axes_in
+from meshwright_sharding.strategies import Job
+from meshwright_sharding.strategies.placing.torch import narrow_features, substituted
+from meshwright_sharding.strategies.tensor import join_vocabulary
+
+
+def apply(job: Job) -> None:
+    model, group, layers = job.model, job.run.tp, job.placement.layers
+    region, wrappers = _Region(group), dict[nn.Module, Any]()
+    for weight in job.inventory.weights:
+        module = model.get_submodule(weight.path if weight.is_linear else weight.path.rpartition(".")[0])
+        if weight.is_linear:
+            placed = layers[weight.path]
+            if placed.cut is not None:
+                part = group.part(weight.shape[placed.cut])
+                narrow_features(module, placed.cut, part.stop - part.start)
+            if not weight.grouped and (placed.cut is not None or placed.split_in or placed.split_out):
+                wrappers[module] = partial(_linear, region, placed, weight.shape)
+        elif "tp" in axes_in(spec := job.specs[weight.path]):
+            by_id = "tp" in spec[0] and isinstance(module, nn.Embedding) and module.max_norm is None
+            wrappers[module] = partial(_embedding if by_id else _whole, group)
+    job.run.split_heads.add(job.facts.heads // group.size)
+    for path in job.inventory.between:
+        parent = path[: path.rfind(".") + 1]
+        if any(placed.split_out for name, placed in layers.items() if name.startswith(parent)):
+            wrappers[model.get_submodule(path)] = partial(_between, group)
+    for module, wrapper in wrappers.items():
+        # A head that the fused loss skips must skip this too, while an op that replaces a norm runs inside it.
+        wrap_forward(module, wrapper, innermost=wrapper.func is _linear)
+
+
+def own_part(group: TorchGroup, parameter: Tensor) -> Tensor:
+    """What a layer that tp cuts computes with. A parameter that is whole there gets only a part of its gradient."""
+    is_cut = is_sharded(parameter) and "tp" in parameter.device_mesh.mesh_dim_names  # type: ignore[attr-defined]
+    return local(parameter) if is_cut else group.enter(local(parameter))
+
+
+@dataclass
+class _Region:
+    """Layers that share an input, as q, k and v do, also share the sum of its gradient."""
+
+    group: TorchGroup
+    last: list[Any] = field(default_factory=list)
+
+    def enter(self, x: Tensor) -> Tensor:
+        if not (x.requires_grad and torch.is_grad_enabled()):
+            return x
+        if not (self.last and self.last[0] is x and self.last[1] is x.grad_fn):
+            self.last = [x, x.grad_fn, self.group.enter(x)]
+        entered: Tensor = self.last[2]
+        return entered
+
+
+def _linear(
+    region: _Region,
+    placed: Placed,
+    shape: tuple[int, int],
+    layer: nn.Module,
+    forward: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    (x,), group = (*args, *kwargs.values()), region.group
+    if placed.split_in != (placed.cut == IN):
+        x = group.gather(x, -1, shape[IN]) if placed.split_in else group.scatter(x, -1)
+
+    def part(path: str, parameter: Tensor) -> Tensor:
+        # Partial results are summed, so only one process adds the bias.
+        adds_nothing = placed.cut == IN and path.endswith("bias") and group.rank > 0
+        return own_part(group, parameter) * 0 if adds_nothing else own_part(group, parameter)
+
+    if placed.cut is None:
+        y = forward(x)
+    else:
+        with substituted(layer, part):
+            y = forward(region.enter(x)) if placed.cut == OUT else group.leave(forward(x))
+    if placed.split_out != (placed.cut == OUT):
+        y = group.scatter(y, -1) if placed.split_out else group.gather(y, -1, shape[OUT])
+    if placed.cut != OUT:
+        region.last = []
+    return y
+
+
+def _embedding(
+    group: TorchGroup, table: nn.Embedding, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Each process looks up the ids that it has, and gives zeros for the others."""
+    given = (*args, *kwargs.values())
+    if len(given) != 1 or not (type(table).forward is nn.Embedding.forward or hasattr(table, "embed_scale")):
+        return _whole(group, table, forward, *args, **kwargs)
+    ids, part, padding = given[0], group.part(table.num_embeddings), table.padding_idx
+    # An id outside the whole table goes to the first or last process, which fails as one device would.
+    mine = ((ids >= part.start) | (group.rank == 0)) & ((ids < part.stop) | (part.stop == table.num_embeddings))
+    table.padding_idx = padding - part.start if padding is not None and part.start <= padding < part.stop else None
+    try:
+        with substituted(table, lambda _, parameter: own_part(group, parameter)):
+            rows = forward(torch.where(mine, ids - part.start, 0))
+    finally:
+        table.padding_idx = padding
+    return group.leave(rows * mine.unsqueeze(-1))
+
+
+def _whole(group: TorchGroup, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """tp only stores this module's parameters, and gathers them for use."""
+    with substituted(module, lambda _, parameter: _gathered(group, parameter), recurse=False):
+        return forward(*args, **kwargs)
+
+
+def _gathered(group: TorchGroup, parameter: Any) -> Any:
+    if not is_sharded(parameter):
+        return parameter
+    axis = parameter.placements[-1].dim
+    return group.gather(parameter.to_local(), axis, parameter.shape[axis])
+
+
+def _between(group: TorchGroup, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with substituted(module, lambda _, parameter: group.enter(parameter)):
+        return forward(*args, **kwargs)
+
+
+def linear_cross_entropy(
+    group: TorchGroup, on_shard: Callable[..., Any], x: Tensor, weight: Any, targets: Tensor, bias: Any, **options: Any
+) -> Any:
+    """With the vocabulary split, only two numbers for each token travel, and never the logits."""
+    if not (is_sharded(weight) and weight.placements[-1].is_shard(0)):
+        return on_shard(x, _gathered(group, weight), targets, _gathered(group, bias), **options)
+    part = group.part(weight.shape[0])
+    if bias is not None:
+        bias = bias.to_local() if is_sharded(bias) else group.enter(bias)[part]
+    both = torch.stack(on_shard(group.enter(x), weight.to_local(), targets - part.start, bias, **options))
+    return join_vocabulary(*group.gather(both[None], 0, group.size).unbind(1))

@@ -1,0 +1,41 @@
+"""Trees of DTensors."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
+
+from meshwright.modules.torch import gathered
+from meshwright.runs.torch import map_tensors
+from meshwright_sharding.mesh import Mesh
+from meshwright_sharding.specs import Spec
+from meshwright_sharding.trees import Chooser
+
+
+def placements(device_mesh: DeviceMesh, spec: Spec) -> list[Placement]:
+    """DTensor nests the axes of one dimension in the mesh's order."""
+    dimensions = {axis: dimension for dimension, axes in enumerate(spec) for axis in axes}
+    return [Shard(dimensions[axis]) if axis in dimensions else Replicate() for axis in device_mesh.mesh_dim_names or ()]
+
+
+def distribute(x: Tensor, device_mesh: DeviceMesh, spec: Spec) -> DTensor:
+    """Keep this process's part of a tensor that all have, and let the rest go."""
+    return distribute_tensor(
+        gathered(x.detach()), device_mesh, placements(device_mesh, spec), src_data_rank=None
+    ).clone()  # type: ignore[return-value]
+
+
+def shard(tree: Any, mesh: Mesh, choose: Chooser) -> Any:
+    device_mesh = mesh.for_torch()
+    return map_tensors(
+        lambda path, x: distribute(x, device_mesh, choose(path, x.shape)).requires_grad_(x.requires_grad), tree
+    )
+
+
+def gather(tree: Any) -> Any:
+    return map_tensors(lambda _, x: gathered(x.detach()).cpu(), tree)
+
+
+def constrain(x: Tensor, mesh: Mesh, spec: Spec) -> Tensor:
+    return x.redistribute(placements=placements(x.device_mesh, spec)) if isinstance(x, DTensor) else x

@@ -1,0 +1,114 @@
+"""What runs inside the workers of test_sharding.py: one model and batch under a mesh, and on one device."""
+
+import traceback
+from dataclasses import dataclass, field
+
+import numpy as np
+
+import meshwright as mw
+import tiny
+from meshwright.modules import backend_of, linear_sites, named_state
+from meshwright.seeds import generator
+from meshwright_layers import Pretrained
+from meshwright_train.data.documents import Document
+from meshwright_train.data.rows import Rows
+from meshwright_train.engine import Engine
+
+# Blocks of 16, so that tp can cut these narrow layers between blocks.
+QLORA = {"quant.block_size": 16, "lora.rank": 4}
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    mesh: str
+    qlora: bool = False
+    settings: dict = field(default_factory=dict, hash=False)
+
+    def __str__(self):
+        settings = [f"{key.rpartition('.')[2]}={value}" for key, value in self.settings.items()]
+        return "-".join([self.model, self.mesh, "qlora" if self.qlora else "full", *settings]).replace(" ", "")
+
+    def plan(self, folders, framework):
+        base = {"model.name": folders / self.model, "precision.name": "32-true", "data.seq_len": 40}
+        base |= {"data.batch_size": 5, "data.micro_batch_size": 2, "mesh": self.mesh}
+        return mw.Plan(framework=framework).replace(base | (QLORA if self.qlora else {}) | self.settings)
+
+    def alone(self):
+        """The case on one device that it must equal."""
+        kept = {key: value for key, value in self.settings.items() if not key.startswith(("sharding.", "model.remat"))}
+        return Case(self.model, "dp:1", self.qlora, kept)
+
+
+def batch(plan, vocab):
+    """Packed rows of unequal length, with 3 to 36 targets."""
+    rng, lengths = np.random.default_rng(0), [[5, 7, 25], [4], [30], [19, 2, 19], [11, 12]]
+    rows = [[Document(rng.integers(0, vocab, n).astype(np.int32), np.arange(n) > 0) for n in row] for row in lengths]
+    return Rows(rows, plan.data.seq_len, 0, None).batch(range(plan.data.batch_size))
+
+
+def load(plan):
+    """With a random B: a fresh one is zero, and would hide any mistake in A's gradient."""
+    pretrained = Pretrained(plan)
+    model = pretrained.load()
+    backend = backend_of(model)
+    for site in (site for site in linear_sites(model) if "lora_B.weight" in site.layout.parameters):
+        layers = [generator(0, name).normal(0, 0.1, (site.layout.out_features, plan.lora.rank)) for name in site.names]
+        value = np.float32(layers).reshape(*site.layout.stack, *layers[0].shape)
+        backend.fill(model, site.path_of("lora_B.weight"), value.__getitem__, pretrained.device)
+    return pretrained
+
+
+def held(value):
+    """The bytes of an array on this process's first device."""
+    if hasattr(value, "addressable_shards"):
+        return value.addressable_shards[0].data.nbytes
+    return (value.to_local() if hasattr(value, "to_local") else value).nbytes
+
+
+def measure(plan):
+    """The loss, the global norm, each raw gradient under its checkpoint name, and the loss after a step."""
+    pretrained = load(plan)
+    model, backend = pretrained.model, backend_of(pretrained.model)
+    engine, rows = Engine.create(model, pretrained.plan), batch(plan, pretrained.config.vocab_size)
+    loss, norm = engine.accumulate(rows.split(engine.rows_at_once), 1 / rows.target_count)
+    if plan.framework == "torch":
+        found = {path: parameter.grad for path, parameter in engine.trained.items()}
+    else:
+        found = dict(zip(sorted(path for path, item in backend.parameters(model).items() if item.trainable), engine.gradients, strict=True))
+    found = {path: backend.to_numpy(value).copy() for path, value in found.items()}
+    state = named_state(model)
+    names = [name for name, pieces in state.by_name.items() if pieces[0].live in found]
+    gradients = {name: state.to_checkpoint(name, lambda path, at: found[path][at]) for name in names}
+    codes = sum(held(item.value) for path, item in backend.parameters(model).items() if path.endswith("codes"))
+    engine.update(1e-3, 0.5)
+    after = engine.accumulate(rows.split(engine.rows_at_once), 1 / rows.target_count)[0]
+    notes = [note for note in mw.report(model).notes if note.stage == "sharding"]
+    return {"loss": loss, "norm": norm, "gradients": gradients, "codes": codes, "after": after, "notes": notes}
+
+
+def run_cases(plan, folders, cases, devices=1):
+    """Each case's measurements, or its error. One group of processes serves all."""
+    if devices > 1:
+        import jax
+
+        jax.config.update("jax_num_cpu_devices", devices)
+    results = []
+    for case in cases:
+        try:
+            with mw.start(own := case.plan(folders, plan.framework)):
+                results.append(measure(own))
+        except mw.UsageError as error:
+            results.append(error)
+        except Exception:
+            results.append(RuntimeError(traceback.format_exc()))
+    return results
+
+
+def save_models(folder):
+    tiny.save(folder / "llama", "llama", vocab_size=67)
+    tiny.save(folder / "qwen3", "qwen3", vocab_size=68, num_key_value_heads=4)
+    tiny.save(folder / "mixtral", "mixtral", vocab_size=68, num_local_experts=4, sliding_window=14)
+    for family in ("gpt2", "gemma2", "phi3", "gpt_neox", "stablelm", "qwen2_moe", "bloom"):
+        tiny.save(folder / family, family)
+    return folder
