@@ -1,7 +1,10 @@
 """What runs inside the workers of test_sharding.py: one model and batch under a mesh, and on one device."""
 
+import os
 import traceback
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from unittest import mock
 
 import numpy as np
 
@@ -10,6 +13,7 @@ import tiny
 from meshwright.modules import backend_of, linear_sites, named_state
 from meshwright.seeds import generator
 from meshwright_layers import Pretrained
+from meshwright_layers.files.tensors import TensorFiles
 from meshwright_train.data.documents import Document
 from meshwright_train.data.rows import Rows
 from meshwright_train.engine import Engine
@@ -44,6 +48,8 @@ def batch(plan, vocab):
     """Packed rows of unequal length, with 3 to 36 targets."""
     rng, lengths = np.random.default_rng(0), [[5, 7, 25], [4], [30], [19, 2, 19], [11, 12]]
     rows = [[Document(rng.integers(0, vocab, n).astype(np.int32), np.arange(n) > 0) for n in row] for row in lengths]
+    if plan.model.name.endswith("bloom"):  # It cannot be packed.
+        rows = [row[-1:] for row in rows]
     return Rows(rows, plan.data.seq_len, 0, None).batch(range(plan.data.batch_size))
 
 
@@ -66,39 +72,66 @@ def held(value):
     return (value.to_local() if hasattr(value, "to_local") else value).nbytes
 
 
+@contextmanager
+def counting_reads():
+    """Gives a list of the bytes of each read of a checkpoint."""
+    sizes, read = [], TensorFiles.read
+
+    def counted(*arguments):
+        sizes.append((value := read(*arguments)).nbytes)
+        return value
+
+    with mock.patch.object(TensorFiles, "read", counted):
+        yield sizes
+
+
 def measure(plan):
     """The loss, the global norm, each raw gradient under its checkpoint name, and the loss after a step."""
-    pretrained = load(plan)
+    with counting_reads() as reads:
+        pretrained = load(plan)
     model, backend = pretrained.model, backend_of(pretrained.model)
     engine, rows = Engine.create(model, pretrained.plan), batch(plan, pretrained.config.vocab_size)
     loss, norm = engine.accumulate(rows.split(engine.rows_at_once), 1 / rows.target_count)
     if plan.framework == "torch":
         found = {path: parameter.grad for path, parameter in engine.trained.items()}
     else:
-        found = dict(zip(sorted(path for path, item in backend.parameters(model).items() if item.trainable), engine.gradients, strict=True))
+        found = dict(
+            zip(
+                sorted(path for path, item in backend.parameters(model).items() if item.trainable),
+                engine.gradients,
+                strict=True,
+            )
+        )
     found = {path: backend.to_numpy(value).copy() for path, value in found.items()}
     state = named_state(model)
     names = [name for name, pieces in state.by_name.items() if pieces[0].live in found]
     gradients = {name: state.to_checkpoint(name, lambda path, at: found[path][at]) for name in names}
-    codes = sum(held(item.value) for path, item in backend.parameters(model).items() if path.endswith("codes"))
+    codes = {path: held(item.value) for path, item in backend.parameters(model).items() if path.endswith("codes")}
+    sizes = {
+        "codes": sum(codes.values()),
+        "expert_codes": sum(n for path, n in codes.items() if "experts" in path),
+        "read": sum(reads),
+    }
     engine.update(1e-3, 0.5)
     after = engine.accumulate(rows.split(engine.rows_at_once), 1 / rows.target_count)[0]
     notes = [note for note in mw.report(model).notes if note.stage == "sharding"]
-    return {"loss": loss, "norm": norm, "gradients": gradients, "codes": codes, "after": after, "notes": notes}
+    return {"loss": loss, "norm": norm, "gradients": gradients, "after": after, "notes": notes} | sizes
 
 
 def run_cases(plan, folders, cases, devices=1):
     """Each case's measurements, or its error. One group of processes serves all."""
-    if devices > 1:
+    if plan.framework == "jax":
+        os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # Compiling is most of the time.
         import jax
 
         jax.config.update("jax_num_cpu_devices", devices)
     results = []
     for case in cases:
         try:
-            with mw.start(own := case.plan(folders, plan.framework)):
+            with counting_reads() as reads, mw.start(own := case.plan(folders, plan.framework)):
                 results.append(measure(own))
         except mw.UsageError as error:
+            error.read = sum(reads)
             results.append(error)
         except Exception:
             results.append(RuntimeError(traceback.format_exc()))
@@ -109,6 +142,14 @@ def save_models(folder):
     tiny.save(folder / "llama", "llama", vocab_size=67)
     tiny.save(folder / "qwen3", "qwen3", vocab_size=68, num_key_value_heads=4)
     tiny.save(folder / "mixtral", "mixtral", vocab_size=68, num_local_experts=4, sliding_window=14)
+    tiny.save(folder / "six_experts", "mixtral", num_local_experts=6, num_attention_heads=2)
+    tiny.save(folder / "lfm2", "lfm2", layer_types=["conv", "full_attention"])
+    # Every token goes to expert 0: the stream's first feature is large, and that expert's router reads it.
+    one_sided = tiny.torch_model("mixtral", num_local_experts=4, num_experts_per_tok=1)
+    one_sided.model.embed_tokens.weight.data[:, 0] = 100
+    for layer in one_sided.model.layers:
+        layer.mlp.gate.weight.data[0, 0] = 2
+    one_sided.save_pretrained(folder / "one_sided")
     for family in ("gpt2", "gemma2", "phi3", "gpt_neox", "stablelm", "qwen2_moe", "bloom"):
         tiny.save(folder / family, family)
     return folder

@@ -1,5 +1,6 @@
 """What plugins implement. Where a section's `name` selects a class, an instance is its own options."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -55,6 +56,10 @@ class Optimizer(Options):
     lr: float = Field(2e-4, ge=0)
     weight_decay: float = Field(0.0, ge=0)
     clip_norm: float = Field(1.0, ge=0)
+
+    def state_size(self, shape: tuple[int, ...]) -> int:
+        """How many numbers it keeps for a parameter of this shape, for the planner. By default, Adam's."""
+        return 2 * math.prod(shape)
 
     @abstractmethod
     def for_torch(self, groups: list[dict[str, Any]]) -> Any:

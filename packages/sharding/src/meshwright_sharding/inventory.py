@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from meshwright import UsageError
 from meshwright.arrays import dtype_name
@@ -11,7 +12,7 @@ from meshwright.experts import ExpertLayer
 from meshwright.modules import LinearSite, Module, backend_of, join, linear_sites, named_state, own_map, walk
 from meshwright_sharding.options import ShardingOptions
 from meshwright_sharding.partition_rules import PartitionRules
-from meshwright_sharding.presets import PRESETS, preset_for
+from meshwright_sharding.presets import PRESETS, preset_for, starred
 from meshwright_sharding.specs import Spec
 
 _log = logging.getLogger("meshwright.sharding")
@@ -49,6 +50,10 @@ class Weight:
     blocks: tuple[int, int] = (1, 1)
     flow: Spec = ((), ())
 
+    @cached_property
+    def pattern(self) -> str:
+        return starred(self.name)
+
 
 class Inventory:
     """`experts` has the paths of the expert layers, and `between` of the modules that see split activations."""
@@ -70,6 +75,14 @@ class Inventory:
         self.identities = {path: parameter.identity for path, parameter in self._parameters.items()}
         self._sites = {site.path: site for site in linear_sites(model)}
         self.weights = [*map(self._layer, self._sites.values()), *self._others()]
+        # Like weights by their first, without the second use of a tied one.
+        self.kinds: dict[Weight, list[Weight]] = {}
+        seen: set[int] = set()
+        for weight in sorted(self.weights, key=lambda weight: weight.is_linear):
+            members = self.kinds.setdefault(weight, [])
+            if (identity := self.identities[weight.paths[0]]) not in seen:
+                members.append(weight)
+                seen.add(identity)
 
     def warn_of_idle_rules(self) -> None:
         for position, (pattern, _) in enumerate(self._options.rules):

@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from meshwright import UsageError
+from meshwright.modules import join
 from meshwright_sharding.inventory import Inventory, Part, Weight
 from meshwright_sharding.mesh.sizes import choices, divisors
 from meshwright_sharding.options import ShardingOptions
@@ -36,27 +38,35 @@ class Placement:
     def __init__(self, inventory: Inventory, sizes: Sizes, options: ShardingOptions) -> None:
         self.inventory, self.sizes, self._options, self._axes = inventory, sizes, options, options.logical_axes()
         self.storage = "dp" if options.zero else "fsdp"
-        self.placed = {weight: self._place(weight) for weight in dict.fromkeys(inventory.weights)}
-        self.layers: dict[str, Placed] = {}
-        self.specs: dict[str, Spec] = {}
+        self.placed = {weight: self._place(weight) for weight in inventory.kinds}
+
+    def uses(self, axis: str) -> bool:
+        return any(axis in axes_in(spec) for placed in self.placed.values() for spec in placed.specs)
+
+    @cached_property
+    def layers(self) -> dict[str, Placed]:
+        return {weight.path: self.placed[weight] for weight in self.inventory.weights if weight.is_linear}
+
+    @cached_property
+    def specs(self) -> dict[str, Spec]:
+        """Asking for them also checks that weights which belong together agree."""
+        specs: dict[str, Spec] = {}
         first: dict[int, str] = {}
-        for weight in inventory.weights:
-            placed = self.placed[weight]
-            if weight.is_linear:
-                self.layers[weight.path] = placed
-            for path, spec in zip(weight.paths, placed.specs, strict=True):
-                self.specs[path] = spec
-                if self.specs[twin := first.setdefault(inventory.identities[path], path)] != spec:
+        for weight in self.inventory.weights:
+            for path, spec in zip(weight.paths, self.placed[weight].specs, strict=True):
+                specs[path] = spec
+                if specs[twin := first.setdefault(self.inventory.identities[path], path)] != spec:
                     raise UsageError(
-                        f"{twin} and {path} are tied, but the partition rules make one {describe(self.specs[twin])} "
+                        f"{twin} and {path} are tied, but the partition rules make one {describe(specs[twin])} "
                         f"and the other {describe(spec)}. Give them the same spec."
                     )
-        for path, names in inventory.experts.items():
-            if [self.layers[f"{path}.{name}".lstrip(".")].cut for name in names] not in ([OUT, OUT, IN], [None] * 3):
+        for path, names in self.inventory.experts.items():
+            if [self.layers[join(path, name)].cut for name in names] not in ([OUT, OUT, IN], [None] * 3):
                 raise UsageError(
                     f"In {path}, tp must split the outputs of {names[0]} and {names[1]} and the input of {names[2]}, "
                     "or none of them. Change sharding.rules."
                 )
+        return specs
 
     def _place(self, weight: Weight) -> Placed:
         asked = self._resolved(weight)

@@ -87,7 +87,7 @@ def preset_for(model: Module) -> Preset:
         if any(module is end for end in ends)
     ]
     plan = getattr(model, "tp_plan", None) or {}
-    styles = {path: style for path in modules if (style := plan.get(_starred(path))) and path}
+    styles = {path: style for path in modules if (style := plan.get(starred(path))) and path}
     kept = []
     for path, module in modules.items():
         if (
@@ -120,11 +120,12 @@ def _is_covered(path: str, modules: dict[str, Module], styles: dict[str, str]) -
     return True
 
 
-def _starred(path: str) -> str:
+def starred(path: str) -> str:
+    """With * for the numbers of layers and experts."""
     return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", path)
 
 
 def _exactly(paths: list[str]) -> str:
     """A pattern for these paths, in any layer."""
-    patterns = dict.fromkeys(re.escape(_starred(path)).replace(r"\*", r"\d+") for path in paths)
+    patterns = dict.fromkeys(re.escape(starred(path)).replace(r"\*", r"\d+") for path in paths)
     return f"^({'|'.join(patterns)})$" if patterns else _NOTHING

@@ -31,5 +31,6 @@ def meshwright_commands() -> Iterator[Command]:
     yield Command("train", "meshwright_train.commands.train:train", summary="Fine-tune a Hugging Face model.")
     yield Command("eval", "meshwright_train.commands.evaluate:evaluate", summary="Measure a model's loss on a file.")
     yield Command("data", "meshwright_train.commands.data:data", summary="Show the rows that would be trained.")
+    yield Command("plan", "meshwright_train.commands.plan:plan_command", summary="Say what fits on which devices.")
     yield Command("export", "meshwright_train.commands.export:export", summary="Merge a run's adapter into its base.")
     yield Command("bench finetune", "meshwright_train.bench:finetune", summary="time QLoRA beside the usual stack.")

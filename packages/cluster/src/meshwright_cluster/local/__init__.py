@@ -18,6 +18,7 @@ import cloudpickle
 from meshwright import MeshwrightError, UsageError
 from meshwright.errors import summary
 from meshwright.interfaces import Executor
+from meshwright.registry import registry
 
 # Seconds: for a death to show itself behind its peers' errors, and for a worker to end when it is told to.
 _SETTLING, _GRACE = 0.3, 5.0
@@ -60,7 +61,7 @@ class LocalExecutor(Executor):
                 processes.append(process)
             for connection in connections:
                 with suppress(OSError):  # A worker that has died is reported below.
-                    connection.send((sys.path, sys.argv, work))
+                    connection.send((sys.path, sys.argv, _plugins(), work))
             results = _results(connections, processes)
             # They leave together, since a JAX process that loses its coordinator aborts.
             for connection in connections:
@@ -68,6 +69,10 @@ class LocalExecutor(Executor):
                     connection.send("done")
             _wait(processes, 6 * _GRACE)
             return results
+
+
+def _plugins() -> dict[str, str]:
+    return {plugin.name: str(plugin) for plugin in registry().plugins if plugin.error is None}
 
 
 def _environ(workers: int, scratch: Path) -> dict[str, str]:

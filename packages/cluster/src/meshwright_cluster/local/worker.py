@@ -10,13 +10,16 @@ from multiprocessing.connection import Connection
 
 import cloudpickle
 
+from meshwright.registry import registry
+
 
 def main() -> None:
     driver, done = Connection(int(sys.argv[1])), threading.Event()
     os.set_inheritable(driver.fileno(), False)
-    sys.path[:], sys.argv[:], work = driver.recv()
+    sys.path[:], sys.argv[:], plugins, work = driver.recv()
     threading.Thread(target=_watch, args=(driver, done), daemon=True).start()
     try:
+        _check_plugins(plugins)
         function, args = cloudpickle.loads(work)
         message = cloudpickle.dumps((0, function(*args), None))
     except BaseException as error:
@@ -25,6 +28,11 @@ def main() -> None:
     sys.stderr.flush()
     driver.send_bytes(message)
     done.wait()
+
+
+def _check_plugins(wanted: dict[str, str]) -> None:
+    for name in wanted.keys() - {plugin.name for plugin in registry().plugins if plugin.error is None}:
+        raise registry().missing(name, f"A worker lacks the plugin {wanted[name]}. Install it with an entry point.")
 
 
 def _watch(driver: Connection, done: threading.Event) -> None:

@@ -62,17 +62,21 @@ def local(value: Any) -> Tensor:
     return part
 
 
+def _cuts(value: Any) -> list[int]:
+    """The mesh axes that cut it, outermost first. FSDP2 marks one that cuts after tp or ep with a split factor."""
+    cuts = [i for i, placement in enumerate(value.placements) if hasattr(placement, "dim")] if is_sharded(value) else []
+    return sorted(cuts, key=lambda i: hasattr(value.placements[i], "split_factor"))
+
+
 def share(value: Any) -> Index:
     """Where this process's part lies in the whole."""
     index = list(whole(value.shape))
-    placements = enumerate(value.placements) if is_sharded(value) else ()
-    # FSDP2 marks an axis that it cuts after tp or ep has with a split factor.
-    for mesh_axis, placement in sorted(placements, key=lambda item: hasattr(item[1], "split_factor")):
-        if (axis := getattr(placement, "dim", None)) is not None:
-            start, stop = index[axis].start, index[axis].stop
-            step = -((start - stop) // value.device_mesh.size(mesh_axis))
-            start += step * value.device_mesh.get_coordinate()[mesh_axis]
-            index[axis] = slice(min(start, stop), min(start + step, stop))
+    for mesh_axis in _cuts(value):
+        axis = value.placements[mesh_axis].dim
+        start, stop = index[axis].start, index[axis].stop
+        step = -((start - stop) // value.device_mesh.size(mesh_axis))
+        start += step * value.device_mesh.get_coordinate()[mesh_axis]
+        index[axis] = slice(min(start, stop), min(start + step, stop))
     return tuple(index)
 
 
@@ -177,7 +181,14 @@ def from_numpy(value: Any, device: torch.device) -> Tensor:
 
 def gathered(value: Any) -> Tensor:
     """The whole tensor. If it is sharded, all processes must ask for it."""
-    result: Tensor = value.to(value.device_mesh.device_type).full_tensor() if is_sharded(value) else value
+    if is_sharded(value):
+        from torch.distributed.tensor import Replicate
+
+        value = value.to(value.device_mesh.device_type)
+        for cut in reversed(_cuts(value)):  # One at a time, of which DTensor does not warn.
+            value = value.redistribute(placements=[*value.placements[:cut], Replicate(), *value.placements[cut + 1 :]])
+        value = value.full_tensor()
+    result: Tensor = value
     return result
 
 

@@ -58,7 +58,6 @@ class Job:
         self._check_axes()
         entries = sorted(registry().entries("strategies"), key=lambda entry: entry.description.order)
         steps = [registry().unique("strategies", entry).load()(self) for entry in entries]
-        self.placement  # noqa: B018 - it checks the rules
         return [step for step in steps if step is not None]
 
     def _check_axes(self) -> None:
@@ -98,6 +97,7 @@ def spread_model(preparation: Preparation) -> Callable[[], None]:
         )
     job = Job(preparation.model, plan, run.mesh, run, preparation.whole_rows)
     steps = job.check()
+    job.specs  # noqa: B018 - it checks the rules
     job.inventory.warn_of_idle_rules()
 
     def apply() -> None:

@@ -29,7 +29,7 @@ _Bucket = tuple[TorchGroup, list[nn.Parameter]]
 def apply(job: Job) -> None:
     groups = {}
     for path, parameter in job.model.named_parameters():
-        if parameter.is_floating_point() and not is_managed(job, path):
+        if parameter.is_floating_point() and not is_managed(job, job.specs[path]):
             groups[path] = tuple(axis for axis in DATA_AXES if axis not in axes_in(job.specs[path]))
     made = {axes: job.run.group(axes, "gradients") for axes in dict.fromkeys(groups.values())}
     reducer = _Reducer({path: made[axes] for path, axes in groups.items() if made[axes].size > 1})

@@ -5,7 +5,7 @@ block's weights for each pass. ZeRO gathers all once a step, and ZeRO-1 also add
 """
 
 from meshwright import UsageError
-from meshwright_sharding.specs import axes_in
+from meshwright_sharding.specs import Spec, axes_in
 from meshwright_sharding.strategies import Job, Work
 
 
@@ -14,7 +14,7 @@ def shard_weights(job: Job) -> Work:
         if job.options.offload:
             raise UsageError('sharding.offload works only in PyTorch. Remove the key, or set framework = "torch".')
         job.idle(("prefetch",), "since XLA schedules the gathers itself")
-    if job.sizes["fsdp"] > 1 and not any("fsdp" in axes_in(spec) for spec in job.specs.values()):
+    if job.sizes["fsdp"] > 1 and not job.options.zero and not job.placement.uses("fsdp"):
         raise UsageError(
             f"mesh.fsdp = {job.sizes['fsdp']} would shard nothing: the partition rules, sharding.min_size and the "
             "shapes leave every weight replicated. Change those, or use mesh.dp."
@@ -39,9 +39,8 @@ def shard_optimizer(job: Job) -> Work:
     return job.in_torch(__name__, "apply")
 
 
-def is_managed(job: Job, path: str) -> bool:
-    """Whether, in PyTorch, FSDP2 holds the parameter. To offload, it takes every matrix."""
-    spec = job.specs[path]
+def is_managed(job: Job, spec: Spec) -> bool:
+    """Whether, in PyTorch, FSDP2 holds a parameter of this spec. To offload, it takes every matrix."""
     return job.placement.storage in axes_in(spec) or (
         job.options.offload and len(spec) > 1 and job.sizes[job.placement.storage] == 1
     )

@@ -20,7 +20,7 @@ from meshwright_sharding.strategies.placing.torch import root_mesh
 def apply(job: Job) -> None:
     model, options = job.model, job.options
     paths = {parameter: path for path, parameter in model.named_parameters()}
-    ignored = {parameter for parameter, path in paths.items() if not is_managed(job, path)}
+    ignored = {parameter for parameter, path in paths.items() if not is_managed(job, job.specs[path])}
     in_layers = {path for weight in job.inventory.weights if weight.is_linear for path in weight.paths}
     offload = CPUOffloadPolicy(pin_memory=job.run.device.type != "cpu") if options.offload else OffloadPolicy()
 
@@ -47,7 +47,7 @@ def apply(job: Job) -> None:
         if hasattr(units[path], "set_reduce_scatter_unused_params"):  # From torch 2.13.
             units[path].set_reduce_scatter_unused_params(True, recurse=False)
     for path, parameter in model.named_parameters() if options.offload else ():
-        if is_managed(job, path):
+        if is_managed(job, job.specs[path]):
             parameter.offloaded_to = torch.device("cpu")
     _prefetch([unit for path, unit in units.items() if path and path not in job.inventory.experts], options.prefetch)
     model.register_forward_hook(partial(_after_forward, list(units.values())))

@@ -5,7 +5,6 @@ import math
 from meshwright import UsageError
 from meshwright.arrays import Array, namespace
 from meshwright_sharding.mesh.sizes import choices, divisors
-from meshwright_sharding.specs import axes_in
 from meshwright_sharding.strategies import Job, Work
 
 
@@ -21,7 +20,7 @@ def split_layers(job: Job) -> Work:
                 f"mesh.tp = {tp} does not divide this model's {count} {what} heads. "
                 f"Use {choices(divisors(math.gcd(facts.heads, facts.kv_heads)))}, or shard with mesh.fsdp."
             )
-    if not any("tp" in axes_in(spec) for spec in job.specs.values()):
+    if not job.placement.uses("tp"):
         raise UsageError(
             f"mesh.tp = {tp} would split nothing: no partition rule puts a weight on tp, or tp divides none. "
             "Add sharding.rules, or shard with mesh.fsdp."

@@ -1,0 +1,169 @@
+"""The planner: what a step needs of each device, from a model that has shapes and no weights."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from meshwright import Plan, UsageError
+from meshwright.modules import Module
+from meshwright_sharding.mesh import Mesh
+from meshwright_sharding.mesh.sizes import across_granules, divisors
+from meshwright_sharding.planner.activations import working_bytes
+from meshwright_sharding.planner.hardware import Hardware
+from meshwright_sharding.planner.hardware import find_hardware as find_hardware
+from meshwright_sharding.planner.shares import Shares
+from meshwright_sharding.planner.state import state_bytes
+from meshwright_sharding.planner.traffic import traffic_bytes
+from meshwright_sharding.specs import describe
+from meshwright_sharding.strategies import Job
+
+# The share of the data sheet's rate that a step reaches, and the tokens at which products reach half of that.
+_UTILISATION, _HALF_RATE_TOKENS = 0.45, 256
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """`settings` has the plan's keys that a search varies. `seconds` only ranks them."""
+
+    settings: dict[str, Any]
+    fits: bool
+    bytes_per_device: dict[str, int]
+    offloaded_bytes: int
+    traffic_bytes: dict[str, int]
+    micro_batches: int
+    seconds: float
+
+
+class Planner:
+    """For a prepared model without weights, and a plan that has `data.seq_len`."""
+
+    def __init__(self, model: Module, plan: Plan, hardware: Hardware, devices: int) -> None:
+        self.plan, self.hardware, self.devices = plan, hardware, devices
+        self._alone = Job(model, plan, Mesh(dict.fromkeys(plan.mesh.sizes(), 1), 1))
+        if not all((facts := self._alone.facts, facts.depth, facts.width, facts.vocab)):
+            raise UsageError(
+                "The planner needs a config that gives the model's depth, width and vocabulary. This one does not."
+            )
+        self._optimizer, self._data = plan.optimizer, plan.data
+        self._compute = np.dtype(plan.precision.policy(has_bf16=hardware.has_bf16).compute).itemsize
+        self._granules = 1 if devices <= hardware.linked or devices % hardware.linked else devices // hardware.linked
+
+    def shares(self, plan: Plan | None = None, mesh: Mesh | None = None) -> Shares:
+        """Under the plan's own mesh by default. One that cannot work is refused as `prepare` would refuse it."""
+        plan = plan or self.plan
+        job = Job(self._alone.model, plan, mesh or plan.mesh.lay_out(plan, self.devices))
+        job.inventory = self._alone.inventory
+        job.mesh.within_granule(self._granules)
+        job.check()
+        return Shares(job, self._compute)
+
+    def forecast(self, shares: Shares, micro_batch: int, remat: str) -> Forecast:
+        data, job = self._data, shares.job
+        tokens, micro_batches = (
+            micro_batch * data.seq_len // shares.length_shards,
+            -(-data.batch_size // (micro_batch * shares.batch_shards)),
+        )
+        memory, offloaded = state_bytes(shares, self._optimizer)
+        memory |= working_bytes(shares, micro_batch, data.seq_len, remat == "full", self.hardware.kind == "cpu")
+        memory["total"] = sum(memory.values())
+        traffic = traffic_bytes(shares, tokens, micro_batches, remat == "full")
+        mesh = ",".join(f"{axis}:{size}" for axis, size in job.sizes.items() if size > 1) or "fsdp:1"
+        settings = {
+            "mesh": mesh,
+            "sharding.zero": job.options.zero,
+            "data.micro_batch_size": micro_batch,
+            "model.remat": remat,
+        }
+        seconds = self._seconds(shares, tokens, micro_batches, remat == "full", traffic)
+        return Forecast(
+            settings, memory["total"] <= self.hardware.memory, memory, offloaded, traffic, micro_batches, seconds
+        )
+
+    def search(self) -> list[Forecast]:
+        """The settings that work: those that fit, fastest first, and then the rest, smallest first."""
+        found = []
+        plans = [self.plan.replace({"sharding.zero": zero}) for zero in (0, self.plan.sharding.zero or 1)]
+        for sizes, plan in itertools.product(list(_meshes(self.devices, bool(self._alone.inventory.experts))), plans):
+            try:
+                if plan.sharding.zero and sizes["dp"] == 1:
+                    continue
+                shares = self.shares(
+                    plan, Mesh(dict.fromkeys(self._alone.sizes, 1) | sizes, self.devices, dcn=plan.sharding.dcn)
+                )
+            except UsageError:
+                continue
+            most = -(-self._data.batch_size // shares.batch_shards)
+            micro_batches = sorted({most, *(2**i for i in range(most.bit_length()))})
+            for remat in ("none", "full"):
+                for micro_batch in micro_batches:
+                    found.append(self.forecast(shares, micro_batch, remat))
+                    if not found[-1].fits:
+                        break
+        return sorted(found, key=self._rank)
+
+    def _rank(self, forecast: Forecast) -> tuple[bool, float]:
+        """A setting that nearly fills the device must be clearly faster, since activations are an estimate."""
+        filled = forecast.bytes_per_device["total"] / self.hardware.memory
+        return not forecast.fits, forecast.seconds * (1 + max(0, filled - 0.85)) if forecast.fits else filled
+
+    def splits(self, shares: Shares) -> list[dict[str, Any]]:
+        """How each parameter is split. Like layers share an entry."""
+        shares.job.specs  # noqa: B018 - it checks that tied weights agree
+        return [
+            {
+                "name": share.weight.pattern.removesuffix("weight") + share.part.role
+                if share.part.role
+                else share.weight.pattern,
+                "count": share.count,
+                "shape": share.part.shape,
+                "dtype": share.part.dtype,
+                "trainable": share.part.trainable,
+                "spec": share.spec,
+                "split": describe(share.spec),
+                "bytes_per_device": share.kept * share.size * share.count,
+                "note": shares.job.placement.placed[share.weight].note,
+            }
+            for share in shares.parameters
+        ]
+
+    def _seconds(self, shares: Shares, tokens: int, micro_batches: int, remat: bool, traffic: dict[str, int]) -> float:
+        facts, hardware = shares.facts, self.hardware
+        passes = {True: 3, False: 2}
+        products = sum(
+            layer.per_block
+            * layer.inputs
+            * layer.outputs
+            * layer.rows
+            * (passes[layer.weight.parts[0].trainable] + remat)
+            for layer in shares.layers
+        )
+        products += (
+            facts.heads
+            * facts.head_dim
+            // shares.head_shards
+            * self._data.seq_len
+            * (3.5 + remat + (shares.length_shards > 1))
+        )
+        flops = 2 * (products * facts.depth + shares.head.used * 3) * (tokens + _HALF_RATE_TOKENS) * micro_batches
+        across = across_granules(shares.sizes, self._granules, shares.job.mesh.dcn)
+        waits = {
+            # Across hosts, the devices of a host share the work of what goes between them.
+            axis: count / hardware.fast_link
+            + (across[axis] > 1) * count * across[axis] / shares.sizes[axis] / hardware.slow_link
+            for axis, count in traffic.items()
+        }
+        # Weights and gradients travel while other blocks compute, though never wholly hidden.
+        hidden, computing = waits.pop("dp", 0) + waits.pop("fsdp", 0), flops / (hardware.rate * _UTILISATION)
+        return max(computing, hidden) + 0.1 * min(computing, hidden) + sum(waits.values())
+
+
+def _meshes(devices: int, has_experts: bool) -> Iterator[dict[str, int]]:
+    for tp in divisors(devices):
+        for sp in divisors(devices // tp):
+            for ep in divisors(devices // (tp * sp)) if has_experts else [1]:
+                for fsdp in divisors(left := devices // math.prod((tp, sp, ep))):
+                    yield {"dp": left // fsdp, "fsdp": fsdp, "ep": ep, "sp": sp, "tp": tp}

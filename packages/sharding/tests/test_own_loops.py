@@ -1,0 +1,46 @@
+"""Runs the cases of the scripts in workers/ in real processes, started as torchrun would start them."""
+
+import ast
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+WORKERS = Path(__file__).parent / "workers"
+PROCESSES = {"torch": 4, "jax": 2}
+
+
+def cases(framework):
+    tree = ast.parse((WORKERS / f"in_{framework}.py").read_text())
+    return [(framework, node.name) for node in tree.body if getattr(node, "name", "").startswith("case_")]
+
+
+@pytest.fixture(scope="module")
+def failures(request, tmp_path_factory):
+    folder, size = tmp_path_factory.mktemp("ranks"), PROCESSES[request.param]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(size)}
+    world |= {"MESHWRIGHT_RENDEZVOUS": str(folder / "store"), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, WORKERS / f"in_{request.param}.py", folder / f"{rank}.json"],
+            env=os.environ | world | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+        )
+        for rank in range(size)
+    ]
+    try:
+        assert [process.wait(400) for process in processes] == [0] * size
+    finally:
+        for process in processes:
+            process.kill()
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(size)]
+
+
+@pytest.mark.parametrize(("failures", "case"), cases("torch") + cases("jax"), indirect=["failures"], scope="module")
+def test_case(failures, case):
+    for rank, found in enumerate(failures):
+        assert found[case] is None, f"rank {rank}: {found[case]}"

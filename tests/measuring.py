@@ -1,0 +1,68 @@
+"""Measures what the planner predicts, in a real step. It runs inside the workers of test_planner.py."""
+
+import itertools
+
+import numpy as np
+
+import meshwright as mw
+from meshwright.modules import backend_of
+from meshwright_layers import Pretrained
+from meshwright_train.data.rows import Batch
+from meshwright_train.engine import Engine
+from sharded import held
+
+
+def measure_all(_, plans):
+    results = []
+    for plan in plans:
+        with mw.start(plan):
+            pretrained = Pretrained(plan)
+            engine = Engine.create(pretrained.load(), pretrained.plan)
+            ids = np.random.default_rng(0).integers(
+                0, pretrained.config.vocab_size, (engine.rows_at_once, plan.data.seq_len), np.int32
+            )
+            batch = Batch(ids, ids, np.ones_like(ids))
+            results.append({"torch": in_torch, "jax": in_jax}[plan.framework](engine, batch))
+            parameters = {
+                item.identity: item.value for item in backend_of(engine.model).parameters(engine.model).values()
+            }
+            results[-1]["parameters"] = sum(map(held, parameters.values()))
+    return results
+
+
+def in_torch(engine, batch):
+    """The peak is the allocator's, in two micro-batches that add to gradients which exist already."""
+    import torch
+
+    engine.step(batch, 1e-4)
+    engine._summed_loss(batch).backward()
+    everywhere = torch.profiler._ExperimentalConfig(profile_all_threads=True)  # gloo frees on threads of its own.
+    with torch.profiler.profile(profile_memory=True, experimental_config=everywhere) as profile:
+        for more in (True, False):
+            with engine.run.accumulating(engine.model, more):
+                engine._summed_loss(batch).backward()
+    events = sorted(
+        (event.start_ns(), event.nbytes())
+        for event in profile.profiler.kineto_results.events()
+        if event.name() == "[memory]"
+    )
+    state = [x for values in engine.optimizer.state.values() for x in values.values() if x.ndim]
+    return {
+        "gradients": sum(held(parameter.grad) for parameter in engine.trained.values()),
+        "optimizer": sum(map(held, state)),
+        "peak": max(itertools.accumulate(size for _, size in events)),
+    }
+
+
+def in_jax(engine, batch):
+    """The peak is the scratch memory that XLA assigns to the compiled micro-batch."""
+    import jax
+
+    gradients = engine._zeros(engine.params)
+    arguments = (gradients, 1.0, engine._gather(engine.params), engine.rngs, engine.frozen, engine._arrays(batch))
+    memory = engine._accumulate.lower(*arguments).compile().memory_analysis()
+    engine._start_optimizer(engine.plan.optimizer.for_jax(1e-4, engine.decays))
+    kept, state = (
+        sum(held(x) for x in jax.tree.leaves(tree) if x.ndim) for tree in (gradients, engine.optimizer_state)
+    )
+    return {"gradients": kept, "optimizer": state, "peak": memory.temp_size_in_bytes}

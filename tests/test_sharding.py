@@ -1,0 +1,149 @@
+"""Every strategy, in real processes, against one dense PyTorch device."""
+
+import re
+from functools import cache
+
+import numpy as np
+import pytest
+
+import meshwright as mw
+import sharded
+from meshwright.testing import assert_close
+from sharded import Case
+
+ONE_ROW = {"data.micro_batch_size": 1}
+ALL_TO_ALL, REMAT = {"sharding.sp_method": "all_to_all"}, {"model.remat": "full"}
+# Pooled over a micro-batch, so both sides take the step as one.
+BALANCE = {"model.balance_loss": 0.5, "data.micro_batch_size": 5}
+
+
+def both(model, mesh, settings=None):
+    return [Case(model, mesh, qlora, settings or {}) for qlora in (False, True)]
+
+
+ALONE = [
+    *both("llama", "dp:2"),
+    *both("llama", "dp:2", {"sharding.zero": 1}),
+    *both("llama", "dp:2", {"sharding.zero": 2}),
+    *both("llama", "fsdp:2"),
+    *both("llama", "tp:2"),
+    *both("llama", "sp:2"),
+    *both("llama", "sp:2", ALL_TO_ALL),
+    *both("mixtral", "ep:2"),
+]
+PAIRS = [
+    *both("llama", "dp:2,fsdp:2"),
+    *both("llama", "fsdp:2,tp:2"),
+    *both("llama", "fsdp:2,sp:2"),
+    *both("mixtral", "fsdp:2,ep:2"),
+    *both("qwen3", "sp:2,tp:2"),
+]
+REFUSED = {
+    Case("llama", "tp:4"): "mesh.tp = 4 does not divide this model's 2 key and value heads. Use 1 or 2",
+    Case(
+        "llama", "sp:4", settings={"data.seq_len": 10}
+    ): "mesh.sp = 4 does not divide data.seq_len, 10. Use 1, 2, 5 or 10",
+    Case("llama", "ep:4"): "needs Mixtral-style experts",
+    Case("six_experts", "ep:4"): "mesh.ep = 4 does not divide this model's 6 experts. Use 1, 2, 3 or 6",
+    Case("six_experts", "sp:4", settings=ALL_TO_ALL): "does not divide the 2 attention heads",
+    Case("llama", "dp:3"): "Set mesh.dp to 1, 2 or 4",
+}
+TORCH_REFUSED = {
+    Case("bloom", "sp:4"): "mesh.sp = 4 cannot split this model's rows",
+    Case("lfm2", "sp:4"): "mesh.sp = 4 cannot split this model's rows",
+    Case("llama", "sp:4", settings={"kernels.swap": False}): "kernels.swap is off",
+}
+CUT_BLOCKS = Case("gpt2", "fsdp:2,tp:2", True, {"quant.block_size": 64})
+HARD = [
+    Case("llama", "fsdp:4", settings={"data.batch_size": 1}),
+    Case("one_sided", "ep:4", settings={"data.batch_size": 1}),
+    CUT_BLOCKS,
+]
+TORCH_ONLY = [
+    *both("qwen3", "tp:4", {"kernels.swap": False}),
+    *both("gpt2", "tp:4"),
+    *both("mixtral", "ep:2,tp:2", REMAT),
+    *both("mixtral", "sp:4", BALANCE),
+    *both("qwen3", "dp:2,tp:2", {"sharding.zero": 1, **ONE_ROW}),
+    *both("qwen3", "fsdp:2,tp:2", {"sharding.offload": True, **REMAT}),
+    *both("llama", "sp:4", ALL_TO_ALL | REMAT),
+    Case("mixtral", "dp:2,ep:2", settings=BALANCE | {"sharding.zero": 2}),
+    Case("llama", "fsdp:2,tp:2", True, {"sharding.axes": {"batch": [], "mlp": [], "vocab": []}}),
+    *(Case(family, "sp:2,tp:2") for family in ("gemma2", "phi3", "gpt_neox", "stablelm", "qwen2_moe")),
+    Case("bloom", "fsdp:2,tp:2", True),
+]
+# By framework, processes, and devices in each.
+GROUPS = {
+    ("torch", 2, 1): ALONE,
+    ("torch", 4, 1): [*PAIRS, *HARD, *TORCH_ONLY, *REFUSED, *TORCH_REFUSED],
+    ("jax", 2, 1): ALONE,
+    ("jax", 4, 1): [*PAIRS, *REFUSED],
+    ("jax", 2, 2): HARD,
+    ("jax", 2, 4): [
+        Case("qwen3", "fsdp:2,sp:2,tp:2", settings=REMAT),
+        Case("mixtral", "fsdp:2,ep:2,tp:2", True, BALANCE),
+    ],
+}
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """Gives a case's measurements. A group's processes start once, when its first case is asked for."""
+    folders = sharded.save_models(tmp_path_factory.mktemp("models"))
+
+    @cache
+    def run(framework, workers, devices):
+        cases, plan = GROUPS[framework, workers, devices], mw.Plan(framework=framework, executor={"workers": workers})
+        return dict(zip(map(str, cases), mw.launch(sharded.run_cases, plan, folders, cases, devices)[0], strict=True))
+
+    @cache
+    def alone(name, case):
+        return sharded.measure(case.plan(folders, "torch"))
+
+    return lambda group, case: alone(str(case), case) if group is None else run(*group)[str(case)]
+
+
+def parametrized(wanted):
+    pairs = [(group, case) for group, cases in GROUPS.items() for case in cases if wanted(case)]
+    return pytest.mark.parametrize(("group", "case"), pairs, ids=[f"{g[0]}-{g[1]}x{g[2]}-{case}" for g, case in pairs])
+
+
+@parametrized(lambda case: case not in REFUSED | TORCH_REFUSED)
+def test_equals_one_device(results, group, case):
+    found, wanted = results(group, case), results(None, case.alone())
+    assert isinstance(found, dict), found
+    for key in ("loss", "norm", "after"):
+        assert found[key] == pytest.approx(wanted[key], rel=1e-5), key
+    assert found["gradients"].keys() == wanted["gradients"].keys()
+    for name, gradient in wanted["gradients"].items():
+        assert_close(found["gradients"][name], gradient, 1e-4, 1e-7 * wanted["norm"], label=name)
+    sizes = {axis: int(size) for axis, size in re.findall(r"(\w+):(\d)", case.mesh)}
+    if case.qlora and case.model == "llama" and "sharding.axes" not in case.settings:
+        assert found["codes"] * sizes.get("fsdp", 1) * sizes.get("tp", 1) == wanted["codes"]
+    if case.qlora and case.model == "mixtral":
+        assert (
+            found["expert_codes"] * np.prod([sizes.get(axis, 1) for axis in ("fsdp", "ep", "tp")])
+            == wanted["expert_codes"]
+            > 0
+        )
+
+
+@parametrized(lambda case: case.mesh in ("fsdp:2", "tp:2", "ep:2", "fsdp:2,ep:2") and case in ALONE + PAIRS)
+def test_a_rank_reads_only_its_share(results, group, case):
+    share = 0.8 if case.mesh == "ep:2" else 0.6  # Under ep alone, all but the experts are replicated.
+    assert results(group, case)["read"] < share * results(None, case.alone())["read"]
+
+
+@parametrized(lambda case: case == CUT_BLOCKS)
+def test_a_layer_whose_blocks_tp_would_cut_is_reported(results, group, case):
+    notes = [note for note in results(group, case)["notes"] if "would cut its quantization blocks" in note.detail]
+    assert notes
+    assert all(not note.changed and note.name.endswith(("attn.c_proj", "attention.o")) for note in notes)
+
+
+@parametrized(lambda case: case in REFUSED | TORCH_REFUSED)
+def test_is_refused_before_any_weight_is_read(results, group, case):
+    error = results(group, case)
+    assert isinstance(error, mw.UsageError), error
+    assert (REFUSED | TORCH_REFUSED)[case] in str(error)
+    assert error.read == 0

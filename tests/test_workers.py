@@ -1,0 +1,217 @@
+"""The commands in several processes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import peft
+import psutil
+import pytest
+import torch
+from safetensors.numpy import load_file
+
+import meshwright as mw
+import tiny
+from meshwright.testing import assert_close
+from oracles import dequantized, loss_on, stock
+
+SETTINGS = {
+    "precision__name": "32-true",
+    "data__seq_len": 64,
+    "data__batch_size": 3,
+    "train__steps": 3,
+    "optimizer__eps": 1e-4,
+}
+QLORA = {"quant__name": "nf4", "lora__rank": 4, "optimizer__lr": 0.01}
+COMMAND = [sys.executable, "-m", "meshwright"]
+# Makes each worker's Python note when it tokenizes, or fail at its second step.
+SABOTAGE = """
+import os
+if "RANK" in os.environ:
+    import meshwright_train.job as job
+    from meshwright_train.engine import Engine
+    tokenize, step, steps = job.tokenize, Engine.step, []
+    open(os.path.join(os.path.dirname(__file__), f"pid-{os.getpid()}"), "w").close()
+
+    def noting(*arguments):
+        open(os.path.join(os.path.dirname(__file__), f"tokenized-{os.getpid()}"), "w").close()
+        return tokenize(*arguments)
+
+    def failing(*arguments):
+        steps.append(1)
+        if os.environ["RANK"] == os.environ.get("FAILING") and len(steps) == 2:
+            raise ZeroDivisionError("in step 2")
+        return step(*arguments)
+
+    job.tokenize, Engine.step = noting, failing
+"""
+
+
+def log_of(out):
+    return [json.loads(line) for line in (out / "log.jsonl").read_text().splitlines()]
+
+
+def assert_same_log(found, wanted, tolerance=1e-4):
+    assert len(found) == len(wanted) > 1
+    for line, other in zip(found, wanted, strict=True):
+        assert line | {"seconds": 0} == pytest.approx(other | {"seconds": 0}, rel=tolerance)
+
+
+def flags(**settings):
+    return [f"--set={key.replace('__', '.')}={value}" for key, value in settings.items()]
+
+
+@pytest.fixture
+def sabotaged(tmp_path):
+    """An environment whose workers run SABOTAGE, and the folder of their notes."""
+    (folder := tmp_path / "site").mkdir()
+    (folder / "sitecustomize.py").write_text(SABOTAGE)
+    return os.environ | {"PYTHONPATH": str(folder)}, folder
+
+
+def workers_left(folder):
+    pids = [int(path.name.partition("-")[2]) for path in folder.glob("pid-*")]
+    assert len(pids) == 2
+    return list(filter(psutil.pid_exists, pids))
+
+
+@pytest.mark.parametrize(
+    ("framework", "family", "mesh", "method"),
+    [("torch", "gpt2", "fsdp:2,tp:2", {}), ("jax", "mixtral", "ep:2", QLORA)],
+)
+def test_training_gives_the_log_and_the_model_of_one_worker(command, files, tmp_path, framework, family, mesh, method):
+    base = tiny.save(tmp_path / "base", family, **({"num_local_experts": 4} if family == "mixtral" else {}))
+    job, settings = (
+        ("train", "--model", base, "--data", files[0], "--json"),
+        SETTINGS | method | {"data__eval": files[1]},
+    )
+    command(*job, "--out", tmp_path / "one", **settings)
+    workers = 2 ** mesh.count(":")
+    arguments = [
+        *job,
+        "--out",
+        tmp_path / "many",
+        "--framework",
+        framework,
+        *flags(**settings, mesh=mesh, executor__workers=workers),
+    ]
+    done = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, check=False, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("Held-out loss before") == 1
+    result = json.loads(done.stdout)
+    assert_same_log(log_of(tmp_path / "many"), log_of(tmp_path / "one"))
+    (found,), (wanted,) = (
+        map(load_file, (tmp_path / name / "model").glob("*.safetensors")) for name in ("many", "one")
+    )
+    assert found.keys() == wanted.keys()
+    for name, value in wanted.items():
+        assert_close(found[name], value, 1e-3, label=name)
+    model = (
+        peft.PeftModel.from_pretrained(dequantized(stock(base)), result["model"]) if method else stock(result["model"])
+    )
+    rows = command("data", tmp_path / "many/plan.json", "--data", files[1], "--json")
+    assert loss_on(model, rows) == pytest.approx(result["eval_loss"], rel=1e-4)
+
+
+def test_seven_rows_evaluate_alike_on_1_2_and_4_workers(command, files, tmp_path):
+    job = "eval", "--model", tiny.save(tmp_path / "base", "llama"), "--data", files[1], "--json"
+    settings = {"precision__name": "32-true", "data__pack": "false", "data__micro_batch_size": 1, "data__seq_len": 64}
+    one, *others = (command(*job, executor__workers=workers, **settings) for workers in (1, 2, 4))
+    assert others == [pytest.approx(one, rel=1e-5)] * 2
+
+
+def test_under_torchrun_one_process_tokenizes_and_one_prints(command, files, tmp_path, sabotaged):
+    environment, notes = sabotaged
+    job = "train", "--model", tiny.save(tmp_path / "base", "llama"), "--data", files[0], "--json", *flags(**SETTINGS)
+    # The file rendezvous keeps our processes from looking their host's name up.
+    environment |= {"MESHWRIGHT_RENDEZVOUS": str(tmp_path / "store"), "GLOO_SOCKET_IFNAME": "lo"}
+    launcher = (
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--local-addr=127.0.0.1",
+        "--rdzv-backend=c10d",
+        f"--rdzv-endpoint={tmp_path / 'agents'}",
+        "--rdzv-conf=store_type=file",
+    )
+    done = subprocess.run(
+        [*launcher, "-m", "meshwright", *job, "--out", tmp_path / "two"],
+        env=environment | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"},
+        capture_output=True,
+        text=True,
+        check=False,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["loss"] == pytest.approx(command(*job, "--out", tmp_path / "one")["loss"], rel=1e-5)
+    assert len(list(notes.glob("tokenized-*"))) == 1
+    assert not list(tmp_path.glob("tokens-*"))
+
+
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_a_worker_that_raises_ends_the_run_with_its_traceback(files, tmp_path, sabotaged, framework):
+    environment, notes = sabotaged
+    job = "train", "--model", tiny.save(tmp_path / "base", "llama"), "--data", files[0], "--out", tmp_path / "out"
+    done = subprocess.run(
+        [*COMMAND, *job, "--framework", framework, *flags(**SETTINGS, executor__workers=2)],
+        env=environment | {"FAILING": "1"},
+        capture_output=True,
+        text=True,
+        check=False,
+        timeout=200,
+    )
+    assert done.returncode == 1
+    assert all(words in done.stderr for words in ("Raised in worker 1", "in failing", "ZeroDivisionError: in step 2"))
+    assert len(log_of(tmp_path / "out")) == 1
+    assert len(list(notes.glob("tokenized-*"))) == 1
+    assert not workers_left(notes)
+
+
+def test_ctrl_c_leaves_no_worker(files, tmp_path, sabotaged):
+    (environment, notes), log = sabotaged, tmp_path / "out/log.jsonl"
+    job = "train", "--model", tiny.save(tmp_path / "base", "llama"), "--data", files[0], "--out", log.parent
+    # A test runner in the background may have been told to ignore Ctrl-C.
+    start = "import signal; signal.signal(2, signal.default_int_handler); from meshwright.cli import main; main()"
+    arguments = [sys.executable, "-c", start, *job, *flags(**SETTINGS | {"train__steps": 10**6}, executor__workers=2)]
+    with subprocess.Popen(
+        arguments, env=environment, stderr=subprocess.PIPE, text=True, start_new_session=True
+    ) as driver:
+        try:
+            while driver.poll() is None and not (log.exists() and log.stat().st_size):
+                time.sleep(0.1)
+            os.killpg(driver.pid, signal.SIGINT)
+            errors = driver.communicate(timeout=30)[1]
+        finally:
+            driver.kill()
+    assert driver.returncode != 0
+    assert "Interrupted" in errors
+    assert "Traceback" not in errors
+    assert not workers_left(notes)
+
+
+def test_mistakes_in_workers_are_usage_errors(command, files, tmp_path):
+    base = tiny.save(tmp_path / "base", "llama")
+    job = "train", "--model", base, "--data", files[0], "--out", tmp_path / "out"
+    assert (
+        "Set mesh.tp to 1, or use a multiple of 2 devices (executor.workers)"
+        in command(*job, mesh__tp=2, status=2).stderr
+    )
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/log.jsonl").write_text("somebody's")
+    assert "would overwrite" in command(*job, executor__workers=2, status=2).stderr
+
+
+def test_a_sharded_transformers_model_saves_whole(tmp_path):
+    def work(plan):
+        with mw.start(plan):
+            mw.prepare(
+                tiny.torch_model("mixtral", num_local_experts=4, tie_word_embeddings=True), plan
+            ).save_pretrained(tmp_path)
+
+    mw.launch(work, mw.Plan(mesh="ep:2", executor={"workers": 2}))
+    wanted = tiny.torch_model("mixtral", num_local_experts=4, tie_word_embeddings=True)
+    torch.testing.assert_close(stock(tmp_path).state_dict(), wanted.state_dict(), rtol=0, atol=0)
