@@ -12,6 +12,7 @@ import meshwright as mw
 import tiny
 from meshwright.testing import assert_close
 from meshwright_layers import Pretrained
+from meshwright_layers.experts.torch import fuse_state
 from oracles import stock
 
 # Windows are longer than the probes' rows, and shorter than the test's.
@@ -59,7 +60,10 @@ def summed_loss(model, segment_ids):
 
 
 def gradient(model):
-    return torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in model.parameters()])
+    found = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in model.named_parameters()}
+    if not any("lora_A" in name for name in found):
+        fuse_state(model, found)
+    return torch.cat([found[name].flatten() for name in sorted(found)])
 
 
 @pytest.mark.parametrize("family", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
@@ -77,8 +81,9 @@ def test_it_trains_as_in_transformers_or_is_refused_as_no_causal_model(family, t
             changed, theirs(input_ids=INPUT_IDS, use_cache=False).logits[:, :39]
         )
         return
-    for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
-        other.requires_grad_(mine.requires_grad)  # from_pretrained unfreezes fixed position tables.
+    frozen = {name for name, parameter in ours.named_parameters() if not parameter.requires_grad}
+    for name, parameter in theirs.named_parameters():
+        parameter.requires_grad_(name not in frozen)  # from_pretrained unfreezes fixed position tables.
     segment_ids = torch.ones_like(SEGMENT_IDS) if pretrained.cannot_pack() else SEGMENT_IDS
     follows = (segment_ids.roll(-1, 1) == segment_ids) & (segment_ids != 0) & (torch.arange(40) < 39)
     call = {

@@ -1,6 +1,7 @@
 """Measures what the planner predicts, in a real step. It runs inside the workers of test_planner.py."""
 
 import itertools
+from pathlib import Path
 
 import numpy as np
 
@@ -30,15 +31,22 @@ def measure_all(_, plans):
     return results
 
 
+def written_bytes():
+    """By the kernel's count. During a step, a process writes only to gloo's sockets."""
+    return int(Path("/proc/self/io").read_text().split("wchar:")[1].split()[0])
+
+
 def in_torch(engine, batch):
-    """The peak is the allocator's, in two micro-batches that add to gradients which exist already."""
+    """The peak is the allocator's, in a micro-batch that adds to gradients which exist already."""
     import torch
 
+    before = written_bytes()
     engine.step(batch, 1e-4)
+    sent = written_bytes() - before
     engine._summed_loss(batch).backward()
-    everywhere = torch.profiler._ExperimentalConfig(profile_all_threads=True)  # gloo frees on threads of its own.
-    with torch.profiler.profile(profile_memory=True, experimental_config=everywhere) as profile:
-        for more in (True, False):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        # ZeRO gathers in a step's first micro-batch, and keeps the weights for the others.
+        for more in (True, False) if engine.plan.sharding.zero else (False,):
             with engine.run.accumulating(engine.model, more):
                 engine._summed_loss(batch).backward()
     events = sorted(
@@ -48,6 +56,7 @@ def in_torch(engine, batch):
     )
     state = [x for values in engine.optimizer.state.values() for x in values.values() if x.ndim]
     return {
+        "sent": sent * (engine.run.size > 1),
         "gradients": sum(held(parameter.grad) for parameter in engine.trained.values()),
         "optimizer": sum(map(held, state)),
         "peak": max(itertools.accumulate(size for _, size in events)),

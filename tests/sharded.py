@@ -18,6 +18,9 @@ from meshwright_train.data.documents import Document
 from meshwright_train.data.rows import Rows
 from meshwright_train.engine import Engine
 
+QUICK_COMPILES = (
+    "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+)
 # Blocks of 16, so that tp can cut these narrow layers between blocks.
 QLORA = {"quant.block_size": 16, "lora.rank": 4}
 
@@ -121,7 +124,7 @@ def measure(plan):
 def run_cases(plan, folders, cases, devices=1):
     """Each case's measurements, or its error. One group of processes serves all."""
     if plan.framework == "jax":
-        os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # Compiling is most of the time.
+        os.environ["XLA_FLAGS"] = QUICK_COMPILES
         import jax
 
         jax.config.update("jax_num_cpu_devices", devices)

@@ -62,7 +62,7 @@ def from_lsf(environ: _Environ) -> World | None:
 
 
 def from_kubeflow(environ: _Environ) -> World | None:
-    """Its JAX jobs, with one process in a pod. Its PyTorch jobs set torchrun's variables, and its MPI jobs use mpirun."""
+    """Its JAX jobs. Its PyTorch jobs set torchrun's variables, and its MPI jobs use mpirun."""
     for prefix in ("JAX_", ""):
         if all(prefix + name in environ for name in ("COORDINATOR_ADDRESS", "NUM_PROCESSES", "PROCESS_ID")):
             host, port = environ[f"{prefix}COORDINATOR_ADDRESS"], environ.get("COORDINATOR_PORT", "6666")

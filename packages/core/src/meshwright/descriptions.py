@@ -103,12 +103,14 @@ class Call:
 class Kernel(Description):
     """One op's implementation. The target takes the arguments of that op's reference.
 
-    Of the kernels whose `declines` gives no reason, the one of highest `priority` serves.
+    Of the kernels whose `declines` gives no reason, the one of highest `priority` serves. An `opaque`
+    kernel is one that XLA cannot split over a mesh, such as a custom call. It is given one shard at a time.
     """
 
     op: str
     frameworks: tuple[str, ...]
     priority: int = 0
+    opaque: bool = True
     declines: Callable[[Call], str | None] | None = None
 
 

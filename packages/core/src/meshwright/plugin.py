@@ -14,7 +14,7 @@ _OPS = ("attention", "gated_activation", "grouped_matmul", "linear_cross_entropy
 def meshwright_kernels() -> Iterator[Kernel]:
     for op in _OPS:
         target = f"meshwright.ops._{op}:reference"
-        yield Kernel("reference", target, op=op, frameworks=("numpy", "torch", "jax"), priority=-100)
+        yield Kernel("reference", target, op=op, frameworks=("numpy", "torch", "jax"), priority=-100, opaque=False)
 
 
 @hookimpl

@@ -20,7 +20,7 @@ def meshwright_kernels() -> Iterator[Kernel]:
             "quantized_matmul",
         ):
             target = f"meshwright_layers.portable.{framework}.{op}:{op}"
-            yield Kernel("portable", target, op=op, frameworks=(framework,), requires=(framework,))
+            yield Kernel("portable", target, op=op, frameworks=(framework,), requires=(framework,), opaque=False)
 
 
 @hookimpl

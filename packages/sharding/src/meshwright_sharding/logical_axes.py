@@ -62,7 +62,7 @@ class LogicalAxes:
         names = as_spec(spec)
         if len(names) != len(shape):
             raise UsageError(
-                f"An array of shape {tuple(shape)} needs {len(shape)} axes, not {len(names)}. Use None for an unsharded one."
+                f"An array of shape {tuple(shape)} needs {len(shape)} axes, not {len(names)}. Use None for unsharded."
             )
         mode = mode or ("decode" if (("length",), 1) in zip(names, shape, strict=True) else "train")
         return tuple(

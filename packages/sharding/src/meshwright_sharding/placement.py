@@ -95,7 +95,8 @@ class Placement:
         if others := [axis for axis in axes_in(spec) if axis not in ("fsdp", "tp")]:
             raise UsageError(
                 f"The partition rules split {weight.name} over {others[0]}, but prepare splits a weight over fsdp and "
-                "tp only, and stacks of experts over ep by itself. Change sharding.rules, or use meshwright_sharding.shard."
+                "tp only, and stacks of experts over ep by itself. Change sharding.rules, or use "
+                "meshwright_sharding.shard."
             )
         return spec
 

@@ -129,9 +129,7 @@ def case_attention_across_the_length():
     def results(inputs, arguments):
         @jax.jit
         def both(q, k, v, weights, arrays):
-            output, pull_back = jax.vjp(
-                lambda *x: mw.ops.attention(*x, **arguments | arrays), q, k, v
-            )
+            output, pull_back = jax.vjp(lambda *x: mw.ops.attention(*x, **arguments | arrays), q, k, v)
             return output, pull_back(weights)
 
         return both(*inputs, {name: x for name, x in arguments.items() if isinstance(x, np.ndarray)})
@@ -150,5 +148,6 @@ def case_attention_across_the_length():
 
 
 if __name__ == "__main__":
+    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"  # Which halves the time to compile.
     jax.config.update("jax_num_cpu_devices", 2)
     run_all(globals())

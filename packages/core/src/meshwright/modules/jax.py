@@ -90,7 +90,8 @@ def fill(module: Any, path: str, read: Callable[[Index], Any], device: Any) -> N
 def wrap_call(module: Any, wrapper: Callable[..., Any]) -> None:
     """Make `module(...)` call `wrapper(module, former_call, ...)`, where `former_call` takes the module too."""
     # NNX rebuilds a module from its class under every transform, so the class must carry this.
-    object.__setattr__(module, "__class__", _wrapping(type(module), wrapper))
+    base: Any = type(module)
+    object.__setattr__(module, "__class__", _wrapping(base, wrapper))
 
 
 @cache

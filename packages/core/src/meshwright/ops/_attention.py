@@ -21,6 +21,7 @@ OP = Op(
         "output": ("batch", "length", "heads", "head_dim"),
         "lse": ("batch", "length", "heads"),
     },
+    crosses_shards=True,
 )
 
 

@@ -16,6 +16,7 @@ OP = Op(
         "losses": ("...",),
         "lse": ("...",),
     },
+    crosses_shards=True,
 )
 
 

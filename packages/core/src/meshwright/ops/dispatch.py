@@ -10,14 +10,19 @@ from meshwright.arrays import Array, dtype_name, framework_of, is_floating, name
 from meshwright.descriptions import Call
 from meshwright.errors import PluginError, UsageError, suggest
 from meshwright.registry import Entry, registry
+from meshwright.runs.run import spread
 
 
 @dataclass(frozen=True)
 class Op:
-    """An op's name, and the logical axes of its array arguments and results."""
+    """An op's name, and the logical axes of its array arguments and results.
+
+    An op that `crosses_shards` spreads itself over the mesh, and calls `run` on each shard.
+    """
 
     name: str
     axes: Mapping[str, tuple[str, ...]]
+    crosses_shards: bool = False
 
     def refuse(self, problem: str) -> UsageError:
         return UsageError(f"{self.name}: {problem}")
@@ -37,8 +42,11 @@ class Op:
         used = " ".join([name for name, on in features.items() if on])
         width = operator.index(x.shape[-1])
         kernel = _choose(implementation, self.name, framework_of(x), xp.device_kind(x), dtype_name(x), width, used)
+        function = getattr(_Chosen, kernel)
         with xp.exact(x):
-            return getattr(_Chosen, kernel)(x, *args, **kwargs)
+            return (
+                spread(self.name, function) if kernel.startswith("opaque") and not self.crosses_shards else function
+            )(x, *args, **kwargs)
 
 
 class _Chosen:
@@ -50,8 +58,8 @@ def _choose(name: str | None, op: str, framework: str, device: str, dtype: str, 
     key, cache = (name, op, framework, device, dtype, width, features), registry().cache
     if key not in cache:
         call = Call(op, framework, device, dtype, width, frozenset(features.split()))
-        kernel = _best(call) if name is None else _named(name, call)
-        cache[key] = f"kernel_{id(kernel)}"
+        kernel, opaque = _best(call) if name is None else _named(name, call)
+        cache[key] = f"{'opaque' if opaque else 'plain'}_{id(kernel)}"
         setattr(_Chosen, cache[key], kernel)
     return str(cache[key])
 
@@ -75,14 +83,14 @@ def find_kernel(name: str, op: str, framework: str) -> Entry:
     raise UsageError(f"The {name} kernel for {op} takes {serves} arrays, not {framework}. Name another, or none.")
 
 
-def _named(name: str, call: Call) -> Any:
+def _named(name: str, call: Call) -> tuple[Any, bool]:
     entry = find_kernel(name, call.op, call.framework)
     if reason := _declines(entry, call):
         raise UsageError(f"The {name} kernel cannot serve this call of {call.op}: {reason}. Name another, or none.")
-    return entry.load()
+    return entry.load(), entry.description.opaque
 
 
-def _best(call: Call) -> Any:
+def _best(call: Call) -> tuple[Any, bool]:
     reasons = []
     for entry in sorted(registry().entries("kernels"), key=lambda entry: -entry.description.priority):
         kernel = entry.description
@@ -92,7 +100,7 @@ def _best(call: Call) -> Any:
             reasons.append(f" {kernel.name}: {reason}.")
             continue
         try:
-            return entry.load()
+            return entry.load(), entry.description.opaque
         except PluginError as error:
             warnings.warn(f"{error} Another kernel will serve {call.op}.", stacklevel=2)
     raise PluginError(f"No kernel can serve this call of {call.op}.{''.join(reasons)} Run `meshwright plugins`.")

@@ -140,8 +140,8 @@ def _grouped_matmul(rng: np.random.Generator) -> _Cases:
         "rows-left": [3, 2, 0, 9],
         "empty": [0] * 4,
     }.items():
-        yield label, {"x": x, "weight": weight}, {"sizes": np.int32(sizes)}
-        yield f"nf4-{label}", {"x": x}, {"weight": weight.astype(np.float32), "sizes": np.int32(sizes)}
+        yield label, {"x": x, "weight": weight}, {"sizes": np.array(sizes, np.int32)}
+        yield f"nf4-{label}", {"x": x}, {"weight": weight.astype(np.float32), "sizes": np.array(sizes, np.int32)}
 
 
 def _linear_cross_entropy(rng: np.random.Generator) -> _Cases:

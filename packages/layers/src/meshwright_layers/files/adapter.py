@@ -182,6 +182,11 @@ def save_adapter(
         "bias": "none",
         "inference_mode": True,
     }
+    if any(site.layout.grouped for site in adapted):
+        # On experts PEFT takes no dropout, and doubles rank and alpha to fuse two layers, which rsLoRA would feel.
+        config |= {"lora_dropout": 0.0} | (
+            {"use_rslora": False, "lora_alpha": plan.lora.scale * plan.lora.rank} if plan.lora.rank_stabilized else {}
+        )
     write_json(folder / _CONFIG, config)
     quant = plan.section("quant")
     write_json(

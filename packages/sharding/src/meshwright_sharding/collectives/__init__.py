@@ -27,4 +27,4 @@ class Group(Protocol):
     def vjp(self, function: Callable[..., Any], *arrays: Array) -> tuple[Any, Callable[[Any], Any]]: ...
 
     def with_gradient(self, forward: Callable[..., Any], backward: Callable[..., Any], arrays: Any, extras: Any) -> Any:
-        """The output of `forward(arrays, extras)`, which also returns what `backward(saved, extras, d_output)` needs."""
+        """`forward(arrays, extras)` gives the output, and what `backward(saved, extras, d_output)` needs."""

@@ -63,11 +63,11 @@ class TorchGroup:
 
     def all_gather(self, x: Tensor, axis: int, size: int | None = None) -> Tensor:
         size = x.shape[axis] * self.size if size is None else size
-        if missing := -(-size // self.size) - x.shape[axis]:
+        if missing := (step := -(-size // self.size)) - x.shape[axis]:
             x = torch.cat([x, x.new_zeros(x.shape[:axis] + (missing,) + x.shape[axis:][1:])], axis)  # noqa: RUF005
         parts = [torch.empty_like(x, memory_format=torch.contiguous_format) for _ in range(self.size)]
         dist.all_gather(parts, x.contiguous(), group=self.process_group)
-        return torch.cat(parts, axis).narrow(axis, 0, size).contiguous()
+        return torch.cat([x.narrow(axis, 0, min(step, max(0, size - i * step))) for i, x in enumerate(parts)], axis)
 
     def all_to_all(self, x: Tensor, split: int, join: int) -> Tensor:
         parts = torch.stack(x.chunk(self.size, split))
@@ -117,7 +117,7 @@ class TorchGroup:
         return [y.detach() for y in results], lambda cotangents: torch.autograd.grad(results, leaves, cotangents)
 
     def with_gradient(self, forward: Callable[..., Any], backward: Callable[..., Any], arrays: Any, extras: Any) -> Any:
-        return _Given.apply(forward, backward, extras, *arrays)
+        return _given(forward, backward, extras, *arrays)
 
 
 def scale_gradient(x: Tensor, factor: float) -> Tensor:
@@ -155,3 +155,4 @@ class _Given(torch.autograd.Function):
 
 
 _linear: Callable[[_Map, _Map, Tensor], Tensor] = _Linear.apply
+_given: Any = _Given.apply

@@ -59,7 +59,7 @@ def is_per_shard() -> bool:
 
 
 def over_shards(mesh: jax.sharding.Mesh, function: Any, inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> Any:
-    """`shard_map`, given for each input and output a spec, or a list of specs. It is compiled even if called eagerly."""
+    """`shard_map`, compiled, with a spec or a list of specs for each input and output."""
     ins, outs = (
         tuple(list(map(partition, item)) if isinstance(item, list) else partition(item) for item in specs)
         for specs in (inputs, outputs)

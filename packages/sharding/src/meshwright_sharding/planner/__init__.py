@@ -12,9 +12,9 @@ from meshwright import Plan, UsageError
 from meshwright.modules import Module
 from meshwright_sharding.mesh import Mesh
 from meshwright_sharding.mesh.sizes import across_granules, divisors
-from meshwright_sharding.planner.activations import working_bytes
 from meshwright_sharding.planner.hardware import Hardware
 from meshwright_sharding.planner.hardware import find_hardware as find_hardware
+from meshwright_sharding.planner.peak import working_bytes
 from meshwright_sharding.planner.shares import Shares
 from meshwright_sharding.planner.state import state_bytes
 from meshwright_sharding.planner.traffic import traffic_bytes
@@ -70,7 +70,7 @@ class Planner:
         memory, offloaded = state_bytes(shares, self._optimizer)
         memory |= working_bytes(shares, micro_batch, data.seq_len, remat == "full", self.hardware.kind == "cpu")
         memory["total"] = sum(memory.values())
-        traffic = traffic_bytes(shares, tokens, micro_batches, remat == "full")
+        traffic = traffic_bytes(shares, tokens, micro_batches, remat == "full", self.hardware.kind == "cpu")
         mesh = ",".join(f"{axis}:{size}" for axis, size in job.sizes.items() if size > 1) or "fsdp:1"
         settings = {
             "mesh": mesh,

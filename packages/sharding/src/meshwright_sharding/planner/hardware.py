@@ -53,7 +53,5 @@ def find_hardware(name: str, devices: int, memory: float | None = None) -> Hardw
     )
     known = {item.name: item for item in (*_KNOWN, here)}
     if name.lower() not in known:
-        raise UsageError(
-            f"The planner does not know the hardware {name!r}. {suggest(name, known)} Or name a like one, with --memory."
-        )
+        raise UsageError(f"There is no hardware {name!r}. {suggest(name, known)} Or name a like one, with --memory.")
     return replace(known[name.lower()], **({} if memory is None else {"memory": memory}))  # type: ignore[arg-type]

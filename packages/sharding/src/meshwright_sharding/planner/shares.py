@@ -43,7 +43,7 @@ class Share:
         return len(self.part.shape) - len(self.weight.stack) > 1 and self.part.dtype.startswith(("float", "bfloat"))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layer:
     """A kind of linear layer in the blocks: how many a block has, and its features on a device.
 

@@ -8,9 +8,9 @@ from meshwright_sharding.specs import axes_in, ways
 from meshwright_sharding.strategies.data import DATA_AXES
 
 
-def traffic_bytes(shares: Shares, tokens: int, micro_batches: int, remat: bool) -> dict[str, int]:
+def traffic_bytes(shares: Shares, tokens: int, micro_batches: int, remat: bool, on_cpu: bool) -> dict[str, int]:
     """`tokens` is a device's in one micro-batch. The averaging of replicas' gradients counts as dp."""
-    sent = _weights(shares, micro_batches, remat)
+    sent = _weights(shares, micro_batches, remat, on_cpu)
     sent.update({axis: each * tokens * micro_batches for axis, each in _per_token(shares, 1 + remat).items()})
     return {axis: round(sent[axis]) for axis in shares.sizes if sent[axis]}
 
@@ -19,15 +19,17 @@ def _others(count: int) -> float:
     return (count - 1) / count
 
 
-def _weights(shares: Shares, micro_batches: int, remat: bool) -> Counter[str]:
+def _weights(shares: Shares, micro_batches: int, remat: bool, on_cpu: bool) -> Counter[str]:
     sent: Counter[str] = Counter()
     zero, storage = shares.job.options.zero, shares.job.placement.storage
+    scatter = 2 if on_cpu and shares.is_torch else 1  # gloo does a reduce-scatter as an all-reduce.
     for share in shares.parameters:
         if share.is_gathered:
             # The weights outside the blocks stay gathered for the backward pass.
             passes = 1 + share.in_block * (1 + (remat and not shares.is_torch))
             each = shares.travelling(share) * (1 if zero else passes * micro_batches)
-            each += share.size * share.part.trainable * (1 if zero == 1 and shares.is_torch else micro_batches)
+            times = 1 if zero == 1 and shares.is_torch else micro_batches
+            each += scatter * share.size * share.part.trainable * times
             sent[storage] += round(each * share.used * share.count * _others(shares.sizes[storage]))
         if share.part.trainable:
             replicas = ways({*DATA_AXES} - {*axes_in(share.spec)}, shares.sizes)

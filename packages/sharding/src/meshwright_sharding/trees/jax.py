@@ -62,4 +62,4 @@ def constrain(x: Any, mesh: Mesh, spec: Spec) -> Any:
 
 
 def _is_key(x: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key))
+    return bool(jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key))

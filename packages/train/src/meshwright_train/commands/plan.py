@@ -140,7 +140,7 @@ def _print(found: dict[str, Any]) -> None:
         console.print(_table(["mesh", "zero>", "micro-batch>", "remat", "memory>", "time>"], rows))
     if found["batch_size"] < found["batch_shards"]:
         console.print(
-            f"\nOnly {found['batch_size']} of {found['batch_shards']} shares of a step have a row. Raise data.batch_size."
+            f"\nOnly {found['batch_size']} of {found['batch_shards']} batch shards get a row. Raise data.batch_size."
         )
     verdict = (
         "It fits"

@@ -13,7 +13,7 @@ import click
 from meshwright import Plan, Run, UsageError, report
 from meshwright.cli.plan_flags import json_flag, plan_flags
 from meshwright.errors import listing
-from meshwright.modules import backend_of, linear_sites, matrix_paths
+from meshwright.modules import backend_of, linear_sites, named_state
 from meshwright_train.commands.workers import on_workers
 from meshwright_train.engine import Engine, explaining_memory
 from meshwright_train.job import Job, check_trainable
@@ -110,7 +110,10 @@ def _describe(job: Job, steps: int, run: Run) -> None:
     if plan.schedule.warmup_steps > steps:
         _log.warning("schedule.warmup_steps is more than the run's %d steps, so optimizer.lr is never reached.", steps)
     in_layers = {path for site in linear_sites(model) for path in site.parameter_paths()}
-    stacks = sorted(path for path in matrix_paths(model) - in_layers if parameters[path].value.ndim > 2)
+    pieces = named_state(model).by_live
+    stacks = sorted(
+        path for path in parameters.keys() - in_layers if parameters[path].value.ndim - len(pieces[path][0].at) > 2
+    )
     if plan.lora is not None and stacks:
         _log.warning(
             "%d tensors such as %s are not linear layers, and are neither adapted nor quantized.",

@@ -42,7 +42,7 @@ def map_files(rules: list[Any], prefix: str, live: Shapes, files: Shapes) -> Sta
 
 
 def expert_names(model: Any) -> tuple[tuple[str, str, str], Callable[[str], str]] | None:
-    """What checkpoints call an expert's gate, up and down layers, and a module at a path. None if they hold them fused."""
+    """What checkpoints call an expert's gate, up and down layers, and any module. None if they are fused there."""
     rules = get_model_conversion_mapping(model)
     names = [
         source.split("*")[-1].replace("\\", "").split(".")[1]
@@ -54,7 +54,7 @@ def expert_names(model: Any) -> tuple[tuple[str, str, str], Callable[[str], str]
     ]
     if len(names) != 3:
         return None
-    back = [rule.reverse_transform() for rule in reversed(rules) if isinstance(rule, WeightRenaming)]
+    back: Any = [rule.reverse_transform() for rule in reversed(rules) if isinstance(rule, WeightRenaming)]
     return (names[0], names[1], names[2]), lambda path: rename_source_key(f"{path}.0", back, [])[0].removesuffix(".0")
 
 

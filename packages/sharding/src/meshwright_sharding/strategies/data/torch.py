@@ -34,6 +34,7 @@ def apply(job: Job) -> None:
     made = {axes: job.run.group(axes, "gradients") for axes in dict.fromkeys(groups.values())}
     reducer = _Reducer({path: made[axes] for path, axes in groups.items() if made[axes].size > 1})
     if reducer.groups:
+        reducer.watch(job.model, ())
         job.model.register_forward_pre_hook(reducer.watch)
         job.model.register_forward_hook(reducer.after_forward)
         job.model.meshwright_deferrals.append(partial(setattr, reducer, "deferred"))
@@ -56,8 +57,12 @@ class _Reducer:
         self.watched: dict[int, Any] = {}
 
     def watch(self, model: nn.Module, args: Any) -> None:
-        """At a forward pass, since loading replaces the tensors, and users freeze and thaw them."""
-        trained = [(path, p) for path, p in model.named_parameters() if path in self.groups and p.requires_grad]
+        """Again at each forward pass, since loading replaces the tensors, and users freeze and thaw them."""
+        trained = [
+            (path, p)
+            for path, p in model.named_parameters()
+            if path in self.groups and p.requires_grad and not p.is_meta
+        ]
         self.running = False
         if list(self.watched) == [id(parameter) for _, parameter in trained]:
             return

@@ -77,7 +77,7 @@ class _Ring:
         return self._collect([[xp.astype(chunk, d_output.dtype) for chunk in chunks] for chunks in (dq, dk, dv)])
 
     def _go_round(self, visit: Callable[..., Any], visiting: list[_Chunks], state: Any, sums: list[_Chunks]) -> Any:
-        """Visit every pair of chunks that can attend. What `visit` adds to `sums` follows the keys, and ends at home."""
+        """Visit every pair of chunks that can attend. The `sums` follow the keys, and end at home."""
         group, size = self.group, self.group.size
 
         def pass_on(arrays: list[_Chunks]) -> Callable[[], list[_Chunks]]:
@@ -112,21 +112,19 @@ class _Ring:
         }
         return lambda q, k, v: tuple(self.on_shard(q, k, v, **arguments))
 
-    def _owner(self, chunk: int) -> int:
-        return min(chunk, 2 * self.group.size - 1 - chunk)
+    def _owners(self, half: int) -> list[int]:
+        """For each device, the one that takes this half of its tokens."""
+        return [min(chunk, 2 * self.group.size - 1 - chunk) for chunk in range(half, 2 * self.group.size, 2)]
 
     def _deal(self, arrays: list[Any]) -> list[_Chunks]:
         """Device r has chunks 2r and 2r + 1. Each device gets one even and one odd chunk."""
         if self.count == 1:
             return [[x] for x in arrays]
-        even, odd = (
-            self.group.send(
-                [None if x is None else x[:, half * self.length : (half + 1) * self.length] for x in arrays],
-                lambda rank, half=half: self._owner(2 * rank + half),
-            )()  # type: ignore[misc]
-            for half in (0, 1)
-        )
-        return [self._early_first([a, b]) for a, b in zip(even, odd, strict=True)]
+        halves = []
+        for half in (0, 1):
+            part, owners = slice(half * self.length, (half + 1) * self.length), self._owners(half)
+            halves.append(self.group.send([None if x is None else x[:, part] for x in arrays], owners.__getitem__)())
+        return [self._early_first([even, odd]) for even, odd in zip(*halves, strict=True)]
 
     def _collect(self, arrays: list[_Chunks]) -> list[Array]:
         """The inverse of `_deal`."""
@@ -134,8 +132,7 @@ class _Ring:
             return [chunks[0] for chunks in arrays]
         ordered, halves = list(map(self._early_first, arrays)), []
         for half in (0, 1):
-            homes = {self._owner(2 * rank + half): rank for rank in range(self.group.size)}
-            halves.append(self.group.send([chunks[half] for chunks in ordered], homes.__getitem__)())
+            halves.append(self.group.send([chunks[half] for chunks in ordered], self._owners(half).index)())
         return [namespace(a).concat([a, b], axis=1) for a, b in zip(*halves, strict=True)]
 
     def _early_first(self, chunks: _Chunks) -> _Chunks:

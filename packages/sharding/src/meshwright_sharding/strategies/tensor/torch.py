@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from meshwright.modules.torch import is_sharded, local, wrap_forward
@@ -37,9 +38,18 @@ def apply(job: Job) -> None:
         parent = path[: path.rfind(".") + 1]
         if any(placed.split_out for name, placed in layers.items() if name.startswith(parent)):
             wrappers[model.get_submodule(path)] = partial(_between, group)
+    _share_generators(group, job.run.device)
     for module, wrapper in wrappers.items():
         # A head that the fused loss skips must skip this too, while an op that replaces a norm runs inside it.
         wrap_forward(module, wrapper, innermost=wrapper.func is _linear)
+
+
+def _share_generators(group: TorchGroup, device: torch.device) -> None:
+    """Activations that all of tp compute must have the same dropout, however the processes were seeded."""
+    for owner in dict.fromkeys([torch, torch if device.type == "cpu" else torch.get_device_module(device)]):
+        state = owner.get_rng_state().to(device)
+        dist.broadcast(state, group=group.process_group, group_src=0)
+        owner.set_rng_state(state.cpu())
 
 
 def own_part(group: TorchGroup, parameter: Tensor) -> Tensor:
@@ -67,7 +77,7 @@ class _Region:
 def _linear(
     region: _Region,
     placed: Placed,
-    shape: tuple[int, int],
+    shape: tuple[int, ...],
     layer: nn.Module,
     forward: Callable[..., Any],
     /,

@@ -87,7 +87,8 @@ def _per_shard(
 ) -> Any:
     """`on_shard(this device's part of the layer, *arrays)`. tp cuts the input of the `row_layers`."""
     how: Shards = layer.meshwright_shards
-    graph, weights, others = nnx.split(layer, _WEIGHTS, ...)
+    parts: Any = nnx.split(layer, _WEIGHTS, ...)
+    graph, weights, others = parts
     values, structure = jax.tree.flatten(weights)
     paths, stored = [".".join(map(str, path)) for path, _ in nnx.to_flat_state(weights)], dict(how.specs)
     # Inside a scan, the dimensions of the stack are gone. ZeRO's weights arrive gathered.
@@ -95,7 +96,7 @@ def _per_shard(
         tuple(tuple(axis for axis in axes if axis != "dp") for axes in stored[path][len(stored[path]) - value.ndim :])
         for path, value in zip(paths, values, strict=True)
     ]
-    modules = [module for _, module in nnx.iter_modules(layer)]
+    modules: list[Any] = [module for _, module in nnx.iter_modules(layer)]
     dtype = next((module.dtype for module in modules if getattr(module, "dtype", None) is not None), None)
     drops = any(isinstance(module, nnx.Dropout) and module.rate and not module.deterministic for module in modules)
 

@@ -1,0 +1,28 @@
+"""The peak in JAX. The copies that XLA makes are counted from its CPU back end's buffer assignments."""
+
+from meshwright_sharding.planner.peak.step import Moment, Step
+
+
+def moments(step: Step) -> list[Moment]:
+    """At the loss, and in the last block's backward pass."""
+    size, tokens, head, trains = step.size, step.tokens, step.head, step.head.part.trainable
+    # The inputs of attention and of the MLP, and attention's output again, outside its tiles.
+    inputs = (step.width + step.queries) * any(layer.keeps_input for layer in step.qkv)
+    inputs += step.width * any(layer.keeps_input for layer in step.ups)
+    block = (step.kept_by_both() + size * inputs + 4 * step.heads) * tokens
+    kept = step.kept_by_all_blocks(block)
+    # XLA makes room for the scan's stack of gradients before the backward pass begins.
+    standing = sum(share.kept * share.count * share.size for share in step.in_blocks if share.part.trainable)
+    standing += step.casts() * (not step.remat)
+
+    is_one_chunk = step.logits() * step.width >= tokens * head.used
+    logits = step.logits() * (6 + is_one_chunk if size < 4 else 4 + 4 * is_one_chunk)
+    # The head is gathered, cast and transposed, and its gradient is transposed back.
+    head_copies = head.size * head.is_gathered + size * (head.size > size) + size + 8 * trains
+    # On a CPU, a ragged product is taken for every expert, in nine f32 arrays at once.
+    local = max((layer.weight.stack[-1] // step.shares.ep for layer in step.experts), default=0)
+    expanded = step.on_cpu * 9 * 4 * local * step.numbers(step.experts, "inputs") * tokens
+    return [
+        Moment(kept + logits, standing + head.used * head_copies),
+        Moment(kept + block * (1 + step.remat) + expanded, standing + head.used * 4 * trains + step.dequantizing()),
+    ]

@@ -1,0 +1,69 @@
+"""The peak in PyTorch: what autograd, autocast, FSDP2 and the portable kernels hold."""
+
+from meshwright_sharding.planner.peak.step import Moment, Step
+from meshwright_sharding.planner.shares import Share
+
+# The portable attention kernel's queries and most scores in a tile, on a CPU and elsewhere.
+_TILE = {True: (128, 2**20), False: (512, 2**26)}
+
+
+def moments(step: Step) -> list[Moment]:
+    """At the loss, in the last block's backward pass, and at the embeddings' gradient."""
+    size, tokens, head, zero = step.size, step.tokens, step.head, step.options.zero
+    block = _kept(step) * tokens
+    kept, streams = step.kept_by_all_blocks(block), 2 * step.stream * tokens
+
+    def is_fetched(share: Share) -> bool:
+        return share.is_gathered or (step.options.offload and share.is_matrix)
+
+    inside = list(filter(is_fetched, step.in_blocks))
+    outside = [share for share in step.shares.parameters if is_fetched(share) and not share.in_block]
+    weights = sum(share.used * share.count * step.shares.travelling(share) for share in inside)
+    gradients, head_gradient = _gradients(inside), head.used * 4 * head.part.trainable
+    standing = sum(share.used * share.count * share.size for share in outside)
+    if zero:  # It keeps the gathered weights for a whole step, and ZeRO-1 the whole gradients too.
+        standing, weights = standing + weights + (zero == 1) * (gradients + _gradients(outside)), 0
+
+    logits = step.logits() * (size + 4 * (size < 4))
+    head_cast = head.used * size * (head.size > size)
+    in_flight = ((2 + step.options.prefetch) * weights + 2 * gradients) / step.depth
+    return [
+        Moment(
+            kept + streams + 2 * size * step.width * tokens + logits,
+            standing + step.casts() + head_gradient + head_cast + weights / step.depth,
+        ),
+        Moment(
+            kept + step.remat * block + streams + _passing(step),
+            standing + step.casts() + head_gradient * head.is_gathered + step.dequantizing() + in_flight,
+        ),
+        # The embeddings' gradient is built whole, beside the head's, and FSDP2 copies them to send them.
+        Moment(streams, standing + head_gradient * (2 + bool(outside))),
+    ]
+
+
+def _gradients(shares: list[Share]) -> int:
+    return sum(share.used * share.count * share.size for share in shares if share.part.trainable)
+
+
+def _kept(step: Step) -> float:
+    """The bytes that a block keeps of a token."""
+    numbers = step.queries * (step.shares.length_shards > 1) * 1.0
+    for readers in (step.qkv, step.ups):
+        # Autocast gives each layer a copy of its input. Without it, those that share an input share it.
+        counts = [layer.per_block for layer in readers if layer.keeps_input and not layer.weight.grouped]
+        numbers += step.width * (sum(counts) if step.stream > step.size * step.width else max(counts, default=0))
+    if (ups := step.numbers(step.ups, "outputs")) == step.numbers(step.downs, "inputs"):
+        numbers += 3 * ups  # With no gate, an activation may be written out in Python, and keep its steps.
+    if step.experts:  # The activation's result, the sorted rows, the experts' outputs, and the router's input.
+        copies = 2 + (step.shares.ep > 1)
+        numbers += step.numbers(step.experts, "inputs") + copies * step.numbers(step.experts, "outputs") + step.width
+    return step.kept_by_both() + step.size * numbers
+
+
+def _passing(step: Step) -> float:
+    """The gradients inside the MLP, or those of a tile of scores, by when the MLP's activations are gone."""
+    height, most = _TILE[step.on_cpu]
+    scores = step.heads * min(height, step.length) * step.length
+    scores *= min(step.rows, max(1, most // max(1, scores)))
+    ups = step.tokens * step.numbers(step.ups, "outputs")
+    return step.size * max(1.5 * ups, 3 * scores - ups)

@@ -1,0 +1,75 @@
+"""The sizes that the models of both frameworks' peaks share."""
+
+import re
+from dataclasses import dataclass
+
+from meshwright_sharding.planner.shares import Layer, Share, Shares
+
+# The portable loss kernel's logits in a chunk, on a CPU and elsewhere, and its fewest tokens.
+_LOGITS, _FEWEST_TOKENS = {True: 2**23, False: 2**27}, 128
+_ATTENTION_OUTPUT = re.compile(r"\.(o_proj|out_proj|c_proj|dense|wo)\.")
+
+
+@dataclass(frozen=True)
+class Moment:
+    """The bytes in use at a moment that may be the peak."""
+
+    activations: float
+    buffers: float
+
+
+class Step:
+    """One micro-batch on one device. `size` is the bytes of a number in a product."""
+
+    def __init__(self, shares: Shares, rows: int, length: int, remat: bool, on_cpu: bool) -> None:
+        self.shares, self.rows, self.remat, self.on_cpu = shares, rows, remat, on_cpu
+        facts, self.options, self.head, self.size = shares.facts, shares.job.options, shares.head, shares.compute
+        self.width, self.depth, self.length = facts.width, facts.depth, length // shares.length_shards
+        self.tokens = rows * self.length
+        #: The bytes of a token in the residual stream, which has the dtype of the embeddings.
+        self.stream = self.head.size * facts.width
+
+        attention = [layer for layer in shares.layers if layer.in_attention]
+        self.qkv = [layer for layer in attention if not _ATTENTION_OUTPUT.search(layer.weight.name)]
+        self.ups = [layer for layer in shares.layers if not layer.in_attention and layer.weight.shape[1] == self.width]
+        self.downs = [layer for layer in shares.layers if not layer.in_attention and layer not in self.ups]
+        self.experts = [layer for layer in self.downs if layer.weight.grouped]
+        is_split = not shares.is_torch or any(layer.placed.split_out for layer in attention)
+        self.heads, kv_heads = (n // (shares.head_shards if is_split else 1) for n in (facts.heads, facts.kv_heads))
+        self.queries, self.keys = self.heads * facts.head_dim, kv_heads * facts.head_dim
+        self.in_blocks = [share for share in shares.parameters if share.in_block]
+
+    def numbers(self, layers: list[Layer], side: str) -> float:
+        """The inputs, outputs or rank of these layers, for one token in one block."""
+        return float(sum(getattr(layer, side) * layer.rows * layer.per_block for layer in layers))
+
+    def kept_by_both(self) -> float:
+        """The bytes that a block keeps of a token in either framework."""
+        norms = [share for share in self.in_blocks if len(share.weight.shape) == 1 and "weight" in share.weight.name]
+        numbers = 2 * self.queries + 2 * self.keys + self.numbers(self.ups, "outputs")
+        numbers += self.numbers([layer for layer in self.downs if layer.keeps_input], "inputs")
+        return sum(map(self._norm_input, norms)) + self.size * (numbers + self.numbers(self.shares.layers, "rank"))
+
+    def kept_by_all_blocks(self, block: float) -> float:
+        return self.depth * (self.stream * self.tokens if self.remat else block)
+
+    def logits(self) -> int:
+        """The numbers in a chunk of the loss."""
+        vocab = self.head.used // self.width
+        chunks = max(1, self.tokens // max(_FEWEST_TOKENS, _LOGITS[self.on_cpu] // vocab))
+        return -(-self.tokens // chunks) * vocab
+
+    def casts(self) -> int:
+        """The bytes of the blocks' weights in the products' dtype, where those are copies."""
+        wider = [share for share in self.in_blocks if share.is_matrix and share.size > self.size]
+        return sum(share.used * share.count * self.size for share in wider if not share.is_gathered)
+
+    def dequantizing(self) -> int:
+        """The bytes that the largest quantized weight needs on its way to a product."""
+        quantized = [layer for layer in self.shares.layers if layer.weight.parts[0].role == "codes"]
+        return 8 * max((layer.inputs * layer.outputs for layer in quantized), default=0)
+
+    def _norm_input(self, norm: Share) -> float:
+        """A norm that is not of the model's width is of q or of k."""
+        each = self.stream if norm.weight.shape[0] == self.width else (self.queries + self.keys) / 2 * self.size
+        return each * norm.count * (norm.weight.stack or (1,))[0] / self.depth
