@@ -15,7 +15,8 @@ if links := os.environ.get("PIP_FIND_LINKS"):
 os.environ["UV_CONSTRAINT"] = "constraints.txt"
 
 # Each package, and the others that it declares.
-PACKAGES = {"core": [], "quant": ["core"], "layers": ["core"], "train": ["core", "layers", "quant"]}
+PACKAGES = {
+"core": [], "quant": ["core"], "layers": ["core"], "sharding": ["core"], "cluster": ["core"], "train": ["core", "layers", "quant"],}
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
 
 

@@ -74,7 +74,7 @@ def test_a_plan_is_frozen_and_survives_a_round_trip():
         ({"rounding": {"name": "stesp"}}, "Did you mean steps?"),
         ({"rounding": {"level": 3}}, "no key rounding.level. Did you mean levels?"),
         ({"framework": "tensorflow"}, "'torch' or 'jax'"),
-        ({"mesh": {"tp": 2}}, "meshwright-sharding"),
+        ({"checkpoint": {"keep": 2}}, "meshwright-checkpoint"),
     ],
 )
 def test_mistakes_are_named(values, words):

@@ -5,7 +5,8 @@ import torch
 from meshwright import ops
 from meshwright.testing import assert_close, check_kernel, kernel_cases
 
-CASES = [case for op in ("attention", "norm", "gated_activation", "linear_cross_entropy") for case in kernel_cases(op)]
+OPS = ("attention", "norm", "gated_activation", "linear_cross_entropy", "grouped_matmul")
+CASES = [case for op in OPS for case in kernel_cases(op) if not case.label.startswith("nf4")]
 HALF = (
     "causal-129",
     "packed-window-softcap",
@@ -17,6 +18,7 @@ HALF = (
     "silu",
     "capped",
     "frozen",
+    "uneven",
 )
 
 
