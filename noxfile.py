@@ -16,7 +16,13 @@ os.environ["UV_CONSTRAINT"] = "constraints.txt"
 
 # Each package, and the others that it declares.
 PACKAGES = {
-"core": [], "quant": ["core"], "layers": ["core"], "sharding": ["core"], "cluster": ["core"], "train": ["core", "layers", "quant"],}
+    "core": [],
+    "quant": ["core"],
+    "layers": ["core"],
+    "sharding": ["core"],
+    "cluster": ["core"],
+    "train": ["core", "layers", "quant"],
+}
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
 
 
@@ -70,6 +76,6 @@ def installing(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def families(session: nox.Session) -> None:
-    """Every causal language model of transformers that can be made tiny. Takes about five minutes."""
+    """Every causal language model of transformers that can be made tiny, alone and on meshes. Takes 20 minutes."""
     install(session, list(PACKAGES), "test")
-    session.run("pytest", "tests/every_family.py", *session.posargs)
+    session.run("pytest", "tests/every_family.py", "tests/every_mesh.py", *session.posargs)

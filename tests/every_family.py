@@ -3,12 +3,14 @@
 It is not part of the default run: `nox -s families`.
 """
 
+import peft
 import pytest
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import meshwright as mw
+import sharded
 import tiny
 from meshwright.testing import assert_close
 from meshwright_layers import Pretrained
@@ -97,6 +99,15 @@ def test_it_trains_as_in_transformers_or_is_refused_as_no_causal_model(family, t
     assert_close(gradient(ours), gradient(theirs), 1e-3)
     pretrained.save(tmp_path / "out")
     assert summed_loss(stock(tmp_path / "out"), segment_ids) == wanted
+
+    if hasattr(ours, "state_map"):  # Its experts get adapters, which stock PEFT must fuse.
+        experts = [piece.name.removesuffix(".weight") for piece in ours.state_map().pieces if piece.at]
+        adapted = sharded.load(plan.replace({"lora.targets": experts}))
+        adapted.save(tmp_path / "adapter")
+        again = peft.PeftModel.from_pretrained(theirs, tmp_path / "adapter")
+        assert_close(
+            *(model(input_ids=INPUT_IDS, use_cache=False).logits.detach() for model in (again, adapted.model)), 1e-4
+        )
 
     qlora = Pretrained(
         plan.replace({"quant": {}, "lora": {}, "precision.name": "bf16-mixed", "model.remat": "full"})

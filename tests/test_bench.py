@@ -13,3 +13,12 @@ def test_all_contenders_do_the_same_work(command, tmp_path):
         assert result["speed_ratio"] == result["tokens_per_second"] / peer["tokens_per_second"]
     weights, edges = 2 * (2 * 64 * 64 + 2 * 64 * 32 + 3 * 64 * 128), 2 * (2 * 128 + 2 * 96 + 3 * 192)
     assert report["flops_per_token"] == 4 * (weights + 64 * tiny.VOCAB) + 6 * 16 * edges + 7 * 2 * 64 * 64
+
+
+def test_the_fsdp_contenders_do_the_same_work(command, tmp_path):
+    flags = "--model", tiny.save(tmp_path, "llama"), "--seq-len=64", "--steps=2", "--precision=32-true", "--json"
+    found = command("bench", "fsdp", *flags)
+    ours, theirs = found["losses"].values()
+    assert ours == pytest.approx(theirs, rel=1e-5)
+    assert ours[-1] < ours[0]
+    assert [len(seconds) for seconds in found["seconds"].values()] == [2, 2]

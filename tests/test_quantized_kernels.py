@@ -8,10 +8,12 @@ import torch
 import meshwright as mw
 from meshwright.testing import assert_close, check_kernel, kernel_cases
 
+GROUPED = [case for case in kernel_cases("grouped_matmul") if case.label.startswith("nf4")]
+
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("framework", ["torch", "jax"])
-@pytest.mark.parametrize("case", kernel_cases("quantized_matmul"), ids=str)
+@pytest.mark.parametrize("case", [*kernel_cases("quantized_matmul"), *GROUPED], ids=str)
 def test_equals_the_reference(case, framework, dtype):
     check_kernel(case, "portable", framework, dtype)
 

@@ -1,6 +1,7 @@
 """Published models, from the cache that nox fills."""
 
 import json
+import shutil
 from pathlib import Path
 
 import peft
@@ -52,3 +53,23 @@ def test_the_example_lowers_the_held_out_loss_and_loads_in_peft(command, tmp_pat
     assert loss_on(model, command("data", plan, "--data", held_out, "--json")) == pytest.approx(
         result["eval_loss"], rel=1e-4
     )
+
+
+def test_fsdp_and_tp_give_the_log_of_one_worker(command, tmp_path):
+    job = "train", "--model", INSTRUCT, "--data", ROOT / "examples/triage/train.jsonl"
+    settings = {
+        "precision__name": "32-true",
+        "data__seq_len": 64,
+        "data__batch_size": 2,
+        "train__steps": 2,
+        "optimizer__lr": 2e-5,
+    }
+    logs = []
+    for workers, mesh in enumerate(("fsdp:1", "fsdp:2", "tp:3"), 1):
+        command(*job, "--out", tmp_path / str(workers), mesh=mesh, executor__workers=workers, **settings)
+        lines = (tmp_path / str(workers) / "log.jsonl").read_text().splitlines()
+        logs.append([json.loads(line)[key] for line in lines for key in ("loss", "grad_norm", "tokens")])
+        shutil.rmtree(tmp_path / str(workers))
+    assert logs[1:] == [pytest.approx(logs[0], rel=1e-4)] * 2
+    one, two = (command("plan", "--model", INSTRUCT, "--devices", n, "--json")["bytes_per_device"] for n in (1, 2))
+    assert all(two[kind] <= 0.55 * one[kind] for kind in ("parameters", "optimizer"))

@@ -70,6 +70,7 @@ TORCH_ONLY = [
     Case("mixtral", "dp:2,ep:2", settings=BALANCE | {"sharding.zero": 2}),
     Case("llama", "fsdp:2,tp:2", True, {"sharding.axes": {"batch": [], "mlp": [], "vocab": []}}),
     *(Case(family, "sp:2,tp:2") for family in ("gemma2", "phi3", "gpt_neox", "stablelm", "qwen2_moe")),
+    Case("llama", "dp:2,sp:2", settings={"sharding.axes": {"batch": ["dp", "sp"]}}),
     Case("bloom", "fsdp:2,tp:2", True),
 ]
 # By framework, processes, and devices in each.

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from meshwright.state_map import Piece, StateMap
 
@@ -38,3 +39,25 @@ def test_both_directions():
 def test_one_layer_of_a_stack_reads_only_its_own_tensors():
     own = {name: FILES[name] for name in ("1.gate", "1.up")}
     assert np.array_equal(MAP.to_live("experts", own.__getitem__, (1,)), LIVE["experts"][1])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_box_is_read_without_reading_more(seed):
+    rng = np.random.default_rng(seed)
+    files = {f"{name}{i}": rng.random(shape) for i in range(3) for name, shape in {"a": (4, 5), "b": (5, 9)}.items()}
+    state = StateMap(
+        piece
+        for i in range(3)
+        for piece in (
+            Piece(f"a{i}", "live", (i,), region=(slice(0, 4),)),
+            Piece(f"b{i}", "live", (i,), region=(slice(4, 7),), part=(slice(None), slice(2, 5)), transposed=True),
+        )
+    )
+    index, sizes = tuple(slice(*sorted(map(int, rng.integers(0, size + 1, 2)))) for size in (3, 7, 5)), []
+    found = state.read_live("live", index, lambda name, box: sizes.append(files[name][box].size) or files[name][box])
+    assert np.array_equal(found, state.to_live("live", files.__getitem__)[index])
+    assert sum(sizes) == found.size
+    shapes = {name: value.shape for name, value in files.items()}
+    assert state.misfit("live", (3, 7, 5), shapes) is None
+    assert state.misfit("live", (3, 7, 5), shapes | {"a1": (4, 6)}) == "a1"
+    assert state.misfit("live", (4, 7, 5), shapes)

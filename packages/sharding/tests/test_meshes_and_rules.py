@@ -128,6 +128,11 @@ def test_presets(name, path, wanted):
     assert preset(name).spec(path, (8, 8), SIZES) == wanted
 
 
+def test_rules_for_other_axes_are_not_dropped_in_silence():
+    with refused("would split nothing on a mesh of data, model"):
+        preset("llama").spec("q_proj.weight", (8, 8), {"data": 2, "model": 2})
+
+
 def test_inherit_and_unsharded_differ():
     axes = LogicalAxes({"mlp": None, "vocab": "inherit"}, decode={"heads": None, "length": "inherit", "mlp": "tp"})
     names = ("batch", "mlp", "vocab", "heads", "length")

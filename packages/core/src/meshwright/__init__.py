@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from meshwright.preparation import report as report
     from meshwright.quantized import QuantizedArray as QuantizedArray
     from meshwright.quantized import quantize as quantize
-    from meshwright.runs import launch as launch
-    from meshwright.runs import start as start
-    from meshwright.runs.run import Run as Run
+    from meshwright.running import launch as launch
+    from meshwright.running import start as start
+    from meshwright.running.run import Run as Run
     from meshwright.state_map import StateMap as StateMap
 
 __version__ = "0.1.0"
@@ -30,16 +30,16 @@ _HOMES = {
     "Plan": "plan",
     "PluginError": "errors",
     "QuantizedArray": "quantized",
-    "Run": "runs.run",
+    "Run": "running.run",
     "StateMap": "state_map",
     "UsageError": "errors",
     "hookimpl": "hooks",
-    "launch": "runs",
+    "launch": "running",
     "namespace": "arrays",
     "prepare": "preparation",
     "quantize": "quantized",
     "report": "preparation",
-    "start": "runs",
+    "start": "running",
 }
 
 if not TYPE_CHECKING:

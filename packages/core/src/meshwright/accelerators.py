@@ -29,7 +29,8 @@ class Accelerator(ABC):
         if count < world.local_size:
             raise UsageError(
                 f"{world.local_size} processes cannot share this host's {count} {self.name} device(s). "
-                f'Set executor.workers, or the launcher\'s tasks per host, to {count} or less, or set device = "cpu".'
+                f'Set executor.workers, or the launcher\'s tasks per host, to {count} or less, or set device = "cpu". '
+                "If the processes are on several hosts, set LOCAL_WORLD_SIZE."
             )
         each = count // world.local_size if framework == "jax" else 1
         return list(range(world.local_rank * each, (world.local_rank + 1) * each))
@@ -58,12 +59,11 @@ class CUDA(Accelerator):
         return len(list(Path("/dev").glob("nvidia[0-9]*")))
 
     def share(self, framework: str, world: World) -> list[int] | None:
-        # srun --gpus-per-task shows each task only its own.
-        return (
-            None
-            if "SLURM_GPUS_PER_TASK" in os.environ and "RANK" not in os.environ
-            else super().share(framework, world)
+        # Schedulers and wrappers may show each process only its own. torchrun and our executors never do.
+        is_bound = "SLURM_GPUS_PER_TASK" in os.environ or (
+            "CUDA_VISIBLE_DEVICES" in os.environ and self.count(framework) == 1
         )
+        return None if is_bound and "RANK" not in os.environ else super().share(framework, world)
 
 
 class MPS(Accelerator):

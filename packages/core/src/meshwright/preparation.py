@@ -11,7 +11,7 @@ from meshwright.errors import UsageError
 from meshwright.modules import Backend, LinearSite, Module, backend_of, linear_sites, output_head, submodule
 from meshwright.plan import Plan
 from meshwright.registry import registry
-from meshwright.runs.run import active, alone
+from meshwright.running.run import active, alone
 
 _M = TypeVar("_M")
 _REPORT = "_meshwright_report"

@@ -10,7 +10,7 @@ from meshwright.errors import summary
 from meshwright.modules import Module, backend, linear_sites
 from meshwright.preparation import apply_stages
 from meshwright.registry import registry
-from meshwright.runs.run import active
+from meshwright.running.run import active
 from meshwright_layers.architectures import Blueprint
 from meshwright_layers.dropout import set_rates
 from meshwright_layers.files.adapter import Adapter, save_adapter

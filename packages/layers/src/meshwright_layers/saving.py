@@ -13,7 +13,7 @@ from typing import Any
 from meshwright import Plan, UsageError
 from meshwright.modules import Module, backend_of
 from meshwright.preparation import Preparation
-from meshwright.runs.run import active
+from meshwright.running.run import active, alone
 
 
 def mend_saving(preparation: Preparation) -> Callable[[], None]:
@@ -52,7 +52,12 @@ def _save_adapter(model: Module, plan: Plan, save_directory: str | Path, **unuse
     if unused.get("push_to_hub"):
         raise UsageError("push_to_hub is not supported for a prepared model. Save it, and upload the folder.")
     Path(save_directory).mkdir(parents=True, exist_ok=True)
-    write_once(model, partial(save_adapter, model, plan, Path(save_directory), base=model.name_or_path))
+    write = partial(save_adapter, model, plan, Path(save_directory), base=model.name_or_path)
+    if any(hasattr(parameter, "device_mesh") for parameter in model.parameters()):
+        write_once(model, write)
+    elif active.run is None or not active.run.rank:  # Nothing is gathered, so rank 0 may call this alone.
+        with alone():
+            write_once(model, write)
 
 
 def _save_whole(model: Module, save_directory: str | Path, **options: Any) -> None:

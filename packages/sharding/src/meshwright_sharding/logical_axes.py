@@ -53,6 +53,11 @@ class LogicalAxes:
                 raise UsageError(
                     f"{axis!r} is no axis of the mesh, and no logical one. {suggest(axis, [*sizes, *DEFAULTS])}"
                 )
+            if axes and axes.keys().isdisjoint(sizes) and {*sizes}.isdisjoint(AXES):
+                raise UsageError(
+                    f"{' and '.join(names)} would split nothing on a mesh of {', '.join(sizes)}. Name those axes, "
+                    "or map logical ones to them with LogicalAxes."
+                )
             resolved.append(tuple(axis for axis in axes if sizes.get(axis, 1) > 1 and axis not in used))
             used.update(axes)
         return tuple(resolved)

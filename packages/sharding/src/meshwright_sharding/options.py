@@ -9,7 +9,7 @@ from meshwright import Plan, UsageError
 from meshwright.errors import suggest
 from meshwright.options import Names, Options
 from meshwright.registry import registry
-from meshwright.runs.run import Run
+from meshwright.running.run import Run
 from meshwright.world import World
 from meshwright_sharding.logical_axes import LogicalAxes
 from meshwright_sharding.mesh import Mesh
@@ -52,7 +52,7 @@ class MeshOptions(Options):
 
     def start(self, plan: Plan, framework: str, world: World) -> Run | None:
         """What `meshwright.start` returns. None on one device."""
-        run: Run | None = import_module(f"meshwright_sharding.runs.{framework}").start(plan, world)
+        run: Run | None = import_module(f"meshwright_sharding.running.{framework}").start(plan, world)
         return run
 
     def planner(self) -> Any:

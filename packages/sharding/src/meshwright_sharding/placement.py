@@ -75,8 +75,13 @@ class Placement:
         if cut is not None:
             cut, note = self._cut(weight, cut)
         specs = tuple(self._spec(weight, part, cut, stored) for part in weight.parts)
-        if stored is not None and not self._options.zero and self.sizes["fsdp"] > 1 and "fsdp" not in axes_in(specs[0]):
-            note = note or f"replicated over fsdp, which divides no dimension of {weight.parts[0].shape}"
+        wanted = (
+            stored is not None
+            and self.sizes[self.storage] > 1
+            and (weight.parts[0].trainable or not self._options.zero)
+        )
+        if wanted and self.storage not in axes_in(specs[0]):
+            note = note or f"replicated over {self.storage}, which divides no dimension of {weight.parts[0].shape}"
         flow = self._axes.resolve(_without(weight.flow, WHERE_EVEN), self.sizes)
         for i in (i for i, axes in enumerate(flow) if "tp" in axes and weight.is_linear):
             self._check_even(weight, i)

@@ -88,7 +88,7 @@ def preset_for(model: Module) -> Preset:
     ]
     plan = getattr(model, "tp_plan", None) or {}
     styles = {path: style for path in modules if (style := plan.get(starred(path))) and path}
-    kept = []
+    kept, doubtful = [], set()
     for path, module in modules.items():
         if (
             (layout := layout_of(module)) is None
@@ -100,12 +100,15 @@ def preset_for(model: Module) -> Preset:
         axis = "heads" if re.search(r"att(n|ention)", path) else "mlp"
         if (cut := _STYLES.get(styles.get(path, ""))) is not None:
             spec = cut(axis)[:: -1 if layout.transposed else 1]
-            kept += [path] * (styles[path] in ("colwise", "rowwise") and _is_covered(path, modules, styles))
+            kept += [path] * (styles[path] in ("colwise", "rowwise"))
+            if not _is_covered(path, modules, styles):
+                doubtful.add(starred(path))
         elif plan or type(module).__name__.startswith("NonDynamically"):  # nn.MultiheadAttention never calls that one.
             continue
         else:
             spec = _columns(WHERE_EVEN)[:: -1 if layout.transposed else 1]
         rules.append((_exactly([join(path, "weight")]), spec))
+    kept = [path for path in kept if starred(path) not in doubtful]
     parents = {path.rpartition(".")[0] for path in kept}
     between = [path for path, style in styles.items() if style == _BETWEEN and path.rpartition(".")[0] in parents]
     return Preset(_EXPERTS + list(dict(rules).items()) + _REST, _exactly(kept), _exactly(between))

@@ -1,6 +1,8 @@
 """Users' own NNX modules and pytrees on 2 processes of 2 devices, each against the same code on one device."""
 
 import os
+from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,8 @@ from flax import linen, nnx
 
 import meshwright as mw
 import meshwright_sharding as sharding
-from meshwright.testing import assert_close
+from meshwright.descriptions import Kernel
+from meshwright.testing import assert_close, installed
 
 RANK = int(os.environ["RANK"])
 BATCHES = [np.random.default_rng(rows).integers(0, 67, (2, rows, 4), np.int32) for rows in (8, 8, 1)]
@@ -26,10 +29,11 @@ class Net(nnx.Module):
             nnx.Linear(12, 24, rngs=rngs),
             nnx.Linear(24, 12, bias_init=nnx.initializers.ones, rngs=rngs),
         )
+        self.shift = nnx.Variable(jax.random.normal(rngs.params(), (12,)))
         self.scale = nnx.Param(jnp.float32(0.3))
 
     def __call__(self, ids):
-        x = self.embed(ids)
+        x = self.embed(ids) + self.shift
         return self.scale * self.embed.attend(x + self.down(nnx.relu(self.up(self.norm(x)))))
 
 
@@ -145,6 +149,27 @@ def case_attention_across_the_length():
                 found = results(run.shard_batch(attention_inputs(arguments)), arguments)
                 assert np.prod(part(found[0])) * 4 == found[0].size
                 assert_same(found, wanted)
+
+
+def case_an_opaque_kernel_sees_one_shard():
+    shapes = []
+
+    def on_host(x, weight, bias, **options):
+        shapes.append(x.shape)
+        norm = partial(mw.ops.norm, **options, implementation="reference")
+        return jax.pure_callback(
+            lambda x, weight: norm(np.asarray(x), np.asarray(weight)), jax.ShapeDtypeStruct(x.shape, x.dtype), x, weight
+        )
+
+    kernels = mw.hookimpl(lambda: [Kernel("host", on_host, op="norm", frameworks=("jax",))])
+    x, weight = attention_inputs({})[0][:, :, 0], np.arange(8, dtype=np.float32)
+    with (
+        installed(SimpleNamespace(MESHWRIGHT_API=1, meshwright_kernels=kernels)),
+        mw.start(mw.Plan(framework="jax", mesh="dp:2,sp:2")) as run,
+    ):
+        found = jax.jit(partial(mw.ops.norm, implementation="host"))(run.shard_batch(x), weight)
+        assert shapes == [(1, 12, 8)]
+        assert_same(found, mw.ops.norm(x, weight))
 
 
 if __name__ == "__main__":

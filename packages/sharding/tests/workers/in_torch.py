@@ -1,6 +1,7 @@
 """Users' own torch modules and loops on 4 processes, each against the same code on one."""
 
 import os
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -188,6 +189,94 @@ def case_unused_parameters_and_accumulation():
                     run.mean(model(run.shard_batch(x), RANK % 2)).backward()
             wanted = gradients(dense) | ({} if mesh == "dp:4" else {"never.weight": torch.zeros(5, 5)})
             assert_same(gradients(model), wanted)
+
+
+@dataclass
+class Pair:
+    first: object
+    second: object = None
+
+
+class Quirky(nn.Module):
+    """Ordinary PyTorch that sharding could trip over."""
+
+    def __init__(self):
+        super().__init__()
+        self.stack = nn.Sequential(nn.Linear(4, 8), nn.ReLU(inplace=True), nn.Linear(8, 8), nn.ReLU(inplace=True))
+        self.tables = nn.ModuleList([nn.ModuleDict({"read": nn.Linear(8, 4), "query": nn.Linear(4, 4)})])
+        self.read, self.query = nn.Linear(4, 4), nn.Parameter(torch.randn(4))
+        self.phase = nn.Parameter(torch.randn(4, dtype=torch.cfloat))
+        self.register_buffer("shift", torch.randn(1).expand(4))
+
+    def forward(self, x):
+        table = self.tables[0]
+        x = table["read"](self.stack(x)) / table["read"].out_features + table["query"](self.query) + self.shift
+        return Pair(((x @ self.read.weight + self.read.bias) * self.phase).abs())
+
+
+def case_quirky_modules_and_loops():
+    x = torch.randn(8, 3, 4, generator=torch.manual_seed(0))
+    for mesh, options in (("dp:4", {}), ("fsdp:4", {}), ("dp:4", {"zero": 2}), ("fsdp:2,tp:2", {})):
+        dense, model = twins(Quirky)
+        start = {name: value.clone() for name, value in dense.state_dict().items()}
+        with mw.start(plan := mw.Plan(mesh=mesh, sharding=options)) as run:
+            model, own = mw.prepare(model, plan), run.shard_batch(Pair(x)).first
+            with torch.inference_mode():
+                model(own)
+            optimizers = [torch.optim.SGD(each.parameters(), 0.3) for each in (model, dense)]
+            for _ in range(2):
+                run.mean(model(own).first).backward()
+                dense(x).first.mean().backward()
+                model(own)  # For a log, with no backward pass.
+                assert_close(run.clip_gradients(model, 0.1), nn.utils.clip_grad_norm_(dense.parameters(), 0.1), 1e-5)
+                model(own)
+                for optimizer in optimizers:
+                    optimizer.step()
+                    optimizer.zero_grad()
+            torch.testing.assert_close(sharding.gather(model.state_dict()), dict(dense.state_dict()))
+            model.load_state_dict(start)
+            torch.testing.assert_close(sharding.gather(model.state_dict()), start)
+
+
+def case_a_meta_model_is_filled_from_a_state_dict():
+    dense, x = twins(Block)[0], torch.ones(4, 10)
+    with torch.device("meta"):
+        model = Block()
+    with mw.start(plan := mw.Plan(mesh="fsdp:2,tp:2")) as run:
+        model = mw.prepare(model, plan).to_empty(device=run.device)
+        model.load_state_dict(dense.state_dict())
+        run.mean(model(run.shard_batch(x)).square()).backward()
+        dense(x).square().mean().backward()
+        for each in (model, dense):
+            torch.optim.SGD(each.parameters(), 0.1).step()
+        assert_same(model.state_dict(), dense.state_dict())
+
+
+def case_mistakes_in_the_loop_are_named():
+    class Opaque(Block):
+        def forward(self, x):
+            return SimpleNamespace(y=super().forward(x))
+
+    with mw.start(plan := mw.Plan()) as run:
+        model = mw.prepare(Block(), plan)
+        model(x := torch.ones(2, 10))
+        with refused("holds gathered copies"):
+            torch.optim.SGD(model.parameters()).step()
+        with run.accumulating(model):
+            model(x).sum().backward()
+        with refused("Pass more=False for the last"):
+            run.clip_gradients(model, 1.0)
+        with refused("returns a SimpleNamespace"):
+            mw.prepare(Opaque(), plan)(x)
+        with refused("has sparse set"):
+            mw.prepare(nn.Embedding(8, 8, sparse=True), plan)
+
+
+def case_dropout_agrees_across_tp():
+    model = twins(lambda: nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.5)))[1]
+    with mw.start(plan := mw.Plan(mesh="tp:4")) as run:
+        y = mw.prepare(model, plan)(torch.ones(3, 4)).tolist()
+        assert y == run.broadcast(y)
 
 
 def case_synchronised_batch_norm():

@@ -6,9 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from meshwright import Plan, UsageError
+from meshwright import Plan, Run, UsageError
+from meshwright.errors import listing
 from meshwright.modules import backend
-from meshwright.runs.run import active
+from meshwright.running.run import active
 from meshwright.text_files import read_text
 from meshwright_layers import Pretrained
 from meshwright_train.data.documents import Tokenized, tokenize
@@ -77,7 +78,14 @@ class Job:
         for key, found in records.items():
             path = getattr(plan.data, key)
             stamp = (path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None
-            inputs = (path, stamp, plan.model.name, pretrained.commit, self.chat_template, seq_len)
+            inputs = (
+                path,
+                stamp,
+                plan.model.name,
+                self.chat_template,
+                seq_len,
+                None if alone else _settings_of(tokenizer),
+            )
             tokenized = once(repr(inputs), partial(tokenize_file, path, found))
             if not tokenized.documents:
                 raise UsageError(
@@ -95,6 +103,21 @@ class Job:
             self.rows[key] = Rows.of(
                 tokenized.documents, seq_len, pad_id, pack=plan.data.pack and not no_packing, shuffle_seed=seed
             )
+
+    def agreed_inputs(self, run: Run) -> dict[str, str]:
+        """Identifies what the plan only names. Every process must have found the same."""
+        inputs = {"the model's weights": self.pretrained.identity()}
+        inputs |= {f"the rows of data.{key}": rows.digest() for key, rows in self.rows.items()}
+        if differing := [name for name, value in run.broadcast(inputs).items() if inputs.get(name) != value]:
+            raise UsageError(
+                f"Rank {run.rank} and rank 0 differ in {listing(differing)}. Give every host the same files."
+            )
+        return inputs
+
+
+def _settings_of(tokenizer: Any) -> tuple[Any, ...]:
+    rules = tokenizer.backend_tokenizer.to_str() if hasattr(tokenizer, "backend_tokenizer") else len(tokenizer)
+    return rules, tokenizer.chat_template, tokenizer.bos_token_id, tokenizer.eos_token_id
 
 
 def check_trainable(plan: Plan) -> None:

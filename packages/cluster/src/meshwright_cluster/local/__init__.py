@@ -1,5 +1,6 @@
 """The local executor: worker processes on this machine, none of which outlives the call."""
 
+import logging
 import os
 import signal
 import socket
@@ -22,6 +23,9 @@ from meshwright.registry import registry
 
 # Seconds: for a death to show itself behind its peers' errors, and for a worker to end when it is told to.
 _SETTLING, _GRACE = 0.3, 5.0
+# Seconds after one worker has returned, until the others are suspected of waiting for it.
+_PATIENCE = 30.0
+_log = logging.getLogger("meshwright.cluster")
 
 
 class LocalExecutor(Executor):
@@ -96,13 +100,17 @@ def _environ(workers: int, scratch: Path) -> dict[str, str]:
 def _results(connections: list[Connection], processes: list[subprocess.Popen[bytes]]) -> list[Any]:
     results: dict[int, Any] = {}
     errors: list[tuple[float, BaseException]] = []
-    waiting = list(connections)
+    waiting, quiet = list(connections), 0
     while waiting:
         ready = cast(list[Connection], wait(waiting, _SETTLING))
         # A worker's own children may keep its end open after it has died.
         dead = [connection for connection in waiting if processes[connections.index(connection)].poll() is not None]
         if errors and not (ready or dead):
             break
+        quiet = 0 if ready or not results else quiet + 1
+        if quiet == round(_PATIENCE / _SETTLING):
+            message = "Worker %d has returned, and worker %d has not. It may be waiting for it in a collective."
+            _log.warning(message, min(results), connections.index(waiting[0]))
         for connection in {*dead, *ready}:
             waiting.remove(connection)
             rank = connections.index(connection)

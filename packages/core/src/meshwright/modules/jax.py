@@ -48,6 +48,10 @@ def parameters(module: Any) -> dict[str, Parameter]:
     return {path: Parameter(item.get_value(), isinstance(item, nnx.Param), id(item)) for path, item in found.items()}
 
 
+def can_call(module: Any) -> bool:
+    return callable(module)
+
+
 def set_child(module: Any, name: str, child: Any) -> None:
     if isinstance(module, nnx.List):
         module[int(name)] = child

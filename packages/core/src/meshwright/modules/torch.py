@@ -35,6 +35,10 @@ def parameters(module: nn.Module) -> dict[str, Parameter]:
     }
 
 
+def can_call(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
 def set_child(module: nn.Module, name: str, child: nn.Module) -> None:
     child.train(getattr(module, name).training)
     setattr(module, name, child)

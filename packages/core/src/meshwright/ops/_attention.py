@@ -6,7 +6,7 @@ from typing import Any
 from meshwright.arrays import Array, dtype_name, is_floating, namespace, widen
 from meshwright.ops.dispatch import Op
 from meshwright.ops.masks import kept, visible
-from meshwright.runs.run import spread
+from meshwright.running.run import spread
 
 OP = Op(
     "attention",

@@ -4,7 +4,7 @@ from typing import Any
 
 from meshwright.arrays import Array, dtype_name, namespace, widen
 from meshwright.ops.dispatch import Op
-from meshwright.runs.run import spread
+from meshwright.running.run import spread
 
 OP = Op(
     "linear_cross_entropy",

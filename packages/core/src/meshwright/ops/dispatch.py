@@ -10,7 +10,7 @@ from meshwright.arrays import Array, dtype_name, framework_of, is_floating, name
 from meshwright.descriptions import Call
 from meshwright.errors import PluginError, UsageError, suggest
 from meshwright.registry import Entry, registry
-from meshwright.runs.run import spread
+from meshwright.running.run import spread
 
 
 @dataclass(frozen=True)

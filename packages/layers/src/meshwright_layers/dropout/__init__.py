@@ -5,7 +5,7 @@ import re
 # Such as attention_dropout, hidden_dropout_prob and resid_pdrop.
 _RATE = re.compile(r"(^|_)(dropout|pdrop)(_p|_prob|_rate|_ratio)?$")
 # Dropping whole layers and shaking a router, which a plan cannot ask for.
-_NOISE = re.compile(r"layerdrop$|drop_path_rate$|jitter_noise$")
+_NOISE = re.compile(r"layerdrop$|drop_path_rate$|^(input_)?jitter_noise$")
 
 
 def set_rates(holder: object, rate: float) -> bool:

@@ -14,7 +14,7 @@ from meshwright.arrays.torch import autocast
 from meshwright.experts import balance_loss, mix, routing_totals
 from meshwright.linear import LinearLayout, dense_layout
 from meshwright.modules import layout_of
-from meshwright.runs.run import active
+from meshwright.running.run import active
 from meshwright.state_map import Piece
 from meshwright_layers.swapping.torch.twin import is_close, probing
 

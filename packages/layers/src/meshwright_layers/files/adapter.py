@@ -9,7 +9,7 @@ import numpy as np
 
 from meshwright import Plan, UsageError
 from meshwright.errors import listing
-from meshwright.modules import Module, backend_of, linear_sites, named_state
+from meshwright.modules import LinearSite, Module, backend_of, linear_sites, named_state, submodule
 from meshwright_layers.files.source import Source, read_json, write_json
 from meshwright_layers.files.tensors import TensorFiles, as_finite, write_tensors
 from meshwright_layers.lora import A, B, matches, tied_names
@@ -30,6 +30,8 @@ _UNDERSTOOD = {
     *("fan_in_fan_out", "inference_mode", "auto_mapping", "peft_version", "megatron_core", "qalora_group_size"),
     "ensure_weight_tying",
 }
+# In an adapter of ours, these only tell PEFT how to fuse the experts.
+_FOR_EXPERTS = {"target_parameters", "rank_pattern", "alpha_pattern"}
 _HARMLESS_VALUES = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "orthogonal")}
 
 
@@ -50,7 +52,8 @@ class Adapter:
         if not (source.folder / _CONFIG).is_file():
             return None
         config = read_json(source.folder / _CONFIG)
-        odd = [k for k, v in config.items() if v and k not in _UNDERSTOOD and v not in _HARMLESS_VALUES.get(k, ())]
+        known = _UNDERSTOOD | (_FOR_EXPERTS if (source.folder / _RECORD).is_file() else set())
+        odd = [k for k, v in config.items() if v and k not in known and v not in _HARMLESS_VALUES.get(k, ())]
         if config.get("peft_type") != "LORA" or odd:
             what = listing(odd) if config.get("peft_type") == "LORA" else config.get("peft_type")
             raise UsageError(
@@ -182,16 +185,37 @@ def save_adapter(
         "bias": "none",
         "inference_mode": True,
     }
-    if any(site.layout.grouped for site in adapted):
-        # On experts PEFT takes no dropout, and doubles rank and alpha to fuse two layers, which rsLoRA would feel.
-        config |= {"lora_dropout": 0.0} | (
-            {"use_rslora": False, "lora_alpha": plan.lora.scale * plan.lora.rank} if plan.lora.rank_stabilized else {}
-        )
-    write_json(folder / _CONFIG, config)
+    write_json(folder / _CONFIG, config | _for_experts(model, plan, adapted))
     quant = plan.section("quant")
     write_json(
         folder / _RECORD,
         {"format": FORMAT, "quant": quant and quant.model_dump(mode="json"), "base_fingerprint": fingerprint},
+    )
+
+
+def _for_experts(model: Module, plan: Plan, adapted: list[LinearSite]) -> dict[str, Any]:
+    """PEFT adapts transformers' fused tensors, and joins the gate's and the up layer's adapters at twice the rank.
+
+    It works that out by itself for some families only. On such tensors it takes no dropout.
+    """
+    fused = set()
+    for site in (site for site in adapted if site.layout.grouped):
+        parent, _, name = site.path.rpartition(".")
+        fused.add(
+            "experts.down_proj" if name == submodule(model, parent).expert_layers()[2] else "experts.gate_up_proj"
+        )
+    if not fused:
+        return {}
+    rank, alpha, joined = plan.lora.rank, plan.lora.scale * plan.lora.rank, r".*\.experts\.gate_up_proj"
+    config = {
+        "target_parameters": sorted(fused),
+        "rank_pattern": {joined: 2 * rank},
+        "alpha_pattern": {joined: 2 * alpha},
+    }
+    return (
+        config
+        | {"lora_dropout": 0.0}
+        | ({"use_rslora": False, "lora_alpha": alpha} if plan.lora.rank_stabilized else {})
     )
 
 

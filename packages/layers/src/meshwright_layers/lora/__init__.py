@@ -10,7 +10,7 @@ from meshwright import UsageError
 from meshwright.arrays import Array
 from meshwright.errors import suggest
 from meshwright.linear import LinearLayout, LinearParameter
-from meshwright.modules import LinearSite, Module, join, linear_sites, matrix_paths, named_state
+from meshwright.modules import LinearSite, Module, join, linear_sites, matrix_paths, named_state, submodule
 from meshwright.preparation import Preparation
 from meshwright.seeds import generator
 
@@ -127,6 +127,15 @@ def _trained_in_full(preparation: Preparation) -> set[str]:
     return {path for path, parameter in parameters.items() if parameter.identity in identities}
 
 
+def _check_fusable(model: Module, site: LinearSite, targets: set[str]) -> None:
+    parent = site.path.rpartition(".")[0]
+    if len({join(parent, name) in targets for name in submodule(model, parent).expert_layers()[:2]}) > 1:
+        raise UsageError(
+            f"lora.targets selects only one of the gate and up layers beside {site.names[0]}, which PEFT could "
+            "not load, since transformers fuses them. Name both, or neither."
+        )
+
+
 def _targets(preparation: Preparation, in_full: set[str]) -> set[str]:
     patterns, sites = preparation.plan.lora.targets, linear_sites(preparation.model)
     if adapted := [site for site in sites if A in site.layout.parameters]:
@@ -142,6 +151,8 @@ def _targets(preparation: Preparation, in_full: set[str]) -> set[str]:
     parameters = preparation.backend.parameters(preparation.model)
     for site in sites:
         if site.path in targets:
+            if site.layout.grouped:
+                _check_fusable(preparation.model, site, targets)
             own = set(site.parameter_paths())
             if own & in_full:
                 raise UsageError(f"{site.names[0]} is in both lora.targets and lora.train_modules. Keep one.")

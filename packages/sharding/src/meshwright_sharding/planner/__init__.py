@@ -50,7 +50,10 @@ class Planner:
             )
         self._optimizer, self._data = plan.optimizer, plan.data
         self._compute = np.dtype(plan.precision.policy(has_bf16=hardware.has_bf16).compute).itemsize
-        self._granules = 1 if devices <= hardware.linked or devices % hardware.linked else devices // hardware.linked
+        self._granules = next(hosts for hosts in divisors(devices) if devices // hosts <= hardware.linked)
+        if plan.sharding.process_is_granule:
+            workers = getattr(plan.section("executor"), "workers", 1)
+            self._granules = devices if plan.framework == "torch" else max(self._granules, math.gcd(workers, devices))
 
     def shares(self, plan: Plan | None = None, mesh: Mesh | None = None) -> Shares:
         """Under the plan's own mesh by default. One that cannot work is refused as `prepare` would refuse it."""

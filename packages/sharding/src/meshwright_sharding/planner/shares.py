@@ -73,7 +73,7 @@ class Shares:
     def __init__(self, job: Job, compute: int) -> None:
         self.job, self.facts, self.sizes, self.compute = job, job.facts, job.sizes, compute
         self.is_torch = job.framework == "torch"
-        batch, length, heads = (job.axes.resolve([name], job.sizes)[0] for name in ("batch", "length", "heads"))
+        batch, length, heads = job.axes.resolve(["batch", "length", "heads"], job.sizes)
         self.batch_shards, self.length_shards, self.head_shards = (
             ways(axes, job.sizes) for axes in (batch, length, heads)
         )

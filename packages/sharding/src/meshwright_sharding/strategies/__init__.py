@@ -14,7 +14,7 @@ from meshwright_sharding.inventory import Inventory
 from meshwright_sharding.logical_axes import DEFAULTS
 from meshwright_sharding.mesh import Mesh
 from meshwright_sharding.placement import Placement
-from meshwright_sharding.runs import warn_of_idle_options
+from meshwright_sharding.running import warn_of_idle_options
 from meshwright_sharding.specs import Spec, describe
 
 Work = Callable[[], None] | None
@@ -41,7 +41,8 @@ class Job:
         return self.placement.specs
 
     def splits(self, logical: str) -> bool:
-        return any(self.axes.resolve([logical], self.sizes))
+        """The batch takes an axis before the length can."""
+        return bool(self.axes.resolve(["batch" if logical == "length" else None, logical], self.sizes)[1])
 
     def in_torch(self, package: str, function: str) -> Work:
         """A strategy's work. In JAX, placing the parameters and running layers per shard does it all."""

@@ -24,7 +24,7 @@ def distribute(x: Any, sharding: jax.NamedSharding) -> Any:
         return jax.lax.with_sharding_constraint(x, sharding)
     if is_sharded(x) or sharding.is_fully_addressable:
         return jax.device_put(x, sharding)
-    if _is_key(x):
+    if is_key(x):
         return jax.random.wrap_key_data(distribute(jax.random.key_data(x), sharding), impl=jax.random.key_impl(x))
     return jax.make_array_from_callback(x.shape, sharding, np.asarray(x).__getitem__)
 
@@ -50,7 +50,7 @@ def shard(tree: Any, mesh: Mesh, choose: Chooser) -> Any:
 
 def gather(tree: Any) -> Any:
     def whole(x: Any) -> Any:
-        if _is_key(x):
+        if is_key(x):
             return jax.random.wrap_key_data(to_numpy(jax.random.key_data(x)), impl=jax.random.key_impl(x))
         return to_numpy(x)
 
@@ -61,5 +61,5 @@ def constrain(x: Any, mesh: Mesh, spec: Spec) -> Any:
     return x if is_per_shard() else distribute(x, named(mesh.for_jax(), spec))
 
 
-def _is_key(x: Any) -> bool:
+def is_key(x: Any) -> bool:
     return bool(jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key))

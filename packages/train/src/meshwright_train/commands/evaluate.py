@@ -30,6 +30,8 @@ def evaluate(plan: Plan, as_json: bool) -> None:
 
 def _evaluate(plan: Plan, run: Run) -> dict[str, Any]:
     job = Job(plan, "eval")
+    if run.size > 1:
+        job.agreed_inputs(run)
     with explaining_memory(job.plan, training=False):
         result = Engine.create(job.pretrained.load(), job.plan).evaluate(job.rows["eval"])
     if not math.isfinite(result.loss):

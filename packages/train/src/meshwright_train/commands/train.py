@@ -12,7 +12,6 @@ import click
 
 from meshwright import Plan, Run, UsageError, report
 from meshwright.cli.plan_flags import json_flag, plan_flags
-from meshwright.errors import listing
 from meshwright.modules import backend_of, linear_sites, named_state
 from meshwright_train.commands.workers import on_workers
 from meshwright_train.engine import Engine, explaining_memory
@@ -50,10 +49,7 @@ def _train(plan: Plan, run: Run) -> dict[str, Any]:
     out = plan.out or default_out(plan.model.name)
     plan = job.plan.replace({"out": out} | ({"executor.workers": run.size} if plan.section("executor") else {}))
     check_trainable(plan)
-    digests = {f"the rows of data.{key}": rows.digest() for key, rows in job.rows.items()}
-    folder = RunFolder(plan, inputs := {"the model's weights": job.pretrained.identity(), **digests})
-    if differing := [name for name, value in run.broadcast(inputs).items() if inputs.get(name) != value]:
-        raise UsageError(f"Rank {run.rank} and rank 0 differ in {listing(differing)}. Give every host the same files.")
+    folder = RunFolder(plan, job.agreed_inputs(run))
     with ExitStack() as held:
         result: dict[str, Any] | None = run.on_first(lambda: held.enter_context(claim(out)) or folder.earlier_result())
         if result is not None:

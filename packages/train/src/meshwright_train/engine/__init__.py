@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from meshwright import MeshwrightError, Plan
 from meshwright.modules import Module
-from meshwright.runs.run import active
+from meshwright.running.run import active
 from meshwright_train.data.rows import Batch, Rows
 
 
@@ -39,7 +39,7 @@ class Engine(ABC):
     def create(model: Module, plan: Plan) -> "Engine":
         """For the started run, or else for one device."""
         framework = plan.choose_framework()
-        run = active.run or import_module(f"meshwright.runs.{framework}").RUN(plan)
+        run = active.run or import_module(f"meshwright.running.{framework}").RUN(plan)
         return cast(Engine, import_module(f"meshwright_train.engine.{framework}").ENGINE(model, plan, run))
 
     def step(self, batch: Batch, lr: float) -> tuple[float, float]:

@@ -11,7 +11,7 @@ from jax import Array
 from meshwright import ops
 from meshwright.linear import LinearLayout, dense_layout
 from meshwright.ops.activations import activate
-from meshwright.runs.run import active
+from meshwright.running.run import active
 from meshwright.seeds import generator
 from meshwright_layers.architectures.jax.families import DecoderConfig
 from meshwright_layers.dropout.jax import stacked_dropout

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from meshwright.errors import summary
-from meshwright.runs.run import active
+from meshwright.running.run import active
 from meshwright_layers.swapping.torch.masks import DOCUMENTS
 from meshwright_layers.swapping.torch.twin import is_close
 

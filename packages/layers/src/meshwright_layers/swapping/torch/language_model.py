@@ -31,6 +31,12 @@ def find_swaps(preparation: Preparation) -> list[Swap]:
         swaps = [Swap("", "attention", f"attention, because {no_attention}")]
     else:
         swaps = [Swap("", "attention", "the attention op", partial(attention.use_op, model, kernels.attention))]
+    # As Llama 4 does. Neither shows within a probe's few tokens.
+    if any(
+        getattr(model.config.get_text_config(), key, None)
+        for key in ("attention_chunk_size", "attn_temperature_tuning")
+    ):
+        preparation.whole_rows = "it cuts attention into chunks, or scales queries, by their place in the row"
     findings = Findings(cannot_pack, sees_future)
     if isinstance(fused, str):
         swaps.append(Swap(head_name, "linear_cross_entropy", fused))

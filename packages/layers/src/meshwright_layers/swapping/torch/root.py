@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from meshwright import UsageError
 from meshwright.modules import output_head
 from meshwright.modules.torch import wrap_forward
-from meshwright.runs.run import active
+from meshwright.running.run import active
 from meshwright_layers.experts.torch import balance_term
 from meshwright_layers.swapping.torch import documents, head
 
@@ -93,12 +93,29 @@ def _forward(
         and not getattr(model.config, "output_router_logits", False)
     )
     if not (fused and model.training and "labels" in given and plain):
-        return forward(**kwargs)
+        output = forward(**kwargs)
+        if model.training and "labels" in given and active.run is not None and active.run.batch_shards > 1:
+            return _with_pooled_loss(output, kwargs)
+        return output
     targets = nn.functional.pad(kwargs.pop("labels")[:, 1:], (0, 1), value=IGNORE)
     count = kwargs.pop("num_items_in_batch", None)
     output, losses = fused.losses(findings.head_module, partial(forward, **kwargs), targets, findings.kernel)
-    loss = losses.sum() / ((targets != IGNORE).sum() if count is None else count)
+    loss = _pooled_mean(losses.sum(), (targets != IGNORE).sum(), count)
     return type(output)(**{**output, "loss": loss, "logits": None})
+
+
+def _pooled_mean(total: Tensor, targets: Tensor, count: Any) -> Tensor:
+    """Over the targets of all processes, or over `count`, which transformers' Trainer gives for all."""
+    both = torch.stack([total, targets.to(total)])
+    total, targets = both if active.run is None else active.run.pool(both)
+    return total / (targets.detach() if count is None else torch.as_tensor(count))
+
+
+def _with_pooled_loss(output: Any, kwargs: dict[str, Any]) -> Any:
+    """The model's own loss is a mean over this process's targets, of which there may be none."""
+    loss, count, targets = output[0], kwargs.get("num_items_in_batch"), (kwargs["labels"][:, 1:] != IGNORE).sum()
+    loss = _pooled_mean(torch.where(targets > 0, loss, 0) * (targets if count is None else count), targets, count)
+    return (loss, *output[1:]) if isinstance(output, tuple) else type(output)(**{**output, "loss": loss})
 
 
 def _check_split_rows(segment_ids: Tensor | None, kwargs: dict[str, Any]) -> Tensor:

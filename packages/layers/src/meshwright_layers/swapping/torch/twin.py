@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from meshwright.runs.run import alone
+from meshwright.running.run import alone
 
 _M = TypeVar("_M", bound=nn.Module)
 _LARGE, _RANK = 2**15, 32

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from meshwright.arrays import widen
 from meshwright.modules.torch import local, wrap_forward
-from meshwright.runs.torch import map_tensors
+from meshwright.running.torch import tensors_in
 from meshwright_sharding.collectives.torch import TorchGroup
 from meshwright_sharding.specs import axes_in
 from meshwright_sharding.strategies import Job
@@ -29,7 +29,7 @@ _Bucket = tuple[TorchGroup, list[nn.Parameter]]
 def apply(job: Job) -> None:
     groups = {}
     for path, parameter in job.model.named_parameters():
-        if parameter.is_floating_point() and not is_managed(job, job.specs[path]):
+        if (parameter.is_floating_point() or parameter.is_complex()) and not is_managed(job, job.specs[path]):
             groups[path] = tuple(axis for axis in DATA_AXES if axis not in axes_in(job.specs[path]))
     made = {axes: job.run.group(axes, "gradients") for axes in dict.fromkeys(groups.values())}
     reducer = _Reducer({path: made[axes] for path, axes in groups.items() if made[axes].size > 1})
@@ -37,7 +37,7 @@ def apply(job: Job) -> None:
         reducer.watch(job.model, ())
         job.model.register_forward_pre_hook(reducer.watch)
         job.model.register_forward_hook(reducer.after_forward)
-        job.model.meshwright_deferrals.append(partial(setattr, reducer, "deferred"))
+        job.model.meshwright_spread.deferrals.append(partial(setattr, reducer, "deferred"))
     norms = [module for module in job.model.modules() if isinstance(module, _BATCH_NORMS)]
     if not norms:
         job.idle(("sync_batch_norm",), "as the model has no batch norm")
@@ -81,7 +81,9 @@ class _Reducer:
 
     def after_forward(self, model: nn.Module, args: Any, output: Any) -> None:
         """A process that uses none of these parameters must take part all the same."""
-        map_tensors(lambda _, y: y.requires_grad and y.register_hook(lambda _: self._begin()), output)
+        for y in tensors_in(output):
+            if y.grad_fn is not None:
+                y.register_hook(lambda _: self._begin())
 
     def _begin(self) -> None:
         if not (self.running or self.deferred):
@@ -118,7 +120,7 @@ class _Reducer:
         if len(self.in_flight) == _IN_FLIGHT:
             self.in_flight.popleft()()
         (group, members), self.sent = self.buckets[self.sent], self.sent + 1
-        parts = [torch.zeros_like(local(p)) if p.grad is None else local(p.grad).to_dense() for p in members]
+        parts = [torch.zeros_like(local(p)) if p.grad is None else local(p.grad) for p in members]
         used = torch.tensor([p.grad is not None for p in members]).to(parts[0], non_blocking=True)
         flat = torch.cat([*(part.flatten() for part in parts), used]).div_(group.size)
         work, sizes = dist.all_reduce(flat, group=group.process_group, async_op=True), [part.numel() for part in parts]
@@ -130,7 +132,7 @@ class _Reducer:
             for i, (parameter, mean) in enumerate(zip(members, means, strict=True)):
                 if parameter.grad is None and not used[i]:
                     continue  # No process used it, so the optimizer passes it over, as on one device.
-                if parameter.grad is None or parameter.grad.is_sparse:
+                if parameter.grad is None:
                     parameter.grad = torch.empty_like(parameter)
                 local(parameter.grad).copy_(mean.view(local(parameter).shape))
 

@@ -12,8 +12,9 @@ from meshwright.experts import mix
 from meshwright.modules import join
 from meshwright.modules.torch import local, wrap_forward
 from meshwright_sharding.collectives.torch import TorchGroup, scale_gradient
+from meshwright_sharding.placement import IN
 from meshwright_sharding.strategies import Job
-from meshwright_sharding.strategies.placing.torch import substituted
+from meshwright_sharding.strategies.placing.torch import narrowed, substituted
 from meshwright_sharding.strategies.tensor.torch import own_part
 
 
@@ -23,6 +24,8 @@ def apply(job: Job) -> None:
         tp = None if job.placement.layers[join(path, names[0])].cut is None else job.run.tp
         if ep.size > 1 or tp is not None:
             wrap_forward(job.model.get_submodule(path), partial(_experts, ep, tp), innermost=True)
+    if ep.size > 1 and hasattr(job.model, "generate"):  # A process that has finished still serves its experts.
+        job.model.generate = partial(job.model.generate, synced_gpus=True)
 
 
 def _experts(
@@ -37,7 +40,8 @@ def _experts(
     if tp is not None:
         x, weights = tp.enter(x), tp.enter(weights)
     count = next(layer.parameters()).shape[0]
-    with substituted(layer, part):
+    down = getattr(layer, layer.expert_layers()[2])  # type: ignore[operator]
+    with substituted(layer, part), narrowed(down, IN, down.linear_layout().in_features // (tp.size if tp else 1)):
         if ep.size == 1:
             y = forward(x, chosen, weights)
         else:

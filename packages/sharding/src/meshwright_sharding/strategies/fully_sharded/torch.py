@@ -5,12 +5,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
+from meshwright import UsageError
 from meshwright.modules import blocks, join
 from meshwright.modules.torch import has_bf16
+from meshwright.running.torch import tensors_in
 from meshwright_sharding.specs import axes_in
 from meshwright_sharding.strategies import Job
 from meshwright_sharding.strategies.fully_sharded import is_managed
@@ -44,14 +46,19 @@ def apply(job: Job) -> None:
             offload_policy=offload,
             ignored_params=ignored,
         )
+        module.register_forward_hook(_hookable, prepend=True)
         if hasattr(units[path], "set_reduce_scatter_unused_params"):  # From torch 2.13.
             units[path].set_reduce_scatter_unused_params(True, recurse=False)
     for path, parameter in model.named_parameters() if options.offload else ():
         if is_managed(job, job.specs[path]):
             parameter.offloaded_to = torch.device("cpu")
     _prefetch([unit for path, unit in units.items() if path and path not in job.inventory.experts], options.prefetch)
-    model.register_forward_hook(partial(_after_forward, list(units.values())))
-    model.meshwright_deferrals.append(partial(_defer, model, options.zero))
+    spread = model.meshwright_spread
+    spread.deferrals.append(partial(_defer, model, options.zero))
+    spread.reshards += [unit.reshard for unit in units.values()]
+    first = _FirstPasses(list(units.values()))
+    model.register_forward_pre_hook(first.before, prepend=True)
+    model.register_forward_hook(first.after)
 
 
 def _units(job: Job) -> list[str]:
@@ -91,11 +98,43 @@ def _prefetch(units: list[Any], ahead: int) -> None:
             unit.set_modules_to_backward_prefetch(units[max(0, i - ahead) : i][::-1])
 
 
-def _after_forward(units: list[Any], model: nn.Module, args: Any, output: Any) -> None:
-    """With no backward pass to follow, the model's parameters would stay the gathered copies."""
-    if not torch.is_grad_enabled():
-        for unit in units:
-            unit.reshard()
+def _hookable(unit: nn.Module, args: Any, output: Any) -> Any:
+    """FSDP2 learns of the backward pass from hooks on a unit's output. A view loses them if it is changed in place."""
+    if isinstance(output, Tensor):
+        return output.clone() if output.requires_grad and output._base is not None else None
+    seen, hidden = (any(y.requires_grad for y in tensors_in(x)) for x in (output, getattr(output, "__dict__", None)))
+    if hidden and not seen:
+        raise UsageError(
+            f"{type(unit).__name__} returns a {type(output).__name__}, in which FSDP cannot find the tensors. "
+            "Return tensors, or tuples, lists, dicts or dataclasses of them."
+        )
+    return None
+
+
+class _FirstPasses:
+    """Hooks on the root, for the passes that users make before or between their training steps."""
+
+    def __init__(self, units: list[Any]) -> None:
+        self.units, self.has_run, self.has_trained = units, False, False
+
+    def before(self, model: nn.Module, args: Any) -> None:
+        # FSDP2 keeps the buffers of its first gather. Made in inference mode, they could never be trained with.
+        if not self.has_run and torch.is_inference_mode_enabled():
+            with torch.inference_mode(False), torch.no_grad():
+                for unit in self.units:
+                    unit.unshard()
+                    unit.reshard()
+        self.has_run = True
+        if not self.has_trained:
+            self.shares = set(map(id, model.parameters()))
+
+    def after(self, model: Any, args: Any, output: Any) -> None:
+        """Until a backward pass, some of the model's parameters are gathered copies."""
+        if not torch.is_grad_enabled():
+            for unit in self.units:
+                unit.reshard()
+        elif not self.has_trained:
+            model.meshwright_spread.copies, self.has_trained = set(map(id, model.parameters())) - self.shares, True
 
 
 def _defer(model: Any, zero: int, deferred: bool) -> None:

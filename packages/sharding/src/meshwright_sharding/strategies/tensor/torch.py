@@ -9,25 +9,26 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from meshwright.modules import output_head
 from meshwright.modules.torch import is_sharded, local, wrap_forward
 from meshwright_sharding.collectives.torch import TorchGroup
 from meshwright_sharding.placement import IN, OUT, Placed
 from meshwright_sharding.specs import axes_in
 from meshwright_sharding.strategies import Job
-from meshwright_sharding.strategies.placing.torch import narrow_features, substituted
+from meshwright_sharding.strategies.placing.torch import narrowed, substituted
 from meshwright_sharding.strategies.tensor import join_vocabulary
 
 
 def apply(job: Job) -> None:
     model, group, layers = job.model, job.run.tp, job.placement.layers
     region, wrappers = _Region(group), dict[nn.Module, Any]()
+    readers, head = dict[nn.Module, list[nn.Module]](), output_head(model)
     for weight in job.inventory.weights:
         module = model.get_submodule(weight.path if weight.is_linear else weight.path.rpartition(".")[0])
         if weight.is_linear:
             placed = layers[weight.path]
-            if placed.cut is not None:
-                part = group.part(weight.shape[placed.cut])
-                narrow_features(module, placed.cut, part.stop - part.start)
+            if placed.cut == OUT and not (placed.split_out or weight.grouped or module is head) and weight.path:
+                readers.setdefault(model.get_submodule(weight.path.rpartition(".")[0]), []).append(module)
             if not weight.grouped and (placed.cut is not None or placed.split_in or placed.split_out):
                 wrappers[module] = partial(_linear, region, placed, weight.shape)
         elif "tp" in axes_in(spec := job.specs[weight.path]):
@@ -42,6 +43,11 @@ def apply(job: Job) -> None:
     for module, wrapper in wrappers.items():
         # A head that the fused loss skips must skip this too, while an op that replaces a norm runs inside it.
         wrap_forward(module, wrapper, innermost=wrapper.func is _linear)
+    for reader, children in readers.items():
+        for module in (module for child in children for module in child.modules()):
+            vars(module)["_parameters"] = _Gathering(vars(module)["_parameters"])
+        wrap_forward(reader, partial(_reading, group, children))
+    model.register_forward_hook(region.forget)
 
 
 def _share_generators(group: TorchGroup, device: torch.device) -> None:
@@ -68,10 +74,18 @@ class _Region:
     def enter(self, x: Tensor) -> Tensor:
         if not (x.requires_grad and torch.is_grad_enabled()):
             return x
+        if x.grad_fn is None:  # A parameter, which may change between calls.
+            return self.group.enter(x)
         if not (self.last and self.last[0] is x and self.last[1] is x.grad_fn):
             self.last = [x, x.grad_fn, self.group.enter(x)]
         entered: Tensor = self.last[2]
         return entered
+
+    def forget(self, *unused: Any) -> None:
+        self.last = []
+
+    def __deepcopy__(self, memo: Any) -> "_Region":
+        return _Region(self.group)
 
 
 def _linear(
@@ -96,12 +110,13 @@ def _linear(
     if placed.cut is None:
         y = forward(x)
     else:
-        with substituted(layer, part):
+        own = group.part(shape[placed.cut])
+        with substituted(layer, part), narrowed(layer, placed.cut, own.stop - own.start):
             y = forward(region.enter(x)) if placed.cut == OUT else group.leave(forward(x))
     if placed.split_out != (placed.cut == OUT):
         y = group.scatter(y, -1) if placed.split_out else group.gather(y, -1, shape[OUT])
     if placed.cut != OUT:
-        region.last = []
+        region.forget()
     return y
 
 
@@ -135,6 +150,36 @@ def _gathered(group: TorchGroup, parameter: Any) -> Any:
         return parameter
     axis = parameter.placements[-1].dim
     return group.gather(parameter.to_local(), axis, parameter.shape[axis])
+
+
+class _Gathering(dict[str, Any]):
+    """A module's parameters. While it has a group, each is gathered if it is read as an attribute."""
+
+    group: TorchGroup | None = None
+
+    def __getitem__(self, name: str) -> Any:
+        parameter = super().__getitem__(name)
+        return parameter if self.group is None else _gathered(self.group, parameter)
+
+
+def _reading(
+    group: TorchGroup,
+    layers: list[nn.Module],
+    parent: nn.Module,
+    forward: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """A parent may read a layer's weight and never call it, as Mamba's mixer does."""
+    tables = [vars(module)["_parameters"] for layer in layers for module in layer.modules()]
+    for table in tables:
+        table.group = group
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        for table in tables:
+            table.group = None
 
 
 def _between(group: TorchGroup, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

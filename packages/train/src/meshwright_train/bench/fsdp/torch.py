@@ -12,7 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from meshwright import Plan, Run
 from meshwright.modules import blocks
 from meshwright.modules.torch import has_bf16
-from meshwright.runs.run import alone
+from meshwright.running.run import alone
 from meshwright.seeds import generator
 from meshwright_layers import Pretrained
 from meshwright_train.data.rows import IGNORE, Batch

@@ -1,6 +1,9 @@
 """Parameters become global arrays, and linear and expert layers run inside `shard_map`."""
 
+from typing import Any
+
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.experimental import multihost_utils
 
@@ -9,19 +12,16 @@ from meshwright.modules.jax import Frozen, is_abstract, is_sharded, variable, wr
 from meshwright_sharding.mesh.jax import named
 from meshwright_sharding.strategies import Job
 from meshwright_sharding.strategies.placing.jax.per_shard import Shards, call_experts, call_linear
-from meshwright_sharding.trees.jax import distribute
+from meshwright_sharding.trees.jax import distribute, is_key
 
 
 def place(job: Job) -> None:
     model, run, placement = job.model, job.run, job.placement
     for path, spec in job.specs.items():
         holder = variable(model, path)
-        value = holder.get_value()
-        if run.size > 1 and not (is_abstract(value) or is_sharded(value)):
-            value = multihost_utils.broadcast_one_to_all(value).astype(value.dtype)
-        holder.set_value(distribute(value, named(run.devices, spec)))
+        holder.set_value(distribute(_of_rank_0(holder.get_value()), named(run.devices, spec)))
     rest = nnx.state(model, nnx.Not(nnx.Any(nnx.Param, Frozen)))
-    nnx.update(model, jax.tree.map(lambda x: distribute(x, run.replicated()), rest))
+    nnx.update(model, jax.tree.map(lambda x: distribute(_of_rank_0(x), run.replicated()), rest))
     layers = {path: (placed.cut, call_linear) for path, placed in placement.layers.items()}
     for path, names in job.inventory.experts.items():
         *_, (cut, _) = [layers.pop(join(path, name)) for name in names]
@@ -34,3 +34,11 @@ def place(job: Job) -> None:
             )
             module.meshwright_shards = Shards(run, specs, cut)
             wrap_call(module, wrapper)
+
+
+def _of_rank_0(value: Any) -> Any:
+    if jax.process_count() == 1 or is_abstract(value) or is_sharded(value):
+        return value
+    if is_key(value := jnp.asarray(value)):
+        return jax.random.wrap_key_data(_of_rank_0(jax.random.key_data(value)), impl=jax.random.key_impl(value))
+    return multihost_utils.broadcast_one_to_all(value).astype(value.dtype)

@@ -1,0 +1,74 @@
+"""`start` and `launch`: the processes and devices of a run, and what a training loop asks of them."""
+
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, TypeVar
+
+from meshwright.errors import UsageError
+from meshwright.plan import Plan
+from meshwright.running.run import Run, active
+from meshwright.world import World, detect
+
+_T = TypeVar("_T")
+
+
+def start(plan: Plan) -> Run:
+    """Join the other processes, if there are any, and build the plan's mesh. Use it in a `with`.
+
+    In JAX, call it before the first array is made.
+    """
+    _check_plan(plan, "start")
+    if active.run is not None:
+        raise UsageError("A run has already started. Leave its `with` block, or call its close(), first.")
+    world = _world(plan)
+    if world is None and (workers := _workers(plan)) > 1:
+        raise UsageError(
+            f"executor.workers = {workers}, but this process is alone. Put the loop into a function and call "
+            "meshwright.launch(function, plan), or start the script with torchrun, srun or mpirun."
+        )
+    world = world or World()
+    only_jax = plan.framework is None and "jax" in sys.modules and "torch" not in sys.modules
+    framework = "jax" if only_jax else plan.choose_framework()
+    run: Run | None = None
+    if (mesh := plan.section("mesh")) is not None:
+        run = mesh.start(plan, framework, world)
+    elif world.size > 1:
+        raise UsageError(f"A run of {world.size} processes needs the package meshwright-sharding. Install it.")
+    active.run = run or import_module(f"meshwright.running.{framework}").RUN(plan)
+    return active.run
+
+
+def launch(function: Callable[..., _T], plan: Plan, /, *args: Any) -> list[_T]:
+    """Call `function(plan, *args)` in each of the executor's workers, and return the results by rank.
+
+    A process that a launcher started is a worker already: it calls the function, and gets its own result.
+    """
+    _check_plan(plan, "launch")
+    if _world(plan) is not None or (executor := plan.section("executor")) is None:
+        return [function(plan, *args)]
+    results: list[_T] = executor.run(function, plan, *args)
+    return results
+
+
+def _check_plan(plan: Any, caller: str) -> None:
+    if not isinstance(plan, Plan):
+        raise UsageError(f"{caller} takes a Plan, not {type(plan).__name__}. Use Plan(...) or Plan.load(path).")
+
+
+def _workers(plan: Plan) -> int:
+    return int(getattr(plan.section("executor"), "workers", 1))
+
+
+def _world(plan: Plan) -> World | None:
+    """The launcher's world. One of a single process, as in an interactive job, leaves the executor free."""
+    world = detect()
+    if world is None or (world.size == 1 and _workers(plan) > 1):
+        return None
+    executor = plan.section("executor")
+    if executor and "workers" in executor.model_fields_set and executor.workers != world.size and not world.delegated:
+        raise UsageError(
+            f"executor.workers = {executor.workers}, but the launcher started {world.size} processes. "
+            f"Set it to {world.size}, or remove the key."
+        )
+    return world

@@ -1,0 +1,86 @@
+"""A run on one device in PyTorch."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from meshwright.arrays import widen
+from meshwright.errors import UsageError
+from meshwright.modules import join
+from meshwright.modules.torch import find_device, from_numpy, local
+from meshwright.plan import Plan
+from meshwright.running.run import Run, clip_factor
+
+
+def map_tensors(function: Callable[[str, Tensor], Any], tree: Any, path: str = "") -> Any:
+    """The tree of mappings, lists, tuples and dataclasses, with `function(dotted path, tensor)` for each array."""
+    if isinstance(tree, np.ndarray):
+        if tree.dtype.kind in "OSU":
+            raise UsageError(f"{path or 'This array'} holds {tree.dtype}, which no tensor can. Pass numbers only.")
+        return function(path, from_numpy(tree, torch.device("cpu")))
+    if isinstance(tree, Tensor):
+        return function(path, tree)
+    if isinstance(tree, Mapping):
+        return {key: map_tensors(function, item, join(path, str(key))) for key, item in tree.items()}
+    if is_dataclass(tree) and not isinstance(tree, type):
+        copied = copy.copy(tree)
+        for item in fields(tree):
+            object.__setattr__(
+                copied, item.name, map_tensors(function, getattr(tree, item.name), join(path, item.name))
+            )
+        return copied
+    if isinstance(tree, list | tuple):
+        keys = getattr(tree, "_fields", range(len(tree)))
+        items = [map_tensors(function, item, join(path, str(key))) for key, item in zip(keys, tree, strict=True)]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    return tree
+
+
+def tensors_in(tree: Any) -> Iterator[Tensor]:
+    """Of a module's output, which may hold anything else too."""
+    if isinstance(tree, Tensor):
+        yield tree
+    elif isinstance(tree, Mapping | list | tuple):
+        for item in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from tensors_in(item)
+    elif is_dataclass(tree):
+        yield from tensors_in([getattr(tree, item.name, None) for item in fields(tree)])
+
+
+class TorchRun(Run):
+    framework = "torch"
+
+    def __init__(self, plan: Plan) -> None:
+        self.device = find_device(plan.device)
+
+    def shard_batch(self, batch: Any) -> Any:
+        return map_tensors(lambda _, x: x.to(self.device), batch)
+
+    @torch.no_grad()
+    def clip_gradients(self, holder: nn.Module, most: float) -> Tensor:
+        if not isinstance(holder, nn.Module):
+            raise UsageError(f"In PyTorch, clip_gradients takes the model, not {type(holder).__name__}.")
+        gradients = [parameter.grad for parameter in holder.parameters() if parameter.grad is not None]
+        norm = self.squared_norm(gradients).sqrt()
+        factor = clip_factor(norm, most)
+        if most != float("inf") and not (factor.is_cpu and factor == 1):
+            for gradient in map(local, gradients):
+                gradient.mul_(factor.to(gradient.device))
+        return norm
+
+    def squared_norm(self, gradients: list[Tensor]) -> Tensor:
+        return torch.stack([torch.zeros((), device=self.device), *map(self.square_sum, gradients)]).sum()
+
+    def square_sum(self, gradient: Tensor) -> Tensor:
+        # A sum of squares, because vector_norm loses digits on a CPU in tensors of millions.
+        values = gradient.coalesce().values() if gradient.is_sparse else local(gradient)
+        total: Tensor = widen(values.abs() if values.is_complex() else values).square().sum().to(self.device)
+        return total
+
+
+RUN = TorchRun

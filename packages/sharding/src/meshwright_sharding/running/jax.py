@@ -1,0 +1,116 @@
+"""A run on a mesh in JAX. Arrays are global, and XLA sums what must be summed."""
+
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from meshwright import Plan, UsageError
+from meshwright.errors import summary
+from meshwright.modules.jax import find_device, is_sharded
+from meshwright.running.jax import JaxRun
+from meshwright.world import World
+from meshwright_sharding.mesh import Mesh
+from meshwright_sharding.mesh.jax import is_per_shard, named, over_shards
+from meshwright_sharding.running import accelerator_for, check_length
+from meshwright_sharding.running.tokenwise import axes_of
+from meshwright_sharding.specs import Spec, as_spec, ways
+from meshwright_sharding.strategies.sequence.jax import attention
+from meshwright_sharding.strategies.tensor.jax import linear_cross_entropy
+from meshwright_sharding.trees.jax import distribute
+
+_OPS: dict[str, Callable[..., Any]] = {"attention": attention, "linear_cross_entropy": linear_cross_entropy}
+
+
+def start(plan: Plan, world: World) -> "MeshRun | None":
+    if (world.size > 1 or (world.delegated and plan.device != "cpu")) and not jax.distributed.is_initialized():
+        _join(plan, world)
+    device = find_device(plan.device)
+    devices = [device] if ":" in plan.device and jax.process_count() == 1 else jax.devices(device.platform)
+    mesh = plan.mesh.lay_out(plan, len(devices))
+    return MeshRun(plan, mesh, devices, device) if len(devices) > 1 else None
+
+
+def _join(plan: Plan, world: World) -> None:
+    settings: dict[str, Any] = {}
+    if not world.delegated:
+        host = f"[{world.address}]" if ":" in world.address else world.address
+        port = world.port + ("TORCHELASTIC_RUN_ID" in os.environ)  # torchrun listens on its own.
+        settings = {
+            "coordinator_address": f"{host}:{port}",
+            "coordinator_bind_address": f"{host}:{port}" if world.address == World.address else None,
+            "num_processes": world.size,
+            "process_id": world.rank,
+            "local_device_ids": accelerator_for(plan, "jax", world).share("jax", world),
+            "cluster_detection_method": "deactivate",
+        }
+    try:
+        jax.distributed.initialize(**settings)
+    except RuntimeError as error:
+        if "before" not in str(error):
+            raise
+        raise UsageError(f"Call meshwright.start before JAX makes any array ({summary(error)}).") from error
+
+
+class MeshRun(JaxRun):
+    def __init__(self, plan: Plan, mesh: Mesh, devices: list[Any], device: Any) -> None:
+        self.mesh, self.device, self.options = mesh, device, plan.sharding
+        self.rank, self.size = jax.process_index(), jax.process_count()
+        self.axes, self.devices = self.options.logical_axes(), mesh.for_jax(devices)
+        self.batch_shards, self.length_shards = (
+            ways(axes, mesh.sizes) for axes in self.axes.resolve(["batch", "length"], mesh.sizes)
+        )
+
+    def fit(self, shape: tuple[int, ...], *names: Any, mode: str | None = None) -> Spec:
+        """The spec of an array whose first dimensions have these names."""
+        spec: Spec = self.axes.fit((*names, *[None] * len(shape))[: len(shape)], shape, self.mesh.sizes, mode)
+        return spec
+
+    def place(self, x: Any) -> Any:
+        if x.ndim > 1 and x.shape[1] > 1:
+            check_length(x.shape[1], self.length_shards, "the batch's length")
+        return distribute(x, named(self.devices, self.fit(x.shape, "batch", "length")))
+
+    def constrain(self, x: Any, *axes: Any, mode: str | None = None) -> Any:
+        spec = self.axes.fit(axes, x.shape, self.mesh.sizes, mode)
+        return x if is_per_shard() else distribute(x, named(self.devices, spec))
+
+    def during_step(self, sharding: Any, *, gradient: bool = False) -> Any:
+        if not self.options.zero or (gradient and self.options.zero == 2):
+            return sharding
+        return named(self.devices, [tuple(axis for axis in axes if axis != "dp") for axes in as_spec(sharding.spec)])
+
+    def replicated(self) -> Any:
+        return named(self.devices, ())
+
+    def spread(self, op: str, on_shard: Callable[..., Any]) -> Callable[..., Any]:
+        def over_mesh(*arrays: Any, **options: Any) -> Any:
+            on_mesh = any(isinstance(x, jax.core.Tracer) or is_sharded(x) for x in arrays)
+            if not on_mesh or is_per_shard():
+                return on_shard(*arrays, **options)
+            if op in _OPS:
+                return _OPS[op](self, on_shard, *arrays, **options)
+            # A grouped product's rows depend on one another's sizes, so every device takes it whole.
+            names = axes_of(op, arrays[0]) or [()] * len(arrays)
+            specs = tuple(self.fit(x.shape, *axes) if axes else () for x, axes in zip(arrays, names, strict=True))
+            return over_shards(self.devices, lambda *parts: (on_shard(*parts, **options),), specs, specs[:1])(*arrays)[
+                0
+            ]
+
+        return over_mesh
+
+    def broadcast(self, value: Any) -> Any:
+        if self.size == 1:
+            return value
+        data = json.dumps(value).encode()
+        # In a few sizes only, since each is compiled.
+        room = int(multihost_utils.broadcast_one_to_all(np.int32(max(256, 1 << len(data).bit_length()))))
+        return json.loads(
+            multihost_utils.broadcast_one_to_all(np.frombuffer(data.ljust(room)[:room], np.uint8))
+            .astype(np.uint8)
+            .tobytes()
+        )

@@ -1,0 +1,157 @@
+"""A run on a mesh in PyTorch, with a process for each device.
+
+Every process has a loss of its own, and gradients are averaged over all axes but tp, as FSDP2 and
+DDP do. `pool` is the true adjoint of a sum, which makes that average the gradient of the pooled value.
+"""
+
+import atexit
+import json
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import FileStore, HashStore  # type: ignore[attr-defined]
+
+from meshwright import Plan, UsageError
+from meshwright.modules.torch import is_sharded
+from meshwright.running.torch import TorchRun, map_tensors
+from meshwright.world import World
+from meshwright_sharding.collectives.torch import TorchGroup
+from meshwright_sharding.mesh import Mesh
+from meshwright_sharding.mesh.torch import Grid
+from meshwright_sharding.running import accelerator_for, check_length, warn_of_idle_options
+from meshwright_sharding.specs import Axes, ways
+from meshwright_sharding.strategies.placing.torch.stepping import Spread, Stepping
+from meshwright_sharding.strategies.sequence.torch import attention
+from meshwright_sharding.strategies.tensor.torch import linear_cross_entropy
+from meshwright_sharding.trees import constrain
+
+
+def start(plan: Plan, world: World) -> "MeshRun | None":
+    if dist.is_initialized() and world.size != dist.get_world_size():  # The user has joined them.
+        world = World(dist.get_rank(), dist.get_world_size(), dist.get_rank(), dist.get_world_size())
+    if world.delegated and plan.device != "cpu":
+        raise UsageError('Meshwright does not run PyTorch on TPUs. Set framework = "jax", or device = "cpu".')
+    mesh = plan.mesh.lay_out(plan, world.size)
+    if world.size == 1 and not plan.sharding.offload:
+        return None
+    warn_of_idle_options(
+        plan.sharding.changed("sort_granules", "allow_split_physical_axes", "contiguous_submeshes"), "in PyTorch"
+    )
+    hosts = world.size // world.local_size if world.size % world.local_size == 0 else 1
+    mesh.within_granule(world.size if mesh.process_is_granule else hosts)
+    return MeshRun(plan, mesh, hosts, _join(plan, world))
+
+
+def _join(plan: Plan, world: World) -> torch.device:
+    accelerator = accelerator_for(plan, "torch", world)
+    if accelerator.torch_backend is None:
+        raise UsageError(
+            f'torch.distributed does not work on {accelerator.name} devices. Set device = "cpu", or use one.'
+        )
+    if accelerator.name == "cpu":
+        device = torch.device("cpu")
+    elif dist.is_initialized():
+        device = torch.device(accelerator.name, torch.accelerator.current_device_index())
+    else:
+        index = int(plan.device.partition(":")[2] or (accelerator.share("torch", world) or [0])[0])
+        torch.accelerator.set_device_index(device := torch.device(accelerator.name, index))
+    if not dist.is_initialized():
+        host = f"[{world.address}]" if ":" in world.address else world.address
+        meeting: dict[str, Any] = {"init_method": f"tcp://{host}:{world.port}"}
+        if world.size == 1:
+            meeting = {"store": HashStore()}
+        elif world.rendezvous:
+            meeting = {"store": FileStore(world.rendezvous, world.size)}
+        dist.init_process_group(accelerator.torch_backend, rank=world.rank, world_size=world.size, **meeting)
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    return device
+
+
+class MeshRun(TorchRun):
+    def __init__(self, plan: Plan, mesh: Mesh, hosts: int, device: torch.device) -> None:
+        self.mesh, self.hosts, self.device, self.options = mesh, hosts, device, plan.sharding
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.axes, self.grid = self.options.logical_axes(), Grid(mesh, hosts, device.type)
+        self._batch, length = self.axes.resolve(["batch", "length"], mesh.sizes)
+        self.batch_shards, self.length_shards = ways(self._batch, mesh.sizes), ways(length, mesh.sizes)
+        self.length, self.tp, self._tokens = self.group(length), self.group(("tp",)), self.group(self._batch + length)
+        self.token_shard = self._tokens.rank
+        self.attention_calls, self.split_heads = 0, set[int]()
+        self.stepping = Stepping(splits_tokens=self._tokens.size > 1)
+
+    def group(self, axes: Axes, purpose: str = "") -> TorchGroup:
+        """All processes must ask for a group, in the same order."""
+        axes = tuple(axis for axis, size in self.mesh.sizes.items() if axis in axes and size > 1)
+        process_group = self.grid.process_group(axes, purpose) if axes else None
+        return TorchGroup(process_group, ways(axes, self.mesh.sizes), self.grid.position(axes))
+
+    def shard_batch(self, batch: Any) -> Any:
+        position, shards = self.grid.position(self._batch), self.batch_shards
+
+        def own(path: str, x: Tensor) -> Tensor:
+            # With fewer rows than processes each takes all, since few models run on none. A mean is the same.
+            if x.ndim and len(x) >= shards:
+                x = x[len(x) * position // shards : len(x) * (position + 1) // shards]
+            if x.ndim > 1 and x.shape[1] > 1 and self.length_shards > 1:
+                check_length(x.shape[1], self.length_shards, f"the length of {path or 'the batch'}")
+                x = x[:, self.length.part(x.shape[1])]
+            return x.contiguous().to(self.device)
+
+        return map_tensors(own, batch)
+
+    def pool(self, partial: Tensor) -> Tensor:
+        return self._tokens.pool(partial) if self._tokens.size > 1 else partial
+
+    def whole_rows(self, x: Tensor) -> tuple[Tensor, slice]:
+        if self.length_shards == 1:
+            return x, slice(None)
+        return self.length.all_gather(x, 1), self.length.part(x.shape[1] * self.length_shards)
+
+    def square_sum(self, gradient: Any) -> Tensor:
+        placements = enumerate(gradient.placements) if is_sharded(gradient) else ()
+        parts = math.prod(gradient.device_mesh.size(i) for i, placement in placements if not placement.is_replicate())
+        return super().square_sum(gradient) * (parts / self.size)
+
+    def squared_norm(self, gradients: list[Tensor]) -> Tensor:
+        dist.all_reduce(total := super().squared_norm(gradients))
+        return total
+
+    @contextmanager
+    def accumulating(self, model: Any, more: bool = True) -> Iterator[None]:
+        spread = getattr(model, "meshwright_spread", Spread())
+        spread.defer(more)
+        try:
+            yield
+        finally:
+            spread.defer(False)
+
+    def clip_gradients(self, holder: Any, most: float) -> Any:
+        getattr(holder, "meshwright_spread", Spread()).settle()
+        return super().clip_gradients(holder, most)
+
+    def constrain(self, x: Tensor, *axes: Any, mode: str | None = None) -> Any:
+        return constrain(x, self.mesh, *axes, axes=self.axes, mode=mode)
+
+    def spread(self, op: str, on_shard: Callable[..., Any]) -> Callable[..., Any]:
+        if op == "attention" and (self.length_shards > 1 or self.tp.size > 1):
+            return partial(attention, self, on_shard)
+        if op == "linear_cross_entropy" and self.tp.size > 1:
+            return partial(linear_cross_entropy, self.tp, on_shard)
+        return on_shard
+
+    def broadcast(self, value: Any) -> Any:
+        data = bytearray(json.dumps(value).encode())
+        dist.broadcast(count := torch.tensor(len(data), device=self.device), 0)
+        message = torch.frombuffer(data.ljust(int(count))[: int(count)], dtype=torch.uint8).to(self.device)
+        dist.broadcast(message, 0)
+        return json.loads(message.cpu().numpy().tobytes())
+
+    def close(self) -> None:
+        self.stepping.close()
+        super().close()
