@@ -55,7 +55,8 @@ def package(session: nox.Session, name: str) -> None:
     folder = Path("packages", name)
     install(session, [*PACKAGES[name], name], "test", of=folder)
     examples = [path for path in folder.glob("src/**/*.py") if ">>> " in path.read_text(encoding="utf-8")]
-    session.run("pytest", "--doctest-modules", folder / "tests", *examples, *session.posargs)
+    tests = sorted(folder.glob("tests/test_*.py"))
+    session.run("pytest", "--doctest-modules", *tests, *examples, *session.posargs)
 
 
 @nox.session

@@ -61,7 +61,7 @@ def test_a_short_last_step_weighs_as_much_as_the_others(folder, framework):
 def give_gradients(engine, gradients):
     """Makes the next step use these in place of the model's."""
     backend = backend_of(engine.model)
-    arrays = {path: backend.from_numpy(value.astype(np.float32), engine.device) for path, value in gradients.items()}
+    arrays = {path: backend.from_numpy(value.astype(np.float32), engine.run.device) for path, value in gradients.items()}
 
     def accumulate(micro_batches, weight):
         if backend.NAME == "jax":
