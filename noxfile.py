@@ -21,7 +21,8 @@ PACKAGES = {
     "layers": ["core"],
     "sharding": ["core"],
     "cluster": ["core"],
-    "train": ["core", "layers", "quant"],
+    "checkpoint": ["core"],
+    "train": ["core", "checkpoint", "layers", "quant"],
 }
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
 

@@ -70,8 +70,7 @@ def in_jax(engine, batch):
     gradients = engine._zeros(engine.params)
     arguments = (gradients, 1.0, engine._gather(engine.params), engine.rngs, engine.frozen, engine._arrays(batch))
     memory = engine._accumulate.lower(*arguments).compile().memory_analysis()
-    engine._start_optimizer(engine.plan.optimizer.for_jax(1e-4, engine.decays))
     kept, state = (
-        sum(held(x) for x in jax.tree.leaves(tree) if x.ndim) for tree in (gradients, engine.optimizer_state)
+        sum(held(x) for x in jax.tree.leaves(tree) if x.ndim) for tree in (gradients, engine.state["optimizer"])
     )
     return {"gradients": kept, "optimizer": state, "peak": memory.temp_size_in_bytes}

@@ -98,13 +98,7 @@ def measure(plan):
     if plan.framework == "torch":
         found = {path: parameter.grad for path, parameter in engine.trained.items()}
     else:
-        found = dict(
-            zip(
-                sorted(path for path, item in backend.parameters(model).items() if item.trainable),
-                engine.gradients,
-                strict=True,
-            )
-        )
+        found = engine.gradients
     found = {path: backend.to_numpy(value).copy() for path, value in found.items()}
     state = named_state(model)
     names = [name for name, pieces in state.by_name.items() if pieces[0].live in found]

@@ -61,11 +61,13 @@ def test_a_short_last_step_weighs_as_much_as_the_others(folder, framework):
 def give_gradients(engine, gradients):
     """Makes the next step use these in place of the model's."""
     backend = backend_of(engine.model)
-    arrays = {path: backend.from_numpy(value.astype(np.float32), engine.run.device) for path, value in gradients.items()}
+    arrays = {
+        path: backend.from_numpy(value.astype(np.float32), engine.run.device) for path, value in gradients.items()
+    }
 
     def accumulate(micro_batches, weight):
         if backend.NAME == "jax":
-            engine.gradients = [arrays[path] for path in sorted(arrays, key=lambda path: path.split("."))]
+            engine.gradients = arrays
         else:
             for path, value in arrays.items():
                 engine.trained[path].grad = value

@@ -34,6 +34,11 @@ class Choice(Description):
     """One value of a section's `name`. The target is the class that holds its options."""
 
 
+@dataclass(frozen=True)
+class Scheme(Description):
+    """A storage, named as its URLs begin. Paths go to "file", and schemes that nobody names to "fsspec"."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Section(Description):
     """A section of the plan. The target is its `Options` class.

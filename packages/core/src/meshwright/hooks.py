@@ -10,7 +10,7 @@ from typing import Protocol
 
 import pluggy
 
-from meshwright.descriptions import Candidate, Choice, Command, Kernel, Section, Strategy, Transform
+from meshwright.descriptions import Candidate, Choice, Command, Kernel, Scheme, Section, Strategy, Transform
 
 API_VERSION = 1
 
@@ -54,6 +54,10 @@ class Hooks(Protocol):
     @_hookspec
     def meshwright_accelerators(self) -> Iterable[Candidate]:
         """Subclasses of `accelerators.Accelerator`, chosen by `device`."""
+
+    @_hookspec
+    def meshwright_storages(self) -> Iterable[Scheme]:
+        """Subclasses of `interfaces.Storage`, chosen by the scheme of a checkpoint folder's URL."""
 
     @_hookspec
     def meshwright_sections(self) -> Iterable[Section]:

@@ -1,8 +1,9 @@
 """What plugins implement. Where a section's `name` selects a class, an instance is its own options."""
 
+import io
 import math
-from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -90,6 +91,46 @@ class Executor(Options):
     @abstractmethod
     def run(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         """Call the function in every worker. Return the results by rank, or stop all and raise the first error."""
+
+
+class Storage(ABC):
+    """A folder of checkpoints, which all of a run's processes see. Several threads use it at once.
+
+    Names are relative to the folder, with "/". Reading a file that is not there raises FileNotFoundError.
+    """
+
+    #: Whether reading a file a second time costs next to nothing. It then needs no copy while it is verified.
+    is_cached: bool = False
+
+    def __init__(self, location: str, options: Mapping[str, Any]) -> None:
+        self.location = location
+
+    @abstractmethod
+    def sizes(self, folder: str = "") -> dict[str, int]:
+        """The files that are now under a folder, at any depth, by their whole names. Empty if there is no folder."""
+
+    @abstractmethod
+    def read(self, name: str) -> bytes:
+        """A whole file."""
+
+    @abstractmethod
+    def open(self, name: str, start: int, size: int) -> io.BufferedIOBase:
+        """A stream that begins at that offset. At most `size` bytes will be read from it."""
+
+    @abstractmethod
+    def write(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
+        """Make or replace a file in one step. On return it must outlast a crash. Scratch names must end in .tmp."""
+
+    @abstractmethod
+    def delete(self, name: str) -> None:
+        """Remove a file, if it is there."""
+
+    def lock(self) -> Callable[[], None] | None:
+        """Take a lock that ends with this process, and return what releases it.
+
+        Raise BlockingIOError if another process has it. With None, a lease in a file serves instead.
+        """
+        return None
 
 
 class Sharding(Protocol):

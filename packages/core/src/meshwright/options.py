@@ -1,6 +1,7 @@
 """The base class of a plan's sections, and the field types that they share."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -35,9 +36,15 @@ def locate(path: str | Path) -> Path:
     return folder / os.path.expanduser(path)  # noqa: PTH111 - Path.expanduser raises for an unknown ~user
 
 
+def is_url(text: str) -> bool:
+    return re.match(r"[A-Za-z][\w+.:-]+://", text) is not None
+
+
 def _to_path(value: Any) -> Path:
     if not isinstance(value, str | Path) or value == "":
         raise ValueError("it should be a path")
+    if is_url(str(value)):
+        raise ValueError("it should be a local path, and only checkpoint.folder takes a URL")
     return locate(value)
 
 

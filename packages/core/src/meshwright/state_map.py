@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +22,11 @@ def extent(index: Index) -> tuple[int, ...]:
     return tuple(part.stop - part.start for part in index)
 
 
+def within(inner: Index, outer: Index) -> Index:
+    """A box, counted from the corner of one that holds it."""
+    return _shifted(inner, [-part.start for part in outer])
+
+
 @dataclass(frozen=True)
 class Piece:
     """`live[(*at, *region)]` equals `name[part]`, with its axes reversed if `transposed`.
@@ -36,6 +41,20 @@ class Piece:
     region: tuple[slice, ...] = ()
     part: tuple[slice, ...] = ()
     transposed: bool = False
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """The part of a piece that lies in a live box: `index` in the checkpoint's tensor, and `place` in that box."""
+
+    piece: Piece
+    index: Index
+    place: Index
+
+    def of(self, box: Array) -> Array:
+        """A view of it in the box's NumPy array, laid out as in the checkpoint."""
+        view = box[(*self.place, ...)][(*[0] * len(self.piece.at), ...)]
+        return view.T if self.piece.transposed else view
 
 
 class StateMap:
@@ -78,22 +97,33 @@ class StateMap:
             filled += math.prod(given)
         return piece.name if filled < math.prod(shape) else None
 
-    def read_live(self, live: str, index: Index, read: Callable[[str, Index], Array]) -> Array:
-        """`live[index]` as a NumPy array, where `read(name, index)` gives only that much of a tensor."""
-        result = np.empty(extent(index), np.uint8)
+    def overlaps(self, live: str, index: Index) -> Iterator["Overlap"]:
+        """What a box of `live` holds of each of the checkpoint's tensors."""
         for piece in self.by_live[live]:
             place = _bounded((*(slice(i, i + 1) for i in piece.at), *piece.region), [part.stop for part in index])
             common = tuple(slice(max(a.start, b.start), a.stop) for a, b in zip(place, index, strict=True))
-            if min(extent(common), default=1) <= 0:
-                continue
-            inner = _shifted(common, [-part.start for part in place])[len(piece.at) :][:: -1 if piece.transposed else 1]
-            value = read(piece.name, _shifted(inner, [part.start or 0 for part in piece.part]))
-            value = (value.T if piece.transposed else value).reshape(extent(common))
-            if common == index:
-                return value
+            if min(extent(common), default=1) > 0:
+                inner = within(common, place)[len(piece.at) :][:: -1 if piece.transposed else 1]
+                yield Overlap(piece, _shifted(inner, [part.start or 0 for part in piece.part]), within(common, index))
+
+    def shapes(self, live: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        """The shapes of the checkpoint's tensors, as far as `live` reaches into them."""
+        found = {}
+        for piece in self.by_live[live]:
+            sizes = extent(_bounded(piece.region, shape[len(piece.at) :]))[:: -1 if piece.transposed else 1]
+            found[piece.name] = tuple(part.stop for part in _shifted(whole(sizes), [p.start or 0 for p in piece.part]))
+        return found
+
+    def read_live(self, live: str, index: Index, read: Callable[[str, Index], Array]) -> Array:
+        """`live[index]` as a NumPy array, where `read(name, index)` gives only that much of a tensor."""
+        result = np.empty(extent(index), np.uint8)
+        for overlap in self.overlaps(live, index):
+            value = read(overlap.piece.name, overlap.index)
+            if extent(overlap.place) == result.shape:
+                return (value.T if overlap.piece.transposed else value).reshape(result.shape)
             if value.dtype.itemsize > result.dtype.itemsize:
                 result = result.astype(value.dtype)
-            result[_shifted(common, [-part.start for part in index])] = value
+            overlap.of(result)[...] = value
         return result
 
     def to_checkpoint(self, name: str, read: Callable[[str, tuple[int, ...]], Array]) -> Array:

@@ -8,14 +8,19 @@ from meshwright_layers.lora import A, B
 from meshwright_layers.weights import Checkpoint, Reader
 
 
-def merged_reader(checkpoint: Checkpoint, live: Reader, scale: float | None, *, as_quantized: bool) -> Reader:
-    """Reads the base from the files, and what trained from `live`. `scale` is None with no adapter."""
+def merged_reader(
+    checkpoint: Checkpoint, live: Reader, scale: float | None, *, as_quantized: bool, knows_all: bool
+) -> Reader:
+    """Reads the base from the files, and what trained from `live`. `scale` is None with no adapter.
+
+    Unless `live` `knows_all` that trains, it is asked only for what the model has values of.
+    """
     model = checkpoint.model
     backend = backend_of(model)
     trained = {
         path
         for path, item in backend.parameters(model).items()
-        if item.trainable and not backend.is_abstract(item.value)
+        if item.trainable and (knows_all or not backend.is_abstract(item.value))
     }
 
     def read(tensor: str, at: tuple[int, ...]) -> Array:

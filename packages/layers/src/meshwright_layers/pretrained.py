@@ -1,5 +1,8 @@
 """The model that a plan names: opened, built, loaded and saved in steps, the cheap ones first."""
 
+import hashlib
+import json
+from dataclasses import replace
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -8,6 +11,7 @@ from typing import Any, Literal
 from meshwright import Plan, UsageError, prepare
 from meshwright.errors import summary
 from meshwright.modules import Module, backend, linear_sites
+from meshwright.peers import joined
 from meshwright.preparation import apply_stages
 from meshwright.registry import registry
 from meshwright.running.run import active
@@ -20,7 +24,7 @@ from meshwright_layers.files.tensors import TensorFiles
 from meshwright_layers.lora import A, B, fresh_values
 from meshwright_layers.merging import merged_reader
 from meshwright_layers.saving import write_once
-from meshwright_layers.weights import Checkpoint, Reader
+from meshwright_layers.weights import ByName, Checkpoint, Reader
 
 
 class Pretrained:
@@ -34,7 +38,7 @@ class Pretrained:
         ...
         pretrained.save("adapter")
 
-    `plan` is the given plan, completed: the framework, the precision ("auto"), the dropout (0), and
+    `plan` is the given plan, completed: the framework, the commit, the precision ("auto"), the dropout (0), and
     an adapter's [lora] and [quant].
     """
 
@@ -51,6 +55,7 @@ class Pretrained:
         self._half: Any = import_module(f"meshwright_layers.architectures.{self.framework}")
         self._blueprint: Blueprint = self._half.build(self.config, plan.seed, options.trust_remote_code)
         settings: dict[str, Any] = {"framework": self.framework, "model.dropout": options.dropout or 0.0}
+        settings["model.revision"] = self._source.commit or options.revision
         if "precision" in registry().names("sections") and plan.precision is None:
             settings["precision"] = {}
         if adapter is not None:
@@ -69,6 +74,16 @@ class Pretrained:
         """Changes with the weights: the commit, or a folder's fingerprint, and then the adapter's."""
         base = self.commit or self._checkpoint.files.fingerprint()
         return base if self._adapter is None else f"{base}+{self._adapter.tensors.fingerprint()}"
+
+    def digests(self) -> dict[str, str]:
+        """Of the config and of the weights. Unlike `identity`, it reads all of a folder, shared among the processes."""
+        config, peers = read_json(self._base.folder / "config.json"), joined(self.framework)
+        config = {key: value for key, value in config.items() if key not in ("transformers_version", "_name_or_path")}
+        weights = self.commit or self._checkpoint.files.digest(peers)
+        return {
+            "config": hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:16],
+            "weights": weights if self._adapter is None else f"{weights}+{self._adapter.tensors.digest(peers)}",
+        }
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -117,12 +132,17 @@ class Pretrained:
         self._load_adapter()
         framework.move(model, self.device)
         model.eval()
+        if self.plan.lora is not None:
+            model.meshwright_base = replace(model.meshwright_base, name=self._base.name, revision=self.commit)
         self._loaded = True
         return model
 
-    def save(self, folder: str | Path, *, chat_template: str | None = None) -> None:
-        """Write the adapter in PEFT's format, or without [lora] the model in f32, with its tokenizer."""
-        if not self._loaded:
+    def save(self, folder: str | Path, *, chat_template: str | None = None, trained: ByName | None = None) -> None:
+        """Write the adapter in PEFT's format, or without [lora] the model in f32, with its tokenizer.
+
+        `trained(name, slices)` may give the parameters that train, as a checkpoint does. Then it needs no `load`.
+        """
+        if not self._loaded and trained is None:
             raise UsageError("This model has no weights to save. Call load first.")
         if self.plan.lora is None and self.plan.section("quant") is not None:
             raise UsageError("A quantized model can be saved only as an adapter. Add [lora] to the plan.")
@@ -141,15 +161,21 @@ class Pretrained:
                     carry_config(self._base, scratch, "float32")
                     checkpoint.write(scratch, lambda tensor, at: read(checkpoint.path_of(tensor), at), "float32")
 
-        write_once(self.model, write)
+        write_once(self.model, write, trained)
 
     def export_merged(
-        self, folder: str | Path, *, base: Literal["trained", "original"] = "trained", dtype: str = "float32"
+        self,
+        folder: str | Path,
+        *,
+        base: Literal["trained", "original"] = "trained",
+        dtype: str = "float32",
+        chat_template: str | None = None,
+        trained: ByName | None = None,
     ) -> None:
         """Write a plain Hugging Face model, with the adapter merged in. It needs no `load` first.
 
         The "trained" base is the one that the adapter saw: quantized, if it was, and dequantized again.
-        The default dtype is f32 because a small update vanishes in bf16.
+        The default dtype is f32 because a small update vanishes in bf16. `trained` is as in `save`.
         """
         if base not in ("trained", "original") or dtype not in ("float32", "bfloat16", "float16"):
             raise UsageError("base must be trained or original, and dtype float32, bfloat16 or float16.")
@@ -157,17 +183,19 @@ class Pretrained:
             raise UsageError(
                 f"{self._source.name} is a whole model and no adapter, so it has no original base. Drop that option."
             )
-        if not self._loaded:
+        if not self._loaded and trained is None:
             self._load_adapter()
         checkpoint, scale = self._checkpoint, self.plan.lora and self.plan.lora.scale
 
         def write(read: Reader) -> None:
             with new_folder(Path(folder)) as scratch:
-                carry_tokenizer(self._tokenizer_source, scratch, None)
+                carry_tokenizer(self._tokenizer_source, scratch, chat_template)
                 carry_config(self._base, scratch, dtype)
-                checkpoint.write(scratch, merged_reader(checkpoint, read, scale, as_quantized=base == "trained"), dtype)
+                known = trained is not None
+                merged = merged_reader(checkpoint, read, scale, as_quantized=base == "trained", knows_all=known)
+                checkpoint.write(scratch, merged, dtype)
 
-        write_once(self.model, write)
+        write_once(self.model, write, trained)
 
     def _load_adapter(self) -> None:
         framework, model = backend(self.framework), self.model

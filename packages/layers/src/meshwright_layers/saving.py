@@ -33,11 +33,11 @@ def mend_saving(preparation: Preparation) -> Callable[[], None]:
     return apply
 
 
-def write_once(model: Module, write: Callable[..., None]) -> None:
-    """Call `write(read)` in one process, where `read(path, at)` gathers `parameter[at]` from all."""
-    from meshwright_layers.weights import live_reader
+def write_once(model: Module, write: Callable[..., None], by_name: Callable[..., Any] | None = None) -> None:
+    """Call `write(read)` in one process, where `read(path, at)` gathers `parameter[at]` from all, or asks `by_name`."""
+    from meshwright_layers.weights import live_reader, named_reader
 
-    read = live_reader(model)
+    read = live_reader(model) if by_name is None else named_reader(model, by_name)
     if active.run is None:
         write(read)
     else:

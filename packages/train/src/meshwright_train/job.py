@@ -107,7 +107,7 @@ class Job:
     def agreed_inputs(self, run: Run) -> dict[str, str]:
         """Identifies what the plan only names. Every process must have found the same."""
         inputs = {"the model's weights": self.pretrained.identity()}
-        inputs |= {f"the rows of data.{key}": rows.digest() for key, rows in self.rows.items()}
+        inputs |= {f"the rows of data.{key}": rows.digest()[:16] for key, rows in self.rows.items()}
         if differing := [name for name, value in run.broadcast(inputs).items() if inputs.get(name) != value]:
             raise UsageError(
                 f"Rank {run.rank} and rank 0 differ in {listing(differing)}. Give every host the same files."

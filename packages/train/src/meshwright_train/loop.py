@@ -1,14 +1,15 @@
 """The training loop."""
 
-import itertools
+import json
 import math
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
 from fractions import Fraction
+from typing import Any
 
 from meshwright import MeshwrightError, Plan
-from meshwright_train.data.rows import Rows
+from meshwright_train.data.rows import Batch, Rows
 from meshwright_train.engine import Engine
 
 
@@ -25,6 +26,28 @@ class Step:
     seconds: float
     eval_loss: float | None
 
+    def line(self) -> bytes:
+        values = {key: value for key, value in asdict(self).items() if value is not None and key != "inputs"}
+        return json.dumps(values).encode() + b"\n"
+
+
+@dataclass
+class Progress:
+    """The loop's own part of a checkpoint. `log` has the lines before the `last` step, which may yet be evaluated."""
+
+    last: Step | None = None
+    log: bytes = b""
+    rows_taken: int = 0
+    elapsed_seconds: float = 0.0
+    planned_steps: int | None = None
+    eval_loss_before: float | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, last=state["last"] and Step(**state["last"]))
+
 
 def count_steps(plan: Plan, rows: Rows) -> int:
     if plan.train.steps is not None:
@@ -34,19 +57,42 @@ def count_steps(plan: Plan, rows: Rows) -> int:
     return math.ceil(Fraction(str(plan.train.epochs or 1)) * per_epoch)
 
 
-def run_steps(engine: Engine, rows: Rows, held_out: Rows | None) -> Iterator[Step]:
-    """Train, evaluating every `train.eval_every` steps and at the last."""
-    plan, steps = engine.plan, count_steps(engine.plan, rows)
-    for step, batch in enumerate(itertools.islice(rows.batches(plan.data.batch_size), steps), 1):
-        lr, start = plan.optimizer.lr * plan.schedule.factor(step, steps), time.perf_counter()
-        loss, grad_norm = engine.step(batch, lr)
-        seconds, eval_loss = time.perf_counter() - start, None
-        _check_finite("loss", loss, step, plan)
-        _check_finite("gradient", grad_norm, step, plan)
-        if held_out is not None and (step == steps or step % (plan.train.eval_every or steps) == 0):
-            eval_loss = engine.evaluate(held_out).loss
-            _check_finite("held-out loss", eval_loss, step, plan)
-        yield Step(step, loss, grad_norm, lr, batch.target_count, batch.token_count, seconds, eval_loss)
+def run_steps(
+    engine: Engine,
+    rows: Rows,
+    held_out: Rows | None,
+    progress: Progress | None = None,
+    before_evaluation: Callable[[int], None] | None = None,
+) -> Iterator[Step]:
+    """Train, evaluating every `train.eval_every` steps and at the last. A resumed run yields its last step again."""
+    plan, progress = engine.plan, progress or Progress()
+    progress.planned_steps = steps = count_steps(plan, rows)
+    batches, began = (
+        rows.batches(plan.data.batch_size, progress.rows_taken),
+        time.monotonic() - progress.elapsed_seconds,
+    )
+    for step in range(progress.last.step if progress.last else 1, steps + 1):
+        if progress.last is None or progress.last.step < step:
+            taken = _take(engine, batch := next(batches), step, steps)
+            progress.log += progress.last.line() if progress.last else b""
+            progress.last, progress.rows_taken = taken, progress.rows_taken + len(batch.labels)
+        is_due = step == steps or step % (plan.train.eval_every or steps) == 0
+        if held_out is not None and is_due and progress.last.eval_loss is None:
+            if before_evaluation is not None:
+                before_evaluation(step)
+            _check_finite("held-out loss", eval_loss := engine.evaluate(held_out).loss, step, plan)
+            progress.last = replace(progress.last, eval_loss=eval_loss)
+        progress.elapsed_seconds = time.monotonic() - began
+        yield progress.last
+
+
+def _take(engine: Engine, batch: Batch, step: int, steps: int) -> Step:
+    plan = engine.plan
+    lr, start = plan.optimizer.lr * plan.schedule.factor(step, steps), time.perf_counter()
+    loss, grad_norm = engine.step(batch, lr)
+    _check_finite("loss", loss, step, plan)
+    _check_finite("gradient", grad_norm, step, plan)
+    return Step(step, loss, grad_norm, lr, batch.target_count, batch.token_count, time.perf_counter() - start, None)
 
 
 def _check_finite(what: str, value: float, step: int, plan: Plan) -> None:

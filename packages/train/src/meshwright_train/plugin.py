@@ -32,6 +32,8 @@ def meshwright_commands() -> Iterator[Command]:
     yield Command("eval", "meshwright_train.commands.evaluate:evaluate", summary="Measure a model's loss on a file.")
     yield Command("data", "meshwright_train.commands.data:data", summary="Show the rows that would be trained.")
     yield Command("plan", "meshwright_train.commands.plan:plan_command", summary="Say what fits on which devices.")
-    yield Command("export", "meshwright_train.commands.export:export", summary="Merge a run's adapter into its base.")
+    yield Command(
+        "export", "meshwright_train.commands.export:export", summary="Write a run or a step as a plain model."
+    )
     yield Command("bench fsdp", "meshwright_train.bench.fsdp:fsdp", summary="time FSDP beside fully_shard by hand.")
     yield Command("bench finetune", "meshwright_train.bench:finetune", summary="time QLoRA beside the usual stack.")

@@ -20,9 +20,9 @@ def show_progress(steps: Iterable[Step], total: int) -> Iterator[Step]:
     last_line = -float("inf")
     with Progress(*columns, console=console, disable=not console.is_interactive, refresh_per_second=2) as bar:
         task = bar.add_task("starting", total=total)
-        for step in steps:
-            if step.step == 2:
-                recent.clear()  # The first step also compiles.
+        for number, step in enumerate(steps):
+            if number == 1 or (number == 2 and step.step > 3):
+                recent.clear()  # The first step also compiles, and a resumed run's comes after the one it repeats.
             recent.append(step)
             seconds = sum(item.seconds for item in recent)
             left = timedelta(seconds=round((total - step.step) * seconds / len(recent)))

@@ -5,116 +5,105 @@ import platform
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from meshwright import MeshwrightError, Plan, UsageError
 from meshwright.errors import listing
 from meshwright.registry import registry
+from meshwright_checkpoint.agreement import differences
+from meshwright_checkpoint.claims import Claim
+from meshwright_checkpoint.storage import open_storage
 from meshwright_train.loop import Step
 
-# These do not decide the result, so a run that did not finish may start again with others.
-_SPEED_ONLY = (
-    "framework",
-    "device",
-    "data.micro_batch_size",
-    "model.remat",
-    "kernels.",
-    "mesh.",
-    "sharding.",
-    "executor.",
-)
 _LIBRARIES = ("torch", "jax", "jaxlib", "flax", "optax", "numpy", "transformers", "tokenizers", "safetensors")
+_ELSEWHERE = "Choose another --out, or remove that folder."
 
 
 @contextmanager
 def claim(path: Path) -> Iterator[None]:
-    """Keep other runs out of the folder. The operating system ends the claim of a process that dies."""
-    lock = FileLock(path / ".lock", timeout=0)
-    try:
-        is_new = not path.exists()
-        path.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise UsageError(f"Another run is using {path}. Wait for it, or choose another --out.") from None
-    except OSError as error:
-        raise UsageError(f"{path} cannot be written: {error.strerror}. Choose another --out.") from None
+    """Keep other runs out of the folder. A new one in which nothing was written is removed again."""
+    is_new, held = not path.exists(), Claim(open_storage(path))
     try:
         yield
     finally:
-        if is_new and {file.name for file in path.glob("*")} <= {".lock"}:
+        if is_new and all(file.is_dir() or file.name == ".lock" for file in path.rglob("*")):
             shutil.rmtree(path, ignore_errors=True)
-        lock.release()
+        held.release()
+
+
+def read_record(path: Path) -> dict[str, Any] | None:
+    """A folder's run.json. None if it has none that is ours."""
+    with suppress(OSError, ValueError):
+        record = json.loads((path / "run.json").read_text(encoding="utf-8"))
+        if isinstance(record, dict) and isinstance(record.get("identity"), dict):
+            return record
+    return None
 
 
 class RunFolder:
-    """`inputs` identifies what the plan only names: the model's weights, and digests of the rows."""
+    """`identity` has all that decides the result. Every file but the log is replaced in one step."""
 
-    def __init__(self, plan: Plan, inputs: dict[str, Any]) -> None:
+    def __init__(self, plan: Plan, identity: dict[str, Any], chat_template: str | None) -> None:
         assert plan.out is not None
-        self.path, self.plan = plan.out, plan.to_dict()
-        self.model, self.log = self.path / "model", self.path / "log.jsonl"
-        self.record: dict[str, Any] = {"format": 1, "inputs": inputs, "versions": _versions()}
+        self.path, self._plan, self._files = plan.out, plan.to_dict(), open_storage(plan.out)
+        self.model, self.log, self.next_model = (self.path / name for name in ("model", "log.jsonl", ".model-next"))
+        self._record = {"format": 1, "identity": identity, "chat_template": chat_template, "versions": _versions()}
 
-    def earlier_result(self) -> dict[str, Any] | None:
-        """The result, if this same run has finished here. Raises if the folder holds anything else."""
-        files = [self.path / "plan.json", self.path / "run.json", self.log, self.model]
-        if not any(file.exists() for file in files):
+    def earlier_result(self, steps: int, *, can_resume: bool) -> dict[str, Any] | None:
+        """The result, if this same run has finished here. Raises if the folder holds what would be lost."""
+        if (record := read_record(self.path)) is None:
+            files = [self.path / "plan.json", self.path / "run.json", self.log, self.model]
+            if names := [file.name for file in files if file.exists()]:
+                raise UsageError(f"{self.path} has files that a run would overwrite ({listing(names)}). {_ELSEWHERE}")
             return None
-        elsewhere = "Choose another --out, or remove that folder."
-        try:
-            plan, record = (json.loads(file.read_text(encoding="utf-8")) for file in files[:2])
-            theirs = _flat(plan) | _flat(record["inputs"])
-        except (OSError, ValueError, LookupError, TypeError, AttributeError):
-            names = listing(file.name for file in files if file.exists())
-            raise UsageError(
-                f"{self.path} has files that a run would overwrite ({names}). Choose another --out."
-            ) from None
         if not self.model.exists() and not (self.log.exists() and self.log.stat().st_size):
             return None  # It never took a step, so nothing is lost.
-        ours = _flat(self.plan) | _flat(self.record["inputs"])
-        passed = ("out",) if self.model.exists() else ("out", *_SPEED_ONLY)
-        keys = sorted(key for key in ours.keys() | theirs.keys() if not key.startswith(passed))
-        if differing := [key for key in keys if ours.get(key) != theirs.get(key)]:
-            raise UsageError(f"{self.path} holds another run, which differs in {listing(differing)}. {elsewhere}")
-        if self.model.exists() and "result" not in record:
-            raise UsageError(f"{self.model} exists already. {elsewhere}")
-        return record["result"] | {"model": str(self.model)} if self.model.exists() else None
+        if differing := differences(record["identity"], self._record["identity"]):  # type: ignore[arg-type]
+            raise UsageError(f"{self.path} holds another run, which differs in {differing}. {_ELSEWHERE}")
+        result: dict[str, Any] | None = record.get("result")
+        if self.model.exists() and result is not None and result["steps"] == steps:
+            return result | {"model": str(self.model)}
+        if self.model.exists() and not can_resume:
+            raise UsageError(f"{self.path} holds a trained model, and no checkpoint to go on from. {_ELSEWHERE}")
+        return None
 
-    def begin(self) -> None:
-        try:
-            self._write("plan.json", self.plan)
-            self._write("run.json", self.record)
-            self.log.write_text("")
-        except OSError as error:
-            raise UsageError(f"{self.path} cannot be written: {error.strerror}. Choose another --out.") from None
+    def begin(self, log: bytes) -> None:
+        """The log is cut back to the checkpoint's. An earlier, shorter run's model stays until it is replaced."""
+        with self._writing():
+            self._write("run.json", self._record)
+            self._write("plan.json", self._plan)
+            self._files.write(self.log.name, [log])
+            for scratch in (*self.path.glob(".model-*"), *self.path.glob("..model-next-*.partial")):
+                shutil.rmtree(scratch)
 
     def append(self, step: Step) -> None:
-        line = {key: value for key, value in asdict(step).items() if value is not None and key != "inputs"}
-        try:
-            with self.log.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(line) + "\n")
-        except OSError as error:
-            raise MeshwrightError(f"{self.log} cannot be written: {error.strerror}.") from error
+        with self._writing(), self.log.open("ab") as file:
+            file.write(step.line())
 
     def finish(self, result: dict[str, Any]) -> None:
-        self._write("run.json", self.record | {"result": result})
+        """Put `next_model` in its place. Until the result is written, the same command would write it again."""
+        with self._writing():
+            if self.model.exists():
+                self.model.rename(self.path / ".model-former")
+            self.next_model.rename(self.model)
+            self._write("run.json", self._record | {"result": result})
+        shutil.rmtree(self.path / ".model-former", ignore_errors=True)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise MeshwrightError(f"{self.path} cannot be written: {error.strerror}.") from error
 
     def _write(self, name: str, values: dict[str, Any]) -> None:
-        (self.path / name).write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        self._files.write(name, [(json.dumps(values, indent=2, ensure_ascii=False) + "\n").encode()])
 
 
 def default_out(model_name: str) -> Path:
     return Path("runs") / Path(model_name).name
-
-
-def _flat(values: dict[str, Any]) -> dict[str, Any]:
-    flat = {key: value for key, value in values.items() if not isinstance(value, dict)}
-    return flat | {f"{key}.{name}": item for key in values.keys() - flat.keys() for name, item in values[key].items()}
 
 
 def _versions() -> dict[str, str]:

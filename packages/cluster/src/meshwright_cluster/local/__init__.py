@@ -7,9 +7,10 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -66,13 +67,47 @@ class LocalExecutor(Executor):
             for connection in connections:
                 with suppress(OSError):  # A worker that has died is reported below.
                     connection.send((sys.path, sys.argv, _plugins(), work))
-            results = _results(connections, processes)
+            with _passing_signals_on(connections):
+                results = _results(connections, processes)
             # They leave together, since a JAX process that loses its coordinator aborts.
             for connection in connections:
                 with suppress(OSError):
                     connection.send("done")
             _wait(processes, 6 * _GRACE)
             return results
+
+
+@contextmanager
+def _passing_signals_on(connections: list[Connection]) -> Iterator[None]:
+    """Workers that handle a signal, to save a checkpoint, get all the time they need, or until a second Ctrl-C.
+
+    If the signal simply ends them, it then has its usual effect on this process.
+    """
+    stops: list[int] = []
+
+    def pass_on(number: int, frame: Any) -> None:
+        if number == signal.SIGINT and number in stops:
+            stops.clear()
+            raise KeyboardInterrupt
+        stops.extend([number] * (number != signal.SIGUSR1))
+        for connection in connections:
+            with suppress(OSError):
+                connection.send(number)
+
+    try:
+        with ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+                    stack.callback(signal.signal, number, signal.signal(number, pass_on) or signal.SIG_DFL)
+            yield
+    except _DeathError:
+        if stops:
+            signal.raise_signal(stops[0])
+        raise
+
+
+class _DeathError(MeshwrightError):
+    """A worker ended with neither a result nor an error."""
 
 
 def _plugins() -> dict[str, str]:
@@ -132,11 +167,11 @@ def _results(connections: list[Connection], processes: list[subprocess.Popen[byt
 def _death(rank: int, process: subprocess.Popen[bytes]) -> MeshwrightError:
     _wait([process], _GRACE)
     if (status := process.returncode) is None or status >= 0:
-        return MeshwrightError(f"Worker {rank} exited with status {status} before it finished. Its output is above.")
+        return _DeathError(f"Worker {rank} exited with status {status} before it finished. Its output is above.")
     memory = " That often means too little memory: use fewer workers, or run `meshwright plan`." * (
         status == -signal.SIGKILL
     )
-    return MeshwrightError(f"Worker {rank} was ended by {signal.Signals(-status).name}.{memory}")
+    return _DeathError(f"Worker {rank} was ended by {signal.Signals(-status).name}.{memory}")
 
 
 def _wait(processes: list[subprocess.Popen[bytes]], seconds: float) -> None:

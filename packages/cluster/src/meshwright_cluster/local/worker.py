@@ -12,6 +12,8 @@ import cloudpickle
 
 from meshwright.registry import registry
 
+_GRACE = 5.0
+
 
 def main() -> None:
     driver, done = Connection(int(sys.argv[1])), threading.Event()
@@ -38,10 +40,22 @@ def _check_plugins(wanted: dict[str, str]) -> None:
 def _watch(driver: Connection, done: threading.Event) -> None:
     """If the driver dies, even by SIGKILL, its end closes. Then this worker ends, with what it started."""
     try:
-        driver.recv()
+        while (message := driver.recv()) != "done":
+            _deliver(message)
     except (EOFError, OSError):
         os.killpg(0, signal.SIGKILL)
     done.set()
+
+
+def _deliver(number: int) -> None:
+    """A signal that the driver got. Unless the function handles it, a request to stop ends the worker."""
+    handler = signal.getsignal(number)
+    if callable(handler) and handler is not signal.default_int_handler:
+        os.kill(os.getpid(), number)
+    elif number != signal.SIGUSR1:
+        os.killpg(0, signal.SIGTERM)
+        time.sleep(_GRACE)
+        os.killpg(0, signal.SIGKILL)
 
 
 def _portable(error: BaseException) -> BaseException:

@@ -13,6 +13,9 @@ from meshwright import __version__
 from meshwright.errors import MeshwrightError, UsageError, suggest
 from meshwright.registry import registry
 
+# So that a command that is not there can say what to install.
+_PACKAGES = dict.fromkeys(("train", "eval", "data", "plan", "export", "bench"), "train") | {"checkpoint": "checkpoint"}
+
 
 class _PluginGroup(click.Group):
     """The registered commands whose names start with `prefix`."""
@@ -45,8 +48,9 @@ class _PluginGroup(click.Group):
             return _PluginGroup(cmd_name, prefix=f"{name} ")
         if ctx.resilient_parsing:
             return None
-        if name in ("train", "eval", "data", "plan", "export", "bench"):
-            raise registry().missing("train", f"`meshwright {name}` needs the package meshwright-train. Install it.")
+        if package := _PACKAGES.get(name):
+            message = f"`meshwright {name}` needs the package meshwright-{package}. Install it."
+            raise registry().missing(package, message)
         raise registry().missing(name, f"There is no command {name!r}. {suggest(cmd_name, self.summaries())}")
 
     def invoke(self, ctx: click.Context) -> Any:

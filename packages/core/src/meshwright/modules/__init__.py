@@ -28,6 +28,19 @@ class Parameter:
     identity: int
 
 
+@dataclass(frozen=True)
+class Base:
+    """A model's `meshwright_base`: the frozen parameters under its adapter, which checkpoints do not copy.
+
+    They record its `name`, its `revision` and its `fingerprint`, which by default they compute from the values.
+    """
+
+    paths: frozenset[str]
+    name: str | None = None
+    revision: str | None = None
+    fingerprint: str | None = None
+
+
 class Backend(Protocol):
     """What differs between the frameworks. The modules `torch` and `jax` here provide it."""
 

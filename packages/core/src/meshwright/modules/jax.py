@@ -135,6 +135,10 @@ def is_abstract(value: Any) -> bool:
     return isinstance(value, jax.ShapeDtypeStruct)
 
 
+def is_key(value: Any) -> bool:
+    return bool(jnp.issubdtype(value.dtype, jax.dtypes.prng_key))
+
+
 def cast(value: Any, dtype: str) -> Any:
     return abstract(value.shape, dtype) if is_abstract(value) else value.astype(dtype)
 

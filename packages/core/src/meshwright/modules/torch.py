@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from meshwright.arrays import dtype_name
 from meshwright.errors import UsageError
 from meshwright.linear import LinearLayout, dense_layout
 from meshwright.modules import Parameter, cpu
@@ -18,6 +19,7 @@ NAME = "torch"
 CONTAINERS = (nn.ModuleList, nn.Sequential)
 
 _BOOKKEEPING = frozenset(vars(nn.Module()))
+_NOT_IN_NUMPY = ("bfloat16", "float8")
 _PROBED: dict[tuple[Any, ...], bool] = {}
 
 
@@ -178,8 +180,8 @@ def cast(value: Tensor, dtype: str) -> Tensor:
 
 def from_numpy(value: Any, device: torch.device) -> Tensor:
     value = np.require(value, requirements=["C", "W"])
-    if value.dtype == ml_dtypes.bfloat16:
-        return torch.from_numpy(value.view(np.int16)).view(torch.bfloat16).to(device)
+    if value.dtype.name.startswith(_NOT_IN_NUMPY):
+        return torch.from_numpy(value.view(f"i{value.itemsize}")).view(getattr(torch, value.dtype.name)).to(device)
     return torch.from_numpy(value).to(device)
 
 
@@ -198,8 +200,8 @@ def gathered(value: Any) -> Tensor:
 
 def to_numpy(value: Tensor, at: tuple[int, ...] = ()) -> Any:
     value = gathered(value.detach())[at].cpu()
-    if value.dtype == torch.bfloat16:
-        return value.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    if (name := dtype_name(value)).startswith(_NOT_IN_NUMPY):
+        return value.view(getattr(torch, f"int{8 * value.itemsize}")).numpy().view(getattr(ml_dtypes, name))
     return value.numpy()
 
 

@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import Any, Self, TypeVar
 
 from meshwright.arrays import Array, namespace, widen
 from meshwright.errors import MeshwrightError, UsageError, summary
+from meshwright.peers import joined
 
 _T = TypeVar("_T")
 
@@ -76,7 +78,7 @@ class Run(ABC):
 
     def broadcast(self, value: Any) -> Any:
         """Rank 0's JSON value, in every process."""
-        return value
+        return joined(self.framework).broadcast(value) if self.size > 1 else value
 
     def on_first(self, work: Callable[..., _T], together: Callable[..., Any] | None = None) -> _T:
         """Do `work` on rank 0 alone. Every process returns its JSON result, or raises its error.
@@ -106,16 +108,22 @@ class Run(ABC):
         self.broadcast({"result": result})
         return result
 
+    @cached_property
+    def closing(self) -> ExitStack:
+        """What must end with the run, such as a save in the background."""
+        return ExitStack()
+
     def close(self) -> None:
         """End the run. The processes stay joined until they exit, so another run can follow."""
-        if active.run is self:
-            active.run = None
+        self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
-        self.close()
+    def __exit__(self, *error: Any) -> None:
+        if active.run is self:
+            active.run = None
+        self.closing.__exit__(*error)
 
 
 class _Active:

@@ -1,40 +1,25 @@
 """Reads and writes safetensors files as NumPy arrays, one tensor at a time."""
 
 import hashlib
-import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from meshwright import MeshwrightError, UsageError
 from meshwright.arrays import Array
+from meshwright.peers import Peers
+from meshwright.safetensors_format import CODES, Specs, header
 from meshwright.state_map import Index, whole
 from meshwright_layers.files.source import INDEX, WEIGHTS, write_json
 
-_DTYPES = {
-    code: np.dtype(dtype)
-    for code, dtype in {
-        "F64": np.float64,
-        "F32": np.float32,
-        "F16": np.float16,
-        "BF16": ml_dtypes.bfloat16,
-        "BOOL": np.bool_,
-        "I64": np.int64,
-        "I32": np.int32,
-        "I16": np.int16,
-        "I8": np.int8,
-        "U8": np.uint8,
-    }.items()
-}
-_SHARD_BYTES = 5 * 10**9
-
-Specs = Mapping[str, tuple[tuple[int, ...], np.dtype[Any]]]
+# The library's NumPy reader cannot slice fp8.
+_DTYPES = {code: dtype for dtype, code in CODES.items() if not code.startswith("F8")}
+_SHARD_BYTES, _DIGESTED_AT_ONCE = 5 * 10**9, 2**24
 
 
 class TensorFiles:
@@ -68,6 +53,20 @@ class TensorFiles:
             digest.update(f"{name}{shape}".encode() + sample.ravel()[:1024].astype("<f4").tobytes())
         return digest.hexdigest()
 
+    def digest(self, peers: Peers) -> str:
+        """A digest of every value, however the tensors are spread over files. Each process reads a share."""
+        total, boxes = 0, list[tuple[str, Index | None]]()
+        for name, shape in sorted(self.shapes.items()):
+            rows = max(1, _DIGESTED_AT_ONCE // max(1, math.prod(shape[1:])))
+            starts = range(0, shape[0], rows) if shape and all(shape) else ()
+            boxes += [(name, (slice(at, min(at + rows, shape[0])), *whole(shape[1:]))) for at in starts]
+            boxes += [(name, None)] * (not starts)
+        for name, index in boxes[peers.rank :: peers.size]:
+            digest = hashlib.sha256(f"{name} {self.shapes[name]} {index[0].start if index else 0}".encode())
+            digest.update(np.ascontiguousarray(self.read(name, index)).reshape(-1).view(np.uint8).data)
+            total += int.from_bytes(digest.digest()[:8], "little")
+        return f"{sum(peers.exchange(total)) % 2**64:016x}"
+
 
 def as_finite(name: str, value: Array, dtype: str) -> Array:
     """A weight in the dtype in which it will be written, if it is finite there."""
@@ -90,22 +89,10 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def write_tensors(path: Path, specs: Specs, value: Callable[[str], Array]) -> None:
-    """Write one file, asking for each value only when its turn comes. The library would want all at once."""
-    codes = {dtype: code for code, dtype in _DTYPES.items()}
+    """Write one file, asking for each value only when its turn comes."""
     names = sorted(specs, key=lambda name: -specs[name][1].itemsize)  # Which keeps every tensor aligned.
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    start = 0
-    for name in names:
-        shape, dtype = specs[name]
-        header[name] = {
-            "dtype": codes[dtype],
-            "shape": shape,
-            "data_offsets": [start, start := start + _size(specs, name)],
-        }
-    encoded = json.dumps(header).encode()
-    encoded += b" " * (-len(encoded) % 8)
     with path.open("wb") as file:
-        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        file.write(header({name: specs[name] for name in names}))
         for name in names:
             shape, dtype = specs[name]
             file.write(np.ascontiguousarray(value(name), dtype).reshape(math.prod(shape)).view(np.uint8).data)

@@ -10,7 +10,7 @@ from meshwright import UsageError
 from meshwright.arrays import Array
 from meshwright.errors import suggest
 from meshwright.linear import LinearLayout, LinearParameter
-from meshwright.modules import LinearSite, Module, join, linear_sites, matrix_paths, named_state, submodule
+from meshwright.modules import Base, LinearSite, Module, join, linear_sites, matrix_paths, named_state, submodule
 from meshwright.preparation import Preparation
 from meshwright.seeds import generator
 
@@ -46,6 +46,8 @@ def add_adapters(preparation: Preparation) -> Callable[[], None]:
             for name in site.names:
                 preparation.changed(name, f"LoRA of rank {options.rank}, scaled by {options.scale:g}")
         backend.set_trainable(preparation.model, trained)
+        frozen = (path for path, item in backend.parameters(preparation.model).items() if not item.trainable)
+        preparation.model.meshwright_base = Base(frozenset(frozen))
         for path in sorted((skipped.keys() & matrices) - in_full):
             preparation.left_alone(path, f"frozen, with no adapter: {skipped[path]}")
         for path in sorted(in_full):

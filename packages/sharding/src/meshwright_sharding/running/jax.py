@@ -1,13 +1,10 @@
 """A run on a mesh in JAX. Arrays are global, and XLA sums what must be summed."""
 
-import json
 import os
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
-from jax.experimental import multihost_utils
 
 from meshwright import Plan, UsageError
 from meshwright.errors import summary
@@ -102,15 +99,3 @@ class MeshRun(JaxRun):
             ]
 
         return over_mesh
-
-    def broadcast(self, value: Any) -> Any:
-        if self.size == 1:
-            return value
-        data = json.dumps(value).encode()
-        # In a few sizes only, since each is compiled.
-        room = int(multihost_utils.broadcast_one_to_all(np.int32(max(256, 1 << len(data).bit_length()))))
-        return json.loads(
-            multihost_utils.broadcast_one_to_all(np.frombuffer(data.ljust(room)[:room], np.uint8))
-            .astype(np.uint8)
-            .tobytes()
-        )

@@ -5,7 +5,6 @@ DDP do. `pool` is the true adjoint of a sum, which makes that average the gradie
 """
 
 import atexit
-import json
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -84,6 +83,7 @@ class MeshRun(TorchRun):
         self.token_shard = self._tokens.rank
         self.attention_calls, self.split_heads = 0, set[int]()
         self.stepping = Stepping(splits_tokens=self._tokens.size > 1)
+        self.closing.callback(self.stepping.close)
 
     def group(self, axes: Axes, purpose: str = "") -> TorchGroup:
         """All processes must ask for a group, in the same order."""
@@ -144,14 +144,3 @@ class MeshRun(TorchRun):
         if op == "linear_cross_entropy" and self.tp.size > 1:
             return partial(linear_cross_entropy, self.tp, on_shard)
         return on_shard
-
-    def broadcast(self, value: Any) -> Any:
-        data = bytearray(json.dumps(value).encode())
-        dist.broadcast(count := torch.tensor(len(data), device=self.device), 0)
-        message = torch.frombuffer(data.ljust(int(count))[: int(count)], dtype=torch.uint8).to(self.device)
-        dist.broadcast(message, 0)
-        return json.loads(message.cpu().numpy().tobytes())
-
-    def close(self) -> None:
-        self.stepping.close()
-        super().close()

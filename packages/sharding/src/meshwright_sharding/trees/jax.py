@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from meshwright.modules.jax import is_abstract, is_sharded, to_numpy
+from meshwright.modules.jax import is_abstract, is_key, is_sharded, to_numpy
 from meshwright_sharding.mesh import Mesh
 from meshwright_sharding.mesh.jax import is_per_shard, named
 from meshwright_sharding.specs import Spec, axes_in, evened
@@ -59,7 +59,3 @@ def gather(tree: Any) -> Any:
 
 def constrain(x: Any, mesh: Mesh, spec: Spec) -> Any:
     return x if is_per_shard() else distribute(x, named(mesh.for_jax(), spec))
-
-
-def is_key(x: Any) -> bool:
-    return bool(jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key))

@@ -1,26 +1,37 @@
 """`meshwright export`."""
 
 import json
+import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
 import click
+from click.core import ParameterSource
 
 from meshwright import Plan, UsageError
 from meshwright.cli.plan_flags import json_flag
 from meshwright_layers import Pretrained
+from meshwright_train.checkpoints import model_identity, open_store
 from meshwright_train.commands import quieten_libraries
+from meshwright_train.run_folder import read_record
 
 _DTYPES = {"float32": "float32", "f32": "float32", "fp32": "float32", "bfloat16": "bfloat16", "bf16": "bfloat16"}
 _DTYPES |= {"float16": "float16", "f16": "float16", "fp16": "float16"}
+_ON_THE_HOST: dict[str, Any] = {"device": "cpu", "precision": {"name": "32-true"}}
+_log = logging.getLogger("meshwright.train")
 
 
 @click.command()
 @click.argument("run_dir", type=Path)
 @click.option(
-    "--to", type=click.Choice(["merged"]), required=True, expose_value=False, help="A plain Hugging Face model."
+    "--to",
+    type=click.Choice(["merged", "adapter"]),
+    required=True,
+    help="A plain Hugging Face model, or a kept step's PEFT adapter.",
 )
 @click.option("--out", type=Path, metavar="DIR", required=True, help="A new folder for the result.")
+@click.option("--step", metavar="N|best", help="A kept step. Default: the run's model, or else its newest step.")
 @click.option(
     "--base",
     type=click.Choice(["trained", "original"]),
@@ -37,18 +48,59 @@ _DTYPES |= {"float16": "float16", "f16": "float16", "fp16": "float16"}
     help="Or bfloat16, or float16.",
 )
 @json_flag
-def export(run_dir: Path, out: Path, base: Literal["trained", "original"], dtype: str, as_json: bool) -> None:
-    """Write the model of a finished run with its adapter merged in, a tensor at a time."""
+def export(
+    run_dir: Path, to: str, out: Path, step: str | None, base: Literal["trained", "original"], dtype: str, as_json: bool
+) -> None:
+    """Write a run's model, or one of its kept steps, a tensor at a time."""
     quieten_libraries()
+    for flag in ("base", "dtype") if to == "adapter" else ():
+        if click.get_current_context().get_parameter_source(flag) is not ParameterSource.DEFAULT:
+            raise UsageError(f"--{flag} is for --to merged. Remove it.")
+    record, options = read_record(run_dir), {}
+    if step is None and to == "merged" and (record is None or ("result" in record and (run_dir / "model").is_dir())):
+        pretrained = _finished(run_dir)
+    elif record is None:
+        raise UsageError(f"{run_dir} holds no run, and so no steps. Name a run's --out folder.")
+    else:
+        pretrained, trained = _kept(run_dir, step)
+        options = {"trained": trained, "chat_template": record["chat_template"]}
+    if to == "merged":
+        pretrained.export_merged(out, base=base, dtype=_DTYPES[dtype], **options)
+    elif pretrained.plan.lora is None:
+        raise UsageError(f"{run_dir} trained all its weights, and has no adapter. Use --to merged.")
+    else:
+        pretrained.save(out, **options)
+    what = "merged model" if to == "merged" else to
+    click.echo(json.dumps({"model": str(out.absolute())}) if as_json else f"The {what} is in {out}")
+
+
+def _finished(run_dir: Path) -> Pretrained:
     model: dict[str, Any] = {"name": run_dir / "model"}
     if not model["name"].is_dir():
         if not any((run_dir / name).is_file() for name in ("adapter_config.json", "config.json")):
-            raise UsageError(f"{run_dir} holds no trained model. Name the --out folder of a run that has finished.")
+            raise UsageError(f"{run_dir} holds no trained model. Name a run's --out folder.")
         model["name"] = run_dir
     elif (run_dir / "plan.json").is_file():
         trained = Plan.load(run_dir / "plan.json").model
         model |= {key: getattr(trained, key) for key in ("cache_dir", "offline", "trust_remote_code")}
-    Pretrained(Plan(model=model, device="cpu", precision={"name": "32-true"})).export_merged(
-        out, base=base, dtype=_DTYPES[dtype]
-    )
-    click.echo(json.dumps({"model": str(out.absolute())}) if as_json else f"The merged model is in {out}")
+    return Pretrained(Plan(model=model, **_ON_THE_HOST))
+
+
+def _kept(run_dir: Path, step: str | None) -> tuple[Pretrained, Callable[..., Any]]:
+    """The model without weights, and what reads those that trained."""
+    plan = Plan.load(run_dir / "plan.json", {"out": run_dir, "mesh": None, "sharding": None, "executor": None})
+    store = open_store(plan, {})
+    if step == "best":
+        if plan.checkpoint.best is None or (number := store.best_step()) is None:
+            raise UsageError(
+                f"No step of {run_dir} was kept as the best. Give a number, or train with checkpoint.best."
+            )
+    elif step is not None and not step.isdecimal():
+        raise UsageError(f"--step takes a number or best, not {step!r}.")
+    elif (number := max(store.steps(), default=None) if step is None else int(step)) is None:
+        raise UsageError(f"{run_dir} holds no trained model, and no step has been saved yet.")
+    store.open(number)  # A step that is not there is found before the base is read.
+    pretrained = Pretrained(Plan(model=plan.model, lora=plan.lora, quant=plan.section("quant"), **_ON_THE_HOST))
+    saved = open_store(plan, model_identity(pretrained)).open(number)
+    _log.info("Exporting step %d.", number)
+    return pretrained, lambda name, index: saved.read(f"model/{name}", index)

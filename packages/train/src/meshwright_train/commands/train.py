@@ -3,8 +3,11 @@
 import json
 import logging
 import math
+import signal
 from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,10 +16,12 @@ import click
 from meshwright import Plan, Run, UsageError, report
 from meshwright.cli.plan_flags import json_flag, plan_flags
 from meshwright.modules import backend_of, linear_sites, named_state
+from meshwright_checkpoint import Autosave, DamageError, Store
+from meshwright_train.checkpoints import WEIGHTS, check_options, intervals, model_identity, open_store, plan_identity
 from meshwright_train.commands.workers import on_workers
 from meshwright_train.engine import Engine, explaining_memory
 from meshwright_train.job import Job, check_trainable
-from meshwright_train.loop import count_steps, run_steps
+from meshwright_train.loop import Progress, count_steps, run_steps
 from meshwright_train.progress import show_progress
 from meshwright_train.run_folder import RunFolder, claim, default_out
 
@@ -30,10 +35,13 @@ def train(plan: Plan, as_json: bool) -> None:
     """Fine-tune a Hugging Face model: all its weights, or with [lora] an adapter."""
     if plan.train.eval_every is not None and plan.data.eval is None:
         raise UsageError("train.eval_every needs held-out data. Set data.eval, or remove the key.")
+    check_options(plan)
     try:
-        result = on_workers(_train, plan)
+        with _ignoring_requests_to_save():
+            result = on_workers(_train, plan)
     except KeyboardInterrupt:
-        _log.warning("Interrupted, with no model saved. The same command starts again from step 1.")
+        start = "the newest checkpoint" if plan.checkpoint.enabled else "step 1"
+        _log.warning("Interrupted. The same command goes on from %s.", start)
         raise
     if result is not None and as_json:
         click.echo(json.dumps(result))
@@ -43,40 +51,92 @@ def train(plan: Plan, as_json: bool) -> None:
             click.echo(f"Held-out loss: {result['eval_loss_before']:.4f} before, {result['eval_loss']:.4f} after")
 
 
+@contextmanager
+def _ignoring_requests_to_save() -> Iterator[None]:
+    """SIGUSR1 would end a process that is still loading."""
+    with ExitStack() as stack:
+        with suppress(AttributeError, ValueError):  # There is no such signal, or this is not the main thread.
+            stack.callback(signal.signal, signal.SIGUSR1, signal.signal(signal.SIGUSR1, signal.SIG_IGN))
+        yield
+
+
 def _train(plan: Plan, run: Run) -> dict[str, Any]:
-    """In every process. Rank 0 alone holds the folder, and writes to it."""
+    """In every process. Rank 0 alone holds the run's folder and writes to it, but for the checkpoints."""
     job = Job(plan, "train", "eval")
     out = plan.out or default_out(plan.model.name)
     plan = job.plan.replace({"out": out} | ({"executor.workers": run.size} if plan.section("executor") else {}))
     check_trainable(plan)
-    folder = RunFolder(plan, job.agreed_inputs(run))
+    steps = count_steps(plan, job.rows["train"])
     with ExitStack() as held:
-        result: dict[str, Any] | None = run.on_first(lambda: held.enter_context(claim(out)) or folder.earlier_result())
+        run.on_first(lambda: held.enter_context(claim(out)))
+        inputs = {"the rows of data.eval": None} | job.agreed_inputs(run) | model_identity(job.pretrained)
+        identity = plan_identity(plan) | inputs
+        folder, store = RunFolder(plan, identity, job.chat_template), open_store(plan, identity)
+        result: dict[str, Any] | None = run.on_first(partial(_look_back, plan, folder, store, steps))
         if result is not None:
             _log.info("This run has already finished.")
             return result
+        if plan.checkpoint.enabled:
+            held.enter_context(store)
         with explaining_memory(plan, training=True):
-            return _run(job, plan, folder, run)
+            _describe(job, steps, run)
+            model = job.pretrained.load()
+            if plan.lora is not None:
+                model.meshwright_base = replace(model.meshwright_base, fingerprint=inputs[WEIGHTS])
+            result = _run(Engine.create(model, plan), job, folder, store, steps)
+            store.close()  # Its copy of the state is freed before the weights are copied out.
+            job.pretrained.save(folder.next_model, chat_template=job.chat_template)
+        run.on_first(partial(folder.finish, result))
+        return result | {"model": str(folder.model)}
 
 
-def _run(job: Job, plan: Plan, folder: RunFolder, run: Run) -> dict[str, Any]:
-    rows, held_out, steps = job.rows["train"], job.rows.get("eval"), count_steps(plan, job.rows["train"])
-    _describe(job, steps, run)
-    model = job.pretrained.load()
-    run.on_first(folder.begin)
-    engine, before = Engine.create(model, plan), None
-    if held_out is not None:
-        before = engine.evaluate(held_out).loss
-        _log.info("Held-out loss before training: %.4f", before)
-    taken = run_steps(engine, rows, held_out)
-    for step in taken if run.rank else show_progress(taken, steps):
-        if not run.rank:
-            folder.append(step)
-    del engine  # Its optimizer state, before the weights are copied out.
-    result = {"steps": steps, "loss": step.loss, "eval_loss_before": before, "eval_loss": step.eval_loss}
-    run.on_first(partial(folder.finish, result))
-    job.pretrained.save(folder.model, chat_template=job.chat_template)
-    return result | {"model": str(folder.model)}
+def _look_back(plan: Plan, folder: RunFolder, store: Store, steps: int) -> dict[str, Any] | None:
+    """Refuse what cannot be resumed, before any weights are loaded. Return the result if there is nothing to do."""
+    kept = store.steps()
+    if (result := folder.earlier_result(steps, can_resume=bool(kept))) is not None or not kept:
+        return result
+    if not plan.checkpoint.enabled:
+        raise UsageError(f"{store.folder} has steps, and checkpoint.enabled is false. Remove the key, or that folder.")
+    for step in reversed(kept):
+        with suppress(DamageError):
+            store.open(step)
+            if step > steps:
+                raise UsageError(
+                    f"This run has taken {step} steps, and the plan now has only {steps}. Raise train.steps, choose "
+                    "another --out, or export an earlier step."
+                )
+            break
+    return None
+
+
+def _run(engine: Engine, job: Job, folder: RunFolder, store: Store, steps: int) -> dict[str, Any]:
+    plan, run, held_out = engine.plan, engine.run, job.rows.get("eval")
+    engine.state["progress"] = progress = Progress()
+    if plan.checkpoint.enabled and (done := store.restore(engine.state)):
+        engine.reload()
+        _log.info("Resuming after step %d, from %s", done, store.folder)
+        if progress.planned_steps != steps:
+            message = "The run had %d steps and now has %d. From here on, the schedule follows the new length."
+            _log.info(message, progress.planned_steps, steps)
+    run.on_first(partial(folder.begin, progress.log))
+    if held_out is not None and progress.last is None:
+        progress.eval_loss_before = engine.evaluate(held_out).loss
+        _log.info("Held-out loss before training: %.4f", progress.eval_loss_before)
+    with Autosave(store, engine.state, **intervals(plan)) if plan.checkpoint.enabled else nullcontext() as autosave:
+        taken = run_steps(engine, job.rows["train"], held_out, progress, autosave.mark if autosave else None)
+        for step in taken if run.rank else show_progress(taken, steps):
+            if not run.rank:
+                folder.append(step)
+            if autosave is not None:
+                may_be_best = plan.checkpoint.best == "eval_loss" and step.eval_loss is not None
+                metrics = {"loss": step.loss, "eval_loss": step.eval_loss}
+                autosave.finished(step.step, metrics, save=may_be_best or step.step == steps)
+    return {
+        "steps": steps,
+        "loss": step.loss,
+        "eval_loss_before": progress.eval_loss_before,
+        "eval_loss": step.eval_loss,
+    }
 
 
 def _describe(job: Job, steps: int, run: Run) -> None:

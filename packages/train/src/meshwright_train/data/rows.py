@@ -86,15 +86,18 @@ class Rows:
                 batch.labels[place] = np.where(document.trained, document.tokens, IGNORE)
         return batch
 
-    def epoch(self, number: int, batch_size: int) -> Iterator[Batch]:
-        """Every row once, in an order that depends on the seed and the epoch. The last batch may be short."""
+    def epoch(self, number: int, batch_size: int, start: int = 0) -> Iterator[Batch]:
+        """Every row from `start`, in an order that depends on the seed and the epoch. The last batch may be short."""
         order = list(range(len(self)))
         if self.shuffle_seed is not None:
             order = generator(self.shuffle_seed, f"epoch {number}").permutation(len(self)).tolist()
-        return (self.batch(order[at : at + batch_size]) for at in range(0, len(order), batch_size))
+        return (self.batch(order[at : at + batch_size]) for at in range(start, len(order), batch_size))
 
-    def batches(self, batch_size: int) -> Iterator[Batch]:
-        return itertools.chain.from_iterable(self.epoch(number, batch_size) for number in itertools.count())
+    def batches(self, batch_size: int, taken: int = 0) -> Iterator[Batch]:
+        """Without end, after the first `taken` rows of all epochs."""
+        first, start = divmod(taken, len(self))
+        epochs = (self.epoch(number, batch_size, start * (number == first)) for number in itertools.count(first))
+        return itertools.chain.from_iterable(epochs)
 
     def digest(self) -> str:
         """Changes if any token, label or boundary does."""

@@ -59,6 +59,14 @@ class Engine(ABC):
         tokens = sum(count for _, count in totals)
         return Evaluation(sum(loss for loss, _ in totals) / tokens, tokens)
 
+    @property
+    @abstractmethod
+    def state(self) -> dict[str, Any]:
+        """The model and the optimizer, for checkpoints. It is always the same dictionary, and always current."""
+
+    def reload(self) -> None:  # noqa: B027
+        """Go on from what has been restored into `state`."""
+
     @abstractmethod
     def accumulate(self, micro_batches: list[Batch], weight: float) -> tuple[float, float]:
         """Find the gradient of `weight` times the summed loss. Return that loss, and the global norm."""

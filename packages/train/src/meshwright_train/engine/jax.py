@@ -1,6 +1,6 @@
 """The engine for JAX. Every micro-batch has one shape, so each function is compiled once."""
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -24,16 +24,15 @@ class JaxEngine(Engine):
         model.eval()
         evaluating = nnx.graphdef(model)
         model.train()
-        parts: Any = nnx.split(model, nnx.Param, nnx.RngState, ...)
-        training, params, self.rngs, self.frozen = parts
-        # Plain lists of arrays, which any optax transformation and mask can take.
-        self.params, self.structure = jax.tree.flatten(params)
+        training = nnx.graphdef(model)
+        self.reload()
         matrices = matrix_paths(model)
-        self.decays = [".".join(map(str, path)) in matrices for path, _ in nnx.to_flat_state(params)]
+        self.decays = {path: path in matrices for path in self.params}
         self.gradients: Any = None
-        self.optimizer_state: Any = None
-        stored = [x.sharding for x in self.params]
-        whole, summed = ([run.during_step(x, gradient=gradient) for x in stored] for gradient in (False, True))
+        whole, summed = (
+            {path: run.during_step(x.sharding, gradient=gradient) for path, x in self.params.items()}
+            for gradient in (False, True)
+        )
         jit = partial(jax.jit, compiler_options=_CPU_OPTIONS if run.device.platform == "cpu" else None)
         self._summed_loss = jit(lambda *state: self._loss(evaluating, *state)[0], out_shardings=run.replicated())
         self._accumulate = jit(
@@ -42,6 +41,28 @@ class JaxEngine(Engine):
         self._gather = partial(jax.device_put, device=whole)
         self._zeros = jax.jit(optax.tree.zeros_like, out_shardings=summed)
         self._norm = jax.jit(optax.tree.norm, out_shardings=run.replicated())
+
+    @cached_property
+    def state(self) -> dict[str, Any]:
+        """The optimizer's state that has a parameter's shape is split like it, and the rest is replicated."""
+        optimizer = self.plan.optimizer.for_jax(self.plan.optimizer.lr, self.decays)
+        stored = {path: x.sharding for path, x in self.params.items()}
+
+        def place(keys: Any, x: Any) -> Any:
+            path = getattr(keys[-1], "key", "")
+            return stored[path] if path in stored and self.params[path].shape == x.shape else self.run.replicated()
+
+        places = jax.tree.map_with_path(place, jax.eval_shape(optimizer.init, self.params))
+        self._update = jax.jit(self._apply, donate_argnums=(0, 1), out_shardings=(stored, places))
+        return {"model": self.model, "optimizer": jax.jit(optimizer.init, out_shardings=places)(self.params)}
+
+    def reload(self) -> None:
+        parts: Any = nnx.state(self.model, nnx.Param, nnx.RngState, ...)
+        params, self.rngs, self.frozen = parts
+        values, self._structure = jax.tree.flatten(params)
+        self._paths = [".".join(map(str, keys)) for keys, _ in nnx.to_flat_state(params)]
+        # A plain dictionary of arrays, which any optax transformation and mask can take.
+        self.params = dict(zip(self._paths, values, strict=True))
 
     def accumulate(self, micro_batches: list[Batch], weight: float) -> tuple[float, float]:
         params, gradients, losses = self._gather(self.params), self._zeros(self.params), []
@@ -54,35 +75,25 @@ class JaxEngine(Engine):
         return sum(map(float, losses)), float(self._norm(gradients))
 
     def update(self, lr: float, gradient_scale: float) -> None:
-        if self.optimizer_state is None:
-            self._start_optimizer(self.plan.optimizer.for_jax(lr, self.decays))
-        self.params, self.optimizer_state = self._update(
-            self.params, self.optimizer_state, self.gradients, lr, gradient_scale
+        state = self.state
+        self.params, state["optimizer"] = self._update(
+            self.params, state["optimizer"], self.gradients, lr, gradient_scale
         )
         self.gradients = None
-        nnx.update(self.model, jax.tree.unflatten(self.structure, self.params), self.rngs)
+        nnx.update(self.model, self._as_state(self.params), self.rngs)
 
     def summed_loss(self, batch: Batch) -> float:
         return float(self._summed_loss(self.params, self.rngs, self.frozen, self._arrays(batch)))
 
-    def _start_optimizer(self, optimizer: Any) -> None:
-        """State that has a parameter's shape is split like it, and the rest is replicated."""
-        stored, replicated = [x.sharding for x in self.params], self.run.replicated()
-
-        def place(path: Any, x: Any) -> Any:
-            i = getattr(path[-1], "idx", len(stored))
-            return stored[i] if i < len(stored) and self.params[i].shape == x.shape else replicated
-
-        places = jax.tree.map_with_path(place, jax.eval_shape(optimizer.init, self.params))
-        self.optimizer_state = jax.jit(optimizer.init, out_shardings=places)(self.params)
-        self._update = jax.jit(self._apply, donate_argnums=(0, 1), out_shardings=(stored, places))
+    def _as_state(self, params: Any) -> Any:
+        return jax.tree.unflatten(self._structure, [params[path] for path in self._paths])
 
     def _arrays(self, batch: Batch) -> Any:
         batch = batch.padded(self.rows_at_once)
         return self.run.shard_batch((batch.input_ids, batch.segment_ids, batch.targets))
 
     def _loss(self, graph: Any, params: Any, rngs: Any, frozen: Any, arrays: Any) -> tuple[jax.Array, Any]:
-        model = nnx.merge(graph, jax.tree.unflatten(self.structure, params), rngs, frozen, copy=True)
+        model = nnx.merge(graph, self._as_state(params), rngs, frozen, copy=True)
         input_ids, segment_ids, targets = arrays
         return jnp.sum(model(input_ids, segment_ids=segment_ids, targets=targets)), nnx.state(model, nnx.RngState)
 

@@ -29,6 +29,10 @@ class TorchEngine(Engine):
         ]
         return options.for_torch([group for group in groups if group["params"]])
 
+    @cached_property
+    def state(self) -> dict[str, Any]:
+        return {"model": self.model, "optimizer": self.optimizer}
+
     def accumulate(self, micro_batches: list[Batch], weight: float) -> tuple[float, float]:
         self.model.train().zero_grad()
         losses = []

@@ -8,11 +8,11 @@ from flax import nnx
 from jax.experimental import multihost_utils
 
 from meshwright.modules import join, submodule
-from meshwright.modules.jax import Frozen, is_abstract, is_sharded, variable, wrap_call
+from meshwright.modules.jax import Frozen, is_abstract, is_key, is_sharded, variable, wrap_call
 from meshwright_sharding.mesh.jax import named
 from meshwright_sharding.strategies import Job
 from meshwright_sharding.strategies.placing.jax.per_shard import Shards, call_experts, call_linear
-from meshwright_sharding.trees.jax import distribute, is_key
+from meshwright_sharding.trees.jax import distribute
 
 
 def place(job: Job) -> None:

@@ -1,0 +1,30 @@
+"""Checkpoints that outlast a kill at any moment, and resume on any mesh and in either framework."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from meshwright_checkpoint.autosave import Autosave as Autosave
+    from meshwright_checkpoint.errors import DamageError as DamageError
+    from meshwright_checkpoint.errors import SignalError as SignalError
+    from meshwright_checkpoint.state import PerProcess as PerProcess
+    from meshwright_checkpoint.store import Store as Store
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Autosave": "autosave",
+    "DamageError": "errors",
+    "PerProcess": "state",
+    "SignalError": "errors",
+    "Store": "store",
+}
+
+if not TYPE_CHECKING:
+    __all__ = list(_HOMES)
+
+    def __getattr__(name: str) -> object:
+        # Lazily, because plugin discovery imports this package.
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,56 @@
+"""NumPy arrays and scalars."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from meshwright.state_map import Index, whole
+from meshwright_checkpoint.arrays import Shard
+
+
+def describe(x: Any) -> tuple[tuple[int, ...], str]:
+    return x.shape, x.dtype.name
+
+
+def kind(x: Any) -> str:
+    return "scalar" if isinstance(x, np.generic) else "numpy"
+
+
+def shards(x: Any) -> list[Shard]:
+    return [Shard(whole(x.shape), x)]
+
+
+def boxes(x: Any) -> list[Index]:
+    return [whole(x.shape)]
+
+
+def fetcher(data: Any, *, aside: bool = False) -> Callable[[], Any]:
+    return lambda: np.asarray(data, None if data.dtype.isnative else data.dtype.newbyteorder("="))
+
+
+def on_host(data: Any) -> bool:
+    return True
+
+
+def memory(x: Any) -> Any:
+    return x if isinstance(x, np.ndarray) and x.flags.writeable and x.dtype.isnative else None
+
+
+def fill(x: Any, values: list[Any]) -> Any:
+    if isinstance(x, np.generic) or not x.flags.writeable:
+        return create(values[0], kind(x))
+    x[...] = values[0]
+    return x
+
+
+def create(value: Any, kind: str) -> Any:
+    return {"scalar": lambda: value[()], "bytes": value.tobytes}.get(kind, lambda: value)()
+
+
+def detached(x: Any) -> Any:
+    return x.copy() if x.flags.writeable else x
+
+
+def version(x: Any) -> None:
+    return None

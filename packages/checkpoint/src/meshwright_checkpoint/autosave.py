@@ -1,0 +1,141 @@
+"""`Autosave`: saves a loop's state at intervals, on a signal, and when it fails."""
+
+import logging
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+from meshwright import MeshwrightError, UsageError
+from meshwright_checkpoint.errors import SaveError, SignalError
+from meshwright_checkpoint.folder import list_step
+from meshwright_checkpoint.saving import AFTER_FAILURE, PATIENCE
+from meshwright_checkpoint.signals import STOPPING, Signals
+from meshwright_checkpoint.state.capture import Snapshot
+from meshwright_checkpoint.store import Store, _step
+
+# Seconds: the least after which a step is overdue, and the longest between two looks for a failed process.
+_OVERDUE, _LOOKS = 1.0, 4.0
+_log = logging.getLogger("meshwright.checkpoint")
+
+
+@dataclass(frozen=True)
+class _Mark:
+    step: int
+    snapshot: Snapshot
+    metrics: dict[str, float]
+    time: float
+
+
+class Autosave:
+    """A context around a loop, which calls `finished` after each step. Restore the state before it.
+
+    It saves `every` so many steps, and when so many `minutes` have passed since the last save. SIGUSR1 saves at the
+    end of the step. SIGTERM and SIGINT do, and then raise `SignalError` in all processes. An exception saves the last
+    finished step, unless the next one has begun to change the weights.
+    """
+
+    def __init__(self, store: Store, state: Any, *, every: int | None = None, minutes: float | None = None) -> None:
+        if every is not None and (type(every) is not int or every < 1):
+            raise UsageError(f"every must be a whole number of steps from 1, or None, not {every!r}.")
+        if minutes is not None and not (isinstance(minutes, int | float) and minutes > 0):
+            raise UsageError(f"minutes must be a positive number, or None, not {minutes!r}.")
+        self._store, self._state, self._every, self._minutes = store, state, every, minutes
+        self._signals: Signals | None = None
+
+    def __enter__(self) -> Self:
+        self._saver = saver = self._store._claimed()
+        saver.begin()
+        self._store._snapshot(self._state)  # What cannot be saved is refused now, and not hours later.
+        self._mark: _Mark | None = None
+        self._saved_at = self._step_began = time.monotonic()
+        self._step_seconds, self._rescuing, self._was_rescued = 0.0, threading.Lock(), False
+        self._ended = threading.Event()
+        if saver.peers.size > 1:
+            threading.Thread(target=self._watch, args=(self._ended,), daemon=True).start()
+        self._signals = Signals(speaks=not saver.peers.rank)
+        return self
+
+    def mark(self, step: int, metrics: Mapping[str, float | None] | None = None) -> None:
+        """Note the state as that after `step` steps, for an exception in what precedes `finished`, like evaluation."""
+        if self._signals is None:
+            raise UsageError("Use an Autosave in a `with` block.")
+        step, now = _step(step), time.monotonic()
+        if self._mark is None or self._mark.step != step:
+            self._step_seconds, self._step_began = now - self._step_began, now
+        self._mark = _Mark(step, self._store._snapshot(self._state, held=True), self._store._numbers(metrics), now)
+
+    def finished(self, step: int, metrics: Mapping[str, float | None] | None = None, *, save: bool = False) -> None:
+        """The end of a step, in every process. With `save`, in any of them, it is saved whatever the interval."""
+        self.mark(step, metrics)
+        saver, mark = self._saver, self._mark
+        assert self._signals is not None
+        assert mark is not None
+        saver.wait(only_if_done=True)
+        is_late = self._minutes is not None and mark.time - self._saved_at >= 60 * self._minutes
+        is_due = save or is_late or (self._every is not None and mark.step % self._every == 0)
+        asked = saver.peers.exchange([*self._signals.take(), *["due"] * is_due] or None)
+        if not (reasons := {reason for own in asked for reason in own or ()}):
+            return
+        if mark.step != saver.newest:
+            saver.save(mark.step, mark.snapshot, mark.metrics, background=self._store._background)
+        self._saved_at = time.monotonic()
+        if signals := sorted(reasons - {"due"}):
+            saver.wait()
+            if stopping := [name for name in signals if name in STOPPING]:
+                raise SignalError(f"Interrupted by {stopping[0]}. Step {mark.step} is saved in {self._store.folder}.")
+            self._say(logging.INFO, f"{signals[0]}: step {mark.step} is saved, and the run goes on.")
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        assert self._signals is not None
+        try:
+            if error is None:
+                self._saver.wait()
+            elif isinstance(error, Exception) and not isinstance(error, SaveError | SignalError):
+                self._rescue(aside=False)
+        finally:
+            self._ended.set()
+            self._mark, signals, self._signals = None, self._signals, None
+            signals.close(passes_on=error is None)
+
+    def _rescue(self, *, aside: bool) -> None:
+        """Once, by whichever thread comes first. Whatever goes wrong here must not hide the failure that led to it."""
+        with self._rescuing:
+            saver, mark = self._saver, self._mark
+            if self._was_rescued or mark is None:
+                return
+            self._was_rescued, saver.patience = True, AFTER_FAILURE + 3 * self._step_seconds
+            try:
+                try:
+                    saver.wait()
+                except SaveError as failure:
+                    self._say(logging.WARNING, str(failure))
+                if mark.step == saver.newest:
+                    return
+                if not mark.snapshot.is_intact():
+                    raise SaveError(f"Step {mark.step} was not saved, since the next had begun to change the weights.")
+                saver.rescue(mark.step, mark.snapshot, mark.metrics, aside=aside or saver.peers.size > 1)
+                self._say(logging.WARNING, f"The last finished step, {mark.step}, is saved in {self._store.folder}.")
+            except Exception as failure:
+                _log.warning("%s", failure if isinstance(failure, SaveError) else f"No step was saved: {failure!r}")
+            finally:
+                saver.patience = PATIENCE
+
+    def _watch(self, ended: threading.Event) -> None:
+        """A process that fails starts to save. This one may be waiting for it in a collective, and must join in."""
+        pause = _OVERDUE / 4
+        while not ended.wait(pause):
+            mark, pause = self._mark, _OVERDUE / 4
+            if mark is None or (waited := time.monotonic() - mark.time) < max(_OVERDUE, 2 * self._step_seconds):
+                continue
+            pause = min(_LOOKS, waited / 4)
+            with suppress(MeshwrightError):
+                if any(self._saver.rescue_token in name for name in list_step(self._saver.storage, mark.step).sizes):
+                    self._rescue(aside=True)
+                    return
+
+    def _say(self, level: int, message: str) -> None:
+        if not self._saver.peers.rank:
+            _log.log(level, "%s", message)

@@ -1,0 +1,265 @@
+"""The life of a store's saves: the claim on the folder, the order of the steps, the background, and pruning."""
+
+import atexit
+import logging
+import os
+import secrets
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from meshwright import MeshwrightError, UsageError
+from meshwright.interfaces import Storage
+from meshwright.peers import Peers
+from meshwright.running.run import active
+from meshwright_checkpoint import manifest
+from meshwright_checkpoint.agreement import together
+from meshwright_checkpoint.claims import Claim
+from meshwright_checkpoint.commit import Commit
+from meshwright_checkpoint.errors import DamageError, SaveError
+from meshwright_checkpoint.folder import PART, Listing, delete, remove, survey
+from meshwright_checkpoint.reading import Saved
+from meshwright_checkpoint.retention import Retention
+from meshwright_checkpoint.state.capture import Snapshot
+from meshwright_checkpoint.storage import reaching, reason
+from meshwright_checkpoint.writing import Arena, Share
+
+# Seconds to wait for the other processes: in a save, after a failure, and until they see rank 0's file.
+PATIENCE, AFTER_FAILURE, TO_APPEAR = 1800.0, 15.0, 30.0
+_log = logging.getLogger("meshwright.checkpoint")
+
+
+@dataclass
+class History:
+    """What this process knows of a folder, for all of its stores. `run` is set once it has restored or saved there."""
+
+    run: str | None = None
+    damaged: set[int] = field(default_factory=set)
+    pending: "Background | None" = None
+
+
+_histories: dict[str, History] = {}
+
+
+def history_of(storage: Storage) -> History:
+    return _histories.setdefault(storage.location, History())
+
+
+def current_mesh() -> dict[str, int] | None:
+    mesh = None if active.run is None else active.run.mesh
+    return None if mesh is None else {axis: size for axis, size in mesh.sizes.items() if size > 1} or None
+
+
+class Background:
+    """A save on a thread. If nobody has asked for its outcome when Python exits, it sets the exit status."""
+
+    def __init__(self, save: Callable[[], None], saver: "Saver") -> None:
+        self._error: BaseException | None = None
+        self._saver, self.is_done = saver, threading.Event()
+        threading.Thread(target=self._run, args=(save,), daemon=True).start()
+        atexit.register(self._at_exit)
+
+    def result(self) -> None:
+        self.is_done.wait()
+        atexit.unregister(self._at_exit)
+        if self._error is not None:
+            raise self._error
+
+    def _run(self, save: Callable[[], None]) -> None:
+        try:
+            save()
+        except BaseException as error:
+            self._error = error
+        self.is_done.set()
+
+    def _at_exit(self) -> None:
+        if hasattr(sys, "last_value"):
+            self._saver.patience = AFTER_FAILURE
+        self.is_done.wait()
+        if self._error is not None:
+            print(f"Error: {self._error}", file=sys.stderr, flush=True)
+            sys.stdout.flush()
+            os._exit(1)
+
+
+class Saver:
+    """Making one is a collective, which claims the folder. Nothing after that is."""
+
+    def __init__(self, storage: Storage, peers: Peers, retention: Retention, identity: dict[str, Any]) -> None:
+        self.storage, self.peers, self.patience = storage, peers, PATIENCE
+        #: The newest step that is saved or being saved, once `begin` has looked.
+        self.newest: int | None = None
+        self._retention, self._history = retention, history_of(storage)
+        self._shared: dict[str, Any] = {"identity": identity, "mesh": current_mesh()}
+        self._metrics: dict[int, dict[str, float] | None] = {}
+        self._arena, self._saves, self._has_begun = Arena(), 0, False
+        self._attempt: str = peers.broadcast(secrets.token_hex(4))
+        self._claim = together(peers, lambda: None if peers.rank else self._take_over())
+        if peers.size > 1:
+            try:
+                together(peers, self._see_probe)
+            finally:
+                if not peers.rank:
+                    storage.delete(self._probe)
+
+    @property
+    def rescue_token(self) -> str:
+        return f"{self._attempt}-rescue"
+
+    def begin(self) -> None:
+        """Refuse a folder whose steps are not this run's own past."""
+        history, location = self._history, self.storage.location
+        self.wait()
+        if listings := [listing for listing in survey(self.storage) if not listing.is_unfinished]:
+            whole = [listing for listing in listings if listing.step not in history.damaged]
+            if history.run is None or (whole and self._open(whole[-1]) is None):
+                raise UsageError(
+                    f"{location} holds steps up to {listings[-1].step} that this run has not restored. "
+                    "Call restore first, or use another folder."
+                )
+            self.newest = whole[-1].step if whole else None
+        else:
+            history.run, history.damaged, self.newest = self._attempt, set(), None
+        self._has_begun = True
+
+    def save(self, step: int, snapshot: Snapshot, metrics: dict[str, float], *, background: bool) -> None:
+        self.wait()
+        if not self._has_begun:
+            self.begin()
+        if self.newest is not None and step < self.newest:
+            raise UsageError(
+                f"{self.storage.location} holds step {self.newest}, which would hide step {step} from a resume. "
+                "Save to another folder, or remove the later steps."
+            )
+        self._saves += 1
+        share = Share(snapshot)
+        save = self._saving(step, f"{self._attempt}-{self._saves}", snapshot, share, metrics, self._confirm)
+        former, self.newest = self.newest, step
+
+        def save_or_forget() -> None:
+            try:
+                save()
+            except BaseException:
+                self.newest = former
+                raise
+
+        if background:
+            share.detach(self._arena)
+            self._history.pending = Background(save_or_forget, self)
+        else:
+            save_or_forget()
+
+    def rescue(self, step: int, snapshot: Snapshot, metrics: dict[str, float], *, aside: bool) -> None:
+        """Save after a failure. Nothing is pruned, since these weights may be what failed."""
+
+        def check() -> None:
+            if not snapshot.is_intact():
+                raise SaveError("the next step had begun to change the state")
+            self._confirm()
+
+        self._saving(step, self.rescue_token, snapshot, Share(snapshot, aside=aside), metrics, check)()
+        self.newest = step
+
+    def look_again(self) -> None:
+        self._has_begun = False
+        self._metrics.clear()
+
+    def close(self) -> None:
+        self._arena = Arena()
+        if self._claim is not None:
+            self._claim.release()
+
+    def wait(self, *, only_if_done: bool = False) -> None:
+        wait_for(self._history, only_if_done=only_if_done)
+
+    def _saving(
+        self, step: int, token: str, snapshot: Snapshot, share: Share, metrics: Any, check: Callable[[], None]
+    ) -> Callable[[], None]:
+        def committed() -> None:
+            self._metrics[step] = metrics
+            if token != self.rescue_token:
+                self._prune(step)
+
+        self._history.damaged.discard(step)
+        commit = Commit(self.storage, self.peers, step, token, lambda: self.patience, check, committed)
+        shared = self._shared | {"run": self._history.run, "metrics": metrics, "state": snapshot.root}
+        return partial(commit.run, share, snapshot.own, shared)
+
+    def _confirm(self) -> None:
+        if self._claim is not None:
+            self._claim.confirm()
+
+    @property
+    def _probe(self) -> str:
+        return f".probe-{self._attempt}"
+
+    def _take_over(self) -> Claim:
+        claim = Claim(self.storage)
+        with reaching(self.storage):
+            self._tidy(survey(self.storage))
+            if self.peers.size > 1:
+                self.storage.write(self._probe, [b"?"])
+        return claim
+
+    def _see_probe(self) -> None:
+        deadline = time.monotonic() + TO_APPEAR
+        while time.monotonic() < deadline:
+            with reaching(self.storage), suppress(FileNotFoundError):
+                if self.storage.read(self._probe):
+                    return
+            time.sleep(0.2)
+        raise UsageError(
+            f"Rank {self.peers.rank} does not see rank 0's files in {self.storage.location}. "
+            "Put the checkpoints on a disk that all hosts share, or at a URL."
+        )
+
+    def _tidy(self, listings: list[Listing]) -> None:
+        """Remove what interrupted saves have left."""
+        for listing in listings:
+            if listing.is_unfinished:
+                remove(self.storage, listing)
+            elif any(name.endswith(PART) for name in listing.sizes):
+                with suppress(DamageError):
+                    files = [file.name for file in Saved(self.storage, listing).manifest.files]
+                    delete(self.storage, listing.step, listing.sizes, but=[manifest.NAME, *files])
+
+    def _open(self, listing: Listing) -> dict[str, float] | None:
+        """A step's metrics. None if it is damaged, or another run's."""
+        if listing.step not in self._metrics:
+            try:
+                found = Saved(self.storage, listing).manifest
+                self._metrics[listing.step] = found.metrics if found.run == self._history.run else None
+            except DamageError:
+                self._history.damaged.add(listing.step)
+                return None
+        return self._metrics[listing.step]
+
+    def _prune(self, step: int) -> None:
+        damaged = self._history.damaged
+        try:
+            # A later step's folder may be in use by a process that is ahead.
+            listings = {listing.step: listing for listing in survey(self.storage) if listing.step < step}
+            self._tidy(list(listings.values()))
+            if self._retention.keep is None:
+                return
+            old = [listing for listing in listings.values() if not listing.is_unfinished]
+            whole = {it.step: found for it in old if it.step not in damaged and (found := self._open(it)) is not None}
+            for doomed in self._retention.doomed(whole | {step: self._metrics[step] or {}}, damaged & listings.keys()):
+                remove(self.storage, listings[doomed])
+                damaged.discard(doomed)
+                self._metrics.pop(doomed, None)
+        except (MeshwrightError, OSError) as error:
+            _log.warning("Old steps in %s could not be removed: %s.", self.storage.location, reason(error))
+
+
+def wait_for(history: History, *, only_if_done: bool = False) -> None:
+    """Raise the error of a background save, once."""
+    if (pending := history.pending) is not None and (not only_if_done or pending.is_done.is_set()):
+        pending.is_done.wait()
+        history.pending = None
+        pending.result()

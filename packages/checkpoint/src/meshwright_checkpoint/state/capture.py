@@ -1,0 +1,192 @@
+"""Takes a snapshot of a state: its nodes, and references to its arrays."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from functools import partial
+from pathlib import PurePath
+from typing import Any, Literal
+
+import numpy as np
+import xxhash
+
+from meshwright import StateMap, UsageError
+from meshwright.arrays import Array
+from meshwright.peers import Peers
+from meshwright.state_map import Piece
+from meshwright_checkpoint.arrays import arrays_of, as_bytes, is_array
+from meshwright_checkpoint.manifest import DTYPES
+from meshwright_checkpoint.state import PerProcess
+from meshwright_checkpoint.state.fingerprint import fingerprint
+from meshwright_checkpoint.state.kinds import Branch, Holder, Model, Optimizer, generators, kind_of
+from meshwright_checkpoint.state.nodes import Node, child
+from meshwright_checkpoint.state.places import Entry, Place, PlacedModel
+
+RANDOM = "%random"
+# A snapshot that is held copies loose arrays of up to this many elements, which a step may change before it ends.
+_SMALL = 2**18
+
+
+@dataclass
+class Memo:
+    """What takes too long to find out at every step."""
+
+    layouts: dict[Any, StateMap] = field(default_factory=dict)
+    fingerprints: dict[Any, str] = field(default_factory=dict)
+
+
+def root_path(kind: Any) -> str:
+    return "" if isinstance(kind, Branch) else "state"
+
+
+class Snapshot:
+    """With `held`, it may be written later, for as long as `is_intact`.
+
+    The first one of a model with an adapter is a collective, which finds the fingerprint of its base.
+    """
+
+    def __init__(self, state: Any, peers: Peers, memo: Memo, *, random: bool, held: bool = False) -> None:
+        self.peers, self.held, self._memo = peers, held, memo
+        self.entries: list[Entry] = []
+        self.models: list[PlacedModel] = []
+        #: By path, the nodes that each process has for itself.
+        self.own: dict[str, Node] = {}
+        self._versions: list[tuple[Callable[[], Any], Any]] = []
+        self._optimizers: list[Callable[[], None]] = []
+        self._is_own = False
+        try:
+            self.root = self.node(state, root_path(kind_of(state)))
+        except RecursionError:
+            raise UsageError("The state contains itself, or is nested too deeply. Remove the cycle.") from None
+        for name, holder in generators().items() if random else ():
+            self._per_process(child(RANDOM, name), partial(self._holder, holder))
+        for capture in self._optimizers:  # Their state is named after the models' parameters.
+            capture()
+
+    def is_intact(self) -> bool:
+        return all(version() == then for version, then in self._versions)
+
+    def watch(self, version: Callable[[], Any]) -> None:
+        """The snapshot is spoilt once this gives another value."""
+        if self.held:
+            self._versions.append((version, version()))
+
+    def own_digests(self) -> dict[str, str]:
+        """By path. Equal in the processes whose own parts are."""
+        digests = {path: xxhash.xxh3_64(json.dumps(node).encode()) for path, node in self.own.items()}
+        for entry in self.entries:
+            if entry.writer == "each":
+                arrays = arrays_of(entry.value)
+                for shard in arrays.shards(entry.value):
+                    digests[entry.place.prefix.partition("@")[0]].update(as_bytes(arrays.fetcher(shard.data)()))
+        return {path: digest.hexdigest() for path, digest in digests.items()}
+
+    def node(self, x: Any, path: str, *, steady: bool = False) -> Node:
+        """`steady` arrays change only in an optimizer's step."""
+        if is_array(x):
+            self.add(Place(path), x, "first", copies=not steady and math.prod(x.shape) <= _SMALL)
+            return {"array": arrays_of(x).kind(x)}
+        if isinstance(x, Enum):
+            return self.node(x.value, path)
+        if x is None or isinstance(x, str | int | float):
+            return x if not isinstance(x, float) or math.isfinite(x) else {"float": repr(x)}
+        if isinstance(x, bytes):
+            self.add(Place(path), np.frombuffer(x, np.uint8), "first")
+            return {"array": "bytes"}
+        if isinstance(x, PurePath):
+            return {"path": str(x)}
+        if isinstance(x, PerProcess):
+            return self._per_process(path, partial(self.node, x.value))
+        match kind := kind_of(x):
+            case Branch():
+                return self._branch(kind, path, steady)
+            case Holder(per_process=True):
+                return self._per_process(path, partial(self._holder, kind))
+            case Holder():
+                return self._holder(kind, path)
+            case Model():
+                return self._model(kind, path, type(x))
+            case Optimizer():
+                content: dict[str, Any] = {}
+                self._optimizers.append(partial(self._optimizer, kind, x, path, content, self._is_own))
+                return {"optimizer": content}
+        raise UsageError(
+            f"{path} is a {type(x).__name__}, which a checkpoint cannot hold, since it uses no pickle. Give it "
+            "state_dict and load_state_dict methods, or leave it out of the state."
+        )
+
+    def add(self, place: Place, x: Array, writer: Literal["first", "any"], *, copies: bool = False) -> None:
+        arrays = arrays_of(x)
+        try:
+            if (dtype := arrays.describe(x)[1]) not in DTYPES:
+                raise UsageError(f"its dtype is {dtype}. Convert it to numbers, or to a list")
+        except UsageError as error:
+            raise UsageError(f"{place.label} cannot be in a checkpoint: {error}.") from None
+        if self.held and (copies or isinstance(x, np.ndarray)):
+            x = arrays.detached(x)
+        self.watch(partial(arrays.version, x))
+        self.entries.append(Entry(place, x, "each" if self._is_own else writer))
+
+    def _branch(self, branch: Branch, path: str, steady: bool) -> Node:
+        nodes = {key: self.node(item, child(path, key), steady=steady) for key, item in branch.children.items()}
+        if branch.tag == "set":
+            return {"set": [_key(item, path) for item in branch.children.values()]}
+        if branch.tag != "dict":
+            return list(nodes.values()) if branch.tag == "list" else {"tuple": list(nodes.values())}
+        if all(type(key) is str for key in nodes):
+            return {"dict": nodes}
+        if len(set(map(str, nodes))) < len(nodes):
+            raise UsageError(f"Two keys of {path or 'the state'} are the same as text. Rename one.")
+        return {"items": [[_key(key, path), node] for key, node in nodes.items()]}
+
+    def _holder(self, holder: Holder, path: str) -> Node:
+        node = self.node(holder.get(), path)
+        return node if holder.fixed else {"object": node}
+
+    def _per_process(self, path: str, capture: Callable[[str], Node]) -> Node:
+        if self._is_own:
+            return capture(path)
+        self._is_own = True
+        self.own[path] = capture(f"{path}@{self.peers.rank}")
+        self._is_own = False
+        return {"process": None}
+
+    def _optimizer(self, kind: Optimizer, x: Any, path: str, content: dict[str, Any], is_own: bool) -> None:
+        self._is_own = is_own
+        content |= kind.half.capture_optimizer(x, self, path)
+
+    def _model(self, model: Model, path: str, kind: type) -> Node:
+        if (layout := self._memo.layouts.get(key := (path, kind, *model.arrays))) is None:
+            named = model.layout().by_live
+            pieces = (piece for live in model.arrays for piece in named.get(live) or [Piece(live, live)])
+            layout = self._memo.layouts[key] = StateMap(pieces)
+        placed = PlacedModel(path, model, layout, set() if self._is_own else model.under_adapter())
+        self.models.append(placed := replace(placed, base=self._base(placed)) if placed.frozen else placed)
+        for live, x in model.arrays.items():
+            if live not in placed.frozen:
+                is_parameter = live in model.trains
+                self.add(placed.place(live), x, "any" if is_parameter else "first", copies=not is_parameter)
+        extra = self.node(model.extra, f"{path}%extra")
+        return {"model": {"framework": model.framework, "base": placed.base, "extra": extra}}
+
+    def _base(self, placed: PlacedModel) -> dict[str, Any]:
+        base, known, frozen = placed.model.base, self._memo.fingerprints, frozenset(placed.frozen)
+        key = placed.path, frozen
+        assert base is not None
+        if (found := base.fingerprint or known.get(key)) is None:
+            entries = (Entry(placed.place(live, ""), placed.model.arrays[live], "any") for live in sorted(frozen))
+            try:
+                found = known[key] = fingerprint(entries, self.peers)
+            except UsageError as error:
+                raise UsageError(f"Load the base of {placed.path} first, which checkpoints do not hold.") from error
+        return {"name": base.name, "revision": base.revision, "fingerprint": found}
+
+
+def _key(key: Any, path: str) -> Node:
+    if type(key) is tuple:
+        return {"tuple": [_key(item, path) for item in key]}
+    if key is None or isinstance(key, str | int) or (isinstance(key, float) and math.isfinite(key)):
+        return key
+    raise UsageError(f"{path or 'The state'} has a {type(key).__name__} as a key or member. Use text or numbers.")

@@ -1,0 +1,182 @@
+"""Modules, optimizers and generators of PyTorch."""
+
+import sys
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from meshwright import StateMap
+from meshwright.modules import named_state
+from meshwright.modules.torch import from_numpy, is_sharded, local
+from meshwright.state_map import Piece
+from meshwright_checkpoint.state.capture import Snapshot
+from meshwright_checkpoint.state.kinds import Holder, Kind, Model, Optimizer
+from meshwright_checkpoint.state.nodes import child
+from meshwright_checkpoint.state.places import Place
+from meshwright_checkpoint.state.restoration import Later, Restoration
+
+_NEUTRAL = {"exp_avg": "first_moment", "exp_avg_sq": "second_moment", "momentum_buffer": "momentum"}
+# The optimizers whose state means the same in optax.
+_CROSSING = {torch.optim.Adam: ("exp_avg", "exp_avg_sq"), torch.optim.SGD: ("momentum_buffer",)}
+_steps_begun: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+
+
+def kind_of(x: Any) -> Kind | None:
+    if isinstance(x, nn.Module):
+        return _model(x)
+    if isinstance(x, torch.optim.Optimizer):
+        return Optimizer(sys.modules[__name__])
+    return Holder(x.get_state, x.set_state, per_process=True) if isinstance(x, torch.Generator) else None
+
+
+def pytree(x: Any) -> None:
+    return None
+
+
+def generators() -> dict[str, Holder]:
+    found = {"torch": Holder(torch.get_rng_state, torch.set_rng_state)}
+    if (device := torch.accelerator.current_accelerator(check_available=True)) is not None:
+        module = torch.get_device_module(device)
+        if getattr(module, "is_initialized", lambda: True)():
+            found[device.type] = Holder(module.get_rng_state, module.set_rng_state)
+    return found
+
+
+def _unwrapped(module: nn.Module) -> nn.Module | None:
+    is_wrapper = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
+    return dict(module.named_children()).get("module" if is_wrapper else "_orig_mod")
+
+
+def _model(module: Any) -> Model:
+    while (inner := _unwrapped(module)) is not None:
+        module = inner
+    # Under FSDP2, this also puts the shares back in the place of any gathered copies.
+    state = module.state_dict(keep_vars=True)
+    first = {id(value): path for path, value in reversed(state.items()) if isinstance(value, Tensor)}
+    arrays = {path: value for path, value in state.items() if first.get(id(value)) == path}
+    extra = {path: value for path, value in state.items() if not isinstance(value, Tensor)}
+
+    def load(filled: dict[str, Tensor], extra: dict[str, Any]) -> None:
+        """The tensors have been filled in place, but the module may have hooks of its own."""
+        state.update(extra)
+        module.load_state_dict(state)
+
+    def layout() -> StateMap:
+        """Without the wrappers of compiled blocks."""
+        named = named_state(module).by_live
+        pieces = (piece for path in arrays for piece in named.get(path) or [Piece(path, path)])
+        return StateMap(replace(piece, name=piece.name.replace("_orig_mod.", "")) for piece in pieces)
+
+    trains = {path: value.requires_grad for path, value in arrays.items() if isinstance(value, nn.Parameter)}
+    return Model("torch", arrays, trains, frozenset(), extra, getattr(module, "meshwright_base", None), layout, load)
+
+
+def _places(optimizer: Any, snapshot: Snapshot) -> list[tuple[Tensor, Place]]:
+    """Parameters are named as in their model, or numbered if the state does not have it."""
+    known = {id(x): (placed, live) for placed in snapshot.models for live, x in placed.model.arrays.items()}
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    several = len({known[id(x)][0].path for x in parameters if id(x) in known}) > 1
+
+    def place(number: int, parameter: Tensor) -> Place:
+        if id(parameter) not in known:
+            return Place(f"#{number}")
+        placed, live = known[id(parameter)]
+        return placed.place(live, None if several else "")
+
+    return [(parameter, place(number, parameter)) for number, parameter in enumerate(parameters)]
+
+
+def _slot(path: str, name: str, place: Place) -> Place:
+    return replace(place, prefix=f"{child(path, name)}/{place.prefix}")
+
+
+def capture_optimizer(optimizer: Any, snapshot: Snapshot, path: str) -> dict[str, Any]:
+    if snapshot.held and optimizer not in _steps_begun:  # A fused step leaves its tensors' versions alone.
+        _steps_begun[optimizer] = 0
+        optimizer.register_step_pre_hook(lambda it, *_: _steps_begun.update({it: _steps_begun[it] + 1}))
+    snapshot.watch(partial(_steps_begun.get, optimizer))
+    state, slots, others, step = dict(optimizer.state_dict()), {}, dict[str, Any](), None
+    held = state.pop("state")
+    for number, (parameter, place) in enumerate(_places(optimizer, snapshot)):
+        for key, value in held.get(number, {}).items():
+            if key != "step" and isinstance(value, Tensor) and value.shape == parameter.shape:
+                slots[name := _NEUTRAL.get(key, key)] = key
+                snapshot.add(_slot(path, name, place), value, "any")
+            else:
+                others.setdefault(place.label, {})[key] = value
+                step = value if key == "step" and step is None else step
+    if isinstance(step, Tensor):
+        snapshot.add(Place(child(path, "step")), step, "first")
+    groups = [_options(group) | {"params": len(group["params"])} for group in state.pop("param_groups")]
+    extra = snapshot.node(state | {"param_groups": groups}, f"{path}%extra")
+    extra["dict"]["state"] = snapshot.node(others, f"{path}%extra/state", steady=True)
+    return {"framework": "torch", "kind": type(optimizer).__name__, "slots": slots, "extra": extra}
+
+
+def restore_optimizer(optimizer: Any, content: dict[str, Any], restoration: Restoration, path: str) -> Later:
+    """A fresh optimizer has no state, so the checkpoint says what there is, and the parameters where it goes."""
+    places, tensors = _places(optimizer, restoration.current), restoration.manifest.tensors
+    groups, slots = optimizer.state_dict()["param_groups"], content["slots"]
+    if content["framework"] == "torch":
+        if content["kind"] != type(optimizer).__name__:
+            return restoration.differs(f"{path} was {content['kind']} and is {type(optimizer).__name__}")
+        extra = restoration.plan(content["extra"], None, f"{path}%extra")
+        sizes = [group["dict"]["params"] for group in content["extra"]["dict"]["param_groups"]]
+        if sizes != (now := [len(group["params"]) for group in groups]):
+            return restoration.differs(f"the groups of {path} had {sizes} parameters and have {now}")
+    else:
+        keys = next((keys for kind, keys in _CROSSING.items() if isinstance(optimizer, kind)), ())
+        if {_NEUTRAL[key] for key in keys} != slots.keys() and (slots or not isinstance(optimizer, torch.optim.SGD)):
+            return restoration.differs(f"{type(optimizer).__name__} cannot take over the state that {path} had in JAX")
+        slots, extra = {_NEUTRAL[key]: key for key in keys}, partial(dict, param_groups=groups)
+        if "exp_avg" in keys:
+            step = float(restoration.saved.read(child(path, "step")))
+            extra = partial(extra, state={place.label: {"step": torch.tensor(step)} for _, place in places})
+    values = [
+        {
+            key: restoration.array(slot, parameter, any_dtype=True)
+            for name, key in slots.items()
+            if (slot := _slot(path, name, place)).label in tensors
+        }
+        for parameter, place in places
+    ]
+    restoration.check_all_taken(f"{path}/", but=child(path, "step").__eq__)
+
+    def load() -> Any:
+        state = extra()
+        others, state["state"] = state.get("state", {}), {}
+        for number, ((parameter, place), own) in enumerate(zip(places, values, strict=True)):
+            held = {key: _beside(parameter, value) for key, value in others.get(place.label, {}).items()}
+            if held := held | {key: _like(parameter, value()[0]) for key, value in own.items()}:
+                state["state"][number] = held
+        state["param_groups"] = [now | _options(then) for now, then in zip(groups, state["param_groups"], strict=True)]
+        optimizer.load_state_dict(state)
+        return optimizer
+
+    return load
+
+
+def _options(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+@torch.no_grad()
+def _like(parameter: Tensor, share: Any) -> Tensor:
+    value = from_numpy(share, torch.device("cpu"))
+    if parameter.is_cpu and parameter.is_contiguous() and not is_sharded(parameter):
+        return value
+    local(whole := torch.empty_like(parameter, dtype=value.dtype, requires_grad=False)).copy_(value)
+    return whole
+
+
+@torch.no_grad()
+def _beside(parameter: Tensor, value: Any) -> Any:
+    """State of another shape, such as Adafactor's, is replicated."""
+    if not (is_sharded(parameter) and isinstance(value, Tensor) and value.ndim):
+        return value
+    local(whole := parameter.new_empty(value.shape, dtype=value.dtype)).copy_(value)
+    return whole

@@ -1,0 +1,214 @@
+"""`Store`: a folder of checkpoints."""
+
+import json
+import logging
+import math
+import operator
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, Literal, Self
+
+from meshwright import UsageError
+from meshwright.errors import listing
+from meshwright.peers import Peers, joined
+from meshwright.running.run import active
+from meshwright_checkpoint.agreement import differences, together
+from meshwright_checkpoint.errors import DamageError, SaveError
+from meshwright_checkpoint.folder import Listing, list_step, survey
+from meshwright_checkpoint.reading import Saved
+from meshwright_checkpoint.retention import Retention
+from meshwright_checkpoint.saving import AFTER_FAILURE, Saver, current_mesh, history_of, wait_for
+from meshwright_checkpoint.state.capture import Memo, Snapshot
+from meshwright_checkpoint.state.kinds import Branch, kind_of
+from meshwright_checkpoint.state.restoration import Restoration
+from meshwright_checkpoint.storage import open_storage
+
+_log = logging.getLogger("meshwright.checkpoint")
+
+
+class Store:
+    """Saves and restores any nested state. Every process of a run makes one, and makes the same calls.
+
+    Args:
+        folder: a path, or a URL that fsspec or a storage plugin knows.
+        keep: how many of the last steps to keep. None keeps all.
+        best: the name of a metric. The `keep_best` steps where it is least, or with `mode="max"` greatest, stay too.
+        background: let `save` return as soon as it has copied the state.
+        identity: JSON values that say which run this is. A step that has others under the same keys is refused.
+        random: also save and restore the global generators of Python, NumPy and PyTorch.
+        storage_options: for the URL's file system, such as its endpoint.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        keep: int | None = None,
+        best: str | None = None,
+        keep_best: int = 1,
+        mode: Literal["min", "max"] = "min",
+        background: bool = False,
+        identity: Mapping[str, Any] | None = None,
+        random: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._retention, self._background, self._random = Retention(keep, best, keep_best, mode), background, random
+        try:
+            self._identity: dict[str, Any] = json.loads(json.dumps(dict(identity or {}), allow_nan=False))
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"identity must map names to JSON values ({error}).") from None
+        self._storage = open_storage(folder, storage_options)
+        self._history, self._memo = history_of(self._storage), Memo()
+        self._saver: Saver | None = None
+        self._has_seen_best = best is None
+
+    @property
+    def folder(self) -> str:
+        return self._storage.location
+
+    def save(self, step: int, state: Any, metrics: Mapping[str, float | None] | None = None) -> None:
+        """Save the state as that after `step` steps, and then prune. An earlier background save's error is raised."""
+        step, numbers = _step(step), self._numbers(metrics)
+        snapshot = self._snapshot(state)
+        self._claimed().save(step, snapshot, numbers, background=self._background)
+
+    def restore(self, state: Any, step: int | None = None) -> int:
+        """Fill the state from the newest whole step, or from `step`, and return its number. 0 if there is none.
+
+        What can change is filled in place, and the rest is replaced in its container. On an error nothing has changed.
+        """
+        self.wait()
+        peers, kind = _peers(), kind_of(state)
+        if kind is None or (isinstance(kind, Branch) and not kind.mutable):
+            raise UsageError(f"A {type(state).__name__} cannot be changed in place. Put it into a dict.")
+        current = self._snapshot(state)
+        digests = peers.exchange(current.own_digests())
+        alike = {path for path, digest in digests[0].items() if all(each.get(path) == digest for each in digests)}
+
+        def read(number: int) -> Restoration:
+            saved = self.open(number)
+            restoration = Restoration(saved, state, current, alike, current_mesh())
+            saved.check_headers(peers)
+            restoration.read()
+            return restoration
+
+        steps = [_step(step)] if step is not None else peers.broadcast(together(peers, self.steps))
+        damage: dict[int, str] = {}
+        for number in reversed(steps):
+            try:
+                restoration = together(peers, partial(read, number))
+            except DamageError as error:
+                if step is not None:
+                    raise
+                damage[number] = str(error)
+                continue
+            for skipped, why in damage.items() if not peers.rank else ():
+                _log.warning("Step %d is damaged, and was skipped: %s.", skipped, why)
+            restoration.apply()
+            self._history.run = restoration.manifest.run
+            self._history.damaged = self._history.damaged - {number} | damage.keys()
+            if self._saver is not None:
+                self._saver.look_again()
+            return int(number)
+        if damage:
+            raise DamageError(
+                f"Every step in {self.folder} is damaged: {'; '.join(damage.values())}. Put the files back from a "
+                "copy, or move the folder away to start afresh."
+            )
+        return 0
+
+    def steps(self) -> list[int]:
+        """The steps whose save was finished, oldest first. It reads none of them."""
+        return [listing.step for listing in self._listings()]
+
+    def best_step(self) -> int | None:
+        """The step with the best value of the metric `best`, if any has one."""
+        if self._retention.best is None:
+            raise UsageError('This store has no metric to go by. Name one, as with best="eval_loss".')
+        metrics = {}
+        for found in self._listings():
+            with suppress(DamageError):
+                metrics[found.step] = Saved(self._storage, found).metrics
+        return next(iter(self._retention.ranked(metrics)), None)
+
+    def open(self, step: int) -> Saved:
+        """One step, to `read` tensors from or to `verify`. It needs no framework, and no other process."""
+        if (found := list_step(self._storage, _step(step))).is_unfinished:
+            kept = listing(map(str, self.steps()[::-1]), 10)
+            raise UsageError(
+                f"{self.folder} has no step {step}. " + (f"Use one of {kept}." if kept else "It has none.")
+            )
+        saved = Saved(self._storage, found)
+        if differing := differences(saved.manifest.identity, self._identity):
+            raise UsageError(
+                f"{self.folder} holds another run, which differs in {differing}. "
+                "Change that back, or use another folder."
+            )
+        return saved
+
+    def wait(self) -> None:
+        """Return when a background save has been committed, or raise its error."""
+        wait_for(self._history)
+
+    def close(self) -> None:
+        """Wait, and give up the claim on the folder. The end of `meshwright.start`'s run does that too."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        """Claim the folder now, and not at the first save."""
+        self._claimed()
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if error is not None and self._saver is not None:
+            self._saver.patience = min(self._saver.patience, AFTER_FAILURE)
+        try:
+            self.wait()
+        except SaveError as failure:
+            if error is None:
+                raise
+            _log.warning("%s", failure)  # It must not hide the error that ended the run.
+        finally:
+            if self._saver is not None:
+                self._saver.close()
+            self._saver = None
+
+    def _claimed(self) -> Saver:
+        if self._saver is None:
+            self.wait()
+            self._saver = Saver(self._storage, _peers(), self._retention, self._identity)
+            if active.run is not None:
+                active.run.closing.push(self)
+        return self._saver
+
+    def _snapshot(self, state: Any, *, held: bool = False) -> Snapshot:
+        return Snapshot(state, _peers(), self._memo, random=self._random, held=held)
+
+    def _listings(self) -> list[Listing]:
+        return [listing for listing in survey(self._storage) if not listing.is_unfinished]
+
+    def _numbers(self, metrics: Mapping[str, float | None] | None) -> dict[str, float]:
+        """A metric that is None or not finite is left out, and so is never the best."""
+        try:
+            numbers = {str(name): float(value) for name, value in (metrics or {}).items() if value is not None}
+        except (TypeError, ValueError, RuntimeError, AttributeError):
+            raise UsageError(f"metrics must map names to numbers, and is {metrics!r}.") from None
+        if not self._has_seen_best and metrics and self._retention.best not in metrics:
+            _log.warning(
+                "The metric %s is not among %s, so no step is best yet.", self._retention.best, listing(metrics)
+            )
+        self._has_seen_best |= bool(metrics)
+        return {name: value for name, value in numbers.items() if math.isfinite(value)}
+
+
+def _peers() -> Peers:
+    return joined() if active.run is None else joined(active.run.framework)
+
+
+def _step(step: Any) -> int:
+    with suppress(TypeError):
+        if not isinstance(step, bool) and 0 <= (number := operator.index(step)) < 10**18:
+            return number
+    raise UsageError(f"A step is a whole number from 0, not {step!r}.")

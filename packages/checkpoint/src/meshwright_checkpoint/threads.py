@@ -1,0 +1,35 @@
+"""Runs tasks on a few threads. Unlike concurrent.futures, it still works while the interpreter is exiting."""
+
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+
+def run_all(tasks: Iterable[Callable[[], object]], threads: int) -> None:
+    """Return when all are done. After an error no further task starts, and the first error is raised."""
+    queue, errors = list(tasks)[::-1], list[BaseException]()
+
+    def work() -> None:
+        while not errors:
+            try:
+                task = queue.pop()
+            except IndexError:
+                return
+            try:
+                task()
+            except BaseException as error:
+                errors.append(error)
+
+    helpers = []
+    with suppress(RuntimeError):  # No thread can start, so this one does it all.
+        for _ in range(min(threads, len(queue)) - 1):
+            (helper := threading.Thread(target=work, daemon=True)).start()
+            helpers.append(helper)
+    try:
+        work()
+    finally:
+        queue.clear()
+        for helper in helpers:
+            helper.join()
+    if errors:
+        raise errors[0]

@@ -1,0 +1,104 @@
+"""Intervals, signals and exceptions, in one process."""
+
+import copy
+import signal
+import time
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+from torch import nn
+
+from meshwright_checkpoint import Autosave, SignalError, Store
+
+
+def fresh():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.5))
+    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), fused=True), "seen": torch.zeros(())}
+
+
+def train(store, steps, at=None, **intervals):
+    """`at` maps a step and a moment in it to what happens then."""
+    state, at = fresh(), at or {}
+    start = store.restore(state)
+    with Autosave(store, state, **intervals) as autosave:
+        for step in range(start + 1, steps + 1):
+            state["seen"] += 1
+            loss = state["model"](torch.randn(8, 4)).square().mean()
+            loss.register_hook(lambda _, step=step: at.get((step, "backward"), lambda: None)() and None)
+            loss.backward()
+            state["optimizer"].step()
+            state["optimizer"].zero_grad()
+            at.get((step, "updated"), lambda: None)()
+            autosave.mark(step)
+            at.get((step, "evaluating"), lambda: None)()
+            autosave.finished(step)
+    return copy.deepcopy(state["model"].state_dict()), state["seen"]
+
+
+def fail():
+    raise ZeroDivisionError
+
+
+def send(*numbers):
+    return lambda: [signal.raise_signal(number) for number in numbers]
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize(
+    ("moment", "event", "error", "kept"),
+    [
+        ((6, "backward"), fail, ZeroDivisionError, [4, 5]),  # After it, nothing is pruned.
+        ((5, "backward"), fail, ZeroDivisionError, [4]),
+        ((6, "updated"), fail, ZeroDivisionError, [4]),
+        ((6, "evaluating"), fail, ZeroDivisionError, [4, 6]),
+        ((1, "backward"), fail, ZeroDivisionError, []),
+        ((6, "backward"), send(signal.SIGTERM, signal.SIGTERM), SignalError, [6]),
+        ((6, "updated"), send(signal.SIGINT), SignalError, [6]),
+        ((6, "updated"), send(signal.SIGINT, signal.SIGINT), KeyboardInterrupt, [4]),
+    ],
+)
+def test_the_last_finished_step_is_saved_and_resumes_bit_for_bit(tmp_path, background, moment, event, error, kept):
+    handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)]
+    with pytest.raises(error), Store(tmp_path / "run", keep=1, background=background) as store:
+        train(store, 9, {moment: event}, every=4)
+    assert store.steps() == kept
+    assert handlers == [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)]
+    torch.testing.assert_close(train(store, 9), train(Store(tmp_path / "alone"), 9), rtol=0, atol=0)
+
+
+def test_steps_minutes_and_sigusr1_save_and_go_on(tmp_path):
+    events = {(2, "backward"): send(signal.SIGUSR1), (7, "updated"): lambda: time.sleep(1.3)}
+    train(store := Store(tmp_path), 9, events, every=5, minutes=0.02)
+    assert {2, 5, 7} <= set(store.steps()) != set(range(1, 10))
+
+
+def test_a_stop_that_comes_after_the_last_step_is_not_swallowed(tmp_path):
+    heard = []
+    former = signal.signal(signal.SIGTERM, lambda *_: heard.append(True))
+    try:
+        with Autosave(Store(tmp_path), {}):
+            signal.raise_signal(signal.SIGTERM)
+            assert not heard
+    finally:
+        signal.signal(signal.SIGTERM, former)
+    assert heard
+
+
+@pytest.mark.parametrize("donates", [False, True])
+def test_in_jax_the_last_step_is_saved_unless_it_was_donated(tmp_path, warnings, donates):
+    state, update = {"w": jnp.zeros(3)}, jax.jit(lambda w: w + 1, donate_argnums=[0] * donates)
+
+    def loop():
+        with Autosave(Store(tmp_path), state) as autosave:
+            state["w"] = update(state["w"])
+            autosave.finished(1)
+            state["w"] = update(state["w"])
+            fail()
+
+    with pytest.raises(ZeroDivisionError):
+        loop()
+    assert Store(tmp_path).restore(state) == (not donates)
+    assert "Step 1 was not saved" in warnings() if donates else state["w"].tolist() == [1, 1, 1]

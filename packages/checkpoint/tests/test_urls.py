@@ -1,0 +1,88 @@
+"""Against a real S3 server."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import s3fs
+from click.testing import CliRunner
+
+import meshwright as mw
+import servers
+from meshwright.cli import main
+from meshwright_checkpoint import Store, claims
+
+HOLDER = """
+import sys
+from meshwright_checkpoint import Store, claims
+claims.RENEWAL = 0.1
+with Store(sys.argv[1]) as store:
+    store.save(1, {"n": 1})
+    print(flush=True)
+    input()
+    store.save(2, {"n": -1})
+"""
+
+
+@pytest.fixture(scope="module")
+def endpoint():
+    with servers.s3() as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def store(endpoint, request, monkeypatch):
+    monkeypatch.setattr(claims, "RENEWAL", 0.1)
+    monkeypatch.setattr(claims, "EXPIRY", 3.0)
+    url, options = f"s3://runs/{request.node.originalname} [1]*", {"endpoint_url": endpoint}
+    return lambda **more: Store(url, storage_options=options, **more)
+
+
+def test_save_prune_resume_and_damage(store, endpoint, warnings):
+    big = np.random.default_rng(0).integers(2**31, size=15 * 2**20, dtype=np.int32)  # More than one part of an upload.
+    with store(keep=2, background=True) as writer:
+        for step in (1, 2, 3):
+            writer.save(step, {"big": big + step if step == 2 else big[:9], "n": step})
+    files = s3fs.S3FileSystem(endpoint_url=endpoint, use_listings_cache=False)
+    names = files.find(writer.folder)
+    assert [name.split("/")[2] for name in names] == ["step-2", "step-2", "step-3", "step-3"]
+    assert store().restore({}) == 3
+    data = bytearray(files.cat_file(names[-1]))
+    data[-1] ^= 1
+    files.pipe_file(names[-1], bytes(data))
+    assert store().restore(state := {}) == 2
+    assert np.array_equal(state["big"], big + 2)
+    assert names[-1] in warnings()
+    verdict = CliRunner().invoke(main, ["checkpoint", "verify", writer.folder, "--json"])
+    assert [step["status"] for step in json.loads(verdict.stdout)] == ["verified", "damaged"]
+
+
+@pytest.mark.parametrize("fate", ["killed", "frozen"])
+def test_a_lease_keeps_a_second_run_out_until_the_first_is_silent(store, fate):
+    url = f"{store().folder}/{fate}"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", HOLDER, url], text=True, **pipes) as first:
+        try:
+            first.stdout.readline()
+            assert (second := Store(url)).restore({}) == 1
+            with pytest.raises(mw.UsageError, match="Another run is using"):
+                second.save(2, {"n": 2})
+            first.kill() if fate == "killed" else first.send_signal(signal.SIGSTOP)
+            time.sleep(0.3)
+            with second:
+                second.save(2, {"n": 2})
+                if fate == "frozen":
+                    first.send_signal(signal.SIGCONT)
+                    assert "another run has taken the folder over" in first.communicate("\n", timeout=60)[1]
+        finally:
+            first.kill()
+    assert (Store(url).restore(state := {}), state) == (2, {"n": 2})
+
+
+def test_a_bucket_that_is_not_there_is_said_before_training(endpoint):
+    with pytest.raises(mw.UsageError, match="s3://none/run cannot be written"), Store("s3://none/run"):
+        pass

@@ -1,0 +1,55 @@
+"""What makes two runs the same run, and where its checkpoints are."""
+
+from typing import Any
+
+from meshwright import Plan, UsageError
+from meshwright.registry import registry
+from meshwright_checkpoint import Store
+from meshwright_layers import Pretrained
+
+WEIGHTS = "the model's weights"
+# These decide speed, memory or length, or only say where something is whose contents are compared.
+_FREE_SECTIONS = ("kernels", "mesh", "sharding", "executor", "checkpoint", "train")
+_FREE_KEYS = (
+    *(f"data.{key}" for key in ("train", "eval", "chat_template", "micro_batch_size")),
+    *(f"model.{key}" for key in ("name", "revision", "cache_dir", "offline", "trust_remote_code", "remat")),
+)
+_MINUTES = 10
+
+
+def model_identity(pretrained: Pretrained) -> dict[str, Any]:
+    return {f"the model's {part}": digest for part, digest in pretrained.digests().items()}
+
+
+def plan_identity(plan: Plan) -> dict[str, Any]:
+    """The keys that decide the result."""
+    found: dict[str, Any] = {"seed": plan.seed}
+    for name in (name for name in registry().names("sections") if name not in _FREE_SECTIONS):
+        section = plan.section(name)
+        found[f"[{name}]"] = None if section is None else "set"
+        values = {} if section is None else section.model_dump(mode="json")
+        found |= {f"{name}.{key}": value for key, value in values.items() if f"{name}.{key}" not in _FREE_KEYS}
+    return found
+
+
+def check_options(plan: Plan) -> None:
+    if plan.checkpoint.best == "eval_loss" and plan.data.eval is None:
+        raise UsageError('checkpoint.best = "eval_loss" needs held-out data. Set data.eval, or remove the key.')
+
+
+def open_store(plan: Plan, identity: dict[str, Any]) -> Store:
+    options = plan.checkpoint
+    assert plan.out is not None
+    return Store(
+        options.folder or plan.out / "checkpoints",
+        keep=None if options.keep == "all" else options.keep,
+        best=options.best,
+        background=options.background,
+        identity=identity,
+        random=bool(plan.model.dropout or (plan.lora and plan.lora.dropout)),
+    )
+
+
+def intervals(plan: Plan) -> dict[str, Any]:
+    options = plan.checkpoint
+    return {"every": options.every, "minutes": options.minutes or (None if options.every else _MINUTES)}
