@@ -24,13 +24,16 @@ PACKAGES = {
     "checkpoint": ["core"],
     "train": ["core", "checkpoint", "layers", "quant"],
 }
+# Two at a time, since many tests start processes of their own. A file's tests share such groups.
+PARALLEL = ["-n2", "--dist=loadfile"]
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
 
 
 def install(session: nox.Session, packages: list[str], group: str, of: Path = Path()) -> None:
     """Install packages of this checkout for both frameworks, and a dependency group."""
     editable = [flag for name in packages for flag in ("-e", f"packages/{name}[torch,jax]")]
-    session.install(*editable, *nox.project.dependency_groups(nox.project.load_toml(of / "pyproject.toml"), group))
+    tools = nox.project.dependency_groups(nox.project.load_toml(of / "pyproject.toml"), group)
+    session.install(*editable, *tools, "pytest-xdist")
 
 
 @nox.session
@@ -57,7 +60,7 @@ def package(session: nox.Session, name: str) -> None:
     install(session, [*PACKAGES[name], name], "test", of=folder)
     examples = [path for path in folder.glob("src/**/*.py") if ">>> " in path.read_text(encoding="utf-8")]
     tests = sorted(folder.glob("tests/test_*.py"))
-    session.run("pytest", "--doctest-modules", *tests, *examples, *session.posargs)
+    session.run("pytest", *PARALLEL, "--doctest-modules", *tests, *examples, *session.posargs)
 
 
 @nox.session
@@ -66,14 +69,14 @@ def integration(session: nox.Session) -> None:
     install(session, list(PACKAGES), "test")
     fetch = "import meshwright as mw, meshwright_layers as ml; ml.Pretrained(mw.Plan(model={{'name': {!r}}})).load()"
     session.run("python", "-c", "; ".join(map(fetch.format, MODELS)))
-    session.run("pytest", "tests", "--ignore=tests/test_installing.py", *session.posargs)
+    session.run("pytest", *PARALLEL, "tests", "--ignore=tests/test_installing.py", *session.posargs)
 
 
 @nox.session
 def installing(session: nox.Session) -> None:
     """Wheels and git URLs, installed outside the checkout with one framework."""
     install(session, ["core", "layers"], "installing")
-    session.run("pytest", "tests/test_installing.py", *session.posargs)
+    session.run("pytest", "-n2", "tests/test_installing.py", *session.posargs)
 
 
 @nox.session(default=False)
@@ -81,3 +84,10 @@ def families(session: nox.Session) -> None:
     """Every causal language model of transformers that can be made tiny, alone and on meshes. Takes 20 minutes."""
     install(session, list(PACKAGES), "test")
     session.run("pytest", "tests/every_family.py", "tests/every_mesh.py", *session.posargs)
+
+
+@nox.session(default=False)
+def kills(session: nox.Session) -> None:
+    """104 SIGKILLs of `meshwright train`, after which it must end as if left alone. Takes 25 minutes."""
+    install(session, list(PACKAGES), "test")
+    session.run("python", "tests/kills.py", *session.posargs)

@@ -22,3 +22,13 @@ def test_the_fsdp_contenders_do_the_same_work(command, tmp_path):
     assert ours == pytest.approx(theirs, rel=1e-5)
     assert ours[-1] < ours[0]
     assert [len(seconds) for seconds in found["seconds"].values()] == [2, 2]
+
+
+def test_the_checkpoint_contenders_all_get_their_values_back(command, tmp_path):
+    found = command(
+        "bench", "checkpoint", "--gigabytes=0.001", "--tensors=3", "--rounds=1", "--folder", tmp_path, "--json"
+    )
+    seconds, peers = found["seconds"], ("torch.distributed.checkpoint", "Orbax")
+    assert (len(seconds), list(tmp_path.iterdir())) == (5, [])
+    for name, ratios in found["ratios"].items():
+        assert ratios["save"] == seconds[name]["save"] / min(seconds[peer]["save"] for peer in peers)

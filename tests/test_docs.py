@@ -9,7 +9,7 @@ from meshwright.registry import registry
 DOCS = Path(__file__).parent.parent / "docs"
 
 
-@pytest.mark.parametrize("page", ["library.md", "plugins.md", "sharding.md", "workers.md"])
+@pytest.mark.parametrize("page", ["checkpoints.md", "library.md", "plugins.md", "sharding.md", "workers.md"])
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL)

@@ -7,19 +7,16 @@ import peft
 import pytest
 import torch
 import transformers
+from filelock import FileLock
 from safetensors.torch import load_file
 
 import tiny
-from meshwright_train.run_folder import claim
+from commands import log_of
 from oracles import dequantized, loss_on, stock
 
 F32 = {"precision__name": "32-true"}
 SMALL = {"data__seq_len": 96, "data__batch_size": 3, "data__micro_batch_size": 2}
 QLORA = {"quant__name": "nf4", "lora__rank": 4, "optimizer__lr": 0.01}
-
-
-def log_of(folder):
-    return [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
 
 
 @pytest.mark.parametrize(
@@ -167,13 +164,17 @@ def test_a_folder_that_holds_a_run_is_never_mixed_into(command, run, files, tmp_
 
 
 def test_two_live_runs_cannot_share_a_folder(command, run, tmp_path):
-    with claim(run):
+    with FileLock(run / ".lock"):
         assert "Another run is using" in command("train", tmp_path / "plan.toml", status=2).stderr
+    with FileLock(run / "checkpoints/.lock"):
+        flags = "--out", tmp_path / "other", f"--set=checkpoint.folder={run / 'checkpoints'}"
+        assert "Another run is using" in command("train", tmp_path / "plan.toml", *flags, status=2).stderr
 
 
-def test_an_unfinished_run_starts_again_and_a_changed_base_is_another_run(command, run, tmp_path):
+def test_a_run_with_no_checkpoint_starts_again_and_a_changed_base_is_another_run(command, run, tmp_path):
     losses = [line["loss"] for line in log_of(run)]
     shutil.rmtree(run / "model")
+    shutil.rmtree(run / "checkpoints")
     command("train", tmp_path / "plan.toml", data__micro_batch_size=1)
     assert [line["loss"] for line in log_of(run)] == pytest.approx(losses, rel=1e-5)
     tiny.save(tmp_path / "base", "llama", template=None, initializer_range=0.1)

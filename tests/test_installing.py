@@ -2,14 +2,18 @@
 
 import json
 import os
+import re
 import shutil
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import tiny
+from commands import torchrun, torchrun_environment
 
 ROOT = Path(__file__).parent.parent
 PACKAGES = sorted(path.name for path in (ROOT / "packages").iterdir())
@@ -20,9 +24,10 @@ ENVIRONMENT = {key: value for key, value in os.environ.items() if key not in NOX
 pytestmark = pytest.mark.skipif(shutil.which("git") is None, reason="installing from a git URL needs git")
 
 
-def run(*command, cwd, status=0):
+def run(*command, cwd, status=0, **variables):
+    environment = ENVIRONMENT | {name: str(value) for name, value in variables.items()}
     done = subprocess.run(
-        list(map(str, command)), cwd=cwd, env=ENVIRONMENT, capture_output=True, text=True, check=False
+        list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True, check=False, timeout=900
     )
     assert done.returncode == status, done.stdout + done.stderr
     return done.stderr if status else done.stdout
@@ -95,6 +100,34 @@ def test_the_main_job_runs_with_one_framework(
     merged = json.loads(run(command, "eval", *job, "--model", "merged", "--data", files[1], cwd=tmp_path))
     assert merged["loss"] == pytest.approx(result["eval_loss"], rel=1e-4)
     assert f'pip install ".[{other}]"' in run(command, "train", *job, "--framework", other, cwd=tmp_path, status=2)
+
+
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_an_own_loop_runs_on_two_processes_and_resumes_on_three(clone, environment, tmp_path, framework):
+    install(environment, "uv", *{"torch": ["torch"], "jax": ["jax", "flax"]}[framework])  # Which pip does slowly.
+    names = {"core": f"[{framework}]", "sharding": "", "checkpoint": ""}
+    url = f"git+{clone.as_uri()}#subdirectory=packages"
+    install(environment, "pip", *(f"meshwright-{name}{extra} @ {url}/{name}" for name, extra in names.items()))
+    assert len(list(environment.glob("lib/*/site-packages/meshwright*/py.typed"))) == 3
+    python, script = environment / "bin/python", clone / f"examples/own_loop/in_{framework}.py"
+
+    def losses(processes, *arguments):
+        meeting = tmp_path / f"meeting-{processes}"
+        if framework == "torch":
+            commands = [([python, *torchrun(processes, meeting), script, *arguments], torchrun_environment(meeting))]
+        else:
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1], "WORLD_SIZE": processes}
+            commands = [([python, script, *arguments], world | {"RANK": rank}) for rank in range(processes)]
+        with ThreadPoolExecutor(processes) as pool:
+            printed = "".join(pool.map(lambda each: run(*each[0], cwd=tmp_path, **each[1]), commands))
+        return [float(loss) for loss in re.findall(r"step \d+ loss (\S+)", printed)]
+
+    first, second = losses(2, "moved", 4), losses(3, "moved", 9)
+    assert (len(first), len(second)) == (4, 5)
+    assert first + second == pytest.approx(losses(1, "alone", 9), rel=1e-5)
+    steps = json.loads(run(environment / "bin/meshwright", "checkpoint", "verify", "moved", "--json", cwd=tmp_path))
+    assert [(step["step"], step["processes"]) for step in steps] == [(8, 3), (9, 3)]
 
 
 def test_core_and_one_plugin_work_with_no_framework(clone, environment, tmp_path):

@@ -15,7 +15,9 @@ from safetensors.numpy import load_file
 
 import meshwright as mw
 import tiny
+from commands import COMMAND, assert_same_log, flags, log_of, torchrun, torchrun_environment
 from meshwright.testing import assert_close
+from meshwright_checkpoint import Store
 from oracles import dequantized, loss_on, stock
 
 SETTINGS = {
@@ -26,7 +28,6 @@ SETTINGS = {
     "optimizer__eps": 1e-4,
 }
 QLORA = {"quant__name": "nf4", "lora__rank": 4, "optimizer__lr": 0.01}
-COMMAND = [sys.executable, "-m", "meshwright"]
 # Makes each worker's Python note when it tokenizes, or fail at its second step.
 SABOTAGE = """
 import os
@@ -48,20 +49,6 @@ if "RANK" in os.environ:
 
     job.tokenize, Engine.step = noting, failing
 """
-
-
-def log_of(out):
-    return [json.loads(line) for line in (out / "log.jsonl").read_text().splitlines()]
-
-
-def assert_same_log(found, wanted, tolerance=1e-4):
-    assert len(found) == len(wanted) > 1
-    for line, other in zip(found, wanted, strict=True):
-        assert line | {"seconds": 0} == pytest.approx(other | {"seconds": 0}, rel=tolerance)
-
-
-def flags(**settings):
-    return [f"--set={key.replace('__', '.')}={value}" for key, value in settings.items()]
 
 
 @pytest.fixture
@@ -126,21 +113,9 @@ def test_seven_rows_evaluate_alike_on_1_2_and_4_workers(command, files, tmp_path
 def test_under_torchrun_one_process_tokenizes_and_one_prints(command, files, tmp_path, sabotaged):
     environment, notes = sabotaged
     job = "train", "--model", tiny.save(tmp_path / "base", "llama"), "--data", files[0], "--json", *flags(**SETTINGS)
-    # The file rendezvous keeps our processes from looking their host's name up.
-    environment |= {"MESHWRIGHT_RENDEZVOUS": str(tmp_path / "store"), "GLOO_SOCKET_IFNAME": "lo"}
-    launcher = (
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--local-addr=127.0.0.1",
-        "--rdzv-backend=c10d",
-        f"--rdzv-endpoint={tmp_path / 'agents'}",
-        "--rdzv-conf=store_type=file",
-    )
     done = subprocess.run(
-        [*launcher, "-m", "meshwright", *job, "--out", tmp_path / "two"],
-        env=environment | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"},
+        [sys.executable, *torchrun(2, tmp_path / "meeting"), "-m", "meshwright", *job, "--out", tmp_path / "two"],
+        env=environment | torchrun_environment(tmp_path / "meeting"),
         capture_output=True,
         text=True,
         check=False,
@@ -167,11 +142,13 @@ def test_a_worker_that_raises_ends_the_run_with_its_traceback(files, tmp_path, s
     assert done.returncode == 1
     assert all(words in done.stderr for words in ("Raised in worker 1", "in failing", "ZeroDivisionError: in step 2"))
     assert len(log_of(tmp_path / "out")) == 1
+    # The other worker was waiting in a collective, and has saved its share all the same.
+    Store(tmp_path / "out/checkpoints").open(1).verify()
     assert len(list(notes.glob("tokenized-*"))) == 1
     assert not workers_left(notes)
 
 
-def test_ctrl_c_leaves_no_worker(files, tmp_path, sabotaged):
+def test_ctrl_c_saves_and_leaves_no_worker(files, tmp_path, sabotaged):
     (environment, notes), log = sabotaged, tmp_path / "out/log.jsonl"
     job = "train", "--model", tiny.save(tmp_path / "base", "llama"), "--data", files[0], "--out", log.parent
     # A test runner in the background may have been told to ignore Ctrl-C.
@@ -188,7 +165,8 @@ def test_ctrl_c_leaves_no_worker(files, tmp_path, sabotaged):
         finally:
             driver.kill()
     assert driver.returncode != 0
-    assert "Interrupted" in errors
+    assert f"Interrupted by SIGINT. Step {len(log_of(log.parent))} is saved" in errors
+    assert Store(log.parent / "checkpoints").steps() == [len(log_of(log.parent))]
     assert "Traceback" not in errors
     assert not workers_left(notes)
 

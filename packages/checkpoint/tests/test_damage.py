@@ -95,7 +95,7 @@ def test_a_damaged_step_is_reported_and_skipped_and_if_all_are_the_run_stops(sto
     harm(files(tmp_path, 1)[which])
     shutil.copytree(store.folder, tmp_path / "copy")
     left = sorted((tmp_path / "copy").rglob("step-*/*"))
-    with pytest.raises(DamageError, match="Every step .* is damaged"):
+    with pytest.raises(DamageError, match=r"Every step .* is damaged"):
         Store(tmp_path / "copy").restore(state(0))
     with pytest.raises(mw.UsageError, match="has not restored"):
         Store(tmp_path / "copy", keep=1).save(3, state(3))
@@ -182,7 +182,7 @@ def test_a_manifest_reaches_nothing_outside_and_allocates_nothing_large(store, t
     rewrite(tmp_path, HOSTILE[name])
     tracemalloc.start()
     try:
-        with pytest.raises(DamageError, match="is not valid|bytes, not"):
+        with pytest.raises(DamageError, match=r"is not valid|bytes, not"):
             store.restore({}, step=2)
         assert tracemalloc.get_traced_memory()[1] < 2**22
     finally:

@@ -85,7 +85,7 @@ def test_a_stop_before_any_write_or_delete_leaves_a_whole_step_and_no_damage(tmp
         pass
 
     def history(folder, dies_at):
-        operations, store = itertools.count(), None
+        operations = itertools.count()
 
         def before(*_):
             if next(operations) >= dies_at:
@@ -151,7 +151,7 @@ def test_a_storage_that_fails_is_not_taken_for_damage(tmp_path):
 
     for step in (1, 2):
         Store(tmp_path).save(step, state(step))
-    with watched(before), pytest.raises(mw.MeshwrightError, match="step-2/.* cannot be reached: .*the line is down"):
+    with watched(before), pytest.raises(mw.MeshwrightError, match=r"step-2/.* cannot be reached: .*the line is down"):
         Store(f"watched://{tmp_path}").restore(state(0))
 
 
@@ -183,7 +183,7 @@ def test_a_full_disk_in_the_background_is_raised_and_the_older_step_kept(tmp_pat
         store = Store(f"watched://{tmp_path}", keep=1, background=True)
         store.save(1, state(1))
         store.save(2, state(2))
-        with pytest.raises(mw.MeshwrightError, match="Step 2 could not be saved .* No space left on device"):
+        with pytest.raises(mw.MeshwrightError, match=r"Step 2 could not be saved .* No space left on device"):
             getattr(store, noticed_by)(*[(), (3, state(3))][noticed_by == "save"])
     assert Store(tmp_path).restore(state(0)) == 1
 
@@ -207,10 +207,18 @@ store.save(2, {{"x": np.ones(2**24)}})
 
 def test_a_live_run_keeps_others_from_saving_and_a_killed_one_does_not(tmp_path):
     # Its child, like a data loader's worker, outlives it.
-    script = "import os\n(store := Store(folder)).save(1, {'x': np.ones(1000, int)})\nif os.fork(): print(flush=True)\ninput()"
+    script = """
+import os
+store = Store(folder)
+store.save(1, {"x": np.ones(1000, int)})
+if not os.fork():
+    print(flush=True)
+input()
+"""
     with python(script, tmp_path) as other:
         other.stdout.readline()
-        assert (store := Store(tmp_path, keep=1)).restore(state(0)) == 1
+        store = Store(tmp_path, keep=1)
+        assert store.restore(state(0)) == 1
         with pytest.raises(mw.UsageError, match="Another run is using"):
             store.save(2, state(2))
         other.kill()

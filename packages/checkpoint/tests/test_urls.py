@@ -68,7 +68,8 @@ def test_a_lease_keeps_a_second_run_out_until_the_first_is_silent(store, fate):
     with subprocess.Popen([sys.executable, "-c", HOLDER, url], text=True, **pipes) as first:
         try:
             first.stdout.readline()
-            assert (second := Store(url)).restore({}) == 1
+            second = Store(url)
+            assert second.restore({}) == 1
             with pytest.raises(mw.UsageError, match="Another run is using"):
                 second.save(2, {"n": 2})
             first.kill() if fate == "killed" else first.send_signal(signal.SIGSTOP)

@@ -98,6 +98,23 @@ def test_a_worker_that_lacks_a_plugin_says_which():
         mw.launch(print, PLAN.replace({"garden": {}}))
 
 
+def test_workers_that_handle_a_signal_get_it_and_time_to_finish(tmp_path):
+    def work(plan, driver):
+        heard = []
+        for number in (signal.SIGUSR1, signal.SIGTERM):
+            signal.signal(number, lambda number, frame: heard.append(number))
+        (tmp_path / str(os.getpid())).touch()
+        while len(list(tmp_path.iterdir())) < 3:
+            time.sleep(0.01)
+        for number in (signal.SIGUSR1, signal.SIGTERM) if os.environ["RANK"] == "0" else ():
+            os.kill(driver, number)
+        time.sleep(6)  # More than one that ignores it is given.
+        return set(heard)
+
+    assert mw.launch(work, PLAN, os.getpid()) == [{signal.SIGUSR1, signal.SIGTERM}] * 3
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
 def test_start_alone_points_to_launch():
     with pytest.raises(mw.UsageError, match=r"meshwright\.launch"):
         mw.start(PLAN)

@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -20,14 +21,18 @@ def cases(framework):
 
 
 @pytest.fixture(scope="module")
-def failures(request, tmp_path_factory):
-    folder, size = tmp_path_factory.mktemp("ranks"), PROCESSES[request.param]
+def failures(tmp_path_factory):
+    return cache(lambda framework: run(framework, tmp_path_factory.mktemp("ranks")))
+
+
+def run(framework, folder):
+    size = PROCESSES[framework]
     with socket.create_server(("127.0.0.1", 0)) as probe:
         world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(size)}
     world |= {"MESHWRIGHT_RENDEZVOUS": str(folder / "store"), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     processes = [
         subprocess.Popen(
-            [sys.executable, WORKERS / f"in_{request.param}.py", folder / f"{rank}.json"],
+            [sys.executable, WORKERS / f"in_{framework}.py", folder / f"{rank}.json"],
             env=os.environ | world | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
         )
         for rank in range(size)
@@ -40,7 +45,7 @@ def failures(request, tmp_path_factory):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(size)]
 
 
-@pytest.mark.parametrize(("failures", "case"), cases("torch") + cases("jax"), indirect=["failures"], scope="module")
-def test_case(failures, case):
-    for rank, found in enumerate(failures):
+@pytest.mark.parametrize(("framework", "case"), cases("torch") + cases("jax"))
+def test_case(failures, framework, case):
+    for rank, found in enumerate(failures(framework)):
         assert found[case] is None, f"rank {rank}: {found[case]}"

@@ -38,7 +38,7 @@ class Pretrained:
         ...
         pretrained.save("adapter")
 
-    `plan` is the given plan, completed: the framework, the commit, the precision ("auto"), the dropout (0), and
+    `plan` is the given plan, completed: the framework, the precision ("auto"), the dropout (0), and
     an adapter's [lora] and [quant].
     """
 
@@ -55,7 +55,6 @@ class Pretrained:
         self._half: Any = import_module(f"meshwright_layers.architectures.{self.framework}")
         self._blueprint: Blueprint = self._half.build(self.config, plan.seed, options.trust_remote_code)
         settings: dict[str, Any] = {"framework": self.framework, "model.dropout": options.dropout or 0.0}
-        settings["model.revision"] = self._source.commit or options.revision
         if "precision" in registry().names("sections") and plan.precision is None:
             settings["precision"] = {}
         if adapter is not None:

@@ -1,5 +1,6 @@
 """What makes two runs the same run, and where its checkpoints are."""
 
+import re
 from typing import Any
 
 from meshwright import Plan, UsageError
@@ -19,6 +20,11 @@ _MINUTES = 10
 
 def model_identity(pretrained: Pretrained) -> dict[str, Any]:
     return {f"the model's {part}": digest for part, digest in pretrained.digests().items()}
+
+
+def commit_in(identity: dict[str, Any]) -> str | None:
+    """The commit that a run began with, if its model is a whole one from the Hub."""
+    return identity[WEIGHTS] if re.fullmatch("[0-9a-f]{40}", str(identity.get(WEIGHTS))) else None
 
 
 def plan_identity(plan: Plan) -> dict[str, Any]:

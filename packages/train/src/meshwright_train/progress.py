@@ -13,16 +13,20 @@ from meshwright_train.loop import Step
 _SECONDS_BETWEEN_LINES = 10
 
 
-def show_progress(steps: Iterable[Step], total: int) -> Iterator[Step]:
+def show_progress(steps: Iterable[Step], total: int, done: int) -> Iterator[Step]:
+    """`done` steps were taken before a resume."""
     console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
     columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}", markup=False)
     recent: deque[Step] = deque(maxlen=20)
     last_line = -float("inf")
     with Progress(*columns, console=console, disable=not console.is_interactive, refresh_per_second=2) as bar:
-        task = bar.add_task("starting", total=total)
-        for number, step in enumerate(steps):
-            if number == 1 or (number == 2 and step.step > 3):
-                recent.clear()  # The first step also compiles, and a resumed run's comes after the one it repeats.
+        task = bar.add_task("starting", total=total, completed=done)
+        for step in steps:
+            if step.step <= done:
+                yield step
+                continue
+            if step.step == done + 2:
+                recent.clear()  # The first step also compiles.
             recent.append(step)
             seconds = sum(item.seconds for item in recent)
             left = timedelta(seconds=round((total - step.step) * seconds / len(recent)))

@@ -15,6 +15,7 @@ from meshwright.registry import registry
 from meshwright_checkpoint.agreement import differences
 from meshwright_checkpoint.claims import Claim
 from meshwright_checkpoint.storage import open_storage
+from meshwright_train.checkpoints import commit_in
 from meshwright_train.loop import Step
 
 _LIBRARIES = ("torch", "jax", "jaxlib", "flax", "optax", "numpy", "transformers", "tokenizers", "safetensors")
@@ -49,6 +50,7 @@ class RunFolder:
         assert plan.out is not None
         self.path, self._plan, self._files = plan.out, plan.to_dict(), open_storage(plan.out)
         self.model, self.log, self.next_model = (self.path / name for name in ("model", "log.jsonl", ".model-next"))
+        self._identity = identity
         self._record = {"format": 1, "identity": identity, "chat_template": chat_template, "versions": _versions()}
 
     def earlier_result(self, steps: int, *, can_resume: bool) -> dict[str, Any] | None:
@@ -60,8 +62,10 @@ class RunFolder:
             return None
         if not self.model.exists() and not (self.log.exists() and self.log.stat().st_size):
             return None  # It never took a step, so nothing is lost.
-        if differing := differences(record["identity"], self._record["identity"]):  # type: ignore[arg-type]
-            raise UsageError(f"{self.path} holds another run, which differs in {differing}. {_ELSEWHERE}")
+        if differing := differences(record["identity"], self._identity):
+            then, now = commit_in(record["identity"]), commit_in(self._identity)
+            pin = f'If the model was updated, set model.revision = "{then}". ' * bool(then and now and then != now)
+            raise UsageError(f"{self.path} holds another run, which differs in {differing}. {pin}{_ELSEWHERE}")
         result: dict[str, Any] | None = record.get("result")
         if self.model.exists() and result is not None and result["steps"] == steps:
             return result | {"model": str(self.model)}

@@ -96,8 +96,8 @@ def generators() -> dict[str, Holder]:
 def _container(x: Any) -> Branch | None:
     def refill(children: dict[Any, Any]) -> Any:
         if isinstance(x, MutableMapping):
-            for key in [key for key in x if key not in children]:
-                del x[key]
+            if list(x) != list(children):
+                x.clear()
             for key, value in children.items():  # A Counter's update would add.
                 x[key] = value
         else:

@@ -150,8 +150,7 @@ def restore_optimizer(optimizer: Any, content: dict[str, Any], restoration: Rest
         state = extra()
         others, state["state"] = state.get("state", {}), {}
         for number, ((parameter, place), own) in enumerate(zip(places, values, strict=True)):
-            held = {key: _beside(parameter, value) for key, value in others.get(place.label, {}).items()}
-            if held := held | {key: _like(parameter, value()[0]) for key, value in own.items()}:
+            if held := others.get(place.label, {}) | {key: _like(parameter, value()[0]) for key, value in own.items()}:
                 state["state"][number] = held
         state["param_groups"] = [now | _options(then) for now, then in zip(groups, state["param_groups"], strict=True)]
         optimizer.load_state_dict(state)
@@ -170,13 +169,4 @@ def _like(parameter: Tensor, share: Any) -> Tensor:
     if parameter.is_cpu and parameter.is_contiguous() and not is_sharded(parameter):
         return value
     local(whole := torch.empty_like(parameter, dtype=value.dtype, requires_grad=False)).copy_(value)
-    return whole
-
-
-@torch.no_grad()
-def _beside(parameter: Tensor, value: Any) -> Any:
-    """State of another shape, such as Adafactor's, is replicated."""
-    if not (is_sharded(parameter) and isinstance(value, Tensor) and value.ndim):
-        return value
-    local(whole := parameter.new_empty(value.shape, dtype=value.dtype)).copy_(value)
     return whole

@@ -17,5 +17,6 @@ def find() -> Peers:
 def _all_gather(vector: Any) -> Any:
     device = "cpu" if "cpu:" in dist.get_backend_config() else torch.accelerator.current_accelerator()
     own = torch.from_numpy(vector).to(device)
-    dist.all_gather_into_tensor(everyone := own.new_empty(dist.get_world_size() * len(own)), own)
-    return everyone.cpu().numpy().reshape(-1, len(own))
+    everyone = own.new_empty(dist.get_world_size(), len(own))
+    dist.all_gather(list(everyone), own)
+    return everyone.cpu().numpy()

@@ -12,7 +12,7 @@ from click.core import ParameterSource
 from meshwright import Plan, UsageError
 from meshwright.cli.plan_flags import json_flag
 from meshwright_layers import Pretrained
-from meshwright_train.checkpoints import model_identity, open_store
+from meshwright_train.checkpoints import commit_in, model_identity, open_store
 from meshwright_train.commands import quieten_libraries
 from meshwright_train.run_folder import read_record
 
@@ -62,7 +62,7 @@ def export(
     elif record is None:
         raise UsageError(f"{run_dir} holds no run, and so no steps. Name a run's --out folder.")
     else:
-        pretrained, trained = _kept(run_dir, step)
+        pretrained, trained = _kept(run_dir, step, commit_in(record["identity"]))
         options = {"trained": trained, "chat_template": record["chat_template"]}
     if to == "merged":
         pretrained.export_merged(out, base=base, dtype=_DTYPES[dtype], **options)
@@ -86,9 +86,10 @@ def _finished(run_dir: Path) -> Pretrained:
     return Pretrained(Plan(model=model, **_ON_THE_HOST))
 
 
-def _kept(run_dir: Path, step: str | None) -> tuple[Pretrained, Callable[..., Any]]:
+def _kept(run_dir: Path, step: str | None, commit: str | None) -> tuple[Pretrained, Callable[..., Any]]:
     """The model without weights, and what reads those that trained."""
-    plan = Plan.load(run_dir / "plan.json", {"out": run_dir, "mesh": None, "sharding": None, "executor": None})
+    settings = {"out": run_dir, "model.revision": commit, "mesh": None, "sharding": None, "executor": None}
+    plan = Plan.load(run_dir / "plan.json", settings)
     store = open_store(plan, {})
     if step == "best":
         if plan.checkpoint.best is None or (number := store.best_step()) is None:

@@ -16,7 +16,7 @@ import click
 from meshwright import Plan, Run, UsageError, report
 from meshwright.cli.plan_flags import json_flag, plan_flags
 from meshwright.modules import backend_of, linear_sites, named_state
-from meshwright_checkpoint import Autosave, DamageError, Store
+from meshwright_checkpoint import Autosave, DamageError, SignalError, Store
 from meshwright_train.checkpoints import WEIGHTS, check_options, intervals, model_identity, open_store, plan_identity
 from meshwright_train.commands.workers import on_workers
 from meshwright_train.engine import Engine, explaining_memory
@@ -39,6 +39,8 @@ def train(plan: Plan, as_json: bool) -> None:
     try:
         with _ignoring_requests_to_save():
             result = on_workers(_train, plan)
+    except SignalError as error:
+        raise SignalError(f"{error} The same command goes on from there.") from None
     except KeyboardInterrupt:
         start = "the newest checkpoint" if plan.checkpoint.enabled else "step 1"
         _log.warning("Interrupted. The same command goes on from %s.", start)
@@ -112,7 +114,7 @@ def _look_back(plan: Plan, folder: RunFolder, store: Store, steps: int) -> dict[
 def _run(engine: Engine, job: Job, folder: RunFolder, store: Store, steps: int) -> dict[str, Any]:
     plan, run, held_out = engine.plan, engine.run, job.rows.get("eval")
     engine.state["progress"] = progress = Progress()
-    if plan.checkpoint.enabled and (done := store.restore(engine.state)):
+    if done := store.restore(engine.state) if plan.checkpoint.enabled else 0:
         engine.reload()
         _log.info("Resuming after step %d, from %s", done, store.folder)
         if progress.planned_steps != steps:
@@ -124,7 +126,7 @@ def _run(engine: Engine, job: Job, folder: RunFolder, store: Store, steps: int) 
         _log.info("Held-out loss before training: %.4f", progress.eval_loss_before)
     with Autosave(store, engine.state, **intervals(plan)) if plan.checkpoint.enabled else nullcontext() as autosave:
         taken = run_steps(engine, job.rows["train"], held_out, progress, autosave.mark if autosave else None)
-        for step in taken if run.rank else show_progress(taken, steps):
+        for step in taken if run.rank else show_progress(taken, steps, done):
             if not run.rank:
                 folder.append(step)
             if autosave is not None:
