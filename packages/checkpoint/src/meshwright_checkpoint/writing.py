@@ -13,10 +13,11 @@ from meshwright import UsageError
 from meshwright.arrays import Array
 from meshwright.interfaces import Storage
 from meshwright.safetensors_format import header
-from meshwright.state_map import Overlap, extent, whole
+from meshwright.state_map import Index, Overlap, extent, whole
 from meshwright_checkpoint.arrays import arrays_of, as_bytes, empty
 from meshwright_checkpoint.manifest import BLOCK, DTYPES, checksum
 from meshwright_checkpoint.state.capture import Snapshot
+from meshwright_checkpoint.state.places import Place
 from meshwright_checkpoint.threads import run_all
 
 # A process writes up to this many files at once, if each would have this many bytes.
@@ -26,13 +27,17 @@ _COPIED_AT_ONCE, _COPYING_THREADS = 2**24, 8
 
 @dataclass(frozen=True)
 class _Box:
-    """A shard that this process writes, and the checkpoint's tensors that it holds parts of."""
+    """A shard that this process writes."""
 
     fetch: Callable[[], Array]
     on_host: bool
-    shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    parts: list[tuple[str, Overlap]]
+    place: Place
+    index: Index
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return extent(self.index)
 
     @property
     def size(self) -> int:
@@ -62,19 +67,19 @@ class Share:
         self._boxes: list[_Box] = []
         models = [(it.path, list(it.model.arrays)) for it in snapshot.models if "@" not in it.path]
         self.outline = checksum(repr(models).encode())
+        self._arrays: list[tuple[Place, tuple[int, ...], str]] = []
+        snapshot.complete()
         for entry in snapshot.entries:
             arrays = arrays_of(entry.value)
             shape, dtype = arrays.describe(entry.value)
-            for name, sizes in entry.place.shapes(shape).items():
-                declare(self.tensors, name, dtype, sizes)
+            self._arrays.append((entry.place, shape, dtype))
             try:
-                shards = list(entry.own_shards(snapshot.peers))
+                shards = [shard for shard in entry.own_shards(snapshot.peers) if 0 not in extent(shard.index)]
             except UsageError as error:
                 raise UsageError(f"{entry.place.label} cannot be saved: {error}.") from None
             self._boxes += [
-                _Box(arrays.fetcher(x.data, aside=aside), arrays.on_host(x.data), extent(x.index), DTYPES[dtype], parts)
+                _Box(arrays.fetcher(x.data, aside=aside), arrays.on_host(x.data), DTYPES[dtype], entry.place, x.index)
                 for x in shards
-                if (parts := list(entry.place.overlaps(x.index)))
             ]
 
     def detach(self, arena: Arena) -> None:
@@ -93,6 +98,9 @@ class Share:
 
     def write(self, storage: Storage, folder: str, name_of: Callable[[int], str]) -> list[dict[str, Any]]:
         """Return the files' records, and add the pieces to `tensors`. There is always one, to show a lost manifest."""
+        for place, shape, dtype in self._arrays:
+            for name, extents in place.shapes(shape).items():
+                declare(self.tensors, name, dtype, extents)
         groups: list[list[_Box]] = [[] for _ in range(min(_FILES, 1 + sum(box.size for box in self._boxes) // _LEAST))]
         sizes = [0] * len(groups)
         for box in sorted(self._boxes, key=lambda box: -box.size):
@@ -108,12 +116,14 @@ class Share:
 
     def _chunks(self, number: int, boxes: list[_Box], file: dict[str, Any]) -> Iterator[bytes | memoryview]:
         boxes.sort(key=lambda box: -box.dtype.itemsize)  # Which keeps every tensor aligned.
-        opening = header({self._key(*part): (extent(part[1].index), box.dtype) for box in boxes for part in box.parts})
+        parts = [list(box.place.overlaps(box.index)) for box in boxes]
+        pairs = list(zip(boxes, parts, strict=True))
+        opening = header({self._key(*part): (extent(part[1].index), box.dtype) for box, own in pairs for part in own})
         file |= {"size": len(opening), "header_size": len(opening), "header_checksum": checksum(opening)}
         yield opening
-        for box in boxes:
+        for box, own in pairs:
             value = box.fetch()
-            for name, part in box.parts:
+            for name, part in own:
                 data, checksums = as_bytes(part.of(value)), []
                 for at in range(0, len(data), BLOCK):  # A block at a time, so that it is written from the cache.
                     checksums.append(checksum(block := data[at : at + BLOCK]))

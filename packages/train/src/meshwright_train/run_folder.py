@@ -15,6 +15,7 @@ from meshwright.registry import registry
 from meshwright_checkpoint.agreement import differences
 from meshwright_checkpoint.claims import Claim
 from meshwright_checkpoint.storage import open_storage
+from meshwright_checkpoint.storage.local import sync
 from meshwright_train.checkpoints import commit_in
 from meshwright_train.loop import Step
 
@@ -89,6 +90,8 @@ class RunFolder:
     def finish(self, result: dict[str, Any]) -> None:
         """Put `next_model` in its place. Until the result is written, the same command would write it again."""
         with self._writing():
+            for path in (self.log, self.next_model, *self.next_model.rglob("*")):
+                sync(path)
             if self.model.exists():
                 self.model.rename(self.path / ".model-former")
             self.next_model.rename(self.model)

@@ -42,7 +42,8 @@ def root_path(kind: Any) -> str:
 
 
 class Snapshot:
-    """With `held`, it may be written later, for as long as `is_intact`.
+    """With `held`, it may be written later, for as long as `is_intact`. That is done after every step, and so
+    leaves to `complete` whatever only an optimizer's step can change.
 
     The first one of a model with an adapter is a collective, which finds the fingerprint of its base.
     """
@@ -55,6 +56,7 @@ class Snapshot:
         self.own: dict[str, Node] = {}
         self._versions: list[tuple[Callable[[], Any], Any]] = []
         self._optimizers: list[Callable[[], None]] = []
+        self._deferred: list[tuple[Callable[[], object], bool]] = []
         self._is_own = False
         try:
             self.root = self.node(state, root_path(kind_of(state)))
@@ -64,6 +66,13 @@ class Snapshot:
             self._per_process(child(RANDOM, name), partial(self._holder, holder))
         for capture in self._optimizers:  # Their state is named after the models' parameters.
             capture()
+        if not held:
+            self.complete()
+
+    def complete(self) -> None:
+        for work, self._is_own in self._deferred:
+            work()
+        self._deferred, self._is_own = [], False
 
     def is_intact(self) -> bool:
         return all(version() == then for version, then in self._versions)
@@ -155,7 +164,8 @@ class Snapshot:
 
     def _optimizer(self, kind: Optimizer, x: Any, path: str, content: dict[str, Any], is_own: bool) -> None:
         self._is_own = is_own
-        content |= kind.half.capture_optimizer(x, self, path)
+        rest = kind.half.capture_optimizer(x, self, path)
+        self._deferred.append((lambda: content.update(rest()), is_own))
 
     def _model(self, model: Model, path: str, kind: type) -> Node:
         if (layout := self._memo.layouts.get(key := (path, kind, *model.arrays))) is None:
@@ -165,9 +175,11 @@ class Snapshot:
         placed = PlacedModel(path, model, layout, set() if self._is_own else model.under_adapter())
         self.models.append(placed := replace(placed, base=self._base(placed)) if placed.frozen else placed)
         for live, x in model.arrays.items():
-            if live not in placed.frozen:
-                is_parameter = live in model.trains
-                self.add(placed.place(live), x, "any" if is_parameter else "first", copies=not is_parameter)
+            if live not in model.trains:
+                self.add(placed.place(live), x, "first", copies=True)
+        trained = {live: model.arrays[live] for live in model.trains if live not in placed.frozen}
+        self.watch(lambda: [arrays_of(x).version(x) for x in trained.values()])
+        self._deferred.append((lambda: [self.add(placed.place(k), x, "any") for k, x in trained.items()], self._is_own))
         extra = self.node(model.extra, f"{path}%extra")
         return {"model": {"framework": model.framework, "base": placed.base, "extra": extra}}
 

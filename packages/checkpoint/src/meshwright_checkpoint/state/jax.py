@@ -160,14 +160,14 @@ def _mirrors(leaves: dict[str, Any], model: Model) -> dict[str, tuple[str, str]]
     return found
 
 
-def capture_optimizer(optimizer: Any, snapshot: Snapshot, path: str) -> dict[str, Any]:
+def capture_optimizer(optimizer: Any, snapshot: Snapshot, path: str) -> Later:
     parts = _parts(optimizer, snapshot.models, path)
     for key, place in parts.places.items():
         snapshot.add(place, parts.leaves[key], "any")
     for key in parts.counters[:1]:
         snapshot.node(parts.leaves[key], child(path, "step"))
     extra = snapshot.node(parts.others, f"{path}%extra")
-    return {"framework": "jax", "kind": "optax", "slots": parts.slots, "extra": extra}
+    return lambda: {"framework": "jax", "kind": "optax", "slots": parts.slots, "extra": extra}
 
 
 def restore_optimizer(optimizer: Any, content: dict[str, Any], restoration: Restoration, path: str) -> Later:

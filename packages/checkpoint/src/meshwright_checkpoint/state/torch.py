@@ -94,13 +94,20 @@ def _slot(path: str, name: str, place: Place) -> Place:
     return replace(place, prefix=f"{child(path, name)}/{place.prefix}")
 
 
-def capture_optimizer(optimizer: Any, snapshot: Snapshot, path: str) -> dict[str, Any]:
+def capture_optimizer(optimizer: Any, snapshot: Snapshot, path: str) -> Later:
     if snapshot.held and optimizer not in _steps_begun:  # A fused step leaves its tensors' versions alone.
         _steps_begun[optimizer] = 0
         optimizer.register_step_pre_hook(lambda it, *_: _steps_begun.update({it: _steps_begun[it] + 1}))
     snapshot.watch(partial(_steps_begun.get, optimizer))
-    state, slots, others, step = dict(optimizer.state_dict()), {}, dict[str, Any](), None
+    state = dict(optimizer.state_dict())
     held = state.pop("state")
+    groups = [_options(group) | {"params": len(group["params"])} for group in state.pop("param_groups")]
+    extra = snapshot.node(state | {"param_groups": groups}, f"{path}%extra")
+    return partial(_capture_slots, optimizer, held, extra, snapshot, path)
+
+
+def _capture_slots(optimizer: Any, held: Any, extra: Any, snapshot: Snapshot, path: str) -> dict[str, Any]:
+    slots, others, step = {}, dict[str, Any](), None
     for number, (parameter, place) in enumerate(_places(optimizer, snapshot)):
         for key, value in held.get(number, {}).items():
             if key != "step" and isinstance(value, Tensor) and value.shape == parameter.shape:
@@ -111,8 +118,6 @@ def capture_optimizer(optimizer: Any, snapshot: Snapshot, path: str) -> dict[str
                 step = value if key == "step" and step is None else step
     if isinstance(step, Tensor):
         snapshot.add(Place(child(path, "step")), step, "first")
-    groups = [_options(group) | {"params": len(group["params"])} for group in state.pop("param_groups")]
-    extra = snapshot.node(state | {"param_groups": groups}, f"{path}%extra")
     extra["dict"]["state"] = snapshot.node(others, f"{path}%extra/state", steady=True)
     return {"framework": "torch", "kind": type(optimizer).__name__, "slots": slots, "extra": extra}
 

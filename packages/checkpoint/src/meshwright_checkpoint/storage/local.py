@@ -1,5 +1,6 @@
 """A folder on a local or mounted disk."""
 
+import errno
 import io
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -64,7 +65,7 @@ class LocalStorage(Storage):
             scratch.replace(path)
         finally:
             scratch.unlink(missing_ok=True)
-        _sync(path.parent)
+        sync(path.parent)
 
     def delete(self, name: str) -> None:
         path = self.root / name
@@ -91,14 +92,17 @@ def _make(folder: Path) -> None:
     if not folder.is_dir():
         _make(folder.parent)
         folder.mkdir(exist_ok=True)
-        _sync(folder.parent)
+        sync(folder.parent)
 
 
-def _sync(folder: Path) -> None:
-    """Make the folder's entries durable, where a folder can be synchronised."""
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
+def sync(path: Path) -> None:
+    """Make a file, or a folder's entries, durable. Some systems cannot do that for a folder."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EBADF, errno.EINVAL, errno.ENOTSUP):
+            raise
