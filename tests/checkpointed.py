@@ -7,6 +7,7 @@ import os
 import traceback
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -144,6 +145,13 @@ def case_what_differs_by_rank_is_not_handed_to_another_mesh(plan, folder):
     with mw.start(plan.replace({"mesh": "tp:2"})):
         Store(folder).restore(state := {"own": PerProcess(-1), "same": np.random.default_rng(2)})
     assert (state["own"].value, state["same"].random()) == (-1, np.random.default_rng(1).random())
+
+
+def case_an_object_that_differs_by_rank_is_warned_of(plan, folder):
+    with mw.start(plan) as run, mock.patch.object(saving._log, "warning") as warning:
+        loader = SimpleNamespace(state_dict=lambda: {"file": run.rank}, load_state_dict=print)
+        Store(folder).save(1, {"loader": loader, "wrapped": PerProcess(loader)})
+        assert [call.args[1] for call in warning.mock_calls] == ["loader"] * (not run.rank)
 
 
 def case_one_ranks_full_disk_fails_the_save_in_all(plan, folder):

@@ -167,6 +167,7 @@ def test_a_full_disk_fails_the_run_and_keeps_the_older_step(train, tmp_path, mon
     assert f"Step {full_at} could not be saved" in errors
     assert "No space left" in errors
     assert not (tmp_path / "out/model").exists()
+    assert "Set checkpoint.folder as it was" in train("out", 5, checkpoint__folder=tmp_path / "new", status=2).stderr
     assert f"Resuming after step {2 * full_at - 6}" in train("out", 5).stderr
 
 
@@ -245,7 +246,8 @@ def test_any_kept_step_exports_as_it_was_evaluated(command, train, files, tmp_pa
         assert "has no adapter" in command(*to_adapter, status=2).stderr
     assert "Use one of 9, 8" in command("export", out, "--to=merged", "--step=77", "--out=x", status=2).stderr
     shutil.rmtree(out / "model")
-    assert "Exporting step 9" in command("export", out, "--to=merged", "--out", tmp_path / "newest").stderr
+    (out / "checkpoints/step-9/manifest.json").write_text("")
+    assert "Exporting step 8" in command("export", out, "--to=merged", "--out", tmp_path / "newest").stderr
 
 
 @pytest.mark.parametrize("framework", ["torch", "jax"])

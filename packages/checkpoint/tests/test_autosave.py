@@ -1,6 +1,7 @@
 """Intervals, signals and exceptions, in one process."""
 
 import copy
+import multiprocessing
 import signal
 import time
 
@@ -10,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 
+import meshwright as mw
 from meshwright_checkpoint import Autosave, SignalError, Store
 
 
@@ -72,7 +74,7 @@ def test_the_last_finished_step_is_saved_and_resumes_bit_for_bit(tmp_path, backg
 def test_steps_minutes_and_sigusr1_save_and_go_on(tmp_path):
     events = {(2, "backward"): send(signal.SIGUSR1), (7, "updated"): lambda: time.sleep(1.3)}
     train(store := Store(tmp_path), 9, events, every=5, minutes=0.02)
-    assert {2, 5, 7} <= set(store.steps()) != set(range(1, 10))
+    assert {2, 5, 7, 9} <= set(store.steps()) != set(range(1, 10))
 
 
 def test_a_stop_that_comes_after_the_last_step_is_not_swallowed(tmp_path):
@@ -101,4 +103,44 @@ def test_in_jax_the_last_step_is_saved_unless_it_was_donated(tmp_path, warnings,
     with pytest.raises(ZeroDivisionError):
         loop()
     assert Store(tmp_path).restore(state) == (not donates)
-    assert "Step 1 was not saved" in warnings() if donates else state["w"].tolist() == [1, 1, 1]
+    assert "No step was saved" in warnings() if donates else state["w"].tolist() == [1, 1, 1]
+
+
+def test_a_jax_loop_that_leaves_the_state_behind_is_refused(tmp_path):
+    def loop(state):
+        with Autosave(Store(tmp_path), state, every=1) as autosave:
+            state = {"w": state["w"] + 1}
+            autosave.finished(1)
+
+    with pytest.raises(mw.UsageError, match="the JAX arrays that it began with"):
+        loop({"w": jnp.zeros(3)})
+    assert not Store(tmp_path).steps()
+
+
+def test_a_run_that_went_back_cannot_write_over_its_later_steps(tmp_path):
+    train(store := Store(tmp_path), 4, every=2)
+    store.restore(state := fresh(), step=2)
+    with pytest.raises(mw.UsageError, match="holds step 4"), Autosave(store, state):
+        pass
+
+
+def test_a_step_that_was_rescued_before_its_evaluation_can_become_the_best(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        train(store := Store(tmp_path, keep=1, best="loss"), 4, {(3, "evaluating"): fail})
+    store.restore(state := fresh())
+    with Autosave(store, state, every=1) as autosave:
+        autosave.finished(3, {"loss": 0.1})
+        autosave.finished(4, {"loss": 0.9})
+    assert (store.steps(), store.best_step()) == ([3, 4], 3)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_can_still_be_terminated(tmp_path):
+    context = multiprocessing.get_context("fork")
+    with Autosave(Store(tmp_path), {}):
+        ready = context.Event()
+        (child := context.Process(target=lambda: (ready.set(), time.sleep(20)))).start()
+        ready.wait()
+        child.terminate()
+        child.join()
+    assert child.exitcode == -signal.SIGTERM

@@ -339,6 +339,45 @@ def test_a_frozen_base_is_recorded_and_not_copied(tmp_path):
             Store(tmp_path).restore(state(2, change))
 
 
+@pytest.mark.parametrize("how", ["trains for a while", "is changed in place", "is in an average"])
+def test_a_weight_of_the_base_is_saved_once_it(tmp_path, how):
+    def fresh():
+        model = Net(0)
+        model.body.requires_grad_(False)
+        model.meshwright_base = Base(frozenset(["body.0.weight", "body.0.bias"]))
+        return {"model": model.requires_grad_(False) if how == "is in an average" else model}
+
+    (store := Store(tmp_path)).restore(state := fresh())
+    bias = state["model"].body[0].bias
+    bias.requires_grad_(how == "trains for a while")
+    store.save(1, state)
+    (bias if how == "is changed in place" else bias.data).fill_(7)
+    bias.requires_grad_(False)
+    for step in (2, 3):  # The second time, it is saved because it was restored.
+        store.save(step, state)
+        (store := Store(tmp_path)).restore(state := fresh())
+        assert set(state["model"].body[0].bias.tolist()) == {7}
+    assert ("model/body.0.weight" in store.open(3).shapes) == (how == "is in an average")
+
+
+def test_moments_that_widened_and_weak_scalars_keep_their_types(tmp_path):
+    def fresh():
+        model = nnx.Linear(2, 2, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+        return {"model": model, "adam": optax.adam(0.1).init(nnx.state(model)), "scale": jnp.asarray(2.0)}
+
+    state = fresh()
+    gradients = jax.tree.map(lambda x: jnp.full(x.shape, 0.1, jnp.float32), nnx.state(state["model"]))
+    state["adam"] = optax.adam(0.1).update(gradients, state["adam"])[1]
+    found = through(tmp_path, state, fresh())
+    assert_same_leaves(found["adam"], state["adam"])
+    assert (found["scale"] * jnp.ones((), jnp.bfloat16)).dtype == jnp.bfloat16
+
+
+def regrouped(state):
+    model = state["model"]
+    return state | {"optimizer": torch.optim.Adam([{"params": [model.weight]}, {"params": [model.bias]}])}
+
+
 def linear(*shape, **options):
     model = nn.Linear(*shape, **options)
     return {"model": model, "optimizer": torch.optim.Adam(model.parameters()), "tree": {"a": np.ones(2)}}
@@ -350,6 +389,7 @@ def linear(*shape, **options):
         (lambda: linear(2, 4), r"model/weight was \(3, 2\) and is \(4, 2\)"),
         (lambda: linear(2, 3, bias=False), "the state lacks model/bias"),
         (lambda: linear(2, 3, dtype=torch.float64), "was float32 and is float64"),
+        (lambda: regrouped(linear(2, 3)), "group 0 of optimizer differs in bias"),
         (lambda: linear(2, 3) | {"more": 1}, "it lacks more"),
         (lambda: linear(2, 3) | {"tree": {"b": np.ones(2)}}, "it lacks tree/b, the state lacks tree/a"),
         (lambda: linear(2, 3) | {"tree": [np.ones(2)]}, "tree was saved as 'dict' and is a list"),
@@ -374,6 +414,7 @@ def test_a_state_that_differs_is_refused_and_left_as_it_was(tmp_path, target, wo
         ({"f": print}, "x/f is a builtin_function_or_method, which a checkpoint cannot hold"),
         (np.array(["a"]), "its dtype is str"),
         (torch.ones(2, device="meta"), "to_empty"),
+        (nn.UninitializedParameter(), "Call the model once"),
         (torch.eye(2).to_sparse(), "sparse"),
         ({1: 0, "1": 0}, "the same as text"),
         ({frozenset(): 0}, "frozenset as a key"),

@@ -164,9 +164,9 @@ def test_a_background_save_holds_the_state_as_it_was_when_asked(tmp_path):
             store.save(step, live)
             live["x"] += 1
             live["list"].append(step + 1)
-            assert step not in store.steps()
+            assert not (tmp_path / f"step-{step}/manifest.json").exists()
             go.set()
-            store.wait()
+            assert store.steps()[-1] == step
     for step in (1, 2):
         Store(tmp_path).restore(found := {}, step=step)
         assert (set(found["x"]), found["list"]) == ({step}, [1, 2][:step])
@@ -234,6 +234,8 @@ def test_another_runs_folder_is_not_mixed_into_or_pruned(tmp_path):
         Store(tmp_path / "b", keep=1).save(9, state(9))
     with pytest.raises(mw.UsageError, match=r"another run, which differs in rank \(was 4, is 8\)"):
         Store(tmp_path / "b", identity={"rank": 8}).restore(state(0))
+    with pytest.raises(mw.UsageError, match="another run"):
+        Store(tmp_path / "a", keep=1, identity={"rank": 8}).save(9, state(9))
     with pytest.raises(mw.UsageError, match="holds step 5, which would hide step 1"):
         Store(tmp_path / "a").save(1, state(1))
     assert Store(tmp_path / "a").steps() == Store(tmp_path / "b").steps() == [5]

@@ -1,4 +1,4 @@
-"""Keeps the processes in step when only some of them fail."""
+"""What must agree: the processes on a failure that only some have seen, and a run with its checkpoints."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -7,6 +7,7 @@ from meshwright import MeshwrightError, UsageError
 from meshwright.errors import listing
 from meshwright.peers import Peers
 from meshwright_checkpoint.errors import DamageError
+from meshwright_checkpoint.reading import Saved
 
 _T = TypeVar("_T")
 _KINDS = (UsageError, DamageError, MeshwrightError)
@@ -24,6 +25,14 @@ def together(peers: Peers, work: Callable[[], _T]) -> _T:
         kind, message = min(failures, key=lambda each: each[0])
         raise _KINDS[kind](message)
     return result
+
+
+def check_identity(saved: Saved, identity: Mapping[str, Any]) -> None:
+    if differing := differences(saved.manifest.identity, identity):
+        raise UsageError(
+            f"{saved.location} is of another run, which differs in {differing}. "
+            "Change that back, or use another folder."
+        )
 
 
 def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> str:

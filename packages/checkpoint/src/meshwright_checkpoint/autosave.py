@@ -1,20 +1,25 @@
 """`Autosave`: saves a loop's state at intervals, on a signal, and when it fails."""
 
 import logging
+import operator
 import threading
 import time
+import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
 from meshwright import MeshwrightError, UsageError
+from meshwright.arrays import framework_of
 from meshwright_checkpoint.errors import SaveError, SignalError
-from meshwright_checkpoint.folder import list_step
+from meshwright_checkpoint.folder import as_step, list_step
 from meshwright_checkpoint.saving import AFTER_FAILURE, PATIENCE
 from meshwright_checkpoint.signals import STOPPING, Signals
 from meshwright_checkpoint.state.capture import Snapshot
-from meshwright_checkpoint.store import Store, _step
+from meshwright_checkpoint.state.kinds import check_mutable
+from meshwright_checkpoint.storage import reason
+from meshwright_checkpoint.store import Store
 
 # Seconds: the least after which a step is overdue, and the longest between two looks for a failed process.
 _OVERDUE, _LOOKS = 1.0, 4.0
@@ -32,9 +37,9 @@ class _Mark:
 class Autosave:
     """A context around a loop, which calls `finished` after each step. Restore the state before it.
 
-    It saves `every` so many steps, and when so many `minutes` have passed since the last save. SIGUSR1 saves at the
-    end of the step. SIGTERM and SIGINT do, and then raise `SignalError` in all processes. An exception saves the last
-    finished step, unless the next one has begun to change the weights.
+    It saves `every` so many steps, when so many `minutes` have passed since the last save, and at its end. SIGUSR1
+    saves at the end of the step. SIGTERM and SIGINT do, and then raise `SignalError` in all processes. An exception
+    saves the last finished step, unless the next one has begun to change the weights.
     """
 
     def __init__(self, store: Store, state: Any, *, every: int | None = None, minutes: float | None = None) -> None:
@@ -42,13 +47,17 @@ class Autosave:
             raise UsageError(f"every must be a whole number of steps from 1, or None, not {every!r}.")
         if minutes is not None and not (isinstance(minutes, int | float) and minutes > 0):
             raise UsageError(f"minutes must be a positive number, or None, not {minutes!r}.")
+        check_mutable(state)
         self._store, self._state, self._every, self._minutes = store, state, every, minutes
         self._signals: Signals | None = None
 
     def __enter__(self) -> Self:
         self._saver = saver = self._store._claimed()
         saver.begin()
-        self._store._snapshot(self._state)  # What cannot be saved is refused now, and not hours later.
+        if self._store._restored is not None:
+            saver.check_order(self._store._restored)
+        # What cannot be saved is refused now, and not hours later.
+        self._first_arrays = [weakref.ref(x) for x in _immutable_arrays(self._store._snapshot(self._state))]
         self._mark: _Mark | None = None
         self._saved_at = self._step_began = time.monotonic()
         self._step_seconds, self._rescuing, self._was_rescued = 0.0, threading.Lock(), False
@@ -62,7 +71,7 @@ class Autosave:
         """Note the state as that after `step` steps, for an exception in what precedes `finished`, like evaluation."""
         if self._signals is None:
             raise UsageError("Use an Autosave in a `with` block.")
-        step, now = _step(step), time.monotonic()
+        step, now = as_step(step), time.monotonic()
         if self._mark is None or self._mark.step != step:
             self._step_seconds, self._step_began = now - self._step_began, now
         self._mark = _Mark(step, self._store._snapshot(self._state, held=True), self._store._numbers(metrics), now)
@@ -76,12 +85,12 @@ class Autosave:
         saver.wait(only_if_done=True)
         is_late = self._minutes is not None and mark.time - self._saved_at >= 60 * self._minutes
         is_due = save or is_late or (self._every is not None and mark.step % self._every == 0)
+        is_due = is_due and not saver.has(mark.step, mark.metrics)
         asked = saver.peers.exchange([*self._signals.take(), *["due"] * is_due] or None)
-        if not (reasons := {reason for own in asked for reason in own or ()}):
+        if not (reasons := {each for own in asked for each in own or ()}):
             return
-        if mark.step != saver.newest:
-            saver.save(mark.step, mark.snapshot, mark.metrics, background=self._store._background)
-        self._saved_at = time.monotonic()
+        if "due" in reasons or mark.step != saver.newest:
+            self._save(mark)
         if signals := sorted(reasons - {"due"}):
             saver.wait()
             if stopping := [name for name in signals if name in STOPPING]:
@@ -92,13 +101,37 @@ class Autosave:
         assert self._signals is not None
         try:
             if error is None:
-                self._saver.wait()
+                self._save_last()
             elif isinstance(error, Exception) and not isinstance(error, SaveError | SignalError):
                 self._rescue(aside=False)
         finally:
             self._ended.set()
             self._mark, signals, self._signals = None, self._signals, None
             signals.close(passes_on=error is None)
+
+    def _check_progress(self, mark: _Mark) -> None:
+        first, now = [ref() for ref in self._first_arrays], _immutable_arrays(mark.snapshot)
+        has_trained = mark.step > (self._store._restored or 0)
+        if has_trained and now and len(now) == len(first) and all(map(operator.is_, now, first)):
+            raise UsageError(
+                f"After step {mark.step}, the state has the JAX arrays that it began with. Put each step's results "
+                "into the dict that Autosave was given, as with state.update(...)."
+            )
+
+    def _save(self, mark: _Mark) -> None:
+        self._check_progress(mark)
+        self._saver.save(mark.step, mark.snapshot, mark.metrics, background=self._store._background)
+        self._saved_at, self._first_arrays, self._store._restored = time.monotonic(), [], None
+
+    def _save_last(self) -> None:
+        saver, mark = self._saver, self._mark
+        saver.wait()
+        if mark is not None and mark.step != saver.newest:
+            if all(saver.peers.exchange(mark.snapshot.is_intact())):
+                self._save(mark)
+                saver.wait()
+            else:
+                self._say(logging.WARNING, f"Step {mark.step} was not saved, since the state has changed after it.")
 
     def _rescue(self, *, aside: bool) -> None:
         """Once, by whichever thread comes first. Whatever goes wrong here must not hide the failure that led to it."""
@@ -114,12 +147,13 @@ class Autosave:
                     self._say(logging.WARNING, str(failure))
                 if mark.step == saver.newest:
                     return
+                self._check_progress(mark)
                 if not mark.snapshot.is_intact():
-                    raise SaveError(f"Step {mark.step} was not saved, since the next had begun to change the weights.")
+                    raise SaveError(f"The step after {mark.step} had begun to change the weights")
                 saver.rescue(mark.step, mark.snapshot, mark.metrics, aside=aside or saver.peers.size > 1)
                 self._say(logging.WARNING, f"The last finished step, {mark.step}, is saved in {self._store.folder}.")
             except Exception as failure:
-                _log.warning("%s", failure if isinstance(failure, SaveError) else f"No step was saved: {failure!r}")
+                _log.warning("No step was saved after the error. %s.", reason(failure))
             finally:
                 saver.patience = PATIENCE
 
@@ -139,3 +173,10 @@ class Autosave:
     def _say(self, level: int, message: str) -> None:
         if not self._saver.peers.rank:
             _log.log(level, "%s", message)
+
+
+def _immutable_arrays(snapshot: Snapshot) -> list[Any]:
+    """A state's arrays, if all are JAX's. Then a step that replaces none of them has not reached the state."""
+    snapshot.complete()
+    shared = [entry.value for entry in snapshot.entries if entry.writer != "each"]
+    return shared if all(framework_of(x) == "jax" for x in shared) else []

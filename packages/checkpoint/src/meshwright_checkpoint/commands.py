@@ -49,7 +49,7 @@ def _find(run_dir: str) -> tuple[Storage, list[Listing]]:
     plan: Any = None
     with reaching(storage), suppress(FileNotFoundError, ValueError):
         plan = json.loads(storage.read("plan.json"))
-    elsewhere = plan.get("checkpoint", {}).get("folder") if isinstance(plan, dict) else None
+    elsewhere = (plan.get("checkpoint") or {}).get("folder") if isinstance(plan, dict) else None
     inner = open_storage(elsewhere or f"{storage.location}/checkpoints")
     if not (listings := survey(inner)) and plan is None:
         raise UsageError(f"{storage.location} holds no checkpoints. Name a run's --out folder, or a store's.")

@@ -33,8 +33,8 @@ class Commit:
     patience: Callable[[], float]
     #: Called after the data's write and before the manifest's. It raises to call the save off.
     check: Callable[[], None]
-    #: Called in rank 0 after the manifest's write.
-    committed: Callable[[], None]
+    #: Called in rank 0 after the manifest's write, with the paths of the objects that differ between the processes.
+    committed: Callable[[set[str]], None]
     _writing_seconds: float = 0.0
 
     def run(self, share: Share, own: dict[str, Any], shared: dict[str, Any]) -> None:
@@ -68,7 +68,8 @@ class Commit:
         self._writing_seconds = time.monotonic() - start
         is_first = not self.peers.rank
         tensors = {name: it for name, it in share.tensors.items() if it["pieces"] or is_first or 0 in it["shape"]}
-        return {"files": files, "tensors": tensors, "outline": share.outline}
+        objects = {path: manifest.checksum(json.dumps(node).encode()) for path, node in share.objects.items()}
+        return {"files": files, "tensors": tensors, "outline": share.outline, "objects": objects}
 
     def _commit(self, parts: list[dict[str, Any]], shared: dict[str, Any]) -> None:
         files: list[dict[str, Any]] = []
@@ -88,7 +89,7 @@ class Commit:
             raise SaveError(f"{lost[0]} was changed or removed while it was saved")
         self.check()
         self.storage.write(f"{step_folder(self.step)}/{manifest.NAME}", [manifest.encode(values)])
-        self.committed()
+        self.committed({path for part in parts for path, _ in part["objects"].items() ^ parts[0]["objects"].items()})
         delete(self.storage, self.step, sizes, but={manifest.NAME, *(file["name"] for file in files)})
 
     def _await_parts(self) -> list[dict[str, Any]]:

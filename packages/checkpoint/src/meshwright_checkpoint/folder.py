@@ -1,9 +1,13 @@
 """The steps in a checkpoint folder, and how they are removed."""
 
+import operator
 import re
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
+from meshwright import UsageError
 from meshwright.interfaces import Storage
 from meshwright_checkpoint import manifest
 from meshwright_checkpoint.storage import reaching
@@ -12,6 +16,13 @@ from meshwright_checkpoint.storage import reaching
 PART = ".part"
 _STEP = re.compile(r"step-(0|[1-9]\d{0,17})/(.+)", re.DOTALL)
 _OURS = re.compile(r"(manifest\.json|rank-[\w.-]+\.safetensors|[\w.-]+\.part)(\.tmp)?")
+
+
+def as_step(step: Any) -> int:
+    with suppress(TypeError):
+        if not isinstance(step, bool) and 0 <= (number := operator.index(step)) < 10**18:
+            return number
+    raise UsageError(f"A step is a whole number from 0, not {step!r}.")
 
 
 def step_folder(step: int) -> str:

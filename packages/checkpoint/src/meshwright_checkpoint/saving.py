@@ -18,7 +18,7 @@ from meshwright.interfaces import Storage
 from meshwright.peers import Peers
 from meshwright.running.run import active
 from meshwright_checkpoint import manifest
-from meshwright_checkpoint.agreement import together
+from meshwright_checkpoint.agreement import check_identity, together
 from meshwright_checkpoint.claims import Claim
 from meshwright_checkpoint.commit import Commit
 from meshwright_checkpoint.errors import DamageError, SaveError
@@ -98,6 +98,7 @@ class Saver:
         self._shared: dict[str, Any] = {"identity": identity, "mesh": current_mesh()}
         self._metrics: dict[int, dict[str, float] | None] = {}
         self._arena, self._saves, self._has_begun = Arena(), 0, False
+        self._warned_of: set[str] = set()
         self._attempt: str = peers.broadcast(secrets.token_hex(4))
         self._claim = together(peers, lambda: None if peers.rank else self._take_over())
         if peers.size > 1:
@@ -122,20 +123,29 @@ class Saver:
                     f"{location} holds steps up to {listings[-1].step} that this run has not restored. "
                     "Call restore first, or use another folder."
                 )
+            if whole:
+                check_identity(Saved(self.storage, whole[-1]), self._shared["identity"])
             self.newest = whole[-1].step if whole else None
         else:
             history.run, history.damaged, self.newest = self._attempt, set(), None
         self._has_begun = True
 
-    def save(self, step: int, snapshot: Snapshot, metrics: dict[str, float], *, background: bool) -> None:
-        self.wait()
-        if not self._has_begun:
-            self.begin()
+    def check_order(self, step: int) -> None:
         if self.newest is not None and step < self.newest:
             raise UsageError(
                 f"{self.storage.location} holds step {self.newest}, which would hide step {step} from a resume. "
                 "Save to another folder, or remove the later steps."
             )
+
+    def has(self, step: int, metrics: dict[str, float]) -> bool:
+        """Whether that step is saved, or being saved, with these metrics. Only rank 0's metrics count."""
+        return step == self.newest and (self.peers.rank > 0 or metrics.keys() <= (self._metrics.get(step) or {}).keys())
+
+    def save(self, step: int, snapshot: Snapshot, metrics: dict[str, float], *, background: bool) -> None:
+        self.wait()
+        if not self._has_begun:
+            self.begin()
+        self.check_order(step)
         self._saves += 1
         share = Share(snapshot)
         save = self._saving(step, f"{self._attempt}-{self._saves}", snapshot, share, metrics, self._confirm)
@@ -162,6 +172,7 @@ class Saver:
                 raise SaveError("the next step had begun to change the state")
             self._confirm()
 
+        self.check_order(step)
         self._saving(step, self.rescue_token, snapshot, Share(snapshot, aside=aside), metrics, check)()
         self.newest = step
 
@@ -180,12 +191,17 @@ class Saver:
     def _saving(
         self, step: int, token: str, snapshot: Snapshot, share: Share, metrics: Any, check: Callable[[], None]
     ) -> Callable[[], None]:
-        def committed() -> None:
-            self._metrics[step] = metrics
+        def committed(differing: set[str]) -> None:
+            for path in sorted(differing - self._warned_of):
+                _log.warning(
+                    "%s differs between the processes, and only rank 0's is saved. Wrap it in PerProcess.", path
+                )
+            self._warned_of |= differing
             if token != self.rescue_token:
                 self._prune(step)
 
         self._history.damaged.discard(step)
+        self._metrics[step] = metrics
         commit = Commit(self.storage, self.peers, step, token, lambda: self.patience, check, committed)
         shared = self._shared | {"run": self._history.run, "metrics": metrics, "state": snapshot.root}
         return partial(commit.run, share, snapshot.own, shared)

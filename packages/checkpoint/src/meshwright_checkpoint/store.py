@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import operator
 import os
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,14 +13,14 @@ from meshwright import UsageError
 from meshwright.errors import listing
 from meshwright.peers import Peers, joined
 from meshwright.running.run import active
-from meshwright_checkpoint.agreement import differences, together
+from meshwright_checkpoint.agreement import check_identity, together
 from meshwright_checkpoint.errors import DamageError, SaveError
-from meshwright_checkpoint.folder import Listing, list_step, survey
+from meshwright_checkpoint.folder import Listing, as_step, list_step, survey
 from meshwright_checkpoint.reading import Saved
 from meshwright_checkpoint.retention import Retention
 from meshwright_checkpoint.saving import AFTER_FAILURE, Saver, current_mesh, history_of, wait_for
 from meshwright_checkpoint.state.capture import Memo, Snapshot
-from meshwright_checkpoint.state.kinds import Branch, kind_of
+from meshwright_checkpoint.state.kinds import check_mutable
 from meshwright_checkpoint.state.restoration import Restoration
 from meshwright_checkpoint.storage import open_storage
 
@@ -62,6 +61,7 @@ class Store:
         self._storage = open_storage(folder, storage_options)
         self._history, self._memo = history_of(self._storage), Memo()
         self._saver: Saver | None = None
+        self._restored: int | None = None
         self._has_seen_best = best is None
 
     @property
@@ -70,20 +70,19 @@ class Store:
 
     def save(self, step: int, state: Any, metrics: Mapping[str, float | None] | None = None) -> None:
         """Save the state as that after `step` steps, and then prune. An earlier background save's error is raised."""
-        step, numbers = _step(step), self._numbers(metrics)
+        step, numbers = as_step(step), self._numbers(metrics)
         snapshot = self._snapshot(state)
         self._claimed().save(step, snapshot, numbers, background=self._background)
+        self._restored = None
 
     def restore(self, state: Any, step: int | None = None) -> int:
         """Fill the state from the newest whole step, or from `step`, and return its number. 0 if there is none.
 
-        What can change is filled in place, and the rest is replaced in its container. On an error nothing has changed.
+        What can change is filled in place, and the rest is replaced in its container. A refusal changes nothing.
         """
         self.wait()
-        peers, kind = _peers(), kind_of(state)
-        if kind is None or (isinstance(kind, Branch) and not kind.mutable):
-            raise UsageError(f"A {type(state).__name__} cannot be changed in place. Put it into a dict.")
-        current = self._snapshot(state)
+        check_mutable(state)
+        peers, current = _peers(), self._snapshot(state)
         digests = peers.exchange(current.own_digests())
         alike = {path for path, digest in digests[0].items() if all(each.get(path) == digest for each in digests)}
 
@@ -94,7 +93,7 @@ class Store:
             restoration.read()
             return restoration
 
-        steps = [_step(step)] if step is not None else peers.broadcast(together(peers, self.steps))
+        steps = [as_step(step)] if step is not None else peers.broadcast(together(peers, self.steps))
         damage: dict[int, str] = {}
         for number in reversed(steps):
             try:
@@ -107,7 +106,7 @@ class Store:
             for skipped, why in damage.items() if not peers.rank else ():
                 _log.warning("Step %d is damaged, and was skipped: %s.", skipped, why)
             restoration.apply()
-            self._history.run = restoration.manifest.run
+            self._history.run, self._restored = restoration.manifest.run, number
             self._history.damaged = self._history.damaged - {number} | damage.keys()
             if self._saver is not None:
                 self._saver.look_again()
@@ -135,17 +134,13 @@ class Store:
 
     def open(self, step: int) -> Saved:
         """One step, to `read` tensors from or to `verify`. It needs no framework, and no other process."""
-        if (found := list_step(self._storage, _step(step))).is_unfinished:
+        self._settle()
+        if (found := list_step(self._storage, as_step(step))).is_unfinished:
             kept = listing(map(str, self.steps()[::-1]), 10)
             raise UsageError(
                 f"{self.folder} has no step {step}. " + (f"Use one of {kept}." if kept else "It has none.")
             )
-        saved = Saved(self._storage, found)
-        if differing := differences(saved.manifest.identity, self._identity):
-            raise UsageError(
-                f"{self.folder} holds another run, which differs in {differing}. "
-                "Change that back, or use another folder."
-            )
+        check_identity(saved := Saved(self._storage, found), self._identity)
         return saved
 
     def wait(self) -> None:
@@ -186,7 +181,13 @@ class Store:
     def _snapshot(self, state: Any, *, held: bool = False) -> Snapshot:
         return Snapshot(state, _peers(), self._memo, random=self._random, held=held)
 
+    def _settle(self) -> None:
+        """Let a background save end. Its error is left for `wait`."""
+        if (pending := self._history.pending) is not None:
+            pending.is_done.wait()
+
     def _listings(self) -> list[Listing]:
+        self._settle()
         return [listing for listing in survey(self._storage) if not listing.is_unfinished]
 
     def _numbers(self, metrics: Mapping[str, float | None] | None) -> dict[str, float]:
@@ -205,10 +206,3 @@ class Store:
 
 def _peers() -> Peers:
     return joined() if active.run is None else joined(active.run.framework)
-
-
-def _step(step: Any) -> int:
-    with suppress(TypeError):
-        if not isinstance(step, bool) and 0 <= (number := operator.index(step)) < 10**18:
-            return number
-    raise UsageError(f"A step is a whole number from 0, not {step!r}.")

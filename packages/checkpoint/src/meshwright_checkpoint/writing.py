@@ -67,6 +67,7 @@ class Share:
         self._boxes: list[_Box] = []
         models = [(it.path, list(it.model.arrays)) for it in snapshot.models if "@" not in it.path]
         self.outline = checksum(repr(models).encode())
+        self.objects = snapshot.objects
         self._arrays: list[tuple[Place, tuple[int, ...], str]] = []
         snapshot.complete()
         for entry in snapshot.entries:

@@ -4,9 +4,8 @@ import json
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from fractions import Fraction
-from typing import Any
 
 from meshwright import MeshwrightError, Plan
 from meshwright_train.data.rows import Batch, Rows
@@ -35,18 +34,12 @@ class Step:
 class Progress:
     """The loop's own part of a checkpoint. `log` has the lines before the `last` step, which may yet be evaluated."""
 
-    last: Step | None = None
+    last: Step = field(default_factory=lambda: Step(0, 0.0, 0.0, 0.0, 0, 0, 0.0, None))
     log: bytes = b""
     rows_taken: int = 0
     elapsed_seconds: float = 0.0
     planned_steps: int | None = None
     eval_loss_before: float | None = None
-
-    def state_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, last=state["last"] and Step(**state["last"]))
 
 
 def count_steps(plan: Plan, rows: Rows) -> int:
@@ -71,10 +64,10 @@ def run_steps(
         rows.batches(plan.data.batch_size, progress.rows_taken),
         time.monotonic() - progress.elapsed_seconds,
     )
-    for step in range(progress.last.step if progress.last else 1, steps + 1):
-        if progress.last is None or progress.last.step < step:
+    for step in range(max(progress.last.step, 1), steps + 1):
+        if progress.last.step < step:
             taken = _take(engine, batch := next(batches), step, steps)
-            progress.log += progress.last.line() if progress.last else b""
+            progress.log += progress.last.line() if step > 1 else b""
             progress.last, progress.rows_taken = taken, progress.rows_taken + len(batch.labels)
         is_due = step == steps or step % (plan.train.eval_every or steps) == 0
         if held_out is not None and is_due and progress.last.eval_loss is None:

@@ -1,6 +1,7 @@
 """A run's folder: the resolved plan, what it ran with, the log and the model."""
 
 import json
+import logging
 import platform
 import shutil
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from meshwright_train.loop import Step
 
 _LIBRARIES = ("torch", "jax", "jaxlib", "flax", "optax", "numpy", "transformers", "tokenizers", "safetensors")
 _ELSEWHERE = "Choose another --out, or remove that folder."
+_log = logging.getLogger("meshwright.train")
 
 
 @contextmanager
@@ -52,7 +54,13 @@ class RunFolder:
         self.path, self._plan, self._files = plan.out, plan.to_dict(), open_storage(plan.out)
         self.model, self.log, self.next_model = (self.path / name for name in ("model", "log.jsonl", ".model-next"))
         self._identity = identity
-        self._record = {"format": 1, "identity": identity, "chat_template": chat_template, "versions": _versions()}
+        self._record = {
+            "format": 1,
+            "identity": identity,
+            "checkpoint_folder": plan.checkpoint.folder,
+            "chat_template": chat_template,
+            "versions": _versions(),
+        }
 
     def earlier_result(self, steps: int, *, can_resume: bool) -> dict[str, Any] | None:
         """The result, if this same run has finished here. Raises if the folder holds what would be lost."""
@@ -72,6 +80,13 @@ class RunFolder:
             return result | {"model": str(self.model)}
         if self.model.exists() and not can_resume:
             raise UsageError(f"{self.path} holds a trained model, and no checkpoint to go on from. {_ELSEWHERE}")
+        if not can_resume:
+            if (former := record.get("checkpoint_folder")) != self._record["checkpoint_folder"]:
+                raise UsageError(
+                    f"This run keeps its checkpoints in {former or self.path / 'checkpoints'}. Set checkpoint.folder "
+                    "as it was, or choose another --out."
+                )
+            _log.warning("This run has no checkpoint, so it starts again from step 1.")
         return None
 
     def begin(self, log: bytes) -> None:

@@ -24,7 +24,9 @@ def describe(x: Any) -> tuple[tuple[int, ...], str]:
 
 
 def kind(x: Any) -> str:
-    return f"key:{jax.random.key_impl(x)}" if is_key(x) and not is_abstract(x) else "jax"
+    if is_key(x):
+        return "jax" if is_abstract(x) else f"key:{jax.random.key_impl(x)}"
+    return "weak" if getattr(x, "weak_type", False) and not x.ndim else "jax"
 
 
 def shards(x: Any) -> list[Shard]:
@@ -75,6 +77,8 @@ def fill(x: Any, values: list[Any]) -> Any:
 def create(value: Any, kind: str) -> Any:
     if jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype:
         raise UsageError(f"it is {value.dtype}, which JAX would round. Switch jax_enable_x64 on")
+    if kind == "weak":
+        return jnp.asarray(value.item())
     return jax.random.wrap_key_data(jnp.asarray(value), impl=kind[4:]) if kind != "jax" else jax.device_put(value)
 
 

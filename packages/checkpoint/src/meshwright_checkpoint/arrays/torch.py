@@ -17,6 +17,8 @@ _CPU = torch.device("cpu")
 
 
 def describe(x: Any) -> tuple[tuple[int, ...], str]:
+    if torch.nn.parameter.is_lazy(x):
+        raise UsageError("it is lazy, and has no shape yet. Call the model once first")
     if x.is_meta:
         raise UsageError("it is a meta tensor. Give the model memory with to_empty")
     if x.layout != torch.strided or x.is_nested or (is_sharded(x) and any(p.is_partial() for p in x.placements)):

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
 from pathlib import PurePath
@@ -19,7 +19,7 @@ from meshwright.state_map import Piece
 from meshwright_checkpoint.arrays import arrays_of, as_bytes, is_array
 from meshwright_checkpoint.manifest import DTYPES
 from meshwright_checkpoint.state import PerProcess
-from meshwright_checkpoint.state.fingerprint import fingerprint
+from meshwright_checkpoint.state.bases import FrozenBase
 from meshwright_checkpoint.state.kinds import Branch, Holder, Model, Optimizer, generators, kind_of
 from meshwright_checkpoint.state.nodes import Node, child
 from meshwright_checkpoint.state.places import Entry, Place, PlacedModel
@@ -34,7 +34,7 @@ class Memo:
     """What takes too long to find out at every step."""
 
     layouts: dict[Any, StateMap] = field(default_factory=dict)
-    fingerprints: dict[Any, str] = field(default_factory=dict)
+    bases: dict[Any, FrozenBase] = field(default_factory=dict)
 
 
 def root_path(kind: Any) -> str:
@@ -54,6 +54,8 @@ class Snapshot:
         self.models: list[PlacedModel] = []
         #: By path, the nodes that each process has for itself.
         self.own: dict[str, Node] = {}
+        #: By path, the states of the other objects, which are taken to be the same in all processes.
+        self.objects: dict[str, Node] = {}
         self._versions: list[tuple[Callable[[], Any], Any]] = []
         self._optimizers: list[Callable[[], None]] = []
         self._deferred: list[tuple[Callable[[], object], bool]] = []
@@ -70,7 +72,8 @@ class Snapshot:
             self.complete()
 
     def complete(self) -> None:
-        for work, self._is_own in self._deferred:
+        for work, is_own in self._deferred:
+            self._is_own = is_own
             work()
         self._deferred, self._is_own = [], False
 
@@ -94,8 +97,10 @@ class Snapshot:
 
     def node(self, x: Any, path: str, *, steady: bool = False) -> Node:
         """`steady` arrays change only in an optimizer's step."""
+        if type(x) is list and set(map(type, x)) <= {int, float} and _is_finite(x):  # Such as a long list of losses.
+            return x.copy()
         if is_array(x):
-            self.add(Place(path), x, "first", copies=not steady and math.prod(x.shape) <= _SMALL)
+            self.add(Place(path), x, "first", copies_up_to=0 if steady else _SMALL)
             return {"array": arrays_of(x).kind(x)}
         if isinstance(x, Enum):
             return self.node(x.value, path)
@@ -126,14 +131,15 @@ class Snapshot:
             "state_dict and load_state_dict methods, or leave it out of the state."
         )
 
-    def add(self, place: Place, x: Array, writer: Literal["first", "any"], *, copies: bool = False) -> None:
+    def add(self, place: Place, x: Array, writer: Literal["first", "any"], *, copies_up_to: float = 0) -> None:
         arrays = arrays_of(x)
         try:
-            if (dtype := arrays.describe(x)[1]) not in DTYPES:
+            shape, dtype = arrays.describe(x)
+            if dtype not in DTYPES:
                 raise UsageError(f"its dtype is {dtype}. Convert it to numbers, or to a list")
         except UsageError as error:
             raise UsageError(f"{place.label} cannot be in a checkpoint: {error}.") from None
-        if self.held and (copies or isinstance(x, np.ndarray)):
+        if self.held and (math.prod(shape) <= copies_up_to or isinstance(x, np.ndarray)):
             x = arrays.detached(x)
         self.watch(partial(arrays.version, x))
         self.entries.append(Entry(place, x, "each" if self._is_own else writer))
@@ -152,6 +158,8 @@ class Snapshot:
 
     def _holder(self, holder: Holder, path: str) -> Node:
         node = self.node(holder.get(), path)
+        if not (holder.fixed or self._is_own):
+            self.objects[path] = node
         return node if holder.fixed else {"object": node}
 
     def _per_process(self, path: str, capture: Callable[[str], Node]) -> Node:
@@ -172,28 +180,36 @@ class Snapshot:
             named = model.layout().by_live
             pieces = (piece for live in model.arrays for piece in named.get(live) or [Piece(live, live)])
             layout = self._memo.layouts[key] = StateMap(pieces)
-        placed = PlacedModel(path, model, layout, set() if self._is_own else model.under_adapter())
-        self.models.append(placed := replace(placed, base=self._base(placed)) if placed.frozen else placed)
+        self.models.append(placed := PlacedModel(path, model, layout))
+        base = None if self._is_own else self.base_of(placed)
+        left_out = set(base.left_out(model) if base else ())
         for live, x in model.arrays.items():
             if live not in model.trains:
-                self.add(placed.place(live), x, "first", copies=True)
-        trained = {live: model.arrays[live] for live in model.trains if live not in placed.frozen}
+                self.add(placed.place(live), x, "first", copies_up_to=math.inf)
+        trained = {live: model.arrays[live] for live in model.trains if live not in left_out}
         self.watch(lambda: [arrays_of(x).version(x) for x in trained.values()])
-        self._deferred.append((lambda: [self.add(placed.place(k), x, "any") for k, x in trained.items()], self._is_own))
+        self._deferred.append((partial(self._add_parameters, placed, trained), self._is_own))
         extra = self.node(model.extra, f"{path}%extra")
-        return {"model": {"framework": model.framework, "base": placed.base, "extra": extra}}
+        record = base.record(left_out) if base and left_out else None
+        return {"model": {"framework": model.framework, "base": record, "extra": extra}}
 
-    def _base(self, placed: PlacedModel) -> dict[str, Any]:
-        base, known, frozen = placed.model.base, self._memo.fingerprints, frozenset(placed.frozen)
-        key = placed.path, frozen
-        assert base is not None
-        if (found := base.fingerprint or known.get(key)) is None:
-            entries = (Entry(placed.place(live, ""), placed.model.arrays[live], "any") for live in sorted(frozen))
-            try:
-                found = known[key] = fingerprint(entries, self.peers)
-            except UsageError as error:
-                raise UsageError(f"Load the base of {placed.path} first, which checkpoints do not hold.") from error
-        return {"name": base.name, "revision": base.revision, "fingerprint": found}
+    def _add_parameters(self, placed: PlacedModel, parameters: dict[str, Array]) -> None:
+        for live, x in parameters.items():
+            self.add(placed.place(live), x, "any")
+
+    def base_of(self, placed: PlacedModel) -> FrozenBase | None:
+        if placed.model.base is None:
+            return None
+        if (key := (placed.path, placed.model.base, *placed.model.trains)) not in self._memo.bases:
+            self._memo.bases[key] = FrozenBase(placed, self.peers)
+        return self._memo.bases[key]
+
+
+def _is_finite(numbers: list[float]) -> bool:
+    try:
+        return math.isfinite(sum(numbers))
+    except OverflowError:
+        return False
 
 
 def _key(key: Any, path: str) -> Node:

@@ -14,17 +14,20 @@ from meshwright_checkpoint.state.places import Entry
 _AT_ONCE = 2**16
 
 
-def fingerprint(entries: Iterable[Entry], peers: Peers) -> str:
-    """All processes must call it."""
-    own, shared = 0, 0
+def fingerprints(entries: Iterable[Entry], peers: Peers) -> list[int]:
+    """One for each entry. All processes must call it."""
+    sums = []
     for entry in entries:
-        arrays = arrays_of(entry.value)
+        arrays, place = arrays_of(entry.value), entry.place
         shape, dtype = arrays.describe(entry.value)
-        shared += sum(_hash(f"{name} {dtype} {list(sizes)}") for name, sizes in entry.place.shapes(shape).items())
+        total = (
+            0 if peers.rank else sum(_hash(f"{k} {dtype} {list(sizes)}") for k, sizes in place.shapes(shape).items())
+        )
         for shard in entry.own_shards(peers):
             box = arrays.fetcher(shard.data)()
-            own += sum(_weighted(name, part.index, part.of(box)) for name, part in entry.place.overlaps(shard.index))
-    return f"{(shared + sum(peers.exchange(own))) % 2**64:016x}"
+            total += sum(_weighted(name, part.index, part.of(box)) for name, part in place.overlaps(shard.index))
+        sums.append(total)
+    return [sum(parts) for parts in zip(*peers.exchange(sums), strict=True)]
 
 
 def _hash(text: str) -> int:

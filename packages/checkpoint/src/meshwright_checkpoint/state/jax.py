@@ -13,7 +13,7 @@ from flax import nnx
 
 from meshwright import StateMap, UsageError
 from meshwright.modules import join, named_state, own_map, walk
-from meshwright.modules.jax import Frozen
+from meshwright.modules.jax import Frozen, variable
 from meshwright.state_map import Piece, extent
 from meshwright_checkpoint.arrays import is_array
 from meshwright_checkpoint.arrays.jax import boxes, fill
@@ -29,6 +29,8 @@ _WEIGHTS = {nnx.Linear: "kernel", nnx.Embed: "embedding", nnx.LayerNorm: "scale"
 
 
 def kind_of(x: Any) -> Kind | None:
+    if hasattr(type(x), "load_state_dict"):
+        return None
     if isinstance(x, nnx.Optimizer) or _is_optax(x):
         return Optimizer(sys.modules[__name__])
     if isinstance(x, nnx.Variable):
@@ -98,7 +100,7 @@ def _layout(module: Any) -> StateMap:
     }
 
     def neutral(piece: Piece) -> Piece:
-        if piece.live not in stock or piece.name in own:
+        if piece.live not in stock or piece.name in own or variable(module, piece.live).get_value().ndim > 2:
             return piece
         name = join(piece.name.rpartition(".")[0], "weight")
         return replace(piece, name=name, transposed=stock[piece.live] == "kernel")
@@ -172,7 +174,8 @@ def capture_optimizer(optimizer: Any, snapshot: Snapshot, path: str) -> Later:
 
 def restore_optimizer(optimizer: Any, content: dict[str, Any], restoration: Restoration, path: str) -> Later:
     parts = _parts(optimizer, restoration.current.models, path)
-    laters = {key: restoration.into(place, parts.leaves[key]) for key, place in parts.places.items()}
+    # With gradients wider than the parameters, the moments widen in the first step.
+    laters = {key: restoration.into(place, parts.leaves[key], any_dtype=True) for key, place in parts.places.items()}
     restoration.check_all_taken(f"{path}/", but=child(path, "step").__eq__)
     if content["framework"] == "jax":
         extra = restoration.plan(content["extra"], parts.others, f"{path}%extra")

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from meshwright import StateMap
+from meshwright import StateMap, UsageError
 from meshwright.arrays import Array
 from meshwright.modules import Base
 
@@ -49,9 +49,6 @@ class Model:
     layout: Callable[[], StateMap]
     load: Callable[[dict[str, Array], dict[str, Any]], None]
 
-    def under_adapter(self) -> set[str]:
-        return {path for path in self.base.paths if self.trains.get(path) is False} if self.base else set()
-
 
 @dataclass(frozen=True)
 class Optimizer:
@@ -85,6 +82,11 @@ def kind_of(x: Any) -> Kind | None:
     if callable(getattr(x, "state_dict", None)) and callable(getattr(x, "load_state_dict", None)):
         return Holder(x.state_dict, x.load_state_dict)
     return _generator(x) or _container(x) or _record(x)
+
+
+def check_mutable(state: Any) -> None:
+    if (kind := kind_of(state)) is None or (isinstance(kind, Branch) and not kind.mutable):
+        raise UsageError(f"A {type(state).__name__} cannot be changed in place. Put it into a dict.")
 
 
 def generators() -> dict[str, Holder]:

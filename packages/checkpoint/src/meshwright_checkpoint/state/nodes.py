@@ -7,7 +7,7 @@ Node = Any
 
 _DEEPEST = 64
 _ESCAPES = str.maketrans({"%": "%25", "/": "%2F", "@": "%40"})
-_LEAVES = {"array": r"numpy|scalar|bytes|torch|jax|key:\w+", "float": "nan|-?inf", "path": "(?s).*"}
+_LEAVES = {"array": r"numpy|scalar|bytes|torch|jax|weak|key:\w+", "float": "nan|-?inf", "path": "(?s).*"}
 _RECORDS: dict[str, dict[str, Any]] = {
     "model": {"framework": str, "base": dict | None, "extra": object},
     "optimizer": {"framework": str, "kind": str, "slots": dict, "extra": object},

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from meshwright import StateMap
 from meshwright.arrays import Array
@@ -36,13 +36,11 @@ class Place:
 
 @dataclass(frozen=True)
 class PlacedModel:
-    """A model of the state, at `path`. Its `frozen` arrays are not saved, and `base` stands for them."""
+    """A model of the state, at `path`."""
 
     path: str
     model: Model
     layout: StateMap
-    frozen: set[str]
-    base: dict[str, Any] | None = None
 
     def place(self, live: str, prefix: str | None = None) -> Place:
         return Place(f"{self.path}/" if prefix is None else prefix, live, self.layout)

@@ -119,10 +119,11 @@ class Restoration:
             dtype, any_dtype = tensor.dtype, False
         return self._ask(place, arrays.boxes(target), dtype, room)
 
-    def into(self, place: Place, target: Array) -> Later:
+    def into(self, place: Place, target: Array, *, any_dtype: bool = False) -> Later:
         """Where it is cheap, this reads twice: to verify, and then straight into the target."""
         arrays = arrays_of(target)
-        values = self.array(place, target, room=(room := arrays.memory(target) if self.saved.is_cached else None))
+        room = arrays.memory(target) if self.saved.is_cached and not any_dtype else None
+        values = self.array(place, target, any_dtype=any_dtype, room=room)
         return lambda: target if room is not None else arrays.fill(target, values())
 
     def check_all_taken(self, prefix: str, *, but: Callable[[str], bool] = lambda name: False) -> None:
@@ -143,10 +144,11 @@ class Restoration:
     def _loose_array(self, kind: str, target: Any, path: str, fixed: bool) -> Later:
         if (tensor := self.manifest.tensors.get(path)) is None or path in self._taken:
             raise self.saved.invalid(f"its state names {path!a}, which it lacks or has named before")
-        has_room = is_array(target) and not isinstance(target, np.generic)
+        # Only a new JAX scalar can be weakly typed, as this one was.
+        has_room = is_array(target) and not isinstance(target, np.generic) and (kind != "weak" or target.shape != ())
         if has_room and (fixed or arrays_of(target).describe(target) == (tensor.shape, tensor.dtype)):
             return self.into(Place(path), target)
-        framework = {"torch": "torch", "jax": "jax", "key": "jax"}.get(kind.partition(":")[0], "numpy")
+        framework = {"torch": "torch", "jax": "jax", "weak": "jax", "key": "jax"}.get(kind.partition(":")[0], "numpy")
         try:
             arrays = arrays_named(framework)
         except ImportError:
@@ -207,17 +209,27 @@ class Restoration:
 
     def _model(self, model: Model, content: dict[str, Any], path: str, target: Any) -> Later:
         placed = next(each for each in self.current.models if _unranked(each.path) == _unranked(path))
-        then, now = content["base"], placed.base
-        if then is not None and then.get("fingerprint") != (now or {}).get("fingerprint"):
-            return self.differs(f"the frozen base of {path} was {_base(then)} and is {_base(now)}")
-        crossing, laters = content["framework"] != model.framework, {}
-        for live, x in model.arrays.items():
-            if not (then and live in placed.frozen) and not (crossing and live in model.optional):
-                laters[live] = self.into(placed.place(live, f"{path}/"), x)
+        places = {live: placed.place(live, f"{path}/") for live in model.arrays}
+        base, then = self.current.base_of(placed) if path == _unranked(path) else None, content["base"]
+        left_out = {live for live in base.paths if places[live].label not in self.manifest.tensors} if base else set()
+        if then is not None:
+            if then.get("fingerprint") != (now := base.record(left_out) if base else {}).get("fingerprint"):
+                return self.differs(f"the frozen base of {path} was {_base(then)} and is {_base(now)}")
+            if base and (changed := left_out & base.changed(model)):
+                return self.differs(f"{places[min(changed)].label} was frozen then, and has changed")
+        crossing = content["framework"] != model.framework
+        passed = (left_out if then else set()) | (model.optional if crossing else set())
+        laters = {live: self.into(places[live], x) for live, x in model.arrays.items() if live not in passed}
         # JAX keeps random streams in a model, and PyTorch outside it.
         self.check_all_taken(f"{path}/", but=lambda name: crossing and name.endswith((".key", ".count")))
         extra = self.plan(content["extra"], model.extra, f"{path}%extra", fixed=False)
-        return in_place(target, lambda: model.load({live: later() for live, later in laters.items()}, extra()))
+
+        def load() -> None:
+            model.load({live: later() for live, later in laters.items()}, extra())
+            if base is not None:
+                base.restored(model, laters)
+
+        return in_place(target, load)
 
 
 def in_place(target: Any, change: Callable[[], object]) -> Later:
@@ -232,8 +244,8 @@ def _unranked(path: str) -> str:
     return re.sub(r"@\d+", "", path)
 
 
-def _base(record: dict[str, Any] | None) -> str:
-    if record is None:
+def _base(record: dict[str, Any]) -> str:
+    if not record:
         return "under no adapter"
     revision = f" at {record['revision']}" if record.get("revision") else ""
     return f"{record.get('name') or 'a model'}{revision} with the fingerprint {record.get('fingerprint')}"

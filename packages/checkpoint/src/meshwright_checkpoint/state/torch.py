@@ -3,6 +3,7 @@
 import sys
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -101,14 +102,14 @@ def capture_optimizer(optimizer: Any, snapshot: Snapshot, path: str) -> Later:
     snapshot.watch(partial(_steps_begun.get, optimizer))
     state = dict(optimizer.state_dict())
     held = state.pop("state")
-    groups = [_options(group) | {"params": len(group["params"])} for group in state.pop("param_groups")]
+    groups = [_options(group) for group in state.pop("param_groups")]
     extra = snapshot.node(state | {"param_groups": groups}, f"{path}%extra")
     return partial(_capture_slots, optimizer, held, extra, snapshot, path)
 
 
 def _capture_slots(optimizer: Any, held: Any, extra: Any, snapshot: Snapshot, path: str) -> dict[str, Any]:
-    slots, others, step = {}, dict[str, Any](), None
-    for number, (parameter, place) in enumerate(_places(optimizer, snapshot)):
+    slots, others, step, places = {}, dict[str, Any](), None, _places(optimizer, snapshot)
+    for number, (parameter, place) in enumerate(places):
         for key, value in held.get(number, {}).items():
             if key != "step" and isinstance(value, Tensor) and value.shape == parameter.shape:
                 slots[name := _NEUTRAL.get(key, key)] = key
@@ -119,7 +120,14 @@ def _capture_slots(optimizer: Any, held: Any, extra: Any, snapshot: Snapshot, pa
     if isinstance(step, Tensor):
         snapshot.add(Place(child(path, "step")), step, "first")
     extra["dict"]["state"] = snapshot.node(others, f"{path}%extra/state", steady=True)
+    for group, labels in zip(extra["dict"]["param_groups"], _members(optimizer, places), strict=True):
+        group["dict"]["params"] = labels
     return {"framework": "torch", "kind": type(optimizer).__name__, "slots": slots, "extra": extra}
+
+
+def _members(optimizer: Any, places: list[tuple[Tensor, Place]]) -> list[list[str]]:
+    labels = {id(parameter): place.label for parameter, place in places}
+    return [sorted(labels[id(parameter)] for parameter in group["params"]) for group in optimizer.param_groups]
 
 
 def restore_optimizer(optimizer: Any, content: dict[str, Any], restoration: Restoration, path: str) -> Later:
@@ -130,9 +138,13 @@ def restore_optimizer(optimizer: Any, content: dict[str, Any], restoration: Rest
         if content["kind"] != type(optimizer).__name__:
             return restoration.differs(f"{path} was {content['kind']} and is {type(optimizer).__name__}")
         extra = restoration.plan(content["extra"], None, f"{path}%extra")
-        sizes = [group["dict"]["params"] for group in content["extra"]["dict"]["param_groups"]]
-        if sizes != (now := [len(group["params"]) for group in groups]):
-            return restoration.differs(f"the groups of {path} had {sizes} parameters and have {now}")
+        members = [group["dict"]["params"] for group in content["extra"]["dict"]["param_groups"]]
+        pairs: Any = zip_longest(members, _members(optimizer, places), fillvalue=())
+        for number, (then, now) in enumerate(pairs):
+            if then != now:
+                return restoration.differs(
+                    f"group {number} of {path} differs in {min({*then} ^ {*now}, default='size')}"
+                )
     else:
         keys = next((keys for kind, keys in _CROSSING.items() if isinstance(optimizer, kind)), ())
         if {_NEUTRAL[key] for key in keys} != slots.keys() and (slots or not isinstance(optimizer, torch.optim.SGD)):

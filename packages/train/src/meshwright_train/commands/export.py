@@ -11,6 +11,7 @@ from click.core import ParameterSource
 
 from meshwright import Plan, UsageError
 from meshwright.cli.plan_flags import json_flag
+from meshwright_checkpoint import DamageError, Store
 from meshwright_layers import Pretrained
 from meshwright_train.checkpoints import commit_in, model_identity, open_store
 from meshwright_train.commands import quieten_libraries
@@ -98,10 +99,21 @@ def _kept(run_dir: Path, step: str | None, commit: str | None) -> tuple[Pretrain
             )
     elif step is not None and not step.isdecimal():
         raise UsageError(f"--step takes a number or best, not {step!r}.")
-    elif (number := max(store.steps(), default=None) if step is None else int(step)) is None:
-        raise UsageError(f"{run_dir} holds no trained model, and no step has been saved yet.")
+    elif (number := _newest_whole(store) if step is None else int(step)) is None:
+        raise UsageError(f"{run_dir} has no whole step. A finished run's result is in its folder model.")
     store.open(number)  # A step that is not there is found before the base is read.
     pretrained = Pretrained(Plan(model=plan.model, lora=plan.lora, quant=plan.section("quant"), **_ON_THE_HOST))
     saved = open_store(plan, model_identity(pretrained)).open(number)
     _log.info("Exporting step %d.", number)
     return pretrained, lambda name, index: saved.read(f"model/{name}", index)
+
+
+def _newest_whole(store: Store) -> int | None:
+    for step in reversed(store.steps()):
+        try:
+            store.open(step).verify()
+        except DamageError as error:
+            _log.warning("Step %d is damaged, and was skipped: %s.", step, error)
+        else:
+            return step
+    return None

@@ -121,7 +121,7 @@ def _run(engine: Engine, job: Job, folder: RunFolder, store: Store, steps: int) 
             message = "The run had %d steps and now has %d. From here on, the schedule follows the new length."
             _log.info(message, progress.planned_steps, steps)
     run.on_first(partial(folder.begin, progress.log))
-    if held_out is not None and progress.last is None:
+    if held_out is not None and not done:
         progress.eval_loss_before = engine.evaluate(held_out).loss
         _log.info("Held-out loss before training: %.4f", progress.eval_loss_before)
     with Autosave(store, engine.state, **intervals(plan)) if plan.checkpoint.enabled else nullcontext() as autosave:
