@@ -64,19 +64,26 @@ def package(session: nox.Session, name: str) -> None:
 
 
 @nox.session
-def integration(session: nox.Session) -> None:
+def integration(session: nox.Session, marks: str = "not slow") -> None:
     """What crosses packages, and the commands end to end."""
     install(session, list(PACKAGES), "test")
     fetch = "import meshwright as mw, meshwright_layers as ml; ml.Pretrained(mw.Plan(model={{'name': {!r}}})).load()"
     session.run("python", "-c", "; ".join(map(fetch.format, MODELS)))
-    session.run("pytest", *PARALLEL, "tests", "--ignore=tests/test_installing.py", *session.posargs)
+    session.run("pytest", *PARALLEL, "-m", marks, "tests", "--ignore=tests/test_installing.py", *session.posargs)
 
 
 @nox.session
-def installing(session: nox.Session) -> None:
+def installing(session: nox.Session, marks: str = "not slow") -> None:
     """Wheels and git URLs, installed outside the checkout with one framework."""
     install(session, ["core", "layers"], "installing")
-    session.run("pytest", "-n2", "tests/test_installing.py", *session.posargs)
+    session.run("pytest", "-n2", "-m", marks, "tests/test_installing.py", *session.posargs)
+
+
+@nox.session(default=False)
+def slow(session: nox.Session) -> None:
+    """The longest variants of the two sessions above."""
+    integration(session, "slow")
+    installing(session, "slow")
 
 
 @nox.session(default=False)
@@ -88,6 +95,6 @@ def families(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def kills(session: nox.Session) -> None:
-    """104 SIGKILLs of `meshwright train`, after which it must end as if left alone. Takes 25 minutes."""
+    """104 SIGKILLs of `meshwright train`, after which it must end as if left alone. Takes half an hour."""
     install(session, list(PACKAGES), "test")
     session.run("python", "tests/kills.py", *session.posargs)

@@ -7,7 +7,7 @@ import meshwright as mw
 import tiny
 
 
-@pytest.mark.parametrize(("framework", "workers"), [("torch", 4), ("jax", 2)])
+@pytest.mark.parametrize(("framework", "workers"), [("torch", 4), pytest.param("jax", 2, marks=pytest.mark.slow)])
 def test_the_cases(tmp_path, subtests, framework, workers):
     tiny.save(tmp_path / "base", "mixtral", num_local_experts=4, num_hidden_layers=1)
     plan = mw.Plan(framework=framework, executor={"workers": workers}, precision={"name": "32-true"})

@@ -79,7 +79,12 @@ def install(environment, installer, *requirements):
 
 @pytest.mark.parametrize(
     ("source", "framework", "installer"),
-    [("wheels", "torch", "uv"), ("wheels", "jax", "uv"), ("git", "torch", "uv"), ("git", "jax", "pip")],
+    [
+        ("wheels", "jax", "uv"),
+        ("git", "torch", "uv"),
+        pytest.param("wheels", "torch", "uv", marks=pytest.mark.slow),
+        pytest.param("git", "jax", "pip", marks=pytest.mark.slow),
+    ],
 )
 def test_the_main_job_runs_with_one_framework(
     clone, wheels, environment, files, tmp_path, source, framework, installer

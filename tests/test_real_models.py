@@ -55,6 +55,7 @@ def test_the_example_lowers_the_held_out_loss_and_loads_in_peft(command, tmp_pat
     )
 
 
+@pytest.mark.slow
 def test_fsdp_and_tp_give_the_log_of_one_worker(command, tmp_path):
     job = "train", "--model", INSTRUCT, "--data", ROOT / "examples/triage/train.jsonl"
     settings = {

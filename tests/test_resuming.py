@@ -61,7 +61,7 @@ def timeless(out):
     [
         ("llama", {}, [TWO, JAX, JAX | TWO | {"mesh": "tp:2"}, {"data__micro_batch_size": 1}]),
         ("gpt2", {}, [JAX, {}, JAX, {}]),
-        ("mixtral", QLORA, [{}, JAX, TWO | {"mesh": "ep:2"}, {}]),
+        pytest.param("mixtral", QLORA, [{}, JAX, TWO | {"mesh": "ep:2"}, {}], marks=pytest.mark.slow),
     ],
 )
 def test_a_run_moves_between_frameworks_and_meshes_in_mid_epoch(train, tmp_path, family, method, legs):

@@ -106,7 +106,11 @@ def results(tmp_path_factory):
 
 def parametrized(wanted):
     pairs = [(group, case) for group, cases in GROUPS.items() for case in cases if wanted(case)]
-    return pytest.mark.parametrize(("group", "case"), pairs, ids=[f"{g[0]}-{g[1]}x{g[2]}-{case}" for g, case in pairs])
+    params = [
+        pytest.param(g, case, id=f"{g[0]}-{g[1]}x{g[2]}-{case}", marks=[pytest.mark.slow] * (g == ("jax", 2, 2)))
+        for g, case in pairs
+    ]
+    return pytest.mark.parametrize(("group", "case"), params)
 
 
 @parametrized(lambda case: case not in REFUSED | TORCH_REFUSED)

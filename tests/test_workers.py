@@ -214,6 +214,7 @@ def test_a_transformers_models_own_calls_work_on_a_mesh():
     mw.launch(work, mw.Plan(mesh="ep:2", executor={"workers": 2}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", ["torch", "jax"])
 def test_bf16_and_dropout_train_on_a_mesh(command, files, tmp_path, framework):
     job = "train", "--model", tiny.save(tmp_path / "base", "mixtral", num_local_experts=4), "--data", files[0], "--json"
