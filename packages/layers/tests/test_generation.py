@@ -12,6 +12,7 @@ import transformers
 import meshwright as mw
 import tiny
 from meshwright_layers import Pretrained, generate, stream
+from meshwright_layers.generation import start_decoding
 from meshwright_layers.generation.sampling import next_token, weights
 from meshwright_layers.generation.texts import TextStream, encode
 from meshwright_layers.options import GenerateOptions
@@ -79,6 +80,33 @@ def test_a_sliding_cache_gives_a_model_its_window(opened):
     stock = tiny.torch_model("mistral", tie_word_embeddings=True).eval()
     stock.load_state_dict(tiny.torch_model("llama").state_dict())
     assert list(answers[0].tokens) == stock.generate(torch.tensor(PROMPTS[1:2]), max_new_tokens=9)[0, 19:].tolist()
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {}),
+        ("gpt2", {"lora.rank": 2}),
+        ("gemma2", {"cache": {"name": "paged", "page_size": 4}}),
+        ("llama", {"cache": {"name": "sliding", "window": 6}}),
+    ],
+)
+def test_torch_replays_its_steps_and_gives_the_same_logits(opened, family, settings):
+    pretrained, calls = opened(family, "torch", **settings), []
+    table = pretrained.load().get_input_embeddings()
+    table.forward = lambda ids: (calls.append(ids), type(table).forward(table, ids))[1]
+
+    def logits():
+        decoding, rng = start_decoding(pretrained, [30, 30]), np.random.default_rng(0)
+        decoding.feed(rng.integers(4, 262, (2, 3)), np.array([3, 2]))
+        counts = [[1, 1]] * 5 + [[0, 1]] * 3 + [[1, 1]] * 5
+        return np.concatenate([decoding.feed(rng.integers(4, 262, (2, 1)), it)[it > 0] for it in np.array(counts)])
+
+    replayed = logits()
+    assert len(calls) == 1 + 3
+    table.register_forward_hook(lambda *_: None)
+    np.testing.assert_array_equal(replayed, logits())
+    assert len(calls) == 4 + 14
 
 
 def test_jax_compiles_the_prompts_once_and_all_steps_once(opened, caplog):

@@ -16,7 +16,13 @@ class _Selecting(threading.local):
     is_on = False
 
 
-selecting = _Selecting()
+class _Recording(threading.local):
+    """While a step is recorded, a native kernel gives `launched` a function that repeats it, and its tensors."""
+
+    launched: Any = None
+
+
+selecting, recording = _Selecting(), _Recording()
 
 
 def __getattr__(name: str) -> Any:

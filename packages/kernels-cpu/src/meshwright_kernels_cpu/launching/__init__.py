@@ -2,8 +2,8 @@
 
 import math
 import struct
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from meshwright import MeshwrightError
@@ -58,10 +58,14 @@ def rows_of(shape: Sequence[int]) -> tuple[int, int]:
     return math.prod(shape[:-1]), shape[-1]
 
 
-def call(kernel: str, tensors: list[bytes], numbers: tuple[float, ...], threads: int, openmp: Any) -> None:
-    arguments = kernel.encode(), b"".join(tensors), _packed(numbers), threads, openmp
-    if problem := library().meshwright_run(instruction_set(), *arguments):
-        raise MeshwrightError(f"The CPU kernel {kernel} failed: {problem.decode()}.")
+def prepared(kernel: str, tensors: list[bytes], numbers: Any, threads: int, openmp: Any) -> Callable[[], None]:
+    """A function that runs the kernel on that memory."""
+    return partial(_call, instruction_set(), kernel.encode(), b"".join(tensors), _packed(numbers), threads, openmp)
+
+
+def _call(*arguments: Any) -> None:
+    if problem := library().meshwright_run(*arguments):
+        raise MeshwrightError(f"The CPU kernel {arguments[1].decode()} failed: {problem.decode()}.")
 
 
 @lru_cache(1024)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from meshwright_kernels_cpu.launching import ABSENT, Output, address, call, layout, rows_of
+from meshwright_kernels_cpu.launching import ABSENT, Output, address, layout, prepared, rows_of
 
 
 def run(kernel: str, inputs: Sequence[Any], outputs: Sequence[Output], numbers: Any, as_rows: bool) -> list[Any]:
@@ -20,7 +20,7 @@ def run(kernel: str, inputs: Sequence[Any], outputs: Sequence[Output], numbers: 
             strides = [stride // x.itemsize for stride in x.strides]
             tensors += address(x.ctypes.data), layout(x.dtype.name == "bfloat16", x.shape, strides)
     if results[0].size:
-        call(kernel, tensors, numbers, _threads(), None)
+        prepared(kernel, tensors, numbers, _threads(), None)()
     return results
 
 

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from meshwright import UsageError
-from meshwright_kernels_cpu.launching import ABSENT, address, call, layout, rows_of
+from meshwright.arrays.torch import recording
+from meshwright_kernels_cpu.launching import ABSENT, address, layout, prepared, rows_of
 
 
 def _find_openmp() -> ctypes.c_void_p | None:
@@ -33,7 +34,7 @@ _OPENMP, _mode = _find_openmp(), _Mode()
 
 def run(kernel: str, inputs: Sequence[Any], outputs: Sequence[Any], numbers: Any, as_rows: bool) -> list[Any]:
     """Decoding calls it hundreds of times for a token, so it asks each tensor as little as it can."""
-    first, results, copies, tensors = inputs[0], list[Any](), [], list[bytes]()
+    first, results, used, tensors = inputs[0], list[Any](), [], list[bytes]()
     for it in outputs:
         if it is None or (it.over is not None and inputs[it.over].dtype is it.dtype):
             results.append(it and inputs[it.over])
@@ -50,10 +51,13 @@ def run(kernel: str, inputs: Sequence[Any], outputs: Sequence[Any], numbers: Any
         if not x.is_cpu:
             raise UsageError(f"The arrays of {kernel} are on the CPU and on {x.device}. Move them to one device.")
         if (fields := _layout(x.dtype, x.shape, x.stride(), as_rows)) is None:
-            copies.append(x := x.contiguous())
+            x = x.contiguous()
             fields = _layout(x.dtype, x.shape, x.stride(), as_rows)
+        used.append(x)
         tensors += address(x.data_ptr()), fields or b""
-    call(kernel, tensors, numbers, torch.get_num_threads(), _OPENMP)
+    (again := prepared(kernel, tensors, numbers, torch.get_num_threads(), _OPENMP))()
+    if recording.launched:
+        recording.launched(again, used)
     return results
 
 

@@ -41,11 +41,11 @@ def take_step(
     slots: Tensor,
     lengths: Tensor,
     **rule: Any,
-) -> tuple[Tensor, KVCache]:
-    """`attend`, for a plain cache with room for the one token of each row. All layers share the places, found once."""
+) -> Tensor:
+    """`attend`, for a plain cache with room for one token in each row. The caller keeps the lengths, for all layers."""
     dtype, keys, values, rule["window"] = v.dtype, cache.keys[0], cache.values[0], cache.window(rule["window"])
     if not q.dtype == k.dtype == dtype == keys.dtype:
         q, k, v = how.cast(q, k, v)
     keys[rows, slots], values[rows, slots] = k[:, 0].detach(), v[:, 0].detach()
-    output = ops.decode_attention(q, keys, values, lengths[0], implementation=how.decode, **rule)
-    return output.to(dtype), cache.replace(lengths=lengths)
+    output: Tensor = ops.decode_attention(q, keys, values, lengths, implementation=how.decode, **rule)
+    return output.to(dtype)

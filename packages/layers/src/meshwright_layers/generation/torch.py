@@ -14,6 +14,8 @@ from meshwright.arrays import Array
 from meshwright.modules import output_head
 from meshwright.running.run import active
 from meshwright_layers.generation import check_window
+from meshwright_layers.options import CacheOptions
+from meshwright_layers.replaying.torch import Replayed
 from meshwright_layers.swapping.torch.decoding import Caches
 
 _log = logging.getLogger("meshwright.layers")
@@ -41,18 +43,31 @@ def can_batch(pretrained: Any, longest: int) -> bool:
 
 def start(model: Any, pretrained: Any, capacities: Sequence[int]) -> "_Ours | _Theirs":
     if model.meshwright_findings.cannot_cache is None:
-        return _Ours(model, pretrained.device, Caches(capacities, pretrained.plan.cache))
+        return _Ours(model, pretrained.device, capacities, pretrained.plan.cache)
     return _Theirs(model, pretrained.device)
 
 
 class _Ours:
-    def __init__(self, model: Any, device: torch.device, caches: Caches) -> None:
-        self._model, self._device, self.caches = model, device, caches
+    """A step of one token is replayed, if it is all on this process's CPU."""
+
+    def __init__(self, model: Any, device: torch.device, capacities: Sequence[int], options: CacheOptions) -> None:
+        self._model, self._device, self.caches = model, device, Caches(capacities, options)
+        self._taken = torch.zeros(len(capacities), dtype=torch.long, device=device)
+        is_here = device.type == "cpu" and (active.run is None or active.run.size == 1)
+        self._replayed = Replayed(model) if is_here else None
 
     def feed(self, input_ids: Array, counts: Array) -> Array:
         ids, sizes = (torch.asarray(x, device=self._device).long() for x in (input_ids, counts))
-        with _decoding(self._model, sizes):
-            return _last(self.caches.run(self._model, ids, sizes).logits, sizes)
+        if self._replayed and ids.shape[1] == 1:
+            logits = self._replayed(self._step, ids, sizes, self._taken)
+        else:
+            logits = self._step(ids, sizes, self._taken)
+        self._taken = self._taken + sizes
+        return logits.cpu().numpy()
+
+    def _step(self, input_ids: Tensor, counts: Tensor, taken: Tensor) -> Tensor:
+        with _decoding(self._model, counts):
+            return _at_ends(self.caches.run(self._model, input_ids, counts, taken).logits, counts).float()
 
 
 class _Theirs:
@@ -67,7 +82,7 @@ class _Theirs:
         with _decoding(self._model, sizes := ids.new_tensor([ids.shape[1]])):
             output = self._model(input_ids=ids, use_cache=True, **self._state)
         self._state = {name: output[name] for name in _STATES if output.get(name) is not None}
-        return _last(output.logits, sizes)
+        return _at_ends(output.logits, sizes).float().cpu().numpy()
 
 
 @contextmanager
@@ -93,7 +108,3 @@ def _decoding(model: Any, counts: Tensor) -> Iterator[None]:
 
 def _at_ends(x: Tensor, counts: Tensor) -> Tensor:
     return x[torch.arange(len(x), device=x.device), (counts - 1).clamp(0, x.shape[1] - 1)]
-
-
-def _last(logits: Tensor, counts: Tensor) -> Array:
-    return _at_ends(logits, counts).float().cpu().numpy()

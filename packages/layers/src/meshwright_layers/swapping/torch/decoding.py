@@ -21,23 +21,20 @@ class Caches:
     def __init__(self, capacities: Sequence[int], options: CacheOptions) -> None:
         self.layers: list[KVCache] = []
         self.windows: set[int | None] = set()
-        self._empty, self._calls, self._counts = KVCache.empty(capacities, options), 0, torch.empty(0)
-        self._taken: Any = 0
+        self._empty, self._calls = KVCache.empty(capacities, options), 0
+        self._counts = self._lengths = torch.empty(0)
         self._step: tuple[Tensor, Tensor, Tensor] | None = None
 
-    def run(self, model: Any, input_ids: Tensor, counts: Tensor, **options: Any) -> Any:
-        """The model's output for new tokens, of which the first `counts` of each row are real."""
-        index = torch.arange(input_ids.shape[1], device=input_ids.device)
-        positions = (self._taken + torch.zeros_like(counts))[:, None] + index
-        self._calls, self._counts, self._taken = 0, counts, self._taken + counts
-        self._step = None
-        if (
-            len(index) == 1
-            and counts.is_cpu
-            and self.layers
-            and bool(((counts == 1) & (self._taken <= self.layers[0].capacities)).all())
-        ):
-            self._step = torch.arange(len(counts)), positions[:, 0], self._taken.int()[None]
+    def run(self, model: Any, input_ids: Tensor, counts: Tensor, taken: Tensor, **options: Any) -> Any:
+        """The model's output for new tokens, which follow the `taken` of each row. Its first `counts` are real.
+
+        The caches keep no count of their own, so a step can be replayed.
+        """
+        positions = taken[:, None] + torch.arange(input_ids.shape[1], device=input_ids.device)
+        self._calls, self._counts, self._lengths, self._step = 0, counts, taken.int()[None], None
+        # A row that is given no token writes to the slot that its next one will take.
+        if input_ids.shape[1] == 1 and counts.is_cpu and self.layers and (taken < self.layers[0].capacities).all():
+            self._step = torch.arange(len(counts)), taken, (taken + counts).int()
         with with_extras(caches=self):
             return model(input_ids=input_ids, position_ids=positions, use_cache=False, **options)
 
@@ -47,8 +44,9 @@ class Caches:
             self.windows.add(rule["window"])
         cache = self.layers[self._calls]
         if self._step is not None and is_plain(cache):
-            output, self.layers[self._calls] = take_step(cache, how, q, k, v, *self._step, **rule)
+            output = take_step(cache, how, q, k, v, *self._step, **rule)
         else:
+            cache = cache if cache.is_empty else cache.replace(lengths=self._lengths)
             output, self.layers[self._calls] = cache.attend(how, q, k, v, self._counts, **rule)
         self._calls += 1
         return output
@@ -64,8 +62,8 @@ def probe(twin: Any, input_ids: Tensor) -> tuple[str | None, bool]:
     caches = Caches([row.shape[1]], CacheOptions())
     try:
         whole = twin(input_ids=row, use_cache=False, output_hidden_states=True)
-        caches.run(twin, row[:, :-1], one * (row.shape[1] - 1))
-        last = caches.run(twin, row[:, -1:], one, output_hidden_states=True)
+        caches.run(twin, row[:, :-1], taken := one * (row.shape[1] - 1), one * 0)
+        last = caches.run(twin, row[:, -1:], one, taken, output_hidden_states=True)
     except Exception as error:
         return f"it fails with our caches ({summary(error)})", False
     if not same_states(row, whole, last, slice(-1, None)):
