@@ -15,7 +15,7 @@ from meshwright_kernels_cpu.abilities import OPS
 
 
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", OPS["jax"])
 def test_the_shared_suite_in_jax(op, dtype):
     for case in kernel_cases(op):
         if op == "decode_attention" and case.quantized:

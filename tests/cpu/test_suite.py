@@ -8,19 +8,20 @@ import torch
 
 import meshwright as mw
 from meshwright import ops
+from meshwright.ops._adapter_gradients import adapter_gradients
 from meshwright.ops._dequantize import dequantize
 from meshwright.ops._quantize import quantize
 from meshwright.testing import assert_close, check_kernel, kernel_cases
 from meshwright_kernels_cpu.abilities import OPS
 
-CASES = [case for op in OPS for case in kernel_cases(op) if not (op == "decode_attention" and case.quantized)]
+CASES = [it for op in OPS["torch"] for it in kernel_cases(op) if not (op == "decode_attention" and it.quantized)]
 DTYPES = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", OPS["torch"])
 def test_the_shared_suite(op, dtype):
     for case in CASES:
         if case.op == op:
@@ -90,6 +91,30 @@ def test_the_others_at_any_size_and_stride(dtype):
         agree(rng, ops.linear_cross_entropy, (some(rows, width), weight.requires_grad_()), targets)
         name, block = ("nf4", "int8", "fp4-dq")[seed % 3], int(rng.choice([2, 32, 48, 64, 128, 512]))
         agree(rng, ops.quantized_matmul, (some(rows, width),), mw.quantize(weight, name, block_size=block))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_adapters_of_any_number_size_and_stride_follow_autograd(dtype):
+    for seed in range(16):
+        rng = np.random.default_rng(seed)
+        count, (rows, width), kept = 1 + seed % 8, rng.integers(1, [200, 600]), (torch.float32, dtype)[seed % 2]
+        x, dx = (scattered(rng, dtype, rows, width).detach() for _ in range(2))
+        dx, wide, scales = dx if seed % 3 else None, x.double().requires_grad_(), rng.uniform(-2, 2, count).tolist()
+        layers, lows, trained, loss = [], [], [], 0 if dx is None else (wide * dx).sum()
+        for scale in scales:
+            out, rank = rng.integers(1, [600, 96 // count + 1])
+            dy = scattered(rng, dtype, rows, out).detach()
+            a, b = (scattered(rng, kept, *shape).detach().div_(8) for shape in ((rank, width), (out, rank)))
+            trained += [it.double().requires_grad_() for it in (a, b)]
+            low = wide @ trained[-2].T
+            loss += scale * (low @ trained[-1].T * dy).sum()
+            layers, lows = [*layers, dy, a, b], [*lows, low.detach().to(dtype)]
+        wanted = torch.autograd.grad(loss, [wide, *trained])
+        for kernel in ("cpu", "reference"):  # The second overwrites dx.
+            found = adapter_gradients(torch.cat(lows, 1), x, dx, *layers, scales=scales, implementation=kernel)
+            assert [it.dtype for it in found] == [dtype, *[kept] * 2 * count]
+            for got, each in zip(found, wanted, strict=True):
+                assert_close(got.float(), each, DTYPES[dtype], label=f"{seed} {kernel}")
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -31,8 +31,7 @@ template <bool Paired> struct Flash : Attention {
     if (call.out_of_memory) return;
     each_run([&](Rows keys, Rows values, Size place, Size count) {
       keys.pack_along<Paired>(all_keys + place * key_row, count);
-      if (Paired) values.pack_pairs_across(all_values + place * value_row, count);
-      else values.pack_along<false>(all_values + place * value_row, count);
+      values.pack_across<Paired>(all_values + place * value_row, count);
     });
     in_parallel(call, batch * heads * blocks, [&](Size i) {
       Size head = i / blocks, place = head / group * height;
@@ -121,7 +120,7 @@ template <bool Paired> struct Flash : Attention {
     each_run([&](Rows keys, Rows values, Size place, Size count) {
       keys.pack_along<Paired>(all_keys + place * key_row, count);
       values.pack_along<Paired>(all_values + place * value_row, count);
-      if (Paired) keys.pack_pairs_across(keys_across + place * key_row, count);
+      if (Paired) keys.pack_across<true>(keys_across + place * key_row, count);
     });
     if (d_bias.data) clear(cell<float>(d_bias), batch * heads * d_bias.shape[2] * d_bias.shape[3]);
     in_parallel(call, batch * key_heads * splits, [&](Size i) {
@@ -166,7 +165,7 @@ template <bool Paired> struct Flash : Attention {
       Rows own = rows(x, block.b, block.h, block.first, kQueries);
       own.pack_along<Paired>(across, kQueries);
       transpose(across, size, transposed, kQueries, kQueries, size);
-      if (Paired) own.pack_pairs_across(across, kQueries);
+      if (Paired) own.pack_across<true>(across, kQueries);
     };
     pack(q, key_row, queries, queries_across), pack(d_output, value_row, slopes, slopes_across);
     clear(mixed, kQueries * width);

@@ -21,6 +21,7 @@ namespace {
 #include "logits.h"
 #include "weights.h"
 #include "quantize.h"
+#include "adapters.h"
 }  // namespace
 
 extern const Kernel NAME[] = {
@@ -35,5 +36,6 @@ extern const Kernel NAME[] = {
     {"logits", logits},
     {"dequantize", dequantize},
     {"quantize", quantize},
+    {"adapter_gradients", adapter_gradients},
     {},
 };

@@ -31,11 +31,16 @@ template <bool Paired, int Rows, int Vectors> INLINE void product_tile(const Pro
   const float *a = p.a + i * p.a_row, *b = p.b + j;
   float* c = p.c + i * p.c_row + j;
   const Size a_row = p.a_row, a_depth = p.a_depth, b_row = p.b_row, c_row = p.c_row;
-  Floats sums[Rows][Vectors];
-  UNROLLED for (int r = 0; r < Rows; r++) {
-    UNROLLED for (int v = 0; v < Vectors; v++)
-      sums[r][v] = p.adds ? load(c + r * c_row + v * W) : Floats{};
-  }
+  Floats sums[Rows][Vectors] = {};
+  auto each_sum = [&](auto visit) INLINED {
+    float* at = c;
+    UNROLLED for (int r = 0; r < Rows; r++, at += c_row) {
+      asm("" : "+r"(at));  // GCC would else keep every sum's address on the stack, which a shallow product feels.
+      UNROLLED for (int v = 0; v < Vectors; v++)
+        visit(sums[r][v], at + v * W);
+    }
+  };
+  if (p.adds) each_sum([](Floats& x, float* at) INLINED { x = load(at); });
   Size left = p.depth;
   do {
     Words right[Vectors];
@@ -48,10 +53,7 @@ template <bool Paired, int Rows, int Vectors> INLINE void product_tile(const Pro
     }
     a += a_depth, b += b_row;
   } while (--left);
-  UNROLLED for (int r = 0; r < Rows; r++) {
-    UNROLLED for (int v = 0; v < Vectors; v++)
-      store(c + r * c_row + v * W, sums[r][v]);
-  }
+  each_sum([](Floats& x, float* at) INLINED { store(at, x); });
 }
 
 // `columns` is a multiple of W. The tiles fill the registers: 32 with AVX-512, and else at least 16.
@@ -94,17 +96,36 @@ struct Rows {
     return i < count ? first.get(i * stride + at, least<Size>(W, width - at)) : Floats{};
   }
 
+  // So many values of a row are bf16 in whole vectors, and are packed as they are.
+  INLINE Size ready(Size i) const { return first.is_bf16 && i < count ? width - width % W : 0; }
+
+  // A processor does not see by itself that the next rows will follow.
+  INLINE Halves halves(Size i, Size at) const {
+    __builtin_prefetch(first.data + 2 * ((i + 8) * stride + at));
+    return load<Halves>(first.data + 2 * (i * stride + at));
+  }
+
   // For a product that sums along each row.
   template <bool Paired> void pack_along(float* to, Size height) const {
-    Size size = padded(width, W);
-    for (Size i = 0; i < height; i++)
-      for (Size at = 0; at < size; at += W) Row{reinterpret_cast<char*>(to), Paired}.set(i * size + at, get(i, at));
+    const Rows own = *this;
+    const Row result = {reinterpret_cast<char*>(to), Paired};
+    for (Size i = 0, size = padded(width, W); i < height; i++) {
+      Size at = 0;
+      for (Size end = Paired ? own.ready(i) : 0; at < end; at += W)
+        store(result.data + 2 * (i * size + at), own.halves(i, at));
+      for (; at < size; at += W) result.set(i * size + at, own.get(i, at));
+    }
   }
 
   // For one that sums across rows. Unless they are paired, that is the same.
-  void pack_pairs_across(float* to, Size height) const {
-    Size size = padded(width, W);
-    for (Size i = 0; i < height; i += 2)
-      for (Size at = 0; at < size; at += W) store(to + i / 2 * size + at, paired(get(i, at), get(i + 1, at)));
+  template <bool Paired> void pack_across(float* to, Size height) const {
+    if (!Paired) return pack_along<false>(to, height);
+    const Rows own = *this;
+    for (Size i = 0, size = padded(width, W); i < height; i += 2, to += size) {
+      Size at = 0;
+      for (Size end = own.ready(i + 1); at < end; at += W)
+        store(to + at, (Words)widened(own.halves(i, at)) >> 16 | (Words)widened(own.halves(i + 1, at)));
+      for (; at < size; at += W) store(to + at, paired(own.get(i, at), own.get(i + 1, at)));
+    }
   }
 };

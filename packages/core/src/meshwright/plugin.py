@@ -8,6 +8,7 @@ from meshwright.hooks import hookimpl
 MESHWRIGHT_API = 1
 
 _OPS = (
+    "adapter_gradients",
     "attention",
     "gated_activation",
     "grouped_matmul",

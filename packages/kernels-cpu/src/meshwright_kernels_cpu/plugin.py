@@ -12,9 +12,9 @@ MESHWRIGHT_API = 1
 
 @hookimpl
 def meshwright_kernels() -> Iterator[Kernel]:
-    for framework in ("torch", "jax", "numpy"):
+    for framework, ops in abilities.OPS.items():
         home = "entries.torch" if framework == "torch" else "entries"
-        for op in ("quantize", "dequantize") if framework == "numpy" else abilities.OPS:
+        for op in ops:
             yield Kernel(
                 "cpu",
                 f"meshwright_kernels_cpu.{home}:{op}",

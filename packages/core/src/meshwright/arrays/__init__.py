@@ -8,6 +8,8 @@
 | `lookup(table, indices)` | `table[indices]` for a small NumPy table of f32 rows |
 | `count_at_most(ordered, x)` | in int32, how many of a sorted row are at most each value in that row of `x` |
 | `running_max(x, axis)` | the cumulative maximum |
+| `product(a, b, form)` | of two matrices. As in BLAS, a "t" in the form transposes that operand |
+| `added(total, a, b, form)` | that plus `total`, which may be None, and may be overwritten |
 | `device_of(x)` | what to pass as `device=`, also under a trace |
 | `device_kind(x)` | "cpu", "cuda", "tpu" and so on |
 | `is_concrete(x)` | whether the values can be read now |

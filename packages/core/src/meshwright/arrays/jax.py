@@ -108,6 +108,10 @@ def product(a: jax.Array, b: jax.Array, form: str = "nn") -> jax.Array:
     return found
 
 
+def added(total: jax.Array | None, a: jax.Array, b: jax.Array, form: str = "nn") -> jax.Array:
+    return product(a, b, form) if total is None else total + product(a, b, form)
+
+
 def is_bf16_on_a_cpu(x: Any) -> bool:
     return bool(x.dtype == jnp.bfloat16) and device_kind(x) == "cpu"
 

@@ -59,3 +59,11 @@ is_local = is_concrete
 def exact(x: Any) -> Any:
     # Overflow and the like give inf or NaN without a warning, as in the other frameworks.
     return np.errstate(all="ignore")
+
+
+def product(a: Any, b: Any, form: str = "nn") -> Any:
+    return (a.T if form == "tn" else a) @ (b.T if form == "nt" else b)
+
+
+def added(total: Any, a: Any, b: Any, form: str = "nn") -> Any:
+    return product(a, b, form) if total is None else total + product(a, b, form)

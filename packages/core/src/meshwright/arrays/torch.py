@@ -8,6 +8,7 @@ import array_api_compat.torch as standard
 import torch
 
 clip = torch.clamp  # The standard one is made of masks and copies.
+astype, zeros = standard.astype, torch.zeros  # Each layer calls these, and `__getattr__` is slow.
 
 
 class _Selecting(threading.local):
@@ -118,5 +119,12 @@ def _autocasts(x: torch.Tensor) -> bool:
 
 
 def product(a: torch.Tensor, b: torch.Tensor, form: str = "nn") -> torch.Tensor:
-    """Of two matrices. As in BLAS, a "t" in the form transposes that operand."""
     return (a.T if form == "tn" else a) @ (b.T if form == "nt" else b)
+
+
+def added(total: torch.Tensor | None, a: torch.Tensor, b: torch.Tensor, form: str = "nn") -> torch.Tensor:
+    a, b = a.T if form == "tn" else a, b.T if form == "nt" else b
+    if total is None or total.dtype != a.dtype:
+        return a @ b if total is None else total.add_(a @ b)
+    # oneDNN, which takes the 16-bit products, would copy a result with gaps out and back.
+    return total.addmm_(a, b) if total.itemsize > 2 or total.is_contiguous() else total.addmm(a, b)

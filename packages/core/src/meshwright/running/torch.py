@@ -67,12 +67,12 @@ class TorchRun(Run):
         return torch.stack([torch.zeros((), device=self.device), *map(self.square_sum, gradients)]).sum()
 
     def square_sum(self, gradient: Tensor) -> Tensor:
-        # A sum of squares, because vector_norm loses digits on a CPU in tensors of millions.
         values = gradient.coalesce().values() if gradient.is_sparse else local(gradient)
         values = values.abs() if values.is_complex() else values
-        # On a CPU, the fresh pages for a large tensor's squares would take far longer than the sum.
-        parts = values.flatten().split(2**21) if values.is_cpu and values.numel() > 2**21 else [values]
-        total: Tensor = torch.stack([widen(part).square().sum() for part in parts]).sum().to(self.device)
+        if values.is_cpu and values.ndim > 1 and values.shape[-1] <= 2**14:
+            # That writes no squares out. Over longer runs of values, a CPU's vector_norm would lose digits.
+            values = torch.linalg.vector_norm(widen(values), dim=-1)
+        total: Tensor = widen(values).square().sum().to(self.device)
         return total
 
 

@@ -157,6 +157,14 @@ def _dequantize(rng: np.random.Generator) -> _Cases:
         yield f"{name}-{block}", {}, arguments, {"weight": {"quantizer": name, "block_size": block}}
 
 
+def _adapter_gradients(rng: np.random.Generator) -> _Cases:
+    for rows, width, out, rank in ((1, 1, 1, 1), (131, 277, 301, 3), (64, 64, 256, 32)):
+        shapes = {"low": (rows, rank), "x": (rows, width), "dx": (rows, width), "dy": (rows, out)}
+        inputs = {name: rng.standard_normal(shape) for name, shape in shapes.items()}
+        a, b = (0.1 * rng.standard_normal(shape, np.float32) for shape in ((rank, width), (out, rank)))
+        yield f"{rows}x{width}x{out}x{rank}", inputs, {"a": a, "b": b, "scales": (0.7,)}
+
+
 def _grouped_matmul(rng: np.random.Generator) -> _Cases:
     x, weight = rng.standard_normal((37, 100)), rng.standard_normal((4, 33, 100))
     for label, sizes in {
@@ -229,6 +237,7 @@ def _linear_cross_entropy(rng: np.random.Generator) -> _Cases:
 
 
 _CASES = {
+    "adapter_gradients": _adapter_gradients,
     "attention": _attention,
     "decode_attention": _decode_attention,
     "dequantize": _dequantize,

@@ -14,7 +14,7 @@ from meshwright_kernels_cpu.abilities import OPS
 
 
 @click.command()
-@click.option("--op", "ops", type=click.Choice(OPS), multiple=True, help="Default: all.")
+@click.option("--op", "ops", type=click.Choice(OPS["torch"]), multiple=True, help="Default: all.")
 @json_flag
 def kernels(ops: tuple[str, ...], as_json: bool) -> None:
     """Check every CPU kernel against the reference, and time it beside its peers, in bf16 if the CPU has that."""
@@ -22,4 +22,4 @@ def kernels(ops: tuple[str, ...], as_json: bool) -> None:
     if obstacle := library.obstacle("torch"):
         raise UsageError(f"The CPU kernels cannot run: {obstacle}.")
     report = {"versions": {name: version(name) for name in ("torch", "bitsandbytes")}}
-    show(report | import_module(f"{__name__}.torch.timing").measure(ops or OPS), as_json, print_times)
+    show(report | import_module(f"{__name__}.torch.timing").measure(ops or OPS["torch"]), as_json, print_times)

@@ -1,5 +1,6 @@
 """Where dispatch finds each op's function, by the op's name."""
 
+from meshwright_kernels_cpu.kernels.adapters import adapter_gradients
 from meshwright_kernels_cpu.kernels.attention import attention
 from meshwright_kernels_cpu.kernels.decode_attention import decode_attention
 from meshwright_kernels_cpu.kernels.gated_activation import gated_activation
@@ -10,6 +11,7 @@ from meshwright_kernels_cpu.kernels.quantize import quantize
 from meshwright_kernels_cpu.kernels.rotary import rotary
 
 __all__ = [
+    "adapter_gradients",
     "attention",
     "decode_attention",
     "dequantize",

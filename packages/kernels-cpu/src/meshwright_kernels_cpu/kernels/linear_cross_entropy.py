@@ -87,7 +87,7 @@ def _forward(options: _Options, x: Array, weight: Array, bias: Array, targets: A
 
 
 def _backward(options: _Options, wanted: tuple[bool, ...], d_picked: Array, d_lse: Array, *kept: Array) -> list[Array]:
-    (lse, of_target, others, *tiles, x, weight, bias, targets), xp, half = kept, namespace(d_lse), half_of(d_lse)
+    (lse, of_target, others, *tiles, x, weight, bias, targets), xp = kept, namespace(d_lse)
     if options.sums_rows:
         # The target's term stays apart: it nearly cancels in a token that is predicted well, and what is left would
         # be lost in a bf16 sum.
@@ -98,9 +98,9 @@ def _backward(options: _Options, wanted: tuple[bool, ...], d_picked: Array, d_ls
     def work(x: Array, inputs: Any, rows: Array, gradients: Any, sums: Any) -> Any:
         over, products = (None, tiles.pop(0)) if tiles else (0, xp.product(x, rows, "nt"))
         slopes, _ = launch("logits", (products, *inputs), (Output(products.shape, x.dtype, over), None), *options[:2])
-        d_weight = half.added(gradients[0], slopes, x, "tn") if wanted[1] else None
+        d_weight = xp.added(gradients[0], slopes, x, "tn") if wanted[1] else None
         d_bias = gradients[1] + xp.sum(slopes, axis=0, dtype=xp.float32) if wanted[2] else None
-        return [d_weight, d_bias], [half.added(sums[0], slopes, rows)]
+        return [d_weight, d_bias], [xp.added(sums[0], slopes, rows)]
 
     given = xp.stack([xp.where(targets == UNUSED, xp.inf, lse), d_lse, d_picked], axis=1)
     (dx,), head = _over_tiles(

@@ -92,7 +92,7 @@ def _backward(options: _Options, wanted: tuple[bool, ...], dy: Array, *weight: A
     xp, half, slopes, dx = namespace(dy), half_of(dy), as_rows(dy), None
     for part, piece in _pieces(options, *half.after(dy, weight)):
         (dense,) = _dequantize(options, *piece)
-        dx = xp.product(slopes[:, part], dense) if dx is None else half.added(widen(dx), slopes[:, part], dense)
+        dx = xp.product(slopes[:, part], dense) if dx is None else xp.added(widen(dx), slopes[:, part], dense)
     return [xp.astype(dx, dy.dtype, copy=False).reshape(*dy.shape[:-1], options.width)]
 
 

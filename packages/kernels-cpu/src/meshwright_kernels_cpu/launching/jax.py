@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from meshwright.arrays.jax import product, varying_alike
+from meshwright.arrays.jax import varying_alike
 from meshwright_kernels_cpu.launching import Output, rows_of
 from meshwright_kernels_cpu.library import instruction_set, library
 
@@ -27,10 +27,6 @@ def run(kernel: str, inputs: Sequence[Any], outputs: Sequence[Output | None], nu
     attributes = {"kernel": kernel, "numbers": np.array([instruction_set(), present, *numbers], np.float64)}
     results = iter(varying_alike(function(*varying_alike(given, given), **attributes), given))
     return [it and next(results).reshape(it.shape) for it in outputs]
-
-
-def added(total: Array, a: Array, b: Array, form: str = "nn") -> Array:
-    return total + product(a, b, form)
 
 
 def blended(x: Array, a: Array, y: Array, b: Array) -> Array:

@@ -76,12 +76,6 @@ def _layout(dtype: torch.dtype, shape: Any, strides: Any, as_rows: bool) -> byte
     return layout(dtype is torch.bfloat16, rows_of(shape) if as_rows else shape, strides)
 
 
-def added(total: Tensor, a: Tensor, b: Tensor, form: str = "nn") -> Tensor:
-    """total + a @ b, in place."""
-    a = a.T if form == "tn" else a
-    return total.addmm_(a, b) if a.dtype == total.dtype else total.add_(a @ b)
-
-
 def blended(x: Tensor, a: Tensor, y: Tensor, b: Tensor) -> Tensor:
     """a * x + b * y, in place."""
     return x.mul_(a).addcmul_(y, b)

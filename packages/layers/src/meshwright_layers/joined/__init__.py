@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from meshwright import QuantizedArray
 from meshwright.arrays import Array, namespace
+from meshwright.ops._adapter_gradients import adapter_gradients, scaled
 from meshwright.ops._dequantize import dequantize
 
 # With fewer, writing the matrix would cost more than it saves. An accelerator multiplies far faster than it copies.
@@ -19,12 +20,13 @@ _FEWEST_ON_A_CPU, _FEWEST_ELSEWHERE = 128, 4096
 
 
 class Projection(NamedTuple):
-    """x @ weight.T + bias + (x @ a.T) @ b.T, where `b` is scaled already."""
+    """x @ weight.T + bias + scale * (x @ a.T) @ b.T. JAX would trace a scale, so there it is a part of `b`."""
 
     weight: Array | QuantizedArray
     bias: Array | None = None
     a: Array | None = None
     b: Array | None = None
+    scale: float | None = None
 
 
 def has_many_rows(x: Array) -> bool:
@@ -42,45 +44,39 @@ def is_worth_joining(x: Array, projections: Sequence[Projection | None], *, even
     return even_alone or len(projections) > 1 or projections[0].a is not None  # type: ignore[union-attr]
 
 
-def forward(half: Any, x: Array, projections: Sequence[Projection]) -> tuple[list[Array], Array]:
-    """Each layer's output for the rows `x`, and their products with every A, side by side."""
+def forward(own: Any, x: Array, projections: Sequence[Projection]) -> tuple[list[Array], Array]:
+    """Each layer's output for the rows `x`, and their products with every A, side by side, which pass through `own`."""
     xp, weights = namespace(x), [it.weight for it in projections]
     downs = [it.a for it in projections if it.a is not None]
     joint = xp.product(x, dequantize(*weights, *downs, dtype=x.dtype), "nt")
     *parts, low = _columns(joint, [*(it.shape[0] for it in weights), sum(a.shape[0] for a in downs)])
-    low, outputs = half.own(low, x.dtype), []
-    for y, own, it in zip(parts, _columns(low, _ranks(projections)), projections, strict=True):
+    low, outputs = own(low, x.dtype), []
+    for y, ranks, it in zip(parts, _columns(low, _ranks(projections)), projections, strict=True):
         if it.b is not None:
-            y = half.added(y, own, xp.astype(it.b, x.dtype, copy=False), "nt")
+            y = xp.added(y, ranks, xp.astype(scaled(it.b, it.scale), x.dtype, copy=False), "nt")
         outputs.append(xp.astype(y if it.bias is None else y + xp.astype(it.bias, y.dtype), x.dtype, copy=False))
     return outputs, low
 
 
 def backward(
-    half: Any, slopes: Sequence[Array], x: Array, low: Array, projections: Sequence[Projection], wanted: Any
+    slopes: Sequence[Array], x: Array, low: Array, projections: Sequence[Projection], wanted: Any
 ) -> tuple[Array, list[Projection]]:
     """The gradients of the input and of the layers. `wanted` has the same form, with booleans."""
-    xp, dtype, ranks = namespace(low), low.dtype, _ranks(projections)
-    dx, d_lows, found = None, [], []
-    for dy, own, it, wants in zip(slopes, _columns(low, ranks), projections, wanted[1], strict=True):
+    xp, dtype, dx, found, adapters = namespace(low), low.dtype, None, [], []
+    for dy, it, wants in zip(slopes, projections, wanted[1], strict=True):
         if wanted[0]:
             is_ready = not isinstance(it.weight, QuantizedArray) and it.weight.dtype == dtype
-            dx = half.added(dx, dy, it.weight if is_ready else dequantize(it.weight, dtype=dtype))
-        if it.b is not None:
-            d_lows.append(half.own(xp.product(dy, xp.astype(it.b, dtype, copy=False)), dtype))
-        d_weight = xp.product(dy, x, "tn") if wants.weight else None
+            dx = xp.added(dx, dy, it.weight if is_ready else dequantize(it.weight, dtype=dtype))
         d_bias = xp.sum(dy, axis=0, dtype=it.bias.dtype) if wants.bias and it.bias is not None else None
-        found.append(Projection(d_weight, d_bias, None, xp.product(own, dy, "tn").T if wants.b else None))
-    if d_lows:
-        d_low = xp.concat(d_lows, axis=1)
-        if wanted[0]:
-            dx = half.added(dx, d_low, dequantize(*[it.a for it in projections if it.a is not None], dtype=dtype))
-        if any(wants.a for wants in wanted[1]):
-            downs = _columns(xp.product(d_low, x, "tn").T, ranks)
-            found = [
-                Projection(*it[:2], a.T if wants.a else None, it.b)
-                for it, a, wants in zip(found, downs, wanted[1], strict=True)
-            ]
+        found.append(Projection(xp.product(dy, x, "tn") if wants.weight else None, d_bias))
+        adapters += [] if it.a is None else [dy, it.a, it.b]
+    if adapters:
+        scales = [1.0 if it.scale is None else it.scale for it in projections if it.a is not None]
+        dx, *rest = adapter_gradients(low, x, dx, *adapters, scales=scales)
+        found = [
+            own if it.a is None else Projection(own.weight, own.bias, rest.pop(0), rest.pop(0))
+            for own, it in zip(found, projections, strict=True)
+        ]
     return dx, found
 
 

@@ -1,6 +1,5 @@
 """Joined projections in JAX."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from meshwright import QuantizedArray, UsageError
-from meshwright.arrays.jax import is_bf16_on_a_cpu, product, stowed, unstowed, varying_alike
+from meshwright.arrays.jax import is_bf16_on_a_cpu, stowed, unstowed, varying_alike
 from meshwright.running.run import active
 from meshwright_layers import joined
 from meshwright_layers.joined import Projection
@@ -48,11 +47,7 @@ def try_joined(projections: list[Any], x: Array, dtype: Any) -> list[Array] | No
     return outputs
 
 
-def added(total: Array | None, a: Array, b: Array, form: str = "nn") -> Array:
-    return product(a, b, form) if total is None else total + product(a, b, form)
-
-
-def own(x: Array, dtype: Any) -> Any:
+def _own(x: Array, dtype: Any) -> Any:
     """Named, so that recomputation keeps it, and not the wider product that it is a part of."""
     return checkpoint_name(x.astype(dtype), WEIGHT_PRODUCT)
 
@@ -63,7 +58,7 @@ def _joined(x: Array, projections: list[Projection]) -> list[Array]:
 
 
 def _results(x: Array, projections: list[Projection]) -> tuple[list[Array], Array]:
-    outputs, low = joined.forward(_HALF, x.reshape(-1, x.shape[-1]), projections)
+    outputs, low = joined.forward(_own, x.reshape(-1, x.shape[-1]), projections)
     return [y.reshape(*x.shape[:-1], y.shape[1]) for y in outputs], low
 
 
@@ -94,7 +89,7 @@ def _backward(kept: Any, slopes: list[Array]) -> Any:
     projections = [it._replace(weight=weight) for it, weight in zip(projections, weights, strict=True)]
     wanted = [Projection(*(not isinstance(part, QuantizedArray | None) for part in it)) for it in projections]
     rows, *slopes = (it.reshape(-1, it.shape[-1]) for it in (x, *slopes))
-    dx, found = joined.backward(_HALF, slopes, rows, low[0], projections, (True, wanted))
+    dx, found = joined.backward(slopes, rows, low[0], projections, (True, wanted))
     found = [Projection(*map(_like, *pair)) for pair in zip(found, projections, strict=True)]
     return dx.astype(x.dtype).reshape(x.shape), found
 
@@ -104,4 +99,3 @@ def _like(gradient: Any, of: Any) -> Any:
 
 
 _joined.defvjp(_forward, _backward)
-_HALF = sys.modules[__name__]

@@ -1,6 +1,5 @@
 """Joined projections in PyTorch."""
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from meshwright import QuantizedArray
 from meshwright.arrays.torch import are_plain, autocast, exact, selecting
 from meshwright_layers import joined
 from meshwright_layers.joined import Projection
@@ -53,31 +51,24 @@ def try_joined(projections: list[Any], x: Tensor, recipe: Any = None) -> list[Te
     return [y.unflatten(0, x.shape[:-1]) for y in outputs]
 
 
-def added(total: Tensor | None, a: Tensor, b: Tensor, form: str = "nn") -> Tensor:
-    b = b.T if form == "nt" else b
-    if total is None:
-        return a @ b
-    # oneDNN, which takes the 16-bit products, would copy a result with gaps out and back.
-    return total.addmm_(a, b) if total.itemsize > 2 or total.is_contiguous() else total.addmm(a, b)
-
-
-def own(x: Tensor, dtype: torch.dtype) -> Tensor:
+def _own(x: Tensor, dtype: torch.dtype) -> Tensor:
     """A copy that keeps no larger array alive."""
     return x.clone(memory_format=torch.contiguous_format)
 
 
 def _grouped(flat: Sequence[Any]) -> list[Projection]:
-    return [Projection(*flat[start : start + 4]) for start in range(0, len(flat), 4)]
+    size = len(Projection._fields)
+    return [Projection(*flat[start : start + size]) for start in range(0, len(flat), size)]
 
 
 class _Joined(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, recipe: Any, *flat: Any) -> tuple[Tensor, ...]:
         with exact(x):
-            outputs, low = joined.forward(_HALF, x, _grouped(flat))
-        needs_input = any(it.weight or it.a for it in _grouped(ctx.needs_input_grad[2:]))
+            outputs, low = joined.forward(_own, x, _grouped(flat))
+        needs_input = low.shape[1] or any(it.weight for it in _grouped(ctx.needs_input_grad[2:]))
         # FSDP2 frees and refills a parameter's memory, so the parts of a quantized weight are kept as they are.
-        ctx.quantized = [it if isinstance(it, QuantizedArray) else None for it in flat]
+        ctx.others = [None if isinstance(it, Tensor) else it for it in flat]
         ctx.make, sources = (recipe or (None, (x,))) if needs_input else (None, (None,))
         ctx.save_for_backward(low, *[it if isinstance(it, Tensor) else None for it in flat], *sources)
         # Detached, so that autograd does not take them for views, which nothing could then change in place.
@@ -86,14 +77,13 @@ class _Joined(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *slopes: Tensor) -> tuple[Any, ...]:
-        (low, *saved), count = ctx.saved_tensors, len(ctx.quantized)
+        (low, *saved), count = ctx.saved_tensors, len(ctx.others)
         x = saved[-1] if ctx.make is None else ctx.make(*saved[count:]).to(low.dtype).flatten(0, -2)
-        projections = _grouped([kept or it for kept, it in zip(ctx.quantized, saved[:count], strict=True)])
+        projections = _grouped([kept if it is None else it for kept, it in zip(ctx.others, saved[:count], strict=True)])
         wanted = ctx.needs_input_grad[0], _grouped(ctx.needs_input_grad[2:])
         with exact(low):
-            dx, found = joined.backward(_HALF, slopes, x, low, projections, wanted)
+            dx, found = joined.backward(slopes, x, low, projections, wanted)
         return dx, None, *[part for it in found for part in it]
 
 
 _apply: Any = _Joined.apply
-_HALF = sys.modules[__name__]

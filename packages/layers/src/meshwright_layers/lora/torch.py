@@ -38,7 +38,7 @@ class LoraLinear(nn.Module):
 
     def as_projection(self) -> Projection | None:
         base = None if self.rate and self.training else projection_of(self.base)
-        return base and Projection(base.weight, base.bias, self.lora_A, self.scale * self.lora_B)
+        return base and Projection(base.weight, base.bias, self.lora_A, self.lora_B, self.scale)
 
     def forward(self, x: Tensor, *sizes: Tensor) -> Tensor:
         if not sizes and is_large(x) and (outputs := try_joined([self.as_projection()], x)):

@@ -157,7 +157,7 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 def _memory(x: Tensor) -> int:
-    return x.untyped_storage()._cdata
+    return int(x.untyped_storage()._cdata)
 
 
 def _in_place(call: Callable[[], Any]) -> None:

@@ -12,11 +12,12 @@ from torch.nn import functional
 
 from meshwright import ops, quantize
 from meshwright.modules.cpu import has_bf16
+from meshwright.ops._adapter_gradients import adapter_gradients
 from meshwright.testing.races import Workload
 from meshwright.testing.torch import both_passes
 
 _DTYPE = torch.bfloat16 if has_bf16() else torch.float32
-_SIDE, _TOKENS, _WIDTH = 4096, 1024, 576
+_SIDE, _TOKENS, _WIDTH, _RANK = 4096, 1024, 576, 16
 #: Far more than a cache holds.
 COLD_BYTES = 2**30
 _BNB: Any = bitsandbytes
@@ -34,6 +35,16 @@ def normal(*shape: int) -> Tensor:
 def _sdpa(*inputs: Tensor, causal: bool = True) -> Tensor:
     q, k, v = (x.transpose(1, 2) for x in inputs)
     return functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True).transpose(1, 2)
+
+
+def _adapter_gradients() -> Iterator[Workload]:
+    """Of the gate's and the up projection's."""
+    low, x, dx, *slopes = (normal(_TOKENS, width) for width in (2 * _RANK, _WIDTH, _WIDTH, 1536, 1536))
+    layers = [it for dy in slopes for it in (dy, torch.randn(_RANK, _WIDTH) / 24, torch.randn(1536, _RANK) / 1000)]
+    op = partial(adapter_gradients, low, x, dx, *layers, scales=(2.0, 2.0))
+    ours, theirs = (partial(op, implementation=it) for it in ("cpu", "reference"))
+    count, size = 8 * _RANK * (x.numel() + slopes[0].numel()), 3 * x.nbytes + 2 * slopes[0].nbytes
+    yield Workload("two adapters' gradients", ours, {"reference": theirs}, count, size)
 
 
 def _attention() -> Iterator[Workload]:
@@ -134,6 +145,7 @@ def _linear_cross_entropy() -> Iterator[Workload]:
 
 
 _BY_OP = {
+    "adapter_gradients": _adapter_gradients,
     "attention": _attention,
     "decode_attention": _decode_attention,
     "dequantize": _dequantize,
