@@ -9,7 +9,7 @@ def test_all_contenders_do_the_same_work(command, tmp_path):
     model = tiny.save(tmp_path / "base", "llama", intermediate_size=128)
     # With bf16, the peer would round f32 weights before it quantizes them, and so get other codes.
     stock(model).bfloat16().save_pretrained(model)
-    report = command("bench", "finetune", "--model", model, "--seq-len", 64, "--steps", 2, "--json")
+    report = command("bench", "finetune", "--model", model, "--seq-len", 64, "--steps", 2, "--take-turns", "--json")
     peer, *ours = report["results"]
     assert [result["name"] for result in ours] == ["meshwright, torch", "meshwright, jax"]
     for result in ours:

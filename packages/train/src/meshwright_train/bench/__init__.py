@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.table import Table
 
 from meshwright.cli.plan_flags import json_flag
-from meshwright_train.bench.flags import frameworks_flag, model_flag
+from meshwright_train.bench.flags import frameworks_flag, model_flag, turns_flag
 from meshwright_train.bench.needs import require_peers
-from meshwright_train.bench.worker import circumstances, in_fresh_process, set_up
+from meshwright_train.bench.processes import circumstances, race, set_up
 
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 _TUNED = {
@@ -30,6 +30,7 @@ _TUNED = {
 @click.option("--steps", type=click.IntRange(1), default=8, show_default=True, help="Steps timed, after the first.")
 @click.option("--full", is_flag=True, help="Train all weights, unquantized.")
 @click.option("--tuned", is_flag=True, help="Also run the peer with glibc's allocator tuned, and compiled too.")
+@turns_flag
 @json_flag
 def finetune(
     model: str,
@@ -40,6 +41,7 @@ def finetune(
     steps: int,
     full: bool,
     tuned: bool,
+    take_turns: bool,
     as_json: bool,
 ) -> None:
     """Time QLoRA (NF4, rank 16 on every linear layer) beside transformers + peft + bitsandbytes."""
@@ -49,9 +51,8 @@ def finetune(
     contenders += [(f"meshwright, {name}", name, {}) for name in frameworks]
     results, sizes = [], {"rows": rows, "seq_len": seq_len, "steps": steps + 1}
     with set_up(model, frameworks, data=data and str(data), nf4=not full, lora=not full, **sizes) as work:
-        for label, role, settings in contenders:
-            click.echo(f"Running {label.strip()}", err=True)
-            found = in_fresh_process(role, work | settings)
+        each = {label: work | settings | {"role": role} for label, role, settings in contenders}
+        for label, found in race(each, take_turns).items():
             rate = rows * seq_len / statistics.median(found.pop("seconds")[1:])
             share = rate * work["flops_per_token"] / work["product_rate"]
             results.append({"name": label, "tokens_per_second": rate, "share_of_product_rate": share, **found})

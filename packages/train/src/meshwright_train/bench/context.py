@@ -10,7 +10,7 @@ from rich.table import Table
 from meshwright.cli.plan_flags import json_flag
 from meshwright_train.bench.flags import frameworks_flag, model_flag
 from meshwright_train.bench.needs import require_peers
-from meshwright_train.bench.worker import circumstances, in_fresh_process, set_up
+from meshwright_train.bench.processes import circumstances, in_fresh_process, set_up
 
 PEER = "transformers + peft"
 

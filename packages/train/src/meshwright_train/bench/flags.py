@@ -13,3 +13,8 @@ frameworks_flag = click.option(
     default=lambda: ("torch", "jax") if find_spec("flax") else ("torch",),
     help="Default: those installed.",
 )
+turns_flag = click.option(
+    "--take-turns",
+    is_flag=True,
+    help="Keep all contenders in memory at once and time them in turns, for a machine whose speed drifts.",
+)

@@ -11,9 +11,9 @@ import click
 
 from meshwright import MeshwrightError, UsageError
 from meshwright.cli.plan_flags import json_flag
-from meshwright_train.bench.flags import frameworks_flag, model_flag
+from meshwright_train.bench.flags import frameworks_flag, model_flag, turns_flag
 from meshwright_train.bench.needs import require_peers
-from meshwright_train.bench.worker import circumstances, in_fresh_process, set_up
+from meshwright_train.bench.processes import circumstances, race, set_up
 
 PEER, PROMPT = "transformers + bitsandbytes", 32
 
@@ -25,17 +25,19 @@ PEER, PROMPT = "transformers + bitsandbytes", 32
 @click.option(
     "--gguf", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="The same model, for llama-bench."
 )
+@turns_flag
 @json_flag
-def generate(model: str, frameworks: tuple[str, ...], tokens: int, gguf: Path | None, as_json: bool) -> None:
+def generate(
+    model: str, frameworks: tuple[str, ...], tokens: int, gguf: Path | None, take_turns: bool, as_json: bool
+) -> None:
     """Time greedy decoding of one prompt beside transformers + bitsandbytes, and with --gguf beside llama.cpp."""
     require_peers("torch", "bitsandbytes")
     if gguf and not shutil.which("llama-bench"):
         raise UsageError("--gguf needs llama.cpp's llama-bench on the PATH. conda-forge has it, as llama.cpp.")
     results: list[dict[str, Any]] = []
     with set_up(model, frameworks, seq_len=PROMPT, new=tokens, nf4=True, lora=False) as work:
-        for role in ("peer", *frameworks):
-            click.echo(f"Running {(name := PEER if role == 'peer' else f'meshwright, {role}')}", err=True)
-            found = in_fresh_process(role, work)
+        roles = {PEER: "peer"} | {f"meshwright, {name}": name for name in frameworks}
+        for name, found in race({name: work | {"role": role} for name, role in roles.items()}, take_turns).items():
             rate = (tokens - 1) / statistics.median(found["seconds"][1:])
             results.append({"name": name, "tokens_per_second": rate, "tokens": found["tokens"]})
     results += [_llama(gguf, tokens, work["threads"])] if gguf else []

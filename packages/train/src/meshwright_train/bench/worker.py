@@ -2,23 +2,18 @@
 
 import json
 import os
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from importlib.metadata import version
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from meshwright import MeshwrightError, Plan, UsageError
+from meshwright import Plan, UsageError
 from meshwright.arrays import Array
 from meshwright_train.allocator import keep_freed_memory, peak_resident_bytes
 from meshwright_train.bench.needs import read_tokens
-from meshwright_train.commands import quieten_libraries
 
 RANK, LR = 16, 2e-4
 
@@ -84,21 +79,22 @@ def _time(work: dict[str, Any]) -> dict[str, Any]:
         step, device_peak = peer(work, RANK, LR)
     else:
         step, device_peak = _ours(work)
-    losses, ends = [], [time.time()]
+    losses, spans = [], []
     for tokens in np.load(work["tokens"])[..., : work["seq_len"]]:
+        start = time.time()
         losses.append(step(tokens))
-        ends.append(time.time())
-    first = ends[1] - work["started"]
+        spans.append((start, time.time()))
+        _await_turn(work)
     return {
-        "seconds": np.diff(ends).tolist(),
-        "seconds_to_first_step": first,
+        "seconds": [end - start for start, end in spans],
+        "seconds_to_first_step": spans[0][1] - work["started"],
         "peak_bytes": device_peak() or peak_resident_bytes(),
         "losses": losses,
     }
 
 
 def _time_answers(work: dict[str, Any]) -> dict[str, Any]:
-    """From an answer's first token to its last, four times."""
+    """From an answer's first token to its last, eight times."""
     if work["role"] == "peer":
         from meshwright_train.bench.torch import generating_peer
 
@@ -113,43 +109,18 @@ def _time_answers(work: dict[str, Any]) -> dict[str, Any]:
                 tell(delta.token)
 
     seconds, told = [], list[tuple[int, float]]()
-    for _ in range(4):
+    for _ in range(8):
         told.clear()
         answer(np.load(work["tokens"])[0, 0], lambda token: told.append((token, time.perf_counter())))
         seconds.append((told[-1][1] - told[0][1]) * (work["new"] - 1) / max(1, len(told) - 1))
+        _await_turn(work)
     return {"seconds": seconds, "tokens": [token for token, _ in told]}
 
 
-@contextmanager
-def set_up(model: str, frameworks: tuple[str, ...], **settings: Any) -> Iterator[dict[str, Any]]:
-    """The work for `in_fresh_process`: these settings, the tokens, and what is known of the model and the machine."""
-    quieten_libraries()
-    with tempfile.TemporaryDirectory() as scratch:
-        work = {"model": model, "frameworks": frameworks, "data": None, "rows": 1, "steps": 1} | settings
-        work |= {"scratch": scratch, "tokens": str(Path(scratch, "tokens.npy"))}
-        yield work | in_fresh_process("setup", work)
-
-
-def circumstances(work: dict[str, Any], *peers: str) -> dict[str, Any]:
-    """What every report begins with."""
-    libraries = ["torch", "transformers", *peers, *{"jax"}.intersection(work["frameworks"])]
-    versions = {name: version(name) for name in libraries}
-    return {key: work[key] for key in ("model", "dtype", "hardware")} | {"versions": versions}
-
-
-def in_fresh_process(role: str, work: dict[str, Any]) -> dict[str, Any]:
-    # The set-up has fetched the model, so no timed process waits for the network.
-    environment = os.environ | ({} if role == "setup" else {"HF_HUB_OFFLINE": "1"}) | work.get("environment", {})
-    answer = Path(work["scratch"], f"{role}.json")
-    request = json.dumps(work | {"role": role, "answer": str(answer), "started": time.time()})
-    command = [sys.executable, "-c", f"import sys, {__name__} as worker; worker.main(sys.argv[1])", request]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise MeshwrightError(f"The {role} process failed with status {done.returncode}:\n{done.stderr[-3000:]}")
-    found: dict[str, Any] = json.loads(answer.read_text())
-    if "mistake" in found:
-        raise UsageError(found["mistake"])
-    return found
+def _await_turn(work: dict[str, Any]) -> None:
+    os.write(work["channel"], b".")
+    if not os.read(work["channel"], 1):
+        sys.exit("The benchmark has ended.")
 
 
 def main(request: str) -> None:
