@@ -12,6 +12,7 @@ def test_all_contenders_do_the_same_work(command, tmp_path):
     report = command("bench", "finetune", "--model", model, "--seq-len", 64, "--steps", 2, "--take-turns", "--json")
     peer, *ours = report["results"]
     assert [result["name"] for result in ours] == ["meshwright, torch", "meshwright, jax"]
+    assert len(peer["losses"]) == 1 + 2 * 2  # Each turn has an untimed step.
     for result in ours:
         assert result["losses"] == pytest.approx(peer["losses"], rel=0.01)
         assert result["speed_ratio"] == result["tokens_per_second"] / peer["tokens_per_second"]

@@ -49,7 +49,9 @@ def finetune(
     contenders += [(f"  {name}", "peer", settings) for name, settings in _TUNED.items() if tuned]
     require_peers("torch", "peft", "bitsandbytes")
     contenders += [(f"meshwright, {name}", name, {}) for name in frameworks]
-    results, sizes = [], {"rows": rows, "seq_len": seq_len, "steps": steps + 1}
+    # A virtual machine gives idle memory back to its host, which makes the first step after a wait slower.
+    in_a_turn, results = 2 if take_turns else 1, []
+    sizes = {"rows": rows, "seq_len": seq_len, "steps": 1 + steps * in_a_turn, "steps_in_a_turn": in_a_turn}
     with set_up(model, frameworks, data=data and str(data), nf4=not full, lora=not full, **sizes) as work:
         each = {label: work | settings | {"role": role} for label, role, settings in contenders}
         for label, found in race(each, take_turns).items():

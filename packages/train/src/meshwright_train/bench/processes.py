@@ -59,7 +59,7 @@ def race(contenders: Mapping[str, dict[str, Any]], take_turns: bool) -> dict[str
 
 
 class _Process:
-    """A worker, which waits after each of its steps. Entering takes the first."""
+    """A worker, which waits after each of its turns. Entering takes the first."""
 
     def __init__(self, work: dict[str, Any]) -> None:
         folder = Path(tempfile.mkdtemp(dir=work["scratch"]))

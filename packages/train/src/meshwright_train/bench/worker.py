@@ -80,11 +80,12 @@ def _time(work: dict[str, Any]) -> dict[str, Any]:
     else:
         step, device_peak = _ours(work)
     losses, spans = [], []
-    for tokens in np.load(work["tokens"])[..., : work["seq_len"]]:
+    for number, tokens in enumerate(np.load(work["tokens"])[..., : work["seq_len"]]):
         start = time.time()
         losses.append(step(tokens))
-        spans.append((start, time.time()))
-        _await_turn(work)
+        if number % work.get("steps_in_a_turn", 1) == 0:  # Only a turn's last step is timed.
+            spans.append((start, time.time()))
+            _await_turn(work)
     return {
         "seconds": [end - start for start, end in spans],
         "seconds_to_first_step": spans[0][1] - work["started"],
