@@ -70,6 +70,7 @@ def stock_tokens(family):
         ("torch", "llama", {"kernels.swap": False}),
     ],
 )
+@pytest.mark.filterwarnings("error:.*is deprecated and will be removed in version:FutureWarning")
 def test_a_batch_of_unequal_prompts_gives_transformers_tokens(opened, framework, family, settings):
     answers = generate(opened(family, framework, **settings), PROMPTS, max_new_tokens=12, ignore_eos=True)
     assert [answer.tokens for answer in answers] == stock_tokens(family)

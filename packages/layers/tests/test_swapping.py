@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 
 import meshwright as mw
 import tiny
+from meshwright.running.run import active
 from meshwright.testing import assert_close
 
 FAMILIES = ["llama", "gpt2", "gemma2", "qwen3", "qwen2_moe", "phi3", "gpt_neox", "stablelm", "bloom", "granite"]
@@ -258,3 +260,11 @@ def test_a_multimodal_model_trains_on_text():
 
 def test_a_deep_model_that_ignores_position_ids_is_not_packed():
     assert "depend on its place in the row" in str(mw.report(prepared(tiny.torch_model("bart"))))
+
+
+@pytest.mark.parametrize("name", ["cache", "past_key_values"])
+def test_split_rows_take_no_cache(name, monkeypatch):
+    model = prepared(tiny.torch_model("llama"))
+    monkeypatch.setattr(active, "run", SimpleNamespace(length_shards=2))
+    with pytest.raises(mw.UsageError, match=f"cannot take {name}"):
+        model(INPUT_IDS, **{name: object()})

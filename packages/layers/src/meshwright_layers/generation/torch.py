@@ -19,7 +19,8 @@ from meshwright_layers.replaying.torch import Replayed
 from meshwright_layers.swapping.torch.decoding import Caches
 
 _log = logging.getLogger("meshwright.layers")
-_STATES = "past_key_values", "cache_params", "state"
+# The older names are for models that have not taken up the first.
+_STATES = "cache", "past_key_values", "cache_params", "state"
 
 
 def check(pretrained: Any) -> None:
@@ -81,7 +82,7 @@ class _Theirs:
         ids = torch.asarray(input_ids if self._state else self._row, device=self._device).long()
         with _decoding(self._model, sizes := ids.new_tensor([ids.shape[1]])):
             output = self._model(input_ids=ids, use_cache=True, **self._state)
-        self._state = {name: output[name] for name in _STATES if output.get(name) is not None}
+        self._state = next(({name: output[name]} for name in _STATES if output.get(name) is not None), {})
         return _at_ends(output.logits, sizes).float().cpu().numpy()
 
 

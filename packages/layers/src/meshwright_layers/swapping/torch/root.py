@@ -132,7 +132,7 @@ def _with_pooled_loss(output: Any, kwargs: dict[str, Any]) -> Any:
 
 def _check_split_rows(segment_ids: Tensor | None, kwargs: dict[str, Any]) -> Tensor:
     """Under sp, positions and masks come from the segments of all parts of a row."""
-    for name in ("labels", "attention_mask", "position_ids", "use_cache", "past_key_values"):
+    for name in ("labels", "attention_mask", "position_ids", "use_cache", "cache", "past_key_values"):
         if kwargs.get(name) is not None and kwargs[name] is not False:
             raise UsageError(
                 f"Under mesh.sp a process has only part of each row, so the model cannot take {name}. "
