@@ -3,6 +3,8 @@
 It is not part of the default run: `nox -s families`.
 """
 
+from importlib import import_module
+
 import numpy as np
 import pytest
 import torch
@@ -62,7 +64,8 @@ def errors(tmp_path_factory):
             folders.append(root / family)
         except pytest.skip.Exception:
             continue
-    return mw.launch(compare, mw.Plan(executor={"workers": 2}), folders)[0]
+    # Workers cannot import this file by the name that pytest gave it.
+    return mw.launch(import_module("every_mesh").compare, mw.Plan(executor={"workers": 2}), folders)[0]
 
 
 @pytest.mark.parametrize("mesh", MESHES)
