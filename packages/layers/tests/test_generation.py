@@ -93,7 +93,8 @@ def test_a_sliding_cache_gives_a_model_its_window(opened):
     ],
 )
 def test_torch_replays_its_steps_and_gives_the_same_logits(opened, family, settings):
-    pretrained, calls = opened(family, "torch", **settings), []
+    # The portable kernel's shapes follow the lengths, so it cannot be replayed.
+    pretrained, calls = opened(family, "torch", **settings, **{"kernels.decode_attention": "reference"}), []
     table = pretrained.load().get_input_embeddings()
     table.forward = lambda ids: (calls.append(ids), type(table).forward(table, ids))[1]
 
