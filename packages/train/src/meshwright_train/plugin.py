@@ -53,4 +53,6 @@ def meshwright_commands() -> Iterator[Command]:
     yield Command("bench data", "meshwright_train.bench.data:data", summary="time tokenizing as a file grows.")
     yield Command("bench loop", "meshwright_train.bench.loop:loop", summary="time the manager beside its peers.")
     yield Command("bench fsdp", "meshwright_train.bench.fsdp:fsdp", summary="time FSDP beside fully_shard by hand.")
+    summary = "write a model of random weights to time."
+    yield Command("bench random-model", "meshwright_train.bench.random_model:random_model", summary=summary)
     yield Command("bench finetune", "meshwright_train.bench:finetune", summary="time QLoRA beside the usual stack.")

@@ -9,15 +9,24 @@ import click
 from rich.console import Console
 from rich.table import Table
 
+from meshwright import UsageError
 from meshwright.cli.plan_flags import json_flag
-from meshwright_train.bench.flags import frameworks_flag, model_flag, turns_flag
+from meshwright_train.bench.flags import frameworks_flag, model_flag, profile_flag, together_flag, turns_flag
 from meshwright_train.bench.needs import require_peers
 from meshwright_train.bench.processes import circumstances, race, set_up
+from meshwright_train.bench.profiles import as_text
 
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**34)}
-_TUNED = {
+_TUNED_ON_A_CPU = {
     "allocator tuned": {"environment": _ALLOCATOR},
     "that and torch.compile": {"environment": _ALLOCATOR, "compile": True},
+}
+_TUNED_ON_A_GPU = {"with Liger": {"liger": True}, "with Liger's loss and torch.compile": {"liger": True, "compile": True}}
+# What each is called, its peer, and its settings.
+_METHODS = {
+    "qlora": ("NF4, LoRA rank 16", "transformers + peft + bitsandbytes", {"nf4": True, "lora": True}),
+    "lora": ("LoRA rank 16", "transformers + peft", {"nf4": False, "lora": True}),
+    "full": ("all weights", "transformers", {"nf4": False, "lora": False}),
 }
 
 
@@ -28,42 +37,61 @@ _TUNED = {
 @click.option("--rows", type=click.IntRange(1), default=2, show_default=True, help="Rows in a step.")
 @click.option("--seq-len", type=click.IntRange(2), default=512, show_default=True, help="Tokens in a row.")
 @click.option("--steps", type=click.IntRange(1), default=8, show_default=True, help="Steps timed, after the first.")
+@click.option("--packed", is_flag=True, help="Make each row four documents of random lengths.")
+@click.option("--remat", is_flag=True, help="Recompute each block in the backward pass, in every contender.")
+@click.option("--lora", is_flag=True, help="Train the adapter on unquantized weights.")
 @click.option("--full", is_flag=True, help="Train all weights, unquantized.")
-@click.option("--tuned", is_flag=True, help="Also run the peer with glibc's allocator tuned, and compiled too.")
+@click.option(
+    "--tuned",
+    is_flag=True,
+    help="Also run the peer tuned, and compiled too: with Liger on a GPU, and glibc's allocator set on a CPU.",
+)
 @turns_flag
+@together_flag
+@profile_flag
 @json_flag
 def finetune(
     model: str,
     data: Path | None,
     frameworks: tuple[str, ...],
-    rows: int,
-    seq_len: int,
     steps: int,
+    lora: bool,
     full: bool,
     tuned: bool,
     take_turns: bool,
+    load_together: bool,
     as_json: bool,
+    **settings: Any,
 ) -> None:
     """Time QLoRA (NF4, rank 16 on every linear layer) beside transformers + peft + bitsandbytes."""
-    contenders: list[tuple[str, str, Any]] = [("transformers" + " + peft + bitsandbytes" * (not full), "peer", {})]
-    contenders += [(f"  {name}", "peer", settings) for name, settings in _TUNED.items() if tuned]
+    if lora and full:
+        raise UsageError("--lora and --full are two ways to train. Give one.")
     require_peers("torch", "peft", "bitsandbytes")
-    contenders += [(f"meshwright, {name}", name, {}) for name in frameworks]
-    # A virtual machine gives idle memory back to its host, which makes the first step after a wait slower.
-    in_a_turn, results = 2 if take_turns else 1, []
-    sizes = {"rows": rows, "seq_len": seq_len, "steps": 1 + steps * in_a_turn, "steps_in_a_turn": in_a_turn}
-    with set_up(model, frameworks, data=data and str(data), nf4=not full, lora=not full, **sizes) as work:
-        each = {label: work | settings | {"role": role} for label, role, settings in contenders}
-        for label, found in race(each, take_turns).items():
-            rate = rows * seq_len / statistics.median(found.pop("seconds")[1:])
+    method, peer, weights = _METHODS["full" if full else "lora" if lora else "qlora"]
+    # A virtual machine gives idle memory back to its host, and so does a contender on a GPU. That makes the first step
+    # after a wait slower.
+    in_a_turn = 2 if take_turns else 1
+    settings |= {"steps": 1 + steps * in_a_turn, "steps_in_a_turn": in_a_turn}
+    results = []
+    with set_up(model, frameworks, data=data and str(data), **weights, **settings) as work:
+        uses_liger = tuned and work["has_gpu"]
+        if uses_liger:
+            require_peers("liger_kernel")
+        contenders = {peer: work | {"role": "peer"}}
+        if tuned:
+            for name, tuning in (_TUNED_ON_A_GPU if work["has_gpu"] else _TUNED_ON_A_CPU).items():
+                contenders[f"  {name}"] = contenders[peer] | tuning
+        contenders |= {f"meshwright, {name}": work | {"role": name} for name in frameworks}
+        for label, found in race(contenders, take_turns, load_together).items():
+            rate = work["rows"] * work["seq_len"] / statistics.median(found["seconds"][1:])
             share = rate * work["flops_per_token"] / work["product_rate"]
             results.append({"name": label, "tokens_per_second": rate, "share_of_product_rate": share, **found})
     for result in results:
         result["speed_ratio"] = result["tokens_per_second"] / results[0]["tokens_per_second"]
         result["memory_ratio"] = result["peak_bytes"] / results[0]["peak_bytes"]
-    report = circumstances(work, "peft", "bitsandbytes")
-    report |= {key: work[key] for key in ("rows", "seq_len", "flops_per_token", "product_rate")}
-    report |= {"method": "all weights" if full else "NF4, LoRA rank 16", "results": results}
+    report = circumstances(work, "peft", "bitsandbytes", *(["liger-kernel"] if uses_liger else []))
+    report |= {key: work[key] for key in ("rows", "seq_len", "packed", "remat", "flops_per_token", "product_rate")}
+    report |= {"method": method, "results": results}
     if as_json:
         click.echo(json.dumps(report, indent=2))
     else:
@@ -80,19 +108,21 @@ def _print(report: dict[str, Any]) -> None:
             result["name"],
             f"{result['tokens_per_second']:,.0f}",
             f"{result['speed_ratio']:.2f}",
-            f"{result['seconds_to_first_step']:.1f} s",
+            "" if result["seconds_to_first_step"] is None else f"{result['seconds_to_first_step']:.1f} s",
             f"{result['peak_bytes'] / 1e6:,.0f}",
             f"{result['memory_ratio']:.2f}",
             f"{result['share_of_product_rate']:.0%}",
             *(f"{result['losses'][at]:.3f}" for at in (0, -1)),
         )
     console = Console(highlight=False, markup=False, width=120)
-    console.print(
-        f"{report['model']}, {report['method']}, {report['dtype']}, {report['rows']} rows of {report['seq_len']} tokens"
-    )
+    rows = f"{report['rows']} {'packed rows' if report['packed'] else 'rows'} of {report['seq_len']} tokens"
+    console.print(f"{report['model']}, {report['method']}, {report['dtype']}, {rows}{', recomputed' if report['remat'] else ''}")
     console.print(
         f"{report['hardware']}: matrix products at {report['product_rate'] / 1e9:,.0f} GFLOP/s, "
         f"and a token needs {report['flops_per_token'] / 1e9:.2f} GFLOP"
     )
     console.print(", ".join(f"{name} {number}" for name, number in report["versions"].items()), end="\n\n")
     console.print(table)
+    for result in report["results"]:
+        if "kernels" in result:
+            console.print(f"\nA step of {result['name'].strip()}:\n{as_text(result['kernels'])}")

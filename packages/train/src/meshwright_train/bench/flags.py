@@ -18,3 +18,9 @@ turns_flag = click.option(
     is_flag=True,
     help="Keep all contenders in memory at once and time them in turns, for a machine whose speed drifts.",
 )
+together_flag = click.option(
+    "--load-together",
+    is_flag=True,
+    help="Load all contenders at once, which saves time where there are many cores. Their starts are then not timed.",
+)
+profile_flag = click.option("--profile", is_flag=True, help="Also list each contender's GPU kernels by their time.")

@@ -28,7 +28,10 @@ def set_up(model: str, frameworks: tuple[str, ...], **settings: Any) -> Iterator
     with tempfile.TemporaryDirectory() as scratch:
         work = {"model": model, "frameworks": frameworks, "data": None, "rows": 1, "steps": 1} | settings
         work |= {"scratch": scratch, "tokens": str(Path(scratch, "tokens.npy"))}
-        yield work | in_fresh_process("setup", work)
+        work |= in_fresh_process("setup", work)
+        if work.get("profile") and not work["has_gpu"]:
+            raise UsageError("--profile lists a GPU's kernels, and PyTorch finds no GPU here. Remove it.")
+        yield work
 
 
 def circumstances(work: dict[str, Any], *peers: str) -> dict[str, Any]:
@@ -40,26 +43,33 @@ def circumstances(work: dict[str, Any], *peers: str) -> dict[str, Any]:
 
 def in_fresh_process(role: str, work: dict[str, Any]) -> dict[str, Any]:
     with _Process(work | {"role": role}) as process:
+        process.wait()
         return process.finish()
 
 
-def race(contenders: Mapping[str, dict[str, Any]], take_turns: bool) -> dict[str, dict[str, Any]]:
-    """What each found, by its label. Only one works at a time, and its work names its role."""
+def race(contenders: Mapping[str, dict[str, Any]], take_turns: bool, load_together: bool) -> dict[str, dict[str, Any]]:
+    """What each found, by its label. Only one is timed at a time, and its work names its role."""
+    settings = {"load_together": load_together, "shares_device": take_turns}
     with ExitStack() as stack:
         processes = {}
         for label, work in contenders.items():
             click.echo(f"Running {label.strip()}", err=True)
-            processes[label] = process = stack.enter_context(_Process(work))
-            if not take_turns:
+            processes[label] = process = stack.enter_context(_Process(work | settings))
+            if not load_together:
+                process.wait()
+            if not (take_turns or load_together):
                 process.finish()
-        while waiting := [it for it in processes.values() if it.is_waiting]:
+        if load_together:
+            for process in processes.values():
+                process.wait()
+        while take_turns and (waiting := [it for it in processes.values() if it.is_waiting]):
             for process in waiting:
                 process.go_on()
         return {label: process.finish() for label, process in processes.items()}
 
 
 class _Process:
-    """A worker, which waits after each of its turns. Entering takes the first."""
+    """A worker, which waits after each of its turns. Entering starts the first."""
 
     def __init__(self, work: dict[str, Any]) -> None:
         folder = Path(tempfile.mkdtemp(dir=work["scratch"]))
@@ -69,17 +79,14 @@ class _Process:
     def __enter__(self) -> "_Process":
         # The set-up has fetched the model, so no timed process waits for the network.
         offline = {} if self._work["role"] == "setup" else {"HF_HUB_OFFLINE": "1"}
-        environment = os.environ | offline | self._work.get("environment", {})
+        # JAX would take three quarters of a GPU at once, and leave the others too little.
+        environment = os.environ | offline | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        environment |= self._work.get("environment", {})
         self._channel, theirs = socket.socketpair()
         request = self._work | {"answer": str(self._answer), "channel": theirs.fileno(), "started": time.time()}
         command = [sys.executable, "-c", _WORKER, json.dumps(request)]
         with theirs, self._log.open("wb") as log:
             self._child = subprocess.Popen(command, env=environment, stdout=log, stderr=log, pass_fds=[theirs.fileno()])
-        try:
-            self._wait()
-        except BaseException:
-            self.__exit__()
-            raise
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -90,7 +97,7 @@ class _Process:
     def go_on(self) -> None:
         with suppress(ConnectionError):  # Its status says why.
             self._channel.sendall(b".")
-        self._wait()
+        self.wait()
 
     def finish(self) -> dict[str, Any]:
         while self.is_waiting:
@@ -98,7 +105,8 @@ class _Process:
         found: dict[str, Any] = json.loads(self._answer.read_text())
         return found
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
+        """For the end of its turn."""
         self.is_waiting = False
         with suppress(ConnectionError):
             self.is_waiting = bool(self._channel.recv(1))

@@ -2,23 +2,30 @@
 
 import time
 from collections.abc import Callable
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from meshwright.arrays import Array
+from meshwright.modules import blocks
 from meshwright.modules.cpu import model_name
 from meshwright.modules.torch import find_device, has_bf16
+from meshwright_layers.documents import positions_in
+from meshwright_train.data.rows import Batch
 
 
-def peer(work: dict[str, Any], rank: int, lr: float) -> tuple[Callable[[Array], float], Callable[[], int | None]]:
-    """Without adapters the weights stay f32, as ours do."""
+def peer(work: dict[str, Any], rank: int, lr: float) -> Callable[[Batch], float]:
+    """Its step. Without adapters the weights stay f32, as ours do."""
     import peft
 
     torch.manual_seed(0)
-    device, dtype = find_device("auto"), getattr(torch, work["dtype"])
+    device = find_device("auto")
+    dtype = getattr(torch, work["dtype"])
     model = _pretrained(work, dtype if work["lora"] else torch.float32).train()
+    if work.get("liger"):
+        _apply_liger(model, only_loss=bool(work.get("compile")))
     if work.get("remat"):
         model.activation_checkpointing_enable()
     if work["lora"]:
@@ -26,32 +33,53 @@ def peer(work: dict[str, Any], rank: int, lr: float) -> tuple[Callable[[Array], 
         model = peft.get_peft_model(model, lora).train()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=lr, weight_decay=0, fused=True)
-    forward = torch.compile(model) if work.get("compile") else model
+    if work.get("compile"):
+        # Liger's loss stays outside the graphs. The blocks then share one, which compiles in a fraction of the time.
+        for part in map(model.get_submodule, blocks(model) if work.get("liger") else [""]):
+            part.compile()
 
-    def step(tokens: Array) -> float:
-        input_ids = torch.from_numpy(tokens).to(device, torch.long)
+    def step(batch: Batch) -> float:
+        arrays = {"input_ids": batch.input_ids, "labels": batch.labels}
+        if work.get("packed"):  # transformers finds the documents from positions that start again.
+            arrays["position_ids"] = positions_in(batch.segment_ids)
+        inputs = {name: torch.from_numpy(x).to(device, torch.long) for name, x in arrays.items()}
         with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-            loss = forward(input_ids=input_ids, labels=input_ids, use_cache=False).loss
+            loss = model(**inputs, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         return float(loss.detach())
 
-    return step, lambda: device_peak(device)
+    return step
+
+
+def _apply_liger(model: Any, *, only_loss: bool) -> None:
+    """Under torch.compile, Liger's other kernels would keep the compiler from fusing what is around them."""
+    others = dict.fromkeys(("rope", "rms_norm", "swiglu", "geglu"), not only_loss)
+    import_module("liger_kernel.transformers")._apply_liger_kernel_to_instance(model, **others)
 
 
 def generating_peer(work: dict[str, Any]) -> Callable[[Array, Callable[[int], None]], None]:
-    """A function that tells its second argument of each new token."""
+    """A function that answers rows of prompts, and tells its second argument of each new token of the first row."""
     model = _pretrained(work, getattr(torch, work["dtype"])).eval()
 
-    def answer(prompt: Array, tell: Callable[[int], None]) -> None:
-        ids = torch.from_numpy(prompt).to(model.device, torch.long)[None]
-        streamer = SimpleNamespace(put=lambda new: None if new.ndim > 1 else tell(int(new)), end=lambda: None)
+    def answer(prompts: Array, tell: Callable[[int], None]) -> None:
+        ids = torch.from_numpy(prompts).to(model.device, torch.long)
+        streamer = SimpleNamespace(put=lambda new: None if new.ndim > 1 else tell(int(new[0])), end=lambda: None)
         options = {"max_new_tokens": work["new"], "do_sample": False, "eos_token_id": None, "streamer": streamer}
         model.generate(ids, attention_mask=torch.ones_like(ids), **options)
 
     return answer
+
+
+def random_llama(sizes: dict[str, Any]) -> Any:
+    import transformers
+
+    stack: Any = transformers
+    torch.manual_seed(0)
+    with find_device("auto"):
+        return stack.AutoModelForCausalLM.from_config(stack.LlamaConfig(**sizes), dtype=torch.bfloat16)
 
 
 def _pretrained(work: dict[str, Any], dtype: torch.dtype) -> Any:
@@ -63,8 +91,25 @@ def _pretrained(work: dict[str, Any], dtype: torch.dtype) -> Any:
     return stack.AutoModelForCausalLM.from_pretrained(work["model"], dtype=dtype, **options)
 
 
-def device_peak(device: torch.device) -> int | None:
-    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
+def device_peak() -> int | None:
+    return torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else None
+
+
+def rest() -> None:
+    """Leave the device's memory to the contender whose turn it is."""
+    torch.cuda.empty_cache()
+
+
+def wait() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def launches(step: Callable[[], Any]) -> list[tuple[str, float]]:
+    """The name and the seconds of each kernel that runs on a GPU."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+    return [(event.name, event.device_time / 1e6) for event in profile.events() if event.device_type.name == "CUDA"]
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:
@@ -77,4 +122,5 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
         seconds.append(time.perf_counter() - start)
     threads = torch.get_num_threads()
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{model_name()}, {threads} threads"
-    return {"dtype": dtype, "hardware": hardware, "threads": threads, "product_rate": 2 * size**3 / min(seconds)}
+    machine = {"dtype": dtype, "hardware": hardware, "threads": threads, "has_gpu": device.type == "cuda"}
+    return machine | {"product_rate": 2 * size**3 / min(seconds)}

@@ -4,7 +4,9 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +16,11 @@ from meshwright import Plan, UsageError
 from meshwright.arrays import Array
 from meshwright_train.allocator import keep_freed_memory, peak_resident_bytes
 from meshwright_train.bench.needs import read_tokens
+from meshwright_train.bench.profiles import by_kernel
+from meshwright_train.data.rows import IGNORE, Batch
 
 RANK, LR = 16, 2e-4
 
-# A function that trains on (rows, length) token ids and returns the loss, and one that gives the
-# accelerator's peak bytes, or None on a CPU.
-Contender = tuple[Callable[[Array], float], Callable[[], int | None]]
 
 
 def _plan(work: dict[str, Any], framework: str) -> Plan:
@@ -30,10 +31,23 @@ def _plan(work: dict[str, Any], framework: str) -> Plan:
     return Plan(framework=framework, model=model, quant=quant, lora=lora, data=data)
 
 
+def _batches(work: dict[str, Any]) -> Iterator[Batch]:
+    """A packed row is cut into four documents, at random places."""
+    random = np.random.default_rng(0)
+    for tokens in np.load(work["tokens"])[..., : work["seq_len"]]:
+        rows, length = tokens.shape
+        is_first = np.zeros(tokens.shape, bool)
+        is_first[:, 0] = True
+        if work.get("packed"):
+            np.put_along_axis(is_first, random.integers(length, size=(rows, 3)), True, axis=1)
+        yield Batch(tokens, np.where(is_first, IGNORE, tokens), is_first.cumsum(axis=1, dtype=np.int32))
+
+
 def _prepare(work: dict[str, Any]) -> dict[str, Any]:
     """Fetch the model, tokenize, count the arithmetic in a token, and measure the machine."""
     from meshwright.modules import linear_sites
     from meshwright_layers import Pretrained
+    from meshwright_layers.documents import lengths_in
     from meshwright_train.bench.torch import describe_machine
 
     for framework in set(work["frameworks"]) - {"torch"}:
@@ -48,77 +62,89 @@ def _prepare(work: dict[str, Any]) -> dict[str, Any]:
         flops += (4 if work["lora"] else 6) * layout.in_features * layout.out_features
         flops += 6 * RANK * (layout.in_features + layout.out_features) * ("lora_A.weight" in layout.parameters)
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    flops += 7 * config.num_hidden_layers * config.num_attention_heads * head_dim * work["seq_len"]
+    mean_length = float(np.mean([lengths_in(batch.segment_ids) for batch in _batches(work)]))
+    flops += 7 * config.num_hidden_layers * config.num_attention_heads * head_dim * mean_length
     return {"flops_per_token": flops, **describe_machine(pretrained.device)}
 
 
-def _ours(work: dict[str, Any]) -> Contender:
+def _ours(work: dict[str, Any]) -> Callable[[Batch], float]:
     from meshwright_layers import Pretrained
-    from meshwright_train.data.rows import IGNORE, Batch
     from meshwright_train.engine import Engine
 
     keep_freed_memory()
     pretrained = Pretrained(_plan(work, work["role"]))
     engine = Engine.create(pretrained.load(), pretrained.plan)
-
-    def step(tokens: Array) -> float:
-        labels = np.pad(tokens[:, 1:], ((0, 0), (1, 0)), constant_values=IGNORE)
-        return engine.step(Batch(tokens, labels, np.ones_like(tokens)), LR)[0]
-
-    if work["role"] == "jax":
-        return step, lambda: (pretrained.device.memory_stats() or {}).get("peak_bytes_in_use")
-    from meshwright_train.bench.torch import device_peak
-
-    return step, lambda: device_peak(pretrained.device)
+    return lambda batch: engine.step(batch, LR)[0]
 
 
 def _time(work: dict[str, Any]) -> dict[str, Any]:
-    if work["role"] == "peer":
-        from meshwright_train.bench.torch import peer
+    half = _half(work)
+    step = half.peer(work, RANK, LR) if work["role"] == "peer" else _ours(work)
 
-        step, device_peak = peer(work, RANK, LR)
-    else:
-        step, device_peak = _ours(work)
+    def whole_step(batch: Batch) -> float:
+        loss: float = step(batch)
+        half.wait()
+        return loss
+
+    if work.get("load_together"):
+        _await_turn(work)
+    batches = list(_batches(work))
     losses, spans = [], []
-    for number, tokens in enumerate(np.load(work["tokens"])[..., : work["seq_len"]]):
+    for number, batch in enumerate(batches):
         start = time.time()
-        losses.append(step(tokens))
+        losses.append(whole_step(batch))
         if number % work.get("steps_in_a_turn", 1) == 0:  # Only a turn's last step is timed.
             spans.append((start, time.time()))
             _await_turn(work)
-    return {
+    found = {
         "seconds": [end - start for start, end in spans],
-        "seconds_to_first_step": spans[0][1] - work["started"],
-        "peak_bytes": device_peak() or peak_resident_bytes(),
+        "seconds_to_first_step": None if work.get("load_together") else spans[0][1] - work["started"],
+        "peak_bytes": half.device_peak() or peak_resident_bytes(),
         "losses": losses,
     }
+    if work.get("profile"):
+        found["kernels"] = by_kernel(half.launches(partial(whole_step, batches[-1])))
+    return found
 
 
 def _time_answers(work: dict[str, Any]) -> dict[str, Any]:
-    """From an answer's first token to its last, eight times."""
+    """From the first token of the answers to their last, eight times."""
     if work["role"] == "peer":
-        from meshwright_train.bench.torch import generating_peer
-
-        answer = generating_peer(work)
+        answer = _half(work).generating_peer(work)
     else:
         from meshwright_layers import Pretrained, stream
 
         pretrained = Pretrained(_plan(work, work["role"]), trains=False)
+        pretrained.load()
+        settings = {"max_new_tokens": work["new"], "temperature": 0, "ignore_eos": True, "batch_size": work["rows"]}
 
-        def answer(prompt: Array, tell: Callable[[int], None], /) -> None:
-            for delta in stream(pretrained, [prompt.tolist()], max_new_tokens=work["new"], temperature=0):
-                tell(delta.token)
+        def answer(prompts: Array, tell: Callable[[int], None], /) -> None:
+            for delta in stream(pretrained, prompts.tolist(), **settings):
+                if delta.index == 0:
+                    tell(delta.token)
 
+    if work.get("load_together"):
+        _await_turn(work)
+    prompts = np.load(work["tokens"])[0]
     seconds, told = [], list[tuple[int, float]]()
     for _ in range(8):
         told.clear()
-        answer(np.load(work["tokens"])[0, 0], lambda token: told.append((token, time.perf_counter())))
-        seconds.append((told[-1][1] - told[0][1]) * (work["new"] - 1) / max(1, len(told) - 1))
+        answer(prompts, lambda token: told.append((token, time.perf_counter())))
+        seconds.append(told[-1][1] - told[0][1])
         _await_turn(work)
-    return {"seconds": seconds, "tokens": [token for token, _ in told]}
+    found = {"seconds": seconds, "tokens": [token for token, _ in told]}
+    if work.get("profile"):
+        found["kernels"] = by_kernel(_half(work).launches(partial(answer, prompts, lambda token: None)))
+    return found
+
+
+def _half(work: dict[str, Any]) -> Any:
+    return import_module(f"{__package__}.{'jax' if work['role'] == 'jax' else 'torch'}")
 
 
 def _await_turn(work: dict[str, Any]) -> None:
+    if work.get("shares_device"):
+        _half(work).rest()
     os.write(work["channel"], b".")
     if not os.read(work["channel"], 1):
         sys.exit("The benchmark has ended.")

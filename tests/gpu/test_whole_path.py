@@ -1,0 +1,153 @@
+"""The commands on this machine's best device, with their default kernels. The most important come first.
+
+The oracles are f32 on the CPU, and transformers. Without a GPU this rehearses them on the CPU, in `nox -s slow`.
+"""
+
+import subprocess
+import time
+
+import numpy as np
+import peft
+import pytest
+import torch
+
+import kills
+import meshwright as mw
+import meshwright_layers as ml
+import tiny
+from commands import COMMAND, flags, log_of
+from oracles import dequantized, loss_on, stock
+
+pytestmark = [pytest.mark.filterwarnings("error:.*is set aside"), *[pytest.mark.slow] * (not torch.cuda.is_available())]
+
+SIZES = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "max_position_embeddings": 512}
+SETTINGS = {"data__seq_len": 512, "data__batch_size": 8, "train__steps": 8, "optimizer__lr": 0.0003}
+METHODS = {"qlora": {"quant__name": "nf4", "lora__rank": 16}, "lora": {"lora__rank": 16}, "full": {}}
+IN_F32_ON_THE_CPU = {"framework": "torch", "device": "cpu", "precision__name": "32-true"}
+BOTH = pytest.mark.parametrize("framework", ["torch", "jax"])
+
+
+@pytest.fixture(autouse=True)
+def _interpreted(monkeypatch):
+    """In place of the folder's own, which would interpret the kernels in the oracle's run too."""
+    monkeypatch.delenv("MESHWRIGHT_INTERPRET", raising=False)
+
+
+@pytest.fixture
+def base(tmp_path):
+    def save(family="llama"):
+        if not (tmp_path / family).exists():
+            experts = {"num_local_experts": 4} if family == "mixtral" else {}
+            tiny.save(tmp_path / family, family, **SIZES, **experts, initializer_range=0.05)
+        return tmp_path / family
+
+    return save
+
+
+@pytest.fixture
+def rows(tmp_path):
+    return tiny.write_rows(tmp_path / "train.jsonl", tiny.chats(1200))
+
+
+@pytest.fixture
+def train(command, base, rows, tmp_path):
+    def run(out, family="llama", **settings):
+        command("train", "--model", base(family), "--data", rows, "--out", tmp_path / out, **SETTINGS | settings)
+        return [line["loss"] for line in log_of(tmp_path / out) if "loss" in line]
+
+    return run
+
+
+@BOTH
+@pytest.mark.parametrize("method", METHODS)
+def test_it_trains_as_f32_does_and_transformers_agrees(train, command, base, files, tmp_path, method, framework):
+    found = train("run", framework=framework, **METHODS[method])
+    assert found == pytest.approx(train("oracle", **IN_F32_ON_THE_CPU, **METHODS[method]), rel=0.02)
+    assert found[-1] < 0.9 * found[0]
+
+    if method == "full":
+        result = tmp_path / "run/model"
+        theirs = stock(result)
+    else:
+        result = tmp_path / "run/model"
+        theirs = peft.PeftModel.from_pretrained(dequantized(stock(base())) if method == "qlora" else stock(base()), result)
+    held_out = command("data", "--model", result, "--data", files[1], "--json")["rows"]
+    ours = command("eval", "--model", result, "--data", files[1], "--json", framework=framework)
+    assert ours["loss"] == pytest.approx(loss_on(theirs, held_out), rel=0.01)
+
+
+@BOTH
+def test_a_killed_run_ends_as_one_left_alone(base, rows, tmp_path, framework):
+    settings = SETTINGS | METHODS["qlora"] | {"framework": framework, "train__steps": 24, "checkpoint__every": 2}
+    job = [*COMMAND, "train", "--model", base(), "--data", rows, *flags(**settings), "--out"]
+    with subprocess.Popen([*job, tmp_path / "killed"], stderr=subprocess.PIPE, text=True) as process:
+        while not kills.saved(tmp_path / "killed"):
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.002)
+        process.kill()
+    assert kills.saved(tmp_path / "killed") < 24
+    assert "Resuming after step" in kills.finish([*job, tmp_path / "killed"])
+    kills.finish([*job, tmp_path / "whole"])
+    killed, whole = (tmp_path / name / "model/adapter_model.safetensors" for name in ("killed", "whole"))
+    assert killed.read_bytes() == whole.read_bytes()
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("settings", "slack"),
+    [
+        ({"precision.name": "32-true"}, 1e-3),
+        ({}, 0.1),
+        ({"quant.name": "nf4"}, 0.1),
+        ({"cache.name": "paged", "cache.quant": "int8"}, 0.2),
+    ],
+    ids=["f32", "default", "nf4", "paged-int8"],
+)
+def test_each_generated_token_is_transformers_best(base, framework, settings, slack):
+    """Up to rounding: `slack` is how far below the best logit it may lie."""
+    plan = mw.Plan(framework=framework, model={"name": str(base())}).replace(settings)
+    prompts = [np.random.default_rng(length).integers(4, 260, length).tolist() for length in (5, 40, 131)]
+    answers = ml.generate(ml.Pretrained(plan, trains=False), prompts, max_new_tokens=24, temperature=0, ignore_eos=True)
+    theirs = dequantized(stock(base())) if "quant.name" in settings else stock(base())
+    for prompt, answer in zip(prompts, answers, strict=True):
+        logits = theirs(torch.tensor([[*prompt, *answer.tokens]])).logits[0, len(prompt) - 1 : -1].detach()
+        chosen = logits[range(24), answer.tokens]
+        assert (logits.amax(1) - chosen).max() <= slack
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("settings", "tolerance"),
+    [
+        ({"precision__name": "32-true"}, 1e-3),
+        ({"precision__name": "fp8-delayed"}, 0.05),
+        ({"precision__name": "fp8-row"}, 0.05),
+        ({"precision__name": "16-mixed", "precision__initial_scale": 256}, 0.02),
+        ({"precision__name": "bf16-true"}, 0.05),
+        ({"quant__name": "int8-training"}, 0.05),
+        ({"model__remat": "full", "data__micro_batch_size": 3}, 0.02),
+    ],
+    ids=lambda it: next(iter(it.values())) if isinstance(it, dict) else "",
+)
+def test_other_ways_to_train_all_weights_follow_f32(train, framework, settings, tolerance):
+    found = train("run", framework=framework, **settings)
+    assert found == pytest.approx(train("oracle", **IN_F32_ON_THE_CPU), rel=tolerance)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"sharding__offload": "true"}, {"train__compile": "true"}], ids=["offload", "compile"]
+)
+def test_pytorchs_own_options_follow_f32(train, settings):
+    found = train("run", framework="torch", **settings)
+    assert found == pytest.approx(train("oracle", **IN_F32_ON_THE_CPU), rel=0.02)
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("mixtral", METHODS["qlora"]), ("mixtral", {}), ("gemma2", METHODS["lora"]), ("qwen3", {"optimizer__name": "adamw-8bit"})],
+    ids=["mixtral-qlora", "mixtral-full", "gemma2-lora", "qwen3-8bit"],
+)
+def test_other_families_follow_f32(train, framework, family, settings):
+    found = train("run", family, framework=framework, **settings)
+    assert found == pytest.approx(train("oracle", family, **IN_F32_ON_THE_CPU, **settings), rel=0.03)
