@@ -260,3 +260,16 @@ def test_a_run_that_was_saved_in_format_1_goes_on(command, tmp_path, framework):
     assert "Resuming after step 3" in errors
     losses = [line["loss"] for line in log_of(kept / "out")]
     np.testing.assert_allclose(losses, json.loads((kept / "losses.json").read_text()), rtol=1e-4)
+
+
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+@pytest.mark.parametrize("rows", ["text", "chats", "completions"])
+def test_a_run_that_version_0_1_left_unfinished_goes_on(command, tmp_path, rows, framework):
+    """Each was interrupted in step 5, and must never be made anew. `losses.json` is of the runs left alone."""
+    for name in ("format_1/base", "unfinished_runs"):
+        kept = shutil.copytree(Path(__file__).parent / name, tmp_path / name)
+    out = kept / f"{rows}-{framework}"
+    flags = "--data", kept / f"{rows}.jsonl", "--framework", framework, "--out", out
+    assert "Resuming after step 3" in command("train", kept / "plan.toml", *flags).stderr
+    wanted = json.loads((kept / "losses.json").read_text())[out.name]
+    np.testing.assert_allclose([line["loss"] for line in log_of(out)], wanted, rtol=1e-4)
