@@ -45,9 +45,10 @@ def assert_same(got, wanted, tolerance=2e-5):
         assert_close(got[name], wanted[name], tolerance, 1e-7, label=name)
 
 
-@pytest.fixture
-def joins(monkeypatch):
-    """How many layers each joined product had."""
+@pytest.fixture(params=["as on a CPU", "as on a GPU"])
+def joins(monkeypatch, request):
+    """How many layers each joined op had."""
+    monkeypatch.setattr(joined, "takes_one_product", lambda x: request.param == "as on a CPU")
     counts, forward = [], joined.forward
     monkeypatch.setattr(joined, "forward", lambda half, x, each: counts.append(len(each)) or forward(half, x, each))
     return counts
@@ -62,6 +63,7 @@ def test_a_transformers_model(method, remat, joins, monkeypatch):
     assert_same(got, gradients(prepared(**METHODS[method], kernels={"swap": False})))
 
 
+@pytest.mark.usefixtures("joins")
 def test_in_mixed_precision_they_are_as_near_to_f32(monkeypatch):
     def error(**plan):
         got = gradients(prepared(**plan, precision={"name": "bf16-mixed"}))

@@ -9,11 +9,13 @@
 | `count_at_most(ordered, x)` | in int32, how many of a sorted row are at most each value in that row of `x` |
 | `running_max(x, axis)` | the cumulative maximum |
 | `product(a, b, form)` | of two matrices. As in BLAS, a "t" in the form transposes that operand |
+| `product_in(dtype, a, b, form)` | that product in this dtype, with no rounding on the way if the device allows |
 | `added(total, a, b, form)` | that plus `total`, which may be None, and may be overwritten |
 | `device_of(x)` | what to pass as `device=`, also under a trace |
 | `device_kind(x)` | "cpu", "cuda", "tpu" and so on |
 | `is_concrete(x)` | whether the values can be read now |
 | `is_local(x)` | whether they can, and lie in one device's memory |
+| `host_value(x)` | `int(x)`, for a value that all steps of one kind share, which a CUDA graph may then assume |
 | `exact(x)` | a context in which products keep their inputs' precision: no autocast |
 | `fused(function)` | `function(options, *arrays)`, compiled if that is how the framework avoids temporaries |
 """

@@ -15,7 +15,10 @@ jax.tree_util.register_dataclass(QuantizedArray, ["codes", "scales", "scale_tabl
 # out of a scan over layers: every stack of weights and activations would get an f32 copy.
 CPU_COMPILER_OPTIONS = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
 
+_FORMS = {"nn": "ik,kj->ij", "nt": "ik,jk->ij", "tn": "ki,kj->ij"}
+
 bitcast = jax.lax.bitcast_convert_type
+host_value = int
 erf = jax.lax.erf
 running_max = jax.lax.cummax
 stop_gradient = jax.lax.stop_gradient
@@ -84,28 +87,34 @@ def exact(x: jax.Array) -> Any:
     return jax.default_matmul_precision("highest")
 
 
-def contract(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    """An einsum that accumulates and answers in f32 or wider, and takes f32 products in full.
+def contract(subscripts: str, a: jax.Array, b: jax.Array, dtype: Any = None) -> jax.Array:
+    """An einsum that accumulates in f32 or wider, and takes f32 products in full. By default it answers in that too.
 
     Asking for the f32 result is also what makes XLA use a CPU's bf16 instructions.
     """
     wide = jnp.promote_types(a.dtype, jnp.float32)
     precision = "highest" if a.dtype == wide else "default"
-    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=wide)
+    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=dtype or wide)
 
 
 def product(a: jax.Array, b: jax.Array, form: str = "nn") -> jax.Array:
     """Of two matrices on one device, as `contract`. As in BLAS, a "t" in the form transposes that operand.
 
-    On a CPU, XLA takes a bf16 product in f32 if it follows a `.T`, or if it sums along the first axis of `a`.
+    On a GPU the result has their dtype, since XLA would write a wider one out before it narrowed it. On a CPU, XLA
+    takes a bf16 product in f32 if it follows a `.T`, or if it sums along the first axis of `a`.
     """
     if form != "tn" or not is_bf16_on_a_cpu(a):
-        return contract({"nn": "ik,kj->ij", "nt": "ik,jk->ij", "tn": "ki,kj->ij"}[form], a, b)
+        return contract(_FORMS[form], a, b, a.dtype if device_kind(a) == "cuda" else None)
     # Flat, the transpose must be written out. The last barrier keeps XLA from folding a later one into the product,
     # which it would then fail to run.
     turned = jax.lax.optimization_barrier(a.T.reshape(-1)).reshape(a.shape[::-1])
     found: jax.Array = jax.lax.optimization_barrier(product(turned, b))
     return found
+
+
+def product_in(dtype: Any, a: jax.Array, b: jax.Array, form: str = "nn") -> jax.Array:
+    is_wider = device_kind(a) == "cuda" and dtype != a.dtype
+    return (contract(_FORMS[form], a, b) if is_wider else product(a, b, form)).astype(dtype)
 
 
 def added(total: jax.Array | None, a: jax.Array, b: jax.Array, form: str = "nn") -> jax.Array:

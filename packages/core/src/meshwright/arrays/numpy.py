@@ -54,6 +54,7 @@ def is_concrete(x: Any) -> bool:
 
 
 is_local = is_concrete
+host_value = int
 
 
 def exact(x: Any) -> Any:
@@ -63,6 +64,10 @@ def exact(x: Any) -> Any:
 
 def product(a: Any, b: Any, form: str = "nn") -> Any:
     return (a.T if form == "tn" else a) @ (b.T if form == "nt" else b)
+
+
+def product_in(dtype: Any, a: Any, b: Any, form: str = "nn") -> Any:
+    return product(a, b, form).astype(dtype, copy=False)
 
 
 def added(total: Any, a: Any, b: Any, form: str = "nn") -> Any:

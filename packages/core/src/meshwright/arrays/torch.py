@@ -1,6 +1,7 @@
 """The namespace for torch tensors."""
 
 import threading
+from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -23,7 +24,14 @@ class _Recording(threading.local):
     launched: Any = None
 
 
-selecting, recording = _Selecting(), _Recording()
+class _HostReads(threading.local):
+    """A CUDA graph's rehearsal lists what `host_value` reads in `noted`, and its capture is `foretold` the same."""
+
+    noted: list[int] | None = None
+    foretold: Iterator[int] | None = None
+
+
+selecting, recording, host_reads = _Selecting(), _Recording(), _HostReads()
 
 
 def __getattr__(name: str) -> Any:
@@ -75,6 +83,19 @@ def is_concrete(x: torch.Tensor) -> bool:
     return not (torch.compiler.is_compiling() or x.is_meta)
 
 
+def host_value(x: torch.Tensor) -> int:
+    """`int(x)`, for a value that is the same in all steps of a kind. A graph checks on the device that it still is."""
+    if host_reads.foretold is not None:
+        if (value := next(host_reads.foretold, None)) is None:
+            raise RuntimeError("the step reads more from the device than its rehearsal did")
+        torch._assert_async(x == value, "A CUDA graph met a step of another kind than it was captured for.")
+        return value
+    value = int(x)
+    if host_reads.noted is not None:
+        host_reads.noted.append(value)
+    return value
+
+
 def is_local(x: torch.Tensor) -> bool:
     return is_concrete(x) and are_plain(x)
 
@@ -120,6 +141,12 @@ def _autocasts(x: torch.Tensor) -> bool:
 
 def product(a: torch.Tensor, b: torch.Tensor, form: str = "nn") -> torch.Tensor:
     return (a.T if form == "tn" else a) @ (b.T if form == "nt" else b)
+
+
+def product_in(dtype: torch.dtype, a: torch.Tensor, b: torch.Tensor, form: str = "nn") -> torch.Tensor:
+    if a.is_cuda and a.itemsize == 2 and dtype == torch.float32:
+        return torch.mm(a.T if form == "tn" else a, b.T if form == "nt" else b, dtype)
+    return product(a, b, form).to(dtype)
 
 
 def added(total: torch.Tensor | None, a: torch.Tensor, b: torch.Tensor, form: str = "nn") -> torch.Tensor:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from typing import Any
 
 from meshwright.arrays import Array, dtype_name, namespace
-from meshwright.ops._dequantize import dequantize
 from meshwright.ops.dispatch import Op
 
 _AXES = {"low": ("tokens", "rank"), "x": ("tokens", "in"), "dx": ("tokens", "in"), "dy": ("tokens", "out")}
@@ -45,17 +45,34 @@ def reference(low: Array, x: Array, dx: Array | None, *layers: Array, scales: Se
     xp, dtype = namespace(low), low.dtype
     (low, x, *given), dx = map(xp.stop_gradient, (low, x, *layers)), dx if dx is None else xp.stop_gradient(dx)
     slopes, downs, ups = given[::3], given[1::3], given[2::3]
-    d_lows = [
-        xp.astype(xp.product(dy, xp.astype(scaled(b, scale), dtype, copy=False)), dtype, copy=False)
-        for dy, b, scale in zip(slopes, ups, scales, strict=True)
-    ]
-    d_low, ends = xp.concat(d_lows, axis=1), accumulate((a.shape[0] for a in downs), initial=0)
-    d_downs, total = xp.product(d_low, x, "tn"), xp.added(dx, d_low, dequantize(*downs, dtype=dtype))
+    d_lows = [xp.product_in(dtype, dy, b) for dy, b in zip(slopes, narrowed(ups, scales, dtype), strict=True)]
+    d_low = xp.concat(d_lows, axis=1) if len(d_lows) > 1 else d_lows[0]
+    d_downs = xp.product_in(downs[0].dtype, d_low, x, "tn")
+    total = xp.added(dx, d_low, stacked(downs, dtype))
     found = [xp.astype(total, x.dtype, copy=False)]
+    ends = accumulate((a.shape[0] for a in downs), initial=0)
     for dy, a, b, scale, (start, end) in zip(slopes, downs, ups, scales, pairwise(ends), strict=True):
-        d_b = xp.astype(xp.product(low[:, start:end], dy, "tn").T, b.dtype, copy=False)
-        found += [xp.astype(d_downs[start:end], a.dtype), scaled(d_b, scale)]
+        if xp.device_kind(dy) == "cpu":  # There the narrow operand is the faster one to transpose.
+            d_b = xp.product_in(b.dtype, low[:, start:end], dy, "tn").T
+        else:
+            d_b = xp.product_in(b.dtype, dy, low[:, start:end], "tn")
+        found += [xp.astype(d_downs[start:end], a.dtype, copy=False), scaled(d_b, scale)]
     return tuple(found)
+
+
+def stacked(matrices: Sequence[Array], dtype: Any, scale: float | None = None) -> Array:
+    """Small matrices under one another. However many they are, that takes three launches at most."""
+    xp = namespace(matrices[0])
+    whole = xp.concat(list(matrices)) if len(matrices) > 1 else matrices[0]
+    return xp.astype(scaled(xp.stop_gradient(whole), scale), dtype, copy=False)
+
+
+def narrowed(ups: Sequence[Array], scales: Sequence[float | None], dtype: Any) -> list[Array]:
+    """Each adapter's B times its scale, in the dtype of products."""
+    if len({(b.shape[1], scale) for b, scale in zip(ups, scales, strict=True)}) > 1:
+        return [stacked([b], dtype, scale) for b, scale in zip(ups, scales, strict=True)]
+    whole = stacked(ups, dtype, scales[0])
+    return [whole[start:end] for start, end in pairwise(accumulate((b.shape[0] for b in ups), initial=0))]
 
 
 def scaled(x: Array, scale: float | None) -> Array:

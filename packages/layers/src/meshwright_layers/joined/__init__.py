@@ -1,8 +1,8 @@
-"""Linear layers that share an input, and their adapters, as one product.
+"""Linear layers that share an input, and their adapters, as one op.
 
-The layers' weights, dequantized or cast, are written under one another into one matrix that lasts for the product.
-Each adapter's A is more rows of it, and its B is multiplied into the result. The backward pass keeps the input once,
-and no copy of any weight.
+A weight is dequantized or cast for its product alone, so the backward pass keeps the input once, and no copy of any
+weight. On a CPU the weights are written under one another for one product, with each adapter's A as more rows. An
+accelerator multiplies far faster than it copies, so there each weight has its own product, which adds to its adapter's.
 """
 
 import math
@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from meshwright import QuantizedArray
 from meshwright.arrays import Array, namespace
-from meshwright.ops._adapter_gradients import adapter_gradients, scaled
+from meshwright.ops._adapter_gradients import adapter_gradients, narrowed, scaled, stacked
 from meshwright.ops._dequantize import dequantize
 
-# With fewer, writing the matrix would cost more than it saves. An accelerator multiplies far faster than it copies.
-_FEWEST_ON_A_CPU, _FEWEST_ELSEWHERE = 128, 4096
+# With fewer, writing a weight out would cost more than it saves.
+_FEWEST_ROWS = 128
 
 
 class Projection(NamedTuple):
@@ -31,53 +31,97 @@ class Projection(NamedTuple):
 
 def has_many_rows(x: Array) -> bool:
     rows: int = math.prod(x.shape[:-1])
-    return rows >= _FEWEST_ON_A_CPU and (rows >= _FEWEST_ELSEWHERE or namespace(x).device_kind(x) == "cpu")
+    return rows >= _FEWEST_ROWS
+
+
+def takes_one_product(x: Array) -> bool:
+    return bool(namespace(x).device_kind(x) == "cpu")
 
 
 def is_worth_joining(x: Array, projections: Sequence[Projection | None], *, even_alone: bool = False) -> bool:
-    """A TPU's kernel reads quantized weights faster than they can be written out."""
-    for it in projections:
-        if it is None or it.weight.shape[-1] != x.shape[-1] or len(it.weight.shape) != 2:
-            return False
-        if isinstance(it.weight, QuantizedArray) and namespace(x).device_kind(x) == "tpu":
-            return False
-    return even_alone or len(projections) > 1 or projections[0].a is not None  # type: ignore[union-attr]
+    layers = [it for it in projections if it is not None and it.weight.shape[1:] == x.shape[-1:]]
+    if len(layers) < len(projections):
+        return False
+    device = namespace(x).device_kind(x)
+    is_quantized = any(isinstance(it.weight, QuantizedArray) for it in layers)
+    if is_quantized and device == "tpu":  # Its kernel reads them faster than they can be written out.
+        return False
+    if not is_quantized and device == "cuda":  # It then keeps no cast weight, and writes a gradient in f32 at once.
+        return True
+    return even_alone or len(layers) > 1 or layers[0].a is not None
 
 
 def forward(own: Any, x: Array, projections: Sequence[Projection]) -> tuple[list[Array], Array]:
     """Each layer's output for the rows `x`, and their products with every A, side by side, which pass through `own`."""
+    xp = namespace(x)
+    products, low = (_in_one_product if takes_one_product(x) else _in_their_own_products)(own, x, projections)
+    outputs = [
+        xp.astype(y if it.bias is None else y + xp.astype(it.bias, y.dtype), x.dtype, copy=False)
+        for y, it in zip(products, projections, strict=True)
+    ]
+    return outputs, low
+
+
+def _in_one_product(own: Any, x: Array, projections: Sequence[Projection]) -> tuple[list[Array], Array]:
     xp, weights = namespace(x), [it.weight for it in projections]
     downs = [it.a for it in projections if it.a is not None]
     joint = xp.product(x, dequantize(*weights, *downs, dtype=x.dtype), "nt")
     *parts, low = _columns(joint, [*(it.shape[0] for it in weights), sum(a.shape[0] for a in downs)])
-    low, outputs = own(low, x.dtype), []
+    low, products = own(low, x.dtype), []
     for y, ranks, it in zip(parts, _columns(low, _ranks(projections)), projections, strict=True):
         if it.b is not None:
             y = xp.added(y, ranks, xp.astype(scaled(it.b, it.scale), x.dtype, copy=False), "nt")
-        outputs.append(xp.astype(y if it.bias is None else y + xp.astype(it.bias, y.dtype), x.dtype, copy=False))
-    return outputs, low
+        products.append(y)
+    return products, low
+
+
+def _in_their_own_products(own: Any, x: Array, projections: Sequence[Projection]) -> tuple[list[Array], Array]:
+    xp, adapted = namespace(x), [it for it in projections if it.a is not None]
+    low, ups = x[:, :0], []
+    if adapted:
+        low = xp.product(x, stacked([it.a for it in adapted], x.dtype), "nt")
+        ups = narrowed([it.b for it in adapted], [it.scale for it in adapted], x.dtype)
+    low, products = own(low, x.dtype), []
+    for ranks, it in zip(_columns(low, _ranks(projections)), projections, strict=True):
+        update = None if it.b is None else xp.product(ranks, ups.pop(0), "nt")
+        products.append(xp.added(update, x, _dense(it.weight, x.dtype), "nt"))
+    return products, low
 
 
 def backward(
     slopes: Sequence[Array], x: Array, low: Array, projections: Sequence[Projection], wanted: Any
 ) -> tuple[Array, list[Projection]]:
     """The gradients of the input and of the layers. `wanted` has the same form, with booleans."""
-    xp, dtype, dx, found, adapters = namespace(low), low.dtype, None, [], []
-    for dy, it, wants in zip(slopes, projections, wanted[1], strict=True):
+    xp = namespace(low)
+
+    def through_weights(dx: Array | None) -> Array | None:
         if wanted[0]:
-            is_ready = not isinstance(it.weight, QuantizedArray) and it.weight.dtype == dtype
-            dx = xp.added(dx, dy, it.weight if is_ready else dequantize(it.weight, dtype=dtype))
+            for dy, it in zip(slopes, projections, strict=True):
+                dx = xp.added(dx, dy, _dense(it.weight, low.dtype))
+        return dx
+
+    # The narrow product is bound by memory. Where it comes first it only writes, and the wide ones hide the sums.
+    dx = through_weights(None) if takes_one_product(low) else None
+    adapted = [(dy, it) for dy, it in zip(slopes, projections, strict=True) if it.a is not None]
+    of_adapters: list[Array] = []
+    if adapted:
+        arrays = [array for dy, it in adapted for array in (dy, it.a, it.b)]
+        scales = [1.0 if it.scale is None else it.scale for _, it in adapted]
+        dx, *of_adapters = adapter_gradients(low, x, dx, *arrays, scales=scales)
+    if not takes_one_product(low):
+        dx = through_weights(dx)
+    found = []
+    for dy, it, wants in zip(slopes, projections, wanted[1], strict=True):
+        d_weight = xp.product_in(it.weight.dtype, dy, x, "tn") if wants.weight else None  # type: ignore[union-attr]
         d_bias = xp.sum(dy, axis=0, dtype=it.bias.dtype) if wants.bias and it.bias is not None else None
-        found.append(Projection(xp.product(dy, x, "tn") if wants.weight else None, d_bias))
-        adapters += [] if it.a is None else [dy, it.a, it.b]
-    if adapters:
-        scales = [1.0 if it.scale is None else it.scale for it in projections if it.a is not None]
-        dx, *rest = adapter_gradients(low, x, dx, *adapters, scales=scales)
-        found = [
-            own if it.a is None else Projection(own.weight, own.bias, rest.pop(0), rest.pop(0))
-            for own, it in zip(found, projections, strict=True)
-        ]
+        d_adapter = () if it.a is None else (of_adapters.pop(0), of_adapters.pop(0))
+        found.append(Projection(d_weight, d_bias, *d_adapter))
     return dx, found
+
+
+def _dense(weight: Array | QuantizedArray, dtype: Any) -> Array:
+    is_ready = not isinstance(weight, QuantizedArray) and weight.dtype == dtype
+    return weight if is_ready else dequantize(weight, dtype=dtype)
 
 
 def _ranks(projections: Sequence[Projection]) -> list[int]:

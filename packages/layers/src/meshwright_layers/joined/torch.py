@@ -53,7 +53,7 @@ def try_joined(projections: list[Any], x: Tensor, recipe: Any = None) -> list[Te
 
 def _own(x: Tensor, dtype: torch.dtype) -> Tensor:
     """A copy that keeps no larger array alive."""
-    return x.clone(memory_format=torch.contiguous_format)
+    return x if x._base is None else x.clone(memory_format=torch.contiguous_format)
 
 
 def _grouped(flat: Sequence[Any]) -> list[Projection]:
