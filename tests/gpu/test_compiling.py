@@ -85,7 +85,7 @@ LOWERED = {
     ),
     "gated_activation": ((X, X), {"activation": "gelu"}, 0),
     "grouped_matmul": ((X, shaped(4, 1024, 1024), shaped(4, dtype=jnp.int32)), {}, 2),
-    "linear_cross_entropy": ((X, X, IDS), {"bias": None, "scale": 1.0, "softcap": None}, 2),
+    "linear_cross_entropy": ((X, shaped(16384, 1024), IDS), {"bias": None, "scale": 1.0, "softcap": None}, 0),
     "norm": ((X, SCALES, None), {"kind": "rmsnorm", "eps": 1e-6, "zero_centered": False}, 0),
     "quantized_matmul": ((X, quantized("nf4-dq", 1024, 1024)), {}, 2),
     "rotary": ((HEADS, ANGLES, ANGLES), {"interleaved": False}, 0),

@@ -1,6 +1,7 @@
 """The oracle is each op's reference. The interpreter also finds accesses outside an array, and unwritten results."""
 
 import importlib
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -12,10 +13,11 @@ import meshwright as mw
 from choosing import slow
 from meshwright import ops
 from meshwright.descriptions import Call
+from meshwright.ops.dispatch import DeclinedError
 from meshwright.testing import KernelCase, assert_close, check_kernel, kernel_cases
 from meshwright.testing.samples import samples
 from meshwright_kernels_gpu import tuning
-from meshwright_kernels_gpu.abilities import OPS
+from meshwright_kernels_gpu.abilities import OPS, VENDORS
 from meshwright_kernels_gpu.launching import torch as launching
 from meshwright_kernels_gpu.tiles import settings
 
@@ -108,12 +110,42 @@ def test_offsets_past_2_to_the_31():
     assert_close(found.float(), ops.attention(cache[-1:, :1], cache[-1:], cache[-1:]).float(), 1e-2)
 
 
-def test_the_rarer_paths(monkeypatch):
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+@pytest.mark.parametrize("head", ["frozen", "kept", "computed again"])
+def test_the_loss_in_chunks(monkeypatch, head, framework):
+    kernel = importlib.import_module("meshwright_kernels_gpu.kernels.linear_cross_entropy")
+    monkeypatch.setattr(kernel, "CHUNK", 1200)
+    monkeypatch.setattr(kernel, "MOST_KEPT", 3000 if head == "kept" else 0)
+    settings.tiles = {"linear_cross_entropy": {"columns": 128}}
     rng = np.random.default_rng(0)
-    monkeypatch.setattr(importlib.import_module("meshwright_kernels_gpu.kernels.linear_cross_entropy"), "CHUNK", 1)
     shapes = {"x": (5, 16), "weight": (600, 16), "bias": (600,)}
-    head = {name: rng.standard_normal(shape) for name, shape in shapes.items()}
-    cases = [KernelCase("linear_cross_entropy", "chunks", head, {"targets": np.int32([0, 255, 256, 599, -1])})]
+    inputs = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    arguments = {"targets": np.int32([0, 255, 256, 599, -1]), "scale": 0.7, "softcap": 5.0, "return_lse": True}
+    if head == "frozen":
+        arguments |= {name: inputs.pop(name) for name in ("weight", "bias")}
+    check_kernel(KernelCase("linear_cross_entropy", head, inputs, arguments), "triton", framework, "float32")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "op", "framework"),
+    [(kernel, op, framework) for kernel, (op, frameworks) in VENDORS.items() for framework in frameworks],
+)
+def test_a_vendors_kernel_is_right_wherever_it_serves(kernel, op, framework):
+    """Without a GPU, it declines every call."""
+    dtype, features = ("float8_e4m3fn", {"float8_e4m3fn"}) if op == "scaled_matmul" else ("bfloat16", set())
+    served = 0
+    for case in (*kernel_cases(op), *samples(Call(op, framework, "cuda", dtype, 64, frozenset(features)))):
+        with suppress(DeclinedError):
+            check_kernel(case, kernel, framework, "bfloat16")
+            served += 1
+    if not torch.cuda.is_available():
+        assert not served
+    elif torch.cuda.get_device_capability() == (9, 0):
+        assert served
+
+
+def test_the_rarer_paths():
+    cases = []
     for case in kernel_cases("rotary"):
         tables = {name: case.arguments[name] for name in ("cos", "sin")}
         cases.append(
@@ -178,8 +210,10 @@ def test_it_compiles_without_a_graph_break_and_takes_any_rows(op):
     ],
 )
 def test_the_first_use_check_takes_every_feature(op, features):
-    (case,) = samples(Call(op, "torch", "cpu", "bfloat16", 24, frozenset(features.split())))
-    check_kernel(case, "triton", "torch", "bfloat16")
+    cases = list(samples(Call(op, "torch", "cpu", "bfloat16", 24, frozenset(features.split()))))
+    assert cases
+    for case in cases:
+        check_kernel(case, "triton", "torch", "bfloat16")
 
 
 def test_tiles_are_tuned_once_and_kept_on_disk(monkeypatch):

@@ -9,8 +9,14 @@ from meshwright.installing import how_to_install
 from meshwright.ops.dispatch import interpreting
 from meshwright_kernels_gpu.chips import chip_at
 
-_PRODUCTS = ("attention", "decode_attention", "grouped_matmul", "linear_cross_entropy", "quantized_matmul")
-OPS = (*_PRODUCTS, "gated_activation", "norm", "rotary", "scaled_matmul", "softmax")
+_PRODUCTS = ("attention", "decode_attention", "grouped_matmul", "quantized_matmul")
+OPS = (*_PRODUCTS, "gated_activation", "linear_cross_entropy", "norm", "rotary", "scaled_matmul", "softmax")
+#: The op of each of NVIDIA's kernels, and the frameworks that offer it.
+VENDORS = {
+    "cudnn": ("attention", ("torch", "jax")),
+    "cublas": ("scaled_matmul", ("torch", "jax")),
+    "cutlass": ("grouped_matmul", ("torch",)),
+}
 
 #: How each quantizer's codes are read.
 CODES = {**dict.fromkeys(("nf4", "nf4-dq", "fp4", "fp4-dq"), "nibbles"), "int8": "int8", "fp8": "fp8"}
@@ -55,13 +61,22 @@ def triton_declines(call: Call) -> str | None:
     return None
 
 
-def cudnn_obstacle() -> str | None:
+def vendor_obstacle() -> str | None:
     return None if _has_driver() else "this machine has no NVIDIA GPU"
 
 
-def cudnn_declines(call: Call) -> str | None:
-    if call.device != "cuda" or (chip := chip_at(call.framework, call.index)).capability < 80:
-        return "it needs arrays on an NVIDIA GPU of compute capability 8.0 or more"
+def vendor_declines(call: Call) -> str | None:
+    least = {"attention": 80, "scaled_matmul": 89, "grouped_matmul": 90}[call.op]
+    if call.device != "cuda" or (chip := chip_at(call.framework, call.index)).capability < least:
+        return f"it needs arrays on an NVIDIA GPU of compute capability {least / 10} or more"
+    if call.op == "scaled_matmul":
+        is_taken = call.features == {"float8_e4m3fn"} and call.width % 16 == 0
+        return None if is_taken else "it takes a second matrix in E4M3, and rows that are multiples of 16 long"
+    if call.op == "grouped_matmul":
+        if chip.capability >= 110:
+            return f"PyTorch has no such kernel for {chip.name}"
+        is_taken = call.dtype == "bfloat16" and not call.features and call.width % 8 == 0
+        return None if is_taken else "it takes unquantized weights in bf16, with rows that are multiples of 8 long"
     if others := sorted(call.features - {"causal"}):
         return f"it takes only plain and causal attention, and this call has {', '.join(others)}"
     if call.dtype not in ("float16", "bfloat16") or call.width % 8 or call.width > 128:

@@ -24,14 +24,16 @@ def meshwright_kernels() -> Iterator[Kernel]:
                 unavailable=partial(abilities.triton_obstacle, framework),
                 declines=abilities.triton_declines,
             )
-        yield kernel(
-            "cudnn",
-            f"meshwright_kernels_gpu.cudnn.{framework}:attention",
-            op="attention",
-            requires=(framework,),
-            unavailable=abilities.cudnn_obstacle,
-            declines=abilities.cudnn_declines,
-        )
+        for name, (op, frameworks) in abilities.VENDORS.items():
+            if framework in frameworks:
+                yield kernel(
+                    name,
+                    f"meshwright_kernels_gpu.vendor.{framework}:{op}",
+                    op=op,
+                    requires=(framework,),
+                    unavailable=abilities.vendor_obstacle,
+                    declines=abilities.vendor_declines,
+                )
 
 
 @hookimpl

@@ -65,11 +65,25 @@ def samples(call: Call) -> Iterator[KernelCase]:
         yield case({}, a=a, b=b, a_scales=normal(80), b_scales=normal(80))
     elif call.op == "linear_cross_entropy":
         inputs = {"x": normal(16, width), "weight": normal(_LENGTH, width) * width**-0.5} | used(bias=normal(_LENGTH))
-        yield case(inputs, targets=integers(rng.integers(-1, _LENGTH, 16)), **used(scale=0.5, softcap=3.0))
+        options = {"targets": integers(rng.integers(-1, _LENGTH, 16))} | used(scale=0.5, softcap=3.0)
+        yield case(inputs, **options)
+        frozen = {name: value for name, value in inputs.items() if name != "x"}
+        yield case({"x": inputs["x"]}, **frozen, **options)
 
 
 def typical(call: Call) -> KernelCase | None:
-    return _attention(call, 2, 2048, 16, 4) if call.op == "attention" and not call.features - {"causal"} else None
+    rng = np.random.default_rng(0)
+    if call.op == "attention" and not call.features - {"causal"}:
+        return _attention(call, 2, 2048, 32, 8)
+    if call.op == "grouped_matmul" and not call.features:
+        shapes = {"x": (8192, call.width), "weight": (4, 2048, call.width)}
+        inputs = {name: rng.random(shape, np.float32) for name, shape in shapes.items()}
+        return KernelCase(call.op, "typical", inputs, {"sizes": integers([1000, 3000, 2200, 1992])})
+    if call.op == "scaled_matmul":
+        rows, scales = rng.random((8192, call.width), np.float32), np.ones(8192, np.float32)
+        a, b = (rows.astype(getattr(ml_dtypes, name)) for name in (call.dtype, *call.features))
+        return KernelCase(call.op, "typical", {}, {"a": a, "b": b, "a_scales": scales, "b_scales": scales})
+    return None
 
 
 def _attention(call: Call, batch: int, length: int, heads: int, kv_heads: int) -> KernelCase:

@@ -1,7 +1,7 @@
-"""The head and its loss. The forward pass keeps the logits in registers, in f32.
+"""The head and its loss. The products are the framework's, and a kernel takes each part of the logits in place.
 
-The backward pass finds them again, a part of the vocabulary at a time, and writes only their gradient, which the
-framework's own products then take.
+With a frozen head, a token's gradient is its expected weight row less its target's row. The forward pass sums those
+rows, so the logits are computed once. A head that trains needs them again, and they are kept unless they are many.
 """
 
 from dataclasses import dataclass
@@ -10,26 +10,28 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from meshwright.arrays import Array, namespace, widen
-from meshwright.ops.passes import Passes, keep_both
-from meshwright_kernels_gpu.kernels.grids import ceil_div
-from meshwright_kernels_gpu.kernels.primitives import LOG2E, Value, dot, load_part, place_of, tanh, wide
-from meshwright_kernels_gpu.launching import Output, launch
+from meshwright.arrays import Array, namespace
+from meshwright.ops.passes import Passes
+from meshwright_kernels_gpu.kernels.grids import ceil_div, power_of_two
+from meshwright_kernels_gpu.kernels.primitives import LOG2E, Value, tanh, wide
+from meshwright_kernels_gpu.launching import Output, launch, strided
 from meshwright_kernels_gpu.tiles import Tile
 from meshwright_kernels_gpu.tuning import tiled
 
-#: The most logits whose gradient exists at a time.
-CHUNK = 2**27
+#: The most logits that exist at a time, and the most that a head which trains keeps for its backward pass.
+CHUNK, MOST_KEPT = 2**27, 2**30
 
 
 class _Options(NamedTuple):
     scale: float
     softcap: float
+    sums_rows: bool = False
+    trains: bool = False
 
 
 @dataclass(frozen=True)
 class _Form:
-    width: int
+    vocab: int
     bias: bool
     softcap: bool
 
@@ -38,104 +40,171 @@ def linear_cross_entropy(
     x: Array, weight: Array, targets: Array, *, bias: Array | None, scale: float, softcap: float | None
 ) -> tuple[Array, Array]:
     weight = namespace(x).astype(weight, x.dtype, copy=False)
-    picked, lse = _LOSS(_Options(float(scale), float(softcap or 0)), x, weight, bias, targets)
-    return picked, lse
+    results = _LOSS(_Options(float(scale), float(softcap or 0)), x, weight, bias, targets)
+    return results[0], results[1]
 
 
-def _over_logits(kernel: Any, options: _Options, outputs: Any, *arrays: Array) -> list[Array]:
-    """`outputs` takes the number of tiles across the vocabulary."""
-    (tokens, width), vocab = arrays[0].shape, arrays[1].shape[0]
-    form = _Form(int(width), arrays[2] is not None, options.softcap > 0)
+def _for_gradients(options: _Options, wanted: tuple[bool, ...]) -> _Options:
+    trains = wanted[1] or wanted[2]
+    return _Options(options.scale, options.softcap, not trains, trains)
+
+
+def _forward(options: _Options, x: Array, weight: Array, bias: Array, targets: Array) -> list[Array]:
+    """The target's logit and the log-sum-exp, and then what the backward pass needs."""
+    xp, tokens = namespace(x), x.shape[0]
+    logit_count = tokens * weight.shape[0]
+    keeps_logits = options.trains and logit_count <= MOST_KEPT
+    chunks = 1 if keeps_logits else max(1, ceil_div(logit_count, CHUNK))
+    step = max(1, ceil_div(tokens, chunks))
+
+    def of_chunk(part: slice) -> list[Array]:
+        products = xp.product(x[part], weight, "nt")
+        products = xp.astype(products, x.dtype, copy=False)
+        picked, lse, factors, terms = _summarize(options, products, bias, targets[part])
+        if options.sums_rows:
+            return [picked, lse, factors, xp.product_in(xp.float32, terms, weight)]
+        return [picked, lse, products] if keeps_logits else [picked, lse]
+
+    found = [of_chunk(slice(start, start + step)) for start in range(0, max(1, tokens), step)]
+    return [_joined(list(parts)) for parts in zip(*found, strict=True)]
+
+
+def _summarize(options: _Options, products: Array, *others: Array) -> list[Array]:
+    tokens, vocab = products.shape
+    form = _Form(int(vocab), others[0] is not None, options.softcap > 0)
+    outputs: list[Output | None] = [Output((tokens,), "float32")] * 2
+    outputs += (
+        [Output((tokens, 3), "float32"), Output(products.shape, products.dtype)] if options.sums_rows else [None] * 2
+    )
 
     def run(tile: Tile, *inputs: Array) -> list[Array]:
-        across = ceil_div(vocab, tile.columns)
-        constants = {"F": form, "ROWS": tile.rows, "COLUMNS": tile.columns, "DEPTH": tile.depth} | tile.options
-        grid = (ceil_div(tokens, tile.rows) * across,)
-        return launch(kernel, inputs, outputs(across), grid, sizes=(tokens, vocab), factors=tuple(options), **constants)
+        constants = {"F": form, "COLUMNS": min(tile.columns, power_of_two(vocab)), "TERMS": options.sums_rows}
+        reused = {3: 0} if options.sums_rows else {}
+        return launch(
+            loss_forward, inputs, outputs, (tokens,), reused, factors=options[:2], **constants, **tile.options
+        )
 
-    return list(tiled("linear_cross_entropy", "all", form, run, *arrays))
-
-
-def _forward(options: _Options, x: Array, *others: Array) -> list[Array]:
-    def outputs(across: int) -> list[Output]:
-        return [Output(x.shape[:1], "float32", zeroed=True), Output((across, x.shape[0]), "float32")]
-
-    xp, (picked, parts) = namespace(x), _over_logits(loss_forward, options, outputs, x, *others)
-    peak = xp.max(parts, axis=0)
-    return [picked, peak + xp.log(xp.sum(xp.exp(parts - peak), axis=0))]
+    return list(tiled("linear_cross_entropy", "all", form, run, products, *others))
 
 
 def _backward(options: _Options, wanted: tuple[bool, ...], d_picked: Array, d_lse: Array, *kept: Array) -> list[Array]:
-    _, lse, x, weight, bias, targets = kept
-    xp, step = namespace(x), max(CHUNK // max(1, x.shape[0]) // 256, 1) * 256
+    lse, *found, x, weight, bias, targets = kept
+    xp = namespace(lse)
+    if options.sums_rows:
+        # The target's term stays apart: it nearly cancels in a token that is predicted well, and what is left would
+        # be lost in a bf16 sum.
+        factors, other_rows = found
+        for_others = d_lse * factors[:, 0]
+        for_target = d_lse * factors[:, 1] + d_picked * factors[:, 2]
+        dx = for_others[:, None] * other_rows + for_target[:, None] * weight[xp.clip(targets, 0, None)]
+        return [xp.astype(dx, weight.dtype, copy=False)]
+    step = max(CHUNK // max(1, x.shape[0]) // 256, 1) * 256
     dx, d_weights, d_biases = None, [], []
     for start in range(0, weight.shape[0], step):
-        rows, biases = weight[start : start + step], None if bias is None else bias[start : start + step]
-        output = Output((x.shape[0], rows.shape[0]), x.dtype)
-        arrays = x, rows, biases, targets - start, lse, d_picked, d_lse
-        (d_logits,) = _over_logits(loss_backward, options, lambda _, output=output: [output], *arrays)
+        part = slice(start, start + step)
+        products = found[0][:, part] if found else xp.astype(xp.product(x, weight[part], "nt"), x.dtype, copy=False)
+        biases = None if bias is None else bias[part]
+        d_logits = _slopes(options, products, biases, targets - start, lse, d_picked, d_lse)
         if wanted[0]:
-            dx = d_logits @ rows if dx is None else widen(dx) + d_logits @ rows
+            term = xp.product_in(xp.float32, d_logits, weight[part])
+            dx = term if dx is None else dx + term
         if wanted[1]:
-            d_weights.append(d_logits.T @ x)
+            d_weights.append(xp.product_in(weight.dtype, d_logits, x, "tn"))
         if wanted[2]:
             d_biases.append(xp.astype(xp.sum(d_logits, axis=0, dtype=xp.float32), bias.dtype))
-    joined = [xp.concat(parts) if len(parts) > 1 else next(iter(parts), None) for parts in (d_weights, d_biases)]
-    return [None if dx is None else xp.astype(dx, x.dtype, copy=False), *joined]
+    return [None if dx is None else xp.astype(dx, x.dtype, copy=False), _joined(d_weights), _joined(d_biases)]
 
 
-_LOSS = Passes("linear_cross_entropy", _Options, _forward, _backward, keep_both)
+def _slopes(options: _Options, products: Array, *others: Array) -> Array:
+    tokens, vocab = products.shape
+    form = _Form(int(vocab), others[0] is not None, options.softcap > 0)
+
+    def run(tile: Tile, products: Array, *others: Array) -> list[Array]:
+        given = strided(products)
+        columns = min(tile.columns, power_of_two(vocab))
+        grid = tokens, ceil_div(vocab, columns)
+        constants = {"stride": given.strides[0], "factors": options[:2], "F": form, "COLUMNS": columns}
+        outputs = [Output(products.shape, products.dtype)]
+        return launch(loss_backward, [given, *others], outputs, grid, **constants, **tile.options)
+
+    return tiled("linear_cross_entropy", "all", form, run, products, *others)[0]
+
+
+def _joined(parts: list[Array]) -> Array | None:
+    return namespace(parts[0]).concat(parts) if len(parts) > 1 else next(iter(parts), None)
+
+
+def _keep(wanted: tuple[bool, ...], results: Any, arrays: Any) -> tuple[Array, ...]:
+    """Only a head that trains needs the input."""
+    return (*results[1:], arrays[0] if wanted[1] or wanted[2] else None, *arrays[1:])
+
+
+_LOSS = Passes("linear_cross_entropy", _Options, _forward, _backward, _keep, _for_gradients, shown=2)
 
 
 @triton.jit
-def _logits(
-    x: Value, weight: Value, bias: Value, sizes: Value, factors: Value,
-    F: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-) -> Value:  # fmt: skip
-    """This program's tokens, its place and ids in the vocabulary, their logits, and their slopes in the product."""
-    row_tile, column_tile = place_of(tl.program_id(0), tl.cdiv(sizes[0], ROWS), tl.cdiv(sizes[1], COLUMNS))
-    tokens, ids = row_tile * ROWS + tl.arange(0, ROWS), column_tile * COLUMNS + tl.arange(0, COLUMNS)
-    logits = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, F.width, DEPTH):
-        left = load_part(x, tl.minimum(tokens, sizes[0] - 1), start, F.width, DEPTH)
-        logits = dot(left, tl.trans(load_part(weight, tl.minimum(ids, sizes[1] - 1), start, F.width, DEPTH)), logits)
+def _logits(row: Value, bias: Value, ids: Value, factors: Value, F: tl.constexpr) -> Value:
+    """From a token's products: its logits at these ids, and their slopes. Beyond the vocabulary they are -inf."""
+    inside = ids < F.vocab
+    logits = tl.load(row + ids, inside, 0.0).to(tl.float32)
     if F.bias:
-        logits += tl.load(bias + ids, ids < sizes[1], 0.0).to(tl.float32)[None, :]
-    logits, slope = logits * factors[0], factors[0]
+        logits += tl.load(bias + ids, inside, 0.0).to(tl.float32)
+    logits *= factors[0]
+    slopes = factors[0]
     if F.softcap:
         bent = tanh(logits * (1 / factors[1]))
-        logits, slope = bent * factors[1], (1 - bent * bent) * factors[0]
-    return tokens, column_tile, ids[None, :], logits, slope
+        logits = bent * factors[1]
+        slopes = (1 - bent * bent) * factors[0]
+    return tl.where(inside, logits, float("-inf")), slopes
 
 
 @triton.jit
 def loss_forward(
-    x: Value, weight: Value, bias: Value, targets: Value,
-    picked: Value, parts: Value,
-    sizes: Value, factors: Value, F: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    products: Value, bias: Value, targets: Value,
+    picked: Value, lse: Value, for_backward: Value, terms: Value,
+    factors: Value, F: tl.constexpr, COLUMNS: tl.constexpr, TERMS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each tile's log-sum-exp. The tile that holds a token's target writes its logit."""
-    tokens, place, ids, logits, _ = _logits(x, weight, bias, sizes, factors, F, ROWS, COLUMNS, DEPTH)
-    present = tokens < sizes[0]
-    target = tl.load(targets + tokens, present, -1).to(tl.int32)
-    is_here = present & (target >= 0) & (target // COLUMNS == place)
-    tl.store(picked + tokens, tl.sum(tl.where(ids == target[:, None], logits, 0.0), 1), is_here)
-    logits = tl.where(ids < sizes[1], logits, float("-inf"))
-    peak = tl.max(logits, 1)
-    peak = tl.where(peak == float("-inf"), 0.0, peak)
-    total = tl.sum(tl.exp2((logits - peak[:, None]) * LOG2E), 1)
-    tl.store(parts + wide(place) * sizes[0] + tokens, peak + tl.log(total), present)
+    """A program has one token. `terms`, which may be `products`, get the softmax's numerators times their slopes.
+
+    The target's is left at 0. `for_backward` gets one over the denominator, the target's term over it, and its slope.
+    """
+    token = wide(tl.program_id(0))
+    row = products + token * F.vocab
+    target = tl.load(targets + token).to(tl.int32)
+    own, own_slope = _logits(row, bias, tl.maximum(target, 0), factors, F)
+    peak = tl.full((), -3e38, tl.float32)
+    totals = tl.zeros((COLUMNS,), tl.float32)
+    for start in range(0, F.vocab, COLUMNS):
+        logits = _logits(row, bias, start + tl.arange(0, COLUMNS), factors, F)[0]
+        higher = tl.maximum(peak, tl.max(logits, 0))
+        totals = totals * tl.exp2((peak - higher) * LOG2E) + tl.exp2((logits - higher) * LOG2E)
+        peak = higher
+    total = tl.sum(totals, 0)
+    tl.store(picked + token, tl.where(target >= 0, own, 0.0))
+    tl.store(lse + token, peak + tl.log(total))
+    if TERMS:
+        own_slope = tl.where(target >= 0, own_slope, 0.0)
+        tl.store(for_backward + 3 * token, 1 / total)
+        tl.store(for_backward + 3 * token + 1, tl.exp2((own - peak) * LOG2E) * own_slope / total)
+        tl.store(for_backward + 3 * token + 2, own_slope)
+        tl.debug_barrier()  # Every thread has read the target's product before any writes over it.
+        # From the end, which is still in the cache.
+        for n in range(tl.cdiv(F.vocab, COLUMNS)):
+            ids = (tl.cdiv(F.vocab, COLUMNS) - 1 - n) * COLUMNS + tl.arange(0, COLUMNS)
+            logits, slopes = _logits(row, bias, ids, factors, F)
+            found = tl.where(ids == target, 0.0, tl.exp2((logits - peak) * LOG2E) * slopes)
+            tl.store(terms + token * F.vocab + ids, found, ids < F.vocab)
 
 
 @triton.jit
 def loss_backward(
-    x: Value, weight: Value, bias: Value, targets: Value, lse: Value, d_picked: Value, d_lse: Value,
-    d_logits: Value,
-    sizes: Value, factors: Value, F: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    products: Value, bias: Value, targets: Value, lse: Value, d_picked: Value, d_lse: Value,
+    d_products: Value,
+    stride: Value, factors: Value, F: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    tokens, _, ids, logits, slope = _logits(x, weight, bias, sizes, factors, F, ROWS, COLUMNS, DEPTH)
-    own = tl.minimum(tokens, sizes[0] - 1)
-    change = tl.exp2((logits - tl.load(lse + own)[:, None]) * LOG2E) * tl.load(d_lse + own)[:, None]
-    change += tl.where(ids == tl.load(targets + own).to(tl.int32)[:, None], tl.load(d_picked + own)[:, None], 0.0)
-    inside = (tokens[:, None] < sizes[0]) & (ids < sizes[1])
-    tl.store(d_logits + wide(tokens)[:, None] * sizes[1] + ids, change * slope, inside)
+    token = wide(tl.program_id(0))
+    ids = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    logits, slopes = _logits(products + token * stride, bias, ids, factors, F)
+    change = tl.exp2((logits - tl.load(lse + token)) * LOG2E) * tl.load(d_lse + token)
+    change += tl.where(ids == tl.load(targets + token).to(tl.int32), tl.load(d_picked + token), 0.0)
+    tl.store(d_products + token * F.vocab + ids, change * slopes, ids < F.vocab)

@@ -39,9 +39,10 @@ def _turn(options: _Options, x: Array, cos: Array, sin: Array, backward: bool = 
     def run(tile: Tile, x: Array, *tables: Array) -> list[Array]:
         heads, given = min(power_of_two(form.heads, 1), max(1, tile.columns // power_of_two(form.width))), strided(x)
         grid = x.shape[0] * x.shape[1], ceil_div(form.heads, heads)
-        sizes = {"strides": given.strides[:3], "length": x.shape[1], "table_rows": cos.shape[0] * cos.shape[1]}
+        angles = [strided(table) for table in tables]
+        sizes = {"strides": (*given.strides[:3], *angles[0].strides[:2], *angles[1].strides[:2]), "length": x.shape[1]}
         outputs = [Output(x.shape, x.dtype)]
-        return launch(turn, [given, *tables], outputs, grid, **sizes, F=form, HEADS=heads, **tile.options)
+        return launch(turn, [given, *angles], outputs, grid, **sizes, F=form, HEADS=heads, **tile.options)
 
     return list(tiled("rotary", "all", form, run, x, cos, sin))
 
@@ -66,18 +67,18 @@ def turn(
     y: Value,
     strides: Value,
     length: Value,
-    table_rows: Value,
     F: tl.constexpr,
     HEADS: tl.constexpr,
 ) -> None:
     token, first = tl.program_id(0), tl.program_id(1) * HEADS
-    x += wide(token // length) * strides[0] + wide(token % length) * strides[1]
+    batch, position = wide(token // length), wide(token % length)
+    x += batch * strides[0] + position * strides[1]
     y += wide(token) * (F.heads * F.width)
     heads = first + tl.arange(0, HEADS)[:, None]
     pairs = tl.arange(0, padded(F.pairs))[None, :]
     source, target = x + wide(heads) * strides[2], y + heads * F.width
-    c = load_rows(cos, F.pairs, token % table_rows, table_rows, 1, F.pairs, False).to(tl.float32)
-    s = load_rows(sin, F.pairs, token % table_rows, table_rows, 1, F.pairs, False).to(tl.float32)
+    c = load_rows(cos + batch * strides[3] + position * strides[4], 0, 0, 1, 1, F.pairs, False).to(tl.float32)
+    s = load_rows(sin + batch * strides[5] + position * strides[6], 0, 0, 1, 1, F.pairs, False).to(tl.float32)
     if F.backward:
         s = -s
     if F.interleaved:

@@ -6,9 +6,9 @@ So a kernel must work whether a number is a scalar or a constant.
 """
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from inspect import Parameter
 from typing import Any, NamedTuple
 
@@ -38,6 +38,8 @@ class Launch:
     outputs: Sequence[Output]
     grid: Any
     keywords: dict[str, Any]
+    #: From an output's place to that of an input of its shape and dtype, whose memory it may take.
+    reused: Mapping[int, int] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -67,14 +69,20 @@ def in_mode(**changes: Any) -> Iterator[None]:
 
 
 def launch(
-    kernel: Any, inputs: Sequence[Any], outputs: Sequence[Output | None], grid: Any, **keywords: Any
+    kernel: Any,
+    inputs: Sequence[Any],
+    outputs: Sequence[Output | None],
+    grid: Any,
+    reused: Mapping[int, int] | None = None,
+    /,
+    **keywords: Any,
 ) -> list[Array]:
     """The outputs. Where an input or output is None, the kernel is given a pointer that it must not use."""
     arrays = [x.array if isinstance(x, Strided) else x for x in inputs]
     given = [inputs[0] if x is None else x for x in inputs]
     wanted = [Output((1,), arrays[0].dtype) if output is None else output for output in outputs]
     keywords["enable_fp_fusion"] = True
-    results = half_of(arrays[0]).run(Launch(kernel, given, wanted, grid, keywords), arrays[0])
+    results = half_of(arrays[0]).run(Launch(kernel, given, wanted, grid, keywords, reused or {}), arrays[0])
     return [None if output is None else result for output, result in zip(outputs, results, strict=True)]
 
 

@@ -68,6 +68,7 @@ def _run(call: Launch, inputs: list[Any], first: jax.Array) -> list[jax.Array]:
             grid=call.grid,
             name=call.name,
             zeroed_outputs=tuple(place for place, output in enumerate(call.outputs) if output.zeroed),
+            input_output_aliases={source: place for place, source in call.reused.items()},
             compute_capability=chip.capability or None,
             **call.keywords,
         )

@@ -40,9 +40,12 @@ def run(call: Launch, first: Tensor) -> list[Tensor]:
     inputs = [
         x.array if isinstance(x, Strided) else x.contiguous() if isinstance(x, Tensor) else x for x in call.inputs
     ]
+    reused = call.reused if first.is_cuda else {}  # The interpreter marks its outputs as unwritten.
     outputs = [
-        (torch.zeros if zeroed else torch.empty)(tuple(shape), dtype=_dtype(dtype), device=device)
-        for shape, dtype, zeroed in call.outputs
+        inputs[reused[place]]
+        if place in reused
+        else (torch.zeros if zeroed else torch.empty)(tuple(shape), dtype=_dtype(dtype), device=device)
+        for place, (shape, dtype, zeroed) in enumerate(call.outputs)
     ]
     if mode.instead is not None:
         mode.instead(call, [*inputs, *outputs])

@@ -22,8 +22,9 @@ def normal(*shape: int) -> Tensor:
 
 
 def workloads(names: Sequence[str]) -> Iterator[Workload]:
+    """Each times the kernel that dispatch chooses. Where that may be a vendor's, ours is among the peers."""
     for name in names:
-        yield from _BY_OP[name](partial(getattr(ops, name), implementation="triton"))
+        yield from _BY_OP[name](getattr(ops, name))
 
 
 def _compiled(function: Any) -> dict[str, Any]:
@@ -39,6 +40,7 @@ def _sdpa(backend: SDPBackend, causal: bool, *inputs: Tensor) -> Tensor:
 def _attention(op: Any) -> Iterator[Workload]:
     backends = {"flash": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
     peers = {name: partial(_sdpa, backend, True) for name, backend in backends.items()}
+    peers["Triton"] = partial(op, causal=True, implementation="triton")
     for width, kv_heads in ((128, 32), (128, 8), (64, 8)):
         inputs, forward = (
             [normal(2, 4096, heads, width) for heads in (32, kv_heads, kv_heads)],
@@ -46,6 +48,21 @@ def _attention(op: Any) -> Iterator[Workload]:
         )
         name = f"causal 4096, 32/{kv_heads} heads of {width}"
         yield from both_passes(name, partial(op, causal=True), peers, inputs, operations=(forward, 3.5 * forward))
+    lengths = torch.tensor([300, 900, 148, 700, 1200, 64, 500, 284], device="cuda")
+    segment_ids = torch.repeat_interleave(lengths).view(2, 2048)
+    seen = (segment_ids[:, None, :, None] == segment_ids[:, None, None]).tril()
+
+    def with_a_mask(*inputs: Tensor) -> Tensor:
+        q, k, v = (x.transpose(1, 2) for x in inputs)
+        return functional.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True).transpose(1, 2)
+
+    for width in (128, 64):
+        inputs = [normal(2, 2048, heads, width) for heads in (32, 8, 8)]
+        forward = 2 * 32 * int(lengths.square().sum()) * width
+        ours = partial(op, causal=True, segment_ids=segment_ids)
+        name = f"packed 2048, 32/8 heads of {width}"
+        others = {"SDPA with a mask": with_a_mask}
+        yield from both_passes(name, ours, others, inputs, operations=(forward, 3.5 * forward))
 
 
 def _decode_attention(op: Any) -> Iterator[Workload]:
@@ -91,12 +108,14 @@ def _grouped_matmul(op: Any) -> Iterator[Workload]:
         return torch.cat([rows @ weight.T for rows, weight in zip(x.split(sizes), stack, strict=True)])
 
     ours, inputs = partial(op, sizes=torch.tensor(sizes).cuda()), [normal(_TOKENS, _WIDTH), normal(8, _WIDTH, _WIDTH)]
-    yield from both_passes("8 experts", ours, {"cuBLAS for each": each_alone}, inputs, operations=(count, 3 * count))
+    peers = {"cuBLAS for each": each_alone, "Triton": partial(ours, implementation="triton")}
+    yield from both_passes("8 experts", ours, peers, inputs, operations=(count, 3 * count))
 
 
 def _scaled_matmul(op: Any) -> Iterator[Workload]:
     (a, b), one = normal(2, 8192, 8192).to(torch.float8_e4m3fn), torch.ones((), device="cuda")
     peers: dict[str, _Call] = {"cuBLAS": partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16)}
+    peers["Triton"] = partial(op, a, b, one, one, implementation="triton")
     yield Workload("FP8 8192^3", partial(op, a, b, one, one), peers, operations=8192**3)  # At twice the rate of bf16.
 
 
@@ -107,6 +126,9 @@ def _linear_cross_entropy(op: Any) -> Iterator[Workload]:
     yield from both_passes(
         "loss over 128256", partial(op, targets=targets), peers, inputs, operations=(count, 3 * count)
     )
+    frozen = {name: partial(peer, weight=inputs[1]) for name, peer in peers.items()}
+    ours = partial(op, weight=inputs[1], targets=targets)
+    yield list(both_passes("the same, frozen", ours, frozen, inputs[:1], operations=(count, 2 * count)))[1]
 
 
 def _norm(op: Any) -> Iterator[Workload]:

@@ -1,1 +1,0 @@
-"""cuDNN's attention, as each framework offers it. Dispatch times it against the Triton kernel."""
