@@ -43,12 +43,12 @@ def in_torch(engine, batch):
     before = written_bytes()
     engine.step(batch, 1e-4)
     sent = written_bytes() - before
-    engine._summed_loss(batch).backward()
+    engine._backward(batch, 1.0)
     with torch.profiler.profile(profile_memory=True) as profile:
         # ZeRO gathers in a step's first micro-batch, and keeps the weights for the others.
         for more in (True, False) if engine.plan.sharding.zero else (False,):
             with engine.run.accumulating(engine.model, more):
-                engine._summed_loss(batch).backward()
+                engine._backward(batch, 1.0)
     events = sorted(
         (event.start_ns(), event.nbytes())
         for event in profile.profiler.kineto_results.events()

@@ -10,6 +10,7 @@ import transformers
 
 import meshwright as mw
 from choosing import slow
+from meshwright.modules import backend
 from meshwright.testing import assert_close
 from meshwright_layers import Pretrained, generate
 from meshwright_layers.generation import start_decoding
@@ -82,7 +83,7 @@ def perplexity(framework, tokens, given=1, **cache):
     (rows, length), losses = tokens.shape, []
     decoding = start_decoding(Pretrained(plan), [length] * rows)
     for start, end in zip([0, *range(given, length)], range(given, length), strict=False):
-        logits = decoding.feed(tokens[:, start:end], np.full(rows, end - start, np.int32))
+        logits = backend(framework).to_numpy(decoding.feed(tokens[:, start:end], np.full(rows, end - start, np.int32)))
         losses.append(torch.nn.functional.cross_entropy(torch.tensor(logits), torch.tensor(tokens[:, end]).long()))
     return float(torch.stack(losses).mean().exp())
 

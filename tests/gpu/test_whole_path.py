@@ -70,7 +70,9 @@ def test_it_trains_as_f32_does_and_transformers_agrees(train, command, base, fil
         theirs = stock(result)
     else:
         result = tmp_path / "run/model"
-        theirs = peft.PeftModel.from_pretrained(dequantized(stock(base())) if method == "qlora" else stock(base()), result)
+        theirs = peft.PeftModel.from_pretrained(
+            dequantized(stock(base())) if method == "qlora" else stock(base()), result
+        )
     held_out = command("data", "--model", result, "--data", files[1], "--json")["rows"]
     ours = command("eval", "--model", result, "--data", files[1], "--json", framework=framework)
     assert ours["loss"] == pytest.approx(loss_on(theirs, held_out), rel=0.01)
@@ -145,7 +147,12 @@ def test_pytorchs_own_options_follow_f32(train, settings):
 @BOTH
 @pytest.mark.parametrize(
     ("family", "settings"),
-    [("mixtral", METHODS["qlora"]), ("mixtral", {}), ("gemma2", METHODS["lora"]), ("qwen3", {"optimizer__name": "adamw-8bit"})],
+    [
+        ("mixtral", METHODS["qlora"]),
+        ("mixtral", {}),
+        ("gemma2", METHODS["lora"]),
+        ("qwen3", {"optimizer__name": "adamw-8bit"}),
+    ],
     ids=["mixtral-qlora", "mixtral-full", "gemma2-lora", "qwen3-8bit"],
 )
 def test_other_families_follow_f32(train, framework, family, settings):

@@ -13,7 +13,7 @@ import meshwright as mw
 import tiny
 from meshwright_layers import Pretrained, generate, stream
 from meshwright_layers.generation import start_decoding
-from meshwright_layers.generation.sampling import next_token, weights
+from meshwright_layers.generation.sampling import draw, weights
 from meshwright_layers.generation.texts import TextStream, encode
 from meshwright_layers.options import GenerateOptions
 from parts import FRAMEWORKS
@@ -145,7 +145,7 @@ def test_sampling_keeps_what_transformers_keeps(seed):
     scores = transformers.TopPLogitsWarper(top_p)(None, transformers.TopKLogitsWarper(options.top_k)(None, scores))
     wanted, found = scores.softmax(-1)[0].numpy(), weights(logits, options)
     np.testing.assert_allclose(found / found.sum(), wanted, atol=1e-6)
-    counts = np.bincount([next_token(logits, options, rng) for _ in range(2000)], minlength=200)
+    counts = np.bincount([draw(logits, options, rng) for _ in range(2000)], minlength=200)
     np.testing.assert_allclose(counts / 2000, wanted, atol=0.04)
     assert not counts[wanted == 0].any()
 

@@ -153,6 +153,8 @@ class TrainOptions(Options):
     """A prompt, whose answers before and after training are printed. `generate` answers it if it is given no other."""
     compile: bool | Annotated[str, Field(min_length=1)] = False
     """In PyTorch, true or a back end's name compiles the blocks and the optimizer. JAX always compiles."""
+    cuda_graphs: bool = True
+    """In PyTorch on one GPU, replay micro-batches as CUDA graphs where that is faster. The results are the same."""
     extensions: Annotated[dict[str, dict[str, Any]], BeforeValidator(as_tables)] = Field(default_factory=dict)
     """Extensions of the loop, as names or as tables of their keys."""
 

@@ -83,6 +83,12 @@ def linear_cross_entropy(
     return (losses, lse) if return_lse else losses
 
 
+def tokens_to_compute(with_target: Any, tokens: int, device: str) -> Any:
+    """Off the CPU they are rounded up to eighths of all, so that steps come in few shapes."""
+    unit = 1 if device == "cpu" else max(1, -(-tokens // 8))
+    return (with_target + unit - 1) // unit * unit
+
+
 def _on_shard(
     x: Array,
     weight: Array,
@@ -107,7 +113,8 @@ def _on_shard(
     if framework_of(x) == "jax":  # Shapes are fixed, so it is for the kernel to skip.
         is_worth_it = count > _FEWEST_TOKENS
     else:
-        count = max(1, count - int(xp.sum(unused))) if xp.is_concrete(x) else count
+        if xp.is_concrete(x):
+            count = min(count, max(1, xp.host_value(tokens_to_compute(xp.sum(~unused), count, xp.device_kind(x)))))
         is_worth_it = count < len(targets) * 63 // 64
     if not is_worth_it:
         picked, lse = run(tokens, targets)

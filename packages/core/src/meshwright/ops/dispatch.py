@@ -9,10 +9,12 @@ from typing import Any
 
 from meshwright.arrays import Array, dtype_name, framework_of, is_floating, namespace
 from meshwright.descriptions import Call
-from meshwright.errors import PluginError, UsageError, suggest
+from meshwright.errors import MeshwrightError, PluginError, UsageError, suggest
 from meshwright.ops.trials import failure, trial, winner
 from meshwright.registry import Entry, registry
 from meshwright.running.run import spread
+
+_OWN_KERNELS = {"cpu": "cpu", "cuda": "triton", "tpu": "pallas"}
 
 
 class DeclinedError(UsageError):
@@ -64,6 +66,15 @@ class Op:
             return (
                 spread(self.name, function) if kernel.startswith("opaque") and not self.crosses_shards else function
             )(x, *args, **kwargs)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The kernel that serves a call, why each one before it does not, and how any failed its check."""
+
+    entry: Entry
+    passed_over: dict[str, str]
+    failures: list[str]
 
 
 class _Chosen:
@@ -125,7 +136,17 @@ def _named(name: str, call: Call) -> Entry:
 
 
 def _best(call: Call) -> Entry:
-    reasons, able = [], list[Entry]()
+    verdict = deliberate(call)
+    for problem in verdict.failures:
+        warnings.warn(f"{problem} Another kernel will serve {call.op}.", stacklevel=2)
+    return verdict.entry
+
+
+def deliberate(call: Call) -> Verdict:
+    """Go through an op's kernels by priority, check those that have not served yet, and time those that are equals."""
+    able: list[Entry] = []
+    passed_over: dict[str, str] = {}
+    failures: list[str] = []
     for entry in sorted(registry().entries("kernels"), key=lambda entry: -entry.description.priority):
         kernel = entry.description
         if kernel.op != call.op or call.framework not in kernel.frameworks:
@@ -135,17 +156,33 @@ def _best(call: Call) -> Entry:
         ):
             continue
         if reason := _declines(registry().unique("kernels", entry), call):
-            reasons.append(f" {kernel.name}: {reason}.")
+            passed_over[kernel.name] = reason
             continue
         try:
             if reason := _fails(entry, call):
                 raise PluginError(f"The {kernel.name} kernel is set aside: {reason}.")
             able.append(entry)
         except PluginError as error:
-            warnings.warn(f"{error} Another kernel will serve {call.op}.", stacklevel=2)
+            failures.append(str(error))
     if not able:
-        raise PluginError(f"No kernel can serve this call of {call.op}.{''.join(reasons)} Run `meshwright plugins`.")
-    return able[0] if len(able) == 1 else winner(able, call)
+        reasons = [*failures, *(f"{name}: {reason}." for name, reason in passed_over.items())]
+        raise PluginError(
+            " ".join([f"No kernel can serve this call of {call.op}.", *reasons, "Run `meshwright plugins`."])
+        )
+    best = able[0] if len(able) == 1 else winner(able, call)
+    passed_over |= {entry.description.name: "it was not the fastest" for entry in able if entry is not best}
+    return Verdict(best, passed_over, failures)
+
+
+def kernels_amiss(framework: str, device: str) -> str | None:
+    """What keeps Meshwright's own kernels for this kind of device from running, if anything does."""
+    if (name := _OWN_KERNELS.get(device)) is None:
+        return None
+    try:
+        obstacle = find_kernel(name, "attention", framework).description.obstacle()
+    except MeshwrightError as error:
+        return f"Slower kernels will serve. {error}"
+    return obstacle and f"Slower kernels will serve in the place of the {name} ones: {obstacle}"
 
 
 def _fails(entry: Entry, call: Call) -> str | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,11 @@ class TorchRun(Run):
         self.device = find_device(plan.device)
 
     def shard_batch(self, batch: Any) -> Any:
-        return map_tensors(lambda _, x: x.to(self.device), batch)
+        return map_tensors(lambda _, x: x.to(self.device, non_blocking=self._is_staged(x)), batch)
+
+    def _is_staged(self, x: Tensor) -> bool:
+        """CUDA copies pageable memory aside before it returns, so the host need not wait for the device too."""
+        return self.device.type == "cuda" and x.is_cpu and not (torch.compiler.is_compiling() or x.is_pinned())
 
     def clip_gradients(self, holder: nn.Module, most: float) -> Tensor:
         if not isinstance(holder, nn.Module):
@@ -64,6 +69,13 @@ class TorchRun(Run):
         return norm
 
     def squared_norm(self, gradients: list[Tensor]) -> Tensor:
+        if (
+            self.mesh is None
+            and gradients
+            and all(x.is_cuda and not (x.is_sparse or x.is_complex()) for x in gradients)
+        ):
+            widest = reduce(torch.promote_types, {x.dtype for x in gradients}, torch.float32)
+            return torch.stack(torch._foreach_norm(gradients, 2, widest)).square().sum()
         return torch.stack([torch.zeros((), device=self.device), *map(self.square_sum, gradients)]).sum()
 
     def square_sum(self, gradient: Tensor) -> Tensor:

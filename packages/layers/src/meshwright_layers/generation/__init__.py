@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
 
-from meshwright import MeshwrightError, UsageError, heartbeat
+from meshwright import UsageError, heartbeat
 from meshwright.arrays import Array
 from meshwright.options import validate
 from meshwright.running.run import active
 from meshwright.seeds import generator
-from meshwright_layers.generation.sampling import next_token
+from meshwright_layers.generation.sampling import next_tokens
 from meshwright_layers.generation.texts import Prompt, TextStream, as_prompts, encode
 from meshwright_layers.options import GenerateOptions
 
@@ -50,7 +50,7 @@ class Decoding(Protocol):
     """A batch in a model's caches."""
 
     def feed(self, input_ids: Array, counts: Array) -> Array:
-        """Append the first `counts` of each row's tokens, and give the f32 logits that follow them, in NumPy."""
+        """Append the first `counts` of each row's tokens, and give the f32 logits that follow them, on the device."""
 
 
 def generate(
@@ -151,13 +151,7 @@ def _batch(pretrained: "Pretrained", rows: list[_Row], options: GenerateOptions)
         with nullcontext() if precision is None else precision.evaluating():
             logits = decoding.feed(input_ids, counts)
         heartbeat()
-        if not np.isfinite(logits[counts > 0].max(axis=1)).all():
-            raise MeshwrightError(
-                'The logits are not finite. Check the model\'s weights, or try precision.name = "32-true".'
-            )
-        tokens = [
-            next_token(own, options, row.random) if row.is_open else 0 for row, own in zip(rows, logits, strict=True)
-        ]
+        tokens = next_tokens(logits, options, [row.random if row.is_open else None for row in rows])
         tokens = tokens if active.run is None else active.run.broadcast(tokens)
         for row, token in zip(rows, tokens, strict=True):
             if row.is_open:

@@ -39,7 +39,7 @@ class _Decoding:
         if (length := input_ids.shape[1]) > 1:
             input_ids = np.pad(input_ids, ((0, 0), (0, _rounded(length) - length)), "edge")
         logits, self.caches = self._step(self._model, self.caches, input_ids, counts)
-        return np.asarray(logits.addressable_data(0))
+        return logits.addressable_data(0)
 
 
 def _rounded(length: int) -> int:

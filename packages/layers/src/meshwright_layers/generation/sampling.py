@@ -1,14 +1,40 @@
-"""Chooses a token, in NumPy, so that a seed gives the same text in both frameworks."""
+"""Chooses tokens. They are drawn in NumPy, so that a seed gives the same text in both frameworks."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
-from meshwright.arrays import Array
+from meshwright import MeshwrightError
+from meshwright.arrays import Array, framework_of, namespace
+from meshwright.modules import backend
 from meshwright_layers.options import GenerateOptions
 
 
-def next_token(logits: Array, options: GenerateOptions, random: np.random.Generator) -> int:
-    if options.is_greedy:
-        return int(logits.argmax())
+def next_tokens(logits: Array, options: GenerateOptions, randoms: Sequence[np.random.Generator | None]) -> list[int]:
+    """One for each row of a framework's logits. A row that has no generator has ended, and gets 0."""
+    xp, to_numpy = namespace(logits), backend(framework_of(logits)).to_numpy
+    if options.is_greedy and xp.device_kind(logits) != "cpu":  # The logits of many rows take long to copy.
+        best = to_numpy(xp.fused(_best)(None, logits))
+    else:
+        logits = to_numpy(logits)
+        best = _best(None, logits)
+    if any(token < 0 and random for token, random in zip(best, randoms, strict=True)):
+        raise MeshwrightError(
+            'The logits are not finite. Check the model\'s weights, or try precision.name = "32-true".'
+        )
+    return [
+        0 if random is None else int(best[row]) if options.is_greedy else draw(logits[row], options, random)
+        for row, random in enumerate(randoms)
+    ]
+
+
+def _best(options: None, logits: Array) -> Array:
+    """Each row's likeliest token, or -1 if its logit is not finite."""
+    xp = namespace(logits)
+    return xp.where(xp.isfinite(xp.max(logits, axis=1)), xp.argmax(logits, axis=1), -1)
+
+
+def draw(logits: Array, options: GenerateOptions, random: np.random.Generator) -> int:
     sums = weights(logits, options).cumsum()
     return int(sums.searchsorted(random.random() * sums[-1], side="right"))
 

@@ -15,7 +15,7 @@ from meshwright.modules import output_head
 from meshwright.running.run import active
 from meshwright_layers.generation import check_window
 from meshwright_layers.options import CacheOptions
-from meshwright_layers.replaying.torch import Replayed
+from meshwright_layers.replaying.torch import Graphed, Replayed
 from meshwright_layers.swapping.torch.decoding import Caches
 
 _log = logging.getLogger("meshwright.layers")
@@ -49,22 +49,24 @@ def start(model: Any, pretrained: Any, capacities: Sequence[int]) -> "_Ours | _T
 
 
 class _Ours:
-    """A step of one token is replayed, if it is all on this process's CPU."""
+    """A step of one token is replayed, if it is all on this process's CPU or NVIDIA GPU."""
 
     def __init__(self, model: Any, device: torch.device, capacities: Sequence[int], options: CacheOptions) -> None:
         self._model, self._device, self.caches = model, device, Caches(capacities, options)
-        self._taken = torch.zeros(len(capacities), dtype=torch.long, device=device)
-        is_here = device.type == "cpu" and (active.run is None or active.run.size == 1)
-        self._replayed = Replayed(model) if is_here else None
+        self._taken, self._room = np.zeros(len(capacities), np.int64), max(capacities)
+        is_alone = active.run is None or (active.run.size == 1 and active.run.mesh is None)
+        self._replayed: Replayed | Graphed | None = None
+        if device.type == "cpu" and (active.run is None or active.run.size == 1):
+            self._replayed = Replayed(model)
+        elif device.type == "cuda" and is_alone:
+            self._replayed = Graphed(model)
 
-    def feed(self, input_ids: Array, counts: Array) -> Array:
-        ids, sizes = (torch.asarray(x, device=self._device).long() for x in (input_ids, counts))
-        if self._replayed and ids.shape[1] == 1:
-            logits = self._replayed(self._step, ids, sizes, self._taken)
-        else:
-            logits = self._step(ids, sizes, self._taken)
-        self._taken = self._taken + sizes
-        return logits.cpu().numpy()
+    def feed(self, input_ids: Array, counts: Array) -> Tensor:
+        inputs = [torch.from_numpy(x.astype(np.int64)).to(self._device) for x in (input_ids, counts, self._taken)]
+        # The step that makes the caches takes another course, and so does one with a row that has filled its own.
+        is_usual = input_ids.shape[1] == 1 and 0 < self._taken.max() < self._room
+        self._taken += counts
+        return self._replayed(self._step, *inputs) if self._replayed and is_usual else self._step(*inputs)
 
     def _step(self, input_ids: Tensor, counts: Tensor, taken: Tensor) -> Tensor:
         with _decoding(self._model, counts):
@@ -77,13 +79,13 @@ class _Theirs:
     def __init__(self, model: Any, device: torch.device) -> None:
         self._model, self._device, self._state, self._row = model, device, dict[str, Any](), np.zeros((1, 0), np.int32)
 
-    def feed(self, input_ids: Array, counts: Array) -> Array:
+    def feed(self, input_ids: Array, counts: Array) -> Tensor:
         self._row = np.concatenate([self._row, input_ids], axis=1)
         ids = torch.asarray(input_ids if self._state else self._row, device=self._device).long()
         with _decoding(self._model, sizes := ids.new_tensor([ids.shape[1]])):
             output = self._model(input_ids=ids, use_cache=True, **self._state)
         self._state = next(({name: output[name]} for name in _STATES if output.get(name) is not None), {})
-        return _at_ends(output.logits, sizes).float().cpu().numpy()
+        return _at_ends(output.logits, sizes).float()
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""Runs a step again without its Python, as a CUDA graph does on a GPU. JAX has `jit` for that."""
+"""Runs a step of decoding again without its Python. JAX has `jit` for that."""

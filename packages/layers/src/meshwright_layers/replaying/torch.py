@@ -1,4 +1,4 @@
-"""Records the ops of a step on the CPU, and replays them on the same memory.
+"""Replays a step of decoding: as a CUDA graph, or on the CPU from a recording of its ops.
 
 A recording keeps every tensor of the step, so no view is made again, and a native kernel is called with the addresses
 that it had. Each number that the step's Python read from a tensor must come out as before, or the step runs as usual.
@@ -14,14 +14,37 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from meshwright.arrays.torch import are_plain, exact, recording
+from meshwright.graphs.torch import Graph, Watch, capture, rehearsal
 
 # A step whose tensors are larger spends little of its time in Python.
 _MOST_BYTES = 2**28
 _MOST_RECORDINGS = 3
+_FIRST_CAPTURED = 2
 _ATEN: Any = torch.ops.aten
 _ALLOCATING = {_ATEN.empty, _ATEN.empty_like, _ATEN.empty_strided, _ATEN.new_empty, _ATEN.new_empty_strided}
 # These reach a tensor's values, and call no op.
 _PEEKING = {"tolist", "numpy", "data_ptr", "storage", "untyped_storage", "__array__", "__dlpack__", "tensor_split"}
+
+
+class Graphed:
+    """Calls a step of `model` on a GPU, whose arguments keep their shapes. Once warm, it is a CUDA graph."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._watch = Watch(model)
+        self._calls = 0
+        self._values: list[int] = []
+        self.graph: Graph | None = None
+
+    def __call__(self, step: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        if self._watch.has_hooks():
+            return step(*inputs)
+        self._calls += 1
+        if self._calls == _FIRST_CAPTURED:
+            self.graph = capture(step, inputs, self._values)
+        if self.graph is not None:
+            return self.graph.replay(*inputs)
+        with rehearsal() as self._values:
+            return step(*inputs)
 
 
 class Replayed:
@@ -33,14 +56,12 @@ class Replayed:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        everywhere: Any = nn.modules.module
-        self._hooks = [everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks]
-        self._hooks += [hooks for it in model.modules() for hooks in (it._forward_hooks, it._forward_pre_hooks)]
+        self._watch = Watch(model)
         self._tape: _Tape | None = None
         self._is_warm, self._is_trusted, self._recordings = False, False, 0
 
     def __call__(self, step: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        if any(self._hooks) or not self._is_warm:
+        if self._watch.has_hooks() or not self._is_warm:
             self._is_warm = True
             return step(*inputs)
         if self._tape is not None and (replayed := self._tape.replay(inputs)) is not None:

@@ -17,11 +17,14 @@ from meshwright_train.bench.processes import circumstances, race, set_up
 from meshwright_train.bench.profiles import as_text
 
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**34)}
-_TUNED_ON_A_CPU = {
+_TUNED_ON_A_CPU: dict[str, dict[str, Any]] = {
     "allocator tuned": {"environment": _ALLOCATOR},
     "that and torch.compile": {"environment": _ALLOCATOR, "compile": True},
 }
-_TUNED_ON_A_GPU = {"with Liger": {"liger": True}, "with Liger's loss and torch.compile": {"liger": True, "compile": True}}
+_TUNED_ON_A_GPU: dict[str, dict[str, Any]] = {
+    "with Liger": {"liger": True},
+    "with Liger's loss and torch.compile": {"liger": True, "compile": True},
+}
 # What each is called, its peer, and its settings.
 _METHODS = {
     "qlora": ("NF4, LoRA rank 16", "transformers + peft + bitsandbytes", {"nf4": True, "lora": True}),
@@ -116,7 +119,9 @@ def _print(report: dict[str, Any]) -> None:
         )
     console = Console(highlight=False, markup=False, width=120)
     rows = f"{report['rows']} {'packed rows' if report['packed'] else 'rows'} of {report['seq_len']} tokens"
-    console.print(f"{report['model']}, {report['method']}, {report['dtype']}, {rows}{', recomputed' if report['remat'] else ''}")
+    console.print(
+        f"{report['model']}, {report['method']}, {report['dtype']}, {rows}{', recomputed' if report['remat'] else ''}"
+    )
     console.print(
         f"{report['hardware']}: matrix products at {report['product_rate'] / 1e9:,.0f} GFLOP/s, "
         f"and a token needs {report['flops_per_token'] / 1e9:.2f} GFLOP"

@@ -10,12 +10,23 @@ from meshwright_layers.files.folders import new_folder
 from meshwright_train.bench.needs import require_peers, sample_text
 from meshwright_train.commands import quieten_libraries
 
-_LLAMA_3 = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+_LLAMA_3 = {
+    "vocab_size": 128256,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+}
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.2-1b": _LLAMA_3
     | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
     "llama-3.1-8b": _LLAMA_3 | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
-    "tiny": {"vocab_size": 512, "num_attention_heads": 2, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2},
+    "tiny": {
+        "vocab_size": 512,
+        "num_attention_heads": 2,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+    },
 }
 
 

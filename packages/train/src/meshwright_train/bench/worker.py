@@ -22,7 +22,6 @@ from meshwright_train.data.rows import IGNORE, Batch
 RANK, LR = 16, 2e-4
 
 
-
 def _plan(work: dict[str, Any], framework: str) -> Plan:
     data = {"batch_size": work["rows"], "micro_batch_size": work["rows"], "seq_len": work["seq_len"], "shuffle": False}
     model = {"name": work["model"], "remat": "full" if work.get("remat") else "none"}

@@ -28,6 +28,10 @@ class JaxEngine(Engine):
         super().__init__(model, plan, run)
         if isinstance(plan.train.compile, str):
             _log.warning("train.compile names a back end of PyTorch's, which has no effect: XLA compiles JAX's steps.")
+        if not plan.train.cuda_graphs:
+            _log.warning(
+                "train.cuda_graphs is for PyTorch, and has no effect: XLA decides how JAX's steps are launched."
+            )
         model.eval()
         evaluating = nnx.graphdef(model)
         model.train()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright.arrays.torch import host_value
 from meshwright.errors import summary
 from meshwright_layers.attending import Attending
 from meshwright_layers.caches import KVCache
@@ -33,8 +34,9 @@ class Caches:
         positions = taken[:, None] + torch.arange(input_ids.shape[1], device=input_ids.device)
         self._calls, self._counts, self._lengths, self._step = 0, counts, taken.int()[None], None
         # A row that is given no token writes to the slot that its next one will take.
-        if input_ids.shape[1] == 1 and counts.is_cpu and self.layers and (taken < self.layers[0].capacities).all():
-            self._step = torch.arange(len(counts)), taken, (taken + counts).int()
+        is_one_step = input_ids.shape[1] == 1 and any(map(is_plain, self.layers))
+        if is_one_step and host_value((taken < self.layers[0].capacities).all()):
+            self._step = torch.arange(len(counts), device=counts.device), taken, (taken + counts).int()
         with with_extras(caches=self):
             return model(input_ids=input_ids, position_ids=positions, use_cache=False, **options)
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers.masking_utils import and_masks, sdpa_mask
 
 from meshwright import UsageError
+from meshwright.arrays.torch import host_value
 from meshwright.ops.masks import visible
 
 # The documents of the rows in the running forward pass. They travel on inside the mask, which
@@ -78,7 +79,7 @@ def make_mask(
         if _fits(dense, positions, part, segments, window):
             if attention_mask is not None and not attention_mask.all():
                 return CausalRule(window, segments, segments.masked_fill(~attention_mask.bool(), -1), **extras)
-            return CausalRule(window, segments[:, part] if segments.any() else None, None, **extras)
+            return CausalRule(window, segments[:, part] if host_value(segments.any()) else None, None, **extras)
     if "caches" in extras:
         raise UsageError("This model's mask is not causal with a window, so it cannot use our caches.")
     if part != slice(None):
@@ -96,4 +97,4 @@ def _fits(dense: Callable[..., Tensor], positions: Tensor, part: slice, segments
             queries, positions, causal=True, window=window, segment_ids=own, kv_segment_ids=segments, mask=None
         )
         differs |= (dense(q_length=len(queries), q_offset=start) != proposed).any()
-    return not differs
+    return not host_value(differs)

@@ -11,8 +11,11 @@ from torch import Tensor
 from meshwright import Plan
 from meshwright.interfaces import Policy
 from meshwright.modules.torch import local
+from meshwright.ops._linear_cross_entropy import tokens_to_compute
+from meshwright_layers.documents import starts
 from meshwright_train.data.rows import Batch
 from meshwright_train.engine import Engine
+from meshwright_train.engine.torch.graphs import GraphedBackward
 from meshwright_train.optimizers.factory import torch_groups
 from meshwright_train.optimizers.layout import Layout
 from meshwright_train.steps import Compilation
@@ -27,6 +30,9 @@ class TorchEngine(Engine):
         self._compilation = Compilation(None if plan.train.compile is True else plan.train.compile)
         if plan.train.compile:
             compile_blocks(model, self._compilation)
+        self.graphs: GraphedBackward | None = None
+        if plan.train.cuda_graphs and run.device.type == "cuda" and run.mesh is None and not plan.train.compile:
+            self.graphs = GraphedBackward(model, list(self.trained.values()), self._summed_loss)
 
     @cached_property
     def _stepped(self) -> Any:
@@ -38,44 +44,64 @@ class TorchEngine(Engine):
         return options.for_torch(torch_groups(self.model, options, Layout.of(self.model)))
 
     def accumulate(self, micro_batches: list[Batch], weight: float) -> tuple[float, float]:
-        self.model.train().zero_grad()
+        if not self.model.training:
+            self.model.train()
+        self._drop_gradients()
         losses = []
         for number, batch in enumerate(micro_batches, 1):
             with self.run.accumulating(self.model, more=number < len(micro_batches)):
-                loss = self._summed_loss(batch) * weight
-                loss.backward()
-            losses.append(loss.detach())
-        return float(torch.stack(losses).sum()), float(self.run.squared_norm(self._gradients()).sqrt())
+                losses.append(self._backward(self._trimmed(batch), weight))
+        norm = self.run.squared_norm(self._gradients()).sqrt()
+        return float(torch.stack(losses).sum()), float(norm)
 
     def update(self, lr: float, gradient_scale: float) -> None:
         optimizer = self.state["optimizer"]
         if hasattr(optimizer, "gradient_scale"):  # In f16, unscaled gradients would vanish.
             optimizer.gradient_scale = gradient_scale
-        elif gradient_scale != 1:
-            for gradient in self._gradients():
-                local(gradient).mul_(gradient_scale)
+        elif gradient_scale != 1 and (gradients := self._gradients()):
+            torch._foreach_mul_(list(map(local, gradients)), gradient_scale)
         for group in optimizer.param_groups:
             group["lr"] = lr
         self._stepped.step()
-        self.model.zero_grad()
+        self._drop_gradients()
 
     @torch.no_grad()
     def summed_loss(self, batch: Batch) -> float:
         self.model.eval()
-        return float(self._summed_loss(batch))
+        return float(self._summed_loss(*self._on_device(self._trimmed(batch))))
 
     def _gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in self.trained.values() if parameter.grad is not None]
 
-    def _summed_loss(self, batch: Batch) -> Any:
+    def _drop_gradients(self) -> None:
+        for parameter in self.trained.values():
+            parameter.grad = None
+
+    def _backward(self, batch: Batch, weight: float) -> Tensor:
+        inputs = self._on_device(batch)
+        if self.graphs is not None:
+            has_documents = bool(starts(batch.segment_ids)[:, 1:].any())
+            with_loss = tokens_to_compute(int((batch.targets >= 0).sum()), batch.targets.size, self.run.device.type)
+            return self.graphs((batch.input_ids.shape, has_documents, with_loss), weight, *inputs)
+        loss = self._summed_loss(*inputs) * weight
+        torch.autograd.backward(loss)
+        return loss.detach()
+
+    def _trimmed(self, batch: Batch) -> Batch:
+        """Without the columns that are padding in every row, in steps that keep the shapes few."""
         batch = self.filled(batch, len(batch.labels) + -len(batch.labels) % self.run.batch_shards)
-        # Columns that are padding in every row are left out, in steps that keep the shapes few.
         used = int((batch.segment_ids != 0).sum(axis=1).max())
         used += -used % math.lcm(64, 2 * self.run.length_shards)
-        arrays = {
-            name: getattr(batch, name)[:, :used].astype("int64") for name in ("input_ids", "segment_ids", "targets")
-        }
-        return self.run.pool(self.model(**self.run.shard_batch(arrays)).sum())
+        return Batch(batch.input_ids[:, :used], batch.labels[:, :used], batch.segment_ids[:, :used])
+
+    def _on_device(self, batch: Batch) -> list[Tensor]:
+        arrays = {name: getattr(batch, name).astype("int64") for name in ("input_ids", "segment_ids", "targets")}
+        placed = self.run.shard_batch(arrays)
+        return [placed[name] for name in arrays]
+
+    def _summed_loss(self, input_ids: Tensor, segment_ids: Tensor, targets: Tensor) -> Tensor:
+        total: Tensor = self.run.pool(self.model(input_ids=input_ids, segment_ids=segment_ids, targets=targets).sum())
+        return total
 
 
 def global_settings(policy: Policy | None) -> Any:

@@ -1,0 +1,111 @@
+"""CUDA graphs of a model's steps.
+
+A step is first rehearsed eagerly, which compiles and tunes its kernels and notes what it reads through `host_value`.
+A capture is given those values again. A step that needs the host in any other way is not captured.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from meshwright.arrays.torch import host_reads
+from meshwright.errors import summary
+
+_log = logging.getLogger("meshwright.graphs")
+_ATEN: Any = torch.ops.aten
+_INDEXING = {_ATEN.index, _ATEN.index_put, _ATEN.index_put_, _ATEN._index_put_impl_}
+_READING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+
+
+class Watch:
+    """What a graph of this model takes for constant."""
+
+    def __init__(self, model: nn.Module) -> None:
+        everywhere: Any = nn.modules.module
+        self._hooks = [getattr(everywhere, f"_global{name}") for name in _HOOKS]
+        self._hooks += [getattr(module, name) for module in model.modules() for name in _HOOKS]
+        self._holders = [held for module in model.modules() for held in (module._parameters, module._buffers) if held]
+
+    def has_hooks(self) -> bool:
+        """A hook needs its Python."""
+        return any(self._hooks)
+
+    def addresses(self) -> list[int]:
+        return [x.data_ptr() for held in self._holders for x in held.values() if x is not None]
+
+
+@dataclass(frozen=True)
+class Graph:
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    #: The next replay of any graph in its pool writes over it.
+    result: Tensor
+
+    def replay(self, *inputs: Tensor) -> Tensor:
+        for own, given in zip(self.inputs, inputs, strict=True):
+            own.copy_(given)
+        self.graph.replay()
+        return self.result.clone()
+
+
+@contextmanager
+def rehearsal() -> Iterator[list[int]]:
+    """Gives the list of the values that the step inside reads, for `capture`."""
+    host_reads.noted = values = list[int]()
+    try:
+        yield values
+    finally:
+        host_reads.noted = None
+
+
+def capture(step: Callable[..., Tensor], inputs: Sequence[Tensor], values: list[int], pool: Any = None) -> Graph | None:
+    """The graph of `step(*inputs)`, of which nothing has run yet. None if the step cannot be one."""
+    graph, own = torch.cuda.CUDAGraph(), [x.clone() for x in inputs]
+    random_state = torch.get_rng_state()
+    host_reads.foretold = iter(values)
+    try:
+        with torch.cuda.stream(_side_stream(own[0].device)):
+            # Another thread may be copying a checkpoint to the host.
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                with _RefuseWaits():  # type: ignore[no-untyped-call]
+                    result = step(*own)
+            finally:
+                graph.capture_end()
+        if not torch.equal(random_state, torch.get_rng_state()):
+            raise RuntimeError("it draws random numbers on the host")
+    except RuntimeError as error:
+        _log.debug("This step runs without a CUDA graph: %s", summary(error))
+        torch.set_rng_state(random_state)
+        return None
+    finally:
+        host_reads.foretold = None
+    return Graph(graph, own, result)
+
+
+@cache
+def _side_stream(device: torch.device) -> Any:
+    """Graphs share memory only if one stream captured them."""
+    return torch.cuda.Stream(device)
+
+
+class _RefuseWaits(TorchDispatchMode):
+    """Raises before CUDA would, whose own error spoils the capture's stream and generator."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.overloadpacket in _INDEXING:
+            waits = any(index is not None and index.dtype == torch.bool for index in args[1])
+        else:
+            waits = not _READING.isdisjoint(op.tags)
+        if waits and any(isinstance(x, Tensor) and not x.is_cpu for x in tree_leaves(args)):
+            raise RuntimeError(f"{op} waits for the device")
+        return op(*args, **kwargs or {})
