@@ -15,6 +15,7 @@ from meshwright_sharding.mesh.sizes import divisors
 from meshwright_sharding.planner.hardware import Hardware
 from meshwright_sharding.planner.hardware import find_hardware as find_hardware
 from meshwright_sharding.planner.peak import working_bytes
+from meshwright_sharding.planner.peak.step import Step
 from meshwright_sharding.planner.shares import Shares
 from meshwright_sharding.planner.state import state_bytes
 from meshwright_sharding.planner.timing import step_seconds
@@ -68,7 +69,10 @@ class Planner:
         tokens = micro_batch * data.seq_len // shares.length_shards
         micro_batches = -(-data.batch_size // (micro_batch * shares.batch_shards))
         memory, offloaded = state_bytes(shares, self._optimizer)
-        memory |= working_bytes(shares, micro_batch, data.seq_len, remat, self.hardware.kind == "cpu")
+        # Alone on a GPU, PyTorch makes the gradients of a step's only micro-batch as it frees the activations.
+        comes_late = shares.is_torch and self.hardware.kind == "cuda" and self.devices == micro_batches == 1
+        step = Step(shares, micro_batch, data.seq_len, remat, self.hardware)
+        memory |= working_bytes(step, memory["gradients"] if comes_late else 0)
         memory["total"] = sum(memory.values())
         traffic = traffic_bytes(shares, tokens, micro_batches, remat != "none", self.hardware.kind == "cpu")
         mesh = ",".join(f"{axis}:{size}" for axis, size in job.sizes.items() if size > 1) or "fsdp:1"

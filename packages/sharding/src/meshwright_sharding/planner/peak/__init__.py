@@ -6,11 +6,12 @@ cast or dequantized weights, and gradients on their way.
 
 from meshwright_sharding.planner.peak import compiled, eager
 from meshwright_sharding.planner.peak.step import Step
-from meshwright_sharding.planner.shares import Shares
 
 
-def working_bytes(shares: Shares, rows: int, length: int, remat: str, on_cpu: bool) -> dict[str, int]:
-    moments = (eager if shares.is_torch else compiled).moments(Step(shares, rows, length, remat, on_cpu))
-    activations = round(max(moment.activations for moment in moments))
-    peak = round(max(moment.activations + moment.buffers for moment in moments))
+def working_bytes(step: Step, late_gradients: int) -> dict[str, int]:
+    """`late_gradients` counts the bytes of the state that exist only at the last of a step's moments."""
+    *early, last = moments = (eager if step.shares.is_torch else compiled).moments(step)
+    totals = [moment.activations + moment.buffers - late_gradients for moment in early]
+    peak = round(max(*totals, last.activations + last.buffers))
+    activations = min(peak, round(max(moment.activations for moment in moments)))
     return {"activations": activations, "buffers": peak - activations}

@@ -21,7 +21,9 @@ def moments(step: Step) -> list[Moment]:
     head_copies = head.size * head.is_gathered + size * (head.size > size) + size + 8 * trains
     if step.has_cpu_kernels:  # They take the head a part at a time.
         logits, head_copies = step.logits() * (4 + size * (size < 4)), head_copies - size - 4 * trains
-    # There, the MLP's products are f32 before they are narrowed, and joined before they are cut.
+    if step.has_gpu_kernels:
+        logits, head_copies = step.in_the_gpu_loss(), head_copies - size - 4 * trains
+    # With the CPU kernels, the MLP's products are f32 before they are narrowed, and joined before they are cut.
     wide = step.has_cpu_kernels * 4 * step.numbers(step.ups, "outputs") * (3 if size < 4 else not step.remat) * tokens
     # On a CPU, a ragged product is taken for every expert, in nine f32 arrays at once.
     local = max((layer.weight.stack[-1] // step.shares.ep for layer in step.experts), default=0)

@@ -7,7 +7,6 @@ from meshwright_sharding.planner.shares import Share
 _TILE = {True: (128, 2**20), False: (512, 2**26)}
 # The most logits that the CPU kernel keeps for a head that trains.
 _KEPT_LOGITS = 2**26
-_FEWEST_JOINED = {True: 128, False: 4096}
 
 
 def moments(step: Step) -> list[Moment]:
@@ -32,6 +31,8 @@ def moments(step: Step) -> list[Moment]:
         logits += 4 * step.width * (2 * tokens + head.part.trainable * step.logits() // min(tokens, 1024))
         every = tokens * head.used // step.width
         logits += size * every * (head.part.trainable and every <= _KEPT_LOGITS)
+    if step.has_gpu_kernels:
+        logits = step.in_the_gpu_loss()
     head_cast = head.used * size * (head.size > size)
     in_flight = ((2 + step.options.prefetch) * weights + 2 * gradients) / step.depth
     return [
@@ -56,7 +57,7 @@ def _kept(step: Step) -> float:
     """The bytes that a block keeps of a token."""
     numbers = step.queries * (step.shares.length_shards > 1) * 1.0
     # Autocast gives each layer a copy of its input, unless they are joined into one product.
-    is_joined = step.tokens >= _FEWEST_JOINED[step.on_cpu] and step.shares.sizes["tp"] == 1
+    is_joined = step.is_joined()
     has_copies = step.stream > step.size * step.width and not is_joined
     if is_joined and "dots" not in step.policy and step.chunk == 1:  # An adapter makes the gated product again.
         gated = step.numbers(step.ups, "outputs") > step.numbers(step.downs, "inputs")
@@ -76,7 +77,7 @@ def _kept(step: Step) -> float:
 def _passing(step: Step) -> float:
     """The gradients inside the MLP, or those of a tile of scores, by when the MLP's activations are gone."""
     height, most = _TILE[step.on_cpu]
-    scores = step.heads * min(height, step.length) * step.length * (not step.has_cpu_kernels)
+    scores = step.heads * min(height, step.length) * step.length * (not (step.has_cpu_kernels or step.has_gpu_kernels))
     scores *= min(step.rows, max(1, most // max(1, scores)))
     ups = step.tokens * step.chunk * step.numbers(step.ups, "outputs")
     return step.size * max((1 if step.has_cpu_kernels else 1.5) * ups, 3 * scores - ups)

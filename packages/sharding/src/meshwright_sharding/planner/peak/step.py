@@ -4,12 +4,14 @@ import re
 from dataclasses import dataclass
 
 from meshwright.registry import registry
+from meshwright_sharding.planner.hardware import Hardware
 from meshwright_sharding.planner.shares import Layer, Share, Shares
 
 # The portable loss kernel's logits in a chunk, on a CPU and elsewhere, and its fewest tokens.
 _LOGITS, _FEWEST_TOKENS = {True: 2**23, False: 2**27}, 128
 # The CPU kernel's tile of logits: its tokens in PyTorch and in JAX, and its part of the vocabulary.
 _TILE_TOKENS, _TILE_VOCABULARY = {True: 1024, False: 512}, 2048
+_KEPT_ON_A_GPU, _FEWEST_JOINED = 2**30, 128
 _ATTENTION_OUTPUT = re.compile(r"\.(o_proj|out_proj|c_proj|dense|wo)\.")
 
 
@@ -24,7 +26,8 @@ class Moment:
 class Step:
     """One micro-batch on one device. `size` is the bytes of a number in a product."""
 
-    def __init__(self, shares: Shares, rows: int, length: int, remat: str, on_cpu: bool) -> None:
+    def __init__(self, shares: Shares, rows: int, length: int, remat: str, hardware: Hardware) -> None:
+        on_cpu = hardware.kind == "cpu"
         self.shares, self.rows, self.policy, self.remat, self.on_cpu = shares, rows, remat, remat != "none", on_cpu
         facts, self.options, self.head, self.size = shares.facts, shares.job.options, shares.head, shares.compute
         self.width, self.depth, self.length = facts.width, facts.depth, length // shares.length_shards
@@ -34,6 +37,11 @@ class Step:
         #: The bytes of a token in the residual stream, which has the dtype of the embeddings.
         self.stream = self.head.size * facts.width
         self.has_cpu_kernels = on_cpu and self.size < 8 and _has_cpu_kernels("torch" if shares.is_torch else "jax")
+        self.on_gpu = hardware.kind == "cuda"
+        # The plan may be for another machine, so it is enough that they are installed.
+        self.has_gpu_kernels = (
+            self.on_gpu and hardware.has_bf16 and self.size == 2 and "triton" in registry().names("kernels")
+        )
 
         attention = [layer for layer in shares.layers if layer.in_attention]
         self.qkv = [layer for layer in attention if not _ATTENTION_OUTPUT.search(layer.weight.name)]
@@ -83,18 +91,34 @@ class Step:
         vocab = self.head.used // self.width
         if self.has_cpu_kernels:
             return min(self.tokens, _TILE_TOKENS[self.shares.is_torch]) * min(vocab, _TILE_VOCABULARY)
+        if self.has_gpu_kernels:
+            return min(self.tokens * vocab, _LOGITS[False])
         chunks = max(1, self.tokens // max(_FEWEST_TOKENS, _LOGITS[self.on_cpu] // vocab))
         return -(-self.tokens // chunks) * vocab
+
+    def in_the_gpu_loss(self) -> int:
+        """The bytes of a chunk of logits, of all that a head which trains keeps, and of two f32 sums of each token."""
+        every = self.tokens * self.head.used // self.width
+        kept = every if self.head.part.trainable and every <= _KEPT_ON_A_GPU else 0
+        return self.size * (self.logits() + kept) + 8 * self.width * self.tokens
+
+    def is_joined(self) -> bool:
+        """Whether the linear layers that share an input are one op."""
+        return self.tokens >= _FEWEST_JOINED and self.shares.sizes["tp"] == 1
 
     def casts(self) -> int:
         """The bytes of the blocks' weights in the products' dtype, where those are copies."""
         wider = [share for share in self.in_blocks if share.is_matrix and share.size > self.size]
+        if self.on_gpu and self.is_joined() and "dots" not in self.policy:  # Only the experts' casts are kept.
+            wider = [share for share in wider if share.weight.grouped]
         return sum(share.used * share.count * self.size for share in wider if not share.is_gathered)
 
     def dequantizing(self) -> int:
         """The bytes that the largest quantized weight needs on its way to a product."""
         quantized = [layer for layer in self.shares.layers if layer.weight.parts[0].role == "codes"]
-        return 8 * max((layer.inputs * layer.outputs for layer in quantized), default=0)
+        return (self.size if self.has_gpu_kernels else 8) * max(
+            (layer.inputs * layer.outputs for layer in quantized), default=0
+        )
 
     def _norm_input(self, norm: Share) -> float:
         """A norm that is not of the model's width is of q or of k."""
