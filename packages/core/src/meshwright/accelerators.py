@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from meshwright.errors import UsageError
+from meshwright.installing import how_to_install
 from meshwright.registry import registry
 from meshwright.world import World
 
@@ -108,6 +109,24 @@ def shared_accelerator(device: str, framework: str, world: World) -> Accelerator
     if (accelerator := find_accelerator(device, framework)) is None:
         raise UsageError(f'device = "{device}" is not available to {framework} here. Use "auto" or "cpu".')
     return accelerator
+
+
+def has_nvidia_driver() -> bool:
+    return Path("/dev/nvidiactl").exists()
+
+
+def missed_gpu(framework: str, kind: str) -> str | None:
+    """What to do, if the framework's best device is of this kind although the machine has an NVIDIA GPU."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or (
+        framework == "jax" and not _jax_may_use("cuda")
+    )
+    if kind != "cpu" or is_hidden or not has_nvidia_driver():
+        return None
+    if framework == "jax":
+        return f"This machine has an NVIDIA GPU, which JAX does not find. {how_to_install('jax_plugins')}"
+    return (
+        "This machine has an NVIDIA GPU, which PyTorch does not find. Install a build of torch for its driver's CUDA."
+    )
 
 
 def _torch_count(kind: str) -> int:

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from meshwright.errors import UsageError
 
-_BENCHES = ("context", "data", "finetune", "formats", "fsdp", "generate", "loop")
+_BENCHES = ("context", "data", "finetune", "formats", "fsdp", "generate", "loop", "random-model")
 #: By package and kind, the names that a user can ask for without having that package.
 PROVIDED: dict[str, dict[str, tuple[str, ...]]] = {
     "train": {
@@ -15,6 +15,7 @@ PROVIDED: dict[str, dict[str, tuple[str, ...]]] = {
             "generate",
             "data",
             "plan",
+            "doctor",
             "export",
             "quantize",
             *map("bench {}".format, _BENCHES),
@@ -36,7 +37,11 @@ PROVIDED: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "cluster": {"sections": ("executor",), "commands": ("cluster up", "cluster down", "cluster status")},
     "kernels-cpu": {"kernels": ("cpu",), "commands": ("bench kernels cpu",)},
-    "kernels-gpu": {"sections": ("triton",), "kernels": ("triton", "cudnn"), "commands": ("bench kernels gpu",)},
+    "kernels-gpu": {
+        "sections": ("triton",),
+        "kernels": ("triton", "cudnn", "cublas", "cutlass"),
+        "commands": ("bench kernels gpu",),
+    },
     "kernels-tpu": {"sections": ("pallas",), "kernels": ("pallas", "splash"), "commands": ("bench kernels tpu",)},
 }
 #: What a package needs besides core. No index has them, so a command must name them all.
@@ -48,6 +53,7 @@ EXTRAS = {
     "optax": "jax",
     "triton": "gpu",
     "jax_triton": "gpu",
+    "jax_plugins": "jax-cuda",
     "libtpu": "tpu",
     "matplotlib": "plots",
     "onnxscript": "onnx",

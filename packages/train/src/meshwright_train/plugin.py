@@ -43,6 +43,7 @@ def meshwright_commands() -> Iterator[Command]:
     yield Command("generate", "meshwright_train.commands.generate:generate", summary="Print a model's answers.")
     yield Command("data", "meshwright_train.commands.data:data", summary="Show the rows that would be trained.")
     yield Command("plan", "meshwright_train.commands.plan:plan_command", summary="Say what fits on which devices.")
+    yield Command("doctor", "meshwright_train.doctor:doctor", summary="Check that this machine can train.")
     yield Command(
         "export", "meshwright_train.commands.export:export", summary="Write a run or a step as a plain model."
     )

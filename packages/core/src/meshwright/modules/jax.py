@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from meshwright import host_memory
 from meshwright.errors import UsageError
 from meshwright.linear import LinearLayout, dense_layout
 from meshwright.modules import Parameter, cpu, join, submodule
@@ -177,6 +178,20 @@ def find_device(name: str) -> Any:
     except (RuntimeError, IndexError):
         known = sorted({"cpu", *(f"{kind_of(device)}:{i}" for i, device in enumerate(jax.local_devices()))})
         raise UsageError(f'device = "{name}" is not available to JAX here. Use auto, {", ".join(known)}.') from None
+
+
+def local_devices() -> list[Any]:
+    return list(jax.local_devices())
+
+
+def name_of(device: Any) -> str:
+    return cpu.model_name() if device.platform == "cpu" else str(device.device_kind)
+
+
+def free_bytes(device: Any) -> int:
+    """What this process could still allocate there. A device that cannot say shares the host's memory."""
+    counts = device.memory_stats() or {}
+    return int(counts["bytes_limit"] - counts["bytes_in_use"]) if "bytes_limit" in counts else host_memory.free_bytes()
 
 
 def device_of(value: Any) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from meshwright import host_memory
 from meshwright.arrays import dtype_name
 from meshwright.errors import UsageError
 from meshwright.linear import LinearLayout, dense_layout
@@ -215,6 +216,31 @@ def find_device(name: str) -> torch.device:
     if name not in known:
         raise UsageError(f'device = "{name}" is not available to PyTorch here. Use auto, {", ".join(known)}.')
     return torch.device(name.replace("cpu:0", "cpu"))
+
+
+def local_devices() -> list[torch.device]:
+    """Those of the best kind."""
+    best = find_device("auto")
+    return (
+        [best] if best.type == "cpu" else [torch.device(best.type, i) for i in range(torch.accelerator.device_count())]
+    )
+
+
+def name_of(device: torch.device) -> str:
+    module = torch.get_device_module(device)
+    if hasattr(module, "get_device_name"):
+        return str(module.get_device_name(device))
+    return cpu.model_name() if device.type == "cpu" else device.type
+
+
+def free_bytes(device: torch.device) -> int:
+    """What this process could still allocate there. A device that cannot say shares the host's memory."""
+    module = torch.get_device_module(device)
+    if not hasattr(module, "mem_get_info"):
+        return host_memory.free_bytes()
+    free, total = module.mem_get_info(device)
+    allowed = total * module.get_per_process_memory_fraction(device if device.index is not None else None)
+    return int(min(free + module.memory_reserved(device), allowed)) - int(module.memory_allocated(device))
 
 
 def device_of(value: Tensor) -> torch.device:

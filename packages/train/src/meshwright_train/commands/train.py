@@ -14,9 +14,11 @@ from typing import Any
 import click
 
 from meshwright import MeshwrightError, Plan, Run, UsageError, report, unhurried
+from meshwright.accelerators import missed_gpu
 from meshwright.cli.plan_flags import json_flag, plan_flags
 from meshwright.errors import StoppedError
 from meshwright.modules import backend_of, linear_sites, named_state
+from meshwright.ops.dispatch import kernels_amiss
 from meshwright_checkpoint import DamageError, Store
 from meshwright_layers import stream
 from meshwright_train.checkpoints import WEIGHTS, model_identity, open_store, plan_identity
@@ -186,6 +188,11 @@ def _describe(job: Job, steps: int, run: Run) -> None:
         compute,
         quant,
     )
+    kind = backend.kind_of(job.pretrained.device)
+    if plan.device == "auto" and (missed := missed_gpu(plan.choose_framework(), kind)):
+        _log.warning("%s", missed)
+    if kind != "cpu" and (amiss := kernels_amiss(plan.choose_framework(), kind)):
+        _log.warning("%s", amiss)
     if run.mesh is not None:
         _log.info("Mesh %s, over %d devices in %d process(es)", run.mesh, run.mesh.devices, run.size)
         kept = [note for note in report(model).notes if note.stage == "sharding" and not note.changed]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshwright import UsageError
-from meshwright.modules import linear_sites, output_head, walk
+from meshwright.modules import backend, linear_sites, output_head, walk
 from meshwright.running.run import active
 from meshwright_checkpoint.state.kinds import Model, kind_of
 from meshwright_train.allocator import peak_resident_bytes
@@ -85,10 +85,10 @@ class Utilisation(Extension):
         self._tokens, self._seconds = self._tokens + token_count(values), self._seconds + values["seconds"]
 
     def _device_peak(self) -> float:
-        name = self._half.name_of(self._device)
-        if known := _data_sheet_peak(name):
+        framework = backend(self._half.NAME)
+        if known := _data_sheet_peak(framework.name_of(self._device)):
             return known
-        size = 1024 if name == "cpu" else 8192
+        size = 1024 if framework.kind_of(self._device) == "cpu" else 8192
         return 2 * size**3 / min(timeit.repeat(self._half.squaring(self._device, size), number=1, repeat=8))
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from meshwright.modules.jax import has_bf16
 
+NAME = "jax"
 annotate = jax.profiler.TraceAnnotation
 
 
@@ -18,10 +19,6 @@ def whole(x: Any) -> Any:
 
 def device_of(x: Any) -> Any:
     return min(x.sharding.addressable_devices, key=lambda device: device.id)
-
-
-def name_of(device: Any) -> str:
-    return str(device.device_kind)
 
 
 def peak_memory(device: Any) -> int | None:

@@ -9,6 +9,7 @@ import torch
 
 from meshwright.modules.torch import gathered, has_bf16, local
 
+NAME = "torch"
 annotate = torch.profiler.record_function
 
 
@@ -18,10 +19,6 @@ def whole(x: Any) -> Any:
 
 def device_of(x: Any) -> Any:
     return local(x).device
-
-
-def name_of(device: Any) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else str(device.type)
 
 
 def peak_memory(device: Any) -> int | None:
