@@ -93,6 +93,7 @@ def test_running_out_of_memory_names_the_settings_that_help(tmp_path, framework)
     (tmp_path / "long.txt").write_text("z" * 2**17)
     script = "import resource; resource.setrlimit(resource.RLIMIT_AS, (2**34, 2**34)); import meshwright.__main__"
     settings = ["data.seq_len=128", "data.batch_size=1024", "data.micro_batch_size=1024", "precision.name=32-true"]
+    settings += ["model.remat=none"]
     flags = ["--model", base, "--data", tmp_path / "long.txt", "--out", tmp_path / "out", "--framework", framework]
     done = subprocess.run(
         [sys.executable, "-c", script, "train", *flags, *(f"--set={s}" for s in settings)],

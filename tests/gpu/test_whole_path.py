@@ -73,7 +73,7 @@ def test_it_trains_as_f32_does_and_transformers_agrees(train, command, base, fil
         theirs = peft.PeftModel.from_pretrained(
             dequantized(stock(base())) if method == "qlora" else stock(base()), result
         )
-    held_out = command("data", "--model", result, "--data", files[1], "--json")["rows"]
+    held_out = command("data", "--model", result, "--data", files[1], "--json")
     ours = command("eval", "--model", result, "--data", files[1], "--json", framework=framework)
     assert ours["loss"] == pytest.approx(loss_on(theirs, held_out), rel=0.01)
 

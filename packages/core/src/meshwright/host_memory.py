@@ -15,8 +15,18 @@ _VERSIONS = {
 
 
 def free_bytes(root: Path = Path("/")) -> int:
-    """The limit of a container or of a scheduler's job counts."""
-    return max(0, min([int(psutil.virtual_memory().available), *_room_in_groups(root)]))
+    """The limits of a container, of a scheduler's job and of `ulimit` count."""
+    return max(0, min([int(psutil.virtual_memory().available), *_room_in_groups(root), *_room_in_limits()]))
+
+
+def _room_in_limits() -> Iterator[int]:
+    if psutil.LINUX:
+        process = psutil.Process()
+        used = process.memory_info()
+        for kind, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
+            limit = process.rlimit(kind)[0]
+            if limit != psutil.RLIM_INFINITY:
+                yield limit - taken
 
 
 def _room_in_groups(root: Path) -> Iterator[int]:

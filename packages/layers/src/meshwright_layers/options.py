@@ -69,7 +69,8 @@ class ModelOptions(Options):
     """
     remat: Literal["none", "dots", "dots_no_batch", "full"] = "none"
     """What each block keeps for the backward pass: everything (`none`), the results of linear layers and attention
-    (`dots`), those of linear layers (`dots_no_batch`), or only its input (`full`).
+    (`dots`), those of linear layers (`dots_no_batch`), or only its input (`full`). This is gradient checkpointing.
+    Left out, `train` takes `full` if nothing else fits.
     """
     mlp_chunk: int | None = Field(None, gt=0)
     """How many tokens of a row an MLP takes at a time, keeping none of their hidden features. Left out, it takes whole

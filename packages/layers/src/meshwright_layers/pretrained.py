@@ -150,10 +150,9 @@ class Pretrained:
         return model
 
     def outline(self, *, has_bf16: bool) -> Module:
-        """In place of `model`, for a planner: its parameters' shapes and dtypes, found with no probe."""
-        return apply_stages(
-            self._blueprint.model, self.plan, ("quantization", "adapters", "precision"), has_bf16=has_bf16
-        )
+        """A model of its own for a planner: the parameters' shapes and dtypes, found with no probe."""
+        bare = self._half.build(self.config, self.plan.seed, self.plan.model.trust_remote_code).model
+        return apply_stages(bare, self.plan, ("quantization", "adapters", "precision"), has_bf16=has_bf16)
 
     def fetch(self) -> None:
         """Download the weights, if they are not at hand, and check them against the model."""

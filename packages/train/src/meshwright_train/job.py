@@ -2,7 +2,9 @@
 
 import itertools
 import logging
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from meshwright import Plan, Run, UsageError
 from meshwright.errors import listing
@@ -16,6 +18,7 @@ from meshwright_train.data.documents import Encoder
 from meshwright_train.data.pieces import Share
 from meshwright_train.data.reading import Reader
 from meshwright_train.data.records import Notes, inert
+from meshwright_train.fitting import MICRO_BATCH, fitted, open_keys
 from meshwright_train.options import Source, is_template
 
 _log = logging.getLogger("meshwright.train")
@@ -27,10 +30,11 @@ _CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 4096
 class Job:
     """The model, still without weights, and the data under the plan's keys "train" and "eval".
 
-    The first key must be set. `plan` has everything filled in that the model or the machine decided.
+    The first key must be set. `plan` has everything filled in that the model or the machine decided. Given what a run
+    has `chosen` before, which may be nothing, the plan's `open_keys` are fitted to the free memory.
     """
 
-    def __init__(self, plan: Plan, *keys: str) -> None:
+    def __init__(self, plan: Plan, *keys: str, chosen: Mapping[str, Any] | None = None) -> None:
         origins = {key: origin for key in keys if (origin := origin_of(plan, key))}
         if keys[0] not in origins:
             raise UsageError(f"No data is named. Pass --data, or set data.{keys[0]} in the plan.")
@@ -44,7 +48,7 @@ class Job:
         on_cpu = backend(pretrained.framework).kind_of(pretrained.device) == "cpu"
         batch_shards, length_shards = (1, 1) if run is None else (run.batch_shards, run.length_shards)
         micro = choose_micro_batch(pretrained.plan, batch_shards, length_shards, on_cpu=on_cpu)
-        no_packing = pretrained.cannot_pack()
+        self.open_keys, no_packing = open_keys(plan), None
         if (limit := pretrained.fixed_rotary_length) < seq_len:
             no_packing = f"beyond {limit} tokens its rotary frequencies follow the longest document in a batch"
             if length_shards > 1:
@@ -54,7 +58,12 @@ class Job:
             if micro > 1:
                 _log.warning("Rows are computed one at a time, because %s.", no_packing)
             micro = 1
-        self.plan = pretrained.plan.replace({"data.micro_batch_size": micro})
+            self.open_keys = [key for key in self.open_keys if key != MICRO_BATCH]
+        pretrained.plan = pretrained.plan.replace({MICRO_BATCH: micro})
+        if chosen is not None and run is not None:
+            pretrained.plan = fitted(pretrained, run, self.open_keys, chosen)
+        self.plan = pretrained.plan
+        no_packing = no_packing or pretrained.cannot_pack()
 
         if plan.data.pack and no_packing:
             _log.warning("Each document gets its own row: this model cannot be packed, because %s.", no_packing)

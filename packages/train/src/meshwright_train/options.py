@@ -108,7 +108,7 @@ class DataOptions(Options):
     """Rows in an optimizer step, over all devices. An epoch's last step may have fewer."""
     micro_batch_size: int | None = Field(None, gt=0)
     """The most rows that a device computes at a time, which does not change the result. Absent, it is about 1,024
-    tokens' worth on a CPU, and 4,096 elsewhere."""
+    tokens' worth on a CPU, and 4,096 elsewhere, or as many as fit."""
     pack: bool = True
     """Let documents share a row."""
     shuffle: bool = True

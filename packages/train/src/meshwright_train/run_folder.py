@@ -104,10 +104,16 @@ class RunFolder(ABC):
             _log.warning("This run has no checkpoint, so it starts again from step 1.")
         return None
 
-    def begin(self, *, is_fresh: bool) -> None:
-        """An earlier, shorter run's model stays until it is replaced."""
+    def record_choices(self, chosen: dict[str, Any]) -> None:
+        """What the command took for keys that the plan left open."""
+        self._record["chosen"] = chosen
         with self._writing():
             self._write("run.json", self._record)
+
+    def begin(self, chosen: dict[str, Any], *, is_fresh: bool) -> None:
+        """An earlier, shorter run's model stays until it is replaced."""
+        self.record_choices(chosen)
+        with self._writing():
             self._write("plan.json", self._plan)
             if is_fresh:
                 self._files.write(_LOG, [b""])

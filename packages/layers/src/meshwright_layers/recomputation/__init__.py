@@ -1,9 +1,10 @@
 """The recomputation stage of `prepare`: blocks keep what `model.remat` names, and compute the rest again."""
 
 from collections.abc import Callable
+from importlib import import_module
 
 from meshwright import UsageError
-from meshwright.modules import blocks, submodule
+from meshwright.modules import Module, backend_of, blocks, submodule
 from meshwright.preparation import Preparation
 
 _KEPT = {
@@ -11,6 +12,18 @@ _KEPT = {
     "dots_no_batch": "its input, and the results of its linear layers",
     "full": "its input",
 }
+
+
+def recompute_from_now(model: Module) -> bool:
+    """Switch a prepared model to "full". False if it has no blocks to recompute."""
+    half = import_module(f"{__name__}.{backend_of(model).NAME}")
+    if half.recomputes_itself(model):
+        half.switch_on(model, "full")
+        return True
+    found = list(blocks(model))
+    for path in found:
+        half.recompute_block(submodule(model, path), "full")
+    return bool(found)
 
 
 def recompute(preparation: Preparation) -> Callable[[], None]:

@@ -9,8 +9,9 @@ import click
 from meshwright import MeshwrightError, Plan, Run
 from meshwright.cli.plan_flags import json_flag, plan_flags
 from meshwright_train.commands.workers import dry_run_flag, on_workers
-from meshwright_train.engine import Engine, explaining_memory
+from meshwright_train.engine import Engine
 from meshwright_train.job import Job
+from meshwright_train.out_of_memory import explaining_memory
 
 
 @click.command("eval")

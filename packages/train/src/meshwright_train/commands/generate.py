@@ -19,8 +19,8 @@ from meshwright_layers import Pretrained, stream
 from meshwright_layers.generation import Delta, collected
 from meshwright_train.commands.answers import printable
 from meshwright_train.commands.workers import on_workers
-from meshwright_train.engine import explaining_memory
 from meshwright_train.job import read_template
+from meshwright_train.out_of_memory import explaining_memory
 
 _log = logging.getLogger("meshwright.train")
 

@@ -24,13 +24,15 @@ from meshwright_layers import stream
 from meshwright_train.checkpoints import WEIGHTS, model_identity, open_store, plan_identity
 from meshwright_train.commands.answers import printable
 from meshwright_train.commands.workers import dry_run_flag, on_workers
-from meshwright_train.engine import Engine, explaining_memory
+from meshwright_train.engine import Engine
 from meshwright_train.fine_tuning import check_options, planned_steps, trainer_for
+from meshwright_train.fitting import settings_of
 from meshwright_train.job import Job, check_trainable
 from meshwright_train.loop.extension import Extension, Function
 from meshwright_train.loop.manager import Manager
 from meshwright_train.mirrors import compile_cache
-from meshwright_train.run_folder import RunFolder, claim, default_out, open_folder
+from meshwright_train.out_of_memory import explaining_memory
+from meshwright_train.run_folder import RunFolder, claim, default_out, open_folder, read_record
 
 _log = logging.getLogger("meshwright.train")
 
@@ -75,7 +77,7 @@ def _ignoring_requests_to_save() -> Iterator[None]:
 
 def _train(plan: Plan, run: Run) -> dict[str, Any]:
     """In every process. Rank 0 alone holds the run's folder and writes to it, but for the checkpoints."""
-    job = Job(plan, "train", "eval")
+    job = Job(plan, "train", "eval", chosen=run.on_first(partial(_chosen_before, plan)))
     is_local = (executor := plan.section("executor")) is not None and not executor.is_remote
     plan = job.plan.replace({"executor.workers": run.size} if is_local else {})
     check_trainable(plan)
@@ -100,7 +102,7 @@ def _train(plan: Plan, run: Run) -> dict[str, Any]:
             before = first_answer()
             if plan.lora is not None:
                 model.meshwright_base = replace(model.meshwright_base, fingerprint=inputs[WEIGHTS])
-            result = _run(Engine.create(model, plan), job, folder, store, steps, compiled)
+            result = _run(Engine.create(model, plan, job.open_keys), job, folder, store, steps, compiled)
             held.enter_context(unhurried())
             store.close()  # Its copy of the state is freed before the weights are copied out.
             if before is not None:
@@ -108,6 +110,11 @@ def _train(plan: Plan, run: Run) -> dict[str, Any]:
             job.pretrained.save(folder.next_model, chat_template=job.chat_template)
         run.on_first(partial(folder.finish, result))
         return result | {"model": folder.model}
+
+
+def _chosen_before(plan: Plan) -> dict[str, Any]:
+    record = None if plan.out is None else read_record(plan.out)
+    return dict((record or {}).get("chosen", {}))
 
 
 def _answer(job: Job) -> Callable[[], str | None]:
@@ -141,7 +148,7 @@ def _run(
     engine: Engine, job: Job, folder: RunFolder, store: Store, steps: int, compiled: Callable[[], None]
 ) -> dict[str, Any]:
     plan, run = engine.plan, engine.run
-    extensions = _Folder(folder, run), Function(lambda _: None if run.rank else compiled(), name="compile_cache")
+    extensions = _Folder(folder, engine), Function(lambda _: None if run.rank else compiled(), name="compile_cache")
     trainer = trainer_for(
         engine, job.rows["train"], job.rows.get("eval"), store if plan.checkpoint.enabled else None, *extensions
     )
@@ -165,11 +172,18 @@ class _Folder(Extension):
 
     name, priority, trigger = "folder", Extension.WRITER + 20, None
 
-    def __init__(self, folder: RunFolder, run: Run) -> None:
-        self._folder, self._run = folder, run
+    def __init__(self, folder: RunFolder, engine: Engine) -> None:
+        self._folder, self._engine = folder, engine
+        self._chosen = settings_of(engine.plan, engine.open_keys)
 
     def initialize(self, manager: Manager) -> None:
-        self._run.on_first(partial(self._folder.begin, is_fresh=not manager.step))
+        self._engine.run.on_first(partial(self._folder.begin, self._chosen, is_fresh=not manager.step))
+
+    def passed(self, manager: Manager) -> None:
+        """Only a run of one process steps down."""
+        if (chosen := settings_of(self._engine.plan, self._engine.open_keys)) != self._chosen:
+            self._chosen = chosen
+            self._folder.record_choices(chosen)
 
 
 def _describe(job: Job, steps: int, run: Run) -> None:

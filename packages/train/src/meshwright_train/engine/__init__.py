@@ -1,20 +1,27 @@
 """One optimizer step and one evaluation, on either framework."""
 
+import gc
+import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
-from typing import Any, cast
+from typing import Any
 
-from meshwright import MeshwrightError, Plan
+from meshwright import Plan
 from meshwright.interfaces import LossScale
 from meshwright.modules import Module
 from meshwright.pulse import heartbeat, pulse
 from meshwright.running.run import active
+from meshwright_layers.recomputation import recompute_from_now
 from meshwright_train.data.rows import Batch, Rows
+from meshwright_train.fitting import MICRO_BATCH, REMAT, in_words
+from meshwright_train.out_of_memory import MEMORY_ERRORS, explained, is_out_of_memory
+
+_log = logging.getLogger("meshwright.train")
 
 
 @dataclass(frozen=True)
@@ -38,13 +45,16 @@ class Engine(ABC):
         #: The rows of a micro-batch, over all devices.
         self.rows_at_once: int = each * run.batch_shards
         self.precision = plan.section("precision")
+        self.open_keys: list[str] = []
 
     @staticmethod
-    def create(model: Module, plan: Plan) -> "Engine":
-        """For the started run, or else for one device."""
+    def create(model: Module, plan: Plan, open_keys: Sequence[str] = ()) -> "Engine":
+        """For the started run, or else for one device. If a step runs out of memory, it may change the `open_keys`."""
         framework = plan.choose_framework()
         run = active.run or import_module(f"meshwright.running.{framework}").RUN(plan)
-        return cast(Engine, import_module(f"meshwright_train.engine.{framework}").ENGINE(model, plan, run))
+        engine: Engine = import_module(f"meshwright_train.engine.{framework}").ENGINE(model, plan, run)
+        engine.open_keys = list(open_keys)
+        return engine
 
     def step(self, batch: Batch, lr: float) -> tuple[float, float]:
         """Take one step, and return the loss and the gradient's norm before clipping.
@@ -54,7 +64,7 @@ class Engine(ABC):
         """
         pulse.is_watched = True
         scale = 1.0 if self.loss_scale is None else float(self.loss_scale.value)
-        scaled = self.accumulate(batch.split(self.rows_at_once), scale / batch.target_count)
+        scaled = self._accumulate_what_fits(batch, scale / batch.target_count)
         loss, norm = (value / scale for value in scaled)
         if finite := math.isfinite(loss) and math.isfinite(norm):
             clip = self.plan.optimizer.clip_norm
@@ -64,6 +74,32 @@ class Engine(ABC):
         self.end_step()
         heartbeat()
         return loss, norm
+
+    def _accumulate_what_fits(self, batch: Batch, weight: float) -> tuple[float, float]:
+        while True:
+            try:
+                return self.accumulate(batch.split(self.rows_at_once), weight)
+            except MEMORY_ERRORS as error:
+                if not is_out_of_memory(error):
+                    raise
+                if not self.step_down():
+                    raise explained(self.plan, training=True) from error
+            gc.collect()  # The failed pass's activations.
+
+    def step_down(self) -> bool:
+        """Need less memory from now on, if the plan allows. Other processes would be waiting in a collective."""
+        each = self.rows_at_once // self.run.batch_shards
+        if self.run.size > 1:
+            return False
+        if MICRO_BATCH in self.open_keys and each > 1:
+            self.plan = self.plan.replace({MICRO_BATCH: each // 2})
+            self.rows_at_once = each // 2 * self.run.batch_shards
+        elif REMAT in self.open_keys and self.plan.model.remat == "none" and recompute_from_now(self.model):
+            self.plan = self.plan.replace({REMAT: "full"})
+        else:
+            return False
+        _log.warning("The step ran out of memory. It is repeated, computing %s.", in_words(self.plan))
+        return True
 
     def filled(self, batch: Batch, rows: int) -> Batch:
         """The experts' balance loss would count copies, and an FP8 amax would see the activations of padding."""
@@ -116,34 +152,3 @@ def global_settings(plan: Plan) -> Any:
     """A context with what only a command may switch."""
     policy = (precision := plan.section("precision")) and precision.policy(has_bf16=True)
     return import_module(f"meshwright_train.engine.{plan.framework}").global_settings(policy)
-
-
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "resource_exhausted", "bad_alloc")
-
-
-@contextmanager
-def explaining_memory(plan: Plan, *, training: bool, generating: bool = False) -> Iterator[None]:
-    """Turn either framework's out-of-memory error into the settings that would help this plan."""
-    try:
-        yield
-    except (MemoryError, RuntimeError, ValueError) as error:
-        if not (isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in _OUT_OF_MEMORY)):
-            raise
-        is_fed = not generating
-        remedies = {
-            f"lower data.micro_batch_size (now {plan.data.micro_batch_size})": is_fed
-            and plan.data.micro_batch_size != 1,
-            f"lower generate.batch_size (now {plan.generate.batch_size})": generating and plan.generate.batch_size > 1,
-            'set cache.quant = "int8"': generating and plan.cache.quant is None,
-            "ask for fewer new tokens": generating,
-            'set model.remat = "full"': training and plan.model.remat != "full",
-            "train an adapter with [lora]": training and plan.lora is None,
-            'quantize with quant.name = "nf4"': plan.section("quant") is None,
-            'set optimizer.name = "adamw-8bit"': training and plan.lora is None and plan.optimizer.name == "adamw",
-            'set precision.name = "bf16-mixed"': getattr(plan.section("precision"), "name", None) == "32-true",
-            f"lower data.seq_len (now {plan.data.seq_len})": is_fed,
-            "use more devices, as `meshwright plan --search` suggests": plan.section("mesh") is not None,
-        }
-        raise MeshwrightError(
-            f"Out of memory. To need less: {'; '.join(r for r, helps in remedies.items() if helps)}."
-        ) from error

@@ -32,12 +32,16 @@ class JaxEngine(Engine):
             _log.warning(
                 "train.cuda_graphs is for PyTorch, and has no effect: XLA decides how JAX's steps are launched."
             )
+        self.reload()
+        self.gradients: Any = None
+        self._define_programs()
+
+    def _define_programs(self) -> None:
+        model, run = self.model, self.run
         model.eval()
         evaluating = nnx.graphdef(model)
         model.train()
         training = nnx.graphdef(model)
-        self.reload()
-        self.gradients: Any = None
         self._whole, summed = (
             {path: run.during_step(x.sharding, gradient=gradient) for path, x in self.params.items()}
             for gradient in (False, True)
@@ -95,13 +99,22 @@ class JaxEngine(Engine):
 
     def accumulate(self, micro_batches: list[Batch], weight: float) -> tuple[float, float]:
         params, gradients, losses = jax.device_put(self.params, self._whole), self._zeros(self.params), []
+        observed, rngs = self.observed, self.rngs
         for batch in micro_batches:
-            gradients, self.observed, self.rngs, loss = self._accumulate(
-                gradients, weight, params, self.observed, self.rngs, self.frozen, self._arrays(batch)
+            gradients, observed, rngs, loss = self._accumulate(
+                gradients, weight, params, observed, rngs, self.frozen, self._arrays(batch)
             )
             losses.append(loss)
-        self.gradients = gradients
-        return sum(map(float, losses)), float(self._norm(gradients))
+        norm = self._norm(gradients)
+        found = sum(map(float, losses)), float(norm)
+        # Only now is it known that no program ran out of memory.
+        self.gradients, self.observed, self.rngs = gradients, observed, rngs
+        return found
+
+    def step_down(self) -> bool:
+        if has_changed := super().step_down():
+            self._define_programs()
+        return has_changed
 
     def update(self, lr: float, gradient_scale: float) -> None:
         state = self.state

@@ -54,6 +54,13 @@ class TorchEngine(Engine):
         norm = self.run.squared_norm(self._gradients()).sqrt()
         return float(torch.stack(losses).sum()), float(norm)
 
+    def step_down(self) -> bool:
+        if self.run.mesh is not None:  # FSDP cannot go on from half a pass.
+            return False
+        self._drop_gradients()
+        graphs, self.graphs = self.graphs, None
+        return bool(graphs and graphs.captured) or super().step_down()
+
     def update(self, lr: float, gradient_scale: float) -> None:
         optimizer = self.state["optimizer"]
         if hasattr(optimizer, "gradient_scale"):  # In f16, unscaled gradients would vanish.
