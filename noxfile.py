@@ -132,7 +132,7 @@ def integration(session: nox.Session, marks: str = "not slow") -> None:
     session.run("python", "-c", "; ".join(map(fetch.format, MODELS)))
     fetch = "import huggingface_hub as hub; [hub.hf_hub_download('google-t5/t5-small', file) for file in {!r}]"
     session.run("python", "-c", fetch.format(["config.json", "model.safetensors"]))
-    others = [f"--ignore=tests/{name}" for name in ("test_installing.py", "clusters", "cpu", "gpu", "tpu")]
+    others = [f"--ignore=tests/{name}" for name in ("test_installing.py", "clusters", "cpu", "gpu", "rehearsed", "tpu")]
     pytest(session, marks, "tests", *others)
 
 
@@ -164,11 +164,12 @@ def cpu(session: nox.Session, marks: str = "not slow") -> None:
 
 @nox.session
 def gpu(session: nox.Session, marks: str = "not slow") -> None:
-    """The Triton kernels, interpreted and compiled."""
+    """The Triton kernels, interpreted and compiled, and the commands on a stand-in for a GPU."""
     if sys.platform != "linux":
         session.skip("Triton exists only for Linux.")
     install(session, list(PACKAGES), "gpu")
     pytest(session, marks, "tests/gpu")
+    pytest(session, marks, "-p", "rehearsal", "tests/rehearsed", "tests/gpu/test_graphs.py")
 
 
 @nox.session

@@ -1,8 +1,5 @@
 """CUDA graphs of training and of decoding. The oracle is the same work without them, and must agree in every bit."""
 
-from types import SimpleNamespace
-from unittest.mock import patch
-
 import numpy as np
 import pytest
 import torch
@@ -10,16 +7,16 @@ import torch
 import meshwright as mw
 import meshwright_layers as ml
 import tiny
-from meshwright.arrays.torch import host_reads
-from meshwright.ops import _linear_cross_entropy
-from meshwright.ops._linear_cross_entropy import tokens_to_compute
+from meshwright.graphs.torch import has_graphs
+from meshwright.modules.torch import find_device
 from meshwright_layers.generation import start_decoding
 from meshwright_train.data.rows import IGNORE, Batch
 from meshwright_train.engine import Engine
-from meshwright_train.engine import torch as engines
 from meshwright_train.engine.torch import graphs
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA graphs need an NVIDIA GPU.")
+DEVICE = find_device("auto")
+IS_REHEARSED = DEVICE.type == "rehearsal"
+pytestmark = pytest.mark.skipif(not has_graphs(DEVICE), reason="It needs a GPU, or `pytest -p rehearsal`.")
 
 QLORA = {"quant.name": "nf4", "lora.rank": 8}
 
@@ -32,6 +29,9 @@ def opened(tmp_path, monkeypatch):
         if not (tmp_path / family).exists():
             tiny.save(tmp_path / family, family)
         plan = mw.Plan(framework="torch", model={"name": str(tmp_path / family)}, data={"micro_batch_size": 2})
+        if IS_REHEARSED:  # The portable ones wait for the device, and Triton's are slow to interpret.
+            monkeypatch.delenv("MESHWRIGHT_INTERPRET", raising=False)
+            plan = plan.replace({"kernels.attention": "reference", "kernels.decode_attention": "reference"})
         return ml.Pretrained(plan.replace(settings), trains=trains)
 
     return load
@@ -55,50 +55,13 @@ def trained(pretrained, change=lambda model: None):
     return engine, [engine.step(batch, 1e-3) for batch in batches()]
 
 
-def test_without_a_gpu_a_stand_in_for_the_graph_ends_the_same(opened, monkeypatch):
-    """It runs the captured function again for each replay, on the values that the rehearsal read."""
-    replays = []
-
-    def capture(step, inputs, values, pool):
-        def replay(*inputs):
-            replays.append(values)
-            with patch.object(host_reads, "foretold", iter(values)):
-                return step(*inputs)
-
-        with patch("torch._foreach_add_"):  # A capture runs nothing.
-            replay(*inputs)
-        return SimpleNamespace(replay=replay, graph=SimpleNamespace(pool=lambda: None))
-
-    monkeypatch.delenv("MESHWRIGHT_INTERPRET")
-    monkeypatch.setattr(graphs, "capture", capture)
-    monkeypatch.setattr(graphs.GraphedBackward, "_has_room", lambda *_: True)
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
-    for module in (_linear_cross_entropy, engines):
-        monkeypatch.setattr(
-            module, "tokens_to_compute", lambda count, tokens, _: tokens_to_compute(count, tokens, "cuda")
-        )
-    eager, wanted = trained(opened("llama", {"device": "cpu"}))
-    pretrained = opened("llama", {"device": "cpu"})
-    engine = Engine.create(pretrained.load(), pretrained.plan)
-    engine.graphs = graphs.GraphedBackward(engine.model, list(engine.trained.values()), engine._summed_loss)
-    assert [engine.step(batch, 1e-3) for batch in batches()] == wanted
-    assert all(map(torch.equal, engine.trained.values(), eager.trained.values()))
-    assert (len(engine.graphs.captured), len(replays)) == (3, 3 + 3 * 3)
-
-    # A value that is not as foretold never passes in silence.
-    whole_documents = next(batches()).split(2)[2]
-    with pytest.raises(RuntimeError, match="a step of another kind"):
-        engine.graphs(next(iter(engine.graphs.captured)), 1.0, *engine._on_device(whole_documents))
-
-
-@needs_cuda
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
         ("llama", QLORA),
         ("llama", {}),
         ("gemma2", {"lora.dropout": 0.1}),
-        ("mixtral", QLORA),
+        *[("mixtral", QLORA)] * (not IS_REHEARSED),
         ("llama", QLORA | {"model.remat": "full"}),
     ],
     ids=str,
@@ -112,7 +75,6 @@ def test_training_is_replayed_and_ends_the_same(opened, family, settings, caplog
     assert len(engine.graphs.captured) == 3, caplog.text
 
 
-@needs_cuda
 @pytest.mark.parametrize(
     "need",
     [
@@ -120,7 +82,7 @@ def test_training_is_replayed_and_ends_the_same(opened, family, settings, caplog
         lambda x: x + x[x > 0].mean(),
         lambda x: x * torch.tensor([1.5], device=x.device),
         lambda x: x * (1 + float(torch.rand(()))),
-        lambda x: torch.cuda.current_stream().synchronize() or x,
+        lambda x: torch.get_device_module(x.device).synchronize() or x,
     ],
     ids=["a value", "a shape", "an upload", "a random number", "a wait"],
 )
@@ -135,7 +97,14 @@ def test_a_model_that_needs_the_host_trains_eagerly(opened, need):
     assert found == trained(opened("llama", settings | {"train.cuda_graphs": False}), change)[1]
 
 
-@needs_cuda
+@pytest.mark.skipif(not IS_REHEARSED, reason="On a GPU, a failed assertion ends the process.")
+def test_a_value_that_is_not_as_foretold_never_passes_in_silence(opened):
+    engine, _ = trained(opened("llama", {}))
+    packed, whole_documents = next(iter(engine.graphs.captured)), next(batches()).split(2)[2]
+    with pytest.raises(RuntimeError, match="a step of another kind"):
+        engine.graphs(packed, 1.0, *engine._on_device(whole_documents))
+
+
 def test_a_hook_that_comes_later_sees_every_pass(opened):
     engine, _ = trained(opened("llama", QLORA))
     seen = []
@@ -144,7 +113,6 @@ def test_a_hook_that_comes_later_sees_every_pass(opened):
     assert len(seen) == 3
 
 
-@needs_cuda
 @pytest.mark.parametrize(
     ("family", "settings"),
     [("llama", {}), ("llama", QLORA), ("gemma2", {"cache.name": "sliding"}), ("llama", {"cache.name": "paged"})],

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import nullcontext
+from functools import cache
 from typing import Any
 
 import array_api_compat.torch as standard
@@ -47,12 +48,24 @@ def stop_gradient(x: torch.Tensor) -> torch.Tensor:
 
 
 def lookup(table: Any, indices: torch.Tensor) -> torch.Tensor:
-    rows = torch.asarray(table, device=indices.device)
+    is_plain = indices.is_cpu or not is_local(indices)
+    rows = (
+        torch.asarray(table, device=indices.device)
+        if is_plain
+        else _uploaded(table.tobytes(), table.shape, indices.device)
+    )
     if rows.shape[1:] != (2,) or torch.compiler.is_compiling():
         return rows[indices.long()]
     # Gathering a pair as one 64-bit word is five times faster on CPU than indexing rows.
     words = rows.view(torch.int64).view(-1).expand(*indices.shape[:-1], -1)
     return words.gather(-1, indices.long()).unsqueeze(-1).view(torch.float32)
+
+
+@cache
+@torch.inference_mode(False)
+def _uploaded(table: bytes, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    """Once, since the host waits for each upload."""
+    return torch.frombuffer(bytearray(table), dtype=torch.float32).view(shape).to(device)
 
 
 def take_along_axis(x: torch.Tensor, indices: torch.Tensor, axis: int = -1) -> torch.Tensor:

@@ -4,9 +4,10 @@ A step is first rehearsed eagerly, which compiles and tunes its kernels and note
 A capture is given those values again. A step that needs the host in any other way is not captured.
 """
 
+import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -24,6 +25,12 @@ _ATEN: Any = torch.ops.aten
 _INDEXING = {_ATEN.index, _ATEN.index_put, _ATEN.index_put_, _ATEN._index_put_impl_}
 _READING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+# The allocators keep a pointer to a graph whose capture never ended.
+_spoilt: list[Any] = []
+
+
+def has_graphs(device: torch.device) -> bool:
+    return hasattr(torch.get_device_module(device), "CUDAGraph")
 
 
 class Watch:
@@ -45,7 +52,7 @@ class Watch:
 
 @dataclass(frozen=True)
 class Graph:
-    graph: torch.cuda.CUDAGraph
+    graph: Any
     inputs: list[Tensor]
     #: The next replay of any graph in its pool writes over it.
     result: Tensor
@@ -69,18 +76,12 @@ def rehearsal() -> Iterator[list[int]]:
 
 def capture(step: Callable[..., Tensor], inputs: Sequence[Tensor], values: list[int], pool: Any = None) -> Graph | None:
     """The graph of `step(*inputs)`, of which nothing has run yet. None if the step cannot be one."""
-    graph, own = torch.cuda.CUDAGraph(), [x.clone() for x in inputs]
+    own = [x.clone() for x in inputs]
     random_state = torch.get_rng_state()
     host_reads.foretold = iter(values)
     try:
-        with torch.cuda.stream(_side_stream(own[0].device)):
-            # Another thread may be copying a checkpoint to the host.
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-            try:
-                with _RefuseWaits():  # type: ignore[no-untyped-call]
-                    result = step(*own)
-            finally:
-                graph.capture_end()
+        with _capturing(own[0].device, pool) as graph, _RefuseWaits():  # type: ignore[no-untyped-call]
+            result = step(*own)
         if not torch.equal(random_state, torch.get_rng_state()):
             raise RuntimeError("it draws random numbers on the host")
     except RuntimeError as error:
@@ -92,10 +93,45 @@ def capture(step: Callable[..., Tensor], inputs: Sequence[Tensor], values: list[
     return Graph(graph, own, result)
 
 
+@contextmanager
+def _capturing(device: torch.device, pool: Any) -> Iterator[Any]:
+    runtime = torch.get_device_module(device)
+    graph = runtime.CUDAGraph()
+    pool = pool or runtime.graph_pool_handle()
+    runtime.empty_cache()  # That of eager steps and of former graphs, which no capture can free.
+    with ExitStack() as stack:
+        if gc.isenabled():  # To collect another graph would spoil this one.
+            gc.disable()
+            stack.callback(gc.enable)
+        stack.enter_context(runtime.stream(_side_stream(device)))
+        # Another thread may be copying a checkpoint to the host.
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            yield graph
+        finally:
+            try:
+                graph.capture_end()
+            except RuntimeError:
+                _recover(device, graph, pool)
+                raise
+
+
+def _recover(device: torch.device, spoilt: Any, pool: Any) -> None:
+    """CUDA has refused the capture, and torch's allocator and generator still take it to be under way."""
+    _spoilt.append(spoilt)
+    runtime = torch.get_device_module(device)
+    with suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+    fresh = runtime.CUDAGraph()
+    fresh.capture_begin(capture_error_mode="thread_local")
+    torch.zeros((), device=device)
+    fresh.capture_end()
+
+
 @cache
 def _side_stream(device: torch.device) -> Any:
     """Graphs share memory only if one stream captured them."""
-    return torch.cuda.Stream(device)
+    return torch.get_device_module(device).Stream(device)
 
 
 class _RefuseWaits(TorchDispatchMode):

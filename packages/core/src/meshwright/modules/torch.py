@@ -254,7 +254,10 @@ def kind_of(device: torch.device) -> str:
 def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and cpu.has_bf16()
+    if device.type == "cpu":
+        return cpu.has_bf16()
+    is_supported = getattr(torch.get_device_module(device), "is_bf16_supported", None)
+    return is_supported is not None and bool(is_supported(including_emulation=False))
 
 
 def move(module: nn.Module, device: torch.device) -> None:

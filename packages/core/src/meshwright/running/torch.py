@@ -51,8 +51,9 @@ class TorchRun(Run):
         return map_tensors(lambda _, x: x.to(self.device, non_blocking=self._is_staged(x)), batch)
 
     def _is_staged(self, x: Tensor) -> bool:
-        """CUDA copies pageable memory aside before it returns, so the host need not wait for the device too."""
-        return self.device.type == "cuda" and x.is_cpu and not (torch.compiler.is_compiling() or x.is_pinned())
+        """A device with streams copies pageable memory aside at once, so the host need not wait for its queue."""
+        has_streams = self.device.type != "cpu" and hasattr(torch.get_device_module(self.device), "stream")
+        return has_streams and x.is_cpu and not (torch.compiler.is_compiling() or x.is_pinned())
 
     def clip_gradients(self, holder: nn.Module, most: float) -> Tensor:
         if not isinstance(holder, nn.Module):
@@ -69,11 +70,7 @@ class TorchRun(Run):
         return norm
 
     def squared_norm(self, gradients: list[Tensor]) -> Tensor:
-        if (
-            self.mesh is None
-            and gradients
-            and all(x.is_cuda and not (x.is_sparse or x.is_complex()) for x in gradients)
-        ):
+        if self.mesh is None and gradients and all(not (x.is_cpu or x.is_sparse or x.is_complex()) for x in gradients):
             widest = reduce(torch.promote_types, {x.dtype for x in gradients}, torch.float32)
             return torch.stack(torch._foreach_norm(gradients, 2, widest)).square().sum()
         return torch.stack([torch.zeros((), device=self.device), *map(self.square_sum, gradients)]).sum()

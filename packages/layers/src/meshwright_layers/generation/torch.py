@@ -11,6 +11,7 @@ from torch import Tensor
 
 from meshwright import UsageError
 from meshwright.arrays import Array
+from meshwright.graphs.torch import has_graphs
 from meshwright.modules import output_head
 from meshwright.running.run import active
 from meshwright_layers.generation import check_window
@@ -58,7 +59,7 @@ class _Ours:
         self._replayed: Replayed | Graphed | None = None
         if device.type == "cpu" and (active.run is None or active.run.size == 1):
             self._replayed = Replayed(model)
-        elif device.type == "cuda" and is_alone:
+        elif has_graphs(device) and is_alone:
             self._replayed = Graphed(model)
 
     def feed(self, input_ids: Array, counts: Array) -> Tensor:

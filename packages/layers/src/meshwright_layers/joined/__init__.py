@@ -44,9 +44,10 @@ def is_worth_joining(x: Array, projections: Sequence[Projection | None], *, even
         return False
     device = namespace(x).device_kind(x)
     is_quantized = any(isinstance(it.weight, QuantizedArray) for it in layers)
-    if is_quantized and device == "tpu":  # Its kernel reads them faster than they can be written out.
-        return False
-    if not is_quantized and device == "cuda":  # It then keeps no cast weight, and writes a gradient in f32 at once.
+    if device == "tpu":
+        if is_quantized:  # Its kernel reads them faster than they can be written out.
+            return False
+    elif device != "cpu" and not is_quantized:  # A GPU then keeps no cast weight, and writes a gradient in f32 at once.
         return True
     return even_alone or len(layers) > 1 or layers[0].a is not None
 

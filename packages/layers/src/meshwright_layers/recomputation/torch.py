@@ -27,6 +27,7 @@ def recomputes_itself(model: nn.Module) -> bool:
 
 def switch_on(model: Any, policy: str) -> None:
     model.activation_checkpointing_enable(activation_checkpointing_kwargs=_options(policy))
+    model.disable_input_require_grads()  # Only the reentrant kind needs that hook.
 
 
 def recompute_block(block: nn.Module, policy: str) -> None:

@@ -60,7 +60,6 @@ def plan_command(
     try:
         found = forecast(plan, devices, topology or hardware, memory and memory * 1e9, search=search, compiles=compiles)
     finally:
-        gc.freeze()
         gc.enable()
     if as_json:
         click.echo(json.dumps(found))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from meshwright import Plan
+from meshwright.graphs.torch import has_graphs
 from meshwright.interfaces import Policy
 from meshwright.modules.torch import local
 from meshwright.ops._linear_cross_entropy import tokens_to_compute
@@ -31,7 +32,13 @@ class TorchEngine(Engine):
         if plan.train.compile:
             compile_blocks(model, self._compilation)
         self.graphs: GraphedBackward | None = None
-        if plan.train.cuda_graphs and run.device.type == "cuda" and run.mesh is None and not plan.train.compile:
+        if (
+            plan.train.cuda_graphs
+            and has_graphs(run.device)
+            and run.mesh is None
+            and self.trained
+            and not plan.train.compile
+        ):
             self.graphs = GraphedBackward(model, list(self.trained.values()), self._summed_loss)
 
     @cached_property
@@ -52,7 +59,8 @@ class TorchEngine(Engine):
             with self.run.accumulating(self.model, more=number < len(micro_batches)):
                 losses.append(self._backward(self._trimmed(batch), weight))
         norm = self.run.squared_norm(self._gradients()).sqrt()
-        return float(torch.stack(losses).sum()), float(norm)
+        loss, norm = torch.stack([torch.stack(losses).sum(), norm]).tolist()
+        return loss, norm
 
     def step_down(self) -> bool:
         if self.run.mesh is not None:  # FSDP cannot go on from half a pass.

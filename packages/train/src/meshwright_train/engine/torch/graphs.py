@@ -34,6 +34,7 @@ class GraphedBackward:
 
     def __init__(self, model: nn.Module, parameters: list[Tensor], summed_loss: Callable[..., Tensor]) -> None:
         self._watch, self._parameters, self._summed_loss = Watch(model), parameters, summed_loss
+        self._runtime = torch.get_device_module(parameters[0].device)
         self._addresses: list[int] = []
         self._calls = Counter[Hashable]()
         self.captured: dict[Hashable, _Captured] = {}
@@ -54,12 +55,12 @@ class GraphedBackward:
         if self._calls[kind] != 2 or len(self.captured) == _MOST_GRAPHS:
             return self._eagerly(weight, *inputs)
         device = inputs[0].device
-        torch.cuda.synchronize(device)
+        self._runtime.synchronize(device)
         start = time.perf_counter()
         with rehearsal() as values:
             loss = self._eagerly(weight, *inputs)
         launched = time.perf_counter()
-        torch.cuda.synchronize(device)
+        self._runtime.synchronize(device)
         if time.perf_counter() - launched < _LARGEST_BACKLOG * (launched - start) and self._has_room(device):
             self._capture(kind, values, *inputs)
         return loss
@@ -71,10 +72,10 @@ class GraphedBackward:
 
     def _has_room(self, device: torch.device) -> bool:
         """A graph keeps its memory to itself, so there must be as much again for the passes that stay eager."""
-        working = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        working = self._runtime.memory_reserved(device) - self._runtime.memory_allocated(device)
         # Beside the gradients and the optimizer's state, which may be still to come: their sums, and those of a pass.
         gradients = 4 * sum(parameter.nbytes for parameter in self._parameters)
-        return bool(torch.cuda.mem_get_info(device)[0] > 1.25 * working + gradients)
+        return bool(self._runtime.mem_get_info(device)[0] > 1.25 * working + gradients)
 
     def _eagerly(self, weight: float, *inputs: Tensor) -> Tensor:
         loss = self._summed_loss(*inputs) * weight
@@ -85,7 +86,6 @@ class GraphedBackward:
         self._sums = self._sums or list(map(torch.empty_like, self._parameters))
         pool = next((it.graph.graph.pool() for it in self.captured.values()), None)
         reached: list[int] = []
-        torch.cuda.empty_cache()
         if graph := capture(partial(self._add_to_sums, reached), [_as_tensor(1.0, inputs[0]), *inputs], values, pool):
             self.captured[kind] = _Captured(graph, reached)
 

@@ -1,0 +1,117 @@
+"""The commands on the rehearsal device, which `pytest -p rehearsal` makes the best one. The oracle is the CPU."""
+
+import numpy as np
+import pytest
+import torch
+
+import meshwright as mw
+import meshwright_layers as ml
+import rehearsal
+import tiny
+from choosing import slow
+from commands import assert_same_log, log_of
+from meshwright.registry import registry
+from meshwright_train.data.rows import Batch
+from meshwright_train.engine import Engine
+
+SETTINGS = {"precision__name": "32-true", "data__seq_len": 64, "data__batch_size": 2, "train__steps": 3}
+SETTINGS |= {"optimizer__lr": 0.001, "framework": "torch"}
+METHODS = {"qlora": {"quant__name": "nf4", "lora__rank": 4}, "lora": {"lora__rank": 4}, "full": {}}
+
+
+@pytest.fixture
+def base(tmp_path):
+    return tiny.save(tmp_path / "base", "llama", num_hidden_layers=1)
+
+
+@pytest.fixture
+def both(command, base, files, tmp_path):
+    """Trains on the device and on the CPU, and compares."""
+
+    def run(tolerance=1e-4, **settings):
+        job = "train", "--model", base, "--data", files[0], "--out"
+        assert f"({rehearsal.NAME})" in command(*job, tmp_path / "device", **SETTINGS | settings).stderr
+        command(*job, tmp_path / "cpu", **SETTINGS | settings, device="cpu")
+        assert_same_log(log_of(tmp_path / "device"), log_of(tmp_path / "cpu"), tolerance)
+
+    return run
+
+
+@pytest.mark.parametrize("kernels", ["portable", "triton"])
+@pytest.mark.parametrize("method", METHODS)
+def test_it_trains_as_the_cpu_does(both, monkeypatch, method, kernels):
+    monkeypatch.setenv("MESHWRIGHT_INTERPRET", str(int(kernels == "triton")))
+    rehearsal.launches.clear()
+    both(**METHODS[method], train__cuda_graphs=False, train__steps=2)
+    assert ("attention_dkv" in rehearsal.launches) == (kernels == "triton")
+
+
+@pytest.mark.parametrize("name", registry().names("quantizers"))
+def test_every_quantizer(both, name):
+    both(0.02 if "training" in name else 1e-4, quant__name=name, **{} if "training" in name else {"lora__rank": 4})
+
+
+@pytest.mark.parametrize("name", [name for name in registry().names("precisions") if name not in ("auto", "custom")])
+def test_every_precision(both, name):
+    both(
+        0.1 if "fp8" in name else 0.02,
+        precision__name=name,
+        **{"precision__initial_scale": 8} if name in ("16-mixed", "fp16-mixed", "16-true") else {},
+    )
+
+
+@pytest.mark.parametrize("name", registry().names("optimizers"))
+def test_every_optimizer(both, name):
+    both(1e-3, optimizer__name=name)
+
+
+def test_it_resumes_evaluates_and_generates_as_the_cpu_does(command, base, files, tmp_path):
+    job = "train", "--model", base, "--data", files[0], "--out"
+    settings = SETTINGS | METHODS["qlora"] | {"lora__dropout": 0.1}
+    command(*job, tmp_path / "whole", **settings)
+    for steps in (2, 3):
+        command(*job, tmp_path / "resumed", **settings | {"train__steps": steps})
+    assert_same_log(log_of(tmp_path / "resumed"), log_of(tmp_path / "whole"), 0)
+    model, exact = ("--model", tmp_path / "whole/model"), {"precision__name": "32-true", "framework": "torch"}
+    losses, answers = [], []
+    for device in (rehearsal.NAME, "cpu"):
+        losses.append(command("eval", *model, "--data", files[1], "--json", **exact, device=device)["loss"])
+        answers.append(command("generate", *model, "--prompt=red", "--max-new-tokens=6", **exact, device=device).stdout)
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+    assert answers[0] == answers[1]
+
+
+@pytest.mark.parametrize("method", ["qlora", slow("lora"), slow("full")])
+def test_once_it_is_a_graph_the_host_waits_only_for_the_steps_result(base, monkeypatch, method):
+    """With the Triton kernels. A wait that is added to a micro-batch would keep it from being captured."""
+    monkeypatch.setenv("MESHWRIGHT_INTERPRET", "1")
+    plan = mw.Plan(framework="torch", model={"name": str(base)}, data={"micro_batch_size": 2})
+    pretrained = ml.Pretrained(plan.replace({key.replace("__", "."): it for key, it in METHODS[method].items()}))
+    engine = Engine.create(pretrained.load(), pretrained.plan)
+    ids = np.random.default_rng(0).integers(4, tiny.VOCAB, (4, 64))
+    batch = Batch(ids, ids, np.broadcast_to(1 + (np.arange(64) > 20), ids.shape))
+    engine.step(batch, 1e-3)
+    rehearsal.waits.clear()
+    rehearsal.launches.clear()
+    engine.step(batch, 1e-3)
+    assert rehearsal.waits == {"accumulate": 1}
+    assert rehearsal.launches["graph"] == 2
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("adamw-8bit", torch.float32), ("adamw", torch.bfloat16)])
+def test_adamw_takes_small_tensors_together_and_gives_the_cpus_bits(name, dtype):
+    def trained(device):
+        random = torch.Generator().manual_seed(0)
+        shapes = [(3, 5), (), (600, 500), *[(4, 8)] * 70]
+        weights = [torch.randn(shape, generator=random).to(device, dtype).requires_grad_() for shape in shapes]
+        optimizer = mw.Plan(optimizer={"name": name}).optimizer.for_torch([{"params": weights, "weight_decay": 0.1}])
+        for step in range(3):
+            for x in weights[step == 0 :]:  # The first is a step behind the others.
+                x.grad = torch.randn(x.shape, generator=random).to(x)
+            rehearsal.launches.clear()
+            optimizer.step()
+        return torch.cat([x.detach().cpu().flatten() for x in weights])
+
+    wanted = trained("cpu")
+    torch.testing.assert_close(trained(rehearsal.DEVICE), wanted, rtol=0, atol=0)
+    assert rehearsal.launches["sqrt"] <= 4 * 3  # Four groups, and at most three roots in an update.
