@@ -20,6 +20,8 @@ from meshwright_kernels_gpu.launching import interpreter
 
 NAME = "rehearsal"
 launches, waits = Counter(), Counter()
+#: Off, a Triton kernel is only counted.
+interprets = True
 
 _ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _READING = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "unique_consecutive", "bincount"}
@@ -221,9 +223,12 @@ _ATEN, _ALL = torch.library.Library("aten", "IMPL"), torch.library.Library("_", 
 _ALL.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 _register(_ATEN)
 
+
+def _run_kernel(call, *memory):
+    _launch(call.name, partial(_interpret, call, *memory) if interprets else lambda: None)
+
+
 # With MESHWRIGHT_INTERPRET=1, the Triton kernels serve it too.
 _declines, _interpret = abilities.triton_declines, interpreter.interpret
 abilities.triton_declines = lambda call: _declines(replace(call, device="cpu" if call.device == NAME else "meta"))
-interpreter.interpret = lambda call, *memory: _launch(call.name, partial(_interpret, call, *memory))
-# transformers asks this before it reads a value.
-torch.cuda.is_current_stream_capturing = lambda: Graph.capturing is not None
+interpreter.interpret = _run_kernel

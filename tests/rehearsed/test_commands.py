@@ -8,8 +8,9 @@ import meshwright as mw
 import meshwright_layers as ml
 import rehearsal
 import tiny
-from choosing import slow
 from commands import assert_same_log, log_of
+from meshwright.host_copies.torch import derived, host_value, uploaded
+from meshwright.ops import dispatch
 from meshwright.registry import registry
 from meshwright_train.data.rows import Batch
 from meshwright_train.engine import Engine
@@ -81,21 +82,35 @@ def test_it_resumes_evaluates_and_generates_as_the_cpu_does(command, base, files
     assert answers[0] == answers[1]
 
 
-@pytest.mark.parametrize("method", ["qlora", slow("lora"), slow("full")])
-def test_once_it_is_a_graph_the_host_waits_only_for_the_steps_result(base, monkeypatch, method):
-    """With the Triton kernels. A wait that is added to a micro-batch would keep it from being captured."""
-    monkeypatch.setenv("MESHWRIGHT_INTERPRET", "1")
+@pytest.mark.parametrize("kernels", ["portable", "triton", "triton in a graph"])
+@pytest.mark.parametrize("method", METHODS)
+def test_the_host_waits_only_for_the_steps_result(base, monkeypatch, method, kernels):
+    monkeypatch.setenv("MESHWRIGHT_INTERPRET", str(int("triton" in kernels)))
+    monkeypatch.setattr(rehearsal, "interprets", False)
+    monkeypatch.setattr(dispatch, "failure", lambda *_: None)
+    monkeypatch.setattr(registry(), "cache", {})
     plan = mw.Plan(framework="torch", model={"name": str(base)}, data={"micro_batch_size": 2})
-    pretrained = ml.Pretrained(plan.replace({key.replace("__", "."): it for key, it in METHODS[method].items()}))
+    settings = {key.replace("__", "."): it for key, it in METHODS[method].items()}
+    pretrained = ml.Pretrained(plan.replace(settings | {"train.cuda_graphs": "graph" in kernels}))
     engine = Engine.create(pretrained.load(), pretrained.plan)
     ids = np.random.default_rng(0).integers(4, tiny.VOCAB, (4, 64))
-    batch = Batch(ids, ids, np.broadcast_to(1 + (np.arange(64) > 20), ids.shape))
+    batch = Batch(ids, np.where(np.arange(64) > 30, ids, -100), np.broadcast_to(1 + (np.arange(64) > 20), ids.shape))
     engine.step(batch, 1e-3)
     rehearsal.waits.clear()
     rehearsal.launches.clear()
     engine.step(batch, 1e-3)
     assert rehearsal.waits == {"accumulate": 1}
-    assert rehearsal.launches["graph"] == 2
+    assert rehearsal.launches["graph"] == (2 if "graph" in kernels else 0)
+
+
+def test_a_copy_on_the_host_is_not_believed_once_the_tensor_has_changed():
+    given = torch.arange(4)
+    ids = uploaded(given, rehearsal.DEVICE)
+    given.zero_()
+    rehearsal.waits.clear()
+    assert (host_value(torch.sum, derived(torch.square, ids)), rehearsal.waits) == (14, {})
+    ids[1:].add_(1)
+    assert (host_value(torch.sum, ids), rehearsal.waits) == (9, {"host_value": 1})
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("adamw-8bit", torch.float32), ("adamw", torch.bfloat16)])

@@ -11,6 +11,17 @@ def starts(segment_ids: Array) -> Array:
     return xp.concat([first, segment_ids[:, 1:] != segment_ids[:, :-1]], axis=1)
 
 
+def document_numbers(segment_ids: Array) -> Array:
+    """They count from 1 in each row. Each token of padding is a document of its own, so that attention skips it."""
+    xp = namespace(segment_ids)
+    return xp.cumulative_sum(xp.astype(starts(segment_ids) | (segment_ids == 0), xp.int64), axis=1)
+
+
+def has_several(numbers: Array) -> Array:
+    """Whether any row of `document_numbers` has more than one."""
+    return namespace(numbers).any(numbers[:, -1] > 1)
+
+
 def positions_in(segment_ids: Array) -> Array:
     """Each token's place in its document."""
     xp = namespace(segment_ids)

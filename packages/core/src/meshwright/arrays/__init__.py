@@ -15,7 +15,8 @@
 | `device_kind(x)` | "cpu", "cuda", "tpu" and so on |
 | `is_concrete(x)` | whether the values can be read now |
 | `is_local(x)` | whether they can, and lie in one device's memory |
-| `host_value(x)` | `int(x)`, for a value that all steps of one kind share, which a CUDA graph may then assume |
+| `host_value(function, x)` | `int(function(x))`, with no wait if `x` kept a copy on the host. A graph may assume it |
+| `derived(function, x)` | `function(x)`, which then keeps such a copy too |
 | `exact(x)` | a context in which products keep their inputs' precision: no autocast |
 | `fused(function)` | `function(options, *arrays)`, compiled if that is how the framework avoids temporaries |
 """

@@ -18,7 +18,6 @@ CPU_COMPILER_OPTIONS = {"xla_disable_hlo_passes": "while-loop-invariant-code-mot
 _FORMS = {"nn": "ik,kj->ij", "nt": "ik,jk->ij", "tn": "ki,kj->ij"}
 
 bitcast = jax.lax.bitcast_convert_type
-host_value = int
 erf = jax.lax.erf
 running_max = jax.lax.cummax
 stop_gradient = jax.lax.stop_gradient
@@ -81,6 +80,14 @@ def varying_alike(arrays: Sequence[Any], sources: Sequence[Any]) -> list[Any]:
         return jax.lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
 
     return [x if x is None else marked(x) for x in arrays]
+
+
+def derived(function: Any, x: Any) -> Any:
+    return function(x)
+
+
+def host_value(function: Any, x: Any) -> int:
+    return int(function(x))
 
 
 def exact(x: jax.Array) -> Any:

@@ -54,7 +54,14 @@ def is_concrete(x: Any) -> bool:
 
 
 is_local = is_concrete
-host_value = int
+
+
+def derived(function: Any, x: Any) -> Any:
+    return function(x)
+
+
+def host_value(function: Any, x: Any) -> int:
+    return int(function(x))
 
 
 def exact(x: Any) -> Any:

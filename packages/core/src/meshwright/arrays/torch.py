@@ -1,13 +1,15 @@
 """The namespace for torch tensors."""
 
 import threading
-from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
 import array_api_compat.torch as standard
 import torch
+
+from meshwright.host_copies.torch import derived as derived
+from meshwright.host_copies.torch import host_value as host_value
 
 clip = torch.clamp  # The standard one is made of masks and copies.
 astype, zeros = standard.astype, torch.zeros  # Each layer calls these, and `__getattr__` is slow.
@@ -25,14 +27,7 @@ class _Recording(threading.local):
     launched: Any = None
 
 
-class _HostReads(threading.local):
-    """A CUDA graph's rehearsal lists what `host_value` reads in `noted`, and its capture is `foretold` the same."""
-
-    noted: list[int] | None = None
-    foretold: Iterator[int] | None = None
-
-
-selecting, recording, host_reads = _Selecting(), _Recording(), _HostReads()
+selecting, recording = _Selecting(), _Recording()
 
 
 def __getattr__(name: str) -> Any:
@@ -94,19 +89,6 @@ def device_kind(x: torch.Tensor) -> str:
 
 def is_concrete(x: torch.Tensor) -> bool:
     return not (torch.compiler.is_compiling() or x.is_meta)
-
-
-def host_value(x: torch.Tensor) -> int:
-    """`int(x)`, for a value that is the same in all steps of a kind. A graph checks on the device that it still is."""
-    if host_reads.foretold is not None:
-        if (value := next(host_reads.foretold, None)) is None:
-            raise RuntimeError("the step reads more from the device than its rehearsal did")
-        torch._assert_async(x == value, "A CUDA graph met a step of another kind than it was captured for.")
-        return value
-    value = int(x)
-    if host_reads.noted is not None:
-        host_reads.noted.append(value)
-    return value
 
 
 def is_local(x: torch.Tensor) -> bool:

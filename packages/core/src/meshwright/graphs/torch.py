@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from meshwright.arrays.torch import host_reads
 from meshwright.errors import summary
+from meshwright.host_copies.torch import host_reads
 
 _log = logging.getLogger("meshwright.graphs")
 _ATEN: Any = torch.ops.aten

@@ -1,5 +1,6 @@
 """A language model's head and its loss as one op, so that a kernel need never hold all logits."""
 
+import math
 from typing import Any
 
 from meshwright.arrays import Array, dtype_name, framework_of, namespace, widen
@@ -71,9 +72,12 @@ def linear_cross_entropy(
     if softcap is not None and softcap <= 0:
         raise OP.refuse(f"softcap must be positive or None, not {softcap}.")
     xp, vocab = namespace(x), weight.shape[0]
-    local = targets if vocab_offset is None else targets - vocab_offset
-    if not return_lse:
-        local = xp.where(targets < 0, _IGNORED, xp.astype(local, xp.int32))
+
+    def in_this_shard(ids: Array) -> Array:
+        local = ids if vocab_offset is None else ids - vocab_offset
+        return local if return_lse else xp.where(ids < 0, _IGNORED, xp.astype(local, xp.int32))
+
+    local = xp.derived(in_this_shard, targets) if vocab_offset is None else in_this_shard(targets)
     picked, lse = spread(OP.name, _on_shard)(
         x, weight, local, bias, scale=scale, softcap=softcap, implementation=implementation
     )
@@ -89,6 +93,16 @@ def tokens_to_compute(with_target: Any, tokens: int, device: str) -> Any:
     return (with_target + unit - 1) // unit * unit
 
 
+def _worth_computing(x: Array, targets: Array) -> int:
+    """How many tokens the kernel is given. Where shapes are fixed, that is all."""
+    xp, tokens = namespace(x), math.prod(targets.shape)
+    if framework_of(x) == "jax" or not xp.is_concrete(x):
+        return tokens
+    device = xp.device_kind(x)
+    needed: int = xp.host_value(lambda ids: tokens_to_compute(xp.sum(ids > _IGNORED), tokens, device), targets)
+    return min(tokens, max(1, needed))
+
+
 def _on_shard(
     x: Array,
     weight: Array,
@@ -101,6 +115,7 @@ def _on_shard(
 ) -> tuple[Array, Array]:
     """The target's logit, which is 0 for one outside this weight's rows, and the log-sum-exp."""
     xp, shape = namespace(x), targets.shape
+    count = _worth_computing(x, targets)
     tokens, targets = xp.reshape(x, (-1, x.shape[-1])), xp.reshape(targets, (-1,))
     unused = targets <= _IGNORED
     targets = xp.where((targets >= 0) & (targets < weight.shape[0]), targets, -1)
@@ -109,12 +124,10 @@ def _on_shard(
     def run(tokens: Array, targets: Array) -> Any:
         return OP.run(implementation, features, tokens, weight, targets, bias=bias, scale=scale, softcap=softcap)
 
-    targets, count = xp.where(unused, UNUSED, targets), len(targets)
+    targets = xp.where(unused, UNUSED, targets)
     if framework_of(x) == "jax":  # Shapes are fixed, so it is for the kernel to skip.
         is_worth_it = count > _FEWEST_TOKENS
     else:
-        if xp.is_concrete(x):
-            count = min(count, max(1, xp.host_value(tokens_to_compute(xp.sum(~unused), count, xp.device_kind(x)))))
         is_worth_it = count < len(targets) * 63 // 64
     if not is_worth_it:
         picked, lse = run(tokens, targets)

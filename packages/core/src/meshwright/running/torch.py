@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from meshwright.arrays import widen
 from meshwright.errors import UsageError
+from meshwright.host_copies.torch import uploaded
 from meshwright.modules.torch import find_device, from_numpy, local
 from meshwright.plan import Plan
 from meshwright.running.run import Run, clip_factor
@@ -48,12 +49,7 @@ class TorchRun(Run):
         self.device = find_device(plan.device)
 
     def shard_batch(self, batch: Any) -> Any:
-        return map_tensors(lambda _, x: x.to(self.device, non_blocking=self._is_staged(x)), batch)
-
-    def _is_staged(self, x: Tensor) -> bool:
-        """A device with streams copies pageable memory aside at once, so the host need not wait for its queue."""
-        has_streams = self.device.type != "cpu" and hasattr(torch.get_device_module(self.device), "stream")
-        return has_streams and x.is_cpu and not (torch.compiler.is_compiling() or x.is_pinned())
+        return map_tensors(lambda _, x: uploaded(x, self.device), batch)
 
     def clip_gradients(self, holder: nn.Module, most: float) -> Tensor:
         if not isinstance(holder, nn.Module):

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from meshwright import Plan, UsageError
+from meshwright.host_copies.torch import uploaded
 from meshwright.modules.torch import is_sharded
 from meshwright.peers.torch import find, join
 from meshwright.running.torch import TorchRun, map_tensors
@@ -78,7 +79,7 @@ class MeshRun(TorchRun):
             if x.ndim > 1 and x.shape[1] > 1 and self.length_shards > 1:
                 check_length(x.shape[1], self.length_shards, f"the length of {path or 'the batch'}")
                 x = x[:, self.length.part(x.shape[1])]
-            return x.contiguous().to(self.device)
+            return uploaded(x.contiguous(), self.device)
 
         return map_tensors(own, batch)
 

@@ -14,6 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from meshwright.arrays import widen
 from meshwright.arrays.torch import exact, is_concrete, selecting
+from meshwright.host_copies.torch import host_copy
 from meshwright.ops.masks import kept, visible
 from meshwright_layers.portable import settings
 
@@ -85,7 +86,7 @@ def _tiles(q: Tensor, k: Tensor, rules: _Rules) -> Iterator[_Tile]:
     row_step = max(1, most // (heads * min(height, length) * kv_length))
     segments = None
     if rules.segment_ids is not None and rules.kv_segment_ids is not None and is_concrete(q):
-        segments = rules.segment_ids.cpu().numpy(), rules.kv_segment_ids.cpu().numpy()
+        segments = _on_host(rules.segment_ids), _on_host(rules.kv_segment_ids)
     for row in range(0, batch, row_step):
         for start in range(0, length, height):
             rows, queries = slice(row, min(row + row_step, batch)), slice(start, min(start + height, length))
@@ -99,6 +100,11 @@ def _tiles(q: Tensor, k: Tensor, rules: _Rules) -> Iterator[_Tile]:
                 first, last = (first + int(near[0]), first + int(near[-1]) + 1) if near.size else (0, 0)
             if first < last:
                 yield _Tile(rows, queries, slice(first - first % step, min(kv_length, last + -last % step)))
+
+
+def _on_host(x: Tensor) -> Any:
+    copy = host_copy(x)
+    return (x.cpu() if copy is None else copy).numpy()
 
 
 def _stack_groups(x: Tensor, kv_heads: int) -> Tensor:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshwright.arrays.torch import host_value
 from meshwright.errors import summary
+from meshwright.host_copies.torch import host_value
 from meshwright_layers.attending import Attending
 from meshwright_layers.caches import KVCache
 from meshwright_layers.caches.torch import is_plain, take_step
@@ -35,8 +35,10 @@ class Caches:
         self._calls, self._counts, self._lengths, self._step = 0, counts, taken.int()[None], None
         # A row that is given no token writes to the slot that its next one will take.
         is_one_step = input_ids.shape[1] == 1 and any(map(is_plain, self.layers))
-        if is_one_step and host_value((taken < self.layers[0].capacities).all()):
+        if is_one_step and host_value(torch.all, taken < self.layers[0].capacities):
             self._step = torch.arange(len(counts), device=counts.device), taken, (taken + counts).int()
+        # With no mask, transformers would look for documents in the positions, and wait for the device to do so.
+        options["attention_mask"] = torch.ones_like(input_ids)
         with with_extras(caches=self):
             return model(input_ids=input_ids, position_ids=positions, use_cache=False, **options)
 

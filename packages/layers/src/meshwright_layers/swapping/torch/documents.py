@@ -7,22 +7,24 @@ import torch
 from torch import Tensor
 
 from meshwright.errors import summary
+from meshwright.host_copies.torch import derived
 from meshwright.running.run import active
-from meshwright_layers.documents import positions_in, starts
+from meshwright_layers.documents import document_numbers, positions_in
 from meshwright_layers.swapping.torch.masks import DOCUMENTS
 from meshwright_layers.swapping.torch.twin import same_states
 
 
-def call_packed(forward: Callable[..., Any], segment_ids: Tensor, **kwargs: Any) -> Any:
+def call_packed(model: Any, forward: Callable[..., Any], segment_ids: Tensor, **kwargs: Any) -> Any:
     """Call a model with positions that restart at each document, and masks that end there."""
     part = slice(None)
-    if active.run is not None and active.run.length_shards > 1:
-        # With no mask, transformers would look for documents in this part's positions.
+    if model.config._attn_implementation.startswith("meshwright"):
+        # With no mask, transformers would look for the documents in the positions, and wait for the device to do so.
         kwargs["attention_mask"] = torch.ones_like(segment_ids)
+    if active.run is not None and active.run.length_shards > 1:
         segment_ids, part = active.run.whole_rows(segment_ids)
     # Padding stays at 0, since some kinds of rotary embedding follow the largest position.
     positions = positions_in(segment_ids) * (segment_ids != 0)
-    token = DOCUMENTS.set((starts(segment_ids).cumsum(1), part))
+    token = DOCUMENTS.set((derived(document_numbers, segment_ids), part))
     try:
         return forward(**kwargs, position_ids=positions[:, part])
     finally:
@@ -35,7 +37,7 @@ def probe_packing(twin: Any, input_ids: Tensor) -> str | None:
     segment_ids = 1 + (torch.arange(row.shape[1]) >= split).long()[None]
     options = {"use_cache": False, "output_hidden_states": True}
     try:
-        packed, influence = _influence(twin, lambda: call_packed(twin, segment_ids, input_ids=row, **options))
+        packed, influence = _influence(twin, lambda: call_packed(twin, twin, segment_ids, input_ids=row, **options))
         if influence(slice(split, None))[:split].any() or influence(slice(None, split))[split:].any():
             return "one document influences another in the same row"
         with torch.no_grad():

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from meshwright import UsageError
+from meshwright.host_copies.torch import host_value
 from meshwright.modules import output_head
 from meshwright.modules.torch import wrap_forward
 from meshwright.running.run import active
@@ -75,7 +76,7 @@ def _forward(
     if balanced := model.training and hasattr(model, "meshwright_balance"):
         kwargs["output_router_logits"] = True
     if segment_ids is not None:
-        forward = _packed(findings, forward, segment_ids, kwargs)
+        forward = _packed(model, forward, segment_ids, kwargs)
     if kwargs.get("output_attentions") and model.config._attn_implementation.startswith("meshwright"):
         raise UsageError("The attention op has no weights to output. Prepare the model with kernels.swap = false.")
     fused = findings.fused if findings.fused and _is_as_probed(model, findings) else None
@@ -150,18 +151,18 @@ def _is_as_probed(model: Any, findings: Findings) -> bool:
     )
 
 
-def _packed(findings: Findings, forward: Callable[..., Any], segment_ids: Tensor, kwargs: dict[str, Any]) -> Any:
+def _packed(model: Any, forward: Callable[..., Any], segment_ids: Tensor, kwargs: dict[str, Any]) -> Any:
     """The forward that honours these segments. It also edits `kwargs` to suit."""
     for name in ("attention_mask", "position_ids", "use_cache"):
         if (value := kwargs.pop(name, None)) is not None and value is not False:
             raise UsageError(f"segment_ids decides the mask and the positions, so it cannot come with {name}.")
+    findings: Findings = model.meshwright_findings
     kwargs["use_cache"] = False
-    first = starts(segment_ids)
     if kwargs.get("labels") is not None:
-        kwargs["labels"] = kwargs["labels"].masked_fill(first | (segment_ids == 0), IGNORE)
+        kwargs["labels"] = kwargs["labels"].masked_fill(starts(segment_ids) | (segment_ids == 0), IGNORE)
     if findings.cannot_pack is None:
-        return partial(documents.call_packed, forward, segment_ids)
-    if (first & (segment_ids != 0))[:, 1:].any():
+        return partial(documents.call_packed, model, forward, segment_ids)
+    if host_value(lambda ids: (starts(ids) & (ids != 0))[:, 1:].any(), segment_ids):
         raise UsageError(
             f"This model cannot take packed rows, because {findings.cannot_pack}. Give each document its own row."
         )

@@ -13,7 +13,7 @@ from meshwright.graphs.torch import has_graphs
 from meshwright.interfaces import Policy
 from meshwright.modules.torch import local
 from meshwright.ops._linear_cross_entropy import tokens_to_compute
-from meshwright_layers.documents import starts
+from meshwright_layers.documents import document_numbers, has_several
 from meshwright_train.data.rows import Batch
 from meshwright_train.engine import Engine
 from meshwright_train.engine.torch.graphs import GraphedBackward
@@ -95,7 +95,7 @@ class TorchEngine(Engine):
     def _backward(self, batch: Batch, weight: float) -> Tensor:
         inputs = self._on_device(batch)
         if self.graphs is not None:
-            has_documents = bool(starts(batch.segment_ids)[:, 1:].any())
+            has_documents = bool(has_several(document_numbers(batch.segment_ids)))
             with_loss = tokens_to_compute(int((batch.targets >= 0).sum()), batch.targets.size, self.run.device.type)
             return self.graphs((batch.input_ids.shape, has_documents, with_loss), weight, *inputs)
         loss = self._summed_loss(*inputs) * weight
