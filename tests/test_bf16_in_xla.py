@@ -11,7 +11,7 @@ from flax import nnx
 
 import meshwright as mw
 import tiny
-from meshwright.arrays.jax import CPU_COMPILER_OPTIONS, product
+from meshwright.arrays.jax import compiler_options, product
 from meshwright.testing import assert_close
 from meshwright_layers import Pretrained
 from meshwright_layers.portable.jax.linear import linear
@@ -30,7 +30,7 @@ def opened(folder, **plan):
 
 def written(function, *arguments):
     """The dtypes in which the program changes a part of an array that has each layer's tokens."""
-    program = jax.jit(function, compiler_options=CPU_COMPILER_OPTIONS).lower(*arguments).compile().as_text()
+    program = jax.jit(function, compiler_options=compiler_options("cpu")).lower(*arguments).compile().as_text()
     return set(re.findall(rf"= (\w+)\[{DEPTH},2,{LENGTH},\S+ (?:dynamic-update-slice|scatter)\(", program))
 
 

@@ -111,11 +111,11 @@ def test_offsets_past_2_to_the_31():
 
 
 @pytest.mark.parametrize("framework", ["torch", "jax"])
-@pytest.mark.parametrize("head", ["frozen", "kept", "computed again"])
+@pytest.mark.parametrize("head", ["frozen", "kept", "kept in part", "computed again"])
 def test_the_loss_in_chunks(monkeypatch, head, framework):
     kernel = importlib.import_module("meshwright_kernels_gpu.kernels.linear_cross_entropy")
     monkeypatch.setattr(kernel, "CHUNK", 1200)
-    monkeypatch.setattr(kernel, "MOST_KEPT", 3000 if head == "kept" else 0)
+    monkeypatch.setattr(kernel, "MOST_KEPT", {"kept": 3000, "kept in part": 1900}.get(head, 0))
     settings.tiles = {"linear_cross_entropy": {"columns": 128}}
     rng = np.random.default_rng(0)
     shapes = {"x": (5, 16), "weight": (600, 16), "bias": (600,)}

@@ -14,7 +14,7 @@ def starts(segment_ids: Array) -> Array:
 def document_numbers(segment_ids: Array) -> Array:
     """They count from 1 in each row. Each token of padding is a document of its own, so that attention skips it."""
     xp = namespace(segment_ids)
-    return xp.cumulative_sum(xp.astype(starts(segment_ids) | (segment_ids == 0), xp.int64), axis=1)
+    return xp.cumulative_sum(starts(segment_ids) | (segment_ids == 0), axis=1, dtype=xp.int32)
 
 
 def has_several(numbers: Array) -> Array:

@@ -11,9 +11,13 @@ from meshwright.quantized import QuantizedArray
 
 jax.tree_util.register_dataclass(QuantizedArray, ["codes", "scales", "scale_table"], ["in_features", "quantizer"])
 
-# On a CPU, XLA reads a slice of a bf16 array by way of f32, and this pass then moves the conversion
-# out of a scan over layers: every stack of weights and activations would get an f32 copy.
-CPU_COMPILER_OPTIONS = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
+_COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
+    # XLA reads a slice of a bf16 array by way of f32, and this pass then moves the conversion out of a scan over
+    # layers: every stack of weights and activations would get an f32 copy.
+    "cpu": {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"},
+    # XLA would compile and time dozens of its own kernels for each product, none of which adds in place as cuBLAS does.
+    "gpu": {"xla_gpu_enable_triton_gemm": False},
+}
 
 _FORMS = {"nn": "ik,kj->ij", "nt": "ik,jk->ij", "tn": "ki,kj->ij"}
 
@@ -25,6 +29,11 @@ stop_gradient = jax.lax.stop_gradient
 
 def __getattr__(name: str) -> Any:
     return getattr(jnp, name)
+
+
+def compiler_options(platform: str) -> dict[str, Any]:
+    """For the `jax.jit` of a model's step on this platform."""
+    return _COMPILER_OPTIONS.get(platform, {})
 
 
 def divide(a: jax.Array, b: jax.Array) -> jax.Array:

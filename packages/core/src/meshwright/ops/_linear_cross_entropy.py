@@ -125,10 +125,8 @@ def _on_shard(
         return OP.run(implementation, features, tokens, weight, targets, bias=bias, scale=scale, softcap=softcap)
 
     targets = xp.where(unused, UNUSED, targets)
-    if framework_of(x) == "jax":  # Shapes are fixed, so it is for the kernel to skip.
-        is_worth_it = count > _FEWEST_TOKENS
-    else:
-        is_worth_it = count < len(targets) * 63 // 64
+    # In JAX shapes are fixed, so it is for the kernel to skip.
+    is_worth_it = count > _FEWEST_TOKENS if framework_of(x) == "jax" else count < len(targets) * 63 // 64
     if not is_worth_it:
         picked, lse = run(tokens, targets)
         return xp.reshape(picked, shape), xp.reshape(lse, shape)

@@ -142,8 +142,13 @@ def _best(call: Call) -> Entry:
     return verdict.entry
 
 
-def deliberate(call: Call) -> Verdict:
-    """Go through an op's kernels by priority, check those that have not served yet, and time those that are equals."""
+def deliberate(call: Call, *, timed: bool = True) -> Verdict:
+    """Go through an op's kernels by priority, check those that have not served yet, and time those that are equals.
+
+    Args:
+        call: the kind of call.
+        timed: False while the device has other work, since times are kept. The first of equals is then taken.
+    """
     able: list[Entry] = []
     passed_over: dict[str, str] = {}
     failures: list[str] = []
@@ -169,8 +174,9 @@ def deliberate(call: Call) -> Verdict:
         raise PluginError(
             " ".join([f"No kernel can serve this call of {call.op}.", *reasons, "Run `meshwright plugins`."])
         )
-    best = able[0] if len(able) == 1 else winner(able, call)
-    passed_over |= {entry.description.name: "it was not the fastest" for entry in able if entry is not best}
+    best = winner(able, call) if timed and len(able) > 1 else able[0]
+    reason = "it was not the fastest" if timed else "unless it is the faster, which the first such call finds out"
+    passed_over |= {entry.description.name: reason for entry in able if entry is not best}
     return Verdict(best, passed_over, failures)
 
 

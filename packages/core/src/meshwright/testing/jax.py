@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from meshwright.arrays.jax import compiler_options
 from meshwright.modules.jax import find_device
 from meshwright.testing.kernels import cotangent
 
@@ -39,4 +40,7 @@ def with_gradients(call: Callable[..., tuple[jax.Array, ...]], inputs: list[jax.
         return (*results, *pull_back(cotangents))
 
     cotangents = tuple(jnp.asarray(cotangent(y.shape), y.dtype) for y in jax.eval_shape(call, *inputs))
-    return partial(jax.jit(both), inputs, cotangents)
+    options = compiler_options(next(iter(cotangents[0].devices())).platform) if cotangents else {}
+    # The case's other arrays are constants, and XLA takes up to a minute to dequantize one while it compiles.
+    options = options | {"xla_disable_hlo_passes": "constant_folding"}
+    return partial(jax.jit(both, compiler_options=options), inputs, cotangents)

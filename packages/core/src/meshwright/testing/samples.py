@@ -74,7 +74,7 @@ def samples(call: Call) -> Iterator[KernelCase]:
 def typical(call: Call) -> KernelCase | None:
     rng = np.random.default_rng(0)
     if call.op == "attention" and not call.features - {"causal"}:
-        return _attention(call, 2, 2048, 32, 8)
+        return _attention(call, 1, 8192, 16, 4)  # Long, so that the device's time hides the host's.
     if call.op == "grouped_matmul" and not call.features:
         shapes = {"x": (8192, call.width), "weight": (4, 2048, call.width)}
         inputs = {name: rng.random(shape, np.float32) for name, shape in shapes.items()}

@@ -1,7 +1,7 @@
 """The head and its loss. The products are the framework's, and a kernel takes each part of the logits in place.
 
 With a frozen head, a token's gradient is its expected weight row less its target's row. The forward pass sums those
-rows, so the logits are computed once. A head that trains needs them again, and they are kept unless they are many.
+rows, so the logits are computed once. A head that trains needs them again, and keeps those of the first tokens.
 """
 
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from meshwright_kernels_gpu.tiles import Tile
 from meshwright_kernels_gpu.tuning import tiled
 
 #: The most logits that exist at a time, and the most that a head which trains keeps for its backward pass.
-CHUNK, MOST_KEPT = 2**27, 2**30
+CHUNK, MOST_KEPT = 2**27, 2**31
 
 
 class _Options(NamedTuple):
@@ -51,22 +51,29 @@ def _for_gradients(options: _Options, wanted: tuple[bool, ...]) -> _Options:
 
 def _forward(options: _Options, x: Array, weight: Array, bias: Array, targets: Array) -> list[Array]:
     """The target's logit and the log-sum-exp, and then what the backward pass needs."""
-    xp, tokens = namespace(x), x.shape[0]
-    logit_count = tokens * weight.shape[0]
-    keeps_logits = options.trains and logit_count <= MOST_KEPT
-    chunks = 1 if keeps_logits else max(1, ceil_div(logit_count, CHUNK))
-    step = max(1, ceil_div(tokens, chunks))
+    xp = namespace(x)
+    tokens, vocab = x.shape[0], weight.shape[0]
+    kept = min(tokens, MOST_KEPT // vocab) if options.trains else 0
+    chunks = max(1, ceil_div((tokens - kept) * vocab, CHUNK))
+    step = max(1, ceil_div(tokens - kept, chunks))
+    kept_logits = [_products(x[:kept], weight)] if kept else []
 
-    def of_chunk(part: slice) -> list[Array]:
-        products = xp.product(x[part], weight, "nt")
-        products = xp.astype(products, x.dtype, copy=False)
+    def summary(products: Array, part: slice) -> list[Array]:
         picked, lse, factors, terms = _summarize(options, products, bias, targets[part])
         if options.sums_rows:
             return [picked, lse, factors, xp.product_in(xp.float32, terms, weight)]
-        return [picked, lse, products] if keeps_logits else [picked, lse]
+        return [picked, lse]
 
-    found = [of_chunk(slice(start, start + step)) for start in range(0, max(1, tokens), step)]
-    return [_joined(list(parts)) for parts in zip(*found, strict=True)]
+    found = [summary(products, slice(kept)) for products in kept_logits]
+    for start in range(kept, max(1, tokens), step):
+        part = slice(start, start + step)
+        found.append(summary(_products(x[part], weight), part))
+    return [*(_joined(list(parts)) for parts in zip(*found, strict=True)), *kept_logits]
+
+
+def _products(x: Array, weight: Array) -> Array:
+    xp = namespace(x)
+    return xp.astype(xp.product(x, weight, "nt"), x.dtype, copy=False)
 
 
 def _summarize(options: _Options, products: Array, *others: Array) -> list[Array]:
@@ -102,9 +109,12 @@ def _backward(options: _Options, wanted: tuple[bool, ...], d_picked: Array, d_ls
     dx, d_weights, d_biases = None, [], []
     for start in range(0, weight.shape[0], step):
         part = slice(start, start + step)
-        products = found[0][:, part] if found else xp.astype(xp.product(x, weight[part], "nt"), x.dtype, copy=False)
+        pieces = [logits[:, part] for logits in found]
+        kept_tokens = found[0].shape[0] if found else 0
+        if kept_tokens < x.shape[0] or not pieces:
+            pieces.append(_products(x[kept_tokens:], weight[part]))
         biases = None if bias is None else bias[part]
-        d_logits = _slopes(options, products, biases, targets - start, lse, d_picked, d_lse)
+        d_logits = _slopes(options, _joined(pieces), biases, targets - start, lse, d_picked, d_lse)
         if wanted[0]:
             term = xp.product_in(xp.float32, d_logits, weight[part])
             dx = term if dx is None else dx + term

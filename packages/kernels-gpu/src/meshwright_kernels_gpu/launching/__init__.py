@@ -92,6 +92,11 @@ def strided(x: Array) -> Strided:
     return Strided(x, tuple(0 if size == 1 else stride for size, stride in zip(x.shape, strides, strict=True)))
 
 
+def fixed(number: int, like: Array) -> Any:
+    """A keyword, or a part of one, that is compiled in. Each value of it then has a binary of its own."""
+    return half_of(like).fixed(int(number))
+
+
 def chip_of(x: Array) -> Chip:
     chip: Chip = mode.target or half_of(x).chip_of(x)
     return chip

@@ -81,6 +81,8 @@ def _as_value(x: Any) -> Any:
     if isinstance(x, Memory):
         pointer = tl.pointer_type(getattr(tl, _TYPES.get(x.dtype, x.dtype)))
         return tl.tensor(stock.TensorHandle(np.array([x.address], np.uint64), pointer), pointer)
+    if isinstance(x, tl.constexpr):
+        return x.value
     return tuple(map(_as_value, x)) if isinstance(x, tuple) else stock._implicit_cvt(x)
 
 

@@ -23,6 +23,8 @@ from meshwright_kernels_gpu.launching import Launch, Strided, mode
 _log = logging.getLogger("meshwright.triton")
 _logged: set[str] = set()
 
+fixed = int  # Every keyword is a constant.
+
 
 def describe(index: int) -> Chip:
     device = jax.local_devices(backend="gpu")[index]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from meshwright.arrays import dtype_name
@@ -15,6 +16,8 @@ _log = logging.getLogger("meshwright.triton")
 _logged: set[str] = set()
 # Within a tile, offsets have 32 bits.
 _LARGEST_ROW_STRIDE = 2**22
+
+fixed = tl.constexpr
 
 
 def describe(index: int) -> Chip:

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from meshwright.arrays import Array
-from meshwright.arrays.jax import CPU_COMPILER_OPTIONS
+from meshwright.arrays.jax import compiler_options
 from meshwright.running.run import active
 from meshwright_layers.generation import check_window
 
@@ -54,4 +54,4 @@ def _compiled(platform: str, run: Any) -> Any:
         logits = logits.astype(jnp.float32)
         return logits if run is None else run.constrain(logits, None, None), caches
 
-    return jax.jit(decode, donate_argnums=1, compiler_options=CPU_COMPILER_OPTIONS if platform == "cpu" else None)
+    return jax.jit(decode, donate_argnums=1, compiler_options=compiler_options(platform))

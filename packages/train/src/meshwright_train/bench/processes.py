@@ -77,8 +77,11 @@ class _Process:
         self.is_waiting = False
 
     def __enter__(self) -> "_Process":
-        # The set-up has fetched the model, so no timed process waits for the network.
-        offline = {} if self._work["role"] == "setup" else {"HF_HUB_OFFLINE": "1"}
+        # The set-up has fetched the model, so no timed process waits for the network. But on a GPU, transformers
+        # fetches kernels from the Hub.
+        role = self._work["role"]
+        needs_hub = role == "setup" or (role == "peer" and self._work["has_gpu"])
+        offline = {} if needs_hub else {"HF_HUB_OFFLINE": "1"}
         # JAX would take three quarters of a GPU at once, and leave the others too little.
         environment = os.environ | offline | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         environment |= self._work.get("environment", {})

@@ -37,6 +37,8 @@ class Batch:
 
     def padded(self, rows: int, *, copies: bool) -> "Batch":
         """With rows that have no labels added, up to that many: padding, or `copies` of the last row."""
+        if rows == len(self.labels):
+            return self
         more = ((0, rows - len(self.labels)), (0, 0))
         ids, segments = (
             np.pad(x, more, "edge") if copies else np.pad(x, more) for x in (self.input_ids, self.segment_ids)

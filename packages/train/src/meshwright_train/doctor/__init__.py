@@ -82,7 +82,7 @@ def _in_a_process(framework: str, part: str) -> list[Check]:
         log.seek(0)
         last_lines = " ".join(log.read().decode(errors="replace").splitlines()[-3:])
     if status is None:
-        detail = f"It did not end in {SECONDS} s. Run it again on a quiet machine: what was compiled has been kept."
+        detail = f"It did not end in {SECONDS} s. Run it again while the machine has no other work."
         checks.append(Check(f"{framework} {part}", "failed", detail))
     elif status:
         detail = (

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from meshwright.descriptions import Call
 from meshwright.modules import backend
@@ -22,7 +24,7 @@ _CALLS = (
     ("rotary", "rotary", ""),
     ("softmax", "softmax", "causal"),
 )
-_WIDTH = 64
+_WIDTH, _THREADS = 64, 4
 
 
 def checks(framework: str) -> Iterator[Check]:
@@ -32,8 +34,11 @@ def checks(framework: str) -> Iterator[Check]:
     dtype = "bfloat16" if half.has_bf16(device) else "float32"
     served: dict[str, list[str]] = defaultdict(list)
     passed_over: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for label, op, features in _CALLS:
-        verdict = deliberate(Call(op, framework, kind, dtype, _WIDTH, frozenset(features.split())))
+    calls = [Call(op, framework, kind, dtype, _WIDTH, frozenset(features.split())) for _, op, features in _CALLS]
+    # On a GPU, most of the time is the compilers', which let other threads run.
+    with ThreadPoolExecutor(_THREADS if kind == "cuda" else 1) as threads:
+        verdicts = list(threads.map(partial(deliberate, timed=False), calls))
+    for (label, *_), verdict in zip(_CALLS, verdicts, strict=True):
         served[verdict.entry.description.name].append(label)
         for name, reason in verdict.passed_over.items():
             passed_over[name, reason].append(label)

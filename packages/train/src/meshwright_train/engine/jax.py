@@ -13,7 +13,7 @@ from flax import nnx
 
 from meshwright import Plan
 from meshwright.arrays import widen
-from meshwright.arrays.jax import CPU_COMPILER_OPTIONS
+from meshwright.arrays.jax import compiler_options
 from meshwright.interfaces import Policy
 from meshwright.modules.jax import Observed
 from meshwright_train.data.rows import Batch
@@ -46,7 +46,7 @@ class JaxEngine(Engine):
             {path: run.during_step(x.sharding, gradient=gradient) for path, x in self.params.items()}
             for gradient in (False, True)
         )
-        jit = partial(jax.jit, compiler_options=CPU_COMPILER_OPTIONS if run.device.platform == "cpu" else None)
+        jit = partial(jax.jit, compiler_options=compiler_options(run.device.platform))
         self._summed_loss = jit(lambda *state: self._loss(evaluating, *state)[0], out_shardings=run.replicated())
         self._accumulate = jit(
             partial(self._add_gradients, training), donate_argnums=0, out_shardings=(summed, *[run.replicated()] * 3)
@@ -105,11 +105,10 @@ class JaxEngine(Engine):
                 gradients, weight, params, observed, rngs, self.frozen, self._arrays(batch)
             )
             losses.append(loss)
-        norm = self._norm(gradients)
-        found = sum(map(float, losses)), float(norm)
+        losses, norm = jax.device_get((losses, self._norm(gradients)))
         # Only now is it known that no program ran out of memory.
         self.gradients, self.observed, self.rngs = gradients, observed, rngs
-        return found
+        return sum(map(float, losses)), float(norm)
 
     def step_down(self) -> bool:
         if has_changed := super().step_down():

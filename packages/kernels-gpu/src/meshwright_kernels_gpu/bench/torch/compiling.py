@@ -104,7 +104,7 @@ def _workloads() -> Iterator[tuple[str, str, Callable[[Any], Any]]]:
     def given(*arrays: Any, **options: Any) -> Callable[[Any], Any]:
         return lambda kernel: kernel(*arrays, **options)
 
-    ids, scores = _new(2, 4096, dtype=torch.int64), (1, 32, 4096, 4096)
+    ids, scores = _new(2, 4096, dtype=torch.int32), (1, 32, 4096, 4096)
     packed = {"segment_ids": ids, "kv_segment_ids": ids}
     for width in (64, 128, 256):
         for extras in ({}, packed):

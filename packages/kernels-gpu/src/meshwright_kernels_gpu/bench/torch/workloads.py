@@ -49,7 +49,7 @@ def _attention(op: Any) -> Iterator[Workload]:
         name = f"causal 4096, 32/{kv_heads} heads of {width}"
         yield from both_passes(name, partial(op, causal=True), peers, inputs, operations=(forward, 3.5 * forward))
     lengths = torch.tensor([300, 900, 148, 700, 1200, 64, 500, 284], device="cuda")
-    segment_ids = torch.repeat_interleave(lengths).view(2, 2048)
+    segment_ids = torch.repeat_interleave(lengths).int().view(2, 2048)
     seen = (segment_ids[:, None, :, None] == segment_ids[:, None, None]).tril()
 
     def with_a_mask(*inputs: Tensor) -> Tensor:
@@ -108,7 +108,12 @@ def _grouped_matmul(op: Any) -> Iterator[Workload]:
         return torch.cat([rows @ weight.T for rows, weight in zip(x.split(sizes), stack, strict=True)])
 
     ours, inputs = partial(op, sizes=torch.tensor(sizes).cuda()), [normal(_TOKENS, _WIDTH), normal(8, _WIDTH, _WIDTH)]
-    peers = {"cuBLAS for each": each_alone, "Triton": partial(ours, implementation="triton")}
+    ends = torch.tensor(sizes).cumsum(0).to("cuda", torch.int32)
+    peers: dict[str, Any] = {
+        "grouped_mm": lambda x, stack: functional.grouped_mm(x, stack.mT, offs=ends),
+        "cuBLAS for each": each_alone,
+        "Triton": partial(ours, implementation="triton"),
+    }
     yield from both_passes("8 experts", ours, peers, inputs, operations=(count, 3 * count))
 
 

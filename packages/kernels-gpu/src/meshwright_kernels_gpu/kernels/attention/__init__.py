@@ -15,7 +15,7 @@ from meshwright_kernels_gpu.kernels.attention.backward import attention_dkv, att
 from meshwright_kernels_gpu.kernels.attention.forward import attention_forward
 from meshwright_kernels_gpu.kernels.attention.pairs import Form
 from meshwright_kernels_gpu.kernels.grids import ceil_div, power_of_two
-from meshwright_kernels_gpu.launching import Output, launch, strided
+from meshwright_kernels_gpu.launching import Output, fixed, launch, strided
 from meshwright_kernels_gpu.tiles import Tile
 from meshwright_kernels_gpu.tuning import tiled
 
@@ -60,10 +60,17 @@ def _run(
 ) -> Any:
     """The arrays are those of the forward pass, and then the kernel's own."""
     form = _form(options, *arrays[:9])
-    (batch, length, heads, _), (kv_length, kv_heads) = arrays[0].shape, arrays[1].shape[1:3]
+    q, k = arrays[:2]
+    batch, length, heads, _ = q.shape
+    kv_length, kv_heads = k.shape[1:3]
+    # What a model never changes is compiled in. The registers that this frees make room for a third program.
+    sizes = fixed(heads, q), fixed(kv_heads, q), length, kv_length
 
     def run(tile: Tile, *arrays: Array) -> list[Array]:
         given = [None if x is None else strided(x) for x in arrays[:5]]
+        strides = [stride for x in given for stride in (x.strides if x else (0,) * 4)]
+        for of_a_token in (1, 5, 9):
+            strides[of_a_token] = fixed(strides[of_a_token], q)
         blocks = (
             kv_heads * ceil_div(kv_length, tile.columns)
             if name == "attention_dkv"
@@ -74,8 +81,8 @@ def _run(
             [*given, *arrays[5:]],
             outputs,
             (batch * blocks,),
-            strides=tuple(stride for x in given for stride in (x.strides if x else (0,) * 4)),
-            sizes=(heads, kv_heads, length, kv_length, options.offset, options.window, round(options.dropout * DRAWS)),
+            strides=tuple(strides),
+            sizes=(*sizes, options.offset, options.window, round(options.dropout * DRAWS)),
             factors=(options.scale, options.softcap, 1 / (1 - options.dropout)),
             F=form,
             ROWS=tile.rows,

@@ -16,6 +16,7 @@ from meshwright_kernels_gpu.tuning import tiled
 
 # With so few rows, the time is that of reading the weight.
 _FEW_ROWS = 32
+_MOST_ROWS_THAT_SPLIT = 128
 _EXPANDING = Tile(rows=32, columns=256, depth=0, warps=4, stages=1)
 
 
@@ -75,7 +76,8 @@ def _multiply(options: _Options, *arrays: Array, backward: bool = False) -> list
             return [arrays[0] @ (dense if backward else dense.T)]
         # A group's last tile may be part empty.
         programs, splits = (ceil_div(rows, tile.rows) + groups) * ceil_div(columns, tile.columns), 1
-        if name == "matmul_few_rows" and rows:  # Several programs share each sum, so that every processor has some.
+        if name.startswith("matmul") and 0 < rows <= _MOST_ROWS_THAT_SPLIT:
+            # Several programs share each sum, so that every processor has some.
             steps = ceil_div(int(x.shape[1]), tile.depth)
             splits = ceil_div(steps, max(4, ceil_div(steps * int(programs), 4 * chip_of(x).processors)))
         product = Product(height, groups, splits, backward, bool(options.dtype))

@@ -1,4 +1,4 @@
-"""One configurable decoder for Flax NNX. It scans its layers, so compile time ignores depth."""
+"""One configurable decoder for Flax NNX. It scans its layers, so each kind is traced once."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,8 +11,9 @@ from flax import nnx
 from jax import Array
 
 from meshwright import StateMap, UsageError, ops
-from meshwright.arrays.jax import stowed, unstowed
+from meshwright.arrays.jax import device_kind, stowed, unstowed
 from meshwright.experts import balance_loss
+from meshwright.running.run import active
 from meshwright.state_map import Piece
 from meshwright_layers.architectures.jax.experts import SparseMLP
 from meshwright_layers.architectures.jax.families import DecoderConfig
@@ -177,7 +178,13 @@ class Decoder(nnx.Module):
             return (own if self.recomputed is None or caches else self.recomputed(own))(*args)
 
         places = jnp.asarray([windows[:i].count(window) for i, window in enumerate(windows)]) if caches else None
-        (x, kept), (totals, draws) = scan_layers(kept_as_planned, windows, (x, stowed(caches)), (places, *parts[1:]))
+        # A loop copies all that a layer keeps into a stack and out again, which is a sixth of a step on a GPU. But only
+        # a loop keeps XLA from gathering a mesh's weights early, and from undoing recomputation.
+        is_alone = active.run is None or active.run.mesh is None
+        unroll = device_kind(x) == "cuda" and is_alone and self.recomputed is None and not caches
+        (x, kept), (totals, draws) = scan_layers(
+            kept_as_planned, windows, (x, stowed(caches)), (places, *parts[1:]), unroll=unroll
+        )
         if any(has_drawn):
             nnx.update(self.layers, draws)
         return x, unstowed(kept), totals

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 Windows = tuple[int | None, ...]
+Layer = Callable[[int | None, Any, Any], Any]
 _LONGEST_PATTERN = 8
 
 
@@ -25,21 +26,21 @@ def spans(windows: Windows) -> list[tuple[Windows, int]]:
     return min(choices, key=lambda found: sum(len(pattern) for pattern, _ in found))
 
 
-def scan_layers(layer: Callable[[int | None, Any, Any], Any], windows: Windows, carry: Any, stack: Any) -> Any:
+def scan_layers(layer: Layer, windows: Windows, carry: Any, stack: Any, *, unroll: bool) -> Any:
     """As `lax.scan` of `layer(window, carry, slice)`."""
     outputs, start = [], 0
     for pattern, repeats in spans(windows):
         stop = start + len(pattern) * repeats
         own = stack if stop - start == len(windows) else jax.tree.map(lambda x, at=slice(start, stop): x[at], stack)
-        carry, output = _scan_pattern(layer, pattern, carry, own)
+        carry, output = _scan_pattern(layer, pattern, carry, own, unroll)
         outputs.append(output)
         start = stop
     return carry, jax.tree.map(lambda *parts: jnp.concatenate(parts), *outputs)
 
 
-def _scan_pattern(layer: Callable[[int | None, Any, Any], Any], pattern: Windows, carry: Any, stack: Any) -> Any:
+def _scan_pattern(layer: Layer, pattern: Windows, carry: Any, stack: Any, unroll: bool) -> Any:
     if len(pattern) == 1:
-        return jax.lax.scan(lambda carry, own: layer(pattern[0], carry, own), carry, stack)
+        return jax.lax.scan(lambda carry, own: layer(pattern[0], carry, own), carry, stack, unroll=unroll)
 
     def group(carry: Any, own: Any) -> Any:
         outputs = []
@@ -48,5 +49,6 @@ def _scan_pattern(layer: Callable[[int | None, Any, Any], Any], pattern: Windows
             outputs.append(output)
         return carry, jax.tree.map(lambda *parts: jnp.stack(parts), *outputs)
 
-    carry, output = jax.lax.scan(group, carry, jax.tree.map(lambda x: x.reshape(-1, len(pattern), *x.shape[1:]), stack))
+    groups = jax.tree.map(lambda x: x.reshape(-1, len(pattern), *x.shape[1:]), stack)
+    carry, output = jax.lax.scan(group, carry, groups, unroll=unroll)
     return carry, jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:]), output)

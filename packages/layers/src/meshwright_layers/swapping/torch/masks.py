@@ -102,7 +102,7 @@ def _is_always_causal(mask_function: Any, window: int | None, device: torch.devi
         return False
     length = arguments["kv_length"]
     if (key := (recipe, window, length)) not in _VERDICTS:
-        dense = partial(sdpa_mask, batch_size=1, mask_function=mask_function, **arguments)
+        dense: Any = partial(sdpa_mask, batch_size=1, mask_function=mask_function, **arguments)
         positions = torch.arange(length, device=device)
         _VERDICTS[key] = not _differs(dense, positions, slice(None), torch.zeros_like(positions)[None], window)
     return _VERDICTS[key]

@@ -11,7 +11,7 @@ from meshwright_sharding.planner.shares import Layer, Share, Shares
 _LOGITS, _FEWEST_TOKENS = {True: 2**23, False: 2**27}, 128
 # The CPU kernel's tile of logits: its tokens in PyTorch and in JAX, and its part of the vocabulary.
 _TILE_TOKENS, _TILE_VOCABULARY = {True: 1024, False: 512}, 2048
-_KEPT_ON_A_GPU, _FEWEST_JOINED = 2**30, 128
+_KEPT_ON_A_GPU, _FEWEST_JOINED = 2**31, 128
 _ATTENTION_OUTPUT = re.compile(r"\.(o_proj|out_proj|c_proj|dense|wo)\.")
 
 
@@ -99,7 +99,7 @@ class Step:
     def in_the_gpu_loss(self) -> int:
         """The bytes of a chunk of logits, of all that a head which trains keeps, and of two f32 sums of each token."""
         every = self.tokens * self.head.used // self.width
-        kept = every if self.head.part.trainable and every <= _KEPT_ON_A_GPU else 0
+        kept = min(every, _KEPT_ON_A_GPU) if self.head.part.trainable else 0
         return self.size * (self.logits() + kept) + 8 * self.width * self.tokens
 
     def is_joined(self) -> bool:
