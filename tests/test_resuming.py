@@ -107,7 +107,7 @@ import os, signal
 if os.environ.get("RANK") == "1":
     import torch
     from meshwright_checkpoint.storage.remote import FsspecStorage
-    backward, write, passes = torch.Tensor.backward, FsspecStorage.write, []
+    backward, write, passes = torch.autograd.backward, FsspecStorage.write, []
 
     def signalling_backward(loss):
         passes.append(loss)
@@ -120,7 +120,7 @@ if os.environ.get("RANK") == "1":
             signal.raise_signal(signal.SIGTERM)
         write(self, name, chunks)
 
-    torch.Tensor.backward, FsspecStorage.write = signalling_backward, signalling_write
+    torch.autograd.backward, FsspecStorage.write = signalling_backward, signalling_write
 """
 
 

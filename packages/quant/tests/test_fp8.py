@@ -206,7 +206,8 @@ def test_a_jax_step_of_ones_own_moves_the_state_and_a_plain_gradient_is_refused(
 
 
 @pytest.mark.parametrize(("name", "count"), [("fp8-delayed", 3), ("fp8-tensor", 3), ("fp8-row", 2), ("mxfp8", 3)])
-def test_lowered_for_cuda_its_products_are_of_fp8(name, count):
+def test_lowered_for_cuda_its_products_are_of_fp8(name, count, monkeypatch):
+    monkeypatch.setattr("meshwright_quant.products.jax.has_fp8", lambda *_: True)  # This machine's GPU may lack it.
     graph, state = nnx.split(layer("jax", name).model)
 
     def step(state, x):

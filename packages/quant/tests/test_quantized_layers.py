@@ -58,7 +58,9 @@ def test_an_nnx_model_computes_with_its_dequantized_weights():
     for layer in (dense.layers[0], dense.layers[2]):
         layer.kernel[...] = mw.quantize(layer.kernel[...].T, "nf4").dequantize().T
     model = mw.prepare(nnx_mlp(), nf4())
-    assert_close(nnx.jit(lambda model: model(x))(model), dense(x), 1e-6)
+    with jax.default_matmul_precision("highest"):  # A GPU would take the oracle's products in TF32.
+        wanted = dense(x)
+    assert_close(nnx.jit(lambda model: model(x))(model), wanted, 1e-6)
     assert len(jax.tree.leaves(nnx.grad(lambda model: model(x).sum())(model))) == 3  # The bias, and the norm's two.
 
 

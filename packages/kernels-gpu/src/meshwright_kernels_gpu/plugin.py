@@ -30,7 +30,7 @@ def meshwright_kernels() -> Iterator[Kernel]:
                     name,
                     f"meshwright_kernels_gpu.vendor.{framework}:{op}",
                     op=op,
-                    requires=(framework,),
+                    requires=(framework, "triton") if name == "cutlass" else (framework,),
                     unavailable=abilities.vendor_obstacle,
                     declines=abilities.vendor_declines,
                 )

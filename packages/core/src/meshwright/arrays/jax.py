@@ -21,7 +21,6 @@ _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
 
 _FORMS = {"nn": "ik,kj->ij", "nt": "ik,jk->ij", "tn": "ki,kj->ij"}
 
-bitcast = jax.lax.bitcast_convert_type
 erf = jax.lax.erf
 running_max = jax.lax.cummax
 stop_gradient = jax.lax.stop_gradient
@@ -41,7 +40,14 @@ def divide(a: jax.Array, b: jax.Array) -> jax.Array:
     if device_kind(a) != "cuda" or jnp.result_type(a, b) != jnp.float32:
         return a / b
     with jax.enable_x64(True):
-        return (a.astype(jnp.float64) / jnp.asarray(b, jnp.float64)).astype(jnp.float32)
+        # The factor is exact. Without it, LLVM sees a quotient of two f32, and takes that.
+        return ((3 * a.astype(jnp.float64)) / (3 * jnp.asarray(b, jnp.float64))).astype(jnp.float32)
+
+
+def bitcast(x: jax.Array, dtype: Any) -> jax.Array:
+    if x.dtype.name.startswith("float8") and device_kind(x) != "cpu":
+        x = jax.lax.optimization_barrier(x)  # If XLA saw it widened again, it would drop the rounding.
+    return jax.lax.bitcast_convert_type(x, dtype)
 
 
 def lookup(table: Any, indices: jax.Array) -> jax.Array:

@@ -105,7 +105,9 @@ def _backward(options: _Options, wanted: tuple[bool, ...], d_picked: Array, d_ls
         for_target = d_lse * factors[:, 1] + d_picked * factors[:, 2]
         dx = for_others[:, None] * other_rows + for_target[:, None] * weight[xp.clip(targets, 0, None)]
         return [xp.astype(dx, weight.dtype, copy=False)]
-    step = max(CHUNK // max(1, x.shape[0]) // 256, 1) * 256
+    # Each part adds to the whole of dx, so they are fewer where their memory is little beside that of the kept logits.
+    at_once = max(CHUNK, found[0].shape[0] * found[0].shape[1] // 4 if found else 0)
+    step = ceil_div(ceil_div(at_once, max(1, x.shape[0])), 256) * 256
     dx, d_weights, d_biases = None, [], []
     for start in range(0, weight.shape[0], step):
         part = slice(start, start + step)

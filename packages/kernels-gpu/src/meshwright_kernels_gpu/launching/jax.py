@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshwright import UsageError
-from meshwright.arrays.jax import device_kind, varying_alike
+from meshwright.arrays.jax import compiler_options, device_kind, varying_alike
 from meshwright.errors import summary
 from meshwright.installing import how_to_install
 from meshwright.ops.measuring import apart, wall_seconds
@@ -22,6 +22,7 @@ from meshwright_kernels_gpu.launching import Launch, Strided, mode
 
 _log = logging.getLogger("meshwright.triton")
 _logged: set[str] = set()
+_REPEATS = 8
 
 fixed = int  # Every keyword is a constant.
 
@@ -92,9 +93,19 @@ def seconds(function: Callable[..., Any], arrays: tuple[Any, ...]) -> float:
             return jax.random.normal(jax.random.key(0), shape, jnp.bfloat16).astype(dtype)
         return jnp.zeros(shape, dtype)
 
+    def repeatedly(*inputs: Any) -> list[Any]:
+        """To start a program takes the host longer than many a kernel runs."""
+        found = []
+        for _ in range(_REPEATS):
+            # The barrier keeps XLA from merging the calls.
+            inputs, results = jax.lax.optimization_barrier((inputs, function(*inputs)))
+            found += [x.ravel()[:1] for x in jax.tree.leaves(results)]
+        return found
+
     def measure() -> float:
-        call = partial(jax.jit(function), *(kind and like(*kind) for kind in kinds))
-        return wall_seconds(call, jax.block_until_ready)
+        program = jax.jit(repeatedly, compiler_options=compiler_options(jax.default_backend()))
+        call = partial(program, *(kind and like(*kind) for kind in kinds))
+        return wall_seconds(call, jax.block_until_ready, calls=3) / _REPEATS
 
     return apart(measure)
 

@@ -1,6 +1,7 @@
 """Launches in PyTorch, on the tensors' own device and its current stream."""
 
 import logging
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -77,12 +78,29 @@ def can_time(x: Tensor) -> bool:
     return x.is_cuda and mode.instead is None and not torch.cuda.is_current_stream_capturing()
 
 
-def seconds(function: Callable[..., Any], arrays: tuple[Any, ...]) -> float:
-    """The device's time, with a cold cache."""
-    from triton.testing import do_bench
+def seconds(function: Callable[..., Any], arrays: tuple[Any, ...], *, calls: int = 9, writes: int = 16) -> float:
+    """The median of the device's own times for `function(*arrays)`, with a cold cache.
 
-    with torch.cuda.device(arrays[0].device):
-        return float(do_bench(lambda: function(*arrays), warmup=5, rep=25, return_mode="median")) / 1000
+    Args:
+        function: what is timed. A first call compiles, and does not count.
+        arrays: its arguments. With none, it runs on the current device.
+        calls: how many are timed.
+        writes: how often the cache is written over before each. The host gets ahead meanwhile, so its time is hidden.
+    """
+    new_event: Any = torch.cuda.Event
+    with torch.cuda.device(arrays[0].device if arrays else None):
+        function(*arrays)
+        flush = torch.empty(2**25, dtype=torch.int64, device="cuda")
+        events = [(new_event(enable_timing=True), new_event(enable_timing=True)) for _ in range(calls)]
+        for start, end in events:
+            for _ in range(writes):
+                flush.zero_()
+            flush.max()  # So that the cache holds nothing that must be written back.
+            start.record()
+            function(*arrays)
+            end.record()
+        torch.cuda.synchronize()
+    return float(statistics.median(start.elapsed_time(end) for start, end in events)) / 1000
 
 
 def _tunings(kernel: Any) -> int:

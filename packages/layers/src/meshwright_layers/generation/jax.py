@@ -54,4 +54,6 @@ def _compiled(platform: str, run: Any) -> Any:
         logits = logits.astype(jnp.float32)
         return logits if run is None else run.constrain(logits, None, None), caches
 
-    return jax.jit(decode, donate_argnums=1, compiler_options=compiler_options(platform))
+    # On a GPU, cuBLAS would need an f32 copy of the head to multiply a single row.
+    options = None if platform == "gpu" else compiler_options(platform)
+    return jax.jit(decode, donate_argnums=1, compiler_options=options)

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from meshwright import UsageError, ops
-from meshwright.arrays.jax import contract, exact
+from meshwright.arrays.jax import contract, device_kind, exact
 from meshwright.linear import LinearLayout
 from meshwright.modules.jax import Observed, wrap_call
 from meshwright.running.run import active
@@ -20,6 +20,7 @@ from meshwright_quant.fp8.recipes import DelayedScaling
 from meshwright_quant.products import AMAX, SCALE, Rounded, Scheme, Site, emulate, rescale
 
 _ROWS_BY_ROWS = ((1,), (1,)), ((), ())
+_INT8_TILE = 32
 
 
 class Scaling(nnx.Variable[Any]):
@@ -91,9 +92,16 @@ def _dense(a: Array, b: Array) -> Array:
     return contract("ik,jk->ij", a, b)
 
 
+def _integer_product(a: Array, b: Array) -> Array:
+    if device_kind(a) == "cuda" and any(size % _INT8_TILE for size in (*a.shape, *b.shape)):
+        # For some such shapes, XLA's kernel gives twice the product. bf16 holds every int8.
+        return _dense(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16))
+    return lax.dot_general(a, b, _ROWS_BY_ROWS, "default", jnp.int32)
+
+
 def _multiply(a: Rounded, b: Rounded, emulated: bool) -> Any:
     if a.codes.dtype == jnp.int8:
-        return rescale(lax.dot_general(a.codes, b.codes, _ROWS_BY_ROWS, "default", jnp.int32), a, b)
+        return rescale(_integer_product(a.codes, b.codes), a, b)
 
     def by_rounding(left: Array, right: Array) -> Any:
         # XLA may drop a conversion to a narrow type and back.

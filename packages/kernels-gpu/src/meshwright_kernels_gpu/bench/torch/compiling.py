@@ -123,7 +123,7 @@ def _workloads() -> Iterator[tuple[str, str, Callable[[Any], Any]]]:
             partial(_decode, width, _quantized("int8", 99, 16, 8, width), _new(8, 256, dtype=torch.int32)),
         )
     for name in ("nf4", "nf4-dq", "int8", "fp8"):
-        for rows, label in ((1, ", few rows"), (4096, ", many rows")):
+        for rows, label in ((1, ", few rows"), (64, ", some rows"), (4096, ", many rows")):
             yield "quantized_matmul", label, given(_new(rows, 4096), _quantized(name, 4096, 4096))
     for stack in (_new(8, 4096, 4096), _quantized("nf4", 8, 4096, 4096)):
         yield "grouped_matmul", ", experts", given(_new(4096, 4096), stack, _new(8, dtype=torch.int64))

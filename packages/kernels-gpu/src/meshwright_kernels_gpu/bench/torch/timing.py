@@ -9,6 +9,7 @@ from meshwright import UsageError
 from meshwright.testing.races import check_all, race
 from meshwright_kernels_gpu.bench.torch.workloads import normal, workloads
 from meshwright_kernels_gpu.chips import chip_at
+from meshwright_kernels_gpu.launching import torch as launching
 
 
 def measure(ops: Sequence[str]) -> dict[str, Any]:
@@ -30,16 +31,4 @@ def ceilings() -> dict[str, float]:
 
 
 def seconds(function: Callable[[], Any]) -> float:
-    """The GPU's own time, with a cold cache. Long writes before each call hide the host's time."""
-    flush, events = torch.empty(2**31, dtype=torch.uint8, device="cuda"), list[Any]()
-    new_event: Any = torch.cuda.Event
-    for _ in range(33):
-        events.append([new_event(enable_timing=True) for _ in range(2)])
-        for _ in range(6):
-            flush.zero_()
-        flush[: 2**28].view(torch.int64).max()  # So that the cache holds nothing that must be written back.
-        events[-1][0].record()
-        function()
-        events[-1][1].record()
-    torch.cuda.synchronize()
-    return float(torch.tensor([start.elapsed_time(end) for start, end in events[3:]]).median()) / 1000
+    return launching.seconds(function, (), calls=31, writes=48)

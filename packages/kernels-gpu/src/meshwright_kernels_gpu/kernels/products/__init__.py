@@ -9,7 +9,14 @@ from meshwright.ops.passes import Passes
 from meshwright.quantized import parts_of
 from meshwright_kernels_gpu.kernels.grids import ceil_div
 from meshwright_kernels_gpu.kernels.matrices import Matrix, describe
-from meshwright_kernels_gpu.kernels.products.kernels import Product, add_splits, expand, multiply, weight_gradient
+from meshwright_kernels_gpu.kernels.products.kernels import (
+    Product,
+    add_splits,
+    expand,
+    multiply,
+    weight_gradient,
+    zero_rows,
+)
 from meshwright_kernels_gpu.launching import Output, chip_of, launch
 from meshwright_kernels_gpu.tiles import Tile
 from meshwright_kernels_gpu.tuning import tiled
@@ -54,6 +61,12 @@ def dequantize(like: Array, *weights: Array | QuantizedArray) -> Array:
     return xp.stop_gradient(xp.concat(parts) if len(parts) > 1 else parts[0])
 
 
+def with_zeros_after(y: Array, ends: Array) -> Array:
+    """`y`, on a GPU in PyTorch, whose rows from `ends[-1]` on are set to zero in place. The others are not read."""
+    sizes = {"rows": y.shape[0], "GROUPS": int(ends.shape[0]), "WIDTH": int(y.shape[1])}
+    return launch(zero_rows, [y, ends], [Output(y.shape, y.dtype)], (256,), {0: 0}, **sizes)[0]
+
+
 def _expanded(matrix: Matrix, tile: Tile, arrays: Any, dtype: Any) -> Array:
     height = int(arrays[0].shape[0])
     grid = ceil_div(height, tile.rows), ceil_div(matrix.width, tile.columns)
@@ -91,7 +104,8 @@ def _multiply(options: _Options, *arrays: Array, backward: bool = False) -> list
         size = rows * columns
         return launch(add_splits, found, [output], (ceil_div(size, 512),), size=size, SPLITS=splits, BLOCK=512)
 
-    return list(tiled(name, "all", (options, backward), run, *arrays))
+    variant = "some" if name == "matmul" and rows <= _MOST_ROWS_THAT_SPLIT else "all"
+    return list(tiled(name, variant, (options, backward), run, *arrays))
 
 
 def _backward(options: _Options, wanted: tuple[bool, ...], dy: Array, x: Array, *weight: Array) -> list[Array]:

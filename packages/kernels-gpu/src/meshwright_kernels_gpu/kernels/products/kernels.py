@@ -140,3 +140,12 @@ def expand(
     tile = load_matrix((codes, scales, table), tl.minimum(rows, height - 1), first, M, COLUMNS, dense.dtype.element_ty)
     columns = first + tl.arange(0, COLUMNS)[None, :]
     tl.store(dense + wide(rows)[:, None] * M.width + columns, tile, (rows[:, None] < height) & (columns < M.width))
+
+
+@triton.jit
+def zero_rows(given: Value, ends: Value, y: Value, rows: Value, GROUPS: tl.constexpr, WIDTH: tl.constexpr) -> None:
+    """`y` is `given`."""
+    for row in range(tl.load(ends + GROUPS - 1) + tl.program_id(0), rows, tl.num_programs(0)):
+        for start in range(0, WIDTH, 1024):
+            columns = start + tl.arange(0, 1024)
+            tl.store(y + wide(row) * WIDTH + columns, tl.zeros((1024,), y.dtype.element_ty), columns < WIDTH)

@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import and_masks, sdpa_mask
+from transformers.masking_utils import and_masks, remap_positions_for_packed_sequence, sdpa_mask
 
 from meshwright import UsageError
 from meshwright.host_copies.torch import host_value
 from meshwright.ops.masks import visible
-from meshwright_layers.documents import has_several
+from meshwright_layers.documents import has_several, positions_in
 
 # The documents of the rows in the running forward pass. They travel on inside the mask, which
 # every model hands to its attention, while some drop any other argument. They are of whole
@@ -77,6 +77,8 @@ def make_mask(
             return CausalRule(window, None, None, **extras)
         return CausalRule(window, documents if part == slice(None) else documents[:, part], None, **extras)
     if documents is not None:
+        # Each document is masked as it would be alone: chunks count from its start.
+        mask_function = remap_positions_for_packed_sequence(mask_function, positions_in(documents))
         mask_function = and_masks(mask_function, lambda row, _, q, k: documents[row, q] == documents[row, k])
     dense: Any = partial(sdpa_mask, batch_size=batch_size, mask_function=mask_function, **arguments)
     if may_be_a_rule:

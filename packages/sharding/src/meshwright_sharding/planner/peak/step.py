@@ -100,7 +100,7 @@ class Step:
         """The bytes of a chunk of logits, of all that a head which trains keeps, and of two f32 sums of each token."""
         every = self.tokens * self.head.used // self.width
         kept = min(every, _KEPT_ON_A_GPU) if self.head.part.trainable else 0
-        return self.size * (self.logits() + kept) + 8 * self.width * self.tokens
+        return self.size * (max(self.logits(), kept // 4) + kept) + 8 * self.width * self.tokens
 
     def is_joined(self) -> bool:
         """Whether the linear layers that share an input are one op."""
