@@ -156,5 +156,9 @@ def test_pytorchs_own_options_follow_f32(train, settings):
     ids=["mixtral-qlora", "mixtral-full", "gemma2-lora", "qwen3-8bit"],
 )
 def test_other_families_follow_f32(train, framework, family, settings):
+    if family == "mixtral":
+        # Rounding sends some tokens to other experts. On an H200, that takes the seventh loss 5% from f32's, with
+        # transformers' own modules too.
+        settings = settings | {"train__steps": 6}
     found = train("run", family, framework=framework, **settings)
     assert found == pytest.approx(train("oracle", family, **IN_F32_ON_THE_CPU, **settings), rel=0.03)

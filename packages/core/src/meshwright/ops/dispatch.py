@@ -175,7 +175,11 @@ def deliberate(call: Call, *, timed: bool = True) -> Verdict:
             " ".join([f"No kernel can serve this call of {call.op}.", *reasons, "Run `meshwright plugins`."])
         )
     best = winner(able, call) if timed and len(able) > 1 else able[0]
-    reason = "it was not the fastest" if timed else "unless it is the faster, which the first such call finds out"
+    reason = (
+        "it was not the fastest"
+        if timed
+        else "it has yet to be timed against its equal, which the first call in a run does"
+    )
     passed_over |= {entry.description.name: reason for entry in able if entry is not best}
     return Verdict(best, passed_over, failures)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import psutil
 from rich.console import Console
 from rich.table import Table
 
@@ -37,7 +38,7 @@ rows.map(encode, batched=True, num_proc=min(os.cpu_count(), 16), remove_columns=
 @json_flag
 def data(model: str, file: Path | None, sizes: tuple[int, ...], as_json: bool) -> None:
     """Time `meshwright data` on JSON Lines of each size, twice, and `datasets` on the smallest."""
-    require_peers("datasets", "psutil")
+    require_peers("datasets")
     ours = ["-m", "meshwright", "data", "--model", model, "--samples", "0", "--data"]
     results = []
     for size in (0, *sorted(sizes)):  # The first fetches the model, and shows what a start costs with no data.
@@ -70,7 +71,6 @@ def _write_rows(path: Path, text: str, size: int) -> None:
 
 def _measure(arguments: list[str], scratch: str) -> tuple[float, int]:
     """The seconds of a fresh process, and the largest sum of its resident size and its children's."""
-    import psutil
 
     environment = os.environ | {"MESHWRIGHT_CACHE": scratch, "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
     with Path(scratch, "output").open("w+", encoding="utf-8") as output:

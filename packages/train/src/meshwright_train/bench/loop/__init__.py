@@ -26,7 +26,7 @@ def loop(steps: int, rounds: int, long: int, as_json: bool) -> None:
 
     Run it in a terminal, since a bar that is piped costs nothing.
     """
-    require_peers("torch", "pytorch_pfn_extras", "lightning", "psutil")
+    require_peers("torch", "pytorch_pfn_extras", "lightning")
     half = import_module(f"{__name__}.torch")
     seconds: dict[str, list[float]] = {name: [] for name in half.CONTENDERS}
     with tempfile.TemporaryDirectory() as folder:
