@@ -178,7 +178,7 @@ def deliberate(call: Call, *, timed: bool = True) -> Verdict:
     reason = (
         "it was not the fastest"
         if timed
-        else "it has yet to be timed against its equal, which the first call in a run does"
+        else "a run first times it against its equal"
     )
     passed_over |= {entry.description.name: reason for entry in able if entry is not best}
     return Verdict(best, passed_over, failures)
