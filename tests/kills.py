@@ -36,6 +36,7 @@ def campaign(folder, framework, workers, background, count, seed):
         data__batch_size=2,
         train__steps=steps,
         executor__workers=workers,
+        mesh="fsdp:-1",
         checkpoint__background=str(background).lower(),
     )
     job = [

@@ -2,13 +2,15 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
 import tiny
-from commands import assert_same_log, flags, log_of
+from choosing import slow
+from commands import COMMAND, assert_same_log, flags, log_of
 from meshwright import host_memory
 from meshwright_train.engine.jax import JaxEngine
 from meshwright_train.engine.torch import TorchEngine
@@ -52,6 +54,37 @@ def test_it_takes_the_fastest_that_fits_and_a_resume_keeps_it(command, job, tmp_
     if framework == "torch":
         assert train("less", needed(2, "none") + 100, train__steps=4, model__remat="none")[0] == (2,)
         assert train("told", needed(8, "none") - 100, data__micro_batch_size=8)[0] == ("full",)
+
+
+FREE = """
+import os
+from meshwright import host_memory
+host_memory.free_bytes = lambda: int(os.environ["FREE"])
+"""
+
+
+@pytest.mark.parametrize("framework", ["torch", slow("jax")])
+def test_workers_copy_the_weights_that_fit_and_shard_those_that_do_not(command, job, tmp_path, monkeypatch, framework):
+    settings = SETTINGS | {"framework": framework, "data__batch_size": 4, "data__micro_batch_size": 1}
+    settings |= {"model__remat": "full", "data__seq_len": 32}
+    command("train", *job, "--out", tmp_path / "alone", **settings)
+    found = command("plan", *job[:2], "--json", "--devices=2", **settings, mesh="dp:2")
+    just_enough = 2 * found["bytes_per_device"]["total"] / 0.8
+    (tmp_path / "sitecustomize.py").write_text(FREE)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+
+    def mesh_of(out, free, **more):
+        monkeypatch.setenv("FREE", str(int(free)))
+        arguments = "train", *job, "--out", tmp_path / out, *flags(**settings | more, executor__workers=2)
+        done = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return re.search(r"Mesh (\S+), over 2", done.stderr)[1]
+
+    assert mesh_of("plenty", just_enough + 100) == "dp:2"
+    assert mesh_of("less", just_enough - 100, train__steps=2) == "fsdp:2"
+    assert mesh_of("less", 1e10) == "fsdp:2"
+    for out in ("plenty", "less"):
+        assert_same_log(log_of(tmp_path / out), log_of(tmp_path / "alone"))
 
 
 @BOTH

@@ -34,7 +34,7 @@ SETTINGS = {
     "schedule__warmup_steps": 4,
 }
 QLORA = {"quant__name": "nf4", "lora__rank": 4, "lora__train_modules": "lm_head"}
-JAX, TWO = {"framework": "jax"}, {"executor__workers": 2}
+JAX, TWO = {"framework": "jax"}, {"executor__workers": 2, "mesh": "fsdp:-1"}
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from meshwright_train.data.documents import Encoder
 from meshwright_train.data.pieces import Share
 from meshwright_train.data.reading import Reader
 from meshwright_train.data.records import Notes, inert
-from meshwright_train.fitting import MICRO_BATCH, fitted, open_keys
+from meshwright_train.fitting import MESH, MICRO_BATCH, fitted, open_keys, restarted
 from meshwright_train.options import Source, is_template
 
 _log = logging.getLogger("meshwright.train")
@@ -31,7 +31,8 @@ class Job:
     """The model, still without weights, and the data under the plan's keys "train" and "eval".
 
     The first key must be set. `plan` has everything filled in that the model or the machine decided. Given what a run
-    has `chosen` before, which may be nothing, the plan's `open_keys` are fitted to the free memory.
+    has `chosen` before, which may be nothing, the plan's `open_keys` are fitted to the free memory. Another mesh
+    then makes another run the active one.
     """
 
     def __init__(self, plan: Plan, *keys: str, chosen: Mapping[str, Any] | None = None) -> None:
@@ -48,7 +49,7 @@ class Job:
         on_cpu = backend(pretrained.framework).kind_of(pretrained.device) == "cpu"
         batch_shards, length_shards = (1, 1) if run is None else (run.batch_shards, run.length_shards)
         micro = choose_micro_batch(pretrained.plan, batch_shards, length_shards, on_cpu=on_cpu)
-        self.open_keys, no_packing = open_keys(plan), None
+        self.open_keys, no_packing = open_keys(plan, run), None
         if (limit := pretrained.fixed_rotary_length) < seq_len:
             no_packing = f"beyond {limit} tokens its rotary frequencies follow the longest document in a batch"
             if length_shards > 1:
@@ -62,6 +63,8 @@ class Job:
         pretrained.plan = pretrained.plan.replace({MICRO_BATCH: micro})
         if chosen is not None and run is not None:
             pretrained.plan = fitted(pretrained, run, self.open_keys, chosen)
+            if MESH in self.open_keys:
+                run = restarted(run, pretrained.plan)
         self.plan = pretrained.plan
         no_packing = no_packing or pretrained.cannot_pack()
 

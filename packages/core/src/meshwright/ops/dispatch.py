@@ -175,11 +175,7 @@ def deliberate(call: Call, *, timed: bool = True) -> Verdict:
             " ".join([f"No kernel can serve this call of {call.op}.", *reasons, "Run `meshwright plugins`."])
         )
     best = winner(able, call) if timed and len(able) > 1 else able[0]
-    reason = (
-        "it was not the fastest"
-        if timed
-        else "a run first times it against its equal"
-    )
+    reason = "it was not the fastest" if timed else "a run first times it against its equal"
     passed_over |= {entry.description.name: reason for entry in able if entry is not best}
     return Verdict(best, passed_over, failures)
 

@@ -19,6 +19,7 @@ from meshwright.cli.plan_flags import json_flag, plan_flags
 from meshwright.errors import StoppedError
 from meshwright.modules import backend_of, linear_sites, named_state
 from meshwright.ops.dispatch import kernels_amiss
+from meshwright.running import current
 from meshwright_checkpoint import DamageError, Store
 from meshwright_layers import stream
 from meshwright_train.checkpoints import WEIGHTS, model_identity, open_store, plan_identity
@@ -78,6 +79,7 @@ def _ignoring_requests_to_save() -> Iterator[None]:
 def _train(plan: Plan, run: Run) -> dict[str, Any]:
     """In every process. Rank 0 alone holds the run's folder and writes to it, but for the checkpoints."""
     job = Job(plan, "train", "eval", chosen=run.on_first(partial(_chosen_before, plan)))
+    run = current(run.framework)
     is_local = (executor := plan.section("executor")) is not None and not executor.is_remote
     plan = job.plan.replace({"executor.workers": run.size} if is_local else {})
     check_trainable(plan)
