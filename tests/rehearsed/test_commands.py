@@ -113,8 +113,10 @@ def test_a_copy_on_the_host_is_not_believed_once_the_tensor_has_changed():
     assert (host_value(torch.sum, ids), rehearsal.waits) == (9, {"host_value": 1})
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("adamw-8bit", torch.float32), ("adamw", torch.bfloat16)])
-def test_adamw_takes_small_tensors_together_and_gives_the_cpus_bits(name, dtype):
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("adamw-8bit", torch.float32), ("adamw", torch.bfloat16), ("rmsprop", torch.float32)]
+)
+def test_an_optimizer_takes_small_tensors_together_and_gives_the_cpus_bits(name, dtype):
     def trained(device):
         random = torch.Generator().manual_seed(0)
         shapes = [(3, 5), (), (600, 500), *[(4, 8)] * 70]

@@ -1,7 +1,7 @@
 """AdamW for moments that are not of their parameter's dtype, which torch's own cannot keep."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -10,13 +10,10 @@ from torch import Tensor
 from meshwright.arrays import widen
 from meshwright.errors import UsageError
 from meshwright.modules.torch import local
+from meshwright.small_tensors.torch import Arrays, is_small, update_together
 
 # Weights updated at a time, which bounds the f32 temporaries.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 2**18, 2**24
-_SMALL = 2**18
-_TOGETHER = _ACCELERATOR_CHUNK // _SMALL
-# Of a parameter, its gradient and its moments.
-_Arrays = tuple[Tensor, ...]
 
 
 class ElementwiseAdamW(torch.optim.Optimizer):
@@ -44,19 +41,16 @@ class ElementwiseAdamW(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
-            # An accelerator takes longer to launch the work on a small tensor than to do it, so those go together.
-            small: dict[tuple[Any, ...], list[_Arrays]] = defaultdict(list)
+            small: list[tuple[Any, Arrays]] = []
             for parameter in (each for each in group["params"] if each.grad is not None):
                 state = self._next_state(parameter)
                 step = state["step"].double() if torch.compiler.is_compiling() else int(state["step"])
                 for chunk in _chunks(parameter, parameter.grad, *(state[key] for key, _ in self.moments)):
-                    if chunk[0].is_cpu or torch.compiler.is_compiling() or chunk[0].numel() > _SMALL:
-                        self._update(group, step, *chunk)
+                    if is_small(chunk[0]):
+                        small.append((step, chunk))
                     else:
-                        small[step, chunk[0].device, chunk[0].dtype, chunk[1].dtype].append(chunk)
-            for (step, *_), chunks in small.items():
-                for start in range(0, len(chunks), _TOGETHER):
-                    self._update_together(group, step, chunks[start : start + _TOGETHER])
+                        self._update(group, step, *chunk)
+            update_together(partial(self._update, group), small)
         return loss
 
     def _next_state(self, parameter: Any) -> dict[str, Tensor]:
@@ -74,14 +68,6 @@ class ElementwiseAdamW(torch.optim.Optimizer):
         scaled = widen(gradient) * self.gradient_scale
         direction = self.direction(list(moments), scaled, step, group["betas"], group["eps"])
         weight.copy_(widen(weight) * (1 - lr * group["weight_decay"]) - lr * direction)
-
-    def _update_together(self, group: dict[str, Any], step: int, chunks: list[_Arrays]) -> None:
-        weights, gradients, *moments = zip(*chunks, strict=True)
-        flat = [torch.cat([x.flatten() for x in own]) for own in (weights, gradients, *moments)]
-        self._update(group, step, *flat)
-        for own, whole in zip((weights, *moments), (flat[0], *flat[2:]), strict=True):
-            parts = whole.split([x.numel() for x in own])
-            torch._foreach_copy_(own, [part.view(x.shape) for part, x in zip(parts, own, strict=True)])
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         load_uncast(self, state_dict, dict(self.moments))

@@ -99,7 +99,7 @@ class JaxEngine(Engine):
 
     def accumulate(self, micro_batches: list[Batch], weight: float) -> tuple[float, float]:
         params, gradients, losses = jax.device_put(self.params, self._whole), self._zeros(self.params), []
-        observed, rngs = self.observed, self.rngs
+        observed, rngs, weight = self.observed, self.rngs, self._uploaded(weight)
         for batch in micro_batches:
             gradients, observed, rngs, loss = self._accumulate(
                 gradients, weight, params, observed, rngs, self.frozen, self._arrays(batch)
@@ -118,7 +118,7 @@ class JaxEngine(Engine):
     def update(self, lr: float, gradient_scale: float) -> None:
         state = self.state
         self.params, state["optimizer"] = self._update(
-            self.params, state["optimizer"], self.gradients, lr, gradient_scale
+            self.params, state["optimizer"], self.gradients, self._uploaded(lr), self._uploaded(gradient_scale)
         )
         self.gradients = None
         nnx.update(self.model, self._as_state(self.params))
@@ -131,6 +131,10 @@ class JaxEngine(Engine):
 
     def summed_loss(self, batch: Batch) -> float:
         return float(self._summed_loss(self.params, self.observed, self.rngs, self.frozen, self._arrays(batch)))
+
+    def _uploaded(self, number: float) -> Any:
+        """So that a step passes `jax.transfer_guard`. Several processes would compare their numbers, and wait."""
+        return number if self.run.size > 1 else jax.device_put(number, self.run.replicated())
 
     def _as_state(self, params: Any) -> Any:
         return jax.tree.unflatten(self._structure, [params[path] for path in self._paths])

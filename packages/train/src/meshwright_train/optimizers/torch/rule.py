@@ -1,6 +1,7 @@
 """A rule as a `torch.optim.Optimizer`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from meshwright import UsageError
 from meshwright.adam.torch import load_uncast
 from meshwright.arrays import widen
 from meshwright.modules.torch import gathered, is_sharded, local, share
+from meshwright.small_tensors.torch import Arrays, is_small, update_together
 from meshwright_train.optimizers.layout import Layout
 from meshwright_train.optimizers.rule import Rule, statistic_names
 
@@ -50,22 +52,40 @@ class RuleOptimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    direction, weight, lr = self._direction(parameter), local(parameter), group["lr"]
-                    weight.copy_(widen(weight) * (1 - lr * group["weight_decay"]) - lr * direction)
+            small: list[tuple[Any, Arrays]] = []
+            for parameter in (each for each in group["params"] if each.grad is not None):
+                path, weight = self._layout.paths[id(parameter)], local(parameter)
+                step, slots = self._next_state(parameter, path)
+                if is_small(weight) and path not in self._coupled:
+                    small.append(((int(step), *slots), (weight, local(parameter.grad), *slots.values())))
+                else:
+                    _descend(group, weight, self._direction(parameter, path, step, slots))
+            update_together(partial(self._update_joined, group), small)
         return loss
 
-    def _direction(self, parameter: Any) -> Any:
+    def _next_state(self, parameter: Any, path: str) -> tuple[Tensor, dict[str, Tensor]]:
+        """The count of steps with this one, and this process's part of the slots."""
         if parameter.grad.is_sparse or parameter.is_complex():
             raise UsageError(f"{self.kind} takes dense, real gradients. Use one of torch's own optimizers.")
-        path = self._layout.paths[id(parameter)]
         if not (state := self.state[parameter]):
             state |= {name: torch.zeros_like(parameter, dtype=_wide(parameter)) for name in self._slots[path]}
             state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
-        step, slots = state["step"].add_(1), {name: local(state[name]) for name in self._slots[path]}
-        direction, new = self._rule.advance(slots, widen(local(parameter.grad)) * self.gradient_scale, step)
+        return state["step"].add_(1), {name: local(state[name]) for name in self._slots[path]}
+
+    def _advance(self, slots: dict[str, Tensor], gradient: Tensor, step: Tensor) -> Any:
+        direction, new = self._rule.advance(slots, widen(gradient) * self.gradient_scale, step)
         _assign(slots, new)
+        return direction
+
+    def _update_joined(
+        self, group: dict[str, Any], kind: Any, weight: Tensor, gradient: Tensor, *slots: Tensor
+    ) -> None:
+        count, *names = kind
+        step = torch.tensor(count, dtype=torch.float32, device="cpu")
+        _descend(group, weight, self._advance(dict(zip(names, slots, strict=True)), gradient, step))
+
+    def _direction(self, parameter: Any, path: str, step: Tensor, slots: dict[str, Tensor]) -> Any:
+        direction = self._advance(slots, local(parameter.grad), step)
         if path not in self._coupled:
             return direction
         if is_sharded(parameter):
@@ -93,6 +113,10 @@ class RuleOptimizer(torch.optim.Optimizer):
         load_uncast(self, state_dict)
         for own, given in zip(self._stacks(), state_dict.get("stacks", ()), strict=True):
             own["value"].copy_(given["value"])
+
+
+def _descend(group: dict[str, Any], weight: Tensor, direction: Tensor) -> None:
+    weight.copy_(widen(weight) * (1 - group["lr"] * group["weight_decay"]) - group["lr"] * direction)
 
 
 def _wide(x: Tensor) -> torch.dtype:

@@ -1,0 +1,1 @@
+"""Updates many small tensors as one. XLA does that by itself."""
