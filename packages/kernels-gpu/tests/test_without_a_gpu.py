@@ -59,7 +59,7 @@ def test_a_plan_sets_tiles_and_is_told_that_they_cannot_act(monkeypatch, caplog)
     monkeypatch.setattr(abilities, "_has_driver", lambda *_: False)
     monkeypatch.setattr(settings, "tiles", {})
     mw.prepare(torch.nn.Linear(2, 2), mw.Plan().replace({"triton.tiles.attention_dq.rows": "32"}))
-    assert tiles_for(Chip("sm_90"), "attention_dq", "64") == (Tile(rows=32, columns=64, warps=8, stages=3),)
+    assert tiles_for(Chip("sm_90"), "attention_dq", "64") == (Tile(rows=32, columns=64, warps=4, stages=3),)
     assert "[triton] has no effect here" in caplog.text
 
 
