@@ -70,7 +70,7 @@ def fitted(pretrained: Pretrained, run: Run, keys: list[str], recorded: Mapping[
     candidates = preferred + [it for mesh in meshes for it in _candidates(plan.replace(mesh), keys)]
     forecasts = _forecasts(pretrained, run, candidates, linked)
     best = 0 if forecasts is None else _best(candidates, forecasts, len(preferred), free, keys)
-    return candidates[run.broadcast(best)]
+    return candidates[int(run.broadcast(best))]
 
 
 def restarted(run: Run, plan: Plan) -> Run:
