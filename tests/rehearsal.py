@@ -190,7 +190,7 @@ def _copy(source, target, non_blocking=False):
     return target
 
 
-def _autocast(op, dtype, *args, **kwargs):
+def _autocast(op, dtype, /, *args, **kwargs):
     def cast(x):
         is_eligible = x.is_floating_point() and x.itemsize < 8 and not x.is_cpu
         return x.to(dtype or torch.get_autocast_dtype(NAME)) if is_eligible else x
