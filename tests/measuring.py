@@ -40,15 +40,18 @@ def in_torch(engine, batch):
     """The peak is the allocator's, in a micro-batch that adds to gradients which exist already."""
     import torch
 
+    def add_gradients():
+        engine.model(**engine._part(batch).batch).sum().backward()
+
     before = written_bytes()
     engine.step(batch, 1e-4)
     sent = written_bytes() - before
-    engine._backward(batch, 1.0)
+    add_gradients()
     with torch.profiler.profile(profile_memory=True) as profile:
         # ZeRO gathers in a step's first micro-batch, and keeps the weights for the others.
         for more in (True, False) if engine.plan.sharding.zero else (False,):
             with engine.run.accumulating(engine.model, more):
-                engine._backward(batch, 1.0)
+                add_gradients()
     events = sorted(
         (event.start_ns(), event.nbytes())
         for event in profile.profiler.kineto_results.events()
@@ -67,17 +70,8 @@ def in_jax(engine, batch):
     """The peak is the scratch memory that XLA assigns to the compiled micro-batch."""
     import jax
 
-    gradients = engine._zeros(engine.params)
-    arguments = (
-        gradients,
-        1.0,
-        jax.device_put(engine.params, engine._whole),
-        engine.observed,
-        engine.rngs,
-        engine.frozen,
-        engine._arrays(batch),
-    )
-    memory = engine._accumulate.lower(*arguments).compile().memory_analysis()
+    gradients = engine._zeros(engine.params)[1]
+    memory = engine.compile_ahead()["accumulate"][0].memory_analysis()
     kept, state = (
         sum(held(x) for x in jax.tree.leaves(tree) if x.ndim) for tree in (gradients, engine.state["optimizer"])
     )

@@ -17,6 +17,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 from meshwright_kernels_gpu import abilities
 from meshwright_kernels_gpu.launching import interpreter
+from meshwright_train.loop.values import torch as values
 
 NAME = "rehearsal"
 launches, waits = Counter(), Counter()
@@ -52,6 +53,28 @@ class Graph:
         with torch.no_grad(), torch._C._DisableAutocast():
             for step in self.steps:
                 step()
+
+
+class Event:
+    """The device is as slow as can be: it passes an event only when the host waits for it."""
+
+    recorded = passed = 0
+
+    def __init__(self, device):
+        self.number = None
+
+    def record(self, stream):
+        self.number = Event.recorded = Event.recorded + 1
+        self.launched = launches.total()
+
+    def query(self):
+        return self.number <= Event.passed
+
+    def synchronize(self):
+        if not self.query():
+            Event.passed = self.number
+            # With more work queued behind it, the device does not fall idle.
+            waits["behind later work" if launches.total() > self.launched + 4 else "event"] += 1
 
 
 _generator = torch.Generator()
@@ -190,6 +213,13 @@ def _copy(source, target, non_blocking=False):
     return target
 
 
+def _to_copy(x, **options):
+    """A copy to the host that does not block would ask for pinned memory."""
+    if options.get("non_blocking") and options.get("device") == torch.device("cpu"):
+        return _launch("copy", _on_host(x).clone).to(options.get("dtype"))
+    return torch.ops.aten._to_copy.default.redispatch(_ON_CPU, x, **options)
+
+
 def _autocast(op, dtype, /, *args, **kwargs):
     def cast(x):
         is_eligible = x.is_floating_point() and x.itemsize < 8 and not x.is_cpu
@@ -206,6 +236,7 @@ def _overload(name):
 
 def _register(library):
     library.impl("_copy_from", _copy, "PrivateUse1")
+    library.impl("_to_copy", _to_copy, "PrivateUse1")
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     for name in torch._C._dispatch_get_all_op_names():
         if name.startswith("aten::") and has_kernel(name, "CPU") and not has_kernel(name, "CompositeImplicitAutograd"):
@@ -222,6 +253,9 @@ def _register(library):
 _ATEN, _ALL = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
 _ALL.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 _register(_ATEN)
+
+
+values.torch = SimpleNamespace(Event=Event, accelerator=SimpleNamespace(current_stream=lambda device: None))
 
 
 def _run_kernel(call, *memory):

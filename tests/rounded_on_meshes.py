@@ -10,6 +10,7 @@ from checkpointed import whole
 from meshwright_checkpoint import Store
 from meshwright_layers import Pretrained
 from meshwright_train.engine import Engine
+from meshwright_train.steps.batches import Accumulated
 from sharded import batch, held, measure
 
 #: Its embedding is zero, and the model's epsilon tiny: as a row's first token, it makes the gradient overflow.
@@ -74,16 +75,17 @@ def overflow(plan, folder):
 
 def moments(plan, folder):
     """After three steps on gradients that no sum has rounded: multiples of the first weights."""
-    engine, _ = start(plan)
+    engine, rows = start(plan)
+    engine.clip_norm, loss = None, engine.accumulate(rows).sums["loss"]
     if plan.framework == "torch":
         first = {path: x.detach().clone() for path, x in engine.trained.items()}
     else:
         first = {path: x.copy() for path, x in engine.params.items()}
     for factor in (1.0, -0.25, 4.0):
-        engine.gradients = {path: x * factor for path, x in first.items()}
+        gradients = {path: x * factor for path, x in first.items()}
         for path, x in getattr(engine, "trained", {}).items():
-            x.grad = engine.gradients[path]
-        engine.update(0.0, 1.0)
+            x.grad = gradients[path]
+        engine.apply(Accumulated({"loss": loss}, 1.0, gradients), 0.0)
     state = engine.state["optimizer"]
     if plan.framework == "torch":
         arrays = [x for own in state.state.values() for key, x in own.items() if key.endswith("codes")]

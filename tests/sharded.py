@@ -18,6 +18,7 @@ from meshwright_layers.files.tensors import TensorFiles
 from meshwright_train.data.documents import Document
 from meshwright_train.data.rows import Rows
 from meshwright_train.engine import Engine
+from meshwright_train.steps.batches import mean
 
 QUICK_COMPILES = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 if version("jax").startswith("0.10."):  # An XLA that no longer knows a flag aborts.
@@ -95,11 +96,11 @@ def measure(plan):
         pretrained = load(plan)
     model, backend = pretrained.model, backend_of(pretrained.model)
     engine, rows = Engine.create(model, pretrained.plan), batch(plan, pretrained.config.vocab_size)
-    loss, norm = engine.accumulate(rows.split(engine.rows_at_once), 1 / rows.target_count)
+    accumulated = engine.accumulate(rows)
     if plan.framework == "torch":
         found = {path: parameter.grad for path, parameter in engine.trained.items()}
     else:
-        found = engine.gradients
+        found = accumulated.gradients
     found = {path: backend.to_numpy(value).copy() for path, value in found.items()}
     state = named_state(model)
     names = [name for name, pieces in state.by_name.items() if pieces[0].live in found]
@@ -110,8 +111,8 @@ def measure(plan):
         "expert_codes": sum(n for path, n in codes.items() if "experts" in path),
         "read": sum(reads),
     }
-    engine.update(1e-3, 0.5)
-    after = engine.accumulate(rows.split(engine.rows_at_once), 1 / rows.target_count)[0]
+    loss, norm = map(float, engine.apply(accumulated, 1e-3).values())
+    after = float(mean(engine.accumulate(rows).sums["loss"]))
     notes = [note for note in mw.report(model).notes if note.stage == "sharding"]
     return {"loss": loss, "norm": norm, "gradients": gradients, "after": after, "notes": notes} | sizes
 

@@ -91,17 +91,17 @@ def test_workers_copy_the_weights_that_fit_and_shard_those_that_do_not(command, 
 def test_a_step_that_runs_out_all_the_same_is_repeated_with_less(command, job, tmp_path, monkeypatch, framework):
     settings = SETTINGS | {"framework": framework, "data__batch_size": 2}
     command("train", *job, "--out", tmp_path / "plenty", **settings)
-    accumulate, calls = ENGINES[framework].accumulate, []
+    accumulate, calls = ENGINES[framework]._accumulate, []
 
-    def failing(engine, micro_batches, weight):
+    def failing(engine, micro_batches, count):
         """From the second step on, and only when some gradient has been added."""
         calls.append(len(micro_batches))
-        found = accumulate(engine, micro_batches, weight)
+        found = accumulate(engine, micro_batches, count)
         if len(calls) > 1 and engine.plan.model.remat == "none":
             raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1 byte")
         return found
 
-    monkeypatch.setattr(ENGINES[framework], "accumulate", failing)
+    monkeypatch.setattr(ENGINES[framework], "_accumulate", failing)
     errors = command("train", *job, "--out", tmp_path / "tight", **settings).stderr
     assert 'It is repeated, computing 1 row(s) at a time, with model.remat = "full".' in errors
     assert (calls, chosen(tmp_path / "tight")) == ([1, 1, 2, 2, 2], (1, "full"))

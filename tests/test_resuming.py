@@ -20,6 +20,7 @@ from commands import COMMAND, assert_same_log, flags, log_of
 from meshwright_checkpoint import Store
 from meshwright_checkpoint.storage.local import LocalStorage
 from meshwright_train.engine import Engine
+from meshwright_train.engine.held_out import HeldOut
 from oracles import dequantized, loss_on, stock
 
 # An epoch has 7 steps, of which the last is short.
@@ -80,10 +81,9 @@ def test_failures_in_the_second_epoch_with_dropout_lose_nothing(train, files, tm
     settings = {"framework": framework, "model__dropout": 0.2, "lora__dropout": 0.2, "lora__rank": 2}
     settings |= {"data__eval": files[1], "train__eval_every": 11}
     result = train("whole", 12, **settings).stdout.splitlines()[-1]
-    for method, survives, kept in (("accumulate", 9, [9]), ("evaluate", 0, [9, 11])):
+    for owner, method, survives, kept in ((Engine, "accumulate", 9, [9]), (HeldOut, "evaluate", 0, [9, 11])):
         with monkeypatch.context() as patch:
-            engine = Engine.create
-            patch.setattr(Engine, "create", lambda *given: failing(engine(*given), method, survives))  # noqa: B023
+            patch.setattr(owner, method, failing(getattr(owner, method), survives))
             with pytest.raises(ZeroDivisionError):
                 train("failed", 12, **settings)
         assert Store(tmp_path / "failed/checkpoints").steps() == kept
@@ -94,11 +94,10 @@ def test_failures_in_the_second_epoch_with_dropout_lose_nothing(train, files, tm
     assert all("lora_" in name or "rngs" in name for name in saved.shapes if name.startswith("model/"))
 
 
-def failing(engine, method, survives):
+def failing(work, survives):
     """The method raises when it has done its work once more than that."""
-    work, calls = getattr(engine, method), iter(range(survives, -1, -1))
-    setattr(engine, method, lambda *given: (work(*given), 1 / next(calls))[0])
-    return engine
+    calls = iter(range(survives, -1, -1))
+    return lambda *given: (work(*given), 1 / next(calls))[0]
 
 
 # A signal reaches one worker alone: SIGUSR1 in a backward pass, and SIGTERM while it writes a step.

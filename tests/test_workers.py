@@ -37,7 +37,7 @@ import os
 if "RANK" in os.environ:
     import meshwright_train.data.corpus as corpus
     from meshwright_train.engine import Engine
-    tokenize, step, steps = corpus.tokenize, Engine.step, []
+    tokenize, step, steps = corpus.tokenize, Engine.accumulate, []
     open(os.path.join(os.path.dirname(__file__), f"pid-{os.getpid()}"), "w").close()
 
     def noting(*arguments):
@@ -50,7 +50,7 @@ if "RANK" in os.environ:
             raise ZeroDivisionError("in step 2")
         return step(*arguments)
 
-    corpus.tokenize, Engine.step = noting, failing
+    corpus.tokenize, Engine.accumulate = noting, failing
 """
 
 

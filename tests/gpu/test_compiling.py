@@ -12,7 +12,7 @@ from choosing import slow
 from meshwright.testing import kernel_cases
 from meshwright.testing.kernels import _running
 from meshwright_kernels_gpu import entries
-from meshwright_kernels_gpu.abilities import OPS
+from meshwright_kernels_gpu.abilities import INNER_OPS, OPS
 from meshwright_kernels_gpu.bench.torch import compiling
 from meshwright_kernels_gpu.chips import SHARED_KIB, Chip
 from meshwright_kernels_gpu.launching import in_mode
@@ -31,7 +31,7 @@ def assert_sound(rows):
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", SHARED_KIB)
 def test_every_tile_compiles_within_shared_memory(architecture):
-    assert_sound(compiling.binaries(architecture, OPS))
+    assert_sound(compiling.binaries(architecture, OPS + INNER_OPS))
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_every_tile_compiles_within_shared_memory(architecture):
 def test_a_sample_does(monkeypatch, architecture, label):
     first = next(work for work in compiling._workloads() if label in work[1])
     monkeypatch.setattr(compiling, "_workloads", lambda: [first])
-    assert_sound(compiling.binaries(architecture, OPS, first_only=True))
+    assert_sound(compiling.binaries(architecture, OPS + INNER_OPS, first_only=True))
 
 
 def test_the_command_prints_the_table_and_fails_on_a_tile_that_is_too_large(command, monkeypatch):
@@ -116,7 +116,7 @@ def test_jax_lowers_it_for_cuda_and_keeps_its_loads(monkeypatch, op):
     assert products or all("ld.global.v4" in text.binary for text in texts)
 
 
-@pytest.mark.parametrize("op", [*OPS, "dequantize"])
+@pytest.mark.parametrize("op", OPS + INNER_OPS)
 def test_the_compiler_accepts_every_shared_case(monkeypatch, op):
     """The interpreter accepts more than Triton's front end does. The rest of the compiler is left out."""
     importlib.import_module("meshwright_kernels_gpu.launching.jax")._jax_triton()

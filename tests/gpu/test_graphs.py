@@ -1,5 +1,7 @@
 """CUDA graphs of training and of decoding. The oracle is the same work without them, and must agree in every bit."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -12,7 +14,7 @@ from meshwright.modules.torch import find_device
 from meshwright_layers.generation import start_decoding
 from meshwright_train.data.rows import IGNORE, Batch
 from meshwright_train.engine import Engine
-from meshwright_train.engine.torch import graphs
+from meshwright_train.steps.torch import graphs
 
 DEVICE = find_device("auto")
 IS_REHEARSED = DEVICE.type == "rehearsal"
@@ -72,7 +74,7 @@ def test_training_is_replayed_and_ends_the_same(opened, family, settings, caplog
     eager, wanted = trained(opened(family, settings | {"train.cuda_graphs": False}))
     assert found == wanted
     assert all(map(torch.equal, engine.trained.values(), eager.trained.values()))
-    assert len(engine.graphs.captured) == 3, caplog.text
+    assert len(engine._take.graphs.captured) == 3, caplog.text
 
 
 @pytest.mark.parametrize(
@@ -93,16 +95,16 @@ def test_a_model_that_needs_the_host_trains_eagerly(opened, need):
 
     settings = {"lora.dropout": 0.1}
     engine, found = trained(opened("llama", settings), change)
-    assert not engine.graphs.captured
+    assert not engine._take.graphs.captured
     assert found == trained(opened("llama", settings | {"train.cuda_graphs": False}), change)[1]
 
 
 @pytest.mark.skipif(not IS_REHEARSED, reason="On a GPU, a failed assertion ends the process.")
 def test_a_value_that_is_not_as_foretold_never_passes_in_silence(opened):
     engine, _ = trained(opened("llama", {}))
-    packed, whole_documents = next(iter(engine.graphs.captured)), next(batches()).split(2)[2]
+    packed, whole_documents = next(iter(engine._take.graphs.captured)), next(batches()).split(2)[2]
     with pytest.raises(RuntimeError, match="a step of another kind"):
-        engine.graphs(packed, 1.0, *engine._on_device(whole_documents))
+        engine._take.accumulate(engine.phases[0], [replace(engine._part(whole_documents), kind=packed)], 1)
 
 
 def test_a_hook_that_comes_later_sees_every_pass(opened):

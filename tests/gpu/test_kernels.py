@@ -17,12 +17,12 @@ from meshwright.ops.dispatch import DeclinedError
 from meshwright.testing import KernelCase, assert_close, check_kernel, kernel_cases
 from meshwright.testing.samples import samples
 from meshwright_kernels_gpu import tuning
-from meshwright_kernels_gpu.abilities import OPS, VENDORS
+from meshwright_kernels_gpu.abilities import INNER_OPS, OPS, VENDORS
 from meshwright_kernels_gpu.launching import torch as launching
 from meshwright_kernels_gpu.tiles import settings
 
 TRITON = {"implementation": "triton"}
-CASES = [case for op in (*OPS, "dequantize") for case in kernel_cases(op)]
+CASES = [case for op in (*OPS, *INNER_OPS) for case in kernel_cases(op)]
 WAYS = [("torch", "bfloat16"), ("jax", "float16"), ("torch", "float32"), ("jax", "bfloat16")]
 
 
@@ -124,6 +124,18 @@ def test_the_loss_in_chunks(monkeypatch, head, framework):
     if head == "frozen":
         arguments |= {name: inputs.pop(name) for name in ("weight", "bias")}
     check_kernel(KernelCase("linear_cross_entropy", head, inputs, arguments), "triton", framework, "float32")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_loss_with_logits_that_rise_far_above_the_first(dtype):
+    settings.tiles = {"linear_cross_entropy": {"columns": 128}}
+    rng = np.random.default_rng(0)
+    bias = np.float32([0, 30, 31, 150, 149]).repeat(128)[:600]
+    bias[[130, 400]] = 150
+    arguments = {"weight": np.float32(rng.integers(-2, 3, (600, 16))), "bias": bias, "return_lse": True}
+    arguments |= {"targets": np.int32([0, 130, 256, 599, -1])}
+    inputs = {"x": np.float32(rng.integers(-2, 3, (5, 16))) / 4}
+    check_kernel(KernelCase("linear_cross_entropy", "rising", inputs, arguments), "triton", "torch", dtype)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,10 @@ from commands import assert_same_log, log_of
 from meshwright.host_copies.torch import derived, host_value, uploaded
 from meshwright.ops import dispatch
 from meshwright.registry import registry
-from meshwright_train.data.rows import Batch
+from meshwright_checkpoint import Store
+from meshwright_train import fine_tuning
+from meshwright_train.data.documents import Document
+from meshwright_train.data.rows import Rows
 from meshwright_train.engine import Engine
 
 SETTINGS = {"precision__name": "32-true", "data__seq_len": 64, "data__batch_size": 2, "train__steps": 3}
@@ -82,25 +85,79 @@ def test_it_resumes_evaluates_and_generates_as_the_cpu_does(command, base, files
     assert answers[0] == answers[1]
 
 
-@pytest.mark.parametrize("kernels", ["portable", "triton", "triton in a graph"])
-@pytest.mark.parametrize("method", METHODS)
-def test_the_host_waits_only_for_the_steps_result(base, monkeypatch, method, kernels):
-    monkeypatch.setenv("MESHWRIGHT_INTERPRET", str(int("triton" in kernels)))
+@pytest.fixture
+def counting(monkeypatch):
+    """Gives an engine whose Triton kernels are only counted, and rows of 64 tokens with two documents."""
+    monkeypatch.setenv("MESHWRIGHT_INTERPRET", "1")
     monkeypatch.setattr(rehearsal, "interprets", False)
     monkeypatch.setattr(dispatch, "failure", lambda *_: None)
     monkeypatch.setattr(registry(), "cache", {})
-    plan = mw.Plan(framework="torch", model={"name": str(base)}, data={"micro_batch_size": 2})
-    settings = {key.replace("__", "."): it for key, it in METHODS[method].items()}
-    pretrained = ml.Pretrained(plan.replace(settings | {"train.cuda_graphs": "graph" in kernels}))
-    engine = Engine.create(pretrained.load(), pretrained.plan)
-    ids = np.random.default_rng(0).integers(4, tiny.VOCAB, (4, 64))
-    batch = Batch(ids, np.where(np.arange(64) > 30, ids, -100), np.broadcast_to(1 + (np.arange(64) > 20), ids.shape))
-    engine.step(batch, 1e-3)
-    rehearsal.waits.clear()
+
+    def start(folder, method, settings):
+        plan = mw.Plan(framework="torch", model={"name": str(folder)}, data={"micro_batch_size": 2, "batch_size": 4})
+        own = {key.replace("__", "."): it for key, it in METHODS[method].items()}
+        pretrained = ml.Pretrained(plan.replace(own | settings))
+        ids = np.random.default_rng(0).integers(4, tiny.VOCAB, (8, 32), np.int32)
+        rows = Rows.of([Document(row, np.arange(32) > 15) for row in ids], 64, 0, pack=True, shuffle_seed=None)
+        return Engine.create(pretrained.load(), pretrained.plan), rows
+
+    return start
+
+
+@pytest.mark.parametrize("kernels", ["portable", "triton", "triton in a graph"])
+@pytest.mark.parametrize("method", METHODS)
+def test_the_host_waits_only_for_the_step_before(counting, base, monkeypatch, method, kernels):
+    monkeypatch.setenv("MESHWRIGHT_INTERPRET", str(int("triton" in kernels)))
+    monkeypatch.setattr(fine_tuning, "_check_finite", lambda *_: None)  # Kernels that are only counted write nothing.
+    engine, rows = counting(base, method, {"train.cuda_graphs": "graph" in kernels, "train.steps": 3})
+    seen = []
+
+    def note(manager):
+        seen.append((set(rehearsal.waits), rehearsal.launches["graph"]))
+        rehearsal.waits.clear()
+
     rehearsal.launches.clear()
-    engine.step(batch, 1e-3)
-    assert rehearsal.waits == {"accumulate": 1}
-    assert rehearsal.launches["graph"] == (2 if "graph" in kernels else 0)
+    fine_tuning.trainer_for(engine, rows, None, None, note).run()
+    assert seen[-1] == ({"behind later work"}, 4 if "graph" in kernels else 0)
+
+
+def test_a_qlora_block_takes_at_most_80_launches(counting, tmp_path):
+    def launches(blocks):
+        folder = tiny.save(tmp_path / f"{blocks}", "llama", num_hidden_layers=blocks)
+        engine, rows = counting(folder, "qlora", {"train.cuda_graphs": False})
+        engine.accumulate(rows.batch([0, 1]))
+        rehearsal.launches.clear()
+        engine.accumulate(rows.batch([0, 1]))
+        return rehearsal.launches.copy()
+
+    in_a_block = launches(3) - launches(2)
+    assert in_a_block["expand_adapted"] == 14
+    assert in_a_block.total() <= 80, in_a_block
+
+
+@pytest.mark.parametrize("steps", [2, 4])
+def test_a_step_that_is_not_finite_is_read_late_and_changes_nothing(command, base, files, tmp_path, monkeypatch, steps):
+    job = "train", "--model", base, "--data", files[0], "--out"
+    settings = SETTINGS | {"train__steps": steps}
+    command(*job, tmp_path / "one", **settings | {"train__steps": 1})
+    accumulate, calls = Engine.accumulate, []
+
+    def spoilt(engine, batch):
+        accumulated = accumulate(engine, batch)
+        calls.append(batch)
+        if len(calls) == 2:
+            next(iter(engine.trained.values())).grad.fill_(torch.inf)
+        return accumulated
+
+    monkeypatch.setattr(Engine, "accumulate", spoilt)
+    for _ in range(2):  # The same command does not go on from there.
+        errors = command(*job, tmp_path / "run", status=1, **settings).stderr
+        assert "The gradient is not finite (inf) at step 2" in errors
+    assert not (tmp_path / "run/model").exists()
+    kept, wanted = Store(tmp_path / "run/checkpoints").open(2), Store(tmp_path / "one/checkpoints").open(1)
+    names = [name for name in wanted.shapes if name.startswith(("model/", "optimizer/"))]
+    assert names
+    assert all(np.array_equal(kept.read(name), wanted.read(name)) for name in names)
 
 
 def test_a_copy_on_the_host_is_not_believed_once_the_tensor_has_changed():

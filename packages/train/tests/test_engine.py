@@ -11,7 +11,9 @@ from meshwright_layers import Pretrained
 from meshwright_train.data.documents import Document
 from meshwright_train.data.rows import Rows
 from meshwright_train.engine import Engine
+from meshwright_train.engine.held_out import evaluation_of
 from meshwright_train.fine_tuning import FineTuningStep, planned_steps, trainer_for
+from meshwright_train.steps.batches import Accumulated
 
 pytestmark = pytest.mark.parametrize("framework", ["torch", "jax"])
 TOKENS = np.random.default_rng(0).integers(4, tiny.VOCAB, 32).astype(np.int32)
@@ -52,7 +54,7 @@ def test_rows_count_by_their_targets_however_they_are_split(folder, framework, m
     (total / count).backward()
     norm = sum(parameter.grad.square().sum() for parameter in stock.parameters()).sqrt()
     engine = engine_for(folder, framework, data={"micro_batch_size": micro_batch_size})
-    evaluation = engine.evaluate(rows)
+    evaluation = evaluation_of(engine.model, engine.plan, rows)
     assert (evaluation.tokens, evaluation.loss) == (32, pytest.approx(total.item() / 32, rel=1e-5))
     assert engine.step(batch, 0.0) == pytest.approx((total.item() / 32, norm.item()), rel=1e-5)
 
@@ -73,13 +75,10 @@ def give_gradients(engine, gradients):
         path: backend.from_numpy(value.astype(np.float32), engine.run.device) for path, value in gradients.items()
     }
 
-    def accumulate(micro_batches, weight):
-        if backend.NAME == "jax":
-            engine.gradients = arrays
-        else:
-            for path, value in arrays.items():
-                engine.trained[path].grad = value
-        return 1.0, float(np.sqrt(sum((value**2).sum() for value in gradients.values())))
+    def accumulate(batch):
+        for path, parameter in getattr(engine, "trained", {}).items():
+            parameter.grad = arrays[path]
+        return Accumulated({"loss": backend.from_numpy(np.ones(2, np.float32), engine.run.device)}, 1.0, arrays)
 
     engine.accumulate = accumulate
 

@@ -24,9 +24,11 @@ def cpu_declines(call: Call) -> str | None:
         return "it takes no tensor subclass"
     if "narrow_softmax" in call.features:
         return "it keeps its scores in f32"
+    if call.features & {"adapter", "no_input"}:
+        return "it keeps an adapter apart from its weight"
     if call.op in ("quantized_matmul", "dequantize") and call.features - {*FORMATS, *FLOATS}:
         return f"it reads only {', '.join(FORMATS)}"
-    if call.op == "adapter_gradients" and (call.features - {*FLOATS} or not 0 < call.width <= _MOST_RANKS):
+    if call.op == "adapter_gradients" and (call.features - {*FLOATS, "high_rank"} or not 0 < call.width <= _MOST_RANKS):
         return f"it takes up to 8 adapters in f32 or bf16, of up to {_MOST_RANKS} ranks together"
     if call.op == "quantize" and call.features - (FORMATS.keys() - {"fp8"}):
         return "it writes only the 4-bit formats and int8, without `fit`"

@@ -11,6 +11,8 @@ from meshwright_kernels_gpu.chips import chip_at
 
 _PRODUCTS = ("attention", "decode_attention", "grouped_matmul", "quantized_matmul")
 OPS = (*_PRODUCTS, "gated_activation", "linear_cross_entropy", "norm", "rotary", "scaled_matmul", "softmax")
+#: Those that only the layers call, from inside their own passes.
+INNER_OPS = ("adapter_gradients", "dequantize")
 #: The op of each of NVIDIA's kernels, and the frameworks that offer it.
 VENDORS = {
     "cudnn": ("attention", ("torch", "jax")),
@@ -43,9 +45,15 @@ def triton_declines(call: Call) -> str | None:
         return f"it takes rows of at most {_WIDEST[call.op]}, and no values wider than the keys"
     if call.op == "dequantize" and not call.features & CODES.keys():
         return "no weight is quantized"
+    if "high_rank" in call.features:
+        return "at this rank, a library's products are as fast"
     if "narrow_softmax" in call.features:
         return "it keeps its scores in f32"
-    if call.op in ("quantized_matmul", "grouped_matmul", "dequantize") and call.features - {*CODES, *_FLOATS}:
+    if call.op in ("quantized_matmul", "grouped_matmul", "dequantize") and call.features - {
+        *CODES,
+        *_FLOATS,
+        "adapter",
+    }:
         return f"it reads only {', '.join(CODES)}"
     if call.op == "decode_attention" and call.features - {"paged", "window", "softcap", "int8", "fp8", "nf4", "fp4"}:
         return "it reads only dense caches, and those in int8, fp8, nf4 or fp4"
@@ -56,7 +64,8 @@ def triton_declines(call: Call) -> str | None:
         return None if chip is None or chip.has_fp8 else f"{chip.name} has no product of these FP8 formats"
     if call.dtype not in _FLOATS:
         return f"it does not take {call.dtype}"
-    if call.dtype == "float32" and call.op in _PRODUCTS and chip is not None:
+    has_products = call.op in (*_PRODUCTS, "adapter_gradients") or "adapter" in call.features
+    if call.dtype == "float32" and has_products and chip is not None:
         return "its products run on tensor cores, which take f16 and bf16 but not f32 in full"
     return None
 

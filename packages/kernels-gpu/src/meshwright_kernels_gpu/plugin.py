@@ -15,7 +15,7 @@ def meshwright_kernels() -> Iterator[Kernel]:
     for framework in ("torch", "jax"):
         home = "entries.torch" if framework == "torch" else "entries"
         kernel = partial(Kernel, frameworks=(framework,), priority=50, checked=True)
-        for op in (*abilities.OPS, "dequantize"):
+        for op in (*abilities.OPS, *abilities.INNER_OPS):
             yield kernel(
                 "triton",
                 f"meshwright_kernels_gpu.{home}:{op}",

@@ -3,18 +3,21 @@
 import logging
 import math
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any, cast
 
 from meshwright import MeshwrightError, Plan, UsageError
 from meshwright_checkpoint import Store
 from meshwright_train.data.rows import Batch, Rows
 from meshwright_train.engine import Engine
-from meshwright_train.extensions import Evaluator, Log, ProgressBar, Snapshot
+from meshwright_train.engine.held_out import HeldOut
+from meshwright_train.extensions import Log, ProgressBar, Snapshot
 from meshwright_train.extensions.log import as_line
 from meshwright_train.loop.extension import Extension, Function
 from meshwright_train.loop.manager import Manager, count_steps
 from meshwright_train.loop.trainer import Trainer
+from meshwright_train.loop.values import Arriving, Values
 from meshwright_train.optimizers.factory import RATE
 from meshwright_train.triggers import Every
 
@@ -57,9 +60,10 @@ def check_options(plan: Plan) -> None:
 def trainer_for(engine: Engine, rows: Rows, held_out: Rows | None, store: Store | None, *more: Any) -> Trainer:
     """With `out` in the plan it also logs, and shows its progress."""
     plan, step = engine.plan, FineTuningStep(engine, rows)
-    extensions: list[Any] = [_Beginning(step, held_out), *more, Function(_announce, name="notes")]
-    if held_out is not None:
-        extensions.append(_HeldOut(engine, held_out))
+    evaluator = None if held_out is None else _HeldOut(engine.model, held_out, lambda: engine.plan)
+    extensions: list[Any] = [_Beginning(step, evaluator), *more, Function(_announce, name="notes")]
+    if evaluator is not None:
+        extensions.append(evaluator)
     if plan.out is not None:
         extensions += [Log(in_snapshot=True), ProgressBar(("loss",), piped_seconds=_SECONDS_BETWEEN_LINES)]
     if store is not None:
@@ -67,11 +71,41 @@ def trainer_for(engine: Engine, rows: Rows, held_out: Rows | None, store: Store 
         every = Every(options.every) if options.every else None
         extensions.append(_Checkpoints(every, minutes=options.minutes, best=options.best, store=store))
     per_epoch = math.ceil(len(rows) / plan.data.batch_size)
-    return Trainer(step, step.next_batch, steps_per_epoch=per_epoch, extensions=extensions, defaults=False, plan=plan)
+    return _Trainer(step, step.next_batch, steps_per_epoch=per_epoch, extensions=extensions, defaults=False, plan=plan)
+
+
+class _Trainer(Trainer):
+    def run(self) -> dict[str, Any]:
+        values = super().run()
+        _check_values(values, self.step, cast(FineTuningStep, self._take_step).engine)
+        return values
+
+
+class _Outcome:
+    """A step's loss and norm on their way to the host. Its `seconds` end when they are first read."""
+
+    def __init__(self, step: int, values: dict[str, Any], began: float) -> None:
+        self.step, self._began = step, began
+        self.ended: float | None = None
+        self._values = Values(step)
+        self._values.update(values)
+
+    @cached_property
+    def numbers(self) -> dict[str, float]:
+        found = self._values.scalars()
+        self.ended = time.perf_counter()
+        return found | {"seconds": self.ended - self._began}
+
+    def later(self, name: str) -> Arriving:
+        return Arriving(lambda: self.ended is not None, lambda: self.numbers[name])
 
 
 class FineTuningStep:
-    """It reports `tokens`, the targets, and `_tokens`, all but padding."""
+    """It reports `tokens`, the targets, and `_tokens`, all but padding.
+
+    Where the engine runs ahead, a step's outcome is read while the device works on the next one's micro-batches. If it
+    is not finite, the run then stops before that next update.
+    """
 
     def __init__(self, engine: Engine, rows: Rows) -> None:
         self.engine, self.steps, self._rows = engine, planned_steps(engine.plan, rows), rows
@@ -79,6 +113,7 @@ class FineTuningStep:
         self.progress: dict[str, Any] = {"rows_taken": 0, RATE: float(engine.plan.optimizer.lr)}
         self.state["progress"] = self.progress
         self._batches: Iterator[Batch] | None = None
+        self._last: _Outcome | None = None
 
     def next_batch(self, finished: int) -> Batch:
         self._step = finished + 1
@@ -88,19 +123,24 @@ class FineTuningStep:
         return next(self._batches)
 
     def __call__(self, batch: Batch) -> dict[str, Any]:
-        plan, scale, start = self.engine.plan, self.engine.loss_scale, time.perf_counter()
+        engine, scale, began = self.engine, self.engine.loss_scale, time.perf_counter()
         # A skipped step holds the schedule.
-        lr = self.progress[RATE] * plan.schedule.factor(self._step - (int(scale.skipped) if scale else 0), self.steps)
-        loss, grad_norm = self.engine.step(batch, lr)
-        values = {"loss": loss, "grad_norm": grad_norm, "lr": lr, "tokens": batch.target_count}
-        values |= {"_tokens": batch.token_count, "seconds": time.perf_counter() - start}
-        if scale is None:
-            _check_finite("loss", loss, self._step, plan)
-            _check_finite("gradient", grad_norm, self._step, plan)
-        else:
-            is_skipped = not (math.isfinite(loss) and math.isfinite(grad_norm))
+        taken = self._step - (int(scale.skipped) if scale else 0)
+        lr = self.progress[RATE] * engine.plan.schedule.factor(taken, self.steps)
+        accumulated = engine.accumulate(batch)
+        if self._last is not None:
+            _check_values(self._last.numbers, self._last.step, engine)
+            began = max(began, self._last.ended or began)
+        outcome = self._last = _Outcome(self._step, engine.apply(accumulated, lr), began)
+        read = outcome.later if engine.runs_ahead else outcome.numbers.get
+        values: dict[str, Any] = {"loss": read("loss"), "grad_norm": read("grad_norm"), "lr": lr}
+        values |= {"tokens": batch.target_count, "_tokens": batch.token_count, "seconds": read("seconds")}
+        if scale is not None:
+            is_skipped = not (math.isfinite(values["loss"]) and math.isfinite(values["grad_norm"]))
             values |= {"loss_scale": float(scale.value)} | ({"skipped": True} if is_skipped else {})
             self._check_scale(is_skipped, float(scale.value))
+        elif not engine.runs_ahead:
+            _check_values(values, self._step, engine)
         self.progress["rows_taken"] += len(batch.labels)
         return values
 
@@ -115,16 +155,10 @@ class FineTuningStep:
             )
 
 
-class _HeldOut(Evaluator):
-    def __init__(self, engine: Engine, rows: Rows) -> None:
-        self._engine, self._rows, self.trigger, self.prefix = engine, rows, None, "eval_"
-
+class _HeldOut(HeldOut):
     def __call__(self, manager: Manager) -> None:
         super().__call__(manager)
-        _check_finite("held-out loss", manager.values["eval_loss"], manager.step, self._engine.plan)
-
-    def evaluate(self) -> dict[str, float]:
-        return {"loss": self._engine.evaluate(self._rows).loss}
+        _check_finite("held-out loss", manager.values["eval_loss"], manager.step, self._plan_now())
 
 
 class _Checkpoints(Snapshot):
@@ -138,7 +172,7 @@ class _Beginning(Extension):
 
     name, priority, trigger = "beginning", Extension.WRITER + 10, None
 
-    def __init__(self, step: FineTuningStep, held_out: Rows | None) -> None:
+    def __init__(self, step: FineTuningStep, held_out: HeldOut | None) -> None:
         self._step, self._held_out = step, held_out
 
     def initialize(self, manager: Manager) -> None:
@@ -152,10 +186,11 @@ class _Beginning(Extension):
                 _log.info(message, progress["planned_steps"], steps)
             if "log" in progress:
                 _take_over_log(manager, progress)
+            _check_values(manager.values, manager.step, engine)  # It may have been saved before that was known.
             if self._held_out is not None and manager.is_done and "eval_loss" not in manager.values:
                 _reopen(manager)
         elif self._held_out is not None:
-            progress["eval_loss_before"] = engine.evaluate(self._held_out).loss
+            progress["eval_loss_before"] = self._held_out.evaluate()["loss"]
             _log.info("Held-out loss before training: %.4f", progress["eval_loss_before"])
         progress["planned_steps"] = steps
 
@@ -186,6 +221,12 @@ def _announce(manager: Manager) -> None:
         manager.console.print(f"{count}  skipped: it overflowed at a loss scale of {values['loss_scale']:g}")
     if "eval_loss" in values and not manager.is_done:
         manager.console.print(f"{count}  held-out loss {values['eval_loss']:.4f}")
+
+
+def _check_values(values: Mapping[str, Any], step: int, engine: Engine) -> None:
+    if engine.loss_scale is None:
+        _check_finite("loss", values["loss"], step, engine.plan)
+        _check_finite("gradient", values["grad_norm"], step, engine.plan)
 
 
 def _check_finite(what: str, value: float, step: int, plan: Plan) -> None:

@@ -23,9 +23,11 @@ def uploaded(x: Tensor, device: torch.device) -> Tensor:
     """`x.to(device)`, for which the host does not wait if the device has streams."""
     if not x.is_cpu or device.type == "cpu" or torch.compiler.is_compiling():
         return x.to(device)
-    # Pageable memory is copied aside before the call returns. Pinned memory could change while it travels.
-    is_staged = hasattr(torch.get_device_module(device), "stream") and not x.is_pinned()
-    moved = x.to(device, non_blocking=is_staged)
+    runtime = torch.get_device_module(device)
+    # A copy of its own, since the caller's could change while it travels. Pageable memory is copied aside anyway.
+    can_pin = hasattr(runtime, "host_memory_stats") and not (x.is_sparse or x.requires_grad)
+    staged = torch.empty_like(x, pin_memory=True).copy_(x) if can_pin else x
+    moved = staged.to(device, non_blocking=hasattr(runtime, "stream") and (staged is not x or not x.is_pinned()))
     return _with_copy(moved, x.clone()) if x.dtype in (torch.int32, torch.int64) else moved
 
 

@@ -60,10 +60,21 @@ class TorchRun(Run):
     def clip(self, gradients: list[Tensor], most: float) -> Tensor:
         norm = self.squared_norm(gradients).sqrt()
         factor = clip_factor(norm, most)
-        if most != float("inf") and not (factor.is_cpu and not torch.compiler.is_compiling() and factor == 1):
-            for gradient in map(local, gradients):
-                gradient.mul_(factor.to(gradient.device))
+        if most != float("inf"):
+            self.scale_gradients(gradients, factor)
         return norm
+
+    @torch.no_grad()
+    def scale_gradients(self, gradients: list[Tensor], factor: Tensor | float) -> None:
+        is_known = not isinstance(factor, Tensor) or (factor.is_cpu and not torch.compiler.is_compiling())
+        if not gradients or (is_known and factor == 1):
+            return
+        parts = list(map(local, gradients))
+        if isinstance(factor, Tensor) and (factor.is_cpu or any(part.device != factor.device for part in parts)):
+            for part in parts:
+                part.mul_(factor.to(part.device))
+        else:
+            torch._foreach_mul_(parts, factor)
 
     def squared_norm(self, gradients: list[Tensor]) -> Tensor:
         if self.mesh is None and gradients and all(not (x.is_cpu or x.is_sparse or x.is_complex()) for x in gradients):

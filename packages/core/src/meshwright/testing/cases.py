@@ -155,6 +155,10 @@ def _dequantize(rng: np.random.Generator) -> _Cases:
     for (name, block), dtype in zip(formats, ("float32", "bfloat16") * 3, strict=True):
         arguments = {"weight": rng.standard_normal((37, 203), np.float32), "dtype": dtype}
         yield f"{name}-{block}", {}, arguments, {"weight": {"quantizer": name, "block_size": block}}
+        rank = 3 if block else 32
+        a, b = (0.3 * rng.standard_normal(shape, np.float32) for shape in ((rank, 203), (37, rank)))
+        merged = arguments | {"a": a, "b": b, "scale": 0.7}
+        yield f"{name}-{block}-adapter", {}, merged, {"weight": {"quantizer": name, "block_size": block}}
 
 
 def _adapter_gradients(rng: np.random.Generator) -> _Cases:
@@ -163,6 +167,7 @@ def _adapter_gradients(rng: np.random.Generator) -> _Cases:
         inputs = {name: rng.standard_normal(shape) for name, shape in shapes.items()}
         a, b = (0.1 * rng.standard_normal(shape, np.float32) for shape in ((rank, width), (out, rank)))
         yield f"{rows}x{width}x{out}x{rank}", inputs, {"a": a, "b": b, "scales": (0.7,)}
+    yield "no-input", inputs, {"a": a, "b": b, "scales": (2.0,), "for_input": False}
 
 
 def _grouped_matmul(rng: np.random.Generator) -> _Cases:

@@ -54,7 +54,13 @@ def samples(call: Call) -> Iterator[KernelCase]:
         for rows in (3, _LENGTH):
             yield case({"x": normal(rows, width)}, ("weight",), weight=normal(80, width))
     elif call.op == "dequantize":
-        yield case({}, ("weight",), weight=normal(80, width), dtype=call.dtype)
+        adapter = {"a": normal(16, width), "b": normal(80, 16), "scale": 0.2} if "adapter" in has else {}
+        yield case({}, ("weight",), weight=normal(80, width), dtype=call.dtype, **adapter)
+    elif call.op == "adapter_gradients":
+        rank = min(width, 16)
+        inputs = {"low": normal(_LENGTH, rank), "x": normal(_LENGTH, 64), "dy": normal(_LENGTH, 320)}
+        adapter = {"a": normal(rank, 64), "b": normal(320, rank), "scales": (0.7,)}
+        yield case(inputs, dx=None, for_input="no_input" not in has, **adapter)
     elif call.op == "grouped_matmul":
         x, weight = {"x": normal(48, width)}, {"weight": normal(3, 80, width)}
         yield case(

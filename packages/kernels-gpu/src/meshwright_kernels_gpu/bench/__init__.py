@@ -10,7 +10,7 @@ from meshwright import UsageError
 from meshwright.cli.plan_flags import json_flag
 from meshwright.installing import require
 from meshwright.testing.races import print_times, show
-from meshwright_kernels_gpu.abilities import OPS
+from meshwright_kernels_gpu.abilities import INNER_OPS, OPS
 from meshwright_kernels_gpu.chips import SHARED_KIB
 
 
@@ -30,7 +30,7 @@ def kernels(ops: tuple[str, ...], offline: bool, arch: tuple[str, ...], as_json:
         report["binaries"] = []
         for name in arch or SHARED_KIB:
             click.echo(f"Compiling for {name}", err=True)
-            report["binaries"] += compiling.binaries(name, ops or OPS)
+            report["binaries"] += compiling.binaries(name, ops or (*OPS, *INNER_OPS))
         report["failures"] = [
             f"{row['kernel']} {row['tile']}: {row['problem']}" for row in report["binaries"] if row["problem"]
         ]

@@ -1,5 +1,6 @@
 """Where dispatch finds each op's function, by the op's name."""
 
+from meshwright_kernels_gpu.kernels.adapters import adapter_gradients
 from meshwright_kernels_gpu.kernels.attention import attention
 from meshwright_kernels_gpu.kernels.decode_attention import decode_attention
 from meshwright_kernels_gpu.kernels.gated_activation import gated_activation
@@ -10,6 +11,7 @@ from meshwright_kernels_gpu.kernels.rotary import rotary
 from meshwright_kernels_gpu.kernels.softmax import softmax
 
 __all__ = [
+    "adapter_gradients",
     "attention",
     "decode_attention",
     "dequantize",

@@ -98,15 +98,18 @@ def _backward(options: _Options, wanted: tuple[bool, ...], d_picked: Array, d_ls
     lse, *found, x, weight, bias, targets = kept
     xp = namespace(lse)
     if options.sums_rows:
-        # The target's term stays apart: it nearly cancels in a token that is predicted well, and what is left would
-        # be lost in a bf16 sum.
         factors, other_rows = found
-        for_others = d_lse * factors[:, 0]
-        for_target = d_lse * factors[:, 1] + d_picked * factors[:, 2]
-        dx = for_others[:, None] * other_rows + for_target[:, None] * weight[xp.clip(targets, 0, None)]
-        return [xp.astype(dx, weight.dtype, copy=False)]
-    # Each part adds to the whole of dx, so they are fewer where their memory is little beside that of the kept logits.
+        tokens, width = other_rows.shape
+        inputs, outputs = (
+            [other_rows, factors, weight, targets, d_picked, d_lse],
+            [Output((tokens, width), weight.dtype)],
+        )
+        return launch(loss_mix, inputs, outputs, (tokens, ceil_div(width, 1024)), WIDTH=int(width), COLUMNS=1024)
+    # Each part adds to the whole of dx, so they are fewer where their memory is little beside that of the kept logits,
+    # or beside the copy in which the parts of the head's gradient would be joined.
     at_once = max(CHUNK, found[0].shape[0] * found[0].shape[1] // 4 if found else 0)
+    if wanted[1] and x.shape[0] <= weight.shape[1]:
+        at_once = max(1, x.shape[0]) * weight.shape[0]
     step = ceil_div(ceil_div(at_once, max(1, x.shape[0])), 256) * 256
     dx, d_weights, d_biases = None, [], []
     for start in range(0, weight.shape[0], step):
@@ -155,10 +158,10 @@ _LOSS = Passes("linear_cross_entropy", _Options, _forward, _backward, _keep, _fo
 
 
 @triton.jit
-def _logits(row: Value, bias: Value, ids: Value, factors: Value, F: tl.constexpr) -> Value:
-    """From a token's products: its logits at these ids, and their slopes. Beyond the vocabulary they are -inf."""
+def _logits(products: Value, bias: Value, ids: Value, factors: Value, F: tl.constexpr) -> Value:
+    """From a token's products at these ids: its logits, and their slopes. Beyond the vocabulary they are -inf."""
     inside = ids < F.vocab
-    logits = tl.load(row + ids, inside, 0.0).to(tl.float32)
+    logits = products.to(tl.float32)
     if F.bias:
         logits += tl.load(bias + ids, inside, 0.0).to(tl.float32)
     logits *= factors[0]
@@ -179,33 +182,63 @@ def loss_forward(
     """A program has one token. `terms`, which may be `products`, get the softmax's numerators times their slopes.
 
     The target's is left at 0. `for_backward` gets one over the denominator, the target's term over it, and its slope.
+
+    It passes over the row once. The numerators are taken from a level that rises only when a logit is so far above it
+    that they could overflow, and then those that are written already are scaled down.
     """
-    token = wide(tl.program_id(0))
-    row = products + token * F.vocab
+    HEADROOM: tl.constexpr = 4.0 if terms.dtype.element_ty == tl.float16 else 20.0
+    token, columns = wide(tl.program_id(0)), tl.arange(0, COLUMNS)
+    products += token * F.vocab
+    terms += token * F.vocab
     target = tl.load(targets + token).to(tl.int32)
-    own, own_slope = _logits(row, bias, tl.maximum(target, 0), factors, F)
-    peak = tl.full((), -3e38, tl.float32)
+    own, own_slope = _logits(tl.load(products + tl.maximum(target, 0)), bias, tl.maximum(target, 0), factors, F)
+    level = tl.maximum(own, -3e38)
     totals = tl.zeros((COLUMNS,), tl.float32)
+    coming = tl.load(products + columns, columns < F.vocab, 0.0)
+    tl.debug_barrier()  # Every thread has read the target's product before any writes over it.
     for start in range(0, F.vocab, COLUMNS):
-        logits = _logits(row, bias, start + tl.arange(0, COLUMNS), factors, F)[0]
-        higher = tl.maximum(peak, tl.max(logits, 0))
-        totals = totals * tl.exp2((peak - higher) * LOG2E) + tl.exp2((logits - higher) * LOG2E)
-        peak = higher
+        ids = start + columns
+        logits, slopes = _logits(coming, bias, ids, factors, F)
+        coming = tl.load(products + ids + COLUMNS, ids + COLUMNS < F.vocab, 0.0)
+        peak = tl.max(logits, 0)
+        if peak > level + HEADROOM:
+            fading = tl.exp2((level - peak) * LOG2E)
+            totals *= fading
+            level = peak
+            if TERMS:
+                for former in range(0, start, COLUMNS):
+                    tl.store(terms + former + columns, tl.load(terms + former + columns).to(tl.float32) * fading)
+        numerators = tl.exp2((logits - level) * LOG2E)
+        totals += numerators
+        if TERMS:
+            tl.store(terms + ids, tl.where(ids == target, 0.0, numerators * slopes), ids < F.vocab)
     total = tl.sum(totals, 0)
     tl.store(picked + token, tl.where(target >= 0, own, 0.0))
-    tl.store(lse + token, peak + tl.log(total))
+    tl.store(lse + token, level + tl.log(total))
     if TERMS:
         own_slope = tl.where(target >= 0, own_slope, 0.0)
         tl.store(for_backward + 3 * token, 1 / total)
-        tl.store(for_backward + 3 * token + 1, tl.exp2((own - peak) * LOG2E) * own_slope / total)
+        tl.store(for_backward + 3 * token + 1, tl.exp2((own - level) * LOG2E) * own_slope / total)
         tl.store(for_backward + 3 * token + 2, own_slope)
-        tl.debug_barrier()  # Every thread has read the target's product before any writes over it.
-        # From the end, which is still in the cache.
-        for n in range(tl.cdiv(F.vocab, COLUMNS)):
-            ids = (tl.cdiv(F.vocab, COLUMNS) - 1 - n) * COLUMNS + tl.arange(0, COLUMNS)
-            logits, slopes = _logits(row, bias, ids, factors, F)
-            found = tl.where(ids == target, 0.0, tl.exp2((logits - peak) * LOG2E) * slopes)
-            tl.store(terms + token * F.vocab + ids, found, ids < F.vocab)
+
+
+@triton.jit
+def loss_mix(
+    other_rows: Value, for_backward: Value, weight: Value, targets: Value, d_picked: Value, d_lse: Value,
+    dx: Value,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A frozen head's gradient of a token.
+
+    The target's term has stayed apart: it nearly cancels in a token that is predicted well, and what is left would be
+    lost in a bf16 sum.
+    """
+    token, columns = wide(tl.program_id(0)), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    of_lse, factors, inside = tl.load(d_lse + token), for_backward + 3 * token, columns < WIDTH
+    for_target = of_lse * tl.load(factors + 1) + tl.load(d_picked + token) * tl.load(factors + 2)
+    own_row = tl.load(weight + wide(tl.maximum(tl.load(targets + token), 0)) * WIDTH + columns, inside).to(tl.float32)
+    others = tl.load(other_rows + token * WIDTH + columns, inside)
+    tl.store(dx + token * WIDTH + columns, of_lse * tl.load(factors) * others + for_target * own_row, inside)
 
 
 @triton.jit
@@ -216,7 +249,7 @@ def loss_backward(
 ) -> None:  # fmt: skip
     token = wide(tl.program_id(0))
     ids = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    logits, slopes = _logits(products + token * stride, bias, ids, factors, F)
+    logits, slopes = _logits(tl.load(products + token * stride + ids, ids < F.vocab, 0.0), bias, ids, factors, F)
     change = tl.exp2((logits - tl.load(lse + token)) * LOG2E) * tl.load(d_lse + token)
     change += tl.where(ids == tl.load(targets + token).to(tl.int32), tl.load(d_picked + token), 0.0)
     tl.store(d_products + token * F.vocab + ids, change * slopes, ids < F.vocab)

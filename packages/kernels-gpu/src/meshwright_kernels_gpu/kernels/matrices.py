@@ -69,13 +69,19 @@ def _lookup(levels: tuple[float, ...], dtype: str) -> str:
 
 @triton.jit
 def load_matrix(
-    arrays: Value, rows: Value, first: Value, M: tl.constexpr, COLUMNS: tl.constexpr, DTYPE: tl.constexpr
-) -> Value:
-    """Of (codes, scales, table). All these rows must exist. Columns beyond the matrix are finite, but not zero."""
+    arrays: Value, rows: Value, first: Value,
+    M: tl.constexpr, COLUMNS: tl.constexpr, DTYPE: tl.constexpr, UNROUNDED: tl.constexpr = False,
+) -> Value:  # fmt: skip
+    """Of (codes, scales, table). All these rows must exist. Columns beyond the matrix are finite, but not zero.
+
+    `UNROUNDED`, the levels' products with their scales stay in f32.
+    """
     if M.codes == "dense":
         tile = load_part(arrays[0], rows, first, M.width, COLUMNS)
     else:
         values = _levels_at(arrays[0], rows, first, M, COLUMNS, DTYPE)
+        if UNROUNDED:
+            values = values.to(tl.float32)
         starts = arrays[1] + wide(rows)[:, None] * M.scales
         if M.block == 0:
             values *= _scales(starts, 0, arrays[2], M).to(values.dtype)
@@ -89,7 +95,7 @@ def load_matrix(
             values *= _scales(starts, (first + tl.arange(0, COLUMNS)[None, :]) // M.block, arrays[2], M).to(
                 values.dtype
             )
-        tile = values.to(DTYPE)
+        tile = values if UNROUNDED else values.to(DTYPE)
     return tile
 
 

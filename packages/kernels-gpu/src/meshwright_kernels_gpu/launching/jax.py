@@ -19,6 +19,7 @@ from meshwright.installing import how_to_install
 from meshwright.ops.measuring import apart, wall_seconds
 from meshwright_kernels_gpu.chips import INTERPRETED, Chip, chip_at
 from meshwright_kernels_gpu.launching import Launch, Strided, mode
+from meshwright_kernels_gpu.launching.ffi import replayable
 
 _log = logging.getLogger("meshwright.triton")
 _logged: set[str] = set()
@@ -76,7 +77,8 @@ def _run(call: Launch, inputs: list[Any], first: jax.Array) -> list[jax.Array]:
             **call.keywords,
         )
 
-    return list(jax.custom_batching.sequential_vmap(on_gpu)(*(x for x in inputs if isinstance(x, jax.Array))))
+    launch = partial(replayable, on_gpu, outputs) if chip.capability else on_gpu
+    return list(jax.custom_batching.sequential_vmap(launch)(*(x for x in inputs if isinstance(x, jax.Array))))
 
 
 def can_time(x: jax.Array) -> bool:

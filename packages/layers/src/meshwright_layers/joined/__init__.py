@@ -3,6 +3,8 @@
 A weight is dequantized or cast for its product alone, so the backward pass keeps the input once, and no copy of any
 weight. On a CPU the weights are written under one another for one product, with each adapter's A as more rows. An
 accelerator multiplies far faster than it copies, so there each weight has its own product, which adds to its adapter's.
+A quantized weight is written out anyway, and takes its adapter in on the way. That sum is rounded once, as a weight
+that trains in mixed precision is.
 """
 
 import math
@@ -12,7 +14,7 @@ from typing import Any, NamedTuple
 
 from meshwright import QuantizedArray
 from meshwright.arrays import Array, namespace
-from meshwright.ops._adapter_gradients import adapter_gradients, narrowed, scaled, stacked
+from meshwright.ops._adapter_gradients import LOW_RANK, adapter_gradients, narrowed, scaled, stacked
 from meshwright.ops._dequantize import dequantize
 
 # With fewer, writing a weight out would cost more than it saves.
@@ -78,11 +80,12 @@ def _in_one_product(own: Any, x: Array, projections: Sequence[Projection]) -> tu
 
 def _in_their_own_products(own: Any, x: Array, projections: Sequence[Projection]) -> tuple[list[Array], Array]:
     xp, adapted = namespace(x), [it for it in projections if it.a is not None]
-    low, ups = x[:, :0], []
+    low = own(xp.product(x, stacked([it.a for it in adapted], x.dtype), "nt") if adapted else x[:, :0], x.dtype)
+    if _are_merged(x, projections):
+        return [xp.product(x, _merged(it, x.dtype), "nt") for it in projections], low
+    products, ups = [], []
     if adapted:
-        low = xp.product(x, stacked([it.a for it in adapted], x.dtype), "nt")
         ups = narrowed([it.b for it in adapted], [it.scale for it in adapted], x.dtype)
-    low, products = own(low, x.dtype), []
     for ranks, it in zip(_columns(low, _ranks(projections)), projections, strict=True):
         update = None if it.b is None else xp.product(ranks, ups.pop(0), "nt")
         products.append(xp.added(update, x, _dense(it.weight, x.dtype), "nt"))
@@ -93,12 +96,12 @@ def backward(
     slopes: Sequence[Array], x: Array, low: Array, projections: Sequence[Projection], wanted: Any
 ) -> tuple[Array, list[Projection]]:
     """The gradients of the input and of the layers. `wanted` has the same form, with booleans."""
-    xp = namespace(low)
+    xp, are_merged = namespace(low), _are_merged(low, projections)
 
     def through_weights(dx: Array | None) -> Array | None:
         if wanted[0]:
             for dy, it in zip(slopes, projections, strict=True):
-                dx = xp.added(dx, dy, _dense(it.weight, low.dtype))
+                dx = xp.added(dx, dy, _merged(it, low.dtype) if are_merged else _dense(it.weight, low.dtype))
         return dx
 
     # The narrow product is bound by memory. Where it comes first it only writes, and the wide ones hide the sums.
@@ -108,7 +111,8 @@ def backward(
     if adapted:
         arrays = [array for dy, it in adapted for array in (dy, it.a, it.b)]
         scales = [1.0 if it.scale is None else it.scale for _, it in adapted]
-        dx, *of_adapters = adapter_gradients(low, x, dx, *arrays, scales=scales)
+        of_adapters += adapter_gradients(low, x, dx, *arrays, scales=scales, for_input=not are_merged)
+        dx = None if are_merged else of_adapters.pop(0)
     if not takes_one_product(low):
         dx = through_weights(dx)
     found = []
@@ -118,6 +122,20 @@ def backward(
         d_adapter = () if it.a is None else (of_adapters.pop(0), of_adapters.pop(0))
         found.append(Projection(d_weight, d_bias, *d_adapter))
     return dx, found
+
+
+def _are_merged(x: Array, projections: Sequence[Projection]) -> bool:
+    return not takes_one_product(x) and all(
+        it.a is None or (isinstance(it.weight, QuantizedArray) and it.a.shape[0] <= LOW_RANK) for it in projections
+    )
+
+
+def _merged(layer: Projection, dtype: Any) -> Array:
+    if layer.a is None:
+        return _dense(layer.weight, dtype)
+    return dequantize(
+        layer.weight, dtype=dtype, a=layer.a, b=layer.b, scale=1.0 if layer.scale is None else layer.scale
+    )
 
 
 def _dense(weight: Array | QuantizedArray, dtype: Any) -> Array:

@@ -11,6 +11,8 @@ from meshwright.arrays.torch import are_plain, autocast, exact, selecting
 from meshwright_layers import joined
 from meshwright_layers.joined import Projection
 
+_RECIPE = "meshwright_recipe"
+
 
 def project(layers: Sequence[Any], x: Tensor) -> list[Tensor]:
     """Each layer's output. They may be views of one array."""
@@ -22,6 +24,16 @@ def project_made(layer: Any, make: Callable[..., Tensor], *sources: Tensor) -> T
     x = make(*sources)
     found = is_large(x) and try_joined([projection_of(layer)], x, (make, sources))
     return found[0].contiguous() if found else layer(x)
+
+
+def remade(make: Callable[..., Tensor], *sources: Tensor | None) -> Tensor:
+    """make(*sources), for a cheap function that keeps its sources anyway. On an accelerator, the layers that read the
+    result make it again for their backward pass, and do not keep it.
+    """
+    x = make(*sources)
+    if torch.is_grad_enabled() and not x.is_cpu and is_large(x):
+        setattr(x, _RECIPE, (x._version, make, sources))
+    return x
 
 
 def is_large(x: Tensor) -> bool:
@@ -45,6 +57,8 @@ def try_joined(projections: list[Any], x: Tensor, recipe: Any = None) -> list[Te
     if not joined.is_worth_joining(x, projections):
         return None
     x, flat = autocast(x), [part for it in projections for part in it]
+    if recipe is None and (note := getattr(x, _RECIPE, None)) is not None and note[0] == x._version:
+        recipe = note[1:]
     if x.is_meta or not are_plain(x, *flat):
         return None
     outputs = _apply(x.reshape(-1, x.shape[-1]), recipe, *flat)

@@ -9,7 +9,7 @@ import click
 from meshwright import MeshwrightError, Plan, Run
 from meshwright.cli.plan_flags import json_flag, plan_flags
 from meshwright_train.commands.workers import dry_run_flag, on_workers
-from meshwright_train.engine import Engine
+from meshwright_train.engine.held_out import evaluation_of
 from meshwright_train.job import Job
 from meshwright_train.out_of_memory import explaining_memory
 
@@ -35,7 +35,7 @@ def _evaluate(plan: Plan, run: Run) -> dict[str, Any]:
     if run.size > 1:
         job.agreed_inputs(run)
     with explaining_memory(job.plan, training=False):
-        result = Engine.create(job.pretrained.load(), job.plan).evaluate(job.rows["eval"])
+        result = evaluation_of(job.pretrained.load(), job.plan, job.rows["eval"])
     if not math.isfinite(result.loss):
         raise MeshwrightError(
             f'The loss is not finite ({result.loss}). Check the model\'s weights, or try precision.name = "32-true".'

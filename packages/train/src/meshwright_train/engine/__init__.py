@@ -1,13 +1,9 @@
-"""One optimizer step and one evaluation, on either framework."""
+"""The command's `Step`: a language model's loss, on batches whose count of targets is known beforehand."""
 
 import gc
 import logging
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
-from functools import cached_property
 from importlib import import_module
 from typing import Any
 
@@ -17,35 +13,29 @@ from meshwright.modules import Module
 from meshwright.pulse import heartbeat, pulse
 from meshwright.running.run import active
 from meshwright_layers.recomputation import recompute_from_now
-from meshwright_train.data.rows import Batch, Rows
+from meshwright_train.data.rows import Batch
+from meshwright_train.engine.micro_batches import rows_at_once, token_losses
 from meshwright_train.fitting import MICRO_BATCH, REMAT, in_words
+from meshwright_train.loop.values import Values
 from meshwright_train.out_of_memory import MEMORY_ERRORS, explained, is_out_of_memory
+from meshwright_train.steps import Step
+from meshwright_train.steps.batches import Accumulated
 
 _log = logging.getLogger("meshwright.train")
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    """The mean loss over `tokens` targets."""
+class Engine(Step, ABC):
+    """Trains a loaded model in place. The model maps `targets` to each position's loss.
 
-    loss: float
-    tokens: int
+    The loss is the sum over all of a batch's targets divided by their count, however the batch is split.
+    """
 
-    @property
-    def perplexity(self) -> float:
-        return math.exp(min(self.loss, 700))
-
-
-class Engine(ABC):
-    """Trains a loaded model in place. The model maps `targets` to each position's loss."""
+    always_checks_finite = True
 
     def __init__(self, model: Module, plan: Plan, run: Any) -> None:
         self.model, self.plan, self.run = model, plan, run
-        each = plan.data.micro_batch_size or -(-plan.data.batch_size // run.batch_shards)
-        #: The rows of a micro-batch, over all devices.
-        self.rows_at_once: int = each * run.batch_shards
-        self.precision = plan.section("precision")
         self.open_keys: list[str] = []
+        super().__init__(model, self.new_optimizer(), token_losses, clip_norm=plan.optimizer.clip_norm or None)
 
     @staticmethod
     def create(model: Module, plan: Plan, open_keys: Sequence[str] = ()) -> "Engine":
@@ -56,35 +46,40 @@ class Engine(ABC):
         engine.open_keys = list(open_keys)
         return engine
 
+    @property
+    def rows_at_once(self) -> int:
+        return rows_at_once(self.plan, self.run)
+
+    @property
+    def loss_scale(self) -> LossScale | None:
+        return self.state.get("loss_scale")
+
+    def __call__(self, batch: Batch) -> dict[str, Any]:
+        return self.apply(self.accumulate(batch), self.plan.optimizer.lr)
+
     def step(self, batch: Batch, lr: float) -> tuple[float, float]:
-        """Take one step, and return the loss and the gradient's norm before clipping.
+        """Take one step, and wait for the loss and the gradient's norm before clipping."""
+        (values := Values(0)).update(self.apply(self.accumulate(batch), lr))
+        return values["loss"], values["grad_norm"]
 
-        The loss is the sum over all of the batch's targets divided by their count, however the
-        batch is split. A step whose loss or gradient is not finite on any device leaves the weights alone.
-        """
+    def accumulate(self, batch: Batch) -> Accumulated:
+        """The first half of a step, which changes no weight."""
         pulse.is_watched = True
-        scale = 1.0 if self.loss_scale is None else float(self.loss_scale.value)
-        scaled = self._accumulate_what_fits(batch, scale / batch.target_count)
-        loss, norm = (value / scale for value in scaled)
-        if finite := math.isfinite(loss) and math.isfinite(norm):
-            clip = self.plan.optimizer.clip_norm
-            self.update(lr, (clip / norm if 0 < clip < norm else 1.0) / scale)
-        if self.loss_scale is not None:
-            self.state["loss_scale"] = self.loss_scale.adjust(finite)
-        self.end_step()
-        heartbeat()
-        return loss, norm
-
-    def _accumulate_what_fits(self, batch: Batch, weight: float) -> tuple[float, float]:
         while True:
             try:
-                return self.accumulate(batch.split(self.rows_at_once), weight)
+                return self._accumulate(batch.split(self.rows_at_once), batch.target_count)
             except MEMORY_ERRORS as error:
                 if not is_out_of_memory(error):
                     raise
                 if not self.step_down():
                     raise explained(self.plan, training=True) from error
             gc.collect()  # The failed pass's activations.
+
+    def apply(self, accumulated: Accumulated, lr: float) -> dict[str, Any]:
+        """The second half. It gives `loss` and `grad_norm`, and spares the weights if either is not finite."""
+        values = self._apply(accumulated, lr)
+        heartbeat()
+        return {name: values[name] for name in ("loss", "grad_norm")}
 
     def step_down(self) -> bool:
         """Need less memory from now on, if the plan allows. Other processes would be waiting in a collective."""
@@ -93,7 +88,6 @@ class Engine(ABC):
             return False
         if MICRO_BATCH in self.open_keys and each > 1:
             self.plan = self.plan.replace({MICRO_BATCH: each // 2})
-            self.rows_at_once = each // 2 * self.run.batch_shards
         elif REMAT in self.open_keys and self.plan.model.remat == "none" and recompute_from_now(self.model):
             self.plan = self.plan.replace({REMAT: "full"})
         else:
@@ -101,51 +95,23 @@ class Engine(ABC):
         _log.warning("The step ran out of memory. It is repeated, computing %s.", in_words(self.plan))
         return True
 
-    def filled(self, batch: Batch, rows: int) -> Batch:
-        """The experts' balance loss would count copies, and an FP8 amax would see the activations of padding."""
-        return batch.padded(rows, copies=not self.plan.model.balance_loss)
-
-    def end_step(self) -> None:
-        if self.precision is not None:
-            self.precision.end_step(self.model)
-
-    def evaluate(self, rows: Rows) -> Evaluation:
-        with nullcontext() if self.precision is None else self.precision.evaluating():
-            totals = []
-            for batch in rows.epoch(0, self.rows_at_once):
-                totals.append((self.summed_loss(batch), batch.target_count))
-                heartbeat()
-        tokens = sum(count for _, count in totals)
-        return Evaluation(sum(loss for loss, _ in totals) / tokens, tokens)
-
-    @cached_property
-    def state(self) -> dict[str, Any]:
-        """What checkpoints hold of it. It is always the same dictionary, and always current."""
-        scale = self.precision and self.precision.first_loss_scale()
-        return {"model": self.model, "optimizer": self.new_optimizer()} | ({"loss_scale": scale} if scale else {})
+    def reload(self) -> None:
+        """Go on from what has been restored into `state`."""
 
     @property
-    def loss_scale(self) -> LossScale | None:
-        return self.state.get("loss_scale")
+    @abstractmethod
+    def runs_ahead(self) -> bool:
+        """Whether a step returns while the device still works on it."""
 
     @abstractmethod
     def new_optimizer(self) -> Any:
         """The optimizer, or in JAX its state."""
 
-    def reload(self) -> None:  # noqa: B027
-        """Go on from what has been restored into `state`."""
+    @abstractmethod
+    def _accumulate(self, micro_batches: list[Batch], count: int) -> Accumulated: ...
 
     @abstractmethod
-    def accumulate(self, micro_batches: list[Batch], weight: float) -> tuple[float, float]:
-        """Find the gradient of `weight` times the summed loss. Return that loss, and the global norm."""
-
-    @abstractmethod
-    def update(self, lr: float, gradient_scale: float) -> None:
-        """Apply the optimizer to the accumulated gradient, times `gradient_scale`."""
-
-    @abstractmethod
-    def summed_loss(self, batch: Batch) -> float:
-        """The loss summed over a micro-batch's targets, without dropout or gradients."""
+    def _apply(self, accumulated: Accumulated, lr: float) -> dict[str, Any]: ...
 
 
 def global_settings(plan: Plan) -> Any:

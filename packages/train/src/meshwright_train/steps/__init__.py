@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
+from typing import Any, ClassVar
 
 from meshwright import Plan, UsageError, prepare, report
 from meshwright.errors import listing
@@ -21,6 +21,8 @@ Loss = Callable[[Any, Any], Any]
 class Compilation:
     backend: Any = None
     decompositions: Mapping[Any, Callable[..., Any]] | None = None
+    #: In PyTorch, compile each block and the update, and not the whole step.
+    by_blocks: bool = False
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,11 @@ class Phase:
     prefix: str
     models: tuple[str, ...]
     loss: Loss
+
+    @property
+    def scale_key(self) -> str:
+        """That of its loss scale, if the state has one."""
+        return f"{self.prefix}loss_scale"
 
 
 class Models:
@@ -44,6 +51,10 @@ class Models:
         weight = next(iter(backend.parameters(first).values()), None)
         self.run = current(self.framework, weight and backend.device_of(weight.value))
         self.half: Any = import_module(f"{__name__}.{self.framework}")
+
+    def end_step(self, by_name: Mapping[str, Module]) -> None:
+        for name, precision in self.precisions.items():
+            precision.end_step(by_name[name])
 
     def as_given(self, by_name: Mapping[str, Module]) -> Any:
         return dict(by_name) if self.is_several else by_name["model"]
@@ -66,6 +77,9 @@ class Step:
 
     `precision` is as a plan's section, for a model that is not prepared. Autocast and loss scaling follow it.
     """
+
+    #: Whether a step that is not finite is skipped without a loss scale too.
+    always_checks_finite: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -92,7 +106,7 @@ class Step:
             raise UsageError("A dict of losses must have the keys of the dict of optimizers.")
         if precision is not None:
             _set_precision(models, Plan(precision={"name": precision} if isinstance(precision, str) else precision))
-        self.optimizers = {name: models.half.adopt(models.by_name[name], own) for name, own in optimizers.items()}
+        self.optimizers = {name: self._adopt(models.by_name[name], own) for name, own in optimizers.items()}
         self.state: dict[str, Any] = dict(models.by_name)
         self.state |= {
             f"{name}_optimizer" if models.is_several else "optimizer": x for name, x in self.optimizers.items()
@@ -100,8 +114,11 @@ class Step:
         for phase in self.phases:
             scales = (each.first_loss_scale() for each in models.precisions.values())
             if (scale := next(filter(None, scales), None)) is not None:
-                self.state[f"{phase.prefix}loss_scale"] = scale
+                self.state[phase.scale_key] = scale
         self._take = models.half.Stepper(self, None)
+
+    def _adopt(self, model: Module, optimizer: Any) -> Any:
+        return self.models.half.adopt(model, optimizer)
 
     def __call__(self, batch: Any) -> dict[str, Any]:
         """Train on a batch, which every process passes whole, and return the values to report."""

@@ -1,20 +1,38 @@
 """Splits a batch, and weighs what a loss function makes of its parts."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from meshwright import UsageError, namespace, trees
 from meshwright.arrays import Array, is_array, widen
 
+#: By name, a pair of a sum and a count.
+Sums = dict[str, Array]
+
 
 @dataclass(frozen=True)
 class Part:
-    """This process's share of a micro-batch, and how many processes have that same share."""
+    """This process's share of a micro-batch, and how many processes have that same share.
+
+    A `kind` holds all that decides which kernels it runs, and at what sizes. Only with one can it be a CUDA graph.
+    """
 
     batch: Any
     copies: int = 1
+    kind: Hashable = None
+
+
+class Accumulated(NamedTuple):
+    """What a batch's backward passes leave. Times `factor`, the gradients are those of the mean loss.
+
+    In PyTorch, the parameters hold the gradients.
+    """
+
+    sums: Sums
+    factor: Any
+    gradients: Any = None
 
 
 def split(run: Any, batch: Any, count: int) -> list[Part]:
@@ -36,7 +54,7 @@ def _rows_in(batch: Any) -> int:
     return next((len(x) for x in trees.flatten(batch).values() if is_array(x) and x.ndim), 1)
 
 
-def weigh(run: Any, result: Any, part: Part) -> dict[str, Array]:
+def weigh(run: Any, result: Any, part: Part) -> Sums:
     """By name, the sum and the count over all devices."""
     sums = {}
     for name, item in (result if isinstance(result, Mapping) else {"loss": result}).items():
@@ -55,7 +73,7 @@ def weigh(run: Any, result: Any, part: Part) -> dict[str, Array]:
     return sums
 
 
-def loss_in(sums: dict[str, Array]) -> Array:
+def loss_in(sums: Sums) -> Array:
     if "loss" not in sums:
         raise UsageError('The loss function returned a dict without "loss". Add that key.')
     return sums["loss"]

@@ -131,6 +131,13 @@ def _workloads() -> Iterator[tuple[str, str, Callable[[Any], Any]]]:
     yield "scaled_matmul", ", FP8", given(fp8, fp8, scales, scales, dtype="bfloat16")
     head = _new(4096, 4096), _new(32000, 4096), _new(4096, dtype=torch.int64)
     yield "linear_cross_entropy", "", given(*head, bias=None, scale=1.0, softcap=None)
+    frozen = head[0], head[1].detach(), head[2]
+    yield "linear_cross_entropy", ", frozen head", given(*frozen, bias=None, scale=1.0, softcap=None)
+    for rank in (16, 32):
+        a, b = _new(rank, 4096, dtype=torch.float32), _new(4096, rank, dtype=torch.float32)
+        yield "dequantize", "", given(_new(0, 4096), _quantized("nf4", 4096, 4096), adapter=(a, b, 2.0))
+        arrays = _new(4096, rank), _new(4096, 4096), None, _new(4096, 4096), a, b
+        yield "adapter_gradients", "", given(*arrays, scales=(2.0,))
     for kind, bias in (("rmsnorm", None), ("layernorm", _new(4096))):
         yield "norm", "", given(_new(4096, 4096), _new(4096), bias, kind=kind, eps=1e-6, zero_centered=False)
     yield "gated_activation", "", given(_new(4096, 4096), _new(4096, 4096), activation="silu")

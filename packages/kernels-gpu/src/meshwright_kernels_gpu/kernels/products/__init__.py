@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from meshwright import QuantizedArray
-from meshwright.arrays import Array, namespace
+from meshwright.arrays import Array, dtype_name, namespace
 from meshwright.ops.passes import Passes
 from meshwright.quantized import parts_of
 from meshwright_kernels_gpu.kernels.grids import ceil_div
@@ -13,6 +13,7 @@ from meshwright_kernels_gpu.kernels.products.kernels import (
     Product,
     add_splits,
     expand,
+    expand_adapted,
     multiply,
     weight_gradient,
     zero_rows,
@@ -52,8 +53,12 @@ def scaled_matmul(a: Array, b: Array, a_scales: Array, b_scales: Array, *, dtype
     return _SCALED(_Options("", 0, a.shape[1], dtype), a, b, b_scales, a_scales, None)[0]
 
 
-def dequantize(like: Array, *weights: Array | QuantizedArray) -> Array:
+def dequantize(
+    like: Array, *weights: Array | QuantizedArray, adapter: tuple[Array, Array, float] | None = None
+) -> Array:
     xp, parts = namespace(like), []
+    if adapter is not None:
+        return xp.stop_gradient(_adapted(like, weights[0], *adapter))
     for weight in weights:
         kind, arrays = parts_of(weight)
         matrix = describe(*kind, like.shape[1], arrays[0], arrays[1], like)
@@ -72,6 +77,20 @@ def _expanded(matrix: Matrix, tile: Tile, arrays: Any, dtype: Any) -> Array:
     grid = ceil_div(height, tile.rows), ceil_div(matrix.width, tile.columns)
     sizes = {"height": height, "M": matrix, "ROWS": tile.rows, "COLUMNS": tile.columns} | tile.options
     return launch(expand, arrays, [Output((height, matrix.width), dtype)], grid, **sizes)[0]
+
+
+def _adapted(like: Array, weight: QuantizedArray, a: Array, b: Array, scale: float) -> Array:
+    kind, arrays = parts_of(weight)
+    matrix, height = describe(*kind, like.shape[1], arrays[0], arrays[1], like), int(weight.shape[0])
+
+    def run(tile: Tile, *inputs: Array) -> list[Array]:
+        bands, tiles = ceil_div(matrix.width, tile.columns), ceil_div(height, tile.rows)
+        steps = min(tile.depth, ceil_div(bands * tiles, 4 * chip_of(like).processors))
+        sizes = {"M": matrix, "RANK": int(a.shape[0]), "ROWS": tile.rows, "COLUMNS": tile.columns, "STEPS": steps}
+        outputs, grid = [Output((height, matrix.width), like.dtype)], (bands, ceil_div(tiles, steps))
+        return launch(expand_adapted, inputs, outputs, grid, height=height, scale=float(scale), **sizes, **tile.options)
+
+    return tiled("dequantize_adapted", "all", (kind, dtype_name(like)), run, *arrays, a, b)[0]
 
 
 def _multiply(options: _Options, *arrays: Array, backward: bool = False) -> list[Array]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from meshwright import ops
+from meshwright_layers.joined.torch import remade
 from meshwright_layers.swapping.torch.twin import same_function, takes_one_input, twin_of
 
 
@@ -24,10 +25,8 @@ class Norm:
         self, kernel: str | None, module: Any, former: Callable[..., Any], /, *args: Tensor, **kwargs: Tensor
     ) -> Any:
         (x,) = (*args, *kwargs.values())
-        weight, bias = module.weight, getattr(module, "bias", None)
-        return ops.norm(
-            x, weight, bias, kind=self.kind, eps=self.eps, zero_centered=self.zero_centered, implementation=kernel
-        )
+        norm = partial(ops.norm, kind=self.kind, eps=self.eps, zero_centered=self.zero_centered, implementation=kernel)
+        return remade(norm, x, module.weight, getattr(module, "bias", None))
 
     def __str__(self) -> str:
         return f"the norm op: {'zero-centred ' * self.zero_centered}{self.kind}, eps {self.eps:g}"

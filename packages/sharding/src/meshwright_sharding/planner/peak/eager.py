@@ -62,7 +62,9 @@ def _kept(step: Step) -> float:
     if is_joined and "dots" not in step.policy and step.chunk == 1:  # An adapter makes the gated product again.
         gated = step.numbers(step.ups, "outputs") > step.numbers(step.downs, "inputs")
         numbers -= gated * step.numbers([it for it in step.downs if it.rank and not it.weight.grouped], "inputs")
-    for readers in (step.qkv, step.ups * (step.chunk == 1)):
+    # On a GPU, they make a norm's result again, unless it was cast for them.
+    is_remade = is_joined and step.on_gpu and "dots" not in step.policy and step.stream == step.size * step.width
+    for readers in () if is_remade else (step.qkv, step.ups * (step.chunk == 1)):
         counts = [layer.per_block for layer in readers if layer.keeps_input and not layer.weight.grouped]
         numbers += step.width * (sum(counts) if has_copies else max(counts, default=0))
     if (ups := step.numbers(step.ups, "outputs")) == step.numbers(step.downs, "inputs"):

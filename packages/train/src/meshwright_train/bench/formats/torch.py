@@ -18,7 +18,7 @@ from meshwright.arrays import Array
 from meshwright_layers import Pretrained
 from meshwright_train.data.documents import Document
 from meshwright_train.data.rows import Rows
-from meshwright_train.engine import Engine
+from meshwright_train.engine.held_out import evaluation_of
 
 bnb: Any = bitsandbytes.functional
 ao: Any = torchao.quantization
@@ -104,9 +104,7 @@ class Contest:
     def _measure(self, pretrained: Pretrained) -> dict[str, float]:
         length, model = self.tokens.shape[1], pretrained.load()
         documents = [Document(row, np.arange(length) > 0) for row in self.tokens]
-        evaluation = Engine.create(model, pretrained.plan).evaluate(
-            Rows.of(documents, length, 0, pack=False, shuffle_seed=None)
-        )
+        evaluation = evaluation_of(model, pretrained.plan, Rows.of(documents, length, 0, pack=False, shuffle_seed=None))
         return self._result(_model_bytes(model) - self.other_bytes, evaluation.perplexity)
 
     def _result(self, size: int, perplexity: float) -> dict[str, float]:

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from meshwright import UsageError
-from meshwright.modules.torch import has_bf16, is_sharded, local
+from meshwright.modules.torch import has_bf16, is_sharded
+from meshwright.running.run import clip_factor
 from meshwright_train.optimizers.torch.scheduled import parameters_of
 from meshwright_train.steps import Compilation, Loss, Models, Phase, Step
-from meshwright_train.steps.batches import Part, at_least_one, loss_in, mean, weigh
+from meshwright_train.steps.batches import Accumulated, Part, Sums, at_least_one, loss_in, mean, weigh
 from meshwright_train.steps.torch.compiling import CompiledUpdate, Traced, bare_update, compile_blocks, stepping
+from meshwright_train.steps.torch.graphs import GraphedBackward, backward
 
 
 def adopt(model: Any, optimizer: Any) -> Any:
@@ -33,103 +35,155 @@ class Stepper:
         self._updates: dict[str, Callable[[], Any]] = {name: it.step for name, it in step.optimizers.items()}
         self._whole: dict[Phase, Traced] = {}
         self._passes: dict[Phase, Traced] = {}
+        self._is_compiled = compilation is not None
+        self.graphs: GraphedBackward | None = None
         for phase in step.phases:
-            self._check(phase, is_compiled=compilation is not None)
+            self._check(phase, is_compiled=self._is_compiled)
         if compilation is None:
             return
         self._updates = {name: CompiledUpdate(it, compilation).step for name, it in step.optimizers.items()}
         modules = list(self._models.by_name.values())
-        if self._run.mesh is not None:
+        if self._run.mesh is not None or compilation.by_blocks:
             for model in modules:
                 compile_blocks(model, compilation)
             return
         for phase in step.phases:
-            if f"{phase.prefix}loss_scale" in step.state:
+            if phase.scale_key in step.state:
                 self._passes[phase] = Traced(partial(self._traced_passes, phase), compilation, modules)
             else:
                 self._whole[phase] = Traced(partial(self._traced_step, phase), compilation, modules, self._of(phase))
 
     def __call__(self, parts: list[Part]) -> dict[str, Any]:
         values = {phase.prefix + name: x for phase in self._step.phases for name, x in self._take(phase, parts).items()}
-        for name, precision in self._models.precisions.items():
-            precision.end_step(self._models.by_name[name])
+        self._models.end_step(self._models.by_name)
         return values
 
+    def accumulate(self, phase: Phase, parts: list[Part], count: int | None = None) -> Accumulated:
+        """Replace the gradients by those of these micro-batches. `count` is that of the loss's terms, if known."""
+        scale = self._step.state.get(phase.scale_key)
+        return self._accumulate(phase, parts, 1.0 if scale is None else float(scale.value), count)
+
+    def apply(self, phase: Phase, accumulated: Accumulated) -> dict[str, Any]:
+        """Unscale, clip and update. Gives the values to report."""
+        state, optimizers = self._step.state, self._of(phase)
+        if phase.scale_key not in state and not self._step.always_checks_finite:
+            values = self._rescale(phase, accumulated)
+            self._update(phase)
+            return values
+        values = {name: mean(pair) for name, pair in accumulated.sums.items()}
+        values["grad_norm"], factor = self._norm_and_factor(phase, accumulated)
+        outcome = torch.stack([values["loss"], values["grad_norm"], factor])
+        if self.skips_on_device(phase):
+            self._run.scale_gradients(_gradients_of(optimizers), factor)
+            with _fused_skipping(optimizers, ~outcome.isfinite().all()):
+                self._update(phase)
+            return values
+        values["loss"], values["grad_norm"], factor = outcome = outcome.cpu()
+        if is_finite := bool(outcome.isfinite().all()):
+            for optimizer in optimizers:
+                self._scale_gradients(optimizer, float(factor))
+            self._update(phase)
+        if phase.scale_key in state:
+            scale = state[phase.scale_key] = state[phase.scale_key].adjust(is_finite)
+            values["loss_scale"] = float(scale.value)
+        return values if is_finite else values | {"skipped": True}
+
+    def skips_on_device(self, phase: Phase) -> bool:
+        """Only torch's fused Adam can, and a loss scale is adjusted on the host."""
+        if self._run.device.type == "cpu" or self._run.mesh is not None or phase.scale_key in self._step.state:
+            return False
+        are_fused = all(isinstance(it, torch.optim.Adam) and it.defaults["fused"] for it in self._of(phase))
+        return are_fused and not self._is_compiled
+
+    def forget_gradients(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+        for optimizer in self._step.optimizers.values():
+            optimizer.zero_grad()
+
     def _take(self, phase: Phase, parts: list[Part]) -> dict[str, Any]:
-        optimizers, state, key = self._of(phase), self._step.state, f"{phase.prefix}loss_scale"
+        optimizers, batches = self._of(phase), [part.batch for part in parts]
         rate = {"lr": float(optimizers[0].param_groups[0]["lr"]) * getattr(optimizers[0], "factor", 1.0)}
         if phase in self._whole:
-            self._forget_gradients()
-            found: dict[str, Any] = stepping(optimizers, partial(self._whole[phase], [part.batch for part in parts]))
+            self.forget_gradients()
+            found: dict[str, Any] = stepping(optimizers, partial(self._whole[phase], batches))
             return found | rate
         if _needs_closure(optimizers[0]):
             tried: list[dict[str, Any]] = []
 
             def closure() -> Any:
-                tried.append(self._backward(phase, parts))
+                tried.append(self._rescale(phase, self.accumulate(phase, parts)))
                 return tried[-1]["loss"]
 
             optimizers[0].step(closure)
             return tried[0] | rate
-        scale = None if key not in state else torch.as_tensor(state[key].value).to(self._run.device)
-        if phase in self._passes:
-            values, gradients = self._passes[phase]([part.batch for part in parts], scale)
-            for parameter, gradient in zip(self._parameters, gradients, strict=True):
-                parameter.grad = gradient
-        else:
-            values = self._backward(phase, parts, scale)
-        if scale is not None:
-            is_finite = math.isfinite(values["grad_norm"])
-            state[key] = state[key].adjust(is_finite)
-            values = values | {"loss_scale": float(state[key].value)} | ({} if is_finite else {"skipped": True})
-        for name in phase.models if not values.get("skipped") else ():
-            self._updates[name]()
-        return {**values, **rate}
+        if phase not in self._passes:
+            return self.apply(phase, self.accumulate(phase, parts)) | rate
+        scale = torch.as_tensor(self._step.state[phase.scale_key].value).to(self._run.device)
+        sums, factor, gradients = self._passes[phase](batches, scale)
+        for parameter, gradient in zip(self._parameters, gradients, strict=True):
+            parameter.grad = gradient
+        return self.apply(phase, Accumulated(sums, factor)) | rate
 
-    def _backward(self, phase: Phase, parts: list[Part], scale: Tensor | None = None) -> dict[str, Any]:
-        """The later counts are not known yet, so each micro-batch is divided by the first's, which is mended after."""
-        models, sums = self._models.by_name, list[dict[str, Tensor]]()
-        self._forget_gradients()
+    def _accumulate(self, phase: Phase, parts: list[Part], scale: Any, count: int | None = None) -> Accumulated:
+        """Without the count, each micro-batch is divided by the first's, which the factor then mends."""
+        self.forget_gradients()
+        found: list[Sums] = []
+
+        def weight_of(own: Sums) -> Any:
+            return scale / (count or at_least_one(loss_in(found[0] if found else own)[1].detach()))
+
         for number, part in enumerate(parts, 1):
             with ExitStack() as stack:
                 for name in phase.models:
-                    stack.enter_context(self._run.accumulating(models[name], more=number < len(parts)))
-                with _autocast(self._models):
-                    result = phase.loss(self._models.as_given(models), part.batch)
-                own = weigh(self._run, result, part)
-                sums.append({name: pair.detach() for name, pair in own.items()})
-                loss = loss_in(own)[0] / at_least_one(sums[0]["loss"][1])
-                (loss if scale is None else loss * scale).backward()
-        totals = {name: torch.stack([each[name] for each in sums]).sum(0) for name in sums[0]}
-        gradients = [x.grad for it in self._of(phase) for x in parameters_of(it) if x.grad is not None]
-        if len(parts) > 1 or scale is not None:
-            factor = (
-                at_least_one(sums[0]["loss"][1]) / at_least_one(totals["loss"][1]) / (1 if scale is None else scale)
-            )
-            with torch.no_grad():
-                for gradient in map(local, gradients):
-                    gradient.mul_(factor.to(gradient.device))
-        values = {name: mean(pair) for name, pair in totals.items()}
-        if self._step.clip_norm is not None or scale is not None:
-            values["grad_norm"] = self._run.clip(gradients, self._step.clip_norm or math.inf)
+                    stack.enter_context(self._run.accumulating(self._models.by_name[name], more=number < len(parts)))
+                measure = partial(_measure, self._models, phase.loss)
+                if self.graphs is not None and part.kind is not None and count:
+                    found.append(self.graphs(measure, part, scale / count))
+                else:
+                    found.append(backward(measure(part), weight_of))
+        sums = (
+            found[0] if len(found) == 1 else {name: torch.stack([it[name] for it in found]).sum(0) for name in found[0]}
+        )
+        if count or len(parts) == 1:
+            return Accumulated(sums, 1 / scale)
+        return Accumulated(sums, at_least_one(found[0]["loss"][1]) / at_least_one(sums["loss"][1]) / scale)
+
+    @torch.no_grad()
+    def _norm_and_factor(self, phase: Phase, accumulated: Accumulated) -> tuple[Tensor, Tensor]:
+        """The norm of the mean loss's gradient, and what multiplies the gradients to unscale and clip them."""
+        norm = self._run.squared_norm(_gradients_of(self._of(phase))).sqrt() * accumulated.factor
+        return norm, clip_factor(norm, self._step.clip_norm or math.inf) * accumulated.factor
+
+    def _rescale(self, phase: Phase, accumulated: Accumulated) -> dict[str, Any]:
+        """Unscale and clip the gradients, and give the values to report."""
+        values, factor = {name: mean(pair) for name, pair in accumulated.sums.items()}, accumulated.factor
+        if self._step.clip_norm is not None:
+            values["grad_norm"], factor = self._norm_and_factor(phase, accumulated)
+        self._run.scale_gradients(_gradients_of(self._of(phase)), factor)
         return values
+
+    def _scale_gradients(self, optimizer: Any, factor: float) -> None:
+        gradients = _gradients_of([optimizer])
+        if hasattr(optimizer, "gradient_scale") and any(x.itemsize < 4 for x in gradients):
+            optimizer.gradient_scale = factor  # It widens them first. In f16, unscaled gradients would vanish.
+        else:
+            self._run.scale_gradients(gradients, factor)
+
+    def _update(self, phase: Phase) -> None:
+        for name in phase.models:
+            self._updates[name]()
 
     def _traced_passes(self, phase: Phase, batches: list[Any], scale: Tensor) -> Any:
-        values = self._backward(phase, list(map(Part, batches)), scale)
-        return values, [parameter.grad for parameter in self._parameters]
+        accumulated = self._accumulate(phase, list(map(Part, batches)), scale)
+        return accumulated.sums, accumulated.factor, [parameter.grad for parameter in self._parameters]
 
     def _traced_step(self, phase: Phase, batches: list[Any]) -> dict[str, Any]:
-        values = self._backward(phase, list(map(Part, batches)))
+        values = self._rescale(phase, self.accumulate(phase, list(map(Part, batches))))
         for optimizer in self._of(phase):
             bare_update(optimizer, clips=True)
-        self._forget_gradients()
+        self.forget_gradients()
         return values
-
-    def _forget_gradients(self) -> None:
-        for model in self._models.by_name.values():
-            model.zero_grad()
-        for optimizer in self._step.optimizers.values():
-            optimizer.zero_grad()
 
     def _of(self, phase: Phase) -> list[Any]:
         return [self._step.optimizers[name] for name in phase.models]
@@ -138,7 +192,7 @@ class Stepper:
         for optimizer in self._of(phase):
             obstacles = {
                 "a compiled step": is_compiled,
-                "a loss scale": f"{phase.prefix}loss_scale" in self._step.state,
+                "a loss scale": phase.scale_key in self._step.state,
                 "clip_norm": self._step.clip_norm is not None,
                 "sharded weights": any(map(is_sharded, parameters_of(optimizer))),
                 "a loss that another optimizer shares": len(phase.models) > 1,
@@ -167,10 +221,6 @@ def compile_forward(models: Models, function: Loss, compilation: Compilation) ->
 def measurer(models: Models, function: Loss) -> Any:
     """A context in evaluation mode, which gives the function from a part to its sums."""
 
-    def measure(part: Part) -> dict[str, Tensor]:
-        with _autocast(models):
-            return weigh(models.run, function(models.as_given(models.by_name), part.batch), part)
-
     @contextmanager
     def evaluating() -> Iterator[Callable[[Part], Any]]:
         modes = [(module, module.training) for model in models.by_name.values() for module in model.modules()]
@@ -178,12 +228,34 @@ def measurer(models: Models, function: Loss) -> Any:
             for model in models.by_name.values():
                 model.eval()
             with torch.no_grad():
-                yield measure
+                yield partial(_measure, models, function)
         finally:
             for module, mode in modes:  # Parents first, since each sets all below it.
                 module.train(mode)
 
     return evaluating
+
+
+def _measure(models: Models, function: Loss, part: Part) -> Sums:
+    with _autocast(models):
+        result = function(models.as_given(models.by_name), part.batch)
+    return weigh(models.run, result, part)
+
+
+def _gradients_of(optimizers: list[Any]) -> list[Tensor]:
+    return [x.grad for optimizer in optimizers for x in parameters_of(optimizer) if x.grad is not None]
+
+
+@contextmanager
+def _fused_skipping(optimizers: list[Any], skips: Tensor) -> Iterator[None]:
+    """As torch's `GradScaler` tells a fused optimizer."""
+    try:
+        for optimizer in optimizers:
+            optimizer.found_inf = skips.float()
+        yield
+    finally:
+        for optimizer in optimizers:
+            del optimizer.found_inf
 
 
 def _autocast(models: Models) -> Any:

@@ -1,6 +1,5 @@
 """A step in JAX. It is always one program, and `compile_step` adds the donation."""
 
-import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -13,11 +12,12 @@ import optax
 from flax import nnx
 
 from meshwright import UsageError
-from meshwright.arrays import widen
+from meshwright.arrays.jax import compiler_options
 from meshwright.modules.jax import Frozen, Observed
 from meshwright_train.extensions.rates.jax import last_rate
 from meshwright_train.steps import Compilation, Loss, Models, Phase, Step
-from meshwright_train.steps.batches import Part, at_least_one, loss_in, mean, weigh
+from meshwright_train.steps.batches import Accumulated, Part, Sums, at_least_one, loss_in, mean, weigh
+from meshwright_train.steps.jax.passes import accumulate, apply, widened
 
 
 def adopt(model: Any, optimizer: Any) -> Any:
@@ -40,7 +40,7 @@ class Stepper:
     def __call__(self, parts: list[Part]) -> dict[str, Any]:
         step, objects = self._step, {"models": self._models.by_name, "optimizers": self._step.optimizers}
         graph, frozen, state = cast(Any, nnx.split(objects, Frozen, ...))
-        scales = {key: step.state[key] for phase in step.phases if (key := f"{phase.prefix}loss_scale") in step.state}
+        scales = {key: step.state[key] for phase in step.phases if (key := phase.scale_key) in step.state}
         places = tuple(x.sharding if self._run.mesh and x.committed else None for x in jax.tree.leaves(state))
         state = _unshared(state) if self._donates else state
         state, scales, values = self._program(graph, places, state, frozen, scales, [part.batch for part in parts])
@@ -51,12 +51,11 @@ class Stepper:
     def _take(self, graph: Any, places: Any, state: Any, frozen: Any, scales: Any, batches: list[Any]) -> Any:
         objects, values = nnx.merge(graph, state, frozen, copy=True), dict[str, Any]()
         for phase in self._step.phases:
-            key = f"{phase.prefix}loss_scale"
+            key = phase.scale_key
             own, scale = self._train(phase, objects["models"], objects["optimizers"], scales.get(key), batches)
             values |= {phase.prefix + name: x for name, x in own.items()}
             scales = scales if scale is None else scales | {key: scale}
-        for name, precision in self._models.precisions.items():
-            precision.end_step(objects["models"][name])
+        self._models.end_step(objects["models"])
         leaves, shape = jax.tree.flatten(nnx.state(objects, nnx.Not(Frozen)))
         # Left to XLA, the weights could come back laid out otherwise.
         pairs = zip(leaves, places, strict=True)
@@ -70,51 +69,59 @@ class Stepper:
         trains = lambda path, x: path[0] in wanted and wanted[path[0]](path[1:], x)  # noqa: E731
         parts: Any = nnx.split(models, trains, Observed, Frozen, ...)
         graph, params, observed, frozen, rest = parts
+        loss_scale = 1 if scale is None else scale.value
 
-        def measure(params: Any, observed: Any, rest: Any, batch: Any) -> Any:
+        def measure(rest: Any, batch: Any, params: Any, observed: Any) -> tuple[Sums, Any]:
             copies = nnx.merge(graph, params, observed, frozen, rest, copy=True)
             sums = weigh(self._run, phase.loss(self._models.as_given(copies), batch), Part(batch))
             after: Any = nnx.state(copies, trains, Observed, Frozen, ...)
-            return mean(loss_in(sums)) * (1 if scale is None else scale.value), (sums, after[-1])
+            return sums, after[-1]
 
         def add(carried: Any, batch: Any) -> Any:
-            total, largest, rest = carried
-            (found, seen), (sums, rest) = jax.grad(measure, (0, 1), has_aux=True)(params, observed, rest, batch)
-            total = optax.tree.add_scale(total, sums["loss"][1], jax.tree.map(widen, found))
-            return (total, jax.tree.map(jnp.maximum, largest, seen), rest), sums
+            """The later counts are not known yet, so the first that is not 0 divides each, which is mended after."""
+            gradients, divisor, observed, rest = carried
+
+            def divisor_with(sums: Sums) -> Any:
+                return jnp.where(divisor > 0, divisor, sums["loss"][1].astype(divisor.dtype))
+
+            def weight_of(sums: Sums) -> Any:
+                return loss_scale / at_least_one(divisor_with(sums))
+
+            found = accumulate(partial(measure, rest, batch), params, observed, gradients, weight_of)
+            gradients, observed, sums, rest = found
+            return (gradients, divisor_with(sums), observed, rest), sums
 
         def loss_at(own: Any) -> Any:
             """For a line search."""
             moved = nnx.merge_state(params, nnx.State({phase.models[0]: own}))
             moved = jax.tree.unflatten(jax.tree.structure(params), jax.tree.leaves(moved))
-            return mean(sum(measure(moved, observed, rest, batch)[1][0]["loss"] for batch in batches))
+            return mean(sum(loss_in(measure(rest, batch, moved, observed)[0]) for batch in batches))
 
-        zeros = optax.tree.zeros_like(jax.tree.map(widen, params))
-        (gradients, *others), totals = _fold(add, (zeros, observed, rest), batches)
-        divisor = at_least_one(totals["loss"][1]) * (1 if scale is None else scale.value)
-        gradients, values = optax.tree.scale(1 / divisor, gradients), {name: mean(x) for name, x in totals.items()}
-        if self._step.clip_norm is not None or scale is not None:
-            gradients, values["grad_norm"] = self._run.clip_gradients(gradients, self._step.clip_norm or math.inf)
+        pairs = {name: (models[name], optimizers[name]) for name in phase.models}
+
+        def update(gradients: Any, loss: Any) -> Any:
+            for name, (model, optimizer) in pairs.items():
+                search = {"value": loss, "grad": nnx.as_pure(gradients[name]), "value_fn": loss_at}
+                takes_more = isinstance(optimizer.tx, optax.GradientTransformationExtraArgs)
+                optimizer.update(model, gradients[name], **(search if takes_more else {}))
+                if (rate := last_rate(optimizer)) is not None:
+                    rates.append(rate + 0)
+            return nnx.state(pairs)
+
+        zeros, rates = optax.tree.zeros_like(widened(params)), list[Any]()
+        (gradients, divisor, *others), sums = _fold(add, (zeros, jnp.float32(0), observed, rest), batches)
         nnx.update(models, *others)
-        for name in phase.models:
-            pair = models[name], optimizers[name]
-            before, own = jax.tree.map(lambda x: x, nnx.state(pair)), nnx.as_pure(gradients[name])
-            search = {"value": values["loss"], "grad": own, "value_fn": loss_at}
-            takes_more = isinstance(pair[1].tx, optax.GradientTransformationExtraArgs)
-            pair[1].update(pair[0], gradients[name], **(search if takes_more else {}))
-            if (rate := last_rate(pair[1])) is not None:
-                values.setdefault("lr", rate + 0)
-            if scale is not None:
-                keep = partial(_where, jnp.isfinite(values["grad_norm"]))
-                nnx.update(pair, jax.tree.map(keep, nnx.state(pair), before))
+        factor = at_least_one(divisor) / at_least_one(sums["loss"][1]) / loss_scale
+        former = jax.tree.map(lambda x: x, nnx.state(pairs))
+        accumulated, clip_norm = Accumulated(sums, factor, gradients), self._step.clip_norm
+        state, values = apply(self._run, accumulated, update, former, clip_norm=clip_norm, may_skip=scale is not None)
+        nnx.update(pairs, state)
+        if rates:
+            values.setdefault("lr", rates[0])
         if scale is not None:
-            scale = scale.adjust(is_finite := jnp.isfinite(values["grad_norm"]))
-            values |= {"loss_scale": scale.value + 0, "skipped": ~is_finite}
+            scale = scale.adjust(~values["skipped"])
+            values["loss_scale"] = scale.value + 0
         return values, scale
-
-
-def _where(condition: Any, new: Any, former: Any) -> Any:
-    return new if new is former else jnp.where(condition, new, former)
 
 
 def _fold(add: Callable[[Any, Any], Any], carried: Any, batches: list[Any]) -> Any:
@@ -154,7 +161,7 @@ def compile_forward(models: Models, function: Loss, compilation: Compilation) ->
 def measurer(models: Models, function: Loss) -> Any:
     """A context in evaluation mode, which gives the function from a part to its sums. It works on a copy's modes."""
 
-    @jax.jit
+    @partial(jax.jit, compiler_options=compiler_options(models.run.device.platform))
     def measure(graph: Any, state: Any, batch: Any) -> Any:
         copies = nnx.merge(graph, state, copy=True)
         for model in copies.values():

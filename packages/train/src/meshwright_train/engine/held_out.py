@@ -1,0 +1,49 @@
+"""A language model's mean loss over the targets of some rows."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from meshwright import Plan
+from meshwright.arrays import Array
+from meshwright.modules import Module
+from meshwright.pulse import heartbeat
+from meshwright_train.data.rows import Rows
+from meshwright_train.engine.micro_batches import inputs_of, rows_at_once, token_losses
+from meshwright_train.extensions import Evaluator
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The mean loss over `tokens` targets."""
+
+    loss: float
+    tokens: int
+
+    @property
+    def perplexity(self) -> float:
+        return math.exp(min(self.loss, 700))
+
+
+class HeldOut(Evaluator):
+    """`plan_now` gives the plan, whose micro-batch may shrink during a run."""
+
+    def __init__(self, model: Module, rows: Rows, plan_now: Callable[[], Plan]) -> None:
+        super().__init__(model, token_losses, self)
+        self._rows, self._plan_now = rows, plan_now
+        self.tokens = 0
+
+    def __iter__(self) -> Iterator[dict[str, Array]]:
+        plan: Plan = self._plan_now()
+        run: Any = self._models.run
+        self.tokens = 0
+        for batch in self._rows.epoch(0, rows_at_once(plan, run)):
+            self.tokens += batch.target_count
+            yield inputs_of(batch, plan, run)
+            heartbeat()
+
+
+def evaluation_of(model: Module, plan: Plan, rows: Rows) -> Evaluation:
+    held_out = HeldOut(model, rows, lambda: plan)
+    return Evaluation(held_out.evaluate()["loss"], held_out.tokens)
