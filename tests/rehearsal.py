@@ -15,6 +15,10 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from meshwright import hookimpl
+from meshwright.accelerators import Accelerator
+from meshwright.descriptions import Candidate
+from meshwright.registry import Plugin, registry
 from meshwright_kernels_gpu import abilities
 from meshwright_kernels_gpu.launching import interpreter
 from meshwright_train.loop.values import torch as values
@@ -106,6 +110,19 @@ _setup_privateuseone_for_python_backend(
     ),
 )
 DEVICE = torch.device(NAME, 0)
+
+
+class Rehearsal(Accelerator):
+    name, torch_backend, planned_like = NAME, "gloo", "h100"
+    has_fast_f16 = writes_wide_products = True
+
+    def count(self, framework):
+        return int(framework == "torch")
+
+
+@hookimpl
+def meshwright_accelerators():
+    yield Candidate(NAME, "rehearsal:Rehearsal", priority=25)
 
 
 def _on_host(x):
@@ -220,6 +237,10 @@ def _to_copy(x, **options):
     return torch.ops.aten._to_copy.default.redispatch(_ON_CPU, x, **options)
 
 
+def _wide_product(a, b, dtype):
+    return _on_device(_launch("mm", lambda: _on_host(a).to(dtype) @ _on_host(b).to(dtype)))
+
+
 def _autocast(op, dtype, /, *args, **kwargs):
     def cast(x):
         is_eligible = x.is_floating_point() and x.itemsize < 8 and not x.is_cpu
@@ -236,6 +257,7 @@ def _overload(name):
 
 def _register(library):
     library.impl("_copy_from", _copy, "PrivateUse1")
+    library.impl("mm.dtype", _wide_product, "PrivateUse1")
     library.impl("_to_copy", _to_copy, "PrivateUse1")
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     for name in torch._C._dispatch_get_all_op_names():
@@ -266,3 +288,6 @@ def _run_kernel(call, *memory):
 _declines, _interpret = abilities.triton_declines, interpreter.interpret
 abilities.triton_declines = lambda call: _declines(replace(call, device="cpu" if call.device == NAME else "meta"))
 interpreter.interpret = _run_kernel
+
+MESHWRIGHT_API = 1
+registry().add(Plugin(NAME, NAME, "0"), lambda: sys.modules[__name__])

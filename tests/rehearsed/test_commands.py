@@ -1,7 +1,10 @@
 """The commands on the rehearsal device, which `pytest -p rehearsal` makes the best one. The oracle is the CPU."""
 
+import json
+
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
 import meshwright as mw
@@ -12,7 +15,9 @@ from commands import assert_same_log, log_of
 from meshwright.host_copies.torch import derived, host_value, uploaded
 from meshwright.ops import dispatch
 from meshwright.registry import registry
+from meshwright.testing import KernelCase, check_kernel
 from meshwright_checkpoint import Store
+from meshwright_layers.portable.torch import attention as portable_attention
 from meshwright_train import fine_tuning
 from meshwright_train.data.documents import Document
 from meshwright_train.data.rows import Rows
@@ -158,6 +163,93 @@ def test_a_step_that_is_not_finite_is_read_late_and_changes_nothing(command, bas
     names = [name for name in wanted.shapes if name.startswith(("model/", "optimizer/"))]
     assert names
     assert all(np.array_equal(kept.read(name), wanted.read(name)) for name in names)
+
+
+@pytest.mark.parametrize("name", registry().names("optimizers"))
+def test_an_optimizers_launches_do_not_grow_with_the_blocks(counting, tmp_path, name):
+    def launches(blocks):
+        folder = tiny.save(tmp_path / f"{blocks}", "llama", num_hidden_layers=blocks)
+        options = {"optimizer.min_factored": 2} if name == "adafactor" else {}
+        engine, _ = counting(folder, "lora", {"optimizer.name": name, **options})
+        for _ in range(2):
+            for x in engine.trained.values():
+                x.grad = torch.ones_like(x)
+            rehearsal.launches.clear()
+            engine.state["optimizer"].step()
+        # Here torch's `_foreach` ops go through their tensors one by one.
+        return {op: count for op, count in rehearsal.launches.items() if op not in ("copy", "add_")}
+
+    assert launches(3) == launches(2)
+
+
+class TestWithoutBf16:
+    """As on a T4."""
+
+    @pytest.fixture
+    def train(self, command, base, files, tmp_path, monkeypatch):
+        def run(out, steps, *, has_bf16=False, **settings):
+            monkeypatch.setattr(torch.get_device_module(rehearsal.NAME), "is_bf16_supported", lambda **_: has_bf16)
+            given = {key: it for key, it in SETTINGS.items() if key != "precision__name"} | METHODS["qlora"] | settings
+            job = "train", "--model", base, "--data", files[0], "--out", tmp_path / out
+            return command(*job, **given | {"train__steps": steps}).stderr
+
+        return run
+
+    def test_it_trains_in_f16_and_goes_on_so_anywhere(self, train, tmp_path):
+        assert "float16 products" in train("whole", 3)
+        train("exact", 3, precision__name="32-true", device="cpu")
+        losses = [[line["loss"] for line in log_of(tmp_path / name)] for name in ("whole", "exact")]
+        assert losses[0] == pytest.approx(losses[1], rel=3e-3)
+        assert json.loads((tmp_path / "whole/run.json").read_text())["chosen"]["precision.name"] == "16-mixed"
+        train("first", 2)
+        train("moved", 3, has_bf16=True, checkpoint__folder=tmp_path / "first/checkpoints")
+        assert_same_log(log_of(tmp_path / "moved"), log_of(tmp_path / "whole"), 0)
+
+    def test_a_run_that_began_without_a_loss_scale_goes_on_in_f32(self, train):
+        train("run", 2, device="cpu")
+        errors = train("run", 3)
+        assert "float32 products" in errors
+        assert "Resuming after step 2" in errors
+
+    def test_a_model_that_overflows_trains_in_f32(self, train, base, tmp_path):
+        weights = safetensors.torch.load_file(base / "model.safetensors")
+        weights["model.layers.0.post_attention_layernorm.weight"] *= 1e4
+        safetensors.torch.save_file(weights, base / "model.safetensors", {"format": "pt"})
+        assert "overflows in f16" in train("run", 2)
+        train("exact", 2, precision__name="32-true", device="cpu")
+        assert_same_log(log_of(tmp_path / "run"), log_of(tmp_path / "exact"), 1e-4)
+
+
+@pytest.mark.parametrize("rule", [{"causal": True}, {"causal": True, "window": 70}, {}], ids=str)
+def test_packed_attention_in_f16_takes_the_devices_own_kernel(monkeypatch, rule):
+    monkeypatch.setattr(portable_attention, "_GPU_TILE", (64, 2**15))
+    monkeypatch.setattr(portable_attention, "_apply", None)
+    rng = np.random.default_rng(0)
+    inputs = {name: rng.standard_normal((3, 150, heads, 16)) for name, heads in {"q": 4, "k": 2, "v": 2}.items()}
+    ids = np.int32(np.sort(rng.integers(0, 4, (3, 150))))
+    check_kernel(KernelCase("attention", "packed", inputs, rule | {"segment_ids": ids}), "portable", "torch", "float16")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_what_a_pass_keeps_never_grows_as_its_tokens_fall(counting, tmp_path, method):
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "max_position_embeddings": 4096}
+    engine, _ = counting(tiny.save(tmp_path / "model", "llama", **sizes), method, {})
+    weights = {x.untyped_storage().data_ptr() for x in engine.model.parameters()}
+
+    def kept(tokens):
+        found, ids = {}, torch.ones((1, tokens), dtype=torch.long, device=rehearsal.DEVICE)
+
+        def note(x):
+            found[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+            return x
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+            loss = engine.model(input_ids=ids, segment_ids=ids, targets=ids)
+        assert loss.requires_grad
+        return sum(size for address, size in found.items() if address not in weights)
+
+    found = [kept(tokens) for tokens in (64, 128, 192, 1024, 4032, 4096)]
+    assert found == sorted(found)
 
 
 def test_a_copy_on_the_host_is_not_believed_once_the_tensor_has_changed():

@@ -17,7 +17,10 @@ class Background:
     def __init__(self, save: Callable[[], None], hurry: Callable[[], None]) -> None:
         self._error: BaseException | None = None
         self._hurry, self.is_done = hurry, threading.Event()
-        threading.Thread(target=self._run, args=(save,), daemon=True).start()
+        try:
+            threading.Thread(target=self._run, args=(save,), daemon=True).start()
+        except RuntimeError:  # There is no memory left for a thread's stack.
+            self._run(save)
         atexit.register(self._at_exit)
 
     def result(self) -> None:

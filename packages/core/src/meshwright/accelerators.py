@@ -19,6 +19,15 @@ class Accelerator(ABC):
     name: str
     #: The backend of torch.distributed, or None if its devices cannot work together there.
     torch_backend: str | None = None
+    #: The name of the kernels that are written for it, and of a device like it that the planner knows.
+    kernels: str | None = None
+    planned_like: str | None = None
+    #: Whether its products are much faster in f16 than in f32, also where it has no bf16.
+    has_fast_f16: bool = False
+    #: Whether a product of 16-bit matrices can write its f32 sums, at no cost.
+    writes_wide_products: bool = False
+    #: Whether a loop over layers in JAX costs so many copies that it is better unrolled.
+    unrolls_layers: bool = False
 
     @abstractmethod
     def count(self, framework: str) -> int:
@@ -39,6 +48,7 @@ class Accelerator(ABC):
 
 class CPU(Accelerator):
     name, torch_backend = "cpu", "gloo"
+    kernels = planned_like = "cpu"
 
     def count(self, framework: str) -> int:
         return 1
@@ -49,6 +59,8 @@ class CPU(Accelerator):
 
 class CUDA(Accelerator):
     name, torch_backend = "cuda", "cuda:nccl,cpu:gloo"
+    kernels, planned_like = "triton", "h100"
+    has_fast_f16 = writes_wide_products = unrolls_layers = True
 
     def count(self, framework: str) -> int:
         if framework == "torch":
@@ -79,6 +91,7 @@ class MPS(Accelerator):
 
 class TPU(Accelerator):
     name = "tpu"
+    kernels, planned_like = "pallas", "v5e"
 
     def count(self, framework: str) -> int:
         if framework != "jax" or not _jax_may_use("tpu") or find_spec("libtpu") is None:
@@ -88,6 +101,24 @@ class TPU(Accelerator):
     def share(self, framework: str, world: World) -> None:
         if world.local_size > 1:
             raise UsageError("One process drives all the TPU chips of its host. Set executor.workers = 1.")
+
+
+def accelerator_of(kind: str) -> type[Accelerator]:
+    """What devices of this kind can do. Of one that no plugin knows, nothing is assumed."""
+    cache, key = registry().cache, ("accelerator", kind)
+    if key not in cache:
+        entries = [entry for entry in registry().entries("accelerators") if entry.description.name == kind]
+        cache[key] = registry().unique("accelerators", entries[0]).load() if entries else Accelerator
+    found: type[Accelerator] = cache[key]
+    return found
+
+
+def writes_wide_products(kind: str) -> bool:
+    return accelerator_of(kind).writes_wide_products
+
+
+# So that torch.compile takes the answer, and does not trace the registry.
+writes_wide_products._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def find_accelerator(device: str, framework: str) -> Accelerator | None:

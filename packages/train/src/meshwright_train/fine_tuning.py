@@ -14,6 +14,7 @@ from meshwright_train.engine import Engine
 from meshwright_train.engine.held_out import HeldOut
 from meshwright_train.extensions import Log, ProgressBar, Snapshot
 from meshwright_train.extensions.log import as_line
+from meshwright_train.fitting import PRECISION
 from meshwright_train.loop.extension import Extension, Function
 from meshwright_train.loop.manager import Manager, count_steps
 from meshwright_train.loop.trainer import Trainer
@@ -136,6 +137,11 @@ class FineTuningStep:
         values: dict[str, Any] = {"loss": read("loss"), "grad_norm": read("grad_norm"), "lr": lr}
         values |= {"tokens": batch.target_count, "_tokens": batch.token_count, "seconds": read("seconds")}
         if scale is not None:
+            if PRECISION in engine.open_keys and not math.isfinite(values["loss"]):
+                raise MeshwrightError(
+                    f"The loss is not finite at step {self._step}, in the f16 that was chosen for this device. Train "
+                    'with precision.name = "32-true" or a lower optimizer.lr, in a new --out.'
+                )
             is_skipped = not (math.isfinite(values["loss"]) and math.isfinite(values["grad_norm"]))
             values |= {"loss_scale": float(scale.value)} | ({"skipped": True} if is_skipped else {})
             self._check_scale(is_skipped, float(scale.value))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from meshwright import Plan, Run, start
+from meshwright.accelerators import accelerator_of
 from meshwright.errors import summary
 from meshwright.modules import backend
 from meshwright.peers import joined
@@ -13,8 +14,7 @@ from meshwright.world import World, detect
 from meshwright_layers import Pretrained
 
 MICRO_BATCH, REMAT, MESH = "data.micro_batch_size", "model.remat", "mesh"
-# For each kind of device, one that the planner knows. Only its memory and its kernels matter here.
-_LIKE = {"cpu": "cpu", "cuda": "h100", "tpu": "v5e"}
+PRECISION = "precision.name"
 # The rest is left for the planner's error, the libraries' workspaces and fragmentation.
 _USABLE = 0.9
 # Several processes cannot step down, so weights are copied, and not sharded, only with room to spare.
@@ -38,6 +38,8 @@ def settings_of(plan: Plan, keys: list[str]) -> dict[str, Any]:
     values = {MICRO_BATCH: plan.data.micro_batch_size, REMAT: plan.model.remat}
     if MESH in keys:
         values[MESH] = f"dp:-1,fsdp:{plan.mesh.fsdp}" if plan.mesh.dp == -1 else _SHARDED
+    if PRECISION in keys:
+        values[PRECISION] = plan.precision.name
     return {key: values[key] for key in keys}
 
 
@@ -131,7 +133,7 @@ def _free_bytes(run: Run) -> int:
 def _forecasts(pretrained: Pretrained, run: Run, candidates: list[Plan], linked: int) -> list[Any] | None:
     """None without a planner, and for a device or a model that it does not know."""
     plan, devices = pretrained.plan, _devices(run)
-    if plan.section("mesh") is None or (like := _LIKE.get(_kind(run))) is None:
+    if plan.section("mesh") is None or (like := accelerator_of(_kind(run)).planned_like) is None:
         return None
     planning = plan.mesh.planner()
     has_bf16 = backend(run.framework).has_bf16(run.device)

@@ -48,7 +48,7 @@ def boxes(x: Tensor) -> list[Index]:
 
 def fetcher(data: Tensor, *, aside: bool = False) -> Callable[[], Any]:
     stream: Any = nullcontext()
-    if data.is_cuda:
+    if not (data.is_cpu or data.is_meta) and hasattr(torch.get_device_module(data.device), "current_stream"):
         stream = torch.Stream(data.device) if aside else torch.accelerator.current_stream(data.device)
 
     def fetch() -> Any:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from meshwright.accelerators import writes_wide_products
 from meshwright.quantized import QuantizedArray
 
 jax.tree_util.register_dataclass(QuantizedArray, ["codes", "scales", "scale_table"], ["in_features", "quantizer"])
@@ -126,7 +127,7 @@ def product(a: jax.Array, b: jax.Array, form: str = "nn") -> jax.Array:
     takes a bf16 product in f32 if it follows a `.T`, or if it sums along the first axis of `a`.
     """
     if form != "tn" or not is_bf16_on_a_cpu(a):
-        return contract(_FORMS[form], a, b, a.dtype if device_kind(a) == "cuda" else None)
+        return contract(_FORMS[form], a, b, a.dtype if writes_wide_products(device_kind(a)) else None)
     # Flat, the transpose must be written out. The last barrier keeps XLA from folding a later one into the product,
     # which it would then fail to run.
     turned = jax.lax.optimization_barrier(a.T.reshape(-1)).reshape(a.shape[::-1])
@@ -135,7 +136,7 @@ def product(a: jax.Array, b: jax.Array, form: str = "nn") -> jax.Array:
 
 
 def product_in(dtype: Any, a: jax.Array, b: jax.Array, form: str = "nn") -> jax.Array:
-    is_wider = device_kind(a) == "cuda" and dtype != a.dtype
+    is_wider = writes_wide_products(device_kind(a)) and dtype != a.dtype
     return (contract(_FORMS[form], a, b) if is_wider else product(a, b, form)).astype(dtype)
 
 

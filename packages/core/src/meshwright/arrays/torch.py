@@ -8,6 +8,7 @@ from typing import Any
 import array_api_compat.torch as standard
 import torch
 
+from meshwright.accelerators import writes_wide_products
 from meshwright.host_copies.torch import derived as derived
 from meshwright.host_copies.torch import host_value as host_value
 
@@ -139,7 +140,7 @@ def product(a: torch.Tensor, b: torch.Tensor, form: str = "nn") -> torch.Tensor:
 
 
 def product_in(dtype: torch.dtype, a: torch.Tensor, b: torch.Tensor, form: str = "nn") -> torch.Tensor:
-    if a.is_cuda and a.itemsize == 2 and dtype == torch.float32:
+    if a.itemsize == 2 and dtype == torch.float32 and writes_wide_products(a.device.type):
         return torch.mm(a.T if form == "tn" else a, b.T if form == "nt" else b, dtype)
     return product(a, b, form).to(dtype)
 

@@ -7,14 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from meshwright.accelerators import accelerator_of
 from meshwright.arrays import Array, dtype_name, framework_of, is_floating, namespace
 from meshwright.descriptions import Call
 from meshwright.errors import MeshwrightError, PluginError, UsageError, suggest
 from meshwright.ops.trials import failure, trial, winner
 from meshwright.registry import Entry, registry
 from meshwright.running.run import spread
-
-_OWN_KERNELS = {"cpu": "cpu", "cuda": "triton", "tpu": "pallas"}
 
 
 class DeclinedError(UsageError):
@@ -182,7 +181,7 @@ def deliberate(call: Call, *, timed: bool = True) -> Verdict:
 
 def kernels_amiss(framework: str, device: str) -> str | None:
     """What keeps Meshwright's own kernels for this kind of device from running, if anything does."""
-    if (name := _OWN_KERNELS.get(device)) is None:
+    if (name := accelerator_of(device).kernels) is None:
         return None
     try:
         obstacle = find_kernel(name, "attention", framework).description.obstacle()

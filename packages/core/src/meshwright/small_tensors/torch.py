@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 _SMALL, _MOST_JOINED = 2**18, 64
-#: A parameter, its gradient and its state, all of one shape.
+#: A parameter, its gradient and its state.
 Arrays = tuple[Tensor, ...]
 
 
@@ -17,21 +17,29 @@ def is_small(x: Tensor) -> bool:
     return not (x.is_cpu or torch.compiler.is_compiling()) and x.numel() <= _SMALL
 
 
-def update_together(update: Callable[..., None], tensors: Iterable[tuple[Hashable, Arrays]]) -> None:
+def update_together(
+    update: Callable[..., None], tensors: Iterable[tuple[Hashable, Arrays]], *, stacks: bool = False
+) -> None:
     """Call `update(kind, weight, gradient, *state)` on a few flat tensors that hold all of these.
 
     Args:
         update: changes the weight and the state in place, and treats each element by itself.
         tensors: each with its kind, such as its count of steps. Only those of one kind are joined.
+        stacks: join those of one shape along a new first axis, for an update that treats each tensor by itself.
     """
     alike: dict[tuple[Any, ...], list[Arrays]] = defaultdict(list)
     for kind, arrays in tensors:
-        alike[kind, arrays[0].device, *(x.dtype for x in arrays)].append(arrays)
+        alike[kind, arrays[0].device, *((x.dtype, stacks and x.shape) for x in arrays)].append(arrays)
+    join = torch.stack if stacks else _flattened
     for (kind, *_), members in alike.items():
         for start in range(0, len(members), _MOST_JOINED):
             weights, gradients, *states = zip(*members[start : start + _MOST_JOINED], strict=True)
-            weight, gradient, *state = (torch.cat([x.flatten() for x in own]) for own in (weights, gradients, *states))
+            weight, gradient, *state = (join(own) for own in (weights, gradients, *states))
             update(kind, weight, gradient, *state)
             for own, joined in zip((weights, *states), (weight, *state), strict=True):
-                parts = joined.split([x.numel() for x in own])
+                parts = joined.flatten().split([x.numel() for x in own])
                 torch._foreach_copy_(own, [part.view(x.shape) for part, x in zip(parts, own, strict=True)])
+
+
+def _flattened(tensors: Arrays) -> Tensor:
+    return torch.cat([x.flatten() for x in tensors])

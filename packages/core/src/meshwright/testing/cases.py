@@ -157,7 +157,7 @@ def _dequantize(rng: np.random.Generator) -> _Cases:
         yield f"{name}-{block}", {}, arguments, {"weight": {"quantizer": name, "block_size": block}}
         rank = 3 if block else 32
         a, b = (0.3 * rng.standard_normal(shape, np.float32) for shape in ((rank, 203), (37, rank)))
-        merged = arguments | {"a": a, "b": b, "scale": 0.7}
+        merged = arguments | {"a": a, "b": b, "scale": 0.7, "dtype": "bfloat16" if block else "float16"}
         yield f"{name}-{block}-adapter", {}, merged, {"weight": {"quantizer": name, "block_size": block}}
 
 

@@ -29,12 +29,13 @@ def placing(device: str) -> Iterator[Callable[..., torch.Tensor]]:
 def hardware(device: str) -> str | None:
     """None where times mean nothing."""
     found = find_device(device)
-    return f"{torch.cuda.get_device_name(found)}, torch {torch.__version__}" if found.type == "cuda" else None
+    name_of = getattr(torch.get_device_module(found), "get_device_name", None)
+    return name_of and f"{name_of(found)}, torch {torch.__version__}"
 
 
 def wait(results: list[torch.Tensor]) -> None:
-    if results[0].is_cuda:
-        torch.cuda.synchronize(results[0].device)
+    if not results[0].is_cpu:
+        torch.accelerator.synchronize(results[0].device)
 
 
 def traced(call: Callable[..., Any], *inputs: torch.Tensor) -> list[tuple[str, Any]]:

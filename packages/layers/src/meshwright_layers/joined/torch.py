@@ -37,8 +37,13 @@ def remade(make: Callable[..., Tensor], *sources: Tensor | None) -> Tensor:
 
 
 def is_large(x: Tensor) -> bool:
-    """A compiler, and a block that keeps some of its products, must see each product for itself."""
-    return not (torch.compiler.is_compiling() or selecting.is_on) and joined.has_many_rows(x)
+    """A compiler, and a block that keeps some of its products, must see each product for itself.
+
+    On an accelerator, any pass that trains counts as large: it would otherwise keep a cast copy of every weight.
+    """
+    if torch.compiler.is_compiling() or selecting.is_on:
+        return False
+    return joined.has_many_rows(x) or (torch.is_grad_enabled() and not (x.is_cpu or x.is_meta) and x.numel() > 0)
 
 
 def projection_of(layer: Any) -> Projection | None:

@@ -70,7 +70,7 @@ class Named(Scaled):
 
 
 class Auto(Scaled):
-    """bf16-mixed where the hardware has bf16 products, and 32-true elsewhere."""
+    """bf16-mixed where the hardware has bf16 products, and 32-true elsewhere. On such a GPU, `train` tries 16-mixed."""
 
     name: Literal["auto"] = "auto"
     """Selects this precision."""

@@ -12,10 +12,11 @@ from meshwright.cli.plan_flags import json_flag, plan_flags
 from meshwright.installing import needs_package
 from meshwright.topologies import Topology, compile_offline
 from meshwright_layers import Pretrained
-from meshwright_train import compiling
+from meshwright_train import compiling, half_precision
 from meshwright_train.commands import quieten_libraries
 from meshwright_train.commands.forecasts import print_forecast
 from meshwright_train.engine import global_settings
+from meshwright_train.fitting import PRECISION
 from meshwright_train.job import check_trainable, choose_micro_batch, choose_seq_len
 
 
@@ -86,6 +87,8 @@ def forecast(
         device = planning.find_hardware(hardware, devices, memory)
     if device.kind == "tpu" and plan.framework == "torch":
         raise UsageError(f'PyTorch does not run on a {device.name} here. Set framework = "jax".')
+    if half_precision.is_open(plan) and half_precision.suits(device.kind, has_bf16=device.has_bf16):
+        plan = plan.replace({PRECISION: half_precision.IN_F16})
     pretrained = Pretrained(plan.replace({"device": "cpu"} | ({"framework": "jax"} if device.kind == "tpu" else {})))
     plan = pretrained.plan.replace({"data.seq_len": choose_seq_len(plan.data.seq_len, pretrained)})
     check_trainable(plan)

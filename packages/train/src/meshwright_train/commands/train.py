@@ -1,5 +1,6 @@
 """`meshwright train`."""
 
+import gc
 import json
 import logging
 import math
@@ -17,17 +18,19 @@ from meshwright import MeshwrightError, Plan, Run, UsageError, report, unhurried
 from meshwright.accelerators import missed_gpu
 from meshwright.cli.plan_flags import json_flag, plan_flags
 from meshwright.errors import StoppedError
-from meshwright.modules import backend_of, linear_sites, named_state
+from meshwright.modules import backend, backend_of, linear_sites, named_state
 from meshwright.ops.dispatch import kernels_amiss
 from meshwright.running import current
 from meshwright_checkpoint import DamageError, Store
 from meshwright_layers import stream
+from meshwright_train import half_precision
 from meshwright_train.checkpoints import WEIGHTS, model_identity, open_store, plan_identity
 from meshwright_train.commands.answers import printable
 from meshwright_train.commands.workers import dry_run_flag, on_workers
 from meshwright_train.engine import Engine
 from meshwright_train.fine_tuning import check_options, planned_steps, trainer_for
-from meshwright_train.fitting import settings_of
+from meshwright_train.fitting import PRECISION, settings_of
+from meshwright_train.half_precision import IN_F16
 from meshwright_train.job import Job, check_trainable
 from meshwright_train.loop.extension import Extension, Function
 from meshwright_train.loop.manager import Manager
@@ -76,9 +79,36 @@ def _ignoring_requests_to_save() -> Iterator[None]:
         yield
 
 
+class _OverflowError(Exception):
+    """f16 was the command's own choice, and the model cannot take it."""
+
+
 def _train(plan: Plan, run: Run) -> dict[str, Any]:
-    """In every process. Rank 0 alone holds the run's folder and writes to it, but for the checkpoints."""
+    """In every process."""
+    if not half_precision.is_open(plan):
+        return _train_in(plan, run)
+    if (was_in_f16 := run.on_first(partial(_was_in_f16, plan))) is not None:
+        return _train_in(plan, run, in_f16=was_in_f16)
+    half = backend(run.framework)
+    if run.broadcast(half_precision.suits(half.kind_of(run.device), has_bf16=half.has_bf16(run.device))):
+        with suppress(_OverflowError):
+            return _train_in(plan, run, in_f16=True, is_tried=False)
+        _log.warning("This model overflows in f16, and this device has no bf16. So it trains in f32, which is slower.")
+        gc.collect()
+    return _train_in(plan, current(run.framework))
+
+
+def _was_in_f16(plan: Plan) -> bool | None:
+    """None for a run that has saved no step."""
+    return half_precision.was_taken(open_store(plan, {}))
+
+
+def _train_in(stated: Plan, run: Run, *, in_f16: bool = False, is_tried: bool = True) -> dict[str, Any]:
+    """Rank 0 alone holds the run's folder and writes to it, but for the checkpoints."""
+    plan = stated.replace({PRECISION: IN_F16}) if in_f16 else stated
     job = Job(plan, "train", "eval", chosen=run.on_first(partial(_chosen_before, plan)))
+    if in_f16:
+        job.open_keys.append(PRECISION)
     run = current(run.framework)
     is_local = (executor := plan.section("executor")) is not None and not executor.is_remote
     plan = job.plan.replace({"executor.workers": run.size} if is_local else {})
@@ -87,8 +117,9 @@ def _train(plan: Plan, run: Run) -> dict[str, Any]:
     with ExitStack() as held:
         run.on_first(lambda: held.enter_context(claim(plan.out)))
         inputs = {"the rows of data.eval": None} | job.agreed_inputs(run) | model_identity(job.pretrained)
-        identity = plan_identity(plan) | inputs
-        folder, store = open_folder(plan, identity, job.chat_template), open_store(plan, identity)
+        recorded = plan.replace({PRECISION: "auto"}) if in_f16 else plan
+        identity = plan_identity(recorded) | inputs
+        folder, store = open_folder(recorded, identity, job.chat_template), open_store(plan, identity)
         held.callback(folder.close)
         result: dict[str, Any] | None = run.on_first(partial(_look_back, plan, folder, store, steps))
         if result is not None:
@@ -101,6 +132,8 @@ def _train(plan: Plan, run: Run) -> dict[str, Any]:
             _describe(job, steps, run)
             first_answer = _answer(job)
             model = job.pretrained.load()
+            if not is_tried and half_precision.overflows(model, plan, job.rows["train"]):
+                raise _OverflowError
             before = first_answer()
             if plan.lora is not None:
                 model.meshwright_base = replace(model.meshwright_base, fingerprint=inputs[WEIGHTS])
@@ -190,21 +223,21 @@ class _Folder(Extension):
 
 def _describe(job: Job, steps: int, run: Run) -> None:
     plan, model, rows = job.plan, job.pretrained.model, job.rows["train"]
-    backend = backend_of(model)
-    parameters = backend.parameters(model)
+    half = backend_of(model)
+    parameters = half.parameters(model)
     sizes = {item.identity: math.prod(item.value.shape) for item in parameters.values() if item.trainable}
-    compute = plan.precision.policy(has_bf16=backend.has_bf16(job.pretrained.device)).compute
+    compute = plan.precision.policy(has_bf16=half.has_bf16(job.pretrained.device)).compute
     quant = f", {plan.precision.name} linear layers" if "fp8" in plan.precision.name else ""
     quant += f", {plan.quant.name} weights" if plan.quant else ""
     _log.info(
         "%s on %s (%s), %s products%s",
         plan.model.origin,
         plan.framework,
-        backend.kind_of(job.pretrained.device),
+        half.kind_of(job.pretrained.device),
         compute,
         quant,
     )
-    kind = backend.kind_of(job.pretrained.device)
+    kind = half.kind_of(job.pretrained.device)
     if plan.device == "auto" and (missed := missed_gpu(plan.choose_framework(), kind)):
         _log.warning("%s", missed)
     if kind != "cpu" and (amiss := kernels_amiss(plan.choose_framework(), kind)):

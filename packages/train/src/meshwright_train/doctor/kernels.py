@@ -36,7 +36,7 @@ def checks(framework: str) -> Iterator[Check]:
     passed_over: dict[tuple[str, str], list[str]] = defaultdict(list)
     calls = [Call(op, framework, kind, dtype, _WIDTH, frozenset(features.split())) for _, op, features in _CALLS]
     # On a GPU, most of the time is the compilers', which let other threads run.
-    with ThreadPoolExecutor(_THREADS if kind == "cuda" else 1) as threads:
+    with ThreadPoolExecutor(1 if kind == "cpu" else _THREADS) as threads:
         verdicts = list(threads.map(partial(deliberate, timed=False), calls))
     for (label, *_), verdict in zip(_CALLS, verdicts, strict=True):
         served[verdict.entry.description.name].append(label)

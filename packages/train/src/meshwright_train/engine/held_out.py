@@ -27,18 +27,21 @@ class Evaluation:
 
 
 class HeldOut(Evaluator):
-    """`plan_now` gives the plan, whose micro-batch may shrink during a run."""
+    """`plan_now` gives the plan, whose micro-batch may shrink during a run. Rows beyond `most_rows` may be left out."""
 
-    def __init__(self, model: Module, rows: Rows, plan_now: Callable[[], Plan]) -> None:
+    def __init__(self, model: Module, rows: Rows, plan_now: Callable[[], Plan], most_rows: float = math.inf) -> None:
         super().__init__(model, token_losses, self)
-        self._rows, self._plan_now = rows, plan_now
+        self._rows, self._plan_now, self._most_rows = rows, plan_now, most_rows
         self.tokens = 0
 
     def __iter__(self) -> Iterator[dict[str, Array]]:
         plan: Plan = self._plan_now()
         run: Any = self._models.run
         self.tokens = 0
-        for batch in self._rows.epoch(0, rows_at_once(plan, run)):
+        size = rows_at_once(plan, run)
+        for number, batch in enumerate(self._rows.epoch(0, size)):
+            if number * size >= self._most_rows:
+                return
             self.tokens += batch.target_count
             yield inputs_of(batch, plan, run)
             heartbeat()

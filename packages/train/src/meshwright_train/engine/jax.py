@@ -83,7 +83,8 @@ class JaxEngine(Engine):
     def compile_ahead(self) -> dict[str, tuple[Any, int]]:
         """The programs of a step. With each, the bytes of state that it is not given."""
         state, tokens = self.state["optimizer"], (self.rows_at_once, self.plan.data.seq_len)
-        array = self.run.place(jax.ShapeDtypeStruct(tokens, jnp.int32))
+        array = jax.ShapeDtypeStruct(tokens, jnp.int32)
+        array = array if self.run.mesh is None else self.run.place(array)
         inputs = dict.fromkeys(("input_ids", "segment_ids", "targets"), array)
         params = {
             path: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._whole[path]) for path, x in self.params.items()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from meshwright_kernels_gpu.kernels.primitives import LOG2E, Value, tanh, wide
+from meshwright_kernels_gpu.kernels.primitives import LOG2E, Value, place_of, tanh, wide
 
 _SCANNED = tl.constexpr(1024)
 
@@ -30,6 +30,7 @@ class Form:
     dropout: bool
     offset_array: bool
     plain: bool
+    band: int = 16
 
 
 class Pairs(NamedTuple):
@@ -64,11 +65,15 @@ def head_of(base: Value, batch: Value, batch_stride: Value, head: Value, head_st
 
 
 @triton.jit
-def block_of(heads: Value, length: Value, BLOCK: tl.constexpr, LAST_FIRST: tl.constexpr) -> Value:
-    """This program's row of the batch, head and first position. Under a causal mask, the longest start first."""
+def block_of(heads: Value, length: Value, BLOCK: tl.constexpr, LAST_FIRST: tl.constexpr, BAND: tl.constexpr) -> Value:
+    """This program's row of the batch, head and first position.
+
+    Under a causal mask, the blocks that may be longest start first, so that no long one is left for the end. That
+    holds within a band of heads, whose keys then share the cache.
+    """
     blocks = tl.cdiv(length, BLOCK)
-    block, rest = tl.program_id(0) % blocks, tl.program_id(0) // blocks
-    return rest // heads, rest % heads, (blocks - 1 - block if LAST_FIRST else block) * BLOCK
+    row_and_head, block = place_of(tl.program_id(0), tl.num_programs(0) // blocks, blocks, BAND)
+    return row_and_head // heads, row_and_head % heads, (blocks - 1 - block if LAST_FIRST else block) * BLOCK
 
 
 @triton.jit

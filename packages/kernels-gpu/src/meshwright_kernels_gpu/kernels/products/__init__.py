@@ -84,10 +84,9 @@ def _adapted(like: Array, weight: QuantizedArray, a: Array, b: Array, scale: flo
     matrix, height = describe(*kind, like.shape[1], arrays[0], arrays[1], like), int(weight.shape[0])
 
     def run(tile: Tile, *inputs: Array) -> list[Array]:
-        bands, tiles = ceil_div(matrix.width, tile.columns), ceil_div(height, tile.rows)
-        steps = min(tile.depth, ceil_div(bands * tiles, 4 * chip_of(like).processors))
-        sizes = {"M": matrix, "RANK": int(a.shape[0]), "ROWS": tile.rows, "COLUMNS": tile.columns, "STEPS": steps}
-        outputs, grid = [Output((height, matrix.width), like.dtype)], (bands, ceil_div(tiles, steps))
+        grid = ceil_div(matrix.width, tile.columns), ceil_div(height, tile.rows)
+        sizes = {"M": matrix, "RANK": int(a.shape[0]), "ROWS": tile.rows, "COLUMNS": tile.columns}
+        outputs = [Output((height, matrix.width), like.dtype)]
         return launch(expand_adapted, inputs, outputs, grid, height=height, scale=float(scale), **sizes, **tile.options)
 
     return tiled("dequantize_adapted", "all", (kind, dtype_name(like)), run, *arrays, a, b)[0]

@@ -146,21 +146,18 @@ def expand(
 def expand_adapted(
     codes: Value, scales: Value, table: Value, a: Value, b: Value,
     dense: Value,
-    height: Value, scale: Value,
-    M: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEPS: tl.constexpr,
+    height: Value, scale: Value, M: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The weight plus scale * b @ a. A program reads its columns of `a` once, for `STEPS` tiles of rows."""
+    """The weight plus scale * b @ a."""
     DTYPE: tl.constexpr = dense.dtype.element_ty
-    first, ranks = tl.program_id(0) * COLUMNS, tl.arange(0, padded(RANK))
-    columns = first + tl.arange(0, COLUMNS)[None, :]
-    down = tl.load(a + ranks[:, None] * M.width + columns, (ranks[:, None] < RANK) & (columns < M.width), 0.0).to(DTYPE)
-    for step in range(STEPS):
-        top = (tl.program_id(1) * STEPS + step) * ROWS
-        rows = top + tl.arange(0, ROWS)
-        up = (load_rows(b, RANK, top, height, ROWS, RANK, True) * scale).to(DTYPE)
-        tile = load_matrix((codes, scales, table), tl.minimum(rows, height - 1), first, M, COLUMNS, DTYPE, True)
-        tile += dot(up, down, None).to(DTYPE)
-        tl.store(dense + wide(rows)[:, None] * M.width + columns, tile, (rows[:, None] < height) & (columns < M.width))
+    top, first = tl.program_id(1) * ROWS, tl.program_id(0) * COLUMNS
+    rows, columns = top + tl.arange(0, ROWS), first + tl.arange(0, COLUMNS)[None, :]
+    ranks = tl.arange(0, padded(RANK))[:, None]
+    down = tl.load(a + ranks * M.width + columns, (ranks < RANK) & (columns < M.width), 0.0).to(DTYPE)
+    up = (load_rows(b, RANK, top, height, ROWS, RANK, True) * scale).to(DTYPE)
+    tile = load_matrix((codes, scales, table), tl.minimum(rows, height - 1), first, M, COLUMNS, DTYPE, True)
+    tile += dot(up, down, None).to(DTYPE)
+    tl.store(dense + wide(rows)[:, None] * M.width + columns, tile, (rows[:, None] < height) & (columns < M.width))
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from flax import nnx
 from jax import Array
 
 from meshwright import StateMap, UsageError, ops
+from meshwright.accelerators import accelerator_of
 from meshwright.arrays.jax import device_kind, stowed, unstowed
 from meshwright.experts import balance_loss
 from meshwright.running.run import active
@@ -181,7 +182,7 @@ class Decoder(nnx.Module):
         # A loop copies all that a layer keeps into a stack and out again, which is a sixth of a step on a GPU. But only
         # a loop keeps XLA from gathering a mesh's weights early, and from undoing recomputation.
         is_alone = active.run is None or active.run.mesh is None
-        unroll = device_kind(x) == "cuda" and is_alone and self.recomputed is None and not caches
+        unroll = accelerator_of(device_kind(x)).unrolls_layers and is_alone and self.recomputed is None and not caches
         (x, kept), (totals, draws) = scan_layers(
             kept_as_planned, windows, (x, stowed(caches)), (places, *parts[1:]), unroll=unroll
         )

@@ -6,6 +6,7 @@ Nothing of size queries x keys is kept: the backward pass computes a tile's prob
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from meshwright.arrays.torch import exact, is_concrete, selecting
 from meshwright.host_copies.torch import host_copy
 from meshwright.ops.masks import kept, visible
 from meshwright_layers.portable import settings
+from meshwright_layers.portable.torch.fused_attention import in_tiles
 
 # Queries in a tile, and its most scores: a CPU's tile stays in cache, a GPU's outlasts its launch.
 _CPU_TILE, _GPU_TILE = (128, 2**20), (512, 2**26)
@@ -61,6 +63,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, bias: Tensor | None, **argumen
             q, k, v, is_causal=rules.causal, scale=rules.scale, enable_gqa=grouped
         )
         return output.transpose(1, 2), None
+    if not q.is_cpu and bias is None and _sees_itself(rules, q, k):
+        return in_tiles(q, k, v, list(_tiles(q, k, rules)), partial(_seen, rules, q.device), rules.scale), None
     dtype = q.dtype
     # In f16, scores can overflow.
     if dtype == torch.float16 or (dtype == torch.bfloat16 and rules.softmax_dtype not in (None, "bfloat16")):
@@ -72,11 +76,21 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, bias: Tensor | None, **argumen
 
 def _is_plain(rules: _Rules, q: Tensor, k: Tensor) -> bool:
     """Whether an accelerator's fused attention serves the call with no mask."""
-    extras = (rules.window, rules.segment_ids, rules.mask, rules.softcap)
     aligned = not rules.causal or (rules.q_offset == 0 and q.shape[1] == k.shape[1])
+    return _can_be_fused(rules, q) and aligned and rules.window is None and rules.segment_ids is None
+
+
+def _sees_itself(rules: _Rules, q: Tensor, k: Tensor) -> bool:
+    """Whether it serves the call with masks, none of which hides a whole row."""
+    aligned = rules.q_offset == 0 and q.shape[1] == k.shape[1] and rules.kv_segment_ids is rules.segment_ids
+    is_eager = not (torch.compiler.is_compiling() or selecting.is_on)
+    return is_eager and _can_be_fused(rules, q) and aligned
+
+
+def _can_be_fused(rules: _Rules, q: Tensor) -> bool:
     half = q.dtype in (torch.float16, torch.bfloat16)
     usual = rules.softmax_dtype in (None, "float32") and not (settings.query_block or settings.key_block)
-    return half and aligned and usual and all(x is None for x in extras) and not (rules.dropout or rules.return_lse)
+    return half and usual and rules.mask is None and rules.softcap is None and not (rules.dropout or rules.return_lse)
 
 
 def _tiles(q: Tensor, k: Tensor, rules: _Rules) -> Iterator[_Tile]:
@@ -158,17 +172,20 @@ def _hide(scores: Tensor, rules: _Rules, tile: _Tile) -> bool:
             edge = scores[..., max(0, diagonal) :]
             edge.add_(edge.new_full(edge.shape[2:], -math.inf).triu_(min(0, diagonal) + 1))
         return rules.causal and rules.q_offset < 0
-    seen: Any = visible(
-        _indices(tile.queries, scores) + rules.q_offset,
-        _indices(tile.keys, scores),
+    scores.add_(1 - _seen(rules, scores.device, tile).to(scores.dtype).reciprocal_())
+    return True
+
+
+def _seen(rules: _Rules, device: torch.device, tile: _Tile) -> Any:
+    return visible(
+        torch.arange(tile.queries.start, tile.queries.stop, device=device) + rules.q_offset,
+        torch.arange(tile.keys.start, tile.keys.stop, device=device),
         causal=rules.causal,
         window=rules.window,
         segment_ids=None if rules.segment_ids is None else rules.segment_ids[tile.rows, tile.queries],
         kv_segment_ids=None if rules.kv_segment_ids is None else rules.kv_segment_ids[tile.rows, tile.keys],
         mask=None if rules.mask is None else tile.of(rules.mask),
     )
-    scores.add_(1 - seen.to(scores.dtype).reciprocal_())
-    return True
 
 
 def _size(part: slice) -> Any:

@@ -1,6 +1,7 @@
 """A rule as a `torch.optim.Optimizer`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from meshwright.adam.torch import load_uncast
 from meshwright.arrays import widen
 from meshwright.modules.torch import gathered, is_sharded, local, share
 from meshwright.small_tensors.torch import Arrays, is_small, update_together
-from meshwright_train.optimizers.layout import Layout
+from meshwright_train.optimizers.layout import Layout, Tensors
 from meshwright_train.optimizers.rule import Rule, statistic_names
 
 
@@ -53,14 +54,20 @@ class RuleOptimizer(torch.optim.Optimizer):
             loss = closure() if closure else None
         for group in self.param_groups:
             small: list[tuple[Any, Arrays]] = []
+            alike: list[tuple[Any, Arrays]] = []
             for parameter in (each for each in group["params"] if each.grad is not None):
                 path, weight = self._layout.paths[id(parameter)], local(parameter)
                 step, slots = self._next_state(parameter, path)
                 if is_small(weight) and path not in self._coupled:
                     small.append(((int(step), *slots), (weight, local(parameter.grad), *slots.values())))
+                elif is_small(weight) and not is_sharded(parameter) and (lone := self._lone_tensor(path)):
+                    (statistics,) = self._statistics[path]
+                    kind = int(step), lone, tuple(slots), tuple(statistics)
+                    alike.append((kind, (weight, parameter.grad, *slots.values(), *statistics.values())))
                 else:
                     _descend(group, weight, self._direction(parameter, path, step, slots))
             update_together(partial(self._update_joined, group), small)
+            update_together(partial(self._update_stacked, group), alike, stacks=True)
         return loss
 
     def _next_state(self, parameter: Any, path: str) -> tuple[Tensor, dict[str, Tensor]]:
@@ -83,6 +90,23 @@ class RuleOptimizer(torch.optim.Optimizer):
         count, *names = kind
         step = torch.tensor(count, dtype=torch.float32, device="cpu")
         _descend(group, weight, self._advance(dict(zip(names, slots, strict=True)), gradient, step))
+
+    def _lone_tensor(self, path: str) -> Tensors | None:
+        """Without its names, if the parameter is a single tensor of the checkpoint."""
+        first, *others = self._layout.tensors[path]
+        return None if others or first.stack or first.region else replace(first, path="", names=())
+
+    def _update_stacked(
+        self, group: dict[str, Any], kind: Any, weight: Tensor, gradient: Tensor, *state: Tensor
+    ) -> None:
+        count, lone, slot_names, other_names = kind
+        step = torch.tensor(count, dtype=torch.float32, device="cpu")
+        slots = dict(zip(slot_names, state, strict=False))
+        statistics = {name: x[:, 0] for name, x in zip(other_names, state[len(slots) :], strict=True)}
+        stack = replace(lone, stack=(len(weight),))
+        direction, (new,) = self._rule.couple_all((stack,), self._advance(slots, gradient, step), [statistics], step)
+        _assign(statistics, new)
+        _descend(group, weight, direction)
 
     def _direction(self, parameter: Any, path: str, step: Tensor, slots: dict[str, Tensor]) -> Any:
         direction = self._advance(slots, local(parameter.grad), step)
