@@ -12,6 +12,8 @@ from functools import partial, reduce
 from types import SimpleNamespace
 
 import torch
+import torch.testing._internal.distributed.fake_pg  # Its collectives do nothing, which is right for one process.
+from torch.distributed.fsdp._fully_shard import _fsdp_param
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
@@ -64,10 +66,10 @@ class Event:
 
     recorded = passed = 0
 
-    def __init__(self, device):
+    def __init__(self, device=None):
         self.number = None
 
-    def record(self, stream):
+    def record(self, stream=None):
         self.number = Event.recorded = Event.recorded + 1
         self.launched = launches.total()
 
@@ -79,6 +81,22 @@ class Event:
             Event.passed = self.number
             # With more work queued behind it, the device does not fall idle.
             waits["behind later work" if launches.total() > self.launched + 4 else "event"] += 1
+
+
+class Stream(nullcontext):
+    """All work is done in the order of its launches, so no stream has to wait for another."""
+
+    def __init__(self, device=None, priority=0):
+        super().__init__()
+
+    def record_event(self, event=None):
+        (event := event or Event()).record()
+        return event
+
+    def wait_event(self, event):
+        pass
+
+    wait_stream = wait_event
 
 
 _generator = torch.Generator()
@@ -97,9 +115,12 @@ _setup_privateuseone_for_python_backend(
         manual_seed_all=_generator.manual_seed,
         get_rng_state=lambda *_: _generator.get_state(),
         set_rng_state=lambda state, *_: _generator.set_state(state),
+        set_device=lambda device: None,
         CUDAGraph=Graph,
         graph_pool_handle=lambda: None,
-        Stream=lambda device: None,
+        Stream=Stream,
+        Event=Event,
+        current_stream=Stream,
         stream=lambda stream: nullcontext(),
         synchronize=lambda device=None: _wait("synchronize"),
         empty_cache=lambda: None,
@@ -113,7 +134,7 @@ DEVICE = torch.device(NAME, 0)
 
 
 class Rehearsal(Accelerator):
-    name, torch_backend, planned_like = NAME, "gloo", "h100"
+    name, torch_backend, planned_like = NAME, f"cpu:gloo,{NAME}:fake", "h100"
     has_fast_f16 = writes_wide_products = True
 
     def count(self, framework):
@@ -277,6 +298,9 @@ _ALL.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 _register(_ATEN)
 
 
+# The host has no pinned memory here, and memory cannot be resized. What FSDP frees is filled with NaN instead.
+_fsdp_param.free_storage = lambda x: x.untyped_storage().host.fill_(255)
+torch.Tensor.pin_memory = torch.Tensor.clone
 values.torch = SimpleNamespace(Event=Event, accelerator=SimpleNamespace(current_stream=lambda device: None))
 
 

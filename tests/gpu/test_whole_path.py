@@ -3,6 +3,7 @@
 The oracles are f32 on the CPU, and transformers. Without a GPU this rehearses them on the CPU, in `nox -s slow`.
 """
 
+import re
 import subprocess
 import time
 
@@ -16,6 +17,7 @@ import meshwright as mw
 import meshwright_layers as ml
 import tiny
 from commands import COMMAND, flags, log_of
+from meshwright_checkpoint import Store
 from oracles import dequantized, loss_on, stock
 
 pytestmark = [pytest.mark.filterwarnings("error:.*is set aside"), *[pytest.mark.slow] * (not torch.cuda.is_available())]
@@ -142,6 +144,33 @@ def test_other_ways_to_train_all_weights_follow_f32(train, framework, settings, 
 def test_pytorchs_own_options_follow_f32(train, settings):
     found = train("run", framework="torch", **settings)
     assert found == pytest.approx(train("oracle", **IN_F32_ON_THE_CPU), rel=0.02)
+
+
+@pytest.mark.parametrize("name", ["sgd", "lion", "rmsprop", "adafactor", "muon"])
+def test_optimizers_that_join_small_tensors_follow_the_cpu(train, name):
+    settings = METHODS["lora"] | {"optimizer__name": name, "train__steps": 4}
+    found = train("run", **IN_F32_ON_THE_CPU | {"device": "auto"}, **settings)
+    assert found == pytest.approx(train("oracle", **IN_F32_ON_THE_CPU, **settings), rel=1e-3)
+
+
+def test_f16_without_tritons_attention_follows_f32(train):
+    found = train(
+        "run", framework="torch", precision__name="16-mixed", kernels__attention="portable", **METHODS["lora"]
+    )
+    assert found == pytest.approx(train("oracle", **IN_F32_ON_THE_CPU, **METHODS["lora"]), rel=0.005)
+
+
+@BOTH
+def test_a_run_that_diverges_stops_with_finite_weights(command, base, rows, tmp_path, framework):
+    settings = SETTINGS | {"framework": framework, "optimizer__lr": 1e30, "checkpoint__every": 1}
+    for _ in range(2):
+        errors = command("train", "--model", base(), "--data", rows, "--out", tmp_path / "run", status=1, **settings)
+        assert re.search(r"is not finite \(\w+\) at step [23]", errors.stderr)
+    store = Store(tmp_path / "run/checkpoints")
+    saved = store.open(store.steps()[-1])
+    names = [name for name in saved.shapes if name.startswith(("model/model", "optimizer/"))]
+    assert names
+    assert all(np.isfinite(saved.read(name)).all() for name in names)
 
 
 @BOTH

@@ -74,6 +74,17 @@ def test_every_optimizer(both, name):
     both(1e-3, optimizer__name=name)
 
 
+@pytest.mark.parametrize("method", ["qlora", "full"])
+def test_offload(command, base, files, tmp_path, method):
+    job, settings = ("train", "--model", base, "--data", files[0], "--out"), SETTINGS | METHODS[method]
+    try:
+        command(*job, tmp_path / "device", **settings, sharding__offload=True)
+    finally:
+        torch.distributed.destroy_process_group()
+    command(*job, tmp_path / "cpu", **settings, device="cpu")
+    assert_same_log(log_of(tmp_path / "device"), log_of(tmp_path / "cpu"), 1e-4)
+
+
 def test_it_resumes_evaluates_and_generates_as_the_cpu_does(command, base, files, tmp_path):
     job = "train", "--model", base, "--data", files[0], "--out"
     settings = SETTINGS | METHODS["qlora"] | {"lora__dropout": 0.1}
@@ -124,6 +135,21 @@ def test_the_host_waits_only_for_the_step_before(counting, base, monkeypatch, me
     rehearsal.launches.clear()
     fine_tuning.trainer_for(engine, rows, None, None, note).run()
     assert seen[-1] == ({"behind later work"}, 4 if "graph" in kernels else 0)
+
+
+def test_the_whole_command_runs_a_step_ahead(command, base, files, tmp_path, monkeypatch):
+    accumulate, seen = Engine.accumulate, []
+
+    def noting(engine, batch):
+        seen.append(set(rehearsal.waits))
+        rehearsal.waits.clear()
+        return accumulate(engine, batch)
+
+    monkeypatch.setattr(Engine, "accumulate", noting)
+    settings = SETTINGS | METHODS["qlora"] | {"train__steps": 5, "train__cuda_graphs": False}
+    command("train", "--model", base, "--data", files[0], "--out", tmp_path / "run", **settings)
+    assert seen[-2:] == [{"behind later work"}] * 2
+    assert [line["step"] for line in log_of(tmp_path / "run")] == [1, 2, 3, 4, 5]
 
 
 def test_a_qlora_block_takes_at_most_80_launches(counting, tmp_path):

@@ -48,8 +48,8 @@ def boxes(x: Tensor) -> list[Index]:
 
 def fetcher(data: Tensor, *, aside: bool = False) -> Callable[[], Any]:
     stream: Any = nullcontext()
-    if not (data.is_cpu or data.is_meta) and hasattr(torch.get_device_module(data.device), "current_stream"):
-        stream = torch.Stream(data.device) if aside else torch.accelerator.current_stream(data.device)
+    if not (data.is_cpu or data.is_meta) and hasattr(runtime := torch.get_device_module(data.device), "current_stream"):
+        stream = runtime.stream(runtime.Stream(data.device) if aside else runtime.current_stream(data.device))
 
     def fetch() -> Any:
         with stream:

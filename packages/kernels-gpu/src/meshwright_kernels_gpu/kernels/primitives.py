@@ -67,8 +67,8 @@ def load_part(base: Value, rows: Value, first: Value, WIDTH: tl.constexpr, COLUM
 
 
 @triton.jit
-def place_of(program: Value, row_tiles: Value, column_tiles: Value, BAND: tl.constexpr = 8) -> Value:
+def place_of(program: Value, row_tiles: Value, column_tiles: Value, most_rows: Value = 8) -> Value:
     """A program's tile. Those that run together share a band of rows of tiles, which then stays in the cache."""
-    first = program // (BAND * column_tiles) * BAND
-    band, within = tl.minimum(row_tiles - first, BAND), program % (BAND * column_tiles)
+    first = program // (most_rows * column_tiles) * most_rows
+    band, within = tl.minimum(row_tiles - first, most_rows), program % (most_rows * column_tiles)
     return first + within % band, within // band

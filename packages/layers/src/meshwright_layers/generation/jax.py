@@ -14,6 +14,9 @@ from meshwright.arrays.jax import compiler_options
 from meshwright.running.run import active
 from meshwright_layers.generation import check_window
 
+# A step on a GPU takes as long as reading the weights. XLA would copy each layer's out of the stack, and join some.
+_READING_WEIGHTS_IN_PLACE = {"xla_gpu_enable_dynamic_slice_fusion": True, "xla_gpu_dot_merger_threshold_mb": 0}
+
 
 def check(pretrained: Any) -> None:
     check_window(pretrained, any(pretrained.model.config.windows))
@@ -33,7 +36,10 @@ class _Decoding:
         self._model, options = nnx.split(copy), pretrained.plan.cache
         sizes = [n + -n % options.page_size for n in capacities]
         sizes = sizes if options.name == "paged" else [_rounded(max(capacities))] * len(sizes)
-        self.caches, self._step = copy.new_caches(sizes, options), _compiled(pretrained.device.platform, active.run)
+        self.caches, self._step = (
+            copy.new_caches(sizes, options),
+            _compiled(pretrained.device.platform, active.run, len(sizes) > 1),
+        )
 
     def feed(self, input_ids: Array, counts: Array) -> Array:
         if (length := input_ids.shape[1]) > 1:
@@ -48,12 +54,13 @@ def _rounded(length: int) -> int:
 
 
 @cache
-def _compiled(platform: str, run: Any) -> Any:
+def _compiled(platform: str, run: Any, has_several_rows: bool) -> Any:
     def decode(model: Any, caches: Any, input_ids: Array, counts: Array) -> Any:
         logits, caches = nnx.merge(*model, copy=True).decode(input_ids, counts, caches)
         logits = logits.astype(jnp.float32)
         return logits if run is None else run.constrain(logits, None, None), caches
 
-    # On a GPU, cuBLAS would need an f32 copy of the head to multiply a single row.
-    options = None if platform == "gpu" else compiler_options(platform)
+    options = compiler_options(platform)
+    if platform == "gpu":  # cuBLAS would need an f32 copy of the head to multiply a single row.
+        options = _READING_WEIGHTS_IN_PLACE | (options if has_several_rows else {})
     return jax.jit(decode, donate_argnums=1, compiler_options=options)

@@ -1,6 +1,7 @@
 """`meshwright bench finetune`: the QLoRA step, ours and the usual stack's, each in a fresh process."""
 
 import json
+import os
 import statistics
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,11 @@ _METHODS = {
     is_flag=True,
     help="Also run the peer tuned, and compiled too: with Liger on a GPU, and glibc's allocator set on a CPU.",
 )
+@click.option(
+    "--unsloth",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True),
+    help="On a GPU, also run Unsloth, which needs an older transformers: `pip install --target DIRECTORY unsloth`.",
+)
 @turns_flag
 @together_flag
 @profile_flag
@@ -61,6 +67,7 @@ def finetune(
     lora: bool,
     full: bool,
     tuned: bool,
+    unsloth: str | None,
     take_turns: bool,
     load_together: bool,
     as_json: bool,
@@ -69,6 +76,8 @@ def finetune(
     """Time QLoRA (NF4, rank 16 on every linear layer) beside transformers + peft + bitsandbytes."""
     if lora and full:
         raise UsageError("--lora and --full are two ways to train. Give one.")
+    if unsloth and full:
+        raise UsageError("--unsloth is timed with adapters only. Remove it, or --full.")
     require_peers("torch", "peft", "bitsandbytes")
     method, peer, weights = _METHODS["full" if full else "lora" if lora else "qlora"]
     # A virtual machine gives idle memory back to its host, and so does a contender on a GPU. That makes the first step
@@ -84,6 +93,8 @@ def finetune(
         if tuned:
             for name, tuning in (_TUNED_ON_A_GPU if work["has_gpu"] else _TUNED_ON_A_CPU).items():
                 contenders[f"  {name}"] = contenders[peer] | tuning
+        if unsloth:
+            contenders["Unsloth"] = _with_unsloth(contenders[peer], unsloth)
         contenders |= {f"meshwright, {name}": work | {"role": name} for name in frameworks}
         for label, found in race(contenders, take_turns, load_together).items():
             rate = work["rows"] * work["seq_len"] / statistics.median(found["seconds"][1:])
@@ -99,6 +110,17 @@ def finetune(
         click.echo(json.dumps(report, indent=2))
     else:
         _print(report)
+
+
+def _with_unsloth(peer: dict[str, Any], folder: str) -> dict[str, Any]:
+    if not peer["has_gpu"]:
+        raise UsageError("Unsloth needs a GPU, and PyTorch finds none here. Remove --unsloth.")
+    environment = {
+        "PYTHONPATH": os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")])),
+        "UNSLOTH_DISABLE_STATISTICS": "1",
+        "UNSLOTH_COMPILE_LOCATION": f"{peer['scratch']}/unsloth",
+    }
+    return peer | {"unsloth": True, "environment": environment}
 
 
 def _print(report: dict[str, Any]) -> None:

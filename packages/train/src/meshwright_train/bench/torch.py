@@ -18,19 +18,10 @@ from meshwright_train.data.rows import Batch
 
 def peer(work: dict[str, Any], rank: int, lr: float) -> Callable[[Batch], float]:
     """Its step. Without adapters the weights stay f32, as ours do."""
-    import peft
-
     torch.manual_seed(0)
     device = find_device("auto")
     dtype = getattr(torch, work["dtype"])
-    model = _pretrained(work, dtype if work["lora"] else torch.float32).train()
-    if work.get("liger"):
-        _apply_liger(model, only_loss=bool(work.get("compile")))
-    if work.get("remat"):
-        model.activation_checkpointing_enable()
-    if work["lora"]:
-        lora = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
-        model = peft.get_peft_model(model, lora).train()
+    model = (_unsloth if work.get("unsloth") else _stock)(work, rank, dtype)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=lr, weight_decay=0, fused=True)
     if work.get("compile"):
@@ -52,6 +43,31 @@ def peer(work: dict[str, Any], rank: int, lr: float) -> Callable[[Batch], float]
         return float(loss.detach())
 
     return step
+
+
+def _stock(work: dict[str, Any], rank: int, dtype: torch.dtype) -> Any:
+    import peft
+
+    model = _pretrained(work, dtype if work["lora"] else torch.float32).train()
+    if work.get("liger"):
+        _apply_liger(model, only_loss=bool(work.get("compile")))
+    if work.get("remat"):
+        model.activation_checkpointing_enable()
+    if not work["lora"]:
+        return model
+    lora = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    return peft.get_peft_model(model, lora).train()
+
+
+def _unsloth(work: dict[str, Any], rank: int, dtype: torch.dtype) -> Any:
+    """By default it would recompute its blocks, which is slower. It adapts every linear layer of a Llama."""
+    fast = import_module("unsloth").FastLanguageModel
+    remat = {"use_gradient_checkpointing": "unsloth" if work.get("remat") else False}
+    options = {"max_seq_length": work["seq_len"], "dtype": dtype, "load_in_4bit": work["nf4"]}
+    model, _ = fast.from_pretrained(work["model"], **options, **remat)
+    model = fast.get_peft_model(model, r=rank, lora_alpha=2 * rank, **remat)
+    fast.for_training(model, **remat)
+    return model
 
 
 def _apply_liger(model: Any, *, only_loss: bool) -> None:

@@ -9,6 +9,7 @@ from meshwright import UsageError
 from meshwright.options import Names
 from meshwright_checkpoint import Autosave, PerProcess, Store
 from meshwright_checkpoint.state import Late, Parts
+from meshwright_train.extensions.log import Log
 from meshwright_train.extensions.stopping import NotFiniteError
 from meshwright_train.loop.extension import Extension, as_names
 from meshwright_train.loop.values import Values
@@ -127,7 +128,7 @@ class Snapshot(Extension):
         }
         own = {} if manager.unfinished is None else {key: x for key, x in values.items() if key not in values.shared}
         loop["own_values"] = PerProcess(own)
-        loop["first"] = {it.name: it.extension.state_dict() for it in manager.entries if it.extension.first_only}
+        loop["first"] = {it.name: _state_of(it.extension) for it in manager.entries if it.extension.first_only}
 
     def _restore(self, manager: Any) -> None:
         state, loop = self._state, self._state[_LOOP]
@@ -144,6 +145,11 @@ class Snapshot(Extension):
                 entry.extension.load_state_dict(loop["first"][entry.name])
         if not manager.peers.rank:
             _log.info("Resuming after step %d, from %s", step, self._store.folder)
+
+
+def _state_of(extension: Extension) -> Any:
+    """A log would wait for this step's values. It is cut back on a resume, so it may be taken later."""
+    return Late(extension.state_dict) if isinstance(extension, Log) else extension.state_dict()
 
 
 def _loop_state(manager: Any) -> Parts:

@@ -27,7 +27,7 @@ def attention_dq(
 ) -> None:  # fmt: skip
     """A program has a block of queries of one head. It also leaves their levels and deltas for the other kernel."""
     heads, length, kv_length = sizes[0], sizes[2], sizes[3]
-    batch, head, first = block_of(heads, length, ROWS, True, F.band * 4 if F.band > 1 else 1)
+    batch, head, first = block_of(heads, length, ROWS, True, heads // sizes[1])
     kv_head = head // (heads // sizes[1])
     k, v = head_of(k, batch, strides[4], kv_head, strides[6]), head_of(v, batch, strides[8], kv_head, strides[10])
     pairs = pairs_of((bias, mask, q_ids, k_ids, offset, seed), strides, sizes, batch, head, F)
@@ -72,7 +72,7 @@ def attention_dkv(
 ) -> None:  # fmt: skip
     """A program has a block of keys of one key head, and meets every head of its group. Its tiles are transposed."""
     heads, kv_heads, length, kv_length = sizes[0], sizes[1], sizes[2], sizes[3]
-    batch, kv_head, first = block_of(kv_heads, kv_length, COLUMNS, False, F.band)
+    batch, kv_head, first = block_of(kv_heads, kv_length, COLUMNS, False, 1)
     extras, group = (bias, mask, q_ids, k_ids, offset, seed), heads // kv_heads
     span = span_of(pairs_of(extras, strides, sizes, batch, 0, F), sizes, first, F, COLUMNS, ROWS, True)
     keys = first + tl.arange(0, COLUMNS)[:, None]

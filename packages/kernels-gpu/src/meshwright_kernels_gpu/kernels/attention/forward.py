@@ -25,7 +25,7 @@ def attention_forward(
     strides: Value, sizes: Value, factors: Value, F: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     heads, length, kv_length = sizes[0], sizes[2], sizes[3]
-    batch, head, first = block_of(heads, length, ROWS, True, F.band * 4 if F.band > 1 else 1)
+    batch, head, first = block_of(heads, length, ROWS, True, heads // sizes[1])
     kv_head = head // (heads // sizes[1])
     k, v = head_of(k, batch, strides[4], kv_head, strides[6]), head_of(v, batch, strides[8], kv_head, strides[10])
     pairs = pairs_of((bias, mask, q_ids, k_ids, offset, seed), strides, sizes, batch, head, F)

@@ -13,6 +13,7 @@ import triton.language as tl
 from meshwright_kernels_gpu.kernels.primitives import LOG2E, Value, place_of, tanh, wide
 
 _SCANNED = tl.constexpr(1024)
+_KEY_HEADS_IN_A_BAND = tl.constexpr(16)
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,6 @@ class Form:
     dropout: bool
     offset_array: bool
     plain: bool
-    band: int = 16
 
 
 class Pairs(NamedTuple):
@@ -65,14 +65,14 @@ def head_of(base: Value, batch: Value, batch_stride: Value, head: Value, head_st
 
 
 @triton.jit
-def block_of(heads: Value, length: Value, BLOCK: tl.constexpr, LAST_FIRST: tl.constexpr, BAND: tl.constexpr) -> Value:
+def block_of(heads: Value, length: Value, BLOCK: tl.constexpr, LAST_FIRST: tl.constexpr, group: Value) -> Value:
     """This program's row of the batch, head and first position.
 
     Under a causal mask, the blocks that may be longest start first, so that no long one is left for the end. That
-    holds within a band of heads, whose keys then share the cache.
+    holds within a band of heads, whose keys then share the cache. A `group` of heads has the same keys.
     """
     blocks = tl.cdiv(length, BLOCK)
-    row_and_head, block = place_of(tl.program_id(0), tl.num_programs(0) // blocks, blocks, BAND)
+    row_and_head, block = place_of(tl.program_id(0), tl.num_programs(0) // blocks, blocks, _KEY_HEADS_IN_A_BAND * group)
     return row_and_head // heads, row_and_head % heads, (blocks - 1 - block if LAST_FIRST else block) * BLOCK
 
 
