@@ -39,8 +39,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tens
     group = q.shape[2] // k.shape[2]
     # The kernel of older cards takes no groups of heads.
     k, v = (x[:, :, :, None].expand(-1, -1, -1, group, -1).flatten(2, 3) for x in (k, v))
-    by_head = [x.transpose(1, 2) for x in (q, k, v)]
-    return torch.nn.functional.scaled_dot_product_attention(*by_head, attn_mask=mask, scale=scale).transpose(1, 2)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale).transpose(1, 2)
 
 
 class _InTiles(torch.autograd.Function):
