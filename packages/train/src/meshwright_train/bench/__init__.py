@@ -41,6 +41,13 @@ _METHODS = {
 @click.option("--rows", type=click.IntRange(1), default=2, show_default=True, help="Rows in a step.")
 @click.option("--seq-len", type=click.IntRange(2), default=512, show_default=True, help="Tokens in a row.")
 @click.option("--steps", type=click.IntRange(1), default=8, show_default=True, help="Steps timed, after the first.")
+@click.option(
+    "--in-a-row",
+    type=click.IntRange(1),
+    default=1,
+    show_default=True,
+    help="Time so many steps in the place of each one, with no wait between them, as a run on a GPU takes them.",
+)
 @click.option("--packed", is_flag=True, help="Make each row four documents of random lengths.")
 @click.option("--remat", is_flag=True, help="Recompute each block in the backward pass, in every contender.")
 @click.option("--lora", is_flag=True, help="Train the adapter on unquantized weights.")
@@ -64,6 +71,7 @@ def finetune(
     data: Path | None,
     frameworks: tuple[str, ...],
     steps: int,
+    in_a_row: int,
     lora: bool,
     full: bool,
     tuned: bool,
@@ -82,8 +90,8 @@ def finetune(
     method, peer, weights = _METHODS["full" if full else "lora" if lora else "qlora"]
     # A virtual machine gives idle memory back to its host, and so does a contender on a GPU. That makes the first step
     # after a wait slower.
-    in_a_turn = 2 if take_turns else 1
-    settings |= {"steps": 1 + steps * in_a_turn, "steps_in_a_turn": in_a_turn}
+    untimed = int(take_turns)
+    settings |= {"steps": 1 + steps * (untimed + in_a_row), "untimed_in_a_turn": untimed, "timed_in_a_turn": in_a_row}
     results = []
     with set_up(model, frameworks, data=data and str(data), **weights, **settings) as work:
         uses_liger = tuned and work["has_gpu"]

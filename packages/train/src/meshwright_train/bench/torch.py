@@ -16,8 +16,8 @@ from meshwright_layers.documents import positions_in
 from meshwright_train.data.rows import Batch
 
 
-def peer(work: dict[str, Any], rank: int, lr: float) -> Callable[[Batch], float]:
-    """Its step. Without adapters the weights stay f32, as ours do."""
+def peer(work: dict[str, Any], rank: int, lr: float) -> Callable[[Batch], Array]:
+    """Its step, which gives the loss without waiting for it. Without adapters the weights stay f32, as ours do."""
     torch.manual_seed(0)
     device = find_device("auto")
     dtype = getattr(torch, work["dtype"])
@@ -29,7 +29,7 @@ def peer(work: dict[str, Any], rank: int, lr: float) -> Callable[[Batch], float]
         for part in map(model.get_submodule, blocks(model) if work.get("liger") else [""]):
             part.compile()
 
-    def step(batch: Batch) -> float:
+    def step(batch: Batch) -> Array:
         arrays = {"input_ids": batch.input_ids, "labels": batch.labels}
         if work.get("packed"):  # transformers finds the documents from positions that start again.
             arrays["position_ids"] = positions_in(batch.segment_ids)
@@ -40,7 +40,7 @@ def peer(work: dict[str, Any], rank: int, lr: float) -> Callable[[Batch], float]
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        return float(loss.detach())
+        return loss.detach()
 
     return step
 

@@ -66,43 +66,48 @@ def _prepare(work: dict[str, Any]) -> dict[str, Any]:
     return {"flops_per_token": flops, **describe_machine(pretrained.device)}
 
 
-def _ours(work: dict[str, Any]) -> Callable[[Batch], float]:
+def _ours(work: dict[str, Any]) -> Callable[[Batch], Array]:
     from meshwright_layers import Pretrained
     from meshwright_train.engine import Engine
 
     keep_freed_memory()
     pretrained = Pretrained(_plan(work, work["role"]))
     engine = Engine.create(pretrained.load(), pretrained.plan)
-    return lambda batch: engine.step(batch, LR)[0]
+    return lambda batch: engine.apply(engine.accumulate(batch), LR)["loss"]
 
 
 def _time(work: dict[str, Any]) -> dict[str, Any]:
     half = _half(work)
     step = half.peer(work, RANK, LR) if work["role"] == "peer" else _ours(work)
 
-    def whole_step(batch: Batch) -> float:
-        loss: float = step(batch)
+    losses: list[Array] = []
+
+    def seconds_each(batches: list[Batch]) -> float:
+        """As in a run, the host does not wait between the steps."""
+        start = time.time()
+        losses.extend(map(step, batches))
         half.wait()
-        return loss
+        return (time.time() - start) / max(1, len(batches))
 
     if work.get("load_together"):
         _await_turn(work)
-    batches = list(_batches(work))
-    losses, spans = [], []
-    for number, batch in enumerate(batches):
-        start = time.time()
-        losses.append(whole_step(batch))
-        if number % work.get("steps_in_a_turn", 1) == 0:  # Only a turn's last step is timed.
-            spans.append((start, time.time()))
-            _await_turn(work)
+    first, *others = _batches(work)
+    seconds = [seconds_each([first])]
+    to_first_step = None if work.get("load_together") else time.time() - work["started"]
+    _await_turn(work)
+    untimed, timed = work["untimed_in_a_turn"], work["timed_in_a_turn"]
+    for start in range(0, len(others), untimed + timed):
+        seconds_each(others[start : start + untimed])
+        seconds.append(seconds_each(others[start + untimed : start + untimed + timed]))
+        _await_turn(work)
     found = {
-        "seconds": [end - start for start, end in spans],
-        "seconds_to_first_step": None if work.get("load_together") else spans[0][1] - work["started"],
+        "seconds": seconds,
+        "seconds_to_first_step": to_first_step,
         "peak_bytes": half.device_peak() or peak_resident_bytes(),
-        "losses": losses,
+        "losses": list(map(float, losses)),
     }
     if work.get("profile"):
-        found["kernels"] = by_kernel(half.launches(partial(whole_step, batches[-1])))
+        found["kernels"] = by_kernel(half.launches(partial(seconds_each, others[-1:])))
     return found
 
 
