@@ -22,6 +22,13 @@ from meshwright_quant import ImplicitArray, implicit, stand_in
 OUT, IN = 6, 70
 
 
+@pytest.fixture(autouse=True)
+def _products_in_full():
+    """The oracle is JAX's own product, which on a GPU would take TF32."""
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
 def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32) / 4
 

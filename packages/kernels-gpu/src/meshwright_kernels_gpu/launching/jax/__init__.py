@@ -19,7 +19,7 @@ from meshwright.installing import how_to_install
 from meshwright.ops.measuring import apart, wall_seconds
 from meshwright_kernels_gpu.chips import INTERPRETED, Chip, chip_at
 from meshwright_kernels_gpu.launching import Launch, Strided, mode
-from meshwright_kernels_gpu.launching.ffi import replayable
+from meshwright_kernels_gpu.launching.jax.ffi import replayable
 
 _log = logging.getLogger("meshwright.triton")
 _logged: set[str] = set()
