@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import meshwright as mw
+from choosing import is_for_accelerators
 from meshwright import ops
 from meshwright.testing import assert_close, check_kernel, kernel_cases
 from meshwright_kernels_cpu.abilities import OPS
@@ -21,7 +22,7 @@ def test_the_shared_suite_in_jax(op, dtype):
         if op == "decode_attention" and case.quantized:
             with pytest.raises(mw.UsageError, match="reads no quantized cache"):
                 check_kernel(case, "cpu", "jax", dtype)
-        else:
+        elif not is_for_accelerators(case):
             check_kernel(case, "cpu", "jax", dtype)
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import meshwright as mw
+from choosing import is_for_accelerators
 from meshwright import ops
 from meshwright.ops._adapter_gradients import adapter_gradients
 from meshwright.ops._dequantize import dequantize
@@ -24,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("instruction_set")
 @pytest.mark.parametrize("op", OPS["torch"])
 def test_the_shared_suite(op, dtype):
     for case in CASES:
-        if case.op == op:
+        if case.op == op and not is_for_accelerators(case):
             check_kernel(case, "cpu", "torch", dtype)
 
 

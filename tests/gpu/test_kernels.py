@@ -13,6 +13,8 @@ import meshwright as mw
 from choosing import slow
 from meshwright import ops
 from meshwright.descriptions import Call
+from meshwright.modules.torch import find_device
+from meshwright.ops._dequantize import dequantize
 from meshwright.ops.dispatch import DeclinedError
 from meshwright.testing import KernelCase, assert_close, check_kernel, kernel_cases
 from meshwright.testing.samples import samples
@@ -166,6 +168,21 @@ def test_the_rarer_paths():
     settings.tiles = {"matmul": {"depth": 0}}
     for case in (*cases, *kernel_cases("quantized_matmul")[2:5]):
         check_kernel(case, "triton", "torch", "float32", "cpu")
+
+
+@pytest.mark.parametrize("quantizer", ["nf4", "nf4-dq", "int8"])
+def test_an_update_far_below_a_bf16_step_survives_in_a_folded_weight(quantizer):
+    """The checkpoint's weights are bf16, and the update is a thousandth of them, or a sixth of a step."""
+    random, device = torch.Generator().manual_seed(0), find_device("auto")
+    dense, a, b = (torch.randn(shape, generator=random).to(device) for shape in ((128, 512), (16, 512), (128, 16)))
+    weight, scale = mw.quantize(dense.bfloat16().float(), quantizer), 1e-3 / 4
+
+    def folded(scale):
+        return dequantize(weight, dtype=torch.bfloat16, a=a, b=b, scale=scale, **TRITON).double()
+
+    update = scale * b.double() @ a.double()
+    share = ((folded(scale) - folded(0.0)) * update).sum() / update.square().sum()
+    assert 0.95 < share < 1.05
 
 
 def calls():

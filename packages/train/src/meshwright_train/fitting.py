@@ -12,6 +12,7 @@ from meshwright.modules import backend
 from meshwright.peers import joined
 from meshwright.world import World, detect
 from meshwright_layers import Pretrained
+from meshwright_train.allocator import return_large_blocks
 
 MICRO_BATCH, REMAT, MESH = "data.micro_batch_size", "model.remat", "mesh"
 PRECISION = "precision.name"
@@ -19,6 +20,8 @@ PRECISION = "precision.name"
 _USABLE = 0.9
 # Several processes cannot step down, so weights are copied, and not sharded, only with room to spare.
 _USABLE_FOR_COPIES = 0.8
+# How many times a step's activations glibc may leave unused, while it keeps what is freed.
+_HOLES = 4
 _SHARDED = "fsdp:-1"
 _log = logging.getLogger("meshwright.train")
 
@@ -72,7 +75,12 @@ def fitted(pretrained: Pretrained, run: Run, keys: list[str], recorded: Mapping[
     candidates = preferred + [it for mesh in meshes for it in _candidates(plan.replace(mesh), keys)]
     forecasts = _forecasts(pretrained, run, candidates, linked)
     best = 0 if forecasts is None else _best(candidates, forecasts, len(preferred), free, keys)
-    return candidates[int(run.broadcast(best))]
+    best = int(run.broadcast(best))
+    if forecasts is not None and _kind(run) == "cpu":
+        needs = forecasts[best].bytes_per_device
+        if needs["total"] + _HOLES * needs["activations"] > free:
+            return_large_blocks()
+    return candidates[best]
 
 
 def restarted(run: Run, plan: Plan) -> Run:

@@ -100,7 +100,9 @@ def _train(plan: Plan, run: Run) -> dict[str, Any]:
 
 def _was_in_f16(plan: Plan) -> bool | None:
     """None for a run that has saved no step."""
-    return half_precision.was_taken(open_store(plan, {}))
+    with suppress(MeshwrightError):  # The run itself says what is wrong with its folder, in its turn.
+        return None if plan.out is None else half_precision.was_taken(open_store(plan, {}))
+    return None
 
 
 def _train_in(stated: Plan, run: Run, *, in_f16: bool = False, is_tried: bool = True) -> dict[str, Any]:
