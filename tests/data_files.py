@@ -7,8 +7,8 @@ import tiny
 from meshwright_train.data.corpus import Corpus
 from meshwright_train.data.dataset import Dataset, Layout
 from meshwright_train.data.documents import Encoder
+from meshwright_train.data.options import DataOptions
 from meshwright_train.data.reading import Reader
-from meshwright_train.options import DataOptions
 
 usual_tokenizer = cache(tiny.tokenizer)
 

@@ -19,7 +19,7 @@ import tiny
 from data_files import dataset_of, marked, notes_of, usual_tokenizer
 from meshwright import text_files
 from meshwright_train.data import limits
-from meshwright_train.options import DataOptions
+from meshwright_train.data.options import DataOptions
 
 PAIRS = [("007", "1.50"), ('He said "no"; twice, é🙂', "a\nb\n\nc"), ("NA", "TRUE"), (" 2024-01-02", "x\u2028\ty ")]
 ROWS = [{"prompt": prompt + ":", "completion": completion} for prompt, completion in PAIRS]

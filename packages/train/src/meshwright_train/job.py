@@ -15,11 +15,11 @@ from meshwright_layers import Pretrained
 from meshwright_train.data.corpus import Corpus
 from meshwright_train.data.dataset import Dataset, Layout
 from meshwright_train.data.documents import Encoder
+from meshwright_train.data.options import Source, is_template
 from meshwright_train.data.pieces import Share
 from meshwright_train.data.reading import Reader
 from meshwright_train.data.records import Notes, inert
 from meshwright_train.fitting import MESH, MICRO_BATCH, fitted, open_keys, restarted
-from meshwright_train.options import Source, is_template
 
 _log = logging.getLogger("meshwright.train")
 _SEQ_LEN, _QUICKLY_READ_BYTES, _QUICKLY_READ_RECORDS = 512, 2**22, 2000

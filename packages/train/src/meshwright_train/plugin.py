@@ -30,7 +30,7 @@ def meshwright_extensions() -> Iterator[Choice]:
 
 @hookimpl
 def meshwright_sections() -> Iterator[Section]:
-    yield Section("data", "meshwright_train.options:DataOptions")
+    yield Section("data", "meshwright_train.data.options:DataOptions")
     yield Section("optimizer", "meshwright.interfaces:Optimizer", choices="optimizers", default="adamw")
     yield Section("schedule", "meshwright.interfaces:Schedule", choices="schedules", default="constant")
     yield Section("train", "meshwright_train.options:TrainOptions")

@@ -9,8 +9,8 @@ from meshwright import MeshwrightError, UsageError
 from meshwright.errors import summary
 from meshwright.installing import require
 from meshwright_train.data import files
+from meshwright_train.data.options import Source
 from meshwright_train.data.records import Row
-from meshwright_train.options import Source
 
 
 class HubData:

@@ -10,8 +10,8 @@ from meshwright_train.data import files, formats
 from meshwright_train.data.columns import Columns
 from meshwright_train.data.forms import records_of
 from meshwright_train.data.hub import HubData
+from meshwright_train.data.options import Source
 from meshwright_train.data.records import Notes, Record, Row
-from meshwright_train.options import Source
 
 # What describes the data of a folder.
 _ABOUT = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict)(\.\w+)?|state\.json", re.IGNORECASE)

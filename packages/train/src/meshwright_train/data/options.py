@@ -1,0 +1,138 @@
+"""The plan's section [data]."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator, model_validator
+
+from meshwright.errors import suggest
+from meshwright.options import Options, PlanPlace, explain, locate, to_place
+from meshwright_train.data.columns import FORMS, form_with
+
+
+def is_template(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
+Format = Literal["text", "json", "csv", "tsv", "parquet", "arrow", "npy", "uint16", "uint32"]
+_HUB = re.compile(r"hf://datasets/([^/@*]+/[^/@*]+)")
+
+
+def _check_columns(columns: dict[str, str]) -> dict[str, str]:
+    if columns and form_with(columns) is None:
+        known = {part for needs, may in FORMS.values() for part in needs + may}
+        if unknown := sorted(columns.keys() - known):
+            raise ValueError(f"{unknown[0]} is no part of a row. {suggest(unknown[0], known)[:-1]}")
+        forms = (" and ".join(needs) + f" (with {', '.join(may)})" * bool(may) for needs, may in FORMS.values())
+        raise ValueError(f"it should have {'; or '.join(forms)}")
+    return columns
+
+
+_Columns = Annotated[dict[str, Annotated[str, Field(min_length=1)]], AfterValidator(_check_columns)]
+
+
+class Source(Options):
+    """One of the sources in `data.train` or `data.eval`."""
+
+    path: PlanPlace
+    """A file, a folder, a glob, a URL, or `hf://datasets/OWNER/NAME`."""
+    weight: float | None = Field(None, gt=0)
+    """Its share of an epoch's tokens, relative to the other sources' weights. Without weights, each is taken once."""
+    columns: _Columns = Field(default_factory=dict)
+    """In the place of `data.columns`."""
+    format: Format | None = None
+    """In the place of `data.format`."""
+    subset: str | None = None
+    """Of a Hub data set that has several."""
+    split: str | None = None
+    """Of a Hub data set, such as `test` or `train[:10%]`. Absent, it is `train`."""
+    revision: str | None = None
+    """Of a Hub data set: a branch, a tag or a commit."""
+
+    @property
+    def hub_name(self) -> str | None:
+        found = _HUB.fullmatch(str(self.path))
+        return found[1] if found else None
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        for key in ("format",) if self.hub_name else ("subset", "split", "revision"):
+            if getattr(self, key) is not None:
+                raise ValueError(f"{key} is {'not' if self.hub_name else 'only'} for a Hub data set, so remove it")
+        return self
+
+
+def _to_sources(value: Any) -> Any:
+    """A lone path stays one."""
+    if isinstance(value, str | Path):
+        return to_place(value)
+    if not (items := value if isinstance(value, list | tuple) else [value]):
+        raise ValueError("it should name at least one source")
+    tables = (item if isinstance(item, Source | Mapping) else {"path": item} for item in items)
+    try:
+        sources = tuple(map(Source.model_validate, tables))
+    except ValidationError as error:
+        raise ValueError(f"in a source, {str(explain(error, Source))[:-1]}".replace("The plan", "the table")) from None
+    if len({source.weight is None for source in sources}) > 1:
+        raise ValueError("either all of its sources have a weight, or none")
+    return sources
+
+
+_Sources = Annotated[
+    Path | str | tuple[Source, ...],
+    BeforeValidator(_to_sources, json_schema_input_type=str | Source | list[str | Source]),
+]
+
+
+class DataOptions(Options):
+    """What is trained, and how it is put into rows and batches."""
+
+    train: _Sources | None = None
+    """A file, a folder, a glob, a URL or a Hub data set; or a list of those, in which each may be a source's table."""
+    eval: _Sources | None = None
+    """Held-out data, given in the same way."""
+    held_out: float | None = Field(None, gt=0, lt=1)
+    """The share of `data.train` that is split off, to serve as `data.eval`."""
+    columns: _Columns = Field(default_factory=dict)
+    """Which column is which part of a row, such as `{ prompt = "question", completion = "answer" }`. Absent, they are
+    recognised by their names."""
+    format: Format | None = None
+    """The files' format. Absent, their names say it."""
+    seq_len: int | None = Field(None, ge=2)
+    """Tokens in a row. Absent, it is 512, or the model's context if that is less."""
+    batch_size: int = Field(8, gt=0)
+    """Rows in an optimizer step, over all devices. An epoch's last step may have fewer."""
+    micro_batch_size: int | None = Field(None, gt=0)
+    """The most rows that a device computes at a time, which does not change the result. Absent, it is about 1,024
+    tokens' worth on a CPU, and 4,096 elsewhere, or as many as fit."""
+    pack: bool = True
+    """Let documents share a row."""
+    shuffle: bool = True
+    """Pack in a seeded order, and shuffle the rows in each epoch."""
+    chat_template: str | None = Field(None, min_length=1)
+    """Jinja text, or a file of it. Absent, it is the tokenizer's."""
+    processes: int | None = Field(None, gt=0)
+    """How many processes tokenize a large source. Absent, one for each core, up to 16."""
+
+    def sources(self, key: str) -> list[Source]:
+        """Of "train" or "eval", with the section's columns and format where they have none."""
+        given = getattr(self, key) or ()
+        return [
+            each.model_copy(update={"columns": each.columns or self.columns, "format": each.format or self.format})
+            for each in (given if isinstance(given, tuple) else [Source(path=given)])
+        ]
+
+    @model_validator(mode="after")
+    def _check_weights(self) -> Self:
+        if any(source.weight is not None for source in self.sources("eval")):
+            raise ValueError("data.eval has weights, but every held-out row counts once. Remove them.")
+        return self
+
+    @field_validator("chat_template", mode="before")
+    @classmethod
+    def _locate_file(cls, value: Any) -> Any:
+        """It is Jinja text, or else the path of a file of it."""
+        is_path = isinstance(value, Path) or (isinstance(value, str) and value and not is_template(value))
+        return str(locate(value)) if is_path else value
