@@ -29,9 +29,9 @@ def test_a_mixture_trains_and_its_held_out_share_is_evaluated(command, base, tmp
     rows = command("data", tmp_path / "out/plan.json", "--json")
     trained = sum(label != -100 for row in rows for label in row["labels"])
     assert sum(line["tokens"] for line in log_of(tmp_path / "out")) == trained
-    assert command("eval", tmp_path / "out/plan.json", "--json")["loss"] == pytest.approx(result["eval_loss_before"])
+    assert command("eval", tmp_path / "out/plan.json", "--json")["loss"] == pytest.approx(result["eval_loss"])
     assert result["eval_loss"] < result["eval_loss_before"]
-    assert "both set" in command("train", plan, "--model", base, data__eval=plan, status=2).stderr
+    assert "both set" in command("train", plan, "--model", base, data__eval=plan, data__held_out=0.1, status=2).stderr
 
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     assert (

@@ -40,7 +40,7 @@ def weightless(tmp_path, monkeypatch, files):
         ("--set quant.name=nf4", r"Add \[lora\]"),
         ("--set train.steps=1 --set train.epochs=1", "both set"),
         ("--set train.eval_every=1", r"Set data\.eval"),
-        ("--set data.seq_len=4", r"No row .* Raise data\.seq_len"),
+        ("--set data.seq_len=4", r"No row .* within data\.seq_len = 4\. Raise that"),
         ("--set data.chat_template={%oops%}", "line 1: the chat template fails"),
         ("--set data.chat_template=gone.jinja", r"gone\.jinja does not exist"),
         ("--set data.eval=broken.jsonl", r"broken\.jsonl, line 3"),

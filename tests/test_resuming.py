@@ -269,6 +269,22 @@ def test_a_run_that_version_0_1_left_unfinished_goes_on(command, tmp_path, rows,
         kept = shutil.copytree(Path(__file__).parent / name, tmp_path / name)
     out = kept / f"{rows}-{framework}"
     flags = "--data", kept / f"{rows}.jsonl", "--framework", framework, "--out", out
-    assert "Resuming after step 3" in command("train", kept / "plan.toml", *flags).stderr
-    wanted = json.loads((kept / "losses.json").read_text())[out.name]
-    np.testing.assert_allclose([line["loss"] for line in log_of(out)], wanted, rtol=1e-4)
+    errors = command("train", kept / "plan.toml", *flags).stderr
+    assert "Resuming after step 3" in errors
+    # That version trained completions without the model's template.
+    is_mended = rows == "completions"
+    assert ("with the mended tokens" in errors) == is_mended
+    found, wanted = [line["loss"] for line in log_of(out)], json.loads((kept / "losses.json").read_text())[out.name]
+    assert len(found) == len(wanted)
+    np.testing.assert_allclose(found[: 3 if is_mended else 6], wanted[: 3 if is_mended else 6], rtol=1e-4)
+    assert "mended" not in command("train", kept / "plan.toml", *flags, train__steps=7).stderr
+    other = "--data", kept / "other.jsonl"
+    other[1].write_text('{"text": "Something else altogether."}')
+    assert "differs in the rows of data.train" in command("train", kept / "plan.toml", *flags, *other, status=2).stderr
+
+
+def test_a_run_of_version_0_1_does_not_go_on_with_other_data(command, tmp_path):
+    for name in ("format_1/base", "unfinished_runs"):
+        kept = shutil.copytree(Path(__file__).parent / name, tmp_path / name)
+    flags = "--data", kept / "text.jsonl", "--out", kept / "chats-torch"
+    assert "differs in the rows of data.train" in command("train", kept / "plan.toml", *flags, status=2).stderr

@@ -4,9 +4,14 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from textwrap import shorten
 
+from meshwright.redaction import redacted
+
 
 class MeshwrightError(Exception):
     """A failure whose message names the cause. The command prints it and exits with 1."""
+
+    def __str__(self) -> str:
+        return redacted(super().__str__())
 
 
 class UsageError(MeshwrightError, ValueError):
@@ -38,5 +43,5 @@ def listing(names: Iterable[str], most: int = 5) -> str:
 
 def summary(error: BaseException) -> str:
     """Another library's exception in one line."""
-    text = shorten(str(error), 300, placeholder=" ...")
+    text = shorten(redacted(str(error)), 300, placeholder=" ...")
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -109,7 +109,7 @@ class Optimizer(Options):
     name: str
     """The update rule."""
     lr: float = Field(2e-4, ge=0)
-    """The learning rate. The default suits an adapter, and full training usually wants a tenth of it."""
+    """The learning rate. Where all weights of a pretrained model train, `train` takes a tenth of the default."""
     weight_decay: float = Field(0.0, ge=0)
     """Decoupled from the gradient."""
     clip_norm: float = Field(1.0, ge=0)

@@ -4,23 +4,47 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo, field_validator
 
 from meshwright.errors import UsageError, suggest
+
+_LARGEST = {int: 2**31 - 1, float: 3e38}
+_NUMBERS = re.compile(r"[-+.\deE, ]+")
 
 
 class Options(BaseModel):
     """Typed, frozen options that refuse unknown keys."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
+    #: Sets of keys of which only one may be given. One that overrides a plan's file removes the others from it.
+    alternatives: ClassVar[tuple[tuple[str, ...], ...]] = ()
 
     @field_validator("*", mode="before")
     @classmethod
     def _refuse_bool_as_number(cls, value: Any, info: ValidationInfo) -> Any:
         if isinstance(value, bool) and "bool" not in str(cls.model_fields[str(info.field_name)].annotation):
             raise ValueError("true and false are not values of this key")
+        return value
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _split_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        """A flag gives a list as numbers between commas."""
+        annotation = str(cls.model_fields[str(info.field_name)].annotation)
+        takes_numbers = "tuple[" in annotation and not re.search(r"\bstr\b|Path", annotation)
+        return value.split(",") if takes_numbers and isinstance(value, str) and _NUMBERS.fullmatch(value) else value
+
+    @field_validator("*")
+    @classmethod
+    def _refuse_absurd_number(cls, value: Any, info: ValidationInfo) -> Any:
+        """For a key that states no largest value: what 32 bits hold."""
+        if any(hasattr(rule, "le") or hasattr(rule, "lt") for rule in cls.model_fields[str(info.field_name)].metadata):
+            return value
+        for number in value if isinstance(value, tuple) else [value]:
+            if (most := _LARGEST.get(type(number))) is not None and abs(number) > most:
+                raise ValueError(f"it should be at most {most:,} in size")
         return value
 
 

@@ -11,6 +11,7 @@ from meshwright.errors import PluginError, UsageError, suggest
 from meshwright.installing import how_to_install
 from meshwright.options import Options, PlanPlace, explain, validate
 from meshwright.plan_files import naming_lines, override, read_plan_file
+from meshwright.redaction import redacted_values
 from meshwright.registry import registry
 
 
@@ -44,7 +45,7 @@ class Plan(Options):
     @classmethod
     def load(cls, path: str | Path, settings: Mapping[str, Any] | None = None) -> Self:
         """Read a TOML, YAML or JSON file. `settings` maps dotted keys to values that override it."""
-        given = override(read_plan_file(Path(path)), settings or {})
+        given = override(read_plan_file(Path(path)), _displaced(settings or {}) | dict(settings or {}))
         with naming_lines(Path(path), settings or {}):
             return cls(**given)
 
@@ -72,7 +73,8 @@ class Plan(Options):
         for name in registry().names("sections"):
             if (section := self.section(name)) is not None:
                 values[name] = section.model_dump(mode="json", exclude_none=True)
-        return values
+        without_secrets: dict[str, Any] = redacted_values(values)
+        return without_secrets
 
     def choose_framework(self) -> Literal["torch", "jax"]:
         """The plan's framework, or else the one installed: torch if both are."""
@@ -97,6 +99,17 @@ class Plan(Options):
 
     def __hash__(self) -> int:
         return hash((self.framework, self.device, self.seed, self.out, frozenset(self.model_extra or ())))
+
+
+def _displaced(settings: Mapping[str, Any]) -> dict[str, None]:
+    """The keys of a file in whose place these settings stand, as `train.steps` does for `train.epochs`."""
+    found: dict[str, None] = {}
+    for dotted in (dotted for dotted, value in settings.items() if value is not None):
+        name, _, key = dotted.partition(".")
+        if key and name in registry().names("sections"):
+            for keys in getattr(registry().find("sections", name).load(), "alternatives", ()):
+                found |= {f"{name}.{other}": None for other in keys if key in keys and other != key}
+    return found
 
 
 def _rebuild(given: dict[str, Any]) -> Plan:
@@ -126,13 +139,17 @@ def _section(name: str, values: Any) -> Any:
         raise UsageError(f"{name} is a section, so it takes keys{example}, not {values!r}.")
     if section.choices is None:
         return validate(options, values, name)
+    is_named = "name" in values
     values = {"name": section.default, **values}
     try:
         registry().find(section.choices, str(values["name"]))
     except UsageError as error:
         error.args = (f"{name}.name cannot be {values['name']!r}. {error}",)
         raise
-    return choose(section.choices, values, options, name)
+    chosen = choose(section.choices, values, options, name)
+    if not is_named:
+        chosen.model_fields_set.discard("name")
+    return chosen
 
 
 def _unknown(name: str) -> Exception:

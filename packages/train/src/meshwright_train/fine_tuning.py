@@ -15,6 +15,7 @@ from meshwright_train.engine.held_out import HeldOut
 from meshwright_train.extensions import Log, ProgressBar, Snapshot
 from meshwright_train.extensions.log import as_line
 from meshwright_train.fitting import PRECISION
+from meshwright_train.job import reader_of
 from meshwright_train.loop.extension import Extension, Function
 from meshwright_train.loop.manager import Manager, count_steps
 from meshwright_train.loop.trainer import Trainer
@@ -33,7 +34,7 @@ def planned_steps(plan: Plan, rows: Rows) -> int:
 
 
 def check_options(plan: Plan) -> None:
-    """Before any file is read."""
+    """Before any file is read, unless it has to look for held-out data."""
     named = plan.train.extensions
     watching = [
         key
@@ -47,7 +48,7 @@ def check_options(plan: Plan) -> None:
     }
     if plan.data.eval is not None and plan.data.held_out is not None:
         raise UsageError("data.eval and data.held_out are both set. Remove one.")
-    if (plan.data.eval or plan.data.held_out) is None and (found := [what for what, is_set in needs.items() if is_set]):
+    if (found := [what for what, is_set in needs.items() if is_set]) and not _has_held_out_data(plan):
         raise UsageError(f"{found[0]} needs held-out data. Set data.eval or data.held_out, or remove the key.")
     if watching and plan.train.eval_every is None and "trigger" not in named.get("evaluation", {}):
         raise UsageError(f"train.extensions.{watching[0]} needs evaluations during the run. Set train.eval_every.")
@@ -56,6 +57,11 @@ def check_options(plan: Plan) -> None:
             raise UsageError("train.extensions.snapshot has no effect, since checkpoint.enabled is false. Remove one.")
         if plan.checkpoint.every is not None:
             raise UsageError("train.extensions.snapshot and checkpoint.every are both set. Remove one.")
+
+
+def _has_held_out_data(plan: Plan) -> bool:
+    readers = (reader_of(plan, "train", source) for source in plan.data.sources("train"))
+    return (plan.data.eval or plan.data.held_out) is not None or any(reader.has_validation for reader in readers)
 
 
 def trainer_for(engine: Engine, rows: Rows, held_out: Rows | None, store: Store | None, *more: Any) -> Trainer:

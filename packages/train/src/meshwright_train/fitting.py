@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 from meshwright import Plan, Run, start
@@ -51,7 +52,7 @@ def in_words(plan: Plan) -> str:
     return f"{plan.data.micro_batch_size} row(s) at a time{recomputation}"
 
 
-def fitted(pretrained: Pretrained, run: Run, keys: list[str], recorded: Mapping[str, Any]) -> Plan:
+def fitted(pretrained: Pretrained, run: Run, keys: list[str], recorded: Mapping[str, Any], widest: int) -> Plan:
     """The model's plan with the fastest values of these keys that fit. Every process must call it.
 
     Args:
@@ -59,6 +60,7 @@ def fitted(pretrained: Pretrained, run: Run, keys: list[str], recorded: Mapping[
         run: the started run.
         keys: what `open_keys` gave for the user's plan.
         recorded: what an earlier start of this run chose, which is kept if it fits.
+        widest: the length of the longest row, which must fit too.
     """
     plan = pretrained.plan
     if not keys:
@@ -73,7 +75,7 @@ def fitted(pretrained: Pretrained, run: Run, keys: list[str], recorded: Mapping[
     # These are taken if any fits: what was recorded, and else the largest micro-batch with no recomputation.
     preferred = [plan.replace(former | mesh) for mesh in ([former_mesh] if former_mesh in meshes else meshes)]
     candidates = preferred + [it for mesh in meshes for it in _candidates(plan.replace(mesh), keys)]
-    forecasts = _forecasts(pretrained, run, candidates, linked)
+    forecasts = _forecasts(pretrained, run, candidates, linked, widest)
     best = 0 if forecasts is None else _best(candidates, forecasts, len(preferred), free, keys)
     best = int(run.broadcast(best))
     if forecasts is not None and _kind(run) == "cpu":
@@ -138,7 +140,7 @@ def _free_bytes(run: Run) -> int:
     return free // _devices_of_a_host(run) if _kind(run) == "cpu" else free
 
 
-def _forecasts(pretrained: Pretrained, run: Run, candidates: list[Plan], linked: int) -> list[Any] | None:
+def _forecasts(pretrained: Pretrained, run: Run, candidates: list[Plan], linked: int, widest: int) -> list[Any] | None:
     """None without a planner, and for a device or a model that it does not know."""
     plan, devices = pretrained.plan, _devices(run)
     if plan.section("mesh") is None or (like := accelerator_of(_kind(run)).planned_like) is None:
@@ -147,10 +149,23 @@ def _forecasts(pretrained: Pretrained, run: Run, candidates: list[Plan], linked:
     has_bf16 = backend(run.framework).has_bf16(run.device)
     hardware = replace(planning.find_hardware(like, devices), linked=linked, has_bf16=has_bf16)
     try:
-        planner = planning.Planner(pretrained.outline(has_bf16=has_bf16), plan, hardware, devices)
-        by_mesh = {repr(it.mesh): it for it in candidates}
-        shares = {mesh: planner.shares(it) for mesh, it in by_mesh.items()}
-        return [planner.forecast(shares[repr(it.mesh)], it.data.micro_batch_size, it.model.remat) for it in candidates]
+        outline, by_mesh = pretrained.outline(has_bf16=has_bf16), {repr(it.mesh): it for it in candidates}
+
+        def at(width: int) -> list[Any]:
+            length = {"data.seq_len": width, "data.longest": None}
+            planner = planning.Planner(outline, plan.replace(length), hardware, devices)
+            shares = {mesh: planner.shares(it.replace(length)) for mesh, it in by_mesh.items()}
+            rows = (max(1, it.data.micro_batch_size * plan.data.seq_len // width) for it in candidates)
+            pairs = zip(candidates, rows, strict=True)
+            return [planner.forecast(shares[repr(it.mesh)], each, it.model.remat) for it, each in pairs]
+
+        usual = at(plan.data.seq_len)
+        if widest <= plan.data.seq_len:
+            return usual
+        return [
+            replace(own, bytes_per_device=max(own.bytes_per_device, long.bytes_per_device, key=itemgetter("total")))
+            for own, long in zip(usual, at(widest), strict=True)
+        ]
     except Exception as error:  # A model of an unusual build may train all the same, and a bad plan is refused later.
         _log.debug("The planner cannot say what fits: %s", summary(error))
         return None

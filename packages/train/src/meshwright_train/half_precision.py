@@ -1,13 +1,11 @@
 """On a GPU without bf16, `auto` trains in f16, whose products are several times as fast as f32's."""
 
 import math
-from contextlib import suppress
 
 from meshwright import Plan
 from meshwright.accelerators import accelerator_of
 from meshwright.modules import Module
 from meshwright.registry import registry
-from meshwright_checkpoint import DamageError, Store
 from meshwright_train.data.rows import Rows
 from meshwright_train.engine.held_out import HeldOut
 
@@ -24,14 +22,6 @@ def is_open(plan: Plan) -> bool:
 
 def suits(kind: str, *, has_bf16: bool) -> bool:
     return accelerator_of(kind).has_fast_f16 and not has_bf16
-
-
-def was_taken(store: Store) -> bool | None:
-    """By a run with `auto`, which has a loss scale only then. None if the store has no step."""
-    for step in reversed(store.steps()):
-        with suppress(DamageError):
-            return any(name.startswith("loss_scale/") for name in store.open(step).shapes)
-    return None
 
 
 def overflows(model: Module, plan: Plan, rows: Rows) -> bool:

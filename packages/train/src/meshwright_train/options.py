@@ -12,9 +12,11 @@ from meshwright.plan_files import as_tables
 class TrainOptions(Options):
     """How long to train, and what to do on the way."""
 
+    alternatives = (("steps", "epochs"),)
+
     steps: int | None = Field(None, gt=0)
     """Optimizer steps. With neither this nor `epochs`, it is one epoch."""
-    epochs: float | None = Field(None, gt=0)
+    epochs: float | None = Field(None, gt=0, le=100_000)
     """In the place of `steps`. It may be a fraction."""
     eval_every: int | None = Field(None, gt=0)
     """Steps between evaluations of the held-out data. Absent, it is evaluated before and after training."""
@@ -43,5 +45,5 @@ class TrainOptions(Options):
     @model_validator(mode="after")
     def _one_length(self) -> Self:
         if self.steps is not None and self.epochs is not None:
-            raise ValueError("train.steps and train.epochs are both set. Remove one, as with --set train.epochs=null.")
+            raise ValueError("train.steps and train.epochs are both set. Remove one.")
         return self

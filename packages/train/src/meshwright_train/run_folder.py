@@ -1,9 +1,14 @@
 """A run's folder: the resolved plan, what it ran with, the log and the model."""
 
+import filecmp
+import itertools
 import json
 import logging
+import os
 import platform
+import re
 import shutil
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,19 +20,22 @@ from typing import Any
 
 from meshwright import MeshwrightError, Plan, UsageError
 from meshwright.errors import listing
+from meshwright.redaction import redacted
 from meshwright.registry import registry
 from meshwright_checkpoint.agreement import differences
 from meshwright_checkpoint.claims import Claim
 from meshwright_checkpoint.storage import open_storage, reaching, reason
 from meshwright_checkpoint.storage.local import sync
 from meshwright_train.checkpoints import commit_in
+from meshwright_train.data.selection import RUN_FILES
 from meshwright_train.mirrors import upload
 
 _LIBRARIES = ("torch", "jax", "jaxlib", "flax", "optax", "numpy", "transformers", "tokenizers", "safetensors")
-_LOG = "log.jsonl"
+_LOG, _CARD = "log.jsonl", "README.md"
 _NAMES = ("plan.json", "run.json", _LOG, "model")
 _ABSENT = FileNotFoundError, NotADirectoryError, IsADirectoryError
 _ELSEWHERE = "Choose another --out, or remove that folder."
+_OR_RESTART = "Choose another --out, or pass --restart to set that run aside."
 _log = logging.getLogger("meshwright.train")
 
 
@@ -53,6 +61,22 @@ def read_record(out: Path | str) -> dict[str, Any] | None:
     return None
 
 
+def set_aside(plan: Plan) -> None:
+    """Move the run in the plan's folder, if there is one, into a new folder inside it. Nothing is deleted."""
+    if not isinstance(plan.out, Path) or plan.checkpoint.folder is not None:
+        raise UsageError("--restart moves only a run that is whole in a local --out. Choose new folders instead.")
+    if read_record(plan.out) is None:
+        return
+    with claim(plan.out):
+        aside = next(folder for n in itertools.count(1) if not (folder := plan.out / f"set-aside-{n}").exists())
+        aside.mkdir()
+        # Until its record has gone, the same command would go on moving this run.
+        for name in sorted(RUN_FILES, key="run.json".__eq__):
+            if os.path.lexists(plan.out / name):
+                (plan.out / name).rename(aside / name)
+    _log.info("The former run is now in %s", aside)
+
+
 def open_folder(plan: Plan, identity: dict[str, Any], chat_template: str | None) -> "RunFolder":
     return (_OnDisk if isinstance(plan.out, Path) else _AtUrl)(plan, identity, chat_template)
 
@@ -63,11 +87,11 @@ class RunFolder(ABC):
     def __init__(self, plan: Plan, identity: dict[str, Any], chat_template: str | None) -> None:
         assert plan.out is not None
         self.path, self._plan, self._files = plan.out, plan.to_dict(), open_storage(plan.out)
-        self.model, self._identity, self._closing = f"{self.path}/model", identity, ExitStack()
+        self.model, self._identity, self._closing = redacted(f"{self.path}/model"), identity, ExitStack()
         self._record = {
             "format": 1,
             "identity": identity,
-            "checkpoint_folder": plan.checkpoint.folder,
+            "checkpoint_folder": plan.checkpoint.folder and redacted(plan.checkpoint.folder),
             "chat_template": chat_template,
             "versions": _versions(),
         }
@@ -89,12 +113,12 @@ class RunFolder(ABC):
         if differing := differences(record["identity"], self._identity):
             then, now = commit_in(record["identity"]), commit_in(self._identity)
             pin = f'If the model was updated, set model.revision = "{then}". ' * bool(then and now and then != now)
-            raise UsageError(f"{self.path} holds another run, which differs in {differing}. {pin}{_ELSEWHERE}")
+            raise UsageError(f"{self.path} holds another run, which differs in {differing}. {pin}{_OR_RESTART}")
         result: dict[str, Any] | None = record.get("result")
         if "model" in sizes and result is not None and result.get("planned_steps", result["steps"]) == steps:
             return result | {"model": self.model}
         if "model" in sizes and not can_resume:
-            raise UsageError(f"{self.path} holds a trained model, and no checkpoint to go on from. {_ELSEWHERE}")
+            raise UsageError(f"{self.path} holds a trained model, and no checkpoint to go on from. {_OR_RESTART}")
         if not can_resume:
             if (former := record.get("checkpoint_folder")) != self._record["checkpoint_folder"]:
                 raise UsageError(
@@ -110,20 +134,24 @@ class RunFolder(ABC):
         with self._writing():
             self._write("run.json", self._record)
 
-    def begin(self, chosen: dict[str, Any], *, is_fresh: bool) -> None:
-        """An earlier, shorter run's model stays until it is replaced."""
+    def begin(self, chosen: dict[str, Any], more: dict[str, Any], *, is_fresh: bool) -> None:
+        """`more` goes into run.json. An earlier, shorter run's model stays until it is replaced."""
+        former = read_record(self.path) or {}
+        with self._writing():
+            self._tidy(former)
+        self._record |= more | {"model_files": former.get("model_files", [])}
         self.record_choices(chosen)
         with self._writing():
             self._write("plan.json", self._plan)
             if is_fresh:
                 self._files.write(_LOG, [b""])
-            self._tidy()
 
     def finish(self, result: dict[str, Any]) -> None:
         """Put `next_model` in its place. Until the result is written, the same command would write it again."""
         with self._writing():
-            self._publish()
-            self._write("run.json", self._record | {"result": result})
+            files = sorted(x.relative_to(self.next_model).as_posix() for x in self.next_model.rglob("*") if x.is_file())
+            self._publish(files, stale=sorted(set(self._record["model_files"]) - set(files)))
+            self._write("run.json", self._record | {"model_files": files, "result": result})
 
     def close(self) -> None:
         self._closing.close()
@@ -132,11 +160,12 @@ class RunFolder(ABC):
     def _sizes(self) -> dict[str, int]:
         """Of those of `_NAMES` that are there."""
 
-    def _tidy(self) -> None:  # noqa: B027
-        """Remove what a kill has left."""
+    def _tidy(self, former: dict[str, Any]) -> None:  # noqa: B027
+        """Remove what a kill has left, by the former record."""
 
     @abstractmethod
-    def _publish(self) -> None: ...
+    def _publish(self, files: list[str], stale: list[str]) -> None:
+        """Put these files of `next_model` in their place, and remove those of an earlier result that are `stale`."""
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -150,28 +179,55 @@ class RunFolder(ABC):
 
 
 class _OnDisk(RunFolder):
-    """Every file but the log is replaced in one step, and so is the model."""
+    """Every file but the log is replaced in one step. A user's own files in the model's folder stay."""
 
     path: Path
 
+    def __init__(self, plan: Plan, identity: dict[str, Any], chat_template: str | None) -> None:
+        super().__init__(plan, identity, chat_template)
+        self._record["scratch"] = f".meshwright-{uuid.uuid4().hex}"
+        self._closing.callback(shutil.rmtree, self.next_model.parent, ignore_errors=True)
+
     @property
     def next_model(self) -> Path:
-        return self.path / ".model-next"
+        return self.path / str(self._record["scratch"]) / "model"
 
     def _sizes(self) -> dict[str, int]:
-        return {name: file.stat().st_size for name in _NAMES if (file := self.path / name).exists()}
+        found = {name: file for name in _NAMES if (file := self.path / name).exists()}
+        return {name: file.stat().st_size for name, file in found.items() if not file.is_dir() or self._has_model(file)}
 
-    def _tidy(self) -> None:
-        for scratch in (*self.path.glob(".model-*"), *self.path.glob("..model-next-*.partial")):
-            shutil.rmtree(scratch)
+    def _has_model(self, folder: Path) -> bool:
+        """Kept steps may be in there too."""
+        return any(file.is_file() for file in folder.iterdir())
 
-    def _publish(self) -> None:
+    def _tidy(self, former: dict[str, Any]) -> None:
+        if re.fullmatch(r"\.meshwright-[0-9a-f]{32}", name := str(former.get("scratch"))):
+            shutil.rmtree(self.path / name, ignore_errors=True)
+
+    def _publish(self, files: list[str], stale: list[str]) -> None:
         for path in (self.path / _LOG, self.next_model, *self.next_model.rglob("*")):
             sync(path)
-        if (model := Path(self.model)).exists():
-            model.rename(former := self.path / ".model-former")
-            self._closing.callback(shutil.rmtree, former, ignore_errors=True)
-        self.next_model.rename(model)
+        if not os.path.lexists(model := self.path / "model"):
+            self.next_model.rename(model)
+            return
+        for name in files:
+            _replace(self.next_model / name, model.resolve() / name)
+        for name in stale:
+            if ".." not in (path := Path(name)).parts and not path.is_absolute():
+                (model / name).unlink(missing_ok=True)
+
+
+def _replace(new: Path, old: Path) -> None:
+    """A file that is not weights may have been edited. Then a model card stays, and any other is set aside."""
+    if old.is_file() and old.suffix != ".safetensors" and not filecmp.cmp(new, old, shallow=False):
+        if old.name == _CARD:
+            return
+        spare = next(it for n in itertools.count(1) if not (it := old.with_name(f"{old.name}.{n}")).exists())
+        old.rename(spare)
+        _log.warning("%s differed from the new one, and is now %s.", old, spare.name)
+    old.parent.mkdir(parents=True, exist_ok=True)
+    # A linked folder may be on another disk, where a move is a copy.
+    Path(shutil.move(new, old.with_name(f".{uuid.uuid4().hex}.partial"))).replace(old)
 
 
 class _AtUrl(RunFolder):
@@ -188,13 +244,12 @@ class _AtUrl(RunFolder):
             if name.partition("/")[0] in _NAMES
         }
 
-    def _publish(self) -> None:
-        files = {
-            f"model/{x.relative_to(self.next_model).as_posix()}": x for x in self.next_model.rglob("*") if x.is_file()
-        }
-        for name, file in files.items():
-            upload(file, self._files, name)
-        for name in self._files.sizes("model").keys() - files.keys():
+    def _publish(self, files: list[str], stale: list[str]) -> None:
+        present = self._files.sizes("model")
+        for name in files:
+            if name != _CARD or f"model/{name}" not in present:
+                upload(self.next_model / name, self._files, f"model/{name}")
+        for name in present.keys() & {f"model/{name}" for name in stale}:
             self._files.delete(name)
 
 

@@ -12,6 +12,7 @@ import click
 from meshwright import __version__
 from meshwright.errors import MeshwrightError, UsageError, suggest
 from meshwright.installing import explain_import
+from meshwright.redaction import redacted
 from meshwright.registry import registry
 
 
@@ -74,7 +75,7 @@ class _StandardError(logging.Handler):
     """Looks the stream up for each record, because a progress bar redirects it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), file=sys.stderr)
+        print("Warning: " * (record.levelno >= logging.WARNING) + redacted(record.getMessage()), file=sys.stderr)
 
 
 @contextmanager

@@ -14,11 +14,11 @@ from meshwright.plan_files import override, parse_setting
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON value, and nothing else.")
 
 
-def plan_flags(data_key: str | None, *, writes: bool = True) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def plan_flags(data_key: str | None, *, uses_out: bool = True) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Give a command [PLAN] and the flags that override it; it is called with the `Plan`.
 
     `--data` sets `data_key`, which names the file that the command works on, if any. `--out` is for
-    a command that `writes`; the others take it so that one line of flags serves all.
+    a command that `uses_out`; the others take it so that one line of flags serves all.
     """
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
@@ -31,7 +31,7 @@ def plan_flags(data_key: str | None, *, writes: bool = True) -> Callable[[Callab
         @wraps(command)
         def with_plan(plan_file: Path | None, settings: tuple[str, ...], **flags: Any) -> None:
             changes = dict(map(parse_setting, settings))
-            if flags["out"] is not None and not writes:
+            if flags["out"] is not None and not uses_out:
                 click.echo("Warning: this command writes no files, so --out has no effect.", err=True)
             if flags["data"] is not None and not data_key:
                 raise UsageError("This command reads no data. Remove --data.")

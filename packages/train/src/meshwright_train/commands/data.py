@@ -24,7 +24,7 @@ _SHOWN_CHARACTERS, _SHOWN_DOCUMENTS, _BAR = 600, 3, 40
 
 
 @click.command()
-@plan_flags("data.train", writes=False)
+@plan_flags("data.train", uses_out=False)
 @click.option("--samples", type=click.IntRange(0), metavar="N", help=f"Documents to show. Default: {_SHOWN_DOCUMENTS}.")
 @json_flag
 def data(plan: Plan, samples: int | None, as_json: bool) -> None:
@@ -107,7 +107,7 @@ def _show_sources(console: Console, dataset: Dataset) -> None:
                 place.removeprefix(f"{tally.name}, ").removeprefix(f"{Path(tally.name).parent}/") for place in places
             )
             console.print(inert(line + f" (first: {first})" * bool(places)), style="yellow" if places else None)
-    padding = 1 - dataset.tokens / (len(rows) * rows.seq_len)
+    padding = max(0.0, 1 - dataset.tokens / (len(rows) * rows.seq_len))
     console.print(
         f"\nAn epoch has {len(rows):,} rows of {rows.seq_len} tokens: {dataset.tokens:,} tokens, "
         f"{dataset.targets:,} of them trained, and {padding:.0%} padding.",

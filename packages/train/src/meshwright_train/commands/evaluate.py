@@ -8,6 +8,7 @@ import click
 
 from meshwright import MeshwrightError, Plan, Run
 from meshwright.cli.plan_flags import json_flag, plan_flags
+from meshwright_train.commands.results import with_trained_model
 from meshwright_train.commands.workers import dry_run_flag, on_workers
 from meshwright_train.engine.held_out import evaluation_of
 from meshwright_train.job import Job
@@ -15,15 +16,16 @@ from meshwright_train.out_of_memory import explaining_memory
 
 
 @click.command("eval")
-@plan_flags("data.eval", writes=False)
+@plan_flags("data.eval")
 @json_flag
 @dry_run_flag
 def evaluate(plan: Plan, as_json: bool, dry_run: bool) -> None:
     """Measure a model's mean loss over the targets of a file.
 
-    --model also takes a run's model folder; its base is then quantized as it was in training.
+    Without --model it takes the plan's result, if there is one. --model also takes a run's folder or a kept step.
     """
-    result = on_workers(_evaluate, plan, "eval", dry_run=dry_run)
+    with with_trained_model(plan) as plan:
+        result = on_workers(_evaluate, plan, "eval", dry_run=dry_run)
     if result is not None and as_json:
         click.echo(json.dumps(result))
     elif result is not None:

@@ -77,7 +77,8 @@ def export(
     elif record is None:
         raise UsageError(f"{run_dir} holds no run, and so no steps. Name a run's --out folder.")
     else:
-        pretrained, trained = _kept(run_dir, step, commit_in(record["identity"]), sections)
+        pretrained, trained, number = _kept(run_dir, step, record, sections)
+        _log.info("Exporting step %d.", number)
         options = {"trained": trained, "chat_template": record["chat_template"]}
     if to == "merged":
         pretrained.export_merged(out, base=base, dtype=float_name(dtype), **options)
@@ -89,6 +90,15 @@ def export(
         pretrained.save(out, **options)
     what = {"merged": "merged model", "onnx": "ONNX model"}.get(to, to)
     click.echo(json.dumps({"model": str(out.absolute())}) if as_json else f"The {what} is in {out}")
+
+
+def write_kept_step(run_dir: Path, step: str | None, out: Path) -> int:
+    """Write a step, by default the newest, as the run would write its result. Gives the step's number."""
+    record = read_record(run_dir)
+    assert record is not None
+    pretrained, trained, number = _kept(run_dir, step, record, _ON_THE_HOST)
+    pretrained.save(out, trained=trained, chat_template=record["chat_template"])
+    return number
 
 
 def _write_onnx(
@@ -118,9 +128,10 @@ def _finished(run_dir: Path, sections: dict[str, Any]) -> Pretrained:
 
 
 def _kept(
-    run_dir: Path, step: str | None, commit: str | None, sections: dict[str, Any]
-) -> tuple[Pretrained, Callable[..., Any]]:
-    """The model without weights, and what reads those that trained."""
+    run_dir: Path, step: str | None, record: dict[str, Any], sections: dict[str, Any]
+) -> tuple[Pretrained, Callable[..., Any], int]:
+    """The model without weights, what reads those that trained, and the step's number."""
+    commit = commit_in(record["identity"])
     settings = {"out": run_dir, "model.revision": commit, "mesh": None, "sharding": None, "executor": None}
     plan = Plan.load(run_dir / "plan.json", settings)
     store = open_store(plan, {})
@@ -137,8 +148,7 @@ def _kept(
     kept = {"seed": plan.seed, "lora": plan.lora, "quant": plan.section("quant"), "rotary": plan.rotary}
     pretrained = Pretrained(Plan(model=plan.model, **kept, **sections).replace({"model.mlp_chunk": None}))
     saved = open_store(plan, model_identity(pretrained)).open(number)
-    _log.info("Exporting step %d.", number)
-    return pretrained, lambda name, index: saved.read(f"model/{name}", index)
+    return pretrained, lambda name, index: saved.read(f"model/{name}", index), number
 
 
 def _newest_whole(store: Store) -> int | None:

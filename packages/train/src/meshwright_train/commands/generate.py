@@ -18,6 +18,7 @@ from meshwright.text_files import read_text
 from meshwright_layers import Pretrained, stream
 from meshwright_layers.generation import Delta, collected
 from meshwright_train.commands.answers import printable
+from meshwright_train.commands.results import with_trained_model
 from meshwright_train.commands.workers import on_workers
 from meshwright_train.job import read_template
 from meshwright_train.out_of_memory import explaining_memory
@@ -26,7 +27,7 @@ _log = logging.getLogger("meshwright.train")
 
 
 @click.command()
-@plan_flags(None, writes=False)
+@plan_flags(None)
 @click.option("--prompt", "prompts", metavar="TEXT", multiple=True, help="Give it again for a batch.")
 @click.option("--prompt-file", "files", type=Path, metavar="FILE", multiple=True, help="A text file, as one prompt.")
 @click.option("--system", metavar="TEXT", help="A system message before each prompt.")
@@ -39,13 +40,14 @@ _log = logging.getLogger("meshwright.train")
 def generate(plan: Plan, prompts: tuple[str, ...], files: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
     """Print a model's answer to each prompt, as it comes.
 
-    --model also takes a run's model folder; its base is then quantized as it was in training.
+    Without --model it takes the plan's result, if there is one. --model also takes a run's folder or a kept step.
     """
     texts = [*prompts, *map(read_text, files)] or [*filter(None, [plan.train.show])]
     if not texts:
         raise UsageError("There is no prompt. Pass --prompt or --prompt-file.")
     plan = plan.replace({f"generate.{key}": value for key, value in flags.items() if value is not None})
-    result = on_workers(_generate, plan, arguments=(texts, not as_json))
+    with with_trained_model(plan) as plan:
+        result = on_workers(_generate, plan, arguments=(texts, not as_json))
     if result is not None and as_json:
         click.echo(json.dumps(result["answers"]))
     elif result is not None and not result["is_printed"]:

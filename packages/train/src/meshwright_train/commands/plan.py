@@ -21,7 +21,7 @@ from meshwright_train.job import check_trainable, choose_micro_batch, choose_seq
 
 
 @click.command("plan")
-@plan_flags("data.train", writes=False)
+@plan_flags("data.train", uses_out=False)
 @click.option(
     "--devices", type=click.IntRange(1, 2**20), metavar="N", help="Devices in all. Default: executor.workers."
 )

@@ -21,22 +21,25 @@ from meshwright.errors import StoppedError
 from meshwright.modules import backend, backend_of, linear_sites, named_state
 from meshwright.ops.dispatch import kernels_amiss
 from meshwright.running import current
+from meshwright.world import detect
 from meshwright_checkpoint import DamageError, Store
 from meshwright_layers import stream
 from meshwright_train import half_precision
 from meshwright_train.checkpoints import WEIGHTS, model_identity, open_store, plan_identity
 from meshwright_train.commands.answers import printable
+from meshwright_train.commands.results import with_out
 from meshwright_train.commands.workers import dry_run_flag, on_workers
 from meshwright_train.engine import Engine
 from meshwright_train.fine_tuning import check_options, planned_steps, trainer_for
 from meshwright_train.fitting import PRECISION, settings_of
 from meshwright_train.half_precision import IN_F16
-from meshwright_train.job import Job, check_trainable
+from meshwright_train.job import Job, check_trainable, rows_key
 from meshwright_train.loop.extension import Extension, Function
 from meshwright_train.loop.manager import Manager
 from meshwright_train.mirrors import compile_cache
 from meshwright_train.out_of_memory import explaining_memory
-from meshwright_train.run_folder import RunFolder, claim, default_out, open_folder, read_record
+from meshwright_train.run_folder import RunFolder, claim, open_folder, set_aside
+from meshwright_train.stored_run import StoredRun, data_record
 
 _log = logging.getLogger("meshwright.train")
 
@@ -45,11 +48,15 @@ _log = logging.getLogger("meshwright.train")
 @plan_flags("data.train")
 @json_flag
 @dry_run_flag
-def train(plan: Plan, as_json: bool, dry_run: bool) -> None:
+@click.option("--restart", is_flag=True, help="Set the run in --out aside, into a folder there, and begin anew.")
+def train(plan: Plan, as_json: bool, dry_run: bool, restart: bool) -> None:
     """Fine-tune a Hugging Face model: all its weights, or with [lora] an adapter."""
     check_options(plan)
-    if plan.out is None and plan.model.origin is not None:  # A worker's own folder may be another.
-        plan = plan.replace({"out": default_out(plan.model.origin)})
+    plan = with_out(plan)
+    if restart and plan.out is not None:
+        if dry_run or ((world := detect()) is not None and world.size > 1):
+            raise UsageError("--restart must happen once, so not with --dry-run or under a launcher. Remove it.")
+        set_aside(plan)
     try:
         with _ignoring_requests_to_save():
             result = on_workers(_train, plan, "train", "eval", dry_run=dry_run)
@@ -85,30 +92,24 @@ class _OverflowError(Exception):
 
 def _train(plan: Plan, run: Run) -> dict[str, Any]:
     """In every process."""
+    if (stored := StoredRun.find(plan, run)) is not None:
+        plan = stored.completed(plan)
+        return _train_in(plan, run, stored, in_f16=half_precision.is_open(plan) and stored.has_loss_scale)
     if not half_precision.is_open(plan):
         return _train_in(plan, run)
-    if (was_in_f16 := run.on_first(partial(_was_in_f16, plan))) is not None:
-        return _train_in(plan, run, in_f16=was_in_f16)
     half = backend(run.framework)
     if run.broadcast(half_precision.suits(half.kind_of(run.device), has_bf16=half.has_bf16(run.device))):
         with suppress(_OverflowError):
-            return _train_in(plan, run, in_f16=True, is_tried=False)
+            return _train_in(plan, run, in_f16=True)
         _log.warning("This model overflows in f16, and this device has no bf16. So it trains in f32, which is slower.")
         gc.collect()
     return _train_in(plan, current(run.framework))
 
 
-def _was_in_f16(plan: Plan) -> bool | None:
-    """None for a run that has saved no step."""
-    with suppress(MeshwrightError):  # The run itself says what is wrong with its folder, in its turn.
-        return None if plan.out is None else half_precision.was_taken(open_store(plan, {}))
-    return None
-
-
-def _train_in(stated: Plan, run: Run, *, in_f16: bool = False, is_tried: bool = True) -> dict[str, Any]:
+def _train_in(stated: Plan, run: Run, stored: StoredRun | None = None, *, in_f16: bool = False) -> dict[str, Any]:
     """Rank 0 alone holds the run's folder and writes to it, but for the checkpoints."""
     plan = stated.replace({PRECISION: IN_F16}) if in_f16 else stated
-    job = Job(plan, "train", "eval", chosen=run.on_first(partial(_chosen_before, plan)))
+    job = Job(plan, "train", "eval", chosen=stored.record.get("chosen", {}) if stored else {}, is_new=stored is None)
     if in_f16:
         job.open_keys.append(PRECISION)
     run = current(run.framework)
@@ -118,12 +119,14 @@ def _train_in(stated: Plan, run: Run, *, in_f16: bool = False, is_tried: bool = 
     steps = planned_steps(plan, job.rows["train"])
     with ExitStack() as held:
         run.on_first(lambda: held.enter_context(claim(plan.out)))
-        inputs = {"the rows of data.eval": None} | job.agreed_inputs(run) | model_identity(job.pretrained)
+        inputs = {rows_key("eval"): None} | job.agreed_inputs(run) | model_identity(job.pretrained)
         recorded = plan.replace({PRECISION: "auto"}) if in_f16 else plan
         identity = plan_identity(recorded) | inputs
         folder, store = open_folder(recorded, identity, job.chat_template), open_store(plan, identity)
         held.callback(folder.close)
         result: dict[str, Any] | None = run.on_first(partial(_look_back, plan, folder, store, steps))
+        if stored is not None:
+            run.on_first(partial(stored.check_data, job, identity, is_finished=result is not None))
         if result is not None:
             _log.info("This run has already finished.")
             return result
@@ -134,13 +137,14 @@ def _train_in(stated: Plan, run: Run, *, in_f16: bool = False, is_tried: bool = 
             _describe(job, steps, run)
             first_answer = _answer(job)
             model = job.pretrained.load()
-            if not is_tried and half_precision.overflows(model, plan, job.rows["train"]):
+            if in_f16 and stored is None and half_precision.overflows(model, plan, job.rows["train"]):
                 raise _OverflowError
             before = first_answer()
             if plan.lora is not None:
                 model.meshwright_base = replace(model.meshwright_base, fingerprint=inputs[WEIGHTS])
             result = _run(Engine.create(model, plan, job.open_keys), job, folder, store, steps, compiled)
             held.enter_context(unhurried())
+            held.enter_context(_saying_if_stopped())
             store.close()  # Its copy of the state is freed before the weights are copied out.
             if before is not None:
                 result |= {"prompt": plan.train.show, "answer_before": before, "answer": _answer(job)()}
@@ -149,9 +153,17 @@ def _train_in(stated: Plan, run: Run, *, in_f16: bool = False, is_tried: bool = 
         return result | {"model": folder.model}
 
 
-def _chosen_before(plan: Plan) -> dict[str, Any]:
-    record = None if plan.out is None else read_record(plan.out)
-    return dict((record or {}).get("chosen", {}))
+@contextmanager
+def _saying_if_stopped() -> Iterator[None]:
+    """After the last step, nothing else would catch a SIGTERM."""
+
+    def stop(*_: object) -> None:
+        raise StoppedError("Interrupted by SIGTERM while the model was written.")
+
+    with ExitStack() as stack:
+        with suppress(ValueError):  # This is not the main thread.
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
+        yield
 
 
 def _answer(job: Job) -> Callable[[], str | None]:
@@ -185,7 +197,10 @@ def _run(
     engine: Engine, job: Job, folder: RunFolder, store: Store, steps: int, compiled: Callable[[], None]
 ) -> dict[str, Any]:
     plan, run = engine.plan, engine.run
-    extensions = _Folder(folder, engine), Function(lambda _: None if run.rank else compiled(), name="compile_cache")
+    extensions = (
+        _Folder(folder, engine, job),
+        Function(lambda _: None if run.rank else compiled(), name="compile_cache"),
+    )
     trainer = trainer_for(
         engine, job.rows["train"], job.rows.get("eval"), store if plan.checkpoint.enabled else None, *extensions
     )
@@ -209,12 +224,15 @@ class _Folder(Extension):
 
     name, priority, trigger = "folder", Extension.WRITER + 20, None
 
-    def __init__(self, folder: RunFolder, engine: Engine) -> None:
-        self._folder, self._engine = folder, engine
+    def __init__(self, folder: RunFolder, engine: Engine, job: Job) -> None:
+        self._folder, self._engine, self._job = folder, engine, job
         self._chosen = settings_of(engine.plan, engine.open_keys)
 
     def initialize(self, manager: Manager) -> None:
-        self._engine.run.on_first(partial(self._folder.begin, self._chosen, is_fresh=not manager.step))
+        def begin() -> None:
+            self._folder.begin(self._chosen, {"data": data_record(self._job)}, is_fresh=not manager.step)
+
+        self._engine.run.on_first(begin)
 
     def passed(self, manager: Manager) -> None:
         """Only a run of one process steps down."""

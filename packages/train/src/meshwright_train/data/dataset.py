@@ -15,7 +15,7 @@ from meshwright_train.data import cache, mixing
 from meshwright_train.data.corpus import Corpus
 from meshwright_train.data.documents import Document
 from meshwright_train.data.packing import group
-from meshwright_train.data.pieces import PIECE, Share, Tally, write_pieces
+from meshwright_train.data.pieces import PIECE, Lengths, Share, Tally, write_pieces
 from meshwright_train.data.rows import Rows
 
 _READS_BETWEEN_RELEASES, _SECONDS_BETWEEN_KEEPS, _TOKENS_AT_ONCE = 64, 3600, 2**15
@@ -31,6 +31,8 @@ class Layout:
     shuffle_seed: int | None = None
     weights: tuple[float, ...] | None = None
     share: Share | None = None
+    #: Up to this length, an example that is longer than a row has one of its own.
+    longest: int | None = None
 
 
 class Dataset:
@@ -42,14 +44,25 @@ class Dataset:
         self.rows, self.tallies = self._open(folder), [Tally(**each) for each in about["tallies"]]
         self.digest, self.tokens, self.targets = (about[key] for key in ("digest", "tokens", "targets"))
 
+    @property
+    def limit(self) -> str:
+        """The key that cuts an example, with its value."""
+        layout = self._layout
+        if layout.longest in (None, layout.seq_len):
+            return f"data.seq_len = {layout.seq_len}"
+        return f"data.longest = {layout.longest}"
+
     def _open(self, folder: Path) -> Rows:
         layout = self._layout
-        return Rows(_StoredRows(self.corpora, folder), layout.seq_len, layout.pad_id, layout.shuffle_seed)
+        return Rows(
+            _StoredRows(self.corpora, folder), layout.seq_len, layout.pad_id, layout.shuffle_seed, layout.longest
+        )
 
     def _make(self, folder: Path) -> dict[str, Any]:
         layout, unordered = self._layout, folder / "unordered"
+        limits = Lengths(layout.seq_len, layout.longest or layout.seq_len)
         with unordered.open("wb") as file:
-            tallies = [write_pieces(x, i, layout.seq_len, layout.share, file) for i, x in enumerate(self.corpora)]
+            tallies = [write_pieces(x, i, limits, layout.share, file) for i, x in enumerate(self.corpora)]
         self._check(tallies)
         if layout.weights is not None:
             mixing.set_repeats(tallies, layout.weights)
@@ -69,8 +82,8 @@ class Dataset:
     def _check(self, tallies: list[Tally]) -> None:
         if empty := next((tally for tally in tallies if tally.dropped == tally.records), None):
             raise UsageError(
-                f"No row of {empty.name} has anything to train within data.seq_len = {self._layout.seq_len}. "
-                "Raise data.seq_len, and check that the rows have completions or assistant turns."
+                f"No row of {empty.name} has anything to train within {self.limit}. "
+                "Raise that, and check that the rows have completions or assistant turns."
             )
         if self._layout.share and not any(tally.held_out for tally in tallies):
             raise UsageError("data.held_out needs at least two different rows to split. Remove it, or add data.")

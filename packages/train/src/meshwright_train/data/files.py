@@ -11,13 +11,14 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 from typing import IO, Any, cast
 
 import fsspec
 
 from meshwright import MeshwrightError, UsageError
 from meshwright.errors import summary
+from meshwright.redaction import redacted
 from meshwright.registry import registry
 from meshwright.text_files import reading, text_blocks
 from meshwright_checkpoint.storage import open_storage, reaching
@@ -37,6 +38,9 @@ class DataFile:
     stamp: str
     raw: Callable[[], IO[bytes]]
     has_changed: Callable[[], bool] = lambda: False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", redacted(self.name))
 
     @property
     def suffix(self) -> str:
@@ -72,6 +76,12 @@ def find(place: Path | str) -> list[DataFile]:
     if not paths:
         raise UsageError(f"{place} {'has' if root == place else 'matches'} no file. Check the path.")
     return _sorted(map(_local, paths))
+
+
+def root_of(place: Path | str) -> PurePath:
+    """The folder that a place is, or that holds all that its glob can match."""
+    fixed, *rest = _GLOB.split(str(place))
+    return PurePath(fixed.rpartition("/")[0] if rest else fixed)
 
 
 def _walk(path: Path) -> Iterator[Path]:

@@ -14,6 +14,15 @@ from meshwright_train.data.packing import group
 IGNORE = -100
 
 
+def padded_length(length: int, seq_len: int, longest: int | None) -> int:
+    """`seq_len`, doubled until it holds the length, so that a run has few shapes.
+
+    >>> [padded_length(length, 512, 3000) for length in (7, 513, 2049)]
+    [512, 1024, 3000]
+    """
+    return min(seq_len << max(0, (length - 1) // seq_len).bit_length(), longest or seq_len)
+
+
 @dataclass(frozen=True)
 class Batch:
     """Three (rows, length) arrays. Labels are unshifted, and padding is segment 0."""
@@ -45,6 +54,9 @@ class Batch:
         )
         return Batch(ids, np.pad(self.labels, more, constant_values=IGNORE), segments)
 
+    def cut(self, rows: Array | slice, width: int) -> "Batch":
+        return Batch(*(x[rows, :width] for x in vars(self).values()))
+
     def split(self, rows: int) -> list["Batch"]:
         return [Batch(*(x[at : at + rows] for x in vars(self).values())) for at in range(0, len(self.labels), rows)]
 
@@ -57,6 +69,8 @@ class Rows:
     seq_len: int
     pad_id: int
     shuffle_seed: int | None
+    #: If set, a row may be one example of up to so many tokens, and its batch is then wider than `seq_len`.
+    longest: int | None = None
 
     @classmethod
     def of(
@@ -70,10 +84,13 @@ class Rows:
         return len(self.rows)
 
     def batch(self, indices: Sequence[int] | Array) -> Batch:
-        batch = Batch(*(np.full((len(indices), self.seq_len), fill, np.int32) for fill in (self.pad_id, IGNORE, 0)))
-        for row, index in enumerate(indices):
+        rows = [self.rows[index] for index in indices]
+        first_lengths = (len(documents[0].tokens) for documents in rows)
+        width = padded_length(max(first_lengths, default=0), self.seq_len, self.longest)
+        batch = Batch(*(np.full((len(rows), width), fill, np.int32) for fill in (self.pad_id, IGNORE, 0)))
+        for row, documents in enumerate(rows):
             end = 0
-            for segment, document in enumerate(self.rows[index], 1):
+            for segment, document in enumerate(documents, 1):
                 place = row, slice(end, end := end + len(document.tokens))
                 batch.input_ids[place], batch.segment_ids[place] = document.tokens, segment
                 batch.labels[place] = np.where(document.trained, document.tokens, IGNORE)

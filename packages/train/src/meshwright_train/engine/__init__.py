@@ -14,7 +14,7 @@ from meshwright.pulse import heartbeat, pulse
 from meshwright.running.run import active
 from meshwright_layers.recomputation import recompute_from_now
 from meshwright_train.data.rows import Batch
-from meshwright_train.engine.micro_batches import rows_at_once, token_losses
+from meshwright_train.engine.micro_batches import micro_batches_of, rows_at_once, token_losses
 from meshwright_train.fitting import MICRO_BATCH, REMAT, in_words
 from meshwright_train.loop.values import Values
 from meshwright_train.out_of_memory import MEMORY_ERRORS, explained, is_out_of_memory
@@ -67,7 +67,7 @@ class Engine(Step, ABC):
         pulse.is_watched = True
         while True:
             try:
-                return self._accumulate(batch.split(self.rows_at_once), batch.target_count)
+                return self._accumulate(micro_batches_of(batch, self.plan, self.run), batch.target_count)
             except MEMORY_ERRORS as error:
                 if not is_out_of_memory(error):
                     raise

@@ -10,7 +10,7 @@ from meshwright.arrays import Array
 from meshwright.modules import Module
 from meshwright.pulse import heartbeat
 from meshwright_train.data.rows import Rows
-from meshwright_train.engine.micro_batches import inputs_of, rows_at_once, token_losses
+from meshwright_train.engine.micro_batches import inputs_of, micro_batches_of, rows_at_once, token_losses
 from meshwright_train.extensions import Evaluator
 
 
@@ -43,8 +43,9 @@ class HeldOut(Evaluator):
             if number * size >= self._most_rows:
                 return
             self.tokens += batch.target_count
-            yield inputs_of(batch, plan, run)
-            heartbeat()
+            for micro_batch in micro_batches_of(batch, plan, run):
+                yield inputs_of(micro_batch, plan, run)
+                heartbeat()
 
 
 def evaluation_of(model: Module, plan: Plan, rows: Rows) -> Evaluation:
