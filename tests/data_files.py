@@ -15,7 +15,8 @@ usual_tokenizer = cache(tiny.tokenizer)
 
 def dataset_of(train, *, tokenizer=None, template=None, vocab=999, seq_len=400, layout=None, **options):
     """By default each document has its own row, in the file's order."""
-    options, encoder = DataOptions(train=train, **options), Encoder(tokenizer or usual_tokenizer(), template, vocab)
+    options = DataOptions(train=train, **options)
+    encoder = Encoder(tokenizer or usual_tokenizer(), template, vocab, options)
     corpora = [Corpus(Reader(source), encoder, options.processes) for source in options.sources("train")]
     return Dataset(corpora, Layout(seq_len, **{"pack": False} | (layout or {})))
 

@@ -1,177 +1,214 @@
-"""Renders chats through a template, and finds the assistant's turns in the text.
+"""Makes the trained turns of a chat. Each is the prompt that inference would give, and then the reply."""
 
-Few templates mark those turns, so they are found by rendering the chat up to each one.
-"""
-
-import copy
 import os
 import re
-from collections.abc import Iterator
-from datetime import datetime
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from meshwright import UsageError
-from meshwright.errors import summary
-from meshwright_train.data.records import Chat, Message, Notes
+from meshwright_train.data import supplied, thinking
+from meshwright_train.data.endings import Ending, find_ending, special_pattern
+from meshwright_train.data.records import Chat, Message, Notes, Text
+from meshwright_train.data.rendering import MARK, QUESTION, SAMPLE, Template
 
-_MARK = "MESHWRIGHTMARK{}X"
-# Keys that say what a thing is, or link a call to its result. Most templates rightly leave them out.
-_STRUCTURE = {"role", "type", "id", "tool_call_id"}
+# A shorter end of a prompt, such as ":", is no sign that a template wrote it.
+_SHORTEST_SIGN = 4
 
-# Some templates print today's date. A fixed one keeps a run's tokens the same on any day.
-_DATE = datetime(2025, 1, 1)
-_FIELDS = [f"%{letter}" for letter in "aAbBcdDeFHIjmMpSTwxXyYzZ"]
-_REPLACEMENTS = "".join(f"|replace('{field}', '{_DATE.strftime(field)}')" for field in _FIELDS)
-_FIXED_CLOCK = (
-    "{%- macro strftime_now(format) -%}{{ format|replace('%-d', '1')|replace('%-m', '1')"
-    + _REPLACEMENTS
-    + " }}{%- endmacro %}\n"
-)
 
-Span = tuple[int, int]
+class Turn(NamedTuple):
+    """Only `reply` is trained. It ends with the token `end`, and `rest` is what the template writes after it."""
+
+    prompt: str
+    reply: str
+    end: str
+    rest: str = ""
+
+
+class Signs(NamedTuple):
+    """What shows that a text has been through the template."""
+
+    #: The special tokens of a prompt, but for BOS and EOS.
+    tokens: tuple[str, ...] = ()
+    #: What follows the user's words in a prompt.
+    suffix: str = ""
+    #: The token that ends a reply.
+    end: str = ""
 
 
 class ChatFormat:
-    """A tokenizer with its own chat template, or the one that the plan gives."""
+    """A tokenizer with its own chat templates, or with the one that the plan gives in the place of all."""
 
-    def __init__(self, tokenizer: Any, template: str | None) -> None:
-        self._tokenizer, self._template = tokenizer, template
-        self._tail: str | None = None
-        self.exists, self.notes = bool(template or tokenizer.chat_template), Notes()
+    def __init__(self, tokenizer: Any, template: str | None, variables: Mapping[str, Any]) -> None:
+        self._tokenizer = tokenizer
+        self._given = template
+        self._variables = dict(variables)
+        self._eos: str = tokenizer.eos_token or ""
+        self._templates: dict[str, Template] = {}
+        self._endings: dict[str, Ending] = {}
+        self.exists = bool(template or tokenizer.chat_template)
+        for name in variables:
+            if not re.search(rf"\b{re.escape(name)}\b", str(template or tokenizer.chat_template)):
+                raise UsageError(
+                    f"data.template_variables sets {name!r}, which the chat template does not read. Mend or remove it."
+                )
 
-    def texts(self, chat: Chat) -> list[tuple[str, list[Span]]]:
-        """The texts to train on, each with the spans of its assistant turns.
+    def cleaned(self, chat: Chat, notes: Notes) -> Chat:
+        """The row with the plan's variables, no end token within a reply, and no empty reply among the trained.
 
-        That is one text, unless the template rewrites a turn once others follow it. Such a turn gets
-        a text of its own, in which it stands as the model would have produced it.
+        Args:
+            chat: The row.
+            notes: Told of the empty replies.
         """
+        chat = replace(chat, variables=self._variables | chat.variables)
         if not chat.trained:
-            return []
-        whole = self._render(chat, chat.messages)
-        self._check_nothing_dropped(chat)
-        texts, spans = [], []
-        for turn in chat.trained:
-            text = whole if turn + 1 == len(chat.messages) else self._render(chat, chat.messages[: turn + 1])
-            if lost := _lost_words(chat.messages[turn]["content"], text):
-                raise _dropped(chat, f"a part of message {turn + 1} ({lost[0]!r} and what is near it)")
-            span = self._start(chat, turn, text), len(text.removesuffix(self._after_turn(chat, turn)))
-            if whole.startswith(text[: span[1]]):
-                spans.append(span)
-            else:
-                texts.append((text, [span]))
-        return [*texts, (whole, spans)] if spans else texts
+            return chat
+        ending = self._ending(chat, chat.messages[: chat.trained[0]])
+        messages = list(map(dict, chat.messages))
+        for reply in (message for message in messages if message["role"] == "assistant"):
+            reply["content"] = self._without_end(reply["content"], ending.token)
+        trained = [index for index in chat.trained if not supplied.is_empty(messages[index])]
+        if trained and trained != chat.trained:
+            notes.add("These chats have an empty reply, which is not trained: {}.", chat.where)
+        return replace(chat, messages=messages, trained=trained)
 
-    def _render(self, chat: Chat, messages: list[Message], *, prompt: bool = False) -> str:
+    def turns(self, chat: Chat) -> Iterator[Turn]:
+        """The trained turns of a `cleaned` row, one at a time, since each has all that came before it."""
+        if not chat.trained:
+            return
+        self._check_nothing_dropped(chat)
+        for index in chat.trained:
+            turn = self._turn(chat, index)
+            if index == chat.trained[-1] and index + 1 < len(chat.messages):
+                whole = self._template(chat).render(chat, chat.messages)
+                so_far = turn.prompt + turn.reply
+                turn = turn._replace(rest=whole[len(so_far) :]) if whole.startswith(so_far) else turn
+            yield turn
+
+    def is_rendered(self, text: str) -> bool:
+        """Whether a text has been through the template already."""
+        tokens, suffix, _ = self.signs
+        bare = text.strip().removeprefix(self._tokenizer.bos_token or "").lstrip()
+        return bare.startswith(tokens) or bare.endswith(tokens) or (len(suffix) >= _SHORTEST_SIGN and suffix in text)
+
+    def rendered_turns(self, row: Text) -> list[Turn]:
+        """The turn of a completion whose prompt `is_rendered`, or none if the completion is empty."""
+        end = self.signs.end
+        reply = self._without_end(row.text[row.start :], end)
+        return [Turn(row.text[: row.start], reply + end, end)] if reply.strip() else []
+
+    @cached_property
+    def signs(self) -> Signs:
+        """There are none without a template that renders a lone question."""
+        with suppress(UsageError):
+            chat = replace(SAMPLE, variables=self._variables)
+            prompt = self._template(chat).render(chat, [QUESTION | {"content": MARK}], prompt=True)
+            tokens = set(self._special.findall(prompt)) - {self._tokenizer.bos_token, self._eos}
+            return Signs(tuple(tokens), prompt.partition(MARK)[2].strip(), self._ending(chat, [QUESTION]).token)
+        return Signs()
+
+    @cached_property
+    def _special(self) -> re.Pattern[str]:
+        return special_pattern(self._tokenizer)
+
+    def _template(self, chat: Chat) -> Template:
         if not self.exists:
             raise UsageError(
-                f"{chat.where} is a chat, but this model has no chat template. Set data.chat_template to a "
-                "Jinja template or its file, or use the model's Instruct version."
+                f"{chat.where} is a chat, but this model has no chat template. Set data.chat_template to chatml, "
+                "to a chat model's name or to a Jinja file, or use the model's Instruct version."
             )
         try:
-            template = self._tokenizer.get_chat_template(self._template, chat.tools)
-            template = _FIXED_CLOCK + template if "strftime_now" in template else template
-            text: str = self._tokenizer.apply_chat_template(
-                messages, tools=chat.tools, chat_template=template, add_generation_prompt=prompt, tokenize=False
-            )
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise UsageError(
-                f"{chat.where}: the chat template fails on this row ({summary(error)}). "
-                "Mend the row, or set data.chat_template."
-            ) from error
-        return text
+            text = self._given or self._tokenizer.get_chat_template(None, chat.tools)
+        except ValueError:
+            raise UsageError("None of this model's chat templates is its default. Set data.chat_template.") from None
+        if text not in self._templates:
+            self._templates[text] = Template(self._tokenizer, text)
+        return self._templates[text]
 
-    def _around_reply(self, chat: Chat, turn: int, *, prompt: bool = False) -> tuple[str, str]:
-        """What the template puts before and after the content of a reply at this place."""
-        mark = _MARK.format(0)
-        text = self._render(chat, [*chat.messages[:turn], {"role": "assistant", "content": mark}], prompt=prompt)
-        if mark not in text:
-            raise UsageError(f"{chat.where}: the chat template drops or changes replies. Set data.chat_template.")
-        before, _, after = text.rpartition(mark)
-        return before, after
+    def _ending(self, chat: Chat, history: list[Message]) -> Ending:
+        template = self._template(chat)
+        if template.text not in self._endings:
+            self._endings[template.text] = find_ending(template, chat, history, self._special, self._eos)
+        return self._endings[template.text]
 
-    def _start(self, chat: Chat, turn: int, text: str) -> int:
-        """Where the model's own output begins: after the prompt that it is given at inference."""
-        if turn > 0:
-            prompt = self._render(chat, chat.messages[:turn], prompt=True)
-            if text.startswith(prompt) and prompt != self._render(chat, chat.messages[:turn]):
-                return len(prompt)
-        return len(os.path.commonprefix([text, self._around_reply(chat, turn)[0]]))
+    def _without_end(self, content: str, end: str) -> str:
+        tokens = [token for token in (end, self._eos) if token]
+        while token := next(filter(content.rstrip().endswith, tokens), None):
+            content = content.rstrip().removesuffix(token)
+        return content
 
-    def _after_turn(self, chat: Chat, turn: int) -> str:
-        """What follows a reply's end-of-turn token. The model has stopped by then, so it is not trained."""
-        if self._tail is None:
-            closing, eos = self._around_reply(chat, turn)[1], self._tokenizer.eos_token
-            specials = sorted(
-                (token for token in self._tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True
-            )
-            special = "|".join(map(re.escape, specials)) or "(?!)"
-            # The first special token, or a run of them that leads up to EOS.
-            pattern = re.compile(f"(?:{special})*?{re.escape(eos)}|{special}" if eos else special)
-            # Some templates add an EOS that ends the chat and not the turn. It goes if the chat goes on.
-            always = os.path.commonprefix([closing, self._around_reply(chat, turn, prompt=True)[1]])
-            end = pattern.search(always) or pattern.search(closing)
-            if end is None:
-                self.notes.add(
-                    "The chat template ends a reply with no special token, so the model may not learn to stop."
+    def _turn(self, chat: Chat, index: int) -> Turn:
+        template = self._template(chat)
+        history = chat.messages[:index]
+        message = chat.messages[index]
+        # A chat that begins with a reply has no prompt but the opening of that turn.
+        prompt = template.render(chat, history, prompt=True) if history else _opening(template, chat, history)
+        opened = thinking.opened_by(prompt)
+        said = thinking.split(message, opened)
+        if thinking.is_closed_by(prompt):
+            if said.reasoning.strip():
+                raise UsageError(
+                    f"{chat.where}: message {index + 1} has reasoning, but the chat template's prompt turns thinking "
+                    "off. Turn it on, as with --set data.template_variables.enable_thinking=true, or remove it."
                 )
-            elif self._template is not None and not end[0].endswith(eos or "\0"):
-                ends = f"data.chat_template ends a reply with {end[0]}, and the EOS is {eos}."
-                self.notes.add(f"{ends} Stop at the former when you generate.")
-            self._tail = closing[end.end() :] if end else ""
-        return self._tail
+            message = message | {"content": said.answer.lstrip("\n")} if said.tags else message
+        reply = _reply(template, chat, history, thinking.for_template(message, said, template.text), prompt)
+        if opened:
+            reply = thinking.continued(prompt, opened, reply, said)
+        for part in (said.reasoning, said.answer) if said.tags else (said.answer,):
+            if word := supplied.lost_word(part, reply):
+                raise supplied.dropped(chat, f"a part of message {index + 1} ({word[:40]!r} and what is near it)")
+        ending = self._ending(chat, history)
+        reply, rest = ending.close(reply, has_calls="tool_calls" in message)
+        end = ending.call_token if ending.call_token and reply.endswith(ending.call_token) else ending.token
+        return Turn(prompt, reply, end, rest)
 
     def _check_nothing_dropped(self, chat: Chat) -> None:
-        """Mark each thing that the row supplies, and look for the marks in what would be trained."""
-        marked = copy.deepcopy(chat)
-        missing: dict[str, str] = {}
-        for what, holder, key in list(_supplied(marked)):
-            mark, value = _MARK.format(len(missing)), holder[key]
-            holder[key] = value | {mark: 0} if isinstance(value, dict) else value + mark
-            missing[mark] = what
-        for end in (len(chat.messages), *(turn + 1 for turn in chat.trained)):
-            text = self._render(marked, marked.messages[:end]).upper()
-            if not (missing := {mark: what for mark, what in missing.items() if mark not in text}):
+        marked, missing = supplied.marked(chat)
+        for index in reversed(chat.trained):
+            try:
+                turn = self._turn(marked, index)
+            except UsageError:
+                self._turn(chat, index)  # The row's own error has no marks in its words.
+                raise
+            shown = supplied.marks_in(turn.prompt) | supplied.marks_in(turn.reply)
+            missing = {mark: what for mark, what in missing.items() if mark not in shown}
+            if not missing:
                 return
-        raise _dropped(chat, next(iter(missing.values())))
+        raise supplied.dropped(chat, next(iter(missing.values())))
 
 
-def _lost_words(reply: str, text: str) -> list[str]:
-    if reply.strip() in text:
-        return []
-    whole_words = set(re.findall(r"\w+", text))
-    return [word for word in re.findall(r"\w+", reply) if word not in whole_words and word not in text]
+def _opening(template: Template, chat: Chat, history: list[Message]) -> str:
+    """All that the template writes before the content of a reply."""
+    return template.render(chat, [*history, {"role": "assistant", "content": MARK}]).rpartition(MARK)[0]
 
 
-def _dropped(chat: Chat, what: str) -> UsageError:
-    return UsageError(
-        f"{chat.where}: the chat template drops {what}, so the model would not see it. "
-        "Set data.chat_template to one that renders it, or remove it from the data."
-    )
+def _reply(template: Template, chat: Chat, history: list[Message], message: Message, prompt: str) -> str:
+    """What the template writes for a last message, from where the model takes over."""
+    text = template.render(chat, [*history, message])
+    if text.startswith(prompt):
+        return text[len(prompt) :]
+    if not history:
+        return text[_shared(prompt, text) :]
+    # The template writes the history or the start of the turn in another way once the reply is there. So the two
+    # are compared from the end of the message before.
+    anchor = "MESHWRIGHTANCHORX"
+    anchored = [*history[:-1], history[-1] | {"content": history[-1]["content"] + anchor}]
+    _, found, text = template.render(chat, [*anchored, message]).rpartition(anchor)
+    if not found:
+        raise supplied.dropped(chat, f"the content of message {len(history)} ({history[-1]['role']})")
+    given = template.render(chat, anchored, prompt=True).rpartition(anchor)[2]
+    if text.startswith(given):
+        return text[len(given) :]
+    opening = _opening(template, chat, anchored).rpartition(anchor)[2]
+    if opened := thinking.opened_by(prompt):  # The model closes what the prompt has opened.
+        opening = opening.partition(opened.closer)[0]
+    return text[max(_shared(given, text), _shared(opening, text)) :]
 
 
-def _supplied(chat: Chat) -> Iterator[tuple[str, Any, Any]]:
-    """Each text that a row supplies: what to call it, and the container and key that hold it."""
-    for number, message in enumerate(chat.messages, 1):
-        for call in message.get("tool_calls", ()):
-            function = call.get("function", call)
-            for key in ("name", "arguments"):
-                if function.get(key) and isinstance(function[key], str | dict):
-                    yield f"the {key} of the tool call in message {number}", function, key
-        passed = {"tool_calls", *["name"] * (message["role"] in ("tool", "function", "ipython"))}
-        for key in (key for key in message if key not in passed):
-            for place in _strings(message, key):
-                yield f"the {key} of message {number} ({message['role']})", *place
-    for tool in chat.tools or ():
-        function = tool.get("function", tool)
-        for key in ("name", "description"):
-            if isinstance(function, dict) and function.get(key) and isinstance(function[key], str):
-                yield f"the {key} of one of the row's tools", function, key
-
-
-def _strings(holder: Any, key: Any) -> Iterator[tuple[Any, Any]]:
-    value = holder[key]
-    if isinstance(value, dict | list):
-        for inner in value if isinstance(value, dict) else range(len(value)):
-            yield from _strings(value, inner)
-    elif isinstance(value, str) and value and key not in _STRUCTURE:
-        yield holder, key
+def _shared(start: str, text: str) -> int:
+    """How much of `start` the text begins with, short of half a tag such as the < of <think> and </think>."""
+    common = os.path.commonprefix([start, text])
+    return len(common if common == start else re.sub(r"<[^<>\s]*\Z", "", common))

@@ -1,6 +1,7 @@
 """A source's tokens on disk. They do not depend on the length of a row, the seed or the mixture."""
 
 import hashlib
+import json
 import logging
 import time
 from collections.abc import Iterable, Iterator
@@ -14,9 +15,10 @@ import numpy as np
 from meshwright import UsageError
 from meshwright.arrays import Array
 from meshwright_train.data import cache, parallel
-from meshwright_train.data.documents import Document, Encoder
+from meshwright_train.data.documents import Document, Encoded, Encoder
+from meshwright_train.data.prompting import Prompting
 from meshwright_train.data.reading import Reader
-from meshwright_train.data.records import Chat, Notes, Place, Record, Text
+from meshwright_train.data.records import Chat, Notes, Place, Record, Text, inert
 
 # A token's top bit says whether it is trained.
 _TOKEN, _TRAINED = np.dtype("<u4"), 2**31
@@ -29,18 +31,35 @@ DOCUMENT = np.dtype(
     ]
 )
 _NO_TARGET = 2**62
+_PLACES = 5
+_WHY_IDLE = "a reply that is missing, empty or marked as not trained"
 _CHARACTERS_AT_ONCE, _RECORDS_AT_ONCE, _SECONDS_BETWEEN_LINES = 2**18, 1024, 10
-# Raise it when the same file would give other tokens.
-_LAYOUT = 1
+#: The version of the rules that turn files into tokens. Raise it when the same file would give other tokens.
+RULES = 2
 _log = logging.getLogger("meshwright.train")
 
 
 class Corpus:
+    """The tokens of one source, which are made on first use.
+
+    Args:
+        reader: Gives the source's records.
+        encoder: Gives their tokens.
+        processes: How many processes tokenize a large source.
+
+    Attributes:
+        end_tokens: The ids that end its trained replies. Plain text has none.
+        prompting: How to prompt a model that is trained on it: its `form`, "chat" or "text"; the `system` message, if
+            every chat has the same; and the `template_variables`.
+    """
+
     def __init__(self, reader: Reader, encoder: Encoder, processes: int | None = None) -> None:
         versions = [version(name) for name in ("meshwright-train", "transformers", "tokenizers")]
-        inputs = _LAYOUT, versions, reader.stamp, encoder.stamp()
+        inputs = RULES, versions, reader.stamp, encoder.stamp()
         self.folder, about = cache.entry(inputs, partial(tokenize, reader, encoder, processes))
         self.name, self.notes, self.content = str(reader.source.path), Notes(about["notes"]), about["content"]
+        self.end_tokens: tuple[int, ...] = tuple(about["end_tokens"])
+        self.prompting: dict[str, Any] = about["prompting"]
         self._files = [Place(*each) for each in about["files"]]
         self.tokens = cache.Mapped(self.folder / "tokens", _TOKEN)
         self.documents = cache.Mapped(self.folder / "documents", DOCUMENT)
@@ -66,21 +85,48 @@ class _Part(NamedTuple):
     documents: Array
     files: list[Place]
     notes: Notes
+    prompting: Prompting
+    #: The rows that have nothing to train, whatever the length of a row.
+    idle: list[Place]
 
 
 def tokenize(reader: Reader, encoder: Encoder, processes: int | None, folder: Path) -> dict[str, Any]:
     notes, said = Notes(), time.monotonic()
+    prompting = Prompting()
+    idle = 0
+    first_idle: list[Place] = []
     with (folder / "tokens").open("wb") as tokens, (folder / "documents").open("wb") as documents:
         writer = _Writer(tokens, documents)
         for part in parallel.in_order(partial(_encode, encoder), _batches(reader.records(notes)), processes):
-            writer.add(part)
+            if len(part.documents):
+                writer.add(part)
+            prompting |= part.prompting
+            idle += len(part.idle)
+            first_idle = (first_idle + part.idle)[:_PLACES]
             notes.update(part.notes)
             if time.monotonic() - said > _SECONDS_BETWEEN_LINES:
                 _log.info("Tokenizing %s: %s tokens so far", reader.source.path, f"{writer.tokens:,}")
                 said = time.monotonic()
     if changed := next((file.name for file in reader.files if file.has_changed()), None):
         raise UsageError(f"{changed} changed while it was read. Wait until it is written, and try again.")
-    return {"files": list(writer.files), "notes": notes.examples, "content": writer.digest.hexdigest()}
+    if idle and not writer.tokens:
+        raise UsageError(
+            f"No row of {reader.source.path} has anything to train: each has {_WHY_IDLE}. "
+            f"The first is {inert(str(first_idle[0]))}. Check that the rows have completions or assistant turns."
+        )
+    for where in first_idle:
+        notes.add(f"Left out for {_WHY_IDLE}: {idle:,} of the rows, such as {{}}.", where)
+    return {
+        "files": list(writer.files),
+        "notes": notes.examples,
+        "content": writer.digest.hexdigest(),
+        "end_tokens": sorted(prompting.end_tokens),
+        "prompting": {
+            "form": "chat" if prompting.has_chats else "text",
+            "system": prompting.system,
+            "template_variables": json.loads(json.dumps(encoder.variables | prompting.variables, default=str)),
+        },
+    }
 
 
 def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
@@ -100,8 +146,15 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
 
 def _encode(encoder: Encoder, records: list[Record]) -> _Part:
     tokens, table, files = [np.zeros(0, _TOKEN)], [], dict[Place, int]()
-    for where, documents, is_whole, is_open in encoder.encode(records):
-        documents = documents or [Document(np.zeros(0, int), np.zeros(0, bool))]  # So that it counts as dropped.
+    notes = Notes()
+    prompting = Prompting()
+    idle = []
+    for encoded in encoder.encode(records, notes):
+        where, documents, is_whole, is_open, own_prompting = encoded
+        if _is_idle(encoded):
+            idle.append(where)
+            continue
+        prompting |= own_prompting
         stored = [each.tokens.astype(_TOKEN) | (each.trained * _TOKEN.type(_TRAINED)) for each in documents]
         key = int.from_bytes(hashlib.blake2b(b"".join(stored), digest_size=8).digest(), "little")
         file = files.setdefault(Place(where.file, where.unit), len(files))
@@ -110,7 +163,13 @@ def _encode(encoder: Encoder, records: list[Record]) -> _Part:
             first, last = (targets[0] + 1, targets[-1] + 1) if len(targets) else (_NO_TARGET, 0)
             table.append((0, len(document.tokens), first, last, not index, where.number, key, file, is_whole, is_open))
         tokens += stored
-    return _Part(np.concatenate(tokens), np.array(table, DOCUMENT), list(files), encoder.chats.notes)
+    return _Part(np.concatenate(tokens), np.array(table, DOCUMENT), list(files), notes, prompting, idle)
+
+
+def _is_idle(encoded: Encoded) -> bool:
+    """A whole document may be the last part of a longer one, and so counts even with a single token."""
+    first = 0 if encoded.is_whole else 1
+    return not (encoded.is_open or any(document.trained[first:].any() for document in encoded.documents))
 
 
 class _Writer:

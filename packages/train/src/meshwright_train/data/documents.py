@@ -2,9 +2,8 @@
 
 import hashlib
 import itertools
-import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +11,12 @@ import numpy as np
 from meshwright import UsageError
 from meshwright.arrays import Array
 from meshwright_layers.generation.texts import opening_tokens
-from meshwright_train.data.chats import ChatFormat, Span
-from meshwright_train.data.records import Chat, Place, Record, Text, Tokens, TokenStream
+from meshwright_train.data import tokenizing
+from meshwright_train.data.chats import ChatFormat, Turn
+from meshwright_train.data.options import DataOptions
+from meshwright_train.data.prompting import Prompting
+from meshwright_train.data.records import Chat, Notes, Place, Record, Text, Tokens, TokenStream
+from meshwright_train.data.tokenizing import Span, Spanned, Tokenized
 
 
 @dataclass(frozen=True)
@@ -33,34 +36,51 @@ class Encoded(NamedTuple):
     is_whole: bool
     #: Whether the last one goes on in the next record.
     is_open: bool = False
+    prompting: Prompting = Prompting()
 
 
 class Encoder:
-    """It is sent to the processes that tokenize."""
+    """Turns records into documents. It is sent to the processes that tokenize.
 
-    def __init__(self, tokenizer: Any, template: str | None, vocab: int) -> None:
-        self._tokenizer, self._template, self._vocab = tokenizer, template, vocab
-        self.chats, self._opening, self._eos = (
-            ChatFormat(tokenizer, template),
-            opening_tokens(tokenizer),
-            tokenizer.eos_token_id,
-        )
+    Args:
+        tokenizer: A tokenizer of transformers.
+        template: The chat template that replaces the tokenizer's own, if any.
+        vocab: How many embeddings the model has.
+        options: The plan's [data], for `chat` and `template_variables`.
+    """
+
+    def __init__(self, tokenizer: Any, template: str | None, vocab: int, options: DataOptions | None = None) -> None:
+        options = options or DataOptions()
+        self._tokenizer = tokenizer
+        self._template = template
+        self._vocab = vocab
+        self._wants_chat = options.chat
+        self.variables = dict(options.template_variables)
+        self._chats = ChatFormat(tokenizer, template, self.variables)
+        self._opening = opening_tokens(tokenizer)
+        self._eos = tokenizer.eos_token_id
 
     def stamp(self) -> str:
         """Changes with the tokens that it gives."""
         tokenizer = self._tokenizer
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
         settings = type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.split_special_tokens, self._opening
-        templates = tokenizer.chat_template, self._template
+        templates = tokenizer.chat_template, self._template, self._wants_chat, self.variables
         return hashlib.sha256(repr((rules, settings, templates, self._vocab)).encode()).hexdigest()
 
-    def encode(self, records: Sequence[Record]) -> Iterator[Encoded]:
-        records = [(isinstance(r, Chat) and not self.chats.exists and r.plain) or r for r in records]
-        texts = [self._texts(record) for record in records]
-        tokenized = self._tokenize(list(itertools.chain(*texts)))
+    def encode(self, records: Sequence[Record], notes: Notes) -> Iterator[Encoded]:
+        """The documents of each record.
+
+        Args:
+            records: A batch of them.
+            notes: Told of what is passed over.
+        """
+        records = list(map(self._in_its_form, records))
+        texts = [_texts(record) for record in records]
+        tokenized = tokenizing.with_spans(self._tokenizer, list(itertools.chain(*texts)))
         for record, own in zip(records, texts, strict=True):
             found = list(itertools.islice(tokenized, len(own)))
-            for encoded in self._assemble(record, found):
+            for encoded in self._assemble(record, found, notes):
                 for tokens in (document.tokens for document in encoded.documents if len(document.tokens)):
                     if not 0 <= tokens.min() <= tokens.max() < self._vocab:
                         raise UsageError(
@@ -69,61 +89,104 @@ class Encoder:
                         )
                 yield encoded
 
-    def _texts(self, record: Record) -> list[tuple[str, list[Span]]]:
-        if isinstance(record, Chat):
-            return self.chats.texts(record)
-        if not isinstance(record, Text) or not record.text:
-            return []
-        text, start = record.before + record.text, len(record.before) + record.start
-        # A token across the join of two parts goes with the second, so the first ends where that one starts.
-        return [(text + record.after, [(start, len(text))] + [(len(text), len(text))] * bool(record.after))]
+    def _in_its_form(self, record: Record) -> Record:
+        """A row that can be a chat or a text becomes one of them."""
+        is_chat = self._chats.exists if self._wants_chat is None else self._wants_chat
+        if isinstance(record, Chat) and record.plain and not is_chat:
+            record = record.plain
+        if not isinstance(record, Text) or record.after:
+            return record
+        eos = self._tokenizer.eos_token or ""
+        trimmed = record.text.rstrip()
+        if not record.whole and not trimmed[record.start :].removesuffix(eos).strip():
+            return Text(record.where, "")
+        return replace(record, text=trimmed) if eos and trimmed.endswith(eos) else record
 
-    def _tokenize(self, texts: list[tuple[str, list[Span]]]) -> Iterator[tuple[Array, list[Span]]]:
-        """Each text is tokenized whole. A span of characters becomes that of the tokens that have any of them."""
-        tokenizer, options = self._tokenizer, {"add_special_tokens": False, "verbose": False}
-        if not texts:
-            return
-        encoded = tokenizer([text for text, _ in texts], return_attention_mask=False, **options)
-        for index, (text, spans) in enumerate(texts):
-            ids = encoded["input_ids"][index]
-            if spans == [(0, len(text))]:
-                spans = [(0, len(ids))]
-            elif tokenizer.is_fast:
-                offsets = itertools.chain.from_iterable(encoded.encodings[index].offsets)
-                first, after = np.fromiter(offsets, np.int64, 2 * len(ids)).reshape(-1, 2).T
-                # A tokenizer that trims offsets gives a lone space the empty range at its end.
-                first = np.minimum(first, after - 1)
-                spans = [(int((after <= start).sum()), int((first < end).sum())) for start, end in spans]
-            else:
-                prefixes = ([tokenizer(text[:at], **options)["input_ids"] for at in span] for span in spans)
-                spans = [
-                    (len(os.path.commonprefix([ids, a])), len(os.path.commonprefix([ids, b]))) for a, b in prefixes
-                ]
-            yield np.array(ids, np.int32), spans
-
-    def _assemble(self, record: Record, found: list[tuple[Array, list[Span]]]) -> Iterator[Encoded]:
+    def _assemble(self, record: Record, found: list[Tokenized], notes: Notes) -> Iterator[Encoded]:
         if isinstance(record, TokenStream):
-            yield from self._split_stream(record)
+            yield from map(self._with_prompting, self._split_stream(record))
         elif isinstance(record, Tokens):
             trained = np.ones(len(record.ids), bool) if record.trained is None else record.trained
             split = map(Document, np.split(record.ids, record.starts), np.split(trained, record.starts))
-            yield Encoded(record.where, list(split), is_whole=record.trained is None)
-        elif isinstance(record, Chat):  # It is left as its template made it, which is what the model gets at inference.
-            yield Encoded(record.where, list(itertools.starmap(_marked, found)), is_whole=False)
+            yield self._with_prompting(Encoded(record.where, list(split), is_whole=record.trained is None))
+        elif isinstance(record, Chat):
+            yield self._chat(record, notes)
         else:
             documents = [self._enclosed(record, ids, spans) for ids, spans in found]
-            yield Encoded(record.where, documents, record.whole, is_open=bool(record.after))
+            encoded = Encoded(record.where, documents, record.whole, is_open=bool(record.after))
+            yield encoded if self._wants_chat is False else self._with_prompting(encoded)
+
+    def _with_prompting(self, encoded: Encoded) -> Encoded:
+        """Text or ids that have the template's special tokens are chats that were rendered beforehand."""
+        signs = self._chats.signs
+        if not signs.tokens:
+            return encoded
+        *marks, end = self._tokenizer.convert_tokens_to_ids([*signs.tokens, signs.end or signs.tokens[0]])
+        if not any(mark in document.tokens for document in encoded.documents for mark in marks):
+            return encoded
+        ends = [end] if any(end in document.tokens[document.trained] for document in encoded.documents) else []
+        return encoded._replace(prompting=Prompting(True, None, self.variables, frozenset(ends)))
+
+    def _chat(self, chat: Chat, notes: Notes) -> Encoded:
+        row = chat.plain if chat.is_completion and self._wants_chat is None else None
+        if row and self._chats.is_rendered(row.text[: row.start]):
+            documents, ends = self._joined(self._chats.rendered_turns(row))
+            documents = list(map(self._opened, documents))
+            chat = replace(chat, variables=self.variables)
+        else:  # It gets no BOS but the template's, as at inference.
+            chat = self._chats.cleaned(chat, notes)
+            documents, ends = self._joined(self._chats.turns(chat))
+        prompting = Prompting.of_chat(chat, ends) if documents else Prompting()
+        return Encoded(chat.where, documents, is_whole=False, prompting=prompting)
+
+    def _joined(self, turns: Iterable[Turn]) -> tuple[list[Document], frozenset[int]]:
+        """The documents and their replies' last ids. Turns share one while each prompt begins with all its tokens."""
+        tokenizer = self._tokenizer
+        documents: list[list[tuple[Array, bool]]] = []
+        ends = set()
+        text = rest = ""
+        can_go_on = False
+
+        def finish() -> None:
+            if rest and (ids := tokenizing.following(tokenizer, text, rest)) is not None:
+                documents[-1].append((ids, False))
+
+        for turn in turns:
+            goes_on = can_go_on and turn.prompt.startswith(text)
+            prompt = tokenizing.following(tokenizer, text, turn.prompt[len(text) :]) if goes_on else None
+            if prompt is None:
+                finish()
+                documents.append([])
+                prompt = tokenizing.ids_of(tokenizer, turn.prompt)
+            reply = tokenizing.following(tokenizer, turn.prompt, turn.reply)
+            # Where a token would reach across the join, later prompts have that one, and this turn must not.
+            can_go_on = reply is not None
+            reply = tokenizing.apart(tokenizer, turn.reply) if reply is None else reply
+            documents[-1] += [(prompt, False), (reply, True)]
+            ends.update(reply[-1:].tolist() if turn.end else ())
+            text = turn.prompt + turn.reply
+            rest = turn.rest
+        finish()
+        return list(map(_of_pieces, documents)), frozenset(ends)
+
+    def _opened(self, document: Document) -> Document:
+        """With one BOS, if the tokenizer gives a text one."""
+        if document.tokens[: len(self._opening)].tolist() == self._opening:
+            return document
+        opening = np.array(self._opening, np.int32)
+        return Document(np.append(opening, document.tokens), np.append(np.zeros(len(opening), bool), document.trained))
 
     def _enclosed(self, text: Text, ids: Array, spans: list[Span]) -> Document:
         """With one BOS and one EOS, also where the text brings its own."""
         start = spans[0][0]
         if text.before or text.after:
             ids, start = ids[start : spans[1][0] if text.after else None], 0
-        has_eos = ids[start:][-1:].tolist() == [self._eos]
-        before = [] if text.before or ids[: len(self._opening)].tolist() == self._opening else self._opening
-        after = [] if text.after or self._eos is None or has_eos else [self._eos]
-        tokens = np.concatenate([np.array(before, np.int32), ids, np.array(after, np.int32)])
-        return _marked(tokens, [(len(before) + start, len(tokens))])
+        if not (text.after or self._eos is None or ids[start:][-1:].tolist() == [self._eos]):
+            ids = np.append(ids, np.int32(self._eos))
+        document = _of_pieces([(ids[:start], False), (ids[start:], True)])
+        if text.before:
+            return document
+        return self._opened(document)
 
     def _split_stream(self, part: TokenStream) -> Iterator[Encoded]:
         ends = (np.flatnonzero(part.ids == self._eos) + 1).tolist()
@@ -133,8 +196,15 @@ class Encoder:
             yield Encoded(where, [Document(ids, np.ones(len(ids), bool))], is_whole=True, is_open=is_open)
 
 
-def _marked(tokens: Array, spans: list[Span]) -> Document:
-    trained = np.zeros(len(tokens), bool)
-    for start, end in spans:
-        trained[start:end] = True
-    return Document(tokens, trained)
+def _texts(record: Record) -> list[Spanned]:
+    if not isinstance(record, Text) or not record.text:
+        return []
+    text, start = record.before + record.text, len(record.before) + record.start
+    # A token across the join of two parts goes with the second, so the first ends where that one starts.
+    return [(text + record.after, [(start, len(text))] + [(len(text), len(text))] * bool(record.after))]
+
+
+def _of_pieces(pieces: list[tuple[Array, bool]]) -> Document:
+    """Each piece is some tokens, and whether they are trained."""
+    tokens = np.concatenate([ids for ids, _ in pieces])
+    return Document(tokens, np.concatenate([np.full(len(ids), is_trained) for ids, is_trained in pieces]))

@@ -2,14 +2,15 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from meshwright import UsageError
 from meshwright.arrays import Array
-from meshwright_train.data import limits, messages
-from meshwright_train.data.columns import Columns, as_text
+from meshwright_train.data import limits, masks, messages
+from meshwright_train.data.columns import MASKS, Columns, as_text
 from meshwright_train.data.formats import json_rows, plain
 from meshwright_train.data.records import Chat, Message, Notes, Place, Record, Row, Text, Tokens
 
@@ -25,8 +26,10 @@ def records_of(row: Row, columns: Columns, notes: Notes) -> Iterator[Record]:
     if not isinstance(value, dict):
         kind = "null" if value is None else type(value).__name__
         raise UsageError(f'{where}: a row should be an object, such as {{"text": "..."}}, not {kind}.')
-    form, parts = columns.pick(where, value, notes)
-    if form != "text":
+    form, parts, is_trained = columns.pick(where, value, notes)
+    if not is_trained:
+        yield Text(where, "")
+    elif form != "text":
         yield _MAKERS[form](where, parts, notes)
     elif len(text := as_text(parts["text"], where, "text")) > plain.PART:
         yield from plain.parts(where, [text])
@@ -54,39 +57,43 @@ def _filled(where: Place, value: Any, name: str, notes: Notes) -> str:
 
 
 def _completion(where: Place, parts: dict[str, Any], notes: Notes) -> Record:
-    prompt, completion = parts["prompt"], parts["completion"]
-    if isinstance(prompt, list) or isinstance(completion, list):
-        prompt, completion = (
-            value if isinstance(value, list) else [{"role": role, "content": value}]
-            for role, value in (("user", prompt), ("assistant", completion))
-        )
-        return _chat(where, parts | {"messages": prompt + completion}, notes, first_trained=len(prompt))
-    if parts.get("tools"):
-        raise UsageError(f"{where}: a prompt that is plain text cannot show tools. Write the row as messages.")
-    prompt = _filled(where, prompt, "prompt", notes)
-    return Text(where, prompt + _filled(where, completion, "completion", notes), len(prompt), whole=False)
+    prompt = _turns(parts["prompt"], where, "user")
+    completion = _turns(parts["completion"], where, "assistant")
+    chat = _chat(where, parts | {"messages": prompt + completion}, notes, first_trained=len(prompt))
+    if isinstance(parts["prompt"], list) or isinstance(parts["completion"], list) or chat.tools or parts.get("system"):
+        return chat
+    question = _filled(where, parts["prompt"], "prompt", notes)
+    text = Text(where, question + completion[0]["content"], len(question), whole=False)
+    return replace(chat, plain=text, is_completion=True)
+
+
+def _turns(value: Any, where: Place, role: str) -> list[Any]:
+    if isinstance(value, list):
+        return value
+    if messages.is_message(value):
+        return [value]
+    return [{"role": role, "content": as_text(value, where, "prompt" if role == "user" else "completion")}]
 
 
 def _exchange(where: Place, parts: dict[str, Any], notes: Notes) -> Record:
-    turns = _filled(where, parts["user"], "user", notes), _filled(where, parts["assistant"], "assistant", notes)
+    turns = _filled(where, parts["user"], "user", notes), as_text(parts["assistant"], where, "assistant")
     return _chat(where, parts | {"messages": _alternating(turns)}, notes)
 
 
 def _alpaca(where: Place, parts: dict[str, Any], notes: Notes) -> Record:
     instruction = _filled(where, parts["instruction"], "instruction", notes)
     given, system = ("" if parts.get(key) is None else as_text(parts[key], where, key) for key in ("input", "system"))
-    output, history = (
-        _filled(where, parts["output"], "output", notes),
-        _parse(parts.get("history") or [], where, "history"),
-    )
+    output = as_text(parts["output"], where, "output")
+    history = _parse(parts.get("history") or [], where, "history")
     if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
         raise UsageError(f"{where}: history should be a list of [instruction, output] pairs.")
     turns = *(turn for pair in history for turn in pair), "\n\n".join(filter(None, (instruction, given))), output
-    chat = _chat(where, {"messages": _alternating(turns), "system": system}, notes)
+    chat = _chat(where, parts | {"messages": _alternating(turns), "system": system}, notes)
+    if history or chat.tools:
+        return chat
     sections = system, f"### Instruction:\n{instruction}", given and f"### Input:\n{given}", "### Response:\n"
     prompt = "\n\n".join(filter(None, sections))
-    text = None if history else Text(where, prompt + output, len(prompt), whole=False)
-    return Chat(where, chat.messages, chat.trained, plain=text)
+    return replace(chat, plain=Text(where, prompt + output, len(prompt), whole=False))
 
 
 def _alternating(turns: tuple[Any, ...]) -> list[Message]:
@@ -106,30 +113,61 @@ def _chat(where: Place, parts: dict[str, Any], notes: Notes, first_trained: int 
     system = [{"role": "system", "content": as_text(parts["system"], where, "system")}] if parts.get("system") else []
     clean, trained = list[Message](), []
     for index, raw in enumerate(given):
-        for message in messages.clean(f"{where}, message {index + 1}", raw, _parse):
+        for message, is_trained in messages.clean(f"{where}, message {index + 1}", raw, _parse):
             if not clean and message not in system:
                 clean += system
-            if message.pop("weight", 1) and message["role"] == "assistant" and index >= first_trained:
+            if is_trained and index >= first_trained:
                 trained.append(len(clean))
             clean.append(message)
     tools = [
         {"type": "function", "function": tool} if "name" in tool and "type" not in tool else tool for tool in tools
     ]
-    return Chat(where, clean, trained, tools or None)
+    return Chat(where, clean, trained, tools or None, variables=_variables(where, parts))
+
+
+def _variables(where: Place, parts: dict[str, Any]) -> dict[str, Any]:
+    variables = _parse(parts.get("chat_template_kwargs") or {}, where, "chat_template_kwargs")
+    if not isinstance(variables, dict):
+        raise UsageError(f'{where}: chat_template_kwargs should be an object, such as {{"enable_thinking": false}}.')
+    if parts.get("enable_thinking") in (None, ""):
+        return dict(variables)
+    if (flag := masks.as_flag(parts["enable_thinking"])) is None:
+        raise UsageError(f"{where}: enable_thinking should be true or false.")
+    return {"enable_thinking": flag} | variables
 
 
 def _tokens(where: Place, parts: dict[str, Any], notes: Notes) -> Record:
-    vectors = {name: _vector(where, value, name) for name, value in parts.items()}
+    vectors = {name: (_mask if name in MASKS else _vector)(where, value, name) for name, value in parts.items()}
     ids = vectors["input_ids"]
+    lengths = vectors.pop("seq_lengths", np.array([len(ids)]))
     if odd := [name for name, vector in vectors.items() if len(vector) != len(ids)]:
         raise UsageError(f"{where}: {odd[0]} has {len(vectors[odd[0]])} items, and input_ids {len(ids)}. Mend the row.")
-    segments = vectors.get("segment_ids", np.ones_like(ids)) * (vectors.get("attention_mask", 1) != 0)
-    kept = segments != 0
-    ids, segments, labels = ids[kept], segments[kept], vectors["labels"][kept] if "labels" in vectors else None
-    if labels is not None and ((labels != _IGNORE) & (labels != ids)).any():
-        raise UsageError(f"{where}: each label should be its input id, unshifted, or -100. Mend the labels.")
-    starts = tuple((np.flatnonzero(np.diff(segments)) + 1).tolist())
-    return Tokens(where, ids, None if labels is None else labels != _IGNORE, starts)
+    if (lengths < 0).any() or sum(lengths.tolist()) != len(ids):
+        raise UsageError(f"{where}: seq_lengths should add up to the {len(ids)} items of input_ids. Mend the row.")
+    kept = np.ones(len(ids), bool)
+    for name in vectors.keys() & {"segment_ids", "attention_mask"}:
+        kept &= vectors[name] != 0
+    vectors = {name: vector[kept] for name, vector in vectors.items()}
+    ids = vectors["input_ids"]
+    trained = [vectors[name] for name in MASKS if name in vectors]
+    if "labels" in vectors:
+        trained.append(vectors["labels"] != _IGNORE)
+        if (trained[-1] & (vectors["labels"] != ids)).any():
+            raise UsageError(f"{where}: each label should be its input id, unshifted, or -100. Mend the labels.")
+    is_start = np.diff(np.repeat(np.arange(len(lengths)), lengths)[kept]) != 0
+    if "segment_ids" in vectors:
+        is_start |= np.diff(vectors["segment_ids"]) != 0
+    if "position_ids" in vectors:
+        is_start |= vectors["position_ids"][1:] == 0
+    starts = tuple((np.flatnonzero(is_start) + 1).tolist())
+    return Tokens(where, ids, np.logical_and.reduce(trained) if trained else None, starts)
+
+
+def _mask(where: Place, value: Any, name: str) -> Array:
+    value = _parse(value, where, name)
+    if not (isinstance(value, list) and all(item in (0, 1) for item in value)):
+        raise UsageError(f"{where}: {name} should be a list of 0 and 1, since tokens are not weighted.")
+    return np.array(value, bool)
 
 
 def _vector(where: Place, value: Any, name: str) -> Array:

@@ -5,11 +5,24 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from meshwright.errors import suggest
 from meshwright.options import Options, PlanPlace, explain, locate, to_place
 from meshwright_train.data.columns import FORMS, form_with
+
+#: The name of the template that comes with the package.
+CHATML = "chatml"
+_MODEL_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt", ".json")
 
 
 def is_template(text: str) -> bool:
@@ -112,7 +125,13 @@ class DataOptions(Options):
     shuffle: bool = True
     """Pack in a seeded order, and shuffle the rows in each epoch."""
     chat_template: str | None = Field(None, min_length=1)
-    """Jinja text, or a file of it. Absent, it is the tokenizer's."""
+    """`chatml`, the name or folder of a model that has one, Jinja text, or a file of it. It replaces all of the model's
+    own. Absent, it is the tokenizer's."""
+    template_variables: dict[str, JsonValue] = Field(default_factory=dict)
+    """Given to the chat template, such as `{ enable_thinking = false }`. A row's `chat_template_kwargs` override them."""
+    chat: bool | None = None
+    """Whether a prompt with its completion, or an Alpaca row, is a chat or plain text. Absent, it is a chat if there is a
+    chat template and the prompt has not been through it."""
     processes: int | None = Field(None, gt=0)
     """How many processes tokenize a large source. Absent, one for each core, up to 16."""
 
@@ -133,6 +152,10 @@ class DataOptions(Options):
     @field_validator("chat_template", mode="before")
     @classmethod
     def _locate_file(cls, value: Any) -> Any:
-        """It is Jinja text, or else the path of a file of it."""
-        is_path = isinstance(value, Path) or (isinstance(value, str) and value and not is_template(value))
-        return str(locate(value)) if is_path else value
+        """A file or a folder becomes an absolute path. Jinja text and names stay as they are."""
+        if isinstance(value, Path):
+            return str(locate(value))
+        if not isinstance(value, str) or value in ("", CHATML) or is_template(value):
+            return value
+        may_be_model = _MODEL_NAME.fullmatch(value) and not value.endswith(_TEMPLATE_SUFFIXES)
+        return str(value) if may_be_model and not locate(value).exists() else str(locate(value))

@@ -1,6 +1,8 @@
 """What is read from a file, before it is tokenized."""
 
+import re
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from meshwright.arrays import Array
@@ -45,13 +47,25 @@ class Text:
 
 @dataclass(frozen=True)
 class Chat:
-    """A conversation, and the indices of the assistant turns to train. `plain` serves a model with no template."""
+    """A conversation, and the indices of the assistant turns to train.
+
+    `plain` is the row as text, if it can be one. `variables` are given to the template.
+    """
 
     where: Place
     messages: list[Message]
     trained: list[int]
     tools: list[Any] | None = None
     plain: Text | None = None
+    variables: dict[str, Any] = field(default_factory=dict)
+    #: Whether it is a prompt and a completion, which may have been through the template already.
+    is_completion: bool = False
+
+
+class WrittenObject(dict[str, Any]):
+    """An object that a row gave as JSON text."""
+
+    as_written: str
 
 
 @dataclass(frozen=True)
@@ -75,6 +89,12 @@ class TokenStream:
 
 
 Record = Text | Chat | Tokens | TokenStream
+
+
+@lru_cache(maxsize=1024)
+def folded(name: str) -> str:
+    """Names are the same whatever their case and spacing."""
+    return re.sub(r"[\s_-]+", "_", name.strip(" \t\n\xa0\ufeff\u200b").casefold())
 
 
 def inert(text: str) -> str:

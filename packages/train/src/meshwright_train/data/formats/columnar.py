@@ -12,6 +12,7 @@ from meshwright import UsageError
 from meshwright.errors import summary
 from meshwright_train.data import limits
 from meshwright_train.data.files import DataFile
+from meshwright_train.data.formats.nulls import Arguments, Struct
 from meshwright_train.data.records import Place, Row
 
 ROWS_AT_ONCE = 64
@@ -43,18 +44,21 @@ def _batches(stream: IO[bytes], kind: str) -> Iterable[Any]:
 
 def rows_of(name: str, batches: Iterable[Any]) -> Iterator[Row]:
     number, classes = 0, None
+    arguments = Arguments()
     for batch in batches:
         if classes is None:
             classes = _class_names(batch.schema)
             if len(set(batch.schema.names)) < len(batch.schema.names):
                 raise UsageError(f"{name} has two columns of one name. Rename one.")
+        kinds = dict(zip(batch.schema.names, batch.schema.types, strict=True))
         for start in range(0, batch.num_rows, ROWS_AT_ONCE):
             part = batch.slice(start, ROWS_AT_ONCE)
             for index, values in enumerate(part.to_pylist(maps_as_pydicts="strict")):
                 where = Place(name, "row", number := number + 1)
                 if part.nbytes > limits.CHARACTERS and _characters(part.slice(index, 1)) > limits.CHARACTERS:
                     raise limits.too_long(where)
-                row = {key: _plain(value, where, 1) for key, value in values.items()}
+                row = {key: _plain(value, kinds[key], where, 1) for key, value in values.items()}
+                arguments.restore(row, where)
                 yield Row(where, row | {key: names.get(row[key]) for key, names in classes.items()})
 
 
@@ -75,12 +79,21 @@ def _class_names(schema: Any) -> dict[str, dict[int, str]]:
     return {}
 
 
-def _plain(value: Any, where: Place, depth: int) -> Any:
-    """A struct has every field that any row has, and null in those that this one lacks."""
+def _plain(value: Any, kind: Any, where: Place, depth: int) -> Any:
+    """Without the nulls that pad a struct. `kind` is the value's Arrow type."""
     if not isinstance(value, dict | list):
         return None if isinstance(value, float) and value != value else value
     if depth >= limits.DEPTH:
         raise limits.too_deep(where)
-    if isinstance(value, dict):
-        return {key: _plain(item, where, depth + 1) for key, item in value.items() if item is not None}
-    return value if value and isinstance(value[0], int) else [_plain(item, where, depth + 1) for item in value]
+    kind = getattr(kind, "storage_type", kind)
+    if isinstance(value, list):
+        inner = getattr(kind, "value_type", None)
+        return value if value and isinstance(value[0], int) else [_plain(x, inner, where, depth + 1) for x in value]
+    if not isinstance(kind, pa.StructType):
+        inner = getattr(kind, "item_type", None)
+        return {str(key): _plain(item, inner, where, depth + 1) for key, item in value.items()}
+    filled = {key: item for key, item in value.items() if item is not None}
+    struct = Struct({key: _plain(item, kind.field(key).type, where, depth + 1) for key, item in filled.items()})
+    struct.every = tuple(value)
+    struct.unset = frozenset(key for key in value.keys() - filled.keys() if pa.types.is_null(kind.field(key).type))
+    return struct
