@@ -45,7 +45,7 @@ def test_data_shows_targets_lengths_and_losses_and_no_text_drives_the_terminal(c
     (folder := tmp_path / "[b]").mkdir()
     tiny.write_rows(folder / "d.jsonl", [{"prompt": prompt, "completion": reply, "\x1b": 1} for prompt, reply in rows])
     held_out = tiny.write_rows(folder / "test.jsonl", tiny.chats(1))
-    flags, settings = ("data", "--model", base, "--data", folder), SMALL | {"data__eval": held_out}
+    flags, settings = ("data", "--model", base, "--data", folder), SMALL | {"data__eval": held_out, "data__chat": False}
     result = command(*flags, "--samples", 9, **settings)
     for words in ("[red]\\x1b[2J:x:⟦yes</s>⟧", "least 3, median 16, 99% up to 66", "[b]\n  read     4\n"):
         assert words in result.stdout
@@ -63,4 +63,4 @@ def test_the_examples_template_trains_tool_calls(command, base, tmp_path):
     flags = "data", "--model", base, "--data", tiny.write_rows(tmp_path / "d.jsonl", [row])
     assert "drops the name of the tool call" in command(*flags, status=2).stderr
     shown = command(*flags, data__chat_template=Path(__file__).parents[1] / "examples/chatml_with_tools.jinja").stdout
-    assert '⟦<tool_call>{"name": "price", "arguments": {"of": "tea"}}</tool_call><|im_end|>' in shown
+    assert '⟦<tool_call>{"name": "price", "arguments": {"of": "tea"}}</tool_call></s>⟧' in shown

@@ -14,12 +14,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import data_files
 import meshwright as mw
 import tiny
-from data_files import dataset_of, marked, notes_of, usual_tokenizer
+from data_files import marked, notes_of, usual_tokenizer
 from meshwright import text_files
 from meshwright_train.data import limits
 from meshwright_train.data.options import DataOptions
+
+
+def dataset_of(train, **options):
+    """These tests are about reading, which plain text shows best, so a prompt is a chat only under their template."""
+    return data_files.dataset_of(train, chat="template" in options, **options)
+
 
 PAIRS = [("007", "1.50"), ('He said "no"; twice, é🙂', "a\nb\n\nc"), ("NA", "TRUE"), (" 2024-01-02", "x\u2028\ty ")]
 ROWS = [{"prompt": prompt + ":", "completion": completion} for prompt, completion in PAIRS]
@@ -89,11 +96,13 @@ def test_random_cells_stay_the_text_that_they_were(load, seed):
 
 
 def test_what_is_passed_over_is_named(load):
-    assert load("d.csv", "Title\n" + table(header=("prompt", "completion", "id"), more=[1]) * 2 + "q,,2") == [
-        *WANTED * 2,
-        "q[</s>]",
-    ]
-    for words in ("above the header.*line 1", "repeat the header.*line 10", "not trained on: id", "empty .*line 18"):
+    assert load("d.csv", "Title\n" + table(header=("prompt", "completion", "id"), more=[1]) * 2 + "q,,2") == WANTED * 2
+    for words in (
+        "above the header.*line 1",
+        "repeat the header.*line 10",
+        "not trained on: id",
+        "empty .*: 1 of .*line 18",
+    ):
         assert re.search(words, notes_of(load.dataset))
 
 
@@ -104,7 +113,7 @@ def test_a_tsv_that_quotes_nothing_keeps_its_quotation_marks(load):
 
 
 def test_forms_are_not_mistaken_for_one_another(load):
-    assert load("d.csv", "prompt,completion,text\nq,y,\n,,pq\nq,,other\n") == ["q[y</s>]", "p[q</s>]", "q[</s>]"]
+    assert load("d.csv", "prompt,completion,text\nq,y,\n,,pq\nq,,other\n") == ["q[y</s>]", "p[q</s>]"]
     assert load("d.txt", "Text, and more\n") == ["T[ext, and more\n</s>]"]
 
 

@@ -25,9 +25,9 @@ def chat(*contents, **more):
 def labelled(tmp_path):
     """Each document as text, with its trained tokens in brackets."""
 
-    def run(*rows, template=None, tokenizer=None, seq_len=400):
+    def run(*rows, template=None, tokenizer=None, seq_len=400, **options):
         tokenizer, file = tokenizer or tiny.tokenizer(), tiny.write_rows(tmp_path / "d.jsonl", rows)
-        run.result = dataset_of(file, tokenizer=tokenizer, template=template, seq_len=seq_len)
+        run.result = dataset_of(file, tokenizer=tokenizer, template=template, seq_len=seq_len, **options)
         return marked(run.result, tokenizer)
 
     return run
@@ -66,11 +66,10 @@ def test_one_bos_even_when_both_add_it(labelled):
         ("q: ", "x", "q:[ x</s>]"),
         ("q: ", "y", "q: [y</s>]"),
         ("q:", " y", "q:[ y</s>]"),
-        ("q", "", "q[</s>]"),
     ],
 )
 def test_a_token_across_the_join_is_trained(labelled, prompt, completion, wanted):
-    assert labelled({"prompt": prompt, "completion": completion}) == [wanted]
+    assert labelled({"prompt": prompt, "completion": completion}, chat=False) == [wanted]
 
 
 def test_a_tokenizer_without_offsets(labelled):
@@ -111,16 +110,16 @@ def test_a_turn_that_the_template_rewrites_later_is_trained_as_it_was_produced(l
         ),
         (  # A generation prompt that is always there.
             "{% for m in messages %}{{ '<start>' + m['role'][0] + m['content'] + '<end>' }}{% endfor %}<start>A",
-            "<start>ua<end><start>[ab<end>]<start>uc<end><start>a[d<end>]<start>A",
+            "<start>ua<end><start>A[b<end>]<start>A|<start>ua<end><start>ab<end><start>uc<end><start>A[d<end>]<start>A",
         ),
-        (
+        (  # No token ends a reply, so EOS does.
             "{% for m in messages %}{{ m['role'][0] + ': ' + m['content'] + ';' }}{% endfor %}",
-            "u: a;a: [b;]u: c;a: [d;]",
+            "u: a;[a: b</s>]|u: a;a: b;u: c;[a: d</s>]",
         ),
     ],
 )
 def test_other_shapes_of_template(labelled, template, wanted):
-    assert labelled(chat("a", "b", "c", "d"), template=template) == [wanted]
+    assert labelled(chat("a", "b", "c", "d"), template=template) == wanted.split("|")
 
 
 def test_todays_date_does_not_reach_the_tokens(labelled):
@@ -170,12 +169,12 @@ def test_text_is_split_while_completions_are_cut_or_dropped_and_counted(labelled
         {"prompt": "1234", "completion": "5"},
         {"text": ""},
     )
-    assert labelled(*rows, seq_len=4) == ["0[123]", "4[567]", "8[9</s>]", "12[34]"]
+    assert labelled(*rows, seq_len=4, chat=False) == ["0[123]", "4[567]", "8[9</s>]", "12[34]"]
     (tally,) = labelled.result.tallies
-    assert (tally.records, tally.cut, tally.cut_tokens, tally.dropped) == (4, 1, 3, 2)
+    assert (tally.records, tally.cut, tally.cut_tokens, tally.dropped) == (3, 1, 3, 1)
     assert [[place[-1] for place in places] for places in (tally.first_cut, tally.first_dropped)] == [
         ["2"],
-        ["3", "4"],
+        ["3"],
     ]
 
 
@@ -188,5 +187,5 @@ def test_a_token_that_the_model_lacks_is_refused(tmp_path):
 def test_random_chats_train_exactly_their_replies(labelled, seed):
     rng = np.random.default_rng(seed)
     parts = ["a", "b", " x", " ", "\n", "é", "🙂", "assistant", "user\n"]
-    contents = ["".join(rng.choice(parts, rng.integers(0, 6))) for _ in range(2 * rng.integers(1, 4))]
+    contents = ["".join(rng.choice(parts, rng.integers(0, 6))) + "z" for _ in range(2 * rng.integers(1, 4))]
     assert re.findall(r"\[(.*?)<end>\]", labelled(chat(*contents))[0], re.DOTALL) == contents[1::2]

@@ -128,10 +128,10 @@ class DataOptions(Options):
     """`chatml`, the name or folder of a model that has one, Jinja text, or a file of it. It replaces all of the model's
     own. Absent, it is the tokenizer's."""
     template_variables: dict[str, JsonValue] = Field(default_factory=dict)
-    """Given to the chat template, such as `{ enable_thinking = false }`. A row's `chat_template_kwargs` override them."""
+    """Given to the chat template, as in `{ enable_thinking = false }`. A row's `chat_template_kwargs` override them."""
     chat: bool | None = None
-    """Whether a prompt with its completion, or an Alpaca row, is a chat or plain text. Absent, it is a chat if there is a
-    chat template and the prompt has not been through it."""
+    """Whether a prompt with its completion, or an Alpaca row, is a chat or plain text. Absent, it is a chat if there
+    is a chat template and the prompt has not been through it."""
     processes: int | None = Field(None, gt=0)
     """How many processes tokenize a large source. Absent, one for each core, up to 16."""
 

@@ -43,15 +43,12 @@ class _Dialect:
 
     content_in_parts: bool = False
     arguments_as_text: bool = False
-    null_beside_calls: bool = False
 
     def spelt(self, message: Message) -> Message:
         message = dict(message)
         if self.arguments_as_text and "tool_calls" in message:
             message["tool_calls"] = list(map(_with_text_arguments, message["tool_calls"]))
-        if self.null_beside_calls and "tool_calls" in message and not message["content"]:
-            message["content"] = None
-        elif self.content_in_parts:
+        if self.content_in_parts:
             message["content"] = [{"type": "text", "text": message["content"]}]
         return message
 
@@ -97,11 +94,7 @@ class Template:
         question = [{"role": "user", "content": MARK}]
         kinds = _Dialect(), _Dialect(content_in_parts=True)
         usual = next((each for each in kinds if self._shows(each, question)), kinds[0])
-        for_calls = (
-            replace(usual, arguments_as_text=as_text, null_beside_calls=null)
-            for null in (False, True)
-            for as_text in (False, True)
-        )
+        for_calls = usual, replace(usual, arguments_as_text=True)
         return next((each for each in for_calls if self._shows(each, [QUESTION, sample_call()])), usual)
 
     def _shows(self, dialect: _Dialect, messages: list[Message]) -> bool:

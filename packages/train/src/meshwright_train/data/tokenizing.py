@@ -31,7 +31,8 @@ def with_spans(tokenizer: Any, texts: Sequence[Spanned]) -> Iterator[Tokenized]:
         texts: The texts, each with its spans.
     """
     for is_long, group in itertools.groupby(texts, lambda each: _is_long(each[0])):
-        yield from (_in_parts(tokenizer, *each) for each in group) if is_long else _at_once(tokenizer, list(group))
+        run = list(group)
+        yield from (_in_parts(tokenizer, *each) for each in run) if is_long else _at_once(tokenizer, run)
 
 
 def ids_of(tokenizer: Any, text: str) -> Array:

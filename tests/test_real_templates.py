@@ -3,22 +3,24 @@
 import copy
 import json
 import re
-from collections import Counter
 from datetime import datetime
 from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers.utils import chat_template_utils
 
 import meshwright as mw
 from meshwright_train.data.columns import Columns
 from meshwright_train.data.documents import Encoder
 from meshwright_train.data.forms import records_of
 from meshwright_train.data.records import Notes, Place, Row
+from meshwright_train.data.templates import read_template
 
 # trl is not imported, which would take seconds.
 FOLDER = Path(distribution("trl").locate_file("trl/chat_templates"))
@@ -95,19 +97,17 @@ def trained_turns(tokenizer, row):
 def stock(name, tokenizer, row, end, *, prompt):
     """transformers' own text, for messages in the shape that the model's card asks for."""
     messages = copy.deepcopy(row["messages"][:end])
+    takes_text = "tojson" not in tokenizer.chat_template
     for message in messages:
         if name.startswith(("idefics", "llava", "smolvlm")):
             message["content"] = [{"type": "text", "text": message["content"]}]
-        if name.startswith(("deepseekv3", "deepseek_r1")) and "tool_calls" in message:
-            message["content"] = None
-            if "tojson" not in tokenizer.chat_template:
-                message["tool_calls"][0]["function"]["arguments"] = json.dumps(CALL["function"]["arguments"])
+        if name.startswith(("deepseekv3", "deepseek_r1")) and "tool_calls" in message and takes_text:
+            message["tool_calls"][0]["function"]["arguments"] = json.dumps(CALL["function"]["arguments"])
     return tokenizer.apply_chat_template(
         messages,
         tools=row.get("tools"),
         add_generation_prompt=prompt,
         tokenize=False,
-        strftime_now=datetime(2025, 1, 1).strftime,
         **row.get("chat_template_kwargs", {}),
     )
 
@@ -150,10 +150,11 @@ def outcome(name, row):
 
 
 @pytest.mark.parametrize("name", [pytest.param(x, marks=[] if x in MODELS else pytest.mark.slow) for x in NAMES])
-def test_a_reply_follows_the_prompt_of_inference_or_is_refused_with_its_cause(name, record_property):
+def test_a_reply_follows_the_prompt_of_inference_or_is_refused_with_its_cause(name, record_property, monkeypatch):
+    monkeypatch.setattr(chat_template_utils, "datetime", SimpleNamespace(now=lambda: datetime(2025, 1, 1)))
     found = {kind: outcome(name, row) for kind, row in CHATS.items()}
     record_property("outcomes", json.dumps(found))
-    assert Counter(found[kind] for kind in ("one turn", "several")) == {"exact": 2}
+    assert found["one turn"] == found["several"] == "exact"
 
 
 THOUGHT = {"messages": [user("apple"), reply("<think>\nwhy\n</think>\n\n42")]}
@@ -232,3 +233,9 @@ def test_arguments_that_must_be_a_string_stay_the_string_that_they_were():
 def test_reasoning_after_a_prompt_that_turns_it_off_is_refused():
     with pytest.raises(mw.UsageError, match=r"turns thinking off.*enable_thinking=true"):
         trained_turns(tokenizer_for("gemma4_v10"), FIELD)
+
+
+def test_a_models_name_gives_its_template():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    wanted = transformers.AutoTokenizer.from_pretrained(name).chat_template
+    assert read_template(mw.Plan(data={"chat_template": name})) == wanted
