@@ -60,7 +60,8 @@ def _completion(where: Place, parts: dict[str, Any], notes: Notes) -> Record:
     prompt = _turns(parts["prompt"], where, "user")
     completion = _turns(parts["completion"], where, "assistant")
     chat = _chat(where, parts | {"messages": prompt + completion}, notes, first_trained=len(prompt))
-    if isinstance(parts["prompt"], list) or isinstance(parts["completion"], list) or chat.tools or parts.get("system"):
+    has_messages = any(isinstance(parts[key], list | dict) for key in ("prompt", "completion"))
+    if has_messages or chat.tools or parts.get("system"):
         return chat
     question = _filled(where, parts["prompt"], "prompt", notes)
     text = Text(where, question + completion[0]["content"], len(question), whole=False)
