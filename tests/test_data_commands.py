@@ -40,12 +40,13 @@ def test_a_mixture_trains_and_its_held_out_share_is_evaluated(command, base, tmp
     )
 
 
-def test_data_shows_targets_lengths_and_losses_and_no_text_drives_the_terminal(command, base, tmp_path, monkeypatch):
+def test_data_shows_targets_lengths_and_losses_and_no_text_drives_the_terminal(command, tmp_path, monkeypatch):
+    base = tiny.save(tmp_path / "base", "llama", template=None)
     rows = [("[red]\x1b[2J:x:", "yes"), ("q", "z" * 60), ("z" * 60, "never"), ("q", "y")]
     (folder := tmp_path / "[b]").mkdir()
     tiny.write_rows(folder / "d.jsonl", [{"prompt": prompt, "completion": reply, "\x1b": 1} for prompt, reply in rows])
     held_out = tiny.write_rows(folder / "test.jsonl", tiny.chats(1))
-    flags, settings = ("data", "--model", base, "--data", folder), SMALL | {"data__eval": held_out, "data__chat": False}
+    flags, settings = ("data", "--model", base, "--data", folder), SMALL | {"data__eval": held_out}
     result = command(*flags, "--samples", 9, **settings)
     for words in ("[red]\\x1b[2J:x:⟦yes</s>⟧", "least 3, median 16, 99% up to 66", "[b]\n  read     4\n"):
         assert words in result.stdout

@@ -305,5 +305,4 @@ def test_a_row_of_15_mb_takes_little_memory(tmp_path, chat):
     paths = os.pathsep.join([str(Path(tiny.__file__).parent), *sys.path])
     command = [sys.executable, "-c", MEASURE, file, str(chat)]
     result = subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}, capture_output=True, check=True)
-    print(result.stdout)
     assert int(result.stdout) < 600

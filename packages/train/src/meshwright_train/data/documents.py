@@ -4,6 +4,7 @@ import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -116,12 +117,16 @@ class Encoder:
             encoded = Encoded(record.where, documents, record.whole, is_open=bool(record.after))
             yield encoded if self._wants_chat is False else self._with_prompting(encoded)
 
+    @cached_property
+    def _sign_ids(self) -> tuple[list[int], int]:
+        """The special tokens of the template's prompts, and the one that ends a reply, or -1."""
+        signs = self._chats.signs
+        to_ids = self._tokenizer.convert_tokens_to_ids
+        return to_ids(list(signs.tokens)), to_ids(signs.end) if signs.end else -1
+
     def _with_prompting(self, encoded: Encoded) -> Encoded:
         """Text or ids that have the template's special tokens are chats that were rendered beforehand."""
-        signs = self._chats.signs
-        if not signs.tokens:
-            return encoded
-        *marks, end = self._tokenizer.convert_tokens_to_ids([*signs.tokens, signs.end or signs.tokens[0]])
+        marks, end = self._sign_ids
         if not any(mark in document.tokens for document in encoded.documents for mark in marks):
             return encoded
         ends = [end] if any(end in document.tokens[document.trained] for document in encoded.documents) else []
@@ -143,7 +148,7 @@ class Encoder:
         """The documents and their replies' last ids. Turns share one while each prompt begins with all its tokens."""
         tokenizer = self._tokenizer
         documents: list[list[tuple[Array, bool]]] = []
-        ends = set()
+        ends: set[int] = set()
         text = rest = ""
         can_go_on = False
 

@@ -98,7 +98,10 @@ def _with_usual_keys(where: str, raw: Message) -> Message:
 
 
 def _parts(where: str, parts: list[Any]) -> _Content:
-    texts, thoughts, calls, results = [], [], [], []
+    texts: list[str] = []
+    thoughts: list[str] = []
+    calls = []
+    results = []
     flags: set[bool | None] = set()
     for raw in parts:
         part = {folded(key): value for key, value in raw.items()} if isinstance(raw, dict) else {"text": raw}
