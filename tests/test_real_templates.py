@@ -201,6 +201,11 @@ DEEPSEEK_CALL = '<｜tool▁call▁begin｜>function<｜tool▁sep｜>price\n```
             FIELD,
             ["<|channel|>analysis<|message|>why<|end|><|start|>assistant<|channel|>final<|message|>42<|return|>"],
         ),
+        (
+            "gptoss",
+            {"messages": [user("apple"), reply("", tool_calls=[CALL], thinking="why", weight=0), RESULT, reply("42")]},
+            ["<|channel|>final<|message|>42<|return|>"],
+        ),
         ("qwen3", THOUGHT, ["<think>\nwhy\n</think>\n\n42<|im_end|>"]),
         ("qwen3", PLAIN | {"chat_template_kwargs": {"enable_thinking": False}}, ["42<|im_end|>"]),
         (

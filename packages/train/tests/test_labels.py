@@ -62,13 +62,13 @@ def test_one_bos_even_when_both_add_it(labelled):
 @pytest.mark.parametrize(
     ("prompt", "completion", "wanted"),
     [
-        ("q: a", "b c", "q: [ab c</s>]"),
-        ("q: ", "x", "q:[ x</s>]"),
+        ("q: a", "b c", "q: a[b c</s>]"),
+        ("q: ", "x", "q: [x</s>]"),
         ("q: ", "y", "q: [y</s>]"),
         ("q:", " y", "q:[ y</s>]"),
     ],
 )
-def test_a_token_across_the_join_is_trained(labelled, prompt, completion, wanted):
+def test_no_token_reaches_across_the_join_since_none_can_at_inference(labelled, prompt, completion, wanted):
     assert labelled({"prompt": prompt, "completion": completion}, chat=False) == [wanted]
 
 

@@ -112,9 +112,11 @@ class Encoder:
             yield self._with_prompting(Encoded(record.where, list(split), is_whole=record.trained is None))
         elif isinstance(record, Chat):
             yield self._chat(record, notes)
+        elif not record.whole:
+            yield Encoded(record.where, [self._completion(record)], is_whole=False)
         else:
             documents = [self._enclosed(record, ids, spans) for ids, spans in found]
-            encoded = Encoded(record.where, documents, record.whole, is_open=bool(record.after))
+            encoded = Encoded(record.where, documents, is_whole=True, is_open=bool(record.after))
             yield encoded if self._wants_chat is False else self._with_prompting(encoded)
 
     @cached_property
@@ -181,6 +183,16 @@ class Encoder:
         opening = np.array(self._opening, np.int32)
         return Document(np.append(opening, document.tokens), np.append(np.zeros(len(opening), bool), document.trained))
 
+    def _completion(self, row: Text) -> Document:
+        """The prompt has the tokens that it has alone, as at inference."""
+        prompt = row.text[: row.start]
+        completion = row.text[row.start :]
+        before = tokenizing.ids_of(self._tokenizer, prompt)
+        after = tokenizing.following(self._tokenizer, prompt, completion)
+        after = tokenizing.apart(self._tokenizer, completion) if after is None else after
+        ids = np.concatenate([before, after])
+        return self._enclosed(row, ids, [(len(before), len(ids))])
+
     def _enclosed(self, text: Text, ids: Array, spans: list[Span]) -> Document:
         """With one BOS and one EOS, also where the text brings its own."""
         start = spans[0][0]
@@ -202,9 +214,9 @@ class Encoder:
 
 
 def _texts(record: Record) -> list[Spanned]:
-    if not isinstance(record, Text) or not record.text:
+    if not isinstance(record, Text) or not record.whole or not record.text:
         return []
-    text, start = record.before + record.text, len(record.before) + record.start
+    text, start = record.before + record.text, len(record.before)
     # A token across the join of two parts goes with the second, so the first ends where that one starts.
     return [(text + record.after, [(start, len(text))] + [(len(text), len(text))] * bool(record.after))]
 

@@ -28,11 +28,25 @@ def with_spans(tokenizer: Any, texts: Sequence[Spanned]) -> Iterator[Tokenized]:
 
     Args:
         tokenizer: A tokenizer of transformers.
-        texts: The texts, each with its spans.
+        texts: Texts of at most a part's length, each with its spans.
     """
-    for is_long, group in itertools.groupby(texts, lambda each: _is_long(each[0])):
-        run = list(group)
-        yield from (_in_parts(tokenizer, *each) for each in run) if is_long else _at_once(tokenizer, run)
+    if not texts:
+        return
+    encoded = tokenizer([text for text, _ in texts], **_OPTIONS)
+    for index, (text, spans) in enumerate(texts):
+        ids = encoded["input_ids"][index]
+        if spans == [(0, len(text))]:
+            spans = [(0, len(ids))]
+        elif tokenizer.is_fast:
+            offsets = itertools.chain.from_iterable(encoded.encodings[index].offsets)
+            first, after = np.fromiter(offsets, np.int64, 2 * len(ids)).reshape(-1, 2).T
+            # A tokenizer that trims offsets gives a lone space the empty range at its end.
+            first = np.minimum(first, after - 1)
+            spans = [(int((after <= start).sum()), int((first < end).sum())) for start, end in spans]
+        else:
+            prefixes = ([tokenizer(text[:at], **_OPTIONS)["input_ids"] for at in span] for span in spans)
+            spans = [(len(os.path.commonprefix([ids, a])), len(os.path.commonprefix([ids, b]))) for a, b in prefixes]
+        yield np.array(ids, np.int32), spans
 
 
 def ids_of(tokenizer: Any, text: str) -> Array:
@@ -42,8 +56,8 @@ def ids_of(tokenizer: Any, text: str) -> Array:
         tokenizer: A tokenizer of transformers.
         text: The text.
     """
-    if _is_long(text):
-        return _in_parts(tokenizer, text, [])[0]
+    if len(text) > plain.PART + plain.MARGIN:
+        return np.concatenate(list(_in_parts(tokenizer, text)))
     return np.array(tokenizer(text, **_OPTIONS)["input_ids"], np.int32)
 
 
@@ -72,42 +86,9 @@ def apart(tokenizer: Any, text: str) -> Array:
     return next(ids for ids in tries if ids is not None)
 
 
-def _is_long(text: str) -> bool:
-    return len(text) > plain.PART + 3 * plain.MARGIN
-
-
-def _at_once(tokenizer: Any, texts: list[Spanned]) -> Iterator[Tokenized]:
-    encoded = tokenizer([text for text, _ in texts], **_OPTIONS)
-    for index, (text, spans) in enumerate(texts):
-        ids = encoded["input_ids"][index]
-        if spans == [(0, len(text))]:
-            spans = [(0, len(ids))]
-        elif tokenizer.is_fast:
-            offsets = itertools.chain.from_iterable(encoded.encodings[index].offsets)
-            first, after = np.fromiter(offsets, np.int64, 2 * len(ids)).reshape(-1, 2).T
-            # A tokenizer that trims offsets gives a lone space the empty range at its end.
-            first = np.minimum(first, after - 1)
-            spans = [(int((after <= start).sum()), int((first < end).sum())) for start, end in spans]
-        else:
-            prefixes = ([tokenizer(text[:at], **_OPTIONS)["input_ids"] for at in span] for span in spans)
-            spans = [(len(os.path.commonprefix([ids, a])), len(os.path.commonprefix([ids, b]))) for a, b in prefixes]
-        yield np.array(ids, np.int32), spans
-
-
-def _in_parts(tokenizer: Any, text: str, spans: list[Span]) -> Tokenized:
+def _in_parts(tokenizer: Any, text: str) -> Iterator[Array]:
     """Each part is tokenized within its margins. A token across the join of two goes with the second."""
-    pieces = []
-    characters = np.array(spans, np.int64).reshape(-1, 2)
-    tokens = np.zeros_like(characters)
-    done = 0
     for part in plain.parts(Place(""), [text]):
-        window = part.before + part.text + part.after
         edges = [(at, at) for at in (len(part.before), len(part.before) + len(part.text))]
-        within = np.clip(characters - done + len(part.before), 0, len(window))
-        ((ids, found),) = _at_once(tokenizer, [(window, [*edges, *map(tuple, within.tolist())])])
-        start = found[0][0] if part.before else 0
-        end = found[1][0] if part.after else len(ids)
-        pieces.append(ids[start:end])
-        tokens += np.clip(np.array(found[2:], np.int64).reshape(-1, 2), start, end) - start
-        done += len(part.text)
-    return np.concatenate(pieces), [(start, end) for start, end in tokens.tolist()]
+        ((ids, ((start, _), (end, _))),) = with_spans(tokenizer, [(part.before + part.text + part.after, edges)])
+        yield ids[start if part.before else 0 : end if part.after else None]
