@@ -40,7 +40,8 @@ def test_a_mixture_trains_and_its_held_out_share_is_evaluated(command, base, tmp
     )
 
 
-def test_data_shows_targets_lengths_and_losses_and_no_text_drives_the_terminal(command, base, tmp_path, monkeypatch):
+def test_data_shows_targets_lengths_and_losses_and_no_text_drives_the_terminal(command, tmp_path, monkeypatch):
+    base = tiny.save(tmp_path / "base", "llama", template=None)
     rows = [("[red]\x1b[2J:x:", "yes"), ("q", "z" * 60), ("z" * 60, "never"), ("q", "y")]
     (folder := tmp_path / "[b]").mkdir()
     tiny.write_rows(folder / "d.jsonl", [{"prompt": prompt, "completion": reply, "\x1b": 1} for prompt, reply in rows])
@@ -63,4 +64,4 @@ def test_the_examples_template_trains_tool_calls(command, base, tmp_path):
     flags = "data", "--model", base, "--data", tiny.write_rows(tmp_path / "d.jsonl", [row])
     assert "drops the name of the tool call" in command(*flags, status=2).stderr
     shown = command(*flags, data__chat_template=Path(__file__).parents[1] / "examples/chatml_with_tools.jinja").stdout
-    assert '⟦<tool_call>{"name": "price", "arguments": {"of": "tea"}}</tool_call><|im_end|>' in shown
+    assert '⟦<tool_call>{"name": "price", "arguments": {"of": "tea"}}</tool_call></s>⟧' in shown
