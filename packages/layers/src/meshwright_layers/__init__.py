@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING
 from meshwright.lazy import exports
 
 if TYPE_CHECKING:
+    from meshwright_layers.adapters import load_adapter as load_adapter
+    from meshwright_layers.adapters import merge_adapter as merge_adapter
+    from meshwright_layers.adapters import save_adapter as save_adapter
     from meshwright_layers.caches import KVCache as KVCache
     from meshwright_layers.generation import Answer as Answer
     from meshwright_layers.generation import Delta as Delta
@@ -27,6 +30,9 @@ _HOMES = {
     "Rotary": "rotary",
     "Streams": "transformer",
     "generate": "generation",
+    "load_adapter": "adapters",
+    "merge_adapter": "adapters",
+    "save_adapter": "adapters",
     "stream": "generation",
 }
 

@@ -2,16 +2,20 @@
 
 import copy
 import json
+import shutil
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from meshwright import Plan, UsageError
 from meshwright.errors import suggest, summary
+from meshwright.options import validate
 from meshwright_layers.context import context_of, fixed_rotary_length, lengthened
 from meshwright_layers.dropout import is_rate, set_rates
 from meshwright_layers.files.folders import carry_config, carry_tokenizer
+from meshwright_layers.files.record import add_to_record, read_record
 from meshwright_layers.files.source import TOKENIZER_FILES, Source, read_json, write_json
+from meshwright_layers.habits import EOS, Habits, token_ids, with_stops, write_eos_token
 from meshwright_layers.rotary import Rotary
 
 
@@ -19,13 +23,15 @@ class Description:
     """`source` is what the plan names, and `base` has the config. Both are None for a family that has no files.
 
     `changes` has the keys of config.json that differ from the base's, and `new_ids` the tokens that the base's
-    weights do not know. `recorded` is what `record` gave when an adapter was saved.
+    weights do not know. `recorded` is what `record` gave when an adapter was saved. `habits` are those of
+    the adapter, or else of the base.
     """
 
     def __init__(self, plan: Plan, source: Source | None, base: Source | None, recorded: dict[str, Any] | None) -> None:
         self._options, self._source, self._base = plan.model, source, base
         self.name, self.is_fresh = base.name if base else str(plan.model.from_config), plan.model.name is None
         self.stored, self._as_stored = self._read()
+        self.habits = self._read_habits()
         self._is_nested = self._as_stored.get_text_config() is not self._as_stored and "text_config" in self.stored
         self.changes: dict[str, Any] = dict((recorded or {}).get("config", {}))
         self.changes |= self._overrides()
@@ -69,14 +75,85 @@ class Description:
 
     @property
     def generation_settings(self) -> dict[str, Any] | None:
+        """The base's, with the trained stop tokens."""
+        settings = self._stored_settings
+        if not self.habits.stop_tokens:
+            return settings
+        if settings is None:
+            text = self.config.get_text_config()
+            ids = {key: getattr(text, key, None) for key in ("bos_token_id", EOS, "pad_token_id")}
+            settings = {key: value for key, value in ids.items() if value is not None}
+        # The saved tokenizer may get another EOS, and its old one must still stop.
+        return with_stops(settings, token_ids(self.habits.stop_tokens, self._tokenizer_eos))
+
+    @property
+    def base_stop_tokens(self) -> list[int]:
+        """Where the base stops, by its own files."""
+        settings = self._stored_settings or {}
+        own = settings.get(EOS, getattr(self.config.get_text_config(), EOS, None))
+        is_bases = self._tokenizer_source is self._base
+        return token_ids(own, self._tokenizer_eos if is_bases else None)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self._tokenizer_source is not None and bool(self._tokenizer_source.files(TOKENIZER_FILES))
+
+    def write_habits(self, folder: Path) -> None:
+        """Put the habits into a folder that is otherwise complete, wherever its readers look for them."""
+        if self.habits == Habits():
+            return
+        add_to_record(folder, **self.habits.model_dump(mode="json"))
+        if not self.habits.stop_tokens:
+            return
+        settings, path = self.generation_settings, folder / "generation_config.json"
+        if settings is not None and not (path.exists() and read_json(path) == settings):
+            write_json(path, settings)
+        if (path := folder / "config.json").exists():
+            values = read_json(path)
+            if (changed := self._stopping_config(values)) != values:
+                write_json(path, changed)
+
+    def _stopping_config(self, values: dict[str, Any]) -> dict[str, Any]:
+        stops, changed = self.habits.stop_tokens, dict(values)
+        if self._is_nested:
+            changed["text_config"] = with_stops(values["text_config"], stops)
+        if not self._is_nested or EOS in values:
+            changed = with_stops(changed, stops)
+        try:
+            type(self._as_stored).from_dict(copy.deepcopy(changed))
+        except Exception:  # Some families' configs take only one id, and each says so in its own way.
+            for part in (changed, self._text_of(changed)):
+                part.update({EOS: stops[0]} if isinstance(part.get(EOS), list) else {})
+        return changed
+
+    @property
+    def _stored_settings(self) -> dict[str, Any] | None:
         path = None if self._base is None or self.is_fresh else self._base.folder / "generation_config.json"
         return read_json(path) if path is not None and path.is_file() else None
+
+    @property
+    def _tokenizer_eos(self) -> int | None:
+        return self.tokenizer.eos_token_id if self.has_tokenizer else None
+
+    def _read_habits(self) -> Habits:
+        found: dict[str, Any] = {}
+        for source in () if self.is_fresh else (self._base, self._source):
+            record = read_record(source) if source else {}
+            found |= {key: record[key] for key in Habits.model_fields if key in record}
+        try:
+            return validate(Habits, found, "")
+        except UsageError as error:
+            raise UsageError(f"The meshwright.json of {self._options.name} is damaged. Restore it.\n{error}") from None
 
     def write_tokenizer(self, folder: Path, chat_template: str | None) -> None:
         """Its files as they are, unless the plan has changed it or put it beside another model's config."""
         if is_changed := self._options.tokenizer or self._options.add_tokens:
             self.tokenizer.save_pretrained(folder)
         carry_tokenizer(None if is_changed else self._tokenizer_source, folder, chat_template)
+        if chat_template is not None and (named := folder / "additional_chat_templates").exists():
+            shutil.rmtree(named)  # A chat with tools would still get the model's own "tool_use".
+        if self.habits.stop_tokens and self.has_tokenizer:
+            write_eos_token(folder, self.tokenizer, self.habits.stop_tokens, chat_template)
 
     def write_config(self, folder: Path, dtype: str | None) -> None:
         if self._base is not None and not self.is_fresh:

@@ -6,6 +6,7 @@ from meshwright.arrays import Array, widen
 from meshwright.modules import backend_of
 from meshwright_layers.gathering import Reader
 from meshwright_layers.lora import A, B
+from meshwright_layers.lora.tokens import row_paths
 from meshwright_layers.weights import Checkpoint
 
 
@@ -24,7 +25,21 @@ def merged_reader(
         if item.trainable and (knows_all or not backend.is_abstract(item.value))
     }
 
+    parameters = backend.parameters(model)
+
+    def identity(tensor: str) -> int:
+        return parameters[checkpoint.path_of(tensor)].identity
+
+    rows = {identity(f"{table.path}.weight"): path for path, table in row_paths(model).items()}
+
     def read(tensor: str, at: tuple[int, ...]) -> Array:
+        if (path := rows.get(identity(tensor))) is None:
+            return adapted(tensor, at)
+        table = widen(adapted(tensor, at)).copy()
+        table[list(model.meshwright_lora.train_tokens)] = live(path, ())
+        return table
+
+    def adapted(tensor: str, at: tuple[int, ...]) -> Array:
         site, path = checkpoint.layers.get(tensor), checkpoint.path_of(tensor)
         dense = partial(live, path, at) if path in trained else partial(checkpoint.read, tensor, at)
         if site is None or not tensor.endswith(".weight"):

@@ -33,6 +33,31 @@ def _as_json(value: Any) -> Any:
     return str(value) if isinstance(value, FileText) else value
 
 
+def _as_ids(value: Any) -> Any:
+    if isinstance(value, str):
+        return [item for item in _split(value) if item.strip()]
+    if isinstance(value, list | tuple) and any(isinstance(item, bool) for item in value):
+        raise ValueError("it should be a list of token ids")
+    return [value] if type(value) is int else value
+
+
+def _as_strings(value: Any) -> Any:
+    """Commas and spaces belong to a text, so only JSON makes a list of one."""
+    if not isinstance(value, str):
+        return value
+    parsed = _as_json(value)
+    is_list = isinstance(parsed, list) and parsed and all(isinstance(item, str) for item in parsed)
+    return parsed if is_list else [value]
+
+
+def _unique(items: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(dict.fromkeys(items))
+
+
+_TokenIds = Annotated[
+    tuple[Annotated[int, Field(ge=0, lt=2**30)], ...], BeforeValidator(_as_ids), AfterValidator(_unique)
+]
+_Strings = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_as_strings)]
 _Dtype = Annotated[str, AfterValidator(_narrow_float)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Factors = Annotated[tuple[Annotated[float, Field(gt=0)], ...], BeforeValidator(_split)]
@@ -218,9 +243,17 @@ class GenerateOptions(Options):
     top_p: float | None = Field(None, gt=0, le=1)
     """Draw only among the likeliest tokens that together have this probability."""
     chat: bool | None = None
-    """Whether a text is a user's message. Left out, it is if there is a chat template."""
+    """Whether a text is a user's message. Left out, it is as the model was tuned, or else if there is a chat
+    template.
+    """
     system: str | None = None
-    """A system message for the chats that have none."""
+    """A system message for the chats that have none. Left out, it is the one that the model was tuned with, which an
+    empty text removes.
+    """
+    template_variables: Annotated[dict[str, Any], BeforeValidator(_as_json)] = Field(default_factory=dict)
+    """Variables for the chat template, such as `{ enable_thinking = false }`, over those of the model's tuning."""
+    stop: _Strings = ()
+    """Texts that end an answer, and are left out of it. A flag gives one, or a JSON list."""
     batch_size: int = Field(8, gt=0)
     """The prompts that are answered at a time. It does not change the answers."""
     ignore_eos: bool = False
@@ -232,6 +265,8 @@ class GenerateOptions(Options):
             raise ValueError("generate.temperature = 0 is greedy, and leaves top_k and top_p nothing to do. Raise it.")
         if self.system is not None and self.chat is False:
             raise ValueError("generate.system is a chat's message, and generate.chat is false. Remove one.")
+        if self.template_variables and self.chat is False:
+            raise ValueError("generate.template_variables is for chats, and generate.chat is false. Remove one.")
         return self
 
     @property
@@ -292,6 +327,8 @@ class LoraOptions(Options):
     """Scale by alpha / sqrt(rank) instead."""
     train_modules: Names = ()
     """Modules to train in full, with what is tied to them. They are not quantized or adapted."""
+    train_tokens: _TokenIds = ()
+    """The ids of tokens whose rows of the embeddings and of the head train, while the other rows stay frozen."""
 
     @property
     def effective_alpha(self) -> float:

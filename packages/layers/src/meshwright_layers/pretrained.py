@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from importlib import import_module
@@ -11,25 +12,30 @@ from typing import Any, Literal
 
 from meshwright import Plan, UsageError, prepare
 from meshwright.modules import Module, backend, linear_sites
+from meshwright.options import validate
 from meshwright.peers import joined
 from meshwright.preparation import apply_stages
 from meshwright.registry import registry
 from meshwright.running.run import active
 from meshwright_layers.architectures import Blueprint
 from meshwright_layers.description import Description
-from meshwright_layers.files.adapter import Adapter, save_adapter
+from meshwright_layers.files.adapter import Adapter, write_adapter
 from meshwright_layers.files.folders import new_folder
+from meshwright_layers.files.readme import write_readme
 from meshwright_layers.files.record import read_record, write_record
 from meshwright_layers.files.source import Source
 from meshwright_layers.files.tensors import TensorFiles
 from meshwright_layers.fresh import FreshFiles
 from meshwright_layers.gathering import ByName, Reader, write_once
+from meshwright_layers.habits import Habits, Prompting, token_ids
 from meshwright_layers.lora import A, B, fresh_values
+from meshwright_layers.lora.tokens import row_paths
 from meshwright_layers.merging import merged_reader
 from meshwright_layers.quantized.planning import is_stored_quantized, section_for
 from meshwright_layers.quantized.reading import QuantizedFiles
 from meshwright_layers.quantized.writing import Written, write_quantized
 from meshwright_layers.saving import ONLY_AS_ADAPTER, holds_codes
+from meshwright_layers.untrained import blank_rows
 from meshwright_layers.weights import Checkpoint
 
 _log = logging.getLogger("meshwright.layers")
@@ -46,9 +52,6 @@ class Pretrained:
         ...
         pretrained.save("adapter")
 
-    `plan` is the given plan, completed: the framework, the precision ("auto"), the dropout (0), and
-    the [lora] and [quant] that the files were made with.
-
     With `trains=False` the model's own weights are frozen, and so kept in the products' dtype. Under mixed
     precision that halves their memory, and saves casting them for each token that is generated.
     """
@@ -57,15 +60,21 @@ class Pretrained:
         options = plan.model
         self._source, adapter, self._base = _find(plan)
         self.framework, self._adapter = plan.choose_framework(), adapter
-        self._description = described = Description(
-            plan, self._source, self._base, adapter.changes if adapter else None
-        )
+        self._half: Any = import_module(f"meshwright_layers.architectures.{self.framework}")
+        described = Description(plan, self._source, self._base, adapter.changes if adapter else None)
+        self._blueprint: Blueprint = self._half.build(described.config, plan.seed, options.trust_remote_code)
+        if adapter is not None:
+            shapes = self._blueprint.shapes
+            tables = {name: shapes[f"{path}.weight"][0] for path, name in self._blueprint.by_token.items()}
+            self._adapter = adapter.resized(tables)
+            if self._adapter is not adapter:
+                described = Description(plan, self._source, self._base, self._adapter.changes)
+                self._blueprint = self._half.build(described.config, plan.seed, options.trust_remote_code)
+        self._description = described
         self.config, self.context, self._name = described.config, described.context, described.name
         self.fixed_rotary_length = described.fixed_rotary_length
         self._is_stored_quantized = not described.is_fresh and is_stored_quantized(self._name, described.stored)
         self.device = backend(self.framework).find_device(plan.device) if active.run is None else active.run.device
-        self._half: Any = import_module(f"meshwright_layers.architectures.{self.framework}")
-        self._blueprint: Blueprint = self._half.build(self.config, plan.seed, options.trust_remote_code)
         self._blueprint.model.meshwright_described = described.record()
         settings: dict[str, Any] = {"framework": self.framework, "model.dropout": options.dropout or 0.0}
         if "precision" in registry().names("sections") and plan.precision is None:
@@ -91,7 +100,7 @@ class Pretrained:
             settings["quant"] = section_for(self._files, self._blueprint, asked)
         elif recorded and asked is None:
             settings["quant"] = recorded
-        self.plan, self.is_loaded = plan.replace(settings), False
+        self._plan, self.is_loaded = plan.replace(settings), False
         # An adapter freezes its base anyway. Weights that are rounded at each use must not be rounded twice.
         rounds = self.plan.section("quant") is not None and not holds_codes(self.plan)
         self._is_frozen = not (trains or rounds) and self.plan.lora is None
@@ -106,6 +115,23 @@ class Pretrained:
             Source.find(plan.model.tokenizer, "main", plan.model)
 
     @property
+    def plan(self) -> Plan:
+        """The given plan, completed: the framework, the precision ("auto"), the dropout (0), and the [lora] and [quant]
+        that the files were made with.
+
+        `lora.train_tokens` may be changed until `model` is first used. An adapter's own tokens stay among them.
+        """
+        return self._plan
+
+    @plan.setter
+    def plan(self, plan: Plan) -> None:
+        if self._adapter is not None and plan.lora is not None:
+            plan = plan.replace({"lora.train_tokens": [*self._adapter.lora["train_tokens"], *plan.lora.train_tokens]})
+        if "model" in vars(self) and plan.lora != self._plan.lora:
+            raise UsageError("This model is prepared already. Change [lora] before the first use of model or load.")
+        self._plan = plan
+
+    @property
     def commit(self) -> str | None:
         """The commit of the base model on the Hub. None for a folder, and for a model that starts from a config."""
         return None if self._base is None or self._description.is_fresh else self._base.commit
@@ -113,7 +139,7 @@ class Pretrained:
     def identity(self) -> str:
         """Changes with the weights: the commit, or a folder's fingerprint, and then the adapter's."""
         base = self.commit or self._checkpoint.files.fingerprint()
-        return base if self._adapter is None else f"{base}+{self._adapter.tensors.fingerprint()}"
+        return base if self._adapter is None else f"{base}+{self._adapter.tensors.files.fingerprint()}"
 
     def digests(self) -> dict[str, str]:
         """Of the config and of the weights. Unlike `identity`, it reads all of a folder, shared among the processes."""
@@ -122,7 +148,7 @@ class Pretrained:
         weights = self.commit or self._checkpoint.files.digest(peers)
         return {
             "config": hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:16],
-            "weights": weights if self._adapter is None else f"{weights}+{self._adapter.tensors.digest(peers)}",
+            "weights": weights if self._adapter is None else f"{weights}+{self._adapter.tensors.files.digest(peers)}",
         }
 
     @property
@@ -132,8 +158,49 @@ class Pretrained:
 
     @property
     def generation_settings(self) -> dict[str, Any] | None:
-        """The values of its generation_config.json, or None if it has none."""
+        """The values of its generation_config.json, with the stop tokens of its tuning. None if it has none."""
         return self._description.generation_settings
+
+    @property
+    def prompting(self) -> Prompting | None:
+        """The form, system message and template variables that it was tuned with, if those are known."""
+        return self._description.habits.prompting
+
+    def untrained(self, token_ids: Iterable[int]) -> tuple[int, ...]:
+        """Those of the tokens whose rows the base never trained. It reads a few rows, and needs no `load`.
+
+        A row at its random first values cannot be told from a trained one. So a token that was added to the tokenizer
+        counts as untrained unless the base stops at it.
+
+        Args:
+            token_ids: the tokens to judge, such as those that end a reply.
+        """
+        described, ids = self._description, self._known(token_ids)
+        if described.is_fresh or not ids:
+            return ids
+        added = set(self.tokenizer.added_tokens_decoder)
+        found = set(described.new_ids) | (added - set(described.base_stop_tokens))
+        stored = self._blueprint.map_files(self._files.shapes).by_live
+        names = [piece.name for path in self._blueprint.by_token for piece in stored.get(f"{path}.weight", ())]
+        for name in names:
+            rows = self._files.shapes[name][0]
+            found |= {token for token in ids if token >= rows}
+            if doubtful := [token for token in ids if token not in found]:
+                found |= blank_rows(self._files, name, doubtful, {*added, *range(len(self.tokenizer), rows)})
+        return tuple(token for token in ids if token in found)
+
+    def remember(self, stop_tokens: Sequence[int], prompting: Mapping[str, Any]) -> None:
+        """Note how the model is tuned, for generation with this object and with all that is saved from it.
+
+        Args:
+            stop_tokens: the ids that end a trained reply. The tokens that stopped it before still do.
+            prompting: `form` ("chat" or "text"), `system` (a message or None) and `template_variables`.
+        """
+        described = self._description
+        stops = token_ids(self._known(stop_tokens), described.habits.stop_tokens)
+        described.habits = Habits(stop_tokens=tuple(stops), prompting=validate(Prompting, prompting, "prompting"))
+        if "model" in vars(self):
+            self._set_generation_config(self.model)
 
     @cached_property
     def model(self) -> Module:
@@ -143,8 +210,7 @@ class Pretrained:
         model = prepare(self._blueprint.model, self.plan)
         if hasattr(model, "generation_config"):  # As from_pretrained leaves a transformers model.
             model.name_or_path = self._name
-            if (settings := self.generation_settings) is not None:
-                model.generation_config = type(model.generation_config).from_dict(settings)
+        self._set_generation_config(model)
         if self._half.sees_future(model):
             raise UsageError(f"In {self._name}, a token sees later ones, so it is no causal language model. Name one.")
         return model
@@ -189,17 +255,28 @@ class Pretrained:
         def write(read: Reader) -> None:
             with new_folder(Path(folder)) as scratch:
                 self._description.write_tokenizer(scratch, chat_template)
-                if self.plan.lora is not None:
-                    fingerprint = None if self.commit else checkpoint.files.fingerprint()
-                    base = self._name
-                    save_adapter(
-                        self.model, self.plan, scratch, read, base=base, commit=self.commit, fingerprint=fingerprint
-                    )
-                else:
+                quant = self.plan.section("quant")
+                if self.plan.lora is None:
                     self._description.write_config(scratch, "float32")
                     checkpoint.write(scratch, lambda tensor, at: read(checkpoint.path_of(tensor), at), "float32")
-                    if (quant := self.plan.section("quant")) is not None:
+                    if quant is not None:
                         write_record(scratch, quant)
+                    self._description.write_habits(scratch)
+                    return
+                fingerprint = None if self.commit else checkpoint.files.fingerprint()
+                write_adapter(
+                    self.model, quant, scratch, read, base=self._name, commit=self.commit, fingerprint=fingerprint
+                )
+                self._description.write_habits(scratch)
+                write_readme(
+                    scratch,
+                    self.model,
+                    self._name,
+                    self.commit,
+                    quant,
+                    is_stored_quantized=self._is_stored_quantized,
+                    trusts_code=self.plan.model.trust_remote_code,
+                )
 
         write_once(self.model, write, trained)
 
@@ -207,6 +284,7 @@ class Pretrained:
         """Write the config and the tokenizer, beside weights of another format."""
         self._description.write_tokenizer(folder, chat_template)
         self._description.write_config(folder, "float32")
+        self._description.write_habits(folder)
 
     def save_quantized(self, folder: str | Path) -> Written:
         """Write the files' weights in the format of [quant], a tensor at a time. It needs no `load`."""
@@ -219,7 +297,9 @@ class Pretrained:
         with new_folder(Path(folder)) as scratch:
             self._description.write_tokenizer(scratch, None)
             self._description.write_config(scratch, None)
-            return write_quantized(self._checkpoint, self.plan.quant, scratch)
+            written = write_quantized(self._checkpoint, self.plan.quant, scratch)
+            self._description.write_habits(scratch)
+            return written
 
     def export_merged(
         self,
@@ -252,8 +332,19 @@ class Pretrained:
                 known = trained is not None
                 merged = merged_reader(checkpoint, read, scale, as_quantized=base == "trained", knows_all=known)
                 checkpoint.write(scratch, merged, dtype)
+                self._description.write_habits(scratch)
 
         write_once(self.model, write, trained)
+
+    def _known(self, tokens: Iterable[int]) -> tuple[int, ...]:
+        ids, vocab = tuple(dict.fromkeys(map(int, tokens))), self.config.get_text_config().vocab_size
+        if strays := [token for token in ids if not 0 <= token < vocab]:
+            raise UsageError(f"{self._name} has {vocab} tokens, and none with the id {strays[0]}. Check its tokenizer.")
+        return ids
+
+    def _set_generation_config(self, model: Module) -> None:
+        if hasattr(model, "generation_config") and (settings := self.generation_settings) is not None:
+            model.generation_config = type(model.generation_config).from_dict(settings)
 
     def _unrounded_checkpoint(self) -> Checkpoint:
         if self._is_frozen:
@@ -262,6 +353,9 @@ class Pretrained:
 
     def _load_adapter(self) -> None:
         framework, model = backend(self.framework), self.model
+        for path, table in row_paths(model).items():
+            rows = self._checkpoint.read_rows(f"{table.path}.weight", self.plan.lora.train_tokens)
+            framework.fill(model, path, rows.__getitem__, self.device)
         if self._adapter is not None:
             self._adapter.load_into(model, self.device)
         elif self.plan.lora is not None:
@@ -280,7 +374,8 @@ class Pretrained:
     @cached_property
     def _checkpoint(self) -> Checkpoint:
         new_ids = () if self._description.is_fresh else self._description.new_ids
-        checkpoint = Checkpoint(self._name, self._files, self._blueprint, self.model, new_ids)
+        is_resized = self._adapter is not None and "vocab_size" in self._adapter.changes.get("config", {})
+        checkpoint = Checkpoint(self._name, self._files, self._blueprint, self.model, new_ids, is_resized)
         checkpoint.check()
         if self._adapter is not None:
             self._adapter.check_base(checkpoint.files)

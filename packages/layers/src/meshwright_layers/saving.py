@@ -14,7 +14,7 @@ from meshwright import Plan, UsageError
 from meshwright.modules import Module, backend_of
 from meshwright.preparation import Preparation
 from meshwright.running.run import active, alone
-from meshwright_layers.gathering import write_once
+from meshwright_layers.gathering import Reader, write_once
 
 ONLY_AS_ADAPTER = (
     "A quantized model can be saved only as an adapter. Add [lora], or write it with `meshwright quantize`."
@@ -43,14 +43,21 @@ def holds_codes(plan: Plan) -> bool:
 
 
 def _save_adapter(model: Module, plan: Plan, save_directory: str | Path, **unused: Any) -> None:
-    from meshwright_layers.files.adapter import save_adapter
+    from meshwright_layers.files.adapter import write_adapter
+    from meshwright_layers.files.readme import write_readme
 
     if plan.lora is None:
         raise UsageError(ONLY_AS_ADAPTER)
     if unused.get("push_to_hub"):
         raise UsageError("push_to_hub is not supported for a prepared model. Save it, and upload the folder.")
-    Path(save_directory).mkdir(parents=True, exist_ok=True)
-    write = partial(save_adapter, model, plan, Path(save_directory), base=model.name_or_path)
+    folder, quantizer = Path(save_directory), plan.section("quant")
+    folder.mkdir(parents=True, exist_ok=True)
+
+    def write(read: Reader) -> None:
+        write_adapter(model, quantizer, folder, read, base=model.name_or_path)
+        if model.name_or_path and hasattr(model, "meshwright_findings"):
+            write_readme(folder, model, model.name_or_path, None, quantizer)
+
     if any(hasattr(parameter, "device_mesh") for parameter in model.parameters()):
         write_once(model, write)
     elif active.run is None or not active.run.rank:  # Nothing is gathered, so rank 0 may call this alone.

@@ -36,11 +36,13 @@ class Checkpoint:
     blueprint: Blueprint
     model: Module
     new_ids: Sequence[int] = ()
+    #: Whether the model may have more or fewer tokens than the files.
+    is_resized: bool = False
 
     @cached_property
     def tensors(self) -> TensorFiles:
         """The files' tensors, with rows for the new tokens."""
-        if not self.new_ids:
+        if not (self.new_ids or self.is_resized):
             return self.files
         lives = [live for live in self.state_map.by_live if live.rpartition(".")[0] in self.blueprint.by_token]
         names = [piece.name for live in lives for piece in self.state_map.by_live[live]]
@@ -91,6 +93,15 @@ class Checkpoint:
 
     def read(self, tensor: str, at: tuple[int, ...] = ()) -> Array:
         return self._read(tensor, self._index(tensor, at))[(0,) * len(at)]
+
+    def read_rows(self, table: str, ids: Sequence[int]) -> Array:
+        """Some rows of the embeddings or the head. The files may have a tied one under its other name."""
+        parameters = backend_of(self.model).parameters(self.model)
+        identities = {path: parameter.identity for path, parameter in parameters.items()}
+        wanted = identities[self.path_of(table)]
+        tensor = next(live for live in self.state_map.by_live if identities.get(self.path_of(live)) == wanted)
+        columns = slice(0, self.blueprint.shapes[tensor][1])
+        return np.concatenate([self._read(tensor, (slice(at, at + 1), columns)) for at in ids]).astype(np.float32)
 
     def read_quantized(self, tensor: str, at: tuple[int, ...]) -> QuantizedArray:
         """One layer of a stack."""

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from meshwright import StateMap
-from meshwright.modules import Module, named_state, output_head, walk
+from meshwright.modules import Module
+from meshwright_layers.lora.tokens import tables_of
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -24,7 +25,6 @@ class Blueprint:
     by_token: dict[str, str] = field(init=False)
 
     def __post_init__(self) -> None:
-        ends, state = (self.model.get_input_embeddings(), output_head(self.model)), named_state(self.model).by_live
-        paths = [path for path, module in walk(self.model) if any(module is end for end in ends)]
-        names = {path: state[key][0].name.rpartition(".")[0] for path in paths if (key := f"{path}.weight") in state}
+        tables = tables_of(self.model).values()
+        names = {table.path: table.name for table in tables if f"{table.path}.weight" in self.shapes}
         object.__setattr__(self, "by_token", names)

@@ -1,4 +1,6 @@
-"""`meshwright.json`, which says beside a model or an adapter how its weights are, or were, quantized."""
+"""`meshwright.json`, which says beside a model or an adapter what its other files cannot: how its weights are, or
+were, quantized, and how it was prompted.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -25,3 +27,9 @@ def read_record(source: Source) -> dict[str, Any]:
 
 def write_record(folder: Path, quantizer: Quantizer | None, **more: Any) -> None:
     write_json(folder / RECORD, {"format": FORMAT, "quant": quantizer and quantizer.model_dump(mode="json"), **more})
+
+
+def add_to_record(folder: Path, **more: Any) -> None:
+    if not (folder / RECORD).exists():
+        write_record(folder, None)
+    write_json(folder / RECORD, read_json(folder / RECORD) | more)

@@ -15,7 +15,9 @@ from meshwright.options import validate
 from meshwright.running.run import active
 from meshwright.seeds import generator
 from meshwright_layers.generation.sampling import next_tokens
+from meshwright_layers.generation.stopping import StopStrings
 from meshwright_layers.generation.texts import Prompt, TextStream, as_prompts, encode
+from meshwright_layers.habits import EOS, token_ids
 from meshwright_layers.options import GenerateOptions
 
 if TYPE_CHECKING:
@@ -38,7 +40,8 @@ class Delta:
 class Answer:
     """What a model gave for one prompt.
 
-    It ended at a "stop" token, which `tokens` has and `text` lacks, at its "length", or at the model's "context".
+    It ended at a "stop" token or string, which `tokens` has and `text` lacks, at its "length", or at the model's
+    "context".
     """
 
     text: str
@@ -69,7 +72,7 @@ def stream(
     """As `generate`, a token at a time. It checks the prompts at once, and loads the model if that is still to do."""
     options = validate(GenerateOptions, pretrained.plan.generate.model_dump(exclude_unset=True) | settings, "generate")
     rows = [
-        _checked(pretrained, i, encode(pretrained.tokenizer, prompt, options, chat_template))
+        _checked(pretrained, i, encode(pretrained.tokenizer, prompt, options, chat_template, pretrained.prompting))
         for i, prompt in enumerate(as_prompts(prompts))
     ]
     import_module(f"{__name__}.{pretrained.framework}").check(pretrained)
@@ -121,6 +124,7 @@ class _Row:
     prompt: list[int]
     random: np.random.Generator
     text: TextStream
+    stops: StopStrings
     room: int
     taken: int = 0
     is_open: bool = True
@@ -133,7 +137,8 @@ def _in_batches(pretrained: "Pretrained", prompts: list[list[int]], options: Gen
         seen[name := f"answer to {prompt}"] += 1
         room = min(options.max_new_tokens, (pretrained.context or 2**62) - len(prompt))
         random = generator(pretrained.plan.seed, f"{name} {seen[name]}")
-        rows.append(_Row(index, prompt, random, TextStream(pretrained.tokenizer, prompt), room))
+        text = TextStream(pretrained.tokenizer, prompt)
+        rows.append(_Row(index, prompt, random, text, StopStrings(options.stop), room))
     half, longest = import_module(f"{__name__}.{pretrained.framework}"), max(len(r.prompt) + r.room for r in rows)
     size = options.batch_size if half.can_batch(pretrained, longest) else 1
     if len(rows) > size:  # Rows of like length waste the least on padding.
@@ -158,15 +163,14 @@ def _batch(pretrained: "Pretrained", rows: list[_Row], options: GenerateOptions)
                 row.taken += 1
                 limit: Finish = "length" if row.room == options.max_new_tokens else "context"
                 finish: Finish | None = "stop" if token in stops else limit if row.taken == row.room else None
-                row.is_open = finish is None
                 text = "" if finish == "stop" else row.text.add(token)
-                yield Delta(row.index, token, text if row.is_open else text + row.text.rest(), finish)
+                text = row.stops.add(text + row.text.rest(), is_last=True) if finish else row.stops.add(text)
+                finish = "stop" if row.stops.is_met else finish
+                row.is_open = finish is None
+                yield Delta(row.index, token, text, finish)
         input_ids, counts = np.array(tokens, np.int32)[:, None], np.array([row.is_open for row in rows], np.int32)
 
 
 def _stop_tokens(pretrained: "Pretrained") -> set[int]:
-    settings = pretrained.generation_settings or {
-        "eos_token_id": getattr(pretrained.config.get_text_config(), "eos_token_id", None)
-    }
-    own = settings.get("eos_token_id")
-    return {*(own if isinstance(own, list) else [own]), pretrained.tokenizer.eos_token_id} - {None}
+    settings = pretrained.generation_settings or {EOS: getattr(pretrained.config.get_text_config(), EOS, None)}
+    return set(token_ids(settings.get(EOS), pretrained.tokenizer.eos_token_id))

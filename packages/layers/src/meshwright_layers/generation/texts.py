@@ -1,5 +1,7 @@
 """From prompts to tokens, and from tokens back to text."""
 
+import inspect
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +9,7 @@ import numpy as np
 
 from meshwright import UsageError
 from meshwright.errors import summary
+from meshwright_layers.habits import Prompting
 from meshwright_layers.options import GenerateOptions
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
@@ -22,10 +25,16 @@ def as_prompts(prompts: Any) -> list[Any]:
     return [prompts] if isinstance(prompts[0], Mapping | int | np.integer) else list(prompts)
 
 
-def encode(tokenizer: Any, prompt: Any, options: GenerateOptions, template: str | None) -> list[int]:
-    """A text is a user's message if there is a chat template, unless `chat` says otherwise."""
+def encode(
+    tokenizer: Any, prompt: Any, options: GenerateOptions, template: str | None, tuned: Prompting | None = None
+) -> list[int]:
+    """The options decide how a prompt is put, then how the model was `tuned`, and then whether it has a template."""
+    tuned = tuned or Prompting()
     has_template = bool(template or tokenizer.chat_template)
-    wants_chat = options.chat or options.system is not None or (options.chat is None and has_template)
+    wants_chat = options.chat
+    if wants_chat is None:
+        is_usual = has_template if tuned.form is None else tuned.form == "chat"
+        wants_chat = is_usual or options.system is not None or bool(options.template_variables)
     if isinstance(prompt, str):
         if not wants_chat:
             return _plain(tokenizer, prompt)
@@ -37,18 +46,39 @@ def encode(tokenizer: Any, prompt: Any, options: GenerateOptions, template: str 
     if not has_template:
         raise UsageError(
             "This prompt is a chat, but the model has no chat template. Set data.chat_template, use the model's "
-            "Instruct version, or give plain text with no generate.chat and no generate.system."
+            "Instruct version, or give plain text with no generate.chat, generate.system or "
+            "generate.template_variables."
         )
-    if options.system is not None and prompt[0]["role"] != "system":
-        prompt = [{"role": "system", "content": options.system}, *prompt]
+    system = options.system
+    if tuned.system is not None:
+        system = tuned.system if system is None else system or None
+    if system is not None and prompt[0]["role"] != "system":
+        prompt = [{"role": "system", "content": system}, *prompt]
+    _check_variables(tokenizer, template, options.template_variables)
+    variables = tuned.template_variables | options.template_variables
     goes_on = prompt[-1]["role"] == "assistant"
     ending = {"continue_final_message": goes_on, "add_generation_prompt": not goes_on}
     try:
-        text = tokenizer.apply_chat_template(list(prompt), chat_template=template, tokenize=False, **ending)
+        text = tokenizer.apply_chat_template(
+            list(prompt), chat_template=template, tokenize=False, **ending, **variables
+        )
     except Exception as error:  # A template is a program, and can raise anything.
         raise UsageError(f"The chat template fails on this prompt ({summary(error)}). Mend the prompt.") from error
     tokens: list[int] = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
     return tokens or _plain(tokenizer, "")
+
+
+def _check_variables(tokenizer: Any, template: str | None, variables: Mapping[str, Any]) -> None:
+    own = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"tools", "documents"}
+    named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {"": tokenizer.chat_template}
+    words = set(re.findall(r"\w+", template or " ".join(named.values())))
+    for name in variables:
+        if name in own:
+            raise UsageError(f"generate.template_variables cannot set {name!r}, which generation decides. Remove it.")
+        if name not in words:
+            raise UsageError(
+                f"generate.template_variables has {name!r}, which the chat template never reads. Remove it."
+            )
 
 
 def opening_tokens(tokenizer: Any) -> list[int]:

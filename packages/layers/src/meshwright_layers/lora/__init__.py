@@ -13,6 +13,7 @@ from meshwright.modules import Base, LinearSite, Module, join, linear_sites, mat
 from meshwright.modules.selection import select
 from meshwright.preparation import Preparation
 from meshwright.seeds import generator
+from meshwright_layers.lora.tokens import add_token_rows
 
 A, B = "lora_A.weight", "lora_B.weight"
 
@@ -22,9 +23,11 @@ def add_adapters(preparation: Preparation) -> Callable[[], None]:
     in_full = _trained_in_full(preparation)
     preparation.keep_dense |= dict.fromkeys(in_full, "trained in full")
     targets = _targets(preparation, in_full)
+    add_rows = add_token_rows(preparation, in_full, targets)
 
     def apply() -> None:
         layer_class, done, trained = preparation.half(__name__).LoraLinear, {}, set(in_full)
+        is_evaluating = preparation.half(__name__).is_evaluating(preparation.model)
         skipped, matrices = preparation.body_layers()[1], matrix_paths(preparation.model)
         for site in linear_sites(preparation.model):
             if site.path not in targets:
@@ -41,13 +44,16 @@ def add_adapters(preparation: Preparation) -> Callable[[], None]:
                     a, b = (backend.from_numpy(value, backend.device_of(base)) for value in fresh)
                 dropout_seed = int(generator(preparation.plan.seed, f"{site.path} dropout").integers(2**31))
                 done[id(site.module)] = layer_class(site.module, layout, a, b, options, dropout_seed)
+                if is_evaluating:
+                    done[id(site.module)].eval()
             preparation.replace(site.path, done[id(site.module)])
             trained |= {join(site.path, "lora_A"), join(site.path, "lora_B")}
             for name in site.names:
                 preparation.changed(name, f"LoRA of rank {options.rank}, scaled by {options.scale:g}")
-        backend.set_trainable(preparation.model, trained)
+        backend.set_trainable(preparation.model, trained | add_rows())
         frozen = (path for path, item in backend.parameters(preparation.model).items() if not item.trainable)
         preparation.model.meshwright_base = Base(frozenset(frozen))
+        preparation.model.meshwright_lora = options
         for path in sorted((skipped.keys() & matrices) - in_full):
             preparation.left_alone(path, f"frozen, with no adapter: {skipped[path]}")
         for path in sorted(in_full):

@@ -54,6 +54,36 @@ class LoraLinear(nnx.Module):
         return y + product(low, self.scale * self.lora_B[...], *sizes)
 
 
+def is_evaluating(model: nnx.Module) -> bool:
+    """Whether `eval()` was called. NNX keeps that only in the modules that act on it."""
+    modules = [vars(module) for _, module in nnx.iter_modules(model)]
+    flags = [
+        own[key] for own in modules for key in ("deterministic", "use_running_average") if own.get(key) is not None
+    ]
+    return bool(flags) and all(flags)
+
+
+def without_adapter(layer: LoraLinear) -> Any:
+    return layer.base
+
+
+def dense_layer(quantized: Any, weight: jax.Array, dtype: str | None) -> nnx.Linear:
+    """A stock layer with this (out, in) weight, and a quantized layer's bias."""
+    options = {"use_bias": quantized.bias is not None, "dtype": quantized.dtype}
+    layer = nnx.eval_shape(lambda: nnx.Linear(weight.shape[1], weight.shape[0], **options, rngs=nnx.Rngs(0)))
+    layer.kernel = nnx.Param(weight.T.astype(dtype or weight.dtype))
+    layer.bias = nnx.data(quantized.bias)
+    return layer
+
+
+def unwrap(module: nnx.Module) -> None:
+    """Undo `wrap_call`, whose subclass takes the name of the class that it wraps."""
+    kind: Any = type(module)
+    while kind.__base__.__name__ == kind.__name__ and hasattr(vars(kind).get("__call__"), "__wrapped__"):
+        kind = kind.__base__
+    object.__setattr__(module, "__class__", kind)
+
+
 def _stacked_dropout(rate: float, seed: int, stack: tuple[int, ...]) -> nnx.Dropout:
     """Dropout with a stream of its own for each layer of a stack."""
     dropout = nnx.Dropout(rate)

@@ -1,5 +1,6 @@
 """The LoRA layer for PyTorch."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ class LoraLinear(nn.Module):
         self.base, self.layout, self.scale, self.rate = base, layout, options.scale, options.dropout
         self.in_features, self.out_features = layout.in_features, layout.out_features
         self.lora_A, self.lora_B = nn.Parameter(a), nn.Parameter(b)
+        _exchange_hooks(self, base)  # A hook on the layer must see its whole output.
 
     def linear_layout(self) -> LinearLayout:
         return self.layout
@@ -57,3 +59,44 @@ class LoraLinear(nn.Module):
 
     def extra_repr(self) -> str:
         return f"rank={self.lora_A.shape[-2]}, scale={self.scale:g}, dropout={self.rate:g}"
+
+
+def is_evaluating(model: nn.Module) -> bool:
+    return not model.training
+
+
+def without_adapter(layer: LoraLinear) -> Any:
+    _exchange_hooks(layer, layer.base)
+    return layer.base
+
+
+def dense_layer(quantized: Any, weight: Tensor, dtype: str | None) -> nn.Linear:
+    """A stock layer with this (out, in) weight, and a quantized layer's bias and hooks."""
+    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    layer.weight = nn.Parameter(weight.to(getattr(torch, dtype) if dtype else quantized.dense_like.dtype))
+    layer.bias = quantized.bias
+    _exchange_hooks(layer, quantized)
+    return layer.train(quantized.training)
+
+
+def unwrap(module: nn.Module) -> None:
+    """Undo `wrap_forward`, and the mending of `save_pretrained`."""
+    for name in ("forward", "save_pretrained"):
+        method = vars(module).get(name)
+        while _is_ours(method):
+            method = getattr(method, "__wrapped__", None)
+        if method is None or getattr(method, "__func__", None) is getattr(type(module), name, None) is not None:
+            vars(module).pop(name, None)
+        else:
+            vars(module)[name] = method
+
+
+def _is_ours(method: Any) -> bool:
+    return isinstance(method, partial) and getattr(method.func, "__module__", "").startswith("meshwright")
+
+
+def _exchange_hooks(one: nn.Module, other: nn.Module) -> None:
+    """The tables themselves change places, so that the hooks' handles still remove them."""
+    for key in vars(nn.Module()):
+        if key.startswith(("_forward_", "_backward_")) or key == "_is_full_backward_hook":
+            vars(one)[key], vars(other)[key] = vars(other)[key], vars(one)[key]

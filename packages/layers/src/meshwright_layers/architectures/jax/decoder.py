@@ -24,6 +24,7 @@ from meshwright_layers.caches import KVCache
 from meshwright_layers.chunks.jax import moved_on
 from meshwright_layers.documents import positions_in, starts
 from meshwright_layers.jax import Dense, Dropout, LayerNorm, Stacked, TransformerLayer, by_token
+from meshwright_layers.lora.tokens import losses_with_columns
 from meshwright_layers.options import CacheOptions, KernelOptions
 from meshwright_layers.portable.jax.linear import linear
 from meshwright_layers.transformer import Streams
@@ -82,6 +83,7 @@ class Decoder(nnx.Module):
         self.layers = _block(config, Stacked(single.seeds, (config.depth,)), norm)
         self.norm = LayerNorm(config.width, **norm, rngs=single)
         self.head = nnx.data(None if config.tied else Dense(config.width, config.vocab, use_bias=False, rngs=single))
+        self.token_rows: Any = nnx.data(None)  # For `lora.train_tokens`.
         self.tensors = tuple(
             (".".join(map(str, path)), len(value.get_value().shape))
             for path, value in nnx.to_flat_state(nnx.state(self, nnx.Param))
@@ -128,7 +130,7 @@ class Decoder(nnx.Module):
         return self._predict(last, None)[:, 0], {key: cache.replace(is_empty=False) for key, cache in caches.items()}
 
     def _embedded(self, input_ids: Array, positions: Array) -> Array:
-        config, x = self.config, self.embed(input_ids, self.config.padding_id)
+        config, x = self.config, self.embed(input_ids, self.config.padding_id, self.token_rows)
         if config.embedding_scale is not None:
             x *= jnp.asarray(config.embedding_scale, x.dtype)
         if self.positions is not None and config.learned_positions:  # Only padding can be beyond the table.
@@ -138,14 +140,19 @@ class Decoder(nnx.Module):
 
     def _predict(self, x: Array, targets: Array | None) -> Any:
         x, cap = jnp.asarray(self.norm(x), self.dtype), self.config.logit_softcap
+        rows = self.token_rows if self.token_rows is not None and self.token_rows.head_role else None
         if self.head is None or isinstance(self.head, Dense):
             weight = (self.embed if self.head is None else self.head).weight[...]
             if targets is not None:
-                kernel = self.kernels.linear_cross_entropy
-                return ops.linear_cross_entropy(x, weight, jnp.asarray(targets), softcap=cap, implementation=kernel)
+                options: Any = {"softcap": cap, "implementation": self.kernels.linear_cross_entropy}
+                if rows is None:
+                    return ops.linear_cross_entropy(x, weight, jnp.asarray(targets), **options)
+                return losses_with_columns(x, weight, jnp.asarray(targets), rows.tokens, rows.columns(x), **options)
             logits = linear(x, weight)
         else:
             logits = self.head(x)  # It is quantized, or has an adapter.
+        if rows is not None:
+            logits = logits.at[..., rows.tokens].set(rows.columns(x).astype(logits.dtype))
         logits = logits if cap is None else cap * jnp.tanh(logits / cap)
         if targets is None:
             return logits

@@ -16,9 +16,11 @@ class Table(nnx.Module):
 class Embedding(Table):
     """A table of tokens or positions. Optimizers that treat those apart know it by its name."""
 
-    def __call__(self, ids: Array, padding_id: int | None = None) -> Array:
+    def __call__(self, ids: Array, padding_id: int | None = None, trained: Any = None) -> Array:
+        """The rows of the ids. `trained` has those of `lora.train_tokens`."""
         # An id outside the table gives NaN, where indexing would take the last row in silence.
-        rows = jnp.take(self.weight[...], ids, axis=0, mode="fill")
+        rows: Array = jnp.take(self.weight[...], ids, axis=0, mode="fill")
+        rows = rows if trained is None else trained.embedded(ids, rows)
         if padding_id is None:
             return rows
         return jnp.where((ids == padding_id)[..., None], jax.lax.stop_gradient(rows), rows)

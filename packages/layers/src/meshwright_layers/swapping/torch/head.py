@@ -12,7 +12,9 @@ from meshwright import ops
 from meshwright.arrays.torch import autocast
 from meshwright.errors import summary
 from meshwright.modules import layout_of, output_head
-from meshwright.modules.torch import wrap_forward
+from meshwright.modules.torch import gathered, wrap_forward
+from meshwright_layers.lora.tokens import losses_with_columns
+from meshwright_layers.lora.tokens.torch import head_rows
 from meshwright_layers.swapping.torch.twin import is_close
 
 _INPUTS: ContextVar[list[Tensor] | None] = ContextVar("head_inputs", default=None)
@@ -30,13 +32,17 @@ class FusedHead:
         capped = f", capped at {self.softcap:g}" if self.softcap else ""
         return f"the linear_cross_entropy op{scaled}{capped}"
 
-    def losses(self, head: Any, run: Callable[[], Any], targets: Tensor, kernel: str | None) -> tuple[Any, Tensor]:
+    def losses(self, model: Any, run: Callable[[], Any], targets: Tensor, kernel: str | None) -> tuple[Any, Tensor]:
         """The output of `run`, in which the head is skipped, and each token's loss."""
         output, hidden = _skipping_head(run)
-        x, weight, bias = autocast(hidden), head.weight, head.bias
-        return output, ops.linear_cross_entropy(
-            x, weight, targets, bias=bias, scale=self.scale, softcap=self.softcap, implementation=kernel
-        )
+        head: Any = output_head(model)
+        x = autocast(hidden)
+        options: Any = {"scale": self.scale, "softcap": self.softcap, "implementation": kernel}
+        if (rows := head_rows(model)) is None:
+            return output, ops.linear_cross_entropy(x, head.weight, targets, bias=head.bias, **options)
+        bias = None if head.bias is None else gathered(head.bias)
+        columns = rows.columns(x, bias)
+        return output, losses_with_columns(x, head.weight, targets, rows.tokens, columns, bias=bias, **options)
 
 
 def make_skippable(head: nn.Module) -> None:

@@ -85,7 +85,7 @@ def _forward(
             raise UsageError("Pass either labels or targets, not both.")
         run = partial(forward, **{"use_cache": False, **kwargs})
         if fused:
-            output, losses = fused.losses(findings.head_module, run, targets, findings.kernel)
+            output, losses = fused.losses(model, run, targets, findings.kernel)
         else:
             logits = (output := run()).logits.float().flatten(0, 1)
             losses = nn.functional.cross_entropy(logits, targets.flatten().long(), reduction="none").view(targets.shape)
@@ -106,7 +106,7 @@ def _forward(
         return output
     targets = nn.functional.pad(kwargs.pop("labels")[:, 1:], (0, 1), value=IGNORE)
     count = kwargs.pop("num_items_in_batch", None)
-    output, losses = fused.losses(findings.head_module, partial(forward, **kwargs), targets, findings.kernel)
+    output, losses = fused.losses(model, partial(forward, **kwargs), targets, findings.kernel)
     loss = _pooled_mean(losses.sum(), (targets != IGNORE).sum(), count)
     return type(output)(**{**output, "loss": loss, "logits": None})
 
