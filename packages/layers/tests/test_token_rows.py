@@ -64,7 +64,7 @@ def loss_and_gradients(model):
     [
         ("gemma2", "torch", {"pad_token_id": 3}),  # Tied, with scaled embeddings and capped logits.
         ("gemma2", "jax", {"pad_token_id": 3}),
-        ("qwen3", "jax", {}),
+        pytest.param("qwen3", "jax", {}, marks=pytest.mark.slow),
         ("phi", "torch", {}),  # Its head has a bias.
         ("granite", "torch", {}),
     ],
@@ -114,6 +114,18 @@ def test_the_loss_stays_chunked_on_a_frozen_head_and_skips_what_has_no_target(tm
     loss_and_gradients(model)
     assert calls == [((TARGETS >= 0).sum(), False, False)]
     assert not any(module._forward_hooks for module in model.modules())  # A hook rules out CUDA graphs.
+
+
+def test_the_rows_add_no_upload_and_no_wait_to_a_step(tmp_path):
+    def waits(**lora):
+        model = opened(tmp_path, lora=lora).load()
+        with torch.profiler.profile() as profile:
+            loss_and_gradients(model)
+        names = "aten::lift_fresh", "aten::nonzero", "aten::_local_scalar_dense"
+        return sorted(event.name for event in profile.events() if event.name in names)
+
+    tiny.save(tmp_path, "gemma2")
+    assert waits(train_tokens=TOKENS) == waits()
 
 
 @pytest.mark.parametrize("softcap", [None, 2.0])

@@ -1,0 +1,102 @@
+"""The adapter of a model of one's own: its hooks and dropout, and saving, loading and merging it."""
+
+import numpy as np
+import peft
+import pytest
+import torch
+from flax import nnx
+
+import meshwright as mw
+from meshwright.modules import backend_of, linear_sites, walk
+from meshwright.testing import assert_close
+from meshwright_layers import load_adapter, merge_adapter, save_adapter
+
+X = np.random.default_rng(0).standard_normal((3, 8)).astype(np.float32)
+BOTH = pytest.mark.parametrize("framework", ["torch", "jax"])
+
+
+def own(framework):
+    if framework == "jax":
+        rngs = nnx.Rngs(0)
+        return nnx.Sequential(nnx.Linear(8, 6, rngs=rngs), nnx.LayerNorm(6, rngs=rngs), nnx.Linear(6, 2, rngs=rngs))
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(8, 6), torch.nn.LayerNorm(6), torch.nn.Linear(6, 2))
+
+
+def trained(model, **plan):
+    model = mw.prepare(model, mw.Plan(lora={"rank": 2}).replace(plan))
+    backend, rng = backend_of(model), np.random.default_rng(0)
+    for path, item in backend.parameters(model).items():
+        if item.trainable:
+            value = np.float32(rng.standard_normal(item.value.shape))
+            backend.assign(model, path, backend.from_numpy(value, backend.device_of(item.value)))
+    return model
+
+
+def output(model):
+    return model(torch.asarray(X)).detach().numpy() if isinstance(model, torch.nn.Module) else np.asarray(model(X))
+
+
+@BOTH
+def test_an_adapter_is_saved_loaded_and_merged(tmp_path, framework):
+    whole = {"torch": "1", "jax": "layers.1"}[framework]
+    model = trained(own(framework), **{"model.remat": "full", "lora.train_modules": [whole]})
+    wanted = output(model)
+    save_adapter(model, tmp_path)
+    assert_close(output(load_adapter(own(framework), tmp_path)), wanted, 1e-6)
+    merged, backend = merge_adapter(model), backend_of(model)
+    assert_close(output(merged), wanted, 1e-5)
+    for (_, module), (_, fresh) in zip(walk(merged), walk(own(framework)), strict=True):
+        assert (type(module), vars(module).keys()) == (type(fresh), vars(fresh).keys())
+    assert all(item.trainable for item in backend.parameters(merged).values())
+    assert_close(output(mw.prepare(merged, mw.Plan(lora={}))), wanted, 1e-5)
+
+
+def test_peft_loads_it(tmp_path):
+    save_adapter(model := trained(own("torch")), tmp_path)
+    assert_close(output(peft.PeftModel.from_pretrained(own("torch"), tmp_path)), output(model), 1e-6)
+
+
+def test_a_model_that_is_one_layer(tmp_path):
+    save_adapter(model := trained(own("torch")[0]), tmp_path)
+    merged = merge_adapter(load_adapter(own("torch")[0], tmp_path))
+    assert type(merged) is torch.nn.Linear
+    assert_close(output(merged), output(model), 1e-5)
+
+
+def test_an_adapter_that_does_not_fit_is_refused(tmp_path):
+    save_adapter(trained(own("torch")), tmp_path)
+    with pytest.raises(mw.UsageError, match="has rank 2 and scale 2"):
+        load_adapter(trained(own("torch"), **{"lora.alpha": 1}), tmp_path)
+    with pytest.raises(mw.UsageError, match="match nothing"):
+        load_adapter(own("torch")[:1], tmp_path)
+    with pytest.raises(mw.UsageError, match="has no adapter"):
+        merge_adapter(own("torch"))
+
+
+def test_a_hook_sees_the_adapted_output_and_its_handle_still_removes_it():
+    model, seen = own("torch")[:1], []
+    model[0].register_forward_pre_hook(lambda layer, inputs: 2 * inputs[0])
+    handle = model[0].register_forward_hook(lambda layer, inputs, y: seen.append(y.detach().numpy()))
+    model = trained(model)
+    wanted = trained(own("torch")[:1])(torch.asarray(2 * X)).detach().numpy()
+    assert_close(output(model), wanted, 1e-6)
+    assert_close(output(merge_adapter(model)), wanted, 1e-5)
+    handle.remove()
+    output(model)
+    assert_close(np.stack(seen), np.stack([wanted] * 2), 1e-5)
+
+
+@pytest.mark.parametrize("before", [True, False])
+def test_nnx_dropout_is_off_after_eval(before):
+    model = nnx.Sequential(nnx.Linear(8, 6, rngs=nnx.Rngs(0)), nnx.Dropout(0.0))
+    if before:
+        model.eval()
+    model = trained(model, **{"lora.dropout": 0.5})
+    if not before:
+        model.eval()
+    (site,) = linear_sites(model)
+    wanted = X @ site.module.kernel + site.module.bias[...]
+    assert_close(output(model), np.asarray(wanted), 1e-5)
+    model.train()
+    assert np.abs(output(model) - wanted).max() > 0.1
