@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 import transformers
 from flax import nnx
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import meshwright as mw
 import tiny
@@ -117,12 +118,18 @@ def test_the_loss_stays_chunked_on_a_frozen_head_and_skips_what_has_no_target(tm
 
 
 def test_the_rows_add_no_upload_and_no_wait_to_a_step(tmp_path):
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            self.names.append(op.overloadpacket.__name__)
+            return op(*args, **(kwargs or {}))
+
     def waits(**lora):
-        model = opened(tmp_path, lora=lora).load()
-        with torch.profiler.profile() as profile:
+        model, noting = opened(tmp_path, lora=lora).load(), Noting()
+        noting.names = []
+        loss_and_gradients(model)
+        with noting:
             loss_and_gradients(model)
-        names = "aten::lift_fresh", "aten::nonzero", "aten::_local_scalar_dense"
-        return sorted(event.name for event in profile.events() if event.name in names)
+        return [name for name in noting.names if name in ("lift_fresh", "nonzero", "_local_scalar_dense")]
 
     tiny.save(tmp_path, "gemma2")
     assert waits(train_tokens=TOKENS) == waits()

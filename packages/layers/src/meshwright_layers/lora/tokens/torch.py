@@ -70,7 +70,7 @@ def _embedded(rows: TrainedEmbeddings, table: Any, forward: Callable[..., Any], 
 
 def _with_rows(rows: TrainedEmbeddings, table: Any, args: Any, kwargs: Any, output: Tensor) -> Tensor:
     """The rows go through the table's own forward, which may scale them."""
-    ids, *_ = (*args, *kwargs.values())
+    ids = args[0] if args else next(iter(kwargs.values()))
     is_trained, slots = slots_of(ids, rows.tokens)
     small = copy.copy(table)
     vars(small)["_parameters"] = vars(table)["_parameters"] | {"weight": rows(EMBEDDING).to(table.weight.dtype)}
