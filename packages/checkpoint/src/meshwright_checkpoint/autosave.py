@@ -167,10 +167,12 @@ class Autosave:
                     self._say(logging.WARNING, str(failure))
                 if mark.step == saver.newest:
                     return
+                aside = aside or saver.peers.size > 1
+                mark.snapshot.note_failure(aside=aside)
                 self._check_progress(mark)
                 if not mark.snapshot.is_intact():
                     raise SaveError(f"The step after {mark.step} had begun to change the weights")
-                saver.rescue(mark.step, mark.snapshot, mark.metrics, aside=aside or saver.peers.size > 1)
+                saver.rescue(mark.step, mark.snapshot, mark.metrics, aside=aside)
                 self._say(logging.WARNING, f"The last finished step, {mark.step}, is saved in {self._store.folder}.")
             except Exception as failure:
                 _log.warning("No step was saved after the error. %s.", reason(failure))

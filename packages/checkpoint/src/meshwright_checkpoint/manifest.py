@@ -4,7 +4,7 @@ import json
 import math
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Annotated, Any
 
@@ -84,6 +84,7 @@ class Manifest:
     tensors: dict[str, Tensor]
     state: Any
     processes: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    quantized: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 _SCHEMA = TypeAdapter(Manifest)

@@ -167,6 +167,7 @@ class Saver:
         self._metrics[step] = metrics
         commit = Commit(self.storage, self.peers, step, token, lambda: self.patience, check, committed)
         shared = self._shared | {"run": self._history.run, "metrics": metrics, "state": snapshot.root}
+        shared["quantized"] = snapshot.quantized
         return partial(commit.run, share, snapshot.own, shared)
 
     def _confirm(self) -> None:

@@ -1,7 +1,7 @@
 """Tensors and DTensors."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -46,10 +46,17 @@ def boxes(x: Tensor) -> list[Index]:
     return [share(x)]
 
 
+def stream_for(data: Tensor, *, aside: bool) -> AbstractContextManager[Any]:
+    """This thread's queue on the tensor's device, or with `aside` a new one."""
+    if data.is_cpu or data.is_meta or not hasattr(runtime := torch.get_device_module(data.device), "current_stream"):
+        return nullcontext()
+    stream = runtime.Stream(data.device) if aside else runtime.current_stream(data.device)
+    context: AbstractContextManager[Any] = runtime.stream(stream)
+    return context
+
+
 def fetcher(data: Tensor, *, aside: bool = False) -> Callable[[], Any]:
-    stream: Any = nullcontext()
-    if not (data.is_cpu or data.is_meta) and hasattr(runtime := torch.get_device_module(data.device), "current_stream"):
-        stream = runtime.stream(runtime.Stream(data.device) if aside else runtime.current_stream(data.device))
+    stream = stream_for(data, aside=aside)
 
     def fetch() -> Any:
         with stream:

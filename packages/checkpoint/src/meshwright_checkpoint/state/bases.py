@@ -25,10 +25,22 @@ class FrozenBase:
             )
         except UsageError as error:
             raise UsageError(f"Load the base of {placed.path} first, which checkpoints do not hold.") from error
-        self._versions, self._saved = self._versions_in(model), set[str]()
+        self._versions = self._versions_in(model)
+        self._digests = _digests(model, self.paths, aside=False)
+        self._rewritten: set[str] = set()
+        self._saved: set[str] = set()
 
     def changed(self, model: Model) -> set[str]:
-        return {live for live, version in self._versions_in(model).items() if version != self._versions[live]}
+        """What has a new version, or was found by `find_rewritten`. This reads no values."""
+        versions = self._versions_in(model)
+        return self._rewritten | {live for live in self.paths if versions[live] != self._versions[live]}
+
+    def find_rewritten(self, model: Model, paths: Iterable[str], *, aside: bool) -> set[str]:
+        """Read these weights, for a change that left their versions alone, as one through `.data` does."""
+        digests = _digests(model, paths, aside=aside)
+        found = {live for live, digest in digests.items() if digest != self._digests[live]}
+        self._rewritten |= found
+        return found
 
     def left_out(self, model: Model) -> list[str]:
         """Never a weight that has trained or changed, nor any of a model in which nothing trains, as in an average."""
@@ -45,3 +57,7 @@ class FrozenBase:
 
     def _versions_in(self, model: Model) -> dict[str, Any]:
         return {live: arrays_of(x := model.arrays[live]).version(x) for live in self.paths}
+
+
+def _digests(model: Model, paths: Iterable[str], *, aside: bool) -> dict[str, int]:
+    return model.digests({live: model.arrays[live] for live in paths}, aside)

@@ -18,7 +18,7 @@ from meshwright.peers import Peers
 from meshwright.state_map import Piece
 from meshwright_checkpoint.arrays import arrays_of, as_bytes
 from meshwright_checkpoint.manifest import DTYPES
-from meshwright_checkpoint.state import Late, PerProcess
+from meshwright_checkpoint.state import Late, PerProcess, codes
 from meshwright_checkpoint.state.bases import FrozenBase
 from meshwright_checkpoint.state.kinds import Branch, Holder, Model, Optimizer, generators, kind_of
 from meshwright_checkpoint.state.nodes import Node, child
@@ -56,6 +56,12 @@ class Snapshot:
         self.own: dict[str, Node] = {}
         #: By path, the states of the other objects, which are taken to be the same in all processes.
         self.objects: dict[str, Node] = {}
+        #: By the name of a tensor of codes, what they mean.
+        self.quantized: dict[str, codes.Meaning] = {}
+        self._is_after_failure = False
+        self._aside = False
+        self._is_doubtful = False
+        self._samples: list[Callable[[bool], bool]] = []
         self._versions: list[tuple[Callable[[], Any], Any]] = []
         self._optimizers: list[Callable[[], None]] = []
         self._deferred: list[tuple[Callable[[], object], bool]] = []
@@ -78,7 +84,14 @@ class Snapshot:
         self._deferred, self._is_own = [], False
 
     def is_intact(self) -> bool:
-        return all(version() == then for version, then in self._versions)
+        if self._is_doubtful or any(version() != then for version, then in self._versions):
+            return False
+        return all(is_unchanged(self._aside) for is_unchanged in self._samples)
+
+    def note_failure(self, *, aside: bool) -> None:
+        """A later step has failed. With `aside`, the device's queue may be stuck, and nothing must wait for it."""
+        self._is_after_failure = True
+        self._aside = aside
 
     def watch(self, version: Callable[[], Any]) -> None:
         """The snapshot is spoilt once this gives another value."""
@@ -119,6 +132,8 @@ class Snapshot:
             return self._per_process(path, partial(self.node, x.value))
         match kind := kind_of(x):
             case Branch():
+                if (meaning := codes.of_array(x)) is not None:
+                    self.quantized[child(path, "codes")] = meaning
                 return self._branch(kind, path, steady)
             case Holder(per_process=True):
                 return self._per_process(path, partial(self._holder, kind))
@@ -193,14 +208,28 @@ class Snapshot:
                 self.add(placed.place(live), x, "first", copies_up_to=math.inf)
         trained = {live: model.arrays[live] for live in model.trains if live not in left_out}
         self.watch(lambda: [arrays_of(x).version(x) for x in trained.values()])
-        self._deferred.append((partial(self._add_parameters, placed, trained), self._is_own))
-        extra = self.node(model.extra, f"{path}%extra")
-        record = base.record(left_out) if base and left_out else None
-        return {"model": {"framework": model.framework, "base": record, "extra": extra}}
+        if self.held:
+            self._samples.append(model.sample(list(trained.values())))
+        content = {"framework": model.framework, "base": None, "extra": self.node(model.extra, f"{path}%extra")}
+        self._deferred.append((partial(self._complete_model, placed, base, left_out, content), self._is_own))
+        return {"model": content}
 
-    def _add_parameters(self, placed: PlacedModel, parameters: dict[str, Array]) -> None:
-        for live, x in parameters.items():
-            self.add(placed.place(live), x, "any")
+    def _complete_model(
+        self, placed: PlacedModel, base: FrozenBase | None, left_out: set[str], content: dict[str, Any]
+    ) -> None:
+        model = placed.model
+        if base is not None:
+            rewritten = base.find_rewritten(model, left_out, aside=self._aside)
+            if rewritten and self._is_after_failure:  # The step that failed may have done it.
+                self._is_doubtful = True
+            left_out = left_out - rewritten
+            content["base"] = base.record(left_out) if left_out else None
+        for live in model.trains:
+            if live not in left_out:
+                self.add(placed.place(live), model.arrays[live], "any")
+        for live, meaning in model.meanings().items():
+            for piece in placed.layout.by_live.get(live, ()):
+                self.quantized[f"{placed.path}/{piece.name}"] = meaning
 
     def base_of(self, placed: PlacedModel) -> FrozenBase | None:
         if placed.model.base is None:

@@ -5,16 +5,17 @@ import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from meshwright import Record, StateMap, UsageError
+from meshwright import QuantizedArray, Record, StateMap, UsageError
 from meshwright.arrays import Array
 from meshwright.modules import Base
 from meshwright.trees import dynamic_fields
+from meshwright_checkpoint.state.codes import Meaning
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,11 @@ class Holder:
 
 @dataclass(frozen=True)
 class Model:
-    """`arrays` has tied ones once. `trains` is for the parameters. The other framework lacks the `optional` ones."""
+    """`arrays` has tied ones once. `trains` is for the parameters. The other framework lacks the `optional` ones.
+
+    Where arrays can change in place unseen, `digests(arrays, aside)` reads them whole, and `sample(arrays)` copies a
+    few of their elements without waiting. It gives a function of `aside` that says whether those are still the same.
+    """
 
     framework: str
     arrays: dict[str, Array]
@@ -49,6 +54,9 @@ class Model:
     base: Base | None
     layout: Callable[[], StateMap]
     load: Callable[[dict[str, Array], dict[str, Any]], None]
+    meanings: Callable[[], dict[str, Meaning]]
+    digests: Callable[[dict[str, Array], bool], dict[str, int]] = lambda arrays, aside: {}
+    sample: Callable[[list[Array]], Callable[[bool], bool]] = lambda arrays: lambda aside: True
 
 
 @dataclass(frozen=True)
@@ -74,6 +82,9 @@ def kind_of(x: Any) -> Kind | None:
         return None
     if type(x) in (dict, list):
         return _container(x)
+    if isinstance(x, QuantizedArray):
+        parts = {"codes": x.codes, "scales": x.scales, "scale_table": x.scale_table}
+        return Branch("dict", parts, lambda children: replace(x, **children), False)
     for half in halves():
         if (found := half.kind_of(x)) is not None:
             kind: Kind = found

@@ -19,7 +19,7 @@ from meshwright.state_map import Index, extent, whole
 from meshwright_checkpoint.arrays import arrays_named, arrays_of, empty
 from meshwright_checkpoint.manifest import DTYPES
 from meshwright_checkpoint.reading import Request, Saved
-from meshwright_checkpoint.state import Parts, PerProcess
+from meshwright_checkpoint.state import Parts, PerProcess, codes
 from meshwright_checkpoint.state.capture import RANDOM, Snapshot, root_path
 from meshwright_checkpoint.state.kinds import Branch, Holder, Model, Optimizer, generators, kind_of
 from meshwright_checkpoint.state.nodes import Node, child, untag
@@ -42,6 +42,7 @@ class Restoration:
         self._afresh: list[str] = []
         self._unasked: list[str] = []
         self._taken: set[str] = set()
+        self._compare_codes()
         self._laters = [self.plan(self.manifest.state, state, root_path(kind_of(state)))]
         for name, holder in generators().items():
             if (path := child(RANDOM, name)) in current.own and path in self.manifest.processes[0]:
@@ -130,6 +131,12 @@ class Restoration:
         for name in self.manifest.tensors:
             if name.startswith(prefix) and name not in self._taken and not but(name):
                 self.differs(f"the state lacks {name}")
+
+    def _compare_codes(self) -> None:
+        meanings = {_unranked(name): meaning for name, meaning in self.manifest.quantized.items()}
+        for name, now in self.current.quantized.items():
+            if how := codes.difference(meanings.get(_unranked(name), {}), now):
+                self.differs(f"{name} {how}")
 
     def _ask(self, place: Place, boxes: list[Index], dtype: str, room: Array = None) -> Later:
         values = [empty(extent(index), DTYPES[dtype]) for index in boxes] if room is None else [room]

@@ -19,6 +19,8 @@ from meshwright.adam.torch import ElementwiseAdamW
 from meshwright.modules import named_state
 from meshwright.modules.torch import from_numpy, is_sharded, local
 from meshwright.state_map import Piece
+from meshwright_checkpoint.changes.torch import digests, sample
+from meshwright_checkpoint.state import codes
 from meshwright_checkpoint.state.capture import Snapshot
 from meshwright_checkpoint.state.kinds import Holder, Kind, Model, Optimizer
 from meshwright_checkpoint.state.nodes import child
@@ -79,7 +81,9 @@ def _model(module: Any) -> Model:
         return StateMap(replace(piece, name=piece.name.replace("_orig_mod.", "")) for piece in pieces)
 
     trains = {path: value.requires_grad for path, value in arrays.items() if isinstance(value, nn.Parameter)}
-    return Model("torch", arrays, trains, frozenset(), extra, getattr(module, "meshwright_base", None), layout, load)
+    base = getattr(module, "meshwright_base", None)
+    meanings = partial(codes.of_layers, module)
+    return Model("torch", arrays, trains, frozenset(), extra, base, layout, load, meanings, digests, sample)
 
 
 def _places(optimizer: Any, snapshot: Snapshot) -> list[tuple[Tensor, Place]]:

@@ -1,0 +1,70 @@
+"""A change through `.data` leaves a tensor's version alone, and must still not lead to a wrong step."""
+
+import pytest
+import torch
+from torch import nn
+
+from meshwright.modules import Base
+from meshwright_checkpoint import Autosave, Store
+from meshwright_checkpoint.changes.torch import _sums
+
+CHANGES = [
+    lambda weight: weight.data.add_(1),
+    lambda weight: weight.data[37].neg_(),
+    lambda weight: weight.detach().numpy().fill(0),
+    lambda weight: setattr(weight, "data", weight.data * 2),
+]
+
+
+def adapted():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
+    model[0].requires_grad_(False)
+    model.meshwright_base = Base(frozenset(["0.weight", "0.bias"]))
+    return model
+
+
+def fail_in_second_step(store, model, change):
+    with Autosave(store, {"model": model}) as autosave:
+        model[1].weight.data.mul_(0.5)
+        autosave.finished(1)
+        change()
+        raise ZeroDivisionError
+
+
+@pytest.mark.parametrize("layer", [0, 1])
+@pytest.mark.parametrize("change", CHANGES)
+def test_half_an_update_is_not_saved(tmp_path, warnings, change, layer):
+    model = adapted()
+    with pytest.raises(ZeroDivisionError):
+        fail_in_second_step(Store(tmp_path), model, lambda: change(model[layer].weight))
+    assert not Store(tmp_path).steps()
+    assert "had begun to change the weights" in warnings()
+
+
+def test_a_whole_update_is_saved(tmp_path):
+    model, found = adapted(), adapted()
+    with pytest.raises(ZeroDivisionError):
+        fail_in_second_step(Store(tmp_path), model, lambda: None)
+    assert Store(tmp_path).restore({"model": found}) == 1
+    torch.testing.assert_close(found.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("change", [*CHANGES, lambda weight: weight.data[3, 5].add_(1)])
+def test_a_base_weight_that_was_changed_is_saved(tmp_path, change):
+    model, store = adapted(), Store(tmp_path)
+    store.save(1, model)
+    change(model[0].weight)
+    store.save(2, model)
+    assert "state/0.bias" not in store.open(2).shapes
+    found = adapted()
+    Store(tmp_path).restore(found)
+    torch.testing.assert_close(found.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8, torch.float64])
+def test_the_sums_for_an_accelerator_show_any_one_element(dtype):
+    x = torch.arange(35).view(5, 7).to(dtype)
+    before = _sums(x)
+    x[2, 3] += 1
+    assert not torch.equal(_sums(x), before)
