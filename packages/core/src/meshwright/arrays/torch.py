@@ -7,6 +7,7 @@ from typing import Any
 
 import array_api_compat.torch as standard
 import torch
+from torch.autograd import forward_ad
 
 from meshwright.accelerators import writes_wide_products
 from meshwright.host_copies.torch import derived as derived
@@ -93,7 +94,7 @@ def is_concrete(x: torch.Tensor) -> bool:
 
 
 def is_local(x: torch.Tensor) -> bool:
-    return is_concrete(x) and are_plain(x)
+    return is_concrete(x) and are_plain(x) and not is_transformed()
 
 
 def are_plain(*values: Any) -> bool:
@@ -102,6 +103,16 @@ def are_plain(*values: Any) -> bool:
         if isinstance(x, torch.Tensor) and type(x) is not torch.Tensor and type(x) is not torch.nn.Parameter:
             return False
     return True
+
+
+def is_transformed() -> bool:
+    """Under `torch.func` or forward-mode autograd, which see through torch's own operations and through no kernel.
+
+    torch has no public way to ask.
+    """
+    if torch.compiler.is_compiling():
+        return False
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def exact(x: torch.Tensor) -> Any:

@@ -1,5 +1,6 @@
 """The backend for `torch.nn.Module`."""
 
+import copy
 from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any
@@ -131,12 +132,27 @@ def _acts_as_linear(module: nn.Module, state: dict[str, nn.Parameter]) -> bool:
     synthetic = {"weight": values.as_strided((rows, columns), (1, 1)), "bias": values[:rows]}
     synthetic = {name: synthetic[name] for name in state}
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        twin = _twin_with(module, synthetic)
+        before = fingerprint(twin)
         try:
-            got = torch.func.functional_call(module, synthetic, (x,))
+            got = type(module).forward(twin, x)
         except Exception:
+            return False
+        if fingerprint(twin) != before:  # It keeps something, which a layer in its place would not.
             return False
         wanted = nn.functional.linear(x, synthetic["weight"], synthetic.get("bias"))
     return isinstance(got, Tensor) and got.shape == wanted.shape and bool((got - wanted).norm() <= 1e-5 * wanted.norm())
+
+
+def _twin_with(module: nn.Module, parameters: dict[str, Tensor]) -> nn.Module:
+    """A copy to try out, so that the module and its hooks see nothing of the trial."""
+    twin = object.__new__(type(module))
+    for name, value in vars(module).items():
+        vars(twin)[name] = copy.copy(value) if isinstance(value, list | dict | set) else value
+    vars(twin)["_parameters"].update(parameters)
+    for name, buffer in module.named_buffers(recurse=False):
+        setattr(twin, name, buffer.clone())
+    return twin
 
 
 def fingerprint(module: nn.Module) -> tuple[Any, ...]:
@@ -149,6 +165,21 @@ def fingerprint(module: nn.Module) -> tuple[Any, ...]:
             *(repr(v) if isinstance(v, plain) else id(v) for k, v in vars(part).items() if k not in _BOOKKEEPING),
         )
         for part in module.modules()
+    )
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling it would run a hook: its own, or one for all modules."""
+    everywhere: Any = nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or everywhere._global_forward_hooks
+        or everywhere._global_forward_pre_hooks
+        or everywhere._global_backward_hooks
+        or everywhere._global_backward_pre_hooks
     )
 
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
-from meshwright.arrays.torch import are_plain, autocast, exact, selecting
+from meshwright import QuantizedArray
+from meshwright.arrays.torch import are_plain, autocast, exact, is_transformed, selecting
+from meshwright.modules.torch import has_hooks
 from meshwright_layers import joined
 from meshwright_layers.joined import Projection
 
@@ -37,20 +38,18 @@ def remade(make: Callable[..., Tensor], *sources: Tensor | None) -> Tensor:
 
 
 def is_large(x: Tensor) -> bool:
-    """A compiler, and a block that keeps some of its products, must see each product for itself.
+    """A compiler, a transform, and a block that keeps some of its products, must see each product for itself.
 
     On an accelerator, any pass that trains counts as large: it would otherwise keep a cast copy of every weight.
     """
-    if torch.compiler.is_compiling() or selecting.is_on:
+    if torch.compiler.is_compiling() or selecting.is_on or is_transformed():
         return False
     return joined.has_many_rows(x) or (torch.is_grad_enabled() and not (x.is_cpu or x.is_meta) and x.numel() > 0)
 
 
 def projection_of(layer: Any) -> Projection | None:
     """None if calling the layer would do more, as with a hook, a named kernel, FP8 or tensor parallelism."""
-    own = vars(layer)
-    hooks = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-    if "forward" in own or any(map(own.get, hooks)):
+    if "forward" in vars(layer) or has_hooks(layer):
         return None
     if type(layer) is nn.Linear:
         return Projection(layer.weight, layer.bias)
@@ -80,6 +79,26 @@ def _grouped(flat: Sequence[Any]) -> list[Projection]:
     return [Projection(*flat[start : start + size]) for start in range(0, len(flat), size)]
 
 
+def _differentiable_backward(
+    dys: Sequence[Tensor], x: Any, projections: Sequence[Projection], wanted: Sequence[Projection]
+) -> tuple[Any, list[Projection]]:
+    """The same gradients from torch's own operations, for a second derivative."""
+    dx: Any = 0
+    found = []
+    for dy, it, wants in zip(dys, projections, wanted, strict=True):
+        weight = it.weight.dequantize(dy.dtype) if isinstance(it.weight, QuantizedArray) else it.weight.to(dy.dtype)
+        dx = dx + dy @ weight
+        gradients = Projection(dy.T @ x if wants.weight else None, dy.sum(0) if wants.bias else None)
+        if it.a is not None and it.b is not None:
+            a = it.a.to(dy.dtype)
+            scaled = dy if it.scale is None else dy * it.scale
+            d_low = scaled @ it.b.to(dy.dtype)
+            dx = dx + d_low @ a
+            gradients = gradients._replace(a=d_low.T @ x, b=scaled.T @ (x @ a.T))
+        found.append(gradients)
+    return dx, found
+
+
 class _Joined(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, recipe: Any, *flat: Any) -> tuple[Tensor, ...]:
@@ -94,14 +113,16 @@ class _Joined(torch.autograd.Function):
         return tuple(y.detach() for y in outputs)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *slopes: Tensor) -> tuple[Any, ...]:
         (low, *saved), count = ctx.saved_tensors, len(ctx.others)
         x = saved[-1] if ctx.make is None else ctx.make(*saved[count:]).to(low.dtype).flatten(0, -2)
         projections = _grouped([kept if it is None else it for kept, it in zip(ctx.others, saved[:count], strict=True)])
         wanted = ctx.needs_input_grad[0], _grouped(ctx.needs_input_grad[2:])
         with exact(low):
-            dx, found = joined.backward(slopes, x, low, projections, wanted)
+            if torch.is_grad_enabled():
+                dx, found = _differentiable_backward(slopes, x, projections, wanted[1])
+            else:
+                dx, found = joined.backward(slopes, x, low, projections, wanted)
         return dx, None, *[part for it in found for part in it]
 
 

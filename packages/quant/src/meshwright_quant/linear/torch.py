@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from meshwright import QuantizedArray, ops
-from meshwright.arrays.torch import autocast
+from meshwright.arrays.torch import autocast, is_transformed
 from meshwright.linear import LinearLayout
+from meshwright.second_derivatives.torch import like_product
 
 
 class QuantizedLinear(nn.Module):
@@ -54,7 +55,13 @@ class QuantizedLinear(nn.Module):
     def forward(self, x: Tensor, *sizes: Tensor) -> Any:
         if sizes:
             return ops.grouped_matmul(autocast(x), self.quantized(), *sizes)
-        y: Tensor = ops.quantized_matmul(autocast(x), self.quantized(), implementation=self.implementation)
+        x = autocast(x)
+        weight = self.quantized()
+        if is_transformed():
+            y = ops.quantized_matmul(x, weight, implementation="reference")
+        else:
+            y = ops.quantized_matmul(x, weight, implementation=self.implementation)
+            y = like_product(y, x, weight.dequantize)
         bias: Any = self.bias
         return y if bias is None else y + bias.to(y.dtype)
 

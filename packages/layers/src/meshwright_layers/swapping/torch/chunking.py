@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from meshwright import UsageError
+from meshwright.arrays.torch import is_transformed
 from meshwright.modules import join
-from meshwright.modules.torch import fingerprint, wrap_forward
+from meshwright.modules.torch import fingerprint, has_hooks, wrap_forward
 from meshwright.preparation import Preparation
 from meshwright_layers.chunks import by_tokens
 from meshwright_layers.swapping import Swap
@@ -31,12 +32,12 @@ def find_swaps(preparation: Preparation) -> list[Swap]:
         )
     for path, module in _candidates("", preparation.model):
         if (key := fingerprint(module)) not in probed:
-            probed[key] = _treats_tokens_alone(module)
-        if probed[key]:
+            probed[key] = _obstacle(module)
+        if (obstacle := probed[key]) is None:
             apply = partial(wrap_forward, module, partial(_forward, options.mlp_chunk))
             swaps.append(Swap(path, "model.mlp_chunk", f"{options.mlp_chunk} tokens at a time", apply))
         else:
-            swaps.append(Swap(path, "model.mlp_chunk", "in chunks, it gives another result"))
+            swaps.append(Swap(path, "model.mlp_chunk", obstacle))
     return swaps
 
 
@@ -53,18 +54,42 @@ def _candidates(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]
 
 
 @torch.no_grad()
-def _treats_tokens_alone(module: nn.Module) -> bool:
+def _obstacle(module: nn.Module) -> str | None:
+    """Why it cannot take a few tokens at a time, if it cannot."""
     twin = twin_of(module).eval()
     for part in twin.modules():
         if hasattr(config := getattr(part, "config", None), "_experts_implementation_internal"):
             config._experts_implementation_internal = "eager"  # type: ignore[union-attr]
     for width in sorted({size for parameter in twin.parameters() for size in parameter.shape[-2:]}):
         with suppress(Exception):  # It is not the input's width.
-            whole = twin(x := torch.randn(2, 7, width))
-            return is_close(torch.cat([twin(part.contiguous()) for part in x.split(3, 1)], 1), whole, 1e-5)
-    return False
+            x = torch.randn(2, 7, width)
+            if _changes_itself(twin, x):
+                return "its forward keeps something, which would be of one chunk"
+            if is_close(torch.cat([twin(part.contiguous()) for part in x.split(3, 1)], 1), twin(x), 1e-5):
+                return None
+            break
+    return "in chunks, it gives another result"
+
+
+def _changes_itself(twin: nn.Module, x: Tensor) -> bool:
+    before = _contents(twin)
+    for training in (True, False):
+        twin.train(training)(x)
+    after = _contents(twin)
+    return len(before) != len(after) or any(a is not b or m != n for (a, m), (b, n) in zip(before, after, strict=True))
+
+
+def _contents(twin: nn.Module) -> list[tuple[Any, int]]:
+    """Each attribute and buffer, with what shows a change in place."""
+    values = [*twin.buffers(), *(value for part in twin.modules() for value in vars(part).values())]
+    values += [item for value in values if isinstance(value, dict) for item in value.values()]
+    tensors = [(value, value._version) for value in values if isinstance(value, Tensor)]
+    return tensors + [(value, len(value) if isinstance(value, list | dict | set) else 0) for value in values]
 
 
 def _forward(size: int, module: nn.Module, forward: Callable[..., Any], /, *args: Tensor, **kwargs: Tensor) -> Any:
     (x,) = (*args, *kwargs.values())
+    # A hook inside would see each chunk, and twice.
+    if is_transformed() or any(has_hooks(part) for part in module.modules() if part is not module):
+        return forward(*args, **kwargs)
     return by_tokens(lambda _, part: forward(part.contiguous()), size, module, x)

@@ -1,7 +1,6 @@
 """Recognises a gated MLP by what it computes, whatever its layers are called."""
 
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +13,7 @@ from meshwright.linear import LinearLayout
 from meshwright.modules import layout_of
 from meshwright.ops.activations import ACTIVATIONS
 from meshwright_layers.joined.torch import project, project_made
+from meshwright_layers.swapping.torch.kernel import REFERENCE, Kernel
 from meshwright_layers.swapping.torch.twin import same_function, takes_one_input, twin_of
 
 
@@ -27,17 +27,14 @@ class GatedMLP:
     gate_half: int
     activation: str
 
-    def forward(
-        self, kernel: str | None, module: Any, former: Callable[..., Any], /, *args: Tensor, **kwargs: Tensor
-    ) -> Any:
-        (x,) = (*args, *kwargs.values())
+    def forward(self, kernel: Kernel, module: Any, x: Tensor) -> Tensor:
         if self.gate == self.up:
             halves = getattr(module, self.gate)(x).chunk(2, dim=-1)
             gate, up = halves[self.gate_half], halves[1 - self.gate_half]
         else:
             gate, up = project([getattr(module, self.gate), getattr(module, self.up)], x)
-        activate = partial(ops.gated_activation, activation=self.activation, implementation=kernel)
-        return project_made(getattr(module, self.down), activate, gate, up)
+        activate = partial(ops.gated_activation, activation=self.activation)
+        return project_made(getattr(module, self.down), partial(kernel.run, activate), gate, up)
 
     def __str__(self) -> str:
         return f"the gated_activation op: {self.activation}"
@@ -76,6 +73,6 @@ def probe(module: nn.Module) -> GatedMLP | None:
         mlp, width = GatedMLP(*wiring, activation), layers[wiring[0]].in_features
         # Large inputs show a clamp, which some families put on the gate.
         inputs = [size * torch.randn((2, 3, width), dtype=torch.float32) for size in (1, 30, 1e4)]
-        if same_function(twin, partial(mlp.forward, "reference", twin, twin.forward), inputs):
+        if same_function(twin, partial(mlp.forward, REFERENCE, twin), inputs):
             return mlp
     return None

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from meshwright import ops
 from meshwright_layers.joined.torch import remade
+from meshwright_layers.swapping.torch.kernel import REFERENCE, Kernel
 from meshwright_layers.swapping.torch.twin import same_function, takes_one_input, twin_of
 
 
@@ -21,12 +21,9 @@ class Norm:
     eps: float
     zero_centered: bool
 
-    def forward(
-        self, kernel: str | None, module: Any, former: Callable[..., Any], /, *args: Tensor, **kwargs: Tensor
-    ) -> Any:
-        (x,) = (*args, *kwargs.values())
-        norm = partial(ops.norm, kind=self.kind, eps=self.eps, zero_centered=self.zero_centered, implementation=kernel)
-        return remade(norm, x, module.weight, getattr(module, "bias", None))
+    def forward(self, kernel: Kernel, module: Any, x: Tensor) -> Tensor:
+        norm = partial(ops.norm, kind=self.kind, eps=self.eps, zero_centered=self.zero_centered)
+        return remade(partial(kernel.run, norm), x, module.weight, getattr(module, "bias", None))
 
     def __str__(self) -> str:
         return f"the norm op: {'zero-centred ' * self.zero_centered}{self.kind}, eps {self.eps:g}"
@@ -50,6 +47,6 @@ def probe(module: nn.Module) -> Norm | None:
         sizes = {(3, width): math.sqrt(eps), (2, 3, width): 1.0, (2, 3, 2, width): 1e3}
         inputs = [size * (torch.randn(shape, dtype=torch.float32) + 0.5) for shape, size in sizes.items()]
         norm = Norm(kind, eps, zero_centered)
-        if same_function(twin, partial(norm.forward, "reference", twin, twin.forward), inputs):
+        if same_function(twin, partial(norm.forward, REFERENCE, twin), inputs):
             return norm
     return None

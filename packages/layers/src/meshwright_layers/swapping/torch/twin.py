@@ -6,10 +6,13 @@ short random vector, and products with them are taken at low rank, so it needs a
 
 import copy
 import inspect
+import io
 import math
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import GeneratorType, ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +24,8 @@ from meshwright.running.run import alone
 
 _M = TypeVar("_M", bound=nn.Module)
 _LARGE, _RANK = 2**15, 32
+# What cannot be copied, and has no part in a result.
+_HANDLES = type(threading.Lock()), type(threading.RLock()), io.IOBase, ModuleType, GeneratorType
 _PRODUCTS = (torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__)
 
 
@@ -56,7 +61,20 @@ def twin_of(module: _M) -> _M:
         # The user's hooks are not part of the function, and should not see synthetic values.
         for hooks in (value for name, value in vars(part).items() if name.endswith("_hooks")):
             memo[id(hooks)] = type(hooks)()
-    return copy.deepcopy(module, memo)
+        for value in vars(part).values():
+            if isinstance(value, _HANDLES):
+                memo[id(value)] = value
+    with _Detaching():
+        return copy.deepcopy(module, memo)
+
+
+class _Detaching(TorchFunctionMode):
+    """torch does not copy a tensor that has a history, such as an auxiliary loss that a module has kept."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().to("cpu", copy=True) if not args[0].is_meta else args[0].detach()
+        return func(*args, **(kwargs or {}))
 
 
 def _synthetic(shape: torch.Size) -> Tensor:

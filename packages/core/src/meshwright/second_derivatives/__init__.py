@@ -1,0 +1,1 @@
+"""Gives a kernel, whose backward pass autograd cannot follow, a second derivative."""
