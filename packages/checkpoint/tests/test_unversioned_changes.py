@@ -1,12 +1,16 @@
 """A change through `.data` leaves a tensor's version alone, and must still not lead to a wrong step."""
 
+import jax.numpy as jnp
 import pytest
 import torch
+from flax import nnx
 from torch import nn
 
 from meshwright.modules import Base
+from meshwright.modules.jax import Frozen
 from meshwright_checkpoint import Autosave, Store
-from meshwright_checkpoint.changes.torch import _sums
+from meshwright_checkpoint.changes import jax as in_jax
+from meshwright_checkpoint.changes import torch as in_torch
 
 CHANGES = [
     lambda weight: weight.data.add_(1),
@@ -62,9 +66,25 @@ def test_a_base_weight_that_was_changed_is_saved(tmp_path, change):
     torch.testing.assert_close(found.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8, torch.float64])
+def test_a_base_weight_that_was_replaced_in_nnx_is_saved(tmp_path):
+    def make():
+        model = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+        model.kernel = Frozen(model.kernel[...])
+        model.meshwright_base = Base(frozenset(["kernel"]))
+        return model
+
+    model, found, store = make(), make(), Store(tmp_path)
+    store.save(1, model)
+    model.kernel[...] *= 2
+    store.save(2, model)
+    assert "state/weight" not in store.open(1).shapes
+    Store(tmp_path).restore(found)
+    assert (found.kernel[...] == model.kernel[...]).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "uint8"])
 def test_the_sums_for_an_accelerator_show_any_one_element(dtype):
-    x = torch.arange(35).view(5, 7).to(dtype)
-    before = _sums(x)
-    x[2, 3] += 1
-    assert not torch.equal(_sums(x), before)
+    x = jnp.arange(35).reshape(5, 7)
+    pair = x, x.at[2, 3].add(1)
+    assert not jnp.array_equal(*(in_jax._sums(each.astype(dtype)) for each in pair))
+    assert not torch.equal(*(in_torch._sums(torch.tensor(each.tolist(), dtype=getattr(torch, dtype))) for each in pair))

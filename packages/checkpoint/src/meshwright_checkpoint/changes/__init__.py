@@ -1,1 +1,1 @@
-"""Finds changes that leave a tensor's version alone, as those through `.data` or NumPy do."""
+"""Finds changes to weights that no version shows, such as those through `.data`."""

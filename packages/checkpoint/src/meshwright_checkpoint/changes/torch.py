@@ -24,7 +24,8 @@ def sample(tensors: Sequence[Tensor]) -> Callable[[bool], bool]:
     def is_unchanged(aside: bool) -> bool:
         if not copies:
             return True
-        with stream_for(next(iter(copies.values())), aside=aside):
+        on_device = min(copies.values(), key=lambda x: x.is_cpu)
+        with stream_for(on_device, aside=aside):
             now = _samples(tensors)
             return now.keys() == copies.keys() and all(_hash(now[key]) == _hash(copies[key]) for key in now)
 

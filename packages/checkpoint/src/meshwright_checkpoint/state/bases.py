@@ -38,7 +38,7 @@ class FrozenBase:
     def find_rewritten(self, model: Model, paths: Iterable[str], *, aside: bool) -> set[str]:
         """Read these weights, for a change that left their versions alone, as one through `.data` does."""
         digests = _digests(model, paths, aside=aside)
-        found = {live for live, digest in digests.items() if digest != self._digests[live]}
+        found = {live for live, digest in digests.items() if digest != self._digests.get(live, digest)}
         self._rewritten |= found
         return found
 

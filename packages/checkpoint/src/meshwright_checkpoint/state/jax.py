@@ -17,6 +17,7 @@ from meshwright.modules import join, named_state, own_map, walk
 from meshwright.modules.jax import Frozen, variable
 from meshwright.state_map import Piece, extent
 from meshwright_checkpoint.arrays.jax import boxes, fill
+from meshwright_checkpoint.changes.jax import digests
 from meshwright_checkpoint.state import codes
 from meshwright_checkpoint.state.capture import Snapshot
 from meshwright_checkpoint.state.kinds import Branch, Holder, Kind, Model, Optimizer
@@ -88,6 +89,7 @@ def _model(module: Any) -> Model:
         partial(_layout, module),
         update,
         partial(codes.of_layers, module),
+        digests,
     )
 
 

@@ -42,8 +42,8 @@ class Holder:
 class Model:
     """`arrays` has tied ones once. `trains` is for the parameters. The other framework lacks the `optional` ones.
 
-    Where arrays can change in place unseen, `digests(arrays, aside)` reads them whole, and `sample(arrays)` copies a
-    few of their elements without waiting. It gives a function of `aside` that says whether those are still the same.
+    `digests(arrays, aside)` reads arrays whole. Where they can change in place unseen, `sample(arrays)` copies a few
+    of their elements without waiting, and gives a function of `aside` that says whether those are still the same.
     """
 
     framework: str
@@ -55,7 +55,7 @@ class Model:
     layout: Callable[[], StateMap]
     load: Callable[[dict[str, Array], dict[str, Any]], None]
     meanings: Callable[[], dict[str, Meaning]]
-    digests: Callable[[dict[str, Array], bool], dict[str, int]] = lambda arrays, aside: {}
+    digests: Callable[[dict[str, Array], bool], dict[str, int]]
     sample: Callable[[list[Array]], Callable[[bool], bool]] = lambda arrays: lambda aside: True
 
 

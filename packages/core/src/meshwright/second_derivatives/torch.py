@@ -27,7 +27,7 @@ def _with_detour(y: Tensor, gradients: Callable[..., Any], inputs: Sequence[Any]
 
 def _through(reference: Callable[..., Tensor], dy: Tensor, *inputs: Any) -> list[Tensor | None]:
     # Views, so that each gets only its own gradient, even if one was computed from another.
-    views = [x if x is None else x.view_as(x) for x in inputs]
+    views: list[Any] = [x if x is None else x.view_as(x) for x in inputs]
     wanted = [x is not None and x.requires_grad for x in views]
     sources = [x for x, is_wanted in zip(views, wanted, strict=True) if is_wanted]
     found = iter(torch.autograd.grad(reference(*views), sources, dy, create_graph=True))

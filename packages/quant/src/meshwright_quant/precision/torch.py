@@ -41,7 +41,7 @@ def compute_in(model: nn.Module, policy: Policy) -> None:
 
 def _power_iterations(module: nn.Module) -> dict[str, Tensor]:
     """The vectors of either kind of `spectral_norm`, each with the weight whose dtype it must have."""
-    found = {}
+    found: dict[str, Tensor] = {}
     for name, weight in module.named_parameters(recurse=False):
         if isinstance(module, ParametrizationList):
             stems = [f"{index}." for index in range(len(module))]

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree
 from torch.utils.checkpoint import checkpoint
 
+from meshwright import trees
 from meshwright.arrays.torch import is_transformed
 from meshwright.modules.torch import wrap_forward
 from meshwright_layers.recomputation.torch.products import contexts
@@ -36,36 +36,39 @@ def _options(policy: str) -> dict[str, Any]:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _forward(
     options: dict[str, Any],
-    overwrites: dict[tuple[bool, int], bool],
+    overwrites: dict[tuple[bool, str], bool],
     block: nn.Module,
     forward: Callable[..., Any],
     /,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """`overwrites` learns, by mode and position, which inputs the block changes in place. Only those need a copy."""
+    """`overwrites` learns, by mode and path, which inputs the block changes in place. Only those need a copy."""
     if not torch.is_grad_enabled() or is_transformed():
         return forward(*args, **kwargs)
-    inputs, structure = _pytree.tree_flatten((args, kwargs))
-    versions = {place: x._version for place, x in enumerate(inputs) if isinstance(x, Tensor) and not x.is_inference()}
-    copied = {place for place in versions if overwrites.get((block.training, place), True)}
+    inputs = trees.flatten((args, kwargs))
+    tensors = {path: x for path, x in inputs.items() if isinstance(x, Tensor) and not x.is_inference()}
+    versions = {path: x._version for path, x in tensors.items()}
+    copied = {path for path in tensors if overwrites.get((block.training, path), True)}
+    outline = trees.unflatten((args, kwargs), inputs | dict.fromkeys(tensors))
     state = BlockState(block)
     first = [partial(forward, *args, **kwargs)]
 
-    def run(*kept: Any) -> Any:
+    def run(*kept: Tensor) -> Any:
         if first:
             return first.pop()()
-        own_args, own_kwargs = _pytree.tree_unflatten(_with_copies(kept, copied), structure)
+        again = _with_copies(dict(zip(versions, kept, strict=True)), copied)
+        own_args, own_kwargs = trees.map_with_path(again.get, outline)
         with state.rewound():
             return forward(*own_args, **own_kwargs)
 
-    result = checkpoint(run, *_with_copies(inputs, copied), **options)
+    result = checkpoint(run, *_with_copies(tensors, copied).values(), **options)
     state.forget_large_constants()
-    for place, version in versions.items():
-        key = block.training, place
-        overwrites[key] = overwrites.get(key, False) or inputs[place]._version != version
+    for path, x in tensors.items():
+        key = block.training, path
+        overwrites[key] = overwrites.get(key, False) or x._version != versions[path]
     return result
 
 
-def _with_copies(values: Any, places: set[int]) -> list[Any]:
-    return [value.clone() if place in places else value for place, value in enumerate(values)]
+def _with_copies(tensors: dict[str, Tensor], paths: set[str]) -> dict[str, Tensor]:
+    return {path: x.clone() if path in paths else x for path, x in tensors.items()}

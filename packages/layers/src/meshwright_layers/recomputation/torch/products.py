@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from meshwright import trees
 from meshwright.arrays.torch import selecting
 
 _OF_WEIGHTS = r"aten::(mm|addmm|_int_mm|_scaled_mm|_grouped_mm)|meshwright::\w*matmul"
@@ -73,7 +73,7 @@ class _Keeping(_Pass):
         super().__exit__(*error)
         # Only out here does a detached tensor share its version with the one that the model holds.
         for result in self.results.values():
-            result.value = tree_map_only(Tensor, Tensor.detach, result.value)
+            result.value = trees.map_arrays(lambda _, x: x.detach(), result.value)
             result.versions = _versions(result.value)
 
     def _forget(self, written: Any) -> None:
@@ -97,7 +97,7 @@ def _is_kept(policy: str, op: Any) -> bool:
 
 
 def _tensors(value: Any) -> list[Tensor]:
-    return [value] if isinstance(value, Tensor) else [x for x in tree_leaves(value) if isinstance(x, Tensor)]
+    return [value] if isinstance(value, Tensor) else [x for x in trees.flatten(value).values() if isinstance(x, Tensor)]
 
 
 def _versions(value: Any) -> list[int]:
