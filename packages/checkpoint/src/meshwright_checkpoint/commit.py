@@ -68,7 +68,7 @@ class Commit:
         self._writing_seconds = time.monotonic() - start
         is_first = not self.peers.rank
         tensors = {name: it for name, it in share.tensors.items() if it["pieces"] or is_first or 0 in it["shape"]}
-        objects = {path: manifest.checksum(json.dumps(node).encode()) for path, node in share.objects.items()}
+        objects = {path: json.dumps(node) for path, node in share.objects.items()}
         return {"files": files, "tensors": tensors, "outline": share.outline, "objects": objects}
 
     def _commit(self, parts: list[dict[str, Any]], shared: dict[str, Any]) -> None:
@@ -82,14 +82,16 @@ class Commit:
                 declare(tensors, name, tensor["dtype"], tensor["shape"])["pieces"] += pieces
             files += part["files"]
         values = {"step": self.step, "time": datetime.now(UTC).isoformat(timespec="seconds")} | shared
-        values |= {"files": files, "tensors": tensors, "processes": [part["own"] for part in parts]}
+        differing = {path for part in parts for path, _ in part["objects"].items() ^ parts[0]["objects"].items()}
+        processes = [part["own"] | _plain_states(part, differing, tensors) for part in parts]
+        values |= {"files": files, "tensors": tensors, "processes": processes}
         manifest.validate(values)
         sizes = self._sizes()
         if lost := [file["name"] for file in files if sizes.get(file["name"]) != file["size"]]:
             raise SaveError(f"{lost[0]} was changed or removed while it was saved")
         self.check()
         self.storage.write(f"{step_folder(self.step)}/{manifest.NAME}", [manifest.encode(values)])
-        self.committed({path for part in parts for path, _ in part["objects"].items() ^ parts[0]["objects"].items()})
+        self.committed(differing)
         delete(self.storage, self.step, sizes, but={manifest.NAME, *(file["name"] for file in files)})
 
     def _await_parts(self) -> list[dict[str, Any]]:
@@ -134,3 +136,9 @@ class Commit:
 
 class _PeerError(SaveError):
     """Another process failed, or is silent."""
+
+
+def _plain_states(part: dict[str, Any], paths: set[str], tensors: dict[str, Any]) -> dict[str, Any]:
+    """A process's states of these objects. Not of those with arrays, which only rank 0 has written."""
+    plain = [path for path in paths if not any(f"{name}/".startswith(f"{path}/") for name in tensors)]
+    return {path: {"object": json.loads(part["objects"][path])} for path in sorted(plain) if path in part["objects"]}

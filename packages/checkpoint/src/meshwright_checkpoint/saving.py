@@ -156,7 +156,9 @@ class Saver:
         def committed(differing: set[str]) -> None:
             for path in sorted(differing - self._warned_of):
                 _log.warning(
-                    "%s differs between the processes, and only rank 0's is saved. Wrap it in PerProcess.", path
+                    "%s differs between the processes. If it has arrays, or on another mesh, all will resume with "
+                    "rank 0's. Wrap it in PerProcess.",
+                    path,
                 )
             self._warned_of |= differing
             pulse.has_saved = True

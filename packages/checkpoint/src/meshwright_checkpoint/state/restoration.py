@@ -200,6 +200,8 @@ class Restoration:
         tag, content = untag(node)
         if not holder.fixed and tag != "object":
             return self._unlike(path, tag, target)
+        if not holder.fixed and self._same_processes:  # It may have differed between them.
+            _, content = untag(self.manifest.processes[self.current.peers.rank].get(path, node))
         state = self.plan(node if holder.fixed else content, holder.get(), path, fixed=fixed and holder.fixed)
         return _in_place(target, lambda: holder.set(state()))
 

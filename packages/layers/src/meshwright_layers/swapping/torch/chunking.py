@@ -72,7 +72,7 @@ def _obstacle(module: nn.Module) -> str | None:
 
 
 def _changes_itself(twin: nn.Module, x: Tensor) -> bool:
-    before = _contents(twin)
+    before = _contents(twin.eval())
     for training in (True, False):
         twin.train(training)(x)
     after = _contents(twin)
