@@ -156,7 +156,9 @@ class Saver:
         def committed(differing: set[str]) -> None:
             for path in sorted(differing - self._warned_of):
                 _log.warning(
-                    "%s differs between the processes, and only rank 0's is saved. Wrap it in PerProcess.", path
+                    "%s differs between the processes. If it has arrays, or on another mesh, all will resume with "
+                    "rank 0's. Wrap it in PerProcess.",
+                    path,
                 )
             self._warned_of |= differing
             pulse.has_saved = True
@@ -167,6 +169,7 @@ class Saver:
         self._metrics[step] = metrics
         commit = Commit(self.storage, self.peers, step, token, lambda: self.patience, check, committed)
         shared = self._shared | {"run": self._history.run, "metrics": metrics, "state": snapshot.root}
+        shared["quantized"] = snapshot.quantized
         return partial(commit.run, share, snapshot.own, shared)
 
     def _confirm(self) -> None:

@@ -1,0 +1,1 @@
+"""Finds changes to weights that no version shows, such as those through `.data`."""
