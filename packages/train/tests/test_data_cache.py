@@ -1,6 +1,7 @@
 """Tokens on disk, mixtures and the held-out share."""
 
 import os
+import shutil
 import time
 from collections import Counter
 
@@ -11,6 +12,7 @@ import transformers
 import meshwright as mw
 import tiny
 from data_files import dataset_of, marked, usual_tokenizer
+from meshwright.cache_folder import make_own
 from meshwright_train.data import corpus, parallel, pieces
 from meshwright_train.data.documents import Document
 from meshwright_train.data.formats import plain
@@ -58,11 +60,29 @@ def test_what_is_unused_or_half_made_is_removed(tmp_path, cache):
     old, used = (dataset_of(texts(tmp_path / f"{name}.jsonl", name, 2)).corpora[0].folder for name in "ab")
     for path in cache.glob(f"{old.name}*"):
         os.utime(path, (0, time.time() - 31 * 24 * 3600))
-    (cache / "killed.partial").mkdir()
+    make_own(cache / "killed.partial")
     (tmp_path / "bad.jsonl").write_text('{"text": "a"}\n{')
     with pytest.raises(mw.UsageError):
         dataset_of(tmp_path / "bad.jsonl")
     assert (old.exists(), used.exists(), list(cache.glob("*.partial"))) == (False, True, [])
+
+
+def test_only_what_we_wrote_is_removed_from_the_cache(tmp_path, cache):
+    ours = dataset_of(texts(tmp_path / "a.jsonl", "a", 2)).corpora[0].folder
+    shutil.copytree(ours, copy := cache / ("f" * 32))
+    (cache / "link").symlink_to(copy)
+    names = "imagenet/1.jpg", "imagenet.lock", "download.partial/part", "notes.txt", f"{ours.name}/notes.txt"
+    for name in names:
+        (cache / name).parent.mkdir(exist_ok=True)
+        (cache / name).write_text("mine")
+    for path in cache.rglob("*"):
+        os.utime(path, (0, 0))
+    dataset_of(texts(tmp_path / "b.jsonl", "b", 2))
+    assert [(cache / name).read_text() for name in names] == ["mine"] * len(names)
+    assert ((ours / "tokens").exists(), (cache / "link/tokens").exists()) == (False, True)
+    assert not (cache / "notes.lock").exists()
+    assert len(dataset_of(tmp_path / "a.jsonl").rows) == 2
+    assert (ours / "notes.txt").exists()
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch, caplog):

@@ -1,7 +1,6 @@
 """A worker's process. Its one argument is its end of the connection to its keeper."""
 
 import os
-import shutil
 import signal
 import sys
 import threading
@@ -18,7 +17,7 @@ from typing import Any
 import cloudpickle
 
 from meshwright import UsageError
-from meshwright.cache_folder import cache_folder
+from meshwright.cache_folder import cache_folder, make_own, own_folders, remove_own
 from meshwright.errors import summary
 from meshwright.pulse import COMPILE_CACHE, Regrouping, pulse
 from meshwright.registry import registry
@@ -60,7 +59,7 @@ def main() -> None:
     # All leave together, since a JAX process that loses its coordinator aborts.
     done.wait()
     if cache is not None and isinstance(end, Returned):
-        shutil.rmtree(cache, ignore_errors=True)
+        remove_own(cache)
 
 
 def _settle_in(assignment: Assignment) -> Path | None:
@@ -75,14 +74,15 @@ def _settle_in(assignment: Assignment) -> Path | None:
     sys.argv[:], pulse.is_short = assignment.argv, assignment.is_short
     if assignment.cache is None or "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return None
-    caches = cache_folder("jax")
-    with suppress(OSError):
-        for abandoned in caches.iterdir():
-            if abandoned.name != assignment.cache and time.time() - abandoned.stat().st_mtime > _CACHE_DAYS * 86400:
-                shutil.rmtree(abandoned)
-    os.environ[COMPILE_CACHE] = os.environ["JAX_COMPILATION_CACHE_DIR"] = str(caches / assignment.cache)
+    cache = cache_folder("jax") / assignment.cache
+    for abandoned in own_folders(cache.parent, unused_days=_CACHE_DAYS):
+        if abandoned != cache:
+            remove_own(abandoned)
+    with suppress(OSError):  # JAX says so if it cannot write there, and compiles all the same.
+        make_own(cache)
+    os.environ[COMPILE_CACHE] = os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache)
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
-    return caches / assignment.cache
+    return cache
 
 
 def _work(assignment: Assignment) -> Any:

@@ -11,7 +11,6 @@ import mmap
 import os
 import shutil
 import tempfile
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -23,10 +22,11 @@ from filelock import FileLock, Timeout
 
 from meshwright import MeshwrightError, unhurried
 from meshwright.arrays import Array
-from meshwright.cache_folder import cache_folder
+from meshwright.cache_folder import RECORD, cache_folder, make_own, own_folders, remove_own
 from meshwright_checkpoint.storage.local import sync
 
-_ABOUT, _UNUSED_SECONDS = "about.json", 30 * 24 * 3600
+_ABOUT = "about.json"
+_UNUSED_DAYS = 30
 _log = logging.getLogger("meshwright.train")
 
 
@@ -85,34 +85,38 @@ def _about(folder: Path) -> dict[str, Any] | None:
 
 
 def _make(folder: Path, make: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
+    """The folder is whole once it has the file that describes it, which therefore comes last."""
     _remove_unused(folder.parent)
     partial = folder.with_suffix(".partial")
-    for former in (partial, folder):
-        shutil.rmtree(former, ignore_errors=True)
+    remove_own(partial)
     try:
-        partial.mkdir()
+        make_own(folder)
+        make_own(partial)
         about = make(partial)
-        text = json.dumps(about | {"sizes": {file.name: file.stat().st_size for file in partial.iterdir()}})
+        files = [file for file in partial.iterdir() if file.name != RECORD]
+        text = json.dumps(about | {"sizes": {file.name: file.stat().st_size for file in files}})
         (partial / _ABOUT).write_text(text, encoding="utf-8")
-        for file in partial.iterdir():
+        for file in (*files, partial / _ABOUT):
             sync(file)
-        partial.rename(folder)
+            file.replace(folder / file.name)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        remove_own(partial)
     return dict(json.loads(text))
 
 
 def _remove_unused(root: Path) -> None:
-    """What no run has used for a month, and what a kill has left half made."""
-    for name in {path.stem for path in root.iterdir()}:
-        folder, partial, lock = (root / f"{name}{end}" for end in ("", ".partial", ".lock"))
-        with suppress(OSError, Timeout, ValueError):
-            is_unused = (
-                time.time() - max(x.stat().st_mtime for x in (folder, partial, lock) if x.exists()) > _UNUSED_SECONDS
-            )
-            if is_unused or partial.exists():
-                with FileLock(lock, blocking=False):
-                    for each in (partial, folder) if is_unused else (partial,):
-                        shutil.rmtree(each, ignore_errors=True)
-                    if is_unused:
-                        lock.unlink()
+    """Of our own folders, those that a kill has left half made, and those that no run has used for a month."""
+    for partial in (folder for folder in own_folders(root) if folder.suffix == ".partial"):
+        with suppress(OSError, Timeout), FileLock(partial.with_suffix(".lock"), blocking=False):
+            remove_own(partial)
+    for folder in own_folders(root, unused_days=_UNUSED_DAYS):
+        lock = folder.with_suffix(".lock")
+        with suppress(OSError, Timeout), FileLock(lock, blocking=False):
+            remove_own(folder, _written(folder))
+            lock.unlink()
+
+
+def _written(folder: Path) -> list[str]:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return [*json.loads((folder / _ABOUT).read_bytes())["sizes"], _ABOUT]
+    return []
