@@ -2,6 +2,7 @@
 
 import json
 import os
+import pty
 import re
 import secrets
 import shutil
@@ -219,6 +220,22 @@ def test_srun_in_ones_own_job_equals_the_local_run(training, framework):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
     subprocess.run(["srun", "-N2", *COMMAND, *training.arguments(framework)], env=environment, check=True, timeout=200)
     training.assert_ends_as_if_alone()
+
+
+def test_a_shell_under_srun_is_one_process_and_its_own_srun_is_several(tmp_path):
+    (tmp_path / "size.py").write_text("from meshwright.world import detect; print(getattr(detect(), 'size', 1))")
+    size = f"{sys.executable} size.py"
+    ours, theirs = pty.openpty()
+    with os.fdopen(ours, "wb", buffering=0) as keyboard, os.fdopen(theirs, "r+b", buffering=0) as terminal:
+        command = ["srun", "-n4", "--pty", "bash", "--norc"]
+        with subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal, cwd=tmp_path) as srun:
+            try:
+                until(lambda: run("squeue", "--steps", "-h"), 20)
+                keyboard.write(f"{size} > typed; srun --overlap -n4 {size} > started; exit\n".encode())
+                srun.wait(60)
+            finally:
+                srun.kill()
+    assert [(tmp_path / name).read_text().split() for name in ("typed", "started")] == [["1"], ["4"] * 4]
 
 
 def test_ray_starts_inside_an_allocation():

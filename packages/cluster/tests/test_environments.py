@@ -1,5 +1,8 @@
 import os
+import pty
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -56,6 +59,22 @@ def test_slurms_short_forms():
 )
 def test_each_launcher_is_recognised(under, variables, wanted):
     assert tuple(vars(under(variables)).values())[: len(wanted)] == wanted
+
+
+@pytest.mark.parametrize(("task", "size"), [("bash --norc", 1), ("bash job.sh", 7), ("sh -c 'sh job.sh; exit'", 7)])
+def test_what_is_typed_into_the_shell_of_srun_is_one_process(tmp_path, task, size):
+    """Each task has a terminal and SLURM_PTY_PORT, but only a script runs in the other tasks too."""
+    code = "from meshwright.world import detect; print(getattr(detect(), 'size', 1))"
+    (tmp_path / "job.sh").write_text(line := f'"{sys.executable}" -c "{code}" > size; exit\n')
+    variables = f"{SRUN} SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_PTY_PORT=1 JAX_PLATFORMS=cpu HISTFILE="
+    environ = os.environ | dict(item.split("=") for item in variables.split())
+    start = "import os, sys; os.login_tty(0); os.execlp('sh', 'sh', '-c', sys.argv[1])"
+    ours, theirs = pty.openpty()
+    with os.fdopen(ours, "wb", buffering=0) as keyboard, os.fdopen(theirs, "rb") as terminal:
+        keyboard.write(line.encode())
+        command = [sys.executable, "-c", start, f"SLURM_TASK_PID=$$ exec {task}"]
+        subprocess.run(command, stdin=terminal, env=environ, cwd=tmp_path, check=True, timeout=60)
+    assert int((tmp_path / "size").read_text()) == size
 
 
 def test_a_batch_script_is_one_process_and_slices_are_left_to_jax(under):

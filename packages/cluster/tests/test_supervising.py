@@ -1,7 +1,9 @@
 """The one supervisor, on the local executor's real processes."""
 
 import os
+import re
 import signal
+import threading
 import time
 from contextlib import nullcontext
 from pathlib import Path
@@ -9,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import meshwright as mw
+from meshwright.cache_folder import make_own
 from meshwright.errors import StoppedError
 from meshwright_cluster import LocalExecutor, PreemptionError
 
@@ -126,6 +129,37 @@ def test_jax_compiles_once_for_all_starts(tmp_path):
     assert (hits > 0, misses) == (True, 0)
     assert cache.is_relative_to(tmp_path)
     assert not cache.exists()
+
+
+def test_only_our_own_compile_caches_are_removed(tmp_path, monkeypatch):
+    monkeypatch.setenv("MESHWRIGHT_CACHE", str(tmp_path))
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
+    for name in ("abandoned", "recent"):
+        make_own(tmp_path / "jax" / name)
+    for name in ("abandoned", "checkout", "0123456789abcdef"):
+        (tmp_path / "jax" / name).mkdir(exist_ok=True)
+        (tmp_path / "jax" / name / "jit_f-cache").touch()
+        os.utime(tmp_path / "jax" / name, (0, 0))
+    LocalExecutor(failures=1).run(int)
+    assert sorted(path.name for path in (tmp_path / "jax").iterdir()) == ["0123456789abcdef", "checkout", "recent"]
+
+
+def test_a_parent_says_which_stopped_worker_it_waits_for(tmp_path, caplog):
+    def work():
+        if os.environ["RANK"] == "1":
+            (tmp_path / "pid").write_text(str(os.getpid()))
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return os.getpid()
+
+    def wake():
+        deadline = time.monotonic() + 20
+        while "kill -CONT" not in caplog.text and time.monotonic() < deadline:
+            time.sleep(0.05)
+        os.kill(int((tmp_path / "pid").read_text()), signal.SIGCONT)
+
+    threading.Thread(target=wake, daemon=True).start()
+    _, pid = LocalExecutor(workers=2).run(work)
+    assert re.findall(r"Worker (\d) is stopped .*`kill -CONT (\d+)`", caplog.text) == [("1", str(pid))]
 
 
 def test_a_worker_with_another_version_of_a_plugin_says_which(monkeypatch):

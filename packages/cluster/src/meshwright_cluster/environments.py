@@ -14,13 +14,14 @@ from meshwright.accelerators import TPU
 from meshwright.text_files import read_text
 from meshwright.world import World, number
 from meshwright_cluster.host_lists import expand_counts, expand_hosts
+from meshwright_cluster.interactive import is_typed_in
 
 _Environ = Mapping[str, str]
 
 
 def from_srun(environ: _Environ) -> World | None:
-    """Only inside a step: a batch script has the job's variables too, and is one process."""
-    if "SLURM_STEP_NUM_TASKS" not in environ:
+    """Only inside a step: a batch script has the job's variables too, and is one process. So is a shell."""
+    if "SLURM_STEP_NUM_TASKS" not in environ or is_typed_in(environ):
         return None
     counts = expand_counts(environ.get("SLURM_STEP_TASKS_PER_NODE", environ["SLURM_STEP_NUM_TASKS"]))
     ranks = [number(environ, name) for name in ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")]

@@ -35,6 +35,8 @@ _ENDED = {
 ERRORS = (PreemptionError, StoppedError, UsageError, MeshwrightError)
 # Seconds: between two looks at the log, at most between two questions to SLURM, and for a file to appear here.
 _LOOK, _ASKING, _APPEARING = 0.2, 30.0, 5.0
+# Seconds before each new try at a question that SLURM has not answered.
+_RETRIES = (0.5, 2.0)
 _log = logging.getLogger("meshwright.cluster")
 
 
@@ -61,8 +63,8 @@ def slurm(*command: str, text: str = "") -> subprocess.CompletedProcess[str]:
 def submit_and_follow(job: Job) -> list[Any]:
     signals: list[int] = []
     with handling((signal.SIGINT, signal.SIGTERM), signals.append):
-        if known := slurm("squeue", "--noheader", "--me", f"--name={job.name}", "--format=%i").stdout.split():
-            _log.info("This run is job %s already.", number := known[0])
+        if (number := _queued(job)) is not None:
+            _log.info("This run is job %s already.", number)
         else:
             _log.info("Submitted job %s.", number := _submit(job))
         _log.info(
@@ -82,6 +84,19 @@ def submit_and_follow(job: Job) -> list[Any]:
     raise _rebuilt(ending)
 
 
+def _queued(job: Job) -> str | None:
+    """The id under which it waits or runs. Without an answer, a second job might train into the first one's folder."""
+    for pause in (0, *_RETRIES):
+        time.sleep(pause)
+        done = slurm("squeue", "--noheader", "--me", f"--name={job.name}", "--format=%i")
+        if not done.returncode:
+            return next(iter(done.stdout.split()), None)
+    raise MeshwrightError(
+        "SLURM does not say whether this run is a job already, so none is submitted. "
+        f"Run the same command again when squeue works:\n{done.stderr.strip()}"
+    )
+
+
 def _submit(job: Job) -> str:
     try:
         job.folder.mkdir(parents=True, exist_ok=True)
@@ -97,19 +112,20 @@ def _follow(number: str, log: Path, signals: list[int]) -> str:
     """Until the job has ended. Returns its last state."""
     decoder, shown, handled = codecs.getincrementaldecoder("utf-8")("replace"), 0, 0
     state, told, ask_at, pause, is_ending = "", "", 0.0, _LOOK, False
+    was_answered = True
     while True:
         if handled < len(signals) or time.monotonic() >= ask_at:
-            state, reason = _state(number) or (state, "")
+            answer = _state(number)
+            if answer is None and was_answered:
+                _log.warning("squeue does not answer. Job %s is not affected, and is still followed.", number)
+            was_answered = answer is not None
+            state, reason = answer or (state, "")
             ask_at, pause = time.monotonic() + pause, min(1.3 * pause, _ASKING)
             if state == "PENDING" and reason not in ("", "None", told):
                 _log.info("Job %s is waiting: %s.", number, told := reason)
         if handled < len(signals):
             handled, ask_at, pause = len(signals), 0.0, _LOOK
-            may_save = handled == 1 and state == "RUNNING"
-            slurm("scancel", *["--batch", "--signal=TERM"] * may_save, number)
-            _log.info(
-                "Asking job %s to save and stop. Ctrl-C again cancels it." if may_save else "Cancelled job %s.", number
-            )
+            _cancel(number, may_save=handled == 1 and state in ("RUNNING", ""))
         with suppress(FileNotFoundError), log.open("rb") as file:
             file.seek(shown)
             print(decoder.decode(file.read()), end="", file=sys.stderr, flush=True)
@@ -119,6 +135,18 @@ def _follow(number: str, log: Path, signals: list[int]) -> str:
         time.sleep(_LOOK)
         if not is_ending and (is_ending := _ending(log.parent, number) is not None):
             ask_at, pause = 0.0, _LOOK
+
+
+def _cancel(number: str, *, may_save: bool) -> None:
+    done = slurm("scancel", *(("--batch", "--signal=TERM") if may_save else ()), number)
+    if done.returncode:
+        _log.warning(
+            "Job %s goes on, since scancel failed: %s. Ctrl-C tries to cancel it.", number, done.stderr.strip()
+        )
+    elif may_save:
+        _log.info("Asking job %s to save and stop. Ctrl-C again cancels it.", number)
+    else:
+        _log.info("Cancelled job %s.", number)
 
 
 def _state(number: str) -> tuple[str, str] | None:

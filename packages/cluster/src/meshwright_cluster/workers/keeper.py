@@ -18,9 +18,11 @@ from typing import IO, Any
 
 import psutil
 
-from meshwright_cluster.workers.messages import Assignment, Event, Lost, Order, Output
+from meshwright_cluster.workers.messages import Assignment, Event, Lost, Order, Output, Suspended
 
 _LOOK, _LONGEST_LINE = 0.2, 2**16
+# The looks in a row at which a worker must be suspended. A profiler stops it for less.
+_SUSPENDED_LOOKS = 10
 # gRPC, over which JAX's processes meet, would wait for ever on one of these.
 _PROXIES = ("grpc_proxy", "http_proxy", "https_proxy")
 
@@ -118,11 +120,15 @@ class Keeper:
                 worker.send(order)
 
     def _listen(self, worker: Connection, process: subprocess.Popen[bytes], sender: threading.Thread) -> None:
+        suspended_looks = 0
         with suppress(EOFError, OSError):
             # A worker's own children may keep its end open after it has died.
             while (is_ready := worker.poll(_LOOK)) or process.poll() is None or worker.poll():
                 if is_ready:
                     self._emit(worker.recv())
+                suspended_looks = suspended_looks + 1 if not is_ready and _is_suspended(process.pid) else 0
+                if suspended_looks == _SUSPENDED_LOOKS:
+                    self._emit(Suspended(process.pid, socket.gethostname()))
         self._has_hung_up = True
         self._emit(Lost(_ending(process.wait())))
         self._orders.put(None)
@@ -172,6 +178,12 @@ def host_defaults(site: Site) -> dict[str, str]:
 
 def no_proxy(environ: Mapping[str, str], host: str) -> dict[str, str]:
     return {"no_proxy": ",".join(filter(None, [environ.get("no_proxy") or environ.get("NO_PROXY"), host]))}
+
+
+def _is_suspended(pid: int) -> bool:
+    with suppress(psutil.Error):
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    return False
 
 
 def _ending(status: int) -> str:

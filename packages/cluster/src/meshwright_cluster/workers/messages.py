@@ -123,7 +123,15 @@ class Lost:
     how: str
 
 
-Event = Report | Output | Returned | Raised | Lost
+@dataclass(frozen=True)
+class Suspended:
+    """A signal or a debugger has stopped the worker's process."""
+
+    pid: int
+    host: str
+
+
+Event = Report | Output | Suspended | Returned | Raised | Lost
 
 
 def _portable(error: BaseException) -> bytes:

@@ -9,7 +9,7 @@ from queue import Empty
 
 from meshwright.errors import listing
 from meshwright_cluster.workers.groups import Group, Outcome, Start
-from meshwright_cluster.workers.messages import Event, Lost, Output, Raised, Report, Returned
+from meshwright_cluster.workers.messages import Event, Lost, Output, Raised, Report, Returned, Suspended
 
 # Seconds: between two looks, and for a death to show itself behind its peers' errors.
 _LOOK, _SETTLING = 0.1, 0.3
@@ -99,6 +99,12 @@ class Watch:
                 _log.info("The work goes on, %.1f s after it stopped.", now - self._since)
                 self._since = None
             self._reports[rank] = now, event
+        elif isinstance(event, Suspended):
+            _log.warning(
+                "Worker %d is stopped by a signal or a debugger, and the run waits for it. "
+                "On %s, `kill -CONT %d` lets it go on.",
+                *(rank, event.host, event.pid),
+            )
         elif rank not in self._ends:
             self._ends[rank], self._last_end = event, now
 
