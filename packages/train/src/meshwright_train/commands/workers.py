@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ from meshwright.cli import logging_to_stderr
 from meshwright.installing import needs_package
 from meshwright.modules import backend
 from meshwright.pulse import is_supervised
-from meshwright.world import detect
+from meshwright.world import World, detect
 from meshwright_layers import Pretrained
 from meshwright_train.allocator import keep_freed_memory
 from meshwright_train.commands import quieten_libraries
@@ -24,6 +25,9 @@ from meshwright_train.engine import global_settings
 from meshwright_train.job import origin_of, reader_of
 
 Work = Callable[..., dict[str, Any]]
+# Seconds after which a process says that it waits for the others.
+_PATIENCE = 30.0
+_SIGN = b"Meshwright removes this file when its workers have ended.\n"
 _log = logging.getLogger("meshwright.train")
 
 dry_run_flag = click.option("--dry-run", is_flag=True, help="Print the script that SLURM would get, and do nothing.")
@@ -64,7 +68,8 @@ def _in_worker(
             stack.enter_context(_printing_to_stderr())
         _check_data(plan, digests, world.rank if world else 0)
         stack.enter_context(global_settings(plan))
-        run = stack.enter_context(start(plan))
+        with _saying_who_is_awaited(world):
+            run = stack.enter_context(start(plan))
         if backend(run.framework).kind_of(run.device) == "cpu":
             keep_freed_memory()
         if run.size > 1:  # On TPUs, JAX numbers the processes itself.
@@ -77,6 +82,24 @@ def _in_worker(
 
 
 @contextmanager
+def _saying_who_is_awaited(world: World | None) -> Iterator[None]:
+    """A launcher's variables may promise processes that were never started."""
+    if world is None or world.size == 1 or is_supervised():
+        yield
+        return
+    message = (
+        "Rank %d still waits for the others of the %d processes that the launcher's variables name. "
+        "Each must run this command, and reach %s."
+    )
+    timer = threading.Timer(_PATIENCE, _log.error, (message, world.rank, world.size, world.address))
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+@contextmanager
 def _sign_beside(out: Path | str | None) -> Iterator[str | None]:
     """A file by which workers can tell that they see this host's folder."""
     if not isinstance(out, Path):
@@ -85,12 +108,14 @@ def _sign_beside(out: Path | str | None) -> Iterator[str | None]:
     sign = out.parent / f".{out.name}.seen"
     with suppress(OSError):
         sign.parent.mkdir(parents=True, exist_ok=True)
-        sign.touch()
+        with sign.open("xb") as file:
+            file.write(_SIGN)
     try:
         yield str(sign)
     finally:
         with suppress(OSError):
-            sign.unlink()
+            if sign.read_bytes() == _SIGN:
+                sign.unlink()
 
 
 def _digests(plan: Plan, data_keys: tuple[str, ...]) -> dict[str, tuple[str, str | None]]:

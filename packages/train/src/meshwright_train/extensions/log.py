@@ -5,6 +5,7 @@ import itertools
 import json
 import logging
 import math
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
@@ -19,6 +20,9 @@ from meshwright_train.loop.values import Values
 from meshwright_train.mirrors import Mirror
 from meshwright_train.triggers import When
 
+# Seconds between two uploads: as a rule, and at the least. GCS takes one write a second to a name.
+_USUAL_PAUSE = 5.0
+_LEAST_PAUSE = 1.0
 _log = logging.getLogger("meshwright.train")
 _encode = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 
@@ -72,9 +76,15 @@ class Log(Reader):
             file.seek(start)
             yield from file
 
+    def flush(self, manager: Any) -> None:
+        """A snapshot must not be ahead of the log, or a resume would leave a gap in it."""
+        super().flush(manager)
+        if self._mirror is not None and not self.in_snapshot:
+            self._mirror.flush()
+
     def finalize(self, manager: Any) -> None:
         try:
-            self.flush(manager)
+            super().flush(manager)
         finally:
             with self._writing():
                 if self._mirror is None:
@@ -115,11 +125,21 @@ class Log(Reader):
         if steps is None and former:
             self._files.write(self._spare_name(self._name, set(self._files.sizes())), [former])
         self._kept = former[: _length(io.BytesIO(former), steps or 0)]
+        self._uploaded: bytes | None = None
+        self._next_upload = 0.0
         self._upload()
-        self._mirror = Mirror("The log", self._upload)
+        self._mirror = Mirror("The log", self._upload, _USUAL_PAUSE)
 
     def _upload(self) -> None:
-        self._files.write(self._name, [self._kept])
+        if self._kept == self._uploaded:
+            return
+        time.sleep(max(0.0, self._next_upload - time.monotonic()))
+        lines = self._kept
+        try:
+            self._files.write(self._name, [lines])
+        finally:
+            self._next_upload = time.monotonic() + _LEAST_PAUSE
+        self._uploaded = lines
 
     def _spare_name(self, name: str, taken: set[str]) -> str:
         spare = next(each for n in itertools.count(1) if (each := f"{name}.{n}") not in taken)
