@@ -2,13 +2,15 @@
 
 import hashlib
 import json
+import logging
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
 import torch
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 import meshwright as mw
 import tiny
@@ -21,15 +23,18 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         parts = unquote(urlsplit(self.path).path).removeprefix("/api/models").strip("/").split("/")
         self.server.paths.append(self.path)
+        if self.server.status:
+            return self.answer(self.server.status, {})
         if len(parts) < 4 or parts[1] not in ("open", "gated", "mirrored"):
             return self.answer(404, {"X-Error-Code": "RepoNotFound"})
         _, repo, verb, revision, *file = parts
         commit = COMMITS.get(revision, revision)
         if commit not in COMMITS.values():
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
-        files = {path.name: path.read_bytes() for path in (self.server.root / commit).iterdir()}
+        root, file = self.server.root / commit, "/".join(file)
+        files = {str(path.relative_to(root)): path.read_bytes() for path in root.rglob("*") if path.is_file()}
         # A mirror that has no list of a whole commit, and does not say what it has not found.
-        if repo == "mirrored" and ("recursive=true" in self.path or (file and file[0] not in files)):
+        if repo == "mirrored" and ("recursive=true" in self.path or (file and file not in files)):
             return self.answer(404, {})
         if verb == "revision":
             info = {"id": f"org/{repo}", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
@@ -42,11 +47,9 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer(200, {}, json.dumps(tree).encode())
         if repo == "gated" and self.headers["Authorization"] != "Bearer hf_secret":
             return self.answer(401, {"X-Error-Code": "GatedRepo"})
-        if file[0] not in files:
+        if file not in files:
             return self.answer(404, {"X-Error-Code": "EntryNotFound"})
-        return self.answer(
-            200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(files[file[0]]).hexdigest()}, files[file[0]]
-        )
+        return self.answer(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(files[file]).hexdigest()}, files[file])
 
     def do_HEAD(self):
         self.do_GET()
@@ -67,7 +70,7 @@ def hub(tmp_path, monkeypatch):
     for commit, depth in zip(COMMITS.values(), (1, 2), strict=True):
         tiny.save(tmp_path / commit, "llama", num_hidden_layers=depth)
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.root, server.paths = tmp_path, []
+    server.root, server.paths, server.status = tmp_path, [], None
     threading.Thread(target=server.serve_forever, daemon=True).start()
     endpoint = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -126,6 +129,44 @@ def test_the_cache_serves_when_the_hub_is_gone(hub):
     assert torch.equal(hub.open("org/open").load().lm_head.weight, weight)
     with pytest.raises(mw.UsageError, match="the Hub cannot be reached"):
         hub.open("org/gated")
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_the_cache_serves_when_the_hub_is_busy(hub, status):
+    weight = hub.open("org/open").load().lm_head.weight
+    hub.status = status
+    assert torch.equal(hub.open("org/open").load().lm_head.weight, weight)
+    with pytest.raises(mw.UsageError, match=f"not in the cache, and the Hub cannot be reached .*{status}"):
+        hub.open("org/gated")
+
+
+@pytest.mark.parametrize("how", ["model.offline", "HF_HUB_OFFLINE", "429"])
+def test_what_another_program_has_cached_serves_without_the_files_that_are_not_needed(
+    hub, tmp_path, monkeypatch, caplog, how
+):
+    spare = ["original/tokenizer.model", "tokenizer/vocab.json", "tokenizer.model.v3", "merges.txt"]
+    for file in (tmp_path / COMMITS["main"] / name for name in spare):
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(str(file))
+    folder = Path(snapshot_download("org/open", cache_dir=tmp_path / "cache", ignore_patterns=spare))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", how == "HF_HUB_OFFLINE")
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
+    hub.status = 429
+    caplog.clear()
+    pretrained = hub.open("org/open", offline=how == "model.offline")
+    assert (len(pretrained.load().model.layers), pretrained.tokenizer.eos_token) == (1, "</s>")
+    assert ("Hub" in caplog.text) == (how == "429")
+    (folder / "chat_template.jinja").unlink()
+    with pytest.raises(mw.UsageError, match="in the cache"):
+        hub.open("org/open", offline=how == "model.offline")
+
+
+def test_files_in_other_folders_are_not_fetched(hub, tmp_path):
+    for name in ("original/tokenizer.model", "additional_chat_templates/tool_use.jinja"):
+        (file := tmp_path / COMMITS["main"] / name).parent.mkdir()
+        file.write_text(name)
+    hub.open("org/open")
+    assert [any(word in path for path in hub.paths) for word in ("original", "tool_use")] == [False, True]
 
 
 def test_a_token_opens_a_gated_model_and_is_never_written_down(hub):

@@ -1,5 +1,6 @@
 """Fetches a model's files from the Hugging Face Hub or a mirror of it, and explains what cannot be fetched."""
 
+import logging
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -22,23 +23,52 @@ _USUAL_NAMES = {
     "chat_template.*": ("chat_template.jinja", "chat_template.json"),
     "additional_chat_templates/*.jinja": ("additional_chat_templates/tool_use.jinja",),
 }
+# Beside a tokenizer.json these are only carried over into a result, and transformers may not have fetched them.
+_SPARE = (
+    *("*.model", "tokenizer.model*", "*.tiktoken", "vocab.*", "merges.txt", "tekken.json", "chat_template.json"),
+    *("preprocessor_config.json", "processor_config.json"),
+)
+_NOT_CACHED = errors.LocalEntryNotFoundError, errors.RevisionResolutionError
+_log = logging.getLogger("meshwright.layers")
 
 
 def fetch_matching(name: str, revision: str, patterns: Iterable[str], options: ModelOptions) -> Path:
     """Fetch the files that match, and any code that is trusted. The result is a folder named for the commit."""
-    wanted = [*patterns, *["*.py"] * options.trust_remote_code]
+    patterns = list(patterns)
     with _explained(name, revision, options), warnings.catch_warnings(action="ignore"), disable_progress_bars():
-        commit = hub.HfApi().resolve_revision(name, revision=revision, **_access(options)).resolved
-        if _is_unlisted(name, commit, options):
-            if options.trust_remote_code:
-                raise UsageError(
-                    f"{constants.ENDPOINT} does not list the files of {name}, so its code cannot be found. "
-                    "Remove model.trust_remote_code, or name a folder."
-                )
-            files = [file for pattern in wanted for file in _USUAL_NAMES.get(pattern, [pattern]) if "*" not in file]
-            for file in files:
-                fetch_file(name, commit, file, options)
-        return Path(str(hub.snapshot_download(name, revision=commit, allow_patterns=wanted, **_access(options))))
+        try:
+            return _snapshot(name, revision, patterns, options)
+        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+            if not _is_offline(options) and _is_passing(error):
+                with suppress(*_NOT_CACHED):
+                    folder = _snapshot(name, revision, patterns, options.model_copy(update={"offline": True}))
+                    _log.warning("The Hub is busy or cannot be reached, so %s is taken from the cache.", name)
+                    return folder
+            raise
+
+
+def _snapshot(name: str, revision: str, patterns: list[str], options: ModelOptions) -> Path:
+    commit = hub.HfApi().resolve_revision(name, revision=revision, **_access(options)).resolved
+    if _is_unlisted(name, commit, options):
+        if options.trust_remote_code:
+            raise UsageError(
+                f"{constants.ENDPOINT} does not list the files of {name}, so its code cannot be found. "
+                "Remove model.trust_remote_code, or name a folder."
+            )
+        files = [file for pattern in patterns for file in _USUAL_NAMES.get(pattern, [pattern]) if "*" not in file]
+        for file in files:
+            fetch_file(name, commit, file, options)
+    wanted = [*patterns, "*.py"] if options.trust_remote_code else patterns
+    # To the Hub's client, a star matches slashes too.
+    ignored = [f"*/{pattern}" if pattern.startswith("*") else f"{pattern}/*" for pattern in patterns]
+    if _is_offline(options) and isinstance(
+        hub.try_to_load_from_cache(name, "tokenizer.json", options.cache_dir, commit), str
+    ):
+        ignored += _SPARE
+    folder = hub.snapshot_download(
+        name, revision=commit, allow_patterns=wanted, ignore_patterns=ignored, **_access(options)
+    )
+    return Path(str(folder))
 
 
 def fetch_file(name: str, commit: str, file: str, options: ModelOptions) -> Path | None:
@@ -58,7 +88,7 @@ def _is_unlisted(name: str, commit: str, options: ModelOptions) -> bool:
         hub.get_cached_repo_tree(name, revision=commit, cache_dir=options.cache_dir)
         return False
     try:
-        if not options.offline:
+        if not _is_offline(options):
             next(
                 iter(
                     hub.HfApi().list_repo_tree(name, recursive=True, revision=commit, token=_access(options)["token"])
@@ -75,9 +105,20 @@ def _is_bare_404(error: BaseException | None) -> bool:
     return type(error) is errors.HfHubHTTPError and error.response.status_code == 404
 
 
+def _is_passing(error: Exception) -> bool:
+    """Whether it says nothing about the model."""
+    if not isinstance(error, errors.HfHubHTTPError):
+        return True
+    return error.response.status_code in (408, 429) or error.response.status_code >= 500
+
+
+def _is_offline(options: ModelOptions) -> bool:
+    return options.offline or constants.HF_HUB_OFFLINE
+
+
 def _access(options: ModelOptions) -> dict[str, Any]:
     token = options.token and options.token.get_secret_value()
-    return {"token": token, "cache_dir": options.cache_dir, "local_files_only": options.offline}
+    return {"token": token, "cache_dir": options.cache_dir, "local_files_only": _is_offline(options)}
 
 
 @contextmanager
@@ -101,7 +142,7 @@ def _explained(name: str, revision: str, options: ModelOptions) -> Iterator[None
         elif isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
             message = f"{name} is no folder, and no model that the Hub will give."
             message += f" Check the name; if it is private or gated, {log_in}."
-        elif options.offline or constants.HF_HUB_OFFLINE:
+        elif _is_offline(options):
             message = f"{name} is not wholly in the cache, and offline mode is on."
             message += " Run once without model.offline and HF_HUB_OFFLINE."
         else:
