@@ -6,6 +6,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import fsspec
@@ -173,6 +174,60 @@ def test_ctrl_c_saves_and_leaves_no_worker(files, tmp_path, sabotaged):
     assert Store(log.parent / "checkpoints").steps() == [len(log_of(log.parent))]
     assert "Traceback" not in errors
     assert not workers_left(notes)
+
+
+def piping(path, data):
+    os.mkfifo(path)
+    threading.Thread(target=path.write_bytes, args=(data,), daemon=True).start()
+    return path
+
+
+def test_two_workers_train_on_every_kind_of_stream(command, files, tmp_path):
+    job = "train", "--model", tiny.save(tmp_path / "base", "llama"), "--json", *flags(**SETTINGS)
+    (template := tmp_path / "template").write_text(tiny.TEMPLATE)
+    sources = json.dumps([str(files[0])] * 2)
+    wanted = command(*job, "--out", tmp_path / "one", data__train=sources, data__eval=files[1])
+    sources = json.dumps([str(piping(tmp_path / "pipe", files[0].read_bytes())), "/dev/stdin"])
+    arguments = [*COMMAND, *job, "--out", tmp_path / "two", *flags(data__train=sources, executor__workers=2)]
+    line = '"${@:4}" --set data.eval=<(cat "$2") --set data.chat_template=<(cat "$3") < "$1"'
+    (scratch := tmp_path / "scratch").mkdir()
+    done = subprocess.run(
+        ["bash", "-c", f"exec {line}", "bash", *files, template, *arguments],
+        env=os.environ | {"TMPDIR": str(scratch)},
+        capture_output=True,
+        text=True,
+        check=False,
+        timeout=200,
+    )
+    assert done.returncode == 0, done.stderr
+    assert_same_log(log_of(tmp_path / "two"), log_of(tmp_path / "one"))
+    assert json.loads(done.stdout)["eval_loss"] == pytest.approx(wanted["eval_loss"], rel=1e-4)
+    stored = json.loads((tmp_path / "two/plan.json").read_text())["data"]["train"]
+    assert [source["path"] for source in stored] == json.loads(sources)
+    assert not list(scratch.glob("meshwright-*"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_under_a_launcher_one_process_reads_a_pipe_for_all(command, files, tmp_path, framework):
+    job = "eval", "--model", tiny.save(tmp_path / "base", "llama"), "--json", *flags(precision__name="32-true")
+    pipe = piping(tmp_path / "pipe", files[1].read_bytes().replace(b"\n", b" " * 200_000 + b"\n"))
+    launcher = sys.executable, *torchrun(2, tmp_path / "meeting")
+    done = subprocess.run(
+        [*launcher, "-m", "meshwright", *job, "--framework", framework, "--data", pipe],
+        env=os.environ | torchrun_environment(tmp_path / "meeting"),
+        capture_output=True,
+        text=True,
+        check=False,
+        timeout=200,
+    )
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == pytest.approx(command(*job, "--data", files[1]), rel=1e-4)
+
+
+def test_a_stream_is_refused_for_workers_that_run_elsewhere(command, tmp_path):
+    job = "eval", "--model", tmp_path, "--data", "/dev/stdin", "--dry-run"
+    assert "Save it to a file or a URL" in command(*job, executor__name="slurm", status=2).stderr
 
 
 def test_mistakes_in_workers_are_usage_errors(command, files, tmp_path):

@@ -12,15 +12,18 @@ from typing import Any
 
 import click
 
-from meshwright import Plan, UsageError, launch, start
+from meshwright import Plan, Run, UsageError, launch, start
 from meshwright.cli import logging_to_stderr
 from meshwright.installing import needs_package
 from meshwright.modules import backend
 from meshwright.pulse import is_supervised
+from meshwright.text_files import read_text
 from meshwright.world import World, detect
 from meshwright_layers import Pretrained
 from meshwright_train.allocator import keep_freed_memory
 from meshwright_train.commands import quieten_libraries
+from meshwright_train.data import streams
+from meshwright_train.data.options import is_template
 from meshwright_train.engine import global_settings
 from meshwright_train.job import origin_of, reader_of
 
@@ -41,25 +44,44 @@ def on_workers(
     plan, executor = plan.replace({"framework": plan.choose_framework()}), plan.section("executor")
     digests: dict[str, tuple[str, str | None]] = {}
     is_launched = (world := detect()) is not None and world.size > 1 and world.is_launched
+    piped = _piped(plan, data_keys)
+    if not is_launched:
+        plan = _with_piped_template(plan)
     if is_remote := executor is not None and executor.is_remote and not is_launched:
+        if piped:
+            path, key = next(iter(piped.items()))
+            raise UsageError(
+                f"{path} is a stream that only this process can read, and the workers of {executor.name} run "
+                f"elsewhere. Save it to a file or a URL, and give that as data.{key}."
+            )
         digests = _digests(plan, data_keys)
         if getattr(executor, "offline", False):
             if not dry_run:
                 Pretrained.download(plan)
             plan = plan.replace({"model.offline": True, "model.token": None})
     if not dry_run:
-        with _sign_beside(plan.out if "train" in data_keys and is_remote else None) as sign:
-            return next(filter(None, launch(_in_worker, plan, work, digests, sign, *arguments)), None)
+        with ExitStack() as stack:
+            sign = stack.enter_context(_sign_beside(plan.out if "train" in data_keys and is_remote else None))
+            copies = {
+                path: None if is_launched else stack.enter_context(streams.copied(streams.chunks_of(path)))
+                for path in piped
+            }
+            return next(filter(None, launch(_in_worker, plan, work, digests, sign, copies, *arguments)), None)
     if click.get_current_context().params["as_json"]:
         raise UsageError("--dry-run prints a script, and no JSON. Remove --json.")
     if executor is None:
         raise UsageError(needs_package("--dry-run", "cluster"))
-    click.echo(executor.script(_in_worker, plan, work, digests, None), nl=False)
+    click.echo(executor.script(_in_worker, plan, work, digests, None, {}), nl=False)
     return None
 
 
 def _in_worker(
-    plan: Plan, work: Work, digests: dict[str, tuple[str, str | None]], sign: str | None, *arguments: Any
+    plan: Plan,
+    work: Work,
+    digests: dict[str, tuple[str, str | None]],
+    sign: str | None,
+    copies: dict[Path, streams.Copy | None],
+    *arguments: Any,
 ) -> dict[str, Any] | None:
     with ExitStack() as stack:
         if (world := detect()) is not None and (world.size > 1 or is_supervised()):
@@ -77,8 +99,38 @@ def _in_worker(
         if sign is not None and is_supervised() and not Path(sign).exists():
             message = "The workers see another %s than the command does. Unless all hosts share it, a lost one takes "
             _log.warning(message + "the run with it. Give --out as a URL, or on a shared disk.", plan.out)
+        stack.enter_context(_serving(copies, run))
         result = work(plan, run, *arguments)
         return None if run.rank else result
+
+
+def _piped(plan: Plan, data_keys: tuple[str, ...]) -> dict[Path, str]:
+    """The streams among the data, each with its key in the plan."""
+    keys = filter(None, (origin_of(plan, key) for key in data_keys))
+    places = {source.path: key for key in keys for source in plan.data.sources(key)}
+    return {place: key for place, key in places.items() if isinstance(place, Path) and streams.is_stream(place)}
+
+
+def _with_piped_template(plan: Plan) -> Plan:
+    """The plan can hold a template's text."""
+    setting = plan.data.chat_template
+    if setting is None or is_template(setting) or not streams.is_stream(Path(setting)):
+        return plan
+    if not is_template(text := read_text(Path(setting))):
+        raise UsageError(f"data.chat_template names {setting}, which holds no Jinja template.")
+    return plan.replace({"data.chat_template": text})
+
+
+@contextmanager
+def _serving(copies: dict[Path, streams.Copy | None], run: Run) -> Iterator[None]:
+    """Under a launcher no parent has made the copies, so rank 0 reads for all."""
+    with ExitStack() as stack:
+        made = {
+            path: copy or stack.enter_context(streams.copied(streams.first_ranks_chunks(path, run)))
+            for path, copy in copies.items()
+        }
+        with streams.serving(made):
+            yield
 
 
 @contextmanager
@@ -123,7 +175,7 @@ def _digests(plan: Plan, data_keys: tuple[str, ...]) -> dict[str, tuple[str, str
     found: dict[str, tuple[str, str | None]] = {}
     for key in filter(None, (origin_of(plan, key) for key in data_keys)):
         for source in plan.data.sources(key):
-            if isinstance(source.path, Path) and not source.path.is_fifo():
+            if isinstance(source.path, Path):
                 with suppress(UsageError):  # It may be on the workers' hosts alone.
                     found |= {file.name: (key, _digest(file.name)) for file in reader_of(plan, key, source).files}
     return found

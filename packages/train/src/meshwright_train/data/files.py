@@ -22,6 +22,7 @@ from meshwright.redaction import redacted
 from meshwright.registry import registry
 from meshwright.text_files import reading, text_blocks
 from meshwright_checkpoint.storage import open_storage, reaching
+from meshwright_train.data.streams import copy_of
 
 _GLOB = re.compile(r"[*?[]")
 _QUERY = re.compile(r"^(https?://[^?]*)\?.*")
@@ -112,6 +113,8 @@ def _local(path: Path) -> DataFile:
             facts = path.stat()
         return f"{facts.st_size} {facts.st_mtime_ns} {facts.st_ctime_ns}"
 
+    if (copy := copy_of(path)) is not None:
+        return DataFile(str(path), copy.path.stat().st_size, copy.digest, lambda: copy.path.open("rb"))
     now = stamp()
     if not path.is_file():
         return _piped(path)
