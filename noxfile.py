@@ -42,7 +42,7 @@ PACKAGES = {
 COLLECT_RARELY = "import atexit, gc; gc.set_threshold(50_000, 20, 20); atexit.register(gc.freeze)\n"
 LOOPBACK_ONLY = ".ci/loopback-only"
 SYSTEM_PATH = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
-MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
+MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"]
 OUTSIDE = "tests/test_installing.py::test_an_outside_plugin_passes_the_suites_and_trains"
 # Python, and how uv resolves what the packages declare.
 VERSIONS = {"oldest": ("3.11", "lowest-direct"), "newest": ("3.14", "highest")}

@@ -59,15 +59,15 @@ def load(tmp_path):
 )
 def test_a_row_has_its_models_form_and_the_corpus_remembers_it(load, row, options, wanted, form):
     assert load(row, **options) == [wanted]
-    assert load.corpus.prompting == {"form": form, "system": None, "template_variables": {}}
-    assert load.corpus.end_tokens == ((END,) if form == "chat" else ())
+    assert load.corpus.prompting.habits()["prompting"] == {"form": form, "system": None, "template_variables": {}}
+    assert load.corpus.prompting.end_tokens == ({END} if form == "chat" else set())
 
 
 def test_a_system_message_is_remembered_if_all_chats_have_it(load):
     brief, other = ({**COMPLETION, "system": text} for text in ("Be brief.", "Go on."))
     for rows, wanted in (([brief, brief], "Be brief."), ([brief, other], None), ([brief, CHAT], None)):
         assert load(*rows)[0].startswith("<start>system\nBe brief.<end>")
-        assert load.corpus.prompting["system"] == wanted
+        assert load.corpus.prompting.system == wanted
 
 
 def test_template_variables_come_from_the_plan_and_the_row(load):
@@ -78,9 +78,9 @@ def test_template_variables_come_from_the_plan_and_the_row(load):
             mood + TRAINED,
             "own" + TRAINED,
         ]
-        assert load.corpus.prompting["template_variables"] == {"mood": mood}
+        assert load.corpus.prompting.variables == {"mood": mood}
     assert load(own, template=template, columns={"messages": "messages"}) == ["own" + TRAINED]
-    assert load.corpus.prompting["template_variables"] == {"mood": "own"}
+    assert load.corpus.prompting.variables == {"mood": "own"}
     with pytest.raises(mw.UsageError, match="'modo', which the chat template does not read"):
         load(CHAT, template=template, template_variables={"modo": 1})
 
@@ -254,9 +254,9 @@ def test_chatml_renders_tools_and_replaces_named_templates(load):
     tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
     (text,) = load(calling("f", {"x": 1}, tools=[{"name": "f"}]), template=CHATML, tokenizer=tokenizer)
     assert text.endswith('assistant\n[<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call><|im_end|>]\n')
-    assert load.corpus.end_tokens == (tokenizer.convert_tokens_to_ids("<|im_end|>"),)
+    assert load.corpus.prompting.end_tokens == {tokenizer.convert_tokens_to_ids("<|im_end|>")}
     assert load(CHAT, template=CHATML)[0].endswith("assistant\n[good</s>]")
-    assert load.corpus.end_tokens == (EOS,)
+    assert load.corpus.prompting.end_tokens == {EOS}
 
 
 def test_another_models_template_is_found_by_its_folder_or_its_name(tmp_path, monkeypatch):

@@ -160,7 +160,7 @@ class Executor(Options):
 
     name: str
     """What starts the workers. Among `local`, `ray` and `slurm`, a key that only another has gives a warning."""
-    workers: int = Field(1, gt=0)
+    workers: int = Field(1, gt=0, le=2**16)
     """Processes: one for each GPU, TPU host or CPU device. Absent, it is what a launcher, nodes or slices give."""
     #: Whether its workers may be on other hosts, and so see other files.
     is_remote: ClassVar[bool] = False

@@ -14,7 +14,7 @@ _FREE_SECTIONS: tuple[str, ...] = ("kernels", "triton", "pallas", "mesh", "shard
 _FREE_SECTIONS += ("portable", "cache", "generate")
 _FREE_KEYS = (
     *(f"data.{key}" for key in ("train", "eval", "chat_template", "micro_batch_size")),
-    *(f"data.{key}" for key in ("held_out", "columns", "format", "processes")),
+    *(f"data.{key}" for key in ("held_out", "columns", "format", "processes", "chat", "template_variables")),
     *(f"model.{key}" for key in ("name", "revision", "cache_dir", "offline", "trust_remote_code", "remat")),
     *(f"model.{key}" for key in ("from_config", "tokenizer", "mlp_chunk")),
 )

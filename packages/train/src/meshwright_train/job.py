@@ -2,9 +2,10 @@
 
 import itertools
 import logging
+import operator
 from collections import Counter
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterable, Mapping
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -13,16 +14,16 @@ from meshwright import Plan, Run, UsageError
 from meshwright.errors import listing
 from meshwright.modules import backend
 from meshwright.running.run import active
-from meshwright.text_files import read_text
 from meshwright_layers import Pretrained
 from meshwright_train.data.corpus import RULES, Corpus
 from meshwright_train.data.dataset import Dataset, Layout
 from meshwright_train.data.documents import Encoder
-from meshwright_train.data.options import Source, is_template
+from meshwright_train.data.options import Source
 from meshwright_train.data.pieces import Share, example_lengths
 from meshwright_train.data.reading import Reader
 from meshwright_train.data.records import Notes, inert
 from meshwright_train.data.rows import padded_length
+from meshwright_train.data.templates import read_template
 from meshwright_train.fitting import MESH, MICRO_BATCH, fitted, open_keys, restarted
 
 _log = logging.getLogger("meshwright.train")
@@ -50,17 +51,21 @@ class Job:
         origins = {key: origin for key in keys if (origin := origin_of(plan, key))}
         readers |= {origin: _readers(plan, origin) for origin in origins.values() if origin not in readers}
         self.readers = {key: readers[origin] for key, origin in origins.items()}
-        self.chat_template = read_template(plan.data.chat_template)
+        self.chat_template = read_template(plan)
         self.pretrained = pretrained = Pretrained(plan)
         config, tokenizer, run = pretrained.config.get_text_config(), pretrained.tokenizer, active.run
         pretrained.plan = pretrained.plan.replace({"data.seq_len": choose_seq_len(plan.data.seq_len, pretrained)})
         if run is not None and run.size > 1:  # Before any collective, which a long download would time out.
             pretrained.fetch()
-        encoder = Encoder(tokenizer, self.chat_template, config.vocab_size)
+        encoder = Encoder(tokenizer, self.chat_template, config.vocab_size, plan.data)
         corpora = {key: [Corpus(each, encoder, plan.data.processes) for each in own] for key, own in readers.items()}
         widest = _choose_lengths(pretrained, plan, corpora[origins[keys[0]]], [*itertools.chain(*corpora.values())])
         if keys[0] == "train":
-            _choose_what_trains(pretrained, corpora["train"], is_new=is_new)
+            learnt = reduce(operator.or_, (corpus.prompting for corpus in corpora["train"]))
+            self.habits = learnt.habits()
+            is_open = is_new and "train_tokens" not in getattr(plan.lora, "model_fields_set", ())
+            _choose_what_trains(pretrained, learnt.end_tokens if is_open else ())
+            pretrained.remember(**self.habits)
         self.open_keys = open_keys(plan, run)
         no_packing = self._choose_micro_batch(widest, run)
         if chosen is not None and run is not None:
@@ -155,8 +160,13 @@ def _choose_lengths(pretrained: Pretrained, stated: Plan, first: list[Corpus], c
     return padded_length(found, seq_len, longest)
 
 
-def _choose_what_trains(pretrained: Pretrained, corpora: list[Corpus], *, is_new: bool) -> None:
+def _choose_what_trains(pretrained: Pretrained, end_tokens: Iterable[int]) -> None:
+    """An adapter alone could not learn to give an end token whose rows the base never trained."""
     plan = pretrained.plan
+    if plan.lora is not None and (tokens := pretrained.untrained(sorted(end_tokens))):
+        names = inert(listing(pretrained.tokenizer.convert_ids_to_tokens(list(tokens))))
+        _log.info("The base has not learnt %s, which ends a reply, so its embeddings train too.", names)
+        pretrained.plan = plan.replace({"lora.train_tokens": [*plan.lora.train_tokens, *tokens]})
     if plan.lora is None and plan.model.from_config is None and "lr" not in plan.optimizer.model_fields_set:
         pretrained.plan = plan.replace({"optimizer.lr": plan.optimizer.lr / 10})
 
@@ -204,14 +214,6 @@ def check_trainable(plan: Plan) -> None:
             "Quantized weights cannot be trained. Add [lora], as with --set lora.rank=16, or keep dense weights that "
             "are rounded in each pass with --set quant.train=true, or remove [quant]."
         )
-
-
-def read_template(setting: str | None) -> str | None:
-    if setting is None or is_template(setting):
-        return setting
-    if not is_template(text := read_text(Path(setting))):
-        raise UsageError(f"data.chat_template names {setting}, which holds no Jinja template.")
-    return text
 
 
 def choose_micro_batch(plan: Plan, batch_shards: int, length_shards: int, *, on_cpu: bool) -> int:

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 import secrets
 import threading
 import time
@@ -17,6 +16,7 @@ from meshwright import Plan, Run
 from meshwright.cache_folder import RECORD
 from meshwright.interfaces import Storage
 from meshwright.pulse import COMPILE_CACHE
+from meshwright.redaction import redacted
 from meshwright_checkpoint.storage import open_storage, reaching, reason
 
 _CHUNK, _CACHE = 2**24, "compile-cache"
@@ -87,7 +87,7 @@ class Mirror:
 
 def told(error: BaseException) -> str:
     """Its reason, without the password of a URL in it."""
-    return re.sub(r"(?<=://)[^/\s]+@", "", reason(error))
+    return redacted(reason(error))
 
 
 def upload(file: Path, storage: Storage, name: str) -> None:

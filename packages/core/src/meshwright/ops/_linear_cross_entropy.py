@@ -23,7 +23,7 @@ OP = Op(
 #: In a kernel's targets, a token whose results are not read, and may be anything finite. Such tokens come last.
 UNUSED = -2
 # The same before the vocabulary's offsets are subtracted.
-_IGNORED = -(2**30)
+IGNORED = -(2**30)
 _FEWEST_TOKENS = 128
 
 
@@ -75,7 +75,7 @@ def linear_cross_entropy(
 
     def in_this_shard(ids: Array) -> Array:
         local = ids if vocab_offset is None else ids - vocab_offset
-        return local if return_lse else xp.where(ids < 0, _IGNORED, xp.astype(local, xp.int32))
+        return local if return_lse else xp.where(ids < 0, IGNORED, xp.astype(local, xp.int32))
 
     local = xp.derived(in_this_shard, targets) if vocab_offset is None else in_this_shard(targets)
     picked, lse = spread(OP.name, _on_shard)(
@@ -99,7 +99,7 @@ def _worth_computing(x: Array, targets: Array) -> int:
     if framework_of(x) == "jax" or not xp.is_concrete(x):
         return tokens
     device = xp.device_kind(x)
-    needed: int = xp.host_value(lambda ids: tokens_to_compute(xp.sum(ids > _IGNORED), tokens, device), targets)
+    needed: int = xp.host_value(lambda ids: tokens_to_compute(xp.sum(ids > IGNORED), tokens, device), targets)
     return min(tokens, max(1, needed))
 
 
@@ -117,7 +117,7 @@ def _on_shard(
     xp, shape = namespace(x), targets.shape
     count = _worth_computing(x, targets)
     tokens, targets = xp.reshape(x, (-1, x.shape[-1])), xp.reshape(targets, (-1,))
-    unused = targets <= _IGNORED
+    unused = targets <= IGNORED
     targets = xp.where((targets >= 0) & (targets < weight.shape[0]), targets, -1)
     features = {"bias": bias is not None, "scale": scale != 1, "softcap": softcap is not None}
 

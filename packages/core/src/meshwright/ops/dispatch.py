@@ -57,6 +57,8 @@ class Op:
         width, index, plain = operator.index(x.shape[-1]), 0, True
         if framework == "torch":
             index, plain = 0 if x.is_cpu else x.device.index or 0, xp.are_plain(x, *args, *kwargs.values())
+            if xp.is_transformed():  # Only PyTorch's own operators have rules for vmap and forward mode.
+                implementation = "reference"
         kernel = _choose(
             implementation, self.name, framework, xp.device_kind(x), dtype_name(x), width, used, index, plain
         )

@@ -147,6 +147,8 @@ def _kept(
     store.open(number)  # A step that is not there is found before the base is read.
     kept = {"seed": plan.seed, "lora": plan.lora, "quant": plan.section("quant"), "rotary": plan.rotary}
     pretrained = Pretrained(Plan(model=plan.model, **kept, **sections).replace({"model.mlp_chunk": None}))
+    if "habits" in record:
+        pretrained.remember(**record["habits"])
     saved = open_store(plan, model_identity(pretrained)).open(number)
     return pretrained, lambda name, index: saved.read(f"model/{name}", index), number
 

@@ -20,7 +20,7 @@ from meshwright_layers.generation import Delta, collected
 from meshwright_train.commands.answers import printable
 from meshwright_train.commands.results import with_trained_model
 from meshwright_train.commands.workers import on_workers
-from meshwright_train.job import read_template
+from meshwright_train.data.templates import read_template
 from meshwright_train.out_of_memory import explaining_memory
 
 _log = logging.getLogger("meshwright.train")
@@ -57,7 +57,7 @@ def generate(plan: Plan, prompts: tuple[str, ...], files: tuple[Path, ...], as_j
 
 def _generate(plan: Plan, run: Run, prompts: list[str], streams: bool) -> dict[str, Any]:
     pretrained = Pretrained(plan, trains=False)
-    deltas = stream(pretrained, prompts, chat_template=read_template(plan.data.chat_template))
+    deltas = stream(pretrained, prompts, chat_template=read_template(plan))
     streams = streams and run.size == 1 and not is_supervised()  # A worker's output is not the command's.
     with explaining_memory(pretrained.plan, training=False, generating=True):
         pretrained.load()

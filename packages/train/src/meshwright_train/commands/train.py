@@ -230,7 +230,8 @@ class _Folder(Extension):
 
     def initialize(self, manager: Manager) -> None:
         def begin() -> None:
-            self._folder.begin(self._chosen, {"data": data_record(self._job)}, is_fresh=not manager.step)
+            more = {"data": data_record(self._job), "habits": self._job.habits}
+            self._folder.begin(self._chosen, more, is_fresh=not manager.step)
 
         self._engine.run.on_first(begin)
 

@@ -48,18 +48,15 @@ class Corpus:
         processes: How many processes tokenize a large source.
 
     Attributes:
-        end_tokens: The ids that end its trained replies. Plain text has none.
-        prompting: How to prompt a model that is trained on it: its `form`, "chat" or "text"; the `system` message, if
-            every chat has the same; and the `template_variables`.
+        prompting: How to prompt a model that is trained on it, and where that should stop.
     """
 
     def __init__(self, reader: Reader, encoder: Encoder, processes: int | None = None) -> None:
         versions = [version(name) for name in ("meshwright-train", "transformers", "tokenizers")]
         inputs = RULES, versions, reader.stamp, encoder.stamp()
         self.folder, about = cache.entry(inputs, partial(tokenize, reader, encoder, processes))
-        self.name, self.notes, self.content = str(reader.source.path), Notes(about["notes"]), about["content"]
-        self.end_tokens: tuple[int, ...] = tuple(about["end_tokens"])
-        self.prompting: dict[str, Any] = about["prompting"]
+        self.name, self.notes, self.content = reader.name, Notes(about["notes"]), about["content"]
+        self.prompting = Prompting(**about["prompting"], end_tokens=frozenset(about["end_tokens"]))
         self._files = [Place(*each) for each in about["files"]]
         self.tokens = cache.Mapped(self.folder / "tokens", _TOKEN)
         self.documents = cache.Mapped(self.folder / "documents", DOCUMENT)
@@ -122,9 +119,9 @@ def tokenize(reader: Reader, encoder: Encoder, processes: int | None, folder: Pa
         "content": writer.digest.hexdigest(),
         "end_tokens": sorted(prompting.end_tokens),
         "prompting": {
-            "form": "chat" if prompting.has_chats else "text",
+            "has_chats": prompting.has_chats,
             "system": prompting.system,
-            "template_variables": json.loads(json.dumps(encoder.variables | prompting.variables, default=str)),
+            "variables": json.loads(json.dumps(encoder.variables | prompting.variables, default=str)),
         },
     }
 

@@ -102,6 +102,8 @@ _Sources = Annotated[
 class DataOptions(Options):
     """What is trained, and how it is put into rows and batches."""
 
+    alternatives = (("eval", "held_out"),)
+
     train: _Sources | None = None
     """A file, a folder, a glob, a URL or a Hub data set; or a list of those, in which each may be a source's table."""
     eval: _Sources | None = None
@@ -113,8 +115,11 @@ class DataOptions(Options):
     recognised by their names."""
     format: Format | None = None
     """The files' format. Absent, their names say it."""
-    seq_len: int | None = Field(None, ge=2)
-    """Tokens in a row. Absent, it is 512, or the model's context if that is less."""
+    seq_len: int | None = Field(None, ge=2, le=2**24)
+    """Tokens in a row. Absent, it is 512, doubled up to 4,096 until it holds nine in ten examples."""
+    longest: int | None = Field(None, ge=2, le=2**24)
+    """An example that is longer than a row gets one of its own, and is cut only at this length. Absent, it is the
+    model's context, or `seq_len` if that is set."""
     batch_size: int = Field(8, gt=0)
     """Rows in an optimizer step, over all devices. An epoch's last step may have fewer."""
     micro_batch_size: int | None = Field(None, gt=0)

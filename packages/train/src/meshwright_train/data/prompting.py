@@ -27,6 +27,12 @@ class Prompting:
         system = first["content"] if first["role"] in ("system", "developer") else None
         return cls(True, system, chat.variables, end_tokens)
 
+    def habits(self) -> dict[str, Any]:
+        """The arguments of `Pretrained.remember`, as JSON values."""
+        form = "chat" if self.has_chats else "text"
+        prompting = {"form": form, "system": self.system, "template_variables": self.variables}
+        return {"stop_tokens": sorted(self.end_tokens), "prompting": prompting}
+
     def __or__(self, other: "Prompting") -> "Prompting":
         if not (self.has_chats and other.has_chats):
             return self if self.has_chats else other

@@ -11,7 +11,7 @@ import numpy as np
 from meshwright import UsageError, ops
 from meshwright.arrays import Array, namespace, widen
 from meshwright.modules import Module, backend_of, join, layout_of, output_head, own_map, walk
-from meshwright.ops._linear_cross_entropy import _IGNORED
+from meshwright.ops._linear_cross_entropy import IGNORED
 from meshwright.preparation import Preparation
 
 #: The model's child that holds the rows, and the names of its two parameters. A tied head has none of its own.
@@ -131,7 +131,7 @@ def losses_with_columns(
     is_replaced = slots_of(xp.arange(weight.shape[0], device=xp.device_of(x)), tokens)[0]
     silencing = xp.where(is_replaced, _SILENT, 0.0 if bias is None else bias)
     # The op gives the log-sum-exp of a position with no target too, unless it is marked so.
-    marked = xp.derived(lambda ids: xp.where(ids < 0, _IGNORED, xp.astype(ids, xp.int32)), targets)
+    marked = xp.derived(lambda ids: xp.where(ids < 0, IGNORED, xp.astype(ids, xp.int32)), targets)
     losses, lse = ops.linear_cross_entropy(
         x, weight, marked, bias=silencing, scale=scale, softcap=softcap, return_lse=True, implementation=implementation
     )
