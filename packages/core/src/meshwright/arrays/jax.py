@@ -1,6 +1,7 @@
 """The namespace for JAX arrays."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -146,6 +147,40 @@ def added(total: jax.Array | None, a: jax.Array, b: jax.Array, form: str = "nn")
 
 def is_bf16_on_a_cpu(x: Any) -> bool:
     return bool(x.dtype == jnp.bfloat16) and device_kind(x) == "cpu"
+
+
+def not_before(x: jax.Array, weight: Any) -> Any:
+    """The same weight. If it is quantized, XLA cannot dequantize it until it has computed `x`.
+
+    On a CPU, XLA removes barriers before it orders the work, and then starts all that is ready: it would dequantize
+    every layer at once. So there the scales are made to depend on an element of `x`.
+    """
+    if not isinstance(weight, QuantizedArray):
+        return weight
+    if weight.scale_table is None:
+        return replace(weight, scales=depending_on(x, weight.scales))
+    return replace(weight, scale_table=depending_on(x, weight.scale_table))
+
+
+def depending_on(x: jax.Array, array: jax.Array) -> jax.Array:
+    """The values of `array`, whatever `x` holds. On a CPU, they are ready only after `x`."""
+    is_split = any(jax.typeof(x).sharding.spec)  # Over an explicit mesh, where no single element can be taken.
+    if is_concrete(x) or not x.size or is_split or device_kind(x) != "cpu":
+        return array
+    element = stop_gradient(x)[(0,) * x.ndim]
+    never = _in_any_example((element > 1) & (element < 0))
+    return jnp.where(never, jnp.zeros_like(array), array)
+
+
+@jax.custom_batching.custom_vmap
+def _in_any_example(flag: jax.Array) -> jax.Array:
+    """One flag for all that `vmap` maps over, or each example would get its own dense weight."""
+    return flag
+
+
+@_in_any_example.def_vmap
+def _over_examples(size: int, mapped: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
+    return _in_any_example(jnp.any(flags)), False
 
 
 class _Bits(NamedTuple):

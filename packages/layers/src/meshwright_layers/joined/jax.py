@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from meshwright import QuantizedArray, UsageError
-from meshwright.arrays.jax import is_bf16_on_a_cpu, stowed, unstowed, varying_alike
+from meshwright.arrays.jax import is_bf16_on_a_cpu, not_before, stowed, unstowed, varying_alike
 from meshwright.running.run import active
 from meshwright_layers import joined
 from meshwright_layers.joined import Projection
@@ -58,6 +58,7 @@ def _joined(x: Array, projections: list[Projection]) -> list[Array]:
 
 
 def _results(x: Array, projections: list[Projection]) -> tuple[list[Array], Array]:
+    projections = [it._replace(weight=not_before(x, it.weight)) for it in projections]
     outputs, low = joined.forward(_own, x.reshape(-1, x.shape[-1]), projections)
     return [y.reshape(*x.shape[:-1], y.shape[1]) for y in outputs], low
 
@@ -86,6 +87,7 @@ def _backward(kept: Any, slopes: list[Array]) -> Any:
     (x, low), projections = unstowed(kept[0]), kept[1]
     # Without the barrier, XLA would see the forward pass's dequantization, and keep its result.
     weights, slopes = lax.optimization_barrier(([it.weight for it in projections], slopes))
+    weights = list(map(not_before, slopes, weights))
     projections = [it._replace(weight=weight) for it, weight in zip(projections, weights, strict=True)]
     wanted = [Projection(*(not isinstance(part, QuantizedArray | None) for part in it)) for it in projections]
     rows, *slopes = (it.reshape(-1, it.shape[-1]) for it in (x, *slopes))

@@ -5,12 +5,13 @@ from functools import partial
 from typing import Any
 
 import jax
-import numpy as np
 from flax import nnx
 
 from meshwright.modules.jax import wrap_call
 from meshwright_layers.architectures.jax.decoder import Decoder
 from meshwright_layers.joined.jax import WEIGHT_PRODUCT
+
+_Path = tuple[Any, ...]
 
 _stock = jax.checkpoint_policies
 # Quantized products and fused attention are no dots to JAX, so they name their results.
@@ -40,12 +41,44 @@ def recompute_block(block: Any, policy: str) -> None:
 
 
 def _call(block: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    # Flags such as `deterministic` must stay Python values, so only arrays become arguments.
-    leaves, structure = jax.tree.flatten((args, kwargs))
-    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)}
+    """Runs on a copy, and writes back only what the block changed.
 
-    def run(module: nnx.Module, traced: dict[int, Any]) -> Any:
-        args, kwargs = jax.tree.unflatten(structure, [traced.get(i, leaf) for i, leaf in enumerate(leaves)])
-        return call(module, *args, **kwargs)
+    `nnx.remat` writes every variable back, which Flax refuses for those that a user's `jax.grad` closes over.
+    """
+    # Flags such as `deterministic` must stay Python values, and in the graph they do.
+    nodes = (block, args, kwargs)
+    graph, state = nnx.split(nodes)
+    settings: dict[_Path, Any] = {}
 
-    return nnx.remat(run, policy=_POLICIES[block.meshwright_remat])(block, arrays)
+    def run(state: Any) -> Any:
+        copies = nnx.merge(graph, state, copy=True)
+        values_before = {path: jax.tree.leaves(item) for path, item in nnx.to_flat_state(nnx.state(copies))}
+        settings_before = _settings(copies)
+        result = call(copies[0], *copies[1], **copies[2])
+        settings.update(item for item in _settings(copies).items() if item not in settings_before.items())
+        after = nnx.to_flat_state(nnx.state(copies))
+        changed = [(path, item) for path, item in after if not _is_same(item, values_before.get(path))]
+        return result, nnx.from_flat_state(changed)
+
+    result, changed = jax.checkpoint(run, policy=_POLICIES[block.meshwright_remat])(state)
+    nnx.update(nodes, changed)
+    if settings:
+        modules = dict(nnx.iter_graph(nodes))
+        for (*path, name), value in settings.items():
+            setattr(modules[tuple(path)], name, value)
+    return result
+
+
+def _is_same(item: Any, leaves: list[Any] | None) -> bool:
+    return leaves is not None and list(map(id, jax.tree.leaves(item))) == list(map(id, leaves))
+
+
+def _settings(nodes: Any) -> dict[_Path, Any]:
+    """The modules' plain attributes, such as a count of calls."""
+    return {
+        (*path, name): value
+        for path, node in nnx.iter_graph(nodes)
+        if isinstance(node, nnx.Module)
+        for name, value in vars(node).items()
+        if isinstance(value, bool | int | float | str | None)
+    }
