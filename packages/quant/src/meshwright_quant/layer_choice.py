@@ -9,7 +9,7 @@ def choose_layers(preparation: Preparation, section: str, *, frozen: bool) -> tu
     """The layers, and by path why the other matrices are not among them.
 
     A layer that stays dense rounds only when it is called. So unless they are `frozen`, that leaves out the head,
-    whose weight a fused loss reads, and the output layer of torch's own attention.
+    whose weight a fused loss reads, the output layer of torch's own attention, and layers with a product of their own.
     """
     options, everything = preparation.plan.section(section), linear_sites(preparation.model)
     candidates = {site.path: [with_ancestors(name) for name in site.names] for site in everything}
@@ -26,6 +26,8 @@ def choose_layers(preparation: Preparation, section: str, *, frozen: bool) -> tu
             reasons[site.parameter_paths()[0]] = reason
         elif not frozen and type(site.module).__name__ == "NonDynamicallyQuantizableLinear":
             reasons[site.parameter_paths()[0]] = "read by its parent, and never called"
+        elif not frozen and site.layout.own_product:
+            reasons[site.parameter_paths()[0]] = "multiplied by a product of its own, such as a dot_general"
         else:
             chosen.append(site)
     return chosen, {path: reasons[path] for path in sorted(reasons.keys() & matrix_paths(preparation.model))}

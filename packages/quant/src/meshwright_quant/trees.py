@@ -6,16 +6,32 @@ from typing import Any
 
 from meshwright import QuantizedArray
 from meshwright.arrays import Array, is_floating
-from meshwright.trees import map_arrays
+from meshwright.trees import map_arrays, map_with_path
 
 
 def map_floats(change: Callable[[str, Array], Array], tree: Any) -> Any:
     """A copy with `change(dotted path, array)` for each floating array, but not in quantized arrays or loss scales."""
-    return map_arrays(
-        lambda path, x: change(path, x) if is_floating(x) else x,
+    return map_arrays(lambda path, x: change(path, x) if is_floating(x) else x, tree, is_leaf=_is_closed)
+
+
+def _is_closed(node: Any) -> bool:
+    if is_jax_stand_in(node):
+        return isinstance(node.array, QuantizedArray)
+    return isinstance(node, QuantizedArray) or hasattr(node, "unscale")
+
+
+def map_stand_ins(change: Callable[[str, Any], Any], tree: Any) -> Any:
+    """A copy with `change(dotted path, stand-in)` for each of JAX's stand-ins, which are pytrees and no arrays."""
+    return map_with_path(
+        lambda path, node: change(path, node) if is_jax_stand_in(node) else node,
         tree,
-        is_leaf=lambda node: isinstance(node, QuantizedArray) or hasattr(node, "unscale"),
+        is_leaf=lambda node: is_jax_stand_in(node) or _is_closed(node),
     )
+
+
+def is_jax_stand_in(x: Any) -> bool:
+    home = sys.modules.get("meshwright_quant.stand_ins.jax.pytree")
+    return home is not None and isinstance(x, home.StandIn)
 
 
 def floats_in(tree: Any) -> list[Array]:

@@ -75,6 +75,11 @@ class LogicalAxes:
         )
 
 
+def is_known(name: str) -> bool:
+    """Whether it is one of our mesh axes, or a logical one."""
+    return name in AXES or name in DEFAULTS
+
+
 def _overridden(base: dict[str, Axes], parent: dict[str, Axes], changes: Mapping[str, Any] | None) -> dict[str, Axes]:
     result = dict(base)
     for name, value in (changes or {}).items():

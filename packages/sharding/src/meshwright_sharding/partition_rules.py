@@ -15,6 +15,8 @@ AUTO = "auto"
 class PartitionRules:
     """Each pattern is searched in a parameter's dotted path, and the first match wins.
 
+    A pattern that has a slash is also searched in the path with slashes for its dots, as in "up/kernel".
+
     A spec has a mesh axis, a logical axis, a list of them or None for each dimension; those left out
     are unsharded. "auto" stands for `automatic_spec`. Scalars, and arrays of fewer than `min_size`
     elements, are replicated.
@@ -34,7 +36,7 @@ class PartitionRules:
 
     def first(self, *paths: str) -> int | None:
         """The position of the first rule that matches one of a parameter's paths."""
-        return next((i for i, pattern in enumerate(self._patterns) if any(map(pattern.search, paths))), None)
+        return next((i for i, pattern in enumerate(self._patterns) if is_found(pattern, *paths)), None)
 
     def asked(self, shape: Sequence[int], *paths: str) -> Spec | None:
         """The spec as it is written, with an entry for every dimension. None for an automatic one."""
@@ -59,6 +61,12 @@ class PartitionRules:
         sizes = getattr(mesh, "sizes", mesh)
         asked = self.asked(shape, path)
         return automatic_spec(shape, sizes) if asked is None else (axes or LogicalAxes()).resolve(asked, sizes)
+
+
+def is_found(pattern: re.Pattern[str], *paths: str) -> bool:
+    """Whether the pattern is in one of the dotted paths, or in its spelling with slashes."""
+    with_slashes = [path.replace(".", "/") for path in paths] if "/" in pattern.pattern else []
+    return any(map(pattern.search, (*paths, *with_slashes)))
 
 
 def compile_pattern(pattern: str) -> re.Pattern[str]:

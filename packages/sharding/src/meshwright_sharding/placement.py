@@ -117,6 +117,8 @@ class Placement:
         self._check_even(weight, cut)
         if weight.is_linear and size // tp % weight.blocks[cut]:
             return None, f"replicated over tp, which would cut its quantization blocks of {weight.blocks[cut]}"
+        if weight.is_linear and size // tp % weight.heads[cut]:
+            return None, f"replicated over tp, which would cut its heads of {weight.heads[cut]}"
         return cut, None
 
     def _check_even(self, weight: Weight, dimension: int) -> None:
@@ -133,7 +135,9 @@ class Placement:
         if cut is not None and (dimension := part.dimensions[cut]) is not None:
             spec[dimension] = ("tp",)
         own = part.shape[len(weight.stack) :]
-        too_small = math.prod(own) < self._options.min_size or (weight.is_linear and len(own) == 1)
+        too_small = math.prod(own) < self._options.min_size or (
+            weight.is_linear and (len(own) == 1 or part.role == "bias")
+        )
         ways_stored = self.sizes[self.storage]
         if stored is None or too_small or ways_stored == 1 or (self._options.zero and not part.trainable):
             return tuple(spec)

@@ -6,7 +6,7 @@ from typing import Any
 
 from meshwright import UsageError
 from meshwright.errors import suggest
-from meshwright.modules import Module, declared_axes, join, layout_of, walk
+from meshwright.modules import Module, backend_of, declared_axes, join, layout_of, walk
 from meshwright_sharding.partition_rules import PartitionRules
 
 _Rules = list[tuple[str, Any]]
@@ -97,16 +97,18 @@ def preset_for(model: Module) -> Preset:
             or ".base" in path
         ):
             continue
+        # Rules on `weight` see Flax's kernels as (out, in).
+        order = -1 if layout.transposed and backend_of(model).NAME == "torch" else 1
         axis = "heads" if re.search(r"att(n|ention)", path) else "mlp"
         if (cut := _STYLES.get(styles.get(path, ""))) is not None:
-            spec = cut(axis)[:: -1 if layout.transposed else 1]
+            spec = cut(axis)[::order]
             kept += [path] * (styles[path] in ("colwise", "rowwise"))
             if not _is_covered(path, modules, styles):
                 doubtful.add(starred(path))
         elif plan or type(module).__name__.startswith("NonDynamically"):  # nn.MultiheadAttention never calls that one.
             continue
         else:
-            spec = _columns(WHERE_EVEN)[:: -1 if layout.transposed else 1]
+            spec = _columns(WHERE_EVEN)[::order]
         rules.append((_in_any_layer([join(path, "weight")]), spec))
     kept = [path for path in kept if starred(path) not in doubtful]
     parents = {path.rpartition(".")[0] for path in kept}

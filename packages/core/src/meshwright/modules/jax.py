@@ -1,6 +1,5 @@
 """The backend for `flax.nnx.Module`."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from functools import cache, partial, wraps
 from typing import Any
@@ -12,9 +11,9 @@ from flax import nnx
 
 from meshwright import host_memory
 from meshwright.errors import UsageError
-from meshwright.linear import LinearLayout, dense_layout
 from meshwright.modules import Parameter, cpu, join, submodule
 from meshwright.state_map import Index, whole
+from meshwright.stock_layers.jax import stock_layout as stock_layout
 
 NAME = "jax"
 CONTAINERS = (nnx.List,)
@@ -125,11 +124,16 @@ def set_trainable(module: Any, paths: set[str]) -> None:
             )
 
 
-def stock_layout(module: Any) -> LinearLayout | None:
-    if not isinstance(module, nnx.Linear) or inspect.unwrap(type(module).__call__) is not nnx.Linear.__call__:
+def own_spec(holder: Any) -> Any:
+    """The `PartitionSpec` that a variable was annotated with, as by `nnx.with_partitioning`, or None."""
+    annotation = holder.get_metadata().get("out_sharding")
+    if not annotation:
         return None
-    shape = tuple(module.kernel.get_value().shape)
-    return dense_layout(shape, bias=module.bias is not None, transposed=True, path="kernel")
+    if is_sharded(value := holder.get_value()):  # Flax has applied it, under axis rules that may have ended since.
+        return value.sharding.spec
+    if isinstance(annotation, jax.NamedSharding):
+        return annotation.spec
+    return nnx.get_partition_spec(holder).get_value()
 
 
 def abstract(shape: tuple[int, ...], dtype: str) -> Any:
@@ -195,7 +199,8 @@ def free_bytes(device: Any) -> int:
 
 
 def device_of(value: Any) -> Any:
-    return None if isinstance(value, jax.core.Tracer) else next(iter(jnp.asarray(value).devices()))
+    """None for an array on a mesh, beside which a new one must not be tied to a single device."""
+    return None if isinstance(value, jax.core.Tracer) or is_sharded(value) else next(iter(jnp.asarray(value).devices()))
 
 
 def kind_of(device: Any) -> str:

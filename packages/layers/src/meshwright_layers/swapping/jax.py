@@ -1,12 +1,13 @@
-"""The JAX decoder's head and experts need only the plan's settings. So does any `nnx.Linear`, for its product."""
+"""The JAX decoder's head and experts need only the plan's settings. So do Flax's linear layers, for their product."""
 
 from functools import partial
 from typing import Any
 
 from meshwright import UsageError, ops
 from meshwright.modules import linear_sites
-from meshwright.modules.jax import stock_layout, wrap_call
+from meshwright.modules.jax import wrap_call
 from meshwright.preparation import Preparation
+from meshwright.stock_layers.jax import call_arguments, stock_layout, with_product
 from meshwright_layers.architectures.jax.decoder import Decoder
 from meshwright_layers.architectures.jax.experts import SparseMLP
 from meshwright_layers.swapping import Swap, kernels_of
@@ -22,7 +23,10 @@ def find_swaps(preparation: Preparation) -> list[Swap]:
     if not isinstance(model, Decoder):
         stock = [site for site in linear_sites(model) if kernels.matmul and stock_layout(site.module)]
         swaps = [
-            Swap(site.path, "matmul", "the matmul op", partial(_send, site.module, kernels.matmul)) for site in stock
+            Swap(site.path, None, "multiplied by a product of its own, such as a dot_general")
+            if site.layout.own_product
+            else Swap(site.path, "matmul", "the matmul op", partial(_send, site.module, kernels.matmul))
+            for site in stock
         ]
         return [Swap("", None, "only PyTorch modules are probed; use our layers or meshwright.ops in this one"), *swaps]
     if not kernels.swap:
@@ -45,9 +49,15 @@ def _send(layer: Any, kernel: str | None) -> None:
     wrap_call(layer, _by_matmul)
 
 
-def _by_matmul(layer: Any, call: Any, /, inputs: Any) -> Any:
-    """What `nnx.Linear` computes."""
-    arrays = inputs, layer.kernel[...], None if layer.bias is None else layer.bias[...]
-    x, kernel, bias = layer.promote_dtype(arrays, dtype=layer.dtype)
-    y = ops.matmul(x, kernel, transposed=True, implementation=layer.meshwright_matmul)
-    return y if bias is None else y + bias
+def _by_matmul(layer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """What Flax's layer computes."""
+    layout = stock_layout(layer)
+    assert layout is not None
+    inputs, _, out_sharding = call_arguments(*args, **kwargs)
+
+    def product(x: Any) -> Any:
+        arrays = x, layer.kernel[...], None if layer.bias is None else layer.bias[...]
+        x, kernel, _ = layer.promote_dtype(arrays, dtype=layer.dtype)
+        return ops.matmul(x, layout.as_matrix(kernel).mT, transposed=True, implementation=layer.meshwright_matmul)
+
+    return with_product(layer, layout, product, inputs, out_sharding)

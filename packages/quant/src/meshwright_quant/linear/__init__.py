@@ -81,7 +81,7 @@ def _frozen(preparation: Preparation, site: LinearSite, kernel: str | None) -> o
             for role, x in row.items()
         }
     else:
-        parts = quantize(namespace(weight).matrix_transpose(weight) if layout.transposed else weight, quantizer).parts()
+        parts = quantize(layout.as_matrix(weight), quantizer).parts()
     return preparation.half(__name__).QuantizedLinear(site.module, _quantized_layout(layout, quantizer), parts, kernel)
 
 
@@ -94,5 +94,5 @@ def _quantized_layout(dense: LinearLayout, quantizer: Quantizer) -> LinearLayout
     if quantizer.has_scale_table:
         parameters["scale_table"] = LinearParameter("scale_table", None, None)
     if "bias" in dense.parameters:
-        parameters["bias"] = LinearParameter("bias", -1, None)
+        parameters["bias"] = replace(dense.parameters["bias"], path="bias")
     return replace(dense, parameters=parameters, quantizer=quantizer)

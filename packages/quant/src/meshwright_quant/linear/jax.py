@@ -1,5 +1,6 @@
 """The quantized linear layer for Flax NNX."""
 
+import math
 from typing import Any
 
 import jax
@@ -7,20 +8,29 @@ import jax.numpy as jnp
 from flax import nnx
 
 from meshwright import QuantizedArray, ops
-from meshwright.linear import LinearLayout
-from meshwright.modules.jax import Frozen
+from meshwright.arrays.jax import not_before
+from meshwright.linear import LinearLayout, LinearParameter
+from meshwright.modules.jax import Frozen, is_abstract, is_sharded, own_spec
+from meshwright.stock_layers.jax import PRODUCT_OPTIONS, call_arguments, with_kernel, with_product
 
 
 class QuantizedLinear(nnx.Module):
-    """Holds the parts of a quantized array as frozen parameters, and the dense layer's own bias."""
+    """Holds the parts of a quantized array as frozen parameters, and the dense layer's bias, product and adapter."""
 
     def __init__(self, dense: Any, layout: LinearLayout, parts: dict[str, Any], kernel: str | None) -> None:
         self.layout, self.implementation = layout, kernel
         self.in_features, self.out_features = layout.in_features, layout.out_features
         self.dtype = getattr(dense, "dtype", None)
+        dense_kernel = vars(dense).get("kernel")
+        self.kernel_dtype = None if dense_kernel is None else dense_kernel.get_value().dtype
         for role, part in parts.items():
-            setattr(self, role, Frozen(part))
+            setattr(self, role, _laid_out(part, layout.parameters[role], dense_kernel, layout))
         self.bias = nnx.data(dense.bias)
+        if layout.own_product:
+            for name in (*PRODUCT_OPTIONS, "precision"):
+                setattr(self, name, getattr(dense, name, None))
+        if layout.own_adapter:
+            self.lora = dense.lora
 
     def linear_layout(self) -> LinearLayout:
         return self.layout
@@ -31,18 +41,59 @@ class QuantizedLinear(nnx.Module):
         return QuantizedArray.from_parts(parts, self.in_features, self.layout.quantizer)
 
     def as_projection(self) -> tuple[Any, ...] | None:
-        """The weight and bias, for a product that several layers share, or None if it must use its own kernel."""
-        return None if self.implementation else (self.quantized(), None if self.bias is None else self.bias[...])
+        """The weight and bias, for a product that several layers share, or None if a call does more than that."""
+        if self.implementation or not self.layout.is_plain:
+            return None
+        return self.quantized(), None if self.bias is None else self.bias[...]
 
     @property
     def kernel(self) -> jax.Array:
         """A dense (in, out) copy, for parents that read a layer's kernel and never call it."""
-        kernel: jax.Array = self.quantized().dequantize().mT
+        return self._dense(self.quantized())
+
+    def _dense(self, weight: QuantizedArray) -> jax.Array:
+        matrix = weight.dequantize()
+        kernel: jax.Array = self.layout.as_stored(matrix) if self.layout.transposed else matrix.mT
         return kernel
 
-    def __call__(self, x: jax.Array, *sizes: jax.Array) -> Any:
-        x = jnp.asarray(x, self.dtype)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        x, sizes, out_sharding = call_arguments(*args, **kwargs)
+        x = jnp.asarray(x)
         if sizes:
-            return ops.grouped_matmul(x, self.quantized(), *sizes)
-        y: jax.Array = ops.quantized_matmul(x, self.quantized(), implementation=self.implementation)
-        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+            return ops.grouped_matmul(self._for_product(x), self.quantized(), *sizes)
+        if self.layout.own_product:
+            kernel = self._dense(not_before(x, self.quantized())).astype(self.kernel_dtype)
+            return with_kernel(self, self.layout, kernel, x, out_sharding)
+        return with_product(self, self.layout, self._product, x, out_sharding)
+
+    def _for_product(self, x: jax.Array) -> jax.Array:
+        """With no `dtype`, Flax's layers promote their input and kernel to one."""
+        if self.dtype is None and self.kernel_dtype is not None:
+            return x.astype(jnp.result_type(x, self.kernel_dtype))
+        return jnp.asarray(x, self.dtype)
+
+    def _product(self, x: jax.Array) -> Any:
+        return ops.quantized_matmul(self._for_product(x), self.quantized(), implementation=self.implementation)
+
+
+def _laid_out(part: Any, place: LinearParameter, kernel: Any, layout: LinearLayout) -> Frozen:
+    """A part of a quantized kernel, with the partitioning that the dense one was annotated with."""
+    if kernel is None or (spec := own_spec(kernel)) is None:
+        return Frozen(part)
+    value = kernel.get_value()
+    outputs, inputs = layout.axes_of_features(spec)
+    names = [*(*spec, *[None] * value.ndim)[: len(layout.stack)], *[None] * (part.ndim - len(layout.stack))]
+    for axis, axes in ((place.out_axis, outputs), (place.in_axis, inputs)):
+        if axis is not None and axes:
+            names[axis] = axes if len(axes) > 1 else axes[0]
+    if not is_sharded(value):
+        return Frozen(part, out_sharding=tuple(names), eager_sharding=False)
+    mesh = value.sharding.mesh
+    if place.in_axis is not None and part.shape[place.in_axis] % math.prod(mesh.shape[name] for name in inputs):
+        names[place.in_axis] = None  # A row has too few blocks to share.
+    sharding = jax.NamedSharding(mesh, jax.P(*names))
+    if is_abstract(part):
+        part = jax.ShapeDtypeStruct(part.shape, part.dtype, sharding=sharding)
+    else:
+        part = jax.device_put(part, sharding)
+    return Frozen(part, out_sharding=tuple(names), eager_sharding=False)

@@ -24,7 +24,9 @@ def apply_policy(preparation: Preparation) -> Callable[[], None]:
             if dtype != dtype_name(parameter.value):
                 backend.assign(model, path, backend.cast(parameter.value, dtype))
                 preparation.changed(path, f"stored as {dtype}")
-        preparation.half(__name__).compute_in(model, policy)
+        kept = preparation.half(__name__).compute_in(model, policy)
+        for path, reason in (kept or {}).items():
+            preparation.left_alone(path, reason)
         preparation.changed("", f"products in {policy.compute}")
 
     return apply

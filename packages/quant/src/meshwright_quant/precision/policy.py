@@ -6,7 +6,7 @@ from typing import Any, Self, TypeVar
 from meshwright import UsageError, interfaces, namespace
 from meshwright.arrays import Array
 from meshwright.errors import suggest
-from meshwright_quant.trees import is_torch_module, map_floats
+from meshwright_quant.trees import is_torch_module, map_floats, map_stand_ins
 
 _T = TypeVar("_T")
 _KEYS = {key: name for name in ("params", "compute", "output") for key in (name, name[0])}
@@ -19,6 +19,7 @@ class Policy(interfaces.Policy):
 
     The casts take a tree of NumPy, torch or JAX arrays, and change only floating ones. They pass over
     quantized arrays, and never narrow one whose path names rotary angles or FP8 state, such as `inv_freq`.
+    A stand-in takes the dtype, and keeps its codes and scales.
 
     >>> Policy.parse("p=f32,c=bf16")
     Policy(params='float32', compute='bfloat16', output='bfloat16')
@@ -55,11 +56,14 @@ def cast_tree(tree: _T, dtype: str) -> _T:
     if is_torch_module(tree):
         raise UsageError("A policy casts arrays, and this is a module. Give it to prepare, with a [precision].")
 
+    def stays_wide(path: str) -> bool:
+        return dtype != "float64" and bool(_WIDE.search(path))
+
     def cast(path: str, x: Array) -> Any:
         xp = namespace(x)
-        if (dtype != "float64" and _WIDE.search(path)) or str(x.dtype).removeprefix("torch.").startswith("float8"):
+        if stays_wide(path) or str(x.dtype).removeprefix("torch.").startswith("float8"):
             return x
         return xp.astype(x, getattr(xp, dtype), copy=False)
 
-    result: _T = map_floats(cast, tree)
+    result: _T = map_stand_ins(lambda path, w: w if stays_wide(path) else w.astype(dtype), map_floats(cast, tree))
     return result

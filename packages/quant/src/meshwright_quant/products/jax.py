@@ -15,6 +15,7 @@ from meshwright.arrays.jax import contract, device_kind, exact
 from meshwright.linear import LinearLayout
 from meshwright.modules.jax import Observed, wrap_call
 from meshwright.running.run import active
+from meshwright.stock_layers.jax import call_arguments, with_product
 from meshwright_quant.fp8.context import scheme_now
 from meshwright_quant.fp8.recipes import DelayedScaling
 from meshwright_quant.products import AMAX, SCALE, Rounded, Scheme, Site, emulate, rescale
@@ -42,16 +43,21 @@ def convert(layer: Any, layout: LinearLayout, scheme: Scheme, state: Mapping[str
 def _call(layer: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if (scheme := scheme_now(layer.meshwright_scheme)) is None:
         return call(layer, *args, **kwargs)
-    layout, (x, *sizes) = layer.meshwright_layout, (*args, *kwargs.values())
-    weight = getattr(layer, layout.parameters["weight"].path)[...]
+    layout = layer.meshwright_layout
+    x, sizes, out_sharding = call_arguments(*args, **kwargs)
+    weight = layout.as_matrix(getattr(layer, layout.parameters["weight"].path)[...])
     dtype = getattr(layer, "dtype", None) or jnp.result_type(x, weight)
-    x, weight = jnp.asarray(x, dtype), (weight.mT if layout.transposed else weight).astype(dtype)
+    weight = weight.astype(dtype)
     site = Site(_multiply, _dense, weight.shape[-1] != layout.in_features, weight.shape[-2] != layout.out_features)
     if sizes:
-        return ops.grouped_matmul(*scheme.for_experts(site, x, weight), *sizes)
+        return ops.grouped_matmul(*scheme.for_experts(site, jnp.asarray(x, dtype), weight), *sizes)
     state = [getattr(layer, name)[...] for name in (SCALE, AMAX)] if isinstance(scheme, DelayedScaling) else [None] * 2
-    y = _product(scheme, site, x.reshape(-1, x.shape[-1]), weight, *state).reshape(*x.shape[:-1], weight.shape[0])
-    return y if layer.bias is None else y + layer.bias[...].astype(y.dtype)
+
+    def rounded(x: Array) -> Any:
+        rows = x.astype(dtype).reshape(-1, x.shape[-1])
+        return _product(scheme, site, rows, weight, *state).reshape(*x.shape[:-1], weight.shape[0])
+
+    return with_product(layer, layout, rounded, jnp.asarray(x), out_sharding)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))

@@ -101,6 +101,8 @@ def spread_model(preparation: Preparation) -> Callable[[], None]:
     steps = job.check()
     job.specs  # noqa: B018 - it checks the rules
     job.inventory.warn_of_idle_rules()
+    if job.inventory.annotated:
+        preparation.half(f"{__name__}.placing").own_shardings(job)  # It checks them.
 
     def apply() -> None:
         job.model = preparation.model
@@ -111,7 +113,8 @@ def spread_model(preparation: Preparation) -> Callable[[], None]:
         for weight in job.inventory.weights:
             placed = job.placement.placed[weight]
             for path, spec in zip(weight.paths, placed.specs, strict=True):
-                preparation.changed(path, describe(spec))
+                own = job.inventory.annotated.get(path)
+                preparation.changed(path, describe(spec) if own is None else f"{describe(own)}, as it is annotated")
             if placed.note:
                 preparation.left_alone(weight.path, placed.note)
 

@@ -21,7 +21,7 @@ def split_layers(job: Job) -> Work:
                 f"mesh.tp = {tp} does not divide this model's {what} heads. "
                 f"Use {choices(divisors(math.gcd(heads, kv_heads)))}, or shard with mesh.fsdp."
             )
-    if not job.placement.uses("tp"):
+    if not (job.placement.uses("tp") or job.inventory.annotated):
         raise UsageError(
             f"mesh.tp = {tp} would split nothing: no partition rule puts a weight on tp, or tp divides none. "
             "Add sharding.rules, or shard with mesh.fsdp."

@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from meshwright.arrays import is_floating
 from meshwright.modules.jax import Frozen
+from meshwright.stock_layers.jax import call_arguments
 from meshwright_sharding.mesh.jax import is_per_shard, over_shards
 from meshwright_sharding.placement import IN, OUT
 from meshwright_sharding.specs import Spec, axes_in
@@ -23,31 +24,43 @@ from meshwright_sharding.specs import Spec, axes_in
 
 @dataclass(frozen=True)
 class Shards:
-    """A layer's specs by path within it, and the dimension that tp cuts. It is static under `jit`."""
+    """A layer's specs by path within it, and the dimension that tp cuts. It is static under `jit`.
+
+    `feature_axes` has the number of axes that the features of its output span, and of its input.
+    """
 
     run: Any
     specs: tuple[tuple[str, Spec], ...]
     cut: int | None
+    feature_axes: tuple[int, int]
 
     def __deepcopy__(self, memo: Any) -> "Shards":
         return self
 
+    def features(self, side: int) -> Spec:
+        """The spec of the last axes of the output or input."""
+        first = ("tp",) if self.cut == side else ()
+        return (first, *[()] * (self.feature_axes[side] - 1))
+
     def tokens(self, x: Array) -> Spec:
-        spec: Spec = self.run.fit(x.shape[:-1], "batch", "length")
+        spec: Spec = self.run.fit(x.shape[: -self.feature_axes[IN]], "batch", "length")
         return tuple(tuple(axis for axis in axes if axis != "tp") for axes in spec)
 
 
 def call_linear(layer: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if is_per_shard() or len(args) + len(kwargs) != 1:
+    x, others, out_sharding = call_arguments(*args, **kwargs)
+    if is_per_shard() or others or out_sharding is not None:
         return call(layer, *args, **kwargs)
-    x, how = jnp.asarray(*args, *kwargs.values()), layer.meshwright_shards
+    x, how = jnp.asarray(x), layer.meshwright_shards
     tokens = how.tokens(x)
 
     def on_shard(part: Any, x: Array) -> Any:
+        if how.cut == OUT:
+            _as_column_part(part, how.run.mesh.sizes["tp"])
         y = call(part, x)
         return y[None] if how.cut == IN else y
 
-    x_spec, y_spec = (*tokens, ("tp",) * (how.cut == IN)), (*tokens, ("tp",) * (how.cut == OUT))
+    x_spec, y_spec = (*tokens, *how.features(IN)), (*tokens, *how.features(OUT))
     if how.cut != IN:
         return _per_shard(layer, on_shard, (x,), (x_spec,), y_spec, [])
     # Summed outside, since the backward pass of a sum inside would be a second all-reduce.
@@ -120,10 +133,18 @@ def _per_shard(
     return y
 
 
+def _as_column_part(layer: Any, tp: int) -> None:
+    """A `LinearGeneral` shapes its bias by its sizes."""
+    for _, module in nnx.iter_modules(layer):
+        if isinstance(module, nnx.LinearGeneral):
+            first, *others = module.out_features
+            module.out_features = (first // tp, *others)
+
+
 def _as_row_part(layer: Any, tp: int) -> None:
     """It has a part of the inputs, and only the first device adds the bias."""
     for _, module in nnx.iter_modules(layer):
-        if "in_features" in vars(module):
+        if isinstance(vars(module).get("in_features"), int):
             module.in_features //= tp  # type: ignore[attr-defined]
         if isinstance(bias := vars(module).get("bias"), nnx.Variable):
             bias.set_value(jnp.where(lax.axis_index("tp") == 0, bias.get_value(), 0))
