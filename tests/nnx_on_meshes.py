@@ -1,6 +1,7 @@
-"""Flax models on four devices of one process, each against one device. Prints how each case ended."""
+"""Flax models on four devices of one process, each against one device. Prints how each named case ended."""
 
 import json
+import sys
 import traceback
 
 import jax
@@ -113,10 +114,9 @@ def case_the_default_mesh_needs_no_dimension_to_divide():
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 4)
     failures = {}
-    for name, case in list(globals().items()):
-        if name.startswith("case_"):
-            try:
-                failures[name] = case()
-            except BaseException:
-                failures[name] = traceback.format_exc()
+    for name in sys.argv[1:]:
+        try:
+            failures[name] = globals()[name]()
+        except BaseException:
+            failures[name] = traceback.format_exc()
     print(json.dumps(failures))

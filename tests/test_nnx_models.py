@@ -91,7 +91,7 @@ class Noisy(nnx.Module):
 
     def __call__(self, x, rngs, *, deterministic):
         self.calls += 1
-        self.sow(nnx.Intermediate, "means", x.mean())
+        self.mean = nnx.Intermediate(x.mean())
         return self.dropout(self.norm(self.linear(x)), rngs=rngs, deterministic=deterministic)
 
 

@@ -9,14 +9,21 @@ import pytest
 
 import nnx_on_meshes
 
+CASES = [name for name in vars(nnx_on_meshes) if name.startswith("case_")]
+SLOW = ("case_attention_is_split_by_head", "case_a_layers_own_code_sees_whole_arrays")
+
 
 @pytest.fixture(scope="module")
-def failures():
+def failures(request):
+    cases = [item.callspec.params["case"] for item in request.session.items if item.path == request.path]
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
-    done = subprocess.run([sys.executable, nnx_on_meshes.__file__], env=environment, stdout=subprocess.PIPE, check=True)
+    command = [sys.executable, nnx_on_meshes.__file__, *cases]
+    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize("case", [name for name in vars(nnx_on_meshes) if name.startswith("case_")])
+@pytest.mark.parametrize(
+    "case", [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in CASES]
+)
 def test_case(failures, case):
     assert failures[case] is None, failures[case]

@@ -23,7 +23,7 @@ def stock_layout(module: Any) -> LinearLayout | None:
     call = inspect.unwrap(type(module).__call__)
     if call in (nnx.Linear.__call__, nnx.LoRALinear.__call__):
         in_axes = out_axes = 1
-    elif call is nnx.LinearGeneral.__call__ and _sums_last_axes(module):
+    elif isinstance(module, nnx.LinearGeneral) and call is nnx.LinearGeneral.__call__ and _sums_last_axes(module):
         in_axes = len(module.axis)
         out_axes = len(module.out_features)
     else:
