@@ -96,6 +96,7 @@ def case_attention_is_split_by_head():
     model = checked(attention, rules=rules)
     assert (part(model.query.kernel), part(model.out.kernel)) == ((32, 2, 16), (2, 16, 32))
     assert part(checked(attention, rules=rules, quant=NF4).query.codes) == (32, 16)
+    checked(attention, quant=NF4, lora={"rank": 2})
 
 
 def case_a_layers_own_code_sees_whole_arrays():

@@ -75,6 +75,7 @@ def bytes_of_a_gradient(shape, **sections):
         ((256, 2048), {"quant": NF4}),
         ((256, 2048), {"quant": {"name": "nf4-dq"}, "model": {"remat": "full"}}),
         ((8, 32, 2048), {"quant": NF4, "kernels": {"quantized_matmul": "portable"}}),
+        ((96, 2048), {"quant": NF4}),
     ],
 )
 def test_quantized_weights_take_less_memory_in_a_plain_jit(shape, sections):
@@ -188,3 +189,15 @@ def test_the_matmul_op_serves_flaxs_other_layers(build):
     model = mw.prepare(build(), mw.Plan(kernels={"matmul": "reference"}))
     assert "the matmul op" in str(mw.report(model))
     assert_same(results(model), results(build()))
+
+
+@pytest.mark.parametrize("quant", [None, NF4])
+def test_flaxs_attention_is_adapted(quant):
+    model = mw.prepare(attention(), mw.Plan(quant=quant, lora={"rank": 2}))
+    dense = rounded_attention() if quant else attention()
+    for name in ("query", "key", "value", "out"):
+        layer, kernel = getattr(model, name), getattr(dense, name).kernel
+        layer.lora_B[...] = 0.1 * jax.random.normal(jax.random.key(0), layer.lora_B.shape)
+        kernel[...] += 2 * (layer.lora_B[...] @ layer.lora_A[...]).T.reshape(kernel.shape)
+        assert_same(layer.kernel, kernel[...])
+    assert_same(results(model), results(dense))

@@ -91,7 +91,8 @@ def test_failures_in_the_second_epoch_with_dropout_lose_nothing(train, files, tm
     assert timeless(tmp_path / "failed") == timeless(tmp_path / "whole")
     assert weights(tmp_path / "failed/model") == weights(tmp_path / "whole/model")
     saved = Store(tmp_path / "failed/checkpoints").open(12)
-    assert all("lora_" in name or "rngs" in name for name in saved.shapes if name.startswith("model/"))
+    trains = ("lora_", "rngs", "token_rows")  # The tiny model has never learnt the token that ends a reply.
+    assert all(any(part in name for part in trains) for name in saved.shapes if name.startswith("model/"))
 
 
 def failing(work, survives):

@@ -156,9 +156,9 @@ def test_recomputation_without_blocks_is_refused():
 def test_an_nnx_model_is_told_what_gets_no_adapter_and_what_cannot_be_reached():
     model, rngs = NnxNet(), nnx.Rngs(0)
     model.attention, model.named = nnx.MultiHeadAttention(2, 8, rngs=rngs), nnx.Dict(a=nnx.Linear(2, 2, rngs=rngs))
-    assert re.search(
-        r"attention\.query\.kernel +left alone: frozen", str(mw.report(mw.prepare(model, mw.Plan(lora={}))))
-    )
+    model.conv = nnx.Conv(2, 2, 3, rngs=rngs)
+    assert re.search(r"conv\.kernel +left alone: frozen", str(mw.report(mw.prepare(model, mw.Plan(lora={})))))
+    assert "attention.query.lora_A" in trained(model)
     assert "named.a.lora_A" in trained(model)
     assert model.last.kernel.shape == (8, 3)
     model = NnxNet()

@@ -98,6 +98,11 @@ def merge_adapter(model: _M) -> _M:
     parameters = backend.parameters(model)
     # Mixed precision narrows what is frozen, and a small update would vanish there.
     dtype = dtype_name(parameters[adapted.path_of(A)].value) if report(model).precision else None
+    if special := [site.path for site in sites if "weight" not in site.layout.parameters and not site.layout.is_plain]:
+        raise UsageError(
+            f"{special[0]} is quantized, and was more than a plain linear layer, so it cannot be made dense again. "
+            "Keep the adapter apart, with save_adapter, or leave such layers dense with quant.ignore."
+        )
     plain: dict[int, Module] = {}
     for site in (site for site in sites if A in site.layout.parameters or site.layout.quantizer):
         if id(site.module) not in plain:
@@ -126,7 +131,7 @@ def _plain_layer(site: LinearSite, scale: float, dtype: str | None, half: Any) -
     if "weight" not in values:
         weight = layer.quantized().dequantize()
     else:
-        weight = values["weight"].mT if layout.transposed else values["weight"]
+        weight = layout.as_matrix(values["weight"])
         dtype = dtype or dtype_name(weight)
         weight = quantize(weight, layout.quantizer).dequantize() if layout.quantizer else widen(weight)
     if A in values:
@@ -134,7 +139,7 @@ def _plain_layer(site: LinearSite, scale: float, dtype: str | None, half: Any) -
     if "weight" not in values:
         return half.dense_layer(layer, weight, dtype)
     path = layout.parameters["weight"].path.removeprefix("base.")
-    backend.assign(layer, path, backend.cast(weight.mT if layout.transposed else weight, cast(str, dtype)))
+    backend.assign(layer, path, backend.cast(layout.as_stored(weight), cast(str, dtype)))
     return layer
 
 

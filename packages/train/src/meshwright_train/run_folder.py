@@ -88,7 +88,7 @@ class RunFolder(ABC):
         assert plan.out is not None
         self.path, self._plan, self._files = plan.out, plan.to_dict(), open_storage(plan.out)
         self.model, self._identity, self._closing = redacted(f"{self.path}/model"), identity, ExitStack()
-        self._record = {
+        self._record: dict[str, Any] = {
             "format": 1,
             "identity": identity,
             "checkpoint_folder": plan.checkpoint.folder and redacted(plan.checkpoint.folder),

@@ -38,7 +38,7 @@ class StoredRun:
     def find(plan: Plan, run: Run) -> "StoredRun | None":
         """None if nothing is stored that the run could go on from. Every process must call it."""
         found = run.on_first(partial(_read, plan))
-        return found and StoredRun(**found)
+        return None if found is None else StoredRun(**found)
 
     def completed(self, plan: Plan) -> Plan:
         """The plan, in which each omitted key that decides the result, or which steps stay, has this run's value."""

@@ -82,7 +82,8 @@ def quantized_matmul(x: Array, weight: QuantizedArray) -> Array:
 
 def _multiply(options: _Options, x: Array, *weight: Array) -> list[Array]:
     if math.prod(x.shape[:-1]) > _FEW_ROWS:
-        parts = [_with_dense(x, _dequantize(options, *it)[0]) for _, it in _pieces(options, *weight)]
+        pieces = _pieces(options, *half_of(x).after(x, weight))
+        parts = [_with_dense(x, _dequantize(options, *it)[0]) for _, it in pieces]
         return [namespace(x).concat(parts, axis=-1) if len(parts) > 1 else parts[0]]
     output = Output((*x.shape[:-1], weight[0].shape[0]), x.dtype)
     return launch("multiply", (x, *weight), [output], *_numbers(options, *weight), as_rows=True)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from meshwright.arrays.jax import varying_alike
+from meshwright.arrays.jax import depending_on, varying_alike
 from meshwright_kernels_cpu.launching import Output, rows_of
 from meshwright_kernels_cpu.library import instruction_set, library
 
@@ -70,4 +70,5 @@ def _varying_as(tree: Any, shapes: Any) -> Any:
 
 def after(x: Array, arrays: Any) -> Any:
     """Otherwise XLA would keep the dense weight of the forward pass, or expand every weight early."""
-    return lax.optimization_barrier((x, arrays))[1]
+    codes, scales, table = lax.optimization_barrier((x, arrays))[1]
+    return (codes, depending_on(x, scales), None) if table is None else (codes, scales, depending_on(x, table))

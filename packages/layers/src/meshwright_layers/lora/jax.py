@@ -29,7 +29,8 @@ class LoraLinear(nnx.Module):
     @property
     def kernel(self) -> Any:
         """The adapted kernel, so that a parent that reads it and never calls the layer still trains it."""
-        return self.base.kernel[...] + self.scale * (self.lora_B[...] @ self.lora_A[...]).mT
+        update = self.scale * (self.lora_B[...] @ self.lora_A[...])
+        return self.base.kernel[...] + (self.layout.as_stored(update) if self.layout.transposed else update.mT)
 
     @property
     def bias(self) -> Any:
@@ -39,19 +40,20 @@ class LoraLinear(nnx.Module):
         base = projection_of(self.base) if self.dropout is None else None
         return base and Projection(base.weight, base.bias, self.lora_A[...], self.scale * self.lora_B[...])
 
-    def __call__(self, x: jax.Array, *sizes: jax.Array) -> Any:
+    def __call__(self, x: jax.Array, *sizes: jax.Array, **options: Any) -> Any:
         if (
             not sizes
+            and options.get("out_sharding") is None
             and is_large(x)
             and (own := self.as_projection())
             and (outputs := try_joined([own], x, self.base.dtype))
         ):
             return outputs[0]
-        y: jax.Array = self.base(x, *sizes)
-        x = x.astype(y.dtype)
+        y: jax.Array = self.base(x, *sizes, **options)
+        x = self.layout.flat_input(x).astype(y.dtype)
         product: Any = ops.grouped_matmul if sizes else linear
         low = product(x if self.dropout is None else self.dropout(x), self.lora_A[...], *sizes)
-        return y + product(low, self.scale * self.lora_B[...], *sizes)
+        return y + self.layout.shaped_output(product(low, self.scale * self.lora_B[...], *sizes))
 
 
 def is_evaluating(model: nnx.Module) -> bool:
