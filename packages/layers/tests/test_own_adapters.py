@@ -52,6 +52,15 @@ def test_an_adapter_is_saved_loaded_and_merged(tmp_path, framework):
     assert_close(output(mw.prepare(merged, mw.Plan(lora={}))), wanted, 1e-5)
 
 
+def test_an_adapter_on_flax_attention_is_merged():
+    def attention():
+        return nnx.Sequential(nnx.MultiHeadAttention(2, 8, decode=False, rngs=nnx.Rngs(0)))
+
+    model = trained(attention())
+    wanted = output(model)
+    assert_close(output(merge_adapter(model)), wanted, 1e-5)
+
+
 def test_peft_loads_it(tmp_path):
     save_adapter(model := trained(own("torch")), tmp_path)
     assert_close(output(peft.PeftModel.from_pretrained(own("torch"), tmp_path)), output(model), 1e-6)
