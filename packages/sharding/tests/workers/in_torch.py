@@ -281,6 +281,18 @@ def case_mistakes_in_the_loop_are_named():
             mw.prepare(nn.Embedding(8, 8, sparse=True), plan)
 
 
+def case_a_parameter_outside_the_model_must_not_drift_apart():
+    with mw.start(plan := mw.Plan()) as run:
+        model, scale = mw.prepare(Block(), plan), nn.Parameter(torch.ones(()))
+        optimizer = torch.optim.SGD([*model.parameters(), scale], 0.1)
+        (scale * model(torch.full((2, 10), float(run.rank)))).square().sum().backward()
+        with refused("whose gradients differ between the processes"):
+            optimizer.step()
+        torch.distributed.all_reduce(scale.grad)
+        optimizer.step()
+        assert run.broadcast(scale.item()) == scale.item() != 1
+
+
 def case_dropout_agrees_across_tp():
     model = twins(lambda: nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.5)))[1]
     with mw.start(plan := mw.Plan(mesh="tp:4")) as run:

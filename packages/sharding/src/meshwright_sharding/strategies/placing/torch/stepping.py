@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakSet
 
+import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -76,15 +78,27 @@ class Stepping:
                 continue  # It is another model's optimizer.
             spread.settle()
         if self._splits_tokens and self.models and optimizer not in self._checked:
-            self._checked.add(optimizer)
-            known = {id(parameter) for model in self.models for parameter in model.parameters()}
-            if any(id(p) not in known and p.grad is not None and not is_sharded(p) for p in parameters):
-                _log.warning(
-                    "An optimizer has parameters of no prepared model. Their gradients are not averaged, so they "
-                    "will differ between the processes. Put them into the model before prepare."
-                )
+            self._check_strays(optimizer, parameters)
         # An optimizer that works on lists of tensors refuses one that mixes DTensors with replicated ones.
         self._mixing.enter_context(implicit_replication())
+
+    def _check_strays(self, optimizer: Any, parameters: list[nn.Parameter]) -> None:
+        """The gradients of parameters outside the prepared models are the user's to average."""
+        known = {id(parameter) for model in self.models for parameter in model.parameters()}
+        strays = [p for p in parameters if id(p) not in known and p.requires_grad and not is_sharded(p)]
+        if strays and not known.isdisjoint(map(id, parameters)):  # Then every process takes this step.
+            norms: list[Any] = [None] * dist.get_world_size()
+            dist.all_gather_object(norms, [0.0 if p.grad is None else float(p.grad.norm()) for p in strays])
+            if not np.allclose(norms, norms[0], rtol=1e-4, atol=0, equal_nan=True):
+                raise UsageError(
+                    "This optimizer has parameters of no prepared model, whose gradients differ between the "
+                    "processes. Put them into the model before prepare, or average their gradients yourself."
+                )
+            if not any(norms[0]):  # Zeros show nothing yet.
+                return
+        elif any(p.grad is not None for p in strays):
+            _log.warning("An optimizer has no parameter of a prepared model, so its gradients are not averaged.")
+        self._checked.add(optimizer)
 
     def close(self) -> None:
         self._mixing.close()
