@@ -256,3 +256,16 @@ def test_every_number_has_a_range():
     for settings in ({"data.seq_len": 10**12}, {"train.epochs": 1e9}, {"data.batch_size": 2**31}):
         with pytest.raises(mw.UsageError, match=next(iter(settings))):
             mw.Plan().replace(settings)
+
+
+@pytest.mark.parametrize("framework", ["torch", slow("jax")])
+def test_a_base_learns_to_end_its_replies_and_every_result_stops_there(train, command, tmp_path, framework):
+    (data := tmp_path / "chats.jsonl").write_text((json.dumps(chat("Yes.")) + "\n") * 8)
+    settings = {"lora__rank": 8, "optimizer__lr": 0.02, "train__steps": 40}
+    train(data=data, framework=framework, **settings)
+    (end,) = stored_plan(tmp_path / "run")["lora"]["train_tokens"]
+    for model in ("run", "run/checkpoints/step-40"):
+        (answer,) = command("generate", "--model", tmp_path / model, "--prompt", "Go on.", "--json")
+        assert (answer["text"], answer["tokens"][-1], answer["finish"]) == ("Yes.", end, "stop")
+    command("export", tmp_path / "run", "--to", "merged", "--step", "40", "--out", tmp_path / "merged")
+    assert end in json.loads((tmp_path / "merged/generation_config.json").read_text())["eos_token_id"]

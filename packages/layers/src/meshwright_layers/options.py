@@ -66,8 +66,6 @@ _Factors = Annotated[tuple[Annotated[float, Field(gt=0)], ...], BeforeValidator(
 class ModelOptions(Options):
     """Which model to load or to start afresh, and how it runs."""
 
-    alternatives = (("name", "from_config"),)
-
     name: str | None = Field(None, min_length=1)
     """A model or an adapter on the Hub, or a folder."""
     revision: str = Field("main", min_length=1)

@@ -4,7 +4,7 @@ import itertools
 import logging
 import operator
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from functools import reduce
 from typing import Any
 
@@ -160,13 +160,16 @@ def _choose_lengths(pretrained: Pretrained, stated: Plan, first: list[Corpus], c
     return padded_length(found, seq_len, longest)
 
 
-def _choose_what_trains(pretrained: Pretrained, end_tokens: Iterable[int]) -> None:
+def _choose_what_trains(pretrained: Pretrained, end_tokens: Collection[int]) -> None:
     """An adapter alone could not learn to give an end token whose rows the base never trained."""
     plan = pretrained.plan
-    if plan.lora is not None and (tokens := pretrained.untrained(sorted(end_tokens))):
-        names = inert(listing(pretrained.tokenizer.convert_ids_to_tokens(list(tokens))))
-        _log.info("The base has not learnt %s, which ends a reply, so its embeddings train too.", names)
-        pretrained.plan = plan.replace({"lora.train_tokens": [*plan.lora.train_tokens, *tokens]})
+    if plan.lora is not None and end_tokens:
+        if "targets" in plan.lora.model_fields_set:  # A wrong name is refused before any weights are fetched.
+            pretrained.outline(has_bf16=True)
+        if tokens := pretrained.untrained(sorted(end_tokens)):
+            names = inert(listing(pretrained.tokenizer.convert_ids_to_tokens(list(tokens))))
+            _log.info("The base has not learnt %s, which ends a reply, so its embeddings train too.", names)
+            pretrained.plan = plan.replace({"lora.train_tokens": [*plan.lora.train_tokens, *tokens]})
     if plan.lora is None and plan.model.from_config is None and "lr" not in plan.optimizer.model_fields_set:
         pretrained.plan = plan.replace({"optimizer.lr": plan.optimizer.lr / 10})
 
