@@ -9,6 +9,7 @@ from flax import linen, nnx
 import meshwright as mw
 import meshwright_quant as mq
 from meshwright.testing import assert_close
+from meshwright_layers import merge_adapter
 
 NF4 = {"name": "nf4"}
 X = np.random.default_rng(0).standard_normal((2, 3, 64), np.float32)
@@ -201,3 +202,10 @@ def test_flaxs_attention_is_adapted(quant):
         kernel[...] += 2 * (layer.lora_B[...] @ layer.lora_A[...]).T.reshape(kernel.shape)
         assert_same(layer.kernel, kernel[...])
     assert_same(results(model), results(dense))
+
+
+def test_merging_into_quantized_attention_is_refused_before_anything_changes():
+    model = mw.prepare(attention(), mw.Plan(quant=NF4, lora={"rank": 2}))
+    with pytest.raises(mw.UsageError, match="cannot be made dense again"):
+        merge_adapter(model)
+    assert_same(results(model), results(rounded_attention()))

@@ -9,6 +9,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 from types import SimpleNamespace
 
+import jinja2
 import numpy as np
 import pytest
 import transformers
@@ -26,6 +27,7 @@ from meshwright_train.data.templates import read_template
 FOLDER = Path(distribution("trl").locate_file("trl/chat_templates"))
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
 MODELS = [name for name in NAMES if not re.search(r"_training|_v\d+$", name)]
+CALLS_NEED_NULL = ("deepseek_r1_distill", "deepseek_r1_distill_v2", "deepseekv3_v3")
 TAG = re.compile(r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|</?(?:think|assistant)>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]")
 
 
@@ -103,6 +105,13 @@ def stock(name, tokenizer, row, end, *, prompt):
             message["content"] = [{"type": "text", "text": message["content"]}]
         if name.startswith(("deepseekv3", "deepseek_r1")) and "tool_calls" in message and takes_text:
             message["tool_calls"][0]["function"]["arguments"] = json.dumps(CALL["function"]["arguments"])
+    if name.removesuffix("_training") in CALLS_NEED_NULL:
+        for message in messages:
+            if "tool_calls" in message:
+                message["content"] = None
+        if not name.endswith("_training"):  # transformers would remove the None, so Jinja itself renders these.
+            template = jinja2.Template(tokenizer.chat_template)
+            return template.render(messages=messages, add_generation_prompt=prompt, **tokenizer.special_tokens_map)
     return tokenizer.apply_chat_template(
         messages,
         tools=row.get("tools"),
@@ -233,6 +242,17 @@ def test_arguments_that_must_be_a_string_stay_the_string_that_they_were():
     call = CALL | {"function": {"name": "price", "arguments": '{"of":"é",  "at":1.50}'}}
     row = {"messages": [user("apple"), reply(None, tool_calls=[call])]}
     assert '\n{"of":"é",  "at":1.50}\n' in trained_turns(tokenizer_for("deepseekv3"), row)[0][1]
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith(("deepseekv3", "deepseek_r1"))])
+def test_every_deepseek_template_trains_a_tool_call(name):
+    assert outcome(name, CALLS) == "exact"
+
+
+def test_a_template_that_ends_the_turn_between_tool_calls_is_refused():
+    row = {"messages": [user("apple"), reply(None, tool_calls=[CALL] * 3)]}
+    with pytest.raises(mw.UsageError, match="ends the turn between the tool calls of message 2"):
+        trained_turns(tokenizer_for("deepseekv3_v3"), row)
 
 
 def test_reasoning_after_a_prompt_that_turns_it_off_is_refused():

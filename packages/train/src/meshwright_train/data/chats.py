@@ -162,6 +162,15 @@ class ChatFormat:
                 raise supplied.dropped(chat, f"a part of message {index + 1} ({word[:40]!r} and what is near it)")
         ending = self._ending(chat, history)
         reply, rest = ending.close(reply, has_calls="tool_calls" in message)
+        if (
+            "tool_calls" in message
+            and ending.token
+            and reply.count(ending.token) > 1 + str(message).count(ending.token)
+        ):
+            raise UsageError(
+                f"{chat.where}: the chat template ends the turn between the tool calls of message {index + 1}, so the "
+                "model would stop there. Give that message fewer calls, or set data.chat_template."
+            )
         end = ending.call_token if ending.call_token and reply.endswith(ending.call_token) else ending.token
         return Turn(prompt, reply, end, rest)
 

@@ -28,6 +28,13 @@ _FIXED_CLOCK = (
     + _REPLACEMENTS
     + " }}{%- endmacro %}\n"
 )
+# Some of DeepSeek's templates render tool calls only beside `content=None`, a key that transformers removes.
+_RESTORED_NULLS = (
+    "{%- set restored = namespace(messages=[]) -%}{%- for message in messages -%}"
+    "{%- set is_bare_call = message.tool_calls and not message.content -%}"
+    "{%- set restored.messages = restored.messages + [dict(message, content=none) if is_bare_call else message] -%}"
+    "{%- endfor -%}{%- set messages = restored.messages -%}\n"
+)
 
 
 def sample_call(count: int = 1) -> Message:
@@ -43,6 +50,7 @@ class _Dialect:
 
     content_in_parts: bool = False
     arguments_as_text: bool = False
+    null_beside_calls: bool = False
 
     def spelt(self, message: Message) -> Message:
         message = dict(message)
@@ -77,7 +85,7 @@ class Template:
             text: str = self._tokenizer.apply_chat_template(
                 list(map(dialect.spelt, messages)),
                 tools=chat.tools,
-                chat_template=self._program,
+                chat_template=_RESTORED_NULLS + self._program if dialect.null_beside_calls else self._program,
                 add_generation_prompt=prompt,
                 tokenize=False,
                 **chat.variables,
@@ -94,7 +102,11 @@ class Template:
         question = [{"role": "user", "content": MARK}]
         kinds = _Dialect(), _Dialect(content_in_parts=True)
         usual = next((each for each in kinds if self._shows(each, question)), kinds[0])
-        for_calls = usual, replace(usual, arguments_as_text=True)
+        for_calls = [
+            replace(usual, null_beside_calls=null, arguments_as_text=text)
+            for null in (False, True)
+            for text in (False, True)
+        ]
         return next((each for each in for_calls if self._shows(each, [QUESTION, sample_call()])), usual)
 
     def _shows(self, dialect: _Dialect, messages: list[Message]) -> bool:
