@@ -19,7 +19,7 @@ from meshwright.testing import assert_close
 from meshwright_checkpoint import DamageError, PerProcess, Store, saving
 from meshwright_checkpoint.storage.local import LocalStorage
 from meshwright_layers import Pretrained
-from meshwright_train.engine import Engine
+from meshwright_train.finetune.engine import Engine
 from sharded import batch, failures_of
 
 PATTERNS = np.arange(2**16, dtype="<u2").view(np.uint8).reshape(256, 512)

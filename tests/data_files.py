@@ -4,11 +4,11 @@ import itertools
 from functools import cache
 
 import tiny
-from meshwright_train.data.corpus import Corpus
-from meshwright_train.data.dataset import Dataset, Layout
-from meshwright_train.data.documents import Encoder
-from meshwright_train.data.options import DataOptions
-from meshwright_train.data.reading import Reader
+from meshwright_train.finetune.data.corpus import Corpus
+from meshwright_train.finetune.data.dataset import Dataset, Layout
+from meshwright_train.finetune.data.documents import Encoder
+from meshwright_train.finetune.data.options import DataOptions
+from meshwright_train.finetune.data.reading import Reader
 
 usual_tokenizer = cache(tiny.tokenizer)
 

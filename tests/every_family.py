@@ -14,7 +14,7 @@ import sharded
 import tiny
 from meshwright.testing import assert_close
 from meshwright_layers import Pretrained
-from meshwright_layers.experts.torch import fuse_state
+from meshwright_layers.models.torch.experts import fuse_state
 from oracles import stock
 
 # Windows are longer than the probes' rows, and shorter than the test's.

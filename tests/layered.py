@@ -7,8 +7,9 @@ import pytest
 
 import meshwright as mw
 import tiny
-from meshwright_layers import Pretrained, Rotary, Streams, fresh, generate
+from meshwright_layers import Pretrained, Rotary, Streams, generate
 from meshwright_layers.generation import start_decoding
+from meshwright_layers.models import random_init as fresh
 from meshwright_train import Step, make_optimizer
 from parts import assert_same, layers, normal, shaken, state_of
 from sharded import failures_of

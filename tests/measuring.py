@@ -8,8 +8,8 @@ import numpy as np
 import meshwright as mw
 from meshwright.modules import backend_of
 from meshwright_layers import Pretrained
-from meshwright_train.data.rows import Batch
-from meshwright_train.engine import Engine
+from meshwright_train.finetune.data.rows import Batch
+from meshwright_train.finetune.engine import Engine
 from sharded import held
 
 

@@ -21,9 +21,9 @@ from meshwright import hookimpl
 from meshwright.accelerators import Accelerator
 from meshwright.descriptions import Candidate
 from meshwright.registry import Plugin, registry
-from meshwright_kernels_gpu import abilities
+from meshwright_kernels_gpu import support as abilities
 from meshwright_kernels_gpu.launching import interpreter
-from meshwright_train.loop.values import torch as values
+from meshwright_train.values import torch as values
 
 NAME = "rehearsal"
 launches, waits = Counter(), Counter()
@@ -135,7 +135,7 @@ DEVICE = torch.device(NAME, 0)
 
 class Rehearsal(Accelerator):
     name, torch_backend, planned_like = NAME, f"cpu:gloo,{NAME}:fake", "h100"
-    has_fast_f16 = writes_wide_products = True
+    has_fast_f16 = has_f32_output_matmul = True
 
     def count(self, framework):
         return int(framework == "torch")

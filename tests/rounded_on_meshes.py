@@ -9,8 +9,8 @@ import meshwright as mw
 from checkpointed import whole
 from meshwright_checkpoint import Store
 from meshwright_layers import Pretrained
-from meshwright_train.engine import Engine
-from meshwright_train.steps.batches import Accumulated
+from meshwright_train.finetune.engine import Engine
+from meshwright_train.step.batches import Accumulated
 from sharded import batch, held, measure
 
 #: Its embedding is zero, and the model's epsilon tiny: as a row's first token, it makes the gradient overflow.

@@ -12,13 +12,13 @@ import numpy as np
 import meshwright as mw
 import tiny
 from meshwright.modules import backend_of, linear_sites, named_state
-from meshwright.seeds import generator
+from meshwright.runtime.seeds import generator
 from meshwright_layers import Pretrained
-from meshwright_layers.files.tensors import TensorFiles
-from meshwright_train.data.documents import Document
-from meshwright_train.data.rows import Rows
-from meshwright_train.engine import Engine
-from meshwright_train.steps.batches import mean
+from meshwright_layers.hf.files.tensors import TensorFiles
+from meshwright_train.finetune.data.documents import Document
+from meshwright_train.finetune.data.rows import Rows
+from meshwright_train.finetune.engine import Engine
+from meshwright_train.step.batches import mean
 
 QUICK_COMPILES = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 if version("jax").startswith("0.10."):  # An XLA that no longer knows a flag aborts.

@@ -15,7 +15,7 @@ from meshwright.modules import backend_of
 from meshwright.testing import assert_close
 from meshwright_checkpoint import Store
 from meshwright_layers import Pretrained, load_adapter, merge_adapter, save_adapter
-from meshwright_layers.lora.tokens import losses_with_columns
+from meshwright_layers.nn.token_rows import losses_with_columns
 
 IDS = torch.asarray(tiny.packed_rows()[0])
 ROWS = {"lora.train_tokens": [60, 3, 17]}
@@ -47,7 +47,7 @@ def test_the_readmes_code_gives_our_numbers(tmp_path, monkeypatch, settings, wor
     wanted = disturbed(pretrained.load())(IDS).logits.detach()
     pretrained.save(tmp_path / "adapter")
     monkeypatch.chdir(tmp_path / "adapter")
-    monkeypatch.setattr("meshwright.modules.cpu.has_bf16", lambda: False)
+    monkeypatch.setattr("meshwright.accelerators.cpu.has_bf16", lambda: False)
     readme = (tmp_path / "adapter/README.md").read_text()
     assert words in readme
     assert "Be brief." in readme
@@ -133,5 +133,5 @@ def test_only_the_base_never_trained_the_end_of_a_turn(monkeypatch, name, wanted
     ids = pretrained.tokenizer.convert_tokens_to_ids(["<|im_end|>", "Ċ", "Ġthe"])
     assert pretrained.untrained(ids) == wanted
     # Its row gives it away, even where the model's files call it a stop token.
-    monkeypatch.setattr("meshwright_layers.description.Description.base_stop_tokens", [2])
+    monkeypatch.setattr("meshwright_layers.hf.description.Description.base_stop_tokens", [2])
     assert pretrained.untrained(ids) == wanted

@@ -14,7 +14,7 @@ import tiny
 from meshwright.arrays.jax import compiler_options, product
 from meshwright.testing import assert_close
 from meshwright_layers import Pretrained
-from meshwright_layers.portable.jax.linear import linear
+from meshwright_layers.kernels.jax.linear import linear
 
 DEPTH, LENGTH = 5, 70
 

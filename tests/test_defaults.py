@@ -18,10 +18,10 @@ import tiny
 from choosing import slow
 from commands import assert_same_log, log_of
 from meshwright_checkpoint import Store
-from meshwright_train.data.files import DataFile
-from meshwright_train.data.selection import split_of
-from meshwright_train.engine import micro_batches
-from meshwright_train.engine import torch as torch_engine
+from meshwright_train.finetune.data.files import DataFile
+from meshwright_train.finetune.data.selection import split_of
+from meshwright_train.finetune.engine import micro_batches
+from meshwright_train.finetune.engine import torch as torch_engine
 
 QUICK = {"data__seq_len": 64, "data__batch_size": 2, "train__steps": 2, "precision__name": "32-true"}
 

@@ -216,7 +216,7 @@ def test_every_key_of_an_extension_is_described():
 def test_the_layers_arguments_that_replace_transformer_engines_exist():
     table = (ROOT / "docs/migrating.md").read_text("utf-8").partition("| Our `TransformerLayer` |")[2]
     named = {name for line in table.splitlines() for name in re.findall(r"`(\w+)", line.split(" | ")[-1])}
-    code = resolve_name("meshwright_layers.transformer.layer.TransformerLayer").__init__.__code__
+    code = resolve_name("meshwright_layers.nn.transformer.layer.TransformerLayer").__init__.__code__
     assert len(named) > 10
     assert named <= set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
 
@@ -280,6 +280,7 @@ def test_a_missing_docstring_fails_that_check(tmp_path):
     copy = {"ignore": shutil.ignore_patterns("__pycache__", "tests", "native", "*.so")}
     for folder in ("docs", "packages"):
         shutil.copytree(ROOT / folder, tmp_path / folder, **copy)
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
     for name, pattern in (
         ("layers/src/meshwright_layers/options.py", r'(\n    rank: .*)\n    """(?s:.*?)"""'),
         ("core/src/meshwright/preparation.py", r'(\ndef report\(.*)\n    """(?s:.*?)"""'),

@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 
 from commands import COMMAND
-from meshwright import accelerators, host_memory
-from meshwright_train import doctor
-from meshwright_train.doctor import devices, kernels
+from meshwright import accelerators
+from meshwright.accelerators import host_memory
+from meshwright_train.finetune import doctor
+from meshwright_train.finetune.doctor import devices, kernels
 
 # A plugin whose norm is off by half, and which passes for the fastest.
 BROKEN = """

@@ -11,9 +11,9 @@ import pytest
 import tiny
 from choosing import slow
 from commands import COMMAND, assert_same_log, flags, log_of
-from meshwright import host_memory
-from meshwright_train.engine.jax import JaxEngine
-from meshwright_train.engine.torch import TorchEngine
+from meshwright.accelerators import host_memory
+from meshwright_train.finetune.engine.jax import JaxEngine
+from meshwright_train.finetune.engine.torch import TorchEngine
 
 SETTINGS = {"precision__name": "32-true", "data__seq_len": 128, "train__steps": 3, "optimizer__eps": 1e-4}
 BOTH = pytest.mark.parametrize("framework", ["torch", "jax"])

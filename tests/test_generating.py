@@ -15,7 +15,7 @@ from commands import assert_same_log, log_of
 from meshwright.arrays import dtype_name
 from meshwright.modules import backend, matrix_paths
 from meshwright_layers import KVCache, Pretrained, generate
-from meshwright_train.commands import answers
+from meshwright_train.finetune.commands import answers
 from oracles import dequantized, stock
 from parts import FRAMEWORKS, arrays, layers, normal, numpy
 

@@ -13,10 +13,10 @@ from choosing import slow
 from commands import assert_same_log, log_of
 from meshwright_checkpoint import Store
 from meshwright_layers import Pretrained
-from meshwright_train.data.documents import Document
-from meshwright_train.data.rows import Rows
-from meshwright_train.engine import Engine
-from meshwright_train.fine_tuning import trainer_for
+from meshwright_train.finetune.data.documents import Document
+from meshwright_train.finetune.data.rows import Rows
+from meshwright_train.finetune.engine import Engine
+from meshwright_train.finetune.training import trainer_for
 
 FRAMEWORKS = ["torch", "jax"]
 SMALL = {"data__seq_len": 64, "data__batch_size": 3, "data__micro_batch_size": 2, "optimizer__lr": 0.002}

@@ -12,7 +12,7 @@ import measuring
 import meshwright as mw
 import tiny
 from choosing import chosen, slow
-from meshwright_train.commands.plan import forecast
+from meshwright_train.finetune.commands.plan import forecast
 
 # Large enough for activations to outweigh the allocator's small change.
 SIZES = {

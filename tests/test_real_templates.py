@@ -17,11 +17,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers.utils import chat_template_utils
 
 import meshwright as mw
-from meshwright_train.data.columns import Columns
-from meshwright_train.data.documents import Encoder
-from meshwright_train.data.forms import records_of
-from meshwright_train.data.records import Notes, Place, Row
-from meshwright_train.data.templates import read_template
+from meshwright_train.finetune.data.columns import Columns
+from meshwright_train.finetune.data.documents import Encoder
+from meshwright_train.finetune.data.forms import records_of
+from meshwright_train.finetune.data.records import Notes, Place, Row
+from meshwright_train.finetune.data.templates import read_template
 
 # trl is not imported, which would take seconds.
 FOLDER = Path(distribution("trl").locate_file("trl/chat_templates"))

@@ -6,21 +6,27 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import peft
 import pytest
+from pydantic import Field
 from safetensors.numpy import load_file, save_file
 
 import kills
+import meshwright as mw
 import servers
 import tiny
 from choosing import slow
 from commands import COMMAND, assert_same_log, flags, log_of
+from meshwright.descriptions import Section
+from meshwright.options import Options
+from meshwright.testing import installed
 from meshwright_checkpoint import Store
 from meshwright_checkpoint.storage.local import LocalStorage
-from meshwright_train.engine import Engine
-from meshwright_train.engine.held_out import HeldOut
+from meshwright_train.finetune.engine import Engine
+from meshwright_train.finetune.engine.held_out import HeldOut
 from oracles import dequantized, loss_on, stock
 
 # An epoch has 7 steps, of which the last is short.
@@ -254,7 +260,10 @@ def test_any_kept_step_exports_as_it_was_evaluated(command, train, files, tmp_pa
 
 @pytest.mark.parametrize("framework", ["torch", "jax"])
 def test_a_run_that_was_saved_in_format_1_goes_on(command, tmp_path, framework):
-    """The folder was written by two PyTorch workers, and must never be made anew. `losses.json` is of the whole run."""
+    """Version 0.1 wrote the folder on two PyTorch workers. It must never be made anew.
+
+    `losses.json` is of the whole run.
+    """
     kept = shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "kept")
     errors = command("train", kept / "plan.toml", "--framework", framework).stderr
     assert "Resuming after step 3" in errors
@@ -289,3 +298,42 @@ def test_a_run_of_version_0_1_does_not_go_on_with_other_data(command, tmp_path):
         kept = shutil.copytree(Path(__file__).parent / name, tmp_path / name)
     flags = "--data", kept / "text.jsonl", "--out", kept / "chats-torch"
     assert "differs in the rows of data.train" in command("train", kept / "plan.toml", *flags, status=2).stderr
+
+
+class Objective(Options):
+    beta: float = 0.1
+
+
+class LaterObjective(Objective):
+    margin: float = 0.0
+    threads: int = Field(1, json_schema_extra={"affects_result": False})
+
+
+def with_section(options, **description):
+    hook = mw.hookimpl(lambda: [Section("objective", options, **description)])
+    return installed(SimpleNamespace(MESHWRIGHT_API=1, meshwright_sections=hook))
+
+
+@pytest.mark.parametrize(("optional", "beta", "named"), [(True, 0.1, "[objective] (was not set"), (False, 0.5, "beta")])
+def test_a_section_that_a_run_did_not_know_cannot_change_it(train, optional, beta, named):
+    train("out", 1)
+    with with_section(Objective, optional=optional):
+        assert named in train("out", 2, status=2, objective__beta=beta).stderr
+        assert "Resuming after step 1" in train("out", 2).stderr
+
+
+def test_a_new_key_keeps_its_default_on_a_resume_unless_it_affects_no_result(train):
+    with with_section(Objective):
+        train("out", 1, objective__beta=0.3)
+    assert "no installed plugin has that section" in train("out", 2, status=2).stderr
+    with with_section(LaterObjective):
+        assert "objective.margin (was 0.0, is 1.0)" in train("out", 2, status=2, objective__margin=1).stderr
+        assert "Resuming after step 1" in train("out", 2, objective__margin=0, objective__threads=2).stderr
+        assert "Resuming after step 2" in train("out", 3, objective__threads=4).stderr
+
+
+def test_a_section_that_affects_no_result_may_change_or_go(train):
+    with with_section(Objective, affects_result=False):
+        train("out", 1, objective__beta=0.3)
+        assert "Resuming after step 1" in train("out", 2, objective__beta=0.7).stderr
+    assert "Resuming after step 2" in train("out", 3).stderr

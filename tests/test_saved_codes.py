@@ -9,7 +9,7 @@ import torch
 from flax import nnx
 
 import meshwright as mw
-from meshwright.modules import Base
+from meshwright.modules import BASE, Base
 from meshwright_checkpoint import PerProcess, Store, manifest
 from meshwright_quant import stand_in
 
@@ -62,7 +62,7 @@ def test_another_block_size_or_width_is_refused_though_the_shapes_agree(tmp_path
 def test_a_base_that_is_left_out_is_described_too(tmp_path):
     then, now = (torch_layer(name, 0, lora={}) for name in ("nf4", "fp4"))
     for model in (then, now):
-        model.meshwright_base = Base(model.meshwright_base.paths, fingerprint="of the dense files")
+        BASE.set(model, Base(BASE.of(model).paths, fingerprint="of the dense files"))
     Store(tmp_path).save(1, then)
     with pytest.raises(mw.UsageError, match="was quantized with name = 'nf4'"):
         Store(tmp_path).restore(now)

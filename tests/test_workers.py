@@ -36,8 +36,8 @@ QLORA = {"quant__name": "nf4", "lora__rank": 4, "optimizer__lr": 0.01}
 SABOTAGE = """
 import os
 if "RANK" in os.environ:
-    import meshwright_train.data.corpus as corpus
-    from meshwright_train.engine import Engine
+    import meshwright_train.finetune.data.corpus as corpus
+    from meshwright_train.finetune.engine import Engine
     tokenize, step, steps = corpus.tokenize, Engine.accumulate, []
     open(os.path.join(os.path.dirname(__file__), f"pid-{os.getpid()}"), "w").close()
 

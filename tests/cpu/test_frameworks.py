@@ -12,7 +12,7 @@ import meshwright as mw
 from choosing import is_for_accelerators
 from meshwright import ops
 from meshwright.testing import assert_close, check_kernel, kernel_cases
-from meshwright_kernels_cpu.abilities import OPS
+from meshwright_kernels_cpu.support import OPS
 
 
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
@@ -55,7 +55,7 @@ def test_torch_compiles_them_into_one_graph_for_any_length():
 @pytest.mark.parametrize("kernel", ["cpu", "portable"])
 @pytest.mark.parametrize("trained", [0, (0, 1)], ids=["frozen", "trained"])
 def test_jax_skips_tiles_without_a_target(kernel, trained, monkeypatch):
-    monkeypatch.setattr("meshwright_layers.portable.settings.loss_chunk", 300)
+    monkeypatch.setattr("meshwright_layers.kernels.settings.loss_chunk", 300)
     x, _, head, targets = inputs(jnp.asarray, 601)
 
     def found(kernel, **options):

@@ -9,11 +9,11 @@ import torch
 import meshwright as mw
 from choosing import is_for_accelerators
 from meshwright import ops
-from meshwright.ops._adapter_gradients import adapter_gradients
-from meshwright.ops._dequantize import dequantize
-from meshwright.ops._quantize import quantize
+from meshwright.ops import adapter_gradients
+from meshwright.quantized import dequantize
+from meshwright.quantized._quantize import quantize
 from meshwright.testing import assert_close, check_kernel, kernel_cases
-from meshwright_kernels_cpu.abilities import OPS
+from meshwright_kernels_cpu.support import OPS
 
 CASES = [it for op in OPS["torch"] for it in kernel_cases(op) if not (op == "decode_attention" and it.quantized)]
 DTYPES = {torch.float32: 1e-5, torch.bfloat16: 2e-2}

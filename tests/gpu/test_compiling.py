@@ -12,10 +12,10 @@ from choosing import slow
 from meshwright.testing import kernel_cases
 from meshwright.testing.kernels import _running
 from meshwright_kernels_gpu import entries
-from meshwright_kernels_gpu.abilities import INNER_OPS, OPS
 from meshwright_kernels_gpu.bench.torch import compiling
 from meshwright_kernels_gpu.chips import SHARED_KIB, Chip
 from meshwright_kernels_gpu.launching import in_mode
+from meshwright_kernels_gpu.support import INNER_OPS, OPS
 
 
 def assert_sound(rows):

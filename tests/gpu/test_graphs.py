@@ -9,12 +9,12 @@ import torch
 import meshwright as mw
 import meshwright_layers as ml
 import tiny
-from meshwright.graphs.torch import has_graphs
 from meshwright.modules.torch import find_device
+from meshwright.runtime.graphs.torch import has_graphs
 from meshwright_layers.generation import start_decoding
-from meshwright_train.data.rows import IGNORE, Batch
-from meshwright_train.engine import Engine
-from meshwright_train.steps.torch import graphs
+from meshwright_train.finetune.data.rows import IGNORE, Batch
+from meshwright_train.finetune.engine import Engine
+from meshwright_train.step.torch import graphs
 
 DEVICE = find_device("auto")
 IS_REHEARSED = DEVICE.type == "rehearsal"

@@ -13,14 +13,15 @@ import meshwright as mw
 from choosing import slow
 from meshwright import ops
 from meshwright.descriptions import Call
+from meshwright.kernels.comparison import compare
+from meshwright.kernels.dispatch import DeclinedError
+from meshwright.kernels.first_use import samples
 from meshwright.modules.torch import find_device
-from meshwright.ops._dequantize import dequantize
-from meshwright.ops.dispatch import DeclinedError
+from meshwright.quantized import dequantize
 from meshwright.testing import KernelCase, assert_close, check_kernel, kernel_cases
-from meshwright.testing.samples import samples
 from meshwright_kernels_gpu import tuning
-from meshwright_kernels_gpu.abilities import INNER_OPS, OPS, VENDORS
 from meshwright_kernels_gpu.launching import torch as launching
+from meshwright_kernels_gpu.support import INNER_OPS, OPS, VENDORS
 from meshwright_kernels_gpu.tiles import settings
 
 TRITON = {"implementation": "triton"}
@@ -148,9 +149,11 @@ def test_a_vendors_kernel_is_right_wherever_it_serves(kernel, op, framework):
     """Without a GPU, it declines every call."""
     dtype, features = ("float8_e4m3fn", {"float8_e4m3fn"}) if op == "scaled_matmul" else ("bfloat16", set())
     served = 0
-    for case in (*kernel_cases(op), *samples(Call(op, framework, "cuda", dtype, 64, frozenset(features)))):
+    checks = [partial(check_kernel, case) for case in kernel_cases(op)]
+    checks += [partial(compare, it) for it in samples(Call(op, framework, "cuda", dtype, 64, frozenset(features)))]
+    for check in checks:
         with suppress(DeclinedError):
-            check_kernel(case, kernel, framework, "bfloat16")
+            check(kernel, framework, "bfloat16", "auto")
             served += 1
     if not torch.cuda.is_available():
         assert not served
@@ -242,7 +245,7 @@ def test_the_first_use_check_takes_every_feature(op, features):
     cases = list(samples(Call(op, "torch", "cpu", "bfloat16", 24, frozenset(features.split()))))
     assert cases
     for case in cases:
-        check_kernel(case, "triton", "torch", "bfloat16")
+        compare(case, "triton", "torch", "bfloat16", "auto")
 
 
 def test_tiles_are_tuned_once_and_kept_on_disk(monkeypatch):

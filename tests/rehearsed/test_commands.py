@@ -12,16 +12,16 @@ import meshwright_layers as ml
 import rehearsal
 import tiny
 from commands import assert_same_log, log_of
-from meshwright.host_copies.torch import derived, host_value, uploaded
-from meshwright.ops import dispatch
+from meshwright.arrays.torch.host_copies import derived, host_value, uploaded
+from meshwright.kernels import dispatch
 from meshwright.registry import registry
 from meshwright.testing import KernelCase, check_kernel
 from meshwright_checkpoint import Store
-from meshwright_layers.portable.torch import attention as portable_attention
-from meshwright_train import fine_tuning
-from meshwright_train.data.documents import Document
-from meshwright_train.data.rows import Rows
-from meshwright_train.engine import Engine
+from meshwright_layers.kernels.torch import attention as portable_attention
+from meshwright_train.finetune import training as fine_tuning
+from meshwright_train.finetune.data.documents import Document
+from meshwright_train.finetune.data.rows import Rows
+from meshwright_train.finetune.engine import Engine
 
 SETTINGS = {"precision__name": "32-true", "data__seq_len": 64, "data__batch_size": 2, "train__steps": 3}
 SETTINGS |= {"optimizer__lr": 0.001, "framework": "torch"}

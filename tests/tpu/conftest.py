@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from meshwright.topologies import compile_offline
+from meshwright.accelerators.topologies import compile_offline
 from meshwright_kernels_tpu.blocks import settings
 
 if find_spec("libtpu"):

@@ -12,12 +12,12 @@ import pytest
 
 from choosing import slow
 from meshwright import ops, quantize
+from meshwright.accelerators.topologies import GENERATIONS, Topology
+from meshwright.accelerators.topologies.jax import devices_of
 from meshwright.testing import kernel_cases
-from meshwright.topologies import GENERATIONS, Topology
-from meshwright.topologies.jax import devices_of
-from meshwright_kernels_tpu.abilities import OPS
 from meshwright_kernels_tpu.bench.jax.compiling import compile_for
 from meshwright_kernels_tpu.bench.jax.programs import Program, Sizes, programs
+from meshwright_kernels_tpu.support import OPS
 
 LLAMA_8B = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 8192}

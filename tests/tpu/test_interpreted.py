@@ -15,9 +15,9 @@ import meshwright as mw
 from choosing import slow
 from meshwright import ops
 from meshwright.descriptions import Call
-from meshwright.ops.trials import on_trial
+from meshwright.kernels.comparison import skipping_first_use_checks
 from meshwright.testing import KernelCase, check_kernel, kernel_cases
-from meshwright_kernels_tpu import abilities
+from meshwright_kernels_tpu import support
 from meshwright_kernels_tpu.bench.jax import timing
 from meshwright_kernels_tpu.bench.jax.programs import Sizes
 from meshwright_kernels_tpu.blocks import USUAL, settings
@@ -25,7 +25,7 @@ from meshwright_kernels_tpu.jax import launching
 from meshwright_kernels_tpu.jax.attention import pairs, steps
 
 pytestmark = pytest.mark.usefixtures("interpreted")
-CASES = [case for op in abilities.OPS for case in kernel_cases(op)]
+CASES = [case for op in support.OPS for case in kernel_cases(op)]
 attention = importlib.import_module("meshwright_kernels_tpu.jax.attention")
 
 
@@ -123,7 +123,7 @@ def test_only_blocks_with_a_visible_pair_are_worked_on_or_fetched():
 def splash_takes(case):
     features = {key for key in (*case.arguments, *case.inputs) if key not in ("q", "k", "v", "scale")}
     same = case.inputs["q"].shape[1] == case.inputs["k"].shape[1]
-    return same and not abilities.splash_declines(Call("attention", "jax", "tpu", "float32", 32, frozenset(features)))
+    return same and not support.splash_declines(Call("attention", "jax", "tpu", "float32", 32, frozenset(features)))
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_splash_passes_the_cases_that_it_takes(case):
 
 
 def test_a_kernel_that_fails_its_first_check_is_set_aside(monkeypatch):
-    products = importlib.import_module("meshwright_kernels_tpu.jax.products")
+    products = importlib.import_module("meshwright_kernels_tpu.jax.matmul")
     monkeypatch.setattr(products, "dot", lambda *both: 1.1 * launching.dot(*both))
     monkeypatch.setattr(mw.registry.registry(), "cache", {})
     weight = mw.quantize(jnp.eye(64), "nf4")
@@ -153,12 +153,12 @@ def test_it_follows_vmap():
             q
         )
 
-    with on_trial():
+    with skipping_first_use_checks():
         np.testing.assert_allclose(gradients("pallas"), gradients("reference"), atol=1e-5)
 
 
 def test_the_benchmark_times_a_kernel_beside_its_peer(command):
-    with on_trial():
+    with skipping_first_use_checks():
         report = timing.times(["matmul"], Sizes(length=16, longest=16, width=128, mlp=128, heads=4))
     assert [list(row["ratios"]) for row in report["results"]] == [["portable"]] * 2
     assert all(row["seconds"] > 0 and row["share_of_ceiling"] > 0 for row in report["results"])

@@ -15,7 +15,7 @@ import meshwright as mw
 import tiny
 from choosing import slow
 from commands import assert_same_log, log_of
-from meshwright.ops.trials import on_trial
+from meshwright.kernels.comparison import skipping_first_use_checks
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 QLORA = {"quant__name": "nf4", "quant__ignore": "o_proj", "lora__rank": 4}
@@ -56,7 +56,10 @@ def test_on_a_mesh_they_gather_nothing():
 
 def check_mesh():
     jax.config.update("jax_num_cpu_devices", 4)
-    with mw.start(mw.Plan(framework="jax", device="cpu").replace({"mesh": "fsdp:2,tp:2"})) as run, on_trial():
+    with (
+        mw.start(mw.Plan(framework="jax", device="cpu").replace({"mesh": "fsdp:2,tp:2"})) as run,
+        skipping_first_use_checks(),
+    ):
         x = run.constrain(jax.random.normal(jax.random.key(0), (2, 8, 4, 32)), "batch", "length", "heads", None)
         rows, weight = (
             run.constrain(x[:, :, 0], "batch", "length", None),

@@ -13,7 +13,7 @@ import torch
 import xxhash
 from flax import nnx
 
-from meshwright.modules import Base
+from meshwright.modules import BASE, Base
 from meshwright_checkpoint import PerProcess, Store
 
 FOLDER = Path(__file__).parent / "format_1"
@@ -24,7 +24,7 @@ def state(n):
     model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Linear(2, 1))
     torch.nn.utils.vector_to_parameters(torch.arange(11.0) + torch.tensor([0] * 8 + [n] * 3), model.parameters())
     model[0].requires_grad_(False)
-    model.meshwright_base = Base(frozenset(["0.weight", "0.bias"]))
+    BASE.set(model, Base(frozenset(["0.weight", "0.bias"])))
     optimizer = torch.optim.AdamW(model[1].parameters(), lr=0.0, betas=(0.5, 0.75))
     scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [n, 7])
     layer = nnx.Linear(2, 3, kernel_init=lambda *_: jax.numpy.arange(6.0).reshape(2, 3) + n, rngs=nnx.Rngs(0))

@@ -21,7 +21,7 @@ from safetensors import safe_open
 from torch import nn
 
 import meshwright as mw
-from meshwright.modules import Base
+from meshwright.modules import BASE, Base
 from meshwright_checkpoint import PerProcess, Store
 
 Pair = namedtuple("Pair", "left right")
@@ -324,7 +324,7 @@ def test_a_frozen_base_is_recorded_and_not_copied(tmp_path):
     def state(seed, change=lambda model: None):
         model = Net(0)
         model.body.requires_grad_(False)
-        model.meshwright_base = Base(frozenset(["body.0.weight", "body.0.bias"]), "owner/base", "abc")
+        BASE.set(model, Base(frozenset(["body.0.weight", "body.0.bias"]), "owner/base", "abc"))
         with torch.no_grad():
             model.gain.fill_(seed)
             change(model)
@@ -344,7 +344,7 @@ def test_a_weight_of_the_base_is_saved_once_it(tmp_path, how):
     def fresh():
         model = Net(0)
         model.body.requires_grad_(False)
-        model.meshwright_base = Base(frozenset(["body.0.weight", "body.0.bias"]))
+        BASE.set(model, Base(frozenset(["body.0.weight", "body.0.bias"])))
         return {"model": model.requires_grad_(False) if how == "is in an average" else model}
 
     (store := Store(tmp_path)).restore(state := fresh())

@@ -6,7 +6,7 @@ import torch
 from flax import nnx
 from torch import nn
 
-from meshwright.modules import Base
+from meshwright.modules import BASE, Base
 from meshwright.modules.jax import Frozen
 from meshwright_checkpoint import Autosave, Store
 from meshwright_checkpoint.changes import jax as in_jax
@@ -24,7 +24,7 @@ def adapted():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
     model[0].requires_grad_(False)
-    model.meshwright_base = Base(frozenset(["0.weight", "0.bias"]))
+    BASE.set(model, Base(frozenset(["0.weight", "0.bias"])))
     return model
 
 
@@ -70,7 +70,7 @@ def test_a_base_weight_that_was_replaced_in_nnx_is_saved(tmp_path):
     def make():
         model = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
         model.kernel = Frozen(model.kernel[...])
-        model.meshwright_base = Base(frozenset(["kernel"]))
+        BASE.set(model, Base(frozenset(["kernel"])))
         return model
 
     model, found, store = make(), make(), Store(tmp_path)

@@ -15,7 +15,7 @@ from click.testing import CliRunner
 import meshwright as mw
 import servers
 from meshwright.cli import main
-from meshwright.pulse import Regrouping, pulse
+from meshwright.runtime.heartbeats import Regrouping, heartbeat_state
 from meshwright_checkpoint import Store, claims
 from meshwright_checkpoint.storage.remote import FsspecStorage
 
@@ -110,11 +110,11 @@ def test_a_later_start_of_the_same_run_takes_the_lease_over_at_once(store, monke
 
 
 def test_a_group_that_can_grow_ends_after_its_next_save(store, monkeypatch):
-    monkeypatch.setattr(pulse, "is_short", True)
-    monkeypatch.setattr(pulse, "can_grow", threading.Event())
+    monkeypatch.setattr(heartbeat_state, "is_short", True)
+    monkeypatch.setattr(heartbeat_state, "can_grow", threading.Event())
     with Store(f"{store().folder}/growing", background=True) as own:
         own.save(1, {"n": 1})
-        pulse.can_grow.set()
+        heartbeat_state.can_grow.set()
         with pytest.raises(Regrouping):
             own.save(2, {"n": 2})
         assert own.steps() == [1, 2]

@@ -13,7 +13,7 @@ import meshwright as mw
 from meshwright.cli import main
 from meshwright_cluster import RayExecutor
 from meshwright_cluster.hosts.inventory import from_file, make_host, tpu_variables
-from meshwright_cluster.workers.keeper import Site, world_variables
+from meshwright_cluster.workers.agent import Site, world_variables
 
 
 def script(*arguments, **keys):

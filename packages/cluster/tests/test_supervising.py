@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import meshwright as mw
-from meshwright.cache_folder import make_own
 from meshwright.errors import StoppedError
+from meshwright.files.cache import make_own
 from meshwright_cluster import LocalExecutor, PreemptionError
 
 

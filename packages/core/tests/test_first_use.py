@@ -10,17 +10,17 @@ import pytest
 import torch
 
 import meshwright as mw
-import meshwright.testing.samples
-import meshwright.testing.torch
+import meshwright.kernels.comparison.torch
 from meshwright.descriptions import Kernel
+from meshwright.kernels import first_use
+from meshwright.kernels.timing import fastest
 from meshwright.ops import _attention, _norm
-from meshwright.ops.measuring import fastest
 from meshwright.testing import installed
 
 
 def providing(op, **kernels):
     found = [
-        Kernel(name, f, op=op, frameworks=("torch", "jax"), priority=9, checked=True) for name, f in kernels.items()
+        Kernel(name, f, op=op, frameworks=("torch", "jax"), priority=99, checked=True) for name, f in kernels.items()
     ]
     return installed(types.SimpleNamespace(MESHWRIGHT_API=1, meshwright_kernels=mw.hookimpl(lambda: found)))
 
@@ -61,7 +61,7 @@ def test_one_that_passes_is_checked_once():
 
 
 def test_of_two_equals_the_faster_serves_and_the_choice_is_kept(monkeypatch, tmp_path):
-    calls, clock, small = [], [0.0], meshwright.testing.samples._attention
+    calls, clock = [], [0.0]
 
     def taking(seconds):
         def kernel(*args, **kwargs):
@@ -73,8 +73,8 @@ def test_of_two_equals_the_faster_serves_and_the_choice_is_kept(monkeypatch, tmp
 
     monkeypatch.setenv("MESHWRIGHT_CACHE", str(tmp_path))
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr(meshwright.testing.torch, "hardware", lambda device: "a GPU")
-    monkeypatch.setattr(meshwright.testing.samples, "typical", lambda call: small(call, 1, 4, 1, 1))
+    monkeypatch.setattr(meshwright.kernels.comparison.torch, "hardware", lambda device: "a GPU")
+    monkeypatch.setitem(first_use._TIMED_ON, "attention", first_use._CHECKED_ON["attention"])
     for is_timed in (True, False):
         calls.clear()
         with providing("attention", a=taking(2), b=taking(1), c=taking(3)):

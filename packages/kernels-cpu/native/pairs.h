@@ -96,7 +96,7 @@ struct Block {
     return x;
   }
 
-  // What dropout multiplies by. The hash is that of meshwright.ops.masks.
+  // What dropout multiplies by. The hash is that of meshwright.kernels.masks.
   INLINE Floats kept(Size key, Size at) const {
     Words x = load<Words>(states + at) + uint32_t(key);
     x = (x ^ x >> 16) * 0x85ebca6b;

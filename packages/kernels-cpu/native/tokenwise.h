@@ -96,7 +96,7 @@ void rotary(const Call& call) {
   });
 }
 
-// An activation is x times some share of 1. `kind` counts as meshwright.ops.activations does.
+// An activation is x times some share of 1. `kind` counts as meshwright.kernels.activations does.
 INLINE Floats activated(int kind, Floats x, Floats& slope) {
   Floats share, growth = {};
   if (kind == 0) {

@@ -10,14 +10,14 @@ import torch
 
 import meshwright as mw
 from meshwright.descriptions import Call
-from meshwright_kernels_gpu import abilities
+from meshwright_kernels_gpu import support
 from meshwright_kernels_gpu.chips import Chip
 from meshwright_kernels_gpu.tiles import Tile, settings, tiles_for
 
 
 @pytest.mark.parametrize("ones", [torch.ones, jnp.ones])
 def test_another_kernel_serves_and_a_named_one_gives_its_reason(ones, monkeypatch):
-    monkeypatch.setattr(abilities, "_has_driver", lambda *_: False)
+    monkeypatch.setattr(support, "_has_driver", lambda *_: False)
     x = ones((1, 2, 1, 32))
     assert mw.ops.attention(x, x, x).tolist() == x.tolist()
     with pytest.raises(mw.UsageError, match=r"triton is not installed|has no GPU; MESHWRIGHT_INTERPRET=1"):
@@ -48,15 +48,15 @@ def test_listing_it_imports_neither_triton_nor_a_framework():
     ],
 )
 def test_what_a_gpu_cannot_serve_is_declined(monkeypatch, chip, changes, reason):
-    monkeypatch.setattr(abilities, "chip_at", lambda *_: Chip(chip))
-    found = abilities.triton_declines(
+    monkeypatch.setattr(support, "chip_at", lambda *_: Chip(chip))
+    found = support.triton_declines(
         replace(Call("attention", "torch", "cuda", "bfloat16", 128, frozenset()), **changes)
     )
     assert found is None if reason is None else reason in found
 
 
 def test_a_plan_sets_tiles_and_is_told_that_they_cannot_act(monkeypatch, caplog):
-    monkeypatch.setattr(abilities, "_has_driver", lambda *_: False)
+    monkeypatch.setattr(support, "_has_driver", lambda *_: False)
     monkeypatch.setattr(settings, "tiles", {})
     mw.prepare(torch.nn.Linear(2, 2), mw.Plan().replace({"triton.tiles.attention_dq.rows": "32"}))
     assert tiles_for(Chip("sm_90"), "attention_dq", "64") == (Tile(rows=32, columns=64, warps=4, stages=3),)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import meshwright as mw
-from meshwright.topologies import Topology, compile_offline
+from meshwright.accelerators.topologies import Topology, compile_offline
 from meshwright_kernels_tpu import blocks
 
 

@@ -72,3 +72,8 @@ def test_a_checkpoint_of_fused_experts_loads_and_saves(tmp_path):
 def test_a_balance_loss_needs_a_router():
     with pytest.raises(mw.UsageError, match="has no router"):
         mw.prepare(tiny.torch_model("llama"), mw.Plan(model={"balance_loss": 0.1}))
+
+
+def test_a_grouped_kernel_needs_experts():
+    with pytest.raises(mw.UsageError, match=r"grouped_matmul = .* would do nothing"):
+        mw.prepare(tiny.torch_model("llama"), mw.Plan(kernels={"grouped_matmul": "reference"}))

@@ -14,7 +14,7 @@ import tiny
 from meshwright.modules import backend_of
 from meshwright.testing import assert_close
 from meshwright_layers import Pretrained
-from meshwright_layers.files.tensors import write_weights
+from meshwright_layers.hf.files.tensors import write_weights
 
 INPUT_IDS = tiny.packed_rows()[0]
 BOTH = pytest.mark.parametrize("framework", ["torch", "jax"])
@@ -216,7 +216,7 @@ def test_an_export_is_whole_or_absent_and_overwrites_nothing(tmp_path, monkeypat
     def full_disk(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("meshwright_layers.files.tensors.write_tensors", full_disk)
+    monkeypatch.setattr("meshwright_layers.hf.files.tensors.write_tensors", full_disk)
     with pytest.raises(mw.MeshwrightError, match="No space left"):
         pretrained.export_merged(tmp_path / "merged")
     assert [path.name for path in tmp_path.iterdir()] == ["base"]

@@ -12,7 +12,8 @@ from safetensors.numpy import load_file
 import meshwright as mw
 import tiny
 from meshwright_layers import Pretrained
-from meshwright_layers.fresh import Fresh, FreshFiles
+from meshwright_layers.hf.random_files import RandomFiles
+from meshwright_layers.models.random_init import RandomInit
 from parts import FRAMEWORKS, numpy
 
 IDS = tiny.packed_rows()[0]
@@ -61,8 +62,8 @@ def test_a_fresh_model_has_transformers_statistics_in_both_frameworks(tmp_path, 
 
 
 def test_a_share_equals_that_part_of_the_whole():
-    tensors = {"a": Fresh((2, 300, 400), std=1.0), "b": Fresh((300, 400), 1.0, bound=0.5, zero_row=130)}
-    files, rng = FreshFiles(tensors | {"c": tensors["a"]}, 0), np.random.default_rng(0)
+    tensors = {"a": RandomInit((2, 300, 400), std=1.0), "b": RandomInit((300, 400), 1.0, bound=0.5, zero_row=130)}
+    files, rng = RandomFiles(tensors | {"c": tensors["a"]}, 0), np.random.default_rng(0)
     for name, fresh in tensors.items():
         whole = files.read(name)
         assert len(np.unique(whole)) > 0.95 * whole.size
@@ -70,12 +71,12 @@ def test_a_share_equals_that_part_of_the_whole():
             box = tuple(slice(*sorted(rng.integers(0, size + 1, 2).tolist())) for size in fresh.shape)
             np.testing.assert_array_equal(files.read(name, box), whole[box])
     assert not (files.read("a") == files.read("c")).all()
-    assert not (files.read("a") == FreshFiles(tensors, 1).read("a")).all()
+    assert not (files.read("a") == RandomFiles(tensors, 1).read("a")).all()
     x = files.read("a")
     quantiles = [NormalDist().inv_cdf(p) for p in (0.001, 0.1, 0.5, 0.8, 0.999)]
     np.testing.assert_allclose(np.quantile(x, [0.001, 0.1, 0.5, 0.8, 0.999]), quantiles, atol=0.05)
     assert all(abs((x * np.roll(x, 1, axis)).mean()) < 0.01 for axis in range(3))
-    assert FreshFiles({"huge": Fresh((2**20, 2**20), std=1.0)}, 0).read("huge", (slice(7, 9),) * 2).all()
+    assert RandomFiles({"huge": RandomInit((2**20, 2**20), std=1.0)}, 0).read("huge", (slice(7, 9),) * 2).all()
 
 
 def test_a_family_and_a_named_tokenizer_are_enough(tmp_path):

@@ -19,7 +19,7 @@ from choosing import slow
 from meshwright.modules import named_state
 from meshwright.testing import assert_close
 from meshwright_layers import Pretrained, Rotary
-from meshwright_layers.attending import Attending
+from meshwright_layers.nn.attention_op import Attending
 from parts import FRAMEWORKS, arrays, assert_same, layers, normal, numpy, passes, shaken
 
 both = pytest.mark.parametrize("framework", FRAMEWORKS)

@@ -12,7 +12,8 @@ from transformers.models.t5.modeling_t5 import T5Attention
 import meshwright as mw
 import meshwright_layers.jax as for_jax
 import meshwright_layers.torch as for_torch
-from meshwright_layers import KVCache, Rotary, Streams, attending, initializers
+from meshwright_layers import KVCache, Rotary, Streams, initializers
+from meshwright_layers.nn import attention_op as attending
 from parts import FRAMEWORKS, arrays, assert_same, fill, layers, normal, numpy, passes, shaken, state_of
 
 both = pytest.mark.parametrize("framework", FRAMEWORKS)

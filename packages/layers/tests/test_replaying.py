@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from meshwright import ops
-from meshwright_layers.replaying import torch as replaying
+from meshwright_layers.generation.graph_capture import torch as replaying
 
 INPUTS = [torch.randn(2, 8, generator=torch.Generator().manual_seed(seed)) for seed in range(9)]
 

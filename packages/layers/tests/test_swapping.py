@@ -11,7 +11,7 @@ from torch import nn
 
 import meshwright as mw
 import tiny
-from meshwright.running.run import active
+from meshwright.runtime.run import active
 from meshwright.testing import assert_close
 
 FAMILIES = ["llama", "gpt2", "gemma2", "qwen3", "qwen2_moe", "phi3", "gpt_neox", "stablelm", "bloom", "granite"]

@@ -17,7 +17,7 @@ from meshwright.modules import backend_of, named_state
 from meshwright.ops._linear_cross_entropy import OP
 from meshwright.testing import assert_close
 from meshwright_layers import Pretrained, generate
-from meshwright_layers.lora.tokens import losses_with_columns
+from meshwright_layers.nn.token_rows import losses_with_columns
 
 TOKENS = [9, 3, 200]
 INPUT_IDS = np.random.default_rng(0).integers(4, tiny.VOCAB, (2, 12))

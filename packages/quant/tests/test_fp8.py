@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 import meshwright as mw
 from either import ARRAYS, DEVICE, FRAMEWORKS, Layer, distance, numpy
 from meshwright_quant import fp8_autocast, fp8_value_and_grad, update_fp8_state
+from meshwright_quant.fake_quant.torch import hardware
 from meshwright_quant.fp8.recipes import microscaled
-from meshwright_quant.products.torch import hardware
 
 RECIPES = ["fp8-delayed", "fp8-tensor", "fp8-row", "mxfp8"]
 _rng = np.random.default_rng(0)
@@ -207,7 +207,7 @@ def test_a_jax_step_of_ones_own_moves_the_state_and_a_plain_gradient_is_refused(
 
 @pytest.mark.parametrize(("name", "count"), [("fp8-delayed", 3), ("fp8-tensor", 3), ("fp8-row", 2), ("mxfp8", 3)])
 def test_lowered_for_cuda_its_products_are_of_fp8(name, count, monkeypatch):
-    monkeypatch.setattr("meshwright_quant.products.jax.has_fp8", lambda *_: True)  # This machine's GPU may lack it.
+    monkeypatch.setattr("meshwright_quant.fake_quant.jax.has_fp8", lambda *_: True)  # This machine's GPU may lack it.
     graph, state = nnx.split(layer("jax", name).model)
 
     def step(state, x):

@@ -122,7 +122,7 @@ def test_32_true_takes_full_f32_products():
 
 @pytest.mark.parametrize(("has_bf16", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
 def test_auto_takes_bf16_only_where_the_hardware_has_it(monkeypatch, has_bf16, dtype):
-    monkeypatch.setattr("meshwright.modules.cpu.has_bf16", lambda: has_bf16)
+    monkeypatch.setattr("meshwright.accelerators.cpu.has_bf16", lambda: has_bf16)
     assert mw.prepare(torch_mlp(), mw.Plan(precision={}))(torch.ones(70)).dtype == dtype
 
 

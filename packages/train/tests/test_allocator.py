@@ -9,10 +9,10 @@ import pytest
 
 CODE = """
 import resource, sys
-import meshwright_train.allocator
+import meshwright_train.finetune.allocator
 
 if sys.argv[1] == "tuned":
-    meshwright_train.allocator.keep_freed_memory()
+    meshwright_train.finetune.allocator.keep_freed_memory()
 for _ in range(4):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     len([b"x" * 2**20 for _ in range(50)])

@@ -12,12 +12,12 @@ import transformers
 import meshwright as mw
 import tiny
 from data_files import dataset_of, marked, usual_tokenizer
-from meshwright.cache_folder import make_own
-from meshwright_train.data import corpus, parallel, pieces
-from meshwright_train.data.documents import Document
-from meshwright_train.data.formats import plain
-from meshwright_train.data.pieces import Share
-from meshwright_train.data.rows import Rows
+from meshwright.files.cache import make_own
+from meshwright_train.finetune.data import corpus, parallel, pieces
+from meshwright_train.finetune.data.documents import Document
+from meshwright_train.finetune.data.formats import plain
+from meshwright_train.finetune.data.pieces import Share
+from meshwright_train.finetune.data.rows import Rows
 
 
 @pytest.fixture

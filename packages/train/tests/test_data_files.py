@@ -18,9 +18,9 @@ import data_files
 import meshwright as mw
 import tiny
 from data_files import marked, notes_of, usual_tokenizer
-from meshwright import text_files
-from meshwright_train.data import limits
-from meshwright_train.data.options import DataOptions
+from meshwright.files import text as text_files
+from meshwright_train.finetune.data import limits
+from meshwright_train.finetune.data.options import DataOptions
 
 
 def dataset_of(train, **options):
@@ -322,7 +322,7 @@ def test_a_pipe_and_a_folder_at_a_url(tmp_path):
 
 
 def test_shards_of_token_ids_give_what_their_texts_do(tmp_path, monkeypatch):
-    monkeypatch.setattr("meshwright_train.data.formats.shards._TOKENS_AT_ONCE", 4)
+    monkeypatch.setattr("meshwright_train.finetune.data.formats.shards._TOKENS_AT_ONCE", 4)
     texts = ["one two three", "xyz", "and the last"]
     wanted = marked(dataset_of(tiny.write_rows(tmp_path / "d.jsonl", [{"text": text} for text in texts]), seq_len=6))
     documents = [[*usual_tokenizer()(text)["input_ids"], 1] for text in texts]

@@ -8,12 +8,12 @@ import tiny
 from meshwright.modules import backend_of, named_state
 from meshwright.testing import assert_close
 from meshwright_layers import Pretrained
-from meshwright_train.data.documents import Document
-from meshwright_train.data.rows import Rows
-from meshwright_train.engine import Engine
-from meshwright_train.engine.held_out import evaluation_of
-from meshwright_train.fine_tuning import FineTuningStep, planned_steps, trainer_for
-from meshwright_train.steps.batches import Accumulated
+from meshwright_train.finetune.data.documents import Document
+from meshwright_train.finetune.data.rows import Rows
+from meshwright_train.finetune.engine import Engine
+from meshwright_train.finetune.engine.held_out import evaluation_of
+from meshwright_train.finetune.training import FineTuningStep, planned_steps, trainer_for
+from meshwright_train.step.batches import Accumulated
 
 pytestmark = pytest.mark.parametrize("framework", ["torch", "jax"])
 TOKENS = np.random.default_rng(0).integers(4, tiny.VOCAB, 32).astype(np.int32)

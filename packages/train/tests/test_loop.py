@@ -27,8 +27,8 @@ from meshwright.testing import installed
 from meshwright_checkpoint import Store
 from meshwright_train import Evaluator, Extension, Function, Manager, Step, Tracer, Trainer, make_optimizer, span
 from meshwright_train import extensions as ex
-from meshwright_train.loop.values import Arriving
 from meshwright_train.triggers import At, Best, Every, Maximum, Minimum, NoImprovement, Once
+from meshwright_train.values import Arriving
 from own_models import assert_same_weights, batch, loss, model_in, weights
 
 both = pytest.mark.parametrize("framework", ["torch", "jax"])

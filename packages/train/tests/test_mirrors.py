@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import fsspec
 import pytest
 
-from meshwright.pulse import COMPILE_CACHE
+from meshwright.runtime.heartbeats import COMPILE_CACHE
 from meshwright_checkpoint.storage.remote import FsspecStorage
 from meshwright_train import Manager
-from meshwright_train.commands import workers
 from meshwright_train.extensions import Snapshot
-from meshwright_train.mirrors import compile_cache
+from meshwright_train.finetune.commands import workers
+from meshwright_train.remote_sync import compile_cache
 
 
 def test_the_log_is_written_at_most_once_a_second_and_is_never_behind_a_snapshot(tmp_path, monkeypatch):

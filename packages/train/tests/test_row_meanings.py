@@ -15,8 +15,8 @@ import transformers
 import meshwright as mw
 import tiny
 from data_files import dataset_of, marked, notes_of, usual_tokenizer
-from meshwright_train.data.formats import plain
-from meshwright_train.data.templates import read_template
+from meshwright_train.finetune.data.formats import plain
+from meshwright_train.finetune.data.templates import read_template
 
 USER = {"role": "user", "content": "q"}
 GOOD = {"role": "assistant", "content": "good"}

@@ -3,8 +3,8 @@ import itertools
 import numpy as np
 import pytest
 
-from meshwright_train.data.documents import Document
-from meshwright_train.data.rows import Rows
+from meshwright_train.finetune.data.documents import Document
+from meshwright_train.finetune.data.rows import Rows
 
 
 def documents(lengths):

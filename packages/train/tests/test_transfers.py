@@ -6,8 +6,8 @@ import numpy as np
 import meshwright as mw
 import tiny
 from meshwright_layers import Pretrained
-from meshwright_train.data.rows import Batch
-from meshwright_train.engine import Engine
+from meshwright_train.finetune.data.rows import Batch
+from meshwright_train.finetune.engine import Engine
 
 
 def test_a_qlora_step_passes_the_transfer_guard(tmp_path):

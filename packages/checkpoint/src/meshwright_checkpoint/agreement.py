@@ -5,15 +5,17 @@ from typing import Any, TypeVar
 
 from meshwright import MeshwrightError, UsageError
 from meshwright.errors import listing
-from meshwright.peers import Peers
+from meshwright.runtime.process_group import ProcessGroup
 from meshwright_checkpoint.errors import DamageError
 from meshwright_checkpoint.reading import Saved
+
+__all__ = ["differences"]
 
 _T = TypeVar("_T")
 _KINDS = (UsageError, DamageError, MeshwrightError)
 
 
-def together(peers: Peers, work: Callable[[], _T]) -> _T:
+def together(peers: ProcessGroup, work: Callable[[], _T]) -> _T:
     """Do `work`, which has no collective, in every process. If it fails in any, all raise that error."""
     try:
         result, failure = work(), None

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from meshwright import MeshwrightError, UsageError
 from meshwright.arrays import framework_of
-from meshwright.pulse import heartbeat, pulse
+from meshwright.runtime.heartbeats import heartbeat, heartbeat_state
 from meshwright_checkpoint.errors import SaveError, SignalError
 from meshwright_checkpoint.folder import as_step, list_step
 from meshwright_checkpoint.saving import AFTER_FAILURE, PATIENCE
@@ -75,7 +75,7 @@ class Autosave:
         self._ended = threading.Event()
         if saver.peers.size > 1:
             threading.Thread(target=self._watch, args=(self._ended,), daemon=True).start()
-        pulse.is_watched = True
+        heartbeat_state.is_watched = True
         self._signals = Signals(speaks=not saver.peers.rank)
         return self
 
@@ -125,7 +125,7 @@ class Autosave:
                 self._rescue(aside=False)
         finally:
             self._ended.set()
-            pulse.is_watched = False
+            heartbeat_state.is_watched = False
             self._mark, signals, self._signals = None, self._signals, None
             signals.close(passes_on=error is None)
 

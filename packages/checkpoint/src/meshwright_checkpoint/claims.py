@@ -14,9 +14,11 @@ from dataclasses import dataclass
 
 from meshwright import UsageError
 from meshwright.interfaces import Storage
-from meshwright.pulse import ATTEMPT, RUN
+from meshwright.runtime.heartbeats import ATTEMPT, RUN
 from meshwright_checkpoint.errors import SaveError
 from meshwright_checkpoint.storage import reason
+
+__all__ = ["Claim"]
 
 _LEASE, _OWNER = ".lease.json", ".lease-owner"
 # Seconds between a lease's renewals, and without one until it has ended.

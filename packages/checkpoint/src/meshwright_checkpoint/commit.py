@@ -14,7 +14,7 @@ from typing import Any
 
 from meshwright.errors import listing
 from meshwright.interfaces import Storage
-from meshwright.peers import Peers
+from meshwright.runtime.process_group import ProcessGroup
 from meshwright_checkpoint import manifest
 from meshwright_checkpoint.errors import SaveError
 from meshwright_checkpoint.folder import PART, delete, list_step, step_folder
@@ -27,7 +27,7 @@ class Commit:
     """`token` is the same in all processes, and in no other save. `patience` gives the seconds that it may wait."""
 
     storage: Storage
-    peers: Peers
+    peers: ProcessGroup
     step: int
     token: str
     patience: Callable[[], float]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from meshwright.interfaces import Storage
-from meshwright.pulse import unhurried
+from meshwright.runtime.heartbeats import unhurried
 
 
 class Background:

@@ -16,7 +16,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from meshwright import UsageError
 from meshwright.state_map import Index
 from meshwright_checkpoint.errors import DamageError
-from meshwright_checkpoint.state.nodes import check_node
+from meshwright_checkpoint.nodes import check_node
 
 FORMAT, NAME = 1, "manifest.json"
 #: A piece has a checksum for each block of this many bytes, so that a part of it can be verified alone.

@@ -10,7 +10,7 @@ MESHWRIGHT_API = 1
 
 @hookimpl
 def meshwright_sections() -> Iterator[Section]:
-    yield Section("checkpoint", "meshwright_checkpoint.options:CheckpointOptions")
+    yield Section("checkpoint", "meshwright_checkpoint.options:CheckpointOptions", affects_result=False)
 
 
 @hookimpl

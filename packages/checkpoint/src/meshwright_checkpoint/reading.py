@@ -13,7 +13,7 @@ from meshwright import UsageError
 from meshwright.arrays import Array
 from meshwright.errors import suggest
 from meshwright.interfaces import Storage
-from meshwright.peers import Peers
+from meshwright.runtime.process_group import ProcessGroup
 from meshwright.state_map import Index, extent, whole, within
 from meshwright_checkpoint import manifest
 from meshwright_checkpoint.arrays import as_bytes, copy, empty
@@ -78,14 +78,14 @@ class Saved:
 
     def verify(self) -> None:
         """Read every byte, and raise DamageError if one is wrong."""
-        self.check_headers(Peers())
+        self.check_headers(ProcessGroup())
         tasks: list[_Task] = []
         for tensor in self.manifest.tensors.values():
             for piece in tensor.pieces:
                 tasks += self._run_tasks(tensor, piece, 0, tensor.bytes_of(piece), None)
         run_all(tasks, _THREADS)
 
-    def check_headers(self, peers: Peers) -> None:
+    def check_headers(self, peers: ProcessGroup) -> None:
         """This process's share of them. Only other readers need them."""
 
         def check(file: File) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 
 from meshwright import MeshwrightError, UsageError
 from meshwright.interfaces import Storage
-from meshwright.peers import Peers
-from meshwright.pulse import Regrouping, pulse, unhurried
-from meshwright.running.run import active
+from meshwright.runtime.heartbeats import Regrouping, heartbeat_state, unhurried
+from meshwright.runtime.process_group import ProcessGroup
+from meshwright.runtime.run import active
 from meshwright_checkpoint import manifest
 from meshwright_checkpoint.agreement import check_identity, together
 from meshwright_checkpoint.claims import Claim
@@ -39,7 +39,7 @@ def current_mesh() -> dict[str, int] | None:
 class Saver:
     """Making one is a collective, which claims the folder. Nothing after that is."""
 
-    def __init__(self, storage: Storage, peers: Peers, retention: Retention, identity: dict[str, Any]) -> None:
+    def __init__(self, storage: Storage, peers: ProcessGroup, retention: Retention, identity: dict[str, Any]) -> None:
         self.storage, self.peers, self.patience = storage, peers, PATIENCE
         #: The newest step that is saved or being saved, once `begin` has looked.
         self.newest: int | None = None
@@ -116,7 +116,7 @@ class Saver:
 
     def make_way(self) -> None:
         """After a save, in every process: end them all here, if a larger group is ready to go on."""
-        if pulse.is_short and any(self.peers.exchange(pulse.can_grow.is_set() or None)):
+        if heartbeat_state.is_short and any(self.peers.exchange(heartbeat_state.can_grow.is_set() or None)):
             self.wait()
             raise Regrouping
 
@@ -161,7 +161,7 @@ class Saver:
                     path,
                 )
             self._warned_of |= differing
-            pulse.has_saved = True
+            heartbeat_state.has_saved = True
             if token != self.rescue_token:
                 self._prune(step)
 

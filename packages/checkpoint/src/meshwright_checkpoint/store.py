@@ -11,9 +11,9 @@ from typing import Any, Literal, Self
 
 from meshwright import UsageError
 from meshwright.errors import listing
-from meshwright.peers import Peers, joined
-from meshwright.pulse import unhurried
-from meshwright.running.run import active
+from meshwright.runtime.heartbeats import unhurried
+from meshwright.runtime.process_group import ProcessGroup, current_group
+from meshwright.runtime.run import active
 from meshwright_checkpoint.agreement import check_identity, together
 from meshwright_checkpoint.errors import DamageError, SaveError
 from meshwright_checkpoint.folder import Listing, as_step, list_step, survey
@@ -214,5 +214,5 @@ class Store:
         return {name: value for name, value in numbers.items() if math.isfinite(value)}
 
 
-def _peers() -> Peers:
-    return joined() if active.run is None else joined(active.run.framework)
+def _peers() -> ProcessGroup:
+    return current_group() if active.run is None else current_group(active.run.framework)

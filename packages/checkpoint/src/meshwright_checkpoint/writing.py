@@ -11,8 +11,8 @@ import numpy as np
 
 from meshwright import UsageError
 from meshwright.arrays import Array
+from meshwright.files.safetensors_format import header
 from meshwright.interfaces import Storage
-from meshwright.safetensors_format import header
 from meshwright.state_map import Index, Overlap, extent, whole
 from meshwright_checkpoint.arrays import arrays_of, as_bytes, empty
 from meshwright_checkpoint.manifest import BLOCK, DTYPES, checksum

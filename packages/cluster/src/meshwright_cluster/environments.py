@@ -11,7 +11,7 @@ from pathlib import Path
 
 from meshwright import UsageError
 from meshwright.accelerators import TPU
-from meshwright.text_files import read_text
+from meshwright.files.text import read_text
 from meshwright.world import World, number
 from meshwright_cluster.host_lists import expand_counts, expand_hosts
 from meshwright_cluster.interactive import is_typed_in

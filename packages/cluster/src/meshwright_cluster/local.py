@@ -9,8 +9,8 @@ from typing import Any, Literal
 from meshwright import Plan
 from meshwright.world import World
 from meshwright_cluster.options import Supervised
+from meshwright_cluster.workers.agent import WorkerAgent, host_defaults, stop, world_variables
 from meshwright_cluster.workers.groups import Group, Start
-from meshwright_cluster.workers.keeper import Keeper, host_defaults, stop, world_variables
 from meshwright_cluster.workers.messages import Assignment, Order, pack
 from meshwright_cluster.workers.supervisor import Supervisor
 
@@ -42,7 +42,7 @@ class LocalExecutor(Supervised):
 class LocalGroup(Group):
     def __init__(self, start: Start, size: int, *, captures: bool) -> None:
         self.size, self._start = size, start
-        self.keepers = [Keeper(partial(start.emit, rank), captures=captures) for rank in range(size)]
+        self.keepers = [WorkerAgent(partial(start.emit, rank), captures=captures) for rank in range(size)]
 
     def tell(self, order: Order) -> None:
         for keeper in self.keepers:

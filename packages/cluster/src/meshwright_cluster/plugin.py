@@ -10,7 +10,9 @@ MESHWRIGHT_API = 1
 
 @hookimpl
 def meshwright_sections() -> Iterator[Section]:
-    yield Section("executor", "meshwright.interfaces:Executor", choices="executors", default="local")
+    yield Section(
+        "executor", "meshwright.interfaces:Executor", choices="executors", default="local", affects_result=False
+    )
 
 
 @hookimpl

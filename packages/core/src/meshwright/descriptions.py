@@ -7,6 +7,19 @@ from typing import Any
 
 from meshwright.installing import how_to_install
 
+__all__ = [
+    "Call",
+    "Candidate",
+    "Choice",
+    "Command",
+    "Description",
+    "Kernel",
+    "Scheme",
+    "Section",
+    "Strategy",
+    "Transform",
+]
+
 STAGES = ("kernels", "quantization", "adapters", "precision", "recomputation", "compilation", "sharding")
 
 
@@ -49,11 +62,15 @@ class Section(Description):
     With `choices` (a hook's kind, such as "quantizers"), the section's `name` selects a subclass
     of the target, and `default` is the name if none is given. A plan that leaves the section out
     has None for it if it is `optional`, and its defaults otherwise.
+
+    A run is not resumed with other values in a section that `affects_result`. Turn that off for one that decides only
+    speed or memory. A single key says so with `Field(json_schema_extra={"affects_result": False})`.
     """
 
     choices: str | None = None
     default: str | None = None
     optional: bool = False
+    affects_result: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,13 +91,20 @@ class Transform(Description):
 
 @dataclass(frozen=True, kw_only=True)
 class Strategy(Description):
-    """A way to spread a model over the mesh. Its `axis`, if it has one, becomes a key of [mesh].
+    """A way to spread a model over the mesh.
 
-    Like a transform's, the target checks and returns the function that does the work, or None if
-    the plan does not call for it. It takes an `interfaces.Sharding`. The lowest `order` works first.
+    Like a transform's, the target checks and returns the function that does the work, or None if the plan does not call
+    for it. It takes an `interfaces.Sharding`.
+
+    Attributes:
+        axis: A mesh axis of its own. It becomes a key of [mesh], and partition rules can name it.
+        before: The axis that its own lies just outside of. By default it is the outermost, on the slowest links. With
+            None it is the innermost.
+        order: The lowest works first.
     """
 
     axis: str | None = None
+    before: str | None = "dp"
     order: int = 0
 
 

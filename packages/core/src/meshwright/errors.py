@@ -1,10 +1,12 @@
 """The errors that users are meant to read, and the wording that they share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from textwrap import shorten
 
 from meshwright.redaction import redacted
+
+__all__ = ["MeshwrightError", "PluginError", "StoppedError", "UsageError", "listing", "suggest", "summary"]
 
 
 class MeshwrightError(Exception):
@@ -15,7 +17,17 @@ class MeshwrightError(Exception):
 
 
 class UsageError(MeshwrightError, ValueError):
-    """A mistake in the plan, the arguments or the input. The command exits with 2."""
+    """A mistake in the plan, the arguments or the input. The command exits with 2.
+
+    Args:
+        *args: The message, as for any exception.
+        keys: For each line of the message, the plan's dotted key that it is about, or None. `Plan.load` then puts the
+            file and the line of that key before it.
+    """
+
+    def __init__(self, *args: object, keys: Sequence[str | None] = ()) -> None:
+        super().__init__(*args)
+        self.keys = tuple(keys)
 
 
 class PluginError(MeshwrightError):

@@ -4,6 +4,12 @@ from collections.abc import Callable
 from typing import Protocol, runtime_checkable
 
 from meshwright.arrays import Array, namespace, widen
+from meshwright.modules.keys import Key
+
+__all__ = ["GROUPED_KERNEL", "ExpertLayer", "balance_loss", "mix", "routing_totals"]
+
+#: Of a stack of experts' weights, and of what wraps it: the kernel that the plan names for `ops.grouped_matmul`.
+GROUPED_KERNEL = Key[str]("grouped_kernel")
 
 
 @runtime_checkable

@@ -12,6 +12,8 @@ import pluggy
 
 from meshwright.descriptions import Candidate, Choice, Command, Kernel, Scheme, Section, Strategy, Transform
 
+__all__ = ["Hooks", "hookimpl"]
+
 API_VERSION = 1
 
 hookimpl = pluggy.HookimplMarker("meshwright")

@@ -4,6 +4,8 @@ from importlib.util import find_spec
 
 from meshwright.errors import UsageError
 
+__all__ = ["how_to_install", "needs_package", "require"]
+
 _BENCHES = ("context", "data", "finetune", "formats", "fsdp", "generate", "loop", "random-model")
 #: By package and kind, the names that a user can ask for without having that package.
 PROVIDED: dict[str, dict[str, tuple[str, ...]]] = {

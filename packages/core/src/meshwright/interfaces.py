@@ -6,13 +6,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 from pydantic import Field, model_validator
 
 from meshwright.arrays import Array, float_name
 from meshwright.errors import UsageError
 from meshwright.options import Names, Options
+
+if TYPE_CHECKING:
+    from meshwright.plan import Plan
+    from meshwright.runtime.run import Run
+
+__all__ = ["Executor", "LossScale", "Optimizer", "Policy", "Precision", "Quantizer", "Schedule", "Sharding", "Storage"]
 
 
 class Quantizer(Options):
@@ -221,18 +227,42 @@ class Storage(ABC):
 
 
 class Sharding(Protocol):
-    """What a strategy works on. `run` is None while a planner asks whether the mesh could work.
-
-    `specs` has, by path, the mesh axes that split each dimension of a parameter.
-    """
+    """What a strategy works on: one model on one mesh."""
 
     @property
-    def model(self) -> Any: ...
+    def model(self) -> Any:
+        """The module. While the strategy checks, it is as the user gave it. When it works, every other stage of
+        `prepare` is done.
+        """
+
     @property
-    def plan(self) -> Any: ...
+    def framework(self) -> str:
+        """Either "torch" or "jax"."""
+
     @property
-    def mesh(self) -> Any: ...
+    def plan(self) -> "Plan":
+        """The whole plan."""
+
     @property
-    def run(self) -> Any: ...
+    def mesh(self) -> Any:
+        """The `meshwright_sharding.Mesh`, with `for_torch()` and `for_jax()`."""
+
     @property
-    def specs(self) -> Mapping[str, tuple[tuple[str, ...], ...]]: ...
+    def sizes(self) -> Mapping[str, int]:
+        """The size of each of the mesh's axes."""
+
+    @property
+    def run(self) -> "Run | None":
+        """None while a planner asks whether the mesh could work. The strategy's work is then never called."""
+
+    @property
+    def specs(self) -> Mapping[str, tuple[tuple[str, ...], ...]]:
+        """By path, the mesh axes that split each dimension of a parameter, as the partition rules decide."""
+
+    def note(self, name: str, how: str) -> None:
+        """Add a line to `meshwright.report`. How parameters are split is reported without it.
+
+        Args:
+            name: The path of a module or a parameter.
+            how: What was done to it.
+        """

@@ -9,6 +9,8 @@ from typing import Any, Protocol, runtime_checkable
 from meshwright.arrays import Array, namespace
 from meshwright.interfaces import Quantizer
 
+__all__ = ["LayerAxes", "LinearLayer", "LinearLayout", "LinearParameter", "dense_layout"]
+
 
 @dataclass(frozen=True)
 class LinearParameter:

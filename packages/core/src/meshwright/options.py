@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -10,6 +11,22 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, Va
 
 from meshwright.errors import UsageError, suggest
 
+__all__ = [
+    "MAY_CHANGE_ON_RESUME",
+    "FileText",
+    "Names",
+    "Options",
+    "PlanPath",
+    "PlanPlace",
+    "explain",
+    "is_url",
+    "locate",
+    "to_place",
+    "validate",
+]
+
+#: The `json_schema_extra` of a key that a resumed run may change.
+MAY_CHANGE_ON_RESUME: dict[str, Any] = {"affects_result": False}
 _LARGEST = {int: 2**31 - 1, float: 3e38}
 _NUMBERS = re.compile(r"[-+.\deE, ]+")
 
@@ -101,17 +118,25 @@ def validate(options: type[_O], values: Mapping[str, Any], section: str) -> _O:
 def explain(error: ValidationError, options: type[BaseModel], section: str = "") -> UsageError:
     """Put pydantic's findings in the plan's own terms."""
     prefix = f"{section}." if section else ""
-    lines = []
+    lines: list[str] = []
+    keys: list[str | None] = []
     for problem in error.errors():
-        field = str(problem["loc"][0]) if problem["loc"] else None
         reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        if field is None:
-            lines.append(reason)
-        elif problem["type"] == "extra_forbidden":
-            lines.append(f"The plan has no key {prefix}{field}. {suggest(field, options.model_fields)}")
+        if not problem["loc"]:  # A validator of the whole section has raised it.
+            own_keys = getattr(problem.get("ctx", {}).get("error"), "keys", ())
+            for line, key in zip_longest(reason.split("\n"), own_keys):
+                lines.append(line)
+                keys.append(key)
+            continue
+        field = str(problem["loc"][0])
+        key = prefix + field
+        if problem["type"] == "extra_forbidden":
+            lines.append(f"The plan has no key {key}. {suggest(field, options.model_fields)}")
         elif problem["type"] == "missing":
-            lines.append(f"The plan needs {prefix}{field}.")
+            lines.append(f"The plan needs {key}.")
         else:
-            secret = getattr(options.model_fields.get(field), "exclude", False)
-            lines.append(f"{prefix}{field} cannot be {'that' if secret else repr(problem['input'])}: {reason}.")
-    return UsageError("\n".join(lines))
+            is_secret = getattr(options.model_fields.get(field), "exclude", False)
+            given = "that" if is_secret else repr(problem["input"])
+            lines.append(f"{key} cannot be {given}: {' '.join(reason.splitlines())}.")
+        keys.append(None if problem["type"] == "missing" else key)
+    return UsageError("\n".join(lines), keys=keys)

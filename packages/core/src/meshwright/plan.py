@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar, overload
 
 from pydantic import ConfigDict, Field, ValidationError
 
@@ -13,6 +13,10 @@ from meshwright.options import Options, PlanPlace, explain, validate
 from meshwright.plan_files import naming_lines, override, read_plan_file
 from meshwright.redaction import redacted_values
 from meshwright.registry import registry
+
+__all__ = ["Plan", "choose"]
+
+_O = TypeVar("_O", bound=Options)
 
 
 class Plan(Options):
@@ -59,8 +63,18 @@ class Plan(Options):
             given[key] = {name: getattr(section, name) for name in section.model_fields_set}
         return given
 
-    def section(self, name: str) -> Any:
-        """A section's options, or None if it is optional and absent or its package is missing."""
+    @overload
+    def section(self, name: type[_O]) -> _O | None: ...
+    @overload
+    def section(self, name: str) -> Any: ...
+    def section(self, name: str | type[Options]) -> Any:
+        """A section's options, or None if it is optional and absent or its package is missing.
+
+        Args:
+            name: The section's name, or the class that its plugin registered, which the result then has as its type.
+        """
+        if not isinstance(name, str):
+            name = _section_name(name)
         if given := (self.model_extra or {}).get(name):
             return given
         if name not in registry().names("sections") or registry().find("sections", name).description.optional:
@@ -101,6 +115,13 @@ class Plan(Options):
         return hash((self.framework, self.device, self.seed, self.out, frozenset(self.model_extra or ())))
 
 
+def _section_name(options: type[Options]) -> str:
+    """Empty if no installed plugin has registered the class. No other section is imported to find out."""
+    targets = (options, f"{options.__module__}:{options.__qualname__}")
+    sections = [entry.description for entry in registry().entries("sections")]
+    return next((section.name for section in sections if section.target in targets), "")
+
+
 def _displaced(settings: Mapping[str, Any]) -> dict[str, None]:
     """The keys of a file in whose place these settings stand, as `train.steps` does for `train.epochs`."""
     found: dict[str, None] = {}
@@ -136,7 +157,7 @@ def _section(name: str, values: Any) -> Any:
         values = options.parse(values)
     if not isinstance(values, Mapping):
         example = f", such as {name}.name" if "name" in options.model_fields else ""
-        raise UsageError(f"{name} is a section, so it takes keys{example}, not {values!r}.")
+        raise UsageError(f"{name} is a section, so it takes keys{example}, not {values!r}.", keys=[name])
     if section.choices is None:
         return validate(options, values, name)
     is_named = "name" in values
@@ -145,6 +166,7 @@ def _section(name: str, values: Any) -> Any:
         registry().find(section.choices, str(values["name"]))
     except UsageError as error:
         error.args = (f"{name}.name cannot be {values['name']!r}. {error}",)
+        error.keys = (f"{name}.name",)
         raise
     chosen = choose(section.choices, values, options, name)
     if not is_named:
@@ -157,6 +179,11 @@ def _unknown(name: str) -> Exception:
         return error
     for section in registry().entries("sections"):
         if section.description.obstacle() is None and name != "name" and name in section.load().model_fields:
-            return UsageError(f"The plan has no key {name}. Did you mean {section.description.name}.{name}?")
+            return UsageError(
+                f"The plan has no key {name}. Did you mean {section.description.name}.{name}?", keys=[name]
+            )
     known = [*Plan.model_fields, *registry().names("sections")]
-    return registry().missing(name, f"The plan has no key {name}. {suggest(name, known)}")
+    error = registry().missing(name, f"The plan has no key {name}. {suggest(name, known)}")
+    if isinstance(error, UsageError):
+        error.keys = (name,)
+    return error

@@ -6,16 +6,17 @@ import tomllib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import starmap, zip_longest
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from meshwright.errors import UsageError
+from meshwright.files.text import read_text
 from meshwright.options import FileText
-from meshwright.text_files import read_text
 
-_ABOUT_KEY = re.compile(r"The plan has no key (.+?)\.(?: |$)|([\w.]+) (?:cannot be|is a section)")
+__all__ = ["as_tables", "read_values"]
 
 
 class _RepeatedError(ValueError):
@@ -60,9 +61,8 @@ def read_values(path: Path, what: str) -> Any:
 def naming_lines(path: Path, overridden: Iterable[str]) -> Iterator[None]:
     """Puts the file and the line before each sentence of an error that is about one of the file's keys."""
 
-    def located(sentence: str) -> str:
-        found, line = _ABOUT_KEY.match(sentence), 0
-        key = found and (found[1] or found[2])
+    def located(sentence: str, key: str | None) -> str:
+        line = 0
         if not key or any(f"{each}.".startswith(f"{key}.") or key.startswith(f"{each}.") for each in overridden):
             return sentence
         for name in key.split("."):
@@ -73,7 +73,8 @@ def naming_lines(path: Path, overridden: Iterable[str]) -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        error.args = ("\n".join(map(located, str(error).split("\n"))),)
+        sentences = zip_longest(str(error).split("\n"), error.keys)
+        error.args = ("\n".join(starmap(located, sentences)),)
         raise
 
 
@@ -112,7 +113,7 @@ def override(values: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str
             section = result.get(head) or {}
             section = as_tables(section) if head == "extensions" else section
             if not isinstance(section, Mapping):
-                raise UsageError(f"{key} cannot be set, because {head} is not a section.")
+                raise UsageError(f"{key} cannot be set, because {head} is not a section.", keys=[key])
             result[head] = override(section, {rest: value})
         elif value is None:
             result.pop(head, None)

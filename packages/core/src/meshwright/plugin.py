@@ -1,34 +1,20 @@
 """What core itself provides. It arrives through the same hooks as any other plugin."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from meshwright.descriptions import Candidate, Command, Kernel
 from meshwright.hooks import hookimpl
 
 MESHWRIGHT_API = 1
 
-_OPS = (
-    "adapter_gradients",
-    "attention",
-    "gated_activation",
-    "grouped_matmul",
-    "linear_cross_entropy",
-    "matmul",
-    "norm",
-    "quantized_matmul",
-    "rotary",
-    "decode_attention",
-    "dequantize",
-    "quantize",
-    "scaled_matmul",
-    "softmax",
-)
-
 
 @hookimpl
 def meshwright_kernels() -> Iterator[Kernel]:
-    for op in _OPS:
-        target = f"meshwright.ops._{op}:reference"
+    # The op `norm` is the file `_norm.py`, which is not imported until its reference is needed.
+    for file in sorted(Path(__file__).parent.glob("*/_[a-z]*.py")):
+        op = file.stem.removeprefix("_")
+        target = f"meshwright.{file.parent.name}.{file.stem}:reference"
         yield Kernel("reference", target, op=op, frameworks=("numpy", "torch", "jax"), priority=-100, opaque=False)
 
 

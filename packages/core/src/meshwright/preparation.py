@@ -9,12 +9,14 @@ from typing import Any, TypeVar, cast
 from meshwright.descriptions import STAGES
 from meshwright.errors import UsageError
 from meshwright.modules import Backend, LinearSite, Module, backend_of, linear_sites, output_head, submodule
+from meshwright.modules.keys import Key
 from meshwright.plan import Plan
 from meshwright.registry import registry
-from meshwright.running.run import active, alone
+from meshwright.runtime.run import active, outside_run
+
+__all__ = ["Note", "Preparation", "Report", "apply_stages", "is_prepared", "prepare", "report"]
 
 _M = TypeVar("_M")
-_REPORT = "_meshwright_report"
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,9 @@ class Report:
             f"{stage:<13} {count:>4} x {name or '(model)':<{width}}  {'' if changed else 'left alone: '}{detail}"
             for (stage, name, changed, detail), count in lines.items()
         )
+
+
+_REPORT = Key[Report]("report")
 
 
 @dataclass
@@ -143,7 +148,7 @@ def apply_stages(model: _M, plan: Plan, stages: Collection[str], *, has_bf16: bo
         model, plan, backend, device, backend.has_bf16(device) if has_bf16 is None else has_bf16, run
     )
     entries = sorted(registry().entries("transforms"), key=lambda entry: STAGES.index(entry.description.stage))
-    with alone():  # Checks try the model out.
+    with outside_run():  # Checks try the model out.
         steps = [
             (entry.description.stage, registry().unique("transforms", entry).load()(preparation))
             for entry in entries
@@ -153,7 +158,7 @@ def apply_stages(model: _M, plan: Plan, stages: Collection[str], *, has_bf16: bo
         step()
     if plan.device != "auto" or run is not None:
         backend.move(preparation.model, preparation.device)
-    setattr(preparation.model, _REPORT, Report(tuple(preparation.notes), plan.section("precision")))
+    _REPORT.set(preparation.model, Report(tuple(preparation.notes), plan.section("precision")))
     return cast(_M, preparation.model)
 
 
@@ -161,11 +166,11 @@ def report(model: Module) -> Report:
     """What `prepare` did to this model, what it left alone, and why."""
     if not is_prepared(model):
         raise UsageError("This model has no report. Pass the one that prepare returned.")
-    return cast(Report, getattr(model, _REPORT))
+    return _REPORT.of(model)
 
 
 def is_prepared(model: Module) -> bool:
-    return hasattr(model, _REPORT)
+    return _REPORT.get(model) is not None
 
 
 def _device(model: Module, plan: Plan, backend: Backend) -> Any:

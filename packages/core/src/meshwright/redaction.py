@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+__all__ = ["redacted"]
+
 _URL = re.compile(r"""[A-Za-z][\w+.-]*://[^\s"'<>]+""")
 _USER = re.compile(r"^([\w+.-]+)://([^/?#:@]*)(:[^/?#]*)?@")
 _PARAMETER = re.compile(r"([?&;][^=&;#]+)=([^&;#]*)")

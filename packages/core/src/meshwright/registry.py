@@ -14,6 +14,8 @@ from meshwright.errors import PluginError, UsageError, suggest, summary
 from meshwright.hooks import API_VERSION, Hooks
 from meshwright.installing import explain_import, needs_package, provider
 
+__all__ = ["Entry", "Registry", "registry"]
+
 _PREFIX = "meshwright_"
 
 

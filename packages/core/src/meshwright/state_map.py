@@ -10,6 +10,8 @@ import numpy as np
 from meshwright.arrays import Array
 from meshwright.errors import UsageError
 
+__all__ = ["Index", "Overlap", "Piece", "StateMap", "extent", "whole", "within"]
+
 #: A box inside an array: one slice for each axis, with explicit bounds.
 Index = tuple[slice, ...]
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from meshwright.errors import UsageError
 from meshwright.registry import registry
 
+__all__ = ["World", "detect", "endpoint", "number"]
+
 
 @dataclass(frozen=True)
 class World:

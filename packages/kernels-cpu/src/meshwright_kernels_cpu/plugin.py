@@ -5,14 +5,14 @@ from functools import partial
 
 from meshwright import hookimpl
 from meshwright.descriptions import Command, Kernel
-from meshwright_kernels_cpu import abilities, library
+from meshwright_kernels_cpu import library, support
 
 MESHWRIGHT_API = 1
 
 
 @hookimpl
 def meshwright_kernels() -> Iterator[Kernel]:
-    for framework, ops in abilities.OPS.items():
+    for framework, ops in support.OPS.items():
         home = "entries.torch" if framework == "torch" else "entries"
         for op in ops:
             yield Kernel(
@@ -23,7 +23,7 @@ def meshwright_kernels() -> Iterator[Kernel]:
                 priority=30,
                 requires=(framework,),
                 unavailable=partial(library.obstacle, framework),
-                declines=abilities.cpu_declines,
+                declines=support.cpu_declines,
             )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from meshwright import UsageError, namespace
 from meshwright.arrays import Array, framework_of
 from meshwright.errors import suggest
-from meshwright.ops.dispatch import interpreting
+from meshwright.kernels.dispatch import interpreting
 from meshwright_kernels_gpu.launching import Launch, Output, half_of, innermost, is_constant, mode
 
 _OPTIONS = ("num_warps", "num_stages", "num_ctas", "enable_fp_fusion")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pydantic import field_validator
 
 from meshwright.errors import suggest
-from meshwright.ops.dispatch import find_kernel
+from meshwright.kernels.dispatch import find_kernel
 from meshwright.options import Options
 from meshwright.preparation import Preparation
 from meshwright_kernels_gpu.tiles import settings, table

@@ -5,7 +5,7 @@ from functools import partial
 
 from meshwright import hookimpl
 from meshwright.descriptions import Command, Kernel, Section, Transform
-from meshwright_kernels_gpu import abilities
+from meshwright_kernels_gpu import support
 
 MESHWRIGHT_API = 1
 
@@ -15,30 +15,30 @@ def meshwright_kernels() -> Iterator[Kernel]:
     for framework in ("torch", "jax"):
         home = "entries.torch" if framework == "torch" else "entries"
         kernel = partial(Kernel, frameworks=(framework,), priority=50, checked=True)
-        for op in (*abilities.OPS, *abilities.INNER_OPS):
+        for op in (*support.OPS, *support.INNER_OPS):
             yield kernel(
                 "triton",
                 f"meshwright_kernels_gpu.{home}:{op}",
                 op=op,
                 requires=(framework, "triton"),
-                unavailable=partial(abilities.triton_obstacle, framework),
-                declines=abilities.triton_declines,
+                unavailable=partial(support.triton_obstacle, framework),
+                declines=support.triton_declines,
             )
-        for name, (op, frameworks) in abilities.VENDORS.items():
+        for name, (op, frameworks) in support.VENDORS.items():
             if framework in frameworks:
                 yield kernel(
                     name,
                     f"meshwright_kernels_gpu.vendor.{framework}:{op}",
                     op=op,
                     requires=(framework, "triton") if name == "cutlass" else (framework,),
-                    unavailable=abilities.vendor_obstacle,
-                    declines=abilities.vendor_declines,
+                    unavailable=support.vendor_obstacle,
+                    declines=support.vendor_declines,
                 )
 
 
 @hookimpl
 def meshwright_sections() -> Iterator[Section]:
-    yield Section("triton", "meshwright_kernels_gpu.options:TritonOptions", optional=True)
+    yield Section("triton", "meshwright_kernels_gpu.options:TritonOptions", optional=True, affects_result=False)
 
 
 @hookimpl

@@ -10,7 +10,7 @@ import triton
 from triton.runtime.errors import OutOfResources
 
 from meshwright.arrays import Array, framework_of
-from meshwright.ops.measuring import fastest
+from meshwright.kernels.timing import fastest
 from meshwright_kernels_gpu import __version__
 from meshwright_kernels_gpu.launching import chip_of, half_of, mode
 from meshwright_kernels_gpu.tiles import Tile, settings, tiles_for

@@ -6,29 +6,27 @@ from functools import partial
 from meshwright import hookimpl
 from meshwright.accelerators import TPU
 from meshwright.descriptions import Command, Kernel, Section, Transform
-from meshwright_kernels_tpu import abilities
+from meshwright_kernels_tpu import support
 
 MESHWRIGHT_API = 1
 
 
 @hookimpl
 def meshwright_kernels() -> Iterator[Kernel]:
-    kernel = partial(
-        Kernel, frameworks=("jax",), requires=("jax",), unavailable=abilities.pallas_obstacle, checked=True
-    )
-    for op in abilities.OPS:
-        home = "products" if op.endswith("matmul") else op
+    kernel = partial(Kernel, frameworks=("jax",), requires=("jax",), unavailable=support.pallas_obstacle, checked=True)
+    for op in support.OPS:
+        home = "matmul" if op.endswith("matmul") else op
         target = f"meshwright_kernels_tpu.jax.{home}:{op}"
         # XLA fuses its own dense product with what surrounds it, so that one ranks above ours.
         priority = -50 if op == "matmul" else 45
-        yield kernel("pallas", target, op=op, priority=priority, declines=abilities.pallas_declines)
+        yield kernel("pallas", target, op=op, priority=priority, declines=support.pallas_declines)
     target = "meshwright_kernels_tpu.jax.splash:attention"
-    yield kernel("splash", target, op="attention", priority=40, declines=abilities.splash_declines)
+    yield kernel("splash", target, op="attention", priority=40, declines=support.splash_declines)
 
 
 @hookimpl
 def meshwright_sections() -> Iterator[Section]:
-    yield Section("pallas", "meshwright_kernels_tpu.options:PallasOptions", optional=True)
+    yield Section("pallas", "meshwright_kernels_tpu.options:PallasOptions", optional=True, affects_result=False)
 
 
 @hookimpl

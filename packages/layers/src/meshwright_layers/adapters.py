@@ -6,16 +6,18 @@ from typing import Any, TypeVar, cast
 
 from meshwright import Plan, UsageError, prepare, quantize, report
 from meshwright.arrays import dtype_name, is_floating, widen
+from meshwright.files.atomic import atomic_folder
 from meshwright.modules import LinearSite, Module, backend_of, linear_sites, submodule, walk
+from meshwright.modules.keys import remove_keys
 from meshwright.preparation import is_prepared
-from meshwright.running.run import active
-from meshwright_layers.files.adapter import Adapter, write_adapter
-from meshwright_layers.files.folders import new_folder
-from meshwright_layers.files.readme import write_readme
-from meshwright_layers.files.source import Source
-from meshwright_layers.gathering import Reader, write_once
-from meshwright_layers.lora import A, B
+from meshwright.runtime.run import active
+from meshwright_layers.hf.files.adapter import Adapter, write_adapter
+from meshwright_layers.hf.files.readme import write_readme
+from meshwright_layers.hf.files.source import Source
+from meshwright_layers.hf.gathering import Reader, write_once
+from meshwright_layers.keys import FINDINGS, LORA
 from meshwright_layers.options import LoraOptions, ModelOptions
+from meshwright_layers.transforms.lora import A, B
 
 _M = TypeVar("_M")
 
@@ -31,9 +33,9 @@ def save_adapter(model: Module, folder: str | Path) -> None:
     base, quantizer = getattr(model, "name_or_path", None) or None, _quantizer_of(model)
 
     def write(read: Reader) -> None:
-        with new_folder(Path(folder)) as scratch:
+        with atomic_folder(Path(folder)) as scratch:
             write_adapter(model, quantizer, scratch, read, base=base)
-            if base is not None and hasattr(model, "meshwright_findings"):
+            if base is not None and FINDINGS.get(model) is not None:
                 write_readme(scratch, model, base, None, quantizer)
 
     write_once(model, write)
@@ -81,7 +83,7 @@ def merge_adapter(model: _M) -> _M:
     """
     backend, options = backend_of(model), _options_of(model)
     sites = linear_sites(model)
-    is_language_model = hasattr(model, "meshwright_findings") or hasattr(model, "state_map")
+    is_language_model = FINDINGS.get(model) is not None or hasattr(model, "state_map")
     if is_language_model or options.train_tokens:
         raise UsageError(
             "A language model is merged through its files. Call Pretrained's export_merged, on the model itself or "
@@ -93,7 +95,7 @@ def merge_adapter(model: _M) -> _M:
         raise UsageError("This model has no weights to merge. Load them first.")
     if stacks := [site for site in sites if site.layout.stack and site.layout.quantizer]:
         raise UsageError(f"{stacks[0].path} is a quantized stack, for which there is no plain layer. Keep the adapter.")
-    half: Any = import_module(f"meshwright_layers.lora.{backend.NAME}")
+    half: Any = import_module(f"meshwright_layers.transforms.lora.{backend.NAME}")
     adapted = next(site for site in sites if A in site.layout.parameters)
     parameters = backend.parameters(model)
     # Mixed precision narrows what is frozen, and a small update would vanish there.
@@ -114,8 +116,7 @@ def merge_adapter(model: _M) -> _M:
             model = plain[id(site.module)]
     for _, module in list(walk(model)):
         half.unwrap(module)
-        for name in [name for name in vars(module) if name.lstrip("_").startswith("meshwright_")]:
-            delattr(module, name)
+        remove_keys(module)
     floating = {path: item.value for path, item in backend.parameters(model).items() if is_floating(item.value)}
     for path, value in floating.items() if dtype else ():
         backend.assign(model, path, backend.cast(value, cast(str, dtype)))
@@ -144,9 +145,9 @@ def _plain_layer(site: LinearSite, scale: float, dtype: str | None, half: Any) -
 
 
 def _options_of(model: Module) -> LoraOptions:
-    if (options := getattr(model, "meshwright_lora", None)) is None:
+    if (options := LORA.get(model)) is None:
         raise UsageError("This model has no adapter. Pass the one that prepare returned for a plan with [lora].")
-    return cast(LoraOptions, options)
+    return options
 
 
 def _quantizer_of(model: Module) -> Any:

@@ -12,11 +12,11 @@ from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from meshwright.running.run import active
-from meshwright_layers import transformer
+from meshwright.runtime.run import active
 from meshwright_layers.initializers import Initializer
-from meshwright_layers.joined.jax import WEIGHT_PRODUCT, project
-from meshwright_layers.transformer import attention, dense, dropout, layer, mlp, norm, relative, softmax
+from meshwright_layers.nn import transformer
+from meshwright_layers.nn.fused_projections.jax import WEIGHT_PRODUCT, project
+from meshwright_layers.nn.transformer import attention, dense, dropout, layer, mlp, norm, relative, softmax
 
 __all__ = [
     "DenseGeneral",

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, field_va
 
 from meshwright.arrays import float_name
 from meshwright.interfaces import Quantizer
-from meshwright.options import FileText, Names, Options, PlanPath, locate
+from meshwright.options import MAY_CHANGE_ON_RESUME, FileText, Names, Options, PlanPath, locate
 from meshwright.plan import choose
 
 
@@ -66,25 +66,25 @@ _Factors = Annotated[tuple[Annotated[float, Field(gt=0)], ...], BeforeValidator(
 class ModelOptions(Options):
     """Which model to load or to start afresh, and how it runs."""
 
-    name: str | None = Field(None, min_length=1)
+    name: str | None = Field(None, min_length=1, json_schema_extra=MAY_CHANGE_ON_RESUME)
     """A model or an adapter on the Hub, or a folder."""
-    revision: str = Field("main", min_length=1)
+    revision: str = Field("main", min_length=1, json_schema_extra=MAY_CHANGE_ON_RESUME)
     """A branch, tag or commit on the Hub."""
     token: SecretStr | None = Field(None, exclude=True)
     """For private and gated models. It is never written out. Left out, it is `HF_TOKEN` or the saved login."""
-    cache_dir: PlanPath | None = None
+    cache_dir: PlanPath | None = Field(None, json_schema_extra=MAY_CHANGE_ON_RESUME)
     """Where downloads are kept. Left out, it is huggingface_hub's cache."""
-    offline: bool = False
+    offline: bool = Field(False, json_schema_extra=MAY_CHANGE_ON_RESUME)
     """Use only the cache, as `HF_HUB_OFFLINE=1` does."""
-    trust_remote_code: bool = False
+    trust_remote_code: bool = Field(False, json_schema_extra=MAY_CHANGE_ON_RESUME)
     """Run the model's own Python code."""
-    from_config: str | None = Field(None, min_length=1)
+    from_config: str | None = Field(None, min_length=1, json_schema_extra=MAY_CHANGE_ON_RESUME)
     """In place of `name`, start with fresh weights from a family's name, a config file, or the config of a folder or of
     a model on the Hub.
     """
     config: Annotated[dict[str, Any], BeforeValidator(_as_json)] = Field(default_factory=dict)
     """Keys of the model's config to change, such as `{ num_hidden_layers = 4 }`."""
-    tokenizer: str | None = Field(None, min_length=1)
+    tokenizer: str | None = Field(None, min_length=1, json_schema_extra=MAY_CHANGE_ON_RESUME)
     """A model on the Hub, or a folder, whose tokenizer to use. Left out, it is the model's own."""
     add_tokens: Names = ()
     """New tokens for the tokenizer. The embeddings grow to hold them."""
@@ -92,12 +92,12 @@ class ModelOptions(Options):
     """A longer context, in tokens. Alone it only moves the limit, and `[rotary]` stretches the trained positions over
     it. Left out, it is the model's.
     """
-    remat: Literal["none", "dots", "dots_no_batch", "full"] = "none"
+    remat: Literal["none", "dots", "dots_no_batch", "full"] = Field("none", json_schema_extra=MAY_CHANGE_ON_RESUME)
     """What each block keeps for the backward pass: everything (`none`), the results of linear layers and attention
     (`dots`), those of linear layers (`dots_no_batch`), or only its input (`full`). This is gradient checkpointing.
     Left out, `train` takes `full` if nothing else fits.
     """
-    mlp_chunk: int | None = Field(None, gt=0)
+    mlp_chunk: int | None = Field(None, gt=0, json_schema_extra=MAY_CHANGE_ON_RESUME)
     """How many tokens of a row an MLP takes at a time, keeping none of their hidden features. Left out, it takes whole
     rows.
     """
@@ -290,6 +290,8 @@ class KernelOptions(Options):
     """The kernel for attention over a cache."""
     gated_activation: str | None = None
     """The kernel for a gated MLP's activation."""
+    grouped_matmul: str | None = None
+    """The kernel for the experts of a mixture, dense or quantized, and for their adapters."""
     linear_cross_entropy: str | None = None
     """The kernel for the head and the loss together."""
     matmul: str | None = None

@@ -20,9 +20,9 @@ def meshwright_kernels() -> Iterator[Kernel]:
             "norm",
             "quantized_matmul",
         ):
-            target = f"meshwright_layers.portable.{framework}.{op}:{op}"
+            target = f"meshwright_layers.kernels.{framework}.{op}:{op}"
             yield Kernel("portable", target, op=op, frameworks=(framework,), requires=(framework,), opaque=False)
-    for framework, home in (("torch", "portable.torch"), ("jax", "portable")):
+    for framework, home in (("torch", "kernels.torch"), ("jax", "kernels")):
         target = f"meshwright_layers.{home}.decode_attention:decode_attention"
         yield Kernel("portable", target, op="decode_attention", frameworks=(framework,), opaque=False)
 
@@ -30,21 +30,31 @@ def meshwright_kernels() -> Iterator[Kernel]:
 @hookimpl
 def meshwright_sections() -> Iterator[Section]:
     yield Section("model", "meshwright_layers.options:ModelOptions")
-    yield Section("kernels", "meshwright_layers.options:KernelOptions")
+    yield Section("kernels", "meshwright_layers.options:KernelOptions", affects_result=False)
     yield Section("lora", "meshwright_layers.options:LoraOptions", optional=True)
-    for name in ("attention", "rotary", "portable"):
-        yield Section(name, f"meshwright_layers.options:{name.title()}Options", optional=True)
-    yield Section("cache", "meshwright_layers.options:CacheOptions")
-    yield Section("generate", "meshwright_layers.options:GenerateOptions")
+    yield Section("attention", "meshwright_layers.options:AttentionOptions", optional=True)
+    yield Section("rotary", "meshwright_layers.options:RotaryOptions", optional=True)
+    yield Section("portable", "meshwright_layers.options:PortableOptions", optional=True, affects_result=False)
+    yield Section("cache", "meshwright_layers.options:CacheOptions", affects_result=False)
+    yield Section("generate", "meshwright_layers.options:GenerateOptions", affects_result=False)
 
 
 @hookimpl
 def meshwright_transforms() -> Iterator[Transform]:
-    yield Transform("balance", "meshwright_layers.balance:add_balance_loss", stage="kernels", section="model")
-    yield Transform("experts", "meshwright_layers.experts:unfuse_experts", stage="kernels", section="model")
-    yield Transform("swap", "meshwright_layers.swapping:swap_parts", stage="kernels", section="kernels")
-    yield Transform("portable", "meshwright_layers.portable:adopt", stage="kernels", section="kernels")
-    yield Transform("lora", "meshwright_layers.lora:add_adapters", stage="adapters", section="lora")
-    yield Transform("save", "meshwright_layers.saving:mend_saving", stage="adapters", section="model")
-    yield Transform("remat", "meshwright_layers.recomputation:recompute", stage="recomputation", section="model")
-    yield Transform("dense", "meshwright_layers.swapping:check_dense_layers", stage="compilation", section="kernels")
+    yield Transform(
+        "balance", "meshwright_layers.transforms.balance_loss:add_balance_loss", stage="kernels", section="model"
+    )
+    yield Transform("experts", "meshwright_layers.transforms.experts:unfuse_experts", stage="kernels", section="model")
+    yield Transform("swap", "meshwright_layers.transforms.swapping:swap_parts", stage="kernels", section="kernels")
+    yield Transform("portable", "meshwright_layers.kernels:adopt", stage="kernels", section="kernels")
+    yield Transform("lora", "meshwright_layers.transforms.lora:add_adapters", stage="adapters", section="lora")
+    yield Transform("save", "meshwright_layers.hf.save_pretrained:mend_saving", stage="adapters", section="model")
+    yield Transform(
+        "remat", "meshwright_layers.transforms.gradient_checkpointing:recompute", stage="recomputation", section="model"
+    )
+    yield Transform(
+        "dense", "meshwright_layers.transforms.swapping:check_dense_layers", stage="compilation", section="kernels"
+    )
+    yield Transform(
+        "grouped", "meshwright_layers.transforms.experts:name_grouped_kernel", stage="compilation", section="kernels"
+    )

@@ -11,32 +11,33 @@ from pathlib import Path
 from typing import Any, Literal
 
 from meshwright import Plan, UsageError, prepare
-from meshwright.modules import Module, backend, linear_sites
+from meshwright.files.atomic import atomic_folder
+from meshwright.modules import BASE, Module, backend, linear_sites
 from meshwright.options import validate
-from meshwright.peers import joined
 from meshwright.preparation import apply_stages
 from meshwright.registry import registry
-from meshwright.running.run import active
-from meshwright_layers.architectures import Blueprint
-from meshwright_layers.description import Description
-from meshwright_layers.files.adapter import Adapter, write_adapter
-from meshwright_layers.files.folders import new_folder
-from meshwright_layers.files.readme import write_readme
-from meshwright_layers.files.record import read_record, write_record
-from meshwright_layers.files.source import Source
-from meshwright_layers.files.tensors import TensorFiles
-from meshwright_layers.fresh import FreshFiles
-from meshwright_layers.gathering import ByName, Reader, write_once
-from meshwright_layers.habits import Habits, Prompting, token_ids
-from meshwright_layers.lora import A, B, fresh_values
-from meshwright_layers.lora.tokens import row_paths
-from meshwright_layers.merging import merged_reader
-from meshwright_layers.quantized.planning import is_stored_quantized, section_for
-from meshwright_layers.quantized.reading import QuantizedFiles
-from meshwright_layers.quantized.writing import Written, write_quantized
-from meshwright_layers.saving import ONLY_AS_ADAPTER, holds_codes
-from meshwright_layers.untrained import blank_rows
-from meshwright_layers.weights import Checkpoint
+from meshwright.runtime.process_group import current_group
+from meshwright.runtime.run import active
+from meshwright_layers.exporters.merged import merged_reader
+from meshwright_layers.exporters.quantized import Written, write_quantized
+from meshwright_layers.hf.description import Description
+from meshwright_layers.hf.files.adapter import Adapter, write_adapter
+from meshwright_layers.hf.files.readme import write_readme
+from meshwright_layers.hf.files.record import read_record, write_record
+from meshwright_layers.hf.files.source import Source
+from meshwright_layers.hf.files.tensors import TensorFiles
+from meshwright_layers.hf.gathering import ByName, Reader, write_once
+from meshwright_layers.hf.prompting import Habits, Prompting, token_ids
+from meshwright_layers.hf.quantized.planning import is_stored_quantized, section_for
+from meshwright_layers.hf.quantized.reading import QuantizedFiles
+from meshwright_layers.hf.random_files import RandomFiles
+from meshwright_layers.hf.save_pretrained import ONLY_AS_ADAPTER, holds_codes
+from meshwright_layers.hf.untrained import blank_rows
+from meshwright_layers.hf.weights import Checkpoint
+from meshwright_layers.keys import DESCRIBED
+from meshwright_layers.models import Blueprint
+from meshwright_layers.transforms.lora import A, B, fresh_values
+from meshwright_layers.transforms.lora.tokens import row_paths
 
 _log = logging.getLogger("meshwright.layers")
 
@@ -60,7 +61,7 @@ class Pretrained:
         options = plan.model
         self._source, adapter, self._base = _find(plan)
         self.framework, self._adapter = plan.choose_framework(), adapter
-        self._half: Any = import_module(f"meshwright_layers.architectures.{self.framework}")
+        self._half: Any = import_module(f"meshwright_layers.models.{self.framework}")
         described = Description(plan, self._source, self._base, adapter.changes if adapter else None)
         self._blueprint: Blueprint = self._half.build(described.config, plan.seed, options.trust_remote_code)
         if adapter is not None:
@@ -75,7 +76,7 @@ class Pretrained:
         self.fixed_rotary_length = described.fixed_rotary_length
         self._is_stored_quantized = not described.is_fresh and is_stored_quantized(self._name, described.stored)
         self.device = backend(self.framework).find_device(plan.device) if active.run is None else active.run.device
-        self._blueprint.model.meshwright_described = described.record()
+        DESCRIBED.set(self._blueprint.model, described.record())
         settings: dict[str, Any] = {"framework": self.framework, "model.dropout": options.dropout or 0.0}
         if "precision" in registry().names("sections") and plan.precision is None:
             settings["precision"] = {}
@@ -88,7 +89,7 @@ class Pretrained:
                     "A model that starts from a config has no weights that [lora] or [quant] could freeze. Remove "
                     "those sections, or set quant.train = true."
                 )
-            self._files = FreshFiles(self._half.first_values(self._blueprint.model, plan.seed), plan.seed)
+            self._files = RandomFiles(self._half.initial_values(self._blueprint.model, plan.seed), plan.seed)
         elif plan.lora is not None and described.new_ids:  # Or the new tokens could not be learnt.
             ends = self._blueprint.by_token.values()
             settings["lora.train_modules"] = tuple(dict.fromkeys((*plan.lora.train_modules, *ends)))
@@ -143,7 +144,7 @@ class Pretrained:
 
     def digests(self) -> dict[str, str]:
         """Of the config and of the weights. Unlike `identity`, it reads all of a folder, shared among the processes."""
-        config, peers = self._description.stored, joined(self.framework)
+        config, peers = self._description.stored, current_group(self.framework)
         config = {key: value for key, value in config.items() if key not in ("transformers_version", "_name_or_path")}
         weights = self.commit or self._checkpoint.files.digest(peers)
         return {
@@ -237,7 +238,7 @@ class Pretrained:
         framework.move(model, self.device)
         model.eval()
         if self.plan.lora is not None:
-            model.meshwright_base = replace(model.meshwright_base, name=self._name, revision=self.commit)
+            BASE.set(model, replace(BASE.of(model), name=self._name, revision=self.commit))
         self.is_loaded = True
         return model
 
@@ -253,7 +254,7 @@ class Pretrained:
         checkpoint = self._unrounded_checkpoint()
 
         def write(read: Reader) -> None:
-            with new_folder(Path(folder)) as scratch:
+            with atomic_folder(Path(folder)) as scratch:
                 self._description.write_tokenizer(scratch, chat_template)
                 quant = self.plan.section("quant")
                 if self.plan.lora is None:
@@ -294,7 +295,7 @@ class Pretrained:
             raise UsageError(f"{self._name} is quantized already. Name the original model.")
         if not holds_codes(self.plan):
             raise UsageError("save_quantized needs a plan with [quant], in which train is false.")
-        with new_folder(Path(folder)) as scratch:
+        with atomic_folder(Path(folder)) as scratch:
             self._description.write_tokenizer(scratch, None)
             self._description.write_config(scratch, None)
             written = write_quantized(self._checkpoint, self.plan.quant, scratch)
@@ -326,7 +327,7 @@ class Pretrained:
         checkpoint, scale = self._unrounded_checkpoint(), self.plan.lora and self.plan.lora.scale
 
         def write(read: Reader) -> None:
-            with new_folder(Path(folder)) as scratch:
+            with atomic_folder(Path(folder)) as scratch:
                 self._description.write_tokenizer(scratch, chat_template)
                 self._description.write_config(scratch, dtype)
                 known = trained is not None

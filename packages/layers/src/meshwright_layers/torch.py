@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.arrays.torch import autocast
-from meshwright_layers import transformer
 from meshwright_layers.initializers import Initializer
-from meshwright_layers.joined.torch import project
-from meshwright_layers.transformer import attention, dense, dropout, layer, mlp, norm, relative, softmax
+from meshwright_layers.nn import transformer
+from meshwright_layers.nn.fused_projections.torch import project
+from meshwright_layers.nn.transformer import attention, dense, dropout, layer, mlp, norm, relative, softmax
 
 __all__ = [
     "DenseGeneral",

@@ -30,7 +30,7 @@ def map_stand_ins(change: Callable[[str, Any], Any], tree: Any) -> Any:
 
 
 def is_jax_stand_in(x: Any) -> bool:
-    home = sys.modules.get("meshwright_quant.stand_ins.jax.pytree")
+    home = sys.modules.get("meshwright_quant.implicit_arrays.jax.pytree")
     return home is not None and isinstance(x, home.StandIn)
 
 

@@ -1,26 +1,25 @@
 """The plan's sections [mesh] and [sharding]."""
 
-from importlib import import_module
+import logging
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from meshwright import Plan, UsageError
+from meshwright import Plan, PluginError, UsageError
 from meshwright.errors import suggest
 from meshwright.options import Names, Options
 from meshwright.registry import registry
-from meshwright.running.run import Run
-from meshwright.world import World
 from meshwright_sharding.logical_axes import LogicalAxes
 from meshwright_sharding.mesh import Mesh
-from meshwright_sharding.mesh.sizes import read_sizes
+from meshwright_sharding.mesh.sizes import AXES, read_sizes
 from meshwright_sharding.partition_rules import PartitionRules, compile_pattern
+
+_log = logging.getLogger("meshwright.sharding")
 
 
 class MeshOptions(Options):
-    """The sizes of the mesh's axes. One may be -1, for the devices that are left. An outside strategy's axis is a key
-    too.
-    """
+    """The keys of [mesh]."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -45,35 +44,41 @@ class MeshOptions(Options):
     @model_validator(mode="before")
     @classmethod
     def _check_sizes(cls, values: Any) -> Any:
-        known = [entry.description.axis for entry in registry().entries("strategies") if entry.description.axis]
+        known = _axes_in_order()
         for axis in values.keys() - {*known}:
             advice = f"Did you mean sharding.{axis}?" if axis in ShardingOptions.model_fields else suggest(axis, known)
-            raise UsageError(f"The plan has no key mesh.{axis}. {advice}")
+            raise UsageError(f"The plan has no key mesh.{axis}. {advice}", keys=[f"mesh.{axis}"])
         return read_sizes({axis: size for axis, size in values.items() if size is not None})
 
     def sizes(self) -> dict[str, int]:
-        """fsdp takes what is left, unless it is given or another axis does."""
-        sizes = {axis: size for axis, size in self if size is not None}
-        return {"fsdp": 1 if -1 in sizes.values() else -1} | sizes
+        """Every strategy's axis, outermost first. fsdp takes what is left, unless it is given or another axis does."""
+        given = {axis: size for axis, size in self if size is not None}
+        given.setdefault("fsdp", 1 if -1 in given.values() else -1)
+        return {axis: given.get(axis, 1) for axis in _axes_in_order()}
 
     def lay_out(self, plan: Plan, devices: int) -> Mesh:
         """The mesh over that many devices. Sizes that do not fit them are refused."""
         options = plan.sharding.model_dump(include={*_LAYOUT})
         return Mesh(self.sizes(), devices, **options)
 
-    def start(self, plan: Plan, framework: str, world: World) -> Run | None:
-        """What `meshwright.start` returns. None on one device."""
-        run: Run | None = import_module(f"meshwright_sharding.running.{framework}").start(plan, world)
-        return run
 
-    def rehearse(self, plan: Plan, devices: list[Any]) -> Run:
-        """Start a JAX run on the devices of a topology, in which programs are compiled and no array is made."""
-        run: Run = import_module("meshwright_sharding.running.jax").rehearse(plan, devices)
-        return run
-
-    def planner(self) -> Any:
-        """The planner's module, for packages that may not import this one."""
-        return import_module("meshwright_sharding.planner")
+def _axes_in_order() -> list[str]:
+    """Ours, and each outside strategy's just before the one that it names."""
+    strategies = [entry.description for entry in registry().entries("strategies")]
+    waiting = {it.axis: it.before for it in strategies if it.axis and it.axis not in AXES}
+    order = list(AXES)
+    while waiting:
+        ready = [axis for axis, before in waiting.items() if before is None or before in order]
+        if not ready:
+            axis, before = next(iter(waiting.items()))
+            raise PluginError(
+                f"A strategy puts its axis {axis} before {before}, which is no other axis of the mesh. "
+                "Install the plugin that brings it, or uninstall this one."
+            )
+        for axis in ready:
+            before = waiting.pop(axis)
+            order.insert(len(order) if before is None else order.index(before), axis)
+    return order
 
 
 _LAYOUT = ("dcn", "process_is_granule", "sort_granules", "allow_split_physical_axes", "contiguous_submeshes")
@@ -141,3 +146,14 @@ class ShardingOptions(Options):
         return [
             key for key in keys or fields if getattr(self, key) != fields[key].get_default(call_default_factory=True)
         ]
+
+
+def warn_of_idle_options(keys: Sequence[str], why: str) -> None:
+    """A plan should run anywhere, so an option that has nothing to do here is no error."""
+    if keys:
+        _log.warning(
+            "%s %s no effect here, %s.",
+            " and ".join(f"sharding.{key}" for key in keys),
+            "has" if len(keys) == 1 else "have",
+            why,
+        )

@@ -7,7 +7,7 @@ from functools import cached_property
 from meshwright import UsageError
 from meshwright.modules import join
 from meshwright_sharding.inventory import Inventory, Part, Weight
-from meshwright_sharding.mesh.sizes import choices, divisors
+from meshwright_sharding.mesh.sizes import choices, divisors, outside_axes
 from meshwright_sharding.options import ShardingOptions
 from meshwright_sharding.presets import WHERE_EVEN
 from meshwright_sharding.specs import Axes, Sizes, Spec, automatic_spec, axes_in, describe, evened, ways
@@ -74,7 +74,9 @@ class Placement:
         stored = next((i for i, axes in enumerate(asked) if "fsdp" in axes), None)
         if cut is not None:
             cut, note = self._cut(weight, cut)
-        specs = tuple(self._spec(weight, part, cut, stored) for part in weight.parts)
+        specs = tuple(
+            self._with_outside_axes(weight, part, asked, self._spec(weight, part, cut, stored)) for part in weight.parts
+        )
         wanted = (
             stored is not None
             and self.sizes[self.storage] > 1
@@ -97,12 +99,26 @@ class Placement:
             for names, size in zip(weight.asked, weight.shape, strict=True)
         )
         spec = self._axes.resolve(asked, sizes)
-        if others := [axis for axis in axes_in(spec) if axis not in ("fsdp", "tp")]:
+        if others := [axis for axis in axes_in(spec) if axis in ("dp", "ep", "sp")]:
             raise UsageError(
-                f"The partition rules split {weight.name} over {others[0]}, but prepare splits a weight over fsdp and "
-                "tp only, and stacks of experts over ep by itself. Change sharding.rules, or use "
-                "meshwright_sharding.shard."
+                f"The partition rules split {weight.name} over {others[0]}, but prepare splits a weight only over "
+                "fsdp, tp and the axes of outside strategies, and stacks of experts over ep by itself. Change "
+                "sharding.rules, or use meshwright_sharding.shard."
             )
+        return spec
+
+    def _with_outside_axes(self, weight: Weight, part: Part, asked: Spec, spec: Spec) -> Spec:
+        """Adds the axes of outside strategies that the rule names, which must split the parameter evenly."""
+        for dimension, axes in zip(part.dimensions, asked, strict=False):
+            if dimension is None:
+                continue
+            for axis in outside_axes(axes):
+                spec = _adding(list(spec), dimension, axis)
+                if part.shape[dimension] % ways(spec[dimension], self.sizes):
+                    raise UsageError(
+                        f"mesh.{axis} = {self.sizes[axis]} does not divide {weight.name}, of shape {part.shape}, as "
+                        "the partition rules ask. Change the size or sharding.rules."
+                    )
         return spec
 
     def _cut(self, weight: Weight, cut: int) -> tuple[int | None, str | None]:

@@ -10,8 +10,8 @@ MESHWRIGHT_API = 1
 
 @hookimpl
 def meshwright_sections() -> Iterator[Section]:
-    yield Section("mesh", "meshwright_sharding.options:MeshOptions")
-    yield Section("sharding", "meshwright_sharding.options:ShardingOptions")
+    yield Section("mesh", "meshwright_sharding.section:MeshSection", affects_result=False)
+    yield Section("sharding", "meshwright_sharding.options:ShardingOptions", affects_result=False)
 
 
 @hookimpl
@@ -25,6 +25,6 @@ def meshwright_strategies() -> Iterator[Strategy]:
     yield Strategy("tp", f"{home}.tensor:split_layers", axis="tp", order=10)
     yield Strategy("ep", f"{home}.expert:split_experts", axis="ep", order=20)
     yield Strategy("sp", f"{home}.sequence:split_rows", axis="sp", order=30)
-    yield Strategy("zero", f"{home}.fully_sharded:shard_optimizer", order=40)
+    yield Strategy("zero", f"{home}.fully_sharded:shard_optimizer", axis="dp", order=40)
     yield Strategy("fsdp", f"{home}.fully_sharded:shard_weights", axis="fsdp", order=50)
     yield Strategy("dp", f"{home}.data:average_gradients", axis="dp", order=60)

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, Self
 from filelock import FileLock
 
 from meshwright import UsageError
-from meshwright.peers import joined
+from meshwright.runtime.process_group import current_group
 
 #: Each is told a finished span's name, its start and end by `time.perf_counter`, and its arguments.
 listeners: list[Callable[[str, float, float, dict[str, Any]], None]] = []
@@ -58,7 +58,7 @@ class Tracer:
     def __enter__(self) -> Self:
         self._file.parent.mkdir(parents=True, exist_ok=True)
         self._lock = FileLock(self._file.with_name(f".{self._file.name}.lock"))
-        self._rank, self._offset = joined().rank, time.time() - time.perf_counter()
+        self._rank, self._offset = current_group().rank, time.time() - time.perf_counter()
         self._threads: dict[int, str] = {}
         self._name("process_name", 0, f"rank {self._rank}")
         self.flush()

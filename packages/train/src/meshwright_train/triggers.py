@@ -61,10 +61,14 @@ class Every(_Kept):
     def _is_late(self, manager: Any) -> bool:
         """By rank 0's clock. Asking it is a collective, so several processes ask only when the time comes near."""
         assert self._seconds is not None
-        now = manager.peers.broadcast(manager.elapsed_seconds) if manager.peers.size > 1 else manager.elapsed_seconds
+        now = (
+            manager.process_group.broadcast(manager.elapsed_seconds)
+            if manager.process_group.size > 1
+            else manager.elapsed_seconds
+        )
         if is_late := bool(now - self.fired_at >= self._seconds):
             self.fired_at = now
-        if manager.peers.size > 1 and self._checked is not None:
+        if manager.process_group.size > 1 and self._checked is not None:
             pace = max(1e-9, (now - self._checked[1]) / (manager.step - self._checked[0]))
             self._next_check = manager.step + min(
                 _MOST_UNCHECKED, int((self.fired_at + self._seconds - now) / pace / 2)

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+__all__ = ["Late", "Parts", "PerProcess"]
+
 _T = TypeVar("_T")
 
 

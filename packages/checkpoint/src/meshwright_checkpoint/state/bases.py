@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from meshwright import UsageError
-from meshwright.peers import Peers
+from meshwright.runtime.process_group import ProcessGroup
 from meshwright_checkpoint.arrays import arrays_of
 from meshwright_checkpoint.state.fingerprint import fingerprints
 from meshwright_checkpoint.state.kinds import Model
@@ -14,7 +14,7 @@ from meshwright_checkpoint.state.places import Entry, PlacedModel
 class FrozenBase:
     """The base under a model's adapter, as a store first saw it. Making one is a collective."""
 
-    def __init__(self, placed: PlacedModel, peers: Peers) -> None:
+    def __init__(self, placed: PlacedModel, peers: ProcessGroup) -> None:
         model = placed.model
         assert model.base is not None
         self._base, self.paths = model.base, sorted(model.base.paths & model.trains.keys())

@@ -14,14 +14,14 @@ import xxhash
 
 from meshwright import StateMap, UsageError
 from meshwright.arrays import Array, is_array
-from meshwright.peers import Peers
+from meshwright.runtime.process_group import ProcessGroup
 from meshwright.state_map import Piece
 from meshwright_checkpoint.arrays import arrays_of, as_bytes
 from meshwright_checkpoint.manifest import DTYPES
+from meshwright_checkpoint.nodes import Node, child
 from meshwright_checkpoint.state import Late, PerProcess, codes
 from meshwright_checkpoint.state.bases import FrozenBase
 from meshwright_checkpoint.state.kinds import Branch, Holder, Model, Optimizer, generators, kind_of
-from meshwright_checkpoint.state.nodes import Node, child
 from meshwright_checkpoint.state.places import Entry, Place, PlacedModel
 
 RANDOM = "%random"
@@ -48,7 +48,7 @@ class Snapshot:
     The first one of a model with an adapter is a collective, which finds the fingerprint of its base.
     """
 
-    def __init__(self, state: Any, peers: Peers, memo: Memo, *, random: bool, held: bool = False) -> None:
+    def __init__(self, state: Any, peers: ProcessGroup, memo: Memo, *, random: bool, held: bool = False) -> None:
         self.peers, self.held, self._memo = peers, held, memo
         self.entries: list[Entry] = []
         self.models: list[PlacedModel] = []

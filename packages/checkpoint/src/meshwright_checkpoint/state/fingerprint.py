@@ -6,7 +6,7 @@ import numpy as np
 import xxhash
 
 from meshwright.arrays import Array
-from meshwright.peers import Peers
+from meshwright.runtime.process_group import ProcessGroup
 from meshwright.state_map import Index
 from meshwright_checkpoint.arrays import arrays_of, as_bytes
 from meshwright_checkpoint.state.places import Entry
@@ -14,7 +14,7 @@ from meshwright_checkpoint.state.places import Entry
 _AT_ONCE = 2**16
 
 
-def fingerprints(entries: Iterable[Entry], peers: Peers) -> list[int]:
+def fingerprints(entries: Iterable[Entry], peers: ProcessGroup) -> list[int]:
     """One for each entry. All processes must call it."""
     sums = []
     for entry in entries:

@@ -13,15 +13,15 @@ from flax import nnx
 
 from meshwright import StateMap, UsageError
 from meshwright.arrays import is_array
-from meshwright.modules import join, named_state, own_map, walk
+from meshwright.modules import BASE, join, named_state, own_map, walk
 from meshwright.modules.jax import Frozen, variable
 from meshwright.state_map import Piece, extent
 from meshwright_checkpoint.arrays.jax import boxes, fill
 from meshwright_checkpoint.changes.jax import digests
+from meshwright_checkpoint.nodes import child
 from meshwright_checkpoint.state import codes
 from meshwright_checkpoint.state.capture import Snapshot
 from meshwright_checkpoint.state.kinds import Branch, Holder, Kind, Model, Optimizer
-from meshwright_checkpoint.state.nodes import child
 from meshwright_checkpoint.state.places import Place, PlacedModel
 from meshwright_checkpoint.state.restoration import Later, Restoration
 from meshwright_checkpoint.state.stacks import Stack
@@ -85,7 +85,7 @@ def _model(module: Any) -> Model:
         {path: issubclass(kind, nnx.Param) for path, kind in kinds.items() if issubclass(kind, nnx.Param | Frozen)},
         frozenset(path for path, kind in kinds.items() if issubclass(kind, nnx.RngState)),
         {path: value for path, value in values.items() if path not in arrays},
-        getattr(module, "meshwright_base", None),
+        BASE.get(module),
         partial(_layout, module),
         update,
         partial(codes.of_layers, module),

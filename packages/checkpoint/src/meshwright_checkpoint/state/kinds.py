@@ -17,6 +17,8 @@ from meshwright.modules import Base
 from meshwright.trees import dynamic_fields
 from meshwright_checkpoint.state.codes import Meaning
 
+__all__ = ["Holder", "Model", "generators", "kind_of"]
+
 
 @dataclass(frozen=True)
 class Branch:

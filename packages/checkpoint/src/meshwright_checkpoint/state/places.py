@@ -7,7 +7,7 @@ from typing import Literal
 
 from meshwright import StateMap
 from meshwright.arrays import Array
-from meshwright.peers import Peers
+from meshwright.runtime.process_group import ProcessGroup
 from meshwright.state_map import Index, Overlap, Piece
 from meshwright_checkpoint.arrays import Shard, arrays_of
 from meshwright_checkpoint.state.kinds import Model
@@ -54,7 +54,7 @@ class Entry:
     value: Array
     writer: Literal["first", "any", "each"]
 
-    def own_shards(self, peers: Peers) -> Iterator[Shard]:
+    def own_shards(self, peers: ProcessGroup) -> Iterator[Shard]:
         for shard in arrays_of(self.value).shards(self.value):
             position, count = shard.replica or (peers.rank, peers.size)
             turn = zlib.crc32(self.place.label.encode(errors="replace")) % count if self.writer == "any" else 0

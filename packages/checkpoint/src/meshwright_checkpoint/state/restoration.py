@@ -18,11 +18,11 @@ from meshwright.errors import listing
 from meshwright.state_map import Index, extent, whole
 from meshwright_checkpoint.arrays import arrays_named, arrays_of, empty
 from meshwright_checkpoint.manifest import DTYPES
+from meshwright_checkpoint.nodes import Node, child, untag
 from meshwright_checkpoint.reading import Request, Saved
 from meshwright_checkpoint.state import Parts, PerProcess, codes
 from meshwright_checkpoint.state.capture import RANDOM, Snapshot, root_path
 from meshwright_checkpoint.state.kinds import Branch, Holder, Model, Optimizer, generators, kind_of
-from meshwright_checkpoint.state.nodes import Node, child, untag
 from meshwright_checkpoint.state.places import Place
 
 #: Gives a restored value, once everything has been read.

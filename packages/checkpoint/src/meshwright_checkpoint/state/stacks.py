@@ -5,6 +5,8 @@ from meshwright.arrays import Array
 from meshwright.state_map import Piece
 from meshwright_checkpoint.state.places import Place
 
+__all__ = ["Stack"]
+
 
 class Stack(Record):
     """`value[i]` is the optimizer's tensor `names[i]`. Every process has all of it."""

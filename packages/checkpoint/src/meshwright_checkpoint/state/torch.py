@@ -16,14 +16,14 @@ from torch import Tensor, nn
 
 from meshwright import StateMap
 from meshwright.adam.torch import ElementwiseAdamW
-from meshwright.modules import named_state
+from meshwright.modules import BASE, named_state
 from meshwright.modules.torch import from_numpy, is_sharded, local
 from meshwright.state_map import Piece
 from meshwright_checkpoint.changes.torch import digests, sample
+from meshwright_checkpoint.nodes import child
 from meshwright_checkpoint.state import codes
 from meshwright_checkpoint.state.capture import Snapshot
 from meshwright_checkpoint.state.kinds import Holder, Kind, Model, Optimizer
-from meshwright_checkpoint.state.nodes import child
 from meshwright_checkpoint.state.places import Place
 from meshwright_checkpoint.state.restoration import Later, Restoration
 from meshwright_checkpoint.state.stacks import Stack
@@ -81,7 +81,7 @@ def _model(module: Any) -> Model:
         return StateMap(replace(piece, name=piece.name.replace("_orig_mod.", "")) for piece in pieces)
 
     trains = {path: value.requires_grad for path, value in arrays.items() if isinstance(value, nn.Parameter)}
-    base = getattr(module, "meshwright_base", None)
+    base = BASE.get(module)
     meanings = partial(codes.of_layers, module)
     return Model("torch", arrays, trains, frozenset(), extra, base, layout, load, meanings, digests, sample)
 

@@ -11,6 +11,8 @@ from meshwright.interfaces import Storage
 from meshwright.options import is_url
 from meshwright.registry import registry
 
+__all__ = ["open_storage", "reaching", "reason"]
+
 
 def open_storage(folder: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Storage:
     if not isinstance(folder, str | os.PathLike) or not (location := os.fspath(folder)):

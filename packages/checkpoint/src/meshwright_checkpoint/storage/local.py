@@ -14,6 +14,8 @@ from meshwright import UsageError
 from meshwright.interfaces import Storage
 from meshwright.options import locate
 
+__all__ = ["sync"]
+
 # After this many bytes the disk is told to start, so that it works while the next are copied.
 _WRITE_BACK = 2**23
 

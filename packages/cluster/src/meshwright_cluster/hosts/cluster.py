@@ -15,8 +15,8 @@ from typing import Any
 
 from meshwright import MeshwrightError, UsageError
 from meshwright.errors import listing
+from meshwright_cluster import records
 from meshwright_cluster.errors import ResourceError
-from meshwright_cluster.hosts import records
 from meshwright_cluster.hosts.inventory import Host, make_host, tpu_variables
 from meshwright_cluster.hosts.node import PLACE, ray_arguments
 from meshwright_cluster.ray.settings import SLICE

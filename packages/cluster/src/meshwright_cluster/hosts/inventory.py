@@ -12,9 +12,9 @@ from typing import Any, Self
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from meshwright import UsageError
+from meshwright.accelerators.topologies import Topology
 from meshwright.options import Options, PlanPath, validate
 from meshwright.plan_files import read_values
-from meshwright.topologies import Topology
 from meshwright_cluster.host_lists import expand_counts, expand_hosts
 from meshwright_cluster.ray.settings import Slice
 from meshwright_cluster.slurm.following import slurm

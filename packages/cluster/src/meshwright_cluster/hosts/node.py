@@ -17,7 +17,7 @@ import psutil
 from meshwright import MeshwrightError, UsageError
 from meshwright.installing import require
 from meshwright.world import World, endpoint
-from meshwright_cluster.hosts import records
+from meshwright_cluster import records
 from meshwright_cluster.ray.settings import client_variables, node_variables, scratch_folder
 
 #: The label with a node's place in the list.

@@ -17,10 +17,10 @@ from pydantic import Field, PositiveFloat, model_validator
 from meshwright import MeshwrightError, Plan, UsageError
 from meshwright.installing import require
 from meshwright.options import locate
-from meshwright_cluster.hosts.records import find_cluster
 from meshwright_cluster.local import LocalExecutor, LocalGroup
 from meshwright_cluster.options import Supervised, group_sizes
 from meshwright_cluster.ray.settings import Slice, client_variables, private_variables, scratch_folder
+from meshwright_cluster.records import find_cluster
 from meshwright_cluster.workers.groups import Group, Outcome, Start
 from meshwright_cluster.workers.messages import Assignment, pack
 from meshwright_cluster.workers.supervisor import Supervisor

@@ -7,14 +7,14 @@ from queue import Empty, SimpleQueue
 import ray
 
 from meshwright_cluster.ray.settings import outside_ray
-from meshwright_cluster.workers.keeper import Keeper, Site, stop
+from meshwright_cluster.workers.agent import Site, WorkerAgent, stop
 from meshwright_cluster.workers.messages import Assignment, Event, Lost, Order
 
 
 class KeeperActor:
     def __init__(self) -> None:
         self._events: SimpleQueue[Event | None] = SimpleQueue()
-        self._keeper = Keeper(self._events.put, captures=True)
+        self._keeper = WorkerAgent(self._events.put, captures=True)
 
     def site(self) -> tuple[Site, list[str]]:
         """With the ids of its GPUs."""

@@ -25,8 +25,8 @@ from meshwright_cluster.ray import RayExecutor
 from meshwright_cluster.ray.actor import KeeperActor
 from meshwright_cluster.ray.connecting import connect
 from meshwright_cluster.ray.reserving import Reservations
+from meshwright_cluster.workers.agent import Site, host_defaults, world_variables
 from meshwright_cluster.workers.groups import Group, Outcome, Start
-from meshwright_cluster.workers.keeper import Site, host_defaults, world_variables
 from meshwright_cluster.workers.messages import Assignment, Lost, Order
 from meshwright_cluster.workers.supervisor import Supervisor
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from meshwright.topologies import Topology
-from meshwright_cluster.workers.keeper import no_proxy
+from meshwright.accelerators.topologies import Topology
+from meshwright_cluster.workers.agent import no_proxy
 
 #: The labels that Ray gives a node of a TPU slice.
 SLICE, POD_TYPE = "ray.io/tpu-slice-name", "ray.io/tpu-pod-type"

@@ -17,8 +17,8 @@ from typing import Any
 from meshwright.errors import listing
 from meshwright_cluster.errors import PreemptionError
 from meshwright_cluster.slurm.task import KEY
+from meshwright_cluster.workers.agent import Site, world_variables
 from meshwright_cluster.workers.groups import Group, Start
-from meshwright_cluster.workers.keeper import Site, world_variables
 from meshwright_cluster.workers.messages import Lost, Order
 
 # Seconds that a live host may take to answer, and to start a task.

@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any
 
-from meshwright_cluster.workers.keeper import Keeper, host_defaults, stop
+from meshwright_cluster.workers.agent import WorkerAgent, host_defaults, stop
 
 KEY = "MESHWRIGHT_SUPERVISOR_KEY"
 
@@ -25,7 +25,7 @@ def main() -> None:
         with sending, suppress(OSError):
             supervisor.send(message)
 
-    with closing(Keeper(send, captures=True)) as keeper, suppress(EOFError, OSError):
+    with closing(WorkerAgent(send, captures=True)) as keeper, suppress(EOFError, OSError):
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, lambda number, frame: keeper.tell(number))
         site = keeper.site(os.environ["SLURMD_NODENAME"], address)

@@ -17,10 +17,10 @@ from typing import Any
 import cloudpickle
 
 from meshwright import UsageError
-from meshwright.cache_folder import cache_folder, make_own, own_folders, remove_own
 from meshwright.errors import summary
-from meshwright.pulse import COMPILE_CACHE, Regrouping, pulse
+from meshwright.files.cache import cache_folder, make_own, own_folders, remove_own
 from meshwright.registry import registry
+from meshwright.runtime.heartbeats import COMPILE_CACHE, Regrouping, heartbeat_state
 from meshwright.world import detect
 from meshwright_cluster.workers.messages import Assignment, Event, Raised, Report, Returned, installed_plugins
 
@@ -30,7 +30,7 @@ _CACHE_DAYS = 14
 _COMPILERS = (
     *("jax._src.compiler:", "jax._src.interpreters.mlir:", "jax._src.interpreters.partial_eval:"),
     *("torch._dynamo.convert_frame:", "torch._inductor.compile_fx:compile_fx", "torch.utils.cpp_extension:"),
-    *("triton.compiler.", "triton.runtime.autotuner:_bench", "meshwright.ops.measuring:"),
+    *("triton.compiler.", "triton.runtime.autotuner:_bench", "meshwright.kernels.timing:"),
 )
 _has_ended = threading.Event()
 
@@ -71,7 +71,7 @@ def _settle_in(assignment: Assignment) -> Path | None:
         sys.path[:] = dict.fromkeys([*assignment.path, *sys.path])
     else:  # The driver's libraries belong to another Python.
         sys.path += [entry for entry in assignment.path if not entry.startswith(assignment.prefixes)]
-    sys.argv[:], pulse.is_short = assignment.argv, assignment.is_short
+    sys.argv[:], heartbeat_state.is_short = assignment.argv, assignment.is_short
     if assignment.cache is None or "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return None
     cache = cache_folder("jax") / assignment.cache
@@ -95,7 +95,7 @@ def _work(assignment: Assignment) -> Any:
     if extra := sorted(own.keys() - assignment.plugins.keys()):
         raise UsageError(f"Only a worker has the plugin {own[extra[0]]}. Install the same plugins on every host.")
     if assignment.join is not None:
-        import_module(f"meshwright.peers.{assignment.join}").join(assignment.device, detect())
+        import_module(f"meshwright.runtime.process_group.{assignment.join}").join(assignment.device, detect())
     try:
         function, args = cloudpickle.loads(assignment.work)
     except ImportError as error:
@@ -111,11 +111,11 @@ def _report(send: Callable[[Event], None]) -> None:
         frames = sys._current_frames()
         stack = [frame for top in frames.values() for frame, _ in traceback.walk_stack(top)]
         names = (f"{frame.f_globals.get('__name__')}:{frame.f_code.co_name}" for frame in stack)
-        is_excused = bool(pulse.excuses) or any(name.startswith(_COMPILERS) for name in names)
+        is_excused = bool(heartbeat_state.excuses) or any(name.startswith(_COMPILERS) for name in names)
         top = frames[threading.main_thread().ident or 0]
         place = f"{top.f_code.co_name} ({top.f_code.co_filename}:{top.f_lineno})"
         del frames, stack, names, top  # They would keep a step's tensors alive.
-        send(Report(pulse.beats, pulse.is_watched, is_excused, pulse.has_saved, place))
+        send(Report(heartbeat_state.beats, heartbeat_state.is_watched, is_excused, heartbeat_state.has_saved, place))
         time.sleep(1)
 
 
@@ -124,7 +124,7 @@ def _obey(keeper: Connection, done: threading.Event) -> None:
     try:
         while (order := keeper.recv()) != "done":
             if order == "grow":
-                pulse.can_grow.set()
+                heartbeat_state.can_grow.set()
             else:
                 _deliver(order)
     except (EOFError, OSError):

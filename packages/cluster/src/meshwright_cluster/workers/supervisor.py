@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 
-from meshwright.pulse import ATTEMPT, RUN
+from meshwright.runtime.heartbeats import ATTEMPT, RUN
 from meshwright_cluster.errors import PreemptionError
 from meshwright_cluster.options import Supervised
 from meshwright_cluster.signals import handling

@@ -10,6 +10,8 @@ from pydantic import Field
 
 from meshwright.interfaces import Optimizer
 
+__all__ = ["AdamOptions"]
+
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 
 

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from meshwright.arrays import widen
+from meshwright.arrays.torch.foreach import Arrays, is_small, update_together
 from meshwright.errors import UsageError
 from meshwright.modules.torch import local
-from meshwright.small_tensors.torch import Arrays, is_small, update_together
+
+__all__ = ["ElementwiseAdamW", "load_uncast"]
 
 # Weights updated at a time, which bounds the f32 temporaries.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 2**18, 2**24

@@ -8,9 +8,9 @@
 | `lookup(table, indices)` | `table[indices]` for a small NumPy table of f32 rows |
 | `count_at_most(ordered, x)` | in int32, how many of a sorted row are at most each value in that row of `x` |
 | `running_max(x, axis)` | the cumulative maximum |
-| `product(a, b, form)` | of two matrices. As in BLAS, a "t" in the form transposes that operand |
-| `product_in(dtype, a, b, form)` | that product in this dtype, with no rounding on the way if the device allows |
-| `added(total, a, b, form)` | that plus `total`, which may be None, and may be overwritten |
+| `gemm(a, b, form)` | of two matrices. As in BLAS, a "t" in the form transposes that operand |
+| `gemm_as(dtype, a, b, form)` | that product in this dtype, with no rounding on the way if the device allows |
+| `gemm_add(total, a, b, form)` | that plus `total`, which may be None, and may be overwritten |
 | `device_of(x)` | what to pass as `device=`, also under a trace |
 | `device_kind(x)` | "cpu", "cuda", "tpu" and so on |
 | `is_concrete(x)` | whether the values can be read now |
@@ -27,6 +27,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from meshwright.errors import UsageError
+
+__all__ = ["Array", "dtype_name", "float_name", "framework_of", "is_array", "is_floating", "namespace", "widen"]
 
 Array: TypeAlias = Any
 

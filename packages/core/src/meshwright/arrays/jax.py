@@ -1,17 +1,25 @@
 """The namespace for JAX arrays."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from meshwright.accelerators import writes_wide_products
-from meshwright.quantized import QuantizedArray
+from meshwright.accelerators import has_f32_output_matmul
 
-jax.tree_util.register_dataclass(QuantizedArray, ["codes", "scales", "scale_table"], ["in_features", "quantizer"])
+__all__ = [
+    "compiler_options",
+    "contract",
+    "depending_on",
+    "device_kind",
+    "exact",
+    "is_bf16_on_a_cpu",
+    "stowed",
+    "unstowed",
+    "varying_alike",
+]
 
 _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     # XLA reads a slice of a bf16 array by way of f32, and this pass then moves the conversion out of a scan over
@@ -121,45 +129,32 @@ def contract(subscripts: str, a: jax.Array, b: jax.Array, dtype: Any = None) -> 
     return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=dtype or wide)
 
 
-def product(a: jax.Array, b: jax.Array, form: str = "nn") -> jax.Array:
+def gemm(a: jax.Array, b: jax.Array, form: str = "nn") -> jax.Array:
     """Of two matrices on one device, as `contract`. As in BLAS, a "t" in the form transposes that operand.
 
     On a GPU the result has their dtype, since XLA would write a wider one out before it narrowed it. On a CPU, XLA
     takes a bf16 product in f32 if it follows a `.T`, or if it sums along the first axis of `a`.
     """
     if form != "tn" or not is_bf16_on_a_cpu(a):
-        return contract(_FORMS[form], a, b, a.dtype if writes_wide_products(device_kind(a)) else None)
+        return contract(_FORMS[form], a, b, a.dtype if has_f32_output_matmul(device_kind(a)) else None)
     # Flat, the transpose must be written out. The last barrier keeps XLA from folding a later one into the product,
     # which it would then fail to run.
     turned = jax.lax.optimization_barrier(a.T.reshape(-1)).reshape(a.shape[::-1])
-    found: jax.Array = jax.lax.optimization_barrier(product(turned, b))
+    found: jax.Array = jax.lax.optimization_barrier(gemm(turned, b))
     return found
 
 
-def product_in(dtype: Any, a: jax.Array, b: jax.Array, form: str = "nn") -> jax.Array:
-    is_wider = writes_wide_products(device_kind(a)) and dtype != a.dtype
-    return (contract(_FORMS[form], a, b) if is_wider else product(a, b, form)).astype(dtype)
+def gemm_as(dtype: Any, a: jax.Array, b: jax.Array, form: str = "nn") -> jax.Array:
+    is_wider = has_f32_output_matmul(device_kind(a)) and dtype != a.dtype
+    return (contract(_FORMS[form], a, b) if is_wider else gemm(a, b, form)).astype(dtype)
 
 
-def added(total: jax.Array | None, a: jax.Array, b: jax.Array, form: str = "nn") -> jax.Array:
-    return product(a, b, form) if total is None else total + product(a, b, form)
+def gemm_add(total: jax.Array | None, a: jax.Array, b: jax.Array, form: str = "nn") -> jax.Array:
+    return gemm(a, b, form) if total is None else total + gemm(a, b, form)
 
 
 def is_bf16_on_a_cpu(x: Any) -> bool:
     return bool(x.dtype == jnp.bfloat16) and device_kind(x) == "cpu"
-
-
-def not_before(x: jax.Array, weight: Any) -> Any:
-    """The same weight. If it is quantized, XLA cannot dequantize it until it has computed `x`.
-
-    On a CPU, XLA removes barriers before it orders the work, and then starts all that is ready: it would dequantize
-    every layer at once. So there the scales are made to depend on an element of `x`.
-    """
-    if not isinstance(weight, QuantizedArray):
-        return weight
-    if weight.scale_table is None:
-        return replace(weight, scales=depending_on(x, weight.scales))
-    return replace(weight, scale_table=depending_on(x, weight.scale_table))
 
 
 def depending_on(x: jax.Array, array: jax.Array) -> jax.Array:

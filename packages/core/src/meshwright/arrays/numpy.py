@@ -69,13 +69,13 @@ def exact(x: Any) -> Any:
     return np.errstate(all="ignore")
 
 
-def product(a: Any, b: Any, form: str = "nn") -> Any:
+def gemm(a: Any, b: Any, form: str = "nn") -> Any:
     return (a.T if form == "tn" else a) @ (b.T if form == "nt" else b)
 
 
-def product_in(dtype: Any, a: Any, b: Any, form: str = "nn") -> Any:
-    return product(a, b, form).astype(dtype, copy=False)
+def gemm_as(dtype: Any, a: Any, b: Any, form: str = "nn") -> Any:
+    return gemm(a, b, form).astype(dtype, copy=False)
 
 
-def added(total: Any, a: Any, b: Any, form: str = "nn") -> Any:
-    return product(a, b, form) if total is None else total + product(a, b, form)
+def gemm_add(total: Any, a: Any, b: Any, form: str = "nn") -> Any:
+    return gemm(a, b, form) if total is None else total + gemm(a, b, form)

@@ -15,6 +15,8 @@ from meshwright.installing import explain_import
 from meshwright.redaction import redacted
 from meshwright.registry import registry
 
+__all__ = ["logging_to_stderr"]
+
 
 class _PluginGroup(click.Group):
     """The registered commands whose names start with `prefix`."""

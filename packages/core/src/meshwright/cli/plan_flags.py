@@ -11,6 +11,8 @@ from meshwright.errors import UsageError
 from meshwright.plan import Plan
 from meshwright.plan_files import override, parse_setting
 
+__all__ = ["json_flag", "plan_flags"]
+
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON value, and nothing else.")
 
 

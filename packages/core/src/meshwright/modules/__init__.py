@@ -14,7 +14,31 @@ from typing import Any, Protocol, TypeAlias, cast
 from meshwright.arrays import Array
 from meshwright.errors import UsageError
 from meshwright.linear import LayerAxes, LinearLayer, LinearLayout
+from meshwright.modules.keys import Key
 from meshwright.state_map import Index, Piece, StateMap
+
+__all__ = [
+    "BASE",
+    "LAYOUT",
+    "Backend",
+    "Base",
+    "LinearSite",
+    "Module",
+    "Parameter",
+    "backend",
+    "backend_of",
+    "blocks",
+    "declared_axes",
+    "join",
+    "layout_of",
+    "linear_sites",
+    "matrix_paths",
+    "named_state",
+    "output_head",
+    "own_map",
+    "submodule",
+    "walk",
+]
 
 Module: TypeAlias = Any
 
@@ -30,7 +54,7 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Base:
-    """A model's `meshwright_base`: the frozen parameters under its adapter, which checkpoints do not copy.
+    """The frozen parameters under a model's adapter, which checkpoints do not copy.
 
     They record its `name`, its `revision` and its `fingerprint`, which by default they compute from the values.
     """
@@ -39,6 +63,12 @@ class Base:
     name: str | None = None
     revision: str | None = None
     fingerprint: str | None = None
+
+
+#: Of a model that has an adapter.
+BASE = Key[Base]("base")
+#: Of a linear layer that was changed in place, and kept its class.
+LAYOUT = Key[LinearLayout]("layout")
 
 
 class Backend(Protocol):
@@ -57,6 +87,7 @@ class Backend(Protocol):
     def stock_layout(self, module: Module) -> LinearLayout | None: ...
     def abstract(self, shape: tuple[int, ...], dtype: str) -> Array: ...
     def is_abstract(self, value: Array) -> bool: ...
+    def spec_of(self, value: Array) -> tuple[tuple[str, ...], ...]: ...
     def cast(self, value: Array, dtype: str) -> Array: ...
     def from_numpy(self, value: Array, device: Any) -> Array: ...
     def to_numpy(self, value: Array, at: tuple[int, ...] = ()) -> Array: ...
@@ -112,8 +143,8 @@ def blocks(module: Module, path: str = "") -> Iterator[str]:
 
 def layout_of(module: Module) -> LinearLayout | None:
     """The layout of a linear layer, ours or the framework's own. None for any other module."""
-    if (given := vars(module).get("meshwright_layout")) is not None:  # It was changed in place, and kept its class.
-        return cast(LinearLayout, given)
+    if (given := LAYOUT.own(module)) is not None:
+        return given
     if isinstance(module, LinearLayer):
         return module.linear_layout()
     return backend_of(module).stock_layout(module)

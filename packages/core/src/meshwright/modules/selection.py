@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 from meshwright.errors import UsageError, suggest
 
+__all__ = ["select", "with_ancestors"]
+
 
 def select(key: str, patterns: Iterable[str], candidates: dict[str, list[list[str]]], what: str) -> set[str]:
     """The paths that the patterns select. Each path has, for each layer, the names that select it."""

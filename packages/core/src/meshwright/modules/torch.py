@@ -10,12 +10,27 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from meshwright import host_memory
+from meshwright.accelerators import cpu, host_memory
 from meshwright.arrays import dtype_name
 from meshwright.errors import UsageError
 from meshwright.linear import LinearLayout, dense_layout
-from meshwright.modules import Parameter, cpu
+from meshwright.modules import Parameter
 from meshwright.state_map import Index, whole
+
+__all__ = [
+    "assign",
+    "find_device",
+    "fingerprint",
+    "from_numpy",
+    "gathered",
+    "has_bf16",
+    "has_hooks",
+    "is_sharded",
+    "local",
+    "share",
+    "to_numpy",
+    "wrap_forward",
+]
 
 NAME = "torch"
 CONTAINERS = (nn.ModuleList, nn.Sequential)
@@ -296,3 +311,13 @@ def move(module: nn.Module, device: torch.device) -> None:
     for path, value in [*module.named_parameters(), *module.named_buffers()]:
         if not (value.is_meta or is_sharded(value)) and value.device != device:
             assign(module, path, value.detach().to(device))
+
+
+def spec_of(value: Any) -> tuple[tuple[str, ...], ...]:
+    """For each dimension, the names of the device mesh's dimensions that split it."""
+    spec: list[tuple[str, ...]] = [()] * value.ndim
+    if is_sharded(value):
+        for axis, placement in zip(value.device_mesh.mesh_dim_names or (), value.placements, strict=False):
+            if hasattr(placement, "dim"):
+                spec[placement.dim] += (axis,)
+    return tuple(spec)

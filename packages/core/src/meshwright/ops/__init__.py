@@ -5,6 +5,7 @@ autocast says, and accumulate in f32 or wider. `implementation=None` takes the b
 serve the call; a name takes that kernel or raises with its reason.
 """
 
+from meshwright.ops._adapter_gradients import adapter_gradients
 from meshwright.ops._attention import attention
 from meshwright.ops._decode_attention import decode_attention
 from meshwright.ops._gated_activation import gated_activation
@@ -18,6 +19,7 @@ from meshwright.ops._scaled_matmul import scaled_matmul
 from meshwright.ops._softmax import softmax
 
 __all__ = [
+    "adapter_gradients",
     "attention",
     "decode_attention",
     "gated_activation",

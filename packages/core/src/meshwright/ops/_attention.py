@@ -1,12 +1,18 @@
 """Scaled dot-product attention."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from meshwright.arrays import Array, dtype_name, float_name, is_floating, namespace, widen
-from meshwright.ops.dispatch import Op
-from meshwright.ops.masks import kept, visible
-from meshwright.running.run import spread
+from meshwright.descriptions import Call
+from meshwright.kernels.comparison import Sample
+from meshwright.kernels.dispatch import Op
+from meshwright.kernels.first_use import LENGTH, Normal, checked_on, in_use, timed_on
+from meshwright.kernels.masks import kept, visible
+from meshwright.runtime.run import shard_op
 
 OP = Op(
     "attention",
@@ -100,7 +106,7 @@ def attention(
         raise OP.refuse("softmax_dtype must be f32, bf16 or f16. For f64, pass q, k and v in it.")
     scores = (batch, heads, length, kv_length)
     causal = causal or window is not None
-    output, lse = spread(OP.name, _on_shard)(
+    output, lse = shard_op(OP.name, _on_shard)(
         q,
         k,
         v,
@@ -206,3 +212,37 @@ def reference(
         weights = xp.where(kept(seed, dropout, rows, heads, queries, keys), weights / (1 - dropout), 0.0)
     output = xp.astype(xp.permute_dims(weights @ v[:, kv_head], (0, 2, 1, 3)), dtype)
     return output, xp.permute_dims((peak + xp.log(total))[..., 0], (0, 2, 1))
+
+
+@checked_on(OP.name)
+def _samples(call: Call, normal: Normal) -> Iterator[Sample]:
+    yield _sample(call, normal, LENGTH, heads=2, kv_heads=1)
+
+
+@timed_on(OP.name)
+def _typical(call: Call, normal: Normal) -> Iterator[Sample]:
+    if call.features <= {"causal"}:
+        yield _sample(call, normal, 8192, heads=16, kv_heads=4)  # Long, so that the device's time hides the host's.
+
+
+def _sample(call: Call, normal: Normal, length: int, *, heads: int, kv_heads: int) -> Sample:
+    keys = length + 16 if "unequal_lengths" in call.features else length
+    v_width = call.width
+    if "wider_values" in call.features:
+        v_width += 16
+    elif "narrower_values" in call.features:
+        v_width = math.ceil(v_width / 2)
+    inputs = {
+        "q": normal(1, length, heads, call.width),
+        "k": normal(1, keys, kv_heads, call.width),
+        "v": normal(1, keys, kv_heads, v_width),
+    }
+    if "bias" in call.features:
+        inputs["bias"] = normal(1, heads, length, keys)
+    arguments = in_use(call, causal=True, window=70, softcap=3.0, q_offset=3, dropout=0.2, return_lse=True)
+    if "mask" in call.features:
+        arguments["mask"] = normal(length, keys) < 0.5
+    if "segment_ids" in call.features:
+        arguments["segment_ids"] = np.array([np.arange(length) > 9], np.int32)
+        arguments["kv_segment_ids"] = np.array([np.arange(keys) > 9], np.int32)
+    return Sample(attention, inputs, arguments | {"seed": 1})

@@ -1,11 +1,17 @@
 """Attention of a row's last few tokens over its cache of keys and values."""
 
 import math
+from collections.abc import Iterator
+
+import numpy as np
 
 from meshwright.arrays import Array, dtype_name, namespace
+from meshwright.descriptions import Call
+from meshwright.kernels.comparison import Sample
+from meshwright.kernels.dispatch import Op
+from meshwright.kernels.first_use import LENGTH, Normal, checked_on, in_use
 from meshwright.ops import _attention
-from meshwright.ops.dispatch import Op
-from meshwright.quantized import QuantizedArray
+from meshwright.quantized import QuantizedArray, in_format_of
 
 _CACHE = ("batch", "kv_length", "kv_heads", "head_dim")
 _QUERIES = ("batch", "length", "heads", "head_dim")
@@ -102,3 +108,16 @@ def reference(
         return_lse=False,
     )
     return xp.stop_gradient(xp.reshape(output, (*q.shape[:4], v.shape[3])))
+
+
+@checked_on(OP.name)
+def _samples(call: Call, normal: Normal) -> Iterator[Sample]:
+    inputs = {"q": normal(2, 1, 2, call.width)}
+    arguments = in_use(call, window=70, softcap=3.0) | {"lengths": np.array([131, 5], np.int32)}
+    if "paged" in call.features:
+        arguments["pages"] = np.array([[1], [0]], np.int32)
+    for name in ("k", "v"):
+        cache = in_format_of(call, normal(2, LENGTH, 1, call.width))
+        holder = arguments if isinstance(cache, QuantizedArray) else inputs
+        holder[name] = cache
+    yield Sample(decode_attention, inputs, arguments)

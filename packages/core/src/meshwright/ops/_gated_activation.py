@@ -1,9 +1,14 @@
 """The middle of a gated MLP: SwiGLU, GeGLU and ReGLU."""
 
+from collections.abc import Iterator
+
 from meshwright.arrays import Array, namespace, widen
+from meshwright.descriptions import Call
 from meshwright.errors import suggest
-from meshwright.ops.activations import ACTIVATIONS, activate
-from meshwright.ops.dispatch import Op
+from meshwright.kernels.activations import ACTIVATIONS, activate
+from meshwright.kernels.comparison import Sample
+from meshwright.kernels.dispatch import Op
+from meshwright.kernels.first_use import Normal, checked_on
 
 OP = Op("gated_activation", {"gate": ("...", "mlp"), "up": ("...", "mlp"), "output": ("...", "mlp")})
 
@@ -26,3 +31,10 @@ def gated_activation(gate: Array, up: Array, *, activation: str = "silu", implem
 
 def reference(gate: Array, up: Array, *, activation: str) -> Array:
     return namespace(gate).astype(activate(gate, activation) * widen(up), gate.dtype)
+
+
+@checked_on(OP.name)
+def _samples(call: Call, normal: Normal) -> Iterator[Sample]:
+    (activation,) = call.features & set(ACTIVATIONS)
+    inputs = {"gate": normal(3, call.width), "up": normal(3, call.width)}
+    yield Sample(gated_activation, inputs, {"activation": activation})

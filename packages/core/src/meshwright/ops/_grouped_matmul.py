@@ -1,8 +1,15 @@
 """The products of a stack of experts, each with its own run of rows."""
 
+from collections.abc import Iterator
+
+import numpy as np
+
 from meshwright.arrays import Array, dtype_name, namespace, widen
-from meshwright.ops.dispatch import Op
-from meshwright.quantized import QuantizedArray
+from meshwright.descriptions import Call
+from meshwright.kernels.comparison import Sample
+from meshwright.kernels.dispatch import Op
+from meshwright.kernels.first_use import Normal, checked_on, timed_on
+from meshwright.quantized import QuantizedArray, in_format_of
 
 OP = Op(
     "grouped_matmul",
@@ -43,3 +50,20 @@ def reference(x: Array, weight: Array | QuantizedArray, sizes: Array) -> Array:
     inside = (rows >= ends - sizes[:, None]) & (rows < ends)
     every = widen(x) @ xp.matrix_transpose(widen(dense))
     return xp.astype(xp.sum(xp.where(inside[..., None], every, 0.0), axis=0), x.dtype)
+
+
+@checked_on(OP.name)
+def _samples(call: Call, normal: Normal) -> Iterator[Sample]:
+    inputs = {"x": normal(48, call.width)}
+    arguments = {"sizes": np.array([5, 0, 40], np.int32)}
+    weight: Array = in_format_of(call, normal(3, 80, call.width))
+    holder = arguments if isinstance(weight, QuantizedArray) else inputs
+    holder["weight"] = weight
+    yield Sample(grouped_matmul, inputs, arguments)
+
+
+@timed_on(OP.name)
+def _typical(call: Call, normal: Normal) -> Iterator[Sample]:
+    if not call.features:
+        inputs = {"x": normal(8192, call.width), "weight": normal(4, 2048, call.width)}
+        yield Sample(grouped_matmul, inputs, {"sizes": np.array([1000, 3000, 2200, 1992], np.int32)})

@@ -1,11 +1,18 @@
 """A language model's head and its loss as one op, so that a kernel need never hold all logits."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from meshwright.arrays import Array, dtype_name, framework_of, namespace, widen
-from meshwright.ops.dispatch import Op
-from meshwright.running.run import spread
+from meshwright.descriptions import Call
+from meshwright.kernels.comparison import Sample
+from meshwright.kernels.dispatch import Op
+from meshwright.kernels.first_use import LENGTH, Normal, checked_on, in_use
+from meshwright.kernels.targets import IGNORED, UNUSED, tokens_to_compute
+from meshwright.runtime.run import shard_op
 
 OP = Op(
     "linear_cross_entropy",
@@ -20,10 +27,6 @@ OP = Op(
     crosses_shards=True,
 )
 
-#: In a kernel's targets, a token whose results are not read, and may be anything finite. Such tokens come last.
-UNUSED = -2
-# The same before the vocabulary's offsets are subtracted.
-IGNORED = -(2**30)
 _FEWEST_TOKENS = 128
 
 
@@ -78,19 +81,13 @@ def linear_cross_entropy(
         return local if return_lse else xp.where(ids < 0, IGNORED, xp.astype(local, xp.int32))
 
     local = xp.derived(in_this_shard, targets) if vocab_offset is None else in_this_shard(targets)
-    picked, lse = spread(OP.name, _on_shard)(
+    picked, lse = shard_op(OP.name, _on_shard)(
         x, weight, local, bias, scale=scale, softcap=softcap, implementation=implementation
     )
     losses = xp.where(targets < 0, 0.0, lse - picked)
     if vocab_offset is None:
         losses = xp.where(targets >= vocab, float("nan"), losses)
     return (losses, lse) if return_lse else losses
-
-
-def tokens_to_compute(with_target: Any, tokens: int, device: str) -> Any:
-    """Off the CPU they are rounded up to eighths of all, so that steps come in few shapes."""
-    unit = 1 if device == "cpu" else max(1, -(-tokens // 8))
-    return (with_target + unit - 1) // unit * unit
 
 
 def _worth_computing(x: Array, targets: Array) -> int:
@@ -149,3 +146,13 @@ def reference(
     lse = peak + xp.log(xp.sum(xp.exp(logits - peak[:, None]), axis=-1))
     is_target = xp.arange(weight.shape[0], device=xp.device_of(x))[None, :] == targets[:, None]
     return xp.sum(xp.where(is_target, logits, 0.0), axis=-1), lse
+
+
+@checked_on(OP.name)
+def _samples(call: Call, normal: Normal) -> Iterator[Sample]:
+    x = {"x": normal(16, call.width)}
+    head = {"weight": normal(LENGTH, call.width) * call.width**-0.5} | in_use(call, bias=normal(LENGTH))
+    targets = np.linspace(-1, LENGTH - 1, 16).astype(np.int32)
+    options = in_use(call, scale=0.5, softcap=3.0) | {"targets": targets}
+    yield Sample(linear_cross_entropy, x | head, options)
+    yield Sample(linear_cross_entropy, x, head | options)  # With a frozen head.

@@ -1,7 +1,12 @@
 """The product of a dense layer."""
 
+from collections.abc import Iterator
+
 from meshwright.arrays import Array, namespace, widen
-from meshwright.ops.dispatch import Op
+from meshwright.descriptions import Call
+from meshwright.kernels.comparison import Sample
+from meshwright.kernels.dispatch import Op
+from meshwright.kernels.first_use import LENGTH, Normal, checked_on, in_use
 
 OP = Op("matmul", {"x": ("...", "in"), "weight": ("out", "in"), "output": ("...", "out")})
 
@@ -24,3 +29,9 @@ def reference(x: Array, weight: Array, *, transposed: bool) -> Array:
     xp = namespace(x)
     dense = widen(xp.astype(weight, x.dtype))
     return xp.astype(widen(x) @ (dense if transposed else dense.T), x.dtype)
+
+
+@checked_on(OP.name)
+def _samples(call: Call, normal: Normal) -> Iterator[Sample]:
+    weight = normal(call.width, 80) if "transposed" in call.features else normal(80, call.width)
+    yield Sample(matmul, {"x": normal(LENGTH, call.width), "weight": weight}, in_use(call, transposed=True))

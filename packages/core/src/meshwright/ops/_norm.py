@@ -1,7 +1,12 @@
 """RMSNorm and LayerNorm."""
 
+from collections.abc import Iterator
+
 from meshwright.arrays import Array, namespace, widen
-from meshwright.ops.dispatch import Op
+from meshwright.descriptions import Call
+from meshwright.kernels.comparison import Sample
+from meshwright.kernels.dispatch import Op
+from meshwright.kernels.first_use import Normal, checked_on, in_use
 
 OP = Op("norm", {"x": ("...", "embed"), "weight": ("embed",), "bias": ("embed",), "output": ("...", "embed")})
 
@@ -48,3 +53,10 @@ def reference(
     if bias is not None:
         y = y + widen(bias)
     return xp.astype(y, x.dtype)
+
+
+@checked_on(OP.name)
+def _samples(call: Call, normal: Normal) -> Iterator[Sample]:
+    inputs = {"x": normal(16, call.width)} | in_use(call, weight=normal(call.width), bias=normal(call.width))
+    kind = "layernorm" if "layernorm" in call.features else "rmsnorm"
+    yield Sample(norm, inputs, in_use(call, zero_centered=True) | {"kind": kind})

@@ -1,8 +1,13 @@
 """The product with a quantized weight."""
 
+from collections.abc import Iterator
+
 from meshwright.arrays import Array, namespace, widen
-from meshwright.ops.dispatch import Op
-from meshwright.quantized import QuantizedArray
+from meshwright.descriptions import Call
+from meshwright.kernels.comparison import Sample
+from meshwright.kernels.dispatch import Op
+from meshwright.kernels.first_use import LENGTH, Normal, checked_on
+from meshwright.quantized import QuantizedArray, in_format_of
 
 OP = Op("quantized_matmul", {"x": ("...", "in"), "weight": ("out", "in"), "output": ("...", "out")})
 
@@ -19,5 +24,12 @@ def quantized_matmul(x: Array, weight: QuantizedArray, *, implementation: str | 
 
 def reference(x: Array, weight: QuantizedArray) -> Array:
     xp = namespace(x)
-    dense = xp.stop_gradient(weight._expanded(x.dtype))
+    dense = xp.stop_gradient(weight.dequantize_without_kernel(x.dtype))
     return xp.astype(widen(x) @ widen(dense).T, x.dtype)
+
+
+@checked_on(OP.name)
+def _samples(call: Call, normal: Normal) -> Iterator[Sample]:
+    for rows in (3, LENGTH):
+        weight = in_format_of(call, normal(80, call.width))
+        yield Sample(quantized_matmul, {"x": normal(rows, call.width)}, {"weight": weight})

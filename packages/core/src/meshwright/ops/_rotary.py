@@ -1,7 +1,14 @@
 """Rotary position embedding (Su et al., 2021, arXiv:2104.09864)."""
 
+from collections.abc import Iterator
+
+import numpy as np
+
 from meshwright.arrays import Array, namespace, widen
-from meshwright.ops.dispatch import Op
+from meshwright.descriptions import Call
+from meshwright.kernels.comparison import Sample
+from meshwright.kernels.dispatch import Op
+from meshwright.kernels.first_use import Normal, checked_on, in_use
 
 OP = Op(
     "rotary",
@@ -49,10 +56,9 @@ def reference(x: Array, cos: Array, sin: Array, *, interleaved: bool) -> Array:
     return xp.astype(xp.concat([*turned, wide[..., 2 * pairs :]], axis=-1), x.dtype)
 
 
-def table_gradients(x: Array, dy: Array, cos: Array, sin: Array, interleaved: bool) -> list[Array]:
-    """For kernels, which leave the rare tables that train to the framework."""
-    xp, end = namespace(x), 2 * cos.shape[2]
-    parts = (slice(0, end, 2), slice(1, end, 2)) if interleaved else (slice(end // 2), slice(end // 2, end))
-    a, b, da, db = (widen(each)[..., part] for each in (x, dy) for part in parts)
-    totals = (xp.sum(terms, axis=(0, 2) if len(cos) == 1 else 2) for terms in (da * a + db * b, db * a - da * b))
-    return [xp.astype(xp.reshape(total, it.shape), it.dtype) for total, it in zip(totals, (cos, sin), strict=True)]
+@checked_on(OP.name)
+def _samples(call: Call, normal: Normal) -> Iterator[Sample]:
+    pairs = call.width // 4 if "partial" in call.features else call.width // 2
+    angles = normal(16, max(1, pairs))
+    arguments = in_use(call, interleaved=True) | {"cos": np.cos(angles), "sin": np.sin(angles)}
+    yield Sample(rotary, {"x": normal(1, 16, 3, call.width)}, arguments)

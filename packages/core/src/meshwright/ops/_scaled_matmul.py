@@ -1,7 +1,14 @@
 """The product of two FP8 matrices, each with its scales."""
 
+from collections.abc import Iterator
+
+import ml_dtypes
+
 from meshwright.arrays import Array, dtype_name, float_name, namespace
-from meshwright.ops.dispatch import Op
+from meshwright.descriptions import Call
+from meshwright.kernels.comparison import Sample
+from meshwright.kernels.dispatch import Op
+from meshwright.kernels.first_use import Normal, checked_on, timed_on
 
 OP = Op(
     "scaled_matmul",
@@ -41,3 +48,20 @@ def reference(a: Array, b: Array, a_scales: Array, b_scales: Array, *, dtype: st
     xp = namespace(a)
     product = xp.astype(a, xp.float32) @ xp.astype(b, xp.float32).T
     return xp.stop_gradient(xp.astype(product * (a_scales[:, None] * b_scales), getattr(xp, dtype)))
+
+
+@checked_on(OP.name)
+def _samples(call: Call, normal: Normal) -> Iterator[Sample]:
+    yield _sample(call, normal, rows=80)
+
+
+@timed_on(OP.name)
+def _typical(call: Call, normal: Normal) -> Iterator[Sample]:
+    yield _sample(call, normal, rows=8192)
+
+
+def _sample(call: Call, normal: Normal, *, rows: int) -> Sample:
+    (b_dtype,) = call.features
+    a = normal(rows, call.width).astype(getattr(ml_dtypes, call.dtype))
+    b = normal(rows, call.width).astype(getattr(ml_dtypes, b_dtype))
+    return Sample(scaled_matmul, {}, {"a": a, "b": b, "a_scales": normal(rows), "b_scales": normal(rows)})

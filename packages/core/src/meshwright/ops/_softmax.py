@@ -1,10 +1,14 @@
 """Scaled, masked softmax, for those who build attention from its parts."""
 
 import math
+from collections.abc import Iterator
 
 from meshwright.arrays import Array, dtype_name, namespace, widen
-from meshwright.ops.dispatch import Op
-from meshwright.ops.masks import visible
+from meshwright.descriptions import Call
+from meshwright.kernels.comparison import Sample
+from meshwright.kernels.dispatch import Op
+from meshwright.kernels.first_use import Normal, checked_on, in_use
+from meshwright.kernels.masks import visible
 
 _AXES = ("batch", "heads", "length", "kv_length")
 OP = Op("softmax", {"x": _AXES, "mask": _AXES, "output": _AXES})
@@ -47,3 +51,9 @@ def reference(x: Array, mask: Array | None, *, scale: float, causal: bool) -> Ar
     peak = xp.stop_gradient(xp.max(scores, axis=-1, keepdims=True))
     weights = xp.exp(scores - xp.where(peak == -math.inf, 0.0, peak))
     return xp.astype(weights / xp.where(peak == -math.inf, 1.0, xp.sum(weights, axis=-1, keepdims=True)), x.dtype)
+
+
+@checked_on(OP.name)
+def _samples(call: Call, normal: Normal) -> Iterator[Sample]:
+    arguments = in_use(call, causal=True, mask=normal(3, call.width) > -1)
+    yield Sample(softmax, {"x": normal(3, call.width)}, arguments | {"scale": 0.5})

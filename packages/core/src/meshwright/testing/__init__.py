@@ -6,10 +6,11 @@ Each `check_*` is a plain function that raises AssertionError with the rule that
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from meshwright.kernels.comparison import assert_close
 from meshwright.registry import Plugin, registry
 from meshwright.testing.cases import KernelCase, kernel_cases
 from meshwright.testing.executors import check_executor
-from meshwright.testing.kernels import assert_close, check_kernel, check_kernels
+from meshwright.testing.kernels import check_kernel, check_kernels
 from meshwright.testing.quantizers import check_quantizer
 from meshwright.testing.storages import check_storage
 from meshwright.testing.strategies import check_strategy

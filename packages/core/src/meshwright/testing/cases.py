@@ -11,9 +11,9 @@ import numpy as np
 from meshwright.arrays import Array
 from meshwright.errors import UsageError, suggest
 from meshwright.interfaces import Quantizer
-from meshwright.ops.activations import ACTIVATIONS
+from meshwright.kernels.activations import ACTIVATIONS
 from meshwright.plan import choose
-from meshwright.seeds import generator
+from meshwright.runtime.seeds import generator
 
 
 @dataclass(frozen=True, eq=False)

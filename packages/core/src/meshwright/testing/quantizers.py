@@ -10,11 +10,12 @@ import numpy as np
 
 from meshwright.arrays import Array, dtype_name
 from meshwright.interfaces import Quantizer
+from meshwright.kernels.comparison import assert_close, cotangent
 from meshwright.plan import Plan, choose
 from meshwright.preparation import prepare
 from meshwright.quantized import QuantizedArray, quantize
-from meshwright.seeds import generator
-from meshwright.testing.kernels import assert_close, cotangent, frameworks_here
+from meshwright.runtime.seeds import generator
+from meshwright.testing.kernels import frameworks_here
 
 
 def check_quantizer(
@@ -109,7 +110,7 @@ def _check_cuts(quantizer: Quantizer) -> None:
 
 
 def _check_framework(quantizer: Quantizer, framework: str, tolerance: float) -> None:
-    half: Any = import_module(f"meshwright.testing.{framework}")
+    half: Any = import_module(f"meshwright.kernels.comparison.{framework}")
     weight = _stack(quantizer)
     wanted = quantize(weight, quantizer)
 
@@ -132,7 +133,7 @@ def _check_framework(quantizer: Quantizer, framework: str, tolerance: float) -> 
 
 
 def _check_layer(quantizer: Quantizer, framework: str, error: float) -> None:
-    half: Any = import_module(f"meshwright.testing.{framework}")
+    half: Any = import_module(f"meshwright.kernels.comparison.{framework}")
     weight, x = _normal(16, _width(quantizer)), _normal(8, _width(quantizer))
     layer = import_module(f"meshwright.testing.model.{framework}").linear(weight)
     layer = prepare(layer, Plan(quant=quantizer, device="cpu"))

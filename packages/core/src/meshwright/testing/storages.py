@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from meshwright.interfaces import Storage
-from meshwright.seeds import generator
+from meshwright.runtime.seeds import generator
 
 
 def check_storage(kind: type[Storage], location: str, options: Mapping[str, Any] | None = None) -> None:

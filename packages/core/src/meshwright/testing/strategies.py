@@ -1,20 +1,24 @@
 """Holds a strategy to the promise that a mesh changes no result."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from typing import Any
 
+import numpy as np
+
 from meshwright.arrays import Array
-from meshwright.modules import backend_of
+from meshwright.descriptions import Strategy
+from meshwright.interfaces import Sharding
+from meshwright.kernels.comparison import assert_close
+from meshwright.modules import backend, backend_of, walk
 from meshwright.plan import Plan
 from meshwright.preparation import prepare
 from meshwright.registry import registry
-from meshwright.running import current, launch, start
-from meshwright.running.run import alone
-from meshwright.testing.kernels import assert_close
+from meshwright.runtime.run import outside_run
+from meshwright.runtime.starting import current, launch, start
 from meshwright.testing.model import Model, batches
 
 
@@ -23,6 +27,8 @@ def check_strategy(name: str, plan: Plan) -> None:
 
     The model has attention with 4 key heads, an MLP and 4 experts, and a micro-batch 4 rows of 16 tokens. Three steps
     accumulate, clip and update. Their losses and gradient norms, and what they did to each weight, are compared.
+    A strategy whose work changes no module, parameter or attribute of the run fails, unless in JAX the partition rules
+    put a parameter on its axis.
 
     The plan's executor starts the workers. Called in each of several workers, it uses those, which saves starting
     them for every plan. In JAX, several devices of one process serve too.
@@ -36,33 +42,74 @@ def _compare(plan: Plan, name: str) -> None:
         axis = registry().find("strategies", name).description.axis
         assert run.mesh is not None, "The plan has one device, which shows nothing. Set executor.workers."
         assert axis is None or run.mesh.sizes.get(axis, 1) > 1, f"The plan does not call for {name}. Set mesh.{axis}."
-        with _watching(name) as works:
+        with _watching(name) as effects:
             found = _train(run, plan)
-        # In JAX, placing the parameters as the mesh says may be all that there is to do.
-        assert any(works) or run.framework == "jax", f"{name} returned no work, so the plan does not call for it"
-        with alone():
+        with outside_run():
             wanted = _on_one_device(run.framework, run.device)
     assert found.keys() == wanted.keys(), f"{name} must keep the parameters' names: {found.keys() ^ wanted.keys()}"
     for label, value in wanted.items():
         assert_close(found[label], value, 1e-4, label=f"With {name} on {run.mesh}, in rank {run.rank}, {label}")
+    assert any(effects), f"{name} did nothing to the model or the run, so the plan does not call for it"
 
 
 @contextmanager
-def _watching(name: str) -> Iterator[list[Any]]:
-    """Gives what the strategy returns."""
-    entry, works = registry().find("strategies", name), []
-    strategy, provided = entry.load(), entry.plugin.provides["strategies"]
+def _watching(name: str) -> Iterator[list[bool]]:
+    """Gives a list that will say whether the strategy had an effect."""
+    entry = registry().find("strategies", name)
+    strategy = entry.load()
+    provided = entry.plugin.provides["strategies"]
+    effects: list[bool] = []
 
-    def watched(sharding: Any) -> Any:
-        works.append(strategy(sharding))
-        return works[-1]
+    def watched(sharding: Sharding) -> Callable[[], None]:
+        work = strategy(sharding)
+
+        def watched_work() -> None:
+            before = _snapshot(sharding)
+            if work is not None:
+                work()
+            effects.append(_has_changed(before, _snapshot(sharding)) or _is_done_by_xla(entry.description, sharding))
+
+        return watched_work
 
     place = provided.index(entry.description)
     provided[place] = replace(entry.description, target=watched)
     try:
-        yield works
+        yield effects
     finally:
         provided[place] = entry.description
+
+
+def _snapshot(sharding: Sharding) -> list[Any]:
+    """The run, the modules and the parameters, and what their attributes hold, two levels deep."""
+    parameters = [item.value for item in backend_of(sharding.model).parameters(sharding.model).values()]
+    modules = [module for _, module in walk(sharding.model)]
+    found: list[Any] = []
+    for owner in (sharding.run, *modules, *parameters):
+        found += [owner, type(owner)]
+        hooks = [getattr(owner, name, None) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")]
+        for value in (*getattr(owner, "__dict__", {}).values(), *hooks):
+            found.append(value)
+            if isinstance(value, dict):
+                found += value.values()
+            elif isinstance(value, list | set):
+                found += value
+    return found
+
+
+def _has_changed(before: list[Any], after: list[Any]) -> bool:
+    return len(before) != len(after) or any(old is not new for old, new in zip(before, after, strict=True))
+
+
+def _is_done_by_xla(strategy: Strategy, sharding: Sharding) -> bool:
+    """In JAX, that its axis splits a parameter or the batch may be all that there is to a strategy."""
+    if sharding.framework != "jax" or strategy.axis is None:
+        return False
+    assert sharding.run is not None
+    batch = sharding.run.shard_batch(np.zeros((sharding.mesh.devices,) * 2))
+    specs = list(sharding.specs.values())
+    if strategy.name == strategy.axis:
+        specs.append(backend("jax").spec_of(batch))
+    return any(strategy.axis in axes for spec in specs for axes in spec)
 
 
 @cache

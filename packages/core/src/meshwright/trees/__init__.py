@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from meshwright.arrays import is_array
 from meshwright.errors import UsageError, listing
 
-__all__ = ["flatten", "map_arrays", "map_with_path", "unflatten"]
+__all__ = ["dynamic_fields", "flatten", "map_arrays", "map_with_path", "unflatten"]
 
 _T = TypeVar("_T")
 _IsLeaf = Callable[[Any], bool] | None

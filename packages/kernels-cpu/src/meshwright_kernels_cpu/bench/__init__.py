@@ -8,9 +8,9 @@ import click
 from meshwright import UsageError
 from meshwright.cli.plan_flags import json_flag
 from meshwright.installing import require
-from meshwright.testing.races import print_times, show
+from meshwright.testing.benchmarks import print_times, show
 from meshwright_kernels_cpu import library
-from meshwright_kernels_cpu.abilities import OPS
+from meshwright_kernels_cpu.support import OPS
 
 
 @click.command()

@@ -5,8 +5,8 @@ from meshwright_kernels_cpu.kernels.attention import attention
 from meshwright_kernels_cpu.kernels.decode_attention import decode_attention
 from meshwright_kernels_cpu.kernels.gated_activation import gated_activation
 from meshwright_kernels_cpu.kernels.linear_cross_entropy import linear_cross_entropy
+from meshwright_kernels_cpu.kernels.matmul import dequantize, quantized_matmul
 from meshwright_kernels_cpu.kernels.norm import norm
-from meshwright_kernels_cpu.kernels.products import dequantize, quantized_matmul
 from meshwright_kernels_cpu.kernels.quantize import quantize
 from meshwright_kernels_cpu.kernels.rotary import rotary
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from meshwright.arrays import Array, namespace
-from meshwright.ops.masks import DRAWS, query_states
-from meshwright.ops.passes import Passes
-from meshwright.ops.passes.attention import AttentionOptions, attention_options
+from meshwright.kernels.custom_vjp import CustomVJP
+from meshwright.kernels.custom_vjp.attention import AttentionOptions, attention_options
+from meshwright.kernels.masks import DRAWS, query_states
 from meshwright_kernels_cpu.kernels.inputs import in_dtype
 from meshwright_kernels_cpu.launching import Output, launch
 
@@ -62,4 +62,4 @@ def _keep(wanted: tuple[bool, ...], results: Any, arrays: Any) -> tuple[Array, .
     return (*arrays, results[0], results[2])
 
 
-_ATTENTION = Passes("cpu_attention", AttentionOptions, _forward, _backward, _keep, shown=2)
+_ATTENTION = CustomVJP("cpu_attention", AttentionOptions, _forward, _backward, _keep, shown=2)

@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from meshwright.arrays import Array
-from meshwright.ops.passes import Passes
-from meshwright.ops.passes.attention import FAR
+from meshwright.kernels.custom_vjp import CustomVJP
+from meshwright.kernels.custom_vjp.attention import FAR
 from meshwright_kernels_cpu.kernels.inputs import in_dtype
 from meshwright_kernels_cpu.launching import Output, launch
 
@@ -28,4 +28,4 @@ def _forward(options: _Options, q: Array, k: Array, v: Array, *others: Array) ->
     return launch("decode_attention", (q, k, v, *others), [Output((*q.shape[:3], v.shape[3]), q.dtype)], *options)
 
 
-_DECODE = Passes("cpu_decode_attention", _Options, _forward)
+_DECODE = CustomVJP("cpu_decode_attention", _Options, _forward)

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from meshwright.arrays import Array
-from meshwright.ops.activations import ACTIVATIONS
-from meshwright.ops.passes import Passes
+from meshwright.kernels.activations import ACTIVATIONS
+from meshwright.kernels.custom_vjp import CustomVJP
 from meshwright_kernels_cpu.launching import Output, launch
 
 
@@ -24,4 +24,4 @@ def _backward(options: _Options, wanted: tuple[bool, ...], dy: Array, gate: Arra
     return launch("gate", (gate, up, dy), [Output(up.shape, up.dtype)] * 2, *options, as_rows=True)
 
 
-_GATED = Passes("cpu_gated_activation", _Options, _forward, _backward)
+_GATED = CustomVJP("cpu_gated_activation", _Options, _forward, _backward)

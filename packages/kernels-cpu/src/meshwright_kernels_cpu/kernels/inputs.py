@@ -1,8 +1,8 @@
 """Brings arguments into the few dtypes and shapes that the library reads."""
 
 from meshwright.arrays import Array, dtype_name, namespace
-from meshwright_kernels_cpu.abilities import FLOATS
 from meshwright_kernels_cpu.launching import rows_of
+from meshwright_kernels_cpu.support import FLOATS
 
 
 def as_rows(x: Array) -> Array:

@@ -8,8 +8,8 @@ and in PyTorch they are kept if they are few.
 from typing import Any, NamedTuple
 
 from meshwright.arrays import Array, framework_of, namespace
-from meshwright.ops._linear_cross_entropy import UNUSED
-from meshwright.ops.passes import Passes
+from meshwright.kernels.custom_vjp import CustomVJP
+from meshwright.kernels.targets import UNUSED
 from meshwright_kernels_cpu.kernels.inputs import in_dtype, readable
 from meshwright_kernels_cpu.launching import Output, half_of, launch
 
@@ -65,7 +65,7 @@ def _forward(options: _Options, x: Array, weight: Array, bias: Array, targets: A
     keeps = options.trains and framework_of(x) == "torch" and x.shape[0] * weight.shape[0] <= _MOST_KEPT
 
     def work(x: Array, inputs: Any, rows: Array, nothing: Any, sums: Any) -> Any:
-        products = xp.product(x, rows, "nt")
+        products = xp.gemm(x, rows, "nt")
         tiles.extend([products] if keeps else ())
         terms = Output(products.shape, x.dtype, over=0) if options.sums_rows else None
         terms, new = launch("logits", (products, *inputs), (terms, Output((len(x), 5), xp.float32)), *options[:2])
@@ -74,7 +74,7 @@ def _forward(options: _Options, x: Array, weight: Array, bias: Array, targets: A
         a, b = xp.exp(old[:, :1] - peak), xp.exp(new[:, :1] - peak)
         faded, plain = a * old[:, 1::2] + b * new[:, 1::2], old[:, 2::2] + new[:, 2::2]
         merged = xp.concat([peak, faded[:, :1], plain[:, :1], faded[:, 1:], plain[:, 1:]], axis=1)
-        return nothing, [merged, half.blended(others, a, xp.product(terms, rows), b) if options.sums_rows else others]
+        return nothing, [merged, half.blended(others, a, xp.gemm(terms, rows), b) if options.sums_rows else others]
 
     zeros, others = (
         xp.zeros((len(x), n), dtype=xp.float32, device=xp.device_of(x)) for n in (4, x.shape[1] * options.sums_rows)
@@ -96,11 +96,11 @@ def _backward(options: _Options, wanted: tuple[bool, ...], d_picked: Array, d_ls
         return [xp.astype(dx, weight.dtype, copy=False)]
 
     def work(x: Array, inputs: Any, rows: Array, gradients: Any, sums: Any) -> Any:
-        over, products = (None, tiles.pop(0)) if tiles else (0, xp.product(x, rows, "nt"))
+        over, products = (None, tiles.pop(0)) if tiles else (0, xp.gemm(x, rows, "nt"))
         slopes, _ = launch("logits", (products, *inputs), (Output(products.shape, x.dtype, over), None), *options[:2])
-        d_weight = xp.added(gradients[0], slopes, x, "tn") if wanted[1] else None
+        d_weight = xp.gemm_add(gradients[0], slopes, x, "tn") if wanted[1] else None
         d_bias = gradients[1] + xp.sum(slopes, axis=0, dtype=xp.float32) if wanted[2] else None
-        return [d_weight, d_bias], [xp.added(sums[0], slopes, rows)]
+        return [d_weight, d_bias], [xp.gemm_add(sums[0], slopes, rows)]
 
     given = xp.stack([xp.where(targets == UNUSED, xp.inf, lse), d_lse, d_picked], axis=1)
     (dx,), head = _over_tiles(
@@ -113,4 +113,4 @@ def _keep(wanted: tuple[bool, ...], results: Any, arrays: Any) -> tuple[Array, .
     return (*results[1:], arrays[0] if wanted[1] or wanted[2] else None, *arrays[1:])
 
 
-_LOSS = Passes("cpu_linear_cross_entropy", _Options, _forward, _backward, _keep, _for_gradients, shown=2)
+_LOSS = CustomVJP("cpu_linear_cross_entropy", _Options, _forward, _backward, _keep, _for_gradients, shown=2)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from meshwright.arrays import Array, namespace
-from meshwright.ops.passes import Passes
+from meshwright.kernels.custom_vjp import CustomVJP
 from meshwright_kernels_cpu.kernels.inputs import as_rows, readable
 from meshwright_kernels_cpu.launching import Output, launch
 
@@ -32,4 +32,4 @@ def _backward(options: _Options, wanted: tuple[bool, ...], dy: Array, x: Array, 
     return [dx.reshape(x.shape), *found]
 
 
-_NORM = Passes("cpu_norm", _Options, _forward, _backward)
+_NORM = CustomVJP("cpu_norm", _Options, _forward, _backward)

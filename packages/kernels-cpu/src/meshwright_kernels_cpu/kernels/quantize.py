@@ -8,9 +8,9 @@ import numpy as np
 from meshwright.arrays import Array, namespace
 from meshwright.interfaces import Quantizer
 from meshwright.quantized import four_bit_levels
-from meshwright_kernels_cpu.abilities import FORMATS
 from meshwright_kernels_cpu.kernels.inputs import as_rows
 from meshwright_kernels_cpu.launching import Output, launch
+from meshwright_kernels_cpu.support import FORMATS
 
 
 def quantize(weight: Array, quantizer: Quantizer) -> tuple[Array, Array]:

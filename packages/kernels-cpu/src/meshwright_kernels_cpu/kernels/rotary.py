@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from meshwright.arrays import Array
-from meshwright.ops._rotary import table_gradients
-from meshwright.ops.passes import Passes
+from meshwright.kernels.custom_vjp import CustomVJP
+from meshwright.kernels.rotary import table_gradients
 from meshwright_kernels_cpu.kernels.inputs import readable
 from meshwright_kernels_cpu.launching import Output, launch
 
@@ -29,4 +29,4 @@ def _keep(wanted: tuple[bool, ...], results: Any, arrays: Any) -> tuple[Array, .
     return (arrays[0] if any(wanted[1:]) else None, *arrays[1:])
 
 
-_ROTARY = Passes("cpu_rotary", _Options, _turn, _backward, _keep)
+_ROTARY = CustomVJP("cpu_rotary", _Options, _turn, _backward, _keep)

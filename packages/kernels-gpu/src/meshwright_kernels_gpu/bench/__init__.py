@@ -9,9 +9,9 @@ import click
 from meshwright import UsageError
 from meshwright.cli.plan_flags import json_flag
 from meshwright.installing import require
-from meshwright.testing.races import print_times, show
-from meshwright_kernels_gpu.abilities import INNER_OPS, OPS
+from meshwright.testing.benchmarks import print_times, show
 from meshwright_kernels_gpu.chips import SHARED_KIB
+from meshwright_kernels_gpu.support import INNER_OPS, OPS
 
 
 @click.command()

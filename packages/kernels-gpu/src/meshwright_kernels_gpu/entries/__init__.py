@@ -5,8 +5,8 @@ from meshwright_kernels_gpu.kernels.attention import attention
 from meshwright_kernels_gpu.kernels.decode_attention import decode_attention
 from meshwright_kernels_gpu.kernels.gated_activation import gated_activation
 from meshwright_kernels_gpu.kernels.linear_cross_entropy import linear_cross_entropy
+from meshwright_kernels_gpu.kernels.matmul import dequantize, grouped_matmul, quantized_matmul, scaled_matmul
 from meshwright_kernels_gpu.kernels.norm import norm
-from meshwright_kernels_gpu.kernels.products import dequantize, grouped_matmul, quantized_matmul, scaled_matmul
 from meshwright_kernels_gpu.kernels.rotary import rotary
 from meshwright_kernels_gpu.kernels.softmax import softmax
 

@@ -1,6 +1,6 @@
 """The same functions, with their custom ops defined."""
 
-from meshwright.ops.passes.torch import define_ops
+from meshwright.kernels.custom_vjp.torch import define_ops
 from meshwright_kernels_gpu.entries import *  # noqa: F403
 from meshwright_kernels_gpu.launching import in_mode
 

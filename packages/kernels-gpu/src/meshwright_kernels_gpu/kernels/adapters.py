@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from meshwright.arrays import Array, namespace
-from meshwright.ops._adapter_gradients import of_each_adapter, through_downs
+from meshwright.kernels.adapters import of_each_adapter, through_downs
 from meshwright_kernels_gpu.kernels.grids import ceil_div
 from meshwright_kernels_gpu.kernels.primitives import Value, dot, load_rows, padded, wide
 from meshwright_kernels_gpu.launching import Output, chip_of, launch, strided

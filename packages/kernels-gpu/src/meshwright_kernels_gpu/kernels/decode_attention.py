@@ -11,8 +11,8 @@ import triton.language as tl
 
 from meshwright import QuantizedArray
 from meshwright.arrays import Array
-from meshwright.ops.passes import Passes
-from meshwright.ops.passes.attention import FAR
+from meshwright.kernels.custom_vjp import CustomVJP
+from meshwright.kernels.custom_vjp.attention import FAR
 from meshwright.quantized import parts_of
 from meshwright_kernels_gpu.kernels.grids import ceil_div, power_of_two
 from meshwright_kernels_gpu.kernels.matrices import describe, load_matrix
@@ -88,7 +88,7 @@ def _forward(options: _Options, *arrays: Array) -> list[Array]:
     return list(tiled("decode_attention", str(power_of_two(width, 128)), form, run, *arrays))
 
 
-_DECODE = Passes("decode_attention", _Options, _forward)
+_DECODE = CustomVJP("decode_attention", _Options, _forward)
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from meshwright.arrays import Array
-from meshwright.ops.passes import Passes
+from meshwright.kernels.custom_vjp import CustomVJP
 from meshwright_kernels_gpu.kernels.grids import ceil_div
 from meshwright_kernels_gpu.kernels.primitives import LOG2E, Value, wide
 from meshwright_kernels_gpu.launching import Output, launch
@@ -41,7 +41,7 @@ def _backward(options: _Options, wanted: tuple[bool, ...], *arrays: Array) -> li
     return _elementwise(gated_backward, options, *arrays)
 
 
-_GATED = Passes("gated_activation", _Options, _forward, _backward)
+_GATED = CustomVJP("gated_activation", _Options, _forward, _backward)
 
 
 @triton.jit

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from meshwright.arrays import Array, namespace
-from meshwright.ops.passes import Passes
+from meshwright.kernels.custom_vjp import CustomVJP
 from meshwright_kernels_gpu.kernels.grids import ceil_div, power_of_two
 from meshwright_kernels_gpu.kernels.primitives import LOG2E, Value, tanh, wide
 from meshwright_kernels_gpu.launching import Output, launch, strided
@@ -61,7 +61,7 @@ def _forward(options: _Options, x: Array, weight: Array, bias: Array, targets: A
     def summary(products: Array, part: slice) -> list[Array]:
         picked, lse, factors, terms = _summarize(options, products, bias, targets[part])
         if options.sums_rows:
-            return [picked, lse, factors, xp.product_in(xp.float32, terms, weight)]
+            return [picked, lse, factors, xp.gemm_as(xp.float32, terms, weight)]
         return [picked, lse]
 
     found = [summary(products, slice(kept)) for products in kept_logits]
@@ -73,7 +73,7 @@ def _forward(options: _Options, x: Array, weight: Array, bias: Array, targets: A
 
 def _products(x: Array, weight: Array) -> Array:
     xp = namespace(x)
-    return xp.astype(xp.product(x, weight, "nt"), x.dtype, copy=False)
+    return xp.astype(xp.gemm(x, weight, "nt"), x.dtype, copy=False)
 
 
 def _summarize(options: _Options, products: Array, *others: Array) -> list[Array]:
@@ -121,10 +121,10 @@ def _backward(options: _Options, wanted: tuple[bool, ...], d_picked: Array, d_ls
         biases = None if bias is None else bias[part]
         d_logits = _slopes(options, _joined(pieces), biases, targets - start, lse, d_picked, d_lse)
         if wanted[0]:
-            term = xp.product_in(xp.float32, d_logits, weight[part])
+            term = xp.gemm_as(xp.float32, d_logits, weight[part])
             dx = term if dx is None else dx + term
         if wanted[1]:
-            d_weights.append(xp.product_in(weight.dtype, d_logits, x, "tn"))
+            d_weights.append(xp.gemm_as(weight.dtype, d_logits, x, "tn"))
         if wanted[2]:
             d_biases.append(xp.astype(xp.sum(d_logits, axis=0, dtype=xp.float32), bias.dtype))
     return [None if dx is None else xp.astype(dx, x.dtype, copy=False), _joined(d_weights), _joined(d_biases)]
@@ -154,7 +154,7 @@ def _keep(wanted: tuple[bool, ...], results: Any, arrays: Any) -> tuple[Array, .
     return (*results[1:], arrays[0] if wanted[1] or wanted[2] else None, *arrays[1:])
 
 
-_LOSS = Passes("linear_cross_entropy", _Options, _forward, _backward, _keep, _for_gradients, shown=2)
+_LOSS = CustomVJP("linear_cross_entropy", _Options, _forward, _backward, _keep, _for_gradients, shown=2)
 
 
 @triton.jit

@@ -10,9 +10,9 @@ import triton.language as tl
 
 from meshwright.arrays import Array, dtype_name
 from meshwright.quantized import four_bit_levels
-from meshwright_kernels_gpu.abilities import CODES
 from meshwright_kernels_gpu.kernels.primitives import Value, load_part, wide
 from meshwright_kernels_gpu.launching import chip_of
+from meshwright_kernels_gpu.support import CODES
 from meshwright_kernels_gpu.tiles import Tile
 
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from meshwright.arrays import Array, namespace
-from meshwright.ops.passes import Passes
+from meshwright.kernels.custom_vjp import CustomVJP
 from meshwright_kernels_gpu.kernels.grids import ceil_div, whole_rows
 from meshwright_kernels_gpu.kernels.primitives import Value, load_rows, padded, store_rows
 from meshwright_kernels_gpu.launching import Output, chip_of, launch
@@ -71,7 +71,7 @@ def _backward(options: _Options, wanted: tuple[bool, ...], dy: Array, x: Array, 
     ]
 
 
-_NORM = Passes("norm", _Options, _forward, _backward)
+_NORM = CustomVJP("norm", _Options, _forward, _backward)
 
 
 @triton.jit

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from meshwright.arrays import Array
-from meshwright.ops._rotary import table_gradients
-from meshwright.ops.passes import Passes
+from meshwright.kernels.custom_vjp import CustomVJP
+from meshwright.kernels.rotary import table_gradients
 from meshwright_kernels_gpu.kernels.grids import ceil_div, power_of_two
 from meshwright_kernels_gpu.kernels.primitives import Value, load_rows, padded, wide
 from meshwright_kernels_gpu.launching import Output, launch, strided
@@ -56,7 +56,7 @@ def _keep(wanted: tuple[bool, ...], results: Any, arrays: Any) -> tuple[Array, .
     return (arrays[0] if any(wanted[1:]) else None, *arrays[1:])
 
 
-_ROTARY = Passes("rotary", _Options, _turn, _backward, _keep)
+_ROTARY = CustomVJP("rotary", _Options, _turn, _backward, _keep)
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from meshwright.arrays import Array
-from meshwright.ops.passes import Passes
+from meshwright.kernels.custom_vjp import CustomVJP
 from meshwright_kernels_gpu.kernels.grids import ceil_div, power_of_two, whole_rows
 from meshwright_kernels_gpu.kernels.primitives import LOG2E, Value, wide
 from meshwright_kernels_gpu.launching import Output, launch, strided
@@ -48,7 +48,7 @@ def _backward(options: _Options, wanted: tuple[bool, ...], dy: Array, y: Array) 
     return list(tiled("softmax", "all", "backward", run, y, dy))
 
 
-_SOFTMAX = Passes("softmax", _Options, _forward, _backward, lambda wanted, results, arrays: tuple(results))
+_SOFTMAX = CustomVJP("softmax", _Options, _forward, _backward, lambda wanted, results, arrays: tuple(results))
 
 
 @triton.jit

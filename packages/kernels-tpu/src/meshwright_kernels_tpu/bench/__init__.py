@@ -8,11 +8,11 @@ from typing import Any
 import click
 
 from meshwright import UsageError
+from meshwright.accelerators.topologies import GENERATIONS, compile_offline
 from meshwright.cli.plan_flags import json_flag
 from meshwright.installing import require
-from meshwright.testing.races import print_times, show
-from meshwright.topologies import GENERATIONS, compile_offline
-from meshwright_kernels_tpu.abilities import OPS
+from meshwright.testing.benchmarks import print_times, show
+from meshwright_kernels_tpu.support import OPS
 
 
 @click.command()

@@ -14,8 +14,8 @@ from jax.experimental.pallas import tpu as pltpu
 
 from meshwright import QuantizedArray
 from meshwright.quantized import four_bit_levels
-from meshwright_kernels_tpu.abilities import CODES
 from meshwright_kernels_tpu.blocks import rounded_up
+from meshwright_kernels_tpu.support import CODES
 
 _SUBLANES = 8
 

@@ -12,16 +12,18 @@ import numpy as np
 from meshwright import UsageError, heartbeat
 from meshwright.arrays import Array
 from meshwright.options import validate
-from meshwright.running.run import active
-from meshwright.seeds import generator
+from meshwright.runtime.run import active
+from meshwright.runtime.seeds import generator
 from meshwright_layers.generation.sampling import next_tokens
 from meshwright_layers.generation.stopping import StopStrings
 from meshwright_layers.generation.texts import Prompt, TextStream, as_prompts, encode
-from meshwright_layers.habits import EOS, token_ids
+from meshwright_layers.hf.prompting import EOS, token_ids
 from meshwright_layers.options import GenerateOptions
 
 if TYPE_CHECKING:
     from meshwright_layers.pretrained import Pretrained
+
+__all__ = ["Delta", "collected"]
 
 Finish = Literal["stop", "length", "context"]
 

@@ -11,7 +11,7 @@ from flax import nnx
 
 from meshwright.arrays import Array
 from meshwright.arrays.jax import compiler_options
-from meshwright.running.run import active
+from meshwright.runtime.run import active
 from meshwright_layers.generation import check_window
 
 # A step on a GPU takes as long as reading the weights. XLA would copy each layer's out of the stack, and join some.

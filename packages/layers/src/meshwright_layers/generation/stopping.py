@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 class StopStrings:
-    """Passes text on up to the first stop string, and holds back what may be the beginning of one.
+    """CustomVJP text on up to the first stop string, and holds back what may be the beginning of one.
 
     >>> stops = StopStrings(["END"])
     >>> [stops.add(text) for text in ("an E", "gg E", "ND!")], stops.is_met

@@ -9,8 +9,10 @@ import numpy as np
 
 from meshwright import UsageError
 from meshwright.errors import summary
-from meshwright_layers.habits import Prompting
+from meshwright_layers.hf.prompting import Prompting
 from meshwright_layers.options import GenerateOptions
+
+__all__ = ["opening_tokens"]
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 _TOKENS_BEFORE = 4

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from meshwright import UsageError
 from meshwright.arrays import Array
-from meshwright.graphs.torch import has_graphs
 from meshwright.modules import output_head
-from meshwright.running.run import active
+from meshwright.runtime.graphs.torch import has_graphs
+from meshwright.runtime.run import active
 from meshwright_layers.generation import check_window
+from meshwright_layers.generation.graph_capture.torch import Graphed, Replayed
+from meshwright_layers.keys import FINDINGS
 from meshwright_layers.options import CacheOptions
-from meshwright_layers.replaying.torch import Graphed, Replayed
-from meshwright_layers.swapping.torch.decoding import Caches
+from meshwright_layers.transforms.swapping.torch.decoding import Caches
 
 _log = logging.getLogger("meshwright.layers")
 # The older names are for models that have not taken up the first.
@@ -25,7 +26,7 @@ _STATES = "cache", "past_key_values", "cache_params", "state"
 
 
 def check(pretrained: Any) -> None:
-    plan, findings = pretrained.plan, pretrained.model.meshwright_findings
+    plan, findings = pretrained.plan, FINDINGS.of(pretrained.model)
     if findings.cannot_cache is None:
         return check_window(pretrained, findings.has_window)
     changed = [f"cache.{key}" for key in plan.cache.model_dump(exclude_defaults=True)]
@@ -40,11 +41,11 @@ def check(pretrained: Any) -> None:
 
 def can_batch(pretrained: Any, longest: int) -> bool:
     """transformers gives all of a batch the rotary frequencies of its longest row."""
-    return pretrained.model.meshwright_findings.cannot_cache is None and longest <= pretrained.fixed_rotary_length
+    return FINDINGS.of(pretrained.model).cannot_cache is None and longest <= pretrained.fixed_rotary_length
 
 
 def start(model: Any, pretrained: Any, capacities: Sequence[int]) -> "_Ours | _Theirs":
-    if model.meshwright_findings.cannot_cache is None:
+    if FINDINGS.of(model).cannot_cache is None:
         return _Ours(model, pretrained.device, capacities, pretrained.plan.cache)
     return _Theirs(model, pretrained.device)
 

@@ -9,12 +9,12 @@ import numpy as np
 from meshwright import UsageError
 from meshwright.modules import LinearSite
 from meshwright.preparation import Preparation
+from meshwright_quant.fake_quant import AMAX, HISTORY, MX_BLOCK, SCALE, in_blocks_of
 from meshwright_quant.fp8.choices import FP8
 from meshwright_quant.fp8.context import prepared
 from meshwright_quant.fp8.recipes import DelayedScaling, Microscaling
 from meshwright_quant.layer_choice import choose_layers
 from meshwright_quant.linear import layers_to_quantize
-from meshwright_quant.products import AMAX, HISTORY, MX_BLOCK, SCALE, in_blocks_of
 
 _log = logging.getLogger("meshwright.quant")
 
@@ -29,7 +29,7 @@ def convert_layers(preparation: Preparation) -> Callable[[], None]:
         raise UsageError(f'precision.name = "{options.name}" found no dense linear layer to take FP8. {remedy}.')
 
     def apply() -> None:
-        recipe, half = options.recipe(), preparation.half("meshwright_quant.products")
+        recipe, half = options.recipe(), preparation.half("meshwright_quant.fake_quant")
         is_native = not options.emulate and half.has_fp8(preparation.device, isinstance(recipe, Microscaling))
         if not (is_native or options.emulate):
             _log.warning(

@@ -11,9 +11,9 @@ from typing import Any
 from meshwright import UsageError
 from meshwright.interfaces import Precision
 from meshwright.plan import choose
+from meshwright_quant.fake_quant import Scheme
 from meshwright_quant.fp8.choices import FP8
 from meshwright_quant.fp8.recipes import DelayedScaling, Recipe
-from meshwright_quant.products import Scheme
 
 _OF_A_PRODUCT = ("format", "power_of_two", "emulate")
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from meshwright.modules.jax import Observed
+from meshwright_quant.fake_quant import AMAX, HISTORY, SCALE
 from meshwright_quant.fp8.recipes import DelayedScaling
-from meshwright_quant.products import AMAX, HISTORY, SCALE
 
 #: Makes `fp8_autocast` a part of the keys of JAX's caches.
 setting: Any = jax.make_user_context()

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshwright.arrays import Array, namespace
+from meshwright_quant.fake_quant import MX_BLOCK, Rounded, Saved, Scheme, Site, amax_of
 from meshwright_quant.formats.arithmetic import SMALLEST_NORMAL, in_blocks, keep_bits
-from meshwright_quant.products import MX_BLOCK, Rounded, Saved, Scheme, Site, amax_of
 
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 _LARGEST = {E4M3: 448.0, E5M2: 57344.0}

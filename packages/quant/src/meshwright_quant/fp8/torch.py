@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from meshwright.running.run import active
+from meshwright.runtime.run import active
+from meshwright_quant.fake_quant import AMAX, HISTORY, SCALE
 from meshwright_quant.fp8.recipes import DelayedScaling
 from meshwright_quant.fp8.state import update_fp8_state
-from meshwright_quant.products import AMAX, HISTORY, SCALE
 
 _models: WeakSet[nn.Module] = WeakSet()
 
@@ -46,7 +46,7 @@ def update(recipe: DelayedScaling, layers: list[nn.Module]) -> None:
     """All layers at once, with one collective."""
     buffers = [[layer.get_buffer(name) for layer in layers] for name in (SCALE, HISTORY, AMAX)]
     scale, history, amax = (torch.stack([x.to(own[0].device) for x in own]).float() for own in buffers)
-    amax = amax if active.run is None else active.run.largest(amax)
+    amax = amax if active.run is None else active.run.all_reduce_max(amax)
     for own, values in zip(buffers, (*recipe.updated(scale, history, amax), torch.zeros_like(amax)), strict=True):
         for buffer, value in zip(own, values, strict=True):
             buffer.copy_(value)

@@ -11,10 +11,10 @@ from meshwright.interfaces import Quantizer
 from meshwright.linear import LinearLayout, LinearParameter
 from meshwright.modules import Backend, LinearSite
 from meshwright.preparation import Preparation
+from meshwright_quant.fake_quant import in_blocks_of
+from meshwright_quant.fake_quant.straight_through import Int8Products, RoundedWeights
 from meshwright_quant.formats.eight_bit import Int8Training
 from meshwright_quant.layer_choice import choose_layers
-from meshwright_quant.products import in_blocks_of
-from meshwright_quant.products.straight_through import Int8Products, RoundedWeights
 
 
 def layers_to_quantize(preparation: Preparation) -> tuple[list[LinearSite], dict[str, str]]:
@@ -61,7 +61,7 @@ def _weight(backend: Backend, site: LinearSite) -> Array:
 
 
 def _rounding(preparation: Preparation, site: LinearSite, kernel: str | None) -> object:
-    quantizer, half = preparation.plan.quant, preparation.half("meshwright_quant.products")
+    quantizer, half = preparation.plan.quant, preparation.half("meshwright_quant.fake_quant")
     layout = replace(site.layout, quantizer=quantizer)
     if isinstance(quantizer, Int8Training):
         half.convert(site.module, layout, Int8Products())

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 
 from meshwright import QuantizedArray, ops
-from meshwright.arrays.jax import not_before
+from meshwright.experts import GROUPED_KERNEL
 from meshwright.linear import LinearLayout, LinearParameter
 from meshwright.modules.jax import Frozen, is_abstract, is_sharded, own_spec
-from meshwright.stock_layers.jax import PRODUCT_OPTIONS, call_arguments, with_kernel, with_product
+from meshwright.modules.jax.stock_layers import PRODUCT_OPTIONS, call_arguments, with_kernel, with_product
+from meshwright.quantized.jax import not_before
 
 
 class QuantizedLinear(nnx.Module):
@@ -60,7 +61,9 @@ class QuantizedLinear(nnx.Module):
         x, sizes, out_sharding = call_arguments(*args, **kwargs)
         x = jnp.asarray(x)
         if sizes:
-            return ops.grouped_matmul(self._for_product(x), self.quantized(), *sizes)
+            return ops.grouped_matmul(
+                self._for_product(x), self.quantized(), *sizes, implementation=GROUPED_KERNEL.get(self)
+            )
         if self.layout.own_product:
             kernel = self._dense(not_before(x, self.quantized())).astype(self.kernel_dtype)
             return with_kernel(self, self.layout, kernel, x, out_sharding)

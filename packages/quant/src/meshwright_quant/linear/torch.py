@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from meshwright import QuantizedArray, ops
 from meshwright.arrays.torch import autocast, is_transformed
+from meshwright.arrays.torch.second_derivatives import like_product
+from meshwright.experts import GROUPED_KERNEL
 from meshwright.linear import LinearLayout
-from meshwright.second_derivatives.torch import like_product
 
 
 class QuantizedLinear(nn.Module):
@@ -54,7 +55,7 @@ class QuantizedLinear(nn.Module):
 
     def forward(self, x: Tensor, *sizes: Tensor) -> Any:
         if sizes:
-            return ops.grouped_matmul(autocast(x), self.quantized(), *sizes)
+            return ops.grouped_matmul(autocast(x), self.quantized(), *sizes, implementation=GROUPED_KERNEL.get(self))
         x = autocast(x)
         weight = self.quantized()
         if is_transformed():

@@ -7,7 +7,7 @@ import numpy as np
 
 from meshwright import UsageError, namespace
 from meshwright.arrays import Array, widen
-from meshwright.running.run import active
+from meshwright.runtime.run import active
 from meshwright_quant.trees import floats_in, is_torch_module, map_floats
 
 _T = TypeVar("_T")
@@ -92,7 +92,7 @@ def all_finite(gradients: Any) -> Array:
     xp = namespace(arrays[0])
     values = [x.coalesce().values() if getattr(x, "is_sparse", False) else x for x in arrays]
     bad = xp.any(xp.stack([_beside(values[0], ~xp.all(xp.isfinite(x))) for x in values]))
-    return ~bad if active.run is None else active.run.largest(xp.astype(bad, xp.int32)) == 0
+    return ~bad if active.run is None else active.run.all_reduce_max(xp.astype(bad, xp.int32)) == 0
 
 
 def _beside(x: Array, scalar: Array) -> Array:

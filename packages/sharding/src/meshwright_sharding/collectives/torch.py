@@ -33,7 +33,7 @@ class TorchGroup:
         dist.all_reduce(x, group=self.process_group)
         return x.detach()  # Compiled by torch 2.11, the result of an operation in place would get no gradient.
 
-    def pool(self, x: Tensor) -> Tensor:
+    def all_reduce_sum(self, x: Tensor) -> Tensor:
         """The sum, for processes that each have a loss of their own."""
         return _linear(self.total, self.total, x)
 
@@ -49,7 +49,7 @@ class TorchGroup:
         """The whole, which has `size` entries along the axis."""
         return _linear(partial(self.all_gather, axis=axis, size=size), partial(self._own, axis=axis), x)
 
-    def pooled_gather(self, x: Tensor, axis: int) -> Tensor:
+    def differentiable_all_gather(self, x: Tensor, axis: int) -> Tensor:
         """The whole, for processes that each have a loss of their own."""
         return _linear(partial(self.all_gather, axis=axis), lambda dy: self._own(self.total(dy), axis), x)
 

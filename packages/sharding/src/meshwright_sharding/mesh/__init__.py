@@ -8,7 +8,7 @@ import numpy as np
 
 from meshwright import UsageError
 from meshwright.arrays import Array
-from meshwright.running.run import active
+from meshwright.runtime.run import active
 from meshwright_sharding.mesh.sizes import across_granules, read_sizes, resolve
 
 

@@ -8,7 +8,7 @@ from jax.experimental import mesh_utils
 
 from meshwright import UsageError
 from meshwright.errors import summary
-from meshwright.running.run import active
+from meshwright.runtime.run import active
 from meshwright_sharding.mesh import Mesh
 
 

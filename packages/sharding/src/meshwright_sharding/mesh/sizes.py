@@ -22,7 +22,10 @@ def read_sizes(sizes: Any) -> dict[str, int]:
         raise UsageError(f'A mesh is sizes by name, such as "dp:2,tp:4", not {sizes!r}.')
     for axis, size in sizes.items():
         if not (str(axis).isidentifier() and re.fullmatch(r"-1|[1-9][0-9]*", str(size).strip())):
-            raise UsageError(f"mesh.{axis} cannot be {size!r}: use a positive whole number, or -1 for what is left.")
+            raise UsageError(
+                f"mesh.{axis} cannot be {size!r}: use a positive whole number, or -1 for what is left.",
+                keys=[f"mesh.{axis}"],
+            )
     read = {str(axis): int(size) for axis, size in sizes.items()}
     if len(open_ended := [f"mesh.{axis}" for axis, size in read.items() if size == -1]) > 1:
         raise UsageError(
@@ -84,3 +87,17 @@ def divisors(number: int) -> list[int]:
 def choices(values: Iterable[int]) -> str:
     *most, last = map(str, values)
     return f"{', '.join(most[:12])} or {last}" if most else last
+
+
+def check_length(length: int, shards: int, what: str) -> None:
+    if length % shards:
+        nearest = f"{length - length % shards} or " * (length > shards) + str(length + -length % shards)
+        raise UsageError(
+            f"mesh.sp = {shards} does not divide {what}, {length}. "
+            f"Use {choices(divisors(length))}, or a length of {nearest}."
+        )
+
+
+def outside_axes(axes: Iterable[str]) -> list[str]:
+    """Those that belong to other plugins' strategies."""
+    return [axis for axis in axes if axis not in AXES]

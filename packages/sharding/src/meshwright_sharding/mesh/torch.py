@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from meshwright import UsageError
 from meshwright.arrays import Array
-from meshwright.running.run import active
+from meshwright.runtime.run import active
 from meshwright_sharding.mesh import Mesh
 from meshwright_sharding.specs import Axes, ways
 

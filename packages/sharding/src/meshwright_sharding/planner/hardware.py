@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass, replace
 
 from meshwright import UsageError
+from meshwright.accelerators import cpu
 from meshwright.errors import suggest
-from meshwright.modules import cpu
 
 
 @dataclass(frozen=True)

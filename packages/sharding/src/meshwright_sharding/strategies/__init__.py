@@ -6,15 +6,17 @@ from importlib import import_module
 from typing import Any
 
 from meshwright import Plan, UsageError
-from meshwright.modules import Module, backend_of
+from meshwright.arrays import Array, framework_of
+from meshwright.modules import Module, backend, backend_of
 from meshwright.preparation import Preparation
 from meshwright.registry import registry
 from meshwright_sharding.facts import Facts
 from meshwright_sharding.inventory import Inventory
 from meshwright_sharding.logical_axes import DEFAULTS
 from meshwright_sharding.mesh import Mesh
+from meshwright_sharding.mesh.sizes import outside_axes
+from meshwright_sharding.options import warn_of_idle_options
 from meshwright_sharding.placement import Placement
-from meshwright_sharding.running import warn_of_idle_options
 from meshwright_sharding.specs import Spec, describe
 
 Work = Callable[[], None] | None
@@ -27,6 +29,7 @@ class Job:
         self.model, self.plan, self.mesh, self.run, self.whole_rows = model, plan, mesh, run, whole_rows
         self.options, self.sizes, self.facts = plan.sharding, mesh.sizes, Facts.of(model)
         self.framework, self.axes = backend_of(model).NAME, plan.sharding.logical_axes()
+        self.notes: list[tuple[str, str]] = []
 
     @cached_property
     def inventory(self) -> Inventory:
@@ -39,6 +42,9 @@ class Job:
     @property
     def specs(self) -> Mapping[str, Spec]:
         return self.placement.specs
+
+    def note(self, name: str, how: str) -> None:
+        self.notes.append((name, how))
 
     def splits(self, logical: str) -> bool:
         """The batch takes an axis before the length can."""
@@ -110,12 +116,33 @@ def spread_model(preparation: Preparation) -> Callable[[], None]:
         preparation.half(f"{__name__}.placing").place(job)
         for step in steps:
             step()
+        for name, how in job.notes:
+            preparation.changed(name, how)
+        outside = [axis for axis in outside_axes(job.sizes) if job.sizes[axis] > 1]
+        parameters = preparation.backend.parameters(job.model)
         for weight in job.inventory.weights:
             placed = job.placement.placed[weight]
-            for path, spec in zip(weight.paths, placed.specs, strict=True):
+            for path, part, spec in zip(weight.paths, weight.parts, placed.specs, strict=True):
+                if outside and path in parameters and path not in job.inventory.annotated:
+                    spec = _as_placed(path, parameters[path].value, part.shape, spec, outside)
                 own = job.inventory.annotated.get(path)
                 preparation.changed(path, describe(spec) if own is None else f"{describe(own)}, as it is annotated")
             if placed.note:
                 preparation.left_alone(weight.path, placed.note)
 
     return apply
+
+
+def _as_placed(path: str, value: Array, shape: tuple[int, ...], spec: Spec, outside: list[str]) -> Spec:
+    """The spec with the outside axes that really split the parameter. Those of the rules must be among them."""
+    if tuple(value.shape) != shape:  # Its strategy keeps a plain share.
+        return spec
+    split = backend(framework_of(value)).spec_of(value)
+    found = [[axis for axis in axes if axis in outside] for axes in split]
+    for asked, split_by in zip(spec, found, strict=True):
+        if missing := [axis for axis in outside_axes(asked) if axis not in split_by]:
+            raise UsageError(
+                f"The partition rules split {path} over {missing[0]}, and the strategy of that axis did not. "
+                "Change sharding.rules."
+            )
+    return tuple(tuple(dict.fromkeys([*asked, *split_by])) for asked, split_by in zip(spec, found, strict=True))

@@ -7,7 +7,7 @@ from typing import Any
 
 from meshwright import UsageError
 from meshwright.arrays import Array, framework_of
-from meshwright.running.run import active
+from meshwright.runtime.run import active
 from meshwright_sharding.logical_axes import LogicalAxes
 from meshwright_sharding.mesh import Mesh
 from meshwright_sharding.partition_rules import AUTO, PartitionRules

@@ -7,7 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
 from meshwright.modules.torch import gathered
-from meshwright.running.torch import map_tensors
+from meshwright.runtime.torch import map_tensors
 from meshwright_sharding.mesh import Mesh
 from meshwright_sharding.specs import Spec
 from meshwright_sharding.trees import Chooser

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from meshwright import UsageError
+from meshwright.files.text import read_text
 from meshwright.installing import require
-from meshwright.text_files import read_text
 
 
 def require_peers(*modules: str) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 import click
 
 from meshwright import MeshwrightError, UsageError
-from meshwright_train.commands import quieten_libraries
+from meshwright_train.finetune.commands import quieten_libraries
 
 _WORKER = "import sys, meshwright_train.bench.worker as worker; worker.main(sys.argv[1])"
 

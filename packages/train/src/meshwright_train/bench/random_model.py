@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from meshwright_layers.files.folders import new_folder
+from meshwright.files.atomic import atomic_folder
 from meshwright_train.bench.needs import require_peers, sample_text
-from meshwright_train.commands import quieten_libraries
+from meshwright_train.finetune.commands import quieten_libraries
 
 _LLAMA_3 = {
     "vocab_size": 128256,
@@ -37,7 +37,7 @@ def random_model(shape: str, out: Path) -> None:
     """Write a model of a well-known shape with random weights in bf16, for the other benchmarks' --model."""
     require_peers("torch")
     quieten_libraries()
-    with new_folder(out) as scratch:
+    with atomic_folder(out) as scratch:
         _tokenizer(SHAPES[shape]["vocab_size"]).save_pretrained(scratch)
         import_module("meshwright_train.bench.torch").random_llama(SHAPES[shape]).save_pretrained(scratch)
 

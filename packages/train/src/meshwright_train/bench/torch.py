@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from meshwright.accelerators.cpu import model_name
 from meshwright.arrays import Array
 from meshwright.modules import blocks
-from meshwright.modules.cpu import model_name
 from meshwright.modules.torch import find_device, has_bf16
-from meshwright_layers.documents import positions_in
-from meshwright_train.data.rows import Batch
+from meshwright_layers.nn.documents import positions_in
+from meshwright_train.finetune.data.rows import Batch
 
 
 def peer(work: dict[str, Any], rank: int, lr: float) -> Callable[[Batch], Array]:

@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from meshwright import Plan, UsageError
+from meshwright.accelerators.host_memory import peak_resident_bytes
 from meshwright.arrays import Array
-from meshwright_train.allocator import keep_freed_memory, peak_resident_bytes
 from meshwright_train.bench.needs import read_tokens
 from meshwright_train.bench.profiles import by_kernel
-from meshwright_train.data.rows import IGNORE, Batch
+from meshwright_train.finetune.allocator import keep_freed_memory
+from meshwright_train.finetune.data.rows import IGNORE, Batch
 
 RANK, LR = 16, 2e-4
 
@@ -46,7 +47,7 @@ def _prepare(work: dict[str, Any]) -> dict[str, Any]:
     """Fetch the model, tokenize, count the arithmetic in a token, and measure the machine."""
     from meshwright.modules import linear_sites
     from meshwright_layers import Pretrained
-    from meshwright_layers.documents import lengths_in
+    from meshwright_layers.nn.documents import lengths_in
     from meshwright_train.bench.torch import describe_machine
 
     for framework in set(work["frameworks"]) - {"torch"}:
@@ -68,7 +69,7 @@ def _prepare(work: dict[str, Any]) -> dict[str, Any]:
 
 def _ours(work: dict[str, Any]) -> Callable[[Batch], Array]:
     from meshwright_layers import Pretrained
-    from meshwright_train.engine import Engine
+    from meshwright_train.finetune.engine import Engine
 
     keep_freed_memory()
     pretrained = Pretrained(_plan(work, work["role"]))

@@ -13,9 +13,9 @@ from meshwright.errors import suggest
 from meshwright.options import Names
 from meshwright_checkpoint import PerProcess
 from meshwright_checkpoint.state import Late
-from meshwright_train.loop.extension import Extension, as_names
-from meshwright_train.loop.values import Values
+from meshwright_train.extensions.base import Extension, as_names
 from meshwright_train.triggers import When
+from meshwright_train.values import Values
 
 _STATISTICS = ("mean", "min", "max", "std", "unbiased_std", "ratio")
 
@@ -83,7 +83,7 @@ class Accumulate(Extension):
 
     def initialize(self, manager: Any) -> None:
         # A process that is alone keeps one running sum, whose last bits then do not depend on when it was saved.
-        self._rank, self._open = manager.peers.rank, "own" if manager.peers.size > 1 else "pooled"
+        self._rank, self._open = manager.process_group.rank, "own" if manager.process_group.size > 1 else "pooled"
 
     def passed(self, manager: Any) -> None:
         is_new, self._step = self._step != manager.step, manager.step
@@ -103,7 +103,9 @@ class Accumulate(Extension):
         """Once pooled, the samples can go on with other processes."""
         self._sums[self._open] = self._with(self._sums[self._open], *self._waiting)
         self._waiting.clear()
-        everyone = manager.peers.exchange(self._sums["own"]) if manager.peers.size > 1 else [self._sums["own"]]
+        everyone = (
+            manager.process_group.exchange(self._sums["own"]) if manager.process_group.size > 1 else [self._sums["own"]]
+        )
         pooled = reduce(Moments.joined, (Moments(*own) for own in everyone), self._sums["pooled"])
         self._sums = {"pooled": pooled, "own": Moments()}
 

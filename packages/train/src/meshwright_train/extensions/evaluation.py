@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from meshwright import UsageError
-from meshwright.peers import joined
-from meshwright.pulse import heartbeat, pulse
-from meshwright_train.loop.extension import Extension
-from meshwright_train.loop.values import Values
-from meshwright_train.steps import Loss, Models
-from meshwright_train.steps.batches import split
+from meshwright.runtime.heartbeats import heartbeat, heartbeat_state
+from meshwright.runtime.process_group import current_group
+from meshwright_train.extensions.base import Extension
+from meshwright_train.step import Loss, Models
+from meshwright_train.step.batches import split
 from meshwright_train.triggers import When
+from meshwright_train.values import Values
 
 
 class Evaluator(Extension):
@@ -48,10 +48,10 @@ class Evaluator(Extension):
             for batch in self._batches:
                 (found := Values(0)).update(measure(*split(self._models.run, batch, 1)))
                 sums |= {name: sums.get(name, 0) + pair for name, pair in found.items()}
-                if pulse.is_watched:
+                if heartbeat_state.is_watched:
                     heartbeat()
         everyone = [{name: pair.tolist() for name, pair in sums.items()}]
-        if self._models.run.mesh is None and (peers := joined(self._models.framework)).size > 1:
+        if self._models.run.mesh is None and (peers := current_group(self._models.framework)).size > 1:
             everyone = peers.exchange(everyone[0])
         pooled = {name: np.sum([own[name] for own in everyone if name in own], 0) for each in everyone for name in each}
         if not pooled:

@@ -15,10 +15,10 @@ from typing import Any, BinaryIO
 from meshwright import MeshwrightError
 from meshwright.options import Names
 from meshwright_checkpoint.storage import open_storage, reason
-from meshwright_train.loop.extension import Reader
-from meshwright_train.loop.values import Values
-from meshwright_train.mirrors import Mirror
+from meshwright_train.extensions.base import Reader
+from meshwright_train.remote_sync import Mirror
 from meshwright_train.triggers import When
+from meshwright_train.values import Values
 
 # Seconds between two uploads: as a rule, and at the least. GCS takes one write a second to a name.
 _USUAL_PAUSE = 5.0

@@ -7,8 +7,8 @@ from meshwright import UsageError, namespace
 from meshwright.arrays import Array, widen
 from meshwright.options import Names
 from meshwright_train.extensions.accumulators import checked_statistics
+from meshwright_train.extensions.base import Extension, as_names
 from meshwright_train.extensions.devices import half_for, models_in
-from meshwright_train.loop.extension import Extension, as_names
 from meshwright_train.optimizers.layout import Layout, Tensors, trained
 from meshwright_train.triggers import When
 

@@ -11,8 +11,8 @@ from meshwright import UsageError
 from meshwright.installing import require
 from meshwright.options import Names
 from meshwright_checkpoint.storage import open_storage
+from meshwright_train.extensions.base import Extension, as_names
 from meshwright_train.extensions.log import Log
-from meshwright_train.loop.extension import Extension, as_names
 from meshwright_train.triggers import When
 
 _MOST_POINTS = 1000

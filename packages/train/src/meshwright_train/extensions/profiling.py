@@ -11,8 +11,8 @@ from rich.text import Text
 
 from meshwright import UsageError
 from meshwright_train import tracing
+from meshwright_train.extensions.base import Extension
 from meshwright_train.extensions.devices import half_for
-from meshwright_train.loop.extension import Extension
 from meshwright_train.triggers import When, check_amount
 
 
@@ -101,7 +101,7 @@ class Profiler(Extension):
         elif self._running is None:
             self._folder.mkdir(parents=True, exist_ok=True)
             self._running = ExitStack()
-            name = f"rank-{manager.peers.rank}-step-{manager.step + 1}"
+            name = f"rank-{manager.process_group.rank}-step-{manager.step + 1}"
             self._running.enter_context(self._half.profiling(self._folder, name))
             tracing.annotators.append(self._half.annotate)
             self._running.callback(tracing.annotators.remove, self._half.annotate)

@@ -14,8 +14,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column
 
 from meshwright.options import Names
-from meshwright_train.loop.extension import Reader, as_names
-from meshwright_train.loop.values import Values, token_count
+from meshwright_train.extensions.base import Reader, as_names
+from meshwright_train.values import Values, token_count
 
 _SECONDS_BETWEEN_DRAWS = 0.2
 

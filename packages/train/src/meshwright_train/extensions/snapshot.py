@@ -9,11 +9,11 @@ from meshwright import UsageError
 from meshwright.options import Names
 from meshwright_checkpoint import Autosave, PerProcess, Store
 from meshwright_checkpoint.state import Late, Parts
+from meshwright_train.extensions.base import Extension, as_names
 from meshwright_train.extensions.log import Log
 from meshwright_train.extensions.stopping import NotFiniteError
-from meshwright_train.loop.extension import Extension, as_names
-from meshwright_train.loop.values import Values
 from meshwright_train.triggers import When
+from meshwright_train.values import Values
 
 _LOOP, _MINUTES = "loop", 10
 _log = logging.getLogger("meshwright.train")
@@ -72,7 +72,7 @@ class Snapshot(Extension):
                     self._store, self._state, minutes=minutes, before_save=before_save
                 ).__enter__()
             else:
-                self._newest = max(manager.peers.broadcast(self._store.steps()), default=0)
+                self._newest = max(manager.process_group.broadcast(self._store.steps()), default=0)
         except BaseException:
             self._store.close()
             raise
@@ -143,7 +143,7 @@ class Snapshot(Extension):
         for entry in manager.entries:
             if entry.name in loop["first"]:
                 entry.extension.load_state_dict(loop["first"][entry.name])
-        if not manager.peers.rank:
+        if not manager.process_group.rank:
             _log.info("Resuming after step %d, from %s", step, self._store.folder)
 
 

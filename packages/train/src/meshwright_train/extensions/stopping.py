@@ -9,9 +9,9 @@ import numpy as np
 
 from meshwright import MeshwrightError
 from meshwright.options import Names
-from meshwright_train.loop.extension import Extension, Reader
-from meshwright_train.loop.values import Values
+from meshwright_train.extensions.base import Extension, Reader
 from meshwright_train.triggers import NoImprovement, When
+from meshwright_train.values import Values
 
 _log = logging.getLogger("meshwright.train")
 
@@ -34,7 +34,7 @@ class Stop(Extension):
 
     def __call__(self, manager: Any) -> None:
         self._has_fired = True
-        if not (manager.is_done or manager.peers.rank):
+        if not (manager.is_done or manager.process_group.rank):
             _log.info("%s ends the run after step %d.", self.name, manager.step)
         manager.stop()
 

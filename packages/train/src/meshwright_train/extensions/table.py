@@ -4,10 +4,10 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from meshwright.options import Names
+from meshwright_train.extensions.base import Reader
 from meshwright_train.extensions.progress import show
-from meshwright_train.loop.extension import Reader
-from meshwright_train.loop.values import Values
 from meshwright_train.triggers import When
+from meshwright_train.values import Values
 
 _WIDTH = 10
 

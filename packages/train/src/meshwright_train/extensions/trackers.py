@@ -19,10 +19,10 @@ from typing import Any, Literal
 from meshwright import UsageError
 from meshwright.installing import require
 from meshwright.options import Names, locate
-from meshwright_train.loop.extension import Reader
-from meshwright_train.loop.values import Values
-from meshwright_train.mirrors import Mirror, told
+from meshwright_train.extensions.base import Reader
+from meshwright_train.remote_sync import Mirror, told
 from meshwright_train.triggers import When
+from meshwright_train.values import Values
 
 _SECONDS_BETWEEN_BATCHES = 5.0
 _LARGEST_BATCH = 1000

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshwright import UsageError
+from meshwright.accelerators.host_memory import peak_resident_bytes
 from meshwright.modules import backend, linear_sites, output_head, walk
-from meshwright.running.run import active
+from meshwright.runtime.run import active
 from meshwright_checkpoint.state.kinds import Model, kind_of
-from meshwright_train.allocator import peak_resident_bytes
+from meshwright_train.extensions.base import Extension
 from meshwright_train.extensions.devices import half_for, models_in, weights_of
-from meshwright_train.loop.extension import Extension
-from meshwright_train.loop.values import Values, token_count
 from meshwright_train.triggers import When
+from meshwright_train.values import Values, token_count
 
 # Dense bf16 TFLOP/s by the makers' data sheets, by words in a device's name. The first that matches counts.
 _PEAKS = {
@@ -56,7 +56,7 @@ class Utilisation(Extension):
         models, self._half = list(models_in(manager).values()), half_for(manager)
         self._device = self._half.device_of(weights_of(models[0])[0][0])
         self._flops = self.flops_per_token or sum(map(_flops_per_token, models))
-        devices = active.run.mesh.devices if active.run and active.run.mesh else manager.peers.size
+        devices = active.run.mesh.devices if active.run and active.run.mesh else manager.process_group.size
         self._peak = devices * (self.peak_flops or self._device_peak())
 
     def passed(self, manager: Any) -> None:
@@ -75,7 +75,7 @@ class Utilisation(Extension):
             manager.report(tokens_per_second=speed, mfu=speed * self._flops / self._peak)
         self._tokens = self._seconds = 0.0
         own = self._half.peak_memory(self._device) or peak_resident_bytes()
-        manager.report(peak_memory=max(manager.peers.exchange(own)) if manager.peers.size > 1 else own)
+        manager.report(peak_memory=max(manager.process_group.exchange(own)) if manager.process_group.size > 1 else own)
 
     def flush(self, manager: Any) -> None:
         while self._steps:

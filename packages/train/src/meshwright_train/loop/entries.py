@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshwright import Plan, UsageError
-from meshwright_train.loop.extension import Extension, Function
+from meshwright_train.extensions.base import Extension, Function
 from meshwright_train.loop.naming import merged
 from meshwright_train.triggers import Trigger, as_trigger
 

@@ -15,16 +15,16 @@ from rich.console import Console
 from meshwright import Plan, UsageError
 from meshwright.errors import listing, summary
 from meshwright.options import is_url, locate
-from meshwright.peers import Peers, joined
-from meshwright.pulse import heartbeat, pulse
+from meshwright.runtime.heartbeats import heartbeat, heartbeat_state
+from meshwright.runtime.process_group import ProcessGroup, current_group
 from meshwright_train import tracing
+from meshwright_train.extensions.base import Extension
 from meshwright_train.extensions.log import Log
 from meshwright_train.extensions.progress import ProgressBar
 from meshwright_train.loop.batches import END, Batches
 from meshwright_train.loop.entries import Entry, entries_for
-from meshwright_train.loop.extension import Extension
-from meshwright_train.loop.values import Values
 from meshwright_train.triggers import check_amount
+from meshwright_train.values import Values
 
 _log = logging.getLogger("meshwright.train")
 
@@ -75,7 +75,7 @@ class Manager:
         #: The steps that have ended, and what the one at hand has reported.
         self.step, self.values = 0, Values(1)
         usual: list[type[Extension]] = [Log, ProgressBar] if self.out else [ProgressBar]
-        self.peers, self.entries = Peers(), entries_for(extensions, plan, usual if defaults else [])
+        self.process_group, self.entries = ProcessGroup(), entries_for(extensions, plan, usual if defaults else [])
         #: While a step's extensions run, or after a resume in their midst: the names of those that have, and the next.
         self.unfinished: tuple[list[str], str | None] | None = None
         self._running: Entry | None = None
@@ -135,7 +135,7 @@ class Manager:
             return None
         if not isinstance(value := self.values[name], int | float):
             raise UsageError(f"{name} is no single number. Report its mean, or name an Accumulate's result.")
-        return float(self.peers.broadcast(value) if self.peers.size > 1 else value)
+        return float(self.process_group.broadcast(value) if self.process_group.size > 1 else value)
 
     def place(self, name: str, *, local: bool = False) -> Any:
         """The path or URL of an extension's file, whose name is relative to `out`. With `local`, a URL is refused."""
@@ -149,12 +149,12 @@ class Manager:
     def __enter__(self) -> Self:
         if self._phase != "new":
             raise UsageError("A manager runs once. Make a new one, which resumes if it has a Snapshot.")
-        self._phase, self._began, self.peers = "running", time.monotonic(), joined()
+        self._phase, self._began, self.process_group = "running", time.monotonic(), current_group()
         self._initialized: list[Entry] = []
         try:
             # The snapshot that restores comes first, so that the others begin with their former state.
             for entry in sorted(self.entries, key=lambda entry: not hasattr(entry.extension, "restores")):
-                entry.runs_here = not (entry.extension.first_only and self.peers.rank)
+                entry.runs_here = not (entry.extension.first_only and self.process_group.rank)
                 if entry.runs_here:
                     entry.extension.initialize(self)
                     self._initialized.append(entry)
@@ -216,7 +216,7 @@ class Manager:
                 entry.extension.flush(self)
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        self._phase, self._running, pulse.is_watched, first = "ended", None, False, error
+        self._phase, self._running, heartbeat_state.is_watched, first = "ended", None, False, error
         extensions = [entry.extension for entry in self.entries if any(entry is each for each in self._initialized)]
         for method in ("on_error", "finalize") if error is not None else ("finalize",):
             for extension in extensions:
@@ -229,7 +229,7 @@ class Manager:
         if first is not error and first is not None:
             raise first
         unseen = [name for name, seen in self._wanted.items() if not seen]
-        if unseen and error is None and not self.peers.rank:
+        if unseen and error is None and not self.process_group.rank:
             _log.warning("An extension or a trigger looked for %s, which no step reported.", listing(unseen))
 
     def _run(self, entry: Entry, *, is_due: bool) -> bool:

@@ -9,7 +9,7 @@ from pydantic import ConfigDict, create_model
 from meshwright import PluginError, UsageError
 from meshwright.options import Options, validate
 from meshwright.registry import registry
-from meshwright_train.loop.extension import Extension
+from meshwright_train.extensions.base import Extension
 from meshwright_train.triggers import as_trigger
 
 

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from meshwright import QuantizedArray, UsageError
 from meshwright.errors import summary
+from meshwright.files.atomic import atomic_folder
 from meshwright.installing import require
 from meshwright.modules import linear_sites
 from meshwright.modules.torch import is_sharded, to_numpy
-from meshwright.running.torch import tensors_in
-from meshwright_layers.files.folders import new_folder
+from meshwright.runtime.torch import tensors_in
 
 _OPSET = 21
 _CODES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
@@ -36,7 +36,7 @@ def export_onnx(
     The inputs are positional or by name. The module is exported in evaluation mode, and left as it was. Its int8 and
     FP8 weights stay in those types, and other formats become dense. The options are `torch.onnx.export`'s.
     """
-    with new_folder(Path(folder)) as scratch:
+    with atomic_folder(Path(folder)) as scratch:
         write(module, inputs, scratch, **options)
     return Path(folder, "model.onnx")
 

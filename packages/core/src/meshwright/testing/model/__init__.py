@@ -10,7 +10,7 @@ from meshwright import ops
 from meshwright.arrays import Array, namespace
 from meshwright.experts import mix
 from meshwright.linear import LayerAxes, LinearLayout, dense_layout
-from meshwright.seeds import generator
+from meshwright.runtime.seeds import generator
 
 _WIDTH, _HEADS, _HIDDEN, _EXPERTS, _VOCAB = 32, 4, 48, 4, 40
 #: The most is below the gradients' norms, so that every step clips.

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from meshwright.modules.cpu import has_bf16, model_name
-from meshwright.testing.races import check_all, race
+from meshwright.accelerators.cpu import has_bf16, model_name
+from meshwright.testing.benchmarks import check_all, race
 from meshwright_kernels_cpu.bench.torch.workloads import COLD_BYTES, normal, workloads
 from meshwright_kernels_cpu.library import INSTRUCTION_SETS, instruction_set
 

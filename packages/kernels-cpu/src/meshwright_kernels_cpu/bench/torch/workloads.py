@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from meshwright import ops, quantize
-from meshwright.modules.cpu import has_bf16
-from meshwright.ops._adapter_gradients import adapter_gradients
-from meshwright.testing.races import Workload
-from meshwright.testing.torch import both_passes
+from meshwright.accelerators.cpu import has_bf16
+from meshwright.ops import adapter_gradients
+from meshwright.testing.benchmarks import Workload
+from meshwright.testing.benchmarks.torch import both_passes
 
 _DTYPE = torch.bfloat16 if has_bf16() else torch.float32
 _SIDE, _TOKENS, _WIDTH, _RANK = 4096, 1024, 576, 16

@@ -10,8 +10,8 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from meshwright import ops, quantize
-from meshwright.testing.races import Workload
-from meshwright.testing.torch import both_passes
+from meshwright.testing.benchmarks import Workload
+from meshwright.testing.benchmarks.torch import both_passes
 
 _TOKENS, _WIDTH, _MLP = 8192, 4096, 14336
 _Call = Callable[[], Any]

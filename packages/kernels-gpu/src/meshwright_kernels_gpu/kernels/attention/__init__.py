@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from meshwright.arrays import Array, namespace
-from meshwright.ops.masks import DRAWS
-from meshwright.ops.passes import Passes, keep_both
-from meshwright.ops.passes.attention import AttentionOptions, attention_options
+from meshwright.kernels.custom_vjp import CustomVJP, keep_both
+from meshwright.kernels.custom_vjp.attention import AttentionOptions, attention_options
+from meshwright.kernels.masks import DRAWS
 from meshwright_kernels_gpu.kernels.attention.backward import attention_dkv, attention_dq
 from meshwright_kernels_gpu.kernels.attention.forward import attention_forward
 from meshwright_kernels_gpu.kernels.attention.pairs import Form
@@ -126,4 +126,4 @@ def _backward(
     return [dq, dk, dv, d_bias]
 
 
-_ATTENTION = Passes("attention", AttentionOptions, _forward, _backward, keep_both)
+_ATTENTION = CustomVJP("attention", AttentionOptions, _forward, _backward, keep_both)

@@ -16,7 +16,7 @@ from meshwright import UsageError
 from meshwright.arrays.jax import compiler_options, device_kind, varying_alike
 from meshwright.errors import summary
 from meshwright.installing import how_to_install
-from meshwright.ops.measuring import apart, wall_seconds
+from meshwright.kernels.timing import on_new_thread, wall_seconds
 from meshwright_kernels_gpu.chips import INTERPRETED, Chip, chip_at
 from meshwright_kernels_gpu.launching import Launch, Strided, mode
 from meshwright_kernels_gpu.launching.jax.ffi import replayable
@@ -109,7 +109,7 @@ def seconds(function: Callable[..., Any], arrays: tuple[Any, ...]) -> float:
         call = partial(program, *(kind and like(*kind) for kind in kinds))
         return wall_seconds(call, jax.block_until_ready, calls=3) / _REPEATS
 
-    return apart(measure)
+    return on_new_thread(measure)
 
 
 @cache

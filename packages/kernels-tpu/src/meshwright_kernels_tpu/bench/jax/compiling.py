@@ -6,9 +6,9 @@ from typing import Any
 import click
 import jax
 
+from meshwright.accelerators.topologies import GENERATIONS, Topology
+from meshwright.accelerators.topologies.jax import devices_of
 from meshwright.errors import summary
-from meshwright.topologies import GENERATIONS, Topology
-from meshwright.topologies.jax import devices_of
 from meshwright_kernels_tpu.bench.jax.programs import Sizes, programs
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from meshwright import ops, quantize
-from meshwright_kernels_tpu.abilities import CODES
+from meshwright_kernels_tpu.support import CODES
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from meshwright import UsageError
-from meshwright.ops.measuring import wall_seconds
-from meshwright.testing.races import Workload, check_all, race
+from meshwright.kernels.timing import wall_seconds
+from meshwright.testing.benchmarks import Workload, check_all, race
 from meshwright_kernels_tpu.bench.jax.programs import Sizes, programs
 
 _PEERS = {"attention": ("splash", "portable"), "decode_attention": ("reference",)}

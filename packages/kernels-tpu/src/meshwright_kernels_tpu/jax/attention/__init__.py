@@ -10,7 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
 from meshwright.arrays.jax import varying_alike
-from meshwright.ops.masks import query_states
+from meshwright.kernels.masks import query_states
 from meshwright_kernels_tpu import blocks
 from meshwright_kernels_tpu.jax.attention.backward import backward
 from meshwright_kernels_tpu.jax.attention.forward import forward

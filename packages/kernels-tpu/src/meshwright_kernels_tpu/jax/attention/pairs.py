@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from meshwright.ops.masks import keeps
+from meshwright.kernels.masks import keeps
 from meshwright_kernels_tpu.blocks import LANES
 from meshwright_kernels_tpu.jax.launching import Refs, iota, padded
 

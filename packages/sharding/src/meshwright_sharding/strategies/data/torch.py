@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from meshwright.arrays import widen
 from meshwright.modules.torch import local, wrap_forward
-from meshwright.running.torch import tensors_in
+from meshwright.runtime.torch import tensors_in
 from meshwright_sharding.collectives.torch import TorchGroup
 from meshwright_sharding.specs import axes_in
 from meshwright_sharding.strategies import Job
@@ -42,7 +42,7 @@ def apply(job: Job) -> None:
     if not norms:
         job.warn_if_set("sync_batch_norm", "as the model has no batch norm")
     for norm in norms if job.options.sync_batch_norm else ():
-        wrap_forward(norm, partial(_batch_norm, job.run.pool), innermost=True)
+        wrap_forward(norm, partial(_batch_norm, job.run.all_reduce_sum), innermost=True)
 
 
 class _Reducer:

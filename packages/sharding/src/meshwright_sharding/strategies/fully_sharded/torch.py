@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from meshwright import UsageError
 from meshwright.modules import blocks, join
 from meshwright.modules.torch import has_bf16
-from meshwright.running.torch import tensors_in
+from meshwright.runtime.torch import tensors_in
 from meshwright_sharding.specs import axes_in
 from meshwright_sharding.strategies import Job
 from meshwright_sharding.strategies.fully_sharded import is_managed

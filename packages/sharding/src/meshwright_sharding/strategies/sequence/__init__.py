@@ -7,8 +7,7 @@ from typing import Any
 from meshwright import UsageError
 from meshwright.arrays import Array, namespace
 from meshwright_sharding.collectives import Group
-from meshwright_sharding.mesh.sizes import choices, divisors
-from meshwright_sharding.running import check_length
+from meshwright_sharding.mesh.sizes import check_length, choices, divisors
 from meshwright_sharding.strategies import Job, Work
 from meshwright_sharding.strategies.sequence.ring import ring_attention
 

@@ -16,7 +16,7 @@ from meshwright.registry import registry
 from meshwright_layers import Pretrained
 from meshwright_train.bench.flags import model_flag
 from meshwright_train.bench.needs import read_tokens, require_peers
-from meshwright_train.commands import quieten_libraries
+from meshwright_train.finetune.commands import quieten_libraries
 
 _LIBRARIES = ("torch", "bitsandbytes", "torchao")
 

@@ -16,9 +16,9 @@ from torchao.prototype.quantized_training import Int8MixedPrecisionTrainingConfi
 from meshwright import Plan, UsageError
 from meshwright.arrays import Array
 from meshwright_layers import Pretrained
-from meshwright_train.data.documents import Document
-from meshwright_train.data.rows import Rows
-from meshwright_train.engine.held_out import evaluation_of
+from meshwright_train.finetune.data.documents import Document
+from meshwright_train.finetune.data.rows import Rows
+from meshwright_train.finetune.engine.held_out import evaluation_of
 
 bnb: Any = bitsandbytes.functional
 ao: Any = torchao.quantization

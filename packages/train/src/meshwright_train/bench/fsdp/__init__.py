@@ -11,7 +11,7 @@ import click
 from meshwright import Plan, Run
 from meshwright.cli.plan_flags import json_flag
 from meshwright_train.bench.flags import model_flag
-from meshwright_train.commands.workers import on_workers
+from meshwright_train.finetune.commands.workers import on_workers
 
 
 @click.command()

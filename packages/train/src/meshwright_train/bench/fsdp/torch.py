@@ -12,11 +12,11 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from meshwright import Plan, Run
 from meshwright.modules import blocks
 from meshwright.modules.torch import has_bf16
-from meshwright.running.run import alone
-from meshwright.seeds import generator
+from meshwright.runtime.run import outside_run
+from meshwright.runtime.seeds import generator
 from meshwright_layers import Pretrained
-from meshwright_train.data.rows import IGNORE, Batch
-from meshwright_train.engine import Engine
+from meshwright_train.finetune.data.rows import IGNORE, Batch
+from meshwright_train.finetune.engine import Engine
 
 _LR, _WARM_UP = 1e-5, 2
 
@@ -45,7 +45,7 @@ def measure(plan: Plan, run: Run, steps: int) -> dict[str, Any]:
 
 def _by_hand(plan: Plan, run: Run, batch: Batch, dtype: str) -> Callable[[], float]:
     """With our kernels, so that only the sharding differs. Its blocks too travel in the products' dtype."""
-    with alone():
+    with outside_run():
         model = Pretrained(plan.replace({"device": str(run.device)})).load().train()
     policy = MixedPrecisionPolicy(getattr(torch, dtype), torch.float32, cast_forward_inputs=False)
     for path in blocks(model):

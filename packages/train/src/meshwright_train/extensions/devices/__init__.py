@@ -6,7 +6,7 @@ from typing import Any
 
 from meshwright import UsageError, trees
 from meshwright.arrays import Array, framework_of, is_array
-from meshwright.running.run import active
+from meshwright.runtime.run import active
 from meshwright_checkpoint.state.kinds import Model, kind_of
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from meshwright import UsageError
 from meshwright.errors import suggest
-from meshwright_train.loop.extension import Extension
+from meshwright_train.extensions.base import Extension
 from meshwright_train.optimizers.factory import RATE
 from meshwright_train.triggers import NoImprovement, When
 

@@ -9,24 +9,20 @@ from flax import nnx
 
 from meshwright import trees
 from meshwright_train.optimizers.factory import CALLS, RATE
-
-_RATES = (f"hyperparams.{RATE}", f"stacks.{RATE}.value")
-
-
-def _leaves(optimizer: Any) -> dict[str, Any]:
-    state = optimizer.opt_state if isinstance(optimizer, nnx.Optimizer) else optimizer
-    return trees.flatten(state) if isinstance(state, tuple) else {}
+from meshwright_train.optimizers.jax.rates import RATE_PATHS, state_leaves
 
 
 def has_rate(x: Any) -> bool:
     """One that follows a schedule of optax's would be overwritten."""
-    paths = _leaves(x)
-    return any(path.endswith(_RATES) for path in paths) and not any(f"hyperparams_states.{RATE}" in p for p in paths)
+    paths = state_leaves(x)
+    return any(path.endswith(RATE_PATHS) for path in paths) and not any(
+        f"hyperparams_states.{RATE}" in p for p in paths
+    )
 
 
 def change_rate(optimizer: Any, change: Callable[[float], float]) -> Any:
     def changed(path: str, x: Any) -> Any:
-        if not path.endswith(_RATES):
+        if not path.endswith(RATE_PATHS):
             return x
         rate = change(_number(x))
         return jax.numpy.full_like(x, rate) if x.is_fully_addressable else x * 0 + rate
@@ -35,11 +31,6 @@ def change_rate(optimizer: Any, change: Callable[[float], float]) -> Any:
         return trees.map_arrays(changed, optimizer)
     nnx.update(optimizer, trees.map_arrays(changed, nnx.state(optimizer)))
     return optimizer
-
-
-def last_rate(optimizer: Any) -> Any:
-    """That of the last update, if the state has it."""
-    return next((x for path, x in _leaves(optimizer).items() if path.endswith((_RATES[0], "last_rate"))), None)
 
 
 def _number(x: Any) -> float:
@@ -61,9 +52,9 @@ class Watch:
         """It has no hook."""
 
     def _count(self) -> float:
-        leaves = _leaves(self._find())
-        own = next(path for path in leaves if path.endswith(_RATES))
-        if own.endswith(_RATES[0]):
-            return _number(leaves[own.removesuffix(_RATES[0]) + "count"])
-        start = own.removesuffix(_RATES[1])
+        leaves = state_leaves(self._find())
+        own = next(path for path in leaves if path.endswith(RATE_PATHS))
+        if own.endswith(RATE_PATHS[0]):
+            return _number(leaves[own.removesuffix(RATE_PATHS[0]) + "count"])
+        start = own.removesuffix(RATE_PATHS[1])
         return _number(leaves[f"{start}stacks.{CALLS}.value"]) // _number(leaves[f"{start}accumulate"])

@@ -9,7 +9,7 @@ import optax
 from meshwright import UsageError, trees
 from meshwright.arrays import widen
 from meshwright.interfaces import Optimizer
-from meshwright.running import current
+from meshwright.runtime.starting import current
 from meshwright_checkpoint.state.stacks import Stack
 from meshwright_train.optimizers.factory import CALLS, RATE
 from meshwright_train.optimizers.layout import Layout, trained

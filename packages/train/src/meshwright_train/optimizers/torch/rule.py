@@ -11,8 +11,8 @@ from torch import Tensor
 from meshwright import UsageError
 from meshwright.adam.torch import load_uncast
 from meshwright.arrays import widen
+from meshwright.arrays.torch.foreach import Arrays, is_small, update_together
 from meshwright.modules.torch import gathered, is_sharded, local, share
-from meshwright.small_tensors.torch import Arrays, is_small, update_together
 from meshwright_train.optimizers.layout import Layout, Tensors
 from meshwright_train.optimizers.rule import Rule, statistic_names
 

@@ -9,7 +9,7 @@ import torch
 
 from meshwright.interfaces import Optimizer
 from meshwright.modules.torch import local
-from meshwright.running import current
+from meshwright.runtime.starting import current
 from meshwright_train.optimizers.factory import ACCUMULATED, CALLS, RATE, torch_groups
 from meshwright_train.optimizers.layout import Layout
 

@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from meshwright.arrays import is_floating
 from meshwright.modules.jax import Frozen
-from meshwright.stock_layers.jax import call_arguments
+from meshwright.modules.jax.stock_layers import call_arguments
 from meshwright_sharding.mesh.jax import is_per_shard, over_shards
 from meshwright_sharding.placement import IN, OUT
 from meshwright_sharding.specs import Spec, axes_in
@@ -104,9 +104,13 @@ def _per_shard(
     graph, weights, others = parts
     values, structure = jax.tree.flatten(weights)
     paths, stored = [".".join(map(str, path)) for path, _ in nnx.to_flat_state(weights)], dict(how.specs)
-    # Inside a scan, the dimensions of the stack are gone. ZeRO's weights arrive gathered.
+    # Inside a scan, the dimensions of the stack are gone. Weights arrive gathered over ZeRO's dp, and over
+    # the axes of outside strategies.
     layouts = [
-        tuple(tuple(axis for axis in axes if axis != "dp") for axes in stored[path][len(stored[path]) - value.ndim :])
+        tuple(
+            tuple(axis for axis in axes if axis in ("fsdp", "ep", "tp"))
+            for axes in stored[path][len(stored[path]) - value.ndim :]
+        )
         for path, value in zip(paths, values, strict=True)
     ]
     modules: list[Any] = [module for _, module in nnx.iter_modules(layer)]

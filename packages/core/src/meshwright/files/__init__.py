@@ -1,0 +1,1 @@
+"""Reading text, writing a file in one step, and the cache."""

@@ -1,0 +1,51 @@
+"""Reads the text files that users bring, however their editor saved them."""
+
+import codecs
+import io
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from meshwright.errors import UsageError
+
+__all__ = ["read_text", "reading", "text_blocks"]
+
+_BLOCK_BYTES = 2**18
+
+
+def read_text(path: Path) -> str:
+    with reading(path), path.open("rb") as file:
+        return "".join(text_blocks(file, path))
+
+
+@contextmanager
+def reading(path: Path | str) -> Iterator[None]:
+    """Turns the system's errors into the user's."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise UsageError(f"The file {path} does not exist. Check the path.") from None
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror or error}. Name a readable file.") from None
+
+
+def text_blocks(file: IO[bytes], path: Path | str) -> Iterator[str]:
+    """The text, a block at a time, with "\\n" for line ends. It may be in UTF-8, 16 or 32."""
+    raw, line = file.read(_BLOCK_BYTES), 1
+    encoding = json.detect_encoding(raw)
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    while raw:
+        following, kind = file.read(_BLOCK_BYTES), encoding.removesuffix("-sig").upper()
+        try:
+            text = decoder.decode(raw, final=not following)
+        except UnicodeDecodeError as error:
+            line += error.object.count(b"\n", 0, error.start)
+            raise UsageError(f"{path}, line {line}: this is not {kind} text. Save the file as UTF-8.") from None
+        if "\0" in text:
+            line += text.count("\n", 0, text.index("\0"))
+            raise UsageError(f"{path}, line {line}: it has NUL bytes, so it is not text. Save it as UTF-8.")
+        if text:
+            yield text
+        raw, line = following, line + text.count("\n")

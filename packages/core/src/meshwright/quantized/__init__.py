@@ -1,0 +1,146 @@
+"""Quantized arrays: codes and scales, with the format that gives them meaning."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import wrapt
+
+from meshwright.arrays import Array, is_floating, namespace
+from meshwright.descriptions import Call
+from meshwright.errors import UsageError
+from meshwright.interfaces import Quantizer
+from meshwright.kernels.comparison import Sample
+from meshwright.kernels.first_use import Normal, checked_on
+from meshwright.plan import choose
+from meshwright.quantized import _quantize
+from meshwright.quantized._dequantize import dequantize
+from meshwright.registry import registry
+
+__all__ = ["QuantizedArray", "dequantize", "four_bit_levels", "parts_of", "quantize"]
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedArray:
+    """A weight of shape (..., out, in) in a quantizer's format. In JAX it is a pytree.
+
+    `scales` are f32. Where there is a `scale_table`, of shape (..., 256), they are bytes that index it.
+    """
+
+    codes: Array
+    scales: Array
+    in_features: int
+    quantizer: Quantizer
+    scale_table: Array | None = None
+
+    @classmethod
+    def of(cls, codes: Array, scales: Array, in_features: int, quantizer: Quantizer) -> "QuantizedArray":
+        """From f32 scales, which go into a table if the format has one."""
+        indices, table = quantizer.tabulate(scales) if quantizer.has_scale_table else (scales, None)
+        return cls(codes, indices, in_features, quantizer, table)
+
+    @classmethod
+    def from_parts(cls, parts: Mapping[str, Array], in_features: int, quantizer: Quantizer) -> "QuantizedArray":
+        """The inverse of `parts`."""
+        xp, floats = namespace(parts["codes"]), "scale_table" if quantizer.has_scale_table else "scales"
+        arrays = {**parts, floats: xp.bitcast(parts[floats], xp.float32)}
+        return cls(arrays["codes"], arrays["scales"], in_features, quantizer, arrays.get("scale_table"))
+
+    def parts(self) -> dict[str, Array]:
+        """Its arrays by name, floats as int32 bits: casts of a model's floats, FSDP2's too, then pass them by."""
+        xp = namespace(self.codes)
+        arrays = {"codes": self.codes, "scales": self.scales, "scale_table": self.scale_table}
+        return {name: xp.bitcast(x, xp.int32) if is_floating(x) else x for name, x in arrays.items() if x is not None}
+
+    def converted(self, convert: Callable[[Array], Array]) -> "QuantizedArray":
+        """With each of its arrays converted, as to another framework or device."""
+        table = None if self.scale_table is None else convert(self.scale_table)
+        return QuantizedArray(convert(self.codes), convert(self.scales), self.in_features, self.quantizer, table)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the dense weight."""
+        return (*self.codes.shape[:-1], self.in_features)
+
+    def block_scales(self) -> Array:
+        """Each block's scale, in f32."""
+        if self.scale_table is None:
+            return self.scales
+        xp, shape = namespace(self.scales), self.scales.shape
+        indices = xp.reshape(xp.astype(self.scales, xp.int32), (*shape[:-2], math.prod(shape[-2:])))
+        return xp.reshape(xp.take_along_axis(self.scale_table, indices, axis=-1), shape)
+
+    def dequantize(self, dtype: Any = None) -> Array:
+        """The dense weight, in f32 unless another of its framework's dtypes is given."""
+        xp = namespace(self.codes)  # A GPU's kernel may round twice.
+        if self.codes.ndim == 2 and xp.is_local(self.codes) and xp.device_kind(self.codes) == "cpu":
+            return dequantize(self, dtype=xp.float32 if dtype is None else dtype)
+        return self.dequantize_without_kernel(dtype)
+
+    def dequantize_without_kernel(self, dtype: Any = None) -> Array:
+        """`dequantize`, by the quantizer's own arithmetic and no kernel."""
+        dense = self.quantizer.dequantize(self.codes, self.block_scales(), self.in_features)
+        return dense if dtype is None else namespace(dense).astype(dense, dtype, copy=False)
+
+
+def _register_as_pytree(jax: Any) -> None:
+    jax.tree_util.register_dataclass(QuantizedArray, ["codes", "scales", "scale_table"], ["in_features", "quantizer"])
+
+
+wrapt.register_post_import_hook(_register_as_pytree, "jax")
+
+
+def quantize(weight: Array, quantizer: str | Quantizer, **options: Any) -> QuantizedArray:
+    """Quantize a NumPy, torch or JAX array along its last axis, with a quantizer such as "nf4"."""
+    if unused := sorted(options.keys() & {"targets", "ignore", "train"}):
+        raise UsageError(f"{unused[0]} is for the layers of a model. Put it into the [quant] of a plan for prepare.")
+    if isinstance(quantizer, str):
+        chosen = choose("quantizers", {"name": quantizer, **options}, Quantizer, "quant")
+    elif options:
+        raise UsageError(f"{', '.join(options)} can only be given together with a quantizer's name.")
+    else:
+        chosen = quantizer
+    xp = namespace(weight)
+    if not is_floating(weight) or weight.ndim == 0 or weight.shape[-1] == 0:
+        raise UsageError(f"quantize needs rows of floats, not {weight.dtype} of shape {tuple(weight.shape)}.")
+    codes, scales = _quantize.quantize(weight, chosen)
+    if xp.is_concrete(scales) and not xp.all(xp.isfinite(scales)):
+        raise UsageError("A weight that holds NaN or infinity cannot be quantized. Check where it came from.")
+    return QuantizedArray.of(codes, scales, weight.shape[-1], chosen)
+
+
+def parts_of(matrix: Array | QuantizedArray) -> tuple[tuple[str, int], tuple[Any, Any, Any]]:
+    """For kernels: the name of its format and its block size, and its codes, scales and scale table."""
+    if not isinstance(matrix, QuantizedArray):
+        return ("", 0), (matrix, None, None)
+    # Only a torch tensor knows that it has no gradient.
+    floats = [
+        namespace(x).stop_gradient(x) if getattr(x, "requires_grad", x is not None) else x
+        for x in (matrix.scales, matrix.scale_table)
+    ]
+    return (matrix.quantizer.name, matrix.quantizer.block_size or 0), (matrix.codes, floats[0], floats[1])
+
+
+@cache
+def four_bit_levels(name: str) -> tuple[float, ...]:
+    """What the codes 0 to 15 stand for."""
+    quantizer = choose("quantizers", {"name": name, "block_size": 16}, Quantizer, "quant")
+    codes = 34 * np.arange(8, dtype=np.uint8)[None] + 1
+    return tuple(quantizer.dequantize(codes, np.ones((1, 1), np.float32), 16)[0].tolist())
+
+
+def in_format_of(call: Call, weight: Array) -> Array | QuantizedArray:
+    """For a first-use check: a NumPy weight, quantized if the call names a quantizer."""
+    names = call.features & set(registry().names("quantizers"))
+    return quantize(weight, min(names)) if names else weight
+
+
+@checked_on("dequantize")
+def _dequantize_samples(call: Call, normal: Normal) -> Iterator[Sample]:
+    arguments = {"weight": in_format_of(call, normal(80, call.width)), "dtype": call.dtype}
+    if "adapter" in call.features:
+        arguments |= {"a": normal(16, call.width), "b": normal(80, 16), "scale": 0.2}
+    yield Sample(dequantize, {}, arguments)

@@ -1,0 +1,1 @@
+"""Captures a device's work as a graph, and replays it."""

@@ -1,0 +1,97 @@
+"""A run on one device in PyTorch."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from meshwright.arrays import widen
+from meshwright.arrays.torch.host_copies import uploaded
+from meshwright.errors import UsageError
+from meshwright.modules.torch import find_device, from_numpy, local
+from meshwright.plan import Plan
+from meshwright.runtime.run import Run, clip_factor
+from meshwright.trees import map_with_path
+
+__all__ = ["TorchRun", "map_tensors", "tensors_in"]
+
+
+def map_tensors(function: Callable[[str, Tensor], Any], tree: Any) -> Any:
+    """The tree with `function(dotted path, tensor)` for each tensor or NumPy array."""
+
+    def convert(path: str, x: Any) -> Any:
+        if isinstance(x, np.ndarray):
+            if x.dtype.kind in "OSU":
+                raise UsageError(f"{path or 'This array'} holds {x.dtype}, which no tensor can. Pass numbers only.")
+            x = from_numpy(x, torch.device("cpu"))
+        return function(path, x) if isinstance(x, Tensor) else x
+
+    return map_with_path(convert, tree)
+
+
+def tensors_in(tree: Any) -> Iterator[Tensor]:
+    """Of a module's output, which may hold anything else too."""
+    if isinstance(tree, Tensor):
+        yield tree
+    elif isinstance(tree, Mapping | list | tuple):
+        for item in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from tensors_in(item)
+    elif is_dataclass(tree):
+        yield from tensors_in([getattr(tree, item.name, None) for item in fields(tree)])
+
+
+class TorchRun(Run):
+    framework = "torch"
+
+    def __init__(self, plan: Plan) -> None:
+        self.device = find_device(plan.device)
+
+    def shard_batch(self, batch: Any) -> Any:
+        return map_tensors(lambda _, x: uploaded(x, self.device), batch)
+
+    def clip_gradients(self, holder: nn.Module, most: float) -> Tensor:
+        if not isinstance(holder, nn.Module):
+            raise UsageError(f"In PyTorch, clip_gradients takes the model, not {type(holder).__name__}.")
+        return self.clip([parameter.grad for parameter in holder.parameters() if parameter.grad is not None], most)
+
+    @torch.no_grad()
+    def clip(self, gradients: list[Tensor], most: float) -> Tensor:
+        norm = self.squared_norm(gradients).sqrt()
+        factor = clip_factor(norm, most)
+        if most != float("inf"):
+            self.scale_gradients(gradients, factor)
+        return norm
+
+    @torch.no_grad()
+    def scale_gradients(self, gradients: list[Tensor], factor: Tensor | float) -> None:
+        is_known = not isinstance(factor, Tensor) or (factor.is_cpu and not torch.compiler.is_compiling())
+        if not gradients or (is_known and factor == 1):
+            return
+        parts = list(map(local, gradients))
+        if isinstance(factor, Tensor) and (factor.is_cpu or any(part.device != factor.device for part in parts)):
+            for part in parts:
+                part.mul_(factor.to(part.device))
+        else:
+            torch._foreach_mul_(parts, factor)
+
+    def squared_norm(self, gradients: list[Tensor]) -> Tensor:
+        if self.mesh is None and gradients and all(not (x.is_cpu or x.is_sparse or x.is_complex()) for x in gradients):
+            widest = reduce(torch.promote_types, {x.dtype for x in gradients}, torch.float32)
+            return torch.stack(torch._foreach_norm(gradients, 2, widest)).square().sum()
+        return torch.stack([torch.zeros((), device=self.device), *map(self.square_sum, gradients)]).sum()
+
+    def square_sum(self, gradient: Tensor) -> Tensor:
+        values = gradient.coalesce().values() if gradient.is_sparse else local(gradient)
+        values = values.abs() if values.is_complex() else values
+        if values.is_cpu and values.ndim > 1 and values.shape[-1] <= 2**14:
+            # That writes no squares out. Over longer runs of values, a CPU's vector_norm would lose digits.
+            values = torch.linalg.vector_norm(widen(values), dim=-1)
+        total: Tensor = widen(values).square().sum().to(self.device)
+        return total
+
+
+RUN = TorchRun

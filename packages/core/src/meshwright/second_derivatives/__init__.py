@@ -1,1 +1,0 @@
-"""Gives a kernel, whose backward pass autograd cannot follow, a second derivative."""

@@ -1,1 +1,0 @@
-"""Updates many small tensors as one. XLA does that by itself."""

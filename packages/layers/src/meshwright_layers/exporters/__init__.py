@@ -1,0 +1,1 @@
+"""Write a model in another form, a tensor at a time, without loading it."""

@@ -1,0 +1,30 @@
+"""Builds a model without weights from its transformers config, in either framework."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from meshwright import StateMap
+from meshwright.modules import Module
+from meshwright_layers.models.embeddings import tables_of
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """An abstract model, and what loading needs to know of it as it was before `prepare`.
+
+    `shapes` has every tensor that a checkpoint can fill, parameters and stored buffers alike.
+    `map_files` takes the shapes of a checkpoint's tensors, and relates those it knows to the model.
+    """
+
+    model: Module
+    shapes: Shapes
+    map_files: Callable[[Shapes], StateMap]
+    #: The paths of the modules that have a row for each token, and their names.
+    by_token: dict[str, str] = field(init=False)
+
+    def __post_init__(self) -> None:
+        tables = tables_of(self.model).values()
+        names = {table.path: table.name for table in tables if f"{table.path}.weight" in self.shapes}
+        object.__setattr__(self, "by_token", names)

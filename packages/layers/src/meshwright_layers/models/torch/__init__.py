@@ -1,0 +1,62 @@
+"""In PyTorch, the model is the one that transformers builds."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from meshwright import UsageError
+from meshwright.errors import summary
+from meshwright.modules.torch import assign
+from meshwright_layers.keys import FINDINGS
+from meshwright_layers.models import Blueprint, Shapes
+from meshwright_layers.models.random_init import RandomInit
+from meshwright_layers.models.torch.conversions import map_files
+from meshwright_layers.models.torch.experts import unfuse, unfuse_pieces
+from meshwright_layers.models.torch.initializers import traced
+
+
+def build(config: Any, seed: int, trust_remote_code: bool) -> Blueprint:
+    auto: Any = AutoModelForCausalLM
+    try:
+        with torch.device("meta"):
+            model = auto.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+    except (ValueError, ImportError) as error:
+        raise UsageError(
+            f"transformers cannot build a causal language model of type {config.model_type!r} "
+            f"({summary(error)}). Name a decoder-only model."
+        ) from error
+    # Buffers such as rotary frequencies are in no file: the model's initializers compute them.
+    for path, buffer in list(model.named_buffers()):
+        if buffer.is_meta:
+            assign(model, path, torch.zeros_like(buffer, device="cpu"))
+    for module in model.modules():
+        vars(module).pop("_is_hf_initialized", None)
+    with torch.random.fork_rng(devices=[]):
+        model.initialize_weights()
+    from_files = partial(map_files, get_model_conversion_mapping(model), model.base_model_prefix, _shapes(model))
+    unfuse(model)
+    return Blueprint(model, _shapes(model), lambda files: unfuse_pieces(model, from_files(files)))
+
+
+def _shapes(model: Any) -> Shapes:
+    return {path: tuple(value.shape) for path, value in model.state_dict().items()}
+
+
+def initial_values(model: Any, seed: int) -> dict[str, RandomInit]:
+    return traced(model, seed)
+
+
+def cannot_pack(model: Any) -> str | None:
+    reason: str | None = FINDINGS.of(model).cannot_pack
+    return reason
+
+
+def sees_future(model: Any) -> bool:
+    return bool(FINDINGS.of(model).sees_future)
+
+
+def load_buffer(model: Any, path: str, value: torch.Tensor) -> None:
+    assign(model, path, value.to(model.get_buffer(path)))

@@ -1,0 +1,134 @@
+"""Linear layers."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from meshwright import UsageError, namespace, ops
+from meshwright.arrays import Array
+from meshwright.linear import LayerAxes, LinearLayout, dense_layout
+from meshwright_layers.initializers import Initializer, lecun_normal, zeros
+from meshwright_layers.nn.transformer import Part, Rngs
+from meshwright_layers.nn.transformer.norm import NormKind
+from meshwright_layers.options import KernelOptions
+
+Shape = int | Sequence[int]
+
+
+class Dense(Part):
+    """The layer that `prepare` quantizes, adapts and splits. It stores (out, in)."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        use_bias: bool = True,
+        kernel_init: Initializer = lecun_normal,
+        bias_init: Initializer = zeros,
+        rngs: Rngs = None,
+    ) -> None:
+        super().__init__()
+        seeds = self.seeds(rngs)
+        self.in_features, self.out_features, self.kernels = in_features, out_features, KernelOptions()
+        self.weight = self.parameter(kernel_init, (out_features, in_features), seeds)
+        self.bias = self.parameter(bias_init, (out_features,), seeds) if use_bias else None
+
+    def linear_layout(self) -> LinearLayout:
+        return dense_layout(tuple(self.weight.shape), bias=self.bias is not None)
+
+    def as_projection(self) -> tuple[Any, ...] | None:
+        return None if self.kernels.matmul else (self.value(self.weight), self.value(self.bias))
+
+    def forward(self, x: Array) -> Array:
+        y = ops.matmul(self.for_product(x), self.value(self.weight), implementation=self.kernels.matmul)
+        return y if self.bias is None else y + namespace(y).astype(self.value(self.bias), y.dtype)
+
+
+class DenseGeneral(Part):
+    """Contracts some axes of its input, and appends those of `features`.
+
+    Its state is `linear.weight`, of (all outputs, all inputs), and `linear.bias`.
+
+    Args:
+        in_features: the sizes of the contracted axes.
+        features: the sizes of the new axes.
+        axis: the contracted axes. By default they are the last ones.
+        logical_axes: what the outputs and the inputs are, such as ("mlp", None). By default tp splits the outputs.
+    """
+
+    def __init__(
+        self,
+        in_features: Shape,
+        features: Shape,
+        *,
+        axis: Shape | None = None,
+        use_bias: bool = True,
+        kernel_init: Initializer = lecun_normal,
+        bias_init: Initializer = zeros,
+        logical_axes: tuple[str | None, str | None] | None = None,
+        rngs: Rngs = None,
+    ) -> None:
+        super().__init__()
+        self.check_sizes(in_features=in_features, features=features)
+        self.inputs, self.outputs, self.logical_axes = _as_tuple(in_features), _as_tuple(features), logical_axes
+        self.axis = tuple(range(-len(self.inputs), 0)) if axis is None else _as_tuple(axis)
+        if len(self.axis) != len(self.inputs):
+            raise UsageError(f"DenseGeneral contracts the axes {self.axis}, so in_features needs a size for each.")
+        options = {"use_bias": use_bias, "kernel_init": kernel_init, "bias_init": bias_init, "rngs": rngs}
+        self.linear = self.kind("Dense")(math.prod(self.inputs), math.prod(self.outputs), **options)
+
+    def layer_axes(self) -> LayerAxes:
+        """The logical axes of its linear layer, for sharding."""
+        return LayerAxes({} if self.logical_axes is None else {"linear": self.logical_axes})
+
+    def forward(self, x: Array) -> Array:
+        """The axes of `x` that are not contracted, followed by `features`."""
+        xp, axes = namespace(x), [axis % x.ndim for axis in self.axis if -x.ndim <= axis < x.ndim]
+        if len(set(axes)) != len(self.axis) or tuple(x.shape[axis] for axis in axes) != self.inputs:
+            raise UsageError(
+                f"This {type(self).__name__} contracts the axes {self.axis} of sizes {self.inputs}, "
+                f"and was given {tuple(x.shape)}."
+            )
+        others = [axis for axis in range(x.ndim) if axis not in axes]
+        lead = [x.shape[axis] for axis in others]
+        flat = xp.reshape(xp.permute_dims(x, (*others, *axes)), (*lead, math.prod(self.inputs)))
+        return xp.reshape(self.project(self.linear, flat), (*lead, *self.outputs))
+
+
+class LayerNormDenseGeneral(DenseGeneral):
+    """A `LayerNorm` over the last axis, named `norm`, and then a `DenseGeneral` that contracts it.
+
+    With `return_norm`, it returns the norm's output too.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        features: Shape,
+        *,
+        norm: NormKind = "layernorm",
+        eps: float = 1e-6,
+        zero_centered: bool = False,
+        return_norm: bool = False,
+        use_bias: bool = True,
+        scale_init: Initializer | None = None,
+        kernel_init: Initializer = lecun_normal,
+        bias_init: Initializer = zeros,
+        logical_axes: tuple[str | None, str | None] | None = None,
+        rngs: Rngs = None,
+    ) -> None:
+        seeds = self.seeds(rngs)
+        options: Any = {"use_bias": use_bias, "kernel_init": kernel_init, "bias_init": bias_init, "rngs": seeds}
+        super().__init__(in_features, features, logical_axes=logical_axes, **options)
+        options = {"norm": norm, "eps": eps, "zero_centered": zero_centered, "scale_init": scale_init, "rngs": seeds}
+        self.norm, self.return_norm = self.kind("LayerNorm")(in_features, **options), return_norm
+
+    def forward(self, x: Array) -> Any:
+        """(..., in_features) to (..., *features), and with `return_norm` also the norm's output."""
+        y = super().forward(normed := self.norm(x))
+        return (y, normed) if self.return_norm else y
+
+
+def _as_tuple(sizes: Shape) -> tuple[int, ...]:
+    return tuple(sizes) if isinstance(sizes, Sequence) else (sizes,)

@@ -1,0 +1,51 @@
+"""Trained rows for the JAX decoder."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from meshwright.preparation import Preparation
+from meshwright_layers.kernels.jax.linear import linear
+from meshwright_layers.models.embeddings import EMBEDDING, HEAD
+from meshwright_layers.nn.token_rows import slots_of
+from meshwright_layers.transforms.lora.tokens import ROWS
+
+
+class TrainedEmbeddings(nnx.Module):
+    """The rows of some tokens. Optimizers that treat embeddings apart know it by its name."""
+
+    def __init__(self, tokens: tuple[int, ...], values: dict[str, Array], *, is_tied: bool) -> None:
+        for role, value in values.items():
+            setattr(self, role, nnx.Param(value))
+        self.ids = tokens
+        #: The parameter that has the head's rows, if one does.
+        self.head_role = EMBEDDING if is_tied else HEAD if HEAD in values else None
+
+    @property
+    def tokens(self) -> Array:
+        return jnp.asarray(self.ids, jnp.int32)
+
+    def embedded(self, ids: Array, looked_up: Array) -> Array:
+        """What the frozen table gave for the ids, with the trained rows in their places."""
+        if not hasattr(self, EMBEDDING):
+            return looked_up
+        is_trained, slots = slots_of(jnp.asarray(ids), self.tokens)
+        rows = getattr(self, EMBEDDING)[...][slots]
+        return jnp.where(is_trained[..., None], rows.astype(looked_up.dtype), looked_up)
+
+    def columns(self, x: Array) -> Array:
+        """The head's logits for these tokens."""
+        assert self.head_role is not None
+        columns: Array = linear(x, getattr(self, self.head_role)[...])
+        return columns
+
+
+def takes_rows(model: Any) -> bool:
+    """A module cannot be given a sibling's parameters, so the model must apply the rows itself."""
+    return hasattr(model, ROWS)
+
+
+def install(preparation: Preparation, tokens: tuple[int, ...], values: dict[str, Array], *, is_tied: bool) -> None:
+    setattr(preparation.model, ROWS, TrainedEmbeddings(tokens, values, is_tied=is_tied))

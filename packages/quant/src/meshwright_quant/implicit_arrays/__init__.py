@@ -1,0 +1,177 @@
+"""Arrays that stand in for dense ones, in code that does not know of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, is_dataclass
+from functools import wraps
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+from meshwright import QuantizedArray, UsageError, namespace, ops
+from meshwright.arrays import Array, framework_of
+
+__all__ = ["ImplicitArray", "implicit", "stand_in"]
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+# A cast to any other dtype is made for its rounding, which a stand-in would skip.
+DTYPES = ("float16", "bfloat16", "float32", "float64")
+
+
+class ImplicitArray(ABC):
+    """The base of array types of your own. Make the subclass a dataclass, and pass it to `stand_in`.
+
+    It needs `shape` and `dtype`, as fields or properties. A field holds an array, a quantized or
+    implicit array, a tuple or list of those, or a hashable constant.
+    """
+
+    if TYPE_CHECKING:  # At run time, a dataclass would take these for the defaults of its fields.
+
+        @property
+        def shape(self) -> tuple[int, ...]: ...
+
+        @property
+        def dtype(self) -> Any: ...
+
+    @abstractmethod
+    def materialize(self) -> Array:
+        """The dense array."""
+
+    def matmul(self, x: Array) -> Array:
+        """x @ self.T, or NotImplemented. Only a matrix is asked, and `x` is (..., in) of its dtype."""
+        return NotImplemented
+
+
+def stand_in(array: QuantizedArray | ImplicitArray, dtype: Any = None) -> Any:
+    """What can take the place of the dense `array`: a tensor in PyTorch, a pytree for `implicit` in JAX.
+
+    It shares the arrays of `array`. `dtype` defaults to f32, or to an implicit array's own.
+    """
+    if not isinstance(array, QuantizedArray | ImplicitArray):
+        raise UsageError(
+            f"stand_in takes a QuantizedArray or an ImplicitArray, not {type(array).__name__}. "
+            "Call meshwright.quantize first."
+        )
+    name = type(array).__name__
+    if isinstance(array, ImplicitArray) and not (hasattr(array, "shape") and hasattr(array, "dtype")):
+        raise UsageError(f"{name} needs a shape and a dtype. Add them as fields or properties.")
+    parts = list(split(array)[1].values())
+    frameworks = {framework_of(part) for part in parts}
+    if frameworks not in ({"torch"}, {"jax"}):
+        held = " and ".join(sorted(frameworks)) or "no"
+        raise UsageError(f"This {name} holds {held} arrays. Build it from torch tensors only, or JAX arrays only.")
+    if dtype is None:
+        dtype = array.dtype if isinstance(array, ImplicitArray) else namespace(parts[0]).float32
+    if frameworks == {"torch"}:
+        from meshwright_quant.implicit_arrays.torch import wrap as for_torch
+
+        return for_torch(array, dtype)
+    from meshwright_quant.implicit_arrays.jax.pytree import wrap as for_jax
+
+    return for_jax(array, dtype)
+
+
+def implicit(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """A JAX function that takes stand-ins wherever its arguments held dense arrays.
+
+    `function` is traced, as by `jax.jit`, and sees ordinary arrays.
+    """
+    from meshwright_quant.implicit_arrays.jax.interpreter import call
+
+    @wraps(function)
+    def transformed(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        result: _R = call(function, *args, **kwargs)
+        return result
+
+    return transformed
+
+
+def check_dtype(dtype: Any, name: str | None) -> None:
+    """`name` is how the stand-in's framework spells `dtype`, or None if it does not know it."""
+    if name not in DTYPES:
+        raise UsageError(f"A stand-in cannot have the dtype {dtype!r}. Use its framework's {', '.join(DTYPES)}.")
+
+
+def dense(array: QuantizedArray | ImplicitArray, dtype: Any) -> Array:
+    """The values of `array`. As in `quantized_matmul`, scales get no gradient."""
+    if isinstance(array, QuantizedArray):
+        return namespace(array.codes).stop_gradient(array.dequantize(dtype))
+    values = array.materialize()
+    if tuple(values.shape) != tuple(array.shape):
+        raise UsageError(
+            f"{type(array).__name__}.materialize() gave the shape {tuple(values.shape)}, "
+            f"but its shape is {tuple(array.shape)}. Make them agree."
+        )
+    return namespace(values).astype(values, dtype, copy=False)
+
+
+def product(x: Array, array: QuantizedArray | ImplicitArray) -> Array:
+    """x @ array.T in the dtype of `x`, or NotImplemented."""
+    if isinstance(array, QuantizedArray):
+        return ops.quantized_matmul(x, array)
+    xp = namespace(x)
+    y = array.matmul(xp.astype(x, array.dtype, copy=False))
+    if y is NotImplemented:
+        return y
+    if tuple(y.shape) != (wanted := (*x.shape[:-1], array.shape[0])):
+        raise UsageError(f"{type(array).__name__}.matmul(x) gave the shape {tuple(y.shape)}. x @ self.T has {wanted}.")
+    return xp.astype(y, x.dtype, copy=False)
+
+
+@dataclass(frozen=True)
+class Structure:
+    """All of a value but its arrays. Both frameworks' compilers compare it, so it is hashable."""
+
+    kind: type | None  # None marks the place of an array.
+    children: tuple[tuple[str, Any], ...] = ()
+
+    def join(self, parts: Iterator[Any]) -> Any:
+        """The value, with its arrays taken from `parts`."""
+        if self.kind is None:
+            return next(parts)
+        values = {name: child.join(parts) if isinstance(child, Structure) else child for name, child in self.children}
+        if self.kind in (tuple, list):
+            return self.kind(values.values())
+        # Not by its constructor, whose checks and conversions are not meant for tracers or gradients.
+        value: Any = object.__new__(self.kind)
+        for name, field in values.items():
+            object.__setattr__(value, name, field)
+        return value
+
+
+def split(array: QuantizedArray | ImplicitArray) -> tuple[Structure, dict[str, Array]]:
+    """The structure of `array`, and its arrays by their paths."""
+    parts: dict[str, Array] = {}
+
+    def visit(value: Any, path: tuple[str, ...]) -> Any:
+        if isinstance(value, QuantizedArray | ImplicitArray):
+            if not is_dataclass(value):
+                raise UsageError(f"{type(value).__name__} is not a dataclass. Decorate it with @dataclass.")
+            children = [(field.name, getattr(value, field.name)) for field in fields(value)]
+        elif type(value) in (tuple, list):
+            children = [(str(index), item) for index, item in enumerate(value)]
+        elif _is_array(value):
+            parts[".".join(path)] = value
+            return Structure(None)
+        else:
+            return _constant(value, ".".join((type(array).__name__, *path)))
+        return Structure(type(value), tuple((name, visit(child, (*path, name))) for name, child in children))
+
+    return visit(array, ()), parts
+
+
+def _is_array(value: Any) -> bool:
+    try:
+        return framework_of(value) != "numpy" or isinstance(value, namespace(value).ndarray)
+    except UsageError:
+        return False
+
+
+def _constant(value: Any, path: str) -> Any:
+    try:
+        hash(value)
+    except TypeError:
+        raise UsageError(
+            f"{path} is a {type(value).__name__}, which is neither an array nor hashable. Use a tuple, or more fields."
+        ) from None
+    return value

@@ -1,0 +1,44 @@
+"""Data sets of the Hugging Face Hub, which the optional `datasets` fetches."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from meshwright import MeshwrightError, UsageError
+from meshwright.errors import summary
+from meshwright.installing import require
+from meshwright_train.finetune.data import files
+from meshwright_train.finetune.data.options import Source
+from meshwright_train.finetune.data.records import Row
+
+
+class HubData:
+    def __init__(self, source: Source) -> None:
+        require("datasets", what=str(source.path))
+        os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+        import datasets
+
+        self._name = str(source.path)
+        try:
+            self._table: Any = datasets.load_dataset(
+                source.hub_name,
+                source.subset,
+                split=source.split or "train",
+                revision=source.revision,
+                keep_in_memory=False,
+            )
+        except (FileNotFoundError, ValueError) as error:
+            raise UsageError(
+                f"{source.path} cannot be loaded ({summary(error)}). Check its name, and the source's subset, split "
+                "and revision. For a gated data set, set HF_TOKEN."
+            ) from error
+        except Exception as error:  # It passes on those of its readers and of the network.
+            raise MeshwrightError(f"{source.path} cannot be loaded ({summary(error)}). Try again.") from error
+        #: Its files in the library's cache, which change with the content.
+        self.files = [file for each in self._table.cache_files for file in files.find(Path(each["filename"]))]
+
+    def rows(self) -> Iterator[Row]:
+        from meshwright_train.finetune.data.formats import columnar
+
+        return columnar.rows_of(self._name, self._table.with_format("arrow").iter(columnar.ROWS_AT_ONCE))

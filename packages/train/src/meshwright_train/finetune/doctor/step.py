@@ -1,0 +1,60 @@
+"""Two steps of QLoRA on a tiny model, with the default kernels and with the references."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from meshwright import Plan
+from meshwright_layers import Pretrained
+from meshwright_train.finetune.data.rows import IGNORE, Batch
+from meshwright_train.finetune.doctor.check import Check
+from meshwright_train.finetune.engine import Engine
+
+_WIDTH, _VOCAB, _LENGTH = 64, 144, 128
+_OPS = ("attention", "gated_activation", "linear_cross_entropy", "norm", "quantized_matmul", "rotary")
+# Several times what bf16 loses.
+_TOLERANCE = 0.03
+
+
+def checks(framework: str) -> Iterator[Check]:
+    with tempfile.TemporaryDirectory() as folder:
+        _write_llama(Path(folder))
+        plan = Plan(framework=framework, model={"name": folder}, quant={"name": "nf4"}, lora={"rank": 4})
+        plan = plan.replace({"data.batch_size": 1, "data.seq_len": _LENGTH})
+        found = _losses_and_norms(plan)
+        references = {f"kernels.{op}": "reference" for op in _OPS}
+        wanted = _losses_and_norms(plan.replace(references | {"precision.name": "32-true"}))
+    error = float(np.abs(found / wanted - 1).max())
+    detail = f"The losses and gradient norms of two QLoRA steps are within {error:.2%} of the references' in f32."
+    if error <= _TOLERANCE:
+        yield Check(f"{framework} step", "ok", detail)
+    else:
+        advice = 'Until that is mended, set precision.name = "32-true", and name "reference" for each op in [kernels].'
+        yield Check(f"{framework} step", "failed", f"{detail} They should be within {_TOLERANCE:.0%}. {advice}")
+
+
+def _losses_and_norms(plan: Plan) -> np.ndarray:
+    pretrained = Pretrained(plan)
+    engine = Engine.create(pretrained.load(), pretrained.plan)
+    input_ids = np.random.default_rng(0).integers(_VOCAB, size=(1, _LENGTH), dtype=np.int32)
+    segment_ids = 1 + (np.arange(_LENGTH, dtype=np.int32)[None] >= 50)
+    labels = np.where(np.diff(segment_ids, prepend=0) == 0, input_ids, IGNORE)
+    return np.array([engine.step(Batch(input_ids, labels, segment_ids), 1e-3) for _ in range(2)])
+
+
+def _write_llama(folder: Path) -> None:
+    sizes = {"hidden_size": _WIDTH, "intermediate_size": _WIDTH, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = {"model_type": "llama", "vocab_size": _VOCAB, "tie_word_embeddings": True, **sizes}
+    (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    shapes: dict[str, tuple[int, ...]] = {"embed_tokens": (_VOCAB, _WIDTH)}
+    shapes |= {f"layers.0.self_attn.{name}_proj": (_WIDTH, _WIDTH) for name in "qkvo"}
+    shapes |= {f"layers.0.mlp.{name}_proj": (_WIDTH, _WIDTH) for name in ("gate", "up", "down")}
+    random = np.random.default_rng(0)
+    weights = {name: random.standard_normal(shape, np.float32) * _WIDTH**-0.5 for name, shape in shapes.items()}
+    for name in ("norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"):
+        weights[name] = np.ones(_WIDTH, np.float32)
+    save_file({f"model.{name}.weight": value for name, value in weights.items()}, folder / "model.safetensors")

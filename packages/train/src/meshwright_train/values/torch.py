@@ -1,0 +1,26 @@
+"""Brings a tensor to the host without waiting for its device."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright.modules.torch import gathered
+from meshwright_train.values import Arriving, on_host
+
+
+def hold(x: Tensor) -> Any:
+    if x.is_cpu and not x.ndim and type(x) is Tensor and not x.is_complex():
+        return x.item()
+    x = gathered(x.detach())
+    x = x.float() if x.is_floating_point() and x.itemsize < 4 else x
+    if x.is_cpu:
+        return on_host(x.numpy())
+    copy, event = x.to("cpu", non_blocking=True), torch.Event(device=x.device)
+    event.record(torch.accelerator.current_stream(x.device))
+
+    def wait() -> Any:
+        event.synchronize()
+        return copy.numpy()
+
+    return Arriving(event.query, wait)
