@@ -13,7 +13,8 @@ import nox
 nox.needs_version = ">=2026.12.24"
 nox.options.default_venv_backend = "uv"
 # Two sessions at a time, since many tests start processes of their own.
-nox.options.parallel, nox.options.allow_parallel = 2, True
+nox.options.parallel = 2
+nox.options.allow_parallel = True
 
 # Otherwise every process that a test starts compiles torch and transformers again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -45,7 +45,8 @@ def _choices(section: Section) -> Schema:
         keys[key] = {"description": first["description"]} if key in differing else first
     rules = []
     for options in dict.fromkeys(section.choices.values()):
-        own, names = schema_of(options), [name for name, each in section.choices.items() if each is options]
+        own = schema_of(options)
+        names = [name for name, each in section.choices.items() if each is options]
         then: Schema = {"properties": {key: own["properties"][key] for key in differing if key in own["properties"]}}
         then["required"] = [key for key in own.get("required", ()) if key != "name"]
         if section.name != "executor":  # Which only warns of another's keys, so that one plan serves all.
@@ -58,7 +59,8 @@ def _choices(section: Section) -> Schema:
 def _extensions() -> Schema:
     """Names, or a table of tables. One under a label that is no extension's name has a `name`."""
     names = {"enum": [*extensions()]}
-    rules, labels = [], {}
+    rules = []
+    labels = {}
     for name, (kind, keys) in extensions().items():
         own = {"propertyNames": {"enum": ["name", "trigger", *keys]}}
         rules.append({"if": {"properties": {"name": {"const": name}}, "required": ["name"]}, "then": own})

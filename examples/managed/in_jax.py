@@ -19,14 +19,16 @@ Batch = tuple[np.ndarray, np.ndarray]
 
 def spirals(count: int, rows: int) -> list[Batch]:
     rng = np.random.default_rng(count)
-    arms, radius = np.arange(count) % 3, rng.random(count)
+    arms = np.arange(count) % 3
+    radius = rng.random(count)
     angle = 2.1 * arms + 4 * radius + 0.2 * rng.standard_normal(count)
     points = np.float32(radius[:, None] * np.stack([np.cos(angle), np.sin(angle)], 1))
     return [(points[at : at + rows], arms[at : at + rows]) for at in range(0, count, rows)]
 
 
 def scores(model: nnx.Sequential, batch: Batch) -> dict[str, jax.Array]:
-    logits, labels = model(batch[0]), batch[1]
+    logits = model(batch[0])
+    labels = batch[1]
     return {
         "loss": optax.softmax_cross_entropy_with_integer_labels(logits, labels),
         "accuracy": logits.argmax(1) == labels,
@@ -45,7 +47,8 @@ def network(rngs: nnx.Rngs) -> nnx.Sequential:
     return nnx.Sequential(first, nnx.relu, second, nnx.relu, last)
 
 
-train, held_out = spirals(1280, 64), spirals(301, 100)
+train = spirals(1280, 64)
+held_out = spirals(301, 100)
 
 with mw.start(plan := mw.Plan(out="runs/spirals", mesh={"dp": -1}, train={"epochs": 5})) as run:  # +
     model = network(nnx.Rngs(0))

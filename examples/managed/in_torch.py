@@ -14,13 +14,15 @@ from meshwright_train.extensions import Snapshot  # +
 
 
 def spirals(count: int) -> TensorDataset:
-    arms, radius = torch.arange(count) % 3, torch.rand(count)
+    arms = torch.arange(count) % 3
+    radius = torch.rand(count)
     angle = 2.1 * arms + 4 * radius + 0.2 * torch.randn(count)
     return TensorDataset(radius[:, None] * torch.stack([angle.cos(), angle.sin()], 1), arms)
 
 
 def scores(model: nn.Module, batch: list[torch.Tensor]) -> dict[str, torch.Tensor]:
-    logits, labels = model(batch[0]), batch[1]
+    logits = model(batch[0])
+    labels = batch[1]
     return {
         "loss": nn.functional.cross_entropy(logits, labels, reduction="none"),
         "accuracy": logits.argmax(1) == labels,
@@ -28,7 +30,8 @@ def scores(model: nn.Module, batch: list[torch.Tensor]) -> dict[str, torch.Tenso
 
 
 torch.manual_seed(0)
-train, held_out = DataLoader(spirals(1280), 64, shuffle=True), DataLoader(spirals(301), 100)
+train = DataLoader(spirals(1280), 64, shuffle=True)
+held_out = DataLoader(spirals(301), 100)
 model = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 3))
 
 with mw.start(plan := mw.Plan(out="runs/spirals", mesh={"dp": -1}, train={"epochs": 5})) as run:  # +

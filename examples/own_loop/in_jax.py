@@ -15,7 +15,8 @@ from flax import nnx
 import meshwright as mw
 import meshwright_checkpoint
 
-folder, steps = sys.argv[1], int(sys.argv[2])
+folder = sys.argv[1]
+steps = int(sys.argv[2])
 plan = mw.Plan(framework="jax", mesh={"fsdp": -1})
 
 with mw.start(plan) as run:

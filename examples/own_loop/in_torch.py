@@ -13,7 +13,8 @@ from torch import nn
 import meshwright as mw
 import meshwright_checkpoint
 
-folder, steps = sys.argv[1], int(sys.argv[2])
+folder = sys.argv[1]
+steps = int(sys.argv[2])
 plan = mw.Plan(framework="torch", mesh={"fsdp": -1})
 
 with mw.start(plan) as run:

@@ -17,7 +17,8 @@ class Int4(Quantizer):
     """How many weights share a scale."""
 
     def quantize(self, weight: Array) -> tuple[Array, Array]:
-        xp, (*rows, width) = namespace(weight), weight.shape
+        xp = namespace(weight)
+        *rows, width = weight.shape
         padding = xp.zeros((*rows, -width % self.block_size), dtype=xp.float32, device=xp.device_of(weight))
         blocks = xp.reshape(xp.concat([xp.astype(weight, xp.float32), padding], axis=-1), (*rows, -1, self.block_size))
         # Products with reciprocals, since XLA would turn these quotients into them and get other bits.

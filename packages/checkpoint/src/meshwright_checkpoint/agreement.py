@@ -18,7 +18,8 @@ _KINDS = (UsageError, DamageError, MeshwrightError)
 def together(peers: ProcessGroup, work: Callable[[], _T]) -> _T:
     """Do `work`, which has no collective, in every process. If it fails in any, all raise that error."""
     try:
-        result, failure = work(), None
+        result = work()
+        failure = None
     except MeshwrightError as error:
         if peers.size == 1:
             raise

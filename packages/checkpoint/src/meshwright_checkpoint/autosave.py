@@ -23,7 +23,8 @@ from meshwright_checkpoint.storage import reason
 from meshwright_checkpoint.store import Store
 
 # Seconds: the least after which a step is overdue, and the longest between two looks for a failed process.
-_OVERDUE, _LOOKS = 1.0, 4.0
+_OVERDUE = 1.0
+_LOOKS = 4.0
 _log = logging.getLogger("meshwright.checkpoint")
 
 
@@ -58,7 +59,10 @@ class Autosave:
         if minutes is not None and not (isinstance(minutes, int | float) and minutes > 0):
             raise UsageError(f"minutes must be a positive number, or None, not {minutes!r}.")
         check_mutable(state)
-        self._store, self._state, self._every, self._minutes = store, state, every, minutes
+        self._store = store
+        self._state = state
+        self._every = every
+        self._minutes = minutes
         self._before_save = before_save
         self._signals: Signals | None = None
 
@@ -71,7 +75,9 @@ class Autosave:
         self._first_arrays = [weakref.ref(x) for x in _immutable_arrays(self._store._snapshot(self._state))]
         self._mark: _Mark | None = None
         self._saved_at = self._step_began = time.monotonic()
-        self._step_seconds, self._rescuing, self._was_rescued = 0.0, threading.Lock(), False
+        self._step_seconds = 0.0
+        self._rescuing = threading.Lock()
+        self._was_rescued = False
         self._ended = threading.Event()
         if saver.peers.size > 1:
             threading.Thread(target=self._watch, args=(self._ended,), daemon=True).start()
@@ -83,15 +89,18 @@ class Autosave:
         """Note the state as that after `step` steps, for an exception in what precedes `finished`, like evaluation."""
         if self._signals is None:
             raise UsageError("Use an Autosave in a `with` block.")
-        step, now = as_step(step), time.monotonic()
+        step = as_step(step)
+        now = time.monotonic()
         if self._mark is None or self._mark.step != step:
-            self._step_seconds, self._step_began = now - self._step_began, now
+            self._step_seconds = now - self._step_began
+            self._step_began = now
         self._mark = _Mark(step, self._store._snapshot(self._state, held=True), self._store._numbers(metrics), now)
 
     def finished(self, step: int, metrics: Mapping[str, float | None] | None = None, *, save: bool = False) -> None:
         """The end of a step, in every process. With `save`, in any of them, it is saved whatever the interval."""
         self.mark(step, metrics)
-        saver, mark = self._saver, self._mark
+        saver = self._saver
+        mark = self._mark
         assert self._signals is not None
         assert mark is not None
         if mark.step != self._store._restored:
@@ -126,11 +135,14 @@ class Autosave:
         finally:
             self._ended.set()
             heartbeat_state.is_watched = False
-            self._mark, signals, self._signals = None, self._signals, None
+            self._mark = None
+            signals = self._signals
+            self._signals = None
             signals.close(passes_on=error is None)
 
     def _check_progress(self, mark: _Mark) -> None:
-        first, now = [ref() for ref in self._first_arrays], _immutable_arrays(mark.snapshot)
+        first = [ref() for ref in self._first_arrays]
+        now = _immutable_arrays(mark.snapshot)
         has_trained = mark.step > (self._store._restored or 0)
         if has_trained and now and len(now) == len(first) and all(map(operator.is_, now, first)):
             raise UsageError(
@@ -141,10 +153,13 @@ class Autosave:
     def _save(self, mark: _Mark) -> None:
         self._check_progress(mark)
         self._saver.save(mark.step, mark.snapshot, mark.metrics, background=self._store._background)
-        self._saved_at, self._first_arrays, self._store._restored = time.monotonic(), [], None
+        self._saved_at = time.monotonic()
+        self._first_arrays = []
+        self._store._restored = None
 
     def _save_last(self) -> None:
-        saver, mark = self._saver, self._mark
+        saver = self._saver
+        mark = self._mark
         saver.wait()
         if mark is not None and mark.step != saver.newest:
             if all(saver.peers.exchange(mark.snapshot.is_intact())):
@@ -156,10 +171,12 @@ class Autosave:
     def _rescue(self, *, aside: bool) -> None:
         """Once, by whichever thread comes first. Whatever goes wrong here must not hide the failure that led to it."""
         with self._rescuing:
-            saver, mark = self._saver, self._mark
+            saver = self._saver
+            mark = self._mark
             if self._was_rescued or mark is None:
                 return
-            self._was_rescued, saver.patience = True, AFTER_FAILURE + 3 * self._step_seconds
+            self._was_rescued = True
+            saver.patience = AFTER_FAILURE + 3 * self._step_seconds
             try:
                 try:
                     saver.wait()
@@ -183,7 +200,8 @@ class Autosave:
         """A process that fails starts to save. This one may be waiting for it in a collective, and must join in."""
         pause = _OVERDUE / 4
         while not ended.wait(pause):
-            mark, pause = self._mark, _OVERDUE / 4
+            mark = self._mark
+            pause = _OVERDUE / 4
             if mark is None or (waited := time.monotonic() - mark.time) < max(_OVERDUE, 2 * self._step_seconds):
                 continue
             pause = min(_LOOKS, waited / 4)

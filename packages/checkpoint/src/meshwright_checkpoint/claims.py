@@ -20,9 +20,11 @@ from meshwright_checkpoint.storage import reason
 
 __all__ = ["Claim"]
 
-_LEASE, _OWNER = ".lease.json", ".lease-owner"
+_LEASE = ".lease.json"
+_OWNER = ".lease-owner"
 # Seconds between a lease's renewals, and without one until it has ended.
-RENEWAL, EXPIRY = 4.0, 20.0
+RENEWAL = 4.0
+EXPIRY = 20.0
 _LOCK_LINGERS = 300.0
 _log = logging.getLogger("meshwright.checkpoint")
 
@@ -63,7 +65,8 @@ class Claim:
 
 def _take_patiently(storage: Storage) -> _Hold:
     """When a run is started again, a file server may still keep the lock of the host that was lost."""
-    deadline, has_told = time.monotonic() + _LOCK_LINGERS * (_start()[1] > 0), False
+    deadline = time.monotonic() + _LOCK_LINGERS * (_start()[1] > 0)
+    has_told = False
     while True:
         try:
             return _take(storage)
@@ -98,7 +101,9 @@ class _Lease:
     """
 
     def __init__(self, storage: Storage) -> None:
-        self._storage, self._token, self._ended = storage, secrets.token_hex(8).encode(), threading.Event()
+        self._storage = storage
+        self._token = secrets.token_hex(8).encode()
+        self._ended = threading.Event()
         if (seen := self._read()) is not None and _has_ended(seen):
             seen = None
         if seen is not None:
@@ -164,5 +169,6 @@ def _holder(lease: bytes) -> tuple[str, int]:
 
 def _has_ended(lease: bytes) -> bool:
     """An executor starts a run again only after giving up its earlier workers, so they need not be waited for."""
-    (run, attempt), (own_run, own_attempt) = _holder(lease), _start()
+    run, attempt = _holder(lease)
+    own_run, own_attempt = _start()
     return (run == own_run and attempt < own_attempt) or (run != own_run and (run, attempt) in _ended)

@@ -56,7 +56,8 @@ class Commit:
             ) from error
 
     def _write(self, share: Share) -> dict[str, Any]:
-        start, stem = time.monotonic(), f"rank-{self.peers.rank}-"
+        start = time.monotonic()
+        stem = f"rank-{self.peers.rank}-"
         self._put(self._part(self.peers.rank), "")
         try:
             files = share.write(self.storage, step_folder(self.step), lambda n: f"{stem}{n}.{self.token}.safetensors")

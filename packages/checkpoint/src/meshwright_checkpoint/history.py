@@ -16,7 +16,8 @@ class Background:
 
     def __init__(self, save: Callable[[], None], hurry: Callable[[], None]) -> None:
         self._error: BaseException | None = None
-        self._hurry, self.is_done = hurry, threading.Event()
+        self._hurry = hurry
+        self.is_done = threading.Event()
         try:
             threading.Thread(target=self._run, args=(save,), daemon=True).start()
         except RuntimeError:  # There is no memory left for a thread's stack.

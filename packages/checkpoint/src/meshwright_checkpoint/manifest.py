@@ -18,7 +18,8 @@ from meshwright.state_map import Index
 from meshwright_checkpoint.errors import DamageError
 from meshwright_checkpoint.nodes import check_node
 
-FORMAT, NAME = 1, "manifest.json"
+FORMAT = 1
+NAME = "manifest.json"
 #: A piece has a checksum for each block of this many bytes, so that a part of it can be verified alone.
 BLOCK = 2**20
 DIGITS = 16

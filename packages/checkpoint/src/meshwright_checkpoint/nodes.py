@@ -35,7 +35,8 @@ def check_node(node: Node, depth: int = 0) -> None:
     if tag in _LEAVES:
         is_valid = isinstance(content, str) and re.fullmatch(_LEAVES[tag], content) is not None
     elif tag in ("list", "tuple", "set"):
-        is_valid, inner = isinstance(content, list), content
+        is_valid = isinstance(content, list)
+        inner = content
     elif tag == "dict":
         is_valid = isinstance(content, dict)
         inner = is_valid and content.values()

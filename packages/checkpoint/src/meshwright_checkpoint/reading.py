@@ -24,7 +24,8 @@ from meshwright_checkpoint.storage import reaching
 from meshwright_checkpoint.threads import run_all
 
 # About how many bytes one task reads.
-_SPAN, _THREADS = 32 * BLOCK, 8
+_SPAN = 32 * BLOCK
+_THREADS = 8
 _Task = Callable[[], None]
 
 
@@ -42,7 +43,9 @@ class Saved:
     """One step of a checkpoint. Opening it checks its manifest, and that its files are there at their sizes."""
 
     def __init__(self, storage: Storage, listing: Listing) -> None:
-        self._storage, self._folder, self.step = storage, step_folder(listing.step), listing.step
+        self._storage = storage
+        self._folder = step_folder(listing.step)
+        self.step = listing.step
         self.location = f"{storage.location}/{self._folder}"
         self.is_cached = storage.is_cached
         with self._reaching(manifest.NAME) as name:
@@ -147,14 +150,16 @@ class Saved:
 
     def _run_tasks(self, tensor: Tensor, piece: Piece, start: int, stop: int, into: Array | None) -> Iterator[_Task]:
         for edge in range(start - start % _SPAN, stop, _SPAN):
-            first, last = max(edge, start), min(edge + _SPAN, stop)
+            first = max(edge, start)
+            last = min(edge + _SPAN, stop)
             part = None if into is None else into[first - start : last - start]
             yield partial(self._read_run, tensor, piece, first, last, part)
 
     def _read_run(self, tensor: Tensor, piece: Piece, start: int, stop: int, into: Array | None) -> None:
         """These bytes of a piece. It goes a block at a time, so that each is hashed from the processor's cache."""
         file = self.manifest.files[piece.file]
-        first, last = start - start % BLOCK, min(stop + -stop % BLOCK, tensor.bytes_of(piece))
+        first = start - start % BLOCK
+        last = min(stop + -stop % BLOCK, tensor.bytes_of(piece))
         scratch = np.empty(min(BLOCK, last - first), np.uint8)
         with self._reaching(file.name) as name, self._storage.open(name, piece.offset + first, last - first) as stream:
             for at in range(first, last, BLOCK):
@@ -167,7 +172,8 @@ class Saved:
                         f"{self._path(file.name)} does not match its checksum after byte {piece.offset + at}"
                     )
                 if into is not None and not is_direct:
-                    low, high = max(at, start), min(end, stop)
+                    low = max(at, start)
+                    high = min(end, stop)
                     into[low - start : high - start] = block[low - at : high - at]
 
     @contextmanager

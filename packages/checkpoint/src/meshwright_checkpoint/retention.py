@@ -36,5 +36,6 @@ class Retention:
         """
         if self.keep is None or len(metrics) < self.keep:
             return []
-        oldest, best = sorted(metrics)[-self.keep], self.ranked(metrics)[: self.keep_best]
+        oldest = sorted(metrics)[-self.keep]
+        best = self.ranked(metrics)[: self.keep_best]
         return [step for step in sorted({*metrics, *damaged}) if step < oldest and step not in best]

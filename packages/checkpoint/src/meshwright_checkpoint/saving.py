@@ -27,7 +27,9 @@ from meshwright_checkpoint.storage import reaching, reason
 from meshwright_checkpoint.writing import Arena, Share
 
 # Seconds to wait for the other processes: in a save, after a failure, and until they see rank 0's file.
-PATIENCE, AFTER_FAILURE, TO_APPEAR = 1800.0, 15.0, 30.0
+PATIENCE = 1800.0
+AFTER_FAILURE = 15.0
+TO_APPEAR = 30.0
 _log = logging.getLogger("meshwright.checkpoint")
 
 
@@ -40,13 +42,18 @@ class Saver:
     """Making one is a collective, which claims the folder. Nothing after that is."""
 
     def __init__(self, storage: Storage, peers: ProcessGroup, retention: Retention, identity: dict[str, Any]) -> None:
-        self.storage, self.peers, self.patience = storage, peers, PATIENCE
+        self.storage = storage
+        self.peers = peers
+        self.patience = PATIENCE
         #: The newest step that is saved or being saved, once `begin` has looked.
         self.newest: int | None = None
-        self._retention, self._history = retention, history_of(storage)
+        self._retention = retention
+        self._history = history_of(storage)
         self._shared: dict[str, Any] = {"identity": identity, "mesh": current_mesh()}
         self._metrics: dict[int, dict[str, float] | None] = {}
-        self._arena, self._saves, self._has_begun = Arena(), 0, False
+        self._arena = Arena()
+        self._saves = 0
+        self._has_begun = False
         self._warned_of: set[str] = set()
         self._attempt: str = peers.broadcast(secrets.token_hex(4))
         self._claim = together(peers, lambda: None if peers.rank else self._take_over())
@@ -63,7 +70,8 @@ class Saver:
 
     def begin(self) -> None:
         """Refuse a folder whose steps are not this run's own past."""
-        history, location = self._history, self.storage.location
+        history = self._history
+        location = self.storage.location
         self.wait()
         if listings := [listing for listing in survey(self.storage) if not listing.is_unfinished]:
             whole = [listing for listing in listings if listing.step not in history.damaged]
@@ -76,7 +84,9 @@ class Saver:
                 check_identity(Saved(self.storage, whole[-1]), self._shared["identity"])
             self.newest = whole[-1].step if whole else None
         else:
-            history.run, history.damaged, self.newest = self._attempt, set(), None
+            history.run = self._attempt
+            history.damaged = set()
+            self.newest = None
         self._has_begun = True
 
     def check_order(self, step: int) -> None:
@@ -99,7 +109,8 @@ class Saver:
         self._saves += 1
         share = Share(snapshot)
         save = self._saving(step, f"{self._attempt}-{self._saves}", snapshot, share, metrics, self._confirm)
-        former, self.newest = self.newest, step
+        former = self.newest
+        self.newest = step
 
         def save_or_forget() -> None:
             try:

@@ -16,7 +16,9 @@ class Signals:
     def __init__(self, *, speaks: bool) -> None:
         self._received: list[str] = []
         self._former: dict[str, Any] = {}
-        self._speaks, self._interrupts, self._pid = speaks, 0, os.getpid()
+        self._speaks = speaks
+        self._interrupts = 0
+        self._pid = os.getpid()
         if threading.current_thread() is not threading.main_thread():
             _log.warning("Only the main thread can handle signals, so none will lead to a save.")
             return
@@ -25,7 +27,8 @@ class Signals:
         _installed.append(self)
 
     def take(self) -> list[str]:
-        taken, self._received = self._received, []
+        taken = self._received
+        self._received = []
         return taken
 
     def close(self, *, passes_on: bool) -> None:

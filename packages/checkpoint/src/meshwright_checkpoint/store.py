@@ -55,13 +55,16 @@ class Store:
         random: bool = True,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._retention, self._background, self._random = Retention(keep, best, keep_best, mode), background, random
+        self._retention = Retention(keep, best, keep_best, mode)
+        self._background = background
+        self._random = random
         try:
             self._identity: dict[str, Any] = json.loads(json.dumps(dict(identity or {}), allow_nan=False))
         except (TypeError, ValueError) as error:
             raise UsageError(f"identity must map names to JSON values ({error}).") from None
         self._storage = open_storage(folder, storage_options)
-        self._history, self._memo = history_of(self._storage), Memo()
+        self._history = history_of(self._storage)
+        self._memo = Memo()
         self._saver: Saver | None = None
         self._restored: int | None = None
         self._has_seen_best = best is None
@@ -73,7 +76,8 @@ class Store:
 
     def save(self, step: int, state: Any, metrics: Mapping[str, float | None] | None = None) -> None:
         """Save the state as that after `step` steps, and then prune. An earlier background save's error is raised."""
-        step, numbers = as_step(step), self._numbers(metrics)
+        step = as_step(step)
+        numbers = self._numbers(metrics)
         snapshot = self._snapshot(state)
         self._claimed().save(step, snapshot, numbers, background=self._background)
         self._restored = None
@@ -87,7 +91,8 @@ class Store:
         """
         self.wait()
         check_mutable(state)
-        peers, current = _peers(), self._snapshot(state)
+        peers = _peers()
+        current = self._snapshot(state)
         digests = peers.exchange(current.own_digests())
         alike = {path for path, digest in digests[0].items() if all(each.get(path) == digest for each in digests)}
 
@@ -112,7 +117,8 @@ class Store:
                 for skipped, why in damage.items():
                     _log.warning("Step %d is damaged, and was skipped: %s.", skipped, why)
             restoration.apply()
-            self._history.run, self._restored = restoration.manifest.run, number
+            self._history.run = restoration.manifest.run
+            self._restored = number
             self._history.damaged = self._history.damaged - {number} | damage.keys()
             if self._saver is not None:
                 self._saver.look_again()

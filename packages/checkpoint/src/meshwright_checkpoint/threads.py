@@ -7,7 +7,8 @@ from contextlib import suppress
 
 def run_all(tasks: Iterable[Callable[[], object]], threads: int) -> None:
     """Return when all are done. After an error no further task starts, and the first error is raised."""
-    queue, errors = list(tasks)[::-1], list[BaseException]()
+    queue = list(tasks)[::-1]
+    errors = list[BaseException]()
 
     def work() -> None:
         while not errors:

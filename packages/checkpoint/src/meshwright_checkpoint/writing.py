@@ -21,8 +21,10 @@ from meshwright_checkpoint.state.places import Place
 from meshwright_checkpoint.threads import run_all
 
 # A process writes up to this many files at once, if each would have this many bytes.
-_FILES, _LEAST = 4, 2**26
-_COPIED_AT_ONCE, _COPYING_THREADS = 2**24, 8
+_FILES = 4
+_LEAST = 2**26
+_COPIED_AT_ONCE = 2**24
+_COPYING_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,8 @@ class Share:
 
     def detach(self, arena: Arena) -> None:
         """Copy the values, so that training can go on."""
-        buffers, tasks = arena.divide([box for box in self._boxes if box.on_host]), []
+        buffers = arena.divide([box for box in self._boxes if box.on_host])
+        tasks = []
         for number, box in enumerate(self._boxes):
             value = source = box.fetch()
             if box.on_host:
@@ -125,7 +128,8 @@ class Share:
         for box, own in pairs:
             value = box.fetch()
             for name, part in own:
-                data, checksums = as_bytes(part.of(value)), []
+                data = as_bytes(part.of(value))
+                checksums = []
                 for at in range(0, len(data), BLOCK):  # A block at a time, so that it is written from the cache.
                     checksums.append(checksum(block := data[at : at + BLOCK]))
                     yield block.data

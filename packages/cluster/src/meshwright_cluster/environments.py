@@ -50,7 +50,8 @@ def from_mpirun(environ: _Environ) -> World | None:
 
 def from_lsf(environ: _Environ) -> World | None:
     """jsrun, whose list of hosts starts with the launch node, and blaunch, which starts a task in each slot."""
-    job, hosts = environ.get("LSB_JOBID", ""), _lsf_hosts(environ)
+    job = environ.get("LSB_JOBID", "")
+    hosts = _lsf_hosts(environ)
     if "JSM_NAMESPACE_SIZE" in environ:
         ranks = [number(environ, f"JSM_NAMESPACE_{name}") for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
         return _world(environ, ranks, next(iter(hosts[1:] or hosts), None), job)
@@ -67,7 +68,8 @@ def from_kubeflow(environ: _Environ) -> World | None:
     """Its JAX jobs. Its PyTorch jobs set torchrun's variables, and its MPI jobs use mpirun."""
     for prefix in ("JAX_", ""):
         if all(prefix + name in environ for name in ("COORDINATOR_ADDRESS", "NUM_PROCESSES", "PROCESS_ID")):
-            host, port = environ[f"{prefix}COORDINATOR_ADDRESS"], environ.get("COORDINATOR_PORT", "6666")
+            host = environ[f"{prefix}COORDINATOR_ADDRESS"]
+            port = environ.get("COORDINATOR_PORT", "6666")
             if match := re.fullmatch(r"\[?(.*?)\]?:(\d+)", host):
                 host, port = match.groups()
             ranks = [number(environ, f"{prefix}PROCESS_ID"), number(environ, f"{prefix}NUM_PROCESSES"), 0, 1]

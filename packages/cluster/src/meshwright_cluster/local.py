@@ -41,7 +41,8 @@ class LocalExecutor(Supervised):
 
 class LocalGroup(Group):
     def __init__(self, start: Start, size: int, *, captures: bool) -> None:
-        self.size, self._start = size, start
+        self.size = size
+        self._start = start
         self.keepers = [WorkerAgent(partial(start.emit, rank), captures=captures) for rank in range(size)]
 
     def tell(self, order: Order) -> None:

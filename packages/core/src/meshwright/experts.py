@@ -27,7 +27,9 @@ class ExpertLayer(Protocol):
 
 def mix(x: Array, chosen: Array, weights: Array, count: int, experts: Callable[[Array, Array], Array]) -> Array:
     """The weighted sum of each token's experts, none dropped. `experts(rows, sizes)` gets rows sorted by expert."""
-    xp, width, each = namespace(x), x.shape[-1], chosen.shape[-1]
+    xp = namespace(x)
+    width = x.shape[-1]
+    each = chosen.shape[-1]
     flat = xp.reshape(chosen, (-1,))
     flat = xp.where((flat >= 0) & (flat < count), flat, count)
     order = xp.argsort(flat, stable=True)
@@ -39,7 +41,8 @@ def mix(x: Array, chosen: Array, weights: Array, count: int, experts: Callable[[
 
 def routing_totals(probabilities: Array, chosen: Array, counted: Array) -> Array:
     """Over the counted tokens, (2, experts): how often each expert is chosen, and its summed probability."""
-    xp, experts = namespace(probabilities), probabilities.shape[-1]
+    xp = namespace(probabilities)
+    experts = probabilities.shape[-1]
     hits = xp.sum(chosen[..., None] == xp.arange(experts, device=xp.device_of(chosen)), axis=-2)
     both = xp.stack([xp.astype(hits, probabilities.dtype), probabilities], axis=-2)
     return xp.sum(xp.where(counted[..., None, None], both, 0), axis=tuple(range(counted.ndim)))

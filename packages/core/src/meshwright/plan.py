@@ -150,7 +150,8 @@ def _section(name: str, values: Any) -> Any:
     if name not in registry().names("sections"):
         raise _unknown(name)
     entry = registry().find("sections", name)
-    section, options = entry.description, entry.load()
+    section = entry.description
+    options = entry.load()
     if isinstance(values, options):
         return values
     if isinstance(values, str) and hasattr(options, "parse"):

@@ -87,7 +87,8 @@ def _lines_with(name: str, text: str) -> list[int]:
 def parse_setting(setting: str) -> tuple[str, Any]:
     """Split KEY=VALUE. A plain value stays text, for the key's own type to interpret."""
     key, equals, text = setting.partition("=")
-    key, bare = key.strip(), text.strip()
+    key = key.strip()
+    bare = text.strip()
     if not equals or not key:
         raise UsageError(f"--set {setting} should have the form KEY=VALUE, such as train.steps=100.")
     if bare == "null":

@@ -98,7 +98,8 @@ class Preparation:
     def body_layers(self, *, head: bool = False) -> tuple[list[LinearSite], dict[str, str]]:
         """The linear layers to quantize or adapt by default, and by path why the other weights are not."""
         parameters = self.backend.parameters(self.model)
-        sites, excluded = linear_sites(self.model), None if head else output_head(self.model)
+        sites = linear_sites(self.model)
+        excluded = None if head else output_head(self.model)
         owners = {path: id(site.module) for site in sites for path in site.parameter_paths()}
         users: dict[int, set[int | None]] = {}
         for path, parameter in parameters.items():
@@ -131,7 +132,8 @@ def prepare(model: _M, plan: Plan) -> _M:
 
 def apply_stages(model: _M, plan: Plan, stages: Collection[str], *, has_bf16: bool | None = None) -> _M:
     """`prepare`, with only these stages, and for hardware that may not be this machine's."""
-    backend, run = backend_of(model), active.run
+    backend = backend_of(model)
+    run = active.run
     if not isinstance(plan, Plan):
         raise UsageError(f"prepare takes a Plan, not {type(plan).__name__}. Use Plan(...) or Plan.load(path).")
     if plan.framework not in (None, backend.NAME):

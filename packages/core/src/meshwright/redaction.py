@@ -9,7 +9,8 @@ _URL = re.compile(r"""[A-Za-z][\w+.-]*://[^\s"'<>]+""")
 _USER = re.compile(r"^([\w+.-]+)://([^/?#:@]*)(:[^/?#]*)?@")
 _PARAMETER = re.compile(r"([?&;][^=&;#]+)=([^&;#]*)")
 _SECRET_NAME = re.compile(r"sig|token|key|secret|pass|credential|auth", re.IGNORECASE)
-_LONGEST_HARMLESS, _HIDDEN = 19, "***"
+_LONGEST_HARMLESS = 19
+_HIDDEN = "***"
 
 
 def redacted(text: str) -> str:

@@ -69,7 +69,8 @@ class StateMap:
 
     def __init__(self, pieces: Iterable[Piece]) -> None:
         self.pieces = tuple(pieces)
-        by_name, by_live = defaultdict(list), defaultdict(list)
+        by_name = defaultdict(list)
+        by_live = defaultdict(list)
         for piece in self.pieces:
             by_name[piece.name].append(piece)
             by_live[piece.live].append(piece)

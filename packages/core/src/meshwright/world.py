@@ -65,12 +65,14 @@ def from_torchrun(environ: Mapping[str, str]) -> World | None:
     """RANK, WORLD_SIZE and MASTER_ADDR, which torchrun, our executors and many others set."""
     if "RANK" not in environ or "WORLD_SIZE" not in environ:
         return None
-    size, local_rank = number(environ, "WORLD_SIZE"), number(environ, "LOCAL_RANK", 0)
+    size = number(environ, "WORLD_SIZE")
+    local_rank = number(environ, "LOCAL_RANK", 0)
     if size > 1 and not environ.get("MASTER_ADDR"):
         raise UsageError(f"WORLD_SIZE is {size}, but MASTER_ADDR is not set. Set it to the host of rank 0.")
     # A launcher that numbers a host's processes without counting them is taken to have one host.
     local_size = number(environ, "LOCAL_WORLD_SIZE", size if "LOCAL_RANK" in environ else 1)
-    address, port = environ.get("MASTER_ADDR", World.address), number(environ, "MASTER_PORT", World.port)
+    address = environ.get("MASTER_ADDR", World.address)
+    port = number(environ, "MASTER_PORT", World.port)
     return World(
         number(environ, "RANK"), size, local_rank, local_size, address, port, environ.get("MESHWRIGHT_RENDEZVOUS")
     )

@@ -63,7 +63,8 @@ def _as_grid(grid: Any) -> tuple[int, ...]:
 
 def _check_arguments(call: Launch) -> None:
     parameters = inspect.signature(innermost(call.kernel).fn).parameters
-    names, count = list(parameters), len(call.inputs) + len(call.outputs)
+    names = list(parameters)
+    count = len(call.inputs) + len(call.outputs)
     given = f"{call.name}({', '.join(names)}) was given {len(call.inputs)} input(s) and {len(call.outputs)} output(s)"
     if count > len(names) or any(name in call.keywords or is_constant(parameters[name]) for name in names[:count]):
         raise UsageError(f"{given}, which is too many. They fill its first parameters; give constants by keyword.")
@@ -80,7 +81,8 @@ def _check_arguments(call: Launch) -> None:
 
 def _defaults(call: Launch) -> dict[str, Any]:
     """Those that no autotuner or heuristic overrides. jax-triton applies none."""
-    kernel, taken = call.kernel, set(call.keywords)
+    kernel = call.kernel
+    taken = set(call.keywords)
     while kernel is not innermost(kernel):
         taken |= (
             {key for config in kernel.configs for key in config.kwargs}

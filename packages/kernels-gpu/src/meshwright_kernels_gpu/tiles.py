@@ -39,6 +39,7 @@ def tiles_for(chip: Chip, kernel: str, variant: str) -> tuple[Tile, ...]:
 
 @cache
 def _shipped(architecture: str, kernel: str, variant: str) -> tuple[Tile, ...]:
-    entry, family = table()[kernel], "gfx942" if architecture.startswith("gfx") else architecture
+    entry = table()[kernel]
+    family = "gfx942" if architecture.startswith("gfx") else architecture
     rows = entry.get(family, {}).get(variant) or entry["any"][variant]
     return tuple(Tile(**dict(zip(entry["sizes"], row, strict=True))) for row in rows)

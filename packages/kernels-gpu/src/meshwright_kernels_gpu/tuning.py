@@ -23,7 +23,8 @@ _FEWEST_ELEMENTS = 2**20
 
 def tiled(kernel: str, variant: str, form: Hashable, function: Callable[..., Any], *arrays: Array) -> Any:
     """`function(tile, *arrays)`, which changes no array. `form` is what else its speed depends on."""
-    chip, half = chip_of(arrays[0]), half_of(arrays[0])
+    chip = chip_of(arrays[0])
+    half = half_of(arrays[0])
     tiles = tiles_for(chip, kernel, variant)
     if mode.every_tile is not None:
         return [function(tile, *arrays) for tile in tiles if mode.every_tile(kernel, variant, tile)][-1]

@@ -29,7 +29,8 @@ def choose(kernel: str, room: int, needs: Callable[..., int]) -> dict[str, int]:
 
 def fitted(size: int, most: int, unit: int = LANES) -> int:
     """A block of whole units for an axis of that size: one that divides it if any is large, or else an even share."""
-    units, most = max(1, ceil_div(size, unit)), max(1, most // unit)
+    units = max(1, ceil_div(size, unit))
+    most = max(1, most // unit)
     dividing = (count for count in range(most, most // 2, -1) if units % count == 0)
     return unit * next(dividing, ceil_div(units, ceil_div(units, most)))
 

@@ -30,7 +30,8 @@ def save_adapter(model: Module, folder: str | Path) -> None:
         folder: a new or empty folder.
     """
     _options_of(model)
-    base, quantizer = getattr(model, "name_or_path", None) or None, _quantizer_of(model)
+    base = getattr(model, "name_or_path", None) or None
+    quantizer = _quantizer_of(model)
 
     def write(read: Reader) -> None:
         with atomic_folder(Path(folder)) as scratch:
@@ -81,7 +82,8 @@ def merge_adapter(model: _M) -> _M:
     Args:
         model: a torch or NNX module that `prepare` gave an adapter, on one device.
     """
-    backend, options = backend_of(model), _options_of(model)
+    backend = backend_of(model)
+    options = _options_of(model)
     sites = linear_sites(model)
     is_language_model = FINDINGS.get(model) is not None or hasattr(model, "state_map")
     if is_language_model or options.train_tokens:
@@ -125,7 +127,8 @@ def merge_adapter(model: _M) -> _M:
 
 
 def _plain_layer(site: LinearSite, scale: float, dtype: str | None, half: Any) -> Module:
-    backend, layout = backend_of(site.module), site.layout
+    backend = backend_of(site.module)
+    layout = site.layout
     parameters = backend.parameters(site.module)
     values = {role: parameters[item.path].value for role, item in layout.parameters.items()}
     layer = half.without_adapter(site.module) if A in values else site.module

@@ -67,7 +67,8 @@ class Part(transformer.Part, nnx.Module):
     def parameter(self, initializer: Initializer, shape: tuple[int, ...], seeds: transformer.Seeds) -> Any:
         if isinstance(seeds, Stacked):
             return nnx.Param(jax.ShapeDtypeStruct((*seeds.stack, *shape), jnp.float32))
-        draw, seed = partial(transformer.drawn, initializer, shape), jnp.asarray(seeds.next_seed("params")) + 0
+        draw = partial(transformer.drawn, initializer, shape)
+        seed = jnp.asarray(seeds.next_seed("params")) + 0
         if isinstance(seed, jax.core.Tracer):  # So eval_shape draws nothing, and vmap each layer of a stack.
             like = jax.ShapeDtypeStruct(shape, jnp.float32)
             return nnx.Param(jax.pure_callback(draw, like, seed, vmap_method="sequential"))

@@ -60,7 +60,8 @@ class Pretrained:
     def __init__(self, plan: Plan, *, trains: bool = True) -> None:
         options = plan.model
         self._source, adapter, self._base = _find(plan)
-        self.framework, self._adapter = plan.choose_framework(), adapter
+        self.framework = plan.choose_framework()
+        self._adapter = adapter
         self._half: Any = import_module(f"meshwright_layers.models.{self.framework}")
         described = Description(plan, self._source, self._base, adapter.changes if adapter else None)
         self._blueprint: Blueprint = self._half.build(described.config, plan.seed, options.trust_remote_code)
@@ -72,7 +73,9 @@ class Pretrained:
                 described = Description(plan, self._source, self._base, self._adapter.changes)
                 self._blueprint = self._half.build(described.config, plan.seed, options.trust_remote_code)
         self._description = described
-        self.config, self.context, self._name = described.config, described.context, described.name
+        self.config = described.config
+        self.context = described.context
+        self._name = described.name
         self.fixed_rotary_length = described.fixed_rotary_length
         self._is_stored_quantized = not described.is_fresh and is_stored_quantized(self._name, described.stored)
         self.device = backend(self.framework).find_device(plan.device) if active.run is None else active.run.device
@@ -94,14 +97,16 @@ class Pretrained:
             ends = self._blueprint.by_token.values()
             settings["lora.train_modules"] = tuple(dict.fromkeys((*plan.lora.train_modules, *ends)))
         record = {} if self._base is None or described.is_fresh else read_record(self._base)
-        asked, recorded = plan.section("quant"), adapter.quant if adapter else record.get("quant")
+        asked = plan.section("quant")
+        recorded = adapter.quant if adapter else record.get("quant")
         if self._is_stored_quantized:
             assert isinstance(self._files, QuantizedFiles)
             asked = asked or (Plan(quant=recorded).quant if adapter and recorded else None)
             settings["quant"] = section_for(self._files, self._blueprint, asked)
         elif recorded and asked is None:
             settings["quant"] = recorded
-        self._plan, self.is_loaded = plan.replace(settings), False
+        self._plan = plan.replace(settings)
+        self.is_loaded = False
         # An adapter freezes its base anyway. Weights that are rounded at each use must not be rounded twice.
         rounds = self.plan.section("quant") is not None and not holds_codes(self.plan)
         self._is_frozen = not (trains or rounds) and self.plan.lora is None
@@ -144,7 +149,8 @@ class Pretrained:
 
     def digests(self) -> dict[str, str]:
         """Of the config and of the weights. Unlike `identity`, it reads all of a folder, shared among the processes."""
-        config, peers = self._description.stored, current_group(self.framework)
+        config = self._description.stored
+        peers = current_group(self.framework)
         config = {key: value for key, value in config.items() if key not in ("transformers_version", "_name_or_path")}
         weights = self.commit or self._checkpoint.files.digest(peers)
         return {
@@ -176,7 +182,8 @@ class Pretrained:
         Args:
             token_ids: the tokens to judge, such as those that end a reply.
         """
-        described, ids = self._description, self._known(token_ids)
+        described = self._description
+        ids = self._known(token_ids)
         if described.is_fresh or not ids:
             return ids
         added = set(self.tokenizer.added_tokens_decoder)
@@ -232,7 +239,8 @@ class Pretrained:
 
     def load(self) -> Module:
         """Fill `model` from the checkpoint, on the plan's device, and return it in evaluation mode."""
-        framework, model = backend(self.framework), self.model
+        framework = backend(self.framework)
+        model = self.model
         self._checkpoint.load(self.device, getattr(self._half, "load_buffer", framework.assign))
         self._load_adapter()
         framework.move(model, self.device)
@@ -324,7 +332,8 @@ class Pretrained:
             )
         if not self.is_loaded and trained is None:
             self._load_adapter()
-        checkpoint, scale = self._unrounded_checkpoint(), self.plan.lora and self.plan.lora.scale
+        checkpoint = self._unrounded_checkpoint()
+        scale = self.plan.lora and self.plan.lora.scale
 
         def write(read: Reader) -> None:
             with atomic_folder(Path(folder)) as scratch:
@@ -338,7 +347,8 @@ class Pretrained:
         write_once(self.model, write, trained)
 
     def _known(self, tokens: Iterable[int]) -> tuple[int, ...]:
-        ids, vocab = tuple(dict.fromkeys(map(int, tokens))), self.config.get_text_config().vocab_size
+        ids = tuple(dict.fromkeys(map(int, tokens)))
+        vocab = self.config.get_text_config().vocab_size
         if strays := [token for token in ids if not 0 <= token < vocab]:
             raise UsageError(f"{self._name} has {vocab} tokens, and none with the id {strays[0]}. Check its tokenizer.")
         return ids
@@ -353,7 +363,8 @@ class Pretrained:
         return self._checkpoint
 
     def _load_adapter(self) -> None:
-        framework, model = backend(self.framework), self.model
+        framework = backend(self.framework)
+        model = self.model
         for path, table in row_paths(model).items():
             rows = self._checkpoint.read_rows(f"{table.path}.weight", self.plan.lora.train_tokens)
             framework.fill(model, path, rows.__getitem__, self.device)

@@ -38,7 +38,8 @@ class Part(transformer.Part, nn.Module):
         return _GlobalSeeds() if rngs is None else super().seeds(rngs)
 
     def parameter(self, initializer: Initializer, shape: tuple[int, ...], seeds: transformer.Seeds) -> nn.Parameter:
-        value, seed = torch.empty(shape), seeds.next_seed("params")
+        value = torch.empty(shape)
+        seed = seeds.next_seed("params")
         if not value.is_meta:
             value.copy_(torch.from_numpy(np.array(transformer.drawn(initializer, shape, seed))))
         return nn.Parameter(value)

@@ -11,7 +11,8 @@ def choose_layers(preparation: Preparation, section: str, *, frozen: bool) -> tu
     A layer that stays dense rounds only when it is called. So unless they are `frozen`, that leaves out the head,
     whose weight a fused loss reads, the output layer of torch's own attention, and layers with a product of their own.
     """
-    options, everything = preparation.plan.section(section), linear_sites(preparation.model)
+    options = preparation.plan.section(section)
+    everything = linear_sites(preparation.model)
     candidates = {site.path: [with_ancestors(name) for name in site.names] for site in everything}
     named, ignored = (
         {id(site.module) for site in everything if site.path in paths}  # A shared layer, in all its places.

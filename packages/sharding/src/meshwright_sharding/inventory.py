@@ -66,9 +66,13 @@ class Inventory:
     """
 
     def __init__(self, model: Module, options: ShardingOptions) -> None:
-        backend, self._options, self._own = backend_of(model), options, preset_for(model)
-        self.framework, self._parameters = backend.NAME, backend.parameters(model)
-        self._state, self._stored = named_state(model), own_map(model)
+        backend = backend_of(model)
+        self._options = options
+        self._own = preset_for(model)
+        self.framework = backend.NAME
+        self._parameters = backend.parameters(model)
+        self._state = named_state(model)
+        self._stored = own_map(model)
         name = options.preset or ("none" if options.rules else "auto")
         fallback = [] if name == "none" else self._own.rules if name == "auto" else PRESETS[name].rules
         self._rules = PartitionRules([*options.rules, *fallback], min_size=options.min_size)
@@ -141,8 +145,10 @@ class Inventory:
         in_layers = {path for site in self._sites.values() for path in site.parameter_paths()}
         for path, parameter in self._parameters.items():
             if path not in in_layers:
-                pieces, whole = self._state.by_live[path], tuple(parameter.value.shape)
-                lead, order = len(pieces[0].at), -1 if pieces[0].transposed else 1
+                pieces = self._state.by_live[path]
+                whole = tuple(parameter.value.shape)
+                lead = len(pieces[0].at)
+                order = -1 if pieces[0].transposed else 1
                 if path in self.annotated:
                     asked: Spec | None = _for_products(self.annotated[path][lead:])[::order]
                 else:

@@ -12,7 +12,8 @@ from meshwright_sharding.options import ShardingOptions
 from meshwright_sharding.presets import WHERE_EVEN
 from meshwright_sharding.specs import Axes, Sizes, Spec, automatic_spec, axes_in, describe, evened, ways
 
-OUT, IN = 0, 1
+OUT = 0
+IN = 1
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,10 @@ class Placement:
     """
 
     def __init__(self, inventory: Inventory, sizes: Sizes, options: ShardingOptions) -> None:
-        self.inventory, self.sizes, self._options, self._axes = inventory, sizes, options, options.logical_axes()
+        self.inventory = inventory
+        self.sizes = sizes
+        self._options = options
+        self._axes = options.logical_axes()
         self.storage = "dp" if options.zero else "fsdp"
         self.placed = {weight: self._place(weight) for weight in inventory.kinds}
 
@@ -70,7 +74,8 @@ class Placement:
 
     def _place(self, weight: Weight) -> Placed:
         asked = self._resolved(weight)
-        cut, note = next((i for i, axes in enumerate(asked) if "tp" in axes), None), None
+        cut = next((i for i, axes in enumerate(asked) if "tp" in axes), None)
+        note = None
         stored = next((i for i, axes in enumerate(asked) if "fsdp" in axes), None)
         if cut is not None:
             cut, note = self._cut(weight, cut)
@@ -122,7 +127,8 @@ class Placement:
         return spec
 
     def _cut(self, weight: Weight, cut: int) -> tuple[int | None, str | None]:
-        tp, size = self.sizes["tp"], weight.shape[cut]
+        tp = self.sizes["tp"]
+        size = weight.shape[cut]
         if size % tp and weight.asked and "vocab" in weight.asked[cut]:
             if self.inventory.framework == "torch" and -(-size // tp) * (tp - 1) < size:
                 return cut, None

@@ -88,7 +88,8 @@ def preset_for(model: Module) -> Preset:
     ]
     plan = getattr(model, "tp_plan", None) or {}
     styles = {path: style for path in modules if (style := plan.get(starred(path))) and path}
-    kept, doubtful = [], set()
+    kept = []
+    doubtful = set()
     for path, module in modules.items():
         if (
             (layout := layout_of(module)) is None
@@ -124,7 +125,8 @@ def preset_for(model: Module) -> Preset:
 def _declared(model: Module) -> Preset:
     """From the logical axes that modules give their layers. What tp does not split is stored over fsdp."""
     layers: dict[Any, list[str]] = {}
-    kept, between = list[str](), list[str]()
+    kept = list[str]()
+    between = list[str]()
     for path, axes in declared_axes(model).items():
         for name, (outputs, inputs) in axes.layers.items():
             spec = _columns(outputs) if outputs else _rows(inputs) if inputs else ("fsdp",)

@@ -19,7 +19,8 @@ from meshwright.redaction import redacted
 from meshwright.runtime.heartbeats import COMPILE_CACHE
 from meshwright_checkpoint.storage import open_storage, reaching, reason
 
-_CHUNK, _CACHE = 2**24, "compile-cache"
+_CHUNK = 2**24
+_CACHE = "compile-cache"
 #: Lists the files that we have put into the copy of the compile cache.
 _WRITTEN = f"{_CACHE}/{RECORD}"
 _log = logging.getLogger("meshwright.train")
@@ -104,7 +105,8 @@ def compile_cache(plan: Plan, run: Run) -> Iterator[Callable[[], None]]:
     if not (run.framework == "jax" and COMPILE_CACHE in os.environ and plan.executor.is_remote and plan.out):
         yield lambda: None
         return
-    folder, storage = Path(os.environ[COMPILE_CACHE]), open_storage(plan.out)
+    folder = Path(os.environ[COMPILE_CACHE])
+    storage = open_storage(plan.out)
     with reaching(storage):
         sizes = storage.sizes(_CACHE)
         written = set(json.loads(storage.read(_WRITTEN))) if _WRITTEN in sizes else set()

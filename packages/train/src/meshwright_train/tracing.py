@@ -18,7 +18,8 @@ from meshwright.runtime.process_group import current_group
 listeners: list[Callable[[str, float, float, dict[str, Any]], None]] = []
 #: Each marks a span for a framework's profiler.
 annotators: list[Callable[[str], AbstractContextManager[Any]]] = []
-_OPENING, _CLOSING = b'[\n{"ph": "M", "name": "meshwright", "pid": 0}', b"\n]\n"
+_OPENING = b'[\n{"ph": "M", "name": "meshwright", "pid": 0}'
+_CLOSING = b"\n]\n"
 _TAIL = 2**20
 
 
@@ -52,13 +53,15 @@ class Tracer:
     def __init__(self, file: str | os.PathLike[str], *, seconds: float = 1.0) -> None:
         if not seconds > 0:
             raise UsageError(f"seconds must be a positive number, not {seconds!r}.")
-        self._file, self._seconds = Path(file), seconds
+        self._file = Path(file)
+        self._seconds = seconds
         self._events: list[dict[str, Any]] = []
 
     def __enter__(self) -> Self:
         self._file.parent.mkdir(parents=True, exist_ok=True)
         self._lock = FileLock(self._file.with_name(f".{self._file.name}.lock"))
-        self._rank, self._offset = current_group().rank, time.time() - time.perf_counter()
+        self._rank = current_group().rank
+        self._offset = time.time() - time.perf_counter()
         self._threads: dict[int, str] = {}
         self._name("process_name", 0, f"rank {self._rank}")
         self.flush()

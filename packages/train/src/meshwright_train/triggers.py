@@ -45,8 +45,11 @@ class Every(_Kept):
         if len(given) != 1:
             raise UsageError("Every takes one of steps, epochs and seconds.")
         check_amount(*given.popitem())
-        self._steps, self._epochs, self._seconds = steps, epochs and Fraction(str(epochs)), seconds
-        self.fired_at, self._next_check = 0.0, 0
+        self._steps = steps
+        self._epochs = epochs and Fraction(str(epochs))
+        self._seconds = seconds
+        self.fired_at = 0.0
+        self._next_check = 0
         self._checked: tuple[int, float] | None = None
 
     def __call__(self, manager: Any) -> bool:
@@ -54,7 +57,8 @@ class Every(_Kept):
         if self._steps:
             return step % self._steps == 0
         if self._epochs:
-            over, under = self._epochs.numerator * _epoch_length(manager), self._epochs.denominator
+            over = self._epochs.numerator * _epoch_length(manager)
+            under = self._epochs.denominator
             return step * under // over > (step - 1) * under // over
         return step >= self._next_check and self._is_late(manager)
 
@@ -95,10 +99,12 @@ class At:
 class Once(_Kept):
     """The first step at which it is asked, and not again after a resume."""
 
-    _kept, has_fired = ("has_fired",), False
+    _kept = ("has_fired",)
+    has_fired = False
 
     def __call__(self, manager: Any) -> bool:
-        has_fired, self.has_fired = self.has_fired, True
+        has_fired = self.has_fired
+        self.has_fired = True
         return not has_fired
 
 
@@ -108,7 +114,8 @@ class Best(_Kept):
     _kept: ClassVar[tuple[str, ...]] = ("best",)
 
     def __init__(self, key: str, is_better: Callable[[float, float], bool]) -> None:
-        self.key, self._is_better = key, is_better
+        self.key = key
+        self._is_better = is_better
         self.best: float | None = None
 
     def __call__(self, manager: Any) -> bool:
@@ -139,14 +146,16 @@ class Maximum(Best):
 class NoImprovement(Best):
     """Each time that `patience` reports of `key` in a row have not beaten the best by more than `min_delta`."""
 
-    _kept, waited = ("best", "waited"), 0
+    _kept = ("best", "waited")
+    waited = 0
 
     def __init__(
         self, key: str, patience: int = 3, *, mode: Literal["min", "max"] = "min", min_delta: float = 0.0
     ) -> None:
         if mode not in ("min", "max") or not min_delta >= 0:
             raise UsageError(f'mode must be "min" or "max", and min_delta 0 or more, not {mode!r} and {min_delta!r}.')
-        sign, self._patience = 1 if mode == "max" else -1, check_amount("patience", patience)
+        sign = 1 if mode == "max" else -1
+        self._patience = check_amount("patience", patience)
         super().__init__(key, lambda value, best: sign * (value - best) > min_delta)
 
     def __call__(self, manager: Any) -> bool:
@@ -171,7 +180,8 @@ def as_trigger(when: When) -> Trigger:
         raise UsageError(
             f'{when!r} is no trigger. Write a number of steps, "once", or as in "0.5 epochs" or "10 minutes".'
         )
-    amount, unit = float(found[1] or found[2]), found[3] or "step"
+    amount = float(found[1] or found[2])
+    unit = found[3] or "step"
     if unit == "step":
         return Every(int(amount) if amount.is_integer() else amount)  # type: ignore[arg-type]
     return Every(epochs=amount) if unit == "epoch" else Every(seconds=amount * _SECONDS[unit])

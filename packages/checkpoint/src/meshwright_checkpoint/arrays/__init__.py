@@ -12,7 +12,9 @@ import numpy as np
 from meshwright.arrays import Array, framework_of
 from meshwright.state_map import Index
 
-_CACHE_LINE, _HUGE_PAGE, _TILE = 64, 2**21, 128
+_CACHE_LINE = 64
+_HUGE_PAGE = 2**21
+_TILE = 128
 
 
 @dataclass(frozen=True)

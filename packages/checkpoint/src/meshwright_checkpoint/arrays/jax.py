@@ -32,7 +32,8 @@ def kind(x: Any) -> str:
 def shards(x: Any) -> list[Shard]:
     if is_abstract(x) or x.is_deleted():
         raise UsageError("it is abstract, or was donated. Put the array that the step returned into the state")
-    holders, shape = defaultdict[_Bounds, set[int]](set), describe(x)[0]
+    holders = defaultdict[_Bounds, set[int]](set)
+    shape = describe(x)[0]
     for device, index in x.sharding.devices_indices_map(x.shape).items():
         holders[_bounds(index, shape)].add(device.process_index)
     own = {_bounds(shard.index, shape): shard.data for shard in _bits(x).addressable_shards}

@@ -34,10 +34,13 @@ def kind(x: Tensor) -> str:
 def shards(x: Any) -> list[Shard]:
     if not is_sharded(x):
         return [Shard(share(x), x.detach())]
-    mesh, position, count = x.device_mesh, 0, 1
+    mesh = x.device_mesh
+    position = 0
+    count = 1
     for axis, placement in enumerate(x.placements):
         if placement.is_replicate():
-            position, count = position * mesh.size(axis) + mesh.get_coordinate()[axis], count * mesh.size(axis)
+            position = position * mesh.size(axis) + mesh.get_coordinate()[axis]
+            count = count * mesh.size(axis)
     # A mesh of only some processes has twins, which hold the same tensor. Rank 0's writes it.
     return [Shard(share(x), local(x).detach(), (position, count) if 0 in mesh.mesh else (-1, 1))]
 

@@ -30,7 +30,8 @@ _PEERS = ("torch.distributed.checkpoint", "Orbax")
 def checkpoint(gigabytes: float, tensors: int, rounds: int, folder: str, as_json: bool) -> None:
     """Time saving and loading a state that is in the host's memory. The contenders take turns."""
     require("torch", "jax", "orbax", extras="bench")
-    rng, rows = np.random.default_rng(0), max(1, round(gigabytes * 1e9 / tensors / 4096))
+    rng = np.random.default_rng(0)
+    rows = max(1, round(gigabytes * 1e9 / tensors / 4096))
     values = {f"w{number}": rng.random((rows, 1024), np.float32) for number in range(tensors)}
     contenders: dict[str, Contender] = {"plain write with fsync": plain(values)}
     for framework in ("torch", "jax"):

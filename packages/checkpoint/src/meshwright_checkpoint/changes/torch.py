@@ -13,7 +13,8 @@ from meshwright_checkpoint.arrays import as_bytes
 from meshwright_checkpoint.arrays.torch import stream_for
 
 # The most elements: of a tensor that is sampled whole, and that a device sums at once.
-_FEW, _AT_ONCE = 2**10, 2**24
+_FEW = 2**10
+_AT_ONCE = 2**24
 _WORDS = {1: torch.uint8, 2: torch.int16}
 
 

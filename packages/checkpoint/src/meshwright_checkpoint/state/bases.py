@@ -17,7 +17,8 @@ class FrozenBase:
     def __init__(self, placed: PlacedModel, peers: ProcessGroup) -> None:
         model = placed.model
         assert model.base is not None
-        self._base, self.paths = model.base, sorted(model.base.paths & model.trains.keys())
+        self._base = model.base
+        self.paths = sorted(model.base.paths & model.trains.keys())
         entries = (Entry(placed.place(live, ""), model.arrays[live], "any") for live in self.paths)
         try:
             self._sums = (

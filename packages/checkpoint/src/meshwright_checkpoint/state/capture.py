@@ -49,7 +49,9 @@ class Snapshot:
     """
 
     def __init__(self, state: Any, peers: ProcessGroup, memo: Memo, *, random: bool, held: bool = False) -> None:
-        self.peers, self.held, self._memo = peers, held, memo
+        self.peers = peers
+        self.held = held
+        self._memo = memo
         self.entries: list[Entry] = []
         self.models: list[PlacedModel] = []
         #: By path, the nodes that each process has for itself.
@@ -81,7 +83,8 @@ class Snapshot:
         for work, is_own in self._deferred:
             self._is_own = is_own
             work()
-        self._deferred, self._is_own = [], False
+        self._deferred = []
+        self._is_own = False
 
     def is_intact(self) -> bool:
         if self._is_doubtful or any(version() != then for version, then in self._versions):

@@ -18,7 +18,8 @@ def fingerprints(entries: Iterable[Entry], peers: ProcessGroup) -> list[int]:
     """One for each entry. All processes must call it."""
     sums = []
     for entry in entries:
-        arrays, place = arrays_of(entry.value), entry.place
+        arrays = arrays_of(entry.value)
+        place = entry.place
         shape, dtype = arrays.describe(entry.value)
         total = (
             0 if peers.rank else sum(_hash(f"{k} {dtype} {list(sizes)}") for k, sizes in place.shapes(shape).items())

@@ -35,7 +35,10 @@ class Restoration:
     """`current` is a snapshot of the state as it is. Its processes have equal own parts at the paths in `alike`."""
 
     def __init__(self, saved: Saved, state: Any, current: Snapshot, alike: set[str], mesh: Any) -> None:
-        self.saved, self.manifest, self.current, self._alike = saved, saved.manifest, current, alike
+        self.saved = saved
+        self.manifest = saved.manifest
+        self.current = current
+        self._alike = alike
         self._same_processes = (len(self.manifest.processes), self.manifest.mesh) == (current.peers.size, mesh)
         self._requests: list[Request] = []
         self._differences: list[str] = []
@@ -78,7 +81,8 @@ class Restoration:
 
     def plan(self, node: Node, target: Any, path: str, *, fixed: bool = True) -> Later:
         """The target says where arrays go. Unless its shape is `fixed`, the checkpoint's wins, in new containers."""
-        (tag, content), kind = untag(node), None if is_array(target) else kind_of(target)
+        tag, content = untag(node)
+        kind = None if is_array(target) else kind_of(target)
         if isinstance(target, PerProcess):
             own = partial(self._inside, target)
             return self._per_process(path, own, target) if tag == "process" else own(node, path)
@@ -117,7 +121,8 @@ class Restoration:
             if tensor.dtype != dtype and not any_dtype:
                 return self.differs(f"{name} was {tensor.dtype} and is {dtype}")
             self._taken.add(name)
-            dtype, any_dtype = tensor.dtype, False
+            dtype = tensor.dtype
+            any_dtype = False
         return self._ask(place, arrays.boxes(target), dtype, room)
 
     def into(self, place: Place, target: Array, *, any_dtype: bool = False) -> Later:
@@ -225,7 +230,8 @@ class Restoration:
     def _model(self, model: Model, content: dict[str, Any], path: str, target: Any) -> Later:
         placed = next(each for each in self.current.models if _unranked(each.path) == _unranked(path))
         places = {live: placed.place(live, f"{path}/") for live in model.arrays}
-        base, then = self.current.base_of(placed) if path == _unranked(path) else None, content["base"]
+        base = self.current.base_of(placed) if path == _unranked(path) else None
+        then = content["base"]
         left_out = {live for live in base.paths if places[live].label not in self.manifest.tensors} if base else set()
         if then is not None:
             if then.get("fingerprint") != (now := base.record(left_out) if base else {}).get("fingerprint"):

@@ -120,7 +120,10 @@ def capture_optimizer(optimizer: Any, snapshot: Snapshot, path: str) -> Later:
 
 
 def _capture_slots(optimizer: Any, held: Any, extra: Any, snapshot: Snapshot, path: str) -> dict[str, Any]:
-    slots, others, step, places = {}, dict[str, Any](), None, _places(optimizer, snapshot)
+    slots = {}
+    others = dict[str, Any]()
+    step = None
+    places = _places(optimizer, snapshot)
     for number, (parameter, place) in enumerate(places):
         for key, value in held.get(number, {}).items():
             if key != "step" and isinstance(value, Tensor) and value.shape == parameter.shape:
@@ -149,9 +152,12 @@ def _members(optimizer: Any, places: list[tuple[Tensor, Place]]) -> list[list[st
 
 def restore_optimizer(optimizer: Any, content: dict[str, Any], restoration: Restoration, path: str) -> Later:
     """A fresh optimizer has no state, so the checkpoint says what there is, and the parameters where it goes."""
-    places, tensors = _places(optimizer, restoration.current), restoration.manifest.tensors
-    current, slots = optimizer.state_dict(), content["slots"]
-    groups, stacks = current["param_groups"], [Stack(**stack) for stack in current.get("stacks", ())]
+    places = _places(optimizer, restoration.current)
+    tensors = restoration.manifest.tensors
+    current = optimizer.state_dict()
+    slots = content["slots"]
+    groups = current["param_groups"]
+    stacks = [Stack(**stack) for stack in current.get("stacks", ())]
     if content["framework"] == "torch":
         if content["kind"] != _kind(optimizer):
             return restoration.differs(f"{path} was {content['kind']} and is {_kind(optimizer)}")
@@ -171,7 +177,8 @@ def restore_optimizer(optimizer: Any, content: dict[str, Any], restoration: Rest
         own_slots = {_NEUTRAL.get(key, key): key for key in (*keys, *getattr(optimizer, "own_slots", ()))}
         if own_slots.keys() != slots.keys() and (slots or not isinstance(inner, torch.optim.SGD)):
             return restoration.differs(f"{_kind(optimizer)} cannot take over the state that {path} had in JAX")
-        slots, extra = own_slots, partial(dict, param_groups=groups)
+        slots = own_slots
+        extra = partial(dict, param_groups=groups)
         if is_counted or hasattr(inner, "slots"):
             step = float(restoration.saved.read(child(path, "step")))
             extra = partial(extra, state={place.label: {"step": torch.tensor(step)} for _, place in places})
@@ -188,7 +195,8 @@ def restore_optimizer(optimizer: Any, content: dict[str, Any], restoration: Rest
 
     def load() -> Any:
         state = extra()
-        others, state["state"] = state.get("state", {}), {}
+        others = state.get("state", {})
+        state["state"] = {}
         for number, ((parameter, place), own) in enumerate(zip(places, values, strict=True)):
             if held := others.get(place.label, {}) | {key: _like(parameter, value()[0]) for key, value in own.items()}:
                 state["state"][number] = held

@@ -25,7 +25,8 @@ _log = logging.getLogger("meshwright.cluster")
 # sshd, as on a jump host, begins to refuse at ten unfinished logins.
 _AT_ONCE = 8
 # Seconds: between two looks for nodes that have ended, and that a host gets beyond what it was asked to wait.
-_LOOK, _ANSWERING = 5.0, 90.0
+_LOOK = 5.0
+_ANSWERING = 90.0
 
 
 @dataclass
@@ -55,7 +56,8 @@ class Cluster:
         if self._file.exists():
             raise UsageError(f"The cluster {self.name} is up already. Take it down, or choose another --name.")
         self._save()
-        asked, running = [0], set[int]()
+        asked = [0]
+        running = set[int]()
 
         def start(place: int) -> str:
             head: str = self._ask(place, "start", nodes[place] | {"head": self.head})["head"]
@@ -175,7 +177,9 @@ class Cluster:
 
     def _ask(self, place: int, verb: str, more: dict[str, Any] | None = None) -> dict[str, Any]:
         """The request goes by standard input, so that no list of processes shows the token."""
-        host, command, request = self.hosts[place], self._command(place, verb), self._request(place, more or {})
+        host = self.hosts[place]
+        command = self._command(place, verb)
+        request = self._request(place, more or {})
         try:
             done = subprocess.run(
                 command,

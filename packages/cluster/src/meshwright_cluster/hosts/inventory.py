@@ -123,7 +123,8 @@ def from_allocation(defaults: dict[str, Any]) -> list[Host]:
         raise UsageError("--slurm works inside an allocation. Run it in a batch script, or under salloc.")
     if given := [key for key in (*_SSH_KEYS, "address") if key in defaults]:
         raise UsageError(f"--slurm reaches the nodes with srun. Remove --{given[0].replace('_', '-')}.")
-    hosts, names = [], expand_hosts(os.environ["SLURM_JOB_NODELIST"])
+    hosts = []
+    names = expand_hosts(os.environ["SLURM_JOB_NODELIST"])
     for name, cpus in zip(names, expand_counts(os.environ["SLURM_JOB_CPUS_PER_NODE"]), strict=True):
         found = re.search(r"NodeAddr=(\S+)", slurm("scontrol", "show", "node", name).stdout)
         try:
@@ -143,7 +144,10 @@ def make_host(values: dict[str, Any]) -> Host:
 
 def tpu_variables(cluster: str, hosts: list[Host]) -> list[dict[str, str]]:
     """A slice's hosts are listed in the order of their worker ids. Those with no `slice` fill one after another."""
-    unnamed, counts, kinds, found = Counter[str](), Counter[str](), dict[str, Slice](), list[dict[str, str]]()
+    unnamed = Counter[str]()
+    counts = Counter[str]()
+    kinds = dict[str, Slice]()
+    found = list[dict[str, str]]()
     for host in hosts:
         if host.tpu is None:
             found.append({})

@@ -118,7 +118,8 @@ def survey(node: dict[str, Any]) -> dict[str, Any]:
     """On the head: the live nodes, as soon as there are `count`, or after `seconds`."""
     os.environ.update(client_variables(node["head"], node["token"]))
     import_module("meshwright_cluster.ray.connecting").connect(node["head"], {}, 1)
-    ray, deadline = import_module("ray"), time.monotonic() + node["seconds"]
+    ray = import_module("ray")
+    deadline = time.monotonic() + node["seconds"]
     while len(nodes := [each for each in ray.nodes() if each["Alive"]]) < node["count"] and time.monotonic() < deadline:
         time.sleep(0.1)
     return {"nodes": [{key: each[key] for key in ("NodeManagerAddress", "Resources", "Labels")} for each in nodes]}

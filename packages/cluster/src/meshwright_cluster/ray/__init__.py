@@ -104,7 +104,8 @@ class RayExecutor(Supervised):
                 environ = private_variables(scratch, self.tpu)
             else:
                 address, token = find_cluster(address)
-                scratch, environ = None, client_variables(address, token)
+                scratch = None
+                environ = client_variables(address, token)
             level = logging.getLogger("meshwright").getEffectiveLevel()
             work = pack(_drive, options, address, scratch, sizes, assignment, level)
             client = Supervisor(LocalExecutor(), partial(_client, environ), mark="").supervise(Assignment(work))

@@ -31,7 +31,8 @@ from meshwright_cluster.workers.messages import Assignment, Lost, Order
 from meshwright_cluster.workers.supervisor import Supervisor
 
 # Seconds that a live host may take to answer, and to start an actor, whose runtime environment it may install first.
-_ANSWERING, _STARTING = 60.0, 900.0
+_ANSWERING = 60.0
+_STARTING = 900.0
 _log = logging.getLogger("meshwright.cluster")
 
 
@@ -71,8 +72,10 @@ def drive(
 @contextmanager
 def _group(reservations: Reservations, threads: dict[str, str], start: Start) -> Iterator[Group]:
     with ExitStack() as stack:
-        placement, bundle = stack.enter_context(reservations.reserve(start.pause)), reservations.bundle
-        size, others = placement.bundle_count, {key: x for key, x in bundle.items() if key not in ("CPU", "GPU")}
+        placement = stack.enter_context(reservations.reserve(start.pause))
+        bundle = reservations.bundle
+        size = placement.bundle_count
+        others = {key: x for key, x in bundle.items() if key not in ("CPU", "GPU")}
         amounts = {"num_cpus": bundle.get("CPU", 0), "num_gpus": bundle.get("GPU", 0), "resources": others}
         kind: Any = ray.remote(KeeperActor)
         actors = [
@@ -87,11 +90,14 @@ def _group(reservations: Reservations, threads: dict[str, str], start: Start) ->
         # A host's workers become neighbours. Those of TPU slices are in order already.
         nodes = [site.node for site, _ in found]
         order = sorted(range(size), key=lambda i: nodes.index(nodes[i]))
-        actors, sites, gpus = [actors[i] for i in order], [found[i][0] for i in order], [found[i][1] for i in order]
+        actors = [actors[i] for i in order]
+        sites = [found[i][0] for i in order]
+        gpus = [found[i][1] for i in order]
         if is_short := size < reservations.sizes[0]:
             _log.warning("Running on %d of %d workers, until more are free.", size, reservations.sizes[0])
         group = _Actors(actors, start, stack.enter_context(reservations.growth(size)))
-        assignment, calls = ray.put(replace(start.assignment, is_short=is_short)), []
+        assignment = ray.put(replace(start.assignment, is_short=is_short))
+        calls = []
         for rank, world in enumerate(world_variables(sites)):
             # All of the group's GPUs on a host are visible, as NCCL needs, and each process takes its share.
             near = [gpu for site, own in zip(sites, gpus, strict=True) if site.node == sites[rank].node for gpu in own]
@@ -114,7 +120,8 @@ def _tpu_variables(sites: list[Site], rank: int, hosts: int) -> dict[str, str]:
 
 def _answers(calls: list[Any], start: Start, placement: Any) -> list[Any]:
     """An actor whose node is lost before it exists would wait for another without end."""
-    waiting, deadline = calls, time.monotonic() + _STARTING
+    waiting = calls
+    deadline = time.monotonic() + _STARTING
     try:
         while waiting:
             ready, waiting = ray.wait(waiting, num_returns=len(waiting), timeout=0.5)
@@ -137,8 +144,12 @@ def _answers(calls: list[Any], start: Start, placement: Any) -> list[Any]:
 
 class _Actors(Group):
     def __init__(self, actors: list[Any], start: Start, can_grow: Callable[[], bool]) -> None:
-        self.size, self._actors, self._start, self._can_grow = len(actors), actors, start, can_grow
-        self._thread, self._is_over = threading.Thread(target=self._pump, daemon=True), threading.Event()
+        self.size = len(actors)
+        self._actors = actors
+        self._start = start
+        self._can_grow = can_grow
+        self._thread = threading.Thread(target=self._pump, daemon=True)
+        self._is_over = threading.Event()
         self._lost: set[int] = set()
 
     def listen(self) -> None:

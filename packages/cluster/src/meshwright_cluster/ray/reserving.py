@@ -18,7 +18,9 @@ from meshwright_cluster.ray import RayExecutor
 from meshwright_cluster.ray.settings import POD_TYPE, SLICE, Slice
 
 # Seconds: for free resources to be granted, until a wait is mentioned, and between two looks for a free slice.
-_GRANTING, _QUIET, _LOOK = 2.0, 5.0, 1.0
+_GRANTING = 2.0
+_QUIET = 5.0
+_LOOK = 1.0
 _log = logging.getLogger("meshwright.cluster")
 
 
@@ -30,7 +32,8 @@ class Reservations:
     """`sizes` are the numbers of workers that will do, largest first."""
 
     def __init__(self, options: RayExecutor, sizes: list[int]) -> None:
-        self.sizes, self._seconds = sizes, options.wait_seconds
+        self.sizes = sizes
+        self._seconds = options.wait_seconds
         self.slice = Slice(options.tpu) if options.tpu else None
         gpus = int("GPU" in ray.cluster_resources()) if options.gpus is None else options.gpus
         wanted = {"CPU": options.cpus, "GPU": gpus, "TPU": self.slice.chips_each if self.slice else 0}
@@ -42,7 +45,8 @@ class Reservations:
     @contextmanager
     def reserve(self, pause: Callable[[float], None]) -> Iterator[Any]:
         """A placement group of the largest size that can be had."""
-        began, has_told = time.monotonic(), False
+        began = time.monotonic()
+        has_told = False
         while True:
             for size in self._worth_trying():
                 with ExitStack() as stack:
@@ -143,7 +147,8 @@ def _held(stack: ExitStack, bundles: list[dict[str, float]], **options: Any) -> 
 
 
 def _is_granted(group: Any, seconds: float, pause: Callable[[float], None]) -> bool:
-    ready, deadline = group.ready(), time.monotonic() + seconds
+    ready = group.ready()
+    deadline = time.monotonic() + seconds
     while not ray.wait([ready], timeout=0.1)[0]:
         pause(0)
         if time.monotonic() > deadline:

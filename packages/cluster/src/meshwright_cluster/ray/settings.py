@@ -30,8 +30,10 @@ class Slice:
 
     def __init__(self, name: str) -> None:
         topology = Topology.parse(name)
-        chips, is_flat = topology.devices, len(topology.shape) == 2
-        self.version, self.shape = topology.generation.replace("v5e", "v5litepod"), str(topology).partition(":")[2]
+        chips = topology.devices
+        is_flat = len(topology.shape) == 2
+        self.version = topology.generation.replace("v5e", "v5litepod")
+        self.shape = str(topology).partition(":")[2]
         self.chips_each = chips if chips <= (8 if is_flat else 4) else 4
         self.hosts = chips // self.chips_each
         self.pod_type = f"{self.version}-{chips if is_flat else 2 * chips}"

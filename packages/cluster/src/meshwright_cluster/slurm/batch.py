@@ -26,8 +26,11 @@ _log = logging.getLogger("meshwright.cluster")
 
 
 def main(job: dict[str, Any]) -> int:
-    number, options = os.environ["SLURM_JOB_ID"], LocalExecutor(**job["supervision"])
-    record, spent, limit = Path(job["folder"], f"{number}.json"), Spent(), threading.Event()
+    number = os.environ["SLURM_JOB_ID"]
+    options = LocalExecutor(**job["supervision"])
+    record = Path(job["folder"], f"{number}.json")
+    spent = Spent()
+    limit = threading.Event()
 
     def write(**more: Any) -> None:
         (scratch := record.with_suffix(".tmp")).write_text(json.dumps({"spent": asdict(spent)} | more))
@@ -55,7 +58,9 @@ def main(job: dict[str, Any]) -> int:
         try:
             outcome = supervisor.supervise(Assignment(pack(calls.make, job), options.join, job["device"], **given))
         except AllocationError:  # Its preemption is spent already.
-            outcome, requeues, is_settled = Outcome.lost("A node of the job was lost."), True, True
+            outcome = Outcome.lost("A node of the job was lost.")
+            requeues = True
+            is_settled = True
     if limit.is_set() and outcome.kind == "stopped":
         requeues = is_settled = True
     elif limit.is_set() and outcome.kind == "lost" and not requeues:

@@ -47,7 +47,8 @@ def _as_json(value: Any, what: str) -> Any:
 
 
 def _reference(function: Any) -> dict[str, str]:
-    module, name = sys.modules.get(getattr(function, "__module__", "")), getattr(function, "__qualname__", "")
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    name = getattr(function, "__qualname__", "")
     file = getattr(module, "__file__", None)
     if module is None or file is None or not isfunction(function) or getattr(module, name, None) is not function:
         raise UsageError(

@@ -34,7 +34,9 @@ _ENDED = {
 #: The errors that arrive as what they were, beside Python's own. The nearest comes first.
 ERRORS = (PreemptionError, StoppedError, UsageError, MeshwrightError)
 # Seconds: between two looks at the log, at most between two questions to SLURM, and for a file to appear here.
-_LOOK, _ASKING, _APPEARING = 0.2, 30.0, 5.0
+_LOOK = 0.2
+_ASKING = 30.0
+_APPEARING = 5.0
 # Seconds before each new try at a question that SLURM has not answered.
 _RETRIES = (0.5, 2.0)
 _log = logging.getLogger("meshwright.cluster")
@@ -110,8 +112,14 @@ def _submit(job: Job) -> str:
 
 def _follow(number: str, log: Path, signals: list[int]) -> str:
     """Until the job has ended. Returns its last state."""
-    decoder, shown, handled = codecs.getincrementaldecoder("utf-8")("replace"), 0, 0
-    state, told, ask_at, pause, is_ending = "", "", 0.0, _LOOK, False
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    shown = 0
+    handled = 0
+    state = ""
+    told = ""
+    ask_at = 0.0
+    pause = _LOOK
+    is_ending = False
     was_answered = True
     while True:
         if handled < len(signals) or time.monotonic() >= ask_at:
@@ -120,11 +128,14 @@ def _follow(number: str, log: Path, signals: list[int]) -> str:
                 _log.warning("squeue does not answer. Job %s is not affected, and is still followed.", number)
             was_answered = answer is not None
             state, reason = answer or (state, "")
-            ask_at, pause = time.monotonic() + pause, min(1.3 * pause, _ASKING)
+            ask_at = time.monotonic() + pause
+            pause = min(1.3 * pause, _ASKING)
             if state == "PENDING" and reason not in ("", "None", told):
                 _log.info("Job %s is waiting: %s.", number, told := reason)
         if handled < len(signals):
-            handled, ask_at, pause = len(signals), 0.0, _LOOK
+            handled = len(signals)
+            ask_at = 0.0
+            pause = _LOOK
             _cancel(number, may_save=handled == 1 and state in ("RUNNING", ""))
         with suppress(FileNotFoundError), log.open("rb") as file:
             file.seek(shown)
@@ -134,7 +145,8 @@ def _follow(number: str, log: Path, signals: list[int]) -> str:
             return state
         time.sleep(_LOOK)
         if not is_ending and (is_ending := _ending(log.parent, number) is not None):
-            ask_at, pause = 0.0, _LOOK
+            ask_at = 0.0
+            pause = _LOOK
 
 
 def _cancel(number: str, *, may_save: bool) -> None:

@@ -22,7 +22,8 @@ from meshwright_cluster.workers.groups import Group, Start
 from meshwright_cluster.workers.messages import Lost, Order
 
 # Seconds that a live host may take to answer, and to start a task.
-_ANSWERING, _STARTING = 60.0, 600.0
+_ANSWERING = 60.0
+_STARTING = 600.0
 _log = logging.getLogger("meshwright.cluster")
 
 
@@ -36,7 +37,8 @@ def step(sizes: list[int], each: int, is_damaged: threading.Event, start: Start)
     if is_damaged.is_set():
         raise AllocationError
     command = ["srun", "--export=ALL", "--kill-on-bad-exit=0", f"--wait={_ANSWERING:.0f}", "--distribution=block"]
-    size, key = sizes[0], secrets.token_hex(32)
+    size = sizes[0]
+    key = secrets.token_hex(32)
     if each:
         size = next(size for size in sizes if size <= each * int(os.environ["SLURM_JOB_NUM_NODES"]))
         command += [f"--nodes={size // each}", f"--ntasks-per-node={each}"]
@@ -72,8 +74,11 @@ def step(sizes: list[int], each: int, is_damaged: threading.Event, start: Start)
 
 class _Tasks(Group):
     def __init__(self, size: int, start: Start, srun: subprocess.Popen[bytes], is_damaged: threading.Event) -> None:
-        self._is_damaged, self._is_stopping = is_damaged, False
-        self.size, self._start, self._srun = size, start, srun
+        self._is_damaged = is_damaged
+        self._is_stopping = False
+        self.size = size
+        self._start = start
+        self._srun = srun
         self.sites: dict[int, Site] = {}
         self.gone: set[int] = set()
         self._answered: set[int] = set()
@@ -81,7 +86,8 @@ class _Tasks(Group):
 
     def serve(self, caller: socket.socket, key: bytes) -> None:
         caller.setblocking(True)
-        rank, connection = None, Connection(caller.detach())
+        rank = None
+        connection = Connection(caller.detach())
         with connection, suppress(EOFError, OSError, AuthenticationError):
             deliver_challenge(connection, key)
             answer_challenge(connection, key)

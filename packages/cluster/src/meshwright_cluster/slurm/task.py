@@ -15,9 +15,11 @@ KEY = "MESHWRIGHT_SUPERVISOR_KEY"
 
 
 def main() -> None:
-    key, sending = os.environ.pop(KEY).encode(), threading.Lock()
+    key = os.environ.pop(KEY).encode()
+    sending = threading.Lock()
     caller = socket.create_connection((os.environ["SLURM_LAUNCH_NODE_IPADDR"], int(sys.argv[1])))
-    address, supervisor = caller.getsockname()[0], Connection(caller.detach())
+    address = caller.getsockname()[0]
+    supervisor = Connection(caller.detach())
     answer_challenge(supervisor, key)
     deliver_challenge(supervisor, key)
 

@@ -20,7 +20,8 @@ import psutil
 
 from meshwright_cluster.workers.messages import Assignment, Event, Lost, Order, Output, Suspended
 
-_LOOK, _LONGEST_LINE = 0.2, 2**16
+_LOOK = 0.2
+_LONGEST_LINE = 2**16
 # The looks in a row at which a worker must be suspended. A profiler stops it for less.
 _SUSPENDED_LOOKS = 10
 # gRPC, over which JAX's processes meet, would wait for ever on one of these.
@@ -42,7 +43,8 @@ class WorkerAgent:
     """Its threads call `emit`. With `captures`, the worker's output is events too."""
 
     def __init__(self, emit: Callable[[Event], None], *, captures: bool) -> None:
-        self._emit, self._captures = emit, captures
+        self._emit = emit
+        self._captures = captures
         self._process: subprocess.Popen[bytes] | None = None
         self._orders: SimpleQueue[Assignment | Order | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
@@ -161,7 +163,8 @@ def stop(keepers: Sequence[WorkerAgent], grace: float, *, gently: bool) -> None:
 
 def world_variables(sites: Sequence[Site]) -> list[dict[str, str]]:
     """torchrun's variables, for workers of which those on one node are neighbours."""
-    nodes, first = [site.node for site in sites], sites[0]
+    nodes = [site.node for site in sites]
+    first = sites[0]
     shared = {"WORLD_SIZE": str(len(sites)), "MASTER_ADDR": first.address, "MASTER_PORT": str(first.port)}
     # Meeting at a file spares torch a look-up of the host's name.
     shared |= {"MESHWRIGHT_RENDEZVOUS": f"{first.scratch}/store"} if len(set(nodes)) == 1 else {}

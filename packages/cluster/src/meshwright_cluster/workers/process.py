@@ -36,7 +36,9 @@ _has_ended = threading.Event()
 
 
 def main() -> None:
-    keeper, sending, done = Connection(int(sys.argv[1])), threading.Lock(), threading.Event()
+    keeper = Connection(int(sys.argv[1]))
+    sending = threading.Lock()
+    done = threading.Event()
     os.set_inheritable(keeper.fileno(), False)
 
     def send(event: Event) -> None:

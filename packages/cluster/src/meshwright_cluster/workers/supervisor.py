@@ -17,9 +17,12 @@ from meshwright_cluster.workers.messages import Assignment
 from meshwright_cluster.workers.watching import Watch
 
 # Seconds for workers to exit: after their work, after an error, and when one is lost, so that no more can be saved.
-_LEAVING, _GRACE, _AFTER_LOSS = 30.0, 5.0, 0.5
+_LEAVING = 30.0
+_GRACE = 5.0
+_AFTER_LOSS = 0.5
 # The back-off doubles this often, and begins again after a start that lasted so long.
-_DOUBLINGS, _STEADY = 6, 600.0
+_DOUBLINGS = 6
+_STEADY = 600.0
 _log = logging.getLogger("meshwright.cluster")
 
 
@@ -50,19 +53,23 @@ class Supervisor:
     def supervise(self, assignment: Assignment) -> Outcome:
         if assignment.cache is None and (self.options.preemptions or self.options.failures):
             assignment = replace(assignment, cache=self.run)
-        pause, in_a_row, ended = 0.0, 0, None
+        pause = 0.0
+        in_a_row = 0
+        ended = None
         with self._noting_signals() as signals:
             while True:
                 environ = self.options.environment | {RUN: self.run, ATTEMPT: str(self.spent.starts)}
                 self.spent.starts += 1
                 self.on_start()
-                began, start = time.monotonic(), Start(assignment, environ, signals)
+                began = time.monotonic()
+                start = Start(assignment, environ, signals)
                 outcome, ended = self._attempt(start, pause, ended)
                 outcome.signal = next((number for number in signals if number != signal.SIGUSR1), None)
                 if outcome.signal is not None or outcome.kind in ("returned", "mistake"):
                     return outcome
                 if outcome.kind == "regrouping":
-                    pause, ended = 0.0, None
+                    pause = 0.0
+                    ended = None
                     continue
                 in_a_row = in_a_row + 1 if time.monotonic() - began < _STEADY else 1
                 pause = self.options.backoff_seconds * 2 ** min(in_a_row - 1, _DOUBLINGS)
@@ -74,10 +81,13 @@ class Supervisor:
         try:
             start.pause(pause)
             with self.make(start) as group:
-                watch, grace, gently = Watch(start, group, self.options.hang_seconds, self.mark, since), _GRACE, False
+                watch = Watch(start, group, self.options.hang_seconds, self.mark, since)
+                grace = _GRACE
+                gently = False
                 try:
                     outcome = replace(watch.outcome(), has_saved=watch.has_saved())
-                    seen, gently = time.monotonic(), outcome.kind in ("returned", "regrouping")
+                    seen = time.monotonic()
+                    gently = outcome.kind in ("returned", "regrouping")
                     if gently:
                         grace = _LEAVING
                     elif outcome.kind == "lost" and not start.signals:
@@ -94,7 +104,8 @@ class Supervisor:
     def _spend(self, outcome: Outcome, pause: float) -> bool:
         """Whether the budget allows another start. Workers that another's signal has stopped count as preempted."""
         budget = "failures" if outcome.kind == "failure" else "preemptions"
-        spent, most = getattr(self.spent, budget) + 1, getattr(self.options, budget)
+        spent = getattr(self.spent, budget) + 1
+        most = getattr(self.options, budget)
         if spent > most:
             if most:
                 _log.warning("executor.%s = %d is spent, so the workers are not started again.", budget, most)

@@ -12,7 +12,8 @@ from meshwright_cluster.workers.groups import Group, Outcome, Start
 from meshwright_cluster.workers.messages import Event, Lost, Output, Raised, Report, Returned, Suspended
 
 # Seconds: between two looks, and for a death to show itself behind its peers' errors.
-_LOOK, _SETTLING = 0.1, 0.3
+_LOOK = 0.1
+_SETTLING = 0.3
 # After one worker has returned, until the others are suspected of waiting for it.
 _PATIENCE = 30.0
 # How many times the limit a compiler may keep a whole process from answering.
@@ -25,7 +26,11 @@ class Watch:
     """`mark` goes before each captured line. `since` is when the former start was seen to end."""
 
     def __init__(self, start: Start, group: Group, hang_seconds: float, mark: str, since: float | None) -> None:
-        self._start, self._group, self._hang_seconds, self._mark, self._since = start, group, hang_seconds, mark, since
+        self._start = start
+        self._group = group
+        self._hang_seconds = hang_seconds
+        self._mark = mark
+        self._since = since
         self._ends: dict[int, Returned | Raised | Lost] = {}
         self._reports: dict[int, tuple[float, Report]] = {}
         # Requests to save from before this start are not passed on, unless one to stop is among them.
@@ -79,7 +84,8 @@ class Watch:
         for number in self._start.signals[self._passed_on :]:
             self._group.tell(number)
             self._passed_on += 1
-        events, deadline = self._start.events, time.monotonic() + seconds
+        events = self._start.events
+        deadline = time.monotonic() + seconds
         with suppress(Empty):
             while (left := deadline - time.monotonic()) > 0:
                 self._note(*events.get(timeout=left))
@@ -110,7 +116,8 @@ class Watch:
 
     def _hang(self) -> str | None:
         """Workers move in step, so one that is stuck stops all, and one that compiles or saves excuses all."""
-        now, limit = time.monotonic(), self._hang_seconds
+        now = time.monotonic()
+        limit = self._hang_seconds
         working = {rank: each for rank, each in sorted(self._reports.items()) if rank not in self._ends}
         if not any(report.is_watched for _, report in working.values()):
             self._moved = now

@@ -49,7 +49,8 @@ class Accelerator(ABC):
 
 
 class CPU(Accelerator):
-    name, torch_backend = "cpu", "gloo"
+    name = "cpu"
+    torch_backend = "gloo"
     kernels = planned_like = "cpu"
 
     def count(self, framework: str) -> int:
@@ -60,8 +61,10 @@ class CPU(Accelerator):
 
 
 class CUDA(Accelerator):
-    name, torch_backend = "cuda", "cuda:nccl,cpu:gloo"
-    kernels, planned_like = "triton", "h100"
+    name = "cuda"
+    torch_backend = "cuda:nccl,cpu:gloo"
+    kernels = "triton"
+    planned_like = "h100"
     has_fast_f16 = has_f32_output_matmul = unrolls_layers = True
 
     def count(self, framework: str) -> int:
@@ -93,7 +96,8 @@ class MPS(Accelerator):
 
 class TPU(Accelerator):
     name = "tpu"
-    kernels, planned_like = "pallas", "v5e"
+    kernels = "pallas"
+    planned_like = "v5e"
 
     def count(self, framework: str) -> int:
         if framework != "jax" or not _jax_may_use("tpu") or find_spec("libtpu") is None:
@@ -107,7 +111,8 @@ class TPU(Accelerator):
 
 def accelerator_of(kind: str) -> type[Accelerator]:
     """What devices of this kind can do. Of one that no plugin knows, nothing is assumed."""
-    cache, key = registry().cache, ("accelerator", kind)
+    cache = registry().cache
+    key = ("accelerator", kind)
     if key not in cache:
         entries = [entry for entry in registry().entries("accelerators") if entry.description.name == kind]
         cache[key] = registry().unique("accelerators", entries[0]).load() if entries else Accelerator

@@ -15,7 +15,8 @@ from meshwright.modules.torch import local
 __all__ = ["ElementwiseAdamW", "load_uncast"]
 
 # Weights updated at a time, which bounds the f32 temporaries.
-_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**18, 2**24
+_CPU_CHUNK = 2**18
+_ACCELERATOR_CHUNK = 2**24
 
 
 class ElementwiseAdamW(torch.optim.Optimizer):

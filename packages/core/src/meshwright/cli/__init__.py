@@ -85,7 +85,8 @@ def logging_to_stderr(level: int) -> Iterator[None]:
     """Print Meshwright's messages, as a command or its worker does."""
     logger = logging.getLogger("meshwright")
     former = logger.handlers, logger.propagate
-    logger.handlers, logger.propagate = [_StandardError()], False
+    logger.handlers = [_StandardError()]
+    logger.propagate = False
     logger.setLevel(level)
     try:
         yield

@@ -33,11 +33,13 @@ def reading(path: Path | str) -> Iterator[None]:
 
 def text_blocks(file: IO[bytes], path: Path | str) -> Iterator[str]:
     """The text, a block at a time, with "\\n" for line ends. It may be in UTF-8, 16 or 32."""
-    raw, line = file.read(_BLOCK_BYTES), 1
+    raw = file.read(_BLOCK_BYTES)
+    line = 1
     encoding = json.detect_encoding(raw)
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
     while raw:
-        following, kind = file.read(_BLOCK_BYTES), encoding.removesuffix("-sig").upper()
+        following = file.read(_BLOCK_BYTES)
+        kind = encoding.removesuffix("-sig").upper()
         try:
             text = decoder.decode(raw, final=not following)
         except UnicodeDecodeError as error:
@@ -48,4 +50,5 @@ def text_blocks(file: IO[bytes], path: Path | str) -> Iterator[str]:
             raise UsageError(f"{path}, line {line}: it has NUL bytes, so it is not text. Save it as UTF-8.")
         if text:
             yield text
-        raw, line = following, line + text.count("\n")
+        raw = following
+        line = line + text.count("\n")

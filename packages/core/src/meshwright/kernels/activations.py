@@ -11,7 +11,8 @@ ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
 
 def activate(x: Array, activation: str) -> Array:
     """The activation of `x`, in f32 or wider."""
-    xp, x = namespace(x), widen(x)
+    xp = namespace(x)
+    x = widen(x)
     if activation == "silu":
         # The sigmoid by way of tanh, whose value and gradient cannot overflow.
         return 0.5 * x * (1 + xp.tanh(0.5 * x))

@@ -55,11 +55,15 @@ class Op:
 
     def run(self, implementation: str | None, features: Mapping[str, bool], x: Array, *args: Any, **kwargs: Any) -> Any:
         """Call the chosen kernel with checked arguments."""
-        xp, framework = namespace(x), framework_of(x)
+        xp = namespace(x)
+        framework = framework_of(x)
         used = " ".join([name for name, on in features.items() if on])
-        width, index, plain = operator.index(x.shape[-1]), 0, True
+        width = operator.index(x.shape[-1])
+        index = 0
+        plain = True
         if framework == "torch":
-            index, plain = 0 if x.is_cpu else x.device.index or 0, xp.are_plain(x, *args, *kwargs.values())
+            index = 0 if x.is_cpu else x.device.index or 0
+            plain = xp.are_plain(x, *args, *kwargs.values())
             if xp.is_transformed():  # Only PyTorch's own operators have rules for vmap and forward mode.
                 implementation = "reference"
         kernel = _choose(

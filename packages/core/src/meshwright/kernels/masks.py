@@ -18,7 +18,8 @@ def visible(
     mask: Array | None,
 ) -> Array | None:
     """Booleans that broadcast to (batch, heads, queries, keys), or None if every pair is visible."""
-    q, k = q_positions[None, None, :, None], k_positions[None, None, None, :]
+    q = q_positions[None, None, :, None]
+    k = k_positions[None, None, None, :]
     conditions = [] if mask is None else [mask]
     if causal:
         conditions.append(k <= q)

@@ -188,13 +188,15 @@ def named_state(model: Module, *, buffers: bool = False) -> StateMap:
 
     With `buffers`, it also has the `state` of linear layers.
     """
-    own, paths = own_map(model), list(backend_of(model).parameters(model))
+    own = own_map(model)
+    paths = list(backend_of(model).parameters(model))
     pieces: dict[str, list[Piece]] = {}
     for site in linear_sites(model):
         state = dict(site.layout.state if buffers else ())
         paths += [join(site.path, inner) for inner in state.values()]
         for role, inner in ({role: item.path for role, item in site.layout.parameters.items()} | state).items():
-            path, name = join(site.path, inner), join(site.path, role)
+            path = join(site.path, inner)
+            name = join(site.path, role)
             found = own.by_live.get(name) or [
                 Piece(piece.name.removesuffix("weight") + role, path, piece.at)
                 for piece in own.by_live.get(join(site.path, "weight"), ())

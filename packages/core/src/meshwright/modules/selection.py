@@ -11,7 +11,8 @@ __all__ = ["select", "with_ancestors"]
 def select(key: str, patterns: Iterable[str], candidates: dict[str, list[list[str]]], what: str) -> set[str]:
     """The paths that the patterns select. Each path has, for each layer, the names that select it."""
     known = {name for layers in candidates.values() for names in layers for name in names}
-    tails, wanted = {tail for name in known for tail in _tails(name)}, set[str]()
+    tails = {tail for name in known for tail in _tails(name)}
+    wanted = set[str]()
     for pattern in patterns:
         if not (found := _matching(pattern, tails)):
             endings = {name.rpartition(".")[2] for name in known}

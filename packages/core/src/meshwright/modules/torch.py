@@ -96,7 +96,8 @@ def share(value: Any) -> Index:
     index = list(whole(value.shape))
     for mesh_axis in _cuts(value):
         axis = value.placements[mesh_axis].dim
-        start, stop = index[axis].start, index[axis].stop
+        start = index[axis].start
+        stop = index[axis].stop
         step = -((start - stop) // value.device_mesh.size(mesh_axis))
         start += step * value.device_mesh.get_coordinate()[mesh_axis]
         index[axis] = slice(min(start, stop), min(start + step, stop))

@@ -32,7 +32,8 @@ def adapter_gradients(
     dtype of what it is the gradient of. All are matrices, and whole on this device. Without `for_input`, the first
     result is left out.
     """
-    layers, (rows, width) = (dy, a, b, *more), x.shape
+    layers = (dy, a, b, *more)
+    rows, width = x.shape
     wanted = [(rows, sum(it.shape[0] for it in layers[1::3])), x.shape]
     for out, rank in (it.shape for it in layers[2::3]):
         wanted += [(rows, out), (rank, width), (out, rank)]

@@ -84,7 +84,8 @@ def attention(
     """
     OP.check_arrays(q, k, v, segment_ids, kv_segment_ids, mask, bias)
     _check_shapes(q, k, v)
-    (batch, length, heads, width), kv_length = q.shape, k.shape[1]
+    batch, length, heads, width = q.shape
+    kv_length = k.shape[1]
     if kv_segment_ids is not None and segment_ids is None:
         raise OP.refuse("kv_segment_ids needs segment_ids for the queries.")
     for name, ids, size in (("segment_ids", segment_ids, length), ("kv_segment_ids", kv_segment_ids, kv_length)):
@@ -143,7 +144,8 @@ def _on_shard(
         arguments["q_offset"] = k.shape[1] - q.shape[1]
     if backward_implementation in (None, implementation):
         return OP.run(implementation, features, q, k, v, **arguments)
-    xp, sloped = namespace(q), OP.run(backward_implementation, features, q, k, v, **arguments)
+    xp = namespace(q)
+    sloped = OP.run(backward_implementation, features, q, k, v, **arguments)
     if arguments["bias"] is not None:
         arguments["bias"] = xp.stop_gradient(arguments["bias"])
     output, lse = OP.run(implementation, features, *[xp.stop_gradient(x) for x in (q, k, v)], **arguments)
@@ -188,9 +190,11 @@ def reference(
     **visibility: Any,
 ) -> tuple[Array, Array | None]:
     """The output and the log-sum-exp, which a kernel may leave as None unless `return_lse`."""
-    xp, dtype = namespace(q), q.dtype
+    xp = namespace(q)
+    dtype = q.dtype
     rows, queries, heads = (xp.arange(size, device=xp.device_of(q)) for size in q.shape[:3])
-    queries, keys = queries + q_offset, xp.arange(k.shape[1], device=xp.device_of(q))
+    queries = queries + q_offset
+    keys = xp.arange(k.shape[1], device=xp.device_of(q))
     kv_head = heads // (q.shape[2] // k.shape[2])
     q, k, v = (xp.permute_dims(widen(x), (0, 2, 1, 3)) for x in (q, k, v))
     scores = (q @ xp.matrix_transpose(k[:, kv_head])) * scale

@@ -86,10 +86,12 @@ def reference(
     scale: float,
 ) -> Array:
     """`q` and the result are (batch, queries, kv_heads, the heads of one, head_dim)."""
-    xp, (batch, queries, kv_heads, group, width) = namespace(q), q.shape
+    xp = namespace(q)
+    batch, queries, kv_heads, group, width = q.shape
     caches = [x.dequantize(q.dtype) if isinstance(x, QuantizedArray) else x for x in (k, v)]
     if pages is not None:
-        capacity, pages = pages.shape[1] * k.shape[1], xp.clip(pages, 0, k.shape[0] - 1)
+        capacity = pages.shape[1] * k.shape[1]
+        pages = xp.clip(pages, 0, k.shape[0] - 1)
         caches = [xp.reshape(x[pages], (batch, capacity, *x.shape[2:])) for x in caches]
     keys = xp.arange(caches[0].shape[1], device=xp.device_of(q))
     ends = xp.clip(lengths, 0, keys.shape[0])[:, None]

@@ -46,7 +46,8 @@ def reference(x: Array, weight: Array | QuantizedArray, sizes: Array) -> Array:
     xp = namespace(x)
     is_quantized = isinstance(weight, QuantizedArray)
     dense = xp.stop_gradient(weight.dequantize(x.dtype)) if is_quantized else xp.astype(weight, x.dtype)
-    rows, ends = xp.arange(x.shape[0], device=xp.device_of(x)), xp.cumulative_sum(sizes)[:, None]
+    rows = xp.arange(x.shape[0], device=xp.device_of(x))
+    ends = xp.cumulative_sum(sizes)[:, None]
     inside = (rows >= ends - sizes[:, None]) & (rows < ends)
     every = widen(x) @ xp.matrix_transpose(widen(dense))
     return xp.astype(xp.sum(xp.where(inside[..., None], every, 0.0), axis=0), x.dtype)

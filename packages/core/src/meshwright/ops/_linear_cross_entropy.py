@@ -74,7 +74,8 @@ def linear_cross_entropy(
         raise OP.refuse(f"bias must have shape {(weight.shape[0],)}, not {tuple(bias.shape)}.")
     if softcap is not None and softcap <= 0:
         raise OP.refuse(f"softcap must be positive or None, not {softcap}.")
-    xp, vocab = namespace(x), weight.shape[0]
+    xp = namespace(x)
+    vocab = weight.shape[0]
 
     def in_this_shard(ids: Array) -> Array:
         local = ids if vocab_offset is None else ids - vocab_offset
@@ -92,7 +93,8 @@ def linear_cross_entropy(
 
 def _worth_computing(x: Array, targets: Array) -> int:
     """How many tokens the kernel is given. Where shapes are fixed, that is all."""
-    xp, tokens = namespace(x), math.prod(targets.shape)
+    xp = namespace(x)
+    tokens = math.prod(targets.shape)
     if framework_of(x) == "jax" or not xp.is_concrete(x):
         return tokens
     device = xp.device_kind(x)
@@ -111,9 +113,11 @@ def _on_shard(
     implementation: str | None,
 ) -> tuple[Array, Array]:
     """The target's logit, which is 0 for one outside this weight's rows, and the log-sum-exp."""
-    xp, shape = namespace(x), targets.shape
+    xp = namespace(x)
+    shape = targets.shape
     count = _worth_computing(x, targets)
-    tokens, targets = xp.reshape(x, (-1, x.shape[-1])), xp.reshape(targets, (-1,))
+    tokens = xp.reshape(x, (-1, x.shape[-1]))
+    targets = xp.reshape(targets, (-1,))
     unused = targets <= IGNORED
     targets = xp.where((targets >= 0) & (targets < weight.shape[0]), targets, -1)
     features = {"bias": bias is not None, "scale": scale != 1, "softcap": softcap is not None}

@@ -20,7 +20,8 @@ def matmul(x: Array, weight: Array, *, transposed: bool = False, implementation:
     """
     OP.check_arrays(x, weight)
     if weight.ndim != 2 or x.ndim == 0 or x.shape[-1] != weight.shape[0 if transposed else 1]:
-        wanted, given = "(in, out)" if transposed else "(out, in)", f"{tuple(x.shape)} and {tuple(weight.shape)}"
+        wanted = "(in, out)" if transposed else "(out, in)"
+        given = f"{tuple(x.shape)} and {tuple(weight.shape)}"
         raise OP.refuse(f"x must be (..., in) and the weight {wanted}, not {given}.")
     return OP.run(implementation, {"transposed": transposed}, x, weight, transposed=transposed)
 

@@ -44,7 +44,8 @@ def norm(
 def reference(
     x: Array, weight: Array | None, bias: Array | None, *, kind: str, eps: float, zero_centered: bool
 ) -> Array:
-    xp, y = namespace(x), widen(x)
+    xp = namespace(x)
+    y = widen(x)
     if kind == "layernorm":
         y = y - xp.mean(y, axis=-1, keepdims=True)
     y = y / xp.sqrt(xp.mean(y * y, axis=-1, keepdims=True) + eps)

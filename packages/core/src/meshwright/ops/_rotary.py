@@ -36,7 +36,8 @@ def rotary(x: Array, cos: Array, sin: Array, *, interleaved: bool = False, imple
         given = f"{tuple(x.shape)}, {tuple(cos.shape)} and {tuple(sin.shape)}"
         raise OP.refuse(f"x must have 4 axes, and cos and sin one shape of 2 or 3, not {given}.")
     if cos.ndim == 2:
-        cos, sin = cos[None], sin[None]
+        cos = cos[None]
+        sin = sin[None]
     if cos.shape[0] not in (1, x.shape[0]) or cos.shape[1] != x.shape[1] or 2 * cos.shape[2] > x.shape[3]:
         raise OP.refuse(f"tables of {tuple(cos.shape)} (batch, length, pairs) do not fit x of {tuple(x.shape)}.")
     features = {"interleaved": interleaved, "partial": 2 * cos.shape[2] < x.shape[3]}
@@ -44,12 +45,17 @@ def rotary(x: Array, cos: Array, sin: Array, *, interleaved: bool = False, imple
 
 
 def reference(x: Array, cos: Array, sin: Array, *, interleaved: bool) -> Array:
-    xp, wide, pairs = namespace(x), widen(x), cos.shape[-1]
-    cos, sin = widen(cos)[:, :, None], widen(sin)[:, :, None]
+    xp = namespace(x)
+    wide = widen(x)
+    pairs = cos.shape[-1]
+    cos = widen(cos)[:, :, None]
+    sin = widen(sin)[:, :, None]
     if interleaved:
-        first, second = wide[..., 0 : 2 * pairs : 2], wide[..., 1 : 2 * pairs : 2]
+        first = wide[..., 0 : 2 * pairs : 2]
+        second = wide[..., 1 : 2 * pairs : 2]
     else:
-        first, second = wide[..., :pairs], wide[..., pairs : 2 * pairs]
+        first = wide[..., :pairs]
+        second = wide[..., pairs : 2 * pairs]
     turned = [first * cos - second * sin, second * cos + first * sin]
     if interleaved:
         turned = [xp.reshape(xp.stack(turned, axis=-1), (*x.shape[:-1], 2 * pairs))]

@@ -32,7 +32,8 @@ def scaled_matmul(
     OP.check_arrays(a, b, a_scales, b_scales)
     if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[1] or 0 in b.shape:
         raise OP.refuse(f"a must be (rows, in) and b (out, in), not {tuple(a.shape)} and {tuple(b.shape)}.")
-    xp, by_row = namespace(a), []
+    xp = namespace(a)
+    by_row = []
     for x, scales in ((a, a_scales), (b, b_scales)):
         if dtype_name(x) not in ("float8_e4m3fn", "float8_e5m2"):
             raise OP.refuse(f"a and b must be float8_e4m3fn or float8_e5m2, not {dtype_name(x)}.")

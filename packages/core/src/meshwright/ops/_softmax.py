@@ -43,7 +43,8 @@ def softmax(
 
 
 def reference(x: Array, mask: Array | None, *, scale: float, causal: bool) -> Array:
-    xp, scores = namespace(x), widen(x) * scale
+    xp = namespace(x)
+    scores = widen(x) * scale
     queries, keys = (xp.arange(size, device=xp.device_of(x)) for size in x.shape[2:])
     rule = {"window": None, "segment_ids": None, "kv_segment_ids": None}
     if (seen := visible(queries + (x.shape[3] - x.shape[2]), keys, causal=causal, mask=mask, **rule)) is not None:

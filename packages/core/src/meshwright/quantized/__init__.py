@@ -45,7 +45,8 @@ class QuantizedArray:
     @classmethod
     def from_parts(cls, parts: Mapping[str, Array], in_features: int, quantizer: Quantizer) -> "QuantizedArray":
         """The inverse of `parts`."""
-        xp, floats = namespace(parts["codes"]), "scale_table" if quantizer.has_scale_table else "scales"
+        xp = namespace(parts["codes"])
+        floats = "scale_table" if quantizer.has_scale_table else "scales"
         arrays = {**parts, floats: xp.bitcast(parts[floats], xp.float32)}
         return cls(arrays["codes"], arrays["scales"], in_features, quantizer, arrays.get("scale_table"))
 
@@ -69,7 +70,8 @@ class QuantizedArray:
         """Each block's scale, in f32."""
         if self.scale_table is None:
             return self.scales
-        xp, shape = namespace(self.scales), self.scales.shape
+        xp = namespace(self.scales)
+        shape = self.scales.shape
         indices = xp.reshape(xp.astype(self.scales, xp.int32), (*shape[:-2], math.prod(shape[-2:])))
         return xp.reshape(xp.take_along_axis(self.scale_table, indices, axis=-1), shape)
 

@@ -78,7 +78,8 @@ def _decode(node: Any) -> Any:
     if tag == "enum":
         return _find(Enum, content[0])(_decode(content[1]))
     if tag == "record":
-        kind, values = _find(Record, content[0]), content[1]
+        kind = _find(Record, content[0])
+        values = content[1]
         if odd := values.keys() ^ {field.name for field in fields(kind)}:
             raise UsageError(f"{kind.__name__} and its JSON differ in the field {min(odd)}. Define it as it was then.")
         return assemble(kind, {name: _decode(value) for name, value in values.items()})

@@ -28,7 +28,9 @@ class Regrouping(BaseException):
 
 class HeartbeatState:
     def __init__(self) -> None:
-        self.beats, self.is_watched, self.has_saved = 0, False, False
+        self.beats = 0
+        self.is_watched = False
+        self.has_saved = False
         #: One for each `unhurried` block that any thread is in.
         self.excuses: list[None] = []
         #: Whether the group is smaller than planned, which all its workers know alike, and whether it could now grow.
@@ -40,7 +42,8 @@ heartbeat_state = HeartbeatState()
 
 def heartbeat() -> None:
     """Say that the work goes on. From the first call, `executor.hang_seconds` without one count as a hang."""
-    heartbeat_state.beats, heartbeat_state.is_watched = heartbeat_state.beats + 1, True
+    heartbeat_state.beats = heartbeat_state.beats + 1
+    heartbeat_state.is_watched = True
 
 
 @contextmanager

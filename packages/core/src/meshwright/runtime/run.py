@@ -45,7 +45,8 @@ class Run(ABC):
 
         Differentiating it gives the gradient of that mean, however unevenly the batch was split.
         """
-        xp, values = namespace(values), widen(values)
+        xp = namespace(values)
+        values = widen(values)
         if where is not None and (tuple(where.shape) != tuple(values.shape) or where.dtype != xp.bool):
             raise UsageError(f"where must be booleans of the values' shape, {tuple(values.shape)}.")
         marks = xp.ones_like(values) if where is None else xp.astype(where, values.dtype)
@@ -166,7 +167,8 @@ active = _Active()
 @contextmanager
 def outside_run() -> Iterator[None]:
     """Compute as if there were no run, so that ops stay within this process."""
-    run, active.run = active.run, None
+    run = active.run
+    active.run = None
     try:
         yield
     finally:

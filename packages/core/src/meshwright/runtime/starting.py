@@ -75,7 +75,8 @@ def launch(function: Callable[..., _T], plan: Plan, /, *args: Any) -> list[_T]:
     A process that a launcher started is a worker already: it calls the function, and gets its own result.
     """
     _check_plan(plan, "launch")
-    world, executor = _world(plan), plan.section("executor")
+    world = _world(plan)
+    executor = plan.section("executor")
     if world is not None and executor is not None and executor.is_remote and not (world.rank or is_supervised()):
         _log.warning('A launcher has started the processes, so executor.name = "%s" has no effect.', executor.name)
     if world is not None or executor is None:

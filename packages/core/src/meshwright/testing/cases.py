@@ -93,7 +93,9 @@ def _attention(rng: np.random.Generator) -> _Cases:
 
 def _norm(rng: np.random.Generator) -> _Cases:
     for kind in ("rmsnorm", "layernorm"):
-        x, weight, bias = rng.standard_normal((3, 5, 67)) + 1, rng.standard_normal(67), rng.standard_normal(67)
+        x = rng.standard_normal((3, 5, 67)) + 1
+        weight = rng.standard_normal(67)
+        bias = rng.standard_normal(67)
         yield kind, {"x": x, "weight": weight, "bias": bias}, {"kind": kind, "eps": 0.1}
         yield f"{kind}-bare", {"x": x[0, 0]}, {"kind": kind}
         yield f"{kind}-zero-centered", {"x": x, "weight": weight}, {"kind": kind, "zero_centered": True}
@@ -101,7 +103,8 @@ def _norm(rng: np.random.Generator) -> _Cases:
 
 def _gated_activation(rng: np.random.Generator) -> _Cases:
     for name in ACTIVATIONS:
-        gate, up = 3 * rng.standard_normal((2, 3, 67)), rng.standard_normal((2, 3, 67))
+        gate = 3 * rng.standard_normal((2, 3, 67))
+        up = rng.standard_normal((2, 3, 67))
         gate[0, 0, :2] = -200, 0
         yield name, {"gate": gate, "up": up}, {"activation": name}
 
@@ -115,7 +118,9 @@ def _rotary(rng: np.random.Generator) -> _Cases:
 
 def _matmul(rng: np.random.Generator) -> _Cases:
     for rows, width, out in (((), 64, 1), ((3, 43), 100, 33), ((300,), 1100, 260)):
-        x, weight, label = rng.standard_normal((*rows, width)), rng.standard_normal((out, width)), f"{width}x{out}"
+        x = rng.standard_normal((*rows, width))
+        weight = rng.standard_normal((out, width))
+        label = f"{width}x{out}"
         yield label, {"x": x, "weight": weight}, {}
         yield f"{label}-transposed", {"x": x, "weight": weight.T.copy()}, {"transposed": True}
 
@@ -171,7 +176,8 @@ def _adapter_gradients(rng: np.random.Generator) -> _Cases:
 
 
 def _grouped_matmul(rng: np.random.Generator) -> _Cases:
-    x, weight = rng.standard_normal((37, 100)), rng.standard_normal((4, 33, 100))
+    x = rng.standard_normal((37, 100))
+    weight = rng.standard_normal((4, 33, 100))
     for label, sizes in {
         "uneven": [5, 0, 31, 1],
         "one-group": [0, 0, 37, 0],
@@ -186,10 +192,8 @@ def _grouped_matmul(rng: np.random.Generator) -> _Cases:
 
 def _scaled_matmul(rng: np.random.Generator) -> _Cases:
     for label, rows, kind in (("tensor", 1, ml_dtypes.float8_e4m3fn), ("rows", 130, ml_dtypes.float8_e5m2)):
-        a, b = (
-            rng.standard_normal((rows, 200)).astype(kind),
-            rng.standard_normal((67, 200)).astype(ml_dtypes.float8_e4m3fn),
-        )
+        a = rng.standard_normal((rows, 200)).astype(kind)
+        b = rng.standard_normal((67, 200)).astype(ml_dtypes.float8_e4m3fn)
         scales = [np.array(rng.random((len(x),) * (label == "rows")), np.float32) for x in (a, b)]
         yield label, {}, {"a": a, "b": b, "a_scales": scales[0], "b_scales": scales[1], "dtype": "float16"}
 
@@ -205,7 +209,8 @@ def _softmax(rng: np.random.Generator) -> _Cases:
 
 
 def _decode_attention(rng: np.random.Generator) -> _Cases:
-    lengths, pages = integers([300, 0, 2]), integers(rng.permutation(57).reshape(3, 19))
+    lengths = integers([300, 0, 2])
+    pages = integers(rng.permutation(57).reshape(3, 19))
     k, v = (rng.standard_normal((3, 304, 2, width), np.float32) for width in (48, 32))
     one, several = ({"q": rng.standard_normal((3, count, 10, 48))} for count in (1, 4))
     spoilt = {
@@ -228,7 +233,8 @@ def _decode_attention(rng: np.random.Generator) -> _Cases:
 
 
 def _linear_cross_entropy(rng: np.random.Generator) -> _Cases:
-    x, weight = rng.standard_normal((3, 111, 24)), 0.3 * rng.standard_normal((67, 24))
+    x = rng.standard_normal((3, 111, 24))
+    weight = 0.3 * rng.standard_normal((67, 24))
     targets = np.where(rng.random((3, 111)) < 0.3, -100, rng.integers(0, 67, (3, 111))).astype(np.int32)
     both = {"x": x, "weight": weight}
     capped = {"targets": targets, "scale": 0.7, "softcap": 2.0, "return_lse": True}

@@ -59,7 +59,8 @@ def _meeting(seconds: float) -> Iterator[World]:
     """Enters once all workers are there. Rank 0 listens until it leaves."""
     world = from_torchrun(os.environ)
     assert world is not None, "A worker must have the variables RANK, WORLD_SIZE and MASTER_ADDR"
-    place, deadline = (world.address, world.port), time.monotonic() + seconds
+    place = (world.address, world.port)
+    deadline = time.monotonic() + seconds
     with ExitStack() as stack:
         if world.rank == 0:
             family = socket.AF_INET6 if ":" in world.address else socket.AF_INET

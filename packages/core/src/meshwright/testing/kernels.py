@@ -32,7 +32,8 @@ def check_kernels(
     assert pairs, f"No kernel named {name!r} is registered for these ops and frameworks. See `meshwright plugins`."
     declined = []
     for op, framework in pairs:
-        reasons, trials = [], list(itertools.product(kernel_cases(op, quantizer), dtypes))
+        reasons = []
+        trials = list(itertools.product(kernel_cases(op, quantizer), dtypes))
         for case, dtype in trials:
             try:
                 check_kernel(case, name, framework, dtype, device)

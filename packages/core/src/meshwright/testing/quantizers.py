@@ -67,7 +67,9 @@ def _weights(quantizer: Quantizer) -> Iterator[tuple[str, Array]]:
 
 
 def _check_round_trip(quantizer: Quantizer, weight: Array, error: float, label: str) -> None:
-    before, block, width = weight.copy(), quantizer.block_size, weight.shape[-1]
+    before = weight.copy()
+    block = quantizer.block_size
+    width = weight.shape[-1]
     with np.errstate(all="ignore"):
         codes, scales = quantizer.quantize(weight)
     assert np.array_equal(weight, before), f"{label}: quantize changed its argument"
@@ -93,7 +95,8 @@ def _check_round_trip(quantizer: Quantizer, weight: Array, error: float, label: 
 
 def _check_cuts(quantizer: Quantizer) -> None:
     """A process holds some rows, or some blocks of each, and must find there what the whole weight has."""
-    name, width = quantizer.name, _width(quantizer)
+    name = quantizer.name
+    width = _width(quantizer)
     weight = _normal(6, width) * np.float32(np.geomspace(1, 30, 6)[:, None] * np.geomspace(1, 30, width))
     codes, scales = quantizer.quantize(weight)
     dense = quantizer.dequantize(codes, scales, width)
@@ -134,7 +137,8 @@ def _check_framework(quantizer: Quantizer, framework: str, tolerance: float) -> 
 
 def _check_layer(quantizer: Quantizer, framework: str, error: float) -> None:
     half: Any = import_module(f"meshwright.kernels.comparison.{framework}")
-    weight, x = _normal(16, _width(quantizer)), _normal(8, _width(quantizer))
+    weight = _normal(16, _width(quantizer))
+    x = _normal(8, _width(quantizer))
     layer = import_module(f"meshwright.testing.model.{framework}").linear(weight)
     layer = prepare(layer, Plan(quant=quantizer, device="cpu"))
     with half.placing("cpu") as array:

@@ -17,7 +17,8 @@ def check_storage(kind: type[Storage], location: str, options: Mapping[str, Any]
     That a file outlasts a crash of the machine is not tried.
     """
     folder = f"{location.rstrip('/')}/check-{secrets.token_hex(4)}"
-    one, other = kind(folder, options or {}), kind(folder, options or {})
+    one = kind(folder, options or {})
+    other = kind(folder, options or {})
     assert other.sizes() == {}, "A folder that is not there must have no files"
     try:
         for check in (_check_reading, _check_listing, _check_one_step, _check_threads, _check_lock):
@@ -45,7 +46,8 @@ def _part(storage: Storage, name: str, start: int, size: int) -> bytes:
 
 
 def _check_reading(one: Storage, other: Storage) -> None:
-    name, data = "step-1/rank-0.bin", generator(0, "file").bytes(300_000)
+    name = "step-1/rank-0.bin"
+    data = generator(0, "file").bytes(300_000)
     assert _raises(FileNotFoundError, lambda: other.read(name)), "read must raise FileNotFoundError for a missing file"
     assert _raises(FileNotFoundError, lambda: _part(other, name, 0, 1)), "open must raise FileNotFoundError too"
     memory = bytearray(data[10:])

@@ -81,7 +81,10 @@ def _watching(name: str) -> Iterator[list[bool]]:
 
 def _snapshot(sharding: Sharding) -> list[Any]:
     """The run, the modules and the parameters, and what their attributes hold, two levels deep."""
-    parameters = [item.value for item in backend_of(sharding.model).parameters(sharding.model).values()]
+    if sharding.framework == "torch":
+        parameters = list(sharding.model.parameters())  # Not detached, since hooks on them count.
+    else:
+        parameters = [item.value for item in backend("jax").parameters(sharding.model).values()]
     modules = [module for _, module in walk(sharding.model)]
     found: list[Any] = []
     for owner in (sharding.run, *modules, *parameters):

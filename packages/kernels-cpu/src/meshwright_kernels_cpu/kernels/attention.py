@@ -29,7 +29,8 @@ def attention(
     return_lse: bool,
     softmax_dtype: str | None = None,
 ) -> tuple[Array, Array]:
-    xp, (options, offset) = namespace(q), attention_options(causal, window, q_offset, scale, softcap, dropout)
+    xp = namespace(q)
+    options, offset = attention_options(causal, window, q_offset, scale, softcap, dropout)
     states = None
     if dropout:
         rows, queries, heads = (xp.arange(size, device=xp.device_of(q)) for size in q.shape[:3])
@@ -40,14 +41,16 @@ def attention(
 
 
 def _forward(options: AttentionOptions, q: Array, k: Array, v: Array, *others: Array) -> list[Array]:
-    (batch, length, heads, _), wide = q.shape, namespace(q).float32
+    batch, length, heads, _ = q.shape
+    wide = namespace(q).float32
     outputs = [Output((batch, length, heads, v.shape[3]), q.dtype), Output((batch, length, heads), wide)]
     outputs.append(Output((batch, heads, length, 2), wide))
     return launch("attention", (q, k, v, *others), outputs, *options, round(options.dropout * DRAWS))
 
 
 def _backward(options: AttentionOptions, wanted: tuple[bool, ...], dy: Array, d_lse: Array, *kept: Array) -> Any:
-    (q, k, _, bias), xp = kept[:4], namespace(dy)
+    q, k, _, bias = kept[:4]
+    xp = namespace(dy)
     outputs: list[Output | None] = [*(Output(x.shape, x.dtype) for x in kept[:3]), None]
     if wanted[3]:
         rows = q.shape[1] if bias.shape[2] > 1 else -(-q.shape[1] // 16)

@@ -14,7 +14,8 @@ from meshwright_kernels_cpu.kernels.inputs import in_dtype, readable
 from meshwright_kernels_cpu.launching import Output, half_of, launch
 
 # A tile's size. JAX skips whole tiles of tokens that have no target, so its tiles have fewer.
-_TOKENS, _VOCABULARY = {"torch": 1024, "jax": 512}, 2048
+_TOKENS = {"torch": 1024, "jax": 512}
+_VOCABULARY = 2048
 _MOST_KEPT = 2**26
 
 
@@ -40,7 +41,9 @@ def _for_gradients(options: _Options, wanted: tuple[bool, ...]) -> _Options:
 
 def _over_tiles(work: Any, tokens: list[Array], sums: list[Array], weight: Array, bias: Array, wanted: Any) -> Any:
     """Each token's `sums`, and the gradients of the head that are `wanted`, after `work` has added to them."""
-    xp, half, most = namespace(weight), half_of(weight), _TOKENS[framework_of(weight)]
+    xp = namespace(weight)
+    half = half_of(weight)
+    most = _TOKENS[framework_of(weight)]
     size = -(-len(tokens[0]) // max(1, -(-len(tokens[0]) // most))) or 1
 
     def vocabulary(sums: Any, first: Any, *head: Array) -> Any:
@@ -61,7 +64,9 @@ def _over_tiles(work: Any, tokens: list[Array], sums: list[Array], weight: Array
 
 def _forward(options: _Options, x: Array, weight: Array, bias: Array, targets: Array) -> list[Array]:
     """The target's logit and the log-sum-exp; the target's share and slope; the sum of the other rows; any tiles."""
-    xp, half, tiles = namespace(x), half_of(x), list[Array]()
+    xp = namespace(x)
+    half = half_of(x)
+    tiles = list[Array]()
     keeps = options.trains and framework_of(x) == "torch" and x.shape[0] * weight.shape[0] <= _MOST_KEPT
 
     def work(x: Array, inputs: Any, rows: Array, nothing: Any, sums: Any) -> Any:
@@ -71,8 +76,10 @@ def _forward(options: _Options, x: Array, weight: Array, bias: Array, targets: A
         terms, new = launch("logits", (products, *inputs), (terms, Output((len(x), 5), xp.float32)), *options[:2])
         old, others = sums
         peak = xp.maximum(old[:, :1], new[:, :1])
-        a, b = xp.exp(old[:, :1] - peak), xp.exp(new[:, :1] - peak)
-        faded, plain = a * old[:, 1::2] + b * new[:, 1::2], old[:, 2::2] + new[:, 2::2]
+        a = xp.exp(old[:, :1] - peak)
+        b = xp.exp(new[:, :1] - peak)
+        faded = a * old[:, 1::2] + b * new[:, 1::2]
+        plain = old[:, 2::2] + new[:, 2::2]
         merged = xp.concat([peak, faded[:, :1], plain[:, :1], faded[:, 1:], plain[:, 1:]], axis=1)
         return nothing, [merged, half.blended(others, a, xp.gemm(terms, rows), b) if options.sums_rows else others]
 
@@ -87,7 +94,8 @@ def _forward(options: _Options, x: Array, weight: Array, bias: Array, targets: A
 
 
 def _backward(options: _Options, wanted: tuple[bool, ...], d_picked: Array, d_lse: Array, *kept: Array) -> list[Array]:
-    (lse, of_target, others, *tiles, x, weight, bias, targets), xp = kept, namespace(d_lse)
+    lse, of_target, others, *tiles, x, weight, bias, targets = kept
+    xp = namespace(d_lse)
     if options.sums_rows:
         # The target's term stays apart: it nearly cancels in a token that is predicted well, and what is left would
         # be lost in a bf16 sum.

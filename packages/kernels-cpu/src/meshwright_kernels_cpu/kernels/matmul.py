@@ -61,7 +61,8 @@ def _checked_numbers(formats: str, width: int, shapes: tuple[Any, ...]) -> tuple
     for i, (name, size) in enumerate(each.split(":") for each in formats.split(",")):
         parts: Any = [it and (tuple(it[0]), str(it[1]).removeprefix("torch.")) for it in shapes[3 * i : 3 * i + 3]]
         (codes, stored), scales, table = parts
-        kind, block = FORMATS.get(name, 0), int(size) or width
+        kind = FORMATS.get(name, 0)
+        block = int(size) or width
         blocks = -(-width // block)
         wanted: list[Any] = [(codes[0], blocks * block // (1 + (kind == 1)))]
         if name:
@@ -90,7 +91,10 @@ def _multiply(options: _Options, x: Array, *weight: Array) -> list[Array]:
 
 
 def _backward(options: _Options, wanted: tuple[bool, ...], dy: Array, *weight: Array) -> list[Array]:
-    xp, half, slopes, dx = namespace(dy), half_of(dy), as_rows(dy), None
+    xp = namespace(dy)
+    half = half_of(dy)
+    slopes = as_rows(dy)
+    dx = None
     for part, piece in _pieces(options, *half.after(dy, weight)):
         (dense,) = _dequantize(options, *piece)
         dx = xp.gemm(slopes[:, part], dense) if dx is None else xp.gemm_add(widen(dx), slopes[:, part], dense)

@@ -24,7 +24,8 @@ def _forward(options: _Options, x: Array, *vectors: Array) -> list[Array]:
 
 
 def _backward(options: _Options, wanted: tuple[bool, ...], dy: Array, x: Array, *vectors: Array) -> list[Array]:
-    xp, rows = namespace(x), as_rows(x)
+    xp = namespace(x)
+    rows = as_rows(x)
     tasks = max(1, min(rows.shape[0] * rows.shape[1] >> 15, 64))
     outputs = Output(rows.shape, x.dtype), Output((tasks, 2, rows.shape[1]), xp.float32) if any(wanted[1:]) else None
     dx, sums = launch("norm_backward", (rows, vectors[0], as_rows(dy)), outputs, *options, tasks)

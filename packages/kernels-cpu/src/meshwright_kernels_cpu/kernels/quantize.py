@@ -14,7 +14,9 @@ from meshwright_kernels_cpu.support import FORMATS
 
 
 def quantize(weight: Array, quantizer: Quantizer) -> tuple[Array, Array]:
-    xp, rows, is_int8 = namespace(weight), as_rows(weight), quantizer.name == "int8"
+    xp = namespace(weight)
+    rows = as_rows(weight)
+    is_int8 = quantizer.name == "int8"
     block = quantizer.block_size or rows.shape[1]
     blocks = -(-rows.shape[1] // block)
     codes = Output((len(rows), blocks * block // (2 - is_int8)), xp.int8 if is_int8 else xp.uint8)

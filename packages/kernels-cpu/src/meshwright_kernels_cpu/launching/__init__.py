@@ -50,7 +50,8 @@ def half_of(x: Array) -> Any:
 
 def layout(is_bf16: bool, shape: Sequence[int], strides: Sequence[int]) -> bytes:
     """The other fields of a `Tensor`."""
-    strides, missing = [stride * (size != 1) for size, stride in zip(shape, strides, strict=True)], 4 - len(shape)
+    strides = [stride * (size != 1) for size, stride in zip(shape, strides, strict=True)]
+    missing = 4 - len(shape)
     return struct.pack("9q", 16 * is_bf16, *shape, *[1] * missing, *strides, *[0] * missing)
 
 

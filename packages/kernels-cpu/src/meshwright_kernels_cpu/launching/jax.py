@@ -17,7 +17,8 @@ jax.ffi.register_ffi_target("meshwright_cpu", jax.ffi.pycapsule(library().meshwr
 
 def run(kernel: str, inputs: Sequence[Any], outputs: Sequence[Output | None], numbers: Any, as_rows: bool) -> list[Any]:
     seen: Any = rows_of if as_rows else tuple
-    given, wanted = [x.reshape(seen(x.shape)) for x in inputs if x is not None], [it for it in outputs if it]
+    given = [x.reshape(seen(x.shape)) for x in inputs if x is not None]
+    wanted = [it for it in outputs if it]
     if not inputs[0].size:
         return [it and jnp.zeros(it.shape, it.dtype) for it in outputs]
     present = sum(1 << place for place, x in enumerate((*inputs, *outputs)) if x is not None)

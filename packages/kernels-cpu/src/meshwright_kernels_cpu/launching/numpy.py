@@ -11,7 +11,8 @@ from meshwright_kernels_cpu.launching import ABSENT, Output, address, layout, pr
 
 def run(kernel: str, inputs: Sequence[Any], outputs: Sequence[Output], numbers: Any, as_rows: bool) -> list[Any]:
     given = [x if x is None else np.require(x, x.dtype.newbyteorder("="), ["C", "A"]) for x in inputs]
-    results, tensors = [np.empty(it.shape, it.dtype) for it in outputs], list[bytes]()
+    results = [np.empty(it.shape, it.dtype) for it in outputs]
+    tensors = list[bytes]()
     for x in (*given, *results):
         if x is None:
             tensors.append(ABSENT)

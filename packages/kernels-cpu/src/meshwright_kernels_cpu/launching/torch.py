@@ -29,12 +29,16 @@ class _Mode(threading.local):
     runs = True
 
 
-_OPENMP, _mode = _find_openmp(), _Mode()
+_OPENMP = _find_openmp()
+_mode = _Mode()
 
 
 def run(kernel: str, inputs: Sequence[Any], outputs: Sequence[Any], numbers: Any, as_rows: bool) -> list[Any]:
     """Decoding calls it hundreds of times for a token, so it asks each tensor as little as it can."""
-    first, results, used, tensors = inputs[0], list[Any](), [], list[bytes]()
+    first = inputs[0]
+    results = list[Any]()
+    used = []
+    tensors = list[bytes]()
     for it in outputs:
         if it is None or (it.over is not None and inputs[it.over].dtype is it.dtype):
             results.append(it and inputs[it.over])
@@ -87,7 +91,8 @@ def after(x: Tensor, arrays: Any) -> Any:
 
 def fold(body: Callable[..., Any], carry: Any, arrays: Sequence[Any], size: int) -> tuple[Any, list[Any]]:
     """Calls `body(carry, start, *slices)` along the arrays, and joins the slices that it returns with its carry."""
-    count, wholes = len(arrays[0]), list[Any]()
+    count = len(arrays[0])
+    wholes = list[Any]()
     if count <= size:
         return body(carry, 0, *arrays)  # type: ignore[no-any-return]
     for start in range(0, count, size):

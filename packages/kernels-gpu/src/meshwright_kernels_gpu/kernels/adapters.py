@@ -37,7 +37,8 @@ def _through_up(dy: Array, b: Array, own_low: Array, scale: float) -> list[Array
         steps = ceil_div(tokens, tile.rows)
         steps_in_a_span = max(1, ceil_div(steps, max(1, 2 * chip_of(dy).processors // bands)))
         spans = ceil_div(steps, steps_in_a_span)
-        slopes, lows = strided(dy), strided(own_low)
+        slopes = strided(dy)
+        lows = strided(own_low)
         parts = launch(
             adapter_parts,
             [slopes, b, lows],
@@ -74,8 +75,10 @@ def adapter_parts(
     OUT: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Its band's share of dy @ b for its tokens, and its tokens' share of dy.T @ low for its band."""
-    band, first_column = tl.program_id(0), tl.program_id(0) * COLUMNS
-    columns, ranks = first_column + tl.arange(0, COLUMNS), tl.arange(0, padded(RANK))[None, :]
+    band = tl.program_id(0)
+    first_column = tl.program_id(0) * COLUMNS
+    columns = first_column + tl.arange(0, COLUMNS)
+    ranks = tl.arange(0, padded(RANK))[None, :]
     ups = load_rows(b, RANK, first_column, OUT, COLUMNS, RANK, True).to(low.dtype.element_ty)
     total = tl.zeros((COLUMNS, padded(RANK)), tl.float32)
     start = tl.program_id(1) * span

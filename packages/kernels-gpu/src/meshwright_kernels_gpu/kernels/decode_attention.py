@@ -56,18 +56,21 @@ def decode_attention(
     softcap: float | None,
     scale: float,
 ) -> Array:
-    (kind, keys), (_, values) = parts_of(k), parts_of(v)
+    kind, keys = parts_of(k)
+    _, values = parts_of(v)
     options = _Options(*kind, v.shape[3], min(window or 0, FAR), float(scale), float(softcap or 0))
     return _DECODE(options, q, *keys[:2], *values[:2], lengths, pages)[0]
 
 
 def _forward(options: _Options, *arrays: Array) -> list[Array]:
     q, k, k_scales, v, v_scales, _, pages = arrays
-    batch, (queries, kv_heads, group, width) = q.shape[0], map(int, q.shape[1:])
+    batch = q.shape[0]
+    queries, kv_heads, group, width = map(int, q.shape[1:])
     form = _Form(
         queries, kv_heads, group, 0 if pages is None else int(k.shape[1]), options.window > 0, options.softcap > 0
     )
-    capacity, rows = k.shape[1] * (1 if pages is None else pages.shape[1]), batch * queries * kv_heads * group
+    capacity = k.shape[1] * (1 if pages is None else pages.shape[1])
+    rows = batch * queries * kv_heads * group
     keys = describe(options.quantizer, options.block, width, k, k_scales, q)
     values = describe(options.quantizer, options.block, options.v_width, v, v_scales, q)
 
@@ -98,7 +101,8 @@ def decode_split(
     capacity: Value, slots: Value, window: Value, scale: Value, softcap: Value,
     F: tl.constexpr, K: tl.constexpr, V: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    batch, kv_head = tl.program_id(0) // F.kv_heads, tl.program_id(0) % F.kv_heads
+    batch = tl.program_id(0) // F.kv_heads
+    kv_head = tl.program_id(0) % F.kv_heads
     length = tl.minimum(tl.load(lengths + batch), capacity).to(tl.int32)
     own = tl.program_id(2) * ROWS + tl.arange(0, ROWS)
     query = tl.minimum(own // F.group, F.queries - 1)
@@ -131,11 +135,14 @@ def decode_split(
         scores = tl.where(seen, scores * LOG2E, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         level = tl.where(higher == float("-inf"), 0.0, higher)
-        weights, fading = tl.exp2(scores - level[:, None]), tl.exp2(peak - level)
-        peak, total = higher, total * fading + tl.sum(weights, 1)
+        weights = tl.exp2(scores - level[:, None])
+        fading = tl.exp2(peak - level)
+        peak = higher
+        total = total * fading + tl.sum(weights, 1)
         values = load_matrix((v, v_scales, v), at, 0, V, padded(V.width), queries.dtype)
         result = dot(weights.to(values.dtype), values, result * fading[:, None])
-    rows, present = rows * tl.num_programs(1) + tl.program_id(1), own < F.queries * F.group
+    rows = rows * tl.num_programs(1) + tl.program_id(1)
+    present = own < F.queries * F.group
     columns = tl.arange(0, padded(V.width))[None, :]
     result *= (1 / tl.where(total == 0, 1.0, total))[:, None]
     tl.store(mixed + rows[:, None] * V.width + columns, result, present[:, None] & (columns < V.width))
@@ -147,7 +154,9 @@ def decode_join(
     mixed: Value, lse: Value, output: Value, splits: Value, WIDTH: tl.constexpr, SPLITS: tl.constexpr
 ) -> None:
     """`lse` is in bits."""
-    row, own, columns = wide(tl.program_id(0)), tl.arange(0, SPLITS), tl.arange(0, padded(WIDTH))
+    row = wide(tl.program_id(0))
+    own = tl.arange(0, SPLITS)
+    columns = tl.arange(0, padded(WIDTH))
     levels = tl.load(lse + row * splits + own, own < splits, float("-inf"))
     peak = tl.max(levels, 0)
     weights = tl.exp2(levels - tl.where(peak == float("-inf"), 0.0, peak))

@@ -24,7 +24,8 @@ def gated_activation(gate: Array, up: Array, *, activation: str) -> Array:
 
 
 def _elementwise(kernel: Any, options: _Options, *arrays: Array) -> list[Array]:
-    size, outputs = math.prod(arrays[0].shape), [Output(arrays[0].shape, arrays[0].dtype)] * (len(arrays) - 1)
+    size = math.prod(arrays[0].shape)
+    outputs = [Output(arrays[0].shape, arrays[0].dtype)] * (len(arrays) - 1)
 
     def run(tile: Tile, *inputs: Array) -> list[Array]:
         constants = {"KIND": options.activation, "BLOCK": tile.columns} | tile.options

@@ -52,7 +52,8 @@ def _for_gradients(options: _Options, wanted: tuple[bool, ...]) -> _Options:
 def _forward(options: _Options, x: Array, weight: Array, bias: Array, targets: Array) -> list[Array]:
     """The target's logit and the log-sum-exp, and then what the backward pass needs."""
     xp = namespace(x)
-    tokens, vocab = x.shape[0], weight.shape[0]
+    tokens = x.shape[0]
+    vocab = weight.shape[0]
     kept = min(tokens, MOST_KEPT // vocab) if options.trains else 0
     chunks = max(1, ceil_div((tokens - kept) * vocab, CHUNK))
     step = max(1, ceil_div(tokens - kept, chunks))
@@ -100,10 +101,8 @@ def _backward(options: _Options, wanted: tuple[bool, ...], d_picked: Array, d_ls
     if options.sums_rows:
         factors, other_rows = found
         tokens, width = other_rows.shape
-        inputs, outputs = (
-            [other_rows, factors, weight, targets, d_picked, d_lse],
-            [Output((tokens, width), weight.dtype)],
-        )
+        inputs = [other_rows, factors, weight, targets, d_picked, d_lse]
+        outputs = [Output((tokens, width), weight.dtype)]
         return launch(loss_mix, inputs, outputs, (tokens, ceil_div(width, 1024)), WIDTH=int(width), COLUMNS=1024)
     # Each part adds to the whole of dx, so they are fewer where their memory is little beside that of the kept logits,
     # or beside the copy in which the parts of the head's gradient would be joined.
@@ -111,7 +110,9 @@ def _backward(options: _Options, wanted: tuple[bool, ...], d_picked: Array, d_ls
     if wanted[1] and x.shape[0] <= weight.shape[1]:
         at_once = max(1, x.shape[0]) * weight.shape[0]
     step = ceil_div(ceil_div(at_once, max(1, x.shape[0])), 256) * 256
-    dx, d_weights, d_biases = None, [], []
+    dx = None
+    d_weights = []
+    d_biases = []
     for start in range(0, weight.shape[0], step):
         part = slice(start, start + step)
         pieces = [logits[:, part] for logits in found]
@@ -187,7 +188,8 @@ def loss_forward(
     that they could overflow, and then those that are written already are scaled down.
     """
     HEADROOM: tl.constexpr = 4.0 if terms.dtype.element_ty == tl.float16 else 20.0
-    token, columns = wide(tl.program_id(0)), tl.arange(0, COLUMNS)
+    token = wide(tl.program_id(0))
+    columns = tl.arange(0, COLUMNS)
     products += token * F.vocab
     terms += token * F.vocab
     target = tl.load(targets + token).to(tl.int32)
@@ -233,8 +235,11 @@ def loss_mix(
     The target's term has stayed apart: it nearly cancels in a token that is predicted well, and what is left would be
     lost in a bf16 sum.
     """
-    token, columns = wide(tl.program_id(0)), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    of_lse, factors, inside = tl.load(d_lse + token), for_backward + 3 * token, columns < WIDTH
+    token = wide(tl.program_id(0))
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    of_lse = tl.load(d_lse + token)
+    factors = for_backward + 3 * token
+    inside = columns < WIDTH
     for_target = of_lse * tl.load(factors + 1) + tl.load(d_picked + token) * tl.load(factors + 2)
     own_row = tl.load(weight + wide(tl.maximum(tl.load(targets + token), 0)) * WIDTH + columns, inside).to(tl.float32)
     others = tl.load(other_rows + token * WIDTH + columns, inside)

@@ -115,12 +115,14 @@ def _levels_at(
             codes, rows, tl.multiple_of(tl.cast(first, tl.int32) // 2, COLUMNS // 2), M.stored, COLUMNS // 2
         )
         if M.lookup == "":
-            even, odd = _pick(packed >> 4, M, 0, 16), _pick(packed, M, 0, 16)
+            even = _pick(packed >> 4, M, 0, 16)
+            odd = _pick(packed, M, 0, 16)
         else:
             words = tl.inline_asm_elementwise(M.lookup, "=r,=r,=r,=r,r", [packed], tl.uint32, True, 4)
             # The assembler sees that this undoes itself when the halves are joined. With shifts, it does not.
             bits = tl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [words], (tl.int16, tl.int16), True, 1)
-            even, odd = bits[0].to(DTYPE, bitcast=True), bits[1].to(DTYPE, bitcast=True)
+            even = bits[0].to(DTYPE, bitcast=True)
+            odd = bits[1].to(DTYPE, bitcast=True)
         levels = tl.reshape(tl.join(even, odd), (packed.shape[0], COLUMNS))
     elif M.codes == "fp8":
         # By way of f16, whose exponent's bias is 8 more: not every GPU converts E4M3.

@@ -41,18 +41,22 @@ def _form(options: _Options, x: Array, weight: Array, bias: Array) -> _Form:
 
 
 def _forward(options: _Options, x: Array, weight: Array, bias: Array) -> list[Array]:
-    form, rows = _form(options, x, weight, bias), x.shape[0]
+    form = _form(options, x, weight, bias)
+    rows = x.shape[0]
 
     def run(tile: Tile, *inputs: Array) -> list[Array]:
         each, threads = whole_rows(tile, form.width)
-        outputs, grid = [Output(x.shape, x.dtype)], (ceil_div(rows, each),)
+        outputs = [Output(x.shape, x.dtype)]
+        grid = (ceil_div(rows, each),)
         return launch(norm_forward, inputs, outputs, grid, rows=rows, eps=options.eps, F=form, ROWS=each, **threads)
 
     return list(tiled("norm", "all", form, run, x, weight, bias))
 
 
 def _backward(options: _Options, wanted: tuple[bool, ...], dy: Array, x: Array, *vectors: Array) -> list[Array]:
-    xp, form, rows = namespace(x), _form(options, x, *vectors), x.shape[0]
+    xp = namespace(x)
+    form = _form(options, x, *vectors)
+    rows = x.shape[0]
 
     def run(tile: Tile, *inputs: Array) -> list[Array]:
         each, threads = whole_rows(tile, form.width)

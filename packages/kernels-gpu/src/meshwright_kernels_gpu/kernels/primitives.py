@@ -36,7 +36,8 @@ def tanh(x: Value) -> Value:
 
 @triton.jit
 def _rows_at(base: Value, stride: Value, first: Value, count: Value, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> Value:
-    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, padded(WIDTH))[None, :]
+    rows = tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, padded(WIDTH))[None, :]
     inside = rows < count - first
     if padded(WIDTH) != WIDTH:
         inside = inside & (columns < WIDTH)
@@ -70,5 +71,6 @@ def load_part(base: Value, rows: Value, first: Value, WIDTH: tl.constexpr, COLUM
 def place_of(program: Value, row_tiles: Value, column_tiles: Value, most_rows: Value = 8) -> Value:
     """A program's tile. Those that run together share a band of rows of tiles, which then stays in the cache."""
     first = program // (most_rows * column_tiles) * most_rows
-    band, within = tl.minimum(row_tiles - first, most_rows), program % (most_rows * column_tiles)
+    band = tl.minimum(row_tiles - first, most_rows)
+    within = program % (most_rows * column_tiles)
     return first + within % band, within // band

@@ -37,7 +37,8 @@ def _turn(options: _Options, x: Array, cos: Array, sin: Array, backward: bool = 
     form = _Form(int(x.shape[2]), int(x.shape[3]), int(cos.shape[2]), options.interleaved, backward)
 
     def run(tile: Tile, x: Array, *tables: Array) -> list[Array]:
-        heads, given = min(power_of_two(form.heads, 1), max(1, tile.columns // power_of_two(form.width))), strided(x)
+        heads = min(power_of_two(form.heads, 1), max(1, tile.columns // power_of_two(form.width)))
+        given = strided(x)
         grid = x.shape[0] * x.shape[1], ceil_div(form.heads, heads)
         angles = [strided(table) for table in tables]
         sizes = {"strides": (*given.strides[:3], *angles[0].strides[:2], *angles[1].strides[:2]), "length": x.shape[1]}
@@ -70,13 +71,16 @@ def turn(
     F: tl.constexpr,
     HEADS: tl.constexpr,
 ) -> None:
-    token, first = tl.program_id(0), tl.program_id(1) * HEADS
-    batch, position = wide(token // length), wide(token % length)
+    token = tl.program_id(0)
+    first = tl.program_id(1) * HEADS
+    batch = wide(token // length)
+    position = wide(token % length)
     x += batch * strides[0] + position * strides[1]
     y += wide(token) * (F.heads * F.width)
     heads = first + tl.arange(0, HEADS)[:, None]
     pairs = tl.arange(0, padded(F.pairs))[None, :]
-    source, target = x + wide(heads) * strides[2], y + heads * F.width
+    source = x + wide(heads) * strides[2]
+    target = y + heads * F.width
     c = load_rows(cos + batch * strides[3] + position * strides[4], 0, 0, 1, 1, F.pairs, False).to(tl.float32)
     s = load_rows(sin + batch * strides[5] + position * strides[6], 0, 0, 1, 1, F.pairs, False).to(tl.float32)
     if F.backward:

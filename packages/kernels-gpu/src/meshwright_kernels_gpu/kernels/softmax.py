@@ -26,7 +26,8 @@ def softmax(x: Array, mask: Array | None, *, scale: float, causal: bool) -> Arra
 
 def _by_rows(kernel: Any, tile: Tile, inputs: list[Any], **keywords: Any) -> list[Array]:
     x = inputs[0]
-    rows, (each, threads) = math.prod(x.shape[:3]), whole_rows(tile, x.shape[3])
+    rows = math.prod(x.shape[:3])
+    each, threads = whole_rows(tile, x.shape[3])
     keywords |= {"rows": rows, "keys": x.shape[3], "ROWS": each, "COLUMNS": power_of_two(x.shape[3])} | threads
     return launch(kernel, inputs, [Output(x.shape, x.dtype)], (ceil_div(rows, each),), **keywords)
 

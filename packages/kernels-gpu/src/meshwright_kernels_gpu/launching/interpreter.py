@@ -67,7 +67,8 @@ def interpret(call: Launch, inputs: list[Any], outputs: list[Memory], *, constan
 
 def _settled(call: Launch, arguments: dict[str, Any]) -> dict[str, Any]:
     """With an autotuner's first configuration, and what the heuristics give."""
-    kernel, arguments = call.kernel, arguments | call.keywords
+    kernel = call.kernel
+    arguments = arguments | call.keywords
     while kernel is not innermost(kernel):
         if hasattr(kernel, "configs"):
             arguments = kernel.configs[0].kwargs | arguments
@@ -112,7 +113,9 @@ class _Builder:
     """Methods in the place of those of the interpreter's builder."""
 
     def __init__(self, name: str, readable: list[Memory], writable: list[Memory]) -> None:
-        self._name, self._readable, self._writable = name, readable, writable
+        self._name = name
+        self._readable = readable
+        self._writable = writable
 
     def _stock(self, method: str, *args: Any) -> Any:
         return getattr(stock.InterpreterBuilder, method)(stock.interpreter_builder, *args)
@@ -120,7 +123,8 @@ class _Builder:
     def _check(self, pointers: Any, mask: Any, allowed: list[Memory], what: str) -> None:
         used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
         if used.size:
-            low, high = int(used.min()), int(used.max())
+            low = int(used.min())
+            high = int(used.max())
             if not any(address <= low and high < address + size for address, size, _ in allowed):
                 program = stock.interpreter_builder.grid_idx
                 raise MeshwrightError(f"Program {program} of {self._name} {what}. Check its offsets and its mask.")

@@ -32,12 +32,15 @@ def kernels(ops: tuple[str, ...], offline: bool, bundles: bool, generation: tupl
         compile_offline()
     generations = generation or tuple(GENERATIONS)
     if bundles:
-        report, print_it = import_module(f"{__name__}.jax.bundles").count(generations), _print_bundles
+        report = import_module(f"{__name__}.jax.bundles").count(generations)
+        print_it = _print_bundles
     elif offline:
         compiling = import_module(f"{__name__}.jax.compiling")
-        report, print_it = compiling.compile_all(generations, ops or OPS), _print_programs
+        report = compiling.compile_all(generations, ops or OPS)
+        print_it = _print_programs
     else:
-        report, print_it = import_module(f"{__name__}.jax.timing").measure(ops or OPS), print_times
+        report = import_module(f"{__name__}.jax.timing").measure(ops or OPS)
+        print_it = print_times
     versions = {name: version(name) for name in ("jax", "libtpu") if find_spec(name)}
     show(report | {"versions": versions}, as_json, print_it)
 

@@ -19,7 +19,8 @@ from meshwright_kernels_tpu.blocks import LANES, ceil_div, fitted, rounded_up
 from meshwright_kernels_tpu.jax.launching import Refs, dot, iota, launch, padded, vmem_room
 from meshwright_kernels_tpu.jax.matrices import Format, block_scales
 
-_MOST_PAGES, _MOST_QUERIES = 16, 128
+_MOST_PAGES = 16
+_MOST_QUERIES = 128
 _Cache = Array | QuantizedArray
 
 
@@ -34,13 +35,16 @@ def decode_attention(
     softcap: float | None,
     scale: float,
 ) -> Array:
-    (batch, queries, kv_heads, group, width), v_width = q.shape, v.shape[3]
+    batch, queries, kv_heads, group, width = q.shape
+    v_width = v.shape[3]
     capacity = k.shape[1] * (1 if pages is None else pages.shape[1])
     if not (batch and capacity and k.shape[0]):
         return jnp.zeros((*q.shape[:4], v_width), q.dtype)
     q, k, v = lax.stop_gradient((q, k, v))
-    kind, count = Format.of(k) if isinstance(k, QuantizedArray) else None, queries * kv_heads * group
-    height, entry = fitted(count, _MOST_QUERIES, 16), rounded_up(width, LANES) + rounded_up(v_width, LANES)
+    kind = Format.of(k) if isinstance(k, QuantizedArray) else None
+    count = queries * kv_heads * group
+    height = fitted(count, _MOST_QUERIES, 16)
+    entry = rounded_up(width, LANES) + rounded_up(v_width, LANES)
 
     def needs(keys: int) -> int:
         """Dequantizing by blocks makes much code, and many arrays at once."""
@@ -50,8 +54,10 @@ def decode_attention(
     # A step reads several parts of `tokens` each: pages, or one run of a dense cache.
     tokens = min(k.shape[1], most["keys"]) if pages is None else k.shape[1]
     parts = 1 if pages is None else max(1, min(_MOST_PAGES, most["keys"] // tokens, pages.shape[1]))
-    ends, reach = jnp.clip(lengths, 0, capacity).astype(jnp.int32), min(window or capacity, capacity)
-    firsts, lasts = jnp.maximum(ends - queries - reach + 1, 0) // tokens, jnp.maximum(ends - 1, 0) // tokens
+    ends = jnp.clip(lengths, 0, capacity).astype(jnp.int32)
+    reach = min(window or capacity, capacity)
+    firsts = jnp.maximum(ends - queries - reach + 1, 0) // tokens
+    lasts = jnp.maximum(ends - 1, 0) // tokens
     scalars = {"ends": ends, "firsts": firsts, "lasts": lasts}
     if pages is not None:
         scalars["pages"] = jnp.clip(pages, 0, k.shape[0] - 1).astype(jnp.int32).ravel()
@@ -62,8 +68,10 @@ def decode_attention(
         return (table[0][row * (capacity // tokens) + at], 0) if table else (row, at)
 
     def kernel(refs: Refs) -> None:
-        row, step = pl.program_id(0), pl.program_id(2)
-        start, end = (refs.firsts[row] + step * parts) * tokens, refs.ends[row]
+        row = pl.program_id(0)
+        step = pl.program_id(2)
+        start = (refs.firsts[row] + step * parts) * tokens
+        end = refs.ends[row]
 
         @pl.when(step == 0)
         def _() -> None:
@@ -73,7 +81,8 @@ def decode_attention(
         @pl.when(start < end)
         def _() -> None:
             is_own = refs.queries[:, 1:2] == refs.keys[1:2]
-            behind, scores = refs.queries[:, :1] - refs.keys[:1] + (end - queries - start), []
+            behind = refs.queries[:, :1] - refs.keys[:1] + (end - queries - start)
+            scores = []
             for part in range(parts):
                 found = _with_keys(refs.q[...], refs, f"k{part}", kind) * scale
                 found = softcap * jnp.tanh(found * (1 / softcap)) if softcap else found
@@ -81,7 +90,8 @@ def decode_attention(
                 scores.append(jnp.where(seen, found, -jnp.inf))
             peak = jnp.maximum(refs.peak[...], reduce(jnp.maximum, scores).max(1, keepdims=True))
             shift = jnp.where(peak == -jnp.inf, 0.0, peak)
-            fading, weights = jnp.exp(refs.peak[...] - shift), [jnp.exp(x - shift) for x in scores]
+            fading = jnp.exp(refs.peak[...] - shift)
+            weights = [jnp.exp(x - shift) for x in scores]
             refs.total[...] = fading * refs.total[...] + reduce(jnp.add, weights).sum(1, keepdims=True)
             sums = fading * refs.sums[...]
             for part, each in enumerate(weights):
@@ -98,7 +108,8 @@ def decode_attention(
         return pl.BlockSpec((None, height, size), lambda row, block, *_: (row, block, 0))
 
     # The token and the key head of each query and of each key of a part.
-    query, key = np.arange(rounded_up(count, height), dtype=np.int32), np.arange(tokens * kv_heads, dtype=np.int32)
+    query = np.arange(rounded_up(count, height), dtype=np.int32)
+    key = np.arange(tokens * kv_heads, dtype=np.int32)
     of_queries = jnp.asarray(np.stack([query // (kv_heads * group), query // group % kv_heads], 1))
     inputs = {
         "q": (padded(q.reshape(batch, count, width), height, 1), by_query(width)),
@@ -125,7 +136,8 @@ def _cache_inputs(name: str, cache: _Cache, kind: Format | None, rows: int, part
     def joined(x: Array) -> Array:
         return x.reshape(len(x), -1, x.shape[3])
 
-    codes, inputs = joined(cache.codes if isinstance(cache, QuantizedArray) else cache), {}
+    codes = joined(cache.codes if isinstance(cache, QuantizedArray) else cache)
+    inputs = {}
     if kind and isinstance(cache, QuantizedArray):
         scales = kind.scale_rows(joined(block_scales(cache)), codes.shape[2])[:, 0]
     for part in range(parts):
@@ -150,7 +162,8 @@ def _with_keys(q: Array, refs: Refs, name: str, kind: Format | None) -> Array:
 
 def _with_values(weights: Array, refs: Refs, name: str, kind: Format | None, filled: Array) -> Array:
     """Entries after the first `filled` may hold anything, NaN too."""
-    codes, dtype = getattr(refs, name)[...], refs.q.dtype
+    codes = getattr(refs, name)[...]
+    dtype = refs.q.dtype
     if kind is None:
         values = jnp.where(iota(codes.shape, 0) < filled, codes.astype(jnp.float32), 0.0)
         return dot(weights.astype(dtype), values.astype(dtype))

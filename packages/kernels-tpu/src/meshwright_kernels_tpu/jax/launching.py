@@ -54,7 +54,8 @@ def launch(
     kept = {key: x for key, (x, _) in made.items() if isinstance(x, Array)}
     names = [*scalars, *given, *(f"former_{key}" for key in kept), *made, *scratch]
     arrays = [*scalars.values(), *(x for x, _ in given.values()), *kept.values()]
-    arrays, first = varying_alike(arrays, arrays), next(iter(given.values()))[0]
+    arrays = varying_alike(arrays, arrays)
+    first = next(iter(given.values()))[0]
     varying = jax.typeof(arrays[0]).manual_axis_type
     shapes: list[Any] = [jax.ShapeDtypeStruct(x.shape, x.dtype, manual_axis_type=varying) for x, _ in made.values()]
     absent = dict.fromkeys([*inputs, *outputs])

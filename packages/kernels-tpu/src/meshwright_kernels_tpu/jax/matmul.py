@@ -68,7 +68,9 @@ def _blocks(product: _Product, x: Array) -> tuple[int, int, int]:
 
 
 def _multiply(product: _Product, x: Array, weight: Array, scales: Array | None, sizes: Array | None) -> Array:
-    (rows, height, width), kind, down = _blocks(product, x), product.format, product.down
+    rows, height, width = _blocks(product, x)
+    kind = product.format
+    down = product.down
     stored = width // kind.per_byte if kind else width
     depth, columns, result = (height, width, product.width) if down else (width, height, product.height)
     steps = ceil_div(x.shape[1], depth)
@@ -84,7 +86,8 @@ def _multiply(product: _Product, x: Array, weight: Array, scales: Array | None, 
         return group, along_it if kind and kind.block else 0, 0, down_it
 
     def kernel(refs: Refs) -> None:
-        visit, step = pl.program_id(1), pl.program_id(2)
+        visit = pl.program_id(1)
+        step = pl.program_id(2)
 
         @pl.when(step == 0)
         def _() -> None:
@@ -128,13 +131,16 @@ def _multiply(product: _Product, x: Array, weight: Array, scales: Array | None, 
 
 def _weight_gradient(product: _Product, left: Array, right: Array, sizes: Array | None) -> Array:
     """For each group, the transpose of its rows of `left` times its rows of `right`."""
-    (rows, height, width), total = _blocks(product, left), len(left)
+    rows, height, width = _blocks(product, left)
+    total = len(left)
     rows = rounded_up(rows, LANES)
     scalars, count = ({}, ceil_div(total, rows)) if sizes is None else visits(sizes, total, rows, of_empty_groups=True)
 
     def kernel(refs: Refs) -> None:
-        visit, both = pl.program_id(2), [refs.left[...], refs.right[...]]
-        is_first, is_last = visit == 0, visit == pl.num_programs(2) - 1
+        visit = pl.program_id(2)
+        both = [refs.left[...], refs.right[...]]
+        is_first = visit == 0
+        is_last = visit == pl.num_programs(2) - 1
         if sizes is not None:
             is_first |= refs.groups[jnp.maximum(visit - 1, 0)] != refs.groups[visit]
             is_last |= refs.groups[visit + 1] != refs.groups[visit]

@@ -55,7 +55,8 @@ class Format:
     def transposed(self, codes: Array, scales: Array, dtype: Any) -> Array:
         """The weights (columns, rows), from codes (rows, bytes) and one step of `scale_rows`."""
         codes = codes.astype(jnp.int32).T
-        (stored, rows), runs = codes.shape, len(scales)
+        stored, rows = codes.shape
+        runs = len(scales)
         if 1 < runs < stored:
             scales = jnp.concatenate(
                 [jnp.broadcast_to(scales[at : at + 1], (stored // runs, rows)) for at in range(runs)]

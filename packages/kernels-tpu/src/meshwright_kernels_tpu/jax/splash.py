@@ -25,7 +25,8 @@ def attention(
     scale: float,
     **declined: Any,
 ) -> tuple[Array, None]:
-    (batch, length, heads, width), room = q.shape, vmem_room(q)
+    batch, length, heads, width = q.shape
+    room = vmem_room(q)
     if not batch:
         return jnp.zeros((*q.shape[:3], v.shape[3]), q.dtype), None
     forward, backward = (
@@ -51,7 +52,8 @@ def attention(
             attn_logits_soft_cap=softcap,
             interpret=is_interpreted(q),
         )
-    segments, sees = None, jnp.ones((batch, length), bool)
+    segments = None
+    sees = jnp.ones((batch, length), bool)
     if segment_ids is not None and kv_segment_ids is not None:
         sees = _sees_a_key(segment_ids, kv_segment_ids, window or length if causal else None)
     if segment_ids is not None or whole > length:

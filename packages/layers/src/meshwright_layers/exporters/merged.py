@@ -41,7 +41,8 @@ def merged_reader(
         return table
 
     def adapted(tensor: str, at: tuple[int, ...]) -> Array:
-        site, path = checkpoint.layers.get(tensor), checkpoint.path_of(tensor)
+        site = checkpoint.layers.get(tensor)
+        path = checkpoint.path_of(tensor)
         dense = partial(live, path, at) if path in trained else partial(checkpoint.read, tensor, at)
         if site is None or not tensor.endswith(".weight"):
             return dense()

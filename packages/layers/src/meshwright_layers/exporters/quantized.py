@@ -48,7 +48,8 @@ class Written:
 
 def write_quantized(checkpoint: Checkpoint, quantizer: Quantizer, folder: Path) -> Written:
     """Into a folder that has the config already."""
-    files, pieces = checkpoint.tensors, _pieces(checkpoint)
+    files = checkpoint.tensors
+    pieces = _pieces(checkpoint)
     layouts = {name: checkpoint.layers[piece.live].layout for name, piece in pieces.items()}
     config = read_json(folder / "config.json")
     dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
@@ -64,7 +65,8 @@ def write_quantized(checkpoint: Checkpoint, quantizer: Quantizer, folder: Path) 
     def arrays(name: str, weight: QuantizedArray) -> dict[str, Array]:
         return _ours(name, weight) if why_ours else _bitsandbytes(name, weight, block, dtype)
 
-    specs, owners = {}, {}
+    specs = {}
+    owners = {}
     for name, shape in files.shapes.items():
         if name not in pieces:
             specs[name] = shape, files.dtypes[name]
@@ -80,7 +82,8 @@ def write_quantized(checkpoint: Checkpoint, quantizer: Quantizer, folder: Path) 
     @lru_cache(1)
     def quantized(name: str) -> dict[str, Array]:
         piece = pieces[name]
-        weight, dense = checkpoint.read_quantized(piece.live, piece.at), checkpoint.read(piece.live, piece.at)
+        weight = checkpoint.read_quantized(piece.live, piece.at)
+        dense = checkpoint.read(piece.live, piece.at)
         result = arrays(name, weight)
         size = sum(value.nbytes for value in result.values())
         written.tensors.append(
@@ -114,7 +117,10 @@ def _blank(out: int, width: int, quantizer: Quantizer) -> QuantizedArray:
 
 
 def _norms(dense: Array, weight: QuantizedArray) -> tuple[float, float]:
-    norm, error, scales, step = 0.0, 0.0, weight.block_scales(), max(1, 2**18 // weight.in_features)
+    norm = 0.0
+    error = 0.0
+    scales = weight.block_scales()
+    step = max(1, 2**18 // weight.in_features)
     for rows in (slice(start, start + step) for start in range(0, len(dense), step)):
         own = dense[rows].astype(np.float64)
         norm += float(np.square(own).sum())
@@ -135,7 +141,8 @@ def _ours(name: str, weight: QuantizedArray) -> dict[str, Array]:
 
 def _bitsandbytes(name: str, weight: QuantizedArray, block: int, dtype: str) -> dict[str, Array]:
     """Its blocks have no padding, so where ours do not divide the rows, each is stored as several of `block`."""
-    (_, width), kind = weight.shape, family(weight.quantizer.name)
+    _, width = weight.shape
+    kind = family(weight.quantizer.name)
     assert weight.quantizer.block_size is not None
     absmax = np.repeat(weight.scales, weight.quantizer.block_size // block, axis=1)[:, : width // block].reshape(-1)
     arrays = {"absmax": absmax, "quant_map": np.array(four_bit_levels(weight.quantizer.name), np.float32)}

@@ -106,7 +106,8 @@ def check_window(pretrained: "Pretrained", has_window: bool) -> None:
 
 
 def _checked(pretrained: "Pretrained", index: int, tokens: list[int]) -> list[int]:
-    config, context = pretrained.config.get_text_config(), pretrained.context
+    config = pretrained.config.get_text_config()
+    context = pretrained.context
     if context is not None and len(tokens) >= context:
         longer = ", or raise model.context, best with a [rotary] that stretches it" * hasattr(config, "rope_parameters")
         raise UsageError(
@@ -133,7 +134,8 @@ class _Row:
 
 
 def _in_batches(pretrained: "Pretrained", prompts: list[list[int]], options: GenerateOptions) -> Iterator[Delta]:
-    rows, seen = [], Counter[str]()
+    rows = []
+    seen = Counter[str]()
     for index, prompt in enumerate(prompts):
         # A prompt's draws follow from its tokens, and so do not depend on what else is in the batch.
         seen[name := f"answer to {prompt}"] += 1
@@ -141,7 +143,8 @@ def _in_batches(pretrained: "Pretrained", prompts: list[list[int]], options: Gen
         random = generator(pretrained.plan.seed, f"{name} {seen[name]}")
         text = TextStream(pretrained.tokenizer, prompt)
         rows.append(_Row(index, prompt, random, text, StopStrings(options.stop), room))
-    half, longest = import_module(f"{__name__}.{pretrained.framework}"), max(len(r.prompt) + r.room for r in rows)
+    half = import_module(f"{__name__}.{pretrained.framework}")
+    longest = max(len(r.prompt) + r.room for r in rows)
     size = options.batch_size if half.can_batch(pretrained, longest) else 1
     if len(rows) > size:  # Rows of like length waste the least on padding.
         rows.sort(key=lambda row: len(row.prompt))
@@ -153,7 +156,8 @@ def _batch(pretrained: "Pretrained", rows: list[_Row], options: GenerateOptions)
     decoding = start_decoding(pretrained, [len(row.prompt) + row.room - 1 for row in rows])
     counts = np.array([len(row.prompt) for row in rows], np.int32)
     input_ids = np.array([np.pad(row.prompt, (0, counts.max() - len(row.prompt)), "edge") for row in rows], np.int32)
-    stops, precision = () if options.ignore_eos else _stop_tokens(pretrained), pretrained.plan.section("precision")
+    stops = () if options.ignore_eos else _stop_tokens(pretrained)
+    precision = pretrained.plan.section("precision")
     while counts.any():
         with nullcontext() if precision is None else precision.evaluating():
             logits = decoding.feed(input_ids, counts)
@@ -170,7 +174,8 @@ def _batch(pretrained: "Pretrained", rows: list[_Row], options: GenerateOptions)
                 finish = "stop" if row.stops.is_met else finish
                 row.is_open = finish is None
                 yield Delta(row.index, token, text, finish)
-        input_ids, counts = np.array(tokens, np.int32)[:, None], np.array([row.is_open for row in rows], np.int32)
+        input_ids = np.array(tokens, np.int32)[:, None]
+        counts = np.array([row.is_open for row in rows], np.int32)
 
 
 def _stop_tokens(pretrained: "Pretrained") -> set[int]:

@@ -33,13 +33,12 @@ def start(model: Any, pretrained: Any, capacities: Sequence[int]) -> "_Decoding"
 class _Decoding:
     def __init__(self, model: Any, pretrained: Any, capacities: Sequence[int]) -> None:
         (copy := nnx.merge(*nnx.split(model))).eval()
-        self._model, options = nnx.split(copy), pretrained.plan.cache
+        self._model = nnx.split(copy)
+        options = pretrained.plan.cache
         sizes = [n + -n % options.page_size for n in capacities]
         sizes = sizes if options.name == "paged" else [_rounded(max(capacities))] * len(sizes)
-        self.caches, self._step = (
-            copy.new_caches(sizes, options),
-            _compiled(pretrained.device.platform, active.run, len(sizes) > 1),
-        )
+        self.caches = copy.new_caches(sizes, options)
+        self._step = _compiled(pretrained.device.platform, active.run, len(sizes) > 1)
 
     def feed(self, input_ids: Array, counts: Array) -> Array:
         if (length := input_ids.shape[1]) > 1:

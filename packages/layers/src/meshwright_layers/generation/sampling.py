@@ -12,7 +12,8 @@ from meshwright_layers.options import GenerateOptions
 
 def next_tokens(logits: Array, options: GenerateOptions, randoms: Sequence[np.random.Generator | None]) -> list[int]:
     """One for each row of a framework's logits. A row that has no generator has ended, and gets 0."""
-    xp, to_numpy = namespace(logits), backend(framework_of(logits)).to_numpy
+    xp = namespace(logits)
+    to_numpy = backend(framework_of(logits)).to_numpy
     if options.is_greedy and xp.device_kind(logits) != "cpu":  # The logits of many rows take long to copy.
         best = to_numpy(xp.fused(_best)(None, logits))
     else:

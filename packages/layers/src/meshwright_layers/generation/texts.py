@@ -91,7 +91,8 @@ def opening_tokens(tokenizer: Any) -> list[int]:
 
 def _plain(tokenizer: Any, text: str) -> list[int]:
     """As a text begins in training. An empty one is the start of a document."""
-    tokens, opening = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], opening_tokens(tokenizer)
+    tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    opening = opening_tokens(tokenizer)
     if tokens := tokens if tokens[: len(opening)] == opening else opening + tokens:
         return list(tokens)
     if (first := tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id) is None:
@@ -103,13 +104,16 @@ class TextStream:
     """Each token's text. It decodes after the tokens before, which decide spaces, and holds back half a character."""
 
     def __init__(self, tokenizer: Any, prompt: list[int]) -> None:
-        self._tokenizer, self._given, self._held = tokenizer, prompt[-_TOKENS_BEFORE:], list[int]()
+        self._tokenizer = tokenizer
+        self._given = prompt[-_TOKENS_BEFORE:]
+        self._held = list[int]()
 
     def add(self, token: int) -> str:
         self._held.append(token)
         if (text := self.rest()).endswith("\N{REPLACEMENT CHARACTER}"):
             return ""
-        self._given, self._held = (self._given + self._held)[-max(_TOKENS_BEFORE, len(self._held)) :], []
+        self._given = (self._given + self._held)[-max(_TOKENS_BEFORE, len(self._held)) :]
+        self._held = []
         return text
 
     def rest(self) -> str:

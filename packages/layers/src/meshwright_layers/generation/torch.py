@@ -26,7 +26,8 @@ _STATES = "cache", "past_key_values", "cache_params", "state"
 
 
 def check(pretrained: Any) -> None:
-    plan, findings = pretrained.plan, FINDINGS.of(pretrained.model)
+    plan = pretrained.plan
+    findings = FINDINGS.of(pretrained.model)
     if findings.cannot_cache is None:
         return check_window(pretrained, findings.has_window)
     changed = [f"cache.{key}" for key in plan.cache.model_dump(exclude_defaults=True)]
@@ -54,8 +55,11 @@ class _Ours:
     """A step of one token is replayed, if it is all on this process's CPU or NVIDIA GPU."""
 
     def __init__(self, model: Any, device: torch.device, capacities: Sequence[int], options: CacheOptions) -> None:
-        self._model, self._device, self.caches = model, device, Caches(capacities, options)
-        self._taken, self._room = np.zeros(len(capacities), np.int64), max(capacities)
+        self._model = model
+        self._device = device
+        self.caches = Caches(capacities, options)
+        self._taken = np.zeros(len(capacities), np.int64)
+        self._room = max(capacities)
         is_alone = active.run is None or (active.run.size == 1 and active.run.mesh is None)
         self._replayed: Replayed | Graphed | None = None
         if device.type == "cpu" and (active.run is None or active.run.size == 1):
@@ -79,7 +83,10 @@ class _Theirs:
     """One row. A model that returns no state is given the whole row again."""
 
     def __init__(self, model: Any, device: torch.device) -> None:
-        self._model, self._device, self._state, self._row = model, device, dict[str, Any](), np.zeros((1, 0), np.int32)
+        self._model = model
+        self._device = device
+        self._state = dict[str, Any]()
+        self._row = np.zeros((1, 0), np.int32)
 
     def feed(self, input_ids: Array, counts: Array) -> Tensor:
         self._row = np.concatenate([self._row, input_ids], axis=1)

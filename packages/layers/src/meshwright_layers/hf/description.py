@@ -28,8 +28,11 @@ class Description:
     """
 
     def __init__(self, plan: Plan, source: Source | None, base: Source | None, recorded: dict[str, Any] | None) -> None:
-        self._options, self._source, self._base = plan.model, source, base
-        self.name, self.is_fresh = base.name if base else str(plan.model.from_config), plan.model.name is None
+        self._options = plan.model
+        self._source = source
+        self._base = base
+        self.name = base.name if base else str(plan.model.from_config)
+        self.is_fresh = plan.model.name is None
         self.stored, self._as_stored = self._read()
         self.habits = self._read_habits()
         self._is_nested = self._as_stored.get_text_config() is not self._as_stored and "text_config" in self.stored
@@ -61,7 +64,8 @@ class Description:
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        source, options = self._tokenizer_source, self._options
+        source = self._tokenizer_source
+        options = self._options
         if source is None or not source.files(TOKENIZER_FILES):
             remedy = "Save its tokenizer into the same folder, or name" if source and not options.tokenizer else "Name"
             raise UsageError(
@@ -105,7 +109,8 @@ class Description:
         add_to_record(folder, **self.habits.model_dump(mode="json"))
         if not self.habits.stop_tokens:
             return
-        settings, path = self.generation_settings, folder / "generation_config.json"
+        settings = self.generation_settings
+        path = folder / "generation_config.json"
         if settings is not None and not (path.exists() and read_json(path) == settings):
             write_json(path, settings)
         if (path := folder / "config.json").exists():
@@ -114,7 +119,8 @@ class Description:
                 write_json(path, changed)
 
     def _stopping_config(self, values: dict[str, Any]) -> dict[str, Any]:
-        stops, changed = self.habits.stop_tokens, dict(values)
+        stops = self.habits.stop_tokens
+        changed = dict(values)
         if self._is_nested:
             changed["text_config"] = with_stops(values["text_config"], stops)
         if not self._is_nested or EOS in values:
@@ -182,7 +188,8 @@ class Description:
         """config.json's values, and transformers' object of them."""
         from transformers import CONFIG_MAPPING, AutoConfig
 
-        base, trusts = self._base, self._options.trust_remote_code
+        base = self._base
+        trusts = self._options.trust_remote_code
         path = Path(self.name) if base is None else base.folder / "config.json"
         if base is not None and not path.is_file():
             hint = f" Did you mean {base.folder / 'model'}?" if (base.folder / "model").is_dir() else ""
@@ -207,7 +214,8 @@ class Description:
         return raw, config
 
     def _overrides(self) -> dict[str, Any]:
-        text, found = self._as_stored.get_text_config(), {}
+        text = self._as_stored.get_text_config()
+        found = {}
         known = {*text.to_dict(), *text.attribute_map, *self._text_of(self.stored)} - {"model_type"}
         for key, value in self._options.config.items():
             if key not in known:
@@ -231,7 +239,8 @@ class Description:
             self.new_ids += self.tokenizer.convert_tokens_to_ids(new)
         elif not (self.is_fresh and options.tokenizer):
             return
-        needed, vocab = max(self.tokenizer.get_vocab().values()) + 1, self._build().get_text_config().vocab_size
+        needed = max(self.tokenizer.get_vocab().values()) + 1
+        vocab = self._build().get_text_config().vocab_size
         if "vocab_size" in options.config and vocab < needed:
             raise UsageError(
                 f"model.config.vocab_size = {vocab} is less than the tokenizer's {needed}. Remove the key."

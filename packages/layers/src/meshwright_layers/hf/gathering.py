@@ -31,7 +31,8 @@ def _live_reader(model: Module) -> Reader:
 
 def _named_reader(model: Module, read: ByName) -> Reader:
     """The same, from a source that knows tensors by name, and tied ones by the first."""
-    parameters, state = backend_of(model).parameters(model), named_state(model)
+    parameters = backend_of(model).parameters(model)
+    state = named_state(model)
     first = {item.identity: path for path, item in reversed(parameters.items())}
 
     def read_path(path: str, at: tuple[int, ...]) -> Array:

@@ -22,7 +22,8 @@ _AT_ONCE = 2**15
 class RandomFiles(TensorFiles):
     def __init__(self, tensors: Mapping[str, RandomInit], seed: int) -> None:
         super().__init__(())
-        self._tensors, self._seed = tensors, seed
+        self._tensors = tensors
+        self._seed = seed
         self.shapes = {name: fresh.shape for name, fresh in tensors.items()}
         self.dtypes = dict.fromkeys(tensors, np.dtype(np.float32))
 
@@ -36,7 +37,8 @@ class RandomFiles(TensorFiles):
             for part, size in zip(index[:-1], fresh.shape[1:], strict=True):
                 rows = np.ravel(rows[:, None] + np.arange(part.start, part.stop, dtype=np.uint64)) * np.uint64(size)
             columns = key + np.arange(index[-1].start, index[-1].stop, dtype=np.uint64) if index else key[None]
-            flat, step = values.reshape(len(rows), -1), max(1, _AT_ONCE // len(columns))
+            flat = values.reshape(len(rows), -1)
+            step = max(1, _AT_ONCE // len(columns))
             for start in range(0, len(rows), step):
                 flat[start : start + step] += _drawn(fresh, rows[start : start + step, None] + columns)
         if fresh.zero_row is not None and index[0].start <= fresh.zero_row < index[0].stop:

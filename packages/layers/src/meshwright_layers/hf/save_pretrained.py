@@ -23,7 +23,8 @@ ONLY_AS_ADAPTER = (
 
 
 def mend_saving(preparation: Preparation) -> Callable[[], None]:
-    model, plan = preparation.model, preparation.plan
+    model = preparation.model
+    plan = preparation.plan
     replaces_layers = plan.lora is not None or holds_codes(plan)
     if replaces_layers and hasattr(model, "peft_config"):
         raise UsageError("This model has a PEFT adapter. Prepare its base, or name the adapter's folder as model.name.")
@@ -51,7 +52,8 @@ def _save_adapter(model: Module, plan: Plan, save_directory: str | Path, **unuse
         raise UsageError(ONLY_AS_ADAPTER)
     if unused.get("push_to_hub"):
         raise UsageError("push_to_hub is not supported for a prepared model. Save it, and upload the folder.")
-    folder, quantizer = Path(save_directory), plan.section("quant")
+    folder = Path(save_directory)
+    quantizer = plan.section("quant")
     folder.mkdir(parents=True, exist_ok=True)
 
     def write(read: Reader) -> None:
@@ -67,7 +69,8 @@ def _save_adapter(model: Module, plan: Plan, save_directory: str | Path, **unuse
 
 
 def _save_whole(model: Module, save_directory: str | Path, **options: Any) -> None:
-    backend, state = backend_of(model), model.state_dict()
+    backend = backend_of(model)
+    state = model.state_dict()
     first: dict[int, str] = {}
     for path, parameter in backend.parameters(model).items():
         if (twin := first.setdefault(parameter.identity, path)) != path:

@@ -7,7 +7,8 @@ import numpy as np
 from meshwright.arrays import Array
 from meshwright_layers.hf.files.tensors import TensorFiles
 
-_SAMPLES, _MOST_PEERS = 64, 256
+_SAMPLES = 64
+_MOST_PEERS = 256
 # Of a usual row's distance from the mean. In SmolLM2-135M, <|im_end|> is 0.02 from an unused token's row. In its
 # Instruct version that is 0.2, and the rows of ordinary tokens are 0.4 or more apart.
 _NEAR = 0.07

@@ -107,7 +107,8 @@ class Checkpoint:
         """One layer of a stack."""
         if not isinstance(files := self.files, QuantizedFiles):
             return self.quantize(tensor, self.read(tensor, at), at)
-        layout, name = self.layers[tensor].layout, self._name(tensor, at)
+        layout = self.layers[tensor].layout
+        name = self._name(tensor, at)
         assert layout.quantizer is not None
         scales, table = files.scales(name)
         stored = QuantizedArray(
@@ -142,7 +143,8 @@ class Checkpoint:
 
     def load(self, device: Any, load_buffer: Callable[[Module, str, Array], None]) -> None:
         """Fill the model, reading only this process's share."""
-        backend, done = backend_of(self.model), set()
+        backend = backend_of(self.model)
+        done = set()
         targets = {
             path: (tuple(item.value.shape), item.identity) for path, item in backend.parameters(self.model).items()
         }
@@ -167,7 +169,8 @@ class Checkpoint:
         assert layout.quantizer is not None
         if 0 in extent(index):
             return np.empty(extent(index), np.uint8)
-        depth, boxes = len(layout.stack), []
+        depth = len(layout.stack)
+        boxes = []
         for at in itertools.product(*(range(part.start, part.stop) for part in index[:depth])):
             if layout.quantizer.has_scale_table or isinstance(self.files, QuantizedFiles):
                 if at not in known:
@@ -184,7 +187,8 @@ class Checkpoint:
         layout = self.layers[tensor].layout
         size = (layout.quantizer and layout.quantizer.block_size) or layout.in_features
         each = width // -(-layout.in_features // size)
-        first, last = columns.start // each, -(-columns.stop // each)
+        first = columns.start // each
+        last = -(-columns.stop // each)
         if (key := (*at, rows.start, rows.stop, first, last)) not in known:
             box = (rows, slice(first * size, min(last * size, layout.in_features)))
             place = (*(slice(i, i + 1) for i in at), *box[:: -1 if layout.transposed else 1])

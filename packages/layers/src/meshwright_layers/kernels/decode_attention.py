@@ -22,7 +22,9 @@ def decode_attention(
     used: int | None = None,
 ) -> Array:
     """Slots from `used` on are not read."""
-    xp, (batch, queries, kv_heads, group, width), size = namespace(q), q.shape, k.shape[1]
+    xp = namespace(q)
+    batch, queries, kv_heads, group, width = q.shape
+    size = k.shape[1]
     if pages is not None:
         pages = xp.clip(pages[:, : used and -(-used // size)], 0, k.shape[0] - 1)
 
@@ -33,9 +35,11 @@ def decode_attention(
             return xp.astype(dense, q.dtype, copy=False)
         return xp.permute_dims(cache[:, None, :used] if pages is None else cache[pages], (0, 3, 1, 2, 4))
 
-    keys, values = widen(rows(k)), widen(rows(v))
+    keys = widen(rows(k))
+    values = widen(rows(v))
     page, slot, query = (xp.arange(n, device=xp.device_of(q)) for n in (*keys.shape[2:4], queries))
-    places, ends = page[:, None, None] * size + slot, xp.reshape(lengths, (batch, 1, 1, 1, 1))
+    places = page[:, None, None] * size + slot
+    ends = xp.reshape(lengths, (batch, 1, 1, 1, 1))
     ahead = ends - queries + xp.repeat(query, group)[:, None] - places
     stacked = xp.reshape(xp.permute_dims(widen(q), (0, 2, 1, 3, 4)), (batch, kv_heads, 1, queries * group, width))
     scores = (stacked @ xp.matrix_transpose(keys)) * scale

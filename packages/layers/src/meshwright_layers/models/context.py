@@ -12,7 +12,8 @@ _TRAINED = "original_max_position_embeddings"
 
 def context_of(config: Any) -> int | None:
     """The most tokens that a transformers config allows, if it says."""
-    context, rope = getattr(config, "max_position_embeddings", None), getattr(config, "rope_parameters", None) or {}
+    context = getattr(config, "max_position_embeddings", None)
+    rope = getattr(config, "rope_parameters", None) or {}
     if not isinstance(context, int) or context < 2:
         return None
     if rope.get("rope_type") == "dynamic":
@@ -30,7 +31,8 @@ def fixed_rotary_length(config: Any) -> float:
 
 def lengthened(config: Any, options: RotaryOptions | None, context: int | None, *, in_old_keys: bool) -> dict[str, Any]:
     """The keys of config.json that change. Applied to their own result, the same options change nothing more."""
-    former, rope = context_of(config), dict(getattr(config, "rope_parameters", None) or {})
+    former = context_of(config)
+    rope = dict(getattr(config, "rope_parameters", None) or {})
     if options is None and context in (None, former):
         return {}
     if not rope or former is None:
@@ -45,8 +47,10 @@ def lengthened(config: Any, options: RotaryOptions | None, context: int | None, 
             f"This model has a rotary embedding for each kind of layer ({', '.join(rope)}), so [rotary] cannot say "
             "which to change. Set model.config.rope_parameters instead."
         )
-    given, was = options.model_dump(mode="json", exclude_none=True), rope["rope_type"]
-    kind, trained = given.pop("name", was), rope.get(_TRAINED, config.max_position_embeddings)
+    given = options.model_dump(mode="json", exclude_none=True)
+    was = rope["rope_type"]
+    kind = given.pop("name", was)
+    trained = rope.get(_TRAINED, config.max_position_embeddings)
     trained = round(trained / rope["factor"]) if was == "linear" else trained
     if strays := sorted(given.keys() - {"theta", *KEYS.get(kind, given)}):
         kinds = ", ".join(name for name, keys in KEYS.items() if strays[0] in keys)

@@ -51,7 +51,9 @@ class Attending:
         **rule: Any,
     ) -> Array:
         """`rule` has the op's other arguments. A mask or bias of the whole rows' size serves split rows too."""
-        xp, dtype, run = namespace(q), v.dtype, active.run
+        xp = namespace(q)
+        dtype = v.dtype
+        run = active.run
         q, k, v = self.cast(q, k, v)
         rule = {"segment_ids": None, "mask": None, "bias": None} | rule
         if rule.get("kv_segment_ids") is None:
@@ -93,8 +95,10 @@ class Attending:
     def _remembered(self, seed: int | Array, batch: int, queries: Array, keys: Array, segment_ids: Any) -> Array:
         """Forgetful causal masking (Liu et al., 2022, arXiv:2210.13432). Each document's first key is always kept."""
         assert self.forget is not None
-        xp, (least, most) = namespace(keys), self.forget
-        rows, keys = xp.arange(batch, device=xp.device_of(keys)), xp.astype(keys, xp.int32)
+        xp = namespace(keys)
+        least, most = self.forget
+        rows = xp.arange(batch, device=xp.device_of(keys))
+        keys = xp.astype(keys, xp.int32)
         ratios = least + (most - least) * xp.astype(draws(query_states(seed, rows), keys[:1]), xp.float32) / DRAWS
         limits = xp.astype(ratios * DRAWS, xp.int32)[:, None, None]
         is_first = keys == 0 if segment_ids is None else starts(segment_ids)[:, None]
@@ -111,9 +115,13 @@ def _swapped(x: Array) -> Array:
 def _with_all_keys(q: Array, k: Array, v: Array, rule: dict[str, Any]) -> tuple[Array, Array]:
     """For a process that has a part of each row: whole keys and values. It edits the rule to suit."""
     assert active.run is not None
-    xp, whole, own_keys = namespace(q), active.run.gather_sequence, k.shape[1]
+    xp = namespace(q)
+    whole = active.run.gather_sequence
+    own_keys = k.shape[1]
     own = whole(q[:1, :, 0, 0].detach())[1]
-    (k, _), (v, _), length = whole(k), whole(v), q.shape[1] * active.run.length_shards
+    k, _ = whole(k)
+    v, _ = whole(v)
+    length = q.shape[1] * active.run.length_shards
     rule["q_offset"] = own.start + k.shape[1] - length
     if rule["kv_segment_ids"] is not None:
         rule["kv_segment_ids"] = whole(rule["kv_segment_ids"])[0]

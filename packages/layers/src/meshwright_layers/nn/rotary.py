@@ -70,7 +70,8 @@ class Rotary:
     def of_config(cls, config: Any) -> Self:
         """The rotary embedding that a transformers config describes."""
         given = {key: value for key, value in config.rope_parameters.items() if value is not None}
-        kind, context = given["rope_type"], config.max_position_embeddings
+        kind = given["rope_type"]
+        context = config.max_position_embeddings
         trained = context if kind == "dynamic" else given.get("original_max_position_embeddings", context)
         given = {"factor": context / trained} | given | {"trained": trained}
         if kind == "yarn" and given.get("mscale") and given.get("mscale_all_dim"):
@@ -125,7 +126,8 @@ class Rotary:
                 pairs = frequencies.shape[0]
                 slowing = 1 + self.factor * xp.where(excess > 0, excess, 0.0)
                 frequencies = frequencies * slowing ** vector([-i / max(1, pairs - 1) for i in range(pairs)])
-        angles, gain = xp.astype(positions, xp.float32)[..., None] * frequencies, self._gain()
+        angles = xp.astype(positions, xp.float32)[..., None] * frequencies
+        gain = self._gain()
         return xp.cos(angles) * gain, xp.sin(angles) * gain
 
     def _gain(self) -> float:
@@ -142,7 +144,8 @@ class Rotary:
             for turns in (self.beta_fast, self.beta_slow)
         )
         if self.truncate:
-            low, high = math.floor(low), math.ceil(high)
+            low = math.floor(low)
+            high = math.ceil(high)
         return max(low, 0), min(high, width - 1)
 
 

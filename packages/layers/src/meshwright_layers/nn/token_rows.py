@@ -40,7 +40,8 @@ def losses_with_columns(
     losses, lse = ops.linear_cross_entropy(
         x, weight, marked, bias=silencing, scale=scale, softcap=softcap, return_lse=True, implementation=implementation
     )
-    logits, others = scale * widen(columns), lse
+    logits = scale * widen(columns)
+    others = lse
     if softcap is not None:  # The cap lifts a silenced logit to -softcap.
         logits = softcap * xp.tanh(logits / softcap)
         share = xp.exp(xp.where(targets < 0, _SILENT, -softcap - lse))

@@ -9,7 +9,8 @@ from meshwright.preparation import Preparation
 
 def unfuse_experts(preparation: Preparation) -> Callable[[], None]:
     """It acts at once, since the later stages check the plan against the linear layers. No result changes."""
-    plan, run = preparation.plan, preparation.run
+    plan = preparation.plan
+    run = preparation.run
     is_sharded = run is not None and run.mesh is not None
     needs_layers = is_sharded or plan.lora is not None or plan.section("quant") is not None
     needs_layers = needs_layers or plan.kernels.grouped_matmul is not None

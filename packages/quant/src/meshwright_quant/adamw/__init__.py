@@ -21,12 +21,17 @@ from pydantic import Field
 from meshwright.adam import AdamOptions
 from meshwright.arrays import Array, namespace
 
-_V_SHIFT, _V_OFFSET = 21, (127 - 56) << 2
-_M_SHIFT, _M_OFFSET, _M_BIAS = 19, (127 - 5) << 4, 2.0**-5
+_V_SHIFT = 21
+_V_OFFSET = (127 - 56) << 2
+_M_SHIFT = 19
+_M_OFFSET = (127 - 5) << 4
+_M_BIAS = 2.0**-5
 # The root of the largest v̂. Beyond it m̂ would go on growing alone, and the steps with it.
 _LARGEST_GRADIENT = 14.0
 # Fractions of 2^21 whose multiples spread evenly: the golden ratio's, and those of the roots of 2 and 3.
-_BY_STEP, _BY_FIRST, _BY_SECOND = 1296111, 868669, 1535221
+_BY_STEP = 1296111
+_BY_FIRST = 868669
+_BY_SECOND = 1535221
 
 
 class AdamW8bit(AdamOptions):
@@ -73,7 +78,9 @@ def advance(
     state: tuple[Array, Array], gradient: Array, step: Any, rates: tuple[Any, Any], eps: float
 ) -> tuple[Array, tuple[Array, Array]]:
     """The step's direction, and the next bytes. `rates` are the gradient's shares in m̂ and in v̂."""
-    xp, (m, v) = namespace(gradient), decode(*state)
+    xp = namespace(gradient)
+    m, v = decode(*state)
     gradient = xp.clip(gradient, -_LARGEST_GRADIENT, _LARGEST_GRADIENT)
-    m, v = m + rates[0] * (gradient - m), (1 - rates[1]) * v + rates[1] * gradient * gradient
+    m = m + rates[0] * (gradient - m)
+    v = (1 - rates[1]) * v + rates[1] * gradient * gradient
     return m / (xp.sqrt(v) + eps), encode(m, v, state, step)

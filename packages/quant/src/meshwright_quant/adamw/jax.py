@@ -10,7 +10,8 @@ import optax
 from meshwright_quant.adamw import AdamW8bit, advance
 
 # The moments' keys, which become their names in a checkpoint.
-_FIRST, _SECOND = "first_codes", "second_codes"
+_FIRST = "first_codes"
+_SECOND = "second_codes"
 
 
 def adamw(options: AdamW8bit, lr: Any, decays: Any) -> Any:

@@ -27,7 +27,8 @@ def quantize(rows: int, columns: int, dtype: str, rounds: int, as_json: bool) ->
     require("bitsandbytes", extras="bench")
     if columns % 64:
         raise UsageError("The formats are the same only for rows of whole blocks. Give --columns a multiple of 64.")
-    work, names = Work(rows, columns, dtype), [PEER, "numpy", "torch", *["jax"] * bool(find_spec("jax"))]
+    work = Work(rows, columns, dtype)
+    names = [PEER, "numpy", "torch", *["jax"] * bool(find_spec("jax"))]
     turns = take_turns(work, names, rounds)
     results = {}
     for name in names:

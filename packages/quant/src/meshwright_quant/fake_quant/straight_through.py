@@ -41,11 +41,14 @@ class Int8Products(Scheme):
     """The forward product is of int8 rows. The backward ones are of those rounded rows, in the gradient's dtype."""
 
     def forward(self, site: Site, x: Array, weight: Array, scale: None) -> tuple[Array, Saved, None]:
-        a, b = _int8(x, site.cut_in), _int8(weight, site.cut_in)
+        a = _int8(x, site.cut_in)
+        b = _int8(weight, site.cut_in)
         return site.multiply(a, b, False), (a.codes, a.scales, b.codes, b.scales), None
 
     def backward(self, site: Site, saved: Saved, dy: Array, wanted: tuple[bool, bool]) -> tuple[Any, Any, None]:
-        xp, x, weight = namespace(dy), Rounded(saved[0], saved[1]), Rounded(saved[2], saved[3])
+        xp = namespace(dy)
+        x = Rounded(saved[0], saved[1])
+        weight = Rounded(saved[2], saved[3])
         dx = site.dense(dy, xp.astype(weight.dense(), dy.dtype).T) if wanted[0] else None
         return dx, site.dense(dy.T, xp.astype(x.dense(), dy.dtype).T) if wanted[1] else None, None
 

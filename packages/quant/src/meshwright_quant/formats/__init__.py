@@ -10,7 +10,8 @@ from meshwright_quant.formats.arithmetic import flush, in_blocks
 from meshwright_quant.formats.fitting import fit_blocks
 
 # The most weights quantized at a time. A CPU is fastest inside its cache.
-_CPU_CHUNK, _ACCELERATOR_CHUNK = {"numpy": 2**16, "torch": 2**18, "jax": 2**20}, 2**25
+_CPU_CHUNK = {"numpy": 2**16, "torch": 2**18, "jax": 2**20}
+_ACCELERATOR_CHUNK = 2**25
 
 
 class Blockwise(Quantizer):
@@ -43,7 +44,8 @@ class Blockwise(Quantizer):
         return self.levels(packed)
 
     def quantize(self, weight: Array) -> tuple[Array, Array]:
-        xp, (*leading, width) = namespace(weight), weight.shape
+        xp = namespace(weight)
+        *leading, width = weight.shape
         rows = xp.reshape(weight, (math.prod(leading), width))
         chunk = _CPU_CHUNK[framework_of(weight)] if xp.device_kind(weight) == "cpu" else _ACCELERATOR_CHUNK
         # Under a trace, the compiler fuses the steps.
@@ -54,7 +56,8 @@ class Blockwise(Quantizer):
         return xp.reshape(codes, (*leading, codes.shape[1])), xp.reshape(scales, (*leading, scales.shape[1]))
 
     def dequantize(self, codes: Array, scales: Array, in_features: int) -> Array:
-        xp, levels = namespace(codes), self.unpack(codes)
+        xp = namespace(codes)
+        levels = self.unpack(codes)
         blocks = xp.reshape(levels, (*scales.shape, self.block_size or levels.shape[-1]))
         blocks *= scales[..., None]
         return xp.reshape(blocks, levels.shape)[..., :in_features]

@@ -28,7 +28,8 @@ def pairwise_sum(x: Array) -> Array:
 
 
 def padded(x: Array, multiple: int) -> Array:
-    xp, missing = namespace(x), -x.shape[-1] % multiple
+    xp = namespace(x)
+    missing = -x.shape[-1] % multiple
     if not missing:
         return x
     return xp.concat([x, xp.zeros((*x.shape[:-1], missing), dtype=x.dtype, device=xp.device_of(x))], axis=-1)

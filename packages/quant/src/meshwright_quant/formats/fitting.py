@@ -16,13 +16,16 @@ def fit_blocks(blocks: Array, stretches: tuple[float, ...], nearest: _Map, level
     Each stretch gives other codes. For their levels l and residuals r, the best factor is
     1 + Σrl / Σl², and it leaves the error Σr² - (Σrl)² / Σl².
     """
-    xp, best = namespace(blocks), None
+    xp = namespace(blocks)
+    best = None
     for stretch in stretches:
         stretched = keep_bits(blocks * stretch, 23)
         codes = nearest(stretched)
         level = levels(codes)
-        residual, level = keep_bits(flush(stretched - level, _NEGLIGIBLE), 12), keep_bits(level, 12)
-        cross, norm = flush(pairwise_sum(residual * level), _NEGLIGIBLE), pairwise_sum(level * level)
+        residual = keep_bits(flush(stretched - level, _NEGLIGIBLE), 12)
+        level = keep_bits(level, 12)
+        cross = flush(pairwise_sum(residual * level), _NEGLIGIBLE)
+        norm = pairwise_sum(level * level)
         correction = xp.divide(cross, xp.where(norm > 0, norm, 1.0))
         error = (pairwise_sum(residual * residual) - keep_bits(cross, 12) * keep_bits(correction, 12)) * stretch**-2
         found = error, codes, keep_bits(1 + correction, 23) * (1 / stretch)

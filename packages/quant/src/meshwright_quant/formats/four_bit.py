@@ -114,7 +114,8 @@ class DoubleNF4(_Doubly):
     name: Literal["nf4-dq"] = "nf4-dq"
     """Selects this format."""
 
-    STRETCHES, CODE = NF4.STRETCHES, NF4.CODE
+    STRETCHES = NF4.STRETCHES
+    CODE = NF4.CODE
 
 
 class DoubleFP4(_Doubly):
@@ -123,4 +124,5 @@ class DoubleFP4(_Doubly):
     name: Literal["fp4-dq"] = "fp4-dq"
     """Selects this format."""
 
-    STRETCHES, CODE = FP4.STRETCHES, FP4.CODE
+    STRETCHES = FP4.STRETCHES
+    CODE = FP4.CODE

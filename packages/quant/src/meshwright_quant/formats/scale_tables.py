@@ -14,7 +14,8 @@ ROUNDS = (1, 2, 4, 8, 16, 16, 16, 32, 32, 32, 32, 32, 16, 16)
 
 def tabulate(rounds: tuple[int, ...], scales: Array) -> tuple[Array, Array]:
     """The index of each scale's nearest entry, and the table."""
-    xp, count = namespace(scales), math.prod(scales.shape[-2:])
+    xp = namespace(scales)
+    count = math.prod(scales.shape[-2:])
     flat = xp.reshape(scales, (*scales.shape[:-2], count))
     if not math.prod(scales.shape):
         table = xp.zeros((*flat.shape[:-1], 256), dtype=xp.float32, device=xp.device_of(scales))
@@ -30,8 +31,10 @@ def _medians(ordered: Array, rounds: tuple[int, ...]) -> Array:
 
     That spends the entries where the error is. Scales of bf16 weights have few values, and most stay exact.
     """
-    xp, count = namespace(ordered), ordered.shape[-1]
-    halves, starts = flush(ordered * 0.5), xp.zeros_like(ordered[..., :1], dtype=xp.int32)
+    xp = namespace(ordered)
+    count = ordered.shape[-1]
+    halves = flush(ordered * 0.5)
+    starts = xp.zeros_like(ordered[..., :1], dtype=xp.int32)
     unit = keep_bits(xp.clip(xp.max(xp.abs(halves), axis=-1, keepdims=True), SMALLEST_NORMAL, 2.0**120), 1)
     for splits in (*rounds, 0):
         ends = xp.concat([starts[..., 1:], xp.full_like(starts[..., :1], count)], axis=-1)

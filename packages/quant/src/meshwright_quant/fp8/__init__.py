@@ -29,7 +29,8 @@ def convert_layers(preparation: Preparation) -> Callable[[], None]:
         raise UsageError(f'precision.name = "{options.name}" found no dense linear layer to take FP8. {remedy}.')
 
     def apply() -> None:
-        recipe, half = options.recipe(), preparation.half("meshwright_quant.fake_quant")
+        recipe = options.recipe()
+        half = preparation.half("meshwright_quant.fake_quant")
         is_native = not options.emulate and half.has_fp8(preparation.device, isinstance(recipe, Microscaling))
         if not (is_native or options.emulate):
             _log.warning(
@@ -39,7 +40,8 @@ def convert_layers(preparation: Preparation) -> Callable[[], None]:
         for path, reason in skipped.items():
             preparation.left_alone(path, f"not in FP8: {reason}")
         for site in {id(site.module): site for site in sites}.values():
-            layout, state = site.layout, {}
+            layout = site.layout
+            state = {}
             if isinstance(recipe, Microscaling):
                 layout = in_blocks_of(MX_BLOCK, layout)
             if isinstance(recipe, DelayedScaling):

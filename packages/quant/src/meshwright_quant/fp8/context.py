@@ -22,7 +22,8 @@ prepared = types.SimpleNamespace(ever=False)
 
 class _Current(threading.local):
     def __init__(self) -> None:
-        self.enabled, self.recipe = True, None
+        self.enabled = True
+        self.recipe = None
 
 
 current: Any = _Current()
@@ -44,7 +45,8 @@ def fp8_autocast(recipe: str | None = None, *, enabled: bool = True, **options: 
         if "jax" in sys.modules:
             stack.enter_context(import_module("meshwright_quant.fp8.jax").setting((enabled, chosen)))
         stack.callback(vars(current).update, dict(vars(current)))
-        current.enabled, current.recipe = enabled, chosen
+        current.enabled = enabled
+        current.recipe = chosen
         yield
 
 

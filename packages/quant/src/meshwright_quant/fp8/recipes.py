@@ -10,7 +10,8 @@ from meshwright.arrays import Array, namespace
 from meshwright_quant.fake_quant import MX_BLOCK, Rounded, Saved, Scheme, Site, amax_of
 from meshwright_quant.formats.arithmetic import SMALLEST_NORMAL, in_blocks, keep_bits
 
-E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
+E4M3 = "float8_e4m3fn"
+E5M2 = "float8_e5m2"
 _LARGEST = {E4M3: 448.0, E5M2: 57344.0}
 
 
@@ -38,14 +39,16 @@ class PerTensor(Recipe):
     """Each tensor is rounded once, and the backward pass keeps only bytes."""
 
     def forward(self, site: Site, x: Array, weight: Array, scale: Any) -> tuple[Array, Saved, Array | None]:
-        a, b = self.by_own_amax(x, E4M3), self.by_own_amax(weight, E4M3)
+        a = self.by_own_amax(x, E4M3)
+        b = self.by_own_amax(weight, E4M3)
         return site.multiply(a, b, self.emulate), (a.codes, a.scales, b.codes, b.scales), None
 
     def backward(self, site: Site, saved: Any, dy: Array, wanted: tuple[bool, bool]) -> tuple[Any, Any, Any]:
         return (*self.gradients_of(site, saved, self.by_own_amax(dy, self.gradients), wanted), None)
 
     def gradients_of(self, site: Site, saved: Any, dy: Rounded, wanted: tuple[bool, bool]) -> tuple[Any, Any]:
-        x, weight = Rounded(saved[0].T, saved[1]), Rounded(saved[2].T, saved[3])
+        x = Rounded(saved[0].T, saved[1])
+        weight = Rounded(saved[2].T, saved[3])
         dx = site.multiply(dy, weight, self.emulate) if wanted[0] else None
         return dx, site.multiply(Rounded(dy.codes.T, dy.scales), x, self.emulate) if wanted[1] else None
 
@@ -60,8 +63,10 @@ class DelayedScaling(PerTensor):
 
     def forward(self, site: Site, x: Array, weight: Array, scale: Array) -> tuple[Array, Saved, Array]:
         xp = namespace(x)
-        amax, scale = xp.stack([amax_of(x), amax_of(weight)]), xp.astype(scale, xp.float32)
-        a, b = _scaled(x, scale[0], amax[0], E4M3), _scaled(weight, scale[1], amax[1], E4M3)
+        amax = xp.stack([amax_of(x), amax_of(weight)])
+        scale = xp.astype(scale, xp.float32)
+        a = _scaled(x, scale[0], amax[0], E4M3)
+        b = _scaled(weight, scale[1], amax[1], E4M3)
         saved = a.codes, a.scales, b.codes, b.scales, scale[2] / site.inflation
         return site.multiply(a, b, self.emulate), saved, amax
 
@@ -76,7 +81,8 @@ class DelayedScaling(PerTensor):
         A zero or non-finite amax keeps the scale. A layer that has seen nothing keeps its history too.
         """
         xp = namespace(scale)
-        finite, ran = xp.isfinite(amax), xp.any(amax != 0, axis=-1, keepdims=True)
+        finite = xp.isfinite(amax)
+        ran = xp.any(amax != 0, axis=-1, keepdims=True)
         pushed = xp.concat([xp.where(finite, amax, 0.0)[..., None], history[..., :-1]], axis=-1)
         chosen = pushed[..., 0] if self.most_recent else xp.max(pushed, axis=-1)
         largest = [_LARGEST[dtype] * 2.0**-self.margin for dtype in (E4M3, E4M3, self.gradients)]
@@ -97,7 +103,8 @@ class PerRow(Recipe):
         return site.multiply(a, b, self.emulate), (x, weight), None
 
     def backward(self, site: Site, saved: Any, dy: Array, wanted: tuple[bool, bool]) -> tuple[Any, Any, None]:
-        (x, weight), dx = saved, None
+        x, weight = saved
+        dx = None
         if wanted[0]:
             a = self.by_own_amax(dy, self.gradients, rows=True, is_cut=site.cut_out)
             dx = site.multiply(a, self.by_own_amax(weight.T, E4M3, rows=True, is_cut=site.cut_out), self.emulate)

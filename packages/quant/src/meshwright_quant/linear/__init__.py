@@ -22,7 +22,8 @@ def layers_to_quantize(preparation: Preparation) -> tuple[list[LinearSite], dict
 
 
 def quantize_layers(preparation: Preparation) -> Callable[[], None]:
-    quantizer, backend = preparation.plan.quant, preparation.backend
+    quantizer = preparation.plan.quant
+    backend = preparation.backend
     kernel = getattr(preparation.plan.section("kernels"), "quantized_matmul", None)
     sites, skipped = layers_to_quantize(preparation)
     if not sites:
@@ -61,7 +62,8 @@ def _weight(backend: Backend, site: LinearSite) -> Array:
 
 
 def _rounding(preparation: Preparation, site: LinearSite, kernel: str | None) -> object:
-    quantizer, half = preparation.plan.quant, preparation.half("meshwright_quant.fake_quant")
+    quantizer = preparation.plan.quant
+    half = preparation.half("meshwright_quant.fake_quant")
     layout = replace(site.layout, quantizer=quantizer)
     if isinstance(quantizer, Int8Training):
         half.convert(site.module, layout, Int8Products())
@@ -72,7 +74,9 @@ def _rounding(preparation: Preparation, site: LinearSite, kernel: str | None) ->
 
 
 def _frozen(preparation: Preparation, site: LinearSite, kernel: str | None) -> object:
-    quantizer, backend, layout = preparation.plan.quant, preparation.backend, site.layout
+    quantizer = preparation.plan.quant
+    backend = preparation.backend
+    layout = site.layout
     weight = _weight(backend, site)
     if backend.is_abstract(weight):
         row = quantize(np.zeros((1, layout.in_features), np.float32), quantizer).parts()

@@ -19,8 +19,10 @@ class QuantizedLinear(nnx.Module):
     """Holds the parts of a quantized array as frozen parameters, and the dense layer's bias, product and adapter."""
 
     def __init__(self, dense: Any, layout: LinearLayout, parts: dict[str, Any], kernel: str | None) -> None:
-        self.layout, self.implementation = layout, kernel
-        self.in_features, self.out_features = layout.in_features, layout.out_features
+        self.layout = layout
+        self.implementation = kernel
+        self.in_features = layout.in_features
+        self.out_features = layout.out_features
         self.dtype = getattr(dense, "dtype", None)
         dense_kernel = vars(dense).get("kernel")
         self.kernel_dtype = None if dense_kernel is None else dense_kernel.get_value().dtype

@@ -21,8 +21,10 @@ class QuantizedLinear(nn.Module):
 
     def __init__(self, dense: Any, layout: LinearLayout, parts: dict[str, Tensor], kernel: str | None) -> None:
         super().__init__()
-        self.layout, self.implementation = layout, kernel
-        self.in_features, self.out_features = layout.in_features, layout.out_features
+        self.layout = layout
+        self.implementation = kernel
+        self.in_features = layout.in_features
+        self.out_features = layout.out_features
         for role, part in parts.items():
             self.register_parameter(role, nn.Parameter(part.contiguous(), requires_grad=False))
         self.register_parameter("bias", dense.bias)

@@ -14,7 +14,8 @@ def apply_policy(preparation: Preparation) -> Callable[[], None]:
 
     def apply() -> None:
         model = preparation.model
-        matrices, parameters = matrix_paths(model), backend.parameters(model)
+        matrices = matrix_paths(model)
+        parameters = backend.parameters(model)
         for path in list(parameters):
             parameter = parameters.pop(path)
             if not is_floating(parameter.value):

@@ -88,7 +88,8 @@ class TorchGroup:
         return _linear(partial(move, sent, received), partial(move, received, sent), rows)
 
     def send(self, arrays: Sequence[Any], to: Callable[[int], int]) -> Callable[[], list[Any]]:
-        target, source = to(self.rank), next(rank for rank in range(self.size) if to(rank) == self.rank)
+        target = to(self.rank)
+        source = next(rank for rank in range(self.size) if to(rank) == self.rank)
         if target == self.rank:
             return lambda: list(arrays)
         leaving = [x.contiguous() for x in arrays if x is not None]
@@ -148,7 +149,8 @@ class _Given(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, forward: Any, backward: Any, extras: Any, *arrays: Tensor) -> Any:
         output, saved = forward(arrays, extras)
-        ctx.pull_back, ctx.extras = backward, extras
+        ctx.pull_back = backward
+        ctx.extras = extras
         ctx.save_for_backward(*saved)
         return output
 

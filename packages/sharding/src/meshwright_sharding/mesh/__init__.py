@@ -47,8 +47,10 @@ class Mesh:
         self.devices: int = devices
         self.sizes = resolve(read_sizes(sizes), devices)
         self.dcn = None if dcn is None else read_sizes(dcn)
-        self.process_is_granule, self.sort_granules = process_is_granule, sort_granules
-        self.allow_split_physical_axes, self.contiguous_submeshes = allow_split_physical_axes, contiguous_submeshes
+        self.process_is_granule = process_is_granule
+        self.sort_granules = sort_granules
+        self.allow_split_physical_axes = allow_split_physical_axes
+        self.contiguous_submeshes = contiguous_submeshes
 
     def within_granule(self, granules: int) -> dict[str, int]:
         """The sizes inside each of that many hosts or slices."""
@@ -57,7 +59,8 @@ class Mesh:
 
     def ranks(self, granules: int = 1) -> Array:
         """Each device's number, in the grid. The devices of a granule have consecutive numbers."""
-        inner, count = list(self.within_granule(granules).values()), len(self.sizes)
+        inner = list(self.within_granule(granules).values())
+        count = len(self.sizes)
         outer = [size // within for size, within in zip(self.sizes.values(), inner, strict=True)]
         interleaved = [axis for pair in zip(range(count), range(count, 2 * count), strict=True) for axis in pair]
         return np.arange(self.devices).reshape(outer + inner).transpose(interleaved).reshape(list(self.sizes.values()))

@@ -39,7 +39,8 @@ def resolve(sizes: Mapping[str, int], devices: int) -> dict[str, int]:
     usual = iter([axis for axis in AXES if axis in sizes])
     ordered = {(name := next(usual) if axis in AXES else axis): sizes[name] for axis in sizes}
     fixed = {axis: size for axis, size in ordered.items() if size > 1}
-    product, is_open = math.prod(fixed.values()), -1 in ordered.values()
+    product = math.prod(fixed.values())
+    is_open = -1 in ordered.values()
     if devices % product or (product != devices and not is_open):
         fits = [
             f"mesh.{axis} to {choices(divisors(devices // rest) if is_open else [devices // rest])}"
@@ -67,7 +68,8 @@ def across_granules(sizes: Mapping[str, int], granules: int, dcn: Mapping[str, i
                 f"multiply to the {granules} host(s) or slice(s). Remove the key to have them chosen."
             )
         return {axis: across[axis] for axis in sizes}
-    across, left = {}, granules
+    across = {}
+    left = granules
     for axis, size in sizes.items():
         across[axis] = 1 if axis == "tp" else math.gcd(size, left)
         left //= across[axis]

@@ -27,12 +27,14 @@ class Grid:
     """The processes in a mesh's layout, and this one's place there."""
 
     def __init__(self, mesh: Mesh, hosts: int, device_type: str) -> None:
-        self.sizes, self.device_type = mesh.sizes, device_type
+        self.sizes = mesh.sizes
+        self.device_type = device_type
         self.ranks = mesh.ranks(mesh.devices if mesh.process_is_granule else hosts)
 
     def regrouped(self, *merged: Axes) -> Array:
         """The ranks, with one dimension for each of these sets of axes, and a first for all others."""
-        order, named = list(self.sizes), [axis for axes in merged for axis in axes if axis in self.sizes]
+        order = list(self.sizes)
+        named = [axis for axes in merged for axis in axes if axis in self.sizes]
         moved = np.moveaxis(self.ranks, [order.index(axis) for axis in named], range(-len(named), 0))
         return moved.reshape(-1, *(ways(axes, self.sizes) for axes in merged))
 

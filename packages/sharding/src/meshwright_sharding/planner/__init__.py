@@ -41,14 +41,17 @@ class Planner:
     """For a prepared model without weights, and a plan that has `data.seq_len`."""
 
     def __init__(self, model: Module, plan: Plan, hardware: Hardware, devices: int) -> None:
-        self.plan, self.hardware, self.devices = plan, hardware, devices
+        self.plan = plan
+        self.hardware = hardware
+        self.devices = devices
         self._alone = Job(model, plan, Mesh(dict.fromkeys(plan.mesh.sizes(), 1), 1))
         facts = self._alone.facts
         if not (facts.depth and facts.width and facts.vocab):
             raise UsageError(
                 "The planner needs a config that gives the model's depth, width and vocabulary. This one does not."
             )
-        self._optimizer, self._data = plan.optimizer, plan.data
+        self._optimizer = plan.optimizer
+        self._data = plan.data
         self._compute = np.dtype(plan.precision.policy(has_bf16=hardware.has_bf16).compute).itemsize
         self._granules = next(hosts for hosts in divisors(devices) if devices // hosts <= hardware.linked)
         if plan.sharding.process_is_granule:
@@ -65,7 +68,8 @@ class Planner:
         return Shares(job, self._compute)
 
     def forecast(self, shares: Shares, micro_batch: int, remat: str) -> Forecast:
-        data, job = self._data, shares.job
+        data = self._data
+        job = shares.job
         tokens = micro_batch * data.seq_len // shares.length_shards
         micro_batches = -(-data.batch_size // (micro_batch * shares.batch_shards))
         memory, offloaded = state_bytes(shares, self._optimizer)

@@ -71,7 +71,10 @@ class Shares:
     """`compute` is the bytes of a number in a product."""
 
     def __init__(self, job: Job, compute: int) -> None:
-        self.job, self.facts, self.sizes, self.compute = job, job.facts, job.sizes, compute
+        self.job = job
+        self.facts = job.facts
+        self.sizes = job.sizes
+        self.compute = compute
         self.is_torch = job.framework == "torch"
         batch, length, heads = job.axes.resolve(["batch", "length", "heads"], job.sizes)
         self.batch_shards, self.length_shards, self.head_shards = (
@@ -81,7 +84,8 @@ class Shares:
 
     @cached_property
     def parameters(self) -> list[Share]:
-        shares, computing = [], {axis: self.sizes[axis] for axis in ("tp", "ep")}
+        shares = []
+        computing = {axis: self.sizes[axis] for axis in ("tp", "ep")}
         for kind, members in self.job.inventory.kinds.items():
             for part, spec in zip(kind.parts, self.job.placement.placed[kind].specs, strict=True):
                 shape = share_shape(part.shape, spec, self.sizes)
@@ -94,7 +98,8 @@ class Shares:
 
     @cached_property
     def layers(self) -> list[Layer]:
-        layers, tp = [], self.sizes["tp"]
+        layers = []
+        tp = self.sizes["tp"]
         for kind, members in self.job.inventory.kinds.items():
             placed = self.job.placement.placed[kind]
             for group in _by_pattern(members):

@@ -7,7 +7,9 @@ from meshwright_sharding.strategies.fully_sharded import is_managed
 
 def state_bytes(shares: Shares, optimizer: Optimizer) -> tuple[dict[str, int], int]:
     """By kind, and how much more is offloaded to the host. An optimizer's step counters are left out."""
-    job, found, offloaded = shares.job, dict.fromkeys(("parameters", "gradients", "optimizer"), 0), 0
+    job = shares.job
+    found = dict.fromkeys(("parameters", "gradients", "optimizer"), 0)
+    offloaded = 0
     for share in shares.parameters:
         held = {"parameters": share.kept * share.size}
         if share.part.trainable:

@@ -5,7 +5,8 @@ from meshwright_sharding.planner.hardware import Hardware
 from meshwright_sharding.planner.shares import Shares
 
 # The share of the data sheet's rate that a step reaches, and the tokens at which products reach half of that.
-_UTILISATION, _HALF_RATE_TOKENS = 0.45, 256
+_UTILISATION = 0.45
+_HALF_RATE_TOKENS = 256
 # The share of the shorter of computing and overlapped traffic that is not hidden behind the other.
 _EXPOSED = 0.1
 
@@ -29,13 +30,15 @@ def step_seconds(
         for axis, count in traffic.items()
     }
     # Weights and gradients travel while other blocks compute.
-    hidden, computing = waits.pop("dp", 0) + waits.pop("fsdp", 0), flops / (hardware.rate * _UTILISATION)
+    hidden = waits.pop("dp", 0) + waits.pop("fsdp", 0)
+    computing = flops / (hardware.rate * _UTILISATION)
     return max(computing, hidden) + _EXPOSED * min(computing, hidden) + sum(waits.values())
 
 
 def _flops_per_token(shares: Shares, remat: str) -> float:
     """On one device. A weight that trains takes part in three products, and a frozen one in two."""
-    facts, in_a_block = shares.facts, 0.0
+    facts = shares.facts
+    in_a_block = 0.0
     for layer in shares.layers:
         passes = 2 + layer.weight.parts[0].trainable + (remat == "full")
         in_a_block += layer.per_block * layer.inputs * layer.outputs * layer.rows * passes

@@ -21,7 +21,8 @@ def _others(count: int) -> float:
 
 def _weights(shares: Shares, micro_batches: int, remat: bool, on_cpu: bool) -> Counter[str]:
     sent: Counter[str] = Counter()
-    zero, storage = shares.job.options.zero, shares.job.placement.storage
+    zero = shares.job.options.zero
+    storage = shares.job.placement.storage
     scatter = 2 if on_cpu and shares.is_torch else 1  # gloo does a reduce-scatter as an all-reduce.
     for share in shares.parameters:
         if share.is_gathered:
@@ -39,7 +40,11 @@ def _weights(shares: Shares, micro_batches: int, remat: bool, on_cpu: bool) -> C
 
 
 def _per_token(shares: Shares, forwards: int) -> dict[str, int]:
-    facts, size, tp, sp, ep = shares.facts, shares.compute, shares.sizes["tp"], shares.length_shards, shares.ep
+    facts = shares.facts
+    size = shares.compute
+    tp = shares.sizes["tp"]
+    sp = shares.length_shards
+    ep = shares.ep
     summed = 0.0
     for layer in shares.layers:
         if layer.placed.cut == IN:  # Its output, and the gradient of the input of the layers that feed it.

@@ -39,9 +39,13 @@ def start_abstract(plan: Plan, devices: list[Any]) -> "MeshRun":
 
 class MeshRun(JaxRun):
     def __init__(self, plan: Plan, mesh: Mesh, devices: list[Any], device: Any) -> None:
-        self.mesh, self.device, self.options = mesh, device, plan.sharding
-        self.rank, self.size = jax.process_index(), jax.process_count()
-        self.axes, self.devices = self.options.logical_axes(), mesh.for_jax(devices)
+        self.mesh = mesh
+        self.device = device
+        self.options = plan.sharding
+        self.rank = jax.process_index()
+        self.size = jax.process_count()
+        self.axes = self.options.logical_axes()
+        self.devices = mesh.for_jax(devices)
         self.batch_shards, self.length_shards = (
             ways(axes, mesh.sizes) for axes in self.axes.resolve(["batch", "length"], mesh.sizes)
         )

@@ -53,14 +53,21 @@ def start(plan: Plan, world: World) -> "MeshRun | None":
 
 class MeshRun(TorchRun):
     def __init__(self, plan: Plan, mesh: Mesh, hosts: int, device: torch.device) -> None:
-        self.mesh, self.hosts, self.device, self.options = mesh, hosts, device, plan.sharding
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.axes, self.grid = self.options.logical_axes(), Grid(mesh, hosts, device.type)
+        self.mesh = mesh
+        self.hosts = hosts
+        self.device = device
+        self.options = plan.sharding
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
+        self.axes = self.options.logical_axes()
+        self.grid = Grid(mesh, hosts, device.type)
         self._batch, length = self.axes.resolve(["batch", "length"], mesh.sizes)
-        self.batch_shards, self.length_shards = ways(self._batch, mesh.sizes), ways(length, mesh.sizes)
+        self.batch_shards = ways(self._batch, mesh.sizes)
+        self.length_shards = ways(length, mesh.sizes)
         self.length, self.tp, self._tokens = self.group(length), self.group(("tp",)), self.group(self._batch + length)
         self.token_shard = self._tokens.rank
-        self.attention_calls, self.split_heads = 0, set[int]()
+        self.attention_calls = 0
+        self.split_heads = set[int]()
         self.stepping = Stepping(splits_tokens=self._tokens.size > 1)
         self.closing.callback(self.stepping.close)
 
@@ -71,7 +78,8 @@ class MeshRun(TorchRun):
         return TorchGroup(process_group, ways(axes, self.mesh.sizes), self.grid.position(axes))
 
     def shard_batch(self, batch: Any) -> Any:
-        position, shards = self.grid.position(self._batch), self.batch_shards
+        position = self.grid.position(self._batch)
+        shards = self.batch_shards
 
         def own(path: str, x: Tensor) -> Tensor:
             # With fewer rows than processes each takes all, since few models run on none. A mean is the same.
@@ -88,7 +96,8 @@ class MeshRun(TorchRun):
         return self._tokens.all_reduce_sum(local_sum) if self._tokens.size > 1 else local_sum
 
     def all_reduce_max(self, x: Tensor, axis: str | None = None) -> Tensor:
-        group, x = None if axis is None else self.group((axis,)), x.detach().clone()
+        group = None if axis is None else self.group((axis,))
+        x = x.detach().clone()
         if group is None or group.size > 1:
             dist.all_reduce(x, dist.ReduceOp.MAX, group and group.process_group)
         return x
@@ -103,7 +112,8 @@ class MeshRun(TorchRun):
 
     @contextmanager
     def decoding(self) -> Iterator[None]:
-        shards, self.length_shards = self.length_shards, 1
+        shards = self.length_shards
+        self.length_shards = 1
         self.attention_calls += 1
         try:
             yield

@@ -26,9 +26,16 @@ class Job:
     """A model and a mesh: core's `Sharding`, and what our own strategies need besides. A planner has no run."""
 
     def __init__(self, model: Module, plan: Plan, mesh: Mesh, run: Any = None, whole_rows: str | None = None) -> None:
-        self.model, self.plan, self.mesh, self.run, self.whole_rows = model, plan, mesh, run, whole_rows
-        self.options, self.sizes, self.facts = plan.sharding, mesh.sizes, Facts.of(model)
-        self.framework, self.axes = backend_of(model).NAME, plan.sharding.logical_axes()
+        self.model = model
+        self.plan = plan
+        self.mesh = mesh
+        self.run = run
+        self.whole_rows = whole_rows
+        self.options = plan.sharding
+        self.sizes = mesh.sizes
+        self.facts = Facts.of(model)
+        self.framework = backend_of(model).NAME
+        self.axes = plan.sharding.logical_axes()
         self.notes: list[tuple[str, str]] = []
 
     @cached_property
@@ -82,7 +89,8 @@ class Job:
 
 
 def spread_model(preparation: Preparation) -> Callable[[], None]:
-    plan, run = preparation.plan, preparation.run
+    plan = preparation.plan
+    run = preparation.run
     if run is None or run.mesh is None:
         if run is None and any(size > 1 for size in plan.mesh.sizes().values()):
             raise UsageError(

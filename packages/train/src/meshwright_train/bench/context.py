@@ -43,12 +43,14 @@ def context(model: str, frameworks: tuple[str, ...], lengths: tuple[int, ...], a
 
 
 def _print(report: dict[str, Any]) -> None:
-    table, before = Table(box=None, pad_edge=False), dict[str, Any]()
+    table = Table(box=None, pad_edge=False)
+    before = dict[str, Any]()
     table.add_column("", no_wrap=True)
     for heading in ("tokens", "peak MB", "x peer", "kB a further token", "loss"):
         table.add_column(heading, justify="right")
     for result in report["results"]:
-        last, before[result["name"]] = before.get(result["name"]), result
+        last = before.get(result["name"])
+        before[result["name"]] = result
         slope = last and (result["peak_bytes"] - last["peak_bytes"]) / max(1, result["seq_len"] - last["seq_len"])
         table.add_row(
             result["name"],

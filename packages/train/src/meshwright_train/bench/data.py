@@ -20,7 +20,8 @@ from meshwright import MeshwrightError
 from meshwright.cli.plan_flags import json_flag
 from meshwright_train.bench.needs import require_peers, sample_text
 
-_ROW_CHARACTERS, _SECONDS_BETWEEN_LOOKS = (200, 900, 3000, 500, 1400), 0.2
+_ROW_CHARACTERS = (200, 900, 3000, 500, 1400)
+_SECONDS_BETWEEN_LOOKS = 0.2
 # It only tokenizes, where ours also builds the model's outline, packs the rows and takes their digest.
 _PEER = """
 import os, sys, datasets, transformers
@@ -74,7 +75,8 @@ def _measure(arguments: list[str], scratch: str) -> tuple[float, int]:
 
     environment = os.environ | {"MESHWRIGHT_CACHE": scratch, "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
     with Path(scratch, "output").open("w+", encoding="utf-8") as output:
-        start, peak = time.perf_counter(), 0
+        start = time.perf_counter()
+        peak = 0
         with psutil.Popen([sys.executable, *arguments], env=environment, stdout=output, stderr=output) as process:
             while process.poll() is None:
                 with suppress(psutil.Error):

@@ -73,7 +73,9 @@ class _Process:
 
     def __init__(self, work: dict[str, Any]) -> None:
         folder = Path(tempfile.mkdtemp(dir=work["scratch"]))
-        self._work, self._answer, self._log = work, folder / "answer.json", folder / "log"
+        self._work = work
+        self._answer = folder / "answer.json"
+        self._log = folder / "log"
         self.is_waiting = False
 
     def __enter__(self) -> "_Process":

@@ -130,8 +130,10 @@ def launches(step: Callable[[], Any]) -> list[tuple[str, float]]:
 
 def describe_machine(device: torch.device) -> dict[str, Any]:
     """The hardware, the compute dtype, and the best rate of a large product in it."""
-    dtype, size = "bfloat16" if has_bf16(device) else "float32", 2048 if device.type == "cpu" else 8192
-    x, seconds = torch.randn(size, size, device=device, dtype=getattr(torch, dtype)), []
+    dtype = "bfloat16" if has_bf16(device) else "float32"
+    size = 2048 if device.type == "cpu" else 8192
+    x = torch.randn(size, size, device=device, dtype=getattr(torch, dtype))
+    seconds = []
     for _ in range(20):
         start = time.perf_counter()
         float((x @ x.T)[0, 0])

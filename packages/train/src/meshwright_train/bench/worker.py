@@ -20,7 +20,8 @@ from meshwright_train.bench.profiles import by_kernel
 from meshwright_train.finetune.allocator import keep_freed_memory
 from meshwright_train.finetune.data.rows import IGNORE, Batch
 
-RANK, LR = 16, 2e-4
+RANK = 16
+LR = 2e-4
 
 
 def _plan(work: dict[str, Any], framework: str) -> Plan:
@@ -57,7 +58,8 @@ def _prepare(work: dict[str, Any]) -> dict[str, Any]:
     np.save(work["tokens"], np.resize(np.array(tokens, np.int32), (work["steps"], work["rows"], work["seq_len"])))
     # A frozen weight takes part in two products, and one that trains in three. Causal attention is
     # half of 2 products forward and 5 backward.
-    config, flops = pretrained.config.get_text_config(), 0.0
+    config = pretrained.config.get_text_config()
+    flops = 0.0
     for layout in (site.layout for site in linear_sites(pretrained.load())):
         flops += (4 if work["lora"] else 6) * layout.in_features * layout.out_features
         flops += 6 * RANK * (layout.in_features + layout.out_features) * ("lora_A.weight" in layout.parameters)
@@ -96,7 +98,8 @@ def _time(work: dict[str, Any]) -> dict[str, Any]:
     seconds = [seconds_each([first])]
     to_first_step = None if work.get("load_together") else time.time() - work["started"]
     _await_turn(work)
-    untimed, timed = work["untimed_in_a_turn"], work["timed_in_a_turn"]
+    untimed = work["untimed_in_a_turn"]
+    timed = work["timed_in_a_turn"]
     for start in range(0, len(others), untimed + timed):
         seconds_each(others[start : start + untimed])
         seconds.append(seconds_each(others[start + untimed : start + untimed + timed]))
@@ -131,7 +134,8 @@ def _time_answers(work: dict[str, Any]) -> dict[str, Any]:
     if work.get("load_together"):
         _await_turn(work)
     prompts = np.load(work["tokens"])[0]
-    seconds, told = [], list[tuple[int, float]]()
+    seconds = []
+    told = list[tuple[int, float]]()
     for _ in range(8):
         told.clear()
         answer(prompts, lambda token: told.append((token, time.perf_counter())))

@@ -71,8 +71,10 @@ class Op:
         """From `count` inputs, the outputs and their cotangents: one for each floating input, or None for zeros."""
         if self.backward is None:
             raise UsageError(f"{self.name} has no backward pass. Give custom_op one, or stop the gradient before it.")
-        inputs, rest = tuple(arrays[:count]), tuple(arrays[count:])
-        outputs, cotangents = rest[: len(rest) // 2], rest[len(rest) // 2 :]
+        inputs = tuple(arrays[:count])
+        rest = tuple(arrays[count:])
+        outputs = rest[: len(rest) // 2]
+        cotangents = rest[len(rest) // 2 :]
         found = _as_list(self.backward(inputs, outputs, cotangents, **options))
         if len(found) != count:
             raise UsageError(f"The backward of {self.name} returned {len(found)} gradients for {count} arrays.")

@@ -59,7 +59,8 @@ def register(op: Op) -> None:
 
     def keep(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
         ctx.save_for_backward(*inputs[0], *output)
-        ctx.count, ctx.options = len(inputs[0]), inputs[1]
+        ctx.count = len(inputs[0])
+        ctx.options = inputs[1]
 
     def pull_back(ctx: Any, cotangents: list[Tensor]) -> Any:
         saved = ctx.saved_tensors

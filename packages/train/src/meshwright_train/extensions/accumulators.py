@@ -41,10 +41,12 @@ class Moments(NamedTuple):
         """By Chan, Golub and LeVeque's formula, which subtracts no large sums."""
         if not (self.size and other.size):
             return (self if self.size else other)._replace(per=self.per + other.per)
-        size, gap = self.size + other.size, other.mean - self.mean
+        size = self.size + other.size
+        gap = other.mean - self.mean
         mean = self.mean + gap * other.size / size if math.isfinite(gap) else self.mean + other.mean
         squares = self.squares + other.squares + gap * gap * self.size * other.size / size
-        least, most = float(np.minimum(self.least, other.least)), float(np.maximum(self.most, other.most))
+        least = float(np.minimum(self.least, other.least))
+        most = float(np.maximum(self.most, other.most))
         return Moments(size, mean, squares, least, most, self.per + other.per)
 
     def statistics(self) -> dict[str, float]:
@@ -65,7 +67,8 @@ class Accumulate(Extension):
     "ratio" is their sum over the sum of the value `per`. Each rank's samples count, and a global JAX array's once.
     """
 
-    name, at_end = "accumulate", True
+    name = "accumulate"
+    at_end = True
     key: str
     statistics: Names = ("mean",)
     _: KW_ONLY
@@ -77,16 +80,20 @@ class Accumulate(Extension):
         if ("ratio" in self.statistics) != (self.per is not None):
             raise UsageError('The statistic "ratio" and the key per go together. Give both, or neither.')
         self.name = f"accumulate-{self.key}"
-        self._sums, self._rank, self._step = {"pooled": Moments(), "own": Moments()}, 0, 0
+        self._sums = {"pooled": Moments(), "own": Moments()}
+        self._rank = 0
+        self._step = 0
         self._open = "own"
         self._waiting: deque[Values] = deque()
 
     def initialize(self, manager: Any) -> None:
         # A process that is alone keeps one running sum, whose last bits then do not depend on when it was saved.
-        self._rank, self._open = manager.process_group.rank, "own" if manager.process_group.size > 1 else "pooled"
+        self._rank = manager.process_group.rank
+        self._open = "own" if manager.process_group.size > 1 else "pooled"
 
     def passed(self, manager: Any) -> None:
-        is_new, self._step = self._step != manager.step, manager.step
+        is_new = self._step != manager.step
+        self._step = manager.step
         if is_new and manager.has(self.key) | (self.per is not None and manager.has(self.per)):
             self._waiting.append(manager.values.only(self.key, self.per))
         while self._waiting and self._waiting[0].is_ready():
@@ -95,7 +102,8 @@ class Accumulate(Extension):
     def __call__(self, manager: Any) -> None:
         self.passed(manager)
         self.flush(manager)
-        pooled, self._sums["pooled"] = self._sums["pooled"], Moments()
+        pooled = self._sums["pooled"]
+        self._sums["pooled"] = Moments()
         if pooled.size:
             manager.report({f"{self.key}_{name}": pooled.statistics()[name] for name in self.statistics})
 

@@ -20,7 +20,10 @@ class Extension:
     `EDITOR` for those that change them, `READER` for those that write them out, and `SNAPSHOT` comes last.
     """
 
-    WRITER, EDITOR, READER, SNAPSHOT = 300, 200, 100, 0
+    WRITER = 300
+    EDITOR = 200
+    READER = 100
+    SNAPSHOT = 0
 
     name: str = ""
     """Its key in plans and snapshots. By default, the class's name."""
@@ -65,7 +68,9 @@ class Reader(Extension):
     It waits for the device only when it is 256 steps behind.
     """
 
-    priority, at_end, first_only = Extension.READER, True, True
+    priority = Extension.READER
+    at_end = True
+    first_only = True
     keys: tuple[str, ...] | None = None
     """The names that it reads, or None for all."""
 
@@ -116,7 +121,9 @@ class Function(Extension):
         priority: int = Extension.EDITOR,
         name: str = "",
     ) -> None:
-        self._function, self.trigger, self.priority = function, trigger, priority
+        self._function = function
+        self.trigger = trigger
+        self.priority = priority
         self.name = name or getattr(function, "__name__", type(function).__name__)
         for method in ("initialize", "on_error", "finalize", "state_dict", "load_state_dict"):
             if hasattr(function, method):

@@ -24,14 +24,19 @@ class Evaluator(Extension):
     Without a trigger it runs at the last step. To replace its logic, override `evaluate`.
     """
 
-    name, priority, at_end = "evaluation", Extension.WRITER, True
+    name = "evaluation"
+    priority = Extension.WRITER
+    at_end = True
 
     def __init__(
         self, model: Any, function: Loss, batches: Iterable[Any], *, trigger: When = None, prefix: str = "eval_"
     ) -> None:
         if isinstance(batches, Iterator):
             raise UsageError("An iterator serves only one evaluation. Pass a list or a loader.")
-        self._models, self._batches, self.trigger, self.prefix = Models(model), batches, trigger, prefix
+        self._models = Models(model)
+        self._batches = batches
+        self.trigger = trigger
+        self.prefix = prefix
         self._evaluating = self._models.half.measurer(self._models, function)
 
     def __call__(self, manager: Any) -> None:

@@ -22,7 +22,8 @@ class ParameterStatistics(Extension):
     "zeros" is their share. With `gradients`, a torch parameter that has one also gives MODEL/NAME/grad_STATISTIC.
     """
 
-    name, priority = "parameter_statistics", Extension.WRITER
+    name = "parameter_statistics"
+    priority = Extension.WRITER
     statistics: Names = ("mean", "std", "norm")
     _: KW_ONLY
     targets: Names | None = None
@@ -33,7 +34,8 @@ class ParameterStatistics(Extension):
         self.statistics = checked_statistics(self.statistics, _STATISTICS)
 
     def initialize(self, manager: Any) -> None:
-        self._half, self._chosen = half_for(manager), {}
+        self._half = half_for(manager)
+        self._chosen = {}
         for key, model in models_in(manager).items():
             layout = Layout.of(model)
             if self.gradients and layout.framework == "jax":

@@ -29,7 +29,8 @@ class _Series:
         if not self.runs or self.runs[-1][0] == self.width:
             if len(self.runs) == _MOST_POINTS:
                 pairs = zip(self.runs[::2], self.runs[1::2], strict=True)
-                self.runs, self.width = [[a + b for a, b in zip(*pair, strict=True)] for pair in pairs], 2 * self.width
+                self.runs = [[a + b for a, b in zip(*pair, strict=True)] for pair in pairs]
+                self.width = 2 * self.width
             self.runs.append([0, 0, 0, 0])
         self.runs[-1] = [a + b for a, b in zip(self.runs[-1], (1, step, over, under), strict=True)]
 
@@ -41,7 +42,10 @@ class _Series:
 class Plots(Extension):
     """Draws the log's `keys`, by default all that end in "loss", and below them the throughput."""
 
-    name, priority, at_end, first_only = "plots", Extension.READER - 10, False, True
+    name = "plots"
+    priority = Extension.READER - 10
+    at_end = False
+    first_only = True
     keys: Names | None = None
     _: KW_ONLY
     file: str = "plots.png"
@@ -59,7 +63,9 @@ class Plots(Extension):
             raise UsageError("Plots draws what a Log has written. Add one, or give the manager out.")
         self._log, self._offset, self._place = logs[0], 0, str(manager.place(self.file))
         self._series: dict[str, _Series] = defaultdict(_Series)
-        self._speed, self._unit, self._tokens = _Series(), "steps/s", "tokens/s"
+        self._speed = _Series()
+        self._unit = "steps/s"
+        self._tokens = "tokens/s"
 
     def passed(self, manager: Any) -> None:
         self._tokens = "target tokens/s" if "_tokens" in manager.values else self._tokens

@@ -20,7 +20,9 @@ from meshwright_train.triggers import When, check_amount
 class Trace(Extension):
     """Appends every rank's steps, extensions and `span`s to a Chrome trace."""
 
-    name, priority, trigger = "trace", Extension.SNAPSHOT - 10, None
+    name = "trace"
+    priority = Extension.SNAPSHOT - 10
+    trigger = None
     file: str = "trace.json"
 
     def initialize(self, manager: Any) -> None:
@@ -37,7 +39,10 @@ class Trace(Extension):
 class ProfileSummary(Extension):
     """Reports each span's mean seconds since it last fired, as time/NAME, and prints the run's totals at its end."""
 
-    name, priority, at_end, first_only = "profile_summary", Extension.WRITER - 10, True, True
+    name = "profile_summary"
+    priority = Extension.WRITER - 10
+    at_end = True
+    first_only = True
     trigger: When = 100
 
     def __post_init__(self) -> None:
@@ -49,13 +54,15 @@ class ProfileSummary(Extension):
 
     def __call__(self, manager: Any) -> None:
         with self._lock:
-            recent, self._sums["recent"] = self._sums["recent"], {}
+            recent = self._sums["recent"]
+            self._sums["recent"] = {}
         manager.report({f"time/{name}": seconds / calls for name, (calls, seconds) in recent.items()})
 
     def finalize(self, manager: Any) -> None:
         tracing.listeners.remove(self._note)
         numbers = (Column(title, justify="right") for title in ("Calls", "Seconds", "Mean ms", "Of the run"))
-        table, elapsed = Table("Span", *numbers, box=box.SIMPLE_HEAD), manager.elapsed_seconds
+        table = Table("Span", *numbers, box=box.SIMPLE_HEAD)
+        elapsed = manager.elapsed_seconds
         for name, (calls, seconds) in sorted(self._sums["whole"].items(), key=lambda item: -item[1][1]):
             table.add_row(
                 Text(name), f"{calls:,}", f"{seconds:.3f}", f"{1e3 * seconds / calls:.3f}", f"{seconds / elapsed:.1%}"
@@ -80,7 +87,8 @@ class ProfileSummary(Extension):
 class Profiler(Extension):
     """Runs torch's or JAX's profiler for so many `steps`, from the step `first`. It sees the devices, and the spans."""
 
-    name, priority = "profiler", Extension.SNAPSHOT - 10
+    name = "profiler"
+    priority = Extension.SNAPSHOT - 10
     first: int = 5
     steps: int = 3
     folder: str = "profile"
@@ -92,7 +100,8 @@ class Profiler(Extension):
     def initialize(self, manager: Any) -> None:
         if manager.steps is not None and manager.steps < self.first:
             raise UsageError(f"The profiler starts at step {self.first}, and the run has {manager.steps}. Lower first.")
-        self._folder, self._half = manager.place(self.folder, local=True), half_for(manager)
+        self._folder = manager.place(self.folder, local=True)
+        self._half = half_for(manager)
         self(manager)
 
     def __call__(self, manager: Any) -> None:
@@ -107,6 +116,7 @@ class Profiler(Extension):
             self._running.callback(tracing.annotators.remove, self._half.annotate)
 
     def finalize(self, manager: Any) -> None:
-        running, self._running = self._running, None
+        running = self._running
+        self._running = None
         if running is not None:
             running.close()

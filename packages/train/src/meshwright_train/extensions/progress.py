@@ -34,9 +34,13 @@ class ProgressBar(Reader):
 
     def initialize(self, manager: Any) -> None:
         super().initialize(manager)
-        self._manager, self._first, self._latest = manager, manager.step + 1, dict[str, Any]()
+        self._manager = manager
+        self._first = manager.step + 1
+        self._latest = dict[str, Any]()
         self._recent: deque[tuple[float, float]] = deque(maxlen=20)
-        self._drawn_at, self._pause, self._step = -math.inf, _SECONDS_BETWEEN_DRAWS, manager.step
+        self._drawn_at = -math.inf
+        self._pause = _SECONDS_BETWEEN_DRAWS
+        self._step = manager.step
         self._bar: Progress | None = None
         self._display: Any = None
         if hasattr(sys.modules.get("IPython") and sys.modules["IPython"].get_ipython(), "kernel"):
@@ -61,7 +65,8 @@ class ProgressBar(Reader):
             self._recent.clear()  # The first step also compiles.
         self._recent.append((values["seconds"], token_count(values)))
         self._latest.update((key, values[key]) for key in as_names(self.shown) if key in values)
-        self._step, manager = values.step, self._manager
+        self._step = values.step
+        manager = self._manager
         if (now := time.monotonic()) - self._drawn_at >= self._pause or (
             manager.is_done and self._step == manager.step
         ):
@@ -96,7 +101,8 @@ class ProgressBar(Reader):
         return f"step {self._step}/{self._manager.steps or '?'}"
 
     def _html(self, status: str) -> dict[str, str]:
-        text, total = f"{self._count()}  {status}", self._manager.steps
+        text = f"{self._count()}  {status}"
+        total = self._manager.steps
         share = f' value="{self._step}" max="{total}"' if total else ""
         return {"text/plain": text, "text/html": f"<progress{share}></progress> <samp>{html.escape(text)}</samp>"}
 

@@ -15,7 +15,8 @@ from meshwright_train.extensions.stopping import NotFiniteError
 from meshwright_train.triggers import When
 from meshwright_train.values import Values
 
-_LOOP, _MINUTES = "loop", 10
+_LOOP = "loop"
+_MINUTES = 10
 _log = logging.getLogger("meshwright.train")
 
 
@@ -27,7 +28,8 @@ class Snapshot(Extension):
     `store` is one. `metrics` are noted beside each step. One that does not `resume` only saves at its trigger.
     """
 
-    name, priority = "snapshot", Extension.SNAPSHOT
+    name = "snapshot"
+    priority = Extension.SNAPSHOT
     trigger: When = None
     _: KW_ONLY
     folder: str = "checkpoints"
@@ -119,7 +121,8 @@ class Snapshot(Extension):
         self._refresh(manager)
 
     def _refresh(self, manager: Any) -> None:
-        loop, values = self._state[_LOOP], manager.values
+        loop = self._state[_LOOP]
+        values = manager.values
         self._state.update(manager.state)
         loop["clock"] = {
             "elapsed_seconds": manager.elapsed_seconds,
@@ -131,13 +134,17 @@ class Snapshot(Extension):
         loop["first"] = {it.name: _state_of(it.extension) for it in manager.entries if it.extension.first_only}
 
     def _restore(self, manager: Any) -> None:
-        state, loop = self._state, self._state[_LOOP]
+        state = self._state
+        loop = self._state[_LOOP]
         state.update(manager.state)
         if not (step := self._store.restore(state)):
             return
         manager.state.update({key: value for key, value in state.items() if key != _LOOP})
-        clock, manager.step, manager.values = loop["clock"], step, Values(step)
-        manager.elapsed_seconds, manager.unfinished = clock.get("elapsed_seconds", 0.0), clock.get("unfinished")
+        clock = loop["clock"]
+        manager.step = step
+        manager.values = Values(step)
+        manager.elapsed_seconds = clock.get("elapsed_seconds", 0.0)
+        manager.unfinished = clock.get("unfinished")
         manager.values.update(clock.get("values", {}) | loop["own_values"].value)
         manager.values.shared = manager.values.keys() - loop["own_values"].value.keys()
         for entry in manager.entries:

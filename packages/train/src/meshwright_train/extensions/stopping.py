@@ -23,10 +23,12 @@ class NotFiniteError(MeshwrightError):
 class Stop(Extension):
     """Makes the step at which its trigger fires the last, also for a run that resumes there."""
 
-    name, priority = "stop", Extension.EDITOR - 50
+    name = "stop"
+    priority = Extension.EDITOR - 50
 
     def __init__(self, trigger: When) -> None:
-        self.trigger, self._has_fired = trigger, False
+        self.trigger = trigger
+        self._has_fired = False
 
     def initialize(self, manager: Any) -> None:
         if self._has_fired:
@@ -60,7 +62,9 @@ class EarlyStopping(Stop):
 class StopOnNonFinite(Reader):
     """Raises when one of `keys` is NaN or infinite, but in a step that reports `skipped`. No snapshot has that step."""
 
-    name, priority, first_only = "stop_on_non_finite", Extension.READER - 20, False
+    name = "stop_on_non_finite"
+    priority = Extension.READER - 20
+    first_only = False
     keys: Names = ("loss",)
     _: KW_ONLY
     trigger: When = 1

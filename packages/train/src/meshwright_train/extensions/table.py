@@ -23,7 +23,8 @@ class Table(Reader):
 
     def initialize(self, manager: Any) -> None:
         super().initialize(manager)
-        self._console, self._columns = manager.console, list[str]()
+        self._console = manager.console
+        self._columns = list[str]()
 
     def read(self, values: Values) -> None:
         row = {"step": values.step} | self.chosen(values)

@@ -286,7 +286,8 @@ class WandB(_Remembered):
             cause = told(error)
             is_deleted = re.search(r"deleted|HTTP 4(09|10)", str(error)) is not None
         if is_deleted:
-            former, self.run_id = self.run_id, _new_id()
+            former = self.run_id
+            self.run_id = _new_id()
             _log.warning("W&B no longer has the run %s, so this one goes on as %s.", former, self.run_id)
             with suppress(self._wandb.errors.CommError):
                 return self._init(self.run_id, self.mode)

@@ -40,7 +40,9 @@ class Utilisation(Extension):
     and 4 for each frozen one. `peak_flops` is one device's: by default its data sheet's, or else a timed product's.
     """
 
-    name, priority, at_end = "utilisation", Extension.WRITER, True
+    name = "utilisation"
+    priority = Extension.WRITER
+    at_end = True
     flops_per_token: float | None = None
     peak_flops: float | None = None
     trigger: When = 20
@@ -53,7 +55,8 @@ class Utilisation(Extension):
         self._tokens = self._seconds = 0.0
 
     def initialize(self, manager: Any) -> None:
-        models, self._half = list(models_in(manager).values()), half_for(manager)
+        models = list(models_in(manager).values())
+        self._half = half_for(manager)
         self._device = self._half.device_of(weights_of(models[0])[0][0])
         self._flops = self.flops_per_token or sum(map(_flops_per_token, models))
         devices = active.run.mesh.devices if active.run and active.run.mesh else manager.process_group.size
@@ -82,7 +85,8 @@ class Utilisation(Extension):
             self._add(self._steps.popleft())
 
     def _add(self, values: Values) -> None:
-        self._tokens, self._seconds = self._tokens + token_count(values), self._seconds + values["seconds"]
+        self._tokens = self._tokens + token_count(values)
+        self._seconds = self._seconds + values["seconds"]
 
     def _device_peak(self) -> float:
         framework = backend(self._half.NAME)

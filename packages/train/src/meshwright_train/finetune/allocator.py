@@ -5,7 +5,8 @@ import os
 import platform
 
 # The parameters of mallopt(3).
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
 
 
 def keep_freed_memory() -> None:

@@ -15,7 +15,9 @@ from meshwright.world import World, detect
 from meshwright_layers import Pretrained
 from meshwright_train.finetune.allocator import return_large_blocks
 
-MICRO_BATCH, REMAT, MESH = "data.micro_batch_size", "model.remat", "mesh"
+MICRO_BATCH = "data.micro_batch_size"
+REMAT = "model.remat"
+MESH = "mesh"
 PRECISION = "precision.name"
 # The rest is left for the planner's error, the libraries' workspaces and fragmentation.
 _USABLE = 0.9
@@ -65,7 +67,8 @@ def fitted(pretrained: Pretrained, run: Run, keys: list[str], recorded: Mapping[
     plan = pretrained.plan
     if not keys:
         return plan
-    peers, devices = current_group(run.framework), _devices(run)
+    peers = current_group(run.framework)
+    devices = _devices(run)
     free = min(peers.exchange(_free_bytes(run)))
     linked = min(peers.exchange(devices if _kind(run) == "tpu" else _devices_of_a_host(run)))
     meshes = _meshes(devices, linked) if MESH in keys else [{}]
@@ -142,14 +145,16 @@ def _free_bytes(run: Run) -> int:
 
 def _forecasts(pretrained: Pretrained, run: Run, candidates: list[Plan], linked: int, widest: int) -> list[Any] | None:
     """None without a planner, and for a device or a model that it does not know."""
-    plan, devices = pretrained.plan, _devices(run)
+    plan = pretrained.plan
+    devices = _devices(run)
     if plan.section("mesh") is None or (like := accelerator_of(_kind(run)).planned_like) is None:
         return None
     planning = plan.mesh.planner()
     has_bf16 = backend(run.framework).has_bf16(run.device)
     hardware = replace(planning.find_hardware(like, devices), linked=linked, has_bf16=has_bf16)
     try:
-        outline, by_mesh = pretrained.outline(has_bf16=has_bf16), {repr(it.mesh): it for it in candidates}
+        outline = pretrained.outline(has_bf16=has_bf16)
+        by_mesh = {repr(it.mesh): it for it in candidates}
 
         def at(width: int) -> list[Any]:
             length = {"data.seq_len": width, "data.longest": None}

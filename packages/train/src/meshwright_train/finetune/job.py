@@ -27,11 +27,15 @@ from meshwright_train.finetune.data.templates import read_template
 from meshwright_train.finetune.fitting import MESH, MICRO_BATCH, fitted, open_keys, restarted
 
 _log = logging.getLogger("meshwright.train")
-_SEQ_LEN, _QUICKLY_READ_BYTES, _QUICKLY_READ_RECORDS = 512, 2**22, 2000
+_SEQ_LEN = 512
+_QUICKLY_READ_BYTES = 2**22
+_QUICKLY_READ_RECORDS = 2000
 # The longest rows that are chosen for packing, and the longest example, whatever the model's context.
-_LONGEST_PACKED, _LONGEST = 4096, 2**24
+_LONGEST_PACKED = 4096
+_LONGEST = 2**24
 # Tokens in a micro-batch, where the plan does not say.
-_CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 4096
+_CPU_TOKENS = 1024
+_ACCELERATOR_TOKENS = 4096
 
 
 class Job:
@@ -53,7 +57,9 @@ class Job:
         self.readers = {key: readers[origin] for key, origin in origins.items()}
         self.chat_template = read_template(plan)
         self.pretrained = pretrained = Pretrained(plan)
-        config, tokenizer, run = pretrained.config.get_text_config(), pretrained.tokenizer, active.run
+        config = pretrained.config.get_text_config()
+        tokenizer = pretrained.tokenizer
+        run = active.run
         pretrained.plan = pretrained.plan.replace({"data.seq_len": choose_seq_len(plan.data.seq_len, pretrained)})
         if run is not None and run.size > 1:  # Before any collective, which a long download would time out.
             pretrained.fetch()
@@ -99,7 +105,8 @@ class Job:
 
     def _choose_micro_batch(self, widest: int, run: Run | None) -> str | None:
         """The largest that is worth taking. It gives the reason if the model's rotary embedding forbids packing."""
-        pretrained, plan = self.pretrained, self.pretrained.plan
+        pretrained = self.pretrained
+        plan = self.pretrained.plan
         on_cpu = backend(pretrained.framework).kind_of(pretrained.device) == "cpu"
         batch_shards, length_shards = (1, 1) if run is None else (run.batch_shards, run.length_shards)
         micro = choose_micro_batch(plan, batch_shards, length_shards, on_cpu=on_cpu)
@@ -145,7 +152,8 @@ def _choose_lengths(pretrained: Pretrained, stated: Plan, first: list[Corpus], c
     Without a stated length, rows hold nine in ten examples of the `first` sources, and no example is cut that the
     model's context holds.
     """
-    seq_len, longest = pretrained.plan.data.seq_len, stated.data.longest
+    seq_len = pretrained.plan.data.seq_len
+    longest = stated.data.longest
     if stated.data.seq_len is None:
         longest = longest or min(pretrained.context or _LONGEST, _LONGEST)
         lengths, counts = np.array(sorted(sum(map(example_lengths, first), Counter()).items()) or [(1, 1)]).T
@@ -228,7 +236,8 @@ def choose_micro_batch(plan: Plan, batch_shards: int, length_shards: int, *, on_
 
 
 def choose_seq_len(asked: int | None, pretrained: Pretrained) -> int:
-    config, context = pretrained.config.get_text_config(), pretrained.context
+    config = pretrained.config.get_text_config()
+    context = pretrained.context
     if context is None:
         return asked or _SEQ_LEN
     if asked is not None and asked > context:

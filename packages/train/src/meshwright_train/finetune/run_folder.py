@@ -31,7 +31,8 @@ from meshwright_train.finetune.data.selection import RUN_FILES
 from meshwright_train.remote_sync import upload
 
 _LIBRARIES = ("torch", "jax", "jaxlib", "flax", "optax", "numpy", "transformers", "tokenizers", "safetensors")
-_LOG, _CARD = "log.jsonl", "README.md"
+_LOG = "log.jsonl"
+_CARD = "README.md"
 _NAMES = ("plan.json", "run.json", _LOG, "model")
 _ABSENT = FileNotFoundError, NotADirectoryError, IsADirectoryError
 _ELSEWHERE = "Choose another --out, or remove that folder."
@@ -43,7 +44,8 @@ _log = logging.getLogger("meshwright.train")
 def claim(out: Path | str | None) -> Iterator[None]:
     """Keep other runs out of the folder. A new one in which nothing was written is removed again."""
     assert out is not None
-    new, held = out if isinstance(out, Path) and not out.exists() else None, Claim(open_storage(out))
+    new = out if isinstance(out, Path) and not out.exists() else None
+    held = Claim(open_storage(out))
     try:
         yield
     finally:
@@ -86,8 +88,12 @@ class RunFolder(ABC):
 
     def __init__(self, plan: Plan, identity: dict[str, Any], chat_template: str | None) -> None:
         assert plan.out is not None
-        self.path, self._plan, self._files = plan.out, plan.to_dict(), open_storage(plan.out)
-        self.model, self._identity, self._closing = redacted(f"{self.path}/model"), identity, ExitStack()
+        self.path = plan.out
+        self._plan = plan.to_dict()
+        self._files = open_storage(plan.out)
+        self.model = redacted(f"{self.path}/model")
+        self._identity = identity
+        self._closing = ExitStack()
         self._record: dict[str, Any] = {
             "format": 1,
             "identity": identity,
@@ -111,7 +117,8 @@ class RunFolder(ABC):
         if "model" not in sizes and not sizes.get(_LOG):
             return None  # It never took a step, so nothing is lost.
         if differing := differences(record["identity"], self._identity):
-            then, now = commit_in(record["identity"]), commit_in(self._identity)
+            then = commit_in(record["identity"])
+            now = commit_in(self._identity)
             pin = f'If the model was updated, set model.revision = "{then}". ' * bool(then and now and then != now)
             raise UsageError(f"{self.path} holds another run, which differs in {differing}. {pin}{_OR_RESTART}")
         result: dict[str, Any] | None = record.get("result")

@@ -152,7 +152,8 @@ def _read(plan: Plan) -> dict[str, Any] | None:
     if plan.out is None:
         return None
     with suppress(MeshwrightError):  # The run itself says what is wrong with its folder, in its turn.
-        record, stored_plan = read_record(plan.out) or {}, {}
+        record = read_record(plan.out) or {}
+        stored_plan = {}
         if record:
             with suppress(OSError, ValueError):
                 stored_plan = json.loads(open_storage(plan.out).read("plan.json"))

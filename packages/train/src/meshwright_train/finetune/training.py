@@ -22,7 +22,8 @@ from meshwright_train.optimizers.factory import RATE
 from meshwright_train.triggers import Every
 from meshwright_train.values import Arriving, Values
 
-_MOST_STUCK, _SECONDS_BETWEEN_LINES = 10, 10
+_MOST_STUCK = 10
+_SECONDS_BETWEEN_LINES = 10
 _log = logging.getLogger("meshwright.train")
 
 
@@ -65,7 +66,8 @@ def _has_held_out_data(plan: Plan) -> bool:
 
 def trainer_for(engine: Engine, rows: Rows, held_out: Rows | None, store: Store | None, *more: Any) -> Trainer:
     """With `out` in the plan it also logs, and shows its progress."""
-    plan, step = engine.plan, FineTuningStep(engine, rows)
+    plan = engine.plan
+    step = FineTuningStep(engine, rows)
     evaluator = None if held_out is None else _HeldOut(engine.model, held_out, lambda: engine.plan)
     extensions: list[Any] = [_Beginning(step, evaluator), *more, Function(_announce, name="notes")]
     if evaluator is not None:
@@ -91,7 +93,8 @@ class _Outcome:
     """A step's loss and norm on their way to the host. Its `seconds` end when they are first read."""
 
     def __init__(self, step: int, values: dict[str, Any], began: float) -> None:
-        self.step, self._began = step, began
+        self.step = step
+        self._began = began
         self.ended: float | None = None
         self._values = Values(step)
         self._values.update(values)
@@ -114,8 +117,11 @@ class FineTuningStep:
     """
 
     def __init__(self, engine: Engine, rows: Rows) -> None:
-        self.engine, self.steps, self._rows = engine, planned_steps(engine.plan, rows), rows
-        self.state, self._stuck = engine.state, 0
+        self.engine = engine
+        self.steps = planned_steps(engine.plan, rows)
+        self._rows = rows
+        self.state = engine.state
+        self._stuck = 0
         self.progress: dict[str, Any] = {"rows_taken": 0, RATE: float(engine.plan.optimizer.lr)}
         self.state["progress"] = self.progress
         self._batches: Iterator[Batch] | None = None
@@ -129,7 +135,9 @@ class FineTuningStep:
         return next(self._batches)
 
     def __call__(self, batch: Batch) -> dict[str, Any]:
-        engine, scale, began = self.engine, self.engine.loss_scale, time.perf_counter()
+        engine = self.engine
+        scale = self.engine.loss_scale
+        began = time.perf_counter()
         # A skipped step holds the schedule.
         taken = self._step - (int(scale.skipped) if scale else 0)
         lr = self.progress[RATE] * engine.plan.schedule.factor(taken, self.steps)
@@ -181,13 +189,17 @@ class _Checkpoints(Snapshot):
 class _Beginning(Extension):
     """What precedes the first step of a fresh or a resumed run."""
 
-    name, priority, trigger = "beginning", Extension.WRITER + 10, None
+    name = "beginning"
+    priority = Extension.WRITER + 10
+    trigger = None
 
     def __init__(self, step: FineTuningStep, held_out: HeldOut | None) -> None:
-        self._step, self._held_out = step, held_out
+        self._step = step
+        self._held_out = held_out
 
     def initialize(self, manager: Manager) -> None:
-        engine, steps = self._step.engine, self._step.steps
+        engine = self._step.engine
+        steps = self._step.steps
         progress = self._step.progress
         progress.setdefault(RATE, float(engine.plan.optimizer.lr))
         if manager.step:
@@ -214,7 +226,8 @@ def _reopen(manager: Manager) -> None:
 
 
 def _announce(manager: Manager) -> None:
-    values, count = manager.values, f"step {manager.step}/{manager.steps}"
+    values = manager.values
+    count = f"step {manager.step}/{manager.steps}"
     if manager.process_group.rank or manager.out is None:
         return
     if "skipped" in values:

@@ -20,7 +20,8 @@ class Batches:
     def __init__(self, source: Any) -> None:
         if not (source is None or callable(source) or isinstance(source, Iterable) or hasattr(source, "__getitem__")):
             raise UsageError(f"batches is a {type(source).__name__}. Pass an iterable, or a function of the step.")
-        self._source, self._iterator = source, None
+        self._source = source
+        self._iterator = None
         self._is_indexed = source is None or isinstance(source, list | tuple) or _is_function(source)
         self._has_state = not self._is_indexed and isinstance(kind_of(source), Holder)
         self._place = {"epoch": 0, "taken": 0}
@@ -37,7 +38,8 @@ class Batches:
 
     def take(self, step: int) -> Any:
         """END if an iterator has run out."""
-        source, place = self._source, self._place
+        source = self._source
+        place = self._place
         if self._is_indexed:
             return step if source is None else source(step) if callable(source) else source[step % len(source)]
         if self._iterator is None:

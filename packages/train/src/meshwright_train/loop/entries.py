@@ -25,7 +25,8 @@ def entries_for(given: Iterable[Any], plan: Plan | None, defaults: Iterable[type
     if plan is not None:
         extensions = _with_plan(extensions, plan)
     extensions += [kind() for kind in defaults if not any(isinstance(each, kind) for each in extensions)]
-    uses, entries = Counter[str](), list[Entry]()
+    uses = Counter[str]()
+    entries = list[Entry]()
     for each in extensions:
         uses[each.name] += 1
         name = each.name if uses[each.name] == 1 else f"{each.name}-{uses[each.name]}"

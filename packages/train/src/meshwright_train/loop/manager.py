@@ -66,7 +66,8 @@ class Manager:
         if plan is not None:
             out = plan.out if out is None else out
             steps, epochs = (plan.train.steps, plan.train.epochs) if steps is epochs is None else (steps, epochs)
-        self.state, self.batches = {} if state is None else state, Batches(batches)
+        self.state = {} if state is None else state
+        self.batches = Batches(batches)
         self.out = None if out is None else str(out).rstrip("/") if is_url(str(out)) else locate(Path(out))
         self.steps_per_epoch = self.batches.length
         if steps_per_epoch is not None:
@@ -75,11 +76,14 @@ class Manager:
         #: The steps that have ended, and what the one at hand has reported.
         self.step, self.values = 0, Values(1)
         usual: list[type[Extension]] = [Log, ProgressBar] if self.out else [ProgressBar]
-        self.process_group, self.entries = ProcessGroup(), entries_for(extensions, plan, usual if defaults else [])
+        self.process_group = ProcessGroup()
+        self.entries = entries_for(extensions, plan, usual if defaults else [])
         #: While a step's extensions run, or after a resume in their midst: the names of those that have, and the next.
         self.unfinished: tuple[list[str], str | None] | None = None
         self._running: Entry | None = None
-        self._began, self._is_stopped, self._phase = time.monotonic(), False, "new"
+        self._began = time.monotonic()
+        self._is_stopped = False
+        self._phase = "new"
         self._wanted: dict[str, bool] = {}
 
     @property
@@ -149,7 +153,9 @@ class Manager:
     def __enter__(self) -> Self:
         if self._phase != "new":
             raise UsageError("A manager runs once. Make a new one, which resumes if it has a Snapshot.")
-        self._phase, self._began, self.process_group = "running", time.monotonic(), current_group()
+        self._phase = "running"
+        self._began = time.monotonic()
+        self.process_group = current_group()
         self._initialized: list[Entry] = []
         try:
             # The snapshot that restores comes first, so that the others begin with their former state.
@@ -200,7 +206,8 @@ class Manager:
         """For an extension that is about to do something long: should it fail, a snapshot keeps this step."""
         if self._running is None:
             raise UsageError("mark is for an extension, while the manager calls it. A loop's own steps need none.")
-        former, name = self.unfinished, self._running.name
+        former = self.unfinished
+        name = self._running.name
         self.unfinished = [done for done in self._done if done != name], name
         try:
             for entry in self.entries:
@@ -216,7 +223,10 @@ class Manager:
                 entry.extension.flush(self)
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        self._phase, self._running, heartbeat_state.is_watched, first = "ended", None, False, error
+        self._phase = "ended"
+        self._running = None
+        heartbeat_state.is_watched = False
+        first = error
         extensions = [entry.extension for entry in self.entries if any(entry is each for each in self._initialized)]
         for method in ("on_error", "finalize") if error is not None else ("finalize",):
             for extension in extensions:
@@ -233,7 +243,8 @@ class Manager:
             _log.warning("An extension or a trigger looked for %s, which no step reported.", listing(unseen))
 
     def _run(self, entry: Entry, *, is_due: bool) -> bool:
-        extension, self._running = entry.extension, entry
+        extension = entry.extension
+        self._running = entry
         is_due = is_due or entry.trigger(self) or (extension.at_end and self.is_done)
         if entry.runs_here and not is_due:
             extension.passed(self)
@@ -246,7 +257,9 @@ class Manager:
         return is_due
 
     def _finish_step(self, done: Iterable[str], due: str | None) -> None:
-        self.unfinished, self._done, passed = None, list(done), list[Entry]()
+        self.unfinished = None
+        self._done = list(done)
+        passed = list[Entry]()
         for entry in self.entries:
             if done and entry.name in self._done:
                 continue

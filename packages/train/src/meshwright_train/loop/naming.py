@@ -47,7 +47,8 @@ def create(label: str, settings: Mapping[str, Any]) -> Extension:
 
 def merged(given: Sequence[Extension], named: Mapping[str, Mapping[str, Any]]) -> list[Extension]:
     """Where both have a name, the plan sets the trigger of the one that is given."""
-    own, found = {each.name: each for each in reversed(given)}, list(given)
+    own = {each.name: each for each in reversed(given)}
+    found = list(given)
     for label, settings in named.items():
         if label not in own:
             found.append(create(label, settings))

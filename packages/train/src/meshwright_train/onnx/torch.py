@@ -70,7 +70,8 @@ def write(module: nn.Module, inputs: Any, folder: Path, **options: Any) -> None:
         node.metadata_props.clear()  # They have this machine's paths.
     program.save(folder / "model.onnx")
     (tests := folder / "test_data_set_0").mkdir()
-    graph, helper = program.model.graph, import_module("onnx.numpy_helper")
+    graph = program.model.graph
+    helper = import_module("onnx.numpy_helper")
     for kind, places, values in (
         ("input", graph.inputs, tensors_in((args, kwargs))),
         ("output", graph.outputs, outputs),
@@ -90,13 +91,17 @@ class _Dequantizing(nn.Module):
 
     def __init__(self, array: QuantizedArray, bias: Tensor | None) -> None:
         super().__init__()
-        self.bias, self.in_features = bias, array.in_features
+        self.bias = bias
+        self.in_features = array.in_features
         if (dtype := _CODES.get(array.quantizer.name)) is None:
-            self.codes, self.scales = nn.Buffer(array.dequantize()), None
+            self.codes = nn.Buffer(array.dequantize())
+            self.scales = None
             return
-        scales, size = array.block_scales(), array.quantizer.block_size or array.in_features
+        scales = array.block_scales()
+        size = array.quantizer.block_size or array.in_features
         codes = nn.functional.pad(array.codes, (0, scales.shape[1] * size - array.codes.shape[1]))
-        self.codes, self.scales = nn.Buffer(codes.view(dtype).view(*scales.shape, size)), nn.Buffer(scales[..., None])
+        self.codes = nn.Buffer(codes.view(dtype).view(*scales.shape, size))
+        self.scales = nn.Buffer(scales[..., None])
         self.one = nn.Buffer(torch.ones((), device=codes.device))
 
     @property

@@ -30,7 +30,8 @@ class Adafactor(Rule):
     """The largest root mean square of a tensor's direction."""
 
     def state_bytes(self, shape: tuple[int, ...], itemsize: int) -> int:
-        size, axes = super().state_bytes(shape, itemsize), self._factored(shape)
+        size = super().state_bytes(shape, itemsize)
+        axes = self._factored(shape)
         return sum(size // shape[axis] for axis in axes) if axes else size
 
     def coupled(self, layout: Layout) -> set[str]:
@@ -59,7 +60,8 @@ class Adafactor(Rule):
     def couple(self, tensors: Tensors, x: Array, statistics: Arrays, step: Array) -> tuple[Array, Arrays]:
         xp = namespace(x)
         if statistics:
-            axes, squares = self._factored(tensors.shape), x * x + self.eps
+            axes = self._factored(tensors.shape)
+            squares = x * x + self.eps
             rows, columns = (
                 self._averaged(statistics[name], xp.mean(squares, axis=axis, keepdims=True), step)
                 for name, axis in zip(("row_moment", "column_moment"), axes, strict=True)

@@ -44,7 +44,8 @@ def make_optimizer(
 
 
 def torch_groups(model: Any, options: Optimizer, layout: Layout) -> list[dict[str, Any]]:
-    parameters, decaying = trained(model), layout.decaying(options)
+    parameters = trained(model)
+    decaying = layout.decaying(options)
     groups = [
         {"params": [x for path, x in parameters.items() if (path in decaying) == decays], "weight_decay": rate}
         for decays, rate in ((True, options.weight_decay), (False, 0.0))

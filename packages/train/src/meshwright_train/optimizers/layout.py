@@ -63,9 +63,12 @@ class Layout:
     @classmethod
     def of(cls, model: Any) -> "Layout":
         """Of a module, or of a tree of parameters."""
-        arrays, state, tables = trained(model), StateMap(()), set[str]()
+        arrays = trained(model)
+        state = StateMap(())
+        tables = set[str]()
         if isinstance(kind := kind_of(model), Model):
-            state, head = kind.layout(), output_head(model)
+            state = kind.layout()
+            head = output_head(model)
             owners = {path for path, it in walk(model) if "Embed" in type(it).__name__ or it is head}
             tables = {path for path in arrays if owners.intersection(with_ancestors(path)[:-1])}
         if not arrays:
@@ -100,7 +103,8 @@ def _tensors(path: str, shape: tuple[int, ...], state: StateMap) -> tuple[Tensor
         alike[repr((piece.region, piece.transposed))].append(piece)
     found = []
     for pieces in alike.values():
-        first, lead = pieces[0], len(pieces[0].at)
+        first = pieces[0]
+        lead = len(pieces[0].at)
         region = (*first.region, *[slice(None)] * len(shape))
         sizes = tuple(len(range(size)[part]) for size, part in zip(shape[lead:], region, strict=False))
         # A checkpoint's tensor that the model has cut up is as many tensors here.

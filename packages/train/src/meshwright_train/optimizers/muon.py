@@ -11,7 +11,8 @@ from meshwright.options import Names
 from meshwright_train.optimizers.layout import Layout, Tensors
 from meshwright_train.optimizers.rule import Arrays, Beta, Rule
 
-_QUINTIC, _LEAST_NORM = (3.4445, -4.775, 2.0315), 1e-7
+_QUINTIC = (3.4445, -4.775, 2.0315)
+_LEAST_NORM = 1e-7
 
 
 class Muon(Rule):
@@ -60,7 +61,9 @@ class Muon(Rule):
         return m / first / (xp.sqrt(v / second) + self.eps), {"first_moment": m, "second_moment": v}
 
     def couple(self, tensors: Tensors, x: Array, statistics: Arrays, step: Array) -> tuple[Array, Arrays]:
-        xp, wide, is_tall = namespace(x), x.dtype, tensors.shape[0] > tensors.shape[1]
+        xp = namespace(x)
+        wide = x.dtype
+        is_tall = tensors.shape[0] > tensors.shape[1]
         x = x.mT if is_tall else x
         x = x / xp.clip(xp.sqrt(xp.sum(x * x, axis=(-2, -1), keepdims=True)), _LEAST_NORM, None)
         x = xp.astype(x, xp.bfloat16) if self.dtype == "bfloat16" else x

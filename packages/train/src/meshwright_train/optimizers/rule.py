@@ -62,7 +62,8 @@ class Rule(Optimizer):
         self, own: tuple[Tensors, ...], whole: Array, statistics: list[Arrays], step: Array
     ) -> tuple[Array, list[Arrays]]:
         """For one parameter. Here each statistic has one leading axis."""
-        xp, results = namespace(whole), []
+        xp = namespace(whole)
+        results = []
         direction = xp.zeros_like(whole) if own[0].region else whole
         for tensors, flat in zip(own, statistics, strict=True):
             stacked = {name: xp.reshape(x, (*tensors.stack, *x.shape[1:])) for name, x in flat.items()}

@@ -92,7 +92,8 @@ class Step:
         clip_norm: float | None = None,
     ) -> None:
         self.models = models = Models(model)
-        self.micro_batches, self.clip_norm = check_amount("micro_batches", micro_batches), clip_norm
+        self.micro_batches = check_amount("micro_batches", micro_batches)
+        self.clip_norm = clip_norm
         if clip_norm is not None and not 0 < clip_norm <= math.inf:
             raise UsageError(f"clip_norm must be positive, not {clip_norm}. Pass None for no clipping.")
         optimizers = optimizer if models.is_several else {"model": optimizer}
@@ -141,7 +142,8 @@ def compile_step(
     `backend` is one of `torch.compile`, and `decompositions` maps ATen ops to what replaces them. JAX donates the
     former weights and optimizer state.
     """
-    models, compilation = Models(model), Compilation(backend, decompositions)
+    models = Models(model)
+    compilation = Compilation(backend, decompositions)
     if models.framework == "jax" and compilation != Compilation():
         raise UsageError("backend and decompositions are for PyTorch, and XLA compiles a JAX step. Remove them.")
     if optimizer is None:

@@ -61,14 +61,16 @@ def weigh(run: Any, result: Any, part: Part) -> Sums:
         values, where = item if isinstance(item, tuple) and len(item) == 2 else (item, None)
         if not is_array(values):
             raise UsageError(f"The loss function gave a {type(values).__name__} for {name}. Return an array.")
-        xp, values = namespace(values), widen(values)
+        xp = namespace(values)
+        values = widen(values)
         if where is None:
             count = math.prod(values.shape) if values.ndim else _rows_in(part.batch)
             total = xp.sum(values) if values.ndim else values * count
         elif not is_array(where) or tuple(where.shape) != tuple(values.shape) or where.dtype != xp.bool:
             raise UsageError(f"The second of the pair for {name} must be booleans of the shape {tuple(values.shape)}.")
         else:
-            total, count = xp.sum(xp.where(where, values, 0)), xp.sum(xp.astype(where, values.dtype))
+            total = xp.sum(xp.where(where, values, 0))
+            count = xp.sum(xp.astype(where, values.dtype))
         sums[name] = run.all_reduce_sum(xp.stack([total, xp.zeros_like(total) + count])) / part.copies
     return sums
 

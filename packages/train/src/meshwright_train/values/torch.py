@@ -16,7 +16,8 @@ def hold(x: Tensor) -> Any:
     x = x.float() if x.is_floating_point() and x.itemsize < 4 else x
     if x.is_cpu:
         return on_host(x.numpy())
-    copy, event = x.to("cpu", non_blocking=True), torch.Event(device=x.device)
+    copy = x.to("cpu", non_blocking=True)
+    event = torch.Event(device=x.device)
     event.record(torch.accelerator.current_stream(x.device))
 
     def wait() -> Any:

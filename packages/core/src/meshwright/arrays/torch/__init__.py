@@ -31,7 +31,8 @@ class _Recording(threading.local):
     launched: Any = None
 
 
-selecting, recording = _Selecting(), _Recording()
+selecting = _Selecting()
+recording = _Recording()
 
 
 def __getattr__(name: str) -> Any:
@@ -159,7 +160,8 @@ def gemm_as(dtype: torch.dtype, a: torch.Tensor, b: torch.Tensor, form: str = "n
 
 
 def gemm_add(total: torch.Tensor | None, a: torch.Tensor, b: torch.Tensor, form: str = "nn") -> torch.Tensor:
-    a, b = a.T if form == "tn" else a, b.T if form == "nt" else b
+    a = a.T if form == "tn" else a
+    b = b.T if form == "nt" else b
     if total is None or total.dtype != a.dtype:
         return a @ b if total is None else total.add_(a @ b)
     # oneDNN, which takes the 16-bit products, would copy a result with gaps out and back.

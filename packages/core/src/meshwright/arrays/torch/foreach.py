@@ -9,7 +9,8 @@ from torch import Tensor
 
 __all__ = ["Arrays", "is_small", "update_together"]
 
-_SMALL, _MOST_JOINED = 2**18, 64
+_SMALL = 2**18
+_MOST_JOINED = 64
 #: A parameter, its gradient and its state.
 Arrays = tuple[Tensor, ...]
 

@@ -132,11 +132,13 @@ def _bound(sample: Sample, kernel: str, framework: str, dtype: str, device: str)
 
 def assert_close(got: Array, wanted: Array, relative: float, absolute: float = 0.0, *, label: str = "") -> None:
     """Assert |got - wanted| <= relative * |wanted| + absolute in the 2-norm. Infinities must be equal."""
-    got, wanted = np.asarray(got).astype(np.float64), np.asarray(wanted).astype(np.float64)
+    got = np.asarray(got).astype(np.float64)
+    wanted = np.asarray(wanted).astype(np.float64)
     assert got.shape == wanted.shape, f"{label} has shape {got.shape}, not {wanted.shape}"
     finite = np.isfinite(wanted)
     assert np.array_equal(got[~finite], wanted[~finite]), f"{label} differs where the right value is not finite"
-    error, size = np.linalg.norm(got[finite] - wanted[finite]), np.linalg.norm(wanted[finite])
+    error = np.linalg.norm(got[finite] - wanted[finite])
+    size = np.linalg.norm(wanted[finite])
     assert error <= relative * size + absolute, f"{label} is off by {error:.3g}, in a norm of {size:.3g}"
 
 

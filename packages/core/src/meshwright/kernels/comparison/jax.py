@@ -13,7 +13,8 @@ from meshwright.arrays.jax import compiler_options
 from meshwright.kernels.comparison import cotangent
 from meshwright.modules.jax import find_device
 
-to_numpy, wait = np.asarray, jax.block_until_ready
+to_numpy = np.asarray
+wait = jax.block_until_ready
 
 
 @contextmanager

@@ -30,7 +30,8 @@ def attention_options(
     offset = None
     if is_array(q_offset) and framework_of(q_offset) != "numpy":
         xp = namespace(q_offset)
-        offset, q_offset = xp.reshape(xp.astype(q_offset, xp.int32), (1,)), 0
+        offset = xp.reshape(xp.astype(q_offset, xp.int32), (1,))
+        q_offset = 0
     numbers = float(scale), float(softcap or 0), float(dropout)
     return AttentionOptions(causal, min(_as_int(window or 0), FAR), _as_int(q_offset), *numbers), offset
 

@@ -40,14 +40,17 @@ class _Both(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: CustomVJP, options: Any, wanted: tuple[bool, ...], *arrays: Any) -> Any:
         results = tuple(_forward(passes, options, arrays))
-        ctx.passes, ctx.options, ctx.wanted = passes, options, wanted
+        ctx.passes = passes
+        ctx.options = options
+        ctx.wanted = wanted
         ctx.save_for_backward(*passes.keep(wanted, results, arrays))
         return results[: passes.shown]
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *cotangents: Tensor) -> Any:
-        passes, arrays = ctx.passes, [*cotangents, *ctx.saved_tensors]
+        passes = ctx.passes
+        arrays = [*cotangents, *ctx.saved_tensors]
         if torch.compiler.is_compiling():
             found = getattr(torch.ops.meshwright, f"{passes.name}_backward")(arrays, list(ctx.wanted), *ctx.options)
         else:

@@ -29,7 +29,8 @@ class Workload(NamedTuple):
 def check_all(
     ops: Sequence[str], kernel: str, framework: str, serves: Callable[[KernelCase], bool] | None = None
 ) -> dict[str, Any]:
-    checked, failures = 0, []
+    checked = 0
+    failures = []
     for op in ops:
         click.echo(f"Checking {op}", err=True)
         for case in filter(serves, kernel_cases(op)):
@@ -45,10 +46,12 @@ def race(
     workloads: Iterable[Workload], ceilings: dict[str, float], seconds: Callable[[Work], float], rounds: int = 1
 ) -> dict[str, Any]:
     """`ceilings` has the most `operations` and `bytes` in a second. A ratio is the median of those of the rounds."""
-    results, notes = [], []
+    results = []
+    notes = []
     for workload in workloads:
         click.echo(f"Timing {workload.name}", err=True)
-        times, found = list[float](), {name: list[float]() for name in workload.peers}
+        times = list[float]()
+        found = {name: list[float]() for name in workload.peers}
         for _ in range(rounds):
             times.append(seconds(workload.ours))
             for name in list(found):
@@ -57,14 +60,16 @@ def race(
                 except (RuntimeError, ValueError) as error:
                     notes.append(f"{name} did not run {workload.name} ({summary(error)}).")
                     del found[name]
-        ours, ratios = median(times), {name: median(each) for name, each in found.items()}
+        ours = median(times)
+        ratios = {name: median(each) for name, each in found.items()}
         least = max(workload.operations / ceilings["operations"], workload.bytes / ceilings["bytes"])
         results.append({"name": workload.name, "seconds": ours, "share_of_ceiling": least / ours, "ratios": ratios})
     return {"ceilings": ceilings, "results": results, "notes": notes}
 
 
 def print_times(report: dict[str, Any]) -> None:
-    products, copies = report["ceilings"]["operations"] / 1e9, report["ceilings"]["bytes"] / 1e9
+    products = report["ceilings"]["operations"] / 1e9
+    copies = report["ceilings"]["bytes"] / 1e9
     click.echo(
         f"{report['device']}: {products:,.0f} GFLOP/s in {report.get('dtype', 'bf16')}, memory at {copies:,.0f} GB/s"
     )

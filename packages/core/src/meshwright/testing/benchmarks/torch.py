@@ -15,7 +15,8 @@ def both_passes(
     name: str, ours: Any, peers: dict[str, Any], inputs: list[torch.Tensor], **needs: tuple[float, float]
 ) -> Iterator[Workload]:
     """For a race: the forward pass, and then both."""
-    trained, dy = [x.detach().requires_grad_() for x in inputs], torch.randn_like(ours(*inputs))
+    trained = [x.detach().requires_grad_() for x in inputs]
+    dy = torch.randn_like(ours(*inputs))
 
     def forward(function: Any) -> Work:
         return partial(function, *inputs)

@@ -12,7 +12,11 @@ from meshwright.experts import mix
 from meshwright.linear import LayerAxes, LinearLayout, dense_layout
 from meshwright.runtime.seeds import generator
 
-_WIDTH, _HEADS, _HIDDEN, _EXPERTS, _VOCAB = 32, 4, 48, 4, 40
+_WIDTH = 32
+_HEADS = 4
+_HIDDEN = 48
+_EXPERTS = 4
+_VOCAB = 40
 #: The most is below the gradients' norms, so that every step clips.
 RATE, MOMENTUM, MOST = 0.5, 0.9, 0.2
 
@@ -53,7 +57,8 @@ class Stack:
 
     def __init__(self, half: Any, weight: Array) -> None:
         super().__init__()
-        self.weight, self.layout = half.parameter(weight), replace(dense_layout(weight.shape, bias=False), grouped=True)
+        self.weight = half.parameter(weight)
+        self.layout = replace(dense_layout(weight.shape, bias=False), grouped=True)
 
     def linear_layout(self) -> LinearLayout:
         return self.layout
@@ -109,5 +114,6 @@ def batches() -> Iterator[list[tuple[Array, Array, Array]]]:
     """For each step, two micro-batches of tokens, targets and the places that count, which rows have unequally."""
     rng = generator(0, "batches")
     for _ in range(3):
-        tokens, targets = rng.integers(0, _VOCAB, (2, 4, 16), np.int32), rng.standard_normal((2, 4, 16, 8), np.float32)
+        tokens = rng.integers(0, _VOCAB, (2, 4, 16), np.int32)
+        targets = rng.standard_normal((2, 4, 16, 8), np.float32)
         yield list(zip(tokens, targets, rng.random((2, 4, 16)) < np.linspace(0.2, 1, 4)[:, None], strict=True))

@@ -26,7 +26,8 @@ def measure(names: Sequence[str]) -> dict[str, Any]:
 
 
 def _ceilings() -> dict[str, float]:
-    square, large = normal(2048, 2048), torch.ones(COLD_BYTES // 4)
+    square = normal(2048, 2048)
+    large = torch.ones(COLD_BYTES // 4)
     return {
         "operations": 2 * 2048**3 / _seconds(lambda: square @ square.T),
         "bytes": large.nbytes / _seconds(large.sum),

@@ -17,7 +17,10 @@ from meshwright.testing.benchmarks import Workload
 from meshwright.testing.benchmarks.torch import both_passes
 
 _DTYPE = torch.bfloat16 if has_bf16() else torch.float32
-_SIDE, _TOKENS, _WIDTH, _RANK = 4096, 1024, 576, 16
+_SIDE = 4096
+_TOKENS = 1024
+_WIDTH = 576
+_RANK = 16
 #: Far more than a cache holds.
 COLD_BYTES = 2**30
 _BNB: Any = bitsandbytes
@@ -43,20 +46,24 @@ def _adapter_gradients() -> Iterator[Workload]:
     layers = [it for dy in slopes for it in (dy, torch.randn(_RANK, _WIDTH) / 24, torch.randn(1536, _RANK) / 1000)]
     op = partial(adapter_gradients, low, x, dx, *layers, scales=(2.0, 2.0))
     ours, theirs = (partial(op, implementation=it) for it in ("cpu", "reference"))
-    count, size = 8 * _RANK * (x.numel() + slopes[0].numel()), 3 * x.nbytes + 2 * slopes[0].nbytes
+    count = 8 * _RANK * (x.numel() + slopes[0].numel())
+    size = 3 * x.nbytes + 2 * slopes[0].nbytes
     yield Workload("two adapters' gradients", ours, {"reference": theirs}, count, size)
 
 
 def _attention() -> Iterator[Workload]:
     for batch, length, kv_heads in ((2, 512, 9), (2, 512, 3), (1, 4096, 9)):
         inputs = [normal(batch, length, heads, 64) for heads in (9, kv_heads, kv_heads)]
-        name, forward = f"causal {batch} x {length}, 9/{kv_heads} heads of 64", 2 * batch * 9 * length**2 * 64
+        name = f"causal {batch} x {length}, 9/{kv_heads} heads of 64"
+        forward = 2 * batch * 9 * length**2 * 64
         ours = partial(ops.attention, causal=True, implementation="cpu")
         yield from both_passes(name, ours, {"SDPA": _sdpa}, inputs, operations=(forward, 3.5 * forward))
 
 
 def _decode_attention() -> Iterator[Workload]:
-    q, k, v = normal(8, 1, 9, 64), normal(8, 2048, 3, 64), normal(8, 2048, 3, 64)
+    q = normal(8, 1, 9, 64)
+    k = normal(8, 2048, 3, 64)
+    v = normal(8, 2048, 3, 64)
     ours = partial(ops.decode_attention, q, k, v, torch.full((8,), 2048), implementation="cpu")
     yield Workload("decoding 8 rows of 2048", ours, {"SDPA": partial(_sdpa, q, k, v, causal=False)}, bytes=2 * k.nbytes)
 
@@ -135,7 +142,8 @@ def _rotary() -> Iterator[Workload]:
 
 
 def _linear_cross_entropy() -> Iterator[Workload]:
-    head, targets = normal(49152, _WIDTH) / 24, torch.randint(49152, (_TOKENS,))
+    head = normal(49152, _WIDTH) / 24
+    targets = torch.randint(49152, (_TOKENS,))
     ours = partial(ops.linear_cross_entropy, weight=head, targets=targets, implementation="cpu")
     peers = {"eager": lambda x: functional.cross_entropy((x @ head.T).float(), targets, reduction="none")}
     count = 2 * _TOKENS * head.numel()

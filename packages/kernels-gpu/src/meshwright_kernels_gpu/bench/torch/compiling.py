@@ -28,7 +28,9 @@ _INSTRUCTIONS = ("HMMA", "QMMA", "HGMMA", "QGMMA", "UTCHMMA", "UTCQMMA", "v_mfma
 
 def binaries(architecture: str, ops: Sequence[str], *, first_only: bool = False) -> list[dict[str, Any]]:
     """One for each tile of each kernel in each workload."""
-    chip, found, now = Chip(architecture), list[dict[str, Any]](), SimpleNamespace(sizes={}, workload="")
+    chip = Chip(architecture)
+    found = list[dict[str, Any]]()
+    now = SimpleNamespace(sizes={}, workload="")
     target = GPUTarget("cuda", chip.capability, 32) if chip.capability else GPUTarget("hip", architecture, 64)
     driver = SimpleNamespace(
         get_current_target=lambda: target, get_current_device=lambda: architecture, get_current_stream=lambda _: 0
@@ -70,7 +72,8 @@ def _describe(binary: Any) -> dict[str, Any]:
             code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         patterns = r"REG:(\d+)", r"STACK:(\d+)"
     else:
-        code, patterns = binary.asm["amdgcn"], (r"\.vgpr_count:\s*(\d+)", r"\.private_segment_fixed_size:\s*(\d+)")
+        code = binary.asm["amdgcn"]
+        patterns = (r"\.vgpr_count:\s*(\d+)", r"\.private_segment_fixed_size:\s*(\d+)")
     registers, spilled = (int(re.findall(pattern, code)[0]) for pattern in patterns)
     used = [name for name in _INSTRUCTIONS if re.search(rf"\b{re.escape(name)}", code)]
     return {"shared": binary.metadata.shared, "registers": registers, "spilled": spilled, "instructions": used}
@@ -104,7 +107,8 @@ def _workloads() -> Iterator[tuple[str, str, Callable[[Any], Any]]]:
     def given(*arrays: Any, **options: Any) -> Callable[[Any], Any]:
         return lambda kernel: kernel(*arrays, **options)
 
-    ids, scores = _new(2, 4096, dtype=torch.int32), (1, 32, 4096, 4096)
+    ids = _new(2, 4096, dtype=torch.int32)
+    scores = (1, 32, 4096, 4096)
     packed = {"segment_ids": ids, "kv_segment_ids": ids}
     for width in (64, 128, 256):
         for extras in ({}, packed):
@@ -127,14 +131,16 @@ def _workloads() -> Iterator[tuple[str, str, Callable[[Any], Any]]]:
             yield "quantized_matmul", label, given(_new(rows, 4096), _quantized(name, 4096, 4096))
     for stack in (_new(8, 4096, 4096), _quantized("nf4", 8, 4096, 4096)):
         yield "grouped_matmul", ", experts", given(_new(4096, 4096), stack, _new(8, dtype=torch.int64))
-    fp8, scales = _new(4096, 4096, dtype=torch.float8_e4m3fn), _new(4096, dtype=torch.float32)
+    fp8 = _new(4096, 4096, dtype=torch.float8_e4m3fn)
+    scales = _new(4096, dtype=torch.float32)
     yield "scaled_matmul", ", FP8", given(fp8, fp8, scales, scales, dtype="bfloat16")
     head = _new(4096, 4096), _new(32000, 4096), _new(4096, dtype=torch.int64)
     yield "linear_cross_entropy", "", given(*head, bias=None, scale=1.0, softcap=None)
     frozen = head[0], head[1].detach(), head[2]
     yield "linear_cross_entropy", ", frozen head", given(*frozen, bias=None, scale=1.0, softcap=None)
     for rank in (16, 32):
-        a, b = _new(rank, 4096, dtype=torch.float32), _new(4096, rank, dtype=torch.float32)
+        a = _new(rank, 4096, dtype=torch.float32)
+        b = _new(4096, rank, dtype=torch.float32)
         yield "dequantize", "", given(_new(0, 4096), _quantized("nf4", 4096, 4096), adapter=(a, b, 2.0))
         arrays = _new(4096, rank), _new(4096, 4096), None, _new(4096, 4096), a, b
         yield "adapter_gradients", "", given(*arrays, scales=(2.0,))

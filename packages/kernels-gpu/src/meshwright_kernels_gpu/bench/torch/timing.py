@@ -23,7 +23,8 @@ def measure(ops: Sequence[str]) -> dict[str, Any]:
 
 
 def ceilings() -> dict[str, float]:
-    square, copy = normal(8192, 8192), torch.empty(2, 2**28, dtype=torch.uint8, device="cuda")
+    square = normal(8192, 8192)
+    copy = torch.empty(2, 2**28, dtype=torch.uint8, device="cuda")
     return {
         "operations": 2 * 8192**3 / seconds(lambda: square @ square),
         "bytes": copy.nbytes / seconds(lambda: copy[0].copy_(copy[1])),

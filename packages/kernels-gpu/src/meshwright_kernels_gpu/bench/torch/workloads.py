@@ -13,7 +13,9 @@ from meshwright import ops, quantize
 from meshwright.testing.benchmarks import Workload
 from meshwright.testing.benchmarks.torch import both_passes
 
-_TOKENS, _WIDTH, _MLP = 8192, 4096, 14336
+_TOKENS = 8192
+_WIDTH = 4096
+_MLP = 14336
 _Call = Callable[[], Any]
 
 
@@ -42,10 +44,8 @@ def _attention(op: Any) -> Iterator[Workload]:
     peers = {name: partial(_sdpa, backend, True) for name, backend in backends.items()}
     peers["Triton"] = partial(op, causal=True, implementation="triton")
     for width, kv_heads in ((128, 32), (128, 8), (64, 8)):
-        inputs, forward = (
-            [normal(2, 4096, heads, width) for heads in (32, kv_heads, kv_heads)],
-            2 * 2 * 32 * 4096**2 * width,
-        )
+        inputs = [normal(2, 4096, heads, width) for heads in (32, kv_heads, kv_heads)]
+        forward = 2 * 2 * 32 * 4096**2 * width
         name = f"causal 4096, 32/{kv_heads} heads of {width}"
         yield from both_passes(name, partial(op, causal=True), peers, inputs, operations=(forward, 3.5 * forward))
     lengths = torch.tensor([300, 900, 148, 700, 1200, 64, 500, 284], device="cuda")
@@ -66,12 +66,10 @@ def _attention(op: Any) -> Iterator[Workload]:
 
 
 def _decode_attention(op: Any) -> Iterator[Workload]:
-    q, k, v, lengths = (
-        normal(8, 1, 32, 128),
-        normal(8, 8192, 8, 128),
-        normal(8, 8192, 8, 128),
-        torch.full((8,), 8192).cuda(),
-    )
+    q = normal(8, 1, 32, 128)
+    k = normal(8, 8192, 8, 128)
+    v = normal(8, 8192, 8, 128)
+    lengths = torch.full((8,), 8192).cuda()
     peers: dict[str, _Call] = {"flash in bf16": partial(_sdpa, SDPBackend.FLASH_ATTENTION, False, q, k, v)}
     yield Workload("decode 8 x 8192", partial(op, q, k, v, lengths), peers, bytes=2 * k.nbytes)
     yield Workload(
@@ -102,12 +100,14 @@ def _quantized_matmul(op: Any) -> Iterator[Workload]:
 
 
 def _grouped_matmul(op: Any) -> Iterator[Workload]:
-    sizes, count = [300, 1700, 1024, 0, 2100, 900, 1168, 1000], 2 * _TOKENS * _WIDTH**2
+    sizes = [300, 1700, 1024, 0, 2100, 900, 1168, 1000]
+    count = 2 * _TOKENS * _WIDTH**2
 
     def each_alone(x: Tensor, stack: Tensor) -> Tensor:
         return torch.cat([rows @ weight.T for rows, weight in zip(x.split(sizes), stack, strict=True)])
 
-    ours, inputs = partial(op, sizes=torch.tensor(sizes).cuda()), [normal(_TOKENS, _WIDTH), normal(8, _WIDTH, _WIDTH)]
+    ours = partial(op, sizes=torch.tensor(sizes).cuda())
+    inputs = [normal(_TOKENS, _WIDTH), normal(8, _WIDTH, _WIDTH)]
     ends = torch.tensor(sizes).cumsum(0).to("cuda", torch.int32)
     peers: dict[str, Any] = {
         "grouped_mm": lambda x, stack: functional.grouped_mm(x, stack.mT, offs=ends),
@@ -118,14 +118,16 @@ def _grouped_matmul(op: Any) -> Iterator[Workload]:
 
 
 def _scaled_matmul(op: Any) -> Iterator[Workload]:
-    (a, b), one = normal(2, 8192, 8192).to(torch.float8_e4m3fn), torch.ones((), device="cuda")
+    a, b = normal(2, 8192, 8192).to(torch.float8_e4m3fn)
+    one = torch.ones((), device="cuda")
     peers: dict[str, _Call] = {"cuBLAS": partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16)}
     peers["Triton"] = partial(op, a, b, one, one, implementation="triton")
     yield Workload("FP8 8192^3", partial(op, a, b, one, one), peers, operations=8192**3)  # At twice the rate of bf16.
 
 
 def _linear_cross_entropy(op: Any) -> Iterator[Workload]:
-    targets, count = torch.randint(128256, (4096,), device="cuda"), 2 * 4096 * _WIDTH * 128256
+    targets = torch.randint(128256, (4096,), device="cuda")
+    count = 2 * 4096 * _WIDTH * 128256
     peers = _compiled(lambda x, weight: functional.cross_entropy((x @ weight.T).float(), targets, reduction="none"))
     inputs = [normal(4096, _WIDTH), normal(128256, _WIDTH) / 64]
     yield from both_passes(
@@ -137,7 +139,9 @@ def _linear_cross_entropy(op: Any) -> Iterator[Workload]:
 
 
 def _norm(op: Any) -> Iterator[Workload]:
-    x, weight, bias = normal(2 * _TOKENS, _WIDTH), normal(_WIDTH), normal(_WIDTH)
+    x = normal(2 * _TOKENS, _WIDTH)
+    weight = normal(_WIDTH)
+    bias = normal(_WIDTH)
     sizes = 2 * x.nbytes, 5 * x.nbytes
     peers = _compiled(lambda x, weight: functional.rms_norm(x, (_WIDTH,), weight, 1e-6))
     yield from both_passes("RMSNorm", op, peers, [x, weight], bytes=sizes)
@@ -146,18 +150,20 @@ def _norm(op: Any) -> Iterator[Workload]:
 
 
 def _gated_activation(op: Any) -> Iterator[Workload]:
-    inputs, peers = (
-        [normal(_TOKENS, _MLP), normal(_TOKENS, _MLP)],
-        _compiled(lambda gate, up: functional.silu(gate) * up),
-    )
+    inputs = [normal(_TOKENS, _MLP), normal(_TOKENS, _MLP)]
+    peers = _compiled(lambda gate, up: functional.silu(gate) * up)
     yield from both_passes("SwiGLU", op, peers, inputs, bytes=(3 * inputs[0].nbytes, 8 * inputs[0].nbytes))
 
 
 def _rotary(op: Any) -> Iterator[Workload]:
-    x, (cos, sin) = normal(4, 4096, 32, 128), normal(2, 4096, 64).float()
+    x = normal(4, 4096, 32, 128)
+    cos, sin = normal(2, 4096, 64).float()
 
     def turn(x: Tensor) -> Tensor:
-        a, b, c, s = x[..., :64], x[..., 64:], cos[:, None], sin[:, None]
+        a = x[..., :64]
+        b = x[..., 64:]
+        c = cos[:, None]
+        s = sin[:, None]
         return torch.cat([a * c - b * s, b * c + a * s], -1).to(x.dtype)
 
     yield from both_passes(
@@ -166,7 +172,8 @@ def _rotary(op: Any) -> Iterator[Workload]:
 
 
 def _softmax(op: Any) -> Iterator[Workload]:
-    x, seen = normal(1, 32, 2048, 2048), torch.ones(2048, 2048, dtype=torch.bool, device="cuda").tril()
+    x = normal(1, 32, 2048, 2048)
+    seen = torch.ones(2048, 2048, dtype=torch.bool, device="cuda").tril()
     peers = _compiled(lambda x: torch.softmax(torch.where(seen, 0.1 * x, -torch.inf), -1))
     yield from both_passes(
         "causal softmax", partial(op, scale=0.1, causal=True), peers, [x], bytes=(2 * x.nbytes, 5 * x.nbytes)

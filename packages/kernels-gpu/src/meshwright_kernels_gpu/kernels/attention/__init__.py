@@ -39,7 +39,8 @@ def attention(
     return_lse: bool,
     softmax_dtype: str | None = None,
 ) -> tuple[Array, Array]:
-    xp, (options, offset) = namespace(q), attention_options(causal, window, q_offset, scale, softcap, dropout)
+    xp = namespace(q)
+    options, offset = attention_options(causal, window, q_offset, scale, softcap, dropout)
     offset, seed = (
         xp.reshape(xp.asarray(x, dtype=xp.int32, device=xp.device_of(q)), (1,)) if needed else None
         for x, needed in ((offset, offset is not None), (seed, dropout))
@@ -110,7 +111,8 @@ def _backward(
     arrays = kept[-9:]
     q, k, v, bias = arrays[:4]
     output, lse = kept[:2] if bias is None else kept[1:3]
-    xp, by_query = namespace(q), Output(lse.shape, "float32")
+    xp = namespace(q)
+    by_query = Output(lse.shape, "float32")
     if bias is not None:  # Every gradient is linear in the probabilities, so the cotangents can carry their gains.
         d_lse = d_lse * kept[3]
         d_output = xp.astype(d_output * xp.permute_dims(kept[3], (0, 2, 1))[..., None], q.dtype)

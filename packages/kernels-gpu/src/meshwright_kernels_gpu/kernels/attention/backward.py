@@ -26,18 +26,19 @@ def attention_dq(
     F: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, D_BIAS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program has a block of queries of one head. It also leaves their levels and deltas for the other kernel."""
-    heads, length, kv_length = sizes[0], sizes[2], sizes[3]
+    heads = sizes[0]
+    length = sizes[2]
+    kv_length = sizes[3]
     batch, head, first = block_of(heads, length, ROWS, True, heads // sizes[1])
     kv_head = head // (heads // sizes[1])
-    k, v = head_of(k, batch, strides[4], kv_head, strides[6]), head_of(v, batch, strides[8], kv_head, strides[10])
+    k = head_of(k, batch, strides[4], kv_head, strides[6])
+    v = head_of(v, batch, strides[8], kv_head, strides[10])
     pairs = pairs_of((bias, mask, q_ids, k_ids, offset, seed), strides, sizes, batch, head, F)
     span = span_of(pairs, sizes, first, F, ROWS, COLUMNS, False)
     queries = first + tl.arange(0, ROWS)
-    row, at, present = (
-        wide(batch) * length * heads + head,
-        (wide(batch) * heads + head) * length + queries,
-        queries < length,
-    )
+    row = wide(batch) * length * heads + head
+    at = (wide(batch) * heads + head) * length + queries
+    present = queries < length
     own = load_rows(head_of(q, batch, strides[0], head, strides[2]), strides[1], first, length, ROWS, F.width, True)
     slopes = load_rows(d_output + row * F.v_width, heads * F.v_width, first, length, ROWS, F.v_width, True)
     mixed = load_rows(output + row * F.v_width, heads * F.v_width, first, length, ROWS, F.v_width, True)
@@ -71,12 +72,17 @@ def attention_dkv(
     strides: Value, sizes: Value, factors: Value, F: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program has a block of keys of one key head, and meets every head of its group. Its tiles are transposed."""
-    heads, kv_heads, length, kv_length = sizes[0], sizes[1], sizes[2], sizes[3]
+    heads = sizes[0]
+    kv_heads = sizes[1]
+    length = sizes[2]
+    kv_length = sizes[3]
     batch, kv_head, first = block_of(kv_heads, kv_length, COLUMNS, False, 1)
-    extras, group = (bias, mask, q_ids, k_ids, offset, seed), heads // kv_heads
+    extras = (bias, mask, q_ids, k_ids, offset, seed)
+    group = heads // kv_heads
     span = span_of(pairs_of(extras, strides, sizes, batch, 0, F), sizes, first, F, COLUMNS, ROWS, True)
     keys = first + tl.arange(0, COLUMNS)[:, None]
-    k, v = head_of(k, batch, strides[4], kv_head, strides[6]), head_of(v, batch, strides[8], kv_head, strides[10])
+    k = head_of(k, batch, strides[4], kv_head, strides[6])
+    v = head_of(v, batch, strides[8], kv_head, strides[10])
     own = load_rows(k, strides[5], first, kv_length, COLUMNS, F.width, True)
     values = load_rows(v, strides[9], first, kv_length, COLUMNS, F.v_width, True)
     for_keys = tl.zeros((COLUMNS, padded(F.width)), tl.float32)
@@ -84,7 +90,8 @@ def attention_dkv(
     for EDGE in tl.static_range(2):
         # One loop over tiles and heads, so that its pipeline fills once.
         for n in range(count_tiles(span, EDGE) * group):
-            head, start = kv_head * group + n % group, nth_tile(span, n // group, EDGE) * ROWS
+            head = kv_head * group + n % group
+            start = nth_tile(span, n // group, EDGE) * ROWS
             pairs = pairs_of(extras, strides, sizes, batch, head, F)
             queries = start + tl.arange(0, ROWS)
             base = head_of(q, batch, strides[0], head, strides[2])

@@ -24,10 +24,13 @@ def attention_forward(
     output: Value, lse: Value, gains: Value,
     strides: Value, sizes: Value, factors: Value, F: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    heads, length, kv_length = sizes[0], sizes[2], sizes[3]
+    heads = sizes[0]
+    length = sizes[2]
+    kv_length = sizes[3]
     batch, head, first = block_of(heads, length, ROWS, True, heads // sizes[1])
     kv_head = head // (heads // sizes[1])
-    k, v = head_of(k, batch, strides[4], kv_head, strides[6]), head_of(v, batch, strides[8], kv_head, strides[10])
+    k = head_of(k, batch, strides[4], kv_head, strides[6])
+    v = head_of(v, batch, strides[8], kv_head, strides[10])
     pairs = pairs_of((bias, mask, q_ids, k_ids, offset, seed), strides, sizes, batch, head, F)
     span = span_of(pairs, sizes, first, F, ROWS, COLUMNS, False)
     queries = first + tl.arange(0, ROWS)
@@ -47,7 +50,8 @@ def attention_forward(
                 level = tl.where(higher == float("-inf"), 0.0, level)
             weights = weights_of(scores, level[:, None], factors, F)
             fading = weights_of(peak, level, factors, F)
-            peak, total = higher, total * fading + tl.sum(weights, 1)
+            peak = higher
+            total = total * fading + tl.sum(weights, 1)
             weights = dropped(weights, queries[:, None], keys, pairs, sizes, factors, F)
             values = load_rows(v, strides[9], start, kv_length, COLUMNS, F.v_width, EDGE)
             mixed = dot(weights.to(values.dtype), values, mixed * fading[:, None])

@@ -82,21 +82,35 @@ def span_of(
 ) -> Value:
     """The tiles that a block of queries, or of `KEYS`, meets: from, all seen from, all seen to, and to."""
     if KEYS:
-        count, others, own_ids, other_ids = sizes[3], sizes[2], pairs.k_ids, pairs.q_ids
-        below, above = -pairs.offset, sizes[5] - 1 - pairs.offset
+        count = sizes[3]
+        others = sizes[2]
+        own_ids = pairs.k_ids
+        other_ids = pairs.q_ids
+        below = -pairs.offset
+        above = sizes[5] - 1 - pairs.offset
     else:
-        count, others, own_ids, other_ids = sizes[2], sizes[3], pairs.q_ids, pairs.k_ids
-        below, above = pairs.offset - sizes[5] + 1, pairs.offset
+        count = sizes[2]
+        others = sizes[3]
+        own_ids = pairs.q_ids
+        other_ids = pairs.k_ids
+        below = pairs.offset - sizes[5] + 1
+        above = pairs.offset
     last = tl.minimum(first + OWN, count) - 1
-    start, full_start, full_end, end = 0, 0, others, others
+    start = 0
+    full_start = 0
+    full_end = others
+    end = others
     if F.causal if KEYS else F.window:
-        start, full_start = tl.maximum(first + below, 0), tl.maximum(last + below, 0)
+        start = tl.maximum(first + below, 0)
+        full_start = tl.maximum(last + below, 0)
     if F.window if KEYS else F.causal:
-        full_end, end = tl.minimum(first + above + 1, others), tl.minimum(last + above + 1, others)
+        full_end = tl.minimum(first + above + 1, others)
+        end = tl.minimum(last + above + 1, others)
     if F.segments:
         ids = tl.load(own_ids + tl.minimum(first + tl.arange(0, OWN), last))
         start, end, is_solid = _among(other_ids, start, end, tl.min(ids, 0), tl.max(ids, 0))
-        full_start, full_end = tl.maximum(full_start, start), tl.where(is_solid, tl.minimum(full_end, end), 0)
+        full_start = tl.maximum(full_start, start)
+        full_end = tl.where(is_solid, tl.minimum(full_end, end), 0)
     start_tile = start // STEP
     end_tile = tl.where(end > start, tl.cdiv(end, STEP), start_tile)
     full_from = tl.minimum(tl.cdiv(full_start, STEP), end_tile)
@@ -107,7 +121,9 @@ def span_of(
 @triton.jit
 def _among(ids: Value, start: Value, end: Value, least: Value, most: Value) -> Value:
     """The range that holds all ids from `least` to `most`, and whether it is one id with no gap."""
-    low, high, hits = tl.cast(end, tl.int32), tl.cast(start, tl.int32), 0
+    low = tl.cast(end, tl.int32)
+    high = tl.cast(start, tl.int32)
+    hits = 0
     for first in range(start, end, _SCANNED):
         at = first + tl.arange(0, _SCANNED)
         found = tl.load(ids + at, at < end, 0)
@@ -144,10 +160,12 @@ def scores_of(
 ) -> Value:
     """The scores, and the slope of their soft-cap. `queries` and `keys` broadcast to the tile, either way round."""
     inside = (queries < sizes[2]) & (keys < sizes[3])
-    scores, slope = raw if F.plain else raw * factors[0], 1.0
+    scores = raw if F.plain else raw * factors[0]
+    slope = 1.0
     if F.softcap:
         bent = tanh(scores * (1 / factors[1]))
-        scores, slope = bent * factors[1], 1 - bent * bent
+        scores = bent * factors[1]
+        slope = 1 - bent * bent
     if F.bias:
         scores += tl.load(pairs.bias + wide(queries) * strides[14] + keys * strides[15], inside, 0.0).to(tl.float32)
     if EDGE:

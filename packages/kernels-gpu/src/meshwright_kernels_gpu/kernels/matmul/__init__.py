@@ -56,7 +56,8 @@ def scaled_matmul(a: Array, b: Array, a_scales: Array, b_scales: Array, *, dtype
 def dequantize(
     like: Array, *weights: Array | QuantizedArray, adapter: tuple[Array, Array, float] | None = None
 ) -> Array:
-    xp, parts = namespace(like), []
+    xp = namespace(like)
+    parts = []
     if adapter is not None:
         return xp.stop_gradient(_adapted(like, weights[0], *adapter))
     for weight in weights:
@@ -81,7 +82,8 @@ def _expanded(matrix: Matrix, tile: Tile, arrays: Any, dtype: Any) -> Array:
 
 def _adapted(like: Array, weight: QuantizedArray, a: Array, b: Array, scale: float) -> Array:
     kind, arrays = parts_of(weight)
-    matrix, height = describe(*kind, like.shape[1], arrays[0], arrays[1], like), int(weight.shape[0])
+    matrix = describe(*kind, like.shape[1], arrays[0], arrays[1], like)
+    height = int(weight.shape[0])
 
     def run(tile: Tile, *inputs: Array) -> list[Array]:
         grid = ceil_div(matrix.width, tile.columns), ceil_div(height, tile.rows)
@@ -95,9 +97,12 @@ def _adapted(like: Array, weight: QuantizedArray, a: Array, b: Array, scale: flo
 def _multiply(options: _Options, *arrays: Array, backward: bool = False) -> list[Array]:
     """x times the weight's transpose, or `backward` times the weight. For FP8, the table holds the scales of x."""
     x, codes, scales, _, sizes = arrays
-    matrix, rows = describe(options.quantizer, options.block, options.width, codes, scales, x), x.shape[0]
-    groups, height = 0 if sizes is None else int(sizes.shape[0]), int(codes.shape[-2])
-    columns, dtype = matrix.width if backward else height, options.dtype or x.dtype
+    matrix = describe(options.quantizer, options.block, options.width, codes, scales, x)
+    rows = x.shape[0]
+    groups = 0 if sizes is None else int(sizes.shape[0])
+    height = int(codes.shape[-2])
+    columns = matrix.width if backward else height
+    dtype = options.dtype or x.dtype
     name = "scaled_matmul" if options.dtype else "grouped_matmul" if groups else "matmul"
     name = "matmul_few_rows" if name == "matmul" and rows <= _FEW_ROWS else name
 
@@ -106,7 +111,8 @@ def _multiply(options: _Options, *arrays: Array, backward: bool = False) -> list
             dense = _expanded(matrix, tile, arrays[1:4], dtype)
             return [arrays[0] @ (dense if backward else dense.T)]
         # A group's last tile may be part empty.
-        programs, splits = (ceil_div(rows, tile.rows) + groups) * ceil_div(columns, tile.columns), 1
+        programs = (ceil_div(rows, tile.rows) + groups) * ceil_div(columns, tile.columns)
+        splits = 1
         if name.startswith("matmul") and 0 < rows <= _MOST_ROWS_THAT_SPLIT:
             # Several programs share each sum, so that every processor has some.
             steps = ceil_div(int(x.shape[1]), tile.depth)
@@ -130,7 +136,8 @@ def _backward(options: _Options, wanted: tuple[bool, ...], dy: Array, x: Array, 
     dx = _multiply(options, dy, *weight, backward=True)[0] if wanted[0] else None
     if not wanted[1]:
         return [dx]
-    stack, sizes = weight[0], weight[3]
+    stack = weight[0]
+    sizes = weight[3]
     groups, height, width = map(int, stack.shape)
 
     def run(tile: Tile, *inputs: Array) -> list[Array]:

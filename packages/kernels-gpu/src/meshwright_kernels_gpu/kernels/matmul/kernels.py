@@ -31,7 +31,9 @@ def multiply(
     OUT: tl.constexpr = M.width if P.backward else P.height
     SHUFFLED: tl.constexpr = M.codes == "nibbles" and ROWS <= 32 and DEPTH >= 128 and not P.backward
     row_tile, column_tile = place_of(tl.program_id(0), tl.cdiv(rows, ROWS) + P.groups, tl.cdiv(OUT, COLUMNS))
-    group, first, end = 0, row_tile * ROWS, rows
+    group = 0
+    first = row_tile * ROWS
+    end = rows
     if P.groups > 0:
         group, first, end = _tile_of_group(sizes, rows, row_tile, P.groups, ROWS)
         if M.tabled:
@@ -39,7 +41,8 @@ def multiply(
     if first < end:
         own = first + tl.arange(0, ROWS)
         columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
-        base, weight = wide(group) * P.height, (codes, scales, table)
+        base = wide(group) * P.height
+        weight = (codes, scales, table)
         SHARE: tl.constexpr = (SUMMED + P.splits * DEPTH - 1) // (P.splits * DEPTH) * DEPTH
         total = tl.zeros((COLUMNS, ROWS), tl.float32)
         for start in range(tl.program_id(1) * SHARE, tl.minimum((tl.program_id(1) + 1) * SHARE, SUMMED), DEPTH):
@@ -84,7 +87,8 @@ def _sizes_of(sizes: Value, GROUPS: tl.constexpr) -> Value:
 
 @triton.jit
 def _rows_of(group: Value, groups: Value, counts: Value, rows: Value) -> Value:
-    first, end = tl.sum(tl.where(groups < group, counts, 0), 0), tl.sum(tl.where(groups <= group, counts, 0), 0)
+    first = tl.sum(tl.where(groups < group, counts, 0), 0)
+    end = tl.sum(tl.where(groups <= group, counts, 0), 0)
     return first, tl.minimum(end, rows)
 
 
@@ -136,7 +140,8 @@ def expand(
     dense: Value,
     height: Value, M: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    rows, first = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * COLUMNS
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    first = tl.program_id(1) * COLUMNS
     tile = load_matrix((codes, scales, table), tl.minimum(rows, height - 1), first, M, COLUMNS, dense.dtype.element_ty)
     columns = first + tl.arange(0, COLUMNS)[None, :]
     tl.store(dense + wide(rows)[:, None] * M.width + columns, tile, (rows[:, None] < height) & (columns < M.width))
@@ -150,8 +155,10 @@ def expand_adapted(
 ) -> None:  # fmt: skip
     """The weight plus scale * b @ a."""
     DTYPE: tl.constexpr = dense.dtype.element_ty
-    top, first = tl.program_id(1) * ROWS, tl.program_id(0) * COLUMNS
-    rows, columns = top + tl.arange(0, ROWS), first + tl.arange(0, COLUMNS)[None, :]
+    top = tl.program_id(1) * ROWS
+    first = tl.program_id(0) * COLUMNS
+    rows = top + tl.arange(0, ROWS)
+    columns = first + tl.arange(0, COLUMNS)[None, :]
     ranks = tl.arange(0, padded(RANK))[:, None]
     down = tl.load(a + ranks * M.width + columns, (ranks < RANK) & (columns < M.width), 0.0).to(DTYPE)
     up = (load_rows(b, RANK, top, height, ROWS, RANK, True) * scale).to(DTYPE)

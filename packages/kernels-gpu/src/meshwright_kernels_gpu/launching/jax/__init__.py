@@ -134,7 +134,8 @@ def _interpret(call: Launch, shapes: list[Any], *arrays: Any) -> list[Any]:
         return Memory(x.ctypes.data, x.nbytes, x.dtype.name)
 
     held = [np.asarray(x, order="C") for x in arrays]
-    results, rest = [np.zeros(output.shape, output.dtype) for output in shapes], iter(held)
+    results = [np.zeros(output.shape, output.dtype) for output in shapes]
+    rest = iter(held)
     interpret(
         call, [memory(next(rest)) if x is None else x for x in call.inputs], list(map(memory, results)), constants=True
     )

@@ -11,7 +11,8 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-_UNTYPED, _TYPED = "triton_kernel_call", "triton_kernel_call_ffi"
+_UNTYPED = "triton_kernel_call"
+_TYPED = "triton_kernel_call_ffi"
 _FIRST_JAX_WITH_IT = 0, 11, 2
 
 

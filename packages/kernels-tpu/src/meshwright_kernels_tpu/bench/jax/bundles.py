@@ -21,7 +21,10 @@ from meshwright import MeshwrightError, ops
 from meshwright_kernels_tpu.bench.jax.compiling import compile_for
 from meshwright_kernels_tpu.blocks import settings
 
-_HEADS, _LENGTH, _WIDTH, _BLOCK = 8, 2048, 128, 512
+_HEADS = 8
+_LENGTH = 2048
+_WIDTH = 128
+_BLOCK = 512
 
 
 def count(generations: Sequence[str]) -> dict[str, Any]:

@@ -22,7 +22,8 @@ def compile_for(generation: str, function: Any, *arguments: Any) -> Any:
 
 
 def compile_all(generations: Sequence[str], ops: Sequence[str]) -> dict[str, Any]:
-    compiled, failures = {generation: list[str]() for generation in generations}, []
+    compiled = {generation: list[str]() for generation in generations}
+    failures = []
     every = [(each, dtype) for op in ops for dtype in ("bfloat16", "float32") for each in programs(op, Sizes(), dtype)]
     for generation, names in compiled.items():
         for program, dtype in every:

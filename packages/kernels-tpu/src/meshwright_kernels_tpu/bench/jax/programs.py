@@ -64,7 +64,8 @@ def _attention(normal: Any, sizes: Sizes, width: int) -> Iterator[Program]:
             return {name: normal(1, length, count, width) for name, count in heads.items()} | dict(more())
 
         trained = "q", "k", "v", *["bias"] * ("bias" in label)
-        name, operations = f"{label}, {length} tokens, heads of {width}", 4 * share * sizes.heads * width * length**2
+        name = f"{label}, {length} tokens, heads of {width}"
+        operations = 4 * share * sizes.heads * width * length**2
         return Program(name, "attention", arrays, options, trained, operations, kernel)
 
     def packed() -> dict[str, Any]:

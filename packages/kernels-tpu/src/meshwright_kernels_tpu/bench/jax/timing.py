@@ -23,7 +23,9 @@ def measure(ops: Sequence[str]) -> dict[str, Any]:
 
 
 def times(ops: Sequence[str], sizes: Sizes) -> dict[str, Any]:
-    square, product, copy = jnp.ones((sizes.width,) * 2, jnp.bfloat16), jax.jit(jnp.matmul), jax.jit(jnp.negative)
+    square = jnp.ones((sizes.width,) * 2, jnp.bfloat16)
+    product = jax.jit(jnp.matmul)
+    copy = jax.jit(jnp.negative)
     ceilings = {
         "operations": 2 * sizes.width**3 / _seconds(lambda: product(square, square)),
         "bytes": 2 * square.nbytes / _seconds(lambda: copy(square)),

@@ -41,13 +41,16 @@ def attention(
     if not batch:
         return jnp.zeros((*q.shape[:3], v.shape[3]), q.dtype), jnp.zeros(q.shape[:3], jnp.float32)
     if scale <= 0:
-        q, scale = -q if scale else 0 * q, -scale or 1.0
+        q = -q if scale else 0 * q
+        scale = -scale or 1.0
     if generation(q) == 4 and bias is None and softcap is None:
         # Its vector unit is what attention waits for. Rounding q once more spares it a product for every pair.
-        q, scale = (q.astype(jnp.float32) * (scale * LOG2E)).astype(q.dtype), 1 / LOG2E
+        q = (q.astype(jnp.float32) * (scale * LOG2E)).astype(q.dtype)
+        scale = 1 / LOG2E
     if bias is not None:
         bias = bias.astype(bias.dtype if bias.dtype == jnp.bfloat16 else jnp.float32).mT
-    offset, states = jnp.asarray(q_offset, jnp.int32).reshape(1), None
+    offset = jnp.asarray(q_offset, jnp.int32).reshape(1)
+    states = None
     if dropout:
         states = query_states(seed, jnp.arange(batch), jnp.arange(heads), offset + jnp.arange(length))
     segments = [None if ids is None else ids.astype(jnp.int32) for ids in (segment_ids, kv_segment_ids)]
@@ -90,7 +93,9 @@ def _forward(rules: Rules, primals: Any, marks: Any) -> Any:
 def _backward(rules: Rules, kept: Any, cotangents: Any) -> Any:
     arrays, marks, output, peak, total, trains_bias = kept
     dy, dlse = (jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x for x in cotangents)
-    bias, room, is_empty = arrays[3], vmem_room(arrays[0]), total == 0
+    bias = arrays[3]
+    room = vmem_room(arrays[0])
+    is_empty = total == 0
     mean = jnp.sum(dy.astype(jnp.float32) * output, 2, keepdims=True) - dlse
     # Beside a bias as large as the dtype's lowest value, the logarithm of the sum would be rounded away.
     shift = peak + jnp.log(total) / rules.unit(biased=False) if bias is None else peak

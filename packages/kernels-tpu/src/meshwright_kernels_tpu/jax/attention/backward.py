@@ -30,7 +30,8 @@ def backward(
     weights, the mean of their gradients, and with a bias the factor that turns them into probabilities.
     """
     q, k, v, _ = arrays
-    length, kv_length = q.shape[3], k.shape[2]
+    length = q.shape[3]
+    kv_length = k.shape[2]
     seen = steps.visible_blocks(rules, marks, (length, kv_length), queries, keys)
     # Two buffers of f32 for each.
     block_bytes = 8 * keys * sum(rounded_up(x.shape[3], LANES) for x in (k, v))
@@ -53,7 +54,9 @@ def backward(
         dq, stacked = lax.scan(add_span, zeros, jnp.arange(0, seen.shape[2], blocks, dtype=jnp.int32))
         found = {"dq": dq} | {name: jnp.concatenate(list(x), 2) for name, x in stacked.items()}
     ds = found["ds"][:, :, :kv_length, :length] if for_bias else None
-    dq, dk, dv = found["dq"][..., :length], found["dk"][:, :, :kv_length], found["dv"][:, :, :kv_length]
+    dq = found["dq"][..., :length]
+    dk = found["dk"][:, :, :kv_length]
+    dv = found["dv"][:, :, :kv_length]
     return dq * rules.scale, dk * rules.scale, dv, ds
 
 
@@ -68,9 +71,12 @@ def _span(
     *,
     for_bias: bool,
 ) -> dict[str, Array]:
-    (q, _, v, bias), (queries, keys, blocks) = arrays, sizes
-    (batch, heads, width, length), (kv_heads, kv_length, v_width) = q.shape, v.shape[1:]
-    group, exponent = heads // kv_heads, LOG2E * rules.unit(biased=bias is not None)
+    q, _, v, bias = arrays
+    queries, keys, blocks = sizes
+    batch, heads, width, length = q.shape
+    kv_heads, kv_length, v_width = v.shape[1:]
+    group = heads // kv_heads
+    exponent = LOG2E * rules.unit(biased=bias is not None)
 
     def place(row: Any, kv_head: Any, member: Any, step: Any, words: Any, *_: Any) -> Any:
         return row, kv_head * group + member, *steps.read(words, listed.stride, row, step)[:2]
@@ -113,7 +119,8 @@ def _span(
         row, head, i, j = place(*at)
         return row, head, j - at[-1][0], i
 
-    shape, ds = (batch, heads, width, rounded_up(length, queries)), None
+    shape = (batch, heads, width, rounded_up(length, queries))
+    ds = None
     if for_bias:
         zeros = jnp.zeros((batch, heads, blocks * keys, shape[3]), jnp.float32)
         ds = zeros, pl.BlockSpec((None, None, keys, queries), pair_index)

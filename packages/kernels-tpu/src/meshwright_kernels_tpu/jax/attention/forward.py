@@ -16,7 +16,8 @@ from meshwright_kernels_tpu.jax.launching import Refs, clear, dot, generation, i
 def forward(rules: Rules, arrays: tuple[Any, ...], marks: Marks, queries: int, keys: int) -> tuple[Array, ...]:
     """The output, and each query's highest score and sum of weights, (batch, heads, 1, queries)."""
     q, _, v, bias = arrays
-    (batch, heads, width, length), (kv_length, v_width) = q.shape, v.shape[2:]
+    batch, heads, width, length = q.shape
+    kv_length, v_width = v.shape[2:]
     words, stride, longest = steps.steps_of(steps.visible_blocks(rules, marks, (length, kv_length), queries, keys))
     exponent = LOG2E * rules.unit(biased=bias is not None)
     # The matrix unit works in order. With the scores of some parts ordered ahead, it need not wait for a softmax.

@@ -82,7 +82,8 @@ def of_pairs(x: Array, queries: int, keys: int, place: Place) -> tuple[Array, pl
 
 def shared_inputs(arrays: tuple[Any, ...], marks: Marks, queries: int, keys: int, place: Place) -> dict[str, Any]:
     q, k, v, bias = arrays
-    heads, inputs = q.shape[1], dict.fromkeys(("bias", "mask", "q_segments", "k_segments", "dropout_states"))
+    heads = q.shape[1]
+    inputs = dict.fromkeys(("bias", "mask", "q_segments", "k_segments", "dropout_states"))
     inputs |= {name: of_keys(x, keys, place, heads) for name, x in (("k", k), ("v", v))}
     if bias is not None:
         inputs["bias"] = of_pairs(bias, queries, keys, place)
@@ -110,12 +111,14 @@ def parts(refs: Refs, j: Array, most: int) -> Iterator[tuple[Refs, Array]]:
 
 def scores(products: Array, refs: Refs, rules: Rules, i: Array, j: Array, keys: int) -> tuple[Array, Array | None]:
     """A block's scores in the rules' `unit`, -inf where hidden. With a soft cap, also the tanh."""
-    (height, width), capped = products.shape, None
+    height, width = products.shape
+    capped = None
     if rules.softcap:
         products = capped = jnp.tanh(products * (rules.scale / rules.softcap))
     if refs.bias is not None:
         products = products * (rules.softcap or rules.scale) + refs.bias[...].astype(jnp.float32)
-    seen, rows = [], iota(products.shape, 0)
+    seen = []
+    rows = iota(products.shape, 0)
     if rules.causal:
         latest = iota((1, width), 1) + (refs.offset[0] + i * width - j * height)
         seen += [rows <= latest] + ([rows > latest - rules.window] if rules.window else [])

@@ -12,7 +12,9 @@ from meshwright_kernels_tpu.jax.attention.pairs import Marks, Rules
 from meshwright_kernels_tpu.jax.launching import padded
 
 # A step is a word: 14 bits for its block of queries, 14 for its block of keys, and these flags.
-FIRST, LAST, WORKS = 1, 2, 4
+FIRST = 1
+LAST = 2
+WORKS = 4
 _BITS = 14
 # Half of the scalar memory.
 _MOST_STEPS = 2**17
@@ -64,9 +66,12 @@ def steps_of(seen: Array, first_key_block: Any = 0) -> Steps:
     taken = seen | (~seen.any(2, keepdims=True) & (jnp.arange(columns) == 0))
     count = jnp.cumsum(taken, 2)
     flags = (FIRST * (count == 1) + LAST * (count == count[..., -1:]) + WORKS * seen) * taken
-    taken, flags = taken.reshape(rows, -1), flags.reshape(rows, -1)
-    order, lengths = jnp.argsort(~taken, axis=1, stable=True), taken.sum(1, keepdims=True)
-    flags, places = jnp.take_along_axis(flags, order, 1), jnp.arange(order.shape[1])
+    taken = taken.reshape(rows, -1)
+    flags = flags.reshape(rows, -1)
+    order = jnp.argsort(~taken, axis=1, stable=True)
+    lengths = taken.sum(1, keepdims=True)
+    flags = jnp.take_along_axis(flags, order, 1)
+    places = jnp.arange(order.shape[1])
     i = jnp.take_along_axis(order, jnp.minimum(places, lengths - 1), 1) // columns
     # An idle step stays at the keys of the last that worked, so that nothing is fetched for it.
     j = jnp.take_along_axis(order, lax.cummax(jnp.where(flags & WORKS, places, 0), 1), 1) % columns

@@ -58,7 +58,9 @@ class Replayed:
     def __init__(self, model: nn.Module) -> None:
         self._watch = Watch(model)
         self._tape: _Tape | None = None
-        self._is_warm, self._is_trusted, self._recordings = False, False, 0
+        self._is_warm = False
+        self._is_trusted = False
+        self._recordings = 0
 
     def __call__(self, step: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         if self._watch.has_hooks() or not self._is_warm:
@@ -74,14 +76,17 @@ class Replayed:
         if self._recordings == _MOST_RECORDINGS:
             self._give_up()
             return step(*inputs)
-        self._tape, self._is_trusted, self._recordings = _Tape(), False, self._recordings + 1
+        self._tape = _Tape()
+        self._is_trusted = False
+        self._recordings = self._recordings + 1
         result = self._tape.record(step, inputs)
         if not self._tape.is_whole:
             self._give_up()
         return result
 
     def _give_up(self) -> None:
-        self._tape, self._recordings = None, _MOST_RECORDINGS
+        self._tape = None
+        self._recordings = _MOST_RECORDINGS
 
 
 class _Tape(TorchDispatchMode):
@@ -92,10 +97,12 @@ class _Tape(TorchDispatchMode):
         self._steps: list[Callable[[], Any]] = []
         self._own: dict[int, Tensor] = {}
         self._used: list[Tensor] = []
-        self._bytes, self._peeks = 0, _Peeks()
+        self._bytes = 0
+        self._peeks = _Peeks()
 
     def record(self, step: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
-        self._inputs, recording.launched = [x.clone() for x in inputs], self._launched
+        self._inputs = [x.clone() for x in inputs]
+        recording.launched = self._launched
         try:
             with self._peeks, self:
                 self._result = step(*self._inputs)

@@ -23,7 +23,8 @@ from meshwright_layers.options import LoraOptions
 from meshwright_layers.transforms.lora import A, B, tied_names
 from meshwright_layers.transforms.lora.tokens import row_paths
 
-_CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
+_CONFIG = "adapter_config.json"
+_TENSORS = "adapter_model.safetensors"
 # Keys of PEFT's config that we read, or that do not change what a saved adapter computes. Any
 # other that is set stands for a variant, such as DoRA, that we would get wrong.
 _UNDERSTOOD = {
@@ -68,7 +69,8 @@ class Adapter:
         """As `find`, for a base that is at hand."""
         if not (source.folder / _CONFIG).is_file():
             return None
-        config, record = read_json(source.folder / _CONFIG), read_record(source)
+        config = read_json(source.folder / _CONFIG)
+        record = read_record(source)
         known = _UNDERSTOOD | (_FOR_EXPERTS if record else set())
         odd = [k for k, v in config.items() if v and k not in known and v not in _HARMLESS_VALUES.get(k, ())]
         if config.get("peft_type") != "LORA" or odd:
@@ -148,8 +150,10 @@ class Adapter:
 
     def load_into(self, model: Module, device: Any) -> None:
         """Fill what trains. A row of `lora.train_tokens` that the adapter lacks stays as it is."""
-        backend, names = backend_of(model), _trained_names(model)
-        state, parameters = named_state(model), backend.parameters(model)
+        backend = backend_of(model)
+        names = _trained_names(model)
+        state = named_state(model)
+        parameters = backend.parameters(model)
         if odd := sorted(names.keys() ^ self.tensors.shapes.keys()):
             raise UsageError(
                 f"The adapter {self.source.name} and its base {self.base} do not agree on: {listing(odd)}. "
@@ -171,7 +175,8 @@ class Adapter:
             backend.fill(model, path, value.__getitem__, device)
 
     def _rows_for(self, model: Module) -> dict[str, Any]:
-        backend, tokens = backend_of(model), LORA.of(model).train_tokens
+        backend = backend_of(model)
+        tokens = LORA.of(model).train_tokens
         paths = {table.name: path for path, table in row_paths(model).items()}
         found = {}
         for table, ids in self.tensors.tokens.items():
@@ -198,8 +203,10 @@ def write_adapter(
     commit: str | None = None,
     fingerprint: str | None = None,
 ) -> None:
-    state, names = named_state(model), _trained_names(model)
-    alias, lora = tied_names(model), LORA.of(model)
+    state = named_state(model)
+    names = _trained_names(model)
+    alias = tied_names(model)
+    lora = LORA.of(model)
     rows = {table.name + ROWS_KEY: path for path, table in row_paths(model).items()}
 
     def value(key: str) -> Any:
@@ -268,7 +275,9 @@ def _for_experts(model: Module, lora: LoraOptions, adapted: list[LinearSite]) ->
         )
     if not fused:
         return {}
-    rank, alpha, joined = lora.rank, lora.scale * lora.rank, r".*\.experts\.gate_up_proj"
+    rank = lora.rank
+    alpha = lora.scale * lora.rank
+    joined = r".*\.experts\.gate_up_proj"
     config: dict[str, Any] = {
         "target_parameters": sorted(fused),
         "rank_pattern": {joined: 2 * rank},

@@ -13,7 +13,8 @@ PREFIX = "base_model.model."
 #: The end of the name of a table's trained rows. Despite the word, they replace the base's rows.
 ROWS_KEY = ".token_adapter.trainable_tokens_delta"
 # After a resize, PEFT saves all that is in its wrappers of the embeddings and the head.
-_COPIES, _WRAPPED = (".original_module.", ".modules_to_save."), ".token_adapter.base_layer."
+_COPIES = (".original_module.", ".modules_to_save.")
+_WRAPPED = ".token_adapter.base_layer."
 
 
 class AdapterTensors:

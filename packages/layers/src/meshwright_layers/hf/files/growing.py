@@ -20,7 +20,9 @@ class GrownFiles(TensorFiles):
 
     def __init__(self, files: TensorFiles, names: Sequence[str], vocab: int, new_ids: Sequence[int]) -> None:
         super().__init__(())
-        self._files, self._names, self._new = files, names, np.array(new_ids)
+        self._files = files
+        self._names = names
+        self._new = np.array(new_ids)
         self.shapes = files.shapes | {name: (vocab, *files.shapes[name][1:]) for name in names}
         self.dtypes, self._mean = files.dtypes, cache(self._find_mean)
 
@@ -28,7 +30,8 @@ class GrownFiles(TensorFiles):
         if name not in self._names:
             return self._files.read(name, index)
         rows, *rest = index or whole(self.shapes[name])
-        values, stored = np.empty(extent((rows, *rest)), self.dtypes[name]), self._files.shapes[name][0]
+        values = np.empty(extent((rows, *rest)), self.dtypes[name])
+        stored = self._files.shapes[name][0]
         if rows.start < stored:
             old = self._files.read(name, (slice(rows.start, min(rows.stop, stored)), *rest))
             values[: len(old)] = old

@@ -11,7 +11,8 @@ from meshwright_layers.hf.files.source import read_json
 from meshwright_layers.keys import DESCRIBED
 from meshwright_layers.transforms.lora import tied_names
 
-_BEGIN, _END = "<!-- Meshwright: begin -->", "<!-- Meshwright: end -->"
+_BEGIN = "<!-- Meshwright: begin -->"
+_END = "<!-- Meshwright: end -->"
 _BLOCK_OF_BITSANDBYTES = 64
 
 _PAGE = """\

@@ -9,7 +9,8 @@ from meshwright import UsageError
 from meshwright.interfaces import Quantizer
 from meshwright_layers.hf.files.source import Source, read_json, write_json
 
-RECORD, FORMAT = "meshwright.json", 1
+RECORD = "meshwright.json"
+FORMAT = 1
 
 
 def read_record(source: Source) -> dict[str, Any]:

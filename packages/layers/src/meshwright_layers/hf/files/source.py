@@ -18,7 +18,8 @@ TOKENIZER_FILES = (
     *("*.model", "*.tiktoken", "chat_template.*", "additional_chat_templates/*.jinja"),
 )
 CONFIG_FILES = ("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json")
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,8 @@ from meshwright_layers.hf.files.source import INDEX, WEIGHTS, write_json
 
 # The library's NumPy reader cannot slice fp8.
 _DTYPES = {code: dtype for dtype, code in CODES.items() if not code.startswith("F8")}
-_SHARD_BYTES, _DIGESTED_AT_ONCE = 5 * 10**9, 2**24
+_SHARD_BYTES = 5 * 10**9
+_DIGESTED_AT_ONCE = 2**24
 
 
 class TensorFiles:
@@ -56,7 +57,8 @@ class TensorFiles:
 
     def digest(self, peers: ProcessGroup) -> str:
         """A digest of every value, however the tensors are spread over files. Each process reads a share."""
-        total, boxes = 0, list[tuple[str, Index | None]]()
+        total = 0
+        boxes = list[tuple[str, Index | None]]()
         for name, shape in sorted(self.shapes.items()):
             rows = max(1, _DIGESTED_AT_ONCE // max(1, math.prod(shape[1:])))
             starts = range(0, shape[0], rows) if shape and all(shape) else ()

@@ -10,7 +10,8 @@ name itself, so that a reader which does not know the format fails on their shap
 | ours | `.scales`, `.shape`, and for double quantization `.scale_table` |
 """
 
-BITSANDBYTES, OURS = "bitsandbytes", "meshwright"
+BITSANDBYTES = "bitsandbytes"
+OURS = "meshwright"
 STATE = ".quant_state.bitsandbytes__"
 
 

@@ -33,7 +33,8 @@ def is_stored_quantized(name: str, config: dict[str, Any]) -> bool:
 
 def section_for(files: QuantizedFiles, blueprint: Blueprint, asked: Quantizer | None) -> dict[str, Any]:
     """It also tells the files which of their tensors the model stores transposed."""
-    pieces, sites = blueprint.map_files(files.shapes).by_live, linear_sites(blueprint.model)
+    pieces = blueprint.map_files(files.shapes).by_live
+    sites = linear_sites(blueprint.model)
     names: list[str] = []
     dense: list[str] = []
     aliases = {name: [with_ancestors(name)] for site in sites for name in site.names}

@@ -34,7 +34,8 @@ class QuantizedFiles(TensorFiles):
     """`quantizer` is the format of all the `matrices`. `recorded` is what meshwright.json says of it."""
 
     def __init__(self, name: str, stored: TensorFiles, recorded: dict[str, Any] | None) -> None:
-        self.name, self._stored = name, stored
+        self.name = name
+        self._stored = stored
         with self._explaining("its quantized weights"):
             self.matrices = dict(self._find(recorded))
         if not self.matrices:
@@ -69,7 +70,9 @@ class QuantizedFiles(TensorFiles):
         return dense[:, columns].T if matrix.transposed else dense[:, columns]
 
     def codes(self, name: str, rows: slice) -> Array:
-        matrix, shape, size = self.matrices[name], self._stored.shapes[name], self._stored.dtypes[name].itemsize
+        matrix = self.matrices[name]
+        shape = self._stored.shapes[name]
+        size = self._stored.dtypes[name].itemsize
         sample = self.quantizer.quantize(np.zeros((1, matrix.shape[1]), np.float32))[0]
         with self._explaining(name):
             if math.prod(shape) * size != matrix.shape[0] * sample.nbytes:
@@ -81,16 +84,20 @@ class QuantizedFiles(TensorFiles):
 
     def scales(self, name: str) -> tuple[Array, Array | None]:
         """Those of the whole matrix, and their table if the format has one."""
-        matrix, read, has_table = self.matrices[name], self._stored.read, self.quantizer.has_scale_table
+        matrix = self.matrices[name]
+        read = self._stored.read
+        has_table = self.quantizer.has_scale_table
         with self._explaining(name):
             if matrix.state is not None:
                 scales, table = self._absmax(name, matrix.state)
                 each = self.quantizer.block_size or 1
                 scales = np.repeat(scales, matrix.state["blocksize"] // each)[: math.prod(matrix.shape) // each]
             elif f"{name}.scales" in self._stored.shapes:
-                scales, table = read(f"{name}.scales"), read(f"{name}.scale_table") if has_table else None
+                scales = read(f"{name}.scales")
+                table = read(f"{name}.scale_table") if has_table else None
             else:
-                scales, table = read(name.removesuffix("weight") + "SCB").astype(np.float32) * (1 / 127), None
+                scales = read(name.removesuffix("weight") + "SCB").astype(np.float32) * (1 / 127)
+                table = None
             if not np.isfinite(scales if table is None else table).all():
                 raise ValueError("its scales hold NaN or infinity")
             return scales.reshape(matrix.shape[0], -(-matrix.shape[1] // (self.quantizer.block_size or 2**62))), table

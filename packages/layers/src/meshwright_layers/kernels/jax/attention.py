@@ -16,7 +16,8 @@ from meshwright.arrays.jax import contract, device_kind, varying_alike
 from meshwright.kernels.masks import kept, visible
 from meshwright_layers.kernels import settings
 
-_CPU_TILE, _ACCELERATOR_TILE = 128, 512
+_CPU_TILE = 128
+_ACCELERATOR_TILE = 512
 _BITS = {"float32": (8, 23), "bfloat16": (8, 7), "float16": (5, 10)}  # Of the exponent and the mantissa.
 
 
@@ -44,9 +45,11 @@ class _Rules:
 
 
 def attention(q: Array, k: Array, v: Array, *, bias: Any, return_lse: bool, **arguments: Any) -> tuple[Array, Array]:
-    (batch, length, heads, _), (kv_length, kv_heads) = q.shape, k.shape[1:3]
+    batch, length, heads, _ = q.shape
+    kv_length, kv_heads = k.shape[1:3]
     tile = _CPU_TILE if device_kind(q) == "cpu" else _ACCELERATOR_TILE
-    height, width = min(settings.query_block or tile, length), min(settings.key_block or tile, kv_length)
+    height = min(settings.query_block or tile, length)
+    width = min(settings.key_block or tile, kv_length)
 
     def pad(x: Any, *steps: int) -> Any:
         """Pad the last axes to whole tiles, but for those that broadcast."""
@@ -76,7 +79,8 @@ def attention(q: Array, k: Array, v: Array, *, bias: Any, return_lse: bool, **ar
 
 def _key_range(rules: _Rules, i: Array, count: int) -> tuple[Array, Array]:
     """The first key tile that query tile `i` can see, and the one after its last."""
-    starts, first = jnp.arange(count) * rules.width, i * rules.height + rules.q_offset
+    starts = jnp.arange(count) * rules.width
+    first = i * rules.height + rules.q_offset
     near = jnp.ones(count, bool)
     if rules.causal:
         near &= starts < first + rules.height
@@ -112,16 +116,15 @@ def _scores(q: Array, k: Array, bias: Any, rules: _Rules, i: Array, j: Array) ->
     factors: Any = 1.0
     if rules.softcap is not None:
         squashed = jnp.tanh(stacked / rules.softcap)
-        stacked, slopes = rules.softcap * squashed, 1 - squashed * squashed
+        stacked = rules.softcap * squashed
+        slopes = 1 - squashed * squashed
     scores = _by_head(stacked, rules)
     if bias is not None:
         scores += _tile_of(bias, rules, i, j).astype(scores.dtype)
     if rules.softmax_dtype is not None:
         scores = lax.reduce_precision(scores, *_BITS[rules.softmax_dtype])
-    queries, keys = (
-        i * rules.height + jnp.arange(rules.height) + rules.q_offset,
-        j * rules.width + jnp.arange(rules.width),
-    )
+    queries = i * rules.height + jnp.arange(rules.height) + rules.q_offset
+    keys = j * rules.width + jnp.arange(rules.width)
 
     def segments(ids: Any, at: Array, size: int) -> Any:
         return None if ids is None else lax.dynamic_slice_in_dim(ids, at * size, size, 1)
@@ -163,7 +166,8 @@ def _forward(q: Array, k: Array, v: Array, bias: Any, rules: _Rules) -> Any:
             output, total, former_peak = carry
             scores, _, factors = _scores(queries, k[j], bias, rules, i, j)
             peak = jnp.maximum(former_peak, scores.max(-1, keepdims=True))
-            weights, decay = jnp.exp(scores - _finite(peak)), jnp.exp(former_peak - _finite(peak))
+            weights = jnp.exp(scores - _finite(peak))
+            decay = jnp.exp(former_peak - _finite(peak))
             added = contract("bhqk,bhkd->bhqd", (weights * factors).astype(v.dtype), v[j])
             return output * decay + added, total * decay + weights.sum(-1, keepdims=True), peak
 
@@ -181,7 +185,8 @@ def _forward(q: Array, k: Array, v: Array, bias: Any, rules: _Rules) -> Any:
 
 
 def _backward(saved: Any, cotangents: tuple[Array, Array]) -> Any:
-    (q, k, v, bias, rules, output, lse), (d_output, d_lse) = saved, cotangents
+    q, k, v, bias, rules, output, lse = saved
+    d_output, d_lse = cotangents
     wide = d_lse.dtype
     shift = d_lse - (d_output.astype(wide) * output.astype(wide)).sum(-1, keepdims=True)
 

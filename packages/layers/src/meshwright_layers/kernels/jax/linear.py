@@ -32,7 +32,8 @@ def _product(x: Array, weight: Array) -> Array:
 
 def _backward(saved: tuple[Array, Array], dy: Array) -> Any:
     x, weight = saved
-    rows, dy = x.reshape(-1, x.shape[-1]), dy.reshape(-1, dy.shape[-1])
+    rows = x.reshape(-1, x.shape[-1])
+    dy = dy.reshape(-1, dy.shape[-1])
     dx = contract("to,oi->ti", dy, weight).reshape(x.shape)
     return dx.astype(x.dtype), contract("to,ti->oi", dy, rows).astype(x.dtype)
 

@@ -13,13 +13,16 @@ from meshwright.kernels.targets import UNUSED
 from meshwright_layers.kernels import settings
 
 # Logits in a chunk, and the fewest tokens for which a product still runs at full rate.
-_CPU_CHUNK, _ACCELERATOR_CHUNK, _FEWEST_TOKENS = 2**23, 2**27, 128
+_CPU_CHUNK = 2**23
+_ACCELERATOR_CHUNK = 2**27
+_FEWEST_TOKENS = 128
 
 
 def linear_cross_entropy(
     x: Array, weight: Array, targets: Array, *, bias: Any, scale: float, softcap: float | None
 ) -> tuple[Array, Array]:
-    tokens, most = x.shape[0], _CPU_CHUNK if device_kind(x) == "cpu" else _ACCELERATOR_CHUNK
+    tokens = x.shape[0]
+    most = _CPU_CHUNK if device_kind(x) == "cpu" else _ACCELERATOR_CHUNK
     count = max(1, tokens // max(_FEWEST_TOKENS, most // weight.shape[0]))
     count = max(1, -(-tokens // settings.loss_chunk)) if settings.loss_chunk else count
     step = -(-tokens // count)

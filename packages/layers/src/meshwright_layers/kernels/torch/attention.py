@@ -21,7 +21,8 @@ from meshwright_layers.kernels import settings
 from meshwright_layers.kernels.torch.fused_attention import in_tiles
 
 # Queries in a tile, and its most scores: a CPU's tile stays in cache, a GPU's outlasts its launch.
-_CPU_TILE, _GPU_TILE = (128, 2**20), (512, 2**26)
+_CPU_TILE = (128, 2**20)
+_GPU_TILE = (512, 2**26)
 # Key ranges are rounded to this, since oneDNN builds a kernel for every new shape.
 _KEY_STEP = 64
 
@@ -68,7 +69,9 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, bias: Tensor | None, **argumen
     dtype = q.dtype
     # In f16, scores can overflow.
     if dtype == torch.float16 or (dtype == torch.bfloat16 and rules.softmax_dtype not in (None, "bfloat16")):
-        q, k, v = q.float(), k.float(), v.float()
+        q = q.float()
+        k = k.float()
+        v = v.float()
     # Views, because torch.compile refuses a Function that is given one tensor twice.
     output, lse = _apply(q, k.view_as(k), v.view_as(v), bias, rules)
     return output.to(dtype), lse if rules.return_lse else None
@@ -94,20 +97,24 @@ def _can_be_fused(rules: _Rules, q: Tensor) -> bool:
 
 
 def _tiles(q: Tensor, k: Tensor, rules: _Rules) -> Iterator[_Tile]:
-    (batch, length, heads, _), kv_length = q.shape, k.shape[1]
+    batch, length, heads, _ = q.shape
+    kv_length = k.shape[1]
     height, most = _CPU_TILE if q.is_cpu else _GPU_TILE
-    height, step = settings.query_block or height, settings.key_block or _KEY_STEP
+    height = settings.query_block or height
+    step = settings.key_block or _KEY_STEP
     row_step = max(1, most // (heads * min(height, length) * kv_length))
     segments = None
     if rules.segment_ids is not None and rules.kv_segment_ids is not None and is_concrete(q):
         segments = _on_host(rules.segment_ids), _on_host(rules.kv_segment_ids)
     for row in range(0, batch, row_step):
         for start in range(0, length, height):
-            rows, queries = slice(row, min(row + row_step, batch)), slice(start, min(start + height, length))
+            rows = slice(row, min(row + row_step, batch))
+            queries = slice(start, min(start + height, length))
             first = 0 if rules.window is None else max(0, start + rules.q_offset - rules.window + 1)
             last = min(kv_length, queries.stop + rules.q_offset) if rules.causal else kv_length
             if segments is not None and first < last:
-                own, theirs = segments[0][rows, queries], segments[1][rows, first:last]
+                own = segments[0][rows, queries]
+                theirs = segments[1][rows, first:last]
                 near = (
                     ((theirs >= own.min(1, keepdims=True)) & (theirs <= own.max(1, keepdims=True))).any(0).nonzero()[0]
                 )
@@ -137,7 +144,8 @@ def _probabilities(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """A tile's softmax and dropout factors; and backward its soft-cap slopes, forward its log-sum-exp."""
     stacked = torch.baddbmm(q.new_empty(()), q, k.mT, beta=0, alpha=rules.scale / (rules.softcap or 1))
-    scores, extra = stacked.view(_size(tile.rows), -1, _size(tile.queries), _size(tile.keys)), None
+    scores = stacked.view(_size(tile.rows), -1, _size(tile.queries), _size(tile.keys))
+    extra = None
     if rules.softcap is not None:
         scores = widen(scores).tanh_()
         extra = (1 - scores.square()).view(stacked.shape) if backward else None
@@ -156,7 +164,8 @@ def _probabilities(
             probabilities.masked_fill_(empty, 0)
     factors = None
     if rules.dropout:
-        rows, heads = _indices(tile.rows, q), _indices(slice(0, scores.shape[1]), q)
+        rows = _indices(tile.rows, q)
+        heads = _indices(slice(0, scores.shape[1]), q)
         keep = kept(
             rules.seed, rules.dropout, rows, heads, _indices(tile.queries, q) + rules.q_offset, _indices(tile.keys, q)
         )
@@ -236,7 +245,8 @@ torch.library.register_fake("meshwright::portable_attention", lambda q, k, v, *r
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, rules: _Rules) -> tuple[Tensor, Tensor]:
-        ctx.rules, ctx.tiles = rules, list(_tiles(q, k, rules))
+        ctx.rules = rules
+        ctx.tiles = list(_tiles(q, k, rules))
         if not torch.compiler.is_dynamo_compiling() and selecting.is_on:
             fields = vars(rules) | {"seed": None if rules.seed is None else torch.as_tensor(rules.seed)}
             output, lse = torch.ops.meshwright.portable_attention(q, k, v, bias, *fields.values())
@@ -249,7 +259,8 @@ class _Attention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_output: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, bias, output = ctx.saved_tensors
-        rules, kv_heads = ctx.rules, k.shape[2]
+        rules = ctx.rules
+        kv_heads = k.shape[2]
         # d_scores = probabilities * (d_probabilities + shift), with one shift for each query.
         shift = (d_lse - (widen(d_output) * widen(output)).sum(-1)).to(q.dtype).unsqueeze(-1)
         dq = torch.zeros_like(q)
@@ -265,7 +276,8 @@ class _Attention(torch.autograd.Function):
                 else:
                     d_scores = torch.bmm(d_tile, values.mT).mul_(factors).add_(tile_shift).mul_(probabilities)
                     probabilities.mul_(factors)
-                dk_tile, dv_tile = dk[tile.rows, :, tile.keys], dv[tile.rows, :, tile.keys]
+                dk_tile = dk[tile.rows, :, tile.keys]
+                dv_tile = dv[tile.rows, :, tile.keys]
                 dv_tile.add_(torch.bmm(probabilities.mT, d_tile).view(dv_tile.shape))
                 if d_bias is not None:
                     by_head = widen(d_scores).view(dk_tile.shape[0], q.shape[2], -1, keys.shape[1])

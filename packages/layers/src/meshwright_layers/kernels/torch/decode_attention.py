@@ -14,11 +14,14 @@ def decode_attention(q: Tensor, k: Any, v: Any, lengths: Tensor, pages: Tensor |
     if not (q.is_cpu and len(q) and is_concrete(q)):  # Elsewhere, to read the lengths is to wait.
         return general.decode_attention(q, k, v, lengths, pages, **rule)
     sizes = lengths.tolist()
-    least, used = min(sizes), max(1, *sizes)
+    least = min(sizes)
+    used = max(1, *sizes)
     is_usual = isinstance(k, Tensor) and pages is None and q.shape[1] == 1 and rule["softcap"] is None
     if not is_usual or least < 1 or used > min(k.shape[1], rule["window"] or used):
         return general.decode_attention(q, k, v, lengths, pages, used=used, **rule)
-    k, v, seen = k[:, :used].transpose(1, 2), v[:, :used].transpose(1, 2), None
+    k = k[:, :used].transpose(1, 2)
+    v = v[:, :used].transpose(1, 2)
+    seen = None
     if least < used:
         seen = (torch.arange(used) < lengths[:, None])[:, None, None]
         k, v = (torch.where(seen.mT, x, 0) for x in (k, v))

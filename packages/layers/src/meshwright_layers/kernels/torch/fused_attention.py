@@ -46,7 +46,9 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tens
 class _InTiles(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, tiles: Sequence[Tile], seen: Any, scale: float) -> Tensor:
-        ctx.tiles, ctx.seen, ctx.scale = tiles, seen, scale
+        ctx.tiles = tiles
+        ctx.seen = seen
+        ctx.scale = scale
         ctx.save_for_backward(q, k, v)
         output = q.new_empty((*q.shape[:3], v.shape[3]))
         for tile in tiles:

@@ -16,7 +16,9 @@ from meshwright.arrays.torch import exact
 from meshwright_layers.kernels import settings
 
 # Logits in a chunk, and the fewest tokens for which a product still runs at full rate.
-_CPU_CHUNK, _GPU_CHUNK, _FEWEST_TOKENS = 2**23, 2**27, 128
+_CPU_CHUNK = 2**23
+_GPU_CHUNK = 2**27
+_FEWEST_TOKENS = 128
 
 
 def linear_cross_entropy(
@@ -36,14 +38,17 @@ def _chunks(
 
     The arrays are reused, because the page faults of fresh ones cost more than the arithmetic.
     """
-    tokens, vocab = x.shape[0], weight.shape[0]
+    tokens = x.shape[0]
+    vocab = weight.shape[0]
     count = max(1, tokens // max(_FEWEST_TOKENS, (_CPU_CHUNK if x.is_cpu else _GPU_CHUNK) // vocab))
     step = max(1, min(tokens, settings.loss_chunk or -(-tokens // count)))
     raw = x.new_empty((step, vocab))
     wide = raw if widen(x[:0]).dtype == x.dtype else torch.empty_like(raw, dtype=torch.float32)
     for start in range(0, tokens, step):
-        part, size = slice(start, start + step), min(step, tokens - start)
-        column, present = targets[part].clamp(min=0).unsqueeze(1), (targets[part] >= 0).unsqueeze(1)
+        part = slice(start, start + step)
+        size = min(step, tokens - start)
+        column = targets[part].clamp(min=0).unsqueeze(1)
+        present = (targets[part] >= 0).unsqueeze(1)
         logits = wide[:size].copy_(raw[:size].addmm_(x[part], weight.T, beta=0))
         if bias is not None:
             logits.add_(bias)
@@ -71,7 +76,9 @@ class _Loss(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Any, targets: Tensor, scale: float, softcap: Any, early: bool
     ) -> tuple[Tensor, Tensor]:
         picked = widen(x.new_empty(x.shape[0]))
-        lse, at_target, target_slopes = torch.empty_like(picked), torch.empty_like(picked), torch.empty_like(picked)
+        lse = torch.empty_like(picked)
+        at_target = torch.empty_like(picked)
+        target_slopes = torch.empty_like(picked)
         other_rows = torch.empty_like(x) if early else None
         for part, *results, slopes, target_slope, scratch in _chunks(x, weight, bias, targets, scale, softcap):
             picked[part], lse[part] = results
@@ -81,7 +88,8 @@ class _Loss(torch.autograd.Function):
                 column = targets[part].clamp(min=0).unsqueeze(1)
                 at_target[part], target_slopes[part] = slopes.gather(1, column).squeeze(1), target_slope.squeeze(1)
                 other_rows[part] = scratch.copy_(slopes.scatter_(1, column, 0)) @ weight
-        ctx.scale, ctx.softcap = scale, softcap
+        ctx.scale = scale
+        ctx.softcap = softcap
         ctx.save_for_backward(x, weight, bias, targets, other_rows, at_target, target_slopes)
         return picked, lse
 
@@ -89,7 +97,8 @@ class _Loss(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_picked: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, targets, other_rows, at_target, target_slopes = ctx.saved_tensors
-        d_picked, d_lse = d_picked.unsqueeze(1) * ctx.scale, d_lse.unsqueeze(1) * ctx.scale
+        d_picked = d_picked.unsqueeze(1) * ctx.scale
+        d_lse = d_lse.unsqueeze(1) * ctx.scale
         columns = targets.clamp(min=0).unsqueeze(1)
         if other_rows is not None:
             own = d_lse * at_target.unsqueeze(1) + d_picked * target_slopes.unsqueeze(1)

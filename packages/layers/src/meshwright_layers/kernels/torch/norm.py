@@ -45,7 +45,8 @@ class _RMSNorm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, inverse = ctx.saved_tensors
-        normed, dy = _wide_copy(x).mul_(inverse), _wide_copy(dy)
+        normed = _wide_copy(x).mul_(inverse)
+        dy = _wide_copy(dy)
         d_weight = (dy * normed).reshape(-1, x.shape[-1]).sum(0) if ctx.needs_input_grad[1] else None
         dy = dy if weight is None else dy.mul_(weight)
         dx = dy.addcmul_(normed, (dy * normed).mean(-1, keepdim=True), value=-1).mul_(inverse)

@@ -17,7 +17,8 @@ def quantized_matmul(x: Tensor, weight: QuantizedArray) -> Tensor:
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, codes: Tensor, scales: Tensor, table: Tensor | None, quantizer: Any) -> Tensor:
-        ctx.quantizer, ctx.in_features = quantizer, x.shape[1]
+        ctx.quantizer = quantizer
+        ctx.in_features = x.shape[1]
         ctx.save_for_backward(codes, scales, table)
         return torch.mm(x, QuantizedArray(codes, scales, x.shape[1], quantizer, table).dequantize(x.dtype).T)
 

@@ -36,7 +36,9 @@ def build(config: Any, seed: int, trust_remote_code: bool) -> Blueprint:
 
 def initial_values(model: Decoder, seed: int) -> dict[str, RandomInit]:
     """How transformers starts each tensor of these families."""
-    config, state, found = model.config, model.state_map(), {}
+    config = model.config
+    state = model.state_map()
+    found = {}
     for path, item in parameters(model).items():
         module, _, role = path.rpartition(".")
         for name, shape in state.shapes(path, item.value.shape).items():

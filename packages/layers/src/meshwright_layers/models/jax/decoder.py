@@ -58,7 +58,8 @@ def _block(config: DecoderConfig, layers: Stacked, norm: dict[str, Any]) -> Any:
         **norm,
     )
     # `model.dropout` is the rate of the dropout that a family has, and adds none.
-    block.mlp.dropout.is_fixed, block.dropout.is_fixed = True, config.residual_dropout is None
+    block.mlp.dropout.is_fixed = True
+    block.dropout.is_fixed = config.residual_dropout is None
     if config.experts:
         block.mlp = SparseMLP(config, layers, block.mlp.norm)
     return block
@@ -68,10 +69,12 @@ class Decoder(nnx.Module):
     """A causal language model: one stacked `TransformerLayer`. It is built without weights; `Pretrained` fills them."""
 
     def __init__(self, config: DecoderConfig, seed: int = 0) -> None:
-        self.config, self.kernels = config, KernelOptions()
+        self.config = config
+        self.kernels = KernelOptions()
         self.dtype: Any = None
         self.recomputed: Callable[..., Any] | None = None
-        self.balance, self.deterministic = 0.0, True
+        self.balance = 0.0
+        self.deterministic = True
         single = Stacked(Streams(seed))
         norm: Any = {"norm": config.norm, "eps": config.eps, "zero_centered": config.zero_centered}
         self.embed = Embedding(config.vocab, config.width)
@@ -114,12 +117,14 @@ class Decoder(nnx.Module):
         return result + (targets >= 0) * self.balance * balance_loss(totals.sum(0))
 
     def new_caches(self, capacities: Sequence[int], options: CacheOptions) -> Caches:
-        windows, empty = self.config.windows, KVCache.empty(capacities, options)
+        windows = self.config.windows
+        empty = KVCache.empty(capacities, options)
         return {window or 0: empty.replace(layers=windows.count(window)) for window in windows}
 
     def decode(self, input_ids: Array, counts: Array, caches: Caches) -> tuple[Array, Caches]:
         """The logits after the first `counts` of each row's new tokens, and the caches that have those too."""
-        config, first = self.config, next(iter(caches.values()))
+        config = self.config
+        first = next(iter(caches.values()))
         x = self._embedded(input_ids, first.taken(counts)[:, None] + jnp.arange(input_ids.shape[1]))
         places = Places(rotation_of(config.rotary, config.head_dim, x, None, None, first, counts), None)
         dtype = self.layers.attention.attending.dtype or self.dtype or x.dtype
@@ -130,7 +135,8 @@ class Decoder(nnx.Module):
         return self._predict(last, None)[:, 0], {key: cache.replace(is_empty=False) for key, cache in caches.items()}
 
     def _embedded(self, input_ids: Array, positions: Array) -> Array:
-        config, x = self.config, self.embed(input_ids, self.config.padding_id, self.token_rows)
+        config = self.config
+        x = self.embed(input_ids, self.config.padding_id, self.token_rows)
         if config.embedding_scale is not None:
             x *= jnp.asarray(config.embedding_scale, x.dtype)
         if self.positions is not None and config.learned_positions:  # Only padding can be beyond the table.
@@ -139,7 +145,8 @@ class Decoder(nnx.Module):
         return embedded
 
     def _predict(self, x: Array, targets: Array | None) -> Any:
-        x, cap = jnp.asarray(self.norm(x), self.dtype), self.config.logit_softcap
+        x = jnp.asarray(self.norm(x), self.dtype)
+        cap = self.config.logit_softcap
         rows = self.token_rows if self.token_rows is not None and self.token_rows.head_role else None
         if self.head is None or isinstance(self.head, Dense):
             weight = (self.embed if self.head is None else self.head).weight[...]
@@ -164,12 +171,18 @@ class Decoder(nnx.Module):
     def _scan(self, x: Array, caches: Caches, counted: Array | None, **rule: Any) -> tuple[Array, Caches, Any]:
         """The stream after all layers, the caches, and each router's totals for the balance loss."""
         parts: Any = nnx.split(self.layers, nnx.RngCount, ...)
-        structure, windows, has_drawn = parts[0], self.config.windows, []
+        structure = parts[0]
+        windows = self.config.windows
+        has_drawn = []
 
         def layer(window: int | None, carry: Any, own: Any) -> Any:
-            x, caches, (place, draws, state) = carry[0], unstowed(carry[1]), own
+            x = carry[0]
+            caches = unstowed(carry[1])
+            place, draws, state = own
             block = nnx.merge(structure, draws, state, copy=True)
-            block.attention.window, cache, totals = window, caches.get(window or 0), None
+            block.attention.window = window
+            cache = caches.get(window or 0)
+            totals = None
             x, used = block.attend(x, cache=cache and cache.replace(layer=place), **rule)
             if cache is not None:
                 caches = caches | {window or 0: used.replace(layer=None, is_empty=cache.is_empty)}
@@ -212,7 +225,8 @@ class Decoder(nnx.Module):
 
     def state_map(self) -> StateMap:
         """Relates the checkpoint's names to the parameters that the model had before `prepare`."""
-        names, pieces = dict(self.config.names), []
+        names = dict(self.config.names)
+        pieces = []
         for path, axes in self.tensors:
             module, _, role = path.rpartition(".")
             name = f"{names[module]}.{role}"

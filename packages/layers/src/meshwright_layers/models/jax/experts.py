@@ -35,7 +35,8 @@ class GroupedDense(Dense):
 
 class Experts(Part):
     def __init__(self, config: DecoderConfig, layers: Stacked) -> None:
-        self.activation, self.kernels = config.activation, KernelOptions()
+        self.activation = config.activation
+        self.kernels = KernelOptions()
         self.dtype: Any = None
         options: Any = {"use_bias": False, "rngs": replace(layers, stack=(*layers.stack, config.experts))}
         self.gate, self.up = (GroupedDense(config.width, config.mlp_width, **options) for _ in range(2))
@@ -59,9 +60,11 @@ class SparseMLP(nnx.Module):
     """Each token goes to its most probable experts. The router is no linear layer, so it is never quantized."""
 
     def __init__(self, config: DecoderConfig, layers: Stacked, norm: nnx.Module) -> None:
-        self.each, self.norm = config.experts_per_token, norm
+        self.each = config.experts_per_token
+        self.norm = norm
         self.chunk: int | None = None
-        self.router, self.experts = Table(config.experts, config.width, layers.stack), Experts(config, layers)
+        self.router = Table(config.experts, config.width, layers.stack)
+        self.experts = Experts(config, layers)
 
     def __call__(self, x: Array, counted: Array | None) -> tuple[Array, Array, Array | None]:
         """The output, the normalized input, and the router's totals for the balance loss."""

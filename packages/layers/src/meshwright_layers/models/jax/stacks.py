@@ -28,7 +28,8 @@ def spans(windows: Windows) -> list[tuple[Windows, int]]:
 
 def scan_layers(layer: Layer, windows: Windows, carry: Any, stack: Any, *, unroll: bool) -> Any:
     """As `lax.scan` of `layer(window, carry, slice)`."""
-    outputs, start = [], 0
+    outputs = []
+    start = 0
     for pattern, repeats in spans(windows):
         stop = start + len(pattern) * repeats
         own = stack if stop - start == len(windows) else jax.tree.map(lambda x, at=slice(start, stop): x[at], stack)

@@ -29,7 +29,8 @@ def map_files(rules: list[Any], prefix: str, live: Shapes, files: Shapes) -> Sta
     for name in sorted(files, key=dot_natural_key):
         target, pattern = rename_source_key(name, renamings, converters, prefix, known)
         if target not in live and name in live:
-            target, pattern = name, None
+            target = name
+            pattern = None
         if target in live and pattern is None:
             pieces.append(Piece(name, target))
         elif target in live and pattern is not None:
@@ -62,8 +63,10 @@ def _translate(converter: Any, target: str, sources: list[list[str]], live: Shap
     # Each tensor on its way to the model: its shape, and the pieces that it is made of.
     lists = [[(files[name], [Piece(name, target)]) for name in names] for names in sources]
     for step in converter.operations:
-        kind, tensors = type(step).__name__, list(itertools.chain(*lists))
-        (shape, pieces), plain = tensors[0], len(tensors) == 1 and tensors[0][1] == [Piece(sources[0][0], target)]
+        kind = type(step).__name__
+        tensors = list(itertools.chain(*lists))
+        shape, pieces = tensors[0]
+        plain = len(tensors) == 1 and tensors[0][1] == [Piece(sources[0][0], target)]
         if kind == "MergeModulelist" and step.dim == 0:
             lists = [[_stack(items)] for items in lists]
         elif kind == "Concatenate" and step.dim >= len(pieces[0].at) and not pieces[0].region:
@@ -86,7 +89,8 @@ def _stack(tensors: list[tuple[_Shape, list[Piece]]]) -> tuple[_Shape, list[Piec
 
 
 def _concatenate(tensors: list[tuple[_Shape, list[Piece]]], axis: int) -> tuple[_Shape, list[Piece]]:
-    pieces, start = [], 0
+    pieces = []
+    start = 0
     for shape, parts in tensors:
         pieces += [replace(part, region=_span(axis - len(part.at), start, shape[axis])) for part in parts]
         start += shape[axis]

@@ -17,7 +17,8 @@ from meshwright.modules import layout_of
 from meshwright.state_map import Piece
 from meshwright_layers.models.torch.proxy import is_close, probing
 
-FUSED, DOWN = "gate_up_proj", "down_proj"
+FUSED = "gate_up_proj"
+DOWN = "down_proj"
 
 
 class GroupedLinear(nn.Module):
@@ -39,7 +40,8 @@ class GroupedLinear(nn.Module):
 class Experts(nn.Module):
     def __init__(self, fused: Any, names: tuple[str, str, str]) -> None:
         super().__init__()
-        self.names, self.act_fn = names, fused.act_fn
+        self.names = names
+        self.act_fn = fused.act_fn
         self.num_experts, self.hidden_dim, self.intermediate_dim = fused.down_proj.shape
         for name, weight in zip(names, (*fused.gate_up_proj.chunk(2, dim=1), fused.down_proj), strict=True):
             self.add_module(name, GroupedLinear(weight, fused.down_proj.requires_grad))
@@ -68,7 +70,8 @@ def unfuse(model: Any) -> list[str]:
 
     if (naming := expert_names(model)) is None:
         return []
-    (names, stored_as), pieces = naming, []
+    names, stored_as = naming
+    pieces = []
     paths = [path for path in found if _is_gated_mlp(model.get_submodule(path), names)]
     for path in paths:
         fused = model.get_submodule(path)
@@ -127,7 +130,8 @@ def unfuse_pieces(model: nn.Module, fused: StateMap) -> StateMap:
         elif piece.region:
             pieces.append(replace(piece, live=up if piece.region[-1].start else gate, region=()))
         else:  # The file holds the fused tensor too.
-            width, lead = experts.intermediate_dim, [slice(None)] * (not piece.at)
+            width = experts.intermediate_dim
+            lead = [slice(None)] * (not piece.at)
             pieces += [
                 replace(piece, live=live, part=(*lead, slice(at, at + width))) for live, at in ((gate, 0), (up, width))
             ]

@@ -27,7 +27,8 @@ class _Watching(TorchFunctionMode):
         self.found: dict[Tensor, RandomInit | None] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, given = getattr(func, "__name__", ""), dict(kwargs or {})
+        name = getattr(func, "__name__", "")
+        given = dict(kwargs or {})
         target, *rest = (given.pop("tensor"),) if "tensor" in given else args or (None,)
         writes = name == "__setitem__" or (name.endswith("_") and not name.endswith(("__", "requires_grad_")))
         parameter = self._parameters.get(target.untyped_storage()) if writes and isinstance(target, Tensor) else None
@@ -36,7 +37,8 @@ class _Watching(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def _after(self, name: str, parameter: Tensor, target: Any, rest: list[Any], given: dict[str, Any]) -> Any:
-        shape, before = tuple(parameter.shape), self.found.get(parameter)
+        shape = tuple(parameter.shape)
+        before = self.found.get(parameter)
         if target.numel() != parameter.numel():
             is_row = name == "zero_" and before is not None and len(shape) == 2 and target.shape == shape[1:]
             return replace(before, zero_row=int(target.storage_offset()) // shape[1]) if is_row and before else None
@@ -72,7 +74,8 @@ def traced(model: Any, seed: int) -> dict[str, RandomInit]:
         if isinstance(module, Experts):
             fused = [found.pop(f"{path}.{name}") for name in (FUSED, DOWN)]
             found |= {f"{path}.{name}.weight": fused[i == 2] for i, name in enumerate(module.names)}
-    state, tensors = named_state(model), {}
+    state = named_state(model)
+    tensors = {}
     for path, fresh in found.items():
         assert fresh is not None
         for name, shape in state.shapes(path, tuple(model.get_parameter(path).shape)).items():

@@ -23,7 +23,8 @@ from torch.overrides import TorchFunctionMode
 from meshwright.runtime.run import outside_run
 
 _M = TypeVar("_M", bound=nn.Module)
-_LARGE, _RANK = 2**15, 32
+_LARGE = 2**15
+_RANK = 32
 # What cannot be copied, and has no part in a result.
 _HANDLES = type(threading.Lock()), type(threading.RLock()), io.IOBase, ModuleType, GeneratorType
 _PRODUCTS = (torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__)
@@ -138,7 +139,8 @@ def same_function(twin: nn.Module, candidate: Callable[[Tensor], Tensor], inputs
         twin.train(training)
         for x in inputs:
             try:
-                wanted, got = twin(x.requires_grad_()), candidate(x)
+                wanted = twin(x.requires_grad_())
+                got = candidate(x)
                 if not is_close(got, wanted, 1e-5):
                     return False
                 weights = torch.randn_like(got)

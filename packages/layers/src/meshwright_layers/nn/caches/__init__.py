@@ -81,8 +81,11 @@ class KVCache(Record, frozen=True, eq=False):
         """With arrays for keys and values like these, if it has none."""
         if self.keys is not None:
             return self
-        xp, options, (shards, shard) = namespace(k), self.options, _shards()
-        sizes, window = np.array(self.sizes), self.window(window)
+        xp = namespace(k)
+        options = self.options
+        shards, shard = _shards()
+        sizes = np.array(self.sizes)
+        window = self.window(window)
         ring = window if window and options.name != "dense" and window < sizes.max() else None
         slots = np.minimum(sizes, ring or sizes)
         size = options.page_size if options.name == "paged" else int(slots.max())
@@ -125,14 +128,18 @@ class KVCache(Record, frozen=True, eq=False):
 
         A quantized cache rounds the new keys and values before they are used, so how a text is fed changes nothing.
         """
-        xp, dtype, rows = namespace(q), v.dtype, len(self.sizes) or self.capacities.shape[0]
+        xp = namespace(q)
+        dtype = v.dtype
+        rows = len(self.sizes) or self.capacities.shape[0]
         if q.shape[0] != rows or (counts is not None and tuple(counts.shape) != (rows,)):
             raise UsageError(f"This cache has {rows} rows, so the input and its counts must have as many.")
         if (run := active.run) is not None and run.framework == "torch" and run.length_shards > 1:
             raise UsageError("Under mesh.sp, use a cache inside `with run.decoding()`, and give it whole rows.")
         q, k, v = how.cast(*(xp.stop_gradient(x) for x in (q, k, v)))
-        cache, window = self.allocated(k, v, window), self.window(window)
-        before, stored = cache.taken(q), (cache._stored(k), cache._stored(v))
+        cache = self.allocated(k, v, window)
+        window = self.window(window)
+        before = cache.taken(q)
+        stored = (cache._stored(k), cache._stored(v))
         after = before + (q.shape[1] if counts is None else xp.astype(counts, xp.int32))
         fits = after <= cache.capacities
         if xp.is_concrete(fits) and xp.device_kind(fits) == "cpu" and not xp.all(fits):
@@ -171,19 +178,24 @@ class KVCache(Record, frozen=True, eq=False):
 
     def _with(self, new: tuple[Stored, Stored], before: Array, after: Array) -> Self:
         """The new tokens, written to their slots."""
-        xp, half = namespace(before), import_module(f"{__name__}.{framework_of(before)}")
+        xp = namespace(before)
+        half = import_module(f"{__name__}.{framework_of(before)}")
         rows, tokens = (xp.arange(size, device=xp.device_of(before)) for size in new[0].shape[:2])
-        positions, ends = before[:, None] + tokens, after[:, None]
+        positions = before[:, None] + tokens
+        ends = after[:, None]
         is_written = (positions < ends) & (ends <= self.capacities[:, None])
         if self.ring is not None:
-            is_written, positions = is_written & (positions >= ends - self.ring), positions % self.ring
-        page, slot = xp.broadcast_to(rows[:, None], positions.shape), positions % self.page_size
+            is_written = is_written & (positions >= ends - self.ring)
+            positions = positions % self.ring
+        page = xp.broadcast_to(rows[:, None], positions.shape)
+        slot = positions % self.page_size
         if self.pages is not None:
             page = self.pages[page, xp.clip(positions // self.page_size, 0, self.pages.shape[1] - 1)]
         shards, shard = _shards()
         if shard is not None:
             own = self.page_size // shards
-            is_written, slot = is_written & (slot // own == shard), slot % own
+            is_written = is_written & (slot // own == shard)
+            slot = slot % own
         keys, values = (
             _mapped(lambda whole, x: half.put(whole, self._layer, page, slot, is_written, x), old, fresh)
             for old, fresh in zip((self.keys, self.values), new, strict=True)
@@ -193,9 +205,11 @@ class KVCache(Record, frozen=True, eq=False):
 
     def _decode(self, how: Attending, q: Array, window: int | None, scoring: dict[str, Any]) -> Array:
         """Keys are turned before they are stored, so their order in a ring does not matter."""
-        lengths, kernel = self.taken(q), how.decode
+        lengths = self.taken(q)
+        kernel = how.decode
         if self.ring is not None:
-            lengths, window = namespace(q).clip(lengths, 0, self.ring), None
+            lengths = namespace(q).clip(lengths, 0, self.ring)
+            window = None
         if _shards()[0] > 1:
             if kernel not in (None, "portable", "reference"):
                 raise UsageError(
@@ -210,7 +224,10 @@ class KVCache(Record, frozen=True, eq=False):
         self, how: Attending, q: Array, k: Array, v: Array, window: int | None, relative: Any, scoring: dict[str, Any]
     ) -> Array:
         """To the slots and the new tokens, by their positions. A process that has some of the slots does those."""
-        xp, run, (shards, shard), before = namespace(q), active.run, _shards(), self.taken(q)[:, None]
+        xp = namespace(q)
+        run = active.run
+        shards, shard = _shards()
+        before = self.taken(q)[:, None]
         own = self.page_size if shard is None else self.page_size // shards
         count = 1 if self.pages is None else self.pages.shape[1]
         page, slot, token = (xp.arange(size, device=xp.device_of(q)) for size in (count, own, q.shape[1]))
@@ -225,7 +242,9 @@ class KVCache(Record, frozen=True, eq=False):
             old = old.dequantize(q.dtype) if isinstance(old, QuantizedArray) else old
             return xp.concat([xp.reshape(old, (q.shape[0], -1, *new.shape[2:])), new], axis=1)
 
-        k, v, outputs = rows(self.keys, k), rows(self.values, v), []
+        k = rows(self.keys, k)
+        v = rows(self.values, v)
+        outputs = []
         scoring = scoring | {"return_lse": True, "softmax_dtype": how.softmax_dtype, "implementation": how.kernel}
         for start in range(0, q.shape[1], QUERIES_AT_ONCE):
             part = slice(start, start + QUERIES_AT_ONCE)
@@ -249,5 +268,6 @@ def _mapped(function: Callable[..., Array], *stored: Any) -> Any:
     """Applied to dense arrays, or to the codes and to the scales of quantized ones."""
     if not isinstance(first := stored[0], QuantizedArray):
         return function(*stored)
-    codes, scales = function(*(x.codes for x in stored)), function(*(x.scales for x in stored))
+    codes = function(*(x.codes for x in stored))
+    scales = function(*(x.scales for x in stored))
     return QuantizedArray(codes, scales, first.in_features, first.quantizer)

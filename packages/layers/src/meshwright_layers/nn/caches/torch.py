@@ -43,7 +43,10 @@ def take_step(
     **rule: Any,
 ) -> Tensor:
     """`attend`, for a plain cache with room for one token in each row. The caller keeps the lengths, for all layers."""
-    dtype, keys, values, rule["window"] = v.dtype, cache.keys[0], cache.values[0], cache.window(rule["window"])
+    dtype = v.dtype
+    keys = cache.keys[0]
+    values = cache.values[0]
+    rule["window"] = cache.window(rule["window"])
     if not q.dtype == k.dtype == dtype == keys.dtype:
         q, k, v = how.cast(q, k, v)
     keys[rows, slots], values[rows, slots] = k[:, 0].detach(), v[:, 0].detach()

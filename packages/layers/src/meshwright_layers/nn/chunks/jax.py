@@ -29,7 +29,8 @@ def by_runs(function: Callable[..., Array], size: int, *arrays: Any) -> Array:
 
 def by_tokens(function: Callable[..., Array], size: int, module: Any, *arrays: Array) -> Array:
     """A chunk takes every so-manyth token, so that rows which are split along their length stay where they are."""
-    length, shards = arrays[0].shape[-2], 1 if active.run is None else active.run.length_shards
+    length = arrays[0].shape[-2]
+    shards = 1 if active.run is None else active.run.length_shards
     count = -(-length // (size * shards))
     size = -(-length // (count * shards)) * shards
     parts: Any = nnx.split(module, nnx.RngCount, ...)

@@ -67,11 +67,13 @@ def forward(own: Any, x: Array, projections: Sequence[Projection]) -> tuple[list
 
 
 def _in_one_product(own: Any, x: Array, projections: Sequence[Projection]) -> tuple[list[Array], Array]:
-    xp, weights = namespace(x), [it.weight for it in projections]
+    xp = namespace(x)
+    weights = [it.weight for it in projections]
     downs = [it.a for it in projections if it.a is not None]
     joint = xp.gemm(x, dequantize(*weights, *downs, dtype=x.dtype), "nt")
     *parts, low = _columns(joint, [*(it.shape[0] for it in weights), sum(a.shape[0] for a in downs)])
-    low, products = own(low, x.dtype), []
+    low = own(low, x.dtype)
+    products = []
     for y, ranks, it in zip(parts, _columns(low, _ranks(projections)), projections, strict=True):
         if it.b is not None:
             y = xp.gemm_add(y, ranks, xp.astype(scaled(it.b, it.scale), x.dtype, copy=False), "nt")
@@ -80,11 +82,13 @@ def _in_one_product(own: Any, x: Array, projections: Sequence[Projection]) -> tu
 
 
 def _in_their_own_products(own: Any, x: Array, projections: Sequence[Projection]) -> tuple[list[Array], Array]:
-    xp, adapted = namespace(x), [it for it in projections if it.a is not None]
+    xp = namespace(x)
+    adapted = [it for it in projections if it.a is not None]
     low = own(xp.gemm(x, stacked([it.a for it in adapted], x.dtype), "nt") if adapted else x[:, :0], x.dtype)
     if _are_merged(x, projections):
         return [xp.gemm(x, _merged(it, x.dtype), "nt") for it in projections], low
-    products, ups = [], []
+    products = []
+    ups = []
     if adapted:
         ups = narrowed([it.b for it in adapted], [it.scale for it in adapted], x.dtype)
     for ranks, it in zip(_columns(low, _ranks(projections)), projections, strict=True):
@@ -97,7 +101,8 @@ def backward(
     slopes: Sequence[Array], x: Array, low: Array, projections: Sequence[Projection], wanted: Any
 ) -> tuple[Array, list[Projection]]:
     """The gradients of the input and of the layers. `wanted` has the same form, with booleans."""
-    xp, are_merged = namespace(low), _are_merged(low, projections)
+    xp = namespace(low)
+    are_merged = _are_merged(low, projections)
 
     def through_weights(dx: Array | None) -> Array | None:
         if wanted[0]:

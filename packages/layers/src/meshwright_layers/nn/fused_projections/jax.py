@@ -85,7 +85,8 @@ def _refuse(primals: Any, tangents: Any) -> Any:
 
 def _backward(kept: Any, slopes: list[Array]) -> Any:
     """It finds every gradient, and XLA removes those of frozen weights."""
-    (x, low), projections = unstowed(kept[0]), kept[1]
+    x, low = unstowed(kept[0])
+    projections = kept[1]
     # Without the barrier, XLA would see the forward pass's dequantization, and keep its result.
     weights, slopes = lax.optimization_barrier(([it.weight for it in projections], slopes))
     weights = list(map(not_before, slopes, weights))

@@ -62,7 +62,8 @@ def projection_of(layer: Any) -> Projection | None:
 def try_joined(projections: list[Any], x: Tensor, recipe: Any = None) -> list[Tensor] | None:
     if not fused_projections.is_worth_joining(x, projections):
         return None
-    x, flat = autocast(x), [part for it in projections for part in it]
+    x = autocast(x)
+    flat = [part for it in projections for part in it]
     if recipe is None and (note := getattr(x, _RECIPE, None)) is not None and note[0] == x._version:
         recipe = note[1:]
     if x.is_meta or not are_plain(x, *flat):
@@ -116,7 +117,8 @@ class _Joined(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *slopes: Tensor) -> tuple[Any, ...]:
-        (low, *saved), count = ctx.saved_tensors, len(ctx.others)
+        low, *saved = ctx.saved_tensors
+        count = len(ctx.others)
         x = saved[-1] if ctx.make is None else ctx.make(*saved[count:]).to(low.dtype).flatten(0, -2)
         projections = _grouped([kept if it is None else it for kept, it in zip(ctx.others, saved[:count], strict=True)])
         wanted = ctx.needs_input_grad[0], _grouped(ctx.needs_input_grad[2:])

@@ -31,7 +31,9 @@ class Streams:
     """
 
     def __init__(self, seed: int = 0, **named: int) -> None:
-        self._seed, self._named, self._counts = seed, named, Counter[str]()
+        self._seed = seed
+        self._named = named
+        self._counts = Counter[str]()
 
     def next_seed(self, stream: str) -> Array:
         """The stream's next seed, as two uint32."""

@@ -68,8 +68,11 @@ class MultiHeadAttention(Part):
     ) -> None:
         super().__init__()
         self.check_sizes(features=features, heads=heads, kv_heads=kv_heads, head_dim=head_dim, window=window)
-        self.features, self.heads, self.kv_heads = features, heads, kv_heads or heads
-        self.head_dim, self.memory_features = head_dim or features // heads, memory_features or features
+        self.features = features
+        self.heads = heads
+        self.kv_heads = kv_heads or heads
+        self.head_dim = head_dim or features // heads
+        self.memory_features = memory_features or features
         if heads % self.kv_heads or (head_dim is None and features % heads):
             raise UsageError(
                 f"kv_heads must divide the {heads} heads, and those the {features} features unless head_dim is given."
@@ -80,9 +83,16 @@ class MultiHeadAttention(Part):
             raise UsageError(f"relative_bias must be a RelativePositionBiases of {heads} heads.")
         if rotary is not None:
             rotary.frequencies(self.head_dim)
-        self.causal, self.window, self.scale, self.softcap = causal or window is not None, window, scale, softcap
-        self.rotary, self.relative_bias, self.fused_qkv, self.qk_norm = rotary, relative_bias, fused_qkv, qk_norm
-        self.kernels, self.attending = KernelOptions(), Attending()
+        self.causal = causal or window is not None
+        self.window = window
+        self.scale = scale
+        self.softcap = softcap
+        self.rotary = rotary
+        self.relative_bias = relative_bias
+        self.fused_qkv = fused_qkv
+        self.qk_norm = qk_norm
+        self.kernels = KernelOptions()
+        self.attending = Attending()
         seeds, dense, inner, kv_inner = self.seeds(rngs), self.kind("Dense"), *self._widths()
         options = {"use_bias": use_bias, "kernel_init": kernel_init, "bias_init": bias_init, "rngs": seeds}
         if fused_qkv:
@@ -130,9 +140,11 @@ class MultiHeadAttention(Part):
             counts: (batch,). With a cache, how many of each row's tokens are real. The rest is padding.
         """
         self._check(x, memory, positions, cache, counts, (mask, bias, segment_ids), memory_segment_ids)
-        xp, (q, k, v) = namespace(x), self._projections(x, memory)
+        xp = namespace(x)
+        q, k, v = self._projections(x, memory)
         if isinstance(positions, Places):
-            rotation, forget_seed = positions.rotation, positions.forget_seed
+            rotation = positions.rotation
+            forget_seed = positions.forget_seed
         else:
             rotation = rotation_of(self.rotary, self.head_dim, x, segment_ids, positions, cache, counts)
             forgets = self.attending.forget is not None and self.causal and memory is None and cache is None
@@ -158,7 +170,8 @@ class MultiHeadAttention(Part):
 
     def _projections(self, x: Array, memory: Array | None) -> list[Array]:
         if self.fused_qkv:
-            fused, (inner, kv_inner) = self.project(self.qkv, x), self._widths()
+            fused = self.project(self.qkv, x)
+            inner, kv_inner = self._widths()
             flat = [fused[..., :inner], fused[..., inner : inner + kv_inner], fused[..., inner + kv_inner :]]
         elif memory is None:
             flat = self.project_all([self.q, self.k, self.v], x)
@@ -198,7 +211,8 @@ def rotation_of(
     """The tables for these rows, of which this process may have a part."""
     if rotary is None:
         return None
-    xp, lengths = namespace(x), None
+    xp = namespace(x)
+    lengths = None
     if cache is not None:
         before = cache.taken(x)[:, None]
         own = before + xp.arange(x.shape[1], device=xp.device_of(x))
@@ -206,7 +220,8 @@ def rotation_of(
     elif positions is None or rotary.follows_length:
         ids = xp.zeros((1, x.shape[1]), dtype=xp.int32, device=xp.device_of(x)) if segment_ids is None else segment_ids
         ids, part = (ids, slice(None)) if active.run is None else active.run.gather_sequence(ids)
-        own, lengths = positions_in(ids)[:, part], lengths_in(ids)[:, part] if rotary.follows_length else None
+        own = positions_in(ids)[:, part]
+        lengths = lengths_in(ids)[:, part] if rotary.follows_length else None
     if positions is None:
         return rotary.tables(own, head_dim, lengths)
     positions = xp.reshape(positions, (-1, x.shape[1]))

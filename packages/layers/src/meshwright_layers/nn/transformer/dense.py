@@ -30,7 +30,9 @@ class Dense(Part):
     ) -> None:
         super().__init__()
         seeds = self.seeds(rngs)
-        self.in_features, self.out_features, self.kernels = in_features, out_features, KernelOptions()
+        self.in_features = in_features
+        self.out_features = out_features
+        self.kernels = KernelOptions()
         self.weight = self.parameter(kernel_init, (out_features, in_features), seeds)
         self.bias = self.parameter(bias_init, (out_features,), seeds) if use_bias else None
 
@@ -71,7 +73,9 @@ class DenseGeneral(Part):
     ) -> None:
         super().__init__()
         self.check_sizes(in_features=in_features, features=features)
-        self.inputs, self.outputs, self.logical_axes = _as_tuple(in_features), _as_tuple(features), logical_axes
+        self.inputs = _as_tuple(in_features)
+        self.outputs = _as_tuple(features)
+        self.logical_axes = logical_axes
         self.axis = tuple(range(-len(self.inputs), 0)) if axis is None else _as_tuple(axis)
         if len(self.axis) != len(self.inputs):
             raise UsageError(f"DenseGeneral contracts the axes {self.axis}, so in_features needs a size for each.")
@@ -84,7 +88,8 @@ class DenseGeneral(Part):
 
     def forward(self, x: Array) -> Array:
         """The axes of `x` that are not contracted, followed by `features`."""
-        xp, axes = namespace(x), [axis % x.ndim for axis in self.axis if -x.ndim <= axis < x.ndim]
+        xp = namespace(x)
+        axes = [axis % x.ndim for axis in self.axis if -x.ndim <= axis < x.ndim]
         if len(set(axes)) != len(self.axis) or tuple(x.shape[axis] for axis in axes) != self.inputs:
             raise UsageError(
                 f"This {type(self).__name__} contracts the axes {self.axis} of sizes {self.inputs}, "
@@ -122,7 +127,8 @@ class LayerNormDenseGeneral(DenseGeneral):
         options: Any = {"use_bias": use_bias, "kernel_init": kernel_init, "bias_init": bias_init, "rngs": seeds}
         super().__init__(in_features, features, logical_axes=logical_axes, **options)
         options = {"norm": norm, "eps": eps, "zero_centered": zero_centered, "scale_init": scale_init, "rngs": seeds}
-        self.norm, self.return_norm = self.kind("LayerNorm")(in_features, **options), return_norm
+        self.norm = self.kind("LayerNorm")(in_features, **options)
+        self.return_norm = return_norm
 
     def forward(self, x: Array) -> Any:
         """(..., in_features) to (..., *features), and with `return_norm` also the norm's output."""

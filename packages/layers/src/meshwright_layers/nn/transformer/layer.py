@@ -82,8 +82,10 @@ class TransformerLayer(Part):
             raise UsageError("memory_features is for cross_attention=True. Set that, or remove it.")
         if residual_after_norm and norm_position == "post":
             raise UsageError('residual_after_norm needs a norm before each branch, and "post" has none. Remove one.')
-        seeds, is_decoder = self.seeds(rngs), layer_type == "decoder"
-        self.norm_position, self.residual_after_norm = norm_position, residual_after_norm
+        seeds = self.seeds(rngs)
+        is_decoder = layer_type == "decoder"
+        self.norm_position = norm_position
+        self.residual_after_norm = residual_after_norm
         self.drop_path = checked_rate(drop_path)
         if relative_bias is True:
             relative_bias = self.kind("RelativePositionBiases")(heads, bidirectional=not is_decoder, rngs=seeds)
@@ -92,7 +94,8 @@ class TransformerLayer(Part):
         both |= {"eps": eps, "dropout": attention_dropout, "use_output_bias": use_bias}
         both["use_bias"] = use_bias if use_qkv_bias is None else use_qkv_bias
         own = {"fused_qkv": fused_qkv, "causal": is_decoder, "window": window, "rotary": rotary}
-        attention, own["relative_bias"] = self.kind("MultiHeadAttention"), relative_bias or None
+        attention = self.kind("MultiHeadAttention")
+        own["relative_bias"] = relative_bias or None
         self.attention = attention(features, heads, **own, **both, **linear)
         self.cross_attention = (
             attention(features, heads, memory_features=memory_features, **both, **linear) if cross_attention else None

@@ -54,7 +54,10 @@ class LayerNormMLP(Part):
             if name not in (known := (*ACTIVATIONS, "linear")):
                 raise UsageError(f"There is no activation {name!r}. {suggest(name, known)}")
         seeds = self.seeds(rngs)
-        self.features, self.hidden, self.chunk, self.return_norm = features, hidden, chunk, return_norm
+        self.features = features
+        self.hidden = hidden
+        self.chunk = chunk
+        self.return_norm = return_norm
         self.kernels = KernelOptions()
         options: Any = {"eps": eps, "zero_centered": zero_centered, "scale_init": scale_init, "rngs": seeds}
         self.norm = norm and self.kind("LayerNorm")(features, norm=norm, **options)
@@ -82,7 +85,8 @@ class LayerNormMLP(Part):
         return (y, normed) if self.return_norm else y
 
     def _feed(self, x: Array) -> Array:
-        ups, activations = self.project_all([getattr(self, name) for name in self.ups], x), self.activations
+        ups = self.project_all([getattr(self, name) for name in self.ups], x)
+        activations = self.activations
 
         def multiplied(*ups: Array) -> Array:
             product = None

@@ -37,7 +37,10 @@ class LayerNorm(Part):
         if norm not in ("layernorm", "rmsnorm"):
             raise UsageError(f'norm must be "layernorm" or "rmsnorm", not {norm!r}.')
         seeds = self.seeds(rngs)
-        self.features, self.norm, self.eps, self.zero_centered = features, norm, eps, zero_centered
+        self.features = features
+        self.norm = norm
+        self.eps = eps
+        self.zero_centered = zero_centered
         self.kernels = KernelOptions()
         self.weight = self.parameter(scale_init or (zeros if zero_centered else ones), (features,), seeds)
         has_bias = norm == "layernorm" if use_bias is None else use_bias
@@ -46,7 +49,9 @@ class LayerNorm(Part):
     def forward(self, x: Array) -> Array:
         """(..., features) to the same shape and dtype."""
         self.check_input(x, self.features)
-        weight, bias, kernel = self.value(self.weight), self.value(self.bias), self.kernels.norm
+        weight = self.value(self.weight)
+        bias = self.value(self.bias)
+        kernel = self.kernels.norm
         return ops.norm(
             x, weight, bias, kind=self.norm, eps=self.eps, zero_centered=self.zero_centered, implementation=kernel
         )

@@ -32,7 +32,8 @@ class RelativePositionBiases(Part):
         each = buckets // 2 if bidirectional else buckets
         if not 0 < each // 2 < max_distance:
             raise UsageError(f"{buckets} buckets do not suit a max_distance of {max_distance}. Use 32 and 128, or so.")
-        self.heads, self.max_distance = heads, max_distance
+        self.heads = heads
+        self.max_distance = max_distance
         self.by_distance = tuple(
             _bucket(abs(ahead), each, max_distance) + each * (ahead > 0) if bidirectional or ahead <= 0 else 0
             for ahead in range(-max_distance, max_distance + 1)
@@ -41,14 +42,16 @@ class RelativePositionBiases(Part):
 
     def forward(self, queries: int, keys: int | None = None) -> Array:
         """The bias for so many queries and keys, (1, heads, queries, keys). The last ones align."""
-        table, keys = self.value(self.weight), keys or queries
+        table = self.value(self.weight)
+        keys = keys or queries
         xp = namespace(table)
         q, k = (xp.arange(size, device=xp.device_of(table)) for size in (queries, keys))
         return self.lookup(self.heads)(k - (q + keys - queries)[:, None])[None]
 
     def buckets(self, ahead: Array) -> Array:
         """The bucket of each key's position less its query's."""
-        xp, most = namespace(ahead), self.max_distance
+        xp = namespace(ahead)
+        most = self.max_distance
         return xp.asarray(self.by_distance, device=xp.device_of(ahead))[xp.clip(ahead, -most, most) + most]
 
     def lookup(self, heads: int) -> Relative:

@@ -14,7 +14,9 @@ class Softmax(Part):
 
     def __init__(self, *, scale: float = 1.0, causal: bool = False) -> None:
         super().__init__()
-        self.scale, self.causal, self.kernels = scale, causal, KernelOptions()
+        self.scale = scale
+        self.causal = causal
+        self.kernels = KernelOptions()
 
     def forward(self, scores: Array, mask: Array | None = None, bias: Array | None = None) -> Array:
         """The probabilities. `mask` and `bias` broadcast to the scores, and in `mask` True may attend."""

@@ -16,6 +16,7 @@ def set_dropout(model: nnx.Module, rate: float) -> bool:
     found = False
     for module in modules:
         if isinstance(module, nnx.Dropout) and not getattr(module, "is_fixed", False):
-            module.rate, found = rate, True
+            module.rate = rate
+            found = True
         found |= set_rates(module, rate)
     return found

@@ -10,7 +10,8 @@ def set_dropout(model: nn.Module, rate: float) -> bool:
     found = False
     for module in model.modules():
         if isinstance(module, nn.Dropout | nn.Dropout1d | nn.Dropout2d | nn.Dropout3d):
-            module.p, found = rate, True
+            module.p = rate
+            found = True
         found |= set_rates(module, rate)
         if hasattr(config := vars(module).get("config"), "__dict__"):
             set_rates(config, rate)

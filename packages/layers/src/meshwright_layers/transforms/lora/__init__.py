@@ -16,20 +16,25 @@ from meshwright.runtime.seeds import generator
 from meshwright_layers.keys import LORA
 from meshwright_layers.transforms.lora.tokens import add_token_rows
 
-A, B = "lora_A.weight", "lora_B.weight"
+A = "lora_A.weight"
+B = "lora_B.weight"
 
 
 def add_adapters(preparation: Preparation) -> Callable[[], None]:
-    options, backend = preparation.plan.lora, preparation.backend
+    options = preparation.plan.lora
+    backend = preparation.backend
     in_full = _trained_in_full(preparation)
     preparation.keep_dense |= dict.fromkeys(in_full, "trained in full")
     targets = _targets(preparation, in_full)
     add_rows = add_token_rows(preparation, in_full, targets)
 
     def apply() -> None:
-        layer_class, done, trained = preparation.half(__name__).LoraLinear, {}, set(in_full)
+        layer_class = preparation.half(__name__).LoraLinear
+        done = {}
+        trained = set(in_full)
         is_evaluating = preparation.half(__name__).is_evaluating(preparation.model)
-        skipped, matrices = preparation.body_layers()[1], matrix_paths(preparation.model)
+        skipped = preparation.body_layers()[1]
+        matrices = matrix_paths(preparation.model)
         for site in linear_sites(preparation.model):
             if site.path not in targets:
                 skipped.setdefault(site.parameter_paths()[0], "not in lora.targets")
@@ -37,7 +42,8 @@ def add_adapters(preparation: Preparation) -> Callable[[], None]:
             for path in site.parameter_paths():
                 skipped.pop(path, None)
             if id(site.module) not in done:
-                layout, base = _adapted_layout(site.layout), next(iter(backend.parameters(site.module).values())).value
+                layout = _adapted_layout(site.layout)
+                base = next(iter(backend.parameters(site.module).values())).value
                 if backend.is_abstract(base):
                     a, b = (backend.abstract(shape, "float32") for shape in _shapes(site.layout, options.rank))
                 else:
@@ -66,7 +72,8 @@ def add_adapters(preparation: Preparation) -> Callable[[], None]:
 def fresh_values(site: LinearSite, rank: int, seed: int) -> tuple[Array, Array]:
     """A, uniform within 1 / sqrt(in) as in PEFT and drawn from its own name, and B, which is zero."""
     a_shape, b_shape = _shapes(site.layout, rank)
-    bound, each = 1 / math.sqrt(site.layout.in_features), math.prod(a_shape) // len(site.names)
+    bound = 1 / math.sqrt(site.layout.in_features)
+    each = math.prod(a_shape) // len(site.names)
     a = np.stack([generator(seed, join(name, A)).uniform(-bound, bound, each) for name in site.names])
     return a.reshape(a_shape).astype(np.float32), np.zeros(b_shape, np.float32)
 
@@ -89,7 +96,8 @@ def _adapted_layout(base: LinearLayout) -> LinearLayout:
 
 def _trained_in_full(preparation: Preparation) -> set[str]:
     """The parameters inside `lora.train_modules`, and those tied to them."""
-    parameters, aliases = preparation.backend.parameters(preparation.model), tied_names(preparation.model)
+    parameters = preparation.backend.parameters(preparation.model)
+    aliases = tied_names(preparation.model)
 
     def ancestors(name: str) -> list[str]:
         names = [name, *(second for second, first in aliases.items() if first == name)]
@@ -114,7 +122,8 @@ def _check_fusable(model: Module, site: LinearSite, targets: set[str]) -> None:
 
 
 def _targets(preparation: Preparation, in_full: set[str]) -> set[str]:
-    patterns, sites = preparation.plan.lora.targets, linear_sites(preparation.model)
+    patterns = preparation.plan.lora.targets
+    sites = linear_sites(preparation.model)
     if adapted := [site for site in sites if A in site.layout.parameters]:
         raise UsageError(f"{adapted[0].names[0]} already has an adapter. Prepare a model that has none.")
     if patterns is None:

@@ -19,9 +19,13 @@ class LoraLinear(nnx.Module):
     """base(x) + scale * dropout(x) Aᵀ Bᵀ."""
 
     def __init__(self, base: Any, layout: LinearLayout, a: Any, b: Any, options: LoraOptions, seed: int) -> None:
-        self.base, self.layout, self.scale = base, layout, options.scale
-        self.in_features, self.out_features = layout.in_features, layout.out_features
-        self.lora_A, self.lora_B = nnx.Param(a), nnx.Param(b)
+        self.base = base
+        self.layout = layout
+        self.scale = options.scale
+        self.in_features = layout.in_features
+        self.out_features = layout.out_features
+        self.lora_A = nnx.Param(a)
+        self.lora_B = nnx.Param(b)
         layers = layout.stack[:-1] if layout.grouped else layout.stack
         self.dropout = nnx.data(_stacked_dropout(options.dropout, seed, layers) if options.dropout else None)
 

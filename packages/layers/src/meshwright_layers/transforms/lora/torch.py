@@ -20,9 +20,14 @@ class LoraLinear(nn.Module):
 
     def __init__(self, base: Any, layout: LinearLayout, a: Tensor, b: Tensor, options: LoraOptions, seed: int) -> None:
         super().__init__()
-        self.base, self.layout, self.scale, self.rate = base, layout, options.scale, options.dropout
-        self.in_features, self.out_features = layout.in_features, layout.out_features
-        self.lora_A, self.lora_B = nn.Parameter(a), nn.Parameter(b)
+        self.base = base
+        self.layout = layout
+        self.scale = options.scale
+        self.rate = options.dropout
+        self.in_features = layout.in_features
+        self.out_features = layout.out_features
+        self.lora_A = nn.Parameter(a)
+        self.lora_B = nn.Parameter(b)
         _exchange_hooks(self, base)  # A hook on the layer must see its whole output.
 
     def linear_layout(self) -> LinearLayout:

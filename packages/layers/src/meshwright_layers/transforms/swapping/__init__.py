@@ -31,7 +31,9 @@ class Swap:
 
 
 def swap_parts(preparation: Preparation) -> Callable[[], None]:
-    plan, model, rate = preparation.plan, preparation.model, preparation.plan.model.dropout
+    plan = preparation.plan
+    model = preparation.model
+    rate = preparation.plan.model.dropout
     # The dropout rate comes first: an MLP with dropout inside is not the gated activation alone.
     if (
         rate is not None
@@ -64,7 +66,8 @@ def swap_parts(preparation: Preparation) -> Callable[[], None]:
 
 def _needs(plan: Plan, model: object) -> dict[str, tuple[str, str]]:
     """For each setting: the swap that serves it, and what is wrong if there is none."""
-    needs, no_op = {}, "the model will not use that op"
+    needs = {}
+    no_op = "the model will not use that op"
     for key, name in plan.kernels.named().items():
         needs[f'kernels.{key} = "{name}"'] = key.removesuffix("_backward").removeprefix("decode_"), no_op
     for op, key in (plan.portable.sized() if plan.portable else {}).items():

@@ -19,7 +19,8 @@ from meshwright_layers.transforms.swapping import Swap, attending_of, kernels_of
 
 
 def find_swaps(preparation: Preparation) -> list[Swap]:
-    plan, is_described = preparation.plan, DESCRIBED.get(preparation.model) is not None
+    plan = preparation.plan
+    is_described = DESCRIBED.get(preparation.model) is not None
     return [
         Swap(path, op, detail, partial(setattr, module, name, value))
         for path, module in walk(preparation.model)

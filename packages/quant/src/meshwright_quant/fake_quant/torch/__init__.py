@@ -41,7 +41,8 @@ def _be_called(layer: Any, inputs: Any) -> None:
 def _forward(layer: Any, /, *args: Tensor, **kwargs: Tensor) -> Any:
     if (scheme := _scheme_of(layer)) is None:
         return type(layer).forward(layer, *args, **kwargs)
-    layout, (x, *sizes) = LAYOUT.of(layer), (*args, *kwargs.values())
+    layout = LAYOUT.of(layer)
+    x, *sizes = (*args, *kwargs.values())
     x = autocast(x)
     weight = (layer.weight.mT if layout.transposed else layer.weight).to(x.dtype)
     # Every process has a loss of its own, and their gradients are averaged later.
@@ -82,7 +83,9 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, scale: Any, amax: Any, scheme: Scheme, site: Site) -> Any:
         y, saved, seen = scheme.forward(site, x, weight, scale)
-        ctx.scheme, ctx.site, ctx.amax = scheme, site, amax
+        ctx.scheme = scheme
+        ctx.site = site
+        ctx.amax = amax
         ctx.save_for_backward(*saved)
         return y.to(x.dtype).detach(), x.new_zeros(()) if seen is None else seen
 

@@ -32,14 +32,17 @@ def multiply(a: Rounded, b: Rounded, emulated: bool) -> Array:
 
 
 def _natively(a: Rounded, b: Rounded) -> Array:
-    rows, columns = a.codes.shape[0], b.codes.shape[0]
+    rows = a.codes.shape[0]
+    columns = b.codes.shape[0]
     if a.codes.dtype == torch.int8:
         return rescale(torch._int_mm(_padded(a.codes, 32, 16), _padded(b.codes, 16, 16).T)[:rows, :columns], a, b)
     product = partial(torch._scaled_mm, out_dtype=torch.float32)
     if a.blocks:
-        left, right = _padded(a.codes, 128, 128), _padded(b.codes, 128, 128)
+        left = _padded(a.codes, 128, 128)
+        right = _padded(b.codes, 128, 128)
         return product(left, right.T, _tiled(a.scales), _tiled(b.scales))[:rows, :columns]
-    left, right = _padded(a.codes, 1, 16), _padded(b.codes, 16, 16)
+    left = _padded(a.codes, 1, 16)
+    right = _padded(b.codes, 16, 16)
     if not a.scales.ndim:
         return product(left, right.T, a.scales, b.scales)[:, :columns]
     # Scaled afterwards: torch's own scaling by rows takes only some dtypes, on some GPUs.
@@ -75,7 +78,8 @@ def _is_right(device: torch.device, dtype: torch.dtype, kind: str) -> bool:
         scales = {"tensor": values[0, 1], "rows": values[:, :1], "blocks": values[:, ::MX_BLOCK]}[kind]
         return Rounded((127 * values).to(dtype), torch.exp2((3 * scales).round()), kind == "blocks")
 
-    a, b = operand(133, dtype), operand(41, dtype if dtype == torch.int8 else torch.float8_e4m3fn)
+    a = operand(133, dtype)
+    b = operand(41, dtype if dtype == torch.int8 else torch.float8_e4m3fn)
     try:
         wanted = emulate(a, b, dense)
         problem = None if (_natively(a, b) - wanted).norm() < 1e-3 * wanted.norm() else "its result is wrong"

@@ -49,7 +49,8 @@ def _substitute(values: Sequence[Any], chosen: Callable[[Any], bool], others: Se
 
 
 def _evaluate(closed: Any, *args: Any) -> list[Any]:
-    jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+    jaxpr = getattr(closed, "jaxpr", closed)
+    constants = getattr(closed, "consts", ())
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *args], strict=True))
     last_reader = {var: eqn for eqn in jaxpr.eqns for var in eqn.invars if not isinstance(var, Literal)}
     last_reader.update({var: None for var in jaxpr.outvars if not isinstance(var, Literal)})
@@ -116,7 +117,8 @@ def _cond(eqn: JaxprEqn, index: Any, *args: Any) -> Any:
 
 # JAX turns a carry that the body hands on unchanged into a constant, so the loops' carries can be dense.
 def _while(eqn: JaxprEqn, *args: Any) -> Any:
-    test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
+    test = eqn.params["cond_jaxpr"]
+    body = eqn.params["body_jaxpr"]
     first = eqn.params["cond_nconsts"]
     second = first + eqn.params["body_nconsts"]
     batch = test.out_avals[0].shape  # Under vmap, each element has its own condition.
@@ -138,14 +140,16 @@ def _scan(eqn: JaxprEqn, *args: Any) -> Any:
     if "ft_in" in eqn.params:  # JAX 0.11
         first, carried, _ = (len(list(group)) for group in eqn.params["ft_in"].unpack())
     else:
-        first, carried = eqn.params["num_consts"], eqn.params["num_carry"]
+        first = eqn.params["num_consts"]
+        carried = eqn.params["num_carry"]
 
     def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
         results = _evaluate(eqn.params["jaxpr"], *args[:first], *carry, *xs)
         stackable = materialized(results[carried:], unless=lambda w: is_quantized(w) and w.ndim >= 2)
         return materialized(results[:carried]), stackable
 
-    carry, xs = materialized(args[first : first + carried]), materialized(args[first + carried :], unless=stack_axes)
+    carry = materialized(args[first : first + carried])
+    xs = materialized(args[first + carried :], unless=stack_axes)
     carry, ys = lax.scan(step, carry, xs, **{name: eqn.params[name] for name in ("length", "reverse", "unroll")})
     return [*carry, *ys]
 

@@ -71,14 +71,17 @@ class StandIn(Tensor):
     def __new__(cls: Any, form: _Form, parts: list[Tensor]) -> Any:
         array = form.structure.join(iter(parts))
         if isinstance(array, _ReadOnly):
-            shape, strides = list(array.shape), list(array.values.stride())
+            shape = list(array.shape)
+            strides = list(array.values.stride())
         else:
-            shape, strides = list(array.shape), [1] * len(array.shape)
+            shape = list(array.shape)
+            strides = [1] * len(array.shape)
             for axis in reversed(range(len(shape) - 1)):
                 strides[axis] = strides[axis + 1] * max(shape[axis + 1], 1)
         if form.transposed:
             shape[-2:], strides[-2:] = shape[:-3:-1], strides[:-3:-1]
-        shape, strides = [*form.batch, *shape], [0] * len(form.batch) + strides
+        shape = [*form.batch, *shape]
+        strides = [0] * len(form.batch) + strides
         return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=form.dtype, device=parts[0].device)
 
     def __init__(self, form: _Form, parts: list[Tensor]) -> None:
@@ -260,7 +263,8 @@ def _leave_graph(stand_ins: list[StandIn]) -> None:
 
 
 def _dispatch(func: Any, args: Any, kwargs: Any) -> Any:
-    name, w = func.overloadpacket.__name__, args[0] if args else None
+    name = func.overloadpacket.__name__
+    w = args[0] if args else None
     if name == "copy_" and isinstance(w, StandIn):
         return _load(w, args[1])
     if _stand_ins(list(_written(func, args, kwargs))):
@@ -305,7 +309,8 @@ def _view(func: Any, name: str, w: StandIn, args: Any, kwargs: Any) -> Any:
 
 
 def _copy(w: StandIn, dtype: Any = None, device: Any = None, memory_format: Any = None, **options: Any) -> Any:
-    dtype, device = dtype or w.dtype, device or w.device
+    dtype = dtype or w.dtype
+    device = device or w.device
     reordered = memory_format not in (None, torch.preserve_format) and (w._form.transposed or w.ndim > 3)
     is_view = w._form.structure.kind is _ReadOnly or w._form.batch
     if is_view or reordered or str(dtype).removeprefix("torch.") not in DTYPES:

@@ -51,7 +51,8 @@ def _einsum(contract: Contract, equation: Any, *operands: Any) -> Any:
         if len(w_axes) != 2 or len(shared) != 1 or x_axes.count(shared[0]) != 1 or shared[0] in output:
             continue
         before, after = x_axes.split(shared[0])
-        others, summed = before + after, -len(after) - 1 if "..." in before else len(before)
+        others = before + after
+        summed = -len(after) - 1 if "..." in before else len(before)
         y = contract(x.movedim(summed, -1), w, w_axes.index(shared[0]))
         if y is not NotImplemented:
             return torch.einsum(f"{others}{w_axes.replace(shared[0], '')}->{output}", y)

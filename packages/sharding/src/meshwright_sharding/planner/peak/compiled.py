@@ -5,7 +5,10 @@ from meshwright_sharding.planner.peak.step import Moment, Step
 
 def moments(step: Step) -> list[Moment]:
     """At the loss, and in the last block's backward pass."""
-    size, tokens, head, trains = step.size, step.tokens, step.head, step.head.part.trainable
+    size = step.size
+    tokens = step.tokens
+    head = step.head
+    trains = step.head.part.trainable
     # The inputs of attention and of the MLP, and attention's output again, outside its tiles.
     inputs = (step.width + step.queries) * any(layer.keeps_input for layer in step.qkv)
     inputs += step.width * any(layer.keeps_input for layer in step.ups)
@@ -20,9 +23,11 @@ def moments(step: Step) -> list[Moment]:
     # The head is gathered, cast and transposed, and its gradient is transposed back.
     head_copies = head.size * head.is_gathered + size * (head.size > size) + size + 8 * trains
     if step.has_cpu_kernels:  # They take the head a part at a time.
-        logits, head_copies = step.logits() * (4 + size * (size < 4)), head_copies - size - 4 * trains
+        logits = step.logits() * (4 + size * (size < 4))
+        head_copies = head_copies - size - 4 * trains
     if step.has_gpu_kernels:
-        logits, head_copies = step.in_the_gpu_loss(), head_copies - size - 4 * trains
+        logits = step.in_the_gpu_loss()
+        head_copies = head_copies - size - 4 * trains
     # With the CPU kernels, the MLP's products are f32 before they are narrowed, and joined before they are cut.
     wide = step.has_cpu_kernels * 4 * step.numbers(step.ups, "outputs") * (3 if size < 4 else not step.remat) * tokens
     # On a CPU, a ragged product is taken for every expert, in nine f32 arrays at once.

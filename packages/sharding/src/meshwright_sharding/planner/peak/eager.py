@@ -11,9 +11,13 @@ _KEPT_LOGITS = 2**26
 
 def moments(step: Step) -> list[Moment]:
     """At the loss, in the last block's backward pass, and at the embeddings' gradient."""
-    size, tokens, head, zero = step.size, step.tokens, step.head, step.options.zero
+    size = step.size
+    tokens = step.tokens
+    head = step.head
+    zero = step.options.zero
     block = _kept(step) * tokens
-    kept, streams = step.kept_by_all_blocks(block), 2 * step.stream * tokens
+    kept = step.kept_by_all_blocks(block)
+    streams = 2 * step.stream * tokens
 
     def is_fetched(share: Share) -> bool:
         return share.is_gathered or (step.options.offload and share.is_matrix)
@@ -21,10 +25,12 @@ def moments(step: Step) -> list[Moment]:
     inside = list(filter(is_fetched, step.in_blocks))
     outside = [share for share in step.shares.parameters if is_fetched(share) and not share.in_block]
     weights = sum(share.used * share.count * step.shares.travelling(share) for share in inside)
-    gradients, head_gradient = _gradients(inside), head.used * 4 * head.part.trainable
+    gradients = _gradients(inside)
+    head_gradient = head.used * 4 * head.part.trainable
     standing = sum(share.used * share.count * share.size for share in outside)
     if zero:  # It keeps the gathered weights for a whole step, and ZeRO-1 the whole gradients too.
-        standing, weights = standing + weights + (zero == 1) * (gradients + _gradients(outside)), 0
+        standing = standing + weights + (zero == 1) * (gradients + _gradients(outside))
+        weights = 0
 
     logits = step.logits() * (size + 4 * (size < 4 and not step.has_cpu_kernels))
     if step.has_cpu_kernels:  # The f32 sums of each token, and a tile's part of the head's gradient.

@@ -8,10 +8,13 @@ from meshwright_sharding.planner.hardware import Hardware
 from meshwright_sharding.planner.shares import Layer, Share, Shares
 
 # The portable loss kernel's logits in a chunk, on a CPU and elsewhere, and its fewest tokens.
-_LOGITS, _FEWEST_TOKENS = {True: 2**23, False: 2**27}, 128
+_LOGITS = {True: 2**23, False: 2**27}
+_FEWEST_TOKENS = 128
 # The CPU kernel's tile of logits: its tokens in PyTorch and in JAX, and its part of the vocabulary.
-_TILE_TOKENS, _TILE_VOCABULARY = {True: 1024, False: 512}, 2048
-_KEPT_ON_A_GPU, _FEWEST_JOINED = 2**31, 128
+_TILE_TOKENS = {True: 1024, False: 512}
+_TILE_VOCABULARY = 2048
+_KEPT_ON_A_GPU = 2**31
+_FEWEST_JOINED = 128
 _ATTENTION_OUTPUT = re.compile(r"\.(o_proj|out_proj|c_proj|dense|wo)\.")
 
 
@@ -28,10 +31,20 @@ class Step:
 
     def __init__(self, shares: Shares, rows: int, length: int, remat: str, hardware: Hardware) -> None:
         on_cpu = hardware.kind == "cpu"
-        self.shares, self.rows, self.policy, self.remat, self.on_cpu = shares, rows, remat, remat != "none", on_cpu
-        facts, self.options, self.head, self.size = shares.facts, shares.job.options, shares.head, shares.compute
-        self.width, self.depth, self.length = facts.width, facts.depth, length // shares.length_shards
-        self.tokens, chunk = rows * self.length, shares.job.plan.model.mlp_chunk or self.length
+        self.shares = shares
+        self.rows = rows
+        self.policy = remat
+        self.remat = remat != "none"
+        self.on_cpu = on_cpu
+        facts = shares.facts
+        self.options = shares.job.options
+        self.head = shares.head
+        self.size = shares.compute
+        self.width = facts.width
+        self.depth = facts.depth
+        self.length = length // shares.length_shards
+        self.tokens = rows * self.length
+        chunk = shares.job.plan.model.mlp_chunk or self.length
         #: The share of the tokens that an MLP takes at a time.
         self.chunk = min(1, chunk / self.length)
         #: The bytes of a token in the residual stream, which has the dtype of the embeddings.
@@ -50,7 +63,8 @@ class Step:
         self.experts = [layer for layer in self.downs if layer.weight.grouped]
         is_split = not shares.is_torch or any(layer.placed.split_out for layer in attention)
         self.heads, kv_heads = (n // (shares.head_shards if is_split else 1) for n in (facts.heads, facts.kv_heads))
-        self.queries, self.keys = self.heads * facts.head_dim, kv_heads * facts.head_dim
+        self.queries = self.heads * facts.head_dim
+        self.keys = kv_heads * facts.head_dim
         self.in_blocks = [share for share in shares.parameters if share.in_block]
 
     def numbers(self, layers: list[Layer], side: str) -> float:
@@ -79,7 +93,8 @@ class Step:
 
     def _products(self) -> float:
         """PyTorch keeps them all, and an adapter's sum too. XLA keeps those that the backward pass reads."""
-        layers, attention = self.shares.layers, self.queries * (self.policy == "dots")
+        layers = self.shares.layers
+        attention = self.queries * (self.policy == "dots")
         if self.shares.is_torch:
             layers = layers + [layer for layer in layers if layer.rank]
         else:

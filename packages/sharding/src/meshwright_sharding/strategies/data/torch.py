@@ -21,7 +21,8 @@ from meshwright_sharding.strategies import Job
 from meshwright_sharding.strategies.data import DATA_AXES
 from meshwright_sharding.strategies.fully_sharded import is_managed
 
-_BUCKET_BYTES, _IN_FLIGHT = 25 * 2**20, 2
+_BUCKET_BYTES = 25 * 2**20
+_IN_FLIGHT = 2
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _Bucket = tuple[TorchGroup, list[nn.Parameter]]
 
@@ -52,7 +53,9 @@ class _Reducer:
     """
 
     def __init__(self, groups: dict[str, TorchGroup]) -> None:
-        self.groups, self.deferred, self.running = groups, False, False
+        self.groups = groups
+        self.deferred = False
+        self.running = False
         self.buckets: list[_Bucket] = []
         self.watched: dict[int, Any] = {}
 
@@ -87,7 +90,9 @@ class _Reducer:
 
     def _begin(self) -> None:
         if not (self.running or self.deferred):
-            self.running, self.sent, self.again = True, 0, False
+            self.running = True
+            self.sent = 0
+            self.again = False
             self.ready: set[int] = set()
             self.in_flight: deque[Callable[[], None]] = deque()
             torch.autograd.Variable._execution_engine.queue_callback(self._end)
@@ -119,11 +124,13 @@ class _Reducer:
     def _send(self) -> None:
         if len(self.in_flight) == _IN_FLIGHT:
             self.in_flight.popleft()()
-        (group, members), self.sent = self.buckets[self.sent], self.sent + 1
+        group, members = self.buckets[self.sent]
+        self.sent = self.sent + 1
         parts = [torch.zeros_like(local(p)) if p.grad is None else local(p.grad) for p in members]
         used = torch.tensor([p.grad is not None for p in members]).to(parts[0], non_blocking=True)
         flat = torch.cat([*(part.flatten() for part in parts), used]).div_(group.size)
-        work, sizes = dist.all_reduce(flat, group=group.process_group, async_op=True), [part.numel() for part in parts]
+        work = dist.all_reduce(flat, group=group.process_group, async_op=True)
+        sizes = [part.numel() for part in parts]
 
         @torch.no_grad()
         def finish() -> None:
@@ -143,9 +150,12 @@ def _batch_norm(pool: Callable[[Tensor], Tensor], norm: Any, forward: Callable[.
     """With the statistics of the whole batch. nn.SyncBatchNorm runs only on GPUs."""
     if not norm.training and norm.running_mean is not None:
         return forward(x)
-    values, others, shape = widen(x), [0, *range(2, x.ndim)], (-1, *[1] * (x.ndim - 2))
+    values = widen(x)
+    others = [0, *range(2, x.ndim)]
+    shape = (-1, *[1] * (x.ndim - 2))
     sums = pool(torch.cat([values.sum(others), values.new_full((1,), x.numel() // x.shape[1])]))
-    mean, count = sums[:-1] / sums[-1], sums[-1].detach()
+    mean = sums[:-1] / sums[-1]
+    count = sums[-1].detach()
     centred = values - mean.view(shape)
     variance = pool(centred.square().sum(others)) / count
     if norm.training and norm.track_running_stats:

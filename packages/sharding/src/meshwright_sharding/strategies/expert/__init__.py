@@ -6,7 +6,8 @@ from meshwright_sharding.strategies import Job, Work
 
 
 def split_experts(job: Job) -> Work:
-    ep, counts = job.sizes["ep"], {weight.stack[-1] for weight in job.inventory.kinds if weight.grouped}
+    ep = job.sizes["ep"]
+    counts = {weight.stack[-1] for weight in job.inventory.kinds if weight.grouped}
     if ep > 1 and not job.inventory.experts:
         raise UsageError(
             f"mesh.ep = {ep} needs Mixtral-style experts, and this model has none. Use 1, and shard with mesh.fsdp."

@@ -38,7 +38,8 @@ def _experts(
         return scale_gradient(local(parameter) if tp is None else own_part(tp, parameter), 1 / ep.size)
 
     if tp is not None:
-        x, weights = tp.enter(x), tp.enter(weights)
+        x = tp.enter(x)
+        weights = tp.enter(weights)
     count = next(layer.parameters()).shape[0]
     down = getattr(layer, layer.expert_layers()[2])  # type: ignore[operator]
     with substituted(layer, part), narrowed(down, IN, down.linear_layout().in_features // (tp.size if tp else 1)):

@@ -21,7 +21,8 @@ from meshwright_sharding.strategies.placing.torch import root_mesh
 
 
 def apply(job: Job) -> None:
-    model, options = job.model, job.options
+    model = job.model
+    options = job.options
     paths = {parameter: path for path, parameter in model.named_parameters()}
     ignored = {parameter for parameter, path in paths.items() if not is_managed(job, job.specs[path])}
     in_layers = {path for weight in job.inventory.weights if weight.is_linear for path in weight.paths}
@@ -144,7 +145,9 @@ class _FirstPasses:
     """Hooks on the root, for the passes that users make before or between their training steps."""
 
     def __init__(self, units: list[Any]) -> None:
-        self.units, self.has_run, self.has_trained = units, False, False
+        self.units = units
+        self.has_run = False
+        self.has_trained = False
 
     def before(self, model: nn.Module, args: Any) -> None:
         # FSDP2 keeps the buffers of its first gather. Made in inference mode, they could never be trained with.
@@ -163,7 +166,8 @@ class _FirstPasses:
             for unit in self.units:
                 unit.reshard()
         elif not self.has_trained:
-            model.meshwright_spread.copies, self.has_trained = set(map(id, model.parameters())) - self.shares, True
+            model.meshwright_spread.copies = set(map(id, model.parameters())) - self.shares
+            self.has_trained = True
 
 
 def _defer(model: Any, zero: int, deferred: bool) -> None:

@@ -17,7 +17,8 @@ from meshwright_sharding.strategies.sequence.ring import reseed
 def attention(run: Any, on_shard: Callable[..., Any], q: Array, k: Array, v: Array, **arguments: Any) -> Any:
     batch, length, heads = run.fit((*q.shape[:2], math.gcd(q.shape[2], k.shape[2])), "batch", "length", "heads")
     length = length if is_self_attention(q, k, arguments) else ()
-    spec, group = (batch, length, heads), JaxGroup(length, ways(length, run.mesh.sizes))
+    spec = (batch, length, heads)
+    group = JaxGroup(length, ways(length, run.mesh.sizes))
     specs: dict[str, Any] = {
         "segment_ids": (batch, length),
         "kv_segment_ids": (batch, length),

@@ -49,7 +49,8 @@ class _Ring:
             output = output * _share(lse, merged) + part * _share(part_lse, merged)
             return [_put(state[0], own, output), _put(state[1], own, merged)], []
 
-        wide, shape = widen(q[0][:0]).dtype, q[0].shape[:3]
+        wide = widen(q[0][:0]).dtype
+        shape = q[0].shape[:3]
         empty = [
             xp.full(size, fill, dtype=wide, device=xp.device_of(q[0]))
             for size, fill in (((*shape, v[0].shape[3]), 0.0), (shape, -math.inf))
@@ -60,7 +61,8 @@ class _Ring:
 
     def backward(self, saved: Any, extras: Any, d_output: Array) -> list[Array]:
         q, k, v, output, lse = self._chunked(saved)
-        (d_chunks, segments, kv_segments), xp = self._deal([d_output, *extras[:2]]), namespace(d_output)
+        d_chunks, segments, kv_segments = self._deal([d_output, *extras[:2]])
+        xp = namespace(d_output)
 
         def visit(source: Any, own: Any, other: Any, visiting: Any, dq: _Chunks) -> Any:
             attend = self._attention(source, own, other, segments, visiting[2], extras[2])
@@ -78,7 +80,8 @@ class _Ring:
 
     def _go_round(self, visit: Callable[..., Any], visiting: list[_Chunks], state: Any, sums: list[_Chunks]) -> Any:
         """Visit every pair of chunks that can attend. The `sums` follow the keys, and end at home."""
-        group, size = self.group, self.group.size
+        group = self.group
+        size = self.group.size
 
         def pass_on(arrays: list[_Chunks]) -> Callable[[], list[_Chunks]]:
             wait = group.send([chunk for chunks in arrays for chunk in chunks], lambda rank: (rank + 1) % size)
@@ -125,7 +128,8 @@ class _Ring:
             return [[x] for x in arrays]
         halves = []
         for half in (0, 1):
-            part, owners = slice(half * self.length, (half + 1) * self.length), self._owners(half)
+            part = slice(half * self.length, (half + 1) * self.length)
+            owners = self._owners(half)
             halves.append(self.group.send([None if x is None else x[:, part] for x in arrays], owners.__getitem__)())
         return [self._early_first([even, odd]) for even, odd in zip(*halves, strict=True)]
 
@@ -133,7 +137,8 @@ class _Ring:
         """The inverse of `_deal`."""
         if self.count == 1:
             return [chunks[0] for chunks in arrays]
-        ordered, halves = list(map(self._early_first, arrays)), []
+        ordered = list(map(self._early_first, arrays))
+        halves = []
         for half in (0, 1):
             halves.append(self.group.send([chunks[half] for chunks in ordered], self._owners(half).index)())
         return [namespace(a).concat([a, b], axis=1) for a, b in zip(*halves, strict=True)]

@@ -18,7 +18,8 @@ def apply(job: Job) -> None:
 
 
 def _guarded(run: Any, model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    before, output = run.attention_calls, forward(*args, **kwargs)
+    before = run.attention_calls
+    output = forward(*args, **kwargs)
     if run.attention_calls == before and run.length_shards > 1:
         raise UsageError(
             f"mesh.sp = {run.length_shards} gives each process a part of every row, but this model never called "

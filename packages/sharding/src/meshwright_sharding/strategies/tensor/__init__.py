@@ -9,7 +9,8 @@ from meshwright_sharding.strategies import Job, Work
 
 
 def split_layers(job: Job) -> Work:
-    tp, facts = job.sizes["tp"], job.facts
+    tp = job.sizes["tp"]
+    facts = job.facts
     if tp == 1 or job.framework == "jax":
         job.warn_if_set("keep_split", "with mesh.tp = 1" if tp == 1 else "since XLA keeps activations split by itself")
     if tp == 1:

@@ -13,7 +13,8 @@ from meshwright_sharding.strategies.tensor import join_vocabulary
 def linear_cross_entropy(
     run: Any, on_shard: Callable[..., Any], x: Array, weight: Array, targets: Array, bias: Any, **options: Any
 ) -> Any:
-    tokens, sizes = run.fit(targets.shape, "batch", "length"), run.mesh.sizes
+    tokens = run.fit(targets.shape, "batch", "length")
+    sizes = run.mesh.sizes
     wanted = tuple(axis for axis in run.axes.resolve(["vocab"], sizes)[0] if axis not in axes_in(tokens))
     vocab = dividing(wanted, weight.shape[0], sizes)
     if vocab != wanted and tokens:  # The devices cannot share the vocabulary evenly, so they share the tokens.

@@ -20,9 +20,13 @@ from meshwright_sharding.strategies.tensor import join_vocabulary
 
 
 def apply(job: Job) -> None:
-    model, group, layers = job.model, job.run.tp, job.placement.layers
-    region, wrappers = _Region(group), dict[nn.Module, Any]()
-    readers, head = dict[nn.Module, list[nn.Module]](), output_head(model)
+    model = job.model
+    group = job.run.tp
+    layers = job.placement.layers
+    region = _Region(group)
+    wrappers = dict[nn.Module, Any]()
+    readers = dict[nn.Module, list[nn.Module]]()
+    head = output_head(model)
     for weight in job.inventory.weights:
         module = model.get_submodule(weight.path if weight.is_linear else weight.path.rpartition(".")[0])
         if weight.is_linear:
@@ -98,7 +102,8 @@ def _linear(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    (x,), group = (*args, *kwargs.values()), region.group
+    (x,) = (*args, *kwargs.values())
+    group = region.group
     if placed.split_in != (placed.cut == IN):
         x = group.gather(x, -1, shape[IN]) if placed.split_in else group.scatter(x, -1)
 
@@ -127,7 +132,9 @@ def _embedding(
     given = (*args, *kwargs.values())
     if len(given) != 1 or not (type(table).forward is nn.Embedding.forward or hasattr(table, "embed_scale")):
         return _whole(group, table, forward, *args, **kwargs)
-    ids, part, padding = given[0], group.part(table.num_embeddings), table.padding_idx
+    ids = given[0]
+    part = group.part(table.num_embeddings)
+    padding = table.padding_idx
     # An id outside the whole table goes to the first or last process, which fails as one device would.
     mine = ((ids >= part.start) | (group.rank == 0)) & ((ids < part.stop) | (part.stop == table.num_embeddings))
     table.padding_idx = padding - part.start if padding is not None and part.start <= padding < part.stop else None

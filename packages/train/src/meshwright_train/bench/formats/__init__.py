@@ -43,7 +43,8 @@ def formats(model: str, data: Path | None, names: tuple[str, ...], rows: int, se
     results = []
     for name in (None, *(names or known)):
         click.echo(f"Measuring {name or 'f32'}", err=True)
-        ours, theirs = contest.ours(name), contest.peers(name)
+        ours = contest.ours(name)
+        theirs = contest.peers(name)
         for by, found in (ours | theirs).items():
             results.append({"format": name or "f32", "by": by, **found})
             if theirs and by in ours:

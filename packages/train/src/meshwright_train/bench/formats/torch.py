@@ -102,7 +102,8 @@ class Contest:
         return found
 
     def _measure(self, pretrained: Pretrained) -> dict[str, float]:
-        length, model = self.tokens.shape[1], pretrained.load()
+        length = self.tokens.shape[1]
+        model = pretrained.load()
         documents = [Document(row, np.arange(length) > 0) for row in self.tokens]
         evaluation = evaluation_of(model, pretrained.plan, Rows.of(documents, length, 0, pack=False, shuffle_seed=None))
         return self._result(_model_bytes(model) - self.other_bytes, evaluation.perplexity)

@@ -18,11 +18,13 @@ from meshwright_layers import Pretrained
 from meshwright_train.finetune.data.rows import IGNORE, Batch
 from meshwright_train.finetune.engine import Engine
 
-_LR, _WARM_UP = 1e-5, 2
+_LR = 1e-5
+_WARM_UP = 2
 
 
 def measure(plan: Plan, run: Run, steps: int) -> dict[str, Any]:
-    pretrained, dtype = Pretrained(plan), plan.precision.policy(has_bf16=has_bf16(run.device)).compute
+    pretrained = Pretrained(plan)
+    dtype = plan.precision.policy(has_bf16=has_bf16(run.device)).compute
     engine = Engine.create(pretrained.load(), pretrained.plan)
     ids = generator(0, "bench").integers(pretrained.config.vocab_size, size=(plan.data.batch_size, plan.data.seq_len))
     batch = Batch(ids, np.where(np.arange(ids.shape[1]) > 0, ids, IGNORE), np.ones_like(ids))

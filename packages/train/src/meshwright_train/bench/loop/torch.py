@@ -61,7 +61,8 @@ CONTENDERS: dict[str, Callable[..., None]] = {
 
 def seconds_a_step(contender: Callable[..., None], out: Path, steps: int) -> float:
     """From the first step to the last, and so without any contender's start."""
-    times, loss = list[float](), torch.tensor(1.2345)
+    times = list[float]()
+    loss = torch.tensor(1.2345)
 
     def work() -> torch.Tensor:
         times.append(time.perf_counter())
@@ -74,7 +75,8 @@ def seconds_a_step(contender: Callable[..., None], out: Path, steps: int) -> flo
 
 def resident_bytes(out: Path, steps: int) -> list[int]:
     """After each tenth of the steps."""
-    process, found = import_module("psutil").Process(), list[Any]()
+    process = import_module("psutil").Process()
+    found = list[Any]()
     with Manager(out=out, steps=steps) as manager:
         for step in manager:
             manager.report(loss=torch.tensor(1 / (step + 1)))

@@ -61,14 +61,16 @@ class Scheduler(Extension):
     trigger: When = 1
 
     def __post_init__(self) -> None:
-        self._is_function, self._count = not hasattr(self.scheduler, "step"), 0
+        self._is_function = not hasattr(self.scheduler, "step")
+        self._count = 0
         if self._is_function and not callable(self.scheduler):
             raise UsageError("Scheduler takes one of torch's, or a function. In a plan, use [schedule] or plateau.")
         if not self._is_function and self.optimizer is not None:
             raise UsageError("A torch scheduler has its own optimizer, so naming one has no effect. Remove optimizer.")
         if type(self.scheduler).__name__ == "ReduceLROnPlateau" and self.key is None:
             raise UsageError('ReduceLROnPlateau needs a value to watch. Name it, as with key="eval_loss".')
-        self._is_owed, self._watch = False, None
+        self._is_owed = False
+        self._watch = None
 
     def initialize(self, manager: Any) -> None:
         if self._is_function:
@@ -88,7 +90,8 @@ class Scheduler(Extension):
         value = None if self.key is None else manager.agreed(self.key)
         if not self._is_owed or (self.key is not None and value is None):
             return
-        self._is_owed, self._count = False, self._count + 1
+        self._is_owed = False
+        self._count = self._count + 1
         if self._is_function:
             self._set_rates(manager)
         else:
@@ -103,7 +106,8 @@ class Scheduler(Extension):
         return {"count": self._count, "is_owed": self._is_owed} | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._count, self._is_owed = state["count"], state["is_owed"]
+        self._count = state["count"]
+        self._is_owed = state["is_owed"]
         if not self._is_function:
             self.scheduler.load_state_dict(state["scheduler"])
 

@@ -45,7 +45,8 @@ class Watch:
         self._updates = self._count()
 
     def has_updated(self) -> bool:
-        former, self._updates = self._updates, self._count()
+        former = self._updates
+        self._updates = self._count()
         return self._updates > former
 
     def close(self) -> None:

@@ -23,7 +23,8 @@ class Watch:
 
     def has_updated(self) -> bool:
         """Since it was last asked."""
-        found, self._has_updated = self._has_updated, False
+        found = self._has_updated
+        self._has_updated = False
         return found
 
     def _note(self, optimizer: Any, *unused: Any) -> None:

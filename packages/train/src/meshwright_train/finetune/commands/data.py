@@ -20,7 +20,9 @@ from meshwright_train.finetune.data.documents import Document
 from meshwright_train.finetune.data.records import inert
 from meshwright_train.finetune.job import Job
 
-_SHOWN_CHARACTERS, _SHOWN_DOCUMENTS, _BAR = 600, 3, 40
+_SHOWN_CHARACTERS = 600
+_SHOWN_DOCUMENTS = 3
+_BAR = 40
 
 
 @click.command()
@@ -76,7 +78,8 @@ def _show_lengths(console: Console, dataset: Dataset) -> None:
     median, most = (lengths[np.searchsorted(counts.cumsum(), share * counts.sum())] for share in (0.5, 0.99))
     figures = f"least {lengths[0]:,}, median {median:,}, 99% up to {most:,}, most {lengths[-1]:,}"
     console.print(f"Tokens in a document, before it is cut or split: {figures}", style="bold")
-    seq_len, bins = dataset.rows.seq_len, Counter[int]()
+    seq_len = dataset.rows.seq_len
+    bins = Counter[int]()
     for length, count in found.items():  # The bins double, and one ends at the length of a row.
         bins[int(np.ceil(np.log2(max(length, 1) / seq_len)))] += count
     table = Table(box=None, show_header=False, pad_edge=False)
@@ -89,7 +92,8 @@ def _show_lengths(console: Console, dataset: Dataset) -> None:
 
 
 def _show_sources(console: Console, dataset: Dataset) -> None:
-    rows, total = dataset.rows, sum(tally.tokens * tally.repeats for tally in dataset.tallies)
+    rows = dataset.rows
+    total = sum(tally.tokens * tally.repeats for tally in dataset.tallies)
     for tally in dataset.tallies:
         console.print(f"\n{inert(tally.name)}", style="bold")
         share = f", {tally.tokens * tally.repeats / total:.1%} of an epoch" * (len(dataset.tallies) > 1)

@@ -68,7 +68,9 @@ def export(
     for flag in ("base", "dtype") if to != "merged" else ():
         if click.get_current_context().get_parameter_source(flag) is not ParameterSource.DEFAULT:
             raise UsageError(f"--{flag} is for --to merged. Remove it.")
-    record, options, sections = read_record(run_dir), {}, _ON_THE_HOST
+    record = read_record(run_dir)
+    options = {}
+    sections = _ON_THE_HOST
     if to == "onnx":
         require("onnxscript")
         sections = sections | {"framework": "torch", "kernels": {"swap": False}}
@@ -106,7 +108,8 @@ def _write_onnx(
 ) -> None:
     """The adapter stays beside its base, whose codes merging would lose."""
     with atomic_folder(out) as scratch:
-        model, half = pretrained.load(), backend("torch")
+        model = pretrained.load()
+        half = backend("torch")
         state = named_state(model)
         if trained is not None:
             for path in trained_weights(model):

@@ -11,7 +11,8 @@ _SHOWN = 10
 
 def print_forecast(found: dict[str, Any]) -> None:
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True, width=160)
-    settings, memory = found["settings"], found["bytes_per_device"]
+    settings = found["settings"]
+    memory = found["bytes_per_device"]
     console.print(
         f"{found['model']} on {found['framework']}, {found['devices']} x {found['hardware']}, mesh {settings['mesh']}"
     )

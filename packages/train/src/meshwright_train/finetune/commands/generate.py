@@ -63,7 +63,8 @@ def _generate(plan: Plan, run: Run, prompts: list[str], streams: bool) -> dict[s
         pretrained.load()
         start = time.perf_counter()
         answers = collected(_printed(deltas, len(prompts)) if streams else deltas)
-    count, seconds = sum(len(answer.tokens) for answer in answers), time.perf_counter() - start
+    count = sum(len(answer.tokens) for answer in answers)
+    seconds = time.perf_counter() - start
     _log.info("%d tokens in %.1f s", count, seconds)
     for finish, limit in (("length", "--max-new-tokens"), ("context", "the model's context")):
         if cut := sum(answer.finish == finish for answer in answers):
@@ -74,7 +75,9 @@ def _generate(plan: Plan, run: Run, prompts: list[str], streams: bool) -> dict[s
 
 def _printed(deltas: Iterator[Delta], count: int) -> Iterator[Delta]:
     """The first answer that is not finished streams, and those after it wait."""
-    waiting, ended, current = [_heading(number, count) for number in range(count)], set(), 0
+    waiting = [_heading(number, count) for number in range(count)]
+    ended = set()
+    current = 0
     for delta in deltas:
         waiting[delta.index] += printable(delta.text) + "\n" * (delta.finish is not None)
         ended |= {delta.index} if delta.finish else set()

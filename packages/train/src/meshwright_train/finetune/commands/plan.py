@@ -79,9 +79,11 @@ def forecast(
 ) -> dict[str, Any]:
     if plan.section("mesh") is None:
         raise UsageError(needs_package("`meshwright plan`", "sharding"))
-    devices, planning = devices or getattr(plan.section("executor"), "workers", 1), plan.mesh.planner()
+    devices = devices or getattr(plan.section("executor"), "workers", 1)
+    planning = plan.mesh.planner()
     if isinstance(hardware, Topology):
-        devices, device = hardware.devices, planning.find_hardware(hardware.generation, hardware.devices, memory)
+        devices = hardware.devices
+        device = planning.find_hardware(hardware.generation, hardware.devices, memory)
         device = replace(device, linked=hardware.devices // hardware.slices)
     else:
         device = planning.find_hardware(hardware, devices, memory)

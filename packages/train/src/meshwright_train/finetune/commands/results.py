@@ -56,7 +56,8 @@ def with_trained_model(plan: Plan) -> Iterator[Plan]:
 
 def _run_meant(plan: Plan) -> tuple[Path | None, str | None]:
     """A run's folder, and the kept step if one is named."""
-    flags, named = click.get_current_context().params, Path(plan.model.name or "")
+    flags = click.get_current_context().params
+    named = Path(plan.model.name or "")
     is_flagged = flags["model"] is not None or any(it.startswith("model.name=") for it in flags["settings"])
     if not is_flagged and (out := with_out(plan).out) is not None and (record := read_record(out)) is not None:
         if is_url(str(out)):

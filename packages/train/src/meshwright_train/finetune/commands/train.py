@@ -123,7 +123,8 @@ def _train_in(stated: Plan, run: Run, stored: StoredRun | None = None, *, in_f16
         inputs = {rows_key("eval"): None} | job.agreed_inputs(run) | model_identity(job.pretrained)
         recorded = plan.replace({PRECISION: "auto"}) if in_f16 else plan
         identity = plan_identity(recorded) | inputs
-        folder, store = open_folder(recorded, identity, job.chat_template), open_store(plan, identity)
+        folder = open_folder(recorded, identity, job.chat_template)
+        store = open_store(plan, identity)
         held.callback(folder.close)
         result: dict[str, Any] | None = run.on_rank_zero(partial(_look_back, plan, folder, store, steps))
         if stored is not None:
@@ -197,7 +198,8 @@ def _look_back(plan: Plan, folder: RunFolder, store: Store, steps: int) -> dict[
 def _run(
     engine: Engine, job: Job, folder: RunFolder, store: Store, steps: int, compiled: Callable[[], None]
 ) -> dict[str, Any]:
-    plan, run = engine.plan, engine.run
+    plan = engine.plan
+    run = engine.run
     extensions = (
         _Folder(folder, engine, job),
         Function(lambda _: None if run.rank else compiled(), name="compile_cache"),
@@ -223,10 +225,14 @@ def _run(
 class _Folder(Extension):
     """Writes the plan only when the checkpoint, if there is one, has been accepted."""
 
-    name, priority, trigger = "folder", Extension.WRITER + 20, None
+    name = "folder"
+    priority = Extension.WRITER + 20
+    trigger = None
 
     def __init__(self, folder: RunFolder, engine: Engine, job: Job) -> None:
-        self._folder, self._engine, self._job = folder, engine, job
+        self._folder = folder
+        self._engine = engine
+        self._job = job
         self._chosen = settings_of(engine.plan, engine.open_keys)
 
     def initialize(self, manager: Manager) -> None:
@@ -244,7 +250,9 @@ class _Folder(Extension):
 
 
 def _describe(job: Job, steps: int, run: Run) -> None:
-    plan, model, rows = job.plan, job.pretrained.model, job.rows["train"]
+    plan = job.plan
+    model = job.pretrained.model
+    rows = job.rows["train"]
     half = backend_of(model)
     parameters = half.parameters(model)
     sizes = {item.identity: math.prod(item.value.shape) for item in parameters.values() if item.trainable}

@@ -78,7 +78,8 @@ class Columns:
     """In `mapping`, each part has a column's name, a dotted path into one, or a text with such names in braces."""
 
     def __init__(self, mapping: Mapping[str, str]) -> None:
-        self.mapping, self._form = mapping, form_with(mapping)
+        self.mapping = mapping
+        self._form = form_with(mapping)
         paths = [path for value in mapping.values() for path in (value, *_fields(value))]
         self._named = {folded(name) for path in paths for name in (path, path.partition(".")[0])}
 

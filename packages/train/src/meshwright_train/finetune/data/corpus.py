@@ -21,7 +21,8 @@ from meshwright_train.finetune.data.reading import Reader
 from meshwright_train.finetune.data.records import Chat, Notes, Place, Record, Text, inert
 
 # A token's top bit says whether it is trained.
-_TOKEN, _TRAINED = np.dtype("<u4"), 2**31
+_TOKEN = np.dtype("<u4")
+_TRAINED = 2**31
 #: `first` and `last` are its first and last target. `record` numbers the rows of the files, one of which may give
 #: several documents. `key` is a hash of the record's tokens, and `file` with `number` its place.
 DOCUMENT = np.dtype(
@@ -33,7 +34,9 @@ DOCUMENT = np.dtype(
 _NO_TARGET = 2**62
 _PLACES = 5
 _WHY_IDLE = "a reply that is missing, empty or marked as not trained"
-_CHARACTERS_AT_ONCE, _RECORDS_AT_ONCE, _SECONDS_BETWEEN_LINES = 2**18, 1024, 10
+_CHARACTERS_AT_ONCE = 2**18
+_RECORDS_AT_ONCE = 1024
+_SECONDS_BETWEEN_LINES = 10
 #: The version of the rules that turn files into tokens. Raise it when the same file would give other tokens.
 RULES = 2
 _log = logging.getLogger("meshwright.train")
@@ -55,7 +58,9 @@ class Corpus:
         versions = [version(name) for name in ("meshwright-train", "transformers", "tokenizers")]
         inputs = RULES, versions, reader.stamp, encoder.stamp()
         self.folder, about = cache.entry(inputs, partial(tokenize, reader, encoder, processes))
-        self.name, self.notes, self.content = reader.name, Notes(about["notes"]), about["content"]
+        self.name = reader.name
+        self.notes = Notes(about["notes"])
+        self.content = about["content"]
         self.prompting = Prompting(**about["prompting"], end_tokens=frozenset(about["end_tokens"]))
         self._files = [Place(*each) for each in about["files"]]
         self.tokens = cache.Mapped(self.folder / "tokens", _TOKEN)
@@ -88,7 +93,8 @@ class _Part(NamedTuple):
 
 
 def tokenize(reader: Reader, encoder: Encoder, processes: int | None, folder: Path) -> dict[str, Any]:
-    notes, said = Notes(), time.monotonic()
+    notes = Notes()
+    said = time.monotonic()
     prompting = Prompting()
     idle = 0
     first_idle: list[Place] = []
@@ -127,7 +133,8 @@ def tokenize(reader: Reader, encoder: Encoder, processes: int | None, folder: Pa
 
 
 def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
-    batch, size = list[Record](), 0
+    batch = list[Record]()
+    size = 0
     for record in records:
         batch.append(record)
         if isinstance(record, Chat):
@@ -136,13 +143,16 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
             size += len(record.text if isinstance(record, Text) else record.ids)
         if size >= _CHARACTERS_AT_ONCE or len(batch) == _RECORDS_AT_ONCE:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 
 
 def _encode(encoder: Encoder, records: list[Record]) -> _Part:
-    tokens, table, files = [np.zeros(0, _TOKEN)], [], dict[Place, int]()
+    tokens = [np.zeros(0, _TOKEN)]
+    table = []
+    files = dict[Place, int]()
     notes = Notes()
     prompting = Prompting()
     idle = []
@@ -173,8 +183,11 @@ class _Writer:
     """Joins the parts of long documents, and numbers everything."""
 
     def __init__(self, tokens: IO[bytes], documents: IO[bytes]) -> None:
-        self._tokens, self._documents, self._open = tokens, documents, np.zeros(0, DOCUMENT)
-        self.files, self.digest = dict[Place, int](), hashlib.sha256()
+        self._tokens = tokens
+        self._documents = documents
+        self._open = np.zeros(0, DOCUMENT)
+        self.files = dict[Place, int]()
+        self.digest = hashlib.sha256()
         self.tokens = self._written = self._records = 0
 
     def add(self, part: _Part) -> None:
@@ -189,9 +202,11 @@ class _Writer:
         joined["length"] = np.add.reduceat(table["length"], heads)
         joined["first"][joined["is_open"] & (joined["first"] == _NO_TARGET)] = 1
         joined["is_open"] = table["is_open"][np.append(heads[1:], len(table)) - 1]
-        self._open, done = joined[joined["is_open"]], joined[~joined["is_open"]]
+        self._open = joined[joined["is_open"]]
+        done = joined[~joined["is_open"]]
         if len(done):
-            ends, done["record"] = self._written + done["length"].cumsum(), self._records + done["record"].cumsum()
+            ends = self._written + done["length"].cumsum()
+            done["record"] = self._records + done["record"].cumsum()
             done["start"], self._written, self._records = ends - done["length"], ends[-1], done["record"][-1]
             self._documents.write(done.tobytes())
             self.digest.update(done.tobytes())

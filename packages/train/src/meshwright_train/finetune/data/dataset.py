@@ -18,7 +18,9 @@ from meshwright_train.finetune.data.packing import group
 from meshwright_train.finetune.data.pieces import PIECE, Lengths, Share, Tally, write_pieces
 from meshwright_train.finetune.data.rows import Rows
 
-_READS_BETWEEN_RELEASES, _SECONDS_BETWEEN_KEEPS, _TOKENS_AT_ONCE = 64, 3600, 2**15
+_READS_BETWEEN_RELEASES = 64
+_SECONDS_BETWEEN_KEEPS = 3600
+_TOKENS_AT_ONCE = 2**15
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,11 @@ class Dataset:
     """`digest` changes if any token, label or boundary does. `tokens` and `targets` are those of an epoch."""
 
     def __init__(self, corpora: Sequence[Corpus], layout: Layout) -> None:
-        self.corpora, self._layout = corpora, layout
+        self.corpora = corpora
+        self._layout = layout
         folder, about = cache.entry(([(each.folder.name, each.content) for each in corpora], layout), self._make)
-        self.rows, self.tallies = self._open(folder), [Tally(**each) for each in about["tallies"]]
+        self.rows = self._open(folder)
+        self.tallies = [Tally(**each) for each in about["tallies"]]
         self.digest, self.tokens, self.targets = (about[key] for key in ("digest", "tokens", "targets"))
 
     @property
@@ -59,7 +63,8 @@ class Dataset:
         )
 
     def _make(self, folder: Path) -> dict[str, Any]:
-        layout, unordered = self._layout, folder / "unordered"
+        layout = self._layout
+        unordered = folder / "unordered"
         limits = Lengths(layout.seq_len, layout.longest or layout.seq_len)
         with unordered.open("wb") as file:
             tallies = [write_pieces(x, i, limits, layout.share, file) for i, x in enumerate(self.corpora)]
@@ -68,10 +73,13 @@ class Dataset:
             mixing.set_repeats(tallies, layout.weights)
         self._pack(cache.Mapped(unordered, PIECE), tallies, folder)
         unordered.unlink()
-        digest, tokens, targets = hashlib.sha256(), 0, 0
+        digest = hashlib.sha256()
+        tokens = 0
+        targets = 0
         for batch in self._open(folder).epoch(0, max(1, _TOKENS_AT_ONCE // layout.seq_len)):
             digest.update(np.stack(list(vars(batch).values()), axis=1).astype("<i4", copy=False).data)
-            tokens, targets = tokens + batch.token_count, targets + batch.target_count
+            tokens = tokens + batch.token_count
+            targets = targets + batch.target_count
         return {
             "tallies": list(map(asdict, tallies)),
             "digest": digest.hexdigest(),
@@ -89,7 +97,8 @@ class Dataset:
             raise UsageError("data.held_out needs at least two different rows to split. Remove it, or add data.")
 
     def _pack(self, stored: cache.Mapped, tallies: list[Tally], folder: Path) -> None:
-        layout, count = self._layout, 0
+        layout = self._layout
+        count = 0
         order = None if layout.shuffle_seed is None else generator(layout.shuffle_seed, "packing")
         with (folder / "pieces").open("wb") as pieces, (folder / "bounds").open("wb") as bounds:
             bounds.write(np.zeros(1, "<i8").data)
@@ -102,8 +111,12 @@ class Dataset:
 
 class _StoredRows(Sequence[list[Document]]):
     def __init__(self, corpora: Sequence[Corpus], folder: Path) -> None:
-        self._corpora, self._folder, self._reads, self._kept = corpora, folder, 0, time.monotonic()
-        self._pieces, self._bounds = cache.Mapped(folder / "pieces", PIECE), cache.Mapped(folder / "bounds", "<i8")
+        self._corpora = corpora
+        self._folder = folder
+        self._reads = 0
+        self._kept = time.monotonic()
+        self._pieces = cache.Mapped(folder / "pieces", PIECE)
+        self._bounds = cache.Mapped(folder / "bounds", "<i8")
 
     def __len__(self) -> int:
         return len(self._bounds.array) - 1

@@ -197,7 +197,8 @@ class Encoder:
         """With one BOS and one EOS, also where the text brings its own."""
         start = spans[0][0]
         if text.before or text.after:
-            ids, start = ids[start : spans[1][0] if text.after else None], 0
+            ids = ids[start : spans[1][0] if text.after else None]
+            start = 0
         if not (text.after or self._eos is None or ids[start:][-1:].tolist() == [self._eos]):
             ids = np.append(ids, np.int32(self._eos))
         document = _of_pieces([(ids[:start], False), (ids[start:], True)])
@@ -208,7 +209,8 @@ class Encoder:
     def _split_stream(self, part: TokenStream) -> Iterator[Encoded]:
         ends = (np.flatnonzero(part.ids == self._eos) + 1).tolist()
         for start, end in itertools.pairwise(dict.fromkeys([0, *ends, len(part.ids)])):
-            where, ids = part.where._replace(number=part.where.number + start), part.ids[start:end]
+            where = part.where._replace(number=part.where.number + start)
+            ids = part.ids[start:end]
             is_open = not part.is_last and ids[-1] != self._eos
             yield Encoded(where, [Document(ids, np.ones(len(ids), bool))], is_whole=True, is_open=is_open)
 
@@ -216,7 +218,8 @@ class Encoder:
 def _texts(record: Record) -> list[Spanned]:
     if not isinstance(record, Text) or not record.whole or not record.text:
         return []
-    text, start = record.before + record.text, len(record.before)
+    text = record.before + record.text
+    start = len(record.before)
     # A token across the join of two parts goes with the second, so the first ends where that one starts.
     return [(text + record.after, [(start, len(text))] + [(len(text), len(text))] * bool(record.after))]
 

@@ -156,7 +156,8 @@ def _at_url(url: str) -> list[DataFile]:
         if scheme in ("http", "https"):  # They list no folders, and may not let a reader seek.
             return [_downloaded(url, system, root)]
         found = system.glob(root, detail=True) if _GLOB.search(root) else system.find(root, detail=True)
-        files, base = [], _GLOB.split(root)[0].rpartition("/")[0]
+        files = []
+        base = _GLOB.split(root)[0].rpartition("/")[0]
         for path, facts in found.items():
             if facts["type"] != "file" or (path != root and _is_hidden(path.removeprefix(base).split("/"))):
                 continue

@@ -102,7 +102,8 @@ def _alternating(turns: tuple[Any, ...]) -> list[Message]:
 
 
 def _chat(where: Place, parts: dict[str, Any], notes: Notes, first_trained: int = 0) -> Chat:
-    given, tools = _parse(parts["messages"] or [], where, "messages"), _parse(parts.get("tools") or [], where, "tools")
+    given = _parse(parts["messages"] or [], where, "messages")
+    tools = _parse(parts.get("tools") or [], where, "tools")
     if not isinstance(given, list) or not all(isinstance(message, dict) for message in given):
         raise UsageError(
             f'{where}: messages should be a list of objects, such as {{"role": "user", "content": "..."}}.'
@@ -112,7 +113,8 @@ def _chat(where: Place, parts: dict[str, Any], notes: Notes, first_trained: int 
     if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise UsageError(f"{where}: tools should be a list of objects.")
     system = [{"role": "system", "content": as_text(parts["system"], where, "system")}] if parts.get("system") else []
-    clean, trained = list[Message](), []
+    clean = list[Message]()
+    trained = []
     for index, raw in enumerate(given):
         for message, is_trained in messages.clean(f"{where}, message {index + 1}", raw, _parse):
             if not clean and message not in system:

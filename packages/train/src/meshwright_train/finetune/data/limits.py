@@ -4,7 +4,9 @@ from typing import Any
 
 from meshwright import UsageError
 
-CHARACTERS, DEPTH, MESSAGES = 2**24, 64, 2000
+CHARACTERS = 2**24
+DEPTH = 64
+MESSAGES = 2000
 
 
 def too_long(where: object) -> UsageError:

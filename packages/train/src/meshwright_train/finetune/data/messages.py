@@ -54,7 +54,8 @@ def clean(where: str, raw: Message, parse: Parse) -> Iterator[tuple[Message, boo
     meanings.refuse_media(message, where)
     flags = masks.flags_of(message, where)
     message = {key: value for key, value in message.items() if folded(key) not in flags}
-    content, calls = message.pop("content", None), parse(message.pop("tool_calls", []), where, "tool_calls")
+    content = message.pop("content", None)
+    calls = parse(message.pop("tool_calls", []), where, "tool_calls")
     if given == "function_call":
         content, calls = "", parse(content, where, "the call")
     calls = [*(calls if isinstance(calls, list) else [calls]), *filter(None, [message.pop("function_call", None)])]

@@ -34,13 +34,17 @@ def one_after_another(stored: Mapped) -> Iterator[Array]:
 def interleaved(stored: Mapped, tallies: Sequence[Tally]) -> Iterator[Array]:
     """`stored` has each source's pieces in turn. Every stretch of the result has the sources in their proportions."""
     counts = [round(tally.documents * tally.repeats) for tally in tallies]
-    windows, starts = -(-sum(counts) // pieces.WINDOW), np.cumsum([0, *(tally.documents for tally in tallies)])
+    windows = -(-sum(counts) // pieces.WINDOW)
+    starts = np.cumsum([0, *(tally.documents for tally in tallies)])
     for window in range(windows):
-        indices, times = [], []
+        indices = []
+        times = []
         for tally, count, start in zip(tallies, counts, starts, strict=False):
-            numbers, size = np.arange(count * window // windows, count * (window + 1) // windows), tally.documents
+            numbers = np.arange(count * window // windows, count * (window + 1) // windows)
+            size = tally.documents
             # A last round that is not whole takes pieces at even distances.
-            index, whole = numbers % size, count - count % size
+            index = numbers % size
+            whole = count - count % size
             indices.append(start + np.where(numbers < whole, index, index * size // max(1, count - whole)))
             times.append((numbers + 0.5) / count)
         yield stored.array[np.concatenate(indices)[np.argsort(np.concatenate(times), kind="stable")]]

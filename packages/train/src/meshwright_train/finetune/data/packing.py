@@ -37,7 +37,8 @@ def _tightly(lengths: Sequence[int], order: Iterable[int], seq_len: int) -> list
         at = bisect_left(rooms, lengths[index])
         if at == len(rooms):
             rows.append([])
-            row, room = rows[-1], seq_len
+            row = rows[-1]
+            room = seq_len
         else:
             room = rooms[at]
             row = with_room[room].pop()

@@ -24,7 +24,8 @@ _function: Callable[[Any], Any]
 def in_order(function: Callable[[_A], _B], batches: Iterable[_A], processes: int | None) -> Iterator[_B]:
     """Only a few batches are held at a time. Of several mistakes in them, the earliest is raised."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    processes, batches = processes or min(cores, _MOST_PROCESSES), iter(batches)
+    processes = processes or min(cores, _MOST_PROCESSES)
+    batches = iter(batches)
     yield from map(function, itertools.islice(batches, BATCHES_ALONE if processes > 1 else None))
     if (first := next(batches, None)) is None:
         return

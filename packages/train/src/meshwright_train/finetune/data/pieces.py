@@ -53,7 +53,8 @@ class Tally:
 
 
 def write_pieces(corpus: Corpus, source: int, limits: Lengths, share: Share | None, file: IO[bytes]) -> Tally:
-    tally, lengths = Tally(corpus.name), Counter[int]()
+    tally = Tally(corpus.name)
+    lengths = Counter[int]()
     threshold = _threshold(corpus, limits, share.held_out) if share else 0
     for documents in _windows(corpus):
         _count(corpus, documents, limits, tally)
@@ -80,11 +81,13 @@ def example_lengths(corpus: Corpus) -> Counter[int]:
 
 def _windows(corpus: Corpus) -> Iterator[Array]:
     """A record's documents stay together."""
-    table, start = corpus.documents.array, 0
+    table = corpus.documents.array
+    start = 0
     while start < len(table):
         last = table[min(start + WINDOW, len(table)) - 1]["record"]
         end = bisect.bisect_right(table, last, start, key=lambda document: document["record"])
-        window, start = table[start:end].copy(), end
+        window = table[start:end].copy()
+        start = end
         corpus.documents.release()
         yield window
 
@@ -97,7 +100,8 @@ def _count(corpus: Corpus, documents: Array, limits: Lengths, tally: Tally) -> N
     heads = np.unique(documents["record"], return_index=True)[1]
     loses = ~documents["is_whole"] & (documents["last"] >= limits.longest)
     is_kept = np.logical_or.reduceat(_has_target(documents, limits), heads)
-    cut, dropped = heads[is_kept & np.logical_or.reduceat(loses, heads)], heads[~is_kept]
+    cut = heads[is_kept & np.logical_or.reduceat(loses, heads)]
+    dropped = heads[~is_kept]
     tally.records, tally.cut, tally.dropped = (
         tally.records + len(heads),
         tally.cut + len(cut),
@@ -110,10 +114,12 @@ def _count(corpus: Corpus, documents: Array, limits: Lengths, tally: Tally) -> N
 
 def _pieces(corpus: Corpus, documents: Array, limits: Lengths) -> Iterator[tuple[Array, Array]]:
     """Those that have a target, and keys that are equal for pieces that must be on one side of a split."""
-    documents, seq_len = documents[_has_target(documents, limits)], limits.seq_len
+    documents = documents[_has_target(documents, limits)]
+    seq_len = limits.seq_len
     most = np.where(documents["is_whole"], seq_len, limits.longest)
     counts = np.where(documents["is_whole"], -(-documents["length"] // seq_len), 1)
-    ends, is_loose = counts.cumsum(), corpus.has_no_rows(documents)
+    ends = counts.cumsum()
+    is_loose = corpus.has_no_rows(documents)
     for start in range(0, int(counts.sum()), WINDOW):
         numbers = np.arange(start, min(start + WINDOW, ends[-1]))
         owners = np.searchsorted(ends, numbers, "right")

@@ -26,8 +26,10 @@ class Reader:
     """
 
     def __init__(self, source: Source, apart: Collection[Path | str] = (), *, for_evaluation: bool = False) -> None:
-        self.source, self._notes = source, Notes()
-        self.name, self.has_validation = redacted(str(source.path)), False
+        self.source = source
+        self._notes = Notes()
+        self.name = redacted(str(source.path))
+        self.has_validation = False
         self._hub = HubData(source) if source.hub_name else None
         self.files = self._hub.files if self._hub else files.find(source.path)
         self._is_single = [file.name for file in self.files] == [self.name]
@@ -46,12 +48,15 @@ class Reader:
 
     def records(self, notes: Notes) -> Iterator[Record]:
         notes.update(self._notes)
-        columns, count, has_rows = Columns(self.source.columns), 0, False
+        columns = Columns(self.source.columns)
+        count = 0
+        has_rows = False
         named = [(self.name, self._hub.rows())] if self._hub else None
         for name, items in named or ((f.name, formats.read(f, self.source.format, columns, notes)) for f in self.files):
             before = count
             for item in items:
-                count, has_rows = count + 1, has_rows or isinstance(item, Row)
+                count = count + 1
+                has_rows = has_rows or isinstance(item, Row)
                 yield from records_of(item, columns, notes) if isinstance(item, Row) else [item]
             if count == before:
                 notes.add("These files are empty: {}.", name)

@@ -27,7 +27,8 @@ def collective(framework: str, devices: int) -> Check:
         return Check(name, "warning", "Several devices need the packages meshwright-sharding and meshwright-cluster.")
     # JAX drives all of a host's devices from one process.
     plan = Plan(framework=framework, mesh=f"dp:{devices}", executor={"workers": devices if framework == "torch" else 1})
-    means, wanted = launch(_mean_of_ranks, plan, devices), (devices - 1) / 2
+    means = launch(_mean_of_ranks, plan, devices)
+    wanted = (devices - 1) / 2
     if np.allclose(means, wanted):
         return Check(name, "ok", f"A mean over {devices} devices is right.")
     advice = "Check the links between them. With NCCL, try NCCL_P2P_DISABLE=1."

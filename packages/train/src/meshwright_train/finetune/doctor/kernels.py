@@ -24,7 +24,8 @@ _CALLS = (
     ("rotary", "rotary", ""),
     ("softmax", "softmax", "causal"),
 )
-_WIDTH, _THREADS = 64, 4
+_WIDTH = 64
+_THREADS = 4
 
 
 def checks(framework: str) -> Iterator[Check]:

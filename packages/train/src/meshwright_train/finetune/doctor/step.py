@@ -14,7 +14,9 @@ from meshwright_train.finetune.data.rows import IGNORE, Batch
 from meshwright_train.finetune.doctor.check import Check
 from meshwright_train.finetune.engine import Engine
 
-_WIDTH, _VOCAB, _LENGTH = 64, 144, 128
+_WIDTH = 64
+_VOCAB = 144
+_LENGTH = 128
 _OPS = ("attention", "gated_activation", "linear_cross_entropy", "norm", "quantized_matmul", "rotary")
 # Several times what bf16 loses.
 _TOLERANCE = 0.03

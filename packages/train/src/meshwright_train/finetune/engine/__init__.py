@@ -33,7 +33,9 @@ class Engine(Step, ABC):
     always_checks_finite = True
 
     def __init__(self, model: Module, plan: Plan, run: Any) -> None:
-        self.model, self.plan, self.run = model, plan, run
+        self.model = model
+        self.plan = plan
+        self.run = run
         self.open_keys: list[str] = []
         super().__init__(model, self.new_optimizer(), token_losses, clip_norm=plan.optimizer.clip_norm or None)
 

@@ -31,7 +31,9 @@ class HeldOut(Evaluator):
 
     def __init__(self, model: Module, rows: Rows, plan_now: Callable[[], Plan], most_rows: float = math.inf) -> None:
         super().__init__(model, token_losses, self)
-        self._rows, self._plan_now, self._most_rows = rows, plan_now, most_rows
+        self._rows = rows
+        self._plan_now = plan_now
+        self._most_rows = most_rows
         self.tokens = 0
 
     def __iter__(self) -> Iterator[dict[str, Array]]:

@@ -82,14 +82,16 @@ class JaxEngine(Engine):
 
     def compile_ahead(self) -> dict[str, tuple[Any, int]]:
         """The programs of a step. With each, the bytes of state that it is not given."""
-        state, tokens = self.state["optimizer"], (self.rows_at_once, self.plan.data.seq_len)
+        state = self.state["optimizer"]
+        tokens = (self.rows_at_once, self.plan.data.seq_len)
         array = jax.ShapeDtypeStruct(tokens, jnp.int32)
         array = array if self.run.mesh is None else self.run.place(array)
         inputs = dict.fromkeys(("input_ids", "segment_ids", "targets"), array)
         params = {
             path: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._whole[path]) for path, x in self.params.items()
         }
-        totals, rest = self._zeros.eval_shape(self.params), (self.observed, self.rngs, self.frozen)
+        totals = self._zeros.eval_shape(self.params)
+        rest = (self.observed, self.rngs, self.frozen)
         add = self._add.lower(totals, 1.0, params, *rest, inputs)
         update = self._update.lower((self.params, state), Accumulated(totals[0], 1.0, totals[1]), 1.0)
         is_gathered = any(x.sharding != self._whole[path] for path, x in self.params.items())
@@ -124,13 +126,17 @@ class JaxEngine(Engine):
         scale = 1.0 if self.loss_scale is None else float(self.loss_scale.value)
         weight, factor = self._uploaded((scale / count, 1 / scale))
         params = self.params if self.run.mesh is None else jax.device_put(self.params, self._whole)
-        totals, observed, rngs = self._zeros(self.params), self.observed, self.rngs
+        totals = self._zeros(self.params)
+        observed = self.observed
+        rngs = self.rngs
         for batch in micro_batches:
             inputs = self.run.shard_batch(inputs_of(batch, self.plan, self.run))
             totals, observed, rngs = self._add(totals, weight, params, observed, rngs, self.frozen, inputs)
         if not (self._has_fitted and self.runs_ahead):
             jax.block_until_ready(totals)  # A lack of memory must be known before the update is given the weights.
-        self.observed, self.rngs, self._has_fitted = observed, rngs, True
+        self.observed = observed
+        self.rngs = rngs
+        self._has_fitted = True
         return Accumulated(totals[0], factor, totals[1])
 
     def _apply(self, accumulated: Accumulated, lr: float) -> dict[str, Any]:

@@ -44,7 +44,8 @@ class TorchEngine(Engine):
         if self.run.mesh is not None:  # FSDP cannot go on from half a pass.
             return False
         self._take.forget_gradients()
-        graphs, self._take.graphs = self._take.graphs, None
+        graphs = self._take.graphs
+        self._take.graphs = None
         return bool(graphs and graphs.captured) or super().step_down()
 
     def _accumulate(self, micro_batches: list[Batch], count: int) -> Accumulated:
@@ -62,7 +63,8 @@ class TorchEngine(Engine):
         return values
 
     def _part(self, batch: Batch) -> Part:
-        inputs, kind = inputs_of(batch, self.plan, self.run), None
+        inputs = inputs_of(batch, self.plan, self.run)
+        kind = None
         if self._take.graphs is not None:
             targets = inputs["targets"]
             has_documents = bool(has_several(document_numbers(inputs["segment_ids"])))

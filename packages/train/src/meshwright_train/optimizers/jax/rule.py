@@ -23,9 +23,11 @@ class RuleState(NamedTuple):
 def transformation(rule: Rule, given: Layout | None, lr: Any, decays: Any) -> Any:
     def init(params: Any) -> RuleState:
         layout = given or Layout.of(params)
-        coupled, state = rule.coupled(layout), RuleState({"count": jnp.zeros((), jnp.int32)}, {})
+        coupled = rule.coupled(layout)
+        state = RuleState({"count": jnp.zeros((), jnp.int32)}, {})
         for path, x in trained(params).items():
-            dtype, own = jnp.promote_types(x.dtype, jnp.float32), layout.tensors[path]
+            dtype = jnp.promote_types(x.dtype, jnp.float32)
+            own = layout.tensors[path]
             for name in rule.slots(own, path in coupled):
                 state.slots.setdefault(name, {})[path] = jnp.zeros_like(x, dtype)
             if path in coupled:
@@ -39,9 +41,11 @@ def transformation(rule: Rule, given: Layout | None, lr: Any, decays: Any) -> An
         return state
 
     def update(gradients: Any, state: RuleState, params: Any = None) -> tuple[Any, RuleState]:
-        layout, count = given or Layout.of(gradients), optax.safe_increment(state.slots["count"])
+        layout = given or Layout.of(gradients)
+        count = optax.safe_increment(state.slots["count"])
         slots = {name: dict(by_path) for name, by_path in state.slots.items() if name != "count"}
-        step, stacks = jnp.asarray(count, jnp.float32), {}
+        step = jnp.asarray(count, jnp.float32)
+        stacks = {}
 
         def direction(path: str, gradient: jax.Array) -> Any:
             own = {name: by_path[path] for name, by_path in slots.items() if path in by_path}

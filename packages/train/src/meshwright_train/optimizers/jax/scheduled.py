@@ -24,7 +24,8 @@ class ScheduledState(NamedTuple):
 
 
 def scheduled(model: Any, options: Optimizer, layout: Layout, factors: Any, accumulate: int) -> Any:
-    decaying, run = layout.decaying(options), current("jax")
+    decaying = layout.decaying(options)
+    run = current("jax")
     decays = {path: path in decaying for path in layout.tensors}
 
     def widened(tree: Any) -> dict[str, Any]:
@@ -46,7 +47,8 @@ def scheduled(model: Any, options: Optimizer, layout: Layout, factors: Any, accu
     def update(gradients: Any, state: ScheduledState, params: Any = None, **unused: Any) -> tuple[Any, ScheduledState]:
         if params is None:
             raise UsageError("This optimizer needs the parameters. Call update(gradients, state, params).")
-        calls, sums = state.stacks[CALLS].value, widened(gradients)
+        calls = state.stacks[CALLS].value
+        sums = widened(gradients)
         factor = jnp.asarray(factors)[jnp.minimum(calls[0] // accumulate, len(factors) - 1)]
         rate = (state.stacks[RATE].value[0] * factor).astype(jnp.float32)
 

@@ -24,7 +24,9 @@ class RuleOptimizer(torch.optim.Optimizer):
     gradient_scale = 1.0
 
     def __init__(self, groups: list[dict[str, Any]], rule: Rule, layout: Layout) -> None:
-        self._rule, self._layout, self._coupled = rule, layout, rule.coupled(layout)
+        self._rule = rule
+        self._layout = layout
+        self._coupled = rule.coupled(layout)
         self._slots = {path: rule.slots(own, path in self._coupled) for path, own in layout.tensors.items()}
         self.slots = tuple(sorted({name for own in self._slots.values() for name in own}))
         self._statistics: dict[str, list[dict[str, Tensor]]] = {}
@@ -56,7 +58,8 @@ class RuleOptimizer(torch.optim.Optimizer):
             small: list[tuple[Any, Arrays]] = []
             alike: list[tuple[Any, Arrays]] = []
             for parameter in (each for each in group["params"] if each.grad is not None):
-                path, weight = self._layout.paths[id(parameter)], local(parameter)
+                path = self._layout.paths[id(parameter)]
+                weight = local(parameter)
                 step, slots = self._next_state(parameter, path)
                 if is_small(weight) and path not in self._coupled:
                     small.append(((int(step), *slots), (weight, local(parameter.grad), *slots.values())))

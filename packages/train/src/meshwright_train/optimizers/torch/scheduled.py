@@ -33,10 +33,15 @@ class Scheduled(torch.optim.Optimizer):
 
     def __init__(self, inner: torch.optim.Optimizer, options: Optimizer, factors: Any, accumulate: int) -> None:
         super().__init__([{"params": parameters_of(inner)}], inner.defaults)
-        self.inner, self.param_groups, self.state = inner, inner.param_groups, inner.state
-        self.kind, self.accumulate = options.name, accumulate
-        self._clip_norm, self._factors = options.clip_norm, factors
-        self._run, self._calls = current("torch", local(parameters_of(inner)[0]).device), 0
+        self.inner = inner
+        self.param_groups = inner.param_groups
+        self.state = inner.state
+        self.kind = options.name
+        self.accumulate = accumulate
+        self._clip_norm = options.clip_norm
+        self._factors = factors
+        self._run = current("torch", local(parameters_of(inner)[0]).device)
+        self._calls = 0
         self.own_slots = (ACCUMULATED,) * (accumulate > 1)
         self._sums = self._new_sums(parameters_of(inner))
 
@@ -69,7 +74,8 @@ class Scheduled(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        rates, gradients = [group["lr"] for group in self.param_groups], {x: x.grad for x in self._sums}
+        rates = [group["lr"] for group in self.param_groups]
+        gradients = {x: x.grad for x in self._sums}
         for x, total in self._sums.items():
             if x.grad is not None:
                 local(total).add_(local(x.grad), alpha=1 / self.accumulate)
@@ -111,7 +117,8 @@ class Scheduled(torch.optim.Optimizer):
         # Before the first update, only a state from JAX has anything.
         held = {number: own for number, own in held.items() if own and self.updates}
         self.inner.load_state_dict(state_dict | {"state": held, "stacks": stacks})
-        self.param_groups, self.state = self.inner.param_groups, self.inner.state
+        self.param_groups = self.inner.param_groups
+        self.state = self.inner.state
         for x, total in sums.items():
             self._sums[x].copy_(total)
         if not math.isclose(float(rate["value"]), float(self.param_groups[0]["lr"]), rel_tol=1e-6):

@@ -32,13 +32,16 @@ def adopt(model: Any, optimizer: Any) -> Any:
 
 class Stepper:
     def __init__(self, step: Step, compilation: Compilation | None) -> None:
-        self._step, self._models, self._run = step, step.models, step.models.run
+        self._step = step
+        self._models = step.models
+        self._run = step.models.run
         self._donates = compilation is not None
         # The graph goes in as a pytree, whose static parts need no hash.
         self._program = jax.jit(self._take, static_argnums=1, donate_argnums=(2,) if self._donates else ())
 
     def __call__(self, parts: list[Part]) -> dict[str, Any]:
-        step, objects = self._step, {"models": self._models.by_name, "optimizers": self._step.optimizers}
+        step = self._step
+        objects = {"models": self._models.by_name, "optimizers": self._step.optimizers}
         graph, frozen, state = cast(Any, nnx.split(objects, Frozen, ...))
         scales = {key: step.state[key] for phase in step.phases if (key := phase.scale_key) in step.state}
         places = tuple(x.sharding if self._run.mesh and x.committed else None for x in jax.tree.leaves(state))
@@ -49,7 +52,8 @@ class Stepper:
         return dict(values)
 
     def _take(self, graph: Any, places: Any, state: Any, frozen: Any, scales: Any, batches: list[Any]) -> Any:
-        objects, values = nnx.merge(graph, state, frozen, copy=True), dict[str, Any]()
+        objects = nnx.merge(graph, state, frozen, copy=True)
+        values = dict[str, Any]()
         for phase in self._step.phases:
             key = phase.scale_key
             own, scale = self._train(phase, objects["models"], objects["optimizers"], scales.get(key), batches)
@@ -108,12 +112,14 @@ class Stepper:
                     rates.append(rate + 0)
             return nnx.state(pairs)
 
-        zeros, rates = optax.tree.zeros_like(widened(params)), list[Any]()
+        zeros = optax.tree.zeros_like(widened(params))
+        rates = list[Any]()
         (gradients, divisor, *others), sums = _fold(add, (zeros, jnp.float32(0), observed, rest), batches)
         nnx.update(models, *others)
         factor = at_least_one(divisor) / at_least_one(sums["loss"][1]) / loss_scale
         former = jax.tree.map(lambda x: x, nnx.state(pairs))
-        accumulated, clip_norm = Accumulated(sums, factor, gradients), self._step.clip_norm
+        accumulated = Accumulated(sums, factor, gradients)
+        clip_norm = self._step.clip_norm
         state, values = apply(self._run, accumulated, update, former, clip_norm=clip_norm, may_skip=scale is not None)
         nnx.update(pairs, state)
         if rates:

@@ -30,7 +30,9 @@ class Stepper:
     """Compiled, it is one graph. With a loss scale the host must decide between two, and on a mesh between blocks."""
 
     def __init__(self, step: Step, compilation: Compilation | None) -> None:
-        self._step, self._models, self._run = step, step.models, step.models.run
+        self._step = step
+        self._models = step.models
+        self._run = step.models.run
         self._parameters = [x for model in self._models.by_name.values() for x in model.parameters()]
         self._updates: dict[str, Callable[[], Any]] = {name: it.step for name, it in step.optimizers.items()}
         self._whole: dict[Phase, Traced] = {}
@@ -65,7 +67,8 @@ class Stepper:
 
     def apply(self, phase: Phase, accumulated: Accumulated) -> dict[str, Any]:
         """Unscale, clip and update. Gives the values to report."""
-        state, optimizers = self._step.state, self._of(phase)
+        state = self._step.state
+        optimizers = self._of(phase)
         if phase.scale_key not in state and not self._step.always_checks_finite:
             values = self._rescale(phase, accumulated)
             self._update(phase)
@@ -102,7 +105,8 @@ class Stepper:
             optimizer.zero_grad()
 
     def _take(self, phase: Phase, parts: list[Part]) -> dict[str, Any]:
-        optimizers, batches = self._of(phase), [part.batch for part in parts]
+        optimizers = self._of(phase)
+        batches = [part.batch for part in parts]
         rate = {"lr": float(optimizers[0].param_groups[0]["lr"]) * getattr(optimizers[0], "factor", 1.0)}
         if phase in self._whole:
             self.forget_gradients()
@@ -157,7 +161,8 @@ class Stepper:
 
     def _rescale(self, phase: Phase, accumulated: Accumulated) -> dict[str, Any]:
         """Unscale and clip the gradients, and give the values to report."""
-        values, factor = {name: mean(pair) for name, pair in accumulated.sums.items()}, accumulated.factor
+        values = {name: mean(pair) for name, pair in accumulated.sums.items()}
+        factor = accumulated.factor
         if self._step.clip_norm is not None:
             values["grad_norm"], factor = self._norm_and_factor(phase, accumulated)
         self._run.scale_gradients(_gradients_of(self._of(phase)), factor)

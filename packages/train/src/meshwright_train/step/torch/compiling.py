@@ -37,8 +37,11 @@ class Traced:
         modules: Sequence[nn.Module],
         optimizers: Sequence[Any] = (),
     ) -> None:
-        self._function, self._modules, self._optimizers = function, modules, optimizers
-        self._backend, self._decompositions = _checked_backend(compilation.backend), compilation.decompositions
+        self._function = function
+        self._modules = modules
+        self._optimizers = optimizers
+        self._backend = _checked_backend(compilation.backend)
+        self._decompositions = compilation.decompositions
         self._seen: deque[Any] = deque(maxlen=4 * _MANY_KINDS)
         self._graphs: dict[Any, tuple[Any, Any]] = {}
 
@@ -216,7 +219,8 @@ def _as_if_compiling(optimizers: Sequence[Any]) -> Iterator[None]:
 
 @contextmanager
 def _session_of_older_torch() -> Iterator[None]:
-    former, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    former = torch.compiler._is_compiling_flag
+    torch.compiler._is_compiling_flag = True
     try:
         yield
     finally:

@@ -45,7 +45,8 @@ class GraphedBackward:
     """
 
     def __init__(self, model: nn.Module, parameters: list[Tensor]) -> None:
-        self._watch, self._parameters = Watch(model), parameters
+        self._watch = Watch(model)
+        self._parameters = parameters
         self._runtime = torch.get_device_module(parameters[0].device)
         self._addresses: list[int] = []
         self._calls = Counter[Hashable]()
@@ -54,7 +55,8 @@ class GraphedBackward:
         self._sums: list[Tensor] = []
 
     def __call__(self, measure: Measure, part: Part, weight: float) -> Sums:
-        kind, inputs = part.kind, list(part.batch.values())
+        kind = part.kind
+        inputs = list(part.batch.values())
 
         def eagerly() -> Sums:
             return backward(measure(part), lambda _: weight)
@@ -114,7 +116,8 @@ class GraphedBackward:
     def _replay(self, captured: _Captured, weight: float, *inputs: Tensor) -> Sums:
         fresh = []
         for place in captured.reached:
-            parameter, total = self._parameters[place], self._sums[place]
+            parameter = self._parameters[place]
+            total = self._sums[place]
             if parameter.grad is None:
                 fresh.append(total)
             elif parameter.grad is not total:

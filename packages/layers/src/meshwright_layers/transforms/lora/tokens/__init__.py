@@ -27,11 +27,13 @@ def row_paths(model: Module) -> dict[str, Table]:
 
 def add_token_rows(preparation: Preparation, in_full: set[str], targets: set[str]) -> Callable[[], set[str]]:
     """Check the plan. The result adds the rows to the model, and gives their paths."""
-    model, backend = preparation.model, preparation.backend
+    model = preparation.model
+    backend = preparation.backend
     tokens = preparation.plan.lora.train_tokens
     if not tokens:
         return set
-    half, tables = preparation.half(__name__), tables_of(model)
+    half = preparation.half(__name__)
+    tables = tables_of(model)
     if EMBEDDING not in tables or not half.takes_rows(model) or not _is_plain_head(output_head(model)):
         raise UsageError(
             "lora.train_tokens needs a language model whose embeddings are a table and whose head is a linear layer. "

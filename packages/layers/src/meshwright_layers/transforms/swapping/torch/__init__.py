@@ -20,7 +20,8 @@ from meshwright_layers.transforms.swapping.torch.kernel import Kernel
 
 
 def find_swaps(preparation: Preparation) -> list[Swap]:
-    model, kernels = preparation.model, kernels_of(preparation.plan)
+    model = preparation.model
+    kernels = kernels_of(preparation.plan)
     is_language_model = "transformers" in sys.modules and _is_language_model(model)
     with probing():
         # A language model's fused attention has no second derivative, with our kernels or with torch's.
@@ -41,7 +42,8 @@ def _is_language_model(model: Any) -> bool:
 
 
 def _parts(model: nn.Module, kernels: KernelOptions, *, twice: bool) -> list[Swap]:
-    swaps, probed = [], {}
+    swaps = []
+    probed = {}
     for name, module in model.named_modules():
         for op, part in (("norm", norm), ("gated_activation", mlp)):
             if isinstance(module, Part) or not part.is_candidate(module):

@@ -91,7 +91,8 @@ def _attend_and_tell(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tens
 def probe(twin: Any, input_ids: Tensor) -> str | None:
     """Why the op cannot serve, or None. It leaves the twin using the op only if it can."""
     callers: dict[nn.Module, set[str]] = {}
-    token, former = _CALLERS.set(callers), twin.config._attn_implementation
+    token = _CALLERS.set(callers)
+    former = twin.config._attn_implementation
     try:
         reason = _compare(twin, input_ids, callers)
     except Exception as error:

@@ -24,7 +24,9 @@ _NAMED = re.compile(r"mlp|feed_?forward|ffn|moe", re.IGNORECASE)
 
 
 def find_swaps(preparation: Preparation) -> list[Swap]:
-    options, swaps, probed = preparation.plan.model, [], {}
+    options = preparation.plan.model
+    swaps = []
+    probed = {}
     if options.balance_loss:
         raise UsageError(
             "In PyTorch, model.balance_loss needs each router's choices for whole rows, and model.mlp_chunk cuts "

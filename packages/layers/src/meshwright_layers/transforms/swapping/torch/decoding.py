@@ -22,7 +22,8 @@ class Caches:
     def __init__(self, capacities: Sequence[int], options: CacheOptions) -> None:
         self.layers: list[KVCache] = []
         self.windows: set[int | None] = set()
-        self._empty, self._calls = KVCache.empty(capacities, options), 0
+        self._empty = KVCache.empty(capacities, options)
+        self._calls = 0
         self._counts = self._lengths = torch.empty(0)
         self._step: tuple[Tensor, Tensor, Tensor] | None = None
 
@@ -32,7 +33,10 @@ class Caches:
         The caches keep no count of their own, so a step can be replayed.
         """
         positions = taken[:, None] + torch.arange(input_ids.shape[1], device=input_ids.device)
-        self._calls, self._counts, self._lengths, self._step = 0, counts, taken.int()[None], None
+        self._calls = 0
+        self._counts = counts
+        self._lengths = taken.int()[None]
+        self._step = None
         # A row that is given no token writes to the slot that its next one will take.
         is_one_step = input_ids.shape[1] == 1 and any(map(is_plain, self.layers))
         if is_one_step and host_value(torch.all, taken < self.layers[0].capacities):
@@ -62,7 +66,8 @@ def probe(twin: Any, input_ids: Tensor) -> tuple[str | None, bool]:
 
     In every layer, the last token must not depend on how the row is fed.
     """
-    row, one = input_ids[:1], torch.ones(1, dtype=torch.long)
+    row = input_ids[:1]
+    one = torch.ones(1, dtype=torch.long)
     caches = Caches([row.shape[1]], CacheOptions())
     try:
         whole = twin(input_ids=row, use_cache=False, output_hidden_states=True)

@@ -33,7 +33,8 @@ def call_packed(model: Any, forward: Callable[..., Any], segment_ids: Tensor, **
 
 def probe_packing(twin: Any, input_ids: Tensor) -> str | None:
     """Why documents cannot share a row of this model, or None."""
-    row, split = input_ids[:1], input_ids.shape[1] // 2 - 1
+    row = input_ids[:1]
+    split = input_ids.shape[1] // 2 - 1
     segment_ids = 1 + (torch.arange(row.shape[1]) >= split).long()[None]
     options = {"use_cache": False, "output_hidden_states": True}
     try:

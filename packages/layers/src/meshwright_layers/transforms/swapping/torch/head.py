@@ -73,7 +73,8 @@ def probe(twin: Any, input_ids: Tensor) -> FusedHead | str:
     layout = None if head is None else layout_of(head)
     if layout is None or layout.transposed or set(layout.parameters) - {"weight", "bias"}:
         return "the head is not a dense linear layer"
-    small, huge = 2.0**-10, 2.0**30
+    small = 2.0**-10
+    huge = 2.0**30
     planted = 20 * torch.randn((*input_ids.shape, layout.out_features), dtype=torch.float32)
     planted[0, -1, :2] = torch.tensor([small, huge])
     handle = head.register_forward_hook(lambda *_: planted.clone())
@@ -91,7 +92,8 @@ def probe(twin: Any, input_ids: Tensor) -> FusedHead | str:
         twin.eval()
     if output.logits.shape != planted.shape or hidden.shape[:-1] != input_ids.shape:
         return "the model reshapes its logits"
-    scale, limit = float(f"{output.logits[0, -1, 0] / small:.7g}"), float(output.logits[0, -1, 1])
+    scale = float(f"{output.logits[0, -1, 0] / small:.7g}")
+    limit = float(output.logits[0, -1, 1])
     softcap = limit if 0 < limit < 0.5 * scale * huge else None
     scale = 1.0 if abs(scale - 1) < 1e-6 else scale
     logits = planted * scale if softcap is None else softcap * torch.tanh(planted * scale / softcap)

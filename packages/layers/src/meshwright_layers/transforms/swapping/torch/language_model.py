@@ -20,7 +20,9 @@ from meshwright_layers.transforms.swapping.torch.root import Findings, install
 
 
 def find_swaps(preparation: Preparation) -> list[Swap]:
-    model, kernels, how = preparation.model, kernels_of(preparation.plan), attending_of(preparation.plan)
+    model = preparation.model
+    kernels = kernels_of(preparation.plan)
+    how = attending_of(preparation.plan)
     with _quiet():
         no_attention, fused, findings, parts = _probe(preparation)
     cannot_pack = findings.cannot_pack
@@ -62,7 +64,8 @@ def find_swaps(preparation: Preparation) -> list[Swap]:
 
 def _probe(preparation: Preparation) -> tuple[str | None, head.FusedHead | str, Findings, list[Swap]]:
     """Why not the attention op; the fused head, or why not; the rest; and the swaps inside attention modules."""
-    model, swap = preparation.model, preparation.plan.kernels.swap
+    model = preparation.model
+    swap = preparation.plan.kernels.swap
     try:
         vocab = model.get_input_embeddings().weight.shape[0]
         input_ids = 3 + torch.randint(max(1, min(100, vocab - 3)), (2, 16))  # Past the usual special tokens.
@@ -93,7 +96,8 @@ def _quiet() -> Iterator[None]:
 
 
 def _runnable_twin(preparation: Preparation, input_ids: Tensor) -> tuple[Any, list[Swap]]:
-    twin, kernel = twin_of(preparation.model).eval(), preparation.plan.kernels.rotary
+    twin = twin_of(preparation.model).eval()
+    kernel = preparation.plan.kernels.rotary
     if twin.config._attn_implementation not in ("eager", "sdpa"):
         twin.set_attn_implementation("eager")
     twin.set_experts_implementation("eager")  # The grouped products need real strides.

@@ -28,7 +28,8 @@ DOCUMENTS: ContextVar[tuple[Tensor | None, slice]] = ContextVar("documents", def
 # What else the running forward pass has for its attention: a `forget_seed`, or the `caches` of a generation.
 EXTRAS: ContextVar[dict[str, Any] | None] = ContextVar("extras", default=None)
 # The queries that are compared at once, on a CPU and elsewhere.
-_CPU_QUERIES, _GPU_QUERIES = 128, 512
+_CPU_QUERIES = 128
+_GPU_QUERIES = 512
 _VERDICTS: dict[Hashable, bool] = {}
 
 
@@ -60,7 +61,8 @@ def make_mask(
     **arguments: Any,
 ) -> CausalRule | Tensor:
     """transformers' mask interface: a rule where one fits, and else the dense boolean mask."""
-    (documents, part), extras = DOCUMENTS.get(), EXTRAS.get() or {}
+    documents, part = DOCUMENTS.get()
+    extras = EXTRAS.get() or {}
     if documents is not None or "caches" in extras:
         attention_mask = None  # It is our own, and hides nothing.
     if documents is not None and part != slice(None):
@@ -83,7 +85,8 @@ def make_mask(
     dense: Any = partial(sdpa_mask, batch_size=batch_size, mask_function=mask_function, **arguments)
     if may_be_a_rule:
         positions = torch.arange(q_length, device=device)
-        rows, later = torch.arange(batch_size, device=device).view(-1, 1, 1, 1), positions[1:].view(1, 1, -1, 1)
+        rows = torch.arange(batch_size, device=device).view(-1, 1, 1, 1)
+        later = positions[1:].view(1, 1, -1, 1)
         joined = mask_function(rows, torch.zeros_like(rows[:1]), later, later - 1).expand(batch_size, 1, -1, 1)
         segments = torch.nn.functional.pad((~joined[:, 0, :, 0]).cumsum(1), (1, 0))
         if not host_value(torch.any, _differs(dense, positions, part, segments, window)):
@@ -126,10 +129,12 @@ def _recipe(part: Any) -> Hashable | None:
 def _differs(
     dense: Callable[..., Tensor], positions: Tensor, part: slice, segments: Tensor, window: int | None
 ) -> Tensor:
-    step, differs = _CPU_QUERIES if segments.is_cpu else _GPU_QUERIES, segments.new_zeros((), dtype=torch.bool)
+    step = _CPU_QUERIES if segments.is_cpu else _GPU_QUERIES
+    differs = segments.new_zeros((), dtype=torch.bool)
     first, last, _ = part.indices(len(positions))
     for start in range(first, last, step):
-        queries, own = positions[start : min(last, start + step)], segments[:, start : min(last, start + step)]
+        queries = positions[start : min(last, start + step)]
+        own = segments[:, start : min(last, start + step)]
         proposed: Any = visible(
             queries, positions, causal=True, window=window, segment_ids=own, kv_segment_ids=segments, mask=None
         )

@@ -30,7 +30,8 @@ class GatedMLP:
     def forward(self, kernel: Kernel, module: Any, x: Tensor) -> Tensor:
         if self.gate == self.up:
             halves = getattr(module, self.gate)(x).chunk(2, dim=-1)
-            gate, up = halves[self.gate_half], halves[1 - self.gate_half]
+            gate = halves[self.gate_half]
+            up = halves[1 - self.gate_half]
         else:
             gate, up = project([getattr(module, self.gate), getattr(module, self.up)], x)
         activate = partial(ops.gated_activation, activation=self.activation)
@@ -68,9 +69,11 @@ def is_candidate(module: nn.Module) -> bool:
 
 
 def probe(module: nn.Module) -> GatedMLP | None:
-    twin, layers = twin_of(module), _layers(module)
+    twin = twin_of(module)
+    layers = _layers(module)
     for wiring, activation in itertools.product(_wirings(layers), ACTIVATIONS):
-        mlp, width = GatedMLP(*wiring, activation), layers[wiring[0]].in_features
+        mlp = GatedMLP(*wiring, activation)
+        width = layers[wiring[0]].in_features
         # Large inputs show a clamp, which some families put on the gate.
         inputs = [size * torch.randn((2, 3, width), dtype=torch.float32) for size in (1, 30, 1e4)]
         if same_function(twin, partial(mlp.forward, REFERENCE, twin), inputs):

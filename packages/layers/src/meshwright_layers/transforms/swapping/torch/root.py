@@ -127,7 +127,9 @@ def _pooled_mean(total: Tensor, targets: Tensor, count: Any) -> Tensor:
 
 def _with_pooled_loss(output: Any, kwargs: dict[str, Any]) -> Any:
     """The model's own loss is a mean over this process's targets, of which there may be none."""
-    loss, count, targets = output[0], kwargs.get("num_items_in_batch"), (kwargs["labels"][:, 1:] != IGNORE).sum()
+    loss = output[0]
+    count = kwargs.get("num_items_in_batch")
+    targets = (kwargs["labels"][:, 1:] != IGNORE).sum()
     loss = _pooled_mean(torch.where(targets > 0, loss, 0) * (targets if count is None else count), targets, count)
     return (loss, *output[1:]) if isinstance(output, tuple) else type(output)(**{**output, "loss": loss})
 

@@ -55,12 +55,14 @@ def watching(twin: nn.Module) -> Iterator[list[str]]:
 
 def forget_longer_rows(rotary: Any, args: Any) -> None:
     """transformers' dynamic rotary embedding keeps the frequencies of the longest row that it has seen."""
-    rotary.max_seq_len_cached, rotary.inv_freq = rotary.original_max_seq_len, rotary.original_inv_freq
+    rotary.max_seq_len_cached = rotary.original_max_seq_len
+    rotary.inv_freq = rotary.original_inv_freq
 
 
 def _turn(kernel: str | None, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """Heads come before tokens, and the tables hold each angle twice."""
-    cos, sin = cos[..., : cos.shape[-1] // 2], sin[..., : sin.shape[-1] // 2]
+    cos = cos[..., : cos.shape[-1] // 2]
+    sin = sin[..., : sin.shape[-1] // 2]
     return (
         ops.rotary(q.transpose(1, 2), cos, sin, implementation=kernel).transpose(1, 2),
         ops.rotary(k.transpose(1, 2), cos, sin, implementation=kernel).transpose(1, 2),
@@ -85,7 +87,8 @@ def _theirs(kind: Any) -> Any:
 
 def _rebound(function: Any, turn: Callable[..., Any]) -> Callable[..., Any]:
     """A decorator holds the function that it wraps in a cell."""
-    names, cells = function.__globals__, function.__closure__
+    names = function.__globals__
+    cells = function.__closure__
     if (inner := getattr(function, "__wrapped__", None)) is None:
         # With the module's name among them, torch.compile would look the others up in the module.
         names = {key: value for key, value in names.items() if key != "__name__"} | {_NAME: turn}

@@ -18,7 +18,9 @@ from meshwright_sharding.trees.jax import distribute
 
 
 def place(job: Job) -> None:
-    model, run, placement = job.model, job.run, job.placement
+    model = job.model
+    run = job.run
+    placement = job.placement
     own = own_shardings(job)
     for path, spec in job.specs.items():
         holder = variable(model, path)
@@ -30,7 +32,8 @@ def place(job: Job) -> None:
         cuts = [layers.pop(join(path, name))[0] for name in names]
         layers[path] = cuts[-1], call_experts
     for path, (cut, wrapper) in layers.items():
-        module, prefix = submodule(model, path), f"{path}." if path else ""
+        module = submodule(model, path)
+        prefix = f"{path}." if path else ""
         layout = layout_of(module)
         is_elsewhere = any(name.startswith(prefix) and sharding.mesh != run.devices for name, sharding in own.items())
         if is_elsewhere or (layout is not None and (layout.own_product or layout.own_adapter)):

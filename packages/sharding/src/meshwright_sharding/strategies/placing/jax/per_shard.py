@@ -51,7 +51,8 @@ def call_linear(layer: Any, call: Callable[..., Any], /, *args: Any, **kwargs: A
     x, others, out_sharding = call_arguments(*args, **kwargs)
     if is_per_shard() or others or out_sharding is not None:
         return call(layer, *args, **kwargs)
-    x, how = jnp.asarray(x), layer.meshwright_shards
+    x = jnp.asarray(x)
+    how = layer.meshwright_shards
     tokens = how.tokens(x)
 
     def on_shard(part: Any, x: Array) -> Any:
@@ -60,7 +61,8 @@ def call_linear(layer: Any, call: Callable[..., Any], /, *args: Any, **kwargs: A
         y = call(part, x)
         return y[None] if how.cut == IN else y
 
-    x_spec, y_spec = (*tokens, *how.features(IN)), (*tokens, *how.features(OUT))
+    x_spec = (*tokens, *how.features(IN))
+    y_spec = (*tokens, *how.features(OUT))
     if how.cut != IN:
         return _per_shard(layer, on_shard, (x,), (x_spec,), y_spec, [])
     # Summed outside, since the backward pass of a sum inside would be a second all-reduce.
@@ -76,7 +78,8 @@ def call_experts(layer: Any, call: Callable[..., Any], /, x: Array, chosen: Arra
     if is_per_shard():
         return call(layer, x, chosen, weights)
     how = layer.meshwright_shards
-    tokens, is_split = how.tokens(x), "ep" in axes_in(how.specs[0][1])
+    tokens = how.tokens(x)
+    is_split = "ep" in axes_in(how.specs[0][1])
     gathers = is_split and bool(tokens) and "ep" in tokens[0]
 
     def on_shard(part: Any, *arrays: Array) -> Any:
@@ -87,7 +90,8 @@ def call_experts(layer: Any, call: Callable[..., Any], /, x: Array, chosen: Arra
         y = call(part, x, chosen - lax.axis_index("ep") * count, weights)
         return (lax.psum_scatter(y, "ep", tiled=True) if gathers else lax.psum(y, "ep"))[None]
 
-    spec, is_cut = (*tokens, ()), how.cut is not None
+    spec = (*tokens, ())
+    is_cut = how.cut is not None
     down = [layer.expert_layers()[2]] * is_cut
     return _per_shard(layer, on_shard, (x, chosen, weights), (spec,) * 3, (("tp",) * is_cut, *spec), down).sum(0)
 
@@ -103,7 +107,8 @@ def _per_shard(
     parts: Any = nnx.split(layer, _WEIGHTS, ...)
     graph, weights, others = parts
     values, structure = jax.tree.flatten(weights)
-    paths, stored = [".".join(map(str, path)) for path, _ in nnx.to_flat_state(weights)], dict(how.specs)
+    paths = [".".join(map(str, path)) for path, _ in nnx.to_flat_state(weights)]
+    stored = dict(how.specs)
     # Inside a scan, the dimensions of the stack are gone. Weights arrive gathered over ZeRO's dp, and over
     # the axes of outside strategies.
     layouts = [

@@ -18,7 +18,9 @@ from meshwright_sharding.trees.torch import distribute
 
 
 def place(job: Job) -> None:
-    model, device, specs = job.model, job.run.device, job.specs
+    model = job.model
+    device = job.run.device
+    specs = job.specs
     replaced: dict[int, nn.Parameter] = {}
     with torch.no_grad():
         for path, value in [*model.named_parameters(), *model.named_buffers()]:

@@ -57,7 +57,9 @@ class Stepping:
 
     def __init__(self, *, splits_tokens: bool) -> None:
         self.models: WeakSet[nn.Module] = WeakSet()
-        self._splits_tokens, self._checked, self._mixing = splits_tokens, WeakSet[Any](), ExitStack()
+        self._splits_tokens = splits_tokens
+        self._checked = WeakSet[Any]()
+        self._mixing = ExitStack()
         self._hooks = [
             register_optimizer_step_pre_hook(self._before),
             register_optimizer_step_post_hook(lambda *_: self._mixing.close()),

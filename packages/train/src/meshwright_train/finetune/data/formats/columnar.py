@@ -43,7 +43,8 @@ def _batches(stream: IO[bytes], kind: str) -> Iterable[Any]:
 
 
 def rows_of(name: str, batches: Iterable[Any]) -> Iterator[Row]:
-    number, classes = 0, None
+    number = 0
+    classes = None
     arguments = Arguments()
     for batch in batches:
         if classes is None:

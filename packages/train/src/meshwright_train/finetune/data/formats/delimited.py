@@ -15,7 +15,8 @@ from meshwright_train.finetune.data.columns import Columns
 from meshwright_train.finetune.data.files import DataFile
 from meshwright_train.finetune.data.records import Notes, Place, Row
 
-_TITLE_LINES, _SAMPLE_ROWS = 20, 20
+_TITLE_LINES = 20
+_SAMPLE_ROWS = 20
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,9 @@ def read(file: DataFile, columns: Columns, notes: Notes, *, tabs: bool) -> Itera
 
 def _find_layout(start: str, columns: Columns, delimiters: str) -> _Layout | None:
     """The header is the widest early line with the wanted columns, or else the first that is as wide as the rows."""
-    lines, ranked, widths = io.StringIO(start).readlines(), [], dict[tuple[int, str], int]()
+    lines = io.StringIO(start).readlines()
+    ranked = []
+    widths = dict[tuple[int, str], int]()
     for title in (number for number, line in enumerate(lines[:_TITLE_LINES]) if line.strip()):
         for preference, delimiter in enumerate(delimiters):
             is_spaced = lines[title].count(f"{delimiter} ") == lines[title].count(delimiter) > 0
@@ -139,7 +142,8 @@ def _cells(name: str, lines: Iterator[str], layout: _Layout) -> Iterator[tuple[P
 
 
 def _lines(file: DataFile) -> Iterator[str]:
-    rest, number = "", 1
+    rest = ""
+    number = 1
     for block in file.blocks():
         *lines, rest = (rest + block).split("\n")
         yield from (line + "\n" for line in lines)

@@ -66,7 +66,8 @@ def decode(text: str, start: int, where: object) -> tuple[Any, int]:
 
 
 def read(file: DataFile, notes: Notes) -> Iterator[Row]:
-    stream, is_first = _Stream(file), True
+    stream = _Stream(file)
+    is_first = True
     while start := stream.skip():
         if start == "[" and not stream.opens_chat():
             yield from _items(stream)
@@ -77,7 +78,8 @@ def read(file: DataFile, notes: Notes) -> Iterator[Row]:
 
 
 def _items(stream: "_Stream") -> Iterator[Row]:
-    opened, before = stream.where, 0
+    opened = stream.where
+    before = 0
     stream.at += 1
     for number in range(1, 2**63):
         if (start := stream.skip()) == "]":
@@ -86,7 +88,8 @@ def _items(stream: "_Stream") -> Iterator[Row]:
         if not start:
             raise UsageError(f"{stream.where}: the list from line {opened.number} has no ]. The file may be cut short.")
         row = stream.take()
-        shares_line, before = row.where.number in (before, opened.number), row.where.number
+        shares_line = row.where.number in (before, opened.number)
+        before = row.where.number
         yield Row(Place(opened.file, "row", number), row.value) if shares_line else row
 
 
@@ -105,8 +108,11 @@ class _Stream:
     """The text from the current row on."""
 
     def __init__(self, file: DataFile) -> None:
-        self._name, self._blocks = file.name, file.blocks()
-        self._text, self.at, self._line = "", 0, 1
+        self._name = file.name
+        self._blocks = file.blocks()
+        self._text = ""
+        self.at = 0
+        self._line = 1
 
     @property
     def where(self) -> Place:
@@ -120,7 +126,8 @@ class _Stream:
                 return self._text[self.at : self.at + 1]
 
     def take(self) -> Row:
-        where, (value, end) = self.where, self._peek()
+        where = self.where
+        value, end = self._peek()
         self._go_to(end)
         return Row(where, value)
 
@@ -156,12 +163,14 @@ class _Stream:
         """At least double what is left, so that a long row is not parsed over and over. False at the end."""
         if (left := len(self._text) - self.at) > limits.CHARACTERS:
             raise limits.too_long(self.where)
-        more, added = [], 0
+        more = []
+        added = 0
         while added <= left and (block := next(self._blocks, "")):
             more.append(block)
             added += len(block)
         if added:
-            self._text, self.at = "".join([self._text[self.at :], *more]), 0
+            self._text = "".join([self._text[self.at :], *more])
+            self.at = 0
         return bool(added)
 
     def _syntax_error(self, error: json.JSONDecodeError) -> UsageError:

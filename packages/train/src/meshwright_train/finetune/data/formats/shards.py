@@ -14,7 +14,8 @@ from meshwright_train.finetune.data.records import Place, Tokens, TokenStream
 
 _TOKENS_AT_ONCE = 2**17
 # llm.c's shards begin with 256 int32: one of these numbers, a version, and the count of tokens.
-_HEADED, _HEADER_BYTES = {20240520: "<u2", 20240801: "<u4"}, 1024
+_HEADED = {20240520: "<u2", 20240801: "<u4"}
+_HEADER_BYTES = 1024
 _RAW = {"uint16": "<u2", "uint32": "<u4"}
 
 
@@ -22,7 +23,8 @@ def read(file: DataFile, kind: str) -> Iterator[Tokens | TokenStream]:
     """A matrix has a document in each row. Anything else is one stream."""
     with file.open() as stream:
         dtype, shape = _npy_header(stream, file.name) if kind == "npy" else _raw_header(stream, file.name, kind)
-        count, size = 0, shape[1] if len(shape) == 2 else _TOKENS_AT_ONCE
+        count = 0
+        size = shape[1] if len(shape) == 2 else _TOKENS_AT_ONCE
         if size > limits.CHARACTERS:
             raise limits.too_long(Place(file.name, "row", 1))
         ids = _next_ids(stream, file.name, dtype, size)
@@ -32,7 +34,8 @@ def read(file: DataFile, kind: str) -> Iterator[Tokens | TokenStream]:
                 yield Tokens(Place(file.name, "row", count // size + 1), ids)
             else:
                 yield TokenStream(Place(file.name, "token", count + 1), ids, is_last=not len(following))
-            count, ids = count + len(ids), following
+            count = count + len(ids)
+            ids = following
     if shape and count != math.prod(shape):
         raise UsageError(f"{file.name} has {count:,} tokens, and its header says {math.prod(shape):,}. Copy it again.")
 
