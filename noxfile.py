@@ -22,8 +22,10 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 if links := os.environ.get("PIP_FIND_LINKS"):
     os.environ.setdefault("UV_FIND_LINKS", ",".join(links.split()))
 os.environ["UV_CONSTRAINT"] = "constraints.txt"
-# Where the spinning threads of two processes share cores, small products take twenty times as long.
+# Where the spinning threads of two processes share cores, small matmuls take twenty times as long.
 os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
+# Otherwise inductor starts a pool of interpreters, and one more to try each set of vector instructions.
+os.environ |= {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_VEC_ISA_OK": "0"}
 
 # Each package, and the others that it declares.
 PACKAGES = {
@@ -41,6 +43,11 @@ PACKAGES = {
 # Importing and tracing make millions of objects that live on. Python's collector would scan them over and over, and
 # for a second at each exit.
 COLLECT_RARELY = "import atexit, gc; gc.set_threshold(50_000, 20, 20); atexit.register(gc.freeze)\n"
+# Tiny programs spend their time in LLVM.
+QUICK_COMPILES = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_use_fusion_emitters=false"
+)
 LOOPBACK_ONLY = ".ci/loopback-only"
 SYSTEM_PATH = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"]
@@ -60,6 +67,20 @@ TELLING = [
     "tests/test_extended_command.py::test_a_compiled_run_equals_the_eager_one",
     "tests/test_fine_tuning.py::test_an_adapter_trains_on_in_the_other_framework",
     "tests/test_fine_tuning.py::test_bf16_mixed_follows_f32",
+]
+# The tests that cover most in the least time, and start no workers.
+QUICK = [
+    *(f"packages/core/tests/test_{name}.py" for name in ("plan", "prepare", "references", "state_map")),
+    *(f"packages/checkpoint/tests/test_{name}.py" for name in ("format_1", "store")),
+    "packages/sharding/tests/test_meshes_and_rules.py",
+    "packages/cluster/tests/test_environments.py",
+    *(f"packages/quant/tests/test_{name}.py" for name in ("adamw", "precision")),
+    *(f"packages/layers/tests/test_{name}.py" for name in ("experts", "own_adapters", "stopping", "swapping")),
+    *(f"packages/train/tests/test_{name}.py" for name in ("labels", "loop", "row_meanings")),
+    *(f"tests/test_{name}.py" for name in ("borders", "data_commands")),
+    "tests/test_docs.py::test_the_references_are_current_and_describe_everything",
+    "tests/test_fine_tuning.py::test_an_adapter_trains_on_in_the_other_framework",
+    "tests/test_resuming.py::test_a_run_that_was_saved_in_format_1_goes_on",
 ]
 
 
@@ -81,8 +102,8 @@ def pytest(session: nox.Session, marks: str, *arguments: str | Path, exact: bool
     environment = {"PATH": f"{session.bin}:{SYSTEM_PATH}"} if jailed else {}
     if marks == "slow":  # That session runs alone. A file's tests share groups of processes.
         command += ["-n2", "--dist=loadfile"]
-    elif not exact:  # Tiny programs spend their time in LLVM.
-        environment["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+    elif not exact:
+        environment["XLA_FLAGS"] = QUICK_COMPILES
     session.run(*[LOOPBACK_ONLY] * jailed, *command, external=True, env=environment)
 
 
@@ -133,7 +154,7 @@ def integration(session: nox.Session, marks: str = "not slow") -> None:
     session.run("python", "-c", "; ".join(map(fetch.format, MODELS)))
     fetch = "import huggingface_hub as hub; [hub.hf_hub_download('google-t5/t5-small', file) for file in {!r}]"
     session.run("python", "-c", fetch.format(["config.json", "model.safetensors"]))
-    others = [f"--ignore=tests/{name}" for name in ("test_installing.py", "clusters", "cpu", "gpu", "rehearsed", "tpu")]
+    others = [f"--ignore=tests/{name}" for name in ("test_installing.py", "clusters", "gpu", "rehearsed", "tpu")]
     pytest(session, marks, "tests", *others)
 
 
@@ -160,7 +181,7 @@ def package(session: nox.Session, name: str, marks: str = "not slow") -> None:
 def cpu(session: nox.Session, marks: str = "not slow") -> None:
     """The CPU kernels, on each instruction set that this machine has, emulated, and under AddressSanitizer."""
     install(session, ["core", "quant", "layers", "kernels-cpu"], "cpu")
-    pytest(session, marks, "tests/cpu")
+    pytest(session, marks, "packages/kernels-cpu/tests/kernels")
 
 
 @nox.session
@@ -169,7 +190,7 @@ def gpu(session: nox.Session, marks: str = "not slow") -> None:
     if sys.platform != "linux":
         session.skip("Triton exists only for Linux.")
     install(session, list(PACKAGES), "gpu")
-    pytest(session, marks, "tests/gpu")
+    pytest(session, marks, "packages/kernels-gpu/tests/kernels", "tests/gpu")
     pytest(session, marks, "-p", "rehearsal", "tests/rehearsed", "tests/gpu/test_graphs.py")
 
 
@@ -177,7 +198,7 @@ def gpu(session: nox.Session, marks: str = "not slow") -> None:
 def tpu(session: nox.Session, marks: str = "not slow") -> None:
     """The Pallas kernels, interpreted and lowered."""
     install(session, list(PACKAGES), "test")
-    pytest(session, marks, "tests/tpu", "--ignore=tests/tpu/test_compiled.py")
+    pytest(session, marks, "packages/kernels-tpu/tests/kernels", "tests/tpu", "--ignore=tests/tpu/test_compiled.py")
 
 
 @nox.session
@@ -214,6 +235,17 @@ def plugin(session: nox.Session, marks: str = "not slow") -> None:
     """examples/plugin: built, installed beside the built wheels, tested, and trained with."""
     install(session, ["core", "layers"], "installing")
     pytest(session, marks, OUTSIDE, exact=True)
+
+
+@nox.session(default=False, reuse_venv=True)
+def quick(session: nox.Session) -> None:
+    """Before a commit: ruff, mypy, the borders and a sample of the tests, in one environment that is kept."""
+    install(session, list(PACKAGES), "quick")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("lint-imports")
+    session.run("mypy")
+    pytest(session, "not slow", "-q", "-n2", "--dist=loadfile", *QUICK)
 
 
 @nox.session(default=False, allow_parallel=False)
@@ -266,4 +298,4 @@ def families(session: nox.Session) -> None:
 def kills(session: nox.Session) -> None:
     """104 SIGKILLs of `meshwright train`, after which it must end as if left alone. Takes half an hour."""
     install(session, list(PACKAGES), "test")
-    session.run("python", "tests/kills.py", *session.posargs)
+    session.run("python", "tests/kills.py", *session.posargs, env={"PYTHONPATH": "tests/support"})

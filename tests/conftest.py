@@ -25,3 +25,13 @@ def files(tmp_path):
     return tiny.write_rows(tmp_path / "train.jsonl", tiny.chats(40)), tiny.write_rows(
         tmp_path / "held-out.jsonl", tiny.chats(7, seed=1)
     )
+
+
+@pytest.fixture(scope="module")
+def forked_workers():
+    """The local executor's workers are forked, and so start at once. test_workers.py has the real ones."""
+    import forked
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("meshwright_cluster.LocalExecutor.launch", forked.launch)
+        yield

@@ -1,6 +1,6 @@
 """Kills `meshwright train` at random moments and runs it again, and compares the end with a run that was left alone.
 
-python tests/kills.py [KILLS] [SEED]
+nox -s kills -- [KILLS] [SEED]
 """
 
 import os

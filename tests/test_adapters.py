@@ -17,6 +17,8 @@ from meshwright_checkpoint import Store
 from meshwright_layers import Pretrained, load_adapter, merge_adapter, save_adapter
 from meshwright_layers.nn.token_rows import losses_with_columns
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 IDS = torch.asarray(tiny.packed_rows()[0])
 ROWS = {"lora.train_tokens": [60, 3, 17]}
 

@@ -6,6 +6,8 @@ import checkpointed
 import meshwright as mw
 import tiny
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 
 @pytest.mark.parametrize(("framework", "workers"), [("torch", 4), pytest.param("jax", 2, marks=pytest.mark.slow)])
 def test_the_cases(tmp_path, subtests, framework, workers):

@@ -28,7 +28,7 @@ ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "docs/reference"
 WRITTEN = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("packages/*/README.md"))]
 PAGES = [*WRITTEN, *sorted(REFERENCE.glob("*.md")), *sorted(ROOT.glob("examples/*/README.md"))]
-# tests/gpu and tests/clusters run the blocks that have these.
+# The sessions gpu and ray run the blocks that have these.
 ELSEWHERE = ("import triton", "RayExecutor")
 # These need the example plugin, so a page's excerpts of them are left to `nox -s plugin`.
 OUTSIDE = sorted(ROOT.glob("examples/plugin/*.toml"))

@@ -1,32 +1,28 @@
 """The examples with a manager. Those without run in test_installing.py, and the plan in test_real_models.py."""
 
 import os
+import runpy
 import shutil
-import socket
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from commands import assert_same_log, log_of, torchrun_environment
+import forked
+from commands import assert_same_log, log_of
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
 def run(script, folder, workers):
-    folder.mkdir(exist_ok=True)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        world = {"WORLD_SIZE": str(workers), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-    shared = os.environ | world | torchrun_environment(folder / f"meeting-{world['MASTER_PORT']}") | {"no_proxy": "*"}
-    ranks = [
-        subprocess.Popen([sys.executable, script], cwd=folder, env=shared | {"RANK": str(n)}) for n in range(workers)
-    ]
-    try:
-        assert [rank.wait(200) for rank in ranks] == [0] * workers
-    finally:
-        for rank in ranks:
-            rank.kill()
+    def in_worker():
+        os.chdir(folder)
+        if script.stem == "in_jax":
+            del sys.modules["torch"]  # As in a script that has imported only JAX.
+        sys.argv[:] = [str(script)]
+        runpy.run_path(str(script), run_name="__main__")
+
+    forked.run(workers, in_worker)
     return log_of(folder / "runs/spirals")
 
 

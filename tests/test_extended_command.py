@@ -13,6 +13,8 @@ from choosing import slow
 from commands import assert_same_log, log_of
 from oracles import stock
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 SETTINGS = {"precision__name": "32-true", "data__seq_len": 64, "data__batch_size": 3, "optimizer__lr": 0.003}
 
 

@@ -15,6 +15,8 @@ from choosing import slow
 from commands import log_of
 from oracles import dequantized, loss_on, stock
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 F32 = {"precision__name": "32-true"}
 SMALL = {"data__seq_len": 96, "data__batch_size": 3, "data__micro_batch_size": 2}
 QLORA = {"quant__name": "nf4", "lora__rank": 4, "optimizer__lr": 0.01}

@@ -7,11 +7,14 @@ import subprocess
 import sys
 
 import pytest
+from click.testing import CliRunner
 
+import forked
 import tiny
 from choosing import slow
-from commands import COMMAND, assert_same_log, flags, log_of
+from commands import assert_same_log, flags, log_of
 from meshwright.accelerators import host_memory
+from meshwright.cli import main
 from meshwright_train.finetune.engine.jax import JaxEngine
 from meshwright_train.finetune.engine.torch import TorchEngine
 
@@ -56,29 +59,23 @@ def test_it_takes_the_fastest_that_fits_and_a_resume_keeps_it(command, job, tmp_
         assert train("told", needed(8, "none") - 100, data__micro_batch_size=8)[0] == ("full",)
 
 
-FREE = """
-import os
-from meshwright import host_memory
-host_memory.free_bytes = lambda: int(os.environ["FREE"])
-"""
-
-
 @pytest.mark.parametrize("framework", ["torch", slow("jax")])
-def test_workers_copy_the_weights_that_fit_and_shard_those_that_do_not(command, job, tmp_path, monkeypatch, framework):
+def test_workers_copy_the_weights_that_fit_and_shard_those_that_do_not(command, job, tmp_path, framework):
     settings = SETTINGS | {"framework": framework, "data__batch_size": 4, "data__micro_batch_size": 1}
     settings |= {"model__remat": "full", "data__seq_len": 32}
     command("train", *job, "--out", tmp_path / "alone", **settings)
     found = command("plan", *job[:2], "--json", "--devices=2", **settings, mesh="dp:2")
     just_enough = 2 * found["bytes_per_device"]["total"] / 0.8
-    (tmp_path / "sitecustomize.py").write_text(FREE)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+
+    def in_worker(arguments, free):
+        host_memory.free_bytes = lambda: int(free)
+        done = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+        assert done.exit_code == 0, done.stderr
+        return done.stderr
 
     def mesh_of(out, free, **more):
-        monkeypatch.setenv("FREE", str(int(free)))
         arguments = "train", *job, "--out", tmp_path / out, *flags(**settings | more, executor__workers=2)
-        done = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return re.search(r"Mesh (\S+), over 2", done.stderr)[1]
+        return re.search(r"Mesh (\S+), over 2", forked.run(2, in_worker, arguments, free)[0])[1]
 
     assert mesh_of("plenty", just_enough + 100) == "dp:2"
     assert mesh_of("less", just_enough - 100, train__steps=2) == "fsdp:2"

@@ -12,6 +12,8 @@ from choosing import chosen, slow
 from either import distance
 from sharded import Case
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 # Rows of whole MXFP8 blocks, and one micro-batch.
 WHOLE = {"data.seq_len": 64, "data.batch_size": 4, "data.micro_batch_size": 4}
 

@@ -19,6 +19,8 @@ from meshwright_train.finetune.commands import answers
 from oracles import dequantized, stock
 from parts import FRAMEWORKS, arrays, layers, normal, numpy
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 
 def stock_answer(model, tokenizer, prompt, count):
     row = tokenizer.apply_chat_template(

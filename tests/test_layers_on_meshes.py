@@ -8,6 +8,8 @@ import layered
 import meshwright as mw
 from choosing import chosen, slow
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 QLORA = {"quant.block_size": 16, "lora.rank": 4, "model.remat": "dots"}
 PAGED = {"cache": {"name": "paged", "page_size": 4, "quant": "int8"}}
 # With the frameworks in which each runs by default.

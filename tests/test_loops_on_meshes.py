@@ -8,6 +8,8 @@ import looping
 import meshwright as mw
 from choosing import chosen, slow
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 
 @pytest.fixture(scope="module")
 def failures(request, tmp_path_factory):

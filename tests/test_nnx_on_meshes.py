@@ -1,12 +1,8 @@
 """Runs the cases of nnx_on_meshes.py in a process of their own, since JAX fixes its devices once."""
 
-import json
-import os
-import subprocess
-import sys
-
 import pytest
 
+import forked
 import nnx_on_meshes
 
 CASES = [name for name in vars(nnx_on_meshes) if name.startswith("case_")]
@@ -16,10 +12,7 @@ SLOW = ("case_attention_is_split_by_head", "case_a_layers_own_code_sees_whole_ar
 @pytest.fixture(scope="module")
 def failures(request):
     cases = [item.callspec.params["case"] for item in request.session.items if item.path == request.path]
-    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
-    command = [sys.executable, nnx_on_meshes.__file__, *cases]
-    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
-    return json.loads(done.stdout)
+    return forked.run(1, nnx_on_meshes.run_all, cases)[0]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ import pytest
 import meshwright as mw
 from loaders_by_rank import round_trip
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 
 @pytest.mark.slow
 def test_each_process_resumes_its_own_loader(tmp_path):

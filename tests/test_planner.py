@@ -14,6 +14,8 @@ import tiny
 from choosing import chosen, slow
 from meshwright_train.finetune.commands.plan import forecast
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 # Large enough for activations to outweigh the allocator's small change.
 SIZES = {
     "hidden_size": 256,

@@ -13,6 +13,8 @@ from choosing import chosen, slow
 from meshwright.testing import assert_close
 from sharded import Case
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 ONE_ROW = {"data.micro_batch_size": 1}
 ALL_TO_ALL, REMAT = {"sharding.sp_method": "all_to_all"}, {"model.remat": "full"}
 # Pooled over a micro-batch, so both sides take the step as one.

@@ -14,6 +14,8 @@ from meshwright.registry import registry
 from meshwright.testing import check_kernels, check_strategy, installed
 from meshwright.testing.model import Model
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 PLANS = {
     "dp": {"mesh": {"dp": 2}},
     "zero": {"mesh": {"dp": 2}, "sharding": {"zero": 2}},

@@ -22,7 +22,7 @@ from meshwright_train.step.batches import mean
 
 QUICK_COMPILES = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 if version("jax").startswith("0.10."):  # An XLA that no longer knows a flag aborts.
-    QUICK_COMPILES += " --xla_cpu_use_fusion_emitters=false"
+    QUICK_COMPILES += " --xla_cpu_use_fusion_emitters=false --xla_llvm_disable_expensive_passes=true"
 # Blocks of 16, so that tp can cut these narrow layers between blocks.
 QLORA = {"quant.block_size": 16, "lora.rank": 4}
 

@@ -10,7 +10,7 @@ import pytest
 
 from choosing import slow
 
-HOOK = Path(__file__).parents[2] / "packages/kernels-cpu/hatch_build.py"
+HOOK = Path(__file__).parents[2] / "hatch_build.py"
 SANITIZED = "-O1", "-fsanitize=address"
 
 

@@ -84,6 +84,6 @@ def test_jax_lowers_it_for_cuda_and_logs_the_compile(caplog):
 
 
 def test_the_manuals_code_runs(tmp_path):
-    page = Path(__file__).parents[2].joinpath("docs/kernels.md").read_text("utf-8")
+    page = Path(__file__).parents[4].joinpath("docs/kernels.md").read_text("utf-8")
     (script := tmp_path / "example.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
     assert runpy.run_path(str(script))["y"].tolist() == [2.0] * 1000

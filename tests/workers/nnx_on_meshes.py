@@ -1,7 +1,6 @@
-"""Flax models on four devices of one process, each against one device. Prints how each named case ended."""
+"""Flax models on four devices of one process, each against one device."""
 
-import json
-import sys
+import os
 import traceback
 
 import jax
@@ -112,12 +111,14 @@ def case_the_default_mesh_needs_no_dimension_to_divide():
     assert part(model.kernel) == (3, 5)
 
 
-if __name__ == "__main__":
+def run_all(names):
+    """By name, each case's traceback, or None."""
+    del os.environ["RANK"]  # This process is alone.
     jax.config.update("jax_num_cpu_devices", 4)
     failures = {}
-    for name in sys.argv[1:]:
+    for name in names:
         try:
             failures[name] = globals()[name]()
         except BaseException:
             failures[name] = traceback.format_exc()
-    print(json.dumps(failures))
+    return failures

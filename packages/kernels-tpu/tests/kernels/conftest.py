@@ -1,0 +1,1 @@
+from on_pallas import interpreted, usual_blocks  # noqa: F401
