@@ -12,7 +12,7 @@ def stock(folder, **options):
 
 
 def dequantized(model):
-    """CustomVJP every linear layer but the head, and every expert, through bitsandbytes' NF4."""
+    """Passes every linear layer but the head, and every expert, through bitsandbytes' NF4."""
     for name, stack in model.named_parameters():
         if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
             through_nf4(stack.data.flatten(0, 1))
