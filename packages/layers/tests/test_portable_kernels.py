@@ -1,3 +1,5 @@
+"""The portable kernels, against the ops' references."""
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from meshwright.testing import assert_close, check_kernel, kernel_cases
 
 OPS = ("attention", "norm", "gated_activation", "linear_cross_entropy", "grouped_matmul", "decode_attention")
 CASES = [case for op in OPS for case in kernel_cases(op) if not case.quantized]
-HALF = (
+IN_16_BITS = (
     "causal-129",
     "packed-window-softcap",
     "far-apart",
@@ -30,7 +32,7 @@ def test_equals_the_reference(case, framework):
 
 @pytest.mark.parametrize("framework", ["torch", "jax"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("case", [case for case in CASES if case.label in HALF], ids=str)
+@pytest.mark.parametrize("case", [case for case in CASES if case.label in IN_16_BITS], ids=str)
 def test_equals_the_reference_in_half_precision(case, framework, dtype):
     check_kernel(case, "portable", framework, dtype)
 
@@ -83,7 +85,8 @@ def test_jax_attention_skips_masked_tiles():
     import jax.numpy as jnp
 
     q = jnp.ones((1, 512, 1, 8))
-    first, last = q.at[:, :128].set(jnp.nan), q.at[:, 384:].set(jnp.nan)
+    first = q.at[:, :128].set(jnp.nan)
+    last = q.at[:, 384:].set(jnp.nan)
     assert jnp.isfinite(ops.attention(q, q, last, causal=True)[:, :384]).all()
     assert jnp.isfinite(ops.attention(q, q, first, window=64)[:, 256:]).all()
     assert jnp.isfinite(ops.attention(q, q, first, segment_ids=jnp.arange(512)[None] // 128)[:, 128:]).all()
@@ -101,7 +104,8 @@ def test_torch_loss_never_holds_the_full_logits(head_trains):
             sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
             return result
 
-    x, weight = torch.randn(1024, 8, requires_grad=True), torch.randn(65536, 8, requires_grad=head_trains)
+    x = torch.randn(1024, 8, requires_grad=True)
+    weight = torch.randn(65536, 8, requires_grad=head_trains)
     with Watch():
         ops.linear_cross_entropy(x, weight, torch.zeros(1024, dtype=torch.long)).sum().backward()
     assert max(sizes) <= 1024 * 65536 / 8
@@ -140,11 +144,12 @@ def test_ops_compile_without_a_graph_break(kernel):
     torch.compiler.reset()
     compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
     for length in (9, 12):  # The second length makes the shapes dynamic.
-        x, weight = torch.randn(2, length, 16, requires_grad=True), torch.randn(11, 16, requires_grad=True)
+        x = torch.randn(2, length, 16, requires_grad=True)
+        weight = torch.randn(11, 16, requires_grad=True)
         arguments = x, weight, torch.randint(11, (2, length)), torch.arange(2 * length).view(2, -1) // 4
-        for got, wanted in zip(
-            *(torch.autograd.grad(f(*arguments), (x, weight)) for f in (compiled, block)), strict=True
-        ):
+        compiled_grads = torch.autograd.grad(compiled(*arguments), (x, weight))
+        eager_grads = torch.autograd.grad(block(*arguments), (x, weight))
+        for got, wanted in zip(compiled_grads, eager_grads, strict=True):
             assert_close(got, wanted, 1e-5)
 
 
@@ -156,7 +161,7 @@ def test_autocast_does_not_reach_into_ops(kernel):
     assert torch.equal(inside, ops.attention(q, q, q, causal=True, implementation=kernel))
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.label in HALF], ids=str)
+@pytest.mark.parametrize("case", [case for case in CASES if case.label in IN_16_BITS], ids=str)
 def test_the_paths_for_accelerators_are_right_when_run_on_the_cpu(case, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda _: False), raising=False)
     check_kernel(case, "portable", "torch", "bfloat16")

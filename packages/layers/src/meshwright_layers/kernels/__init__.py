@@ -1,4 +1,4 @@
-"""Kernels made of the framework's own operations, which run wherever it does."""
+"""The portable kernels: made of the framework's own operations, they run wherever it does."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,4 +19,10 @@ settings = _Settings()
 
 
 def adopt(preparation: Preparation) -> Callable[[], None]:
-    return lambda: vars(settings).update(preparation.plan.portable or vars(_Settings()))
+    """The transform that makes the plan's [portable] this process's settings."""
+
+    def apply() -> None:
+        defaults = vars(_Settings())
+        vars(settings).update(preparation.plan.portable or defaults)
+
+    return apply

@@ -16,6 +16,7 @@ from meshwright.arrays.jax import contract, device_kind, varying_alike
 from meshwright.kernels.masks import kept, visible
 from meshwright_layers.kernels import settings
 
+# The queries, and the keys, in a tile.
 _CPU_TILE = 128
 _ACCELERATOR_TILE = 512
 _BITS = {"float32": (8, 23), "bfloat16": (8, 7), "float16": (5, 10)}  # Of the exponent and the mantissa.
@@ -24,10 +25,22 @@ _BITS = {"float32": (8, 23), "bfloat16": (8, 7), "float16": (5, 10)}  # Of the e
 @partial(
     jax.tree_util.register_dataclass,
     data_fields=["segment_ids", "kv_segment_ids", "mask", "q_offset", "seed"],
-    meta_fields=["causal", "window", "softcap", "scale", "dropout", "softmax_dtype", "kv_length", "height", "width"],
+    meta_fields=[
+        "causal",
+        "window",
+        "softcap",
+        "scale",
+        "dropout",
+        "softmax_dtype",
+        "kv_length",
+        "query_block",
+        "key_block",
+    ],
 )
 @dataclass(frozen=True)
 class _Rules:
+    """The op's arguments, with the masks padded to whole tiles, and the tiles' size."""
+
     segment_ids: Any
     kv_segment_ids: Any
     mask: Any
@@ -40,110 +53,128 @@ class _Rules:
     dropout: float
     softmax_dtype: str | None
     kv_length: int
-    height: int
-    width: int
+    query_block: int
+    key_block: int
 
 
 def attention(q: Array, k: Array, v: Array, *, bias: Any, return_lse: bool, **arguments: Any) -> tuple[Array, Array]:
     batch, length, heads, _ = q.shape
     kv_length, kv_heads = k.shape[1:3]
     tile = _CPU_TILE if device_kind(q) == "cpu" else _ACCELERATOR_TILE
-    height = min(settings.query_block or tile, length)
-    width = min(settings.key_block or tile, kv_length)
+    query_block = min(settings.query_block or tile, length)
+    key_block = min(settings.key_block or tile, kv_length)
 
-    def pad(x: Any, *steps: int) -> Any:
-        """Pad the last axes to whole tiles, but for those that broadcast."""
-        if x is None:
-            return None
-        tail = [(0, -size % step if size > 1 else 0) for size, step in zip(x.shape[-len(steps) :], steps, strict=True)]
-        return jnp.pad(x, [(0, 0)] * (x.ndim - len(steps)) + tail, mode="edge")
+    def to_tiles(x: Any, block: int) -> Any:
+        """(batch, length, heads, d) to (tiles, batch, kv_heads, group * block, d)."""
+        x = _pad(x, block, 1, 1)
+        x = x.reshape(batch, x.shape[1] // block, block, *x.shape[2:]).transpose(1, 0, 3, 2, 4)
+        return x.reshape(x.shape[0], batch, kv_heads, x.shape[2] // kv_heads * block, x.shape[-1])
 
-    def tiles(x: Any, step: int) -> Any:
-        """(batch, length, heads, d) to (tiles, batch, kv_heads, group * step, d)."""
-        x = pad(x, step, 1, 1)
-        x = x.reshape(batch, x.shape[1] // step, step, *x.shape[2:]).transpose(1, 0, 3, 2, 4)
-        return x.reshape(x.shape[0], batch, kv_heads, x.shape[2] // kv_heads * step, x.shape[-1])
+    def from_tiles(x: Array) -> Array:
+        x = x.reshape(x.shape[0], batch, heads, query_block, x.shape[-1]).transpose(1, 0, 3, 2, 4)
+        return x.reshape(batch, x.shape[1] * query_block, heads, x.shape[-1])[:, :length]
 
-    def untile(x: Array) -> Array:
-        x = x.reshape(x.shape[0], batch, heads, height, x.shape[-1]).transpose(1, 0, 3, 2, 4)
-        return x.reshape(batch, x.shape[1] * height, heads, x.shape[-1])[:, :length]
-
-    for name, steps in (("segment_ids", [height]), ("kv_segment_ids", [width]), ("mask", [height, width])):
-        arguments[name] = pad(arguments[name], *steps)
-    rules = _Rules(**arguments, kv_length=kv_length, height=height, width=width)
-    arrays = tiles(q, height), tiles(k, width), tiles(v, width), pad(bias, height, width)
-    q, k, v, bias = varying_alike(arrays, (*arrays, *jax.tree.leaves(rules)))
+    arguments["segment_ids"] = _pad(arguments["segment_ids"], query_block)
+    arguments["kv_segment_ids"] = _pad(arguments["kv_segment_ids"], key_block)
+    arguments["mask"] = _pad(arguments["mask"], query_block, key_block)
+    rules = _Rules(**arguments, kv_length=kv_length, query_block=query_block, key_block=key_block)
+    q = to_tiles(q, query_block)
+    k = to_tiles(k, key_block)
+    v = to_tiles(v, key_block)
+    bias = _pad(bias, query_block, key_block)
+    q, k, v, bias = varying_alike((q, k, v, bias), (q, k, v, bias, *jax.tree.leaves(rules)))
     output, lse = _flash(q, k, v, bias, rules)
-    return untile(output), untile(lse)[..., 0]
+    return from_tiles(output), from_tiles(lse)[..., 0]
 
 
-def _key_range(rules: _Rules, i: Array, count: int) -> tuple[Array, Array]:
+def _pad(x: Any, *blocks: int) -> Any:
+    """Pad the last axes to multiples of the blocks, but for those that broadcast."""
+    if x is None:
+        return None
+    padding = [(0, 0)] * (x.ndim - len(blocks))
+    for size, block in zip(x.shape[-len(blocks) :], blocks, strict=True):
+        padding.append((0, -size % block if size > 1 else 0))
+    return jnp.pad(x, padding, mode="edge")
+
+
+def _key_range(rules: _Rules, i: Array, key_tiles: int) -> tuple[Array, Array]:
     """The first key tile that query tile `i` can see, and the one after its last."""
-    starts = jnp.arange(count) * rules.width
-    first = i * rules.height + rules.q_offset
-    near = jnp.ones(count, bool)
+    key_starts = jnp.arange(key_tiles) * rules.key_block
+    query_start = i * rules.query_block + rules.q_offset
+    is_visible = jnp.ones(key_tiles, bool)
     if rules.causal:
-        near &= starts < first + rules.height
+        is_visible &= key_starts < query_start + rules.query_block
     if rules.window is not None:
-        near &= starts + rules.width - 1 > first - rules.window
+        is_visible &= key_starts + rules.key_block - 1 > query_start - rules.window
     if rules.segment_ids is not None:
-        own = lax.dynamic_slice_in_dim(rules.segment_ids, i * rules.height, rules.height, 1)
-        theirs = rules.kv_segment_ids.reshape(own.shape[0], count, rules.width)
-        near &= ((theirs.max(2) >= own.min(1, keepdims=True)) & (theirs.min(2) <= own.max(1, keepdims=True))).any(0)
-    return jnp.argmax(near), jnp.where(near.any(), count - jnp.argmax(near[::-1]), 0)
+        query_ids = _segment_tile(rules.segment_ids, i, rules.query_block)
+        key_ids = rules.kv_segment_ids.reshape(query_ids.shape[0], key_tiles, rules.key_block)
+        overlaps = key_ids.max(2) >= query_ids.min(1, keepdims=True)
+        overlaps &= key_ids.min(2) <= query_ids.max(1, keepdims=True)
+        is_visible &= overlaps.any(0)
+    first = jnp.argmax(is_visible)
+    stop = jnp.where(is_visible.any(), key_tiles - jnp.argmax(is_visible[::-1]), 0)
+    return first, stop
 
 
-def _corner(x: Array, rules: _Rules, i: Array, j: Array) -> list[Array]:
-    return [
-        jnp.asarray(at, jnp.int32)
-        for at in (0, 0, i * rules.height * (x.shape[2] > 1), j * rules.width * (x.shape[3] > 1))
-    ]
+def _segment_tile(segment_ids: Any, tile: Array, block: int) -> Any:
+    return None if segment_ids is None else lax.dynamic_slice_in_dim(segment_ids, tile * block, block, 1)
+
+
+def _tile_start(x: Array, rules: _Rules, i: Array, j: Array) -> list[Array]:
+    """Where tile (i, j) begins in a mask or bias. Along an axis that broadcasts, that is 0."""
+    query_start = i * rules.query_block * (x.shape[2] > 1)
+    key_start = j * rules.key_block * (x.shape[3] > 1)
+    return [jnp.asarray(start, jnp.int32) for start in (0, 0, query_start, key_start)]
 
 
 def _tile_of(x: Array, rules: _Rules, i: Array, j: Array) -> Array:
-    sizes = (*x.shape[:2], min(x.shape[2], rules.height), min(x.shape[3], rules.width))
-    return lax.dynamic_slice(x, _corner(x, rules, i, j), sizes)
+    sizes = (*x.shape[:2], min(x.shape[2], rules.query_block), min(x.shape[3], rules.key_block))
+    return lax.dynamic_slice(x, _tile_start(x, rules, i, j), sizes)
 
 
 def _by_head(scores: Array, rules: _Rules) -> Array:
-    return scores.reshape(scores.shape[0], scores.shape[1] * scores.shape[2] // rules.height, rules.height, rules.width)
+    """(batch, kv_heads, group * queries, keys) to (batch, heads, queries, keys)."""
+    heads = scores.shape[1] * scores.shape[2] // rules.query_block
+    return scores.reshape(scores.shape[0], heads, rules.query_block, rules.key_block)
 
 
 def _scores(q: Array, k: Array, bias: Any, rules: _Rules, i: Array, j: Array) -> tuple[Array, Any, Any]:
-    """One tile's masked scores, and the soft-cap's slopes and dropout's factors (1 where unused)."""
-    stacked = contract("bhqd,bhkd->bhqk", q, k) * rules.scale
-    slopes: Any = 1.0
-    factors: Any = 1.0
+    """Tile (i, j)'s masked scores, the soft cap's derivative, and dropout's factors. Those two are 1 where unused."""
+    scores = contract("bhqd,bhkd->bhqk", q, k) * rules.scale
+    grouped_shape = scores.shape
+    softcap_grad: Any = 1.0
     if rules.softcap is not None:
-        squashed = jnp.tanh(stacked / rules.softcap)
-        stacked = rules.softcap * squashed
-        slopes = 1 - squashed * squashed
-    scores = _by_head(stacked, rules)
+        squashed = jnp.tanh(scores / rules.softcap)
+        scores = rules.softcap * squashed
+        softcap_grad = 1 - squashed * squashed
+    scores = _by_head(scores, rules)
     if bias is not None:
         scores += _tile_of(bias, rules, i, j).astype(scores.dtype)
     if rules.softmax_dtype is not None:
         scores = lax.reduce_precision(scores, *_BITS[rules.softmax_dtype])
-    queries = i * rules.height + jnp.arange(rules.height) + rules.q_offset
-    keys = j * rules.width + jnp.arange(rules.width)
 
-    def segments(ids: Any, at: Array, size: int) -> Any:
-        return None if ids is None else lax.dynamic_slice_in_dim(ids, at * size, size, 1)
-
-    seen = visible(
+    queries = i * rules.query_block + jnp.arange(rules.query_block) + rules.q_offset
+    keys = j * rules.key_block + jnp.arange(rules.key_block)
+    is_visible = visible(
         queries,
         keys,
         causal=rules.causal,
         window=rules.window,
-        segment_ids=segments(rules.segment_ids, i, rules.height),
-        kv_segment_ids=segments(rules.kv_segment_ids, j, rules.width),
+        segment_ids=_segment_tile(rules.segment_ids, i, rules.query_block),
+        kv_segment_ids=_segment_tile(rules.kv_segment_ids, j, rules.key_block),
         mask=None if rules.mask is None else _tile_of(rules.mask, rules, i, j),
     )
-    real = keys < rules.kv_length
-    scores = jnp.where(real if seen is None else seen & real, scores, -jnp.inf)
+    is_real = keys < rules.kv_length
+    scores = jnp.where(is_real if is_visible is None else is_visible & is_real, scores, -jnp.inf)
+
+    dropout_factors: Any = 1.0
     if rules.dropout:
-        keep = kept(rules.seed, rules.dropout, jnp.arange(scores.shape[0]), jnp.arange(scores.shape[1]), queries, keys)
-        factors = keep.reshape(stacked.shape).astype(scores.dtype) / (1 - rules.dropout)
-    return scores.reshape(stacked.shape), slopes, factors
+        sequences = jnp.arange(scores.shape[0])
+        heads = jnp.arange(scores.shape[1])
+        is_kept = kept(rules.seed, rules.dropout, sequences, heads, queries, keys)
+        dropout_factors = is_kept.reshape(grouped_shape).astype(scores.dtype) / (1 - rules.dropout)
+    return scores.reshape(grouped_shape), softcap_grad, dropout_factors
 
 
 def _finite(x: Array) -> Array:
@@ -156,7 +187,7 @@ def _flash(q: Array, k: Array, v: Array, bias: Any, rules: _Rules) -> Any:
 
 
 def _forward(q: Array, k: Array, v: Array, bias: Any, rules: _Rules) -> Any:
-    """It keeps the peak and the total apart: beside a huge bias, the log-sum-exp has lost the total."""
+    """Online softmax. The peak and the total are saved apart: beside a huge bias, a log-sum-exp loses the total."""
     wide = jnp.promote_types(q.dtype, jnp.float32)
 
     def query_tile(tile: tuple[Array, Array]) -> tuple[Array, Array, Array]:
@@ -164,18 +195,17 @@ def _forward(q: Array, k: Array, v: Array, bias: Any, rules: _Rules) -> Any:
 
         def key_tile(j: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             output, total, former_peak = carry
-            scores, _, factors = _scores(queries, k[j], bias, rules, i, j)
+            scores, _, dropout_factors = _scores(queries, k[j], bias, rules, i, j)
             peak = jnp.maximum(former_peak, scores.max(-1, keepdims=True))
             weights = jnp.exp(scores - _finite(peak))
             decay = jnp.exp(former_peak - _finite(peak))
-            added = contract("bhqk,bhkd->bhqd", (weights * factors).astype(v.dtype), v[j])
-            return output * decay + added, total * decay + weights.sum(-1, keepdims=True), peak
+            update = contract("bhqk,bhkd->bhqd", (weights * dropout_factors).astype(v.dtype), v[j])
+            return output * decay + update, total * decay + weights.sum(-1, keepdims=True), peak
 
         column = jnp.zeros((*queries.shape[:-1], 1), wide)
-        start = jnp.zeros((*queries.shape[:-1], v.shape[-1]), wide), column, column - jnp.inf
-        output, total, peak = lax.fori_loop(
-            *_key_range(rules, i, k.shape[0]), key_tile, tuple(varying_alike(start, [q]))
-        )
+        initial = jnp.zeros((*queries.shape[:-1], v.shape[-1]), wide), column, column - jnp.inf
+        first, stop = _key_range(rules, i, k.shape[0])
+        output, total, peak = lax.fori_loop(first, stop, key_tile, tuple(varying_alike(initial, [q])))
         total = jnp.where(total == 0, 1, total)
         return (output / total).astype(q.dtype), peak, jnp.log(total)
 
@@ -184,10 +214,11 @@ def _forward(q: Array, k: Array, v: Array, bias: Any, rules: _Rules) -> Any:
     return (output, peak + log_total), (q, k, v, bias, rules, output, (_finite(peak), log_total))
 
 
-def _backward(saved: Any, cotangents: tuple[Array, Array]) -> Any:
+def _backward(saved: Any, grad_outputs: tuple[Array, Array]) -> Any:
     q, k, v, bias, rules, output, lse = saved
-    d_output, d_lse = cotangents
+    d_output, d_lse = grad_outputs
     wide = d_lse.dtype
+    # d_scores = weights * (d_weights + shift), with one shift for each query.
     shift = d_lse - (d_output.astype(wide) * output.astype(wide)).sum(-1, keepdims=True)
 
     def query_tile(sums: Any, tile: Any) -> Any:
@@ -195,26 +226,35 @@ def _backward(saved: Any, cotangents: tuple[Array, Array]) -> Any:
 
         def key_tile(j: Array, carry: Any) -> Any:
             dq, dk, dv, d_bias = carry
-            scores, slopes, factors = _scores(queries, k[j], bias, rules, i, j)
+            scores, softcap_grad, dropout_factors = _scores(queries, k[j], bias, rules, i, j)
             weights = jnp.exp(jnp.minimum(scores - peak, 0) - log_total)
-            d_scores = weights * (contract("bhqd,bhkd->bhqk", d_tile, v[j]) * factors + tile_shift)
+            d_weights = contract("bhqd,bhkd->bhqk", d_tile, v[j]) * dropout_factors
+            d_scores = weights * (d_weights + tile_shift)
             if bias is not None:
-                broadcast = tuple(axis for axis in range(4) if bias.shape[axis] == 1)
-                added = _tile_of(d_bias, rules, i, j) + _by_head(d_scores, rules).sum(broadcast, keepdims=True)
-                d_bias = lax.dynamic_update_slice(d_bias, added, _corner(bias, rules, i, j))
-            d_scores = (d_scores * slopes * rules.scale).astype(q.dtype)
-            dv = dv.at[j].set(dv[j] + contract("bhqd,bhqk->bhdk", d_tile, (weights * factors).astype(q.dtype)))
+                d_bias = _add_to_tile(d_bias, d_scores, rules, i, j)
+            d_scores = (d_scores * softcap_grad * rules.scale).astype(q.dtype)
+            dv = dv.at[j].set(dv[j] + contract("bhqd,bhqk->bhdk", d_tile, (weights * dropout_factors).astype(q.dtype)))
             dk = dk.at[j].set(dk[j] + contract("bhqd,bhqk->bhdk", queries, d_scores))
             return dq + contract("bhqk,bhkd->bhqd", d_scores, k[j]), dk, dv, d_bias
 
-        start = jnp.zeros_like(queries, wide), *sums
-        dq, *rest = lax.fori_loop(*_key_range(rules, i, k.shape[0]), key_tile, start)
-        return tuple(rest), dq.astype(q.dtype)
+        initial = jnp.zeros_like(queries, wide), *sums
+        first, stop = _key_range(rules, i, k.shape[0])
+        dq, dk, dv, d_bias = lax.fori_loop(first, stop, key_tile, initial)
+        return (dk, dv, d_bias), dq.astype(q.dtype)
 
     # dk and dv are summed transposed, so that XLA transposes the small operand and not the scores.
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x, wide), (k.mT, v.mT, bias))
     (dk, dv, d_bias), dq = lax.scan(query_tile, zeros, (jnp.arange(q.shape[0]), q, d_output, lse, shift))
-    return dq, dk.mT.astype(k.dtype), dv.mT.astype(v.dtype), None if d_bias is None else d_bias.astype(bias.dtype), None
+    dk = dk.mT.astype(k.dtype)
+    dv = dv.mT.astype(v.dtype)
+    d_bias = None if d_bias is None else d_bias.astype(bias.dtype)
+    return dq, dk, dv, d_bias, None
+
+
+def _add_to_tile(d_bias: Array, d_scores: Array, rules: _Rules, i: Array, j: Array) -> Array:
+    broadcast_axes = tuple(axis for axis in range(4) if d_bias.shape[axis] == 1)
+    tile = _tile_of(d_bias, rules, i, j) + _by_head(d_scores, rules).sum(broadcast_axes, keepdims=True)
+    return lax.dynamic_update_slice(d_bias, tile, _tile_start(d_bias, rules, i, j))
 
 
 _flash.defvjp(_forward, _backward)

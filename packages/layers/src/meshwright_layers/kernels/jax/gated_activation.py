@@ -1,4 +1,4 @@
-"""The reference, computed again in the backward pass so that only its inputs are kept."""
+"""The gated activation's reference, computed again in the backward pass so that only its inputs are saved."""
 
 from functools import partial
 from typing import Any
@@ -9,4 +9,5 @@ from meshwright import ops
 
 
 def gated_activation(gate: jax.Array, up: jax.Array, *, activation: str) -> Any:
-    return jax.checkpoint(partial(ops.gated_activation, activation=activation, implementation="reference"))(gate, up)
+    reference = partial(ops.gated_activation, activation=activation, implementation="reference")
+    return jax.checkpoint(reference)(gate, up)

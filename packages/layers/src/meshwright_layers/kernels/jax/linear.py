@@ -1,6 +1,6 @@
-"""A dense product whose backward pass also takes half-precision products.
+"""A dense matmul whose backward pass also multiplies in half precision.
 
-Differentiated by JAX, a product with an f32 result has f32 cotangents, and so slow f32 products.
+Differentiated by JAX, a matmul with an f32 result has f32 cotangents, and so slow f32 matmuls.
 """
 
 from typing import Any
@@ -14,13 +14,13 @@ from meshwright.arrays.jax import contract, is_bf16_on_a_cpu
 
 def linear(x: Array, weight: Array) -> Array:
     """x @ weight.T, in the dtype of `x`."""
-    y: Array = _product(x, weight.astype(x.dtype))
+    y: Array = _matmul(x, weight.astype(x.dtype))
     return y
 
 
-# It reshapes inside, so that layers which share an input keep one array for the backward pass.
+# It reshapes inside, so that layers which share an input save one array for the backward pass.
 @jax.custom_vjp
-def _product(x: Array, weight: Array) -> Array:
+def _matmul(x: Array, weight: Array) -> Array:
     rows = x.reshape(-1, x.shape[-1])
     y: Array
     if len(rows) == 1 and is_bf16_on_a_cpu(x):  # For one row, XLA would first copy the whole weight to f32.
@@ -30,12 +30,17 @@ def _product(x: Array, weight: Array) -> Array:
     return y.astype(x.dtype).reshape(*x.shape[:-1], weight.shape[0])
 
 
+def _forward(x: Array, weight: Array) -> Any:
+    return _matmul(x, weight), (x, weight)
+
+
 def _backward(saved: tuple[Array, Array], dy: Array) -> Any:
     x, weight = saved
     rows = x.reshape(-1, x.shape[-1])
     dy = dy.reshape(-1, dy.shape[-1])
-    dx = contract("to,oi->ti", dy, weight).reshape(x.shape)
-    return dx.astype(x.dtype), contract("to,ti->oi", dy, rows).astype(x.dtype)
+    dx = contract("to,oi->ti", dy, weight).reshape(x.shape).astype(x.dtype)
+    d_weight = contract("to,ti->oi", dy, rows).astype(x.dtype)
+    return dx, d_weight
 
 
-_product.defvjp(lambda x, weight: (_product(x, weight), (x, weight)), _backward)
+_matmul.defvjp(_forward, _backward)

@@ -1,5 +1,6 @@
-"""The head and its loss, over chunks of tokens, so that the full logits never exist."""
+"""Fused linear cross-entropy: the head and its loss over chunks of tokens, so that the full logits never exist."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,80 +13,105 @@ from meshwright.arrays.jax import contract, device_kind, varying_alike
 from meshwright.kernels.targets import UNUSED
 from meshwright_layers.kernels import settings
 
-# Logits in a chunk, and the fewest tokens for which a product still runs at full rate.
+# The logits in a chunk.
 _CPU_CHUNK = 2**23
 _ACCELERATOR_CHUNK = 2**27
+# The fewest tokens for which a matmul still runs at full rate.
 _FEWEST_TOKENS = 128
 
 
 def linear_cross_entropy(
     x: Array, weight: Array, targets: Array, *, bias: Any, scale: float, softcap: float | None
 ) -> tuple[Array, Array]:
+    """Each token's target logit and log-sum-exp."""
     tokens = x.shape[0]
-    most = _CPU_CHUNK if device_kind(x) == "cpu" else _ACCELERATOR_CHUNK
-    count = max(1, tokens // max(_FEWEST_TOKENS, most // weight.shape[0]))
-    count = max(1, -(-tokens // settings.loss_chunk)) if settings.loss_chunk else count
-    step = -(-tokens // count)
-    chunks = jnp.pad(x, ((0, count * step - tokens), (0, 0))).reshape(count, step, x.shape[1])
-    columns = jnp.pad(targets, (0, count * step - tokens), constant_values=UNUSED).reshape(count, step)
-    picked, lse = _loss(chunks, weight.astype(x.dtype), bias, columns, scale, softcap)
-    return picked.reshape(-1)[:tokens], lse.reshape(-1)[:tokens]
+    count = _chunk_count(x, vocab=weight.shape[0])
+    size = -(-tokens // count)
+    padding = count * size - tokens
+    x_chunks = jnp.pad(x, ((0, padding), (0, 0))).reshape(count, size, x.shape[1])
+    target_chunks = jnp.pad(targets, (0, padding), constant_values=UNUSED).reshape(count, size)
+    target_logits, lse = _loss(x_chunks, weight.astype(x.dtype), bias, target_chunks, scale, softcap)
+    return target_logits.reshape(-1)[:tokens], lse.reshape(-1)[:tokens]
+
+
+def _chunk_count(x: Array, vocab: int) -> int:
+    tokens = x.shape[0]
+    if settings.loss_chunk:
+        return max(1, -(-tokens // settings.loss_chunk))
+    most_logits = _CPU_CHUNK if device_kind(x) == "cpu" else _ACCELERATOR_CHUNK
+    return max(1, tokens // max(_FEWEST_TOKENS, most_logits // vocab))
 
 
 def _logits(x: Array, transposed: Array, bias: Any, scale: float, softcap: float | None) -> Array:
     logits = contract("te,ev->tv", x, transposed)
-    logits = (logits if bias is None else logits + bias.astype(logits.dtype)) * scale
+    if bias is not None:
+        logits = logits + bias.astype(logits.dtype)
+    logits = logits * scale
     return logits if softcap is None else softcap * jnp.tanh(logits / softcap)
+
+
+def _unless_unused(
+    chunk_count: int, targets: Array, skip: Callable[..., Any], compute: Callable[..., Any], *operands: Any
+) -> Any:
+    """`compute` a chunk, or `skip` it if none of its tokens is used. A lone chunk is always computed."""
+    if chunk_count == 1:
+        return compute(*operands)
+    return lax.cond(jnp.all(targets == UNUSED), skip, compute, *operands)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(4, 5))
 def _loss(x: Array, weight: Array, bias: Any, targets: Array, scale: float, softcap: float | None) -> Any:
     transposed = weight.T  # Once, and not by XLA for every chunk.
 
-    def chunk(inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        tokens, columns = inputs
+    def compute(chunk: tuple[Array, Array]) -> tuple[Array, Array]:
+        tokens, chunk_targets = chunk
         logits = _logits(tokens, transposed, bias, scale, softcap)
-        picked = jnp.take_along_axis(logits, columns[:, None], axis=1, mode="clip")[:, 0]
-        return jnp.where(columns >= 0, picked, 0), jax.nn.logsumexp(logits, axis=1)
+        target_logits = jnp.take_along_axis(logits, chunk_targets[:, None], axis=1, mode="clip")[:, 0]
+        return jnp.where(chunk_targets >= 0, target_logits, 0), jax.nn.logsumexp(logits, axis=1)
 
-    def idle(inputs: tuple[Array, Array]) -> Any:
-        return tuple(varying_alike([jnp.zeros(targets.shape[1], widen(x).dtype)] * 2, (x, weight, bias, targets)))
+    def skip(chunk: tuple[Array, Array]) -> Any:
+        zeros = jnp.zeros(targets.shape[1], widen(x).dtype)
+        return tuple(varying_alike([zeros, zeros], (x, weight, bias, targets)))
 
-    return lax.map(lambda inputs: _unless_unused(len(x), inputs[1], idle, chunk, inputs), (x, targets))
+    def step(chunk: tuple[Array, Array]) -> Any:
+        _, chunk_targets = chunk
+        return _unless_unused(len(x), chunk_targets, skip, compute, chunk)
 
-
-def _unless_unused(chunks: int, columns: Array, idle: Any, work: Any, *operands: Any) -> Any:
-    return work(*operands) if chunks == 1 else lax.cond(jnp.all(columns == UNUSED), idle, work, *operands)
+    return lax.map(step, (x, targets))
 
 
 def _forward(x: Array, weight: Array, bias: Any, targets: Array, scale: float, softcap: float | None) -> Any:
-    picked, lse = _loss(x, weight, bias, targets, scale, softcap)
-    return (picked, lse), (x, weight, bias, targets, lse)
+    target_logits, lse = _loss(x, weight, bias, targets, scale, softcap)
+    return (target_logits, lse), (x, weight, bias, targets, lse)
 
 
-def _backward(scale: float, softcap: float | None, saved: Any, cotangents: tuple[Array, Array]) -> Any:
+def _backward(scale: float, softcap: float | None, saved: Any, grad_outputs: tuple[Array, Array]) -> Any:
     x, weight, bias, targets, lse = saved
     transposed = weight.T
 
-    def chunk(sums: tuple[Array, Array], inputs: Any) -> Any:
-        tokens, columns, chunk_lse, d_picked, d_lse = inputs
+    def compute(sums: tuple[Array, Array], chunk: Any) -> Any:
+        d_weight, d_bias = sums
+        tokens, chunk_targets, chunk_lse, d_target, d_lse = chunk
         logits = _logits(tokens, transposed, bias, scale, softcap)
-        is_target = jnp.arange(weight.shape[0])[None, :] == columns[:, None]
-        d_logits = jnp.exp(logits - chunk_lse[:, None]) * d_lse[:, None] + jnp.where(is_target, d_picked[:, None], 0)
+        is_target = jnp.arange(weight.shape[0])[None, :] == chunk_targets[:, None]
+        d_logits = jnp.exp(logits - chunk_lse[:, None]) * d_lse[:, None] + jnp.where(is_target, d_target[:, None], 0)
         d_logits *= scale if softcap is None else scale * (1 - (logits / softcap) ** 2)
         narrow = d_logits.astype(x.dtype)
         # XLA removes these two sums when the head is frozen.
-        sums = sums[0] + contract("te,tv->ev", tokens, narrow), sums[1] + d_logits.sum(0)
-        return sums, contract("tv,ve->te", narrow, weight).astype(x.dtype)
+        d_weight = d_weight + contract("te,tv->ev", tokens, narrow)
+        d_bias = d_bias + d_logits.sum(0)
+        return (d_weight, d_bias), contract("tv,ve->te", narrow, weight).astype(x.dtype)
+
+    def skip(sums: tuple[Array, Array], chunk: Any) -> Any:
+        tokens, *_ = chunk
+        return sums, jnp.zeros_like(tokens)
+
+    def step(sums: tuple[Array, Array], chunk: Any) -> Any:
+        _, chunk_targets, *_ = chunk
+        return _unless_unused(len(x), chunk_targets, skip, compute, sums, chunk)
 
     zeros = jnp.zeros(transposed.shape, lse.dtype), jnp.zeros(weight.shape[0], lse.dtype)
-
-    def step(sums: Any, inputs: Any) -> Any:
-        return _unless_unused(
-            len(x), inputs[1], lambda sums, inputs: (sums, jnp.zeros_like(inputs[0])), chunk, sums, inputs
-        )
-
-    (d_weight, d_bias), dx = lax.scan(step, zeros, (x, targets, lse, *cotangents))
+    (d_weight, d_bias), dx = lax.scan(step, zeros, (x, targets, lse, *grad_outputs))
     return dx, d_weight.T.astype(weight.dtype), None if bias is None else d_bias.astype(bias.dtype), None
 
 

@@ -1,4 +1,4 @@
-"""XLA's own product."""
+"""XLA's own matmul."""
 
 from jax import Array
 

@@ -1,4 +1,4 @@
-"""XLA fuses the reference well. Left to itself, though, it keeps f32 copies for the backward pass."""
+"""The norm's reference, which XLA fuses well. It is checkpointed, or the backward pass would save f32 copies."""
 
 from functools import partial
 from typing import Any
@@ -9,4 +9,5 @@ from meshwright import ops
 
 
 def norm(x: jax.Array, weight: Any, bias: Any, **arguments: Any) -> Any:
-    return jax.checkpoint(partial(ops.norm, **arguments, implementation="reference"))(x, weight, bias)
+    reference = partial(ops.norm, **arguments, implementation="reference")
+    return jax.checkpoint(reference)(x, weight, bias)

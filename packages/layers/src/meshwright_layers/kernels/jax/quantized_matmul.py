@@ -1,4 +1,4 @@
-"""A quantized product that dequantizes in each pass, and keeps only codes and scales between them."""
+"""A quantized matmul that dequantizes in each pass, and saves only codes and scales between them."""
 
 from typing import Any
 
@@ -16,6 +16,10 @@ def quantized_matmul(x: Array, weight: QuantizedArray) -> Array:
     return linear(x, not_before(x, weight).dequantize(x.dtype))
 
 
+def _forward(x: Array, weight: QuantizedArray) -> Any:
+    return quantized_matmul(x, weight), weight
+
+
 def _backward(weight: QuantizedArray, dy: Array) -> Any:
     # Without the barrier, XLA would see the forward pass's dequantization, and keep its result.
     weight, dy = jax.lax.optimization_barrier((weight, dy))
@@ -24,4 +28,4 @@ def _backward(weight: QuantizedArray, dy: Array) -> Any:
     return dx.astype(dy.dtype).reshape(*dy.shape[:-1], weight.in_features), None
 
 
-quantized_matmul.defvjp(lambda x, weight: (quantized_matmul(x, weight), weight), _backward)
+quantized_matmul.defvjp(_forward, _backward)

@@ -1,11 +1,10 @@
-"""Attention as batched products over tiles of queries, each against only the keys that it can see.
+"""Attention as batched matmuls over tiles of queries, each against only the keys that it can see.
 
-Nothing of size queries x keys is kept: the backward pass computes a tile's probabilities again.
+Nothing of size queries x keys is saved: the backward pass computes a tile's probabilities again.
 """
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,9 +15,9 @@ from torch.autograd.function import once_differentiable
 from meshwright.arrays import widen
 from meshwright.arrays.torch import exact, is_concrete, selecting
 from meshwright.arrays.torch.host_copies import host_copy
-from meshwright.kernels.masks import kept, visible
 from meshwright_layers.kernels import settings
-from meshwright_layers.kernels.torch.fused_attention import in_tiles
+from meshwright_layers.kernels.torch.attention_tiles import Rules, Tile, tile_mask, tile_softmax
+from meshwright_layers.kernels.torch.fused_attention import tiled_sdpa
 
 # Queries in a tile, and its most scores: a CPU's tile stays in cache, a GPU's outlasts its launch.
 _CPU_TILE = (128, 2**20)
@@ -27,48 +26,21 @@ _GPU_TILE = (512, 2**26)
 _KEY_STEP = 64
 
 
-@dataclass(frozen=True)
-class _Rules:
-    causal: bool
-    window: int | None
-    segment_ids: Tensor | None
-    kv_segment_ids: Tensor | None
-    mask: Tensor | None
-    softcap: float | None
-    scale: float
-    q_offset: int
-    dropout: float
-    seed: Any
-    return_lse: bool
-    softmax_dtype: str | None
-
-
-@dataclass(frozen=True)
-class _Tile:
-    rows: slice
-    queries: slice
-    keys: slice
-
-    def of(self, x: Tensor) -> Tensor:
-        """This tile of an array that broadcasts to (batch, heads, queries, keys)."""
-        index = (self.rows, slice(None), self.queries, self.keys)
-        return x[tuple(part if size > 1 else slice(None) for part, size in zip(index, x.shape, strict=True))]
-
-
 def attention(q: Tensor, k: Tensor, v: Tensor, *, bias: Tensor | None, **arguments: Any) -> tuple[Tensor, Any]:
-    rules = _Rules(**{**arguments, "q_offset": int(arguments["q_offset"])})
-    if not q.is_cpu and bias is None and _is_plain(rules, q, k):
-        grouped = q.shape[2] != k.shape[2]
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        output = torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, is_causal=rules.causal, scale=rules.scale, enable_gqa=grouped
-        )
-        return output.transpose(1, 2), None
-    if not q.is_cpu and bias is None and _sees_itself(rules, q, k):
-        return in_tiles(q, k, v, list(_tiles(q, k, rules)), partial(_seen, rules, q.device), rules.scale), None
+    """The output, and the log-sum-exp if it is asked for."""
+    arguments["q_offset"] = int(arguments["q_offset"])
+    rules = Rules(**arguments)
+    if not q.is_cpu and bias is None and _sdpa_can_serve(rules, q):
+        if _needs_no_mask(rules, q, k):
+            return _sdpa(q, k, v, rules), None
+        is_eager = not (torch.compiler.is_compiling() or selecting.is_on)
+        if is_eager and _each_query_sees_itself(rules, q, k):
+            mask_of = partial(tile_mask, rules, q.device)
+            return tiled_sdpa(q, k, v, list(_tiles(q, k, rules)), mask_of, rules.scale), None
     dtype = q.dtype
-    # In f16, scores can overflow.
-    if dtype == torch.float16 or (dtype == torch.bfloat16 and rules.softmax_dtype not in (None, "bfloat16")):
+    can_overflow = dtype == torch.float16
+    needs_other_scores = dtype == torch.bfloat16 and rules.softmax_dtype not in (None, "bfloat16")
+    if can_overflow or needs_other_scores:
         q = q.float()
         k = k.float()
         v = v.float()
@@ -77,50 +49,67 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, bias: Tensor | None, **argumen
     return output.to(dtype), lse if rules.return_lse else None
 
 
-def _is_plain(rules: _Rules, q: Tensor, k: Tensor) -> bool:
-    """Whether an accelerator's fused attention serves the call with no mask."""
-    aligned = not rules.causal or (rules.q_offset == 0 and q.shape[1] == k.shape[1])
-    return _can_be_fused(rules, q) and aligned and rules.window is None and rules.segment_ids is None
+def _sdpa_can_serve(rules: Rules, q: Tensor) -> bool:
+    """Whether an accelerator's fused `scaled_dot_product_attention` has all that the call needs."""
+    if q.dtype not in (torch.float16, torch.bfloat16) or rules.softmax_dtype not in (None, "float32"):
+        return False
+    if settings.query_block or settings.key_block:
+        return False
+    return rules.mask is None and rules.softcap is None and not rules.dropout and not rules.return_lse
 
 
-def _sees_itself(rules: _Rules, q: Tensor, k: Tensor) -> bool:
-    """Whether it serves the call with masks, none of which hides a whole row."""
-    aligned = rules.q_offset == 0 and q.shape[1] == k.shape[1] and rules.kv_segment_ids is rules.segment_ids
-    is_eager = not (torch.compiler.is_compiling() or selecting.is_on)
-    return is_eager and _can_be_fused(rules, q) and aligned
+def _needs_no_mask(rules: Rules, q: Tensor, k: Tensor) -> bool:
+    is_aligned = not rules.causal or (rules.q_offset == 0 and q.shape[1] == k.shape[1])
+    return is_aligned and rules.window is None and rules.segment_ids is None
 
 
-def _can_be_fused(rules: _Rules, q: Tensor) -> bool:
-    half = q.dtype in (torch.float16, torch.bfloat16)
-    usual = rules.softmax_dtype in (None, "float32") and not (settings.query_block or settings.key_block)
-    return half and usual and rules.mask is None and rules.softcap is None and not (rules.dropout or rules.return_lse)
+def _each_query_sees_itself(rules: Rules, q: Tensor, k: Tensor) -> bool:
+    """No mask then hides all the keys of a query."""
+    return rules.q_offset == 0 and q.shape[1] == k.shape[1] and rules.kv_segment_ids is rules.segment_ids
 
 
-def _tiles(q: Tensor, k: Tensor, rules: _Rules) -> Iterator[_Tile]:
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
+    is_grouped = q.shape[2] != k.shape[2]
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    output = torch.nn.functional.scaled_dot_product_attention(
+        q, k, v, is_causal=rules.causal, scale=rules.scale, enable_gqa=is_grouped
+    )
+    return output.transpose(1, 2)
+
+
+def _tiles(q: Tensor, k: Tensor, rules: Rules) -> Iterator[Tile]:
+    """The tiles in which some query may see some key."""
     batch, length, heads, _ = q.shape
     kv_length = k.shape[1]
-    height, most = _CPU_TILE if q.is_cpu else _GPU_TILE
-    height = settings.query_block or height
-    step = settings.key_block or _KEY_STEP
-    row_step = max(1, most // (heads * min(height, length) * kv_length))
-    segments = None
+    query_block, most_scores = _CPU_TILE if q.is_cpu else _GPU_TILE
+    query_block = settings.query_block or query_block
+    key_step = settings.key_block or _KEY_STEP
+    batch_step = max(1, most_scores // (heads * min(query_block, length) * kv_length))
+    query_ids = key_ids = None
     if rules.segment_ids is not None and rules.kv_segment_ids is not None and is_concrete(q):
-        segments = _on_host(rules.segment_ids), _on_host(rules.kv_segment_ids)
-    for row in range(0, batch, row_step):
-        for start in range(0, length, height):
-            rows = slice(row, min(row + row_step, batch))
-            queries = slice(start, min(start + height, length))
+        query_ids = _on_host(rules.segment_ids)
+        key_ids = _on_host(rules.kv_segment_ids)
+    for batch_start in range(0, batch, batch_step):
+        sequences = slice(batch_start, min(batch_start + batch_step, batch))
+        for start in range(0, length, query_block):
+            queries = slice(start, min(start + query_block, length))
             first = 0 if rules.window is None else max(0, start + rules.q_offset - rules.window + 1)
-            last = min(kv_length, queries.stop + rules.q_offset) if rules.causal else kv_length
-            if segments is not None and first < last:
-                own = segments[0][rows, queries]
-                theirs = segments[1][rows, first:last]
-                near = (
-                    ((theirs >= own.min(1, keepdims=True)) & (theirs <= own.max(1, keepdims=True))).any(0).nonzero()[0]
-                )
-                first, last = (first + int(near[0]), first + int(near[-1]) + 1) if near.size else (0, 0)
-            if first < last:
-                yield _Tile(rows, queries, slice(first - first % step, min(kv_length, last + -last % step)))
+            stop = min(kv_length, queries.stop + rules.q_offset) if rules.causal else kv_length
+            if query_ids is not None and key_ids is not None and first < stop:
+                first, stop = _narrow_to_segments(query_ids[sequences, queries], key_ids[sequences], first, stop)
+            if first < stop:
+                keys = slice(first - first % key_step, min(kv_length, stop + -stop % key_step))
+                yield Tile(sequences, queries, keys)
+
+
+def _narrow_to_segments(query_ids: Any, key_ids: Any, first: int, stop: int) -> tuple[int, int]:
+    """Narrow a range of keys to those whose segment ids lie between the queries' least and greatest."""
+    key_ids = key_ids[:, first:stop]
+    may_match = (key_ids >= query_ids.min(1, keepdims=True)) & (key_ids <= query_ids.max(1, keepdims=True))
+    (offsets,) = may_match.any(0).nonzero()
+    if not offsets.size:
+        return 0, 0
+    return first + int(offsets[0]), first + int(offsets[-1]) + 1
 
 
 def _on_host(x: Tensor) -> Any:
@@ -129,107 +118,45 @@ def _on_host(x: Tensor) -> Any:
 
 
 def _stack_groups(x: Tensor, kv_heads: int) -> Tensor:
-    """(rows, queries, heads, d) to (rows * kv_heads, group * queries, d): one product per key head."""
+    """(sequences, queries, heads, d) to (sequences * kv_heads, group * queries, d): one matmul for each key head."""
     return x.transpose(1, 2).reshape(x.shape[0] * kv_heads, -1, x.shape[3])
 
 
-def _store(whole: Tensor, tile: _Tile, stacked: Tensor) -> None:
+def _store(destination: Tensor, tile: Tile, stacked: Tensor) -> None:
     """The inverse of `_stack_groups`, into a tile's place."""
-    place = whole[tile.rows, tile.queries].transpose(1, 2)
+    place = destination[tile.sequences, tile.queries].transpose(1, 2)
     place.copy_(stacked.view(place.shape))
 
 
-def _probabilities(
-    q: Tensor, k: Tensor, bias: Tensor | None, rules: _Rules, tile: _Tile, backward: bool
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """A tile's softmax and dropout factors; and backward its soft-cap slopes, forward its log-sum-exp."""
-    stacked = torch.baddbmm(q.new_empty(()), q, k.mT, beta=0, alpha=rules.scale / (rules.softcap or 1))
-    scores = stacked.view(_size(tile.rows), -1, _size(tile.queries), _size(tile.keys))
-    extra = None
-    if rules.softcap is not None:
-        scores = widen(scores).tanh_()
-        extra = (1 - scores.square()).view(stacked.shape) if backward else None
-        scores.mul_(rules.softcap)
-    if bias is not None:
-        scores = widen(scores).add_(tile.of(bias))
-    if rules.softmax_dtype is not None:
-        scores = scores.to(getattr(torch, rules.softmax_dtype)).to(scores.dtype)
-    may_be_empty = _hide(scores, rules, tile) or bias is not None
-    if rules.return_lse and not backward:
-        extra = widen(scores).logsumexp(-1)
-    probabilities = scores.softmax(-1)
-    if may_be_empty:
-        empty = scores.amax(-1, keepdim=True) == -math.inf
-        if not (q.is_cpu and is_concrete(q)) or empty.any():
-            probabilities.masked_fill_(empty, 0)
-    factors = None
-    if rules.dropout:
-        rows = _indices(tile.rows, q)
-        heads = _indices(slice(0, scores.shape[1]), q)
-        keep = kept(
-            rules.seed, rules.dropout, rows, heads, _indices(tile.queries, q) + rules.q_offset, _indices(tile.keys, q)
-        )
-        factors = keep.view(stacked.shape).to(widen(q[:0]).dtype) / (1 - rules.dropout)
-    return probabilities.to(q.dtype).view(stacked.shape), factors, extra
-
-
-def _hide(scores: Tensor, rules: _Rules, tile: _Tile) -> bool:
-    """Add -inf to the hidden pairs, which a CPU does faster than filling. Say if a query may be left with none."""
-    if rules.window is None and rules.segment_ids is None and rules.mask is None:
-        if rules.causal:  # Only the keys from the tile's first query on need a mask.
-            diagonal = tile.queries.start + rules.q_offset - tile.keys.start
-            edge = scores[..., max(0, diagonal) :]
-            edge.add_(edge.new_full(edge.shape[2:], -math.inf).triu_(min(0, diagonal) + 1))
-        return rules.causal and rules.q_offset < 0
-    scores.add_(1 - _seen(rules, scores.device, tile).to(scores.dtype).reciprocal_())
-    return True
-
-
-def _seen(rules: _Rules, device: torch.device, tile: _Tile) -> Any:
-    return visible(
-        torch.arange(tile.queries.start, tile.queries.stop, device=device) + rules.q_offset,
-        torch.arange(tile.keys.start, tile.keys.stop, device=device),
-        causal=rules.causal,
-        window=rules.window,
-        segment_ids=None if rules.segment_ids is None else rules.segment_ids[tile.rows, tile.queries],
-        kv_segment_ids=None if rules.kv_segment_ids is None else rules.kv_segment_ids[tile.rows, tile.keys],
-        mask=None if rules.mask is None else tile.of(rules.mask),
-    )
-
-
-def _size(part: slice) -> Any:
-    return part.stop - part.start
-
-
-def _indices(part: slice, like: Tensor) -> Tensor:
-    return torch.arange(part.start, part.stop, device=like.device)
-
-
-def _operands(q: Tensor, k: Tensor, v: Tensor, tile: _Tile) -> tuple[Tensor, Tensor, Tensor]:
-    keys, values = (x[tile.rows, tile.keys].transpose(1, 2).flatten(0, 1).contiguous() for x in (k, v))
-    return _stack_groups(q[tile.rows, tile.queries], k.shape[2]), keys, values
+def _operands(q: Tensor, k: Tensor, v: Tensor, tile: Tile) -> tuple[Tensor, Tensor, Tensor]:
+    """A tile's queries, keys and values, with one matrix for each key head."""
+    keys, values = (x[tile.sequences, tile.keys].transpose(1, 2).flatten(0, 1).contiguous() for x in (k, v))
+    return _stack_groups(q[tile.sequences, tile.queries], k.shape[2]), keys, values
 
 
 def _empty(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """The results of queries that see no key."""
+    """The output and log-sum-exp of queries that see no key."""
     lse = torch.full(q.shape[:3], -math.inf, dtype=widen(q[:0]).dtype, device=q.device)
     return q.new_zeros((*q.shape[:3], v.shape[3])), lse
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Any, rules: _Rules, tiles: Iterable[_Tile]) -> tuple[Tensor, Tensor]:
+def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Any, rules: Rules, tiles: Iterable[Tile]) -> tuple[Tensor, Tensor]:
     output, lse = _empty(q, v)
     for tile in tiles:
         queries, keys, values = _operands(q, k, v, tile)
-        probabilities, factors, tile_lse = _probabilities(queries, keys, bias, rules, tile, backward=False)
-        _store(output, tile, torch.bmm(probabilities if factors is None else probabilities.mul_(factors), values))
+        probabilities, dropout_factors, _, tile_lse = tile_softmax(queries, keys, bias, rules, tile, backward=False)
+        if dropout_factors is not None:
+            probabilities.mul_(dropout_factors)
+        _store(output, tile, torch.bmm(probabilities, values))
         if tile_lse is not None:
             _store(lse, tile, tile_lse)
     return output, lse
 
 
 def _as_one_op(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, *fields: Any) -> tuple[Tensor, Tensor]:
-    """A recomputed block can then keep the result, and never the tiles' scores."""
-    return _attend(q, k, v, bias, rules := _Rules(*fields), _tiles(q, k, rules))
+    """Selective gradient checkpointing can then save the result, and never the tiles' scores."""
+    rules = Rules(*fields)
+    return _attend(q, k, v, bias, rules, _tiles(q, k, rules))
 
 
 torch.library.define(
@@ -244,11 +171,12 @@ torch.library.register_fake("meshwright::portable_attention", lambda q, k, v, *r
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, rules: _Rules) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, rules: Rules) -> tuple[Tensor, Tensor]:
         ctx.rules = rules
         ctx.tiles = list(_tiles(q, k, rules))
         if not torch.compiler.is_dynamo_compiling() and selecting.is_on:
-            fields = vars(rules) | {"seed": None if rules.seed is None else torch.as_tensor(rules.seed)}
+            seed = None if rules.seed is None else torch.as_tensor(rules.seed)
+            fields = vars(rules) | {"seed": seed}
             output, lse = torch.ops.meshwright.portable_attention(q, k, v, bias, *fields.values())
         else:
             output, lse = _attend(q, k, v, bias, rules, ctx.tiles)
@@ -269,21 +197,24 @@ class _Attention(torch.autograd.Function):
         with exact(q):
             for tile in ctx.tiles:
                 queries, keys, values = _operands(q, k, v, tile)
-                d_tile, tile_shift = (_stack_groups(x[tile.rows, tile.queries], kv_heads) for x in (d_output, shift))
-                probabilities, factors, slopes = _probabilities(queries, keys, bias, rules, tile, backward=True)
-                if factors is None:
+                d_tile = _stack_groups(d_output[tile.sequences, tile.queries], kv_heads)
+                tile_shift = _stack_groups(shift[tile.sequences, tile.queries], kv_heads)
+                probabilities, dropout_factors, softcap_grad, _ = tile_softmax(
+                    queries, keys, bias, rules, tile, backward=True
+                )
+                if dropout_factors is None:
                     d_scores = torch.baddbmm(tile_shift, d_tile, values.mT).mul_(probabilities)
                 else:
-                    d_scores = torch.bmm(d_tile, values.mT).mul_(factors).add_(tile_shift).mul_(probabilities)
-                    probabilities.mul_(factors)
-                dk_tile = dk[tile.rows, :, tile.keys]
-                dv_tile = dv[tile.rows, :, tile.keys]
+                    d_scores = torch.bmm(d_tile, values.mT).mul_(dropout_factors).add_(tile_shift).mul_(probabilities)
+                    probabilities.mul_(dropout_factors)
+                dk_tile = dk[tile.sequences, :, tile.keys]
+                dv_tile = dv[tile.sequences, :, tile.keys]
                 dv_tile.add_(torch.bmm(probabilities.mT, d_tile).view(dv_tile.shape))
                 if d_bias is not None:
                     by_head = widen(d_scores).view(dk_tile.shape[0], q.shape[2], -1, keys.shape[1])
                     tile.of(d_bias).add_(by_head.sum_to_size(tile.of(d_bias).shape))
-                if slopes is not None:
-                    d_scores.mul_(slopes)
+                if softcap_grad is not None:
+                    d_scores.mul_(softcap_grad)
                 dk_tile.add_(torch.bmm(d_scores.mT, queries).view(dk_tile.shape), alpha=rules.scale)
                 _store(dq, tile, torch.baddbmm(q.new_empty(()), d_scores, keys, beta=0, alpha=rules.scale))
         d_bias = None if d_bias is None else d_bias.to(bias.dtype)

@@ -1,38 +1,30 @@
-"""Packed and windowed attention through an accelerator's own fused kernel, a tile of queries at a time.
+"""Packed and windowed attention through an accelerator's own fused kernel (SDPA), a tile of queries at a time.
 
-That kernel takes 16-bit products and keeps its scores in f32, also on a card for which Triton has none. It needs a
-dense mask, so the backward pass makes each tile's again, and keeps none.
+That kernel takes 16-bit matmuls and keeps its scores in f32, also on a card for which Triton has none. It needs a
+dense mask, so the backward pass makes each tile's again, and saves none.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from meshwright.arrays.torch import exact
+from meshwright_layers.kernels.torch.attention_tiles import Tile
 
 
-class Tile(Protocol):
-    @property
-    def rows(self) -> slice: ...
-    @property
-    def queries(self) -> slice: ...
-    @property
-    def keys(self) -> slice: ...
-
-
-def in_tiles(
-    q: Tensor, k: Tensor, v: Tensor, tiles: Sequence[Tile], seen: Callable[[Any], Tensor], scale: float
+def tiled_sdpa(
+    q: Tensor, k: Tensor, v: Tensor, tiles: Sequence[Tile], mask_of: Callable[[Tile], Tensor], scale: float
 ) -> Tensor:
-    """The tiles cover all queries, each of which sees some key. `seen` gives a tile's mask."""
-    output: Tensor = _apply(q, k.view_as(k), v.view_as(v), tiles, seen, scale)
+    """The tiles must cover all queries, and each query must see some key."""
+    output: Tensor = _apply(q, k.view_as(k), v.view_as(v), tiles, mask_of, scale)
     return output
 
 
-def _parts(q: Tensor, k: Tensor, v: Tensor, tile: Tile) -> list[Tensor]:
-    return [q[tile.rows, tile.queries], k[tile.rows, tile.keys], v[tile.rows, tile.keys]]
+def _operands(q: Tensor, k: Tensor, v: Tensor, tile: Tile) -> list[Tensor]:
+    return [q[tile.sequences, tile.queries], k[tile.sequences, tile.keys], v[tile.sequences, tile.keys]]
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
@@ -43,17 +35,17 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tens
     return torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale).transpose(1, 2)
 
 
-class _InTiles(torch.autograd.Function):
+class _TiledSDPA(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, tiles: Sequence[Tile], seen: Any, scale: float) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, tiles: Sequence[Tile], mask_of: Any, scale: float) -> Tensor:
         ctx.tiles = tiles
-        ctx.seen = seen
+        ctx.mask_of = mask_of
         ctx.scale = scale
         ctx.save_for_backward(q, k, v)
         output = q.new_empty((*q.shape[:3], v.shape[3]))
         for tile in tiles:
-            own_q, own_k, own_v = _parts(q, k, v, tile)
-            output[tile.rows, tile.queries] = _attend(own_q, own_k, own_v, seen(tile), scale)
+            tile_q, tile_k, tile_v = _operands(q, k, v, tile)
+            output[tile.sequences, tile.queries] = _attend(tile_q, tile_k, tile_v, mask_of(tile), scale)
         return output
 
     @staticmethod
@@ -63,14 +55,15 @@ class _InTiles(torch.autograd.Function):
         dq = torch.empty_like(q)
         dk, dv = (torch.zeros_like(x, dtype=torch.float32) for x in (k, v))
         for tile in ctx.tiles:
-            own_q, own_k, own_v = (x.detach().requires_grad_() for x in _parts(q, k, v, tile))
+            tile_q, tile_k, tile_v = (x.detach().requires_grad_() for x in _operands(q, k, v, tile))
             with torch.enable_grad(), exact(q):
-                output = _attend(own_q, own_k, own_v, ctx.seen(tile), ctx.scale)
-            found = torch.autograd.grad(output, (own_q, own_k, own_v), d_output[tile.rows, tile.queries])
-            dq[tile.rows, tile.queries] = found[0]
-            dk[tile.rows, tile.keys].add_(found[1])
-            dv[tile.rows, tile.keys].add_(found[2])
+                output = _attend(tile_q, tile_k, tile_v, ctx.mask_of(tile), ctx.scale)
+            d_tile = d_output[tile.sequences, tile.queries]
+            tile_dq, tile_dk, tile_dv = torch.autograd.grad(output, (tile_q, tile_k, tile_v), d_tile)
+            dq[tile.sequences, tile.queries] = tile_dq
+            dk[tile.sequences, tile.keys].add_(tile_dk)
+            dv[tile.sequences, tile.keys].add_(tile_dv)
         return dq, dk.to(k.dtype), dv.to(v.dtype), None, None, None
 
 
-_apply: Any = _InTiles.apply
+_apply: Any = _TiledSDPA.apply

@@ -1,4 +1,4 @@
-"""A gated activation that computes the activation again, where autograd would keep it."""
+"""A gated activation whose backward pass computes the activation again, where autograd would save it."""
 
 from typing import Any
 
@@ -19,13 +19,13 @@ def _activate(gate: Tensor, activation: str) -> Tensor:
     return functional.silu(gate) if activation == "silu" else functional.relu(gate)
 
 
-def _pull_back(dy: Tensor, gate: Tensor, activation: str) -> Any:
+def _activation_backward(dy: Tensor, gate: Tensor, activation: str) -> Any:
     if activation.startswith("gelu"):
         return torch.ops.aten.gelu_backward(dy, gate, approximate="none" if activation == "gelu" else "tanh")
     return torch.ops.aten.silu_backward(dy, gate) if activation == "silu" else dy * (gate > 0)
 
 
-class _Gated(torch.autograd.Function):
+class _GatedActivation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, activation: str) -> Tensor:
         ctx.activation = activation
@@ -37,7 +37,9 @@ class _Gated(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
-        return _pull_back(dy * up, gate, ctx.activation), _activate(gate, ctx.activation).mul_(dy), None
+        d_gate = _activation_backward(dy * up, gate, ctx.activation)
+        d_up = _activate(gate, ctx.activation).mul_(dy)
+        return d_gate, d_up, None
 
 
-_apply: Any = _Gated.apply
+_apply: Any = _GatedActivation.apply

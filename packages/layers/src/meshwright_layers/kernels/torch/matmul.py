@@ -1,4 +1,4 @@
-"""PyTorch's own product."""
+"""PyTorch's own matmul."""
 
 from torch import Tensor
 

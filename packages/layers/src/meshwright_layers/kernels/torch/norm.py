@@ -1,4 +1,4 @@
-"""Norms that keep only their input for the backward pass, and no f32 copies of it."""
+"""LayerNorm and RMSNorm that save only their input for the backward pass, and no f32 copies of it."""
 
 from typing import Any
 
@@ -18,8 +18,9 @@ def norm(
     bias = None if bias is None else bias.to(wide)
     if kind == "layernorm":
         # Only the CPU kernel takes a half-precision input beside f32 parameters.
-        mixed = x.is_cpu and weight is not None
-        return torch.nn.functional.layer_norm(x if mixed else widen(x), x.shape[-1:], weight, bias, eps).to(x.dtype)
+        can_mix_dtypes = x.is_cpu and weight is not None
+        normed = torch.nn.functional.layer_norm(x if can_mix_dtypes else widen(x), x.shape[-1:], weight, bias, eps)
+        return normed.to(x.dtype)
     if bias is None:
         y: Tensor = _apply(x, weight, eps)
         return y
@@ -35,21 +36,26 @@ class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         y = _wide_copy(x)
-        inverse = (torch.linalg.vector_norm(y, dim=-1, keepdim=True).square() / x.shape[-1] + eps).rsqrt()
-        ctx.save_for_backward(x, weight, inverse)
-        y.mul_(inverse)
+        mean_square = torch.linalg.vector_norm(y, dim=-1, keepdim=True).square() / x.shape[-1]
+        inverse_rms = (mean_square + eps).rsqrt()
+        ctx.save_for_backward(x, weight, inverse_rms)
+        y.mul_(inverse_rms)
+        if weight is not None:
+            y.mul_(weight)
         # Compiled by torch 2.11, the result of an operation in place would get no gradient.
-        return (y if weight is None else y.mul_(weight)).to(x.dtype).detach()
+        return y.to(x.dtype).detach()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, inverse = ctx.saved_tensors
-        normed = _wide_copy(x).mul_(inverse)
+        x, weight, inverse_rms = ctx.saved_tensors
+        normed = _wide_copy(x).mul_(inverse_rms)
         dy = _wide_copy(dy)
         d_weight = (dy * normed).reshape(-1, x.shape[-1]).sum(0) if ctx.needs_input_grad[1] else None
-        dy = dy if weight is None else dy.mul_(weight)
-        dx = dy.addcmul_(normed, (dy * normed).mean(-1, keepdim=True), value=-1).mul_(inverse)
+        if weight is not None:
+            dy.mul_(weight)
+        projection = (dy * normed).mean(-1, keepdim=True)
+        dx = dy.addcmul_(normed, projection, value=-1).mul_(inverse_rms)
         return dx.to(x.dtype), d_weight, None
 
 

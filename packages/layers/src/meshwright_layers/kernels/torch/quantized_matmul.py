@@ -1,4 +1,4 @@
-"""A quantized product that dequantizes in each pass, and keeps only codes and scales between them."""
+"""A quantized matmul that dequantizes in each pass, and saves only codes and scales between them."""
 
 from typing import Any
 
@@ -14,13 +14,14 @@ def quantized_matmul(x: Tensor, weight: QuantizedArray) -> Tensor:
     return y.view(*x.shape[:-1], y.shape[-1])
 
 
-class _Product(torch.autograd.Function):
+class _QuantizedMatmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, codes: Tensor, scales: Tensor, table: Tensor | None, quantizer: Any) -> Tensor:
         ctx.quantizer = quantizer
         ctx.in_features = x.shape[1]
         ctx.save_for_backward(codes, scales, table)
-        return torch.mm(x, QuantizedArray(codes, scales, x.shape[1], quantizer, table).dequantize(x.dtype).T)
+        dense = QuantizedArray(codes, scales, x.shape[1], quantizer, table).dequantize(x.dtype)
+        return torch.mm(x, dense.T)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -30,4 +31,4 @@ class _Product(torch.autograd.Function):
             return dy @ dense, None, None, None, None
 
 
-_apply: Any = _Product.apply
+_apply: Any = _QuantizedMatmul.apply
