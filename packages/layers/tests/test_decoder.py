@@ -18,7 +18,8 @@ LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "origi
 
 
 def load(folder, **plan):
-    return Pretrained(mw.Plan(framework="jax", **plan | {"model": {"name": folder, **plan.get("model", {})}})).load()
+    plan["model"] = {"name": folder, **plan.get("model", {})}
+    return Pretrained(mw.Plan(framework="jax", **plan)).load()
 
 
 @nnx.jit
@@ -45,21 +46,19 @@ def loss_and_gradients(model):
     ],
 )
 def test_loss_and_gradients_equal_transformers(tmp_path, family, changes, remat):
-    stock, model = (
-        tiny.torch_model(family, **changes),
-        load(tiny.save(tmp_path, family, **changes), model={"remat": remat}),
-    )
+    stock = tiny.torch_model(family, **changes)
+    model = load(tiny.save(tmp_path, family, **changes), model={"remat": remat})
     wanted = tiny.summed_loss(stock, INPUT_IDS, SEGMENT_IDS)[0]
     wanted.backward()
     loss, gradients = loss_and_gradients(model)
     assert float(loss) == pytest.approx(wanted.item(), rel=1e-5)
     by_path = {".".join(path): np.asarray(value[...]) for path, value in nnx.to_flat_state(gradients)}
-    whole = torch.cat([parameter.grad.flatten() for parameter in stock.parameters()]).norm().item()
+    gradient_norm = torch.cat([parameter.grad.flatten() for parameter in stock.parameters()]).norm().item()
     for name, parameter in stock.named_parameters():
         if family == "mixtral" and ".mlp." in name:  # test_experts.py relates those.
             continue
         got = named_state(model).to_checkpoint(name, lambda path, at: by_path[path][at])
-        assert_close(got, parameter.grad, 1e-4, 1e-7 * whole, label=name)
+        assert_close(got, parameter.grad, 1e-4, 1e-7 * gradient_norm, label=name)
     assert_close(jax.jit(model.__call__)(INPUT_IDS), stock(torch.asarray(INPUT_IDS).long()).logits.detach(), 1e-5)
 
 
@@ -68,14 +67,18 @@ def test_the_program_does_not_grow_with_depth_and_remat_saves_memory(tmp_path, f
     def lowered(depth, remat):
         model = load(tiny.save(tmp_path / f"{depth}{remat}", family, num_hidden_layers=depth), model={"remat": remat})
         graph, state, rest = nnx.split(model, nnx.Param, ...)
-        return jax.jit(jax.grad(lambda state, ids: nnx.merge(graph, state, rest)(ids, targets=ids).sum())).lower(
-            state, np.tile(INPUT_IDS, (4, 3))
-        )
 
-    shallow, deep, recomputed = lowered(4, "none"), lowered(12, "none"), lowered(12, "full")
+        def loss(state, ids):
+            return nnx.merge(graph, state, rest)(ids, targets=ids).sum()
+
+        return jax.jit(jax.grad(loss)).lower(state, np.tile(INPUT_IDS, (4, 3)))
+
+    shallow = lowered(4, "none")
+    deep = lowered(12, "none")
+    checkpointed = lowered(12, "full")
     assert shallow.as_text().count("\n") == deep.as_text().count("\n")
-    kept, all_kept = (x.compile().memory_analysis().temp_size_in_bytes for x in (recomputed, deep))
-    assert kept < 0.5 * all_kept
+    with_remat, without_remat = (x.compile().memory_analysis().temp_size_in_bytes for x in (checkpointed, deep))
+    assert with_remat < 0.5 * without_remat
 
 
 @pytest.mark.parametrize(
@@ -87,9 +90,8 @@ def test_dropout_differs_between_calls_and_is_off_in_evaluation(tmp_path, family
     model.train()
     assert loss_and_gradients(model)[0] != loss_and_gradients(model)[0]
     model.eval()
-    assert float(loss_and_gradients(model)[0]) == pytest.approx(
-        tiny.summed_loss(tiny.torch_model(family), INPUT_IDS, SEGMENT_IDS)[0].item(), rel=1e-5
-    )
+    wanted = tiny.summed_loss(tiny.torch_model(family), INPUT_IDS, SEGMENT_IDS)[0].item()
+    assert float(loss_and_gradients(model)[0]) == pytest.approx(wanted, rel=1e-5)
 
 
 @pytest.mark.parametrize(

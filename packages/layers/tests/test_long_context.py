@@ -1,4 +1,4 @@
-"""What a plan sets for long rows: rotary kinds, attention's dtypes, forgetting, recomputation and chunks."""
+"""What a plan sets for long sequences: rotary kinds, attention's dtypes, forgetting, gradient checkpointing, chunks."""
 
 import json
 import re
@@ -50,14 +50,18 @@ def logits_of(model, ids):
 @both
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_rotary_kind_of_the_plan_gives_transformers_logits_and_is_saved(tmp_path, framework, kind):
-    folder, (options, rope) = tiny.save(tmp_path / "base", "llama", max_position_embeddings=24), KINDS[kind]
+    folder = tiny.save(tmp_path / "base", "llama", max_position_embeddings=24)
+    options, rope = KINDS[kind]
     settings = {"rotary": {"name": kind, **options}, "model.context": 96}
     pretrained = opened(folder, framework, **settings)
-    model, rope = pretrained.load(), {"rope_type": kind, "rope_theta": 1e4} | rope
+    model = pretrained.load()
+    rope = {"rope_type": kind, "rope_theta": 1e4} | rope
     pretrained.save(tmp_path / "saved")
-    for length in (40, 30, 20) if kind in ("dynamic", "longrope") else (40,):
+    lengths = (40, 30, 20) if kind in ("dynamic", "longrope") else (40,)
+    for length in lengths:
         stock = tiny.torch_model("llama", rope_parameters=rope, max_position_embeddings=24 if kind == "dynamic" else 96)
-        wanted = logits_of(stock, ids := ROWS["input_ids"][:, :length])
+        ids = ROWS["input_ids"][:, :length]
+        wanted = logits_of(stock, ids)
         np.testing.assert_allclose(logits_of(model, ids), wanted, atol=1e-4)
     assert np.abs(logits_of(tiny.torch_model("llama"), ids) - wanted).max() > 0.1 or kind == "dynamic"
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
@@ -69,12 +73,14 @@ def test_a_rotary_kind_of_the_plan_gives_transformers_logits_and_is_saved(tmp_pa
 
 @pytest.mark.parametrize("seed", range(12))
 def test_rotary_tables_equal_transformers(seed):
-    rng, kind = np.random.default_rng(seed), list(KINDS)[1 + seed % 5]
+    rng = np.random.default_rng(seed)
+    kind = list(KINDS)[1 + seed % 5]
     rope = {"rope_type": kind, "rope_theta": float(10 ** rng.uniform(2, 6)), "partial_rotary_factor": 0.5}
     rope |= KINDS[kind][1] | {"factor": float(rng.uniform(1, 16))}
     if kind == "yarn":
         rope |= {"original_max_position_embeddings": 4096, "truncate": seed < 5, "mscale": 1.0, "mscale_all_dim": 0.7}
-    config, positions = tiny.config("llama", head_dim=32, rope_parameters=rope), np.array([[0, 256, 257, 4096, 4097]])
+    config = tiny.config("llama", head_dim=32, rope_parameters=rope)
+    positions = np.array([[0, 256, 257, 4096, 4097]])
     frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config, "cpu", seq_len=4098)
     for x in (positions, torch.asarray(positions), jax.numpy.asarray(positions)):
         with torch.autocast("cpu", torch.bfloat16):
@@ -104,7 +110,8 @@ def test_an_adapter_remembers_its_context_and_older_configs_keep_their_keys(tmp_
     pretrained = opened(folder, "torch", lora={}, rotary={"name": "yarn", "factor": 2})
     wanted = logits_of(pretrained.load(), ROWS["input_ids"])
     pretrained.save(tmp_path / "adapter")
-    (again := opened(tmp_path / "adapter", "jax")).export_merged(tmp_path / "merged")
+    again = opened(tmp_path / "adapter", "jax")
+    again.export_merged(tmp_path / "merged")
     merged = json.loads((tmp_path / "merged/config.json").read_text())
     assert (merged["rope_scaling"]["rope_type"], merged["max_position_embeddings"], again.context) == ("yarn", 512, 512)
     for model in (again.load(), transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")):
@@ -122,10 +129,11 @@ def gradients(folder, framework, **settings):
     model.train()
     torch.manual_seed(0)
     if framework == "torch":
-        (loss := model(**arrays("torch", ROWS)).sum()).backward()
+        loss = model(**arrays("torch", ROWS)).sum()
+        loss.backward()
         found = {path: numpy(x.grad) for path, x in model.named_parameters() if x.requires_grad}
     else:
-        step = nnx.value_and_grad(lambda it: it(ROWS["input_ids"], **{key: ROWS[key] for key in list(ROWS)[1:]}).sum())
+        step = nnx.value_and_grad(lambda model: model(**ROWS).sum())
         loss, found = nnx.jit(step)(model)
         found = {".".join(path): numpy(x[...]) for path, x in nnx.to_flat_state(found)}
     return {named_state(model).by_live[path][0].name: x for path, x in found.items()} | {"loss": numpy(loss)}
@@ -145,41 +153,42 @@ NOISY = {"model.dropout": 0.2, "attention.forget": [0.1, 0.5], "lora": {"dropout
         slow("jax", "mixtral", {}, SMALL | {"model.remat": "dots_no_batch"}),
     ],
 )
-def test_recomputation_and_chunks_change_no_gradient(folders, framework, family, base, changes):
+def test_gradient_checkpointing_and_chunks_change_no_gradient(folders, framework, family, base, changes):
     assert_same(gradients(folders(family), framework, **base | changes), gradients(folders(family), framework, **base))
 
 
 class Watching(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.ops, self.shapes = [], set()
+        self.ops = []
+        self.shapes = set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         self.ops.append(func.name())
-        self.shapes |= {tuple(result.shape)} if isinstance(result, torch.Tensor) else set()
+        if isinstance(result, torch.Tensor):
+            self.shapes.add(tuple(result.shape))
         return result
 
 
 @both
 def test_each_policy_computes_again_what_it_does_not_keep(folders, framework):
-    def backward_products(policy):
-        """Those of weights, and those of attention."""
+    def backward_matmuls(policy):
+        """How many are with weights, and how many are attention's."""
         model = opened(folders("llama"), framework, **{"model.remat": policy}).load()
         model.train()
         if framework == "jax":
-            pull_back = jax.vjp(lambda it: it(ROWS["input_ids"], targets=ROWS["targets"]).sum(), model)[1]
+            pull_back = jax.vjp(lambda model: model(ROWS["input_ids"], targets=ROWS["targets"]).sum(), model)[1]
             lines = jax.jit(pull_back).lower(np.float32(1)).as_text().splitlines()
             dots = ["batching_dims" in line for line in lines if "dot_general" in line]
             return dots.count(False), dots.count(True)
         loss = model(**arrays("torch", ROWS)).sum()
         with Watching() as seen:
             loss.backward()
-        return seen.ops.count("aten::mm"), seen.ops.count("aten::bmm") + seen.ops.count(
-            "meshwright::portable_attention"
-        )
+        of_attention = seen.ops.count("aten::bmm") + seen.ops.count("meshwright::portable_attention")
+        return seen.ops.count("aten::mm"), of_attention
 
-    none, dots, no_batch, full = map(backward_products, ("none", "dots", "dots_no_batch", "full"))
+    none, dots, no_batch, full = map(backward_matmuls, ("none", "dots", "dots_no_batch", "full"))
     assert none == dots
     assert dots[0] == no_batch[0] < full[0]
     assert dots[1] < no_batch[1] == full[1]
@@ -187,7 +196,8 @@ def test_each_policy_computes_again_what_it_does_not_keep(folders, framework):
 
 @both
 def test_no_array_is_length_by_length_and_chunks_bound_the_mlp(folders, framework):
-    length, settings = 1100, {"attention.forget": [0, 0.2], "model.mlp_chunk": 100}
+    length = 1100
+    settings = {"attention.forget": [0, 0.2], "model.mlp_chunk": 100}
     ids = np.ones((1, length), np.int32)
     rows = {"segment_ids": 1 + (np.arange(length)[None] > 700), "targets": ids}
     model = opened(folders("gemma2"), framework, **settings).load()
@@ -197,20 +207,24 @@ def test_no_array_is_length_by_length_and_chunks_bound_the_mlp(folders, framewor
             model(input_ids=torch.asarray(ids), **arrays("torch", rows)).sum().backward()
         shapes = seen.shapes
     else:
-        text = nnx.jit(nnx.grad(lambda it: it(ids, **rows).sum())).lower(model).as_text()
+        text = nnx.jit(nnx.grad(lambda model: model(ids, **rows).sum())).lower(model).as_text()
         shapes = {tuple(map(int, sizes.split("x"))) for sizes in re.findall(r"tensor<(\d+(?:x\d+)*)x", text)}
     assert (1, 100, 96) in shapes
     assert not [shape for shape in shapes if sum(size >= length for size in shape) > 1 or shape[-2:] == (length, 96)]
 
 
-def test_forgetting_drops_pairs_at_one_ratio_a_row_and_keeps_first_keys():
-    length, how = 300, Attending(forget=(0.1, 0.5))
-    q, v = np.zeros((40, length, 1, 2), np.float32), np.eye(length, dtype=np.float32)[None, :, None].repeat(40, 0)
+def test_forgetting_drops_pairs_at_one_ratio_a_sequence_and_keeps_first_keys():
+    length = 300
+    op = Attending(forget=(0.1, 0.5))
+    q = np.zeros((40, length, 1, 2), np.float32)
+    v = np.eye(length, dtype=np.float32)[None, :, None].repeat(40, 0)
     segments = np.int32(np.arange(length) >= 20)[None].repeat(40, 0)
-    weights, in_jax = (
-        numpy(how(*arrays(it, (q, q, v)), causal=True, segment_ids=arrays(it, segments), forget_seed=5))[:, :, 0]
-        for it in FRAMEWORKS
-    )
+
+    def weights_in(framework):
+        output = op(*arrays(framework, (q, q, v)), causal=True, segment_ids=arrays(framework, segments), forget_seed=5)
+        return numpy(output)[:, :, 0]
+
+    weights, in_jax = map(weights_in, FRAMEWORKS)
     np.testing.assert_allclose(weights, in_jax, atol=1e-6)
     seen = weights > 0
     np.testing.assert_allclose(weights, seen / seen.sum(-1, keepdims=True), atol=1e-6)
@@ -225,9 +239,8 @@ def test_forgetting_drops_pairs_at_one_ratio_a_row_and_keeps_first_keys():
 
 @both
 def test_forgetting_is_for_training_alone(folders, framework):
-    plain, forgetful = (
-        gradients(folders("llama"), framework, **it)["loss"] for it in ({}, {"attention.forget": "0.3,0.6"})
-    )
+    plain = gradients(folders("llama"), framework)["loss"]
+    forgetful = gradients(folders("llama"), framework, **{"attention.forget": "0.3,0.6"})["loss"]
     assert abs(forgetful - plain) > 0.1
     model = opened(folders("llama"), framework, **{"attention.forget": [0.3, 0.6]}).load()
     wanted = logits_of(tiny.torch_model("llama"), ROWS["input_ids"])
@@ -263,7 +276,8 @@ def test_a_plan_reaches_the_layers_of_an_own_model(framework):
     plan = mw.Plan(rotary={"name": "linear", "factor": 2}, model={"mlp_chunk": 3}, kernels={"norm": "reference"})
     prepared = mw.prepare(model(rotary=Rotary()), plan)
     assert (prepared.mlp.chunk, prepared.mlp.norm.kernels.norm) == (3, "reference")
-    assert_same(passes(prepared, x := normal(2, 8, 16)), passes(model(rotary=Rotary(kind="linear", factor=2)), x))
+    x = normal(2, 8, 16)
+    assert_same(passes(prepared, x), passes(model(rotary=Rotary(kind="linear", factor=2)), x))
     with pytest.raises(mw.UsageError, match="how far to stretch"):
         mw.prepare(model(rotary=Rotary()), mw.Plan(rotary={"name": "linear"}))
 

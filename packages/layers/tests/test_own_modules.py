@@ -1,4 +1,4 @@
-"""LoRA and recomputation on modules that are not from transformers."""
+"""LoRA and gradient checkpointing on modules that are not from transformers."""
 
 import re
 
@@ -39,7 +39,8 @@ class NnxBlock(nnx.Module):
 class NnxNet(nnx.Module):
     def __init__(self):
         rngs = nnx.Rngs(0)
-        self.blocks, self.last = nnx.List([NnxBlock(rngs) for _ in range(2)]), nnx.Linear(8, 3, rngs=rngs)
+        self.blocks = nnx.List([NnxBlock(rngs) for _ in range(2)])
+        self.last = nnx.Linear(8, 3, rngs=rngs)
 
     def __call__(self, x):
         for block in self.blocks:
@@ -63,7 +64,7 @@ def test_only_the_targets_and_the_extra_modules_train(make):
     assert sorted("lora" in path for path in trained(model)) == [False] * 2 + [True] * 4
 
 
-def test_fresh_values_depend_on_seed_and_name_and_not_on_the_framework():
+def test_initial_values_depend_on_seed_and_name_and_not_on_the_framework():
     ours, flax, other = (
         trained(mw.prepare(make(), mw.Plan(seed=seed, lora={})))
         for make, seed in ((TorchNet, 1), (NnxNet, 1), (TorchNet, 2))
@@ -83,9 +84,12 @@ def test_fresh_values_depend_on_seed_and_name_and_not_on_the_framework():
     [(lambda: nn.Linear(8, 3), torch.asarray), (lambda: nnx.Linear(8, 3, rngs=nnx.Rngs(0)), jnp.asarray)],
 )
 def test_the_update_and_its_scale(layer, array, options, scale):
-    base, x, b = layer(), np.float32(np.random.default_rng(0).random((5, 8))), np.ones((3, 4), np.float32)
+    base = layer()
+    x = np.float32(np.random.default_rng(0).random((5, 8)))
+    b = np.ones((3, 4), np.float32)
     backend = backend_of(base)
-    before, model = backend.to_numpy(base(array(x))), mw.prepare(base, mw.Plan(lora={"rank": 4, **options}))
+    before = backend.to_numpy(base(array(x)))
+    model = mw.prepare(base, mw.Plan(lora={"rank": 4, **options}))
     backend.assign(model, "lora_B", array(b))
     assert_close(backend.to_numpy(model(array(x))), before + scale * x @ trained(model)["lora_A"].T @ b.T, 1e-6)
 
@@ -95,7 +99,8 @@ def test_the_update_and_its_scale(layer, array, options, scale):
     [(lambda: nn.Linear(8, 3), torch.asarray), (lambda: nnx.Linear(8, 3, rngs=nnx.Rngs(0)), jnp.asarray)],
 )
 def test_dropout_touches_only_the_adapter_and_only_in_training(layer, array):
-    model, x = mw.prepare(layer(), mw.Plan(lora={"dropout": 0.5})), array(np.ones((5, 8), np.float32))
+    model = mw.prepare(layer(), mw.Plan(lora={"dropout": 0.5}))
+    x = array(np.ones((5, 8), np.float32))
     assert (model(x) == model(x)).all()
     backend_of(model).assign(model, "lora_B", array(np.ones((3, 16), np.float32)))
     assert not (model(x) == model(x)).all()
@@ -104,7 +109,8 @@ def test_dropout_touches_only_the_adapter_and_only_in_training(layer, array):
 
 
 def test_a_layer_whose_weight_is_read_and_never_called_still_trains():
-    model, x = mw.prepare(nn.MultiheadAttention(8, 2), mw.Plan(lora={})), torch.randn(5, 8)
+    model = mw.prepare(nn.MultiheadAttention(8, 2), mw.Plan(lora={}))
+    x = torch.randn(5, 8)
     model(x, x, x)[0].sum().backward()
     assert model.out_proj.lora_B.grad.any()
 
@@ -124,38 +130,50 @@ def test_mistakes_are_refused_and_change_nothing(plan, words):
     assert len(trained(model)) == 10
 
 
-def test_torch_recomputation_keeps_less_and_changes_nothing():
-    x, kept, states = torch.randn(64, 8), [], []
+def test_torch_gradient_checkpointing_saves_less_and_changes_nothing():
+    x = torch.randn(64, 8)
+    saved = []
+    states = []
     for remat in ("none", "full"):
-        model, sizes = mw.prepare(TorchNet(), mw.Plan(model={"remat": remat})), []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t, sizes=sizes: sizes.append(t.numel()) or t, lambda t: t):
+        model = mw.prepare(TorchNet(), mw.Plan(model={"remat": remat}))
+        sizes = []
+
+        def note_size(tensor, sizes=sizes):
+            sizes.append(tensor.numel())
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note_size, lambda tensor: tensor):
             loss = model(x).square().sum()
         loss.backward()
-        kept.append(sum(sizes))
+        saved.append(sum(sizes))
         states.append([*(p.grad for p in model.parameters()), *model.buffers()])
-    assert kept[1] < 0.6 * kept[0]
+    assert saved[1] < 0.6 * saved[0]
     assert all(map(torch.equal, *states))
 
 
-def test_nnx_recomputation_keeps_less_and_changes_nothing():
-    x, kept, gradients = jnp.ones((64, 8)), [], []
+def test_nnx_gradient_checkpointing_saves_less_and_changes_nothing():
+    x = jnp.ones((64, 8))
+    saved = []
+    gradients = []
     for remat in ("none", "full"):
         graph, state = nnx.split(mw.prepare(NnxNet(), mw.Plan(model={"remat": remat})))
         _, pull_back = jax.vjp(lambda state, graph=graph: nnx.merge(graph, state)(x).sum(), state)
-        kept.append(sum(leaf.size for leaf in jax.tree.leaves(pull_back)))
+        saved.append(sum(leaf.size for leaf in jax.tree.leaves(pull_back)))
         gradients.append(np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(pull_back(1.0))]))
-    assert kept[1] < 0.8 * kept[0]
+    assert saved[1] < 0.8 * saved[0]
     assert_close(*gradients, 1e-6)
 
 
-def test_recomputation_without_blocks_is_refused():
+def test_gradient_checkpointing_without_blocks_is_refused():
     with pytest.raises(mw.UsageError, match="found no blocks"):
         mw.prepare(nn.Linear(2, 2), mw.Plan(model={"remat": "full"}))
 
 
 def test_an_nnx_model_is_told_what_gets_no_adapter_and_what_cannot_be_reached():
-    model, rngs = NnxNet(), nnx.Rngs(0)
-    model.attention, model.named = nnx.MultiHeadAttention(2, 8, rngs=rngs), nnx.Dict(a=nnx.Linear(2, 2, rngs=rngs))
+    model = NnxNet()
+    rngs = nnx.Rngs(0)
+    model.attention = nnx.MultiHeadAttention(2, 8, rngs=rngs)
+    model.named = nnx.Dict(a=nnx.Linear(2, 2, rngs=rngs))
     model.conv = nnx.Conv(2, 2, 3, rngs=rngs)
     assert re.search(r"conv\.kernel +left alone: frozen", str(mw.report(mw.prepare(model, mw.Plan(lora={})))))
     assert "attention.query.lora_A" in trained(model)

@@ -1,4 +1,4 @@
-"""The transformer's parts: alike in both frameworks, and equal to stock PyTorch and transformers."""
+"""The transformer layers: alike in both frameworks, and equal to stock PyTorch and transformers."""
 
 import inspect
 
@@ -13,11 +13,12 @@ import meshwright as mw
 import meshwright_layers.jax as for_jax
 import meshwright_layers.torch as for_torch
 from meshwright_layers import KVCache, Rotary, Streams, initializers
-from meshwright_layers.nn import attention_op as attending
+from meshwright_layers.nn import attention_op
 from parts import FRAMEWORKS, arrays, assert_same, fill, layers, normal, numpy, passes, shaken, state_of
 
 both = pytest.mark.parametrize("framework", FRAMEWORKS)
-X, MEMORY = normal(2, 11, 16), normal(2, 7, 12, seed=1)
+X = normal(2, 11, 16)
+MEMORY = normal(2, 7, 12, seed=1)
 SEGMENTS = np.int32([[1] * 4 + [2] * 7, [1] * 10 + [0]])
 MASK = np.random.default_rng(0).random((2, 1, 11, 11)) < 0.7
 DECODER = {"layer_type": "decoder", "kv_heads": 2, "rotary": Rotary(), "activations": ("silu", "linear")}
@@ -28,7 +29,7 @@ CASES = {
     "norm-dense": ("LayerNormDenseGeneral", (16, (2, 3)), {"return_norm": True, "use_bias": False}, {}),
     "mlp": ("LayerNormMLP", (16, 24), {"activations": ("gelu", "relu", "linear"), "return_norm": True}, {}),
     "fused": ("MultiHeadAttention", (16, 4), {"fused_qkv": True, "kv_heads": 2}, {"mask": MASK}),
-    "turned": (
+    "rotated": (
         "MultiHeadAttention",
         (16, 2),
         {"window": 3, "qk_norm": True, "softcap": 2.0, "rotary": Rotary(share=0.5, interleaved=True)},
@@ -67,7 +68,8 @@ def test_both_frameworks_have_the_same_classes_and_arguments():
 
 @both
 def test_softmax_equals_torchs(framework):
-    scores, bias = normal(2, 3, 11, 11), normal(11, 11, seed=1)
+    scores = normal(2, 3, 11, 11)
+    bias = normal(11, 11, seed=1)
     seen = torch.asarray((MASK | np.eye(11, dtype=bool)) & np.tri(11, dtype=bool))
     softmax = layers(framework).Softmax(scale=0.3, causal=True)
     found = passes(softmax, scores, mask=MASK | np.eye(11, dtype=bool), bias=bias)
@@ -91,20 +93,23 @@ def test_a_decoder_layer_equals_torchs(norm_first):
     options = {"cross_attention": True, "fused_qkv": True, "norm_position": "pre" if norm_first else "post"}
     ours = shaken(for_torch.TransformerLayer(16, 4, 24, layer_type="decoder", **options))
     stock = torch.nn.TransformerDecoderLayer(16, 4, 24, 0, "gelu", 1e-6, batch_first=True, norm_first=norm_first)
-    state, renamed = ours.state_dict(), {}
+    state = ours.state_dict()
+    renamed = {}
     norms = ["attention_norm", "cross_attention_norm", "mlp.norm"]
     norms = norms if norm_first else [f"{name}_output_norm" for name in ("attention", "cross_attention", "mlp")]
     names = {"self_attn.in_proj_": "attention.qkv", "self_attn.out_proj.": "attention.o", "linear1.": "mlp.up"}
     names |= {"multihead_attn.out_proj.": "cross_attention.o", "linear2.": "mlp.down"}
     for role in ("weight", "bias"):
-        renamed |= {theirs + role: state[f"{own}.{role}"] for theirs, own in names.items()}
-        renamed |= {f"norm{i}.{role}": state[f"{own}.{role}"] for i, own in enumerate(norms, 1)}
+        renamed |= {theirs + role: state[f"{name}.{role}"] for theirs, name in names.items()}
+        renamed |= {f"norm{i}.{role}": state[f"{name}.{role}"] for i, name in enumerate(norms, 1)}
         renamed[f"multihead_attn.in_proj_{role}"] = torch.cat([state[f"cross_attention.{x}.{role}"] for x in "qkv"])
     stock.load_state_dict(renamed)
-    memory, padding = normal(2, 7, 16), np.arange(7) < np.array([[7], [4]])
+    memory = normal(2, 7, 16)
+    padding = np.arange(7) < np.array([[7], [4]])
     found = passes(ours, X, memory, memory_mask=padding[:, None, None])
     wanted = passes(stock, X, memory, tgt_mask=~np.tri(11, dtype=bool), memory_key_padding_mask=~padding)
-    assert_same(*({name: each[name] for name in ("output", "input 0", "input 1")} for each in (found, wanted)))
+    shared = ("output", "input 0", "input 1")
+    assert_same({name: found[name] for name in shared}, {name: wanted[name] for name in shared})
 
 
 @pytest.mark.parametrize("bidirectional", [True, False])
@@ -114,16 +119,16 @@ def test_buckets_equal_t5s(bidirectional):
     assert biases.buckets(torch.tensor([0, -1, 1, -8, -20, 20, -200, 200])).tolist() == wanted
     ahead = torch.arange(-300, 300)
     assert torch.equal(biases.buckets(ahead), T5Attention._relative_position_bucket(ahead, bidirectional))
-    twin = fill(for_jax.RelativePositionBiases(2, bidirectional=bidirectional, rngs=0), state_of(biases))
+    in_jax = fill(for_jax.RelativePositionBiases(2, bidirectional=bidirectional, rngs=0), state_of(biases))
     assert torch.equal(biases(3, 40)[0, 1, 2], biases.weight[biases.buckets(torch.arange(40) - 39), 1])
-    np.testing.assert_array_equal(twin(3, 40), numpy(biases(3, 40)))
+    np.testing.assert_array_equal(in_jax(3, 40), numpy(biases(3, 40)))
 
 
 @both
-def test_a_relative_bias_in_runs_of_queries_equals_the_whole(framework, monkeypatch):
+def test_a_relative_bias_in_chunks_of_queries_equals_the_whole(framework, monkeypatch):
     name, args, options, given = CASES["encoder"]
     whole = passes(shaken(build(framework, name, *args, **options)), X, **given)
-    monkeypatch.setattr(attending, "QUERIES_AT_ONCE", 4)
+    monkeypatch.setattr(attention_op, "QUERIES_AT_ONCE", 4)
     assert_same(passes(shaken(build(framework, name, *args, **options)), X, **given), whole)
 
 
@@ -141,11 +146,12 @@ def test_dropout_has_its_rate_its_stream_and_no_effect_in_evaluation(framework):
         assert not np.array_equal(first, plain), key
         assert not np.array_equal(first, second), key
         np.testing.assert_array_equal(output("eval", **{key: 0.5})[0], plain)
-    usual, own = (output(dropout=0.5, dropout_stream="noise", seeds=seeds)[0] for seeds in ({}, {"noise": 1}))
-    assert not np.array_equal(usual, own)
+    usual, reseeded = (output(dropout=0.5, dropout_stream="noise", seeds=seeds)[0] for seeds in ({}, {"noise": 1}))
+    assert not np.array_equal(usual, reseeded)
     np.testing.assert_array_equal(output(dropout=0.5, dropout_stream="noise", seeds={"dropout": 1})[0], usual)
-    dropout, ones = build(framework, "TransformerLayer", 16, 4, dropout=0.25).dropout, np.ones((400, 5, 20), np.float32)
-    for dropped in (dropout(arrays(framework, ones)), dropout.rows(arrays(framework, ones), 0.25)):
+    dropout = build(framework, "TransformerLayer", 16, 4, dropout=0.25).dropout
+    ones = np.ones((400, 5, 20), np.float32)
+    for dropped in (dropout(arrays(framework, ones)), dropout.drop_path(arrays(framework, ones), 0.25)):
         assert np.unique(numpy(dropped)).tolist() == pytest.approx([0, 4 / 3])
         assert numpy(dropped).mean() == pytest.approx(1, abs=0.08)
     assert (numpy(dropped) == numpy(dropped)[:, :1, :1]).all()
@@ -179,17 +185,19 @@ CACHED = {
 }
 
 
+def call_layer(layer, *args, **kwargs):
+    return layer(*args, **kwargs)
+
+
 @both
 @pytest.mark.parametrize("case", CACHED)
-def test_a_cache_fed_unevenly_equals_whole_rows(framework, case):
+def test_a_cache_fed_unevenly_equals_whole_sequences(framework, case):
     options, settings = CACHED[case]
     layer = shaken(build(framework, "TransformerLayer", 16, 4, layer_type="decoder", kv_heads=2, **options))
-    call = (
-        nnx.jit(lambda it, *x, **given: it(*x, **given))
-        if framework == "jax"
-        else lambda it, *x, **given: it(*x, **given)
-    )
-    wanted, cache, at = numpy(call(layer, arrays(framework, X))), KVCache.empty([11, 7], **settings), np.zeros(2, int)
+    call = nnx.jit(call_layer) if framework == "jax" else call_layer
+    wanted = numpy(call(layer, arrays(framework, X)))
+    cache = KVCache.empty([11, 7], **settings)
+    at = np.zeros(2, int)
     for counts in ([4, 2], [1, 1], [1, 0], [4, 3], [1, 1]):
         x = np.stack([np.roll(row, -start, 0)[: max(counts)] for row, start in zip(X, at, strict=True)])
         y, cache = call(layer, arrays(framework, x), cache=cache, counts=arrays(framework, np.int32(counts)))
@@ -199,10 +207,8 @@ def test_a_cache_fed_unevenly_equals_whole_rows(framework, case):
     slots = {"dense": 22, "paged": 21, "sliding": 6, "dense-window": 22, "paged-window-relative": 12}[case]
     assert cache.nbytes == slots * 2 * 2 * 4 * 4
     if framework == "jax":
-        assert np.isnan(call(layer, X[:, :1], cache=cache, counts=np.int32([1, 0]))[0]).all(axis=(1, 2)).tolist() == [
-            1,
-            0,
-        ]
+        y, _ = call(layer, X[:, :1], cache=cache, counts=np.int32([1, 0]))
+        assert np.isnan(y).all(axis=(1, 2)).tolist() == [True, False]
     with pytest.raises(mw.UsageError, match="would have 12 tokens"):
         layer(arrays(framework, X[:, :1]), cache=cache)
 

@@ -1,4 +1,4 @@
-"""First values for the layers' parameters. They are drawn with NumPy, and so are the same in both frameworks.
+"""Initializers for the layers' parameters. They draw with NumPy, and so give the same values in both frameworks.
 
 An initializer is any function of a `numpy.random.Generator` and a shape. A linear layer's shape is (out, in).
 
@@ -19,19 +19,27 @@ from meshwright.arrays import Array
 __all__ = ["Initializer", "constant", "lecun_normal", "normal", "ones", "variance_scaling", "zeros"]
 
 Initializer = Callable[[np.random.Generator, tuple[int, ...]], Array]
-"""From a generator and a shape to the values."""
+"""An initializer: a function from a generator and a shape to a parameter's initial values."""
 
 # The standard deviation of a unit normal that is cut at two.
-_TRUNCATED = math.sqrt(1 - 4 * math.exp(-2) / math.sqrt(2 * math.pi) / math.erf(math.sqrt(2)))
+_TRUNCATED_STD = math.sqrt(1 - 4 * math.exp(-2) / math.sqrt(2 * math.pi) / math.erf(math.sqrt(2)))
 
 
 def constant(value: float) -> Initializer:
-    """That value everywhere."""
+    """Constant initializer.
+
+    Args:
+        value: The value of every element.
+    """
     return lambda generator, shape: np.full(shape, value, np.float32)
 
 
 def normal(std: float = 0.02) -> Initializer:
-    """A normal distribution around zero."""
+    """Normal initializer, with a mean of zero.
+
+    Args:
+        std: The standard deviation.
+    """
     return lambda generator, shape: std * generator.standard_normal(shape, np.float32)
 
 
@@ -40,7 +48,14 @@ def variance_scaling(
     mode: Literal["fan_in", "fan_out", "fan_avg"] = "fan_in",
     distribution: Literal["truncated_normal", "normal", "uniform"] = "truncated_normal",
 ) -> Initializer:
-    """Values of variance `scale / fan`. A truncated normal is cut at two standard deviations, and widened to suit."""
+    """Variance-scaling initializer: values of variance `scale / fan`, with a mean of zero.
+
+    Args:
+        scale: The variance times the fan. He initialization has 2.
+        mode: Whether the fan is the number of inputs, the number of outputs, or their mean.
+        distribution: What to draw from. A truncated normal is cut at two standard deviations, and widened so that it
+            keeps the variance.
+    """
     if mode not in ("fan_in", "fan_out", "fan_avg") or distribution not in ("truncated_normal", "normal", "uniform"):
         raise UsageError(
             "variance_scaling takes the mode fan_in, fan_out or fan_avg, and the distribution truncated_normal, "
@@ -48,8 +63,8 @@ def variance_scaling(
         )
 
     def draw(generator: np.random.Generator, shape: tuple[int, ...]) -> Array:
-        fan = {"fan_in": shape[-1], "fan_out": shape[0], "fan_avg": (shape[0] + shape[-1]) / 2}[mode]
-        std = math.sqrt(scale / fan)
+        fans = {"fan_in": shape[-1], "fan_out": shape[0], "fan_avg": (shape[0] + shape[-1]) / 2}
+        std = math.sqrt(scale / fans[mode])
         if distribution == "uniform":
             return (2 * generator.random(shape, np.float32) - 1) * (std * math.sqrt(3))
         values = generator.standard_normal(shape, np.float32)
@@ -57,16 +72,17 @@ def variance_scaling(
             return values * std
         outside = np.flatnonzero(np.abs(values) > 2)
         while outside.size:
-            values.flat[outside] = again = generator.standard_normal(outside.size, np.float32)
-            outside = outside[np.abs(again) > 2]
-        return values * (std / _TRUNCATED)
+            redrawn = generator.standard_normal(outside.size, np.float32)
+            values.flat[outside] = redrawn
+            outside = outside[np.abs(redrawn) > 2]
+        return values * (std / _TRUNCATED_STD)
 
     return draw
 
 
 zeros = constant(0.0)
-"""The default for biases."""
+"""All zeros: the default for biases."""
 ones = constant(1.0)
-"""The default for a norm's weight."""
+"""All ones: the default for a norm's weight."""
 lecun_normal = variance_scaling()
-"""The default for linear layers: a truncated normal of variance 1 / fan_in."""
+"""LeCun normal, the default for linear layers: a truncated normal of variance 1 / fan_in."""

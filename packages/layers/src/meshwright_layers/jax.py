@@ -1,4 +1,4 @@
-"""The transformer's parts as Flax NNX modules. `meshwright_layers.torch` has the same, with the same arguments."""
+"""Transformer layers as Flax NNX modules. `meshwright_layers.torch` has the same, with the same arguments."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -50,15 +50,16 @@ class _FlaxSeeds:
 
 
 class Part(transformer.Part, nnx.Module):
+    """The JAX backend of the layers."""
+
     forward: Any
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        def own(x: Any) -> Any:
-            return jnp.asarray(x) if isinstance(x, np.ndarray) else x
+        args = tuple(map(_from_numpy, args))
+        kwargs = {name: _from_numpy(x) for name, x in kwargs.items()}
+        return self.forward(*args, **kwargs)
 
-        return self.forward(*map(own, args), **{name: own(x) for name, x in kwargs.items()})
-
-    def kind(self, name: str) -> Any:
+    def layer_class(self, name: str) -> Any:
         return globals()[name]
 
     def seeds(self, rngs: transformer.Rngs) -> transformer.Seeds:
@@ -67,36 +68,41 @@ class Part(transformer.Part, nnx.Module):
     def parameter(self, initializer: Initializer, shape: tuple[int, ...], seeds: transformer.Seeds) -> Any:
         if isinstance(seeds, Stacked):
             return nnx.Param(jax.ShapeDtypeStruct((*seeds.stack, *shape), jnp.float32))
-        draw = partial(transformer.drawn, initializer, shape)
+        draw = partial(transformer.draw_values, initializer, shape)
         seed = jnp.asarray(seeds.next_seed("params")) + 0
         if isinstance(seed, jax.core.Tracer):  # So eval_shape draws nothing, and vmap each layer of a stack.
-            like = jax.ShapeDtypeStruct(shape, jnp.float32)
-            return nnx.Param(jax.pure_callback(draw, like, seed, vmap_method="sequential"))
+            abstract = jax.ShapeDtypeStruct(shape, jnp.float32)
+            return nnx.Param(jax.pure_callback(draw, abstract, seed, vmap_method="sequential"))
         return nnx.Param(jnp.asarray(draw(seed)))
 
     def value(self, parameter: Any) -> Any:
         return None if parameter is None else parameter[...]
 
-    def for_product(self, x: Array) -> Array:
+    def cast_for_matmul(self, x: Array) -> Array:
         return jnp.asarray(x, getattr(self, "dtype", None))
 
     def project(self, layer: Any, *inputs: Array) -> Any:
-        return checkpoint_name(project([layer], *inputs)[0] if len(inputs) == 1 else layer(*inputs), WEIGHT_PRODUCT)
+        y = project([layer], *inputs)[0] if len(inputs) == 1 else layer(*inputs)
+        return checkpoint_name(y, WEIGHT_PRODUCT)
 
     def project_all(self, layers: Sequence[Any], x: Array) -> list[Array]:
         return [checkpoint_name(y, WEIGHT_PRODUCT) for y in project(layers, x)]
 
-    def as_stream(self, x: Array) -> Any:
-        return by_token(x)
+    def as_residual(self, x: Array) -> Any:
+        return shard_by_token(x)
 
 
-def by_token(x: Array) -> Any:
-    """Keep the residual stream split by row and length, whatever the weights beside it are."""
+def _from_numpy(x: Any) -> Any:
+    return jnp.asarray(x) if isinstance(x, np.ndarray) else x
+
+
+def shard_by_token(x: Array) -> Any:
+    """Keep an activation sharded along its batch and length, however the weights beside it are sharded."""
     return x if active.run is None else active.run.constrain(x, "batch", "length", None)
 
 
 class Dropout(dropout.Dropout, nnx.Dropout):
-    """Its stream has the given name as its tag, for `nnx.reseed` and `nnx.split_rngs`."""
+    """Dropout whose stream has the given name as its tag, for `nnx.reseed` and `nnx.split_rngs`."""
 
     #: Whether `model.dropout` leaves its rate alone.
     is_fixed = False
@@ -104,7 +110,8 @@ class Dropout(dropout.Dropout, nnx.Dropout):
     def __init__(self, rate: float, stream: str, seeds: transformer.Seeds) -> None:
         super().__init__(dropout.checked_rate(rate))
         key = jax.random.wrap_key_data(jnp.asarray(seeds.next_seed(stream)), impl="threefry2x32")
-        self.rngs: Any = nnx.RngStream(jax.random.split(key, getattr(seeds, "stack", ())), tag=stream)
+        keys = jax.random.split(key, getattr(seeds, "stack", ()))
+        self.rngs: Any = nnx.RngStream(keys, tag=stream)
 
     def __call__(self, x: Array, features: int | None = None) -> Any:  # type: ignore[override]
         return self.forward(x, features)
@@ -118,7 +125,7 @@ class Dense(dense.Dense, Part):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        #: That of its products, which a precision sets.
+        #: The dtype of its matmuls, which a precision sets.
         self.dtype: Any = None
 
 

@@ -1,4 +1,4 @@
-"""The transformer's parts as `torch.nn.Module`s. `meshwright_layers.jax` has the same, with the same arguments."""
+"""Transformer layers as `torch.nn.Module`s. `meshwright_layers.jax` has the same, with the same arguments."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -26,12 +26,16 @@ __all__ = [
 
 
 class _GlobalSeeds:
+    """Seeds from torch's global generator."""
+
     def next_seed(self, stream: str) -> Any:
         return np.array(torch.randint(2**32, (2,), device="cpu").tolist(), np.uint32)
 
 
 class Part(transformer.Part, nn.Module):
-    def kind(self, name: str) -> Any:
+    """The PyTorch backend of the layers."""
+
+    def layer_class(self, name: str) -> Any:
         return globals()[name]
 
     def seeds(self, rngs: transformer.Rngs) -> transformer.Seeds:
@@ -41,13 +45,14 @@ class Part(transformer.Part, nn.Module):
         value = torch.empty(shape)
         seed = seeds.next_seed("params")
         if not value.is_meta:
-            value.copy_(torch.from_numpy(np.array(transformer.drawn(initializer, shape, seed))))
+            initial = np.array(transformer.draw_values(initializer, shape, seed))
+            value.copy_(torch.from_numpy(initial))
         return nn.Parameter(value)
 
     def value(self, parameter: Any) -> Any:
         return parameter
 
-    def for_product(self, x: Tensor) -> Tensor:
+    def cast_for_matmul(self, x: Tensor) -> Tensor:
         return autocast(x)
 
     def project_all(self, layers: Sequence[Any], x: Tensor) -> list[Tensor]:
@@ -55,7 +60,10 @@ class Part(transformer.Part, nn.Module):
 
 
 class Dropout(dropout.Dropout, nn.Dropout):
-    """Each seed joins its stream's with a draw from torch's generator, which recomputation and checkpoints restore."""
+    """Dropout whose seeds combine its stream's seed with a draw from torch's generator.
+
+    Gradient checkpointing and checkpoints both restore that generator.
+    """
 
     def __init__(self, rate: float, stream: str, seeds: transformer.Seeds) -> None:
         super().__init__(dropout.checked_rate(rate))

@@ -7,6 +7,7 @@ from meshwright import StateMap
 from meshwright.modules import Module
 from meshwright_layers.models.embeddings import tables_of
 
+#: Tensors' shapes, by name.
 Shapes = Mapping[str, tuple[int, ...]]
 
 
@@ -14,14 +15,16 @@ Shapes = Mapping[str, tuple[int, ...]]
 class Blueprint:
     """An abstract model, and what loading needs to know of it as it was before `prepare`.
 
-    `shapes` has every tensor that a checkpoint can fill, parameters and stored buffers alike.
-    `map_files` takes the shapes of a checkpoint's tensors, and relates those it knows to the model.
+    Attributes:
+        model: The model, without weights.
+        shapes: Every tensor that a checkpoint can fill, parameters and stored buffers alike.
+        map_files: Takes the shapes of a checkpoint's tensors, and relates those that it knows to the model.
+        by_token: The modules that have a row for each token: by their paths, their names in files.
     """
 
     model: Module
     shapes: Shapes
     map_files: Callable[[Shapes], StateMap]
-    #: The paths of the modules that have a row for each token, and their names.
     by_token: dict[str, str] = field(init=False)
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""A model's context, and the changes to its config by which a plan lengthens it."""
+"""A model's context length, and the changes to its config by which a plan lengthens it."""
 
 import math
 from typing import Any
@@ -8,12 +8,14 @@ from meshwright_layers.nn.rotary import KEYS, Rotary
 from meshwright_layers.options import RotaryOptions
 
 _TRAINED = "original_max_position_embeddings"
+# The kinds whose config keeps the trained context under that key.
+_RECORD_TRAINED = ("yarn", "longrope", "llama3")
 
 
 def context_of(config: Any) -> int | None:
     """The most tokens that a transformers config allows, if it says."""
     context = getattr(config, "max_position_embeddings", None)
-    rope = getattr(config, "rope_parameters", None) or {}
+    rope = _rope_of(config)
     if not isinstance(context, int) or context < 2:
         return None
     if rope.get("rope_type") == "dynamic":
@@ -25,14 +27,21 @@ def context_of(config: Any) -> int | None:
 
 def fixed_rotary_length(config: Any) -> float:
     """The length up to which a document's rotary frequencies do not depend on it."""
-    kind = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+    kind = _rope_of(config).get("rope_type")
     return Rotary.of_config(config).trained if kind in ("dynamic", "longrope") else math.inf
 
 
 def lengthened(config: Any, options: RotaryOptions | None, context: int | None, *, in_old_keys: bool) -> dict[str, Any]:
-    """The keys of config.json that change. Applied to their own result, the same options change nothing more."""
+    """The keys of config.json that change. Applied to their own result, the same options change nothing more.
+
+    Args:
+        config: The model's transformers config.
+        options: The plan's [rotary].
+        context: The plan's `model.context`.
+        in_old_keys: Write `rope_theta` and `rope_scaling`, as older configs have them, and not `rope_parameters`.
+    """
     former = context_of(config)
-    rope = dict(getattr(config, "rope_parameters", None) or {})
+    rope = _rope_of(config)
     if options is None and context in (None, former):
         return {}
     if not rope or former is None:
@@ -47,30 +56,66 @@ def lengthened(config: Any, options: RotaryOptions | None, context: int | None, 
             f"This model has a rotary embedding for each kind of layer ({', '.join(rope)}), so [rotary] cannot say "
             "which to change. Set model.config.rope_parameters instead."
         )
-    given = options.model_dump(mode="json", exclude_none=True)
-    was = rope["rope_type"]
-    kind = given.pop("name", was)
+
     trained = rope.get(_TRAINED, config.max_position_embeddings)
-    trained = round(trained / rope["factor"]) if was == "linear" else trained
-    if strays := sorted(given.keys() - {"theta", *KEYS.get(kind, given)}):
-        kinds = ", ".join(name for name, keys in KEYS.items() if strays[0] in keys)
-        raise UsageError(f"The rotary kind {kind} has no rotary.{strays[0]}. Remove it, or set rotary.name to {kinds}.")
-    if kind != was:
-        rope = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-        rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0} if kind == "llama3" else {}
-    rope |= {"rope_type": kind, "rope_theta": given.pop("theta", rope["rope_theta"])}
-    if kind != "default" and context is not None and (kind != was or context != former):
+    if rope["rope_type"] == "linear":
+        trained = round(trained / rope["factor"])
+    rope = _changed_rope(rope, options, trained, context, former)
+    kind = rope["rope_type"]
+    if kind == "dynamic":
+        positions = trained
+    elif context:
+        positions = context
+    elif options.factor is not None:
+        positions = max(former, round(trained * options.factor))
+    else:
+        positions = former
+    if not in_old_keys:
+        return {"max_position_embeddings": positions, "rope_parameters": rope}
+    theta = rope.pop("rope_theta")
+    scaling = None if kind == "default" else rope
+    return {"max_position_embeddings": positions, "rope_theta": theta, "rope_scaling": scaling}
+
+
+def _rope_of(config: Any) -> dict[str, Any]:
+    return dict(getattr(config, "rope_parameters", None) or {})
+
+
+def _changed_rope(
+    old: dict[str, Any], options: RotaryOptions, trained: int, context: int | None, former_context: int
+) -> dict[str, Any]:
+    """The `rope_parameters` after the plan's [rotary]."""
+    planned = options.model_dump(mode="json", exclude_none=True)
+    kind = planned.pop("name", old["rope_type"])
+    is_new_kind = kind != old["rope_type"]
+    _check_keys(kind, planned)
+    rope: dict[str, Any]
+    if is_new_kind:
+        rope = {key: old[key] for key in ("rope_theta", "partial_rotary_factor") if key in old}
+        if kind == "llama3":
+            rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    else:
+        rope = dict(old)
+    rope["rope_type"] = kind
+    rope["rope_theta"] = planned.pop("theta", rope["rope_theta"])
+    if kind != "default" and context is not None and (is_new_kind or context != former_context):
         rope["factor"] = context / trained
-    rope |= given | ({_TRAINED: trained} if kind in ("yarn", "longrope", "llama3") else {})
-    if kind != "default" and kind != was and "factor" not in rope:
+    rope |= planned
+    if kind in _RECORD_TRAINED:
+        rope[_TRAINED] = trained
+    if kind != "default" and is_new_kind and "factor" not in rope:
         raise UsageError(
             f'rotary.name = "{kind}" needs to know how far to stretch. Set model.context or rotary.factor.'
         )
     if kind == "longrope" and not {"short_factor", "long_factor"} <= rope.keys():
         raise UsageError('rotary.name = "longrope" needs rotary.short_factor and rotary.long_factor. Set both.')
-    stretched = max(former, round(trained * given["factor"])) if "factor" in given else former
-    changes = {"max_position_embeddings": trained if kind == "dynamic" else context or stretched}
-    if not in_old_keys:
-        return changes | {"rope_parameters": rope}
-    theta = rope.pop("rope_theta")
-    return changes | {"rope_theta": theta, "rope_scaling": None if kind == "default" else rope}
+    return rope
+
+
+def _check_keys(kind: str, planned: dict[str, Any]) -> None:
+    """Refuse a key that the kind lacks. A kind that only transformers knows may have any."""
+    if kind not in KEYS:
+        return
+    if strays := sorted(planned.keys() - {"theta", *KEYS[kind]}):
+        kinds = ", ".join(name for name, keys in KEYS.items() if strays[0] in keys)
+        raise UsageError(f"The rotary kind {kind} has no rotary.{strays[0]}. Remove it, or set rotary.name to {kinds}.")

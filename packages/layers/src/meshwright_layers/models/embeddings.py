@@ -1,4 +1,4 @@
-"""Finds the modules of a language model that have a row for each token."""
+"""Finds a language model's embeddings and head: the modules that have a row for each token."""
 
 from dataclasses import dataclass
 
@@ -17,13 +17,15 @@ class Table:
 
 
 def tables_of(model: Module) -> dict[str, Table]:
-    """The embeddings, and the head if it is a module."""
+    """The embeddings under `EMBEDDING`, and the head under `HEAD` if it is a module."""
     embeddings = model.get_input_embeddings() if hasattr(model, "get_input_embeddings") else None
-    ends = {EMBEDDING: embeddings, HEAD: output_head(model)}
+    by_role = {EMBEDDING: embeddings, HEAD: output_head(model)}
     stored = own_map(model).by_live
-    found: dict[str, Table] = {}
+    tables: dict[str, Table] = {}
     for path, module in walk(model):
-        for role in (role for role, end in ends.items() if module is end):
-            pieces = stored.get(join(path, "weight"))
-            found.setdefault(role, Table(path, pieces[0].name.removesuffix(".weight") if pieces else path))
-    return found
+        for role, table_module in by_role.items():
+            if module is table_module:
+                pieces = stored.get(join(path, "weight"))
+                name = pieces[0].name.removesuffix(".weight") if pieces else path
+                tables.setdefault(role, Table(path, name))
+    return tables

@@ -1,4 +1,4 @@
-"""How a tensor of a model that starts from a config is drawn."""
+"""Random init: the distribution of each tensor of a model that starts from a config."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,15 @@ from meshwright.arrays import Array
 
 @dataclass(frozen=True, eq=False)
 class RandomInit:
-    """`mean`, plus a normal of `std` or a uniform within `bound`. The mean may be the whole tensor."""
+    """How a tensor is initialized: its mean, plus normal or uniform noise.
+
+    Attributes:
+        shape: The tensor's shape.
+        mean: A number, or an array of the tensor's shape.
+        std: The standard deviation of normal noise.
+        bound: The largest size of uniform noise, if there is no `std`.
+        zero_row: A row that starts at zero, as a padding token's embedding does.
+    """
 
     shape: tuple[int, ...]
     mean: float | Array = 0.0

@@ -1,6 +1,6 @@
-"""The attention op as a plan sets it, for our layers and for transformers' models alike.
+"""The attention op as a plan configures it, for our layers and for transformers' models alike.
 
-What the op would need as an array of queries x keys, a relative bias or a forgetful mask, is made for a run of
+What the op would need as an array of queries x keys, a relative bias or a forgetful mask, is made for a chunk of
 queries at a time, and made again in the backward pass.
 """
 
@@ -13,9 +13,10 @@ from meshwright import UsageError, namespace, ops
 from meshwright.arrays import Array
 from meshwright.kernels.masks import DRAWS, draws, query_states
 from meshwright.runtime.run import active
-from meshwright_layers.nn.chunks import by_runs
+from meshwright_layers.nn.chunks import by_slices
 from meshwright_layers.nn.documents import starts
 
+#: The queries in a chunk, where an array of queries x keys has to be made.
 QUERIES_AT_ONCE = 256
 
 #: From each key's position less its query's, (..., queries, keys), to a bias of (..., heads, queries, keys).
@@ -24,7 +25,16 @@ Relative = Callable[[Array], Array]
 
 @dataclass(frozen=True)
 class Attending:
-    """The plan's kernels for attention, and its [attention]."""
+    """`ops.attention`, with the plan's kernels and its [attention] section.
+
+    Attributes:
+        kernel: The kernel of the forward pass. None lets dispatch choose.
+        backward: The kernel of the backward pass.
+        decode: The kernel of `ops.decode_attention`.
+        dtype: The dtype of attention's matmuls.
+        softmax_dtype: The dtype that the scores are rounded to.
+        forget: For forgetful causal masking, the least and the most of the keys to hide, as ratios.
+    """
 
     kernel: str | None = None
     backward: str | None = None
@@ -34,7 +44,7 @@ class Attending:
     forget: tuple[float, float] | None = None
 
     def cast(self, *arrays: Array) -> list[Array]:
-        """In the dtype of attention's products, which by default is that of the last."""
+        """Cast to the dtype of attention's matmuls, which by default is that of the last array."""
         xp = namespace(arrays[0])
         dtype = arrays[-1].dtype if self.dtype is None else getattr(xp, self.dtype)
         return [xp.astype(x, dtype, copy=False) for x in arrays]
@@ -48,90 +58,110 @@ class Attending:
         is_cross: bool = False,
         relative: Relative | None = None,
         forget_seed: int | Array | None = None,
-        **rule: Any,
+        **arguments: Any,
     ) -> Array:
-        """`rule` has the op's other arguments. A mask or bias of the whole rows' size serves split rows too."""
+        """Attend. `arguments` are the op's others. Under `mesh.sp`, a mask or bias may be for whole sequences."""
         xp = namespace(q)
         dtype = v.dtype
-        run = active.run
-        q, k, v = self.cast(q, k, v)
-        rule = {"segment_ids": None, "mask": None, "bias": None} | rule
-        if rule.get("kv_segment_ids") is None:
-            rule["kv_segment_ids"] = rule["segment_ids"]
-        forget_seed = None if self.forget is None else forget_seed
-        is_paired = relative is not None or forget_seed is not None
-        needs_all_keys = is_paired or is_cross or rule["mask"] is not None or rule["bias"] is not None
-        gathers = needs_all_keys and run is not None and run.length_shards > 1 and run.framework == "torch"
-        if gathers:
-            k, v = _with_all_keys(q, k, v, rule)
-        if gathers and run is not None and forget_seed is not None:  # All parts of a row have one ratio.
-            forget_seed = run.gather_sequence(xp.reshape(xp.asarray(forget_seed, device=q.device), (1, 1)))[0][0, 0]
-
-        def attend(q: Array, **changes: Any) -> Array:
-            with run.decoding() if gathers and run is not None else nullcontext():
-                kernels: Any = {"implementation": self.kernel, "backward_implementation": self.backward}
-                return ops.attention(q, k, v, softmax_dtype=self.softmax_dtype, **kernels, **rule | changes)
-
-        def attend_run(start: Any, q: Array, segment_ids: Array | None, *pairs: Array | None) -> Array:
-            first = rule.get("q_offset", k.shape[1] - length) + start
-            queries, keys = (xp.arange(x.shape[1], device=xp.device_of(q)) for x in (q, k))
-            mask, bias = (rule[name] if x is None else _swapped(x) for name, x in zip(_PAIRS, pairs, strict=True))
-            if relative is not None:
-                added = relative(keys - (queries + first)[:, None])[None]
-                bias = added if bias is None else bias + added
-            if forget_seed is not None:
-                kept = self._remembered(forget_seed, q.shape[0], queries + first, keys, rule["kv_segment_ids"])
-                mask = kept if mask is None else mask & kept
-            return attend(q, segment_ids=segment_ids, mask=mask, bias=bias, q_offset=first)
-
-        if not is_paired:
-            return xp.astype(attend(q), dtype, copy=False)
         length = q.shape[1]
-        pairs = [None if x is None or x.shape[2] == 1 else _swapped(x) for x in (rule["mask"], rule["bias"])]
-        if length <= QUERIES_AT_ONCE:
-            return xp.astype(attend_run(0, q, rule["segment_ids"], *pairs), dtype, copy=False)
-        return xp.astype(by_runs(attend_run, QUERIES_AT_ONCE, q, rule["segment_ids"], *pairs), dtype, copy=False)
+        q, k, v = self.cast(q, k, v)
+        arguments = {"segment_ids": None, "mask": None, "bias": None} | arguments
+        if arguments.get("kv_segment_ids") is None:
+            arguments["kv_segment_ids"] = arguments["segment_ids"]
+        if self.forget is None:
+            forget_seed = None
 
-    def _remembered(self, seed: int | Array, batch: int, queries: Array, keys: Array, segment_ids: Any) -> Array:
+        run = active.run
+        builds_pair_arrays = relative is not None or forget_seed is not None
+        has_pair_arrays = arguments["mask"] is not None or arguments["bias"] is not None
+        needs_all_keys = builds_pair_arrays or has_pair_arrays or is_cross
+        scope: Callable[[], Any] = nullcontext
+        if needs_all_keys and run is not None and run.length_shards > 1 and run.framework == "torch":
+            k, v = _gather_keys(q, k, v, arguments)
+            scope = run.decoding  # The op must not gather them again.
+            if forget_seed is not None:  # All shards of a sequence must draw one ratio.
+                local_seed = xp.reshape(xp.asarray(forget_seed, device=q.device), (1, 1))
+                all_seeds, _ = run.gather_sequence(local_seed)
+                forget_seed = all_seeds[0, 0]
+
+        def attend(q: Array, **overrides: Any) -> Array:
+            kernels: Any = {"implementation": self.kernel, "backward_implementation": self.backward}
+            with scope():
+                return ops.attention(q, k, v, softmax_dtype=self.softmax_dtype, **kernels, **arguments | overrides)
+
+        def attend_chunk(start: Any, q: Array, segment_ids: Any, chunk_mask: Any, chunk_bias: Any) -> Array:
+            q_offset = arguments.get("q_offset", k.shape[1] - length) + start
+            queries = xp.arange(q.shape[1], device=xp.device_of(q))
+            keys = xp.arange(k.shape[1], device=xp.device_of(q))
+            mask = arguments["mask"] if chunk_mask is None else _swap_heads_and_queries(chunk_mask)
+            bias = arguments["bias"] if chunk_bias is None else _swap_heads_and_queries(chunk_bias)
+            if relative is not None:
+                relative_bias = relative(keys - (queries + q_offset)[:, None])[None]
+                bias = relative_bias if bias is None else bias + relative_bias
+            if forget_seed is not None:
+                key_segments = arguments["kv_segment_ids"]
+                remembered = self._forgetful_mask(forget_seed, q.shape[0], queries + q_offset, keys, key_segments)
+                mask = remembered if mask is None else mask & remembered
+            return attend(q, segment_ids=segment_ids, mask=mask, bias=bias, q_offset=q_offset)
+
+        if not builds_pair_arrays:
+            return xp.astype(attend(q), dtype, copy=False)
+        per_query = q, arguments["segment_ids"], _by_query(arguments["mask"]), _by_query(arguments["bias"])
+        if length <= QUERIES_AT_ONCE:
+            return xp.astype(attend_chunk(0, *per_query), dtype, copy=False)
+        return xp.astype(by_slices(attend_chunk, QUERIES_AT_ONCE, *per_query), dtype, copy=False)
+
+    def _forgetful_mask(self, seed: int | Array, batch: int, queries: Array, keys: Array, segment_ids: Any) -> Array:
         """Forgetful causal masking (Liu et al., 2022, arXiv:2210.13432). Each document's first key is always kept."""
         assert self.forget is not None
         xp = namespace(keys)
         least, most = self.forget
-        rows = xp.arange(batch, device=xp.device_of(keys))
+        sequences = xp.arange(batch, device=xp.device_of(keys))
         keys = xp.astype(keys, xp.int32)
-        ratios = least + (most - least) * xp.astype(draws(query_states(seed, rows), keys[:1]), xp.float32) / DRAWS
-        limits = xp.astype(ratios * DRAWS, xp.int32)[:, None, None]
+        sequence_draws = xp.astype(draws(query_states(seed, sequences), keys[:1]), xp.float32)
+        ratios = least + (most - least) * sequence_draws / DRAWS
+        thresholds = xp.astype(ratios * DRAWS, xp.int32)[:, None, None]
         is_first = keys == 0 if segment_ids is None else starts(segment_ids)[:, None]
-        return ((draws(query_states(seed, rows, queries)[..., None], keys) >= limits) | is_first)[:, None]
+        is_kept = draws(query_states(seed, sequences, queries)[..., None], keys) >= thresholds
+        return (is_kept | is_first)[:, None]
 
 
-_PAIRS = "mask", "bias"
-
-
-def _swapped(x: Array) -> Array:
+def _swap_heads_and_queries(x: Array) -> Array:
     return namespace(x).permute_dims(x, (0, 2, 1, 3))
 
 
-def _with_all_keys(q: Array, k: Array, v: Array, rule: dict[str, Any]) -> tuple[Array, Array]:
-    """For a process that has a part of each row: whole keys and values. It edits the rule to suit."""
+def _by_query(x: Array | None) -> Array | None:
+    """A mask or bias with the queries on its second axis, to be cut into chunks. None if all queries share it."""
+    if x is None or x.shape[2] == 1:
+        return None
+    return _swap_heads_and_queries(x)
+
+
+def _gather_keys(q: Array, k: Array, v: Array, arguments: dict[str, Any]) -> tuple[Array, Array]:
+    """All-gather the keys and values, for a rank that has a shard of each sequence. It edits `arguments` to suit."""
     assert active.run is not None
     xp = namespace(q)
-    whole = active.run.gather_sequence
-    own_keys = k.shape[1]
-    own = whole(q[:1, :, 0, 0].detach())[1]
-    k, _ = whole(k)
-    v, _ = whole(v)
-    length = q.shape[1] * active.run.length_shards
-    rule["q_offset"] = own.start + k.shape[1] - length
-    if rule["kv_segment_ids"] is not None:
-        rule["kv_segment_ids"] = whole(rule["kv_segment_ids"])[0]
-    for name in (name for name in _PAIRS if rule[name] is not None):
-        x = rule[name][:, :, own] if rule[name].shape[2] == length else rule[name]
-        if x.shape[3] == own_keys > 1:
+    gather = active.run.gather_sequence
+    local_keys = k.shape[1]
+    local_queries = gather(q[:1, :, 0, 0].detach())[1]
+    k, _ = gather(k)
+    v, _ = gather(v)
+    full_length = q.shape[1] * active.run.length_shards
+    arguments["q_offset"] = local_queries.start + k.shape[1] - full_length
+    if arguments["kv_segment_ids"] is not None:
+        arguments["kv_segment_ids"], _ = gather(arguments["kv_segment_ids"])
+    for name in ("mask", "bias"):
+        x = arguments[name]
+        if x is None:
+            continue
+        if x.shape[2] == full_length:
+            x = x[:, :, local_queries]
+        if x.shape[3] == local_keys and local_keys > 1:
             if x.shape[2] > 1:
                 raise UsageError(
                     f"Under mesh.sp, this {name} has only this process's queries and keys. Give it for whole rows."
                 )
-            x = xp.moveaxis(whole(xp.moveaxis(x, 3, 1))[0], 1, 3)
-        rule[name] = x
+            x, _ = gather(xp.moveaxis(x, 3, 1))
+            x = xp.moveaxis(x, 1, 3)
+        arguments[name] = x
     return k, v

@@ -1,4 +1,7 @@
-"""Where the documents of packed rows begin and end. A run of equal segment ids is one document."""
+"""Sequence packing: where the documents of a packed sequence begin and end.
+
+A run of equal segment ids is one document.
+"""
 
 from meshwright import namespace
 from meshwright.arrays import Array
@@ -14,24 +17,56 @@ def starts(segment_ids: Array) -> Array:
 
 
 def document_numbers(segment_ids: Array) -> Array:
-    """They count from 1 in each row. Each token of padding is a document of its own, so that attention skips it."""
+    """Number the documents of each sequence, from 1.
+
+    Each token of padding is a document of its own, so that attention skips it.
+
+    Args:
+        segment_ids: (batch, length), with 0 for padding.
+
+    >>> import numpy as np
+    >>> document_numbers(np.array([[7, 7, 3, 0, 0]])).tolist()
+    [[1, 1, 2, 3, 4]]
+    """
     xp = namespace(segment_ids)
     return xp.cumulative_sum(starts(segment_ids) | (segment_ids == 0), axis=1, dtype=xp.int32)
 
 
 def has_several(numbers: Array) -> Array:
-    """Whether any row of `document_numbers` has more than one."""
+    """Whether any sequence has more than one document.
+
+    Args:
+        numbers: What `document_numbers` returned.
+    """
     return namespace(numbers).any(numbers[:, -1] > 1)
 
 
 def positions_in(segment_ids: Array) -> Array:
-    """Each token's place in its document."""
+    """Position ids that start again at 0 in each document.
+
+    Args:
+        segment_ids: (batch, length).
+
+    >>> import numpy as np
+    >>> positions_in(np.array([[1, 1, 1, 2, 2]])).tolist()
+    [[0, 1, 2, 0, 1]]
+    """
     xp = namespace(segment_ids)
     index = xp.arange(segment_ids.shape[1], device=xp.device_of(segment_ids))
     return index - xp.running_max(index * starts(segment_ids), 1)
 
 
 def lengths_in(segment_ids: Array) -> Array:
-    """The length of each token's document."""
+    """The length of each token's document.
+
+    Args:
+        segment_ids: (batch, length).
+
+    >>> import numpy as np
+    >>> lengths_in(np.array([[1, 1, 1, 2, 2]])).tolist()
+    [[3, 3, 3, 2, 2]]
+    """
     xp = namespace(segment_ids)
-    return positions_in(segment_ids) + xp.flip(positions_in(xp.flip(segment_ids, axis=1)), axis=1) + 1
+    tokens_before = positions_in(segment_ids)
+    tokens_after = xp.flip(positions_in(xp.flip(segment_ids, axis=1)), axis=1)
+    return tokens_before + tokens_after + 1

@@ -1,4 +1,4 @@
-"""Rotary tables of every kind, for both frameworks."""
+"""Rotary position embeddings (RoPE) with every kind of scaling, for both frameworks."""
 
 import math
 from dataclasses import dataclass, fields
@@ -22,14 +22,26 @@ KEYS: dict[str, tuple[str, ...]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Rotary:
-    """How positions turn the features of a head (Su et al., 2021, arXiv:2104.09864).
+    """Rotary position embedding (RoPE): how positions rotate a head's features (Su et al., 2021, arXiv:2104.09864).
+
+    The kinds and their keys are those of transformers' `rope_parameters`. A key that the kind lacks is refused.
 
     Args:
-        kind: how the frequencies are stretched for a context `factor` times the `trained` one. The kinds, and the
-            keys that are not explained here, are those of transformers' `rope_parameters`.
-        theta: the base of the frequencies.
-        share: the part of each head that turns.
-        interleaved: pair each feature with its neighbour, and not with the one half a head on.
+        kind: The RoPE scaling: how the frequencies are stretched for a context `factor` times the `trained` one.
+        theta: The base of the frequencies.
+        share: The fraction of each head that is rotated.
+        interleaved: Pair each feature with its neighbour, and not with the one half a head on.
+        factor: How many times longer the context becomes. For every kind but "default".
+        trained: The context length that the model was trained with. Every kind but "default" and "linear" needs it.
+        attention_factor: For "yarn" and "longrope": multiplies `cos` and `sin`. By default it follows from `factor`.
+        beta_fast: For "yarn": a pair that makes more rotations than this within `trained` tokens keeps its frequency.
+        beta_slow: For "yarn": a pair that makes fewer rotations than this is slowed by the whole `factor`.
+        truncate: For "yarn": round the range between those two outwards, to whole pairs.
+        low_freq_factor: For "llama3": a pair that makes fewer rotations than this within `trained` tokens is slowed by
+            the whole `factor`.
+        high_freq_factor: For "llama3": a pair that makes more rotations than this keeps its frequency.
+        short_factor: For "longrope": what divides each pair's frequency, in a document of at most `trained` tokens.
+        long_factor: For "longrope": the same, in a longer document.
 
     >>> Rotary(kind="linear", theta=100.0, factor=2.0).frequencies(4)
     [0.5, 0.05]
@@ -68,17 +80,22 @@ class Rotary:
 
     @classmethod
     def of_config(cls, config: Any) -> Self:
-        """The rotary embedding that a transformers config describes."""
-        given = {key: value for key, value in config.rope_parameters.items() if value is not None}
-        kind = given["rope_type"]
+        """The rotary embedding that a transformers config describes.
+
+        Args:
+            config: A transformers config that has `rope_parameters` and `max_position_embeddings`.
+        """
+        rope = {key: value for key, value in config.rope_parameters.items() if value is not None}
+        kind = rope["rope_type"]
         context = config.max_position_embeddings
-        trained = context if kind == "dynamic" else given.get("original_max_position_embeddings", context)
-        given = {"factor": context / trained} | given | {"trained": trained}
-        if kind == "yarn" and given.get("mscale") and given.get("mscale_all_dim"):
-            ratio = _yarn_gain(given["factor"], given["mscale"]) / _yarn_gain(given["factor"], given["mscale_all_dim"])
-            given.setdefault("attention_factor", ratio)
-        own = {key: given[key] for key in KEYS.get(kind, ()) if key in given}
-        return cls(kind=kind, theta=float(given["rope_theta"]), share=given.get("partial_rotary_factor", 1.0), **own)
+        trained = context if kind == "dynamic" else rope.get("original_max_position_embeddings", context)
+        rope["trained"] = trained
+        rope.setdefault("factor", context / trained)
+        if kind == "yarn" and rope.get("mscale") and rope.get("mscale_all_dim"):
+            ratio = _yarn_gain(rope["factor"], rope["mscale"]) / _yarn_gain(rope["factor"], rope["mscale_all_dim"])
+            rope.setdefault("attention_factor", ratio)
+        scaling = {key: rope[key] for key in KEYS.get(kind, ()) if key in rope}
+        return cls(kind=kind, theta=float(rope["rope_theta"]), share=rope.get("partial_rotary_factor", 1.0), **scaling)
 
     @property
     def follows_length(self) -> bool:
@@ -86,30 +103,32 @@ class Rotary:
         return self.kind in ("dynamic", "longrope")
 
     def frequencies(self, head_dim: int, *, is_long: bool = False) -> list[float]:
-        """Radians per position, for each pair of features."""
+        """The frequency of each rotated pair of features, in radians per position.
+
+        Args:
+            head_dim: The features of a head.
+            is_long: For "longrope": give the frequencies of a document beyond `trained` tokens.
+        """
         width = int(head_dim * self.share)
         if width < 2 or width % 2:
             raise UsageError(f"A rotary embedding turns pairs, and {self.share} of {head_dim} features is {width}.")
-        plain = [self.theta ** (-i / width) for i in range(0, width, 2)]
+        unscaled = [self.theta ** (-i / width) for i in range(0, width, 2)]
         if self.kind == "longrope":
-            if not len(self.short_factor) == len(self.long_factor) == len(plain):
-                raise UsageError(f"longrope needs a short_factor and a long_factor of {len(plain)} numbers each.")
-            return [x / by for x, by in zip(plain, self.long_factor if is_long else self.short_factor, strict=True)]
-        # Pairs that turn often within the trained context are kept, and slow ones are slowed further.
-        if self.kind == "yarn":
-            low, high = self._yarn_range(width)
-            slowed = [_ramp(i, low, high) for i in range(len(plain))]
-        elif self.kind == "llama3":
-            turns = [self.trained * x / (2 * math.pi) for x in plain]
-            slowed = [1 - _ramp(count, self.low_freq_factor, self.high_freq_factor) for count in turns]
-        else:
-            slowed = [float(self.kind == "linear")] * len(plain)
-        return [x * (1 - part + part / self.factor) for x, part in zip(plain, slowed, strict=True)]
+            if not len(self.short_factor) == len(self.long_factor) == len(unscaled):
+                raise UsageError(f"longrope needs a short_factor and a long_factor of {len(unscaled)} numbers each.")
+            divisors = self.long_factor if is_long else self.short_factor
+            return [x / divisor for x, divisor in zip(unscaled, divisors, strict=True)]
+        blends = self._interpolation(unscaled, width)
+        return [x * (1 - blend + blend / self.factor) for x, blend in zip(unscaled, blends, strict=True)]
 
     def tables(self, positions: Array, head_dim: int, lengths: Array | None = None) -> tuple[Array, Array]:
-        """The f32 `cos` and `sin` of `ops.rotary`, for positions of (batch, length).
+        """The f32 `cos` and `sin` tables of `ops.rotary`, each of (batch, length, rotated pairs).
 
-        `lengths` has that of each token's document, for the kinds that follow it. By default a row is one document.
+        Args:
+            positions: Each token's position, (batch, length).
+            head_dim: The features of a head.
+            lengths: The length of each token's document, for the kinds that follow it. By default a sequence is one
+                document.
         """
         xp = namespace(positions)
 
@@ -118,7 +137,8 @@ class Rotary:
 
         frequencies = vector(self.frequencies(head_dim))
         if self.follows_length:
-            lengths = xp.max(positions, axis=1, keepdims=True) + 1 if lengths is None else lengths
+            if lengths is None:
+                lengths = xp.max(positions, axis=1, keepdims=True) + 1
             excess = xp.astype(lengths, xp.float32)[..., None] / self.trained - 1
             if self.kind == "longrope":
                 frequencies = xp.where(excess > 0, vector(self.frequencies(head_dim, is_long=True)), frequencies)
@@ -130,6 +150,19 @@ class Rotary:
         gain = self._gain()
         return xp.cos(angles) * gain, xp.sin(angles) * gain
 
+    def _interpolation(self, unscaled: list[float], width: int) -> list[float]:
+        """For each pair, from 0 to keep its frequency, to 1 to divide it by `factor`.
+
+        Pairs that rotate often within the trained context are kept, and slow ones are slowed further.
+        """
+        if self.kind == "yarn":
+            low, high = self._yarn_range(width)
+            return [_ramp(i, low, high) for i in range(len(unscaled))]
+        if self.kind == "llama3":
+            rotations = [self.trained * x / (2 * math.pi) for x in unscaled]
+            return [1 - _ramp(count, self.low_freq_factor, self.high_freq_factor) for count in rotations]
+        return [1.0 if self.kind == "linear" else 0.0] * len(unscaled)
+
     def _gain(self) -> float:
         if self.attention_factor is not None:
             return self.attention_factor
@@ -138,11 +171,13 @@ class Rotary:
         return _yarn_gain(self.factor) if self.kind == "yarn" else 1.0
 
     def _yarn_range(self, width: int) -> tuple[float, float]:
-        """The pairs that turn `beta_fast` and `beta_slow` times within the trained context (arXiv:2309.00071)."""
-        low, high = (
-            width / 2 * math.log(self.trained / (2 * math.pi * turns)) / math.log(self.theta)
-            for turns in (self.beta_fast, self.beta_slow)
-        )
+        """The pairs that rotate `beta_fast` and `beta_slow` times within the trained context (arXiv:2309.00071)."""
+
+        def pair_with(rotations: float) -> float:
+            return width / 2 * math.log(self.trained / (2 * math.pi * rotations)) / math.log(self.theta)
+
+        low = pair_with(self.beta_fast)
+        high = pair_with(self.beta_slow)
         if self.truncate:
             low = math.floor(low)
             high = math.ceil(high)

@@ -16,25 +16,26 @@ from meshwright.arrays.jax import device_kind, stowed, unstowed
 from meshwright.experts import balance_loss
 from meshwright.runtime.run import active
 from meshwright.state_map import Piece
-from meshwright_layers.jax import Dense, Dropout, LayerNorm, Stacked, TransformerLayer, by_token
+from meshwright_layers.jax import Dense, Dropout, LayerNorm, Stacked, TransformerLayer, shard_by_token
 from meshwright_layers.kernels.jax.linear import linear
 from meshwright_layers.models.jax.experts import SparseMLP
 from meshwright_layers.models.jax.families import DecoderConfig
 from meshwright_layers.models.jax.stacks import scan_layers
 from meshwright_layers.models.jax.tables import Embedding
 from meshwright_layers.nn.caches import KVCache
-from meshwright_layers.nn.chunks.jax import moved_on
+from meshwright_layers.nn.chunks.jax import rng_advanced
 from meshwright_layers.nn.documents import positions_in, starts
 from meshwright_layers.nn.token_rows import losses_with_columns
 from meshwright_layers.nn.transformer import Streams
-from meshwright_layers.nn.transformer.attention import Places, rotation_of
+from meshwright_layers.nn.transformer.attention import Places, rotary_tables
 from meshwright_layers.options import CacheOptions, KernelOptions
 
 #: A cache for each window that the layers have, under that window or 0.
 Caches = dict[int, KVCache]
 
 
-def _block(config: DecoderConfig, layers: Stacked, norm: dict[str, Any]) -> Any:
+def _stacked_block(config: DecoderConfig, layers: Stacked, norm: dict[str, Any]) -> Any:
+    """One `TransformerLayer` that has the parameters of all layers."""
     block: Any = TransformerLayer(
         config.width,
         config.heads,
@@ -47,7 +48,7 @@ def _block(config: DecoderConfig, layers: Stacked, norm: dict[str, Any]) -> Any:
         softcap=config.attention_softcap,
         rotary=config.rotary,
         qk_norm=config.qk_norm,
-        activations=(config.activation, *["linear"] * config.gated),
+        activations=(config.activation, "linear") if config.gated else (config.activation,),
         norm_position="sandwich" if config.sandwich else "pre",
         dropout=config.residual_dropout or 0.0,
         attention_dropout=config.attention_dropout,
@@ -72,143 +73,161 @@ class Decoder(nnx.Module):
         self.config = config
         self.kernels = KernelOptions()
         self.dtype: Any = None
+        #: With gradient checkpointing, what wraps a layer's function.
         self.recomputed: Callable[..., Any] | None = None
+        #: The weight of the experts' balance loss.
         self.balance = 0.0
         self.deterministic = True
-        single = Stacked(Streams(seed))
+        unstacked = Stacked(Streams(seed))
         norm: Any = {"norm": config.norm, "eps": config.eps, "zero_centered": config.zero_centered}
         self.embed = Embedding(config.vocab, config.width)
-        self.positions = nnx.data(
-            Embedding(config.learned_positions, config.width) if config.learned_positions else None
-        )
-        self.dropout = Dropout(config.residual_dropout or 0.0, "dropout", single)
+        positions = Embedding(config.learned_positions, config.width) if config.learned_positions else None
+        self.positions = nnx.data(positions)
+        self.dropout = Dropout(config.residual_dropout or 0.0, "dropout", unstacked)
         self.dropout.is_fixed = config.residual_dropout is None
-        self.layers = _block(config, Stacked(single.seeds, (config.depth,)), norm)
-        self.norm = LayerNorm(config.width, **norm, rngs=single)
-        self.head = nnx.data(None if config.tied else Dense(config.width, config.vocab, use_bias=False, rngs=single))
+        self.layers = _stacked_block(config, Stacked(unstacked.seeds, (config.depth,)), norm)
+        self.norm = LayerNorm(config.width, **norm, rngs=unstacked)
+        head = None if config.tied else Dense(config.width, config.vocab, use_bias=False, rngs=unstacked)
+        self.head = nnx.data(head)
         self.token_rows: Any = nnx.data(None)  # For `lora.train_tokens`.
+        #: Each parameter's path and number of axes, as they are before `prepare`.
         self.tensors = tuple(
             (".".join(map(str, path)), len(value.get_value().shape))
             for path, value in nnx.to_flat_state(nnx.state(self, nnx.Param))
         )
 
     def __call__(self, input_ids: Array, *, segment_ids: Array | None = None, targets: Array | None = None) -> Any:
-        """The logits, or with `targets` (the token that should follow, or -100) each position's loss.
+        """The logits, or with `targets` each position's loss.
 
-        `segment_ids` marks packed documents: each has its own positions, and sees no other.
+        Args:
+            input_ids: Token ids, (batch, length).
+            segment_ids: Marks packed documents: each has its own positions, and sees no other.
+            targets: The token that should follow each position, or -100 where the loss is masked.
         """
-        if self.config.learned_positions and input_ids.shape[1] > self.config.learned_positions:
-            raise UsageError(
-                f"This model has {self.config.learned_positions} positions, and rows have {input_ids.shape[1]}."
-            )
-        counted = None
+        config = self.config
+        length = input_ids.shape[1]
+        if config.learned_positions and length > config.learned_positions:
+            raise UsageError(f"This model has {config.learned_positions} positions, and rows have {length}.")
+        counted = None  # The tokens that count in the balance loss.
         if self.balance and targets is not None and not self.deterministic:
             counted = jnp.ones(input_ids.shape, bool) if segment_ids is None else segment_ids != 0
-        if segment_ids is not None:
+        if segment_ids is None:
+            positions = jnp.arange(length)[None]
+        else:
             segment_ids = starts(jnp.asarray(segment_ids)).cumsum(axis=1)
-        positions = jnp.arange(input_ids.shape[1])[None] if segment_ids is None else positions_in(segment_ids)
-        x = self._embedded(input_ids, positions)
-        seed = self.dropout.next_seed(x) if self.layers.attention.attending.forget else None
-        places = Places(rotation_of(self.config.rotary, self.config.head_dim, x, segment_ids, None, None, None), seed)
-        x, _, totals = self._scan(x, {}, counted, segment_ids=segment_ids, positions=places)
-        result = self._predict(x, targets)
-        if totals is None or targets is None:
+            positions = positions_in(segment_ids)
+        x = self._embed(input_ids, positions)
+        forget_seed = self.dropout.next_seed(x) if self.layers.attention.attending.forget else None
+        places = Places(rotary_tables(config.rotary, config.head_dim, x, segment_ids), forget_seed)
+        x, _, routing_totals = self._run_layers(x, {}, counted, segment_ids=segment_ids, positions=places)
+        result = self._logits_or_losses(x, targets)
+        if routing_totals is None or targets is None:
             return result
-        return result + (targets >= 0) * self.balance * balance_loss(totals.sum(0))
+        return result + (targets >= 0) * self.balance * balance_loss(routing_totals.sum(0))
 
     def new_caches(self, capacities: Sequence[int], options: CacheOptions) -> Caches:
+        """Empty KV caches, with room for so many tokens in each sequence."""
         windows = self.config.windows
         empty = KVCache.empty(capacities, options)
         return {window or 0: empty.replace(layers=windows.count(window)) for window in windows}
 
     def decode(self, input_ids: Array, counts: Array, caches: Caches) -> tuple[Array, Caches]:
-        """The logits after the first `counts` of each row's new tokens, and the caches that have those too."""
+        """The logits after the first `counts` of each sequence's new tokens, and the caches that have those too."""
         config = self.config
-        first = next(iter(caches.values()))
-        x = self._embedded(input_ids, first.taken(counts)[:, None] + jnp.arange(input_ids.shape[1]))
-        places = Places(rotation_of(config.rotary, config.head_dim, x, None, None, first, counts), None)
+        any_cache = next(iter(caches.values()))
+        positions = any_cache.taken(counts)[:, None] + jnp.arange(input_ids.shape[1])
+        x = self._embed(input_ids, positions)
+        rotation = rotary_tables(config.rotary, config.head_dim, x, cache=any_cache, counts=counts)
         dtype = self.layers.attention.attending.dtype or self.dtype or x.dtype
-        like = jnp.zeros((1, 1, config.kv_heads, config.head_dim), dtype)
-        caches = {window: cache.allocated(like, like, window or None) for window, cache in caches.items()}
-        x, caches, _ = self._scan(x, caches, None, positions=places, counts=counts)
+        sample = jnp.zeros((1, 1, config.kv_heads, config.head_dim), dtype)
+        caches = {window: cache.allocated(sample, sample, window or None) for window, cache in caches.items()}
+        x, caches, _ = self._run_layers(x, caches, None, positions=Places(rotation, None), counts=counts)
         last = jnp.take_along_axis(x, jnp.maximum(counts - 1, 0)[:, None, None], axis=1)
-        return self._predict(last, None)[:, 0], {key: cache.replace(is_empty=False) for key, cache in caches.items()}
+        logits = self._logits_or_losses(last, None)[:, 0]
+        return logits, {window: cache.replace(is_empty=False) for window, cache in caches.items()}
 
-    def _embedded(self, input_ids: Array, positions: Array) -> Array:
+    def _embed(self, input_ids: Array, positions: Array) -> Array:
         config = self.config
-        x = self.embed(input_ids, self.config.padding_id, self.token_rows)
+        x = self.embed(input_ids, config.padding_id, self.token_rows)
         if config.embedding_scale is not None:
             x *= jnp.asarray(config.embedding_scale, x.dtype)
         if self.positions is not None and config.learned_positions:  # Only padding can be beyond the table.
             x += self.positions(jnp.minimum(positions, config.learned_positions - 1))
-        embedded: Array = by_token(self.dropout(x))
+        embedded: Array = shard_by_token(self.dropout(x))
         return embedded
 
-    def _predict(self, x: Array, targets: Array | None) -> Any:
+    def _logits_or_losses(self, x: Array, targets: Array | None) -> Any:
         x = jnp.asarray(self.norm(x), self.dtype)
-        cap = self.config.logit_softcap
-        rows = self.token_rows if self.token_rows is not None and self.token_rows.head_role else None
+        softcap = self.config.logit_softcap
+        token_rows = self.token_rows if self.token_rows is not None and self.token_rows.head_role else None
         if self.head is None or isinstance(self.head, Dense):
             weight = (self.embed if self.head is None else self.head).weight[...]
             if targets is not None:
-                options: Any = {"softcap": cap, "implementation": self.kernels.linear_cross_entropy}
-                if rows is None:
-                    return ops.linear_cross_entropy(x, weight, jnp.asarray(targets), **options)
-                return losses_with_columns(x, weight, jnp.asarray(targets), rows.tokens, rows.columns(x), **options)
+                return self._fused_losses(x, weight, jnp.asarray(targets), token_rows)
             logits = linear(x, weight)
         else:
             logits = self.head(x)  # It is quantized, or has an adapter.
-        if rows is not None:
-            logits = logits.at[..., rows.tokens].set(rows.columns(x).astype(logits.dtype))
-        logits = logits if cap is None else cap * jnp.tanh(logits / cap)
-        if targets is None:
-            return logits
-        picked = jnp.take_along_axis(
-            jax.nn.log_softmax(logits.astype(jnp.float32)), targets[..., None], -1, mode="clip"
-        )
-        return jnp.where(targets < 0, 0, -picked[..., 0])
+        if token_rows is not None:
+            logits = logits.at[..., token_rows.tokens].set(token_rows.columns(x).astype(logits.dtype))
+        if softcap is not None:
+            logits = softcap * jnp.tanh(logits / softcap)
+        return logits if targets is None else _cross_entropy(logits, targets)
 
-    def _scan(self, x: Array, caches: Caches, counted: Array | None, **rule: Any) -> tuple[Array, Caches, Any]:
-        """The stream after all layers, the caches, and each router's totals for the balance loss."""
-        parts: Any = nnx.split(self.layers, nnx.RngCount, ...)
-        structure = parts[0]
+    def _fused_losses(self, x: Array, weight: Array, targets: Array, token_rows: Any) -> Any:
+        """The head and its loss as one op, which never holds all the logits."""
+        options: Any = {"softcap": self.config.logit_softcap, "implementation": self.kernels.linear_cross_entropy}
+        if token_rows is None:
+            return ops.linear_cross_entropy(x, weight, targets, **options)
+        return losses_with_columns(x, weight, targets, token_rows.tokens, token_rows.columns(x), **options)
+
+    def _run_layers(
+        self, x: Array, caches: Caches, counted: Array | None, **arguments: Any
+    ) -> tuple[Array, Caches, Any]:
+        """The residual stream after all layers, the caches, and each router's totals for the balance loss."""
+        split: Any = nnx.split(self.layers, nnx.RngCount, ...)
+        graph, rng_counts, state = split
         windows = self.config.windows
-        has_drawn = []
+        uses_rng = False
 
-        def layer(window: int | None, carry: Any, own: Any) -> Any:
-            x = carry[0]
-            caches = unstowed(carry[1])
-            place, draws, state = own
-            block = nnx.merge(structure, draws, state, copy=True)
+        def one_layer(window: int | None, carry: Any, inputs: Any) -> Any:
+            nonlocal uses_rng
+            x, stowed_caches = carry
+            caches = unstowed(stowed_caches)
+            cache_index, counts_before, layer_state = inputs
+            block = nnx.merge(graph, counts_before, layer_state, copy=True)
             block.attention.window = window
-            cache = caches.get(window or 0)
-            totals = None
-            x, used = block.attend(x, cache=cache and cache.replace(layer=place), **rule)
-            if cache is not None:
-                caches = caches | {window or 0: used.replace(layer=None, is_empty=cache.is_empty)}
-            if isinstance(block.mlp, SparseMLP):
-                *branch, totals = block.mlp(x, counted)
-            else:
-                branch = block.mlp(x)
-            x = block.added("mlp", x, *branch)
-            has_drawn.append(moved_on(draws, draws := nnx.state(block, nnx.RngCount)))
-            return (x, stowed(caches)), (totals, draws if has_drawn[-1] else None)
+            x, caches = _attend(block, x, caches, cache_index, arguments)
+            x, routing_totals = _feed_forward(block, x, counted)
+            counts_after = nnx.state(block, nnx.RngCount)
+            has_drawn = rng_advanced(counts_before, counts_after)
+            uses_rng |= has_drawn
+            return (x, stowed(caches)), (routing_totals, counts_after if has_drawn else None)
 
-        def kept_as_planned(window: int | None, *args: Any) -> Any:
-            own = partial(layer, window)
-            return (own if self.recomputed is None or caches else self.recomputed(own))(*args)
+        def checkpointed_layer(window: int | None, carry: Any, inputs: Any) -> Any:
+            layer: Callable[..., Any] = partial(one_layer, window)
+            if self.recomputed is not None and not caches:
+                layer = self.recomputed(layer)
+            return layer(carry, inputs)
 
-        places = jnp.asarray([windows[:i].count(window) for i, window in enumerate(windows)]) if caches else None
-        # A loop copies all that a layer keeps into a stack and out again, which is a sixth of a step on a GPU. But only
-        # a loop keeps XLA from gathering a mesh's weights early, and from undoing recomputation.
-        is_alone = active.run is None or active.run.mesh is None
-        unroll = accelerator_of(device_kind(x)).unrolls_layers and is_alone and self.recomputed is None and not caches
-        (x, kept), (totals, draws) = scan_layers(
-            kept_as_planned, windows, (x, stowed(caches)), (places, *parts[1:]), unroll=unroll
+        # Each layer's index among the layers that share its window, and so its cache.
+        cache_indices = None
+        if caches:
+            cache_indices = jnp.asarray([windows[:i].count(window) for i, window in enumerate(windows)])
+        unroll = self._should_unroll(x) and not caches
+        (x, stowed_caches), (routing_totals, rng_counts) = scan_layers(
+            checkpointed_layer, windows, (x, stowed(caches)), (cache_indices, rng_counts, state), unroll=unroll
         )
-        if any(has_drawn):
-            nnx.update(self.layers, draws)
-        return x, unstowed(kept), totals
+        if uses_rng:
+            nnx.update(self.layers, rng_counts)
+        return x, unstowed(stowed_caches), routing_totals
+
+    def _should_unroll(self, x: Array) -> bool:
+        """A loop copies all that a layer saves into a stack and out again, which is a sixth of a step on a GPU.
+
+        But only a loop keeps XLA from gathering a mesh's weights early, and from undoing gradient checkpointing.
+        """
+        has_mesh = active.run is not None and active.run.mesh is not None
+        return accelerator_of(device_kind(x)).unrolls_layers and not has_mesh and self.recomputed is None
 
     def get_input_embeddings(self) -> nnx.Module:
         return self.embed
@@ -230,10 +249,39 @@ class Decoder(nnx.Module):
         for path, axes in self.tensors:
             module, _, role = path.rpartition(".")
             name = f"{names[module]}.{role}"
-            if module.startswith("layers."):
-                transposed = self.config.transposed and axes == 3
-                stack = np.ndindex((self.config.depth, self.config.experts)[: name.count("{}")])
-                pieces += [Piece(name.format(*at), path, at, transposed=transposed) for at in stack]
-            else:
+            if not module.startswith("layers."):
                 pieces.append(Piece(name, path))
+                continue
+            transposed = self.config.transposed and axes == 3
+            # The name has a {} for the layer's number, and perhaps another for the expert's.
+            stack_shape = (self.config.depth, self.config.experts)[: name.count("{}")]
+            pieces += [Piece(name.format(*at), path, at, transposed=transposed) for at in np.ndindex(stack_shape)]
         return StateMap(pieces)
+
+
+def _attend(block: Any, x: Array, caches: Caches, cache_index: Any, arguments: dict[str, Any]) -> tuple[Array, Caches]:
+    """One layer's attention branch, with its own layer of the cache for its window."""
+    key = block.attention.window or 0
+    cache = caches.get(key)
+    if cache is None:
+        x, _ = block.attend(x, cache=None, **arguments)
+        return x, caches
+    x, updated = block.attend(x, cache=cache.replace(layer=cache_index), **arguments)
+    # A scan's carry must keep its static fields.
+    return x, caches | {key: updated.replace(layer=None, is_empty=cache.is_empty)}
+
+
+def _feed_forward(block: Any, x: Array, counted: Array | None) -> tuple[Array, Array | None]:
+    """One layer's MLP branch, and its router's totals if it has experts."""
+    routing_totals = None
+    if isinstance(block.mlp, SparseMLP):
+        branch, normed, routing_totals = block.mlp(x, counted)
+    else:
+        branch, normed = block.mlp(x)
+    return block.add_branch("mlp", x, branch, normed), routing_totals
+
+
+def _cross_entropy(logits: Array, targets: Array) -> Array:
+    log_probs = jax.nn.log_softmax(logits.astype(jnp.float32))
+    log_probs = jnp.take_along_axis(log_probs, targets[..., None], -1, mode="clip")
+    return jnp.where(targets < 0, 0, -log_probs[..., 0])

@@ -1,4 +1,4 @@
-"""The decoder's matrices that are no linear layers."""
+"""The decoder's matrices that are not linear layers: embeddings and routers."""
 
 from typing import Any
 
@@ -14,13 +14,14 @@ class Table(nnx.Module):
 
 
 class Embedding(Table):
-    """A table of tokens or positions. Optimizers that treat those apart know it by its name."""
+    """An embedding table of tokens or positions. Optimizers that treat those apart know it by its name."""
 
-    def __call__(self, ids: Array, padding_id: int | None = None, trained: Any = None) -> Array:
-        """The rows of the ids. `trained` has those of `lora.train_tokens`."""
+    def __call__(self, ids: Array, padding_id: int | None = None, token_rows: Any = None) -> Array:
+        """Look up the ids. `token_rows` has the rows of `lora.train_tokens`, and `padding_id` gets no gradient."""
         # An id outside the table gives NaN, where indexing would take the last row in silence.
         rows: Array = jnp.take(self.weight[...], ids, axis=0, mode="fill")
-        rows = rows if trained is None else trained.embedded(ids, rows)
+        if token_rows is not None:
+            rows = token_rows.embedded(ids, rows)
         if padding_id is None:
             return rows
         return jnp.where((ids == padding_id)[..., None], jax.lax.stop_gradient(rows), rows)

@@ -1,4 +1,4 @@
-"""In PyTorch, the model is the one that transformers builds."""
+"""The PyTorch backend of models. The model is the one that transformers builds."""
 
 from functools import partial
 from typing import Any
@@ -15,10 +15,11 @@ from meshwright_layers.models import Blueprint, Shapes
 from meshwright_layers.models.random_init import RandomInit
 from meshwright_layers.models.torch.conversions import map_files
 from meshwright_layers.models.torch.experts import unfuse, unfuse_pieces
-from meshwright_layers.models.torch.initializers import traced
+from meshwright_layers.models.torch.initializers import trace_initializers
 
 
 def build(config: Any, seed: int, trust_remote_code: bool) -> Blueprint:
+    """The causal language model that a transformers config describes, on the meta device."""
     auto: Any = AutoModelForCausalLM
     try:
         with torch.device("meta"):
@@ -28,7 +29,14 @@ def build(config: Any, seed: int, trust_remote_code: bool) -> Blueprint:
             f"transformers cannot build a causal language model of type {config.model_type!r} "
             f"({summary(error)}). Name a decoder-only model."
         ) from error
-    # Buffers such as rotary frequencies are in no file: the model's initializers compute them.
+    _compute_buffers(model)
+    map_to_fused = partial(map_files, get_model_conversion_mapping(model), model.base_model_prefix, _shapes(model))
+    unfuse(model)
+    return Blueprint(model, _shapes(model), lambda files: unfuse_pieces(model, map_to_fused(files)))
+
+
+def _compute_buffers(model: Any) -> None:
+    """Buffers such as rotary frequencies are in no file: the model's initializers compute them."""
     for path, buffer in list(model.named_buffers()):
         if buffer.is_meta:
             assign(model, path, torch.zeros_like(buffer, device="cpu"))
@@ -36,9 +44,6 @@ def build(config: Any, seed: int, trust_remote_code: bool) -> Blueprint:
         vars(module).pop("_is_hf_initialized", None)
     with torch.random.fork_rng(devices=[]):
         model.initialize_weights()
-    from_files = partial(map_files, get_model_conversion_mapping(model), model.base_model_prefix, _shapes(model))
-    unfuse(model)
-    return Blueprint(model, _shapes(model), lambda files: unfuse_pieces(model, from_files(files)))
 
 
 def _shapes(model: Any) -> Shapes:
@@ -46,7 +51,8 @@ def _shapes(model: Any) -> Shapes:
 
 
 def initial_values(model: Any, seed: int) -> dict[str, RandomInit]:
-    return traced(model, seed)
+    """How transformers initializes each tensor, by the checkpoint's names."""
+    return trace_initializers(model, seed)
 
 
 def cannot_pack(model: Any) -> str | None:

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from meshwright.modules import layout_of
 from meshwright.state_map import Piece
 from meshwright_layers.models.torch.proxy import is_close, probing
 
+#: The two parameters of transformers' fused experts.
 FUSED = "gate_up_proj"
 DOWN = "down_proj"
 
@@ -38,12 +40,15 @@ class GroupedLinear(nn.Module):
 
 
 class Experts(nn.Module):
+    """The experts' gated MLPs, as three grouped matmuls. `names` has those of the gate, up and down layers."""
+
     def __init__(self, fused: Any, names: tuple[str, str, str]) -> None:
         super().__init__()
         self.names = names
         self.act_fn = fused.act_fn
         self.num_experts, self.hidden_dim, self.intermediate_dim = fused.down_proj.shape
-        for name, weight in zip(names, (*fused.gate_up_proj.chunk(2, dim=1), fused.down_proj), strict=True):
+        gate, up = fused.gate_up_proj.chunk(2, dim=1)
+        for name, weight in zip(names, (gate, up, fused.down_proj), strict=True):
             self.add_module(name, GroupedLinear(weight, fused.down_proj.requires_grad))
 
     def expert_layers(self) -> tuple[str, str, str]:
@@ -53,8 +58,9 @@ class Experts(nn.Module):
         gate, up, down = (getattr(self, name) for name in self.names)
         count = next(gate.parameters()).shape[0]
 
-        def experts(rows: Tensor, sizes: Tensor) -> Any:
-            return down(self.act_fn(gate(rows, sizes)) * up(rows, sizes), sizes)
+        def experts(tokens: Tensor, sizes: Tensor) -> Any:
+            hidden = self.act_fn(gate(tokens, sizes)) * up(tokens, sizes)
+            return down(hidden, sizes)
 
         return mix(autocast(hidden_states), top_k_index, top_k_weights, count, experts).to(hidden_states.dtype)
 
@@ -63,84 +69,94 @@ def unfuse(model: Any) -> list[str]:
     """Replace the experts that compute a plain gated MLP, and return their paths."""
     if "transformers" not in sys.modules or not isinstance(model, sys.modules["transformers"].PreTrainedModel):
         return []
-    found = [path for path, module in model.named_modules() if set(dict(module.named_parameters())) == {FUSED, DOWN}]
-    if not found:
+    candidates = [path for path, module in model.named_modules() if _is_fused_experts(module)]
+    if not candidates:
         return []
     from meshwright_layers.models.torch.conversions import expert_names
 
-    if (naming := expert_names(model)) is None:
+    naming = expert_names(model)
+    if naming is None:
         return []
-    names, stored_as = naming
+    names, stored_name = naming
+    paths = [path for path in candidates if _is_gated_mlp(model.get_submodule(path), names)]
     pieces = []
-    paths = [path for path in found if _is_gated_mlp(model.get_submodule(path), names)]
     for path in paths:
         fused = model.get_submodule(path)
         experts = Experts(fused, names).train(fused.training)
         model.set_submodule(path, experts)
         pieces += [
-            Piece(f"{stored_as(path)}.{i}.{name}.weight", f"{path}.{name}.weight", at=(i,))
+            Piece(f"{stored_name(path)}.{i}.{name}.weight", f"{path}.{name}.weight", at=(i,))
             for name in names
             for i in range(experts.num_experts)
         ]
-        parent = path.rpartition(".")[0]
-        for name, router in model.get_submodule(parent).named_children():
-            if layout_of(router) is None:
-                own = [f"{name}.{key}" for key, _ in router.named_parameters(recurse=False)]
-                pieces += [Piece(f"{stored_as(parent)}.{key}", f"{parent}.{key}") for key in own]
+        pieces += _router_pieces(model, path.rpartition(".")[0], stored_name)
     if paths:
         model.state_map = partial(StateMap, pieces)
     return paths
 
 
+def _is_fused_experts(module: nn.Module) -> bool:
+    return {name for name, _ in module.named_parameters()} == {FUSED, DOWN}
+
+
+def _router_pieces(model: nn.Module, parent: str, stored_name: Callable[[str], str]) -> list[Piece]:
+    """The parameters of the modules beside the experts that are no linear layers, as a router is."""
+    pieces = []
+    for name, module in model.get_submodule(parent).named_children():
+        if layout_of(module) is None:
+            for key, _ in module.named_parameters(recurse=False):
+                pieces.append(Piece(f"{stored_name(parent)}.{name}.{key}", f"{parent}.{name}.{key}"))
+    return pieces
+
+
 def _is_gated_mlp(fused: Any, names: tuple[str, str, str]) -> bool:
-    """Tried on small weights. The large inputs show a clamp."""
+    """Probe whether `Experts` computes what the fused module does, on a proxy with small weights."""
     with probing():
         try:
-            twin = copy.copy(fused)
-            weights = {
-                FUSED: torch.randn(fused.down_proj.shape[0], 6, 5),
-                DOWN: torch.randn(fused.down_proj.shape[0], 5, 3),
-            }
-            vars(twin)["_parameters"] = {name: nn.Parameter(value) for name, value in weights.items()}
-            twin.config = copy.copy(fused.config)
-            twin.config._experts_implementation_internal = "eager"
-            inputs = (
-                torch.randn(8, 5) * torch.logspace(0, 2, 8)[:, None],
-                torch.randint(len(twin.down_proj), (8, 1)),
-                torch.rand(8, 1),
-            )
-            pairs = zip(Experts(twin, names).forward(*inputs), twin.forward(*inputs), strict=True)
-            return all(is_close(got, wanted, 1e-4) for got, wanted in pairs)
+            proxy = copy.copy(fused)
+            count = fused.down_proj.shape[0]
+            weights = {FUSED: torch.randn(count, 6, 5), DOWN: torch.randn(count, 5, 3)}
+            vars(proxy)["_parameters"] = {name: nn.Parameter(value) for name, value in weights.items()}
+            proxy.config = copy.copy(fused.config)
+            proxy.config._experts_implementation_internal = "eager"
+            tokens = torch.randn(8, 5) * torch.logspace(0, 2, 8)[:, None]  # The large ones show a clamp.
+            chosen = torch.randint(count, (8, 1))
+            routing_weights = torch.rand(8, 1)
+            ours = Experts(proxy, names).forward(tokens, chosen, routing_weights)
+            theirs = proxy.forward(tokens, chosen, routing_weights)
+            return all(is_close(got, expected, 1e-4) for got, expected in zip(ours, theirs, strict=True))
         except Exception:  # It has another signature or layout, so it is not this function.
             return False
 
 
 def unfuse_pieces(model: nn.Module, fused: StateMap) -> StateMap:
-    """The map of a checkpoint onto the fused model, as one onto the model after `unfuse`."""
+    """Turn the map of a checkpoint onto the fused model into one onto the model after `unfuse`."""
     modules = {path: module for path, module in model.named_modules() if isinstance(module, Experts)}
     pieces = []
     for piece in fused.pieces:
         path, _, role = piece.live.rpartition(".")
-        if (experts := modules.get(path)) is None:
+        experts = modules.get(path)
+        if experts is None:
             pieces.append(piece)
             continue
         gate, up, down = (f"{path}.{name}.weight" for name in experts.names)
         if role == DOWN:
             pieces.append(replace(piece, live=down))
         elif piece.region:
-            pieces.append(replace(piece, live=up if piece.region[-1].start else gate, region=()))
+            is_second = bool(piece.region[-1].start)
+            pieces.append(replace(piece, live=up if is_second else gate, region=()))
         else:  # The file holds the fused tensor too.
             width = experts.intermediate_dim
-            lead = [slice(None)] * (not piece.at)
-            pieces += [
-                replace(piece, live=live, part=(*lead, slice(at, at + width))) for live, at in ((gate, 0), (up, width))
-            ]
+            all_experts = () if piece.at else (slice(None),)
+            pieces.append(replace(piece, live=gate, part=(*all_experts, slice(0, width))))
+            pieces.append(replace(piece, live=up, part=(*all_experts, slice(width, 2 * width))))
     return StateMap(pieces)
 
 
 def fuse_state(model: nn.Module, state: dict[str, Tensor]) -> None:
-    """Give a state dict the tensors that transformers expects."""
+    """Edit a state dict so that it has the fused tensors that transformers expects."""
     for path, module in model.named_modules():
         if isinstance(module, Experts):
             gate, up, down = (state.pop(f"{path}.{name}.weight") for name in module.names)
-            state |= {f"{path}.{FUSED}": torch.cat([gate, up], 1), f"{path}.{DOWN}": down}
+            state[f"{path}.{FUSED}"] = torch.cat([gate, up], 1)
+            state[f"{path}.{DOWN}"] = down

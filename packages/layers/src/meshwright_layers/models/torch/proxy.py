@@ -1,7 +1,7 @@
-"""A copy of a module with synthetic weights, cheap enough to probe a model of any size.
+"""Proxy models: copies of a module with synthetic weights, cheap enough to probe a model of any size.
 
-The twin has the real architecture, depth and widths. Its large weights are overlapping views of a
-short random vector, and products with them are taken at low rank, so it needs almost no memory.
+A proxy has the real architecture, depth and widths. Its large weights are overlapping views of a
+short random vector, and matmuls with them are taken at low rank, so it needs almost no memory.
 """
 
 import copy
@@ -23,16 +23,18 @@ from torch.overrides import TorchFunctionMode
 from meshwright.runtime.run import outside_run
 
 _M = TypeVar("_M", bound=nn.Module)
+# A weight with more elements is a view of a short vector.
 _LARGE = 2**15
+# The rank of a matmul with such a weight.
 _RANK = 32
 # What cannot be copied, and has no part in a result.
 _HANDLES = type(threading.Lock()), type(threading.RLock()), io.IOBase, ModuleType, GeneratorType
-_PRODUCTS = (torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__)
+_MATMULS = (torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__)
 
 
 @contextmanager
 def probing() -> Iterator[None]:
-    """Run twins on the CPU in f32, whatever the caller has switched on, and leave its generator alone."""
+    """Run proxies on the CPU in f32, whatever the caller has switched on, and leave its generator alone."""
     with (
         torch.random.fork_rng(devices=[]),
         torch.inference_mode(False),
@@ -48,33 +50,39 @@ def probing() -> Iterator[None]:
 
 
 def twin_of(module: _M) -> _M:
-    memo: dict[int, Any] = {id(p): nn.Parameter(_synthetic(p.shape), requires_grad=False) for p in module.parameters()}
+    """A proxy of the module: a deep copy on the CPU, with synthetic weights and without the user's hooks."""
+    # What `deepcopy` finds in its memo, it takes as the copy.
+    memo: dict[int, Any] = {}
+    for parameter in module.parameters():
+        memo[id(parameter)] = nn.Parameter(_synthetic(parameter.shape), requires_grad=False)
     for buffer in module.buffers():
-        if not buffer.is_meta:
-            memo[id(buffer)] = buffer.to(
-                "cpu", torch.float32 if buffer.is_floating_point() else buffer.dtype, copy=True
-            )
-        elif buffer.is_floating_point():
-            memo[id(buffer)] = torch.rand(buffer.shape, dtype=torch.float32)
-        else:
-            memo[id(buffer)] = torch.full(buffer.shape, buffer.dtype == torch.bool, dtype=buffer.dtype)
-    for part in module.modules():
-        # The user's hooks are not part of the function, and should not see synthetic values.
-        for hooks in (value for name, value in vars(part).items() if name.endswith("_hooks")):
-            memo[id(hooks)] = type(hooks)()
-        for value in vars(part).values():
+        memo[id(buffer)] = _proxy_buffer(buffer)
+    for submodule in module.modules():
+        for name, value in vars(submodule).items():
             if isinstance(value, _HANDLES):
                 memo[id(value)] = value
+            elif name.endswith("_hooks"):  # They are not part of the function, and should not see synthetic values.
+                memo[id(value)] = type(value)()
     with _Detaching():
         return copy.deepcopy(module, memo)
 
 
+def _proxy_buffer(buffer: Tensor) -> Tensor:
+    dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
+    if not buffer.is_meta:
+        return buffer.to("cpu", dtype, copy=True)
+    if buffer.is_floating_point():
+        return torch.rand(buffer.shape, dtype=dtype)
+    return torch.full(buffer.shape, True if dtype == torch.bool else 0, dtype=dtype)
+
+
 class _Detaching(TorchFunctionMode):
-    """torch does not copy a tensor that has a history, such as an auxiliary loss that a module has kept."""
+    """Copies tensors that have a history, which torch refuses to, such as an auxiliary loss that a module has kept."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__deepcopy__ and not args[0].is_leaf:
-            return args[0].detach().to("cpu", copy=True) if not args[0].is_meta else args[0].detach()
+            detached = args[0].detach()
+            return detached if detached.is_meta else detached.to("cpu", copy=True)
         return func(*args, **(kwargs or {}))
 
 
@@ -83,17 +91,20 @@ def _synthetic(shape: torch.Size) -> Tensor:
         return 0.5 + 0.5 * torch.randn(shape, dtype=torch.float32)
     if math.prod(shape) <= _LARGE:
         return torch.randn(shape, dtype=torch.float32) / math.sqrt(max(1, shape[-1]))
-    return (torch.randn(sum(shape), dtype=torch.float32) / math.sqrt(shape[-1])).as_strided(shape, [1] * len(shape))
+    vector = torch.randn(sum(shape), dtype=torch.float32) / math.sqrt(shape[-1])
+    return vector.as_strided(shape, [1] * len(shape))
 
 
 class _LowRank(TorchFunctionMode):
+    """Takes every matmul with a large synthetic weight at low rank."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is functional.linear and len(args) >= 2 and _is_large_synthetic(args[1]):
-            bias = args[2] if args[2:] else (kwargs or {}).get("bias")
+            bias = args[2] if len(args) > 2 else (kwargs or {}).get("bias")
             return _low_rank(args[0], args[1].mT) + (0 if bias is None else bias)
         if func is torch.addmm and len(args) == 3 and not kwargs and _is_large_synthetic(args[2]):
             return args[0] + _low_rank(*args[1:])
-        if func in _PRODUCTS and len(args) == 2 and not kwargs and _is_large_synthetic(args[1]):
+        if func in _MATMULS and len(args) == 2 and not kwargs and _is_large_synthetic(args[1]):
             return _low_rank(*args)
         return func(*args, **(kwargs or {}))
 
@@ -104,26 +115,33 @@ def _is_large_synthetic(weight: Tensor) -> bool:
 
 def _low_rank(x: Tensor, weight: Tensor) -> Tensor:
     """Stands in for x @ weight, with results of about the same size."""
-    return (x @ weight[..., :_RANK] * math.sqrt(weight.shape[-2] / _RANK)) @ weight[..., :_RANK, :]
+    narrow = x @ weight[..., :_RANK] * math.sqrt(weight.shape[-2] / _RANK)
+    return narrow @ weight[..., :_RANK, :]
 
 
-def is_close(got: Any, wanted: Any, tolerance: float) -> bool:
-    if not (isinstance(got, Tensor) and isinstance(wanted, Tensor) and got.shape == wanted.shape):
+def is_close(got: Any, expected: Any, tolerance: float) -> bool:
+    """Whether both are tensors of one shape, whose relative error in the 2-norm is within the tolerance."""
+    if not (isinstance(got, Tensor) and isinstance(expected, Tensor) and got.shape == expected.shape):
         return False
-    return bool((got.double() - wanted.double()).norm() <= tolerance * wanted.double().norm())
+    error = (got.double() - expected.double()).norm()
+    return bool(error <= tolerance * expected.double().norm())
 
 
-def same_states(row: Tensor, whole: Any, part: Any, span: slice) -> bool:
-    """Whether a language model's output for a span of one row is, in every layer, that for the whole row.
+def same_states(sequence: Tensor, full_output: Any, span_output: Any, span: slice) -> bool:
+    """Whether a language model's output for a span of one sequence is, in every layer, that for the full sequence.
 
     The logits would not do alone, since a deep random model can forget its input before them.
     """
-    states = ([output.logits, *(getattr(output, "hidden_states", None) or ())] for output in (whole, part))
     return all(
         is_close(alone, together.detach()[:, span], 1e-3)
-        for together, alone in zip(*states, strict=True)
-        if isinstance(together, Tensor) and together.shape[:2] == row.shape
+        for together, alone in zip(_states(full_output), _states(span_output), strict=True)
+        if isinstance(together, Tensor) and together.shape[:2] == sequence.shape
     )
+
+
+def _states(output: Any) -> list[Any]:
+    hidden_states = getattr(output, "hidden_states", None) or ()
+    return [output.logits, *hidden_states]
 
 
 def takes_one_input(module: nn.Module) -> bool:
@@ -132,21 +150,27 @@ def takes_one_input(module: nn.Module) -> bool:
     return "forward" not in vars(module) and kinds == [inspect.Parameter.POSITIONAL_OR_KEYWORD]
 
 
-def same_function(twin: nn.Module, candidate: Callable[[Tensor], Tensor], inputs: Sequence[Tensor]) -> bool:
-    """Whether values and gradients agree, in training and in evaluation."""
-    own = [parameter.requires_grad_() for parameter in twin.parameters(recurse=False)]
+def same_function(proxy: nn.Module, candidate: Callable[[Tensor], Tensor], inputs: Sequence[Tensor]) -> bool:
+    """Whether a candidate has the proxy's values and gradients, in training and in evaluation."""
+    parameters = [parameter.requires_grad_() for parameter in proxy.parameters(recurse=False)]
     for training in (True, False):
-        twin.train(training)
-        for x in inputs:
-            try:
-                wanted = twin(x.requires_grad_())
-                got = candidate(x)
-                if not is_close(got, wanted, 1e-5):
-                    return False
-                weights = torch.randn_like(got)
-                ours, theirs = (torch.autograd.grad(y, [x, *own], weights) for y in (got, wanted))
-                if not all(is_close(a, b, 1e-4) for a, b in zip(ours, theirs, strict=True)):
-                    return False
-            except Exception:  # It needs other shapes or another device, so it is not this op.
+        proxy.train(training)
+        try:
+            if not all(_agrees_on(x, proxy, candidate, parameters) for x in inputs):
                 return False
+        except Exception:  # It needs other shapes or another device, so it is not this op.
+            return False
     return True
+
+
+def _agrees_on(
+    x: Tensor, proxy: nn.Module, candidate: Callable[[Tensor], Tensor], parameters: Sequence[Tensor]
+) -> bool:
+    expected = proxy(x.requires_grad_())
+    got = candidate(x)
+    if not is_close(got, expected, 1e-5):
+        return False
+    grad_output = torch.randn_like(got)
+    our_grads = torch.autograd.grad(got, [x, *parameters], grad_output)
+    their_grads = torch.autograd.grad(expected, [x, *parameters], grad_output)
+    return all(is_close(ours, theirs, 1e-4) for ours, theirs in zip(our_grads, their_grads, strict=True))

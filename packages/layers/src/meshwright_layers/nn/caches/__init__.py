@@ -1,13 +1,12 @@
-"""KV caches: dense, sliding or paged, perhaps quantized, and split over heads or slots. One logic serves them all.
+"""KV caches: dense, sliding or paged, perhaps quantized, and sharded over heads or slots. One logic serves them all.
 
-A row's token t goes to slot t, or in a sliding cache to slot t modulo the window. Slots lie in pages, and
-without paging a row has one. A mesh splits the slots of each page.
+A sequence's token t goes to slot t, or in a sliding cache to slot t modulo the window. Slots lie in pages, and
+without paging a sequence has one page. A mesh splits the slots of each page.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
-from importlib import import_module
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -15,15 +14,36 @@ from meshwright import QuantizedArray, Record, UsageError, namespace, ops, stati
 from meshwright.arrays import Array, framework_of, widen
 from meshwright.interfaces import Quantizer
 from meshwright.options import validate
-from meshwright.runtime.run import active
+from meshwright.runtime.run import Run, active
 from meshwright_layers.nn.attention_op import QUERIES_AT_ONCE, Attending, Relative
+from meshwright_layers.nn.caches.storage import Stored, bytes_of, dequantized, map_stored, page_table, slot_shards
 from meshwright_layers.options import CacheOptions
 
-Stored = Array | QuantizedArray
+# A position that no sequence reaches, and that fits in an int32.
+_FAR = 2**30
+
+
+class Backend(Protocol):
+    """How a framework writes to a cache."""
+
+    def write_slots(
+        self, stored: Array, layer: Any, page: Array, slot: Array, is_written: Array, x: Array
+    ) -> Array: ...
+    def write_lengths(self, lengths: Array, layer: Any, new_lengths: Array) -> Array: ...
+
+
+def backend(framework: str) -> Backend:
+    if framework == "torch":
+        from . import torch
+
+        return torch
+    from . import jax
+
+    return jax
 
 
 class KVCache(Record, frozen=True, eq=False):
-    """The keys and values that an attention layer has seen. Make one with `KVCache.empty`.
+    """A KV cache: the keys and values that an attention layer has seen. Make one with `KVCache.empty`.
 
     A layer takes it and returns the next. In PyTorch the two share their arrays, so use only the newer.
     `lengths` is (layers, batch), and `keys` and `values` are (layers, pages, slots, kv_heads, head_dim).
@@ -31,90 +51,92 @@ class KVCache(Record, frozen=True, eq=False):
 
     options: CacheOptions = static()
     quantizer: Quantizer | None = static()
-    #: Each row's room: as numbers until the arrays are made, and then as one of them.
+    #: Each sequence's capacity, until the arrays are allocated. From then on, `capacities` has them.
     sizes: tuple[int, ...] = static()
     capacities: Array = None
     layers: int = static(default=1)
-    #: The slots of a sliding cache's ring, and of a page on all devices.
+    #: The slots of a sliding cache's ring buffer.
     ring: int | None = static(default=None)
+    #: The slots of a page, over all devices.
     page_size: int = static(default=0)
     is_empty: bool = static(default=True)
     keys: Stored | None = None
     values: Stored | None = None
     lengths: Array | None = None
+    #: The page table of a paged cache.
     pages: Array | None = None
+    #: Which of the stacked layers reads and writes now. None is the first.
     layer: Array | None = None
 
     @classmethod
     def empty(cls, capacities: Sequence[int], options: CacheOptions | None = None, **settings: Any) -> Self:
-        """With room for so many tokens in each row. The settings are the keys of a plan's [cache].
+        """An empty cache, whose arrays are allocated when a layer first uses it.
 
-        Its arrays are made when a layer first uses it. A row that outgrows its room gives NaN.
+        Args:
+            capacities: The most tokens of each sequence in the batch. A sequence that outgrows its capacity gives NaN.
+            options: A plan's [cache].
+            **settings: Keys of [cache], which override `options`.
         """
         sizes = np.asarray(capacities)
         if sizes.ndim != 1 or not sizes.size or sizes.dtype.kind not in "iu" or sizes.min() < 1:
             raise UsageError(f"A cache needs a positive capacity for each row, as in [128] * batch, not {capacities}.")
-        given = {} if options is None else options.model_dump(exclude_unset=True)
-        options = validate(CacheOptions, given | settings, "cache")
+        planned = {} if options is None else options.model_dump(exclude_unset=True)
+        options = validate(CacheOptions, planned | settings, "cache")
         return cls(options, options.quantizer(), tuple(sizes.tolist()))
 
     @property
     def nbytes(self) -> int:
-        """The size of the keys and values that this process can address."""
-        stored = [x for x in (self.keys, self.values) if x is not None]
-        return sum(
-            x.nbytes for it in stored for x in (it.parts().values() if isinstance(it, QuantizedArray) else (it,))
-        )
+        """The size in bytes of the keys and values that this process can address."""
+        return bytes_of(self.keys) + bytes_of(self.values)
 
-    def window(self, own: int | None) -> int | None:
-        """The window that it gives a layer which has this one of its own."""
-        return min(filter(None, (own, self.options.window)), default=None)
+    def window(self, layer_window: int | None) -> int | None:
+        """The sliding window that applies: the narrower of a layer's and the cache's."""
+        return min(filter(None, (layer_window, self.options.window)), default=None)
 
     def taken(self, like: Array) -> Array:
-        """How many tokens each row has been given."""
+        """How many tokens each sequence has been given."""
         xp = namespace(like)
         if self.lengths is None:
             return xp.zeros(len(self.sizes), dtype=xp.int32, device=xp.device_of(like))
         return self.lengths[self._layer]
 
     def allocated(self, k: Array, v: Array, window: int | None) -> Self:
-        """With arrays for keys and values like these, if it has none."""
+        """The cache with arrays for keys and values like these, if it has none yet."""
         if self.keys is not None:
             return self
         xp = namespace(k)
-        options = self.options
-        shards, shard = _shards()
+        is_paged = self.options.name == "paged"
+        shards, shard = slot_shards()
         sizes = np.array(self.sizes)
         window = self.window(window)
-        ring = window if window and options.name != "dense" and window < sizes.max() else None
+        ring = window if window and self.options.name != "dense" and window < sizes.max() else None
         slots = np.minimum(sizes, ring or sizes)
-        size = options.page_size if options.name == "paged" else int(slots.max())
-        size += -size % shards
-        counts = -(-slots // size)
-        # A row's spare entries point to its last page. They are never written, and masked when they are read.
-        table = (counts.cumsum() - counts)[:, None] + np.minimum(np.arange(counts.max()), counts[:, None] - 1)
-        lead = self.layers, int(counts.sum()), size if shard is None else size // shards
+        page_size = self.options.page_size if is_paged else int(slots.max())
+        page_size += -page_size % shards
+        page_counts = -(-slots // page_size)
+        local_slots = page_size if shard is None else page_size // shards
+        leading_shape = self.layers, int(page_counts.sum()), local_slots
 
         def zeros(x: Array) -> Array:
-            return xp.zeros((*lead, *x.shape[2:]), dtype=x.dtype, device=xp.device_of(k))
+            return xp.zeros((*leading_shape, *x.shape[2:]), dtype=x.dtype, device=xp.device_of(k))
 
         def integers(values: Any) -> Array:
             return xp.asarray(np.array(values, np.int32), device=xp.device_of(k))
 
         return self.replace(
-            keys=_mapped(zeros, self._stored(k[:1, :1])),
-            values=_mapped(zeros, self._stored(v[:1, :1])),
+            keys=map_stored(zeros, self._quantized(k[:1, :1])),
+            values=map_stored(zeros, self._quantized(v[:1, :1])),
             lengths=integers(np.zeros((self.layers, len(sizes)))),
-            capacities=integers(sizes if options.name == "paged" else np.full_like(sizes, sizes.max())),
-            pages=integers(table) if options.name == "paged" else None,
+            capacities=integers(sizes if is_paged else np.full_like(sizes, sizes.max())),
+            pages=integers(page_table(page_counts)) if is_paged else None,
             ring=ring,
-            page_size=size,
+            page_size=page_size,
             sizes=(),
-        )._placed()
+        )._sharded()
 
     def attend(
         self,
-        how: Attending,
+        op: Attending,
         q: Array,
         k: Array,
         v: Array,
@@ -124,150 +146,177 @@ class KVCache(Record, frozen=True, eq=False):
         relative: Relative | None = None,
         **scoring: Any,
     ) -> tuple[Array, Self]:
-        """Causal attention of new tokens, and the cache that has them too. `counts` says how many of each row are real.
+        """Causal attention of new tokens, and the cache that has them too.
 
+        `counts` says how many of each sequence's new tokens are real, and `scoring` has the op's scale and soft cap.
         A quantized cache rounds the new keys and values before they are used, so how a text is fed changes nothing.
         """
         xp = namespace(q)
         dtype = v.dtype
-        rows = len(self.sizes) or self.capacities.shape[0]
-        if q.shape[0] != rows or (counts is not None and tuple(counts.shape) != (rows,)):
-            raise UsageError(f"This cache has {rows} rows, so the input and its counts must have as many.")
-        if (run := active.run) is not None and run.framework == "torch" and run.length_shards > 1:
-            raise UsageError("Under mesh.sp, use a cache inside `with run.decoding()`, and give it whole rows.")
-        q, k, v = how.cast(*(xp.stop_gradient(x) for x in (q, k, v)))
+        self._check_batch(q, counts)
+        q, k, v = op.cast(*(xp.stop_gradient(x) for x in (q, k, v)))
         cache = self.allocated(k, v, window)
         window = self.window(window)
-        before = cache.taken(q)
-        stored = (cache._stored(k), cache._stored(v))
-        after = before + (q.shape[1] if counts is None else xp.astype(counts, xp.int32))
-        fits = after <= cache.capacities
+        old_lengths = cache.taken(q)
+        new_keys = cache._quantized(k)
+        new_values = cache._quantized(v)
+        new_lengths = old_lengths + (q.shape[1] if counts is None else xp.astype(counts, xp.int32))
+        fits = new_lengths <= cache.capacities
         if xp.is_concrete(fits) and xp.device_kind(fits) == "cpu" and not xp.all(fits):
-            raise UsageError(f"A row of this cache would have {int(xp.max(after))} tokens. Make it with more room.")
-        is_one_step = q.shape[1] == 1 and relative is None and _shards()[1] is None and not cache.is_empty
-        if not is_one_step:
-            k, v = (x.dequantize(q.dtype) if isinstance(x, QuantizedArray) else x for x in stored)
+            longest = int(xp.max(new_lengths))
+            raise UsageError(f"A row of this cache would have {longest} tokens. Make it with more room.")
+        _, shard = slot_shards()
+        is_decode_step = q.shape[1] == 1 and relative is None and shard is None and not cache.is_empty
+        if is_decode_step:
+            cache = cache._append(new_keys, new_values, old_lengths, new_lengths)
+            output = cache._decode(op, q, window, scoring)
+        else:
+            k = dequantized(new_keys, q.dtype)
+            v = dequantized(new_values, q.dtype)
             if cache.is_empty:
-                output = how(q, k, v, causal=True, window=window, relative=relative, **scoring)
+                output = op(q, k, v, causal=True, window=window, relative=relative, **scoring)
             else:
-                output = cache._attend_to_both(how, q, k, v, window, relative, scoring)
-        cache = cache._with(stored, before, after)
-        if is_one_step:
-            output = cache._decode(how, q, window, scoring)
-        return xp.astype(xp.where(fits[:, None, None, None], output, xp.nan), dtype, copy=False), cache
+                output = cache._attend_to_cached_and_new(op, q, k, v, window, relative, scoring)
+            cache = cache._append(new_keys, new_values, old_lengths, new_lengths)
+        output = xp.where(fits[:, None, None, None], output, xp.nan)
+        return xp.astype(output, dtype, copy=False), cache
 
     @property
     def _layer(self) -> Any:
         return 0 if self.layer is None else self.layer
 
-    def _stored(self, x: Array) -> Stored:
-        if (quantizer := self.quantizer) is None:
+    def _check_batch(self, q: Array, counts: Array | None) -> None:
+        batch = len(self.sizes) or self.capacities.shape[0]
+        if q.shape[0] != batch or (counts is not None and tuple(counts.shape) != (batch,)):
+            raise UsageError(f"This cache has {batch} rows, so the input and its counts must have as many.")
+        run = active.run
+        if run is not None and run.framework == "torch" and run.length_shards > 1:
+            raise UsageError("Under mesh.sp, use a cache inside `with run.decoding()`, and give it whole rows.")
+
+    def _quantized(self, x: Array) -> Stored:
+        if self.quantizer is None:
             return x
-        return QuantizedArray(*quantizer.quantize(x), x.shape[-1], quantizer)
+        return QuantizedArray(*self.quantizer.quantize(x), x.shape[-1], self.quantizer)
 
-    def _placed(self) -> Self:
-        if (run := active.run) is None or run.framework != "jax":
+    def _sharded(self) -> Self:
+        """In JAX, with the keys and values sharded for decoding, and the small arrays replicated."""
+        run = active.run
+        if run is None or run.framework != "jax":
             return self
-        axes = None, "batch" if self.pages is None else None, "kv_length", "kv_heads", None
-        keys, values = (
-            _mapped(lambda x: run.constrain(x, *axes, mode="decode"), it) for it in (self.keys, self.values)
-        )
-        small = {name: getattr(self, name) for name in ("capacities", "lengths", "pages")}
-        whole = {name: run.constrain(x, *[None] * x.ndim) for name, x in small.items() if x is not None}
-        return self.replace(keys=keys, values=values, **whole)
+        page_axis = "batch" if self.pages is None else None
 
-    def _with(self, new: tuple[Stored, Stored], before: Array, after: Array) -> Self:
-        """The new tokens, written to their slots."""
-        xp = namespace(before)
-        half = import_module(f"{__name__}.{framework_of(before)}")
-        rows, tokens = (xp.arange(size, device=xp.device_of(before)) for size in new[0].shape[:2])
-        positions = before[:, None] + tokens
-        ends = after[:, None]
+        def constrain(x: Array) -> Array:
+            return run.constrain(x, None, page_axis, "kv_length", "kv_heads", None, mode="decode")
+
+        keys = map_stored(constrain, self.keys)
+        values = map_stored(constrain, self.values)
+        small = {"capacities": self.capacities, "lengths": self.lengths, "pages": self.pages}
+        replicated = {name: run.constrain(x, *[None] * x.ndim) for name, x in small.items() if x is not None}
+        return self.replace(keys=keys, values=values, **replicated)
+
+    def _append(self, new_keys: Stored, new_values: Stored, old_lengths: Array, new_lengths: Array) -> Self:
+        """Write the new tokens to their slots."""
+        xp = namespace(old_lengths)
+        writer = backend(framework_of(old_lengths))
+        sequences = xp.arange(new_keys.shape[0], device=xp.device_of(old_lengths))
+        tokens = xp.arange(new_keys.shape[1], device=xp.device_of(old_lengths))
+        positions = old_lengths[:, None] + tokens
+        ends = new_lengths[:, None]
         is_written = (positions < ends) & (ends <= self.capacities[:, None])
         if self.ring is not None:
             is_written = is_written & (positions >= ends - self.ring)
             positions = positions % self.ring
-        page = xp.broadcast_to(rows[:, None], positions.shape)
+        page = xp.broadcast_to(sequences[:, None], positions.shape)
         slot = positions % self.page_size
         if self.pages is not None:
             page = self.pages[page, xp.clip(positions // self.page_size, 0, self.pages.shape[1] - 1)]
-        shards, shard = _shards()
+        shards, shard = slot_shards()
         if shard is not None:
-            own = self.page_size // shards
-            is_written = is_written & (slot // own == shard)
-            slot = slot % own
-        keys, values = (
-            _mapped(lambda whole, x: half.put(whole, self._layer, page, slot, is_written, x), old, fresh)
-            for old, fresh in zip((self.keys, self.values), new, strict=True)
-        )
-        lengths = half.put_row(self.lengths, self._layer, after)
-        return self.replace(keys=keys, values=values, lengths=lengths, is_empty=False)._placed()
+            local_slots = self.page_size // shards
+            is_written = is_written & (slot // local_slots == shard)
+            slot = slot % local_slots
 
-    def _decode(self, how: Attending, q: Array, window: int | None, scoring: dict[str, Any]) -> Array:
-        """Keys are turned before they are stored, so their order in a ring does not matter."""
+        def write(stored: Array, x: Array) -> Array:
+            return writer.write_slots(stored, self._layer, page, slot, is_written, x)
+
+        keys = map_stored(write, self.keys, new_keys)
+        values = map_stored(write, self.values, new_values)
+        lengths = writer.write_lengths(self.lengths, self._layer, new_lengths)
+        return self.replace(keys=keys, values=values, lengths=lengths, is_empty=False)._sharded()
+
+    def _decode(self, op: Attending, q: Array, window: int | None, scoring: dict[str, Any]) -> Array:
+        """Keys are rotated before they are stored, so their order in a ring buffer does not matter."""
         lengths = self.taken(q)
-        kernel = how.decode
+        kernel = op.decode
         if self.ring is not None:
             lengths = namespace(q).clip(lengths, 0, self.ring)
             window = None
-        if _shards()[0] > 1:
+        shards, _ = slot_shards()
+        if shards > 1:
             if kernel not in (None, "portable", "reference"):
                 raise UsageError(
                     f"The {kernel} kernel cannot read a cache that is split along its length. Remove "
                     "kernels.decode_attention, or set sharding.decode_axes = { kv_length = [] }."
                 )
             kernel = kernel or "portable"
-        k, v = (_mapped(lambda x: x[self._layer], it) for it in (self.keys, self.values))
+        k = map_stored(lambda x: x[self._layer], self.keys)
+        v = map_stored(lambda x: x[self._layer], self.values)
         return ops.decode_attention(q, k, v, lengths, pages=self.pages, window=window, implementation=kernel, **scoring)
 
-    def _attend_to_both(
-        self, how: Attending, q: Array, k: Array, v: Array, window: int | None, relative: Any, scoring: dict[str, Any]
+    def _attend_to_cached_and_new(
+        self, op: Attending, q: Array, k: Array, v: Array, window: int | None, relative: Any, scoring: dict[str, Any]
     ) -> Array:
-        """To the slots and the new tokens, by their positions. A process that has some of the slots does those."""
+        """Attend to the slots and the new tokens, by their positions. A rank that has some of the slots does those."""
         xp = namespace(q)
         run = active.run
-        shards, shard = _shards()
-        before = self.taken(q)[:, None]
-        own = self.page_size if shard is None else self.page_size // shards
-        count = 1 if self.pages is None else self.pages.shape[1]
-        page, slot, token = (xp.arange(size, device=xp.device_of(q)) for size in (count, own, q.shape[1]))
-        slots = xp.reshape(page[:, None] * self.page_size + slot + (shard or 0) * own, (1, -1))
-        held = slots if self.ring is None else slots + (before - 1 - slots) // self.ring * self.ring
-        is_held = (slots < before) & (slots < (self.ring or 2**30))
-        fresh = before + token
-        places = xp.concat([xp.where(is_held, held, 2**30), xp.full_like(fresh, 2**30) if shard else fresh], axis=1)
-
-        def rows(stored: Stored | None, new: Array) -> Array:
-            old = _mapped(lambda x: x[self._layer] if self.pages is None else x[self._layer][self.pages], stored)
-            old = old.dequantize(q.dtype) if isinstance(old, QuantizedArray) else old
-            return xp.concat([xp.reshape(old, (q.shape[0], -1, *new.shape[2:])), new], axis=1)
-
-        k = rows(self.keys, k)
-        v = rows(self.values, v)
+        _, shard = slot_shards()
+        query_positions, key_positions = self._positions(q)
+        k = self._cached_and_new(self.keys, k, q)
+        v = self._cached_and_new(self.values, v, q)
+        scoring = scoring | {"return_lse": True, "softmax_dtype": op.softmax_dtype, "implementation": op.kernel}
         outputs = []
-        scoring = scoring | {"return_lse": True, "softmax_dtype": how.softmax_dtype, "implementation": how.kernel}
         for start in range(0, q.shape[1], QUERIES_AT_ONCE):
-            part = slice(start, start + QUERIES_AT_ONCE)
-            ahead = places[:, None] - fresh[:, part, None]
-            mask = ((ahead <= 0) & (ahead > -(window or 2**30)))[:, None]
+            chunk = slice(start, start + QUERIES_AT_ONCE)
+            ahead = key_positions[:, None] - query_positions[:, chunk, None]
+            mask = ((ahead <= 0) & (ahead > -(window or _FAR)))[:, None]
             with nullcontext() if run is None else run.decoding():
-                output, lse = ops.attention(q[:, part], k, v, mask=mask, bias=relative and relative(ahead), **scoring)
+                output, lse = ops.attention(q[:, chunk], k, v, mask=mask, bias=relative and relative(ahead), **scoring)
             if shard is not None and run is not None:
-                both = run.gather_cache_shards(xp.concat([widen(output), lse[..., None]], axis=-1))
-                shares = xp.exp(both[..., -1:] - xp.max(both[..., -1:], axis=0))
-                output = xp.astype(xp.sum(both[..., :-1] * shares, axis=0) / xp.sum(shares, axis=0), q.dtype)
+                output = xp.astype(_merge_shards(run, output, lse), q.dtype)
             outputs.append(output)
         return xp.concat(outputs, axis=1)
 
+    def _positions(self, q: Array) -> tuple[Array, Array]:
+        """Those of the queries, and of the keys: this rank's slots, and then the new tokens.
 
-def _shards() -> tuple[int, int | None]:
-    return (1, None) if active.run is None else active.run.cache_shards()
+        A key that no query may see is `_FAR`: an empty slot, or a new token on any rank but the first.
+        """
+        xp = namespace(q)
+        shards, shard = slot_shards()
+        lengths = self.taken(q)[:, None]
+        local_slots = self.page_size if shard is None else self.page_size // shards
+        page_count = 1 if self.pages is None else self.pages.shape[1]
+        page, slot, token = (xp.arange(size, device=xp.device_of(q)) for size in (page_count, local_slots, q.shape[1]))
+        slots = xp.reshape(page[:, None] * self.page_size + slot + (shard or 0) * local_slots, (1, -1))
+        cached = slots if self.ring is None else slots + (lengths - 1 - slots) // self.ring * self.ring
+        is_filled = (slots < lengths) & (slots < (self.ring or _FAR))
+        queries = lengths + token
+        cached = xp.where(is_filled, cached, _FAR)
+        new = xp.full_like(queries, _FAR) if shard else queries
+        return queries, xp.concat([cached, new], axis=1)
+
+    def _cached_and_new(self, stored: Stored | None, new: Array, q: Array) -> Array:
+        """This layer's keys or values as dense sequences, followed by the new ones."""
+        xp = namespace(q)
+        cached = map_stored(lambda x: x[self._layer] if self.pages is None else x[self._layer][self.pages], stored)
+        cached = dequantized(cached, q.dtype)
+        cached = xp.reshape(cached, (q.shape[0], -1, *new.shape[2:]))
+        return xp.concat([cached, new], axis=1)
 
 
-def _mapped(function: Callable[..., Array], *stored: Any) -> Any:
-    """Applied to dense arrays, or to the codes and to the scales of quantized ones."""
-    if not isinstance(first := stored[0], QuantizedArray):
-        return function(*stored)
-    codes = function(*(x.codes for x in stored))
-    scales = function(*(x.scales for x in stored))
-    return QuantizedArray(codes, scales, first.in_features, first.quantizer)
+def _merge_shards(run: Run, output: Array, lse: Array) -> Array:
+    """Attention over all ranks' slots, from each rank's output and log-sum-exp."""
+    xp = namespace(output)
+    gathered = run.gather_cache_shards(xp.concat([widen(output), lse[..., None]], axis=-1))
+    weights = xp.exp(gathered[..., -1:] - xp.max(gathered[..., -1:], axis=0))
+    return xp.sum(gathered[..., :-1] * weights, axis=0) / xp.sum(weights, axis=0)

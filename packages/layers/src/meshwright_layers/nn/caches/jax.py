@@ -1,4 +1,4 @@
-"""Writes to a cache. XLA does so in place if the cache is donated."""
+"""Writes to a KV cache. XLA does so in place if the cache is donated."""
 
 import jax.numpy as jnp
 from jax import Array, tree
@@ -6,12 +6,13 @@ from jax import Array, tree
 from meshwright.arrays.jax import stowed, unstowed
 
 
-def put(whole: Array, layer: Array, page: Array, slot: Array, is_written: Array, x: Array) -> Array:
-    place = layer, page, jnp.where(is_written, slot, whole.shape[2])
-    parts = stowed((whole, x.astype(whole.dtype)))
-    written: Array = unstowed(tree.map(lambda old, new: old.at[place].set(new, mode="drop"), *parts))
+def write_slots(stored: Array, layer: Array, page: Array, slot: Array, is_written: Array, x: Array) -> Array:
+    # A slot beyond the page is dropped.
+    index = layer, page, jnp.where(is_written, slot, stored.shape[2])
+    operands = stowed((stored, x.astype(stored.dtype)))
+    written: Array = unstowed(tree.map(lambda old, new: old.at[index].set(new, mode="drop"), *operands))
     return written
 
 
-def put_row(lengths: Array, layer: Array, row: Array) -> Array:
-    return lengths.at[layer].set(row)
+def write_lengths(lengths: Array, layer: Array, new_lengths: Array) -> Array:
+    return lengths.at[layer].set(new_lengths)

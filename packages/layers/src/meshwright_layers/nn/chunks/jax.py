@@ -11,53 +11,66 @@ from jax import Array, lax
 from meshwright.runtime.run import active
 
 
-def recomputed(function: Callable[..., Array], *arrays: Array) -> Any:
+def checkpointed(function: Callable[..., Array], *arrays: Array) -> Any:
     return jax.checkpoint(function)(*arrays)
 
 
-def by_runs(function: Callable[..., Array], size: int, *arrays: Any) -> Array:
+def by_slices(function: Callable[..., Array], size: int, *arrays: Any) -> Array:
     length = arrays[0].shape[1]
     count = -(-length // size)
 
-    def runs(x: Array) -> Array:
-        return jnp.moveaxis(_padded(x, 1, count * size).reshape(x.shape[0], count, size, *x.shape[2:]), 1, 0)
+    def stack_slices(x: Array) -> Array:
+        x = _padded(x, 1, count * size)
+        x = x.reshape(x.shape[0], count, size, *x.shape[2:])
+        return jnp.moveaxis(x, 1, 0)
 
-    one = jax.checkpoint(lambda own: function(own[0], *own[1]), prevent_cse=False)
-    y = jnp.moveaxis(lax.map(one, (size * jnp.arange(count), jax.tree.map(runs, arrays))), 0, 1)
+    def one_slice(inputs: Any) -> Array:
+        start, slices = inputs
+        return function(start, *slices)
+
+    starts = size * jnp.arange(count)
+    y = lax.map(jax.checkpoint(one_slice, prevent_cse=False), (starts, jax.tree.map(stack_slices, arrays)))
+    y = jnp.moveaxis(y, 0, 1)
     return y.reshape(y.shape[0], count * size, *y.shape[3:])[:, :length]
 
 
 def by_tokens(function: Callable[..., Array], size: int, module: Any, *arrays: Array) -> Array:
-    """A chunk takes every so-manyth token, so that rows which are split along their length stay where they are."""
+    """A chunk takes every n-th token, so that sequences which are sharded along their length stay where they are."""
     length = arrays[0].shape[-2]
     shards = 1 if active.run is None else active.run.length_shards
     count = -(-length // (size * shards))
     size = -(-length // (count * shards)) * shards
-    parts: Any = nnx.split(module, nnx.RngCount, ...)
-    graph, counts, rest = parts
-    has_drawn = []
+    split: Any = nnx.split(module, nnx.RngCount, ...)
+    graph, rng_counts, state = split
+    uses_rng = False
 
-    def strided(x: Array) -> Array:
-        return jnp.moveaxis(
-            _padded(x, x.ndim - 2, count * size).reshape(*x.shape[:-2], size, count, x.shape[-1]), -2, 0
-        )
+    def stack_strided(x: Array) -> Array:
+        x = _padded(x, x.ndim - 2, count * size)
+        x = x.reshape(*x.shape[:-2], size, count, x.shape[-1])
+        return jnp.moveaxis(x, -2, 0)
 
-    def chunk(counts: Any, own: Any) -> Any:
-        y = function(copy := nnx.merge(graph, counts, rest, copy=True), *own)
-        has_drawn.append(moved_on(counts, after := nnx.state(copy, nnx.RngCount)))
-        return after, y
+    def one_chunk(counts_before: Any, chunk: Any) -> Any:
+        nonlocal uses_rng
+        copy = nnx.merge(graph, counts_before, state, copy=True)
+        y = function(copy, *chunk)
+        counts_after = nnx.state(copy, nnx.RngCount)
+        uses_rng |= rng_advanced(counts_before, counts_after)
+        return counts_after, y
 
-    counts, y = lax.scan(jax.checkpoint(chunk, prevent_cse=False), counts, jax.tree.map(strided, arrays))
-    if any(has_drawn):
-        nnx.update(module, counts)
+    step = jax.checkpoint(one_chunk, prevent_cse=False)
+    rng_counts, y = lax.scan(step, rng_counts, jax.tree.map(stack_strided, arrays))
+    if uses_rng:
+        nnx.update(module, rng_counts)
     return jnp.moveaxis(y, 0, -2).reshape(*y.shape[1:-2], count * size, y.shape[-1])[..., :length, :]
 
 
-def moved_on(before: Any, after: Any) -> bool:
+def rng_advanced(before: Any, after: Any) -> bool:
     """Whether a random stream was drawn from. If none was, a module that a `jit` closes over must not be updated."""
-    return any(a is not b for a, b in zip(jax.tree.leaves(before), jax.tree.leaves(after), strict=True))
+    return any(old is not new for old, new in zip(jax.tree.leaves(before), jax.tree.leaves(after), strict=True))
 
 
 def _padded(x: Array, axis: int, size: int) -> Array:
-    """With copies, which no amax and no mask can tell from a real token."""
-    return jnp.pad(x, [(0, size - n if i == axis else 0) for i, n in enumerate(x.shape)], mode="edge")
+    """Pad with copies of the last token, which no amax and no mask can tell from a real one."""
+    padding = [(0, 0)] * x.ndim
+    padding[axis] = (0, size - x.shape[axis])
+    return jnp.pad(x, padding, mode="edge")

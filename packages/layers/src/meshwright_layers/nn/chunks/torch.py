@@ -9,16 +9,20 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 
-def recomputed(function: Callable[..., Tensor], *arrays: Any) -> Any:
-    return checkpoint(function, *arrays, use_reentrant=False) if torch.is_grad_enabled() else function(*arrays)
+def checkpointed(function: Callable[..., Tensor], *arrays: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return function(*arrays)
+    return checkpoint(function, *arrays, use_reentrant=False)
 
 
-def by_runs(function: Callable[..., Tensor], size: int, *arrays: Any) -> Tensor:
+def by_slices(function: Callable[..., Tensor], size: int, *arrays: Any) -> Tensor:
     starts = range(0, arrays[0].shape[1], size)
-    parts = zip(*([None] * len(starts) if x is None else x.split(size, 1) for x in arrays), strict=True)
-    return torch.cat([recomputed(partial(function, start), *own) for start, own in zip(starts, parts, strict=True)], 1)
+    split = [[None] * len(starts) if x is None else x.split(size, 1) for x in arrays]
+    outputs = [checkpointed(partial(function, start), *slices) for start, *slices in zip(starts, *split, strict=True)]
+    return torch.cat(outputs, 1)
 
 
 def by_tokens(function: Callable[..., Tensor], size: int, module: Any, *arrays: Tensor) -> Tensor:
-    parts = zip(*(x.split(size, -2) for x in arrays), strict=True)
-    return torch.cat([recomputed(partial(function, module), *own) for own in parts], -2)
+    split = [x.split(size, -2) for x in arrays]
+    outputs = [checkpointed(partial(function, module), *chunk) for chunk in zip(*split, strict=True)]
+    return torch.cat(outputs, -2)

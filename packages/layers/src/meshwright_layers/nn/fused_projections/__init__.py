@@ -1,14 +1,14 @@
-"""Linear layers that share an input, and their adapters, as one op.
+"""Fused projections: linear layers that share an input, and their LoRA adapters, as one op.
 
-A weight is dequantized or cast for its product alone, so the backward pass keeps the input once, and no copy of any
-weight. On a CPU the weights are written under one another for one product, with each adapter's A as more rows. An
-accelerator multiplies far faster than it copies, so there each weight has its own product, which adds to its adapter's.
-A quantized weight is written out anyway, and takes its adapter in on the way. That sum is rounded once, as a weight
-that trains in mixed precision is.
+A weight is dequantized or cast for its matmul alone, so the backward pass saves the input once, and no copy of any
+weight. On a CPU the weights are concatenated for one matmul, with each adapter's A as more rows. An accelerator
+multiplies far faster than it copies, so there each weight has its own matmul, which adds to its adapter's. A quantized
+weight is dequantized anyway, and its adapter is merged into it on the way. That sum is rounded once, as a weight that
+trains in mixed precision is.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -18,8 +18,11 @@ from meshwright.kernels.adapters import LOW_RANK, narrowed, scaled, stacked
 from meshwright.ops import adapter_gradients
 from meshwright.quantized import dequantize
 
-# With fewer, writing a weight out would cost more than it saves.
+# With fewer tokens, writing a weight out would cost more than it saves.
 _FEWEST_ROWS = 128
+
+#: From an array and a dtype, to that array as the framework saves it for the backward pass.
+Save = Callable[[Array, Any], Array]
 
 
 class Projection(NamedTuple):
@@ -38,110 +41,135 @@ def has_many_rows(x: Array) -> bool:
 
 
 def takes_one_product(x: Array) -> bool:
+    """Whether the weights are concatenated for a single matmul, as on a CPU."""
     return bool(namespace(x).device_kind(x) == "cpu")
 
 
-def is_worth_joining(x: Array, projections: Sequence[Projection | None], *, even_alone: bool = False) -> bool:
-    layers = [it for it in projections if it is not None and it.weight.shape[1:] == x.shape[-1:]]
+def is_worth_fusing(x: Array, projections: Sequence[Projection | None], *, even_alone: bool = False) -> bool:
+    layers = [layer for layer in projections if layer is not None and layer.weight.shape[1:] == x.shape[-1:]]
     if len(layers) < len(projections):
         return False
     device = namespace(x).device_kind(x)
-    is_quantized = any(isinstance(it.weight, QuantizedArray) for it in layers)
-    if device == "tpu":
-        if is_quantized:  # Its kernel reads them faster than they can be written out.
-            return False
-    elif device != "cpu" and not is_quantized:  # A GPU then keeps no cast weight, and writes a gradient in f32 at once.
-        return True
+    is_quantized = any(isinstance(layer.weight, QuantizedArray) for layer in layers)
+    if device == "tpu" and is_quantized:  # Its kernel reads them faster than they can be written out.
+        return False
+    if device not in ("cpu", "tpu") and not is_quantized:
+        return True  # A GPU then saves no cast weight, and writes a gradient in f32 at once.
     return even_alone or len(layers) > 1 or layers[0].a is not None
 
 
-def forward(own: Any, x: Array, projections: Sequence[Projection]) -> tuple[list[Array], Array]:
-    """Each layer's output for the rows `x`, and their products with every A, side by side, which pass through `own`."""
+def forward(save: Save, x: Array, projections: Sequence[Projection]) -> tuple[list[Array], Array]:
+    """The forward pass, for `x` of (tokens, features).
+
+    Returns:
+        Each layer's output, and the low-rank activations: `x @ a.T` of all adapters side by side, after `save`.
+    """
     xp = namespace(x)
-    products, low = (_in_one_product if takes_one_product(x) else _in_their_own_products)(own, x, projections)
-    outputs = [
-        xp.astype(y if it.bias is None else y + xp.astype(it.bias, y.dtype), x.dtype, copy=False)
-        for y, it in zip(products, projections, strict=True)
-    ]
-    return outputs, low
+    multiply = _one_matmul if takes_one_product(x) else _separate_matmuls
+    unbiased, low_rank = multiply(save, x, projections)
+    outputs = []
+    for y, layer in zip(unbiased, projections, strict=True):
+        if layer.bias is not None:
+            y = y + xp.astype(layer.bias, y.dtype)
+        outputs.append(xp.astype(y, x.dtype, copy=False))
+    return outputs, low_rank
 
 
-def _in_one_product(own: Any, x: Array, projections: Sequence[Projection]) -> tuple[list[Array], Array]:
+def _one_matmul(save: Save, x: Array, projections: Sequence[Projection]) -> tuple[list[Array], Array]:
     xp = namespace(x)
-    weights = [it.weight for it in projections]
-    downs = [it.a for it in projections if it.a is not None]
-    joint = xp.gemm(x, dequantize(*weights, *downs, dtype=x.dtype), "nt")
-    *parts, low = _columns(joint, [*(it.shape[0] for it in weights), sum(a.shape[0] for a in downs)])
-    low = own(low, x.dtype)
-    products = []
-    for y, ranks, it in zip(parts, _columns(low, _ranks(projections)), projections, strict=True):
-        if it.b is not None:
-            y = xp.gemm_add(y, ranks, xp.astype(scaled(it.b, it.scale), x.dtype, copy=False), "nt")
-        products.append(y)
-    return products, low
+    weights = [layer.weight for layer in projections]
+    a_matrices = [layer.a for layer in projections if layer.a is not None]
+    fused = xp.gemm(x, dequantize(*weights, *a_matrices, dtype=x.dtype), "nt")
+    widths = [weight.shape[0] for weight in weights]
+    *base_outputs, low_rank = _split_columns(fused, [*widths, sum(a.shape[0] for a in a_matrices)])
+    low_rank = save(low_rank, x.dtype)
+    outputs = []
+    for y, x_a, layer in zip(base_outputs, _split_by_adapter(low_rank, projections), projections, strict=True):
+        if layer.b is not None:
+            y = xp.gemm_add(y, x_a, xp.astype(scaled(layer.b, layer.scale), x.dtype, copy=False), "nt")
+        outputs.append(y)
+    return outputs, low_rank
 
 
-def _in_their_own_products(own: Any, x: Array, projections: Sequence[Projection]) -> tuple[list[Array], Array]:
+def _separate_matmuls(save: Save, x: Array, projections: Sequence[Projection]) -> tuple[list[Array], Array]:
     xp = namespace(x)
-    adapted = [it for it in projections if it.a is not None]
-    low = own(xp.gemm(x, stacked([it.a for it in adapted], x.dtype), "nt") if adapted else x[:, :0], x.dtype)
-    if _are_merged(x, projections):
-        return [xp.gemm(x, _merged(it, x.dtype), "nt") for it in projections], low
-    products = []
-    ups = []
+    adapted = [layer for layer in projections if layer.a is not None]
+    low_rank = xp.gemm(x, stacked([layer.a for layer in adapted], x.dtype), "nt") if adapted else x[:, :0]
+    low_rank = save(low_rank, x.dtype)
+    if _merges_adapters(x, projections):
+        return [xp.gemm(x, _merged_weight(layer, x.dtype), "nt") for layer in projections], low_rank
+    b_matrices = []
     if adapted:
-        ups = narrowed([it.b for it in adapted], [it.scale for it in adapted], x.dtype)
-    for ranks, it in zip(_columns(low, _ranks(projections)), projections, strict=True):
-        update = None if it.b is None else xp.gemm(ranks, ups.pop(0), "nt")
-        products.append(xp.gemm_add(update, x, _dense(it.weight, x.dtype), "nt"))
-    return products, low
+        b_matrices = narrowed([layer.b for layer in adapted], [layer.scale for layer in adapted], x.dtype)
+    outputs = []
+    for x_a, layer in zip(_split_by_adapter(low_rank, projections), projections, strict=True):
+        update = None if layer.b is None else xp.gemm(x_a, b_matrices.pop(0), "nt")
+        outputs.append(xp.gemm_add(update, x, _dense(layer.weight, x.dtype), "nt"))
+    return outputs, low_rank
 
 
 def backward(
-    slopes: Sequence[Array], x: Array, low: Array, projections: Sequence[Projection], wanted: Any
+    grad_outputs: Sequence[Array],
+    x: Array,
+    low_rank: Array,
+    projections: Sequence[Projection],
+    needs_grad: Sequence[Projection],
+    *,
+    needs_input_grad: bool,
 ) -> tuple[Array, list[Projection]]:
-    """The gradients of the input and of the layers. `wanted` has the same form, with booleans."""
-    xp = namespace(low)
-    are_merged = _are_merged(low, projections)
+    """The gradients of the input and of the layers. `needs_grad` has a boolean in place of each layer's arrays."""
+    xp = namespace(low_rank)
+    dtype = low_rank.dtype
+    is_merged = _merges_adapters(low_rank, projections)
 
-    def through_weights(dx: Array | None) -> Array | None:
-        if wanted[0]:
-            for dy, it in zip(slopes, projections, strict=True):
-                dx = xp.gemm_add(dx, dy, _merged(it, low.dtype) if are_merged else _dense(it.weight, low.dtype))
+    def add_through_weights(dx: Array | None) -> Array | None:
+        if needs_input_grad:
+            for dy, layer in zip(grad_outputs, projections, strict=True):
+                dx = xp.gemm_add(dx, dy, _merged_weight(layer, dtype) if is_merged else _dense(layer.weight, dtype))
         return dx
 
-    # The narrow product is bound by memory. Where it comes first it only writes, and the wide ones hide the sums.
-    dx = through_weights(None) if takes_one_product(low) else None
-    adapted = [(dy, it) for dy, it in zip(slopes, projections, strict=True) if it.a is not None]
-    of_adapters: list[Array] = []
+    # The narrow matmul is bound by memory. Where it comes first it only writes, and the wide ones hide the sums.
+    weights_come_first = takes_one_product(low_rank)
+    dx = add_through_weights(None) if weights_come_first else None
+    adapted = [(dy, layer) for dy, layer in zip(grad_outputs, projections, strict=True) if layer.a is not None]
+    adapter_grads: list[Array] = []
     if adapted:
-        arrays = [array for dy, it in adapted for array in (dy, it.a, it.b)]
-        scales = [1.0 if it.scale is None else it.scale for _, it in adapted]
-        of_adapters += adapter_gradients(low, x, dx, *arrays, scales=scales, for_input=not are_merged)
-        dx = None if are_merged else of_adapters.pop(0)
-    if not takes_one_product(low):
-        dx = through_weights(dx)
-    found = []
-    for dy, it, wants in zip(slopes, projections, wanted[1], strict=True):
-        d_weight = xp.gemm_as(it.weight.dtype, dy, x, "tn") if wants.weight else None  # type: ignore[union-attr]
-        d_bias = xp.sum(dy, axis=0, dtype=it.bias.dtype) if wants.bias and it.bias is not None else None
-        d_adapter = () if it.a is None else (of_adapters.pop(0), of_adapters.pop(0))
-        found.append(Projection(d_weight, d_bias, *d_adapter))
-    return dx, found
+        arrays = [array for dy, layer in adapted for array in (dy, layer.a, layer.b)]
+        scales = [_scale(layer) for _, layer in adapted]
+        adapter_grads += adapter_gradients(low_rank, x, dx, *arrays, scales=scales, for_input=not is_merged)
+        dx = None if is_merged else adapter_grads.pop(0)
+    if not weights_come_first:
+        dx = add_through_weights(dx)
+
+    gradients = []
+    for dy, layer, needs in zip(grad_outputs, projections, needs_grad, strict=True):
+        d_weight = xp.gemm_as(layer.weight.dtype, dy, x, "tn") if needs.weight else None  # type: ignore[union-attr]
+        d_bias = xp.sum(dy, axis=0, dtype=layer.bias.dtype) if needs.bias and layer.bias is not None else None
+        d_a = None if layer.a is None else adapter_grads.pop(0)
+        d_b = None if layer.a is None else adapter_grads.pop(0)
+        gradients.append(Projection(d_weight, d_bias, d_a, d_b))
+    return dx, gradients
 
 
-def _are_merged(x: Array, projections: Sequence[Projection]) -> bool:
-    return not takes_one_product(x) and all(
-        it.a is None or (isinstance(it.weight, QuantizedArray) and it.a.shape[0] <= LOW_RANK) for it in projections
+def _merges_adapters(x: Array, projections: Sequence[Projection]) -> bool:
+    """Whether every adapter is merged into its quantized weight as that is dequantized."""
+    if takes_one_product(x):
+        return False
+    return all(
+        isinstance(layer.weight, QuantizedArray) and layer.a.shape[0] <= LOW_RANK
+        for layer in projections
+        if layer.a is not None
     )
 
 
-def _merged(layer: Projection, dtype: Any) -> Array:
+def _merged_weight(layer: Projection, dtype: Any) -> Array:
     if layer.a is None:
         return _dense(layer.weight, dtype)
-    return dequantize(
-        layer.weight, dtype=dtype, a=layer.a, b=layer.b, scale=1.0 if layer.scale is None else layer.scale
-    )
+    return dequantize(layer.weight, dtype=dtype, a=layer.a, b=layer.b, scale=_scale(layer))
+
+
+def _scale(layer: Projection) -> float:
+    return 1.0 if layer.scale is None else layer.scale
 
 
 def _dense(weight: Array | QuantizedArray, dtype: Any) -> Array:
@@ -149,9 +177,11 @@ def _dense(weight: Array | QuantizedArray, dtype: Any) -> Array:
     return weight if is_ready else dequantize(weight, dtype=dtype)
 
 
-def _ranks(projections: Sequence[Projection]) -> list[int]:
-    return [0 if it.a is None else it.a.shape[0] for it in projections]
+def _split_by_adapter(low_rank: Array, projections: Sequence[Projection]) -> list[Array]:
+    """Each layer's `x @ a.T`, which has no columns if the layer has no adapter."""
+    ranks = [0 if layer.a is None else layer.a.shape[0] for layer in projections]
+    return _split_columns(low_rank, ranks)
 
 
-def _columns(x: Array, widths: list[int]) -> list[Array]:
+def _split_columns(x: Array, widths: list[int]) -> list[Array]:
     return [x[:, start:stop] for start, stop in pairwise(accumulate(widths, initial=0))]

@@ -1,4 +1,4 @@
-"""Joined projections in JAX."""
+"""Fused projections in JAX."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,67 +15,87 @@ from meshwright.runtime.run import active
 from meshwright_layers.nn import fused_projections
 from meshwright_layers.nn.fused_projections import Projection
 
-#: The name by which recomputation knows the product with a weight.
-WEIGHT_PRODUCT = "weight_product"
+#: The name by which gradient checkpointing knows the result of a matmul with a weight.
+WEIGHT_PRODUCT = "weight_matmul"
 
 
 def project(layers: Sequence[Any], x: Array) -> list[Array]:
-    """Each layer's output."""
-    dtypes = {getattr(getattr(layer, "base", layer), "dtype", None) for layer in layers}
-    found = len(dtypes) == 1 and is_large(x) and try_joined(list(map(projection_of, layers)), x, *dtypes)
-    return found or [layer(x) for layer in layers]
+    """Each layer's output, from one fused op where that is possible and faster."""
+    dtypes = {_matmul_dtype(layer) for layer in layers}
+    if len(dtypes) == 1 and is_large(x):
+        outputs = try_joined([projection_of(layer) for layer in layers], x, dtypes.pop())
+        if outputs:
+            return outputs
+    return [layer(x) for layer in layers]
+
+
+def _matmul_dtype(layer: Any) -> Any:
+    base = getattr(layer, "base", layer)  # It may have an adapter.
+    return getattr(base, "dtype", None)
 
 
 def is_large(x: Array) -> bool:
-    """On a mesh, only what runs on one device's share is joined."""
+    """Whether the input has enough tokens to fuse. On a mesh, only what runs on one device's shard is fused."""
     is_local = active.run is None or active.run.mesh is None or bool(jax.sharding.get_abstract_mesh().manual_axes)
     return is_local and fused_projections.has_many_rows(x)
 
 
 def projection_of(layer: Any) -> Projection | None:
-    """None if calling the layer would do more. Whatever wraps a call makes a subclass, which has no such method."""
-    found = layer.as_projection() if "as_projection" in vars(type(layer)) else None
-    return found and Projection(*found)
+    """The layer's arrays, or None if calling it would do more.
+
+    Whatever wraps a call makes a subclass, which has no `as_projection` of its own.
+    """
+    if "as_projection" not in vars(type(layer)):
+        return None
+    fields = layer.as_projection()
+    return Projection(*fields) if fields else None
 
 
 def try_joined(projections: list[Any], x: Array, dtype: Any) -> list[Array] | None:
+    """The outputs of the fused op, or None if the layers should be called one by one."""
     x = jnp.asarray(x, dtype)
-    # There, a lone layer's own backward pass would keep its cast weight, and take one product in f32.
-    if not fused_projections.is_worth_joining(x, projections, even_alone=is_bf16_on_a_cpu(x)):
+    # In bf16 on a CPU, a lone layer's own backward pass would save its cast weight, and take one matmul in f32.
+    if not fused_projections.is_worth_fusing(x, projections, even_alone=is_bf16_on_a_cpu(x)):
         return None
     leaves, structure = jax.tree.flatten((x, projections))
-    outputs: list[Array] = _joined(*jax.tree.unflatten(structure, varying_alike(leaves, leaves)))
+    x, projections = jax.tree.unflatten(structure, varying_alike(leaves, leaves))
+    outputs: list[Array] = _fused(x, projections)
     return outputs
 
 
-def _own(x: Array, dtype: Any) -> Any:
-    """Named, so that recomputation keeps it, and not the wider product that it is a part of."""
+def _named(x: Array, dtype: Any) -> Any:
+    """Named, so that gradient checkpointing saves it, and not the wider matmul that it is a part of."""
     return checkpoint_name(x.astype(dtype), WEIGHT_PRODUCT)
 
 
 @jax.custom_vjp
-def _joined(x: Array, projections: list[Projection]) -> list[Array]:
-    return _results(x, projections)[0]
+def _fused(x: Array, projections: list[Projection]) -> list[Array]:
+    outputs, _ = _outputs_and_low_rank(x, projections)
+    return outputs
 
 
-def _results(x: Array, projections: list[Projection]) -> tuple[list[Array], Array]:
-    projections = [it._replace(weight=not_before(x, it.weight)) for it in projections]
-    outputs, low = fused_projections.forward(_own, x.reshape(-1, x.shape[-1]), projections)
-    return [y.reshape(*x.shape[:-1], y.shape[1]) for y in outputs], low
+def _outputs_and_low_rank(x: Array, projections: list[Projection]) -> tuple[list[Array], Array]:
+    projections = [layer._replace(weight=not_before(x, layer.weight)) for layer in projections]
+    outputs, low_rank = fused_projections.forward(_named, _as_matrix(x), projections)
+    return [y.reshape(*x.shape[:-1], y.shape[1]) for y in outputs], low_rank
+
+
+def _as_matrix(x: Array) -> Array:
+    return x.reshape(-1, x.shape[-1])
 
 
 def _forward(x: Array, projections: list[Projection]) -> Any:
-    outputs, low = _once(_results(x, projections), (x, projections))
-    return outputs, (stowed((x, low[None])), projections)
+    outputs, low_rank = _once_differentiable(_outputs_and_low_rank(x, projections), (x, projections))
+    return outputs, (stowed((x, low_rank[None])), projections)
 
 
 @jax.custom_jvp
-def _once(results: Any, sources: Any) -> Any:
-    """The passes read weights through `dequantize`, which has no gradient: a second derivative would miss terms."""
+def _once_differentiable(results: Any, sources: Any) -> Any:
+    """Both passes read weights through `dequantize`, which has no gradient: a second derivative would miss terms."""
     return results
 
 
-@_once.defjvp
+@_once_differentiable.defjvp
 def _refuse(primals: Any, tangents: Any) -> Any:
     raise UsageError(
         "Linear layers that run as one product have no second derivative. Set kernels.matmul, and with [quant] also "
@@ -83,23 +103,34 @@ def _refuse(primals: Any, tangents: Any) -> Any:
     )
 
 
-def _backward(kept: Any, slopes: list[Array]) -> Any:
-    """It finds every gradient, and XLA removes those of frozen weights."""
-    x, low = unstowed(kept[0])
-    projections = kept[1]
+def _backward(saved: Any, grad_outputs: list[Array]) -> Any:
+    """It computes every gradient, and XLA removes those of frozen weights."""
+    activations, projections = saved
+    x, low_rank = unstowed(activations)
     # Without the barrier, XLA would see the forward pass's dequantization, and keep its result.
-    weights, slopes = lax.optimization_barrier(([it.weight for it in projections], slopes))
-    weights = list(map(not_before, slopes, weights))
-    projections = [it._replace(weight=weight) for it, weight in zip(projections, weights, strict=True)]
-    wanted = [Projection(*(not isinstance(part, QuantizedArray | None) for part in it)) for it in projections]
-    rows, *slopes = (it.reshape(-1, it.shape[-1]) for it in (x, *slopes))
-    dx, found = fused_projections.backward(slopes, rows, low[0], projections, (True, wanted))
-    found = [Projection(*map(_like, *pair)) for pair in zip(found, projections, strict=True)]
-    return dx.astype(x.dtype).reshape(x.shape), found
+    weights, grad_outputs = lax.optimization_barrier(([layer.weight for layer in projections], grad_outputs))
+    projections = [
+        layer._replace(weight=not_before(dy, weight))
+        for layer, weight, dy in zip(projections, weights, grad_outputs, strict=True)
+    ]
+    needs_grad = [Projection(*map(_is_differentiable, layer)) for layer in projections]
+    tokens = _as_matrix(x)
+    grad_outputs = [_as_matrix(dy) for dy in grad_outputs]
+    dx, gradients = fused_projections.backward(
+        grad_outputs, tokens, low_rank[0], projections, needs_grad, needs_input_grad=True
+    )
+    gradients = [
+        Projection(*map(_cast_like, gradient, layer)) for gradient, layer in zip(gradients, projections, strict=True)
+    ]
+    return dx.astype(x.dtype).reshape(x.shape), gradients
 
 
-def _like(gradient: Any, of: Any) -> Any:
-    return gradient if gradient is None else gradient.astype(of.dtype)
+def _is_differentiable(field: Any) -> Any:
+    return not isinstance(field, QuantizedArray | None)
 
 
-_joined.defvjp(_forward, _backward)
+def _cast_like(gradient: Any, primal: Any) -> Any:
+    return None if gradient is None else gradient.astype(primal.dtype)
+
+
+_fused.defvjp(_forward, _backward)

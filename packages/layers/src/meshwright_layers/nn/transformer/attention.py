@@ -18,27 +18,45 @@ from meshwright_layers.options import KernelOptions
 
 @dataclass(frozen=True)
 class Places:
-    """In place of `positions`, what a model has found once for all its layers."""
+    """In place of `positions`: what a model has computed once for all its layers.
+
+    Attributes:
+        rotation: The rotary `cos` and `sin` tables.
+        forget_seed: The seed of forgetful causal masking.
+    """
 
     rotation: tuple[Array, Array] | None
     forget_seed: Array | None
 
 
 class MultiHeadAttention(Part):
-    """Self- or cross-attention over (batch, length, features).
+    """Multi-head self- or cross-attention over (batch, length, features).
 
     Its layers are `q`, `k` and `v`, or with `fused_qkv` one `qkv` that has their rows in that order, and `o`.
 
     Args:
-        kv_heads: fewer key and value heads, each of which serves a group of query heads.
-        head_dim: features / heads by default.
-        memory_features: those of what cross-attention reads, if they differ.
-        causal, window, scale, softcap: as in `meshwright.ops.attention`.
-        rotary: turns queries and keys by their positions.
-        relative_bias: a `RelativePositionBiases`, which several layers may share.
-        qk_norm: an RMSNorm over each head of the queries and keys, `q_norm` and `k_norm`, with this `eps`.
-        dropout: the rate, on the probabilities.
-        use_output_bias: `use_bias` by default.
+        features: The size of the last axis of the input and the output.
+        heads: The number of query heads.
+        kv_heads: For grouped-query attention: fewer key and value heads, each of which serves a group of query heads.
+        head_dim: The features of a head. By default, `features / heads`.
+        memory_features: The features of the `memory` that cross-attention reads, if they differ.
+        fused_qkv: Compute the queries, keys and values with one linear layer. It is for self-attention.
+        causal: A query sees no later key.
+        window: A sliding window: a query sees only so many keys, its own included. It implies `causal`.
+        scale: What multiplies the scores. By default, `head_dim ** -0.5`.
+        softcap: Soft-cap the scores, as `softcap * tanh(scores / softcap)`.
+        rotary: The rotary embedding (RoPE), which rotates queries and keys by their positions.
+        relative_bias: A `RelativePositionBiases`, which several layers may share.
+        qk_norm: Apply an RMSNorm to each head of the queries and keys: `q_norm` and `k_norm`.
+        eps: The epsilon of those norms.
+        dropout: The dropout rate on the attention probabilities.
+        use_bias: Whether the linear layers have biases.
+        use_output_bias: Whether `o` has one. By default, `use_bias`.
+        kernel_init: The initializer of the linear layers' weights.
+        bias_init: The initializer of their biases.
+        dropout_stream: The name of the stream in `rngs` that dropout draws from.
+        rngs: Where the seeds come from: an integer, `Streams`, or in JAX `nnx.Rngs`. In PyTorch, None uses torch's own
+            generator.
     """
 
     def __init__(
@@ -79,10 +97,10 @@ class MultiHeadAttention(Part):
             )
         if fused_qkv and memory_features:
             raise UsageError("fused_qkv projects one input, so it cannot come with memory_features. Remove one.")
-        if getattr(relative_bias, "heads", None if relative_bias is not None else heads) != heads:
+        if relative_bias is not None and getattr(relative_bias, "heads", None) != heads:
             raise UsageError(f"relative_bias must be a RelativePositionBiases of {heads} heads.")
         if rotary is not None:
-            rotary.frequencies(self.head_dim)
+            rotary.frequencies(self.head_dim)  # It raises if it does not suit the heads.
         self.causal = causal or window is not None
         self.window = window
         self.scale = scale
@@ -93,26 +111,33 @@ class MultiHeadAttention(Part):
         self.qk_norm = qk_norm
         self.kernels = KernelOptions()
         self.attending = Attending()
-        seeds, dense, inner, kv_inner = self.seeds(rngs), self.kind("Dense"), *self._widths()
+
+        seeds = self.seeds(rngs)
+        dense = self.layer_class("Dense")
+        q_width, kv_width = self._widths()
         options = {"use_bias": use_bias, "kernel_init": kernel_init, "bias_init": bias_init, "rngs": seeds}
         if fused_qkv:
-            self.qkv = dense(features, inner + 2 * kv_inner, **options)
+            self.qkv = dense(features, q_width + 2 * kv_width, **options)
         else:
-            self.q = dense(features, inner, **options)
-            self.k, self.v = (dense(self.memory_features, kv_inner, **options) for _ in "kv")
+            self.q = dense(features, q_width, **options)
+            self.k = dense(self.memory_features, kv_width, **options)
+            self.v = dense(self.memory_features, kv_width, **options)
         if qk_norm:
-            norm = self.kind("LayerNorm")
-            self.q_norm, self.k_norm = (norm(self.head_dim, norm="rmsnorm", eps=eps, rngs=seeds) for _ in "qk")
+            norm = self.layer_class("LayerNorm")
+            self.q_norm = norm(self.head_dim, norm="rmsnorm", eps=eps, rngs=seeds)
+            self.k_norm = norm(self.head_dim, norm="rmsnorm", eps=eps, rngs=seeds)
         options["use_bias"] = use_bias if use_output_bias is None else use_output_bias
-        self.o = dense(inner, features, **options)
-        self.dropout = self.kind("Dropout")(dropout, dropout_stream, seeds)
+        self.o = dense(q_width, features, **options)
+        self.dropout = self.layer_class("Dropout")(dropout, dropout_stream, seeds)
 
     def layer_axes(self) -> LayerAxes:
         """The logical axes of its linear layers, for sharding."""
+        heads = (self.heads, self.kv_heads)
         if self.fused_qkv:  # Its rows are not in the order of the heads, so tp gathers what it gives.
-            return LayerAxes({"qkv": ("heads", None), "o": (None, "heads")}, heads=(self.heads, self.kv_heads))
+            return LayerAxes({"qkv": ("heads", None), "o": (None, "heads")}, heads=heads)
         layers = {"q": ("heads", None), "k": ("kv_heads", None), "v": ("kv_heads", None), "o": (None, "heads")}
-        return LayerAxes(layers, True, ("q_norm", "k_norm") * self.qk_norm, (self.heads, self.kv_heads))
+        norms = ("q_norm", "k_norm") if self.qk_norm else ()
+        return LayerAxes(layers, takes_parts=True, between=norms, heads=heads)
 
     def forward(
         self,
@@ -127,52 +152,77 @@ class MultiHeadAttention(Part):
         cache: KVCache | None = None,
         counts: Array | None = None,
     ) -> Any:
-        """The output, or with a `cache` the output and the next cache.
+        """Attend from `x` to itself, or to `memory`.
 
         Args:
-            memory: what the keys and values are made of. By default it is `x`.
-            mask: booleans that broadcast to (batch, heads, queries, keys). True may attend.
-            bias: added to the scores, and broadcast likewise.
-            segment_ids: (batch, length). A token sees only its own document, whose positions start at 0.
-            memory_segment_ids: the same for `memory`.
-            positions: (batch, length), for `rotary`. By default they count up, from where the cache ends.
-            cache: for causal self-attention. It has no gradient.
-            counts: (batch,). With a cache, how many of each row's tokens are real. The rest is padding.
+            x: The input, (batch, length, features).
+            memory: For cross-attention, what the keys and values are made of: (batch, keys, memory_features).
+            mask: Booleans that broadcast to (batch, heads, queries, keys). True may attend.
+            bias: Added to the scores, and broadcast likewise.
+            segment_ids: For packed sequences, (batch, length). A token sees only its own document, whose positions
+                start at 0.
+            memory_segment_ids: The same for `memory`.
+            positions: Position ids for `rotary`, (batch, length). By default they count up, from where the cache ends.
+            cache: A KV cache, for causal self-attention. It has no gradient.
+            counts: With a cache, how many of each sequence's tokens are real, (batch,). The rest is padding.
+
+        Returns:
+            The output, in the shape of `x`. With a `cache`, the output and the next cache.
         """
-        self._check(x, memory, positions, cache, counts, (mask, bias, segment_ids), memory_segment_ids)
-        xp = namespace(x)
-        q, k, v = self._projections(x, memory)
+        self._check_inputs(x, memory, positions, segment_ids, memory_segment_ids)
+        has_masking = mask is not None or bias is not None or segment_ids is not None
+        self._check_cache(cache, counts, is_cross=memory is not None, has_masking=has_masking)
+        q, k, v = self._qkv(x, memory)
+
         if isinstance(positions, Places):
             rotation = positions.rotation
             forget_seed = positions.forget_seed
         else:
-            rotation = rotation_of(self.rotary, self.head_dim, x, segment_ids, positions, cache, counts)
+            rotation = rotary_tables(self.rotary, self.head_dim, x, segment_ids, positions, cache, counts)
             forgets = self.attending.forget is not None and self.causal and memory is None and cache is None
             forget_seed = self.dropout.next_seed(x) if forgets else None
         if self.rotary is not None and rotation is not None:
             options: Any = {"interleaved": self.rotary.interleaved, "implementation": self.kernels.rotary}
-            q, k = (ops.rotary(y, *rotation, **options) for y in (q, k))
-        rule: dict[str, Any] = {"window": self.window, "scale": self.scale, "softcap": self.softcap}
-        rule["relative"] = None if self.relative_bias is None else self.relative_bias.lookup(q.shape[2])
+            q = ops.rotary(q, *rotation, **options)
+            k = ops.rotary(k, *rotation, **options)
+
+        local_heads = q.shape[2]
+        arguments: dict[str, Any] = {"window": self.window, "scale": self.scale, "softcap": self.softcap}
+        arguments["relative"] = None if self.relative_bias is None else self.relative_bias.lookup(local_heads)
         if cache is not None:
-            mixed, cache = cache.attend(self.attending, q, k, v, counts, **rule)
+            attended, cache = cache.attend(self.attending, q, k, v, counts, **arguments)
         else:
-            if self.dropout.rate and (seed := self.dropout.next_seed(x)) is not None:
-                rule |= {"dropout": self.dropout.rate, "seed": seed}
-            rule |= {"mask": self._for_own_heads(mask, q), "bias": self._for_own_heads(bias, q), "causal": self.causal}
-            rule |= {"segment_ids": segment_ids, "kv_segment_ids": memory_segment_ids}
-            mixed = self.attending(q, k, v, is_cross=memory is not None, forget_seed=forget_seed, **rule)
-        y = self.project(self.o, xp.reshape(mixed, (*x.shape[:2], q.shape[2] * self.head_dim)))
+            dropout_seed = self.dropout.next_seed(x) if self.dropout.rate else None
+            if dropout_seed is not None:
+                arguments |= {"dropout": self.dropout.rate, "seed": dropout_seed}
+            attended = self.attending(
+                q,
+                k,
+                v,
+                is_cross=memory is not None,
+                forget_seed=forget_seed,
+                mask=self._for_local_heads(mask, local_heads),
+                bias=self._for_local_heads(bias, local_heads),
+                causal=self.causal,
+                segment_ids=segment_ids,
+                kv_segment_ids=memory_segment_ids,
+                **arguments,
+            )
+        attended = namespace(x).reshape(attended, (*x.shape[:2], local_heads * self.head_dim))
+        y = self.project(self.o, attended)
         return y if cache is None else (y, cache)
 
     def _widths(self) -> tuple[int, int]:
+        """The features of all query heads, and of all key or value heads."""
         return self.heads * self.head_dim, self.kv_heads * self.head_dim
 
-    def _projections(self, x: Array, memory: Array | None) -> list[Array]:
+    def _qkv(self, x: Array, memory: Array | None) -> list[Array]:
+        """The queries, keys and values, each (batch, length, heads, head_dim)."""
         if self.fused_qkv:
             fused = self.project(self.qkv, x)
-            inner, kv_inner = self._widths()
-            flat = [fused[..., :inner], fused[..., inner : inner + kv_inner], fused[..., inner + kv_inner :]]
+            q_width, kv_width = self._widths()
+            v_start = q_width + kv_width
+            flat = [fused[..., :q_width], fused[..., q_width:v_start], fused[..., v_start:]]
         elif memory is None:
             flat = self.project_all([self.q, self.k, self.v], x)
         else:
@@ -180,49 +230,66 @@ class MultiHeadAttention(Part):
         q, k, v = (y.reshape(*y.shape[:2], y.shape[2] // self.head_dim, self.head_dim) for y in flat)
         return [self.q_norm(q), self.k_norm(k), v] if self.qk_norm else [q, k, v]
 
-    def _for_own_heads(self, pairs: Array | None, q: Array) -> Array | None:
-        if pairs is None:
+    def _for_local_heads(self, mask_or_bias: Array | None, local_heads: int) -> Array | None:
+        """With four axes, and under tensor parallelism with only this rank's heads."""
+        if mask_or_bias is None:
             return None
-        pairs = pairs.reshape((1,) * (4 - pairs.ndim) + tuple(pairs.shape))
-        return pairs if q.shape[2] == self.heads or active.run is None else active.run.own_features(pairs, 1)
+        x = mask_or_bias.reshape((1,) * (4 - mask_or_bias.ndim) + tuple(mask_or_bias.shape))
+        if local_heads == self.heads or active.run is None:
+            return x
+        return active.run.own_features(x, 1)
 
-    def _check(
-        self, x: Array, memory: Any, positions: Any, cache: Any, counts: Any, rules: tuple[Any, ...], memory_ids: Any
-    ) -> None:
+    def _check_inputs(self, x: Array, memory: Any, positions: Any, segment_ids: Any, memory_segment_ids: Any) -> None:
         self.check_input(x, self.features, 3)
         self.check_input(x if memory is None else memory, self.memory_features, 3)
         if memory is not None and (self.fused_qkv or self.rotary is not None):
             raise UsageError("Cross-attention has no fused_qkv and no rotary. Build this layer without them.")
-        if (memory is not None and rules[2] is not None) != (memory_ids is not None):
+        needs_memory_ids = memory is not None and segment_ids is not None
+        if needs_memory_ids != (memory_segment_ids is not None):
             raise UsageError("memory_segment_ids goes with memory and segment_ids. Give all three.")
         if positions is not None and self.rotary is None and not isinstance(positions, Places):
             raise UsageError("Only rotary reads positions, and this layer has none. Leave them out.")
+
+    def _check_cache(self, cache: KVCache | None, counts: Any, *, is_cross: bool, has_masking: bool) -> None:
         if cache is None and counts is not None:
             raise UsageError("counts is for a cache. Without one, mark padding with segment_ids or a mask.")
-        if cache is not None and (memory is not None or not self.causal or any(it is not None for it in rules)):
+        if cache is not None and (is_cross or not self.causal or has_masking):
             raise UsageError(
                 "A cache serves causal self-attention, with no mask, bias or segment_ids. Mark padding with counts."
             )
 
 
-def rotation_of(
-    rotary: Rotary | None, head_dim: int, x: Array, segment_ids: Any, positions: Any, cache: KVCache | None, counts: Any
+def rotary_tables(
+    rotary: Rotary | None,
+    head_dim: int,
+    x: Array,
+    segment_ids: Any = None,
+    positions: Any = None,
+    cache: KVCache | None = None,
+    counts: Any = None,
 ) -> tuple[Array, Array] | None:
-    """The tables for these rows, of which this process may have a part."""
+    """The rotary `cos` and `sin` for the sequences `x`, of which this rank may have a shard."""
     if rotary is None:
         return None
     xp = namespace(x)
-    lengths = None
+    length = x.shape[1]
+    document_lengths = None
     if cache is not None:
-        before = cache.taken(x)[:, None]
-        own = before + xp.arange(x.shape[1], device=xp.device_of(x))
-        lengths = before + (x.shape[1] if counts is None else counts[:, None])
+        cached = cache.taken(x)[:, None]
+        default_positions = cached + xp.arange(length, device=xp.device_of(x))
+        document_lengths = cached + (length if counts is None else counts[:, None])
     elif positions is None or rotary.follows_length:
-        ids = xp.zeros((1, x.shape[1]), dtype=xp.int32, device=xp.device_of(x)) if segment_ids is None else segment_ids
-        ids, part = (ids, slice(None)) if active.run is None else active.run.gather_sequence(ids)
-        own = positions_in(ids)[:, part]
-        lengths = lengths_in(ids)[:, part] if rotary.follows_length else None
+        if segment_ids is None:
+            segment_ids = xp.zeros((1, length), dtype=xp.int32, device=xp.device_of(x))
+        local = slice(None)
+        if active.run is not None:
+            segment_ids, local = active.run.gather_sequence(segment_ids)
+        default_positions = positions_in(segment_ids)[:, local]
+        if rotary.follows_length:
+            document_lengths = lengths_in(segment_ids)[:, local]
     if positions is None:
-        return rotary.tables(own, head_dim, lengths)
-    positions = xp.reshape(positions, (-1, x.shape[1]))
-    return rotary.tables(positions, head_dim, None if lengths is None else lengths + positions - own)
+        return rotary.tables(default_positions, head_dim, document_lengths)
+    positions = xp.reshape(positions, (-1, length))
+    if document_lengths is not None:  # A document whose positions are shifted ends later by as much.
+        document_lengths = document_lengths + positions - default_positions
+    return rotary.tables(positions, head_dim, document_lengths)

@@ -16,7 +16,7 @@ Shape = int | Sequence[int]
 
 
 class Dense(Part):
-    """The layer that `prepare` quantizes, adapts and splits. It stores (out, in)."""
+    """The plain linear layer, which `prepare` quantizes, adapts and shards. It stores (out, in)."""
 
     def __init__(
         self,
@@ -40,23 +40,32 @@ class Dense(Part):
         return dense_layout(tuple(self.weight.shape), bias=self.bias is not None)
 
     def as_projection(self) -> tuple[Any, ...] | None:
-        return None if self.kernels.matmul else (self.value(self.weight), self.value(self.bias))
+        """Its weight and bias, for fused projections. None if the plan names a kernel for its matmul."""
+        if self.kernels.matmul:
+            return None
+        return self.value(self.weight), self.value(self.bias)
 
     def forward(self, x: Array) -> Array:
-        y = ops.matmul(self.for_product(x), self.value(self.weight), implementation=self.kernels.matmul)
+        y = ops.matmul(self.cast_for_matmul(x), self.value(self.weight), implementation=self.kernels.matmul)
         return y if self.bias is None else y + namespace(y).astype(self.value(self.bias), y.dtype)
 
 
 class DenseGeneral(Part):
-    """Contracts some axes of its input, and appends those of `features`.
+    """A linear layer over any axes: it contracts some axes of its input, and appends those of `features`.
 
     Its state is `linear.weight`, of (all outputs, all inputs), and `linear.bias`.
 
     Args:
-        in_features: the sizes of the contracted axes.
-        features: the sizes of the new axes.
-        axis: the contracted axes. By default they are the last ones.
-        logical_axes: what the outputs and the inputs are, such as ("mlp", None). By default tp splits the outputs.
+        in_features: The sizes of the contracted axes.
+        features: The sizes of the new axes.
+        axis: The contracted axes. By default they are the last ones.
+        use_bias: Whether it adds a bias.
+        kernel_init: The initializer of the linear layer's weight.
+        bias_init: The initializer of its bias.
+        logical_axes: The logical axes of the outputs and the inputs, such as ("mlp", None). By default tensor
+            parallelism splits the outputs.
+        rngs: Where the seeds come from: an integer, `Streams`, or in JAX `nnx.Rngs`. In PyTorch, None uses torch's own
+            generator.
     """
 
     def __init__(
@@ -80,14 +89,21 @@ class DenseGeneral(Part):
         if len(self.axis) != len(self.inputs):
             raise UsageError(f"DenseGeneral contracts the axes {self.axis}, so in_features needs a size for each.")
         options = {"use_bias": use_bias, "kernel_init": kernel_init, "bias_init": bias_init, "rngs": rngs}
-        self.linear = self.kind("Dense")(math.prod(self.inputs), math.prod(self.outputs), **options)
+        self.linear = self.layer_class("Dense")(math.prod(self.inputs), math.prod(self.outputs), **options)
 
     def layer_axes(self) -> LayerAxes:
         """The logical axes of its linear layer, for sharding."""
         return LayerAxes({} if self.logical_axes is None else {"linear": self.logical_axes})
 
     def forward(self, x: Array) -> Array:
-        """The axes of `x` that are not contracted, followed by `features`."""
+        """Apply the layer.
+
+        Args:
+            x: An array whose contracted axes have the sizes `in_features`.
+
+        Returns:
+            An array with the axes of `x` that are not contracted, followed by `features`.
+        """
         xp = namespace(x)
         axes = [axis % x.ndim for axis in self.axis if -x.ndim <= axis < x.ndim]
         if len(set(axes)) != len(self.axis) or tuple(x.shape[axis] for axis in axes) != self.inputs:
@@ -95,16 +111,31 @@ class DenseGeneral(Part):
                 f"This {type(self).__name__} contracts the axes {self.axis} of sizes {self.inputs}, "
                 f"and was given {tuple(x.shape)}."
             )
-        others = [axis for axis in range(x.ndim) if axis not in axes]
-        lead = [x.shape[axis] for axis in others]
-        flat = xp.reshape(xp.permute_dims(x, (*others, *axes)), (*lead, math.prod(self.inputs)))
-        return xp.reshape(self.project(self.linear, flat), (*lead, *self.outputs))
+        batch_axes = [axis for axis in range(x.ndim) if axis not in axes]
+        batch_shape = [x.shape[axis] for axis in batch_axes]
+        x = xp.permute_dims(x, (*batch_axes, *axes))
+        x = xp.reshape(x, (*batch_shape, math.prod(self.inputs)))
+        return xp.reshape(self.project(self.linear, x), (*batch_shape, *self.outputs))
 
 
 class LayerNormDenseGeneral(DenseGeneral):
     """A `LayerNorm` over the last axis, named `norm`, and then a `DenseGeneral` that contracts it.
 
-    With `return_norm`, it returns the norm's output too.
+    Args:
+        in_features: The size of the input's last axis.
+        features: The sizes of the axes that replace it.
+        norm: "layernorm" or "rmsnorm".
+        eps: The epsilon that the norm adds to the variance.
+        zero_centered: The norm multiplies by `1 + weight`, and its weight starts at 0.
+        return_norm: Return the norm's output too.
+        use_bias: Whether the linear layer adds a bias.
+        scale_init: The initializer of the norm's weight. By default ones, or with `zero_centered` zeros.
+        kernel_init: The initializer of the linear layer's weight.
+        bias_init: The initializer of its bias.
+        logical_axes: The logical axes of the outputs and the inputs, such as ("mlp", None). By default tensor
+            parallelism splits the outputs.
+        rngs: Where the seeds come from: an integer, `Streams`, or in JAX `nnx.Rngs`. In PyTorch, None uses torch's own
+            generator.
     """
 
     def __init__(
@@ -124,15 +155,31 @@ class LayerNormDenseGeneral(DenseGeneral):
         rngs: Rngs = None,
     ) -> None:
         seeds = self.seeds(rngs)
-        options: Any = {"use_bias": use_bias, "kernel_init": kernel_init, "bias_init": bias_init, "rngs": seeds}
-        super().__init__(in_features, features, logical_axes=logical_axes, **options)
-        options = {"norm": norm, "eps": eps, "zero_centered": zero_centered, "scale_init": scale_init, "rngs": seeds}
-        self.norm = self.kind("LayerNorm")(in_features, **options)
+        super().__init__(
+            in_features,
+            features,
+            use_bias=use_bias,
+            kernel_init=kernel_init,
+            bias_init=bias_init,
+            logical_axes=logical_axes,
+            rngs=seeds,
+        )
+        self.norm = self.layer_class("LayerNorm")(
+            in_features, norm=norm, eps=eps, zero_centered=zero_centered, scale_init=scale_init, rngs=seeds
+        )
         self.return_norm = return_norm
 
     def forward(self, x: Array) -> Any:
-        """(..., in_features) to (..., *features), and with `return_norm` also the norm's output."""
-        y = super().forward(normed := self.norm(x))
+        """Normalize, and apply the linear layer.
+
+        Args:
+            x: The input, (..., in_features).
+
+        Returns:
+            An array of (..., *features), and with `return_norm` also the norm's output.
+        """
+        normed = self.norm(x)
+        y = super().forward(normed)
         return (y, normed) if self.return_norm else y
 
 

@@ -1,4 +1,4 @@
-"""Dropout by a hash of a seed and each element's place, so that both frameworks have one arithmetic."""
+"""Dropout by a hash of a seed and each element's index, so that both frameworks have one arithmetic."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from meshwright.runtime.run import active
 
 
 class Dropout:
-    """A rate, and a stream of seeds. The frameworks' halves are also their stock dropout modules."""
+    """Dropout with a rate and a stream of seeds. Each backend's subclass is also its framework's stock dropout."""
 
     rate: Any
 
@@ -18,28 +18,36 @@ class Dropout:
         raise NotImplementedError
 
     def forward(self, x: Array, features: int | None = None) -> Array:
-        """`features` is the whole size of the last axis, of which tp may have left this process a share."""
-        if not self.rate or (seed := self.next_seed(x)) is None:
+        """Drop elements. `features` is the full size of the last axis, of which this rank may have a shard."""
+        seed = self.next_seed(x) if self.rate else None
+        if seed is None:
             return x
-        xp = namespace(x)
-        *places, last = (xp.arange(size, dtype=xp.int32, device=xp.device_of(x)) for size in (1, *x.shape))
-        if features not in (None, x.shape[-1]) and active.run is not None:
-            last = active.run.own_features(xp.arange(features, dtype=xp.int32, device=xp.device_of(x)), 0)
-        return _dropped(x, keeps(query_states(seed, *places)[0][..., None], last, self.rate), self.rate)
+        *leading, columns = (_indices(size, x) for size in (1, *x.shape))
+        if features is not None and features != x.shape[-1] and active.run is not None:
+            columns = active.run.own_features(_indices(features, x), 0)
+        states = query_states(seed, *leading)[0][..., None]
+        return _dropped(x, keeps(states, columns, self.rate), self.rate)
 
-    def rows(self, x: Array, rate: float) -> Array:
-        """Drop whole samples (Huang et al., 2016, arXiv:1603.09382)."""
-        if not rate or (seed := self.next_seed(x)) is None:
+    def drop_path(self, x: Array, rate: float) -> Array:
+        """Stochastic depth: drop whole samples (Huang et al., 2016, arXiv:1603.09382)."""
+        seed = self.next_seed(x) if rate else None
+        if seed is None:
             return x
-        xp = namespace(x)
-        rows = xp.arange(x.shape[0], dtype=xp.int32, device=xp.device_of(x))
-        return _dropped(x, xp.reshape(keeps(query_states(seed, rows), rows, rate), (-1, *[1] * (x.ndim - 1))), rate)
+        samples = _indices(x.shape[0], x)
+        is_kept = keeps(query_states(seed, samples), samples, rate)
+        is_kept = namespace(x).reshape(is_kept, (-1, *[1] * (x.ndim - 1)))
+        return _dropped(x, is_kept, rate)
 
 
 def checked_rate(rate: float) -> float:
     if not 0 <= rate < 1:
         raise UsageError(f"A rate of dropout must be in [0, 1), not {rate}.")
     return float(rate)
+
+
+def _indices(size: int, like: Array) -> Array:
+    xp = namespace(like)
+    return xp.arange(size, dtype=xp.int32, device=xp.device_of(like))
 
 
 def _dropped(x: Array, is_kept: Array, rate: float) -> Array:

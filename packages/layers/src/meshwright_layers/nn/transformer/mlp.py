@@ -9,23 +9,34 @@ from meshwright.errors import suggest
 from meshwright.kernels.activations import ACTIVATIONS, activate
 from meshwright.linear import LayerAxes
 from meshwright_layers.initializers import Initializer, lecun_normal, zeros
-from meshwright_layers.nn.chunks import by_tokens, recomputed
+from meshwright_layers.nn.chunks import by_tokens, checkpointed
 from meshwright_layers.nn.transformer import Part, Rngs
 from meshwright_layers.nn.transformer.norm import NormKind
 from meshwright_layers.options import KernelOptions
 
 
 class LayerNormMLP(Part):
-    """A norm, a projection for each activation, the product of those, and a projection back.
+    """A feed-forward block: a norm, an up projection for each activation, their product, and a down projection.
 
     Its layers are `norm`, `up` for the last activation, `gate`, `gate_2` and so on for those before it, and `down`.
 
     Args:
-        activations: each of "silu", "gelu", "gelu_tanh", "relu" and "linear". ("silu", "linear") is SwiGLU.
-        norm: None leaves the norm out.
-        dropout: the rate, on the product.
-        chunk: compute so many tokens of each row at a time, and keep none of their hidden features.
-        return_norm: return the norm's output too.
+        features: The size of the last axis of the input and the output.
+        hidden: The width of each up projection.
+        activations: Each of "silu", "gelu", "gelu_tanh", "relu" and "linear". ("silu", "linear") is SwiGLU.
+        norm: "layernorm" or "rmsnorm". None leaves the norm out.
+        eps: The epsilon that the norm adds to the variance.
+        zero_centered: The norm multiplies by `1 + weight`, and its weight starts at 0.
+        return_norm: Return the norm's output too.
+        dropout: The dropout rate on the hidden features, after the activations are multiplied.
+        chunk: Compute so many tokens of each sequence at a time, and save none of their hidden features.
+        use_bias: Whether the linear layers have biases.
+        scale_init: The initializer of the norm's weight. By default ones, or with `zero_centered` zeros.
+        kernel_init: The initializer of the linear layers' weights.
+        bias_init: The initializer of their biases.
+        dropout_stream: The name of the stream in `rngs` that dropout draws from.
+        rngs: Where the seeds come from: an integer, `Streams`, or in JAX `nnx.Rngs`. In PyTorch, None uses torch's own
+            generator.
     """
 
     def __init__(
@@ -50,8 +61,9 @@ class LayerNormMLP(Part):
         super().__init__()
         self.check_sizes(features=features, hidden=hidden, chunk=chunk)
         self.activations = (activations,) if isinstance(activations, str) else tuple(activations)
-        for name in self.activations or ("",):
-            if name not in (known := (*ACTIVATIONS, "linear")):
+        known = (*ACTIVATIONS, "linear")
+        for name in self.activations or ("",):  # None at all is a mistake too.
+            if name not in known:
                 raise UsageError(f"There is no activation {name!r}. {suggest(name, known)}")
         seeds = self.seeds(rngs)
         self.features = features
@@ -59,36 +71,45 @@ class LayerNormMLP(Part):
         self.chunk = chunk
         self.return_norm = return_norm
         self.kernels = KernelOptions()
-        options: Any = {"eps": eps, "zero_centered": zero_centered, "scale_init": scale_init, "rngs": seeds}
-        self.norm = norm and self.kind("LayerNorm")(features, norm=norm, **options)
-        self.ups = (*(f"gate_{i}" if i > 1 else "gate" for i in range(1, len(self.activations))), "up")
+        norm_options = {"eps": eps, "zero_centered": zero_centered, "scale_init": scale_init, "rngs": seeds}
+        self.norm = norm and self.layer_class("LayerNorm")(features, norm=norm, **norm_options)
+        gates = ["gate" if i == 1 else f"gate_{i}" for i in range(1, len(self.activations))]
+        self.up_names = (*gates, "up")
+        dense = self.layer_class("Dense")
         options = {"use_bias": use_bias, "kernel_init": kernel_init, "bias_init": bias_init, "rngs": seeds}
-        for name in self.ups:
-            setattr(self, name, self.kind("Dense")(features, hidden, **options))
-        self.down = self.kind("Dense")(hidden, features, **options)
-        self.dropout = self.kind("Dropout")(dropout, dropout_stream, seeds)
+        for name in self.up_names:
+            setattr(self, name, dense(features, hidden, **options))
+        self.down = dense(hidden, features, **options)
+        self.dropout = self.layer_class("Dropout")(dropout, dropout_stream, seeds)
 
     def layer_axes(self) -> LayerAxes:
         """The logical axes of its linear layers, for sharding."""
-        return LayerAxes({**dict.fromkeys(self.ups, ("mlp", None)), "down": (None, "mlp")}, takes_parts=True)
+        return LayerAxes({**dict.fromkeys(self.up_names, ("mlp", None)), "down": (None, "mlp")}, takes_parts=True)
 
     @property
     def is_gated(self) -> bool:
-        """Whether it uses the gated_activation op."""
+        """Whether it is a gated MLP, such as SwiGLU, and so uses the gated_activation op."""
         return self.activations[1:] == ("linear",) and self.activations[0] != "linear"
 
     def forward(self, x: Array) -> Any:
-        """(..., features) to the same shape, and with `return_norm` also the norm's output."""
+        """Normalize, and apply the MLP.
+
+        Args:
+            x: The input, (..., features).
+
+        Returns:
+            An array of the same shape, and with `return_norm` also the norm's output.
+        """
         self.check_input(x, self.features)
         normed = x if self.norm is None else self.norm(x)
-        y = by_tokens(LayerNormMLP._feed, self.chunk, self, normed)
+        y = by_tokens(LayerNormMLP._feed_forward, self.chunk, self, normed)
         return (y, normed) if self.return_norm else y
 
-    def _feed(self, x: Array) -> Array:
-        ups = self.project_all([getattr(self, name) for name in self.ups], x)
+    def _feed_forward(self, x: Array) -> Array:
+        ups = self.project_all([getattr(self, name) for name in self.up_names], x)
         activations = self.activations
 
-        def multiplied(*ups: Array) -> Array:
+        def multiply_activations(*ups: Array) -> Array:
             product = None
             for up, name in zip(ups, activations, strict=True):
                 factor = widen(up) if name == "linear" else activate(up, name)
@@ -98,5 +119,5 @@ class LayerNormMLP(Part):
         if self.is_gated:
             hidden = ops.gated_activation(*ups, activation=activations[0], implementation=self.kernels.gated_activation)
         else:
-            hidden = recomputed(multiplied, *ups)
+            hidden = checkpointed(multiply_activations, *ups)
         return self.project(self.down, self.dropout(hidden, self.hidden))

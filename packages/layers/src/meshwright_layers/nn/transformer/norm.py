@@ -12,12 +12,18 @@ NormKind = Literal["layernorm", "rmsnorm"]
 
 
 class LayerNorm(Part):
-    """Normalizes the last axis, in f32 or wider. Its state is `weight`, and perhaps `bias`.
+    """LayerNorm or RMSNorm over the last axis, computed in f32 or wider. Its state is `weight`, and perhaps `bias`.
 
     Args:
+        features: The size of the last axis.
         norm: "layernorm" subtracts the mean, and "rmsnorm" does not.
-        zero_centered: multiply by 1 + weight. The weight then starts at 0.
-        use_bias: by default, a layernorm has one and an rmsnorm has none.
+        eps: The epsilon that is added to the variance.
+        zero_centered: Multiply by `1 + weight`. The weight then starts at 0.
+        use_bias: Whether it adds a bias. By default, a layernorm does and an rmsnorm does not.
+        scale_init: The initializer of the weight. By default ones, or with `zero_centered` zeros.
+        bias_init: The initializer of the bias.
+        rngs: Where the seeds come from: an integer, `Streams`, or in JAX `nnx.Rngs`. In PyTorch, None uses torch's own
+            generator.
     """
 
     def __init__(
@@ -42,12 +48,18 @@ class LayerNorm(Part):
         self.eps = eps
         self.zero_centered = zero_centered
         self.kernels = KernelOptions()
-        self.weight = self.parameter(scale_init or (zeros if zero_centered else ones), (features,), seeds)
-        has_bias = norm == "layernorm" if use_bias is None else use_bias
-        self.bias = self.parameter(bias_init, (features,), seeds) if has_bias else None
+        default_init = zeros if zero_centered else ones
+        self.weight = self.parameter(scale_init or default_init, (features,), seeds)
+        if use_bias is None:
+            use_bias = norm == "layernorm"
+        self.bias = self.parameter(bias_init, (features,), seeds) if use_bias else None
 
     def forward(self, x: Array) -> Array:
-        """(..., features) to the same shape and dtype."""
+        """Normalize. The result has the input's shape and dtype.
+
+        Args:
+            x: The input, (..., features).
+        """
         self.check_input(x, self.features)
         weight = self.value(self.weight)
         bias = self.value(self.bias)

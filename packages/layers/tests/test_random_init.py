@@ -1,4 +1,4 @@
-"""Models that start from a config, and tokens added to a pretrained one."""
+"""Random init of models that start from a config, and tokens added to a pretrained one."""
 
 from statistics import NormalDist
 
@@ -30,30 +30,32 @@ def saved(pretrained, folder):
 
 
 def logits_of(model, ids=IDS):
-    return numpy(model(input_ids=torch.asarray(ids)).logits if isinstance(model, torch.nn.Module) else model(ids))
+    if isinstance(model, torch.nn.Module):
+        return numpy(model(input_ids=torch.asarray(ids)).logits)
+    return numpy(model(ids))
 
 
 @pytest.mark.parametrize(
     "family", ["llama", "mistral", "qwen2", "qwen3", "gemma2", "mixtral", "gpt2", "mamba", "bloom"]
 )
-def test_a_fresh_model_has_transformers_statistics_in_both_frameworks(tmp_path, family):
+def test_random_init_has_transformers_statistics_in_both_frameworks(tmp_path, family):
     config = tiny.config(family, pad_token_id=3, initializer_range=0.05)
-    config.save_pretrained(base := tmp_path / "base")
+    base = tmp_path / "base"
+    config.save_pretrained(base)
     tiny.tokenizer().save_pretrained(base)
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "stock")
-    wanted, found = (
-        load_file(tmp_path / "stock/model.safetensors"),
-        saved(opened("torch", from_config=base), tmp_path / "torch"),
-    )
+    wanted = load_file(tmp_path / "stock/model.safetensors")
+    found = saved(opened("torch", from_config=base), tmp_path / "torch")
     assert found.keys() == wanted.keys()
     for name, x in wanted.items():
-        own, spread = found[name], 5 / np.sqrt(x.size)
-        assert own.shape == x.shape
-        assert own.mean() == pytest.approx(x.mean(), abs=1.5 * spread * x.std() + 1e-7), name
-        assert own.std() == pytest.approx(x.std(), rel=spread), name
-        assert np.abs(own).max() == pytest.approx(np.abs(x).max(), rel=0.5), name
-        assert x.ndim != 2 or (own.any(1) == x.any(1)).all(), name
+        ours = found[name]
+        tolerance = 5 / np.sqrt(x.size)
+        assert ours.shape == x.shape
+        assert ours.mean() == pytest.approx(x.mean(), abs=1.5 * tolerance * x.std() + 1e-7), name
+        assert ours.std() == pytest.approx(x.std(), rel=tolerance), name
+        assert np.abs(ours).max() == pytest.approx(np.abs(x).max(), rel=0.5), name
+        assert x.ndim != 2 or (ours.any(1) == x.any(1)).all(), name
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "torch").config.architectures
     if family not in ("mamba", "bloom"):
         in_jax = saved(opened("jax", from_config=base), tmp_path / "jax")
@@ -61,14 +63,15 @@ def test_a_fresh_model_has_transformers_statistics_in_both_frameworks(tmp_path, 
         assert all(np.array_equal(in_jax[name], x) for name, x in found.items())
 
 
-def test_a_share_equals_that_part_of_the_whole():
+def test_a_shard_equals_that_slice_of_the_full_tensor():
     tensors = {"a": RandomInit((2, 300, 400), std=1.0), "b": RandomInit((300, 400), 1.0, bound=0.5, zero_row=130)}
-    files, rng = RandomFiles(tensors | {"c": tensors["a"]}, 0), np.random.default_rng(0)
-    for name, fresh in tensors.items():
+    files = RandomFiles(tensors | {"c": tensors["a"]}, 0)
+    rng = np.random.default_rng(0)
+    for name, init in tensors.items():
         whole = files.read(name)
         assert len(np.unique(whole)) > 0.95 * whole.size
         for _ in range(10):
-            box = tuple(slice(*sorted(rng.integers(0, size + 1, 2).tolist())) for size in fresh.shape)
+            box = tuple(slice(*sorted(rng.integers(0, size + 1, 2).tolist())) for size in init.shape)
             np.testing.assert_array_equal(files.read(name, box), whole[box])
     assert not (files.read("a") == files.read("c")).all()
     assert not (files.read("a") == RandomFiles(tensors, 1).read("a")).all()
@@ -97,9 +100,11 @@ def test_a_family_and_a_named_tokenizer_are_enough(tmp_path):
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 @pytest.mark.parametrize(("family", "vocab"), [("llama", 262), ("mistral", 263), ("gpt2", 267)])
 def test_added_tokens_start_at_the_mean_and_travel_with_an_adapter(tmp_path, framework, family, vocab):
-    base, ids = tiny.save(tmp_path / "base", family, vocab_size=vocab), IDS % 262
+    base = tiny.save(tmp_path / "base", family, vocab_size=vocab)
+    ids = IDS % 262
     pretrained = opened(framework, lora={}, name=base, add_tokens=["<a>", "ab", "<b>"])
-    found, wanted = logits_of(pretrained.load(), ids), logits_of(tiny.torch_model(family, vocab_size=vocab), ids)
+    found = logits_of(pretrained.load(), ids)
+    wanted = logits_of(tiny.torch_model(family, vocab_size=vocab), ids)
     assert pretrained.tokenizer("<b>ab<a>")["input_ids"] == [263, 260, 262]
     assert found.shape[-1] == max(264, vocab)
     np.testing.assert_allclose(found[..., :262], wanted[..., :262], atol=1e-4)
@@ -110,7 +115,8 @@ def test_added_tokens_start_at_the_mean_and_travel_with_an_adapter(tmp_path, fra
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "merged")("<b>")["input_ids"] == [263]
     stock = transformers.AutoModelForCausalLM.from_pretrained(base)
     stock.resize_token_embeddings(max(264, vocab), mean_resizing=False)
-    merged, ids[:, 3] = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), 263
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    ids[:, 3] = 263
     for model in (again.load(), merged, peft.PeftModel.from_pretrained(stock, tmp_path / "adapter")):
         np.testing.assert_allclose(logits_of(model, ids), logits_of(pretrained.model, ids), atol=1e-4)
     with pytest.raises(mw.UsageError, match="adapter, whose tokenizer lacks '<c>'"):
