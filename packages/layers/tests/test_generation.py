@@ -44,16 +44,13 @@ def opened(tmp_path_factory):
 @cache
 def stock_tokens(family):
     options = {"max_new_tokens": 12, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
-    rows = (torch.tensor([prompt]) for prompt in PROMPTS)
-    return [
-        tuple(
-            tiny.torch_model(family, **MODELS[family])
-            .eval()
-            .generate(row, attention_mask=row > 0, **options)[0, -12:]
-            .tolist()
-        )
-        for row in rows
-    ]
+    answers = []
+    for prompt in PROMPTS:
+        model = tiny.torch_model(family, **MODELS[family]).eval()  # A new one, since dynamic RoPE has a state.
+        ids = torch.tensor([prompt])
+        output = model.generate(ids, attention_mask=ids > 0, **options)
+        answers.append(tuple(output[0, -12:].tolist()))
+    return answers
 
 
 @pytest.mark.parametrize(
@@ -61,7 +58,7 @@ def stock_tokens(family):
     [
         *(("torch", family, {}) for family in MODELS),
         *(("jax", family, {}) for family in list(MODELS)[:5]),
-        *((it, "gemma2", {"cache": {"name": "paged", "page_size": 4}}) for it in FRAMEWORKS),
+        *((framework, "gemma2", {"cache": {"name": "paged", "page_size": 4}}) for framework in FRAMEWORKS),
         (
             "torch",
             "mixtral",
@@ -94,15 +91,22 @@ def test_a_sliding_cache_gives_a_model_its_window(opened):
 )
 def test_torch_replays_its_steps_and_gives_the_same_logits(opened, family, settings):
     # The portable kernel's shapes follow the lengths, so it cannot be replayed.
-    pretrained, calls = opened(family, "torch", **settings, **{"kernels.decode_attention": "reference"}), []
+    pretrained = opened(family, "torch", **settings, **{"kernels.decode_attention": "reference"})
+    calls = []
     table = pretrained.load().get_input_embeddings()
-    table.forward = lambda ids: (calls.append(ids), type(table).forward(table, ids))[1]
+
+    def counting_forward(ids):
+        calls.append(ids)
+        return type(table).forward(table, ids)
+
+    table.forward = counting_forward
 
     def logits():
-        decoding, rng = start_decoding(pretrained, [30, 30]), np.random.default_rng(0)
+        decoding = start_decoding(pretrained, [30, 30])
+        rng = np.random.default_rng(0)
         decoding.feed(rng.integers(4, 262, (2, 3)), np.array([3, 2]))
-        counts = [[1, 1]] * 5 + [[0, 1]] * 3 + [[1, 1]] * 5
-        return np.concatenate([decoding.feed(rng.integers(4, 262, (2, 1)), it)[it > 0] for it in np.array(counts)])
+        steps = np.array([[1, 1]] * 5 + [[0, 1]] * 3 + [[1, 1]] * 5)
+        return np.concatenate([decoding.feed(rng.integers(4, 262, (2, 1)), counts)[counts > 0] for counts in steps])
 
     replayed = logits()
     assert len(calls) == 1 + 3
@@ -116,34 +120,33 @@ def test_jax_compiles_the_prompts_once_and_all_steps_once(opened, caplog):
     pretrained.load()
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
         for prompts in (PROMPTS[:2], PROMPTS[1:3]):
-            assert [len(it.tokens) for it in generate(pretrained, prompts, max_new_tokens=70, ignore_eos=True)] == [
-                70
-            ] * 2
-    assert [record.message.split()[1] for record in caplog.records if record.message.startswith("Compiling")] == [
-        "jit(decode)"
-    ] * 2
+            answers = generate(pretrained, prompts, max_new_tokens=70, ignore_eos=True)
+            assert [len(answer.tokens) for answer in answers] == [70, 70]
+    compiled = [record.message.split()[1] for record in caplog.records if record.message.startswith("Compiling")]
+    assert compiled == ["jit(decode)", "jit(decode)"]
 
 
 def test_a_seed_gives_the_same_draws_in_any_framework_and_batch(opened):
     options = {"max_new_tokens": 12, "temperature": 0.9, "top_k": 40, "top_p": 0.95, "ignore_eos": True}
-    together = generate(pretrained := opened("llama", "torch"), [*PROMPTS, PROMPTS[0]], **options)
+    pretrained = opened("llama", "torch")
+    together = generate(pretrained, [*PROMPTS, PROMPTS[0]], **options)
     assert together[:4] == generate(opened("llama", "jax"), PROMPTS, **options)
-    assert (
-        together[1:2]
-        == generate(pretrained, PROMPTS[1], **options)
-        != generate(opened("llama", "torch", seed=1), PROMPTS[1], **options)
-    )
+    alone = generate(pretrained, PROMPTS[1], **options)
+    assert alone == together[1:2]
+    assert alone != generate(opened("llama", "torch", seed=1), PROMPTS[1], **options)
     assert together[0] != together[4]
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_sampling_keeps_what_transformers_keeps(seed):
     rng = np.random.default_rng(seed)
-    logits, (temperature, top_p) = 3 * rng.standard_normal(200, np.float32), rng.uniform(0.2, 1, 2)
+    logits = 3 * rng.standard_normal(200, np.float32)
+    temperature, top_p = rng.uniform(0.2, 1, 2)
     options = GenerateOptions(temperature=2 * temperature, top_k=int(rng.integers(1, 300)), top_p=top_p)
     scores = torch.asarray(logits)[None] / options.temperature
     scores = transformers.TopPLogitsWarper(top_p)(None, transformers.TopKLogitsWarper(options.top_k)(None, scores))
-    wanted, found = scores.softmax(-1)[0].numpy(), weights(logits, options)
+    wanted = scores.softmax(-1)[0].numpy()
+    found = weights(logits, options)
     np.testing.assert_allclose(found / found.sum(), wanted, atol=1e-6)
     counts = np.bincount([draw(logits, options, rng) for _ in range(2000)], minlength=200)
     np.testing.assert_allclose(counts / 2000, wanted, atol=0.04)
@@ -151,24 +154,26 @@ def test_sampling_keeps_what_transformers_keeps(seed):
 
 
 def test_a_stream_ends_at_a_stop_token_the_length_or_the_context(opened):
-    pretrained, wanted = opened("gpt2", "torch"), stock_tokens("gpt2")
+    pretrained = opened("gpt2", "torch")
+    wanted = stock_tokens("gpt2")
     pretrained.load().train()
-    pretrained.tokenizer.eos_token = pretrained.tokenizer.convert_ids_to_tokens(stop := wanted[0][2])
+    stop = wanted[0][2]
+    pretrained.tokenizer.eos_token = pretrained.tokenizer.convert_ids_to_tokens(stop)
     prompts = [PROMPTS[0], [5] * 253, PROMPTS[1]]
-    deltas, answers = (
-        list(stream(pretrained, prompts, max_new_tokens=4)),
-        generate(pretrained, prompts, max_new_tokens=4),
-    )
+    deltas = list(stream(pretrained, prompts, max_new_tokens=4))
+    answers = generate(pretrained, prompts, max_new_tokens=4)
     assert [delta.index for delta in deltas[:3]] == [0, 1, 2]
     count = wanted[0].index(stop) + 1
-    assert [(it.finish, len(it.tokens)) for it in answers] == [("stop", count), ("context", 3), ("length", 4)]
+    endings = [(answer.finish, len(answer.tokens)) for answer in answers]
+    assert endings == [("stop", count), ("context", 3), ("length", 4)]
     assert answers[0].text == pretrained.tokenizer.decode(wanted[0][: count - 1])
     assert answers[2].text == pretrained.tokenizer.decode(wanted[1][:4])
     assert pretrained.model.training
 
 
 def test_streamed_text_never_splits_a_character():
-    tokenizer, text = tiny.tokenizer(), "ab naïve 日本語 🙂🙂 x."
+    tokenizer = tiny.tokenizer()
+    text = "ab naïve 日本語 🙂🙂 x."
     streamed = TextStream(tokenizer, tokenizer("語語")["input_ids"])
     pieces = [streamed.add(token) for token in tokenizer(text)["input_ids"]]
     assert ("".join(pieces), streamed.rest(), pieces.count("🙂")) == (text, "", 2)
@@ -182,10 +187,8 @@ def test_prompts_are_rendered_as_training_renders_them():
     assert text("hi", system="be") == "<start>system\nbe<end>\n<start>user\nhi<end>\n<start>assistant\n"
     assert text([{"role": "user", "content": "hi"}, {"role": "assistant", "content": "he"}]).endswith("assistant\nhe")
     assert text("hi", chat=False) == text("<s>hi", tiny.tokenizer(None, adds_bos=True)) == "<s>hi"
-    assert (text("", tiny.tokenizer(None)), text("{{ 1 }}", template="{{ messages[0].content }}!")) == (
-        "<s>",
-        "{{ 1 }}!",
-    )
+    assert text("", tiny.tokenizer(None)) == "<s>"
+    assert text("{{ 1 }}", template="{{ messages[0].content }}!") == "{{ 1 }}!"
     with pytest.raises(mw.UsageError, match="no chat template"):
         text("hi", tiny.tokenizer(None), system="be")
 
@@ -212,6 +215,7 @@ def test_prompts_are_rendered_as_training_renders_them():
     ],
 )
 def test_mistakes_are_refused_before_the_weights_are_read(opened, family, plan, prompts, settings, words):
+    pretrained = opened(family, "torch", **plan)
     with pytest.raises(mw.UsageError, match=words):
-        stream(pretrained := opened(family, "torch", **plan), prompts, **settings)
+        stream(pretrained, prompts, **settings)
     assert not pretrained.is_loaded

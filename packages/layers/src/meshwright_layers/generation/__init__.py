@@ -1,10 +1,9 @@
-"""Text from a loaded model. The frameworks only give logits: all that is decided from them is decided here."""
+"""Text generation from a loaded model. The backends only give logits: all that is decided from them is decided here."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
@@ -25,12 +24,21 @@ if TYPE_CHECKING:
 
 __all__ = ["Delta", "collected"]
 
+#: Why an answer ends.
 Finish = Literal["stop", "length", "context"]
 
 
 @dataclass(frozen=True)
 class Delta:
-    """A new token of the answer to prompt `index`, and the text that it completes. The last one says why it ends."""
+    """One streamed token of an answer.
+
+    Attributes:
+        index: Which prompt it answers.
+        token: The token's id.
+        text: The text that this token completes. It is empty while a character, or what may be a stop string, is
+            incomplete.
+        finish: In an answer's last token, why it ends, as in `Answer`. Otherwise None.
+    """
 
     index: int
     token: int
@@ -40,10 +48,13 @@ class Delta:
 
 @dataclass(frozen=True)
 class Answer:
-    """What a model gave for one prompt.
+    """The completion that a model generated for one prompt.
 
-    It ended at a "stop" token or string, which `tokens` has and `text` lacks, at its "length", or at the model's
-    "context".
+    Attributes:
+        text: The generated text, without a stop token or stop string.
+        tokens: The generated token ids, with those of the stop token or stop string.
+        finish: Why it ended: at a "stop" token or string, at the "length" that was asked for, or at the model's
+            "context".
     """
 
     text: str
@@ -52,18 +63,50 @@ class Answer:
 
 
 class Decoding(Protocol):
-    """A batch in a model's caches."""
+    """A batch of sequences in a model's KV caches."""
 
     def feed(self, input_ids: Array, counts: Array) -> Array:
-        """Append the first `counts` of each row's tokens, and give the f32 logits that follow them, on the device."""
+        """Append the first `counts` of each sequence's tokens, and give the f32 logits that follow, on the device."""
+
+
+class Backend(Protocol):
+    """How a framework decodes."""
+
+    def check(self, pretrained: "Pretrained") -> None:
+        """Refuse a plan whose [cache] or decoding kernel the model cannot use."""
+
+    def can_batch(self, pretrained: "Pretrained", longest: int) -> bool:
+        """Whether sequences of up to so many tokens may share a batch."""
+
+    def start(self, model: Any, pretrained: "Pretrained", capacities: Sequence[int]) -> Decoding:
+        """Empty caches for a loaded model."""
+
+
+def backend(framework: str) -> Backend:
+    if framework == "torch":
+        from . import torch
+
+        return torch
+    from . import jax
+
+    return jax
 
 
 def generate(
     pretrained: "Pretrained", prompts: Prompt | Sequence[Prompt], *, chat_template: str | None = None, **settings: Any
 ) -> list[Answer]:
-    """An answer for each prompt: a text, a list of messages, or token ids. The settings are those of [generate].
+    """Generate an answer for each prompt.
 
     On a mesh, every process must make the same call.
+
+    Args:
+        pretrained: The model and its tokenizer. It is loaded if that is still to do.
+        prompts: One prompt or several. Each is a text, a list of chat messages, or token ids.
+        chat_template: A Jinja template to use in place of the tokenizer's.
+        **settings: Keys of [generate], such as `max_new_tokens` and `temperature`, which override the plan's.
+
+    Returns:
+        The answers, in the order of the prompts.
     """
     return collected(stream(pretrained, prompts, chat_template=chat_template, **settings))
 
@@ -71,113 +114,161 @@ def generate(
 def stream(
     pretrained: "Pretrained", prompts: Prompt | Sequence[Prompt], *, chat_template: str | None = None, **settings: Any
 ) -> Iterator[Delta]:
-    """As `generate`, a token at a time. It checks the prompts at once, and loads the model if that is still to do."""
-    options = validate(GenerateOptions, pretrained.plan.generate.model_dump(exclude_unset=True) | settings, "generate")
-    rows = [
-        _checked(pretrained, i, encode(pretrained.tokenizer, prompt, options, chat_template, pretrained.prompting))
-        for i, prompt in enumerate(as_prompts(prompts))
-    ]
-    import_module(f"{__name__}.{pretrained.framework}").check(pretrained)
-    return _in_batches(pretrained, rows, options)
+    """Stream the answers of `generate`, a token at a time. It checks the prompts at once, before it loads weights.
+
+    Args:
+        pretrained: The model and its tokenizer. It is loaded if that is still to do.
+        prompts: One prompt or several. Each is a text, a list of chat messages, or token ids.
+        chat_template: A Jinja template to use in place of the tokenizer's.
+        **settings: Keys of [generate], such as `max_new_tokens` and `temperature`, which override the plan's.
+
+    Returns:
+        The tokens as they are generated. Those of a batch's answers are interleaved.
+    """
+    planned = pretrained.plan.generate.model_dump(exclude_unset=True)
+    options = validate(GenerateOptions, planned | settings, "generate")
+    encoded = []
+    for index, prompt in enumerate(as_prompts(prompts)):
+        tokens = encode(pretrained.tokenizer, prompt, options, chat_template, pretrained.prompting)
+        _check_prompt(pretrained, index, tokens)
+        encoded.append(tokens)
+    backend(pretrained.framework).check(pretrained)
+    return _in_batches(pretrained, encoded, options)
 
 
 def collected(deltas: Iterator[Delta]) -> list[Answer]:
+    """Collect streamed tokens into answers, in the order of the prompts.
+
+    Args:
+        deltas: What `stream` gives.
+
+    >>> collected(iter([Delta(0, 7, "Hi", None), Delta(0, 2, "", "stop")]))
+    [Answer(text='Hi', tokens=(7, 2), finish='stop')]
+    """
     by_prompt: dict[int, list[Delta]] = {}
     for delta in deltas:
         by_prompt.setdefault(delta.index, []).append(delta)
-    return [
-        Answer("".join(it.text for it in own), tuple(it.token for it in own), own[-1].finish or "length")
-        for _, own in sorted(by_prompt.items())
-    ]
+    return [_answer(by_prompt[index]) for index in sorted(by_prompt)]
+
+
+def _answer(deltas: list[Delta]) -> Answer:
+    text = "".join(delta.text for delta in deltas)
+    tokens = tuple(delta.token for delta in deltas)
+    return Answer(text, tokens, deltas[-1].finish or "length")
 
 
 def start_decoding(pretrained: "Pretrained", capacities: Sequence[int]) -> Decoding:
-    """Empty caches of the plan's kind, with room for so many tokens in each row."""
-    half = import_module(f"{__name__}.{pretrained.framework}")
-    decoding: Decoding = half.start(
-        pretrained.model if pretrained.is_loaded else pretrained.load(), pretrained, capacities
-    )
-    return decoding
+    """Empty KV caches of the plan's kind, with room for so many tokens in each sequence."""
+    model = pretrained.model if pretrained.is_loaded else pretrained.load()
+    return backend(pretrained.framework).start(model, pretrained, capacities)
 
 
 def check_window(pretrained: "Pretrained", has_window: bool) -> None:
-    if (cache := pretrained.plan.cache).name == "sliding" and not (cache.window or has_window):
+    """Refuse a sliding cache if neither the plan nor the model has a window."""
+    cache = pretrained.plan.cache
+    if cache.name == "sliding" and not (cache.window or has_window):
         raise UsageError('cache.name = "sliding" needs a window, and this model has none. Set cache.window.')
 
 
-def _checked(pretrained: "Pretrained", index: int, tokens: list[int]) -> list[int]:
+def _check_prompt(pretrained: "Pretrained", index: int, tokens: list[int]) -> None:
     config = pretrained.config.get_text_config()
     context = pretrained.context
     if context is not None and len(tokens) >= context:
-        longer = ", or raise model.context, best with a [rotary] that stretches it" * hasattr(config, "rope_parameters")
+        remedy = "Shorten it"
+        if hasattr(config, "rope_parameters"):
+            remedy += ", or raise model.context, best with a [rotary] that stretches it"
         raise UsageError(
             f"Prompt {index + 1} has {len(tokens):,} tokens, which leaves no room for an answer in this model's "
-            f"context of {context:,}. Shorten it{longer}."
+            f"context of {context:,}. {remedy}."
         )
-    if not 0 <= min(tokens) <= max(tokens) < config.vocab_size:
+    if min(tokens) < 0 or max(tokens) >= config.vocab_size:
         raise UsageError(
             f"Prompt {index + 1} has a token that the model, with its {config.vocab_size} embeddings, lacks."
         )
-    return tokens
 
 
 @dataclass
-class _Row:
+class _Request:
+    """One prompt, and how far its answer has come."""
+
     index: int
     prompt: list[int]
     random: np.random.Generator
     text: TextStream
-    stops: StopStrings
-    room: int
-    taken: int = 0
+    stop_strings: StopStrings
+    max_new_tokens: int
+    #: Which limit `max_new_tokens` comes from.
+    limit: Finish
+    generated: int = 0
     is_open: bool = True
+
+    def add(self, token: int, is_stop_token: bool) -> Delta:
+        self.generated += 1
+        finish: Finish | None = None
+        if is_stop_token:
+            finish = "stop"
+        elif self.generated == self.max_new_tokens:
+            finish = self.limit
+        text = "" if is_stop_token else self.text.add(token)
+        if finish is not None:
+            text += self.text.rest()
+        text = self.stop_strings.add(text, is_last=finish is not None)
+        if self.stop_strings.is_met:
+            finish = "stop"
+        self.is_open = finish is None
+        return Delta(self.index, token, text, finish)
+
+
+def _requests(pretrained: "Pretrained", prompts: list[list[int]], options: GenerateOptions) -> list[_Request]:
+    requests = []
+    repeats = Counter[str]()
+    for index, prompt in enumerate(prompts):
+        # A prompt's draws follow from its tokens, and so do not depend on what else is in the batch.
+        purpose = f"answer to {prompt}"
+        repeats[purpose] += 1
+        random = generator(pretrained.plan.seed, f"{purpose} {repeats[purpose]}")
+        room = min(options.max_new_tokens, (pretrained.context or 2**62) - len(prompt))
+        limit: Finish = "length" if room == options.max_new_tokens else "context"
+        text = TextStream(pretrained.tokenizer, prompt)
+        requests.append(_Request(index, prompt, random, text, StopStrings(options.stop), room, limit))
+    return requests
 
 
 def _in_batches(pretrained: "Pretrained", prompts: list[list[int]], options: GenerateOptions) -> Iterator[Delta]:
-    rows = []
-    seen = Counter[str]()
-    for index, prompt in enumerate(prompts):
-        # A prompt's draws follow from its tokens, and so do not depend on what else is in the batch.
-        seen[name := f"answer to {prompt}"] += 1
-        room = min(options.max_new_tokens, (pretrained.context or 2**62) - len(prompt))
-        random = generator(pretrained.plan.seed, f"{name} {seen[name]}")
-        text = TextStream(pretrained.tokenizer, prompt)
-        rows.append(_Row(index, prompt, random, text, StopStrings(options.stop), room))
-    half = import_module(f"{__name__}.{pretrained.framework}")
-    longest = max(len(r.prompt) + r.room for r in rows)
-    size = options.batch_size if half.can_batch(pretrained, longest) else 1
-    if len(rows) > size:  # Rows of like length waste the least on padding.
-        rows.sort(key=lambda row: len(row.prompt))
-    for start in range(0, len(rows), size):
-        yield from _batch(pretrained, rows[start : start + size], options)
+    requests = _requests(pretrained, prompts, options)
+    longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
+    batch_size = options.batch_size if backend(pretrained.framework).can_batch(pretrained, longest) else 1
+    if len(requests) > batch_size:  # Prompts of like length waste the least on padding.
+        requests.sort(key=lambda request: len(request.prompt))
+    for start in range(0, len(requests), batch_size):
+        yield from _decode_batch(pretrained, requests[start : start + batch_size], options)
 
 
-def _batch(pretrained: "Pretrained", rows: list[_Row], options: GenerateOptions) -> Iterator[Delta]:
-    decoding = start_decoding(pretrained, [len(row.prompt) + row.room - 1 for row in rows])
-    counts = np.array([len(row.prompt) for row in rows], np.int32)
-    input_ids = np.array([np.pad(row.prompt, (0, counts.max() - len(row.prompt)), "edge") for row in rows], np.int32)
-    stops = () if options.ignore_eos else _stop_tokens(pretrained)
+def _decode_batch(pretrained: "Pretrained", requests: list[_Request], options: GenerateOptions) -> Iterator[Delta]:
+    # An answer's last token is never fed.
+    decoding = start_decoding(pretrained, [len(request.prompt) + request.max_new_tokens - 1 for request in requests])
+    counts = np.array([len(request.prompt) for request in requests], np.int32)
+    padded = [np.pad(request.prompt, (0, counts.max() - len(request.prompt)), "edge") for request in requests]
+    input_ids = np.array(padded, np.int32)
+    stop_tokens = () if options.ignore_eos else _stop_tokens(pretrained)
     precision = pretrained.plan.section("precision")
     while counts.any():
         with nullcontext() if precision is None else precision.evaluating():
             logits = decoding.feed(input_ids, counts)
         heartbeat()
-        tokens = next_tokens(logits, options, [row.random if row.is_open else None for row in rows])
-        tokens = tokens if active.run is None else active.run.broadcast(tokens)
-        for row, token in zip(rows, tokens, strict=True):
-            if row.is_open:
-                row.taken += 1
-                limit: Finish = "length" if row.room == options.max_new_tokens else "context"
-                finish: Finish | None = "stop" if token in stops else limit if row.taken == row.room else None
-                text = "" if finish == "stop" else row.text.add(token)
-                text = row.stops.add(text + row.text.rest(), is_last=True) if finish else row.stops.add(text)
-                finish = "stop" if row.stops.is_met else finish
-                row.is_open = finish is None
-                yield Delta(row.index, token, text, finish)
+        tokens = next_tokens(logits, options, [request.random if request.is_open else None for request in requests])
+        if active.run is not None:
+            tokens = active.run.broadcast(tokens)
+        for request, token in zip(requests, tokens, strict=True):
+            if request.is_open:
+                yield request.add(token, is_stop_token=token in stop_tokens)
         input_ids = np.array(tokens, np.int32)[:, None]
-        counts = np.array([row.is_open for row in rows], np.int32)
+        counts = np.array([request.is_open for request in requests], np.int32)
 
 
 def _stop_tokens(pretrained: "Pretrained") -> set[int]:
-    settings = pretrained.generation_settings or {EOS: getattr(pretrained.config.get_text_config(), EOS, None)}
-    return set(token_ids(settings.get(EOS), pretrained.tokenizer.eos_token_id))
+    if pretrained.generation_settings:
+        eos = pretrained.generation_settings.get(EOS)
+    else:
+        eos = getattr(pretrained.config.get_text_config(), EOS, None)
+    return set(token_ids(eos, pretrained.tokenizer.eos_token_id))

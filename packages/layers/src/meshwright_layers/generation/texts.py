@@ -1,4 +1,4 @@
-"""From prompts to tokens, and from tokens back to text."""
+"""Tokenizes prompts, and detokenizes a stream of tokens."""
 
 import inspect
 import re
@@ -14,36 +14,39 @@ from meshwright_layers.options import GenerateOptions
 
 __all__ = ["opening_tokens"]
 
+#: A text, a chat's messages, or token ids.
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+# The earlier tokens that are decoded with each new one.
 _TOKENS_BEFORE = 4
 
 
 def as_prompts(prompts: Any) -> list[Any]:
-    """One prompt, or several."""
+    """A list of prompts, from one prompt or several."""
     if isinstance(prompts, str | Mapping):
         return [prompts]
     if not (hasattr(prompts, "__getitem__") and hasattr(prompts, "__len__") and len(prompts)):
         raise UsageError(f"There is no prompt in {prompts!r}. Give a text, a list of messages, or a list of those.")
-    return [prompts] if isinstance(prompts[0], Mapping | int | np.integer) else list(prompts)
+    is_one_prompt = isinstance(prompts[0], Mapping | int | np.integer)
+    return [prompts] if is_one_prompt else list(prompts)
 
 
 def encode(
     tokenizer: Any, prompt: Any, options: GenerateOptions, template: str | None, tuned: Prompting | None = None
 ) -> list[int]:
-    """The options decide how a prompt is put, then how the model was `tuned`, and then whether it has a template."""
+    """A prompt's token ids.
+
+    Whether a text is put as a chat is decided by the options, then by how the model was `tuned`, and then by whether it
+    has a chat template.
+    """
     tuned = tuned or Prompting()
     has_template = bool(template or tokenizer.chat_template)
-    wants_chat = options.chat
-    if wants_chat is None:
-        is_usual = has_template if tuned.form is None else tuned.form == "chat"
-        wants_chat = is_usual or options.system is not None or bool(options.template_variables)
     if isinstance(prompt, str):
-        if not wants_chat:
-            return _plain(tokenizer, prompt)
+        if not _wants_chat(options, tuned, has_template):
+            return _encode_plain(tokenizer, prompt)
         prompt = [{"role": "user", "content": prompt}]
-    if hasattr(prompt, "__len__") and len(prompt) and all(isinstance(token, int | np.integer) for token in prompt):
+    if _is_token_ids(prompt):
         return list(map(int, prompt))
-    if not (isinstance(prompt, Sequence) and prompt and all(isinstance(it, Mapping) and "role" in it for it in prompt)):
+    if not _is_chat(prompt):
         raise UsageError(f"A prompt is a text, a list of messages with a role each, or token ids, not {prompt!r:.80}.")
     if not has_template:
         raise UsageError(
@@ -51,31 +54,63 @@ def encode(
             "Instruct version, or give plain text with no generate.chat, generate.system or "
             "generate.template_variables."
         )
-    system = options.system
-    if tuned.system is not None:
-        system = tuned.system if system is None else system or None
-    if system is not None and prompt[0]["role"] != "system":
-        prompt = [{"role": "system", "content": system}, *prompt]
+    return _encode_chat(tokenizer, list(prompt), options, template, tuned)
+
+
+def _wants_chat(options: GenerateOptions, tuned: Prompting, has_template: bool) -> bool:
+    if options.chat is not None:
+        return options.chat
+    if options.system is not None or options.template_variables:
+        return True
+    return has_template if tuned.form is None else tuned.form == "chat"
+
+
+def _is_token_ids(prompt: Any) -> bool:
+    if not hasattr(prompt, "__len__") or len(prompt) == 0:
+        return False
+    return all(isinstance(token, int | np.integer) for token in prompt)
+
+
+def _is_chat(prompt: Any) -> bool:
+    if not isinstance(prompt, Sequence) or not prompt:
+        return False
+    return all(isinstance(message, Mapping) and "role" in message for message in prompt)
+
+
+def _encode_chat(
+    tokenizer: Any, messages: list[Any], options: GenerateOptions, template: str | None, tuned: Prompting
+) -> list[int]:
+    system = _system_prompt(options, tuned)
+    if system is not None and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": system}, *messages]
     _check_variables(tokenizer, template, options.template_variables)
     variables = tuned.template_variables | options.template_variables
-    goes_on = prompt[-1]["role"] == "assistant"
-    ending = {"continue_final_message": goes_on, "add_generation_prompt": not goes_on}
+    is_prefilled = messages[-1]["role"] == "assistant"
+    ending = {"continue_final_message": is_prefilled, "add_generation_prompt": not is_prefilled}
     try:
-        text = tokenizer.apply_chat_template(
-            list(prompt), chat_template=template, tokenize=False, **ending, **variables
-        )
+        text = tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **ending, **variables)
     except Exception as error:  # A template is a program, and can raise anything.
         raise UsageError(f"The chat template fails on this prompt ({summary(error)}). Mend the prompt.") from error
     tokens: list[int] = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-    return tokens or _plain(tokenizer, "")
+    return tokens or _encode_plain(tokenizer, "")
+
+
+def _system_prompt(options: GenerateOptions, tuned: Prompting) -> str | None:
+    if options.system is None:
+        return tuned.system
+    if tuned.system is not None and not options.system:  # An empty one removes the one that the model was tuned with.
+        return None
+    return options.system
 
 
 def _check_variables(tokenizer: Any, template: str | None, variables: Mapping[str, Any]) -> None:
-    own = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"tools", "documents"}
-    named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {"": tokenizer.chat_template}
-    words = set(re.findall(r"\w+", template or " ".join(named.values())))
+    reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"tools", "documents"}
+    source = template or tokenizer.chat_template
+    if not template and isinstance(source, dict):  # The tokenizer has several templates, by name.
+        source = " ".join(source.values())
+    words = set(re.findall(r"\w+", source))
     for name in variables:
-        if name in own:
+        if name in reserved:
             raise UsageError(f"generate.template_variables cannot set {name!r}, which generation decides. Remove it.")
         if name not in words:
             raise UsageError(
@@ -84,44 +119,62 @@ def _check_variables(tokenizer: Any, template: str | None, variables: Mapping[st
 
 
 def opening_tokens(tokenizer: Any) -> list[int]:
-    """What the tokenizer puts before a text: its BOS, or nothing."""
-    bare, full = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
-    return list(full[: full.index(bare[0])]) if bare and bare[0] in full else []
+    """The special tokens that a tokenizer puts before a text: its BOS, or nothing.
+
+    Args:
+        tokenizer: A transformers tokenizer.
+    """
+    bare = tokenizer("a", add_special_tokens=False)["input_ids"]
+    full = tokenizer("a", add_special_tokens=True)["input_ids"]
+    if not bare or bare[0] not in full:
+        return []
+    return list(full[: full.index(bare[0])])
 
 
-def _plain(tokenizer: Any, text: str) -> list[int]:
-    """As a text begins in training. An empty one is the start of a document."""
+def _encode_plain(tokenizer: Any, text: str) -> list[int]:
+    """Tokenize a text as it begins in training. An empty one is the start of a document."""
     tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
     opening = opening_tokens(tokenizer)
-    if tokens := tokens if tokens[: len(opening)] == opening else opening + tokens:
+    if tokens[: len(opening)] != opening:
+        tokens = opening + tokens
+    if tokens:
         return list(tokens)
-    if (first := tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id) is None:
+    first = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    if first is None:
         raise UsageError("The prompt is empty, and this tokenizer has no token to start with. Give some text.")
     return [first]
 
 
 class TextStream:
-    """Each token's text. It decodes after the tokens before, which decide spaces, and holds back half a character."""
+    """Incremental detokenization.
+
+    It decodes each token after the tokens before it, which decide spaces, and holds back an incomplete character.
+    """
 
     def __init__(self, tokenizer: Any, prompt: list[int]) -> None:
         self._tokenizer = tokenizer
-        self._given = prompt[-_TOKENS_BEFORE:]
-        self._held = list[int]()
+        self._context = prompt[-_TOKENS_BEFORE:]
+        self._held: list[int] = []
 
     def add(self, token: int) -> str:
+        """The text that the token completes."""
         self._held.append(token)
-        if (text := self.rest()).endswith("\N{REPLACEMENT CHARACTER}"):
+        text = self.rest()
+        if text.endswith("\N{REPLACEMENT CHARACTER}"):
             return ""
-        self._given = (self._given + self._held)[-max(_TOKENS_BEFORE, len(self._held)) :]
+        context_size = max(_TOKENS_BEFORE, len(self._held))
+        self._context = (self._context + self._held)[-context_size:]
         self._held = []
         return text
 
     def rest(self) -> str:
-        before, after = (
-            self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
-            for tokens in (self._given, self._given + self._held)
-        )
+        """The text of the tokens that are held back."""
+        before = self._decode(self._context)
+        after = self._decode(self._context + self._held)
         if after.startswith(before):
-            return str(after[len(before) :])
+            return after[len(before) :]
         # Byte tokens that begin inside a character spoil the run of bytes that they are in.
-        return str(self._tokenizer.decode(self._held, clean_up_tokenization_spaces=False))
+        return self._decode(self._held)
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))

@@ -1,9 +1,9 @@
-"""Decoding in PyTorch: with our caches, or where the probes rule those out, with the model's own."""
+"""Decoding in PyTorch: with our KV caches, or where the probes rule those out, with the model's own."""
 
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -15,95 +15,118 @@ from meshwright.modules import output_head
 from meshwright.runtime.graphs.torch import has_graphs
 from meshwright.runtime.run import active
 from meshwright_layers.generation import check_window
-from meshwright_layers.generation.graph_capture.torch import Graphed, Replayed
+from meshwright_layers.generation.graph_capture.torch import CpuGraphStep, CudaGraphStep
 from meshwright_layers.keys import FINDINGS
 from meshwright_layers.options import CacheOptions
 from meshwright_layers.transforms.swapping.torch.decoding import Caches
 
+if TYPE_CHECKING:
+    from meshwright_layers.pretrained import Pretrained
+
 _log = logging.getLogger("meshwright.layers")
-# The older names are for models that have not taken up the first.
+# What a model's output may call its state. The older names are for models that have not taken up the first.
 _STATES = "cache", "past_key_values", "cache_params", "state"
 
 
-def check(pretrained: Any) -> None:
+def check(pretrained: "Pretrained") -> None:
     plan = pretrained.plan
     findings = FINDINGS.of(pretrained.model)
     if findings.cannot_cache is None:
-        return check_window(pretrained, findings.has_window)
+        check_window(pretrained, findings.has_window)
+        return
     changed = [f"cache.{key}" for key in plan.cache.model_dump(exclude_defaults=True)]
-    if changed := changed + ["kernels.decode_attention"] * bool(plan.kernels.decode_attention):
+    if plan.kernels.decode_attention:
+        changed.append("kernels.decode_attention")
+    if changed:
         raise UsageError(
             f"{changed[0]} would do nothing: this model cannot use our caches, because {findings.cannot_cache}. "
             "Remove the key."
         )
     _log.info("Prompts run one at a time, in transformers' own cache, because %s.", findings.cannot_cache)
-    return None
 
 
-def can_batch(pretrained: Any, longest: int) -> bool:
-    """transformers gives all of a batch the rotary frequencies of its longest row."""
+def can_batch(pretrained: "Pretrained", longest: int) -> bool:
+    """transformers gives all of a batch the rotary frequencies of its longest sequence."""
     return FINDINGS.of(pretrained.model).cannot_cache is None and longest <= pretrained.fixed_rotary_length
 
 
-def start(model: Any, pretrained: Any, capacities: Sequence[int]) -> "_Ours | _Theirs":
+def start(model: Any, pretrained: "Pretrained", capacities: Sequence[int]) -> "_WithOurCaches | _WithModelCache":
     if FINDINGS.of(model).cannot_cache is None:
-        return _Ours(model, pretrained.device, capacities, pretrained.plan.cache)
-    return _Theirs(model, pretrained.device)
+        return _WithOurCaches(model, pretrained.device, capacities, pretrained.plan.cache)
+    return _WithModelCache(model, pretrained.device)
 
 
-class _Ours:
-    """A step of one token is replayed, if it is all on this process's CPU or NVIDIA GPU."""
+class _WithOurCaches:
+    """A step of one token is captured as a graph, if it is all on this process's CPU or NVIDIA GPU."""
 
     def __init__(self, model: Any, device: torch.device, capacities: Sequence[int], options: CacheOptions) -> None:
         self._model = model
         self._device = device
         self.caches = Caches(capacities, options)
-        self._taken = np.zeros(len(capacities), np.int64)
-        self._room = max(capacities)
-        is_alone = active.run is None or (active.run.size == 1 and active.run.mesh is None)
-        self._replayed: Replayed | Graphed | None = None
-        if device.type == "cpu" and (active.run is None or active.run.size == 1):
-            self._replayed = Replayed(model)
-        elif has_graphs(device) and is_alone:
-            self._replayed = Graphed(model)
+        self._lengths = np.zeros(len(capacities), np.int64)
+        self._capacity = max(capacities)
+        self._replayed = _graph_capture(model, device)
 
     def feed(self, input_ids: Array, counts: Array) -> Tensor:
-        inputs = [torch.from_numpy(x.astype(np.int64)).to(self._device) for x in (input_ids, counts, self._taken)]
-        # The step that makes the caches takes another course, and so does one with a row that has filled its own.
-        is_usual = input_ids.shape[1] == 1 and 0 < self._taken.max() < self._room
-        self._taken += counts
-        return self._replayed(self._step, *inputs) if self._replayed and is_usual else self._step(*inputs)
+        inputs = [torch.from_numpy(x.astype(np.int64)).to(self._device) for x in (input_ids, counts, self._lengths)]
+        # The step that allocates the caches takes another course, and so does one with a sequence that fills its own.
+        is_usual_step = input_ids.shape[1] == 1 and 0 < self._lengths.max() < self._capacity
+        self._lengths += counts
+        if self._replayed is not None and is_usual_step:
+            return self._replayed(self._step, *inputs)
+        return self._step(*inputs)
 
-    def _step(self, input_ids: Tensor, counts: Tensor, taken: Tensor) -> Tensor:
+    def _step(self, input_ids: Tensor, counts: Tensor, lengths: Tensor) -> Tensor:
         with _decoding(self._model, counts):
-            return _at_ends(self.caches.run(self._model, input_ids, counts, taken).logits, counts).float()
+            output = self.caches.run(self._model, input_ids, counts, lengths)
+            return _last_tokens(output.logits, counts).float()
 
 
-class _Theirs:
-    """One row. A model that returns no state is given the whole row again."""
+def _graph_capture(model: Any, device: torch.device) -> CpuGraphStep | CudaGraphStep | None:
+    run = active.run
+    if run is not None and run.size != 1:
+        return None
+    if device.type == "cpu":
+        return CpuGraphStep(model)
+    if has_graphs(device) and (run is None or run.mesh is None):
+        return CudaGraphStep(model)
+    return None
+
+
+class _WithModelCache:
+    """One sequence. A model that returns no state is given all of it again."""
 
     def __init__(self, model: Any, device: torch.device) -> None:
         self._model = model
         self._device = device
-        self._state = dict[str, Any]()
-        self._row = np.zeros((1, 0), np.int32)
+        self._state: dict[str, Any] = {}
+        self._sequence = np.zeros((1, 0), np.int32)
 
     def feed(self, input_ids: Array, counts: Array) -> Tensor:
-        self._row = np.concatenate([self._row, input_ids], axis=1)
-        ids = torch.asarray(input_ids if self._state else self._row, device=self._device).long()
-        with _decoding(self._model, sizes := ids.new_tensor([ids.shape[1]])):
+        self._sequence = np.concatenate([self._sequence, input_ids], axis=1)
+        ids = torch.asarray(input_ids if self._state else self._sequence, device=self._device).long()
+        lengths = ids.new_tensor([ids.shape[1]])
+        with _decoding(self._model, lengths):
             output = self._model(input_ids=ids, use_cache=True, **self._state)
-        self._state = next(({name: output[name]} for name in _STATES if output.get(name) is not None), {})
-        return _at_ends(output.logits, sizes).float()
+        self._state = _state_of(output)
+        return _last_tokens(output.logits, lengths).float()
+
+
+def _state_of(output: Any) -> dict[str, Any]:
+    """The keyword argument that hands the model its state in the next step, if it returned one."""
+    for name in _STATES:
+        if output.get(name) is not None:
+            return {name: output[name]}
+    return {}
 
 
 @contextmanager
 def _decoding(model: Any, counts: Tensor) -> Iterator[None]:
-    """In evaluation mode, with the head applied to each row's last token alone."""
+    """Run in evaluation mode, with the head applied to each sequence's last token alone."""
 
     def last_only(head: Any, inputs: tuple[Tensor, ...]) -> Any:
         is_by_token = len(inputs) == 1 and inputs[0].ndim == 3 and len(inputs[0]) == len(counts)
-        return (_at_ends(inputs[0], counts)[:, None],) if is_by_token else None
+        return (_last_tokens(inputs[0], counts)[:, None],) if is_by_token else None
 
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
@@ -113,10 +136,13 @@ def _decoding(model: Any, counts: Tensor) -> Iterator[None]:
         if model.training:
             stack.callback(model.train)
             model.eval()
-        if (head := output_head(model)) is not None:
+        head = output_head(model)
+        if head is not None:
             stack.enter_context(head.register_forward_pre_hook(last_only))
         yield
 
 
-def _at_ends(x: Tensor, counts: Tensor) -> Tensor:
-    return x[torch.arange(len(x), device=x.device), (counts - 1).clamp(0, x.shape[1] - 1)]
+def _last_tokens(x: Tensor, counts: Tensor) -> Tensor:
+    sequences = torch.arange(len(x), device=x.device)
+    last = (counts - 1).clamp(0, x.shape[1] - 1)
+    return x[sequences, last]

@@ -1,1 +1,1 @@
-"""Runs a step of decoding again without its Python. JAX has `jit` for that."""
+"""Graph capture: runs a step of decoding again without its Python. JAX has `jit` for that."""

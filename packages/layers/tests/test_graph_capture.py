@@ -1,4 +1,4 @@
-"""Replayed steps, against the same steps run as usual."""
+"""Graph capture on the CPU: replayed steps, against the same steps run as usual."""
 
 import ctypes
 
@@ -7,16 +7,22 @@ import torch
 from torch import nn
 
 from meshwright import ops
-from meshwright_layers.generation.graph_capture import torch as replaying
+from meshwright_layers.generation.graph_capture import torch as graph_capture
 
 INPUTS = [torch.randn(2, 8, generator=torch.Generator().manual_seed(seed)) for seed in range(9)]
 
 
 def calls_of(step, inputs=INPUTS, model=None):
     """How often the step's Python runs. The results are compared at the end, so none may be written over."""
-    replayed, calls = replaying.Replayed(model or nn.Identity()), []
+    replayed = graph_capture.CpuGraphStep(model or nn.Identity())
+    calls = []
+
+    def counting_step(x):
+        calls.append(x)
+        return step(x)
+
     with torch.no_grad():
-        found = [replayed(lambda x: (calls.append(x), step(x))[1], x) for x in inputs]
+        found = [replayed(counting_step, x) for x in inputs]
         assert [x.tolist() for x in found] == [step(x).tolist() for x in inputs]
     return len(calls)
 
@@ -50,7 +56,8 @@ def test_the_python_runs_three_times(step, mode):
 
 @pytest.mark.parametrize("step", [lambda x: x * 2 if x[0, 0] > 0 else -x, lambda x: x[x[:, 0] > 0].sum(0)])
 def test_a_step_that_takes_another_course_is_recorded_again_but_not_for_ever(step):
-    above, below = [x.abs() for x in INPUTS], [-x.abs() for x in INPUTS]
+    above = [x.abs() for x in INPUTS]
+    below = [-x.abs() for x in INPUTS]
     assert calls_of(step, above + below) == 5
     assert calls_of(step, above + below + above + below + above) == 7 + 18
 
@@ -79,18 +86,21 @@ def test_work_that_the_recording_cannot_see_is_found_by_the_comparison():
 
 
 def test_a_step_that_counts_is_run_once_a_call():
-    count, replayed = torch.zeros(()), replaying.Replayed(nn.Identity())
+    count = torch.zeros(())
+    replayed = graph_capture.CpuGraphStep(nn.Identity())
     assert [replayed(lambda x: count.add_(1) + 0, x).item() for x in INPUTS] == list(range(1, 10))
 
 
 def test_a_large_step_is_not_kept(monkeypatch):
-    monkeypatch.setattr(replaying, "_MOST_BYTES", 100)
-    assert (calls_of(lambda x: x + 1), calls_of(lambda x: (x + 1) * 2)) == (3, 9)
+    monkeypatch.setattr(graph_capture, "_MOST_BYTES", 100)
+    assert calls_of(lambda x: x + 1) == 3
+    assert calls_of(lambda x: (x + 1) * 2) == 9
 
 
 def test_a_hook_sees_every_call_and_a_changed_weight_is_used():
-    model, seen = nn.Sequential(nn.Linear(8, 3)).requires_grad_(False), []
-    replayed = replaying.Replayed(model)
+    model = nn.Sequential(nn.Linear(8, 3)).requires_grad_(False)
+    seen = []
+    replayed = graph_capture.CpuGraphStep(model)
     for i, x in enumerate(INPUTS):
         if i == 6:
             model[0].register_forward_hook(lambda *_: seen.append(1))
