@@ -175,7 +175,8 @@ class Watching(TorchDispatchMode):
 def test_each_policy_computes_again_what_it_does_not_keep(folders, framework):
     def backward_matmuls(policy):
         """How many are with weights, and how many are attention's."""
-        model = opened(folders("llama"), framework, **{"model.remat": policy}).load()
+        # A native attention kernel would hide its matmuls.
+        model = opened(folders("llama"), framework, **{"model.remat": policy, "kernels.attention": "portable"}).load()
         model.train()
         if framework == "jax":
             pull_back = jax.vjp(lambda model: model(ROWS["input_ids"], targets=ROWS["targets"]).sum(), model)[1]
