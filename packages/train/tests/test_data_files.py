@@ -20,7 +20,6 @@ import tiny
 from data_files import marked, notes_of, usual_tokenizer
 from meshwright.files import text as text_files
 from meshwright_train.finetune.data import limits
-from meshwright_train.finetune.data.options import DataOptions
 
 
 def dataset_of(train, **options):
@@ -29,14 +28,15 @@ def dataset_of(train, **options):
 
 
 PAIRS = [("007", "1.50"), ('He said "no"; twice, é🙂', "a\nb\n\nc"), ("NA", "TRUE"), (" 2024-01-02", "x\u2028\ty ")]
-ROWS = [{"prompt": prompt + ":", "completion": completion} for prompt, completion in PAIRS]
+EXAMPLES = [{"prompt": prompt + ":", "completion": completion} for prompt, completion in PAIRS]
 WANTED = [f"{prompt}:[{completion}</s>]" for prompt, completion in PAIRS]
-LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
+LINES = [json.dumps(example, ensure_ascii=False) for example in EXAMPLES]
 
 
 def table(delimiter=",", header=("prompt", "completion"), more=(), **dialect):
-    writer = csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator="\n", **dialect)
-    writer.writerows([header, *([*row.values(), *more] for row in ROWS)])
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=delimiter, lineterminator="\n", **dialect)
+    writer.writerows([header, *([*example.values(), *more] for example in EXAMPLES)])
     return text.getvalue()
 
 
@@ -55,13 +55,13 @@ SAVED = {
     "blank.ndjson": "\n \n" + "\n\n".join(LINES) + "\n\n",
     "joined.jsonl": "\n\ufeff".join(LINES),
     "commas.json": ",\n".join(LINES) + ",",
-    "list.JSON": json.dumps(ROWS),
-    "pretty.json": json.dumps(ROWS, indent=2),
-    "pretty.jsonl": "".join(json.dumps(row, indent=2) for row in ROWS),
-    "wrapped.json": json.dumps({"version": 1, "data": ROWS}, indent=2),
+    "list.JSON": json.dumps(EXAMPLES),
+    "pretty.json": json.dumps(EXAMPLES, indent=2),
+    "pretty.jsonl": "".join(json.dumps(example, indent=2) for example in EXAMPLES),
+    "wrapped.json": json.dumps({"version": 1, "data": EXAMPLES}, indent=2),
     "capitals.jsonl": "\n".join(LINES).replace('"prompt"', '"Prompt "').replace('"completion"', '"COMPLETION"'),
     "rows.txt": "\n".join(LINES),
-    "no-suffix": json.dumps(ROWS, indent=2),
+    "no-suffix": json.dumps(EXAMPLES, indent=2),
     "plain.csv": table(),
     "semicolons.csv": "sep=;\n" + table(";", quoting=csv.QUOTE_ALL),
     "titled.csv": "Text\nMade on Monday, by the team\n\n" + table(";"),
@@ -74,11 +74,11 @@ SAVED = {
 
 
 @pytest.mark.parametrize("name", SAVED)
-def test_every_way_of_saving_gives_the_same_rows(load, name, monkeypatch):
+def test_every_way_of_saving_gives_the_same_examples(load, name, monkeypatch):
     for encoding, newline in (("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")):
         assert load(name, SAVED[name].replace("\n", newline).encode(encoding)) == WANTED
     assert load(f"{name}.gz", gzip.compress(SAVED[name].encode())) == WANTED
-    if "json" in name.lower():  # Rows, letters and line ends that straddle blocks.
+    if "json" in name.lower():  # Examples, letters and line ends that straddle blocks.
         monkeypatch.setattr(text_files, "_BLOCK_BYTES", 5)
         assert load(name, SAVED[name].replace("\n", "\r\n")) == WANTED
 
@@ -88,10 +88,10 @@ def test_random_cells_stay_the_text_that_they_were(load, seed):
     rng = np.random.default_rng(seed)
     letters = [*'ab,;\t"\n |é0.\\', "text", '""']
     pairs = [["".join(rng.choice(letters, rng.integers(1, 7))) + end for end in ":z"] for _ in range(6)]
-    delimiter, quoting = rng.choice([*",;\t"]), int(rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]))
-    csv.writer(text := io.StringIO(), delimiter=delimiter, quoting=quoting).writerows(
-        [["prompt", "completion"], *pairs]
-    )
+    delimiter = rng.choice([*",;\t"])
+    quoting = int(rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]))
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, quoting=quoting).writerows([["prompt", "completion"], *pairs])
     assert load("d.csv", text.getvalue()) == [f"{prompt}[{completion}</s>]" for prompt, completion in pairs]
 
 
@@ -112,15 +112,15 @@ def test_a_tsv_that_quotes_nothing_keeps_its_quotation_marks(load):
     assert "quotation marks are trained" in notes_of(load.dataset)
 
 
-def test_forms_are_not_mistaken_for_one_another(load):
+def test_row_formats_are_not_mistaken_for_one_another(load):
     assert load("d.csv", "prompt,completion,text\nq,y,\n,,pq\nq,,other\n") == ["q[y</s>]", "p[q</s>]"]
     assert load("d.txt", "Text, and more\n") == ["T[ext, and more\n</s>]"]
 
 
 def test_a_typed_table_and_numbers_in_json(load):
     assert load("d.csv", 'prompt, completion\nq, "y, z"\n') == ["q[y, z</s>]"]
-    rows = '{"prompt": "q", "completion": 1.50}\n{"prompt": 12345678901234567890, "completion": true}'
-    assert load("d.jsonl", rows) == ["q[1.50</s>]", "12345678901234567890[true</s>]"]
+    examples = '{"prompt": "q", "completion": 1.50}\n{"prompt": 12345678901234567890, "completion": true}'
+    assert load("d.jsonl", examples) == ["q[1.50</s>]", "12345678901234567890[true</s>]"]
 
 
 BAD = [
@@ -173,9 +173,9 @@ def test_a_bad_file_is_refused_with_its_place(load, name, content, words):
     ("name", "start", "more"),
     [("d.jsonl", '{"text": "a"}\n{"text": "', "b"), ("d.csv", 'text\n"', "b\n"), ("d.tsv", "text\n", "b")],
 )
-def test_an_endless_row_is_refused_before_the_rest_is_read(load, name, start, more):
+def test_an_endless_example_is_refused_before_the_rest_is_read(load, name, start, more):
     """The byte at the end would give another error."""
-    content = gzip.compress((start + more * (5 * limits.CHARACTERS // 2 // len(more))).encode() + b"\xff", 1)
+    content = gzip.compress((start + more * (5 * limits.MAX_CHARACTERS // 2 // len(more))).encode() + b"\xff", 1)
     with pytest.raises(mw.UsageError, match="line 2: this row has more than 16,777,216 characters"):
         load(name + ".gz", content)
 
@@ -188,7 +188,7 @@ CHAT = [{"role": role, "content": text} for role, text in TURNS]
 
 
 @pytest.mark.parametrize(
-    "row",
+    "example",
     [
         {"messages": CHAT, "text": "other", "prompt": "other"},
         CHAT,
@@ -201,14 +201,14 @@ CHAT = [{"role": role, "content": text} for role, text in TURNS]
         {"prompt": CHAT[:2], "completion": "A"},
     ],
 )
-def test_every_form_of_a_chat_is_recognised(load, row):
-    for text in (json.dumps(row), json.dumps([row], indent=1)):
+def test_every_row_format_of_a_chat_is_recognised(load, example):
+    for text in (json.dumps(example), json.dumps([example], indent=1)):
         assert load("d.json", text, template=TEMPLATE) == ["<start>s:S<end><start>u:Q\n\nI<end><start>a:[A<end>]"]
 
 
 def test_alpaca_without_a_template_is_plain_text(load):
-    rows = [{"instruction": "Q", "input": given, "output": "A"} for given in ("", "I")]
-    assert load("d.json", json.dumps(rows), tokenizer=tiny.tokenizer(None)) == [
+    examples = [{"instruction": "Q", "input": given, "output": "A"} for given in ("", "I")]
+    assert load("d.json", json.dumps(examples), tokenizer=tiny.tokenizer(None)) == [
         f"### Instruction:\nQ\n\n{given}### Response:\n[A</s>]" for given in ("", "### Input:\nI\n\n")
     ]
 
@@ -228,69 +228,44 @@ FUNCTION = {"name": "f", "arguments": '{"x": 1}'}
         ),
     ],
 )
-def test_every_form_of_a_tool_call_is_trained(load, call, result):
-    row = {"messages": [{"role": "user", "content": "Q"}, call, result, CHAT[2]], "tools": '[{"name": "f"}]'}
-    assert load("d.jsonl", json.dumps(row), template=TEMPLATE) == [
+def test_every_spelling_of_a_tool_call_is_trained(load, call, result):
+    example = {"messages": [{"role": "user", "content": "Q"}, call, result, CHAT[2]], "tools": '[{"name": "f"}]'}
+    assert load("d.jsonl", json.dumps(example), template=TEMPLATE) == [
         'f<start>u:Q<end><start>a:[f{"x": 1}<end>]<start>t:R<end><start>a:[A<end>]'
     ]
 
 
-def test_parquet_has_no_trace_of_the_other_rows_fields(tmp_path):
+def test_parquet_has_no_trace_of_the_other_examples_fields(tmp_path):
     calls = ({"function": {"name": "f", "arguments": arguments}} for arguments in ({"x": 1}, {"y": "z"}))
-    rows = [{"messages": [CHAT[1], {"role": "assistant", "tool_calls": [call]}]} for call in calls]
-    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "d.parquet")
-    found, wanted = (tmp_path / "d.parquet", tiny.write_rows(tmp_path / "d.jsonl", rows))
-    assert marked(dataset_of(found, template=TEMPLATE)) == marked(dataset_of(wanted, template=TEMPLATE))
+    examples = [{"messages": [CHAT[1], {"role": "assistant", "tool_calls": [call]}]} for call in calls]
+    pq.write_table(pa.Table.from_pylist(examples), tmp_path / "d.parquet")
+    wanted = marked(dataset_of(tiny.write_rows(tmp_path / "d.jsonl", examples), template=TEMPLATE))
+    assert marked(dataset_of(tmp_path / "d.parquet", template=TEMPLATE)) == wanted
 
 
 @pytest.mark.parametrize("name", ["d.jsonl", "d.csv"])
 def test_the_mapping_that_an_error_suggests_works(load, name):
-    row = {"id": "7", "The Question": "Q", "Answer": "A"}
-    text = json.dumps(row) if name == "d.jsonl" else "Title\n" + ";".join(row) + "\n" + ";".join(row.values())
+    example = {"id": "7", "The Question": "Q", "Answer": "A"}
+    text = json.dumps(example) if name == "d.jsonl" else "Title\nid;The Question;Answer\n7;Q;A"
     with pytest.raises(mw.UsageError, match="no known form") as error:
         load(name, text)
     flags = shlex.split(re.search(r"pass (.*) \(in a plan", str(error.value))[1])[1::2]
-    assert load(name, text, columns=dict(flag.removeprefix("data.columns.").split("=") for flag in flags)) == [
-        "Q[A</s>]"
-    ]
+    columns = dict(flag.removeprefix("data.columns.").split("=") for flag in flags)
+    assert load(name, text, columns=columns) == ["Q[A</s>]"]
 
 
 def test_a_mapping_takes_paths_and_texts(load):
-    row = json.dumps({"q": "{Q}", "n": 2, "answers": {"text": ["A", "B"]}})
+    example = json.dumps({"q": "{Q}", "n": 2, "answers": {"text": ["A", "B"]}})
     columns = {"system": "{{S}}{n}", "user": "{q}?", "assistant": "answers.text.1"}
-    assert load("d.jsonl", row, columns=columns, template=TEMPLATE) == [
+    assert load("d.jsonl", example, columns=columns, template=TEMPLATE) == [
         "<start>s:{S}2<end><start>u:{Q}?<end><start>a:[B<end>]"
     ]
     with pytest.raises(mw.UsageError, match=r"line 1: data\.columns names 'anwsers'.*Did you mean answers"):
-        load("d.jsonl", row, columns={"text": "anwsers"})
+        load("d.jsonl", example, columns={"text": "anwsers"})
     columns = {"system": "Be brief.", "user": "q", "assistant": "a"}
     assert load("d.csv", "q,a\nQ,A", columns=columns, template=TEMPLATE)[0].startswith("<start>s:Be brief.<end>")
     with pytest.raises(mw.UsageError, match="has no columns"):
         load("d.md", "# Title", columns={"text": "q"})
-
-
-@pytest.mark.parametrize(
-    ("values", "words"),
-    [
-        ({"columns": {"promt": "q"}}, "Did you mean prompt"),
-        ({"columns": {"prompt": "q"}}, "prompt and completion"),
-        ({"train": [{"path": "a", "wieght": 1}]}, "no key wieght. Did you mean weight"),
-        ({"train": [{"path": "a", "weight": 1}, "b"]}, "all of its sources have a weight"),
-        ({"train": {"path": "a", "split": "test"}}, "only for a Hub data set"),
-        ({"eval": [{"path": "a", "weight": 1}]}, "counts once"),
-        ({"train": []}, "at least one"),
-    ],
-)
-def test_options_that_could_not_work_are_refused(values, words):
-    with pytest.raises(mw.UsageError, match=words):
-        mw.Plan(data=values)
-
-
-def test_sources_are_beside_their_plan_and_survive_a_round_trip(tmp_path):
-    (tmp_path / "p.toml").write_text('[data]\ntrain = ["a", { path = "b/*.csv", columns = { text = "q" } }]')
-    plan = mw.Plan.load(tmp_path / "p.toml").replace({"data.seq_len": 8})
-    assert [source.path for source in plan.data.sources("train")] == [tmp_path / "a", tmp_path / "b/*.csv"]
-    assert DataOptions(**json.loads(json.dumps(plan.to_dict()["data"]))).train == plan.data.train
 
 
 def test_folders_and_globs(tmp_path):
@@ -300,7 +275,8 @@ def test_folders_and_globs(tmp_path):
         (root / name).write_text(f">{name}")
     (root / "empty.csv").touch()
     (root / "in/loop").symlink_to(root)
-    assert marked(dataset := dataset_of(root)) == [">[2.txt</s>]", ">[10.md</s>]", ">[in/3.txt</s>]"]
+    dataset = dataset_of(root)
+    assert marked(dataset) == [">[2.txt</s>]", ">[10.md</s>]", ">[in/3.txt</s>]"]
     assert re.search(r"README\.md.*photo\.png.*empty\.csv", notes_of(dataset))
     assert marked(dataset_of(root / "**/*.txt")) == [">[2.txt</s>]", ">[in/3.txt</s>]"]
     assert marked(dataset_of([root / "in/*.txt", root / "*.md"])) == [">[in/3.txt</s>]", ">[10.md</s>]"]
@@ -312,7 +288,8 @@ def test_folders_and_globs(tmp_path):
 def test_a_pipe_and_a_folder_at_a_url(tmp_path):
     import fsspec
 
-    os.mkfifo(pipe := tmp_path / "pipe")
+    pipe = tmp_path / "pipe"
+    os.mkfifo(pipe)
     threading.Thread(target=pipe.write_bytes, args=(gzip.compress(SAVED["lines.jsonl"].encode()),), daemon=True).start()
     assert marked(dataset_of(pipe)) == WANTED
     for text in ("xy", "xz"):
@@ -322,7 +299,7 @@ def test_a_pipe_and_a_folder_at_a_url(tmp_path):
 
 
 def test_shards_of_token_ids_give_what_their_texts_do(tmp_path, monkeypatch):
-    monkeypatch.setattr("meshwright_train.finetune.data.formats.shards._TOKENS_AT_ONCE", 4)
+    monkeypatch.setattr("meshwright_train.finetune.data.formats.shards._TOKENS_PER_CHUNK", 4)
     texts = ["one two three", "xyz", "and the last"]
     wanted = marked(dataset_of(tiny.write_rows(tmp_path / "d.jsonl", [{"text": text} for text in texts]), seq_len=6))
     documents = [[*usual_tokenizer()(text)["input_ids"], 1] for text in texts]
@@ -341,18 +318,19 @@ def test_shards_of_token_ids_give_what_their_texts_do(tmp_path, monkeypatch):
         dataset_of(tmp_path / "d.npy")
 
 
-def test_a_data_set_of_the_datasets_library(tmp_path, monkeypatch):
+def test_a_dataset_of_the_datasets_library(tmp_path, monkeypatch):
     """The library looks for a folder of that name before it asks the Hub."""
     import datasets
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["no", "yes"]))
-    rows = datasets.Dataset.from_dict({"text": ["p", "q", "r"], "label": [1, 0, 1]}, features)
+    examples = datasets.Dataset.from_dict({"text": ["p", "q", "r"], "label": [1, 0, 1]}, features)
     (tmp_path / "owner/name").mkdir(parents=True)
-    rows.to_parquet("owner/name/test.parquet")
-    rows.save_to_disk("saved")
-    source, columns = {"path": "hf://datasets/owner/name"}, {"prompt": "text", "completion": "label"}
+    examples.to_parquet("owner/name/test.parquet")
+    examples.save_to_disk("saved")
+    source = {"path": "hf://datasets/owner/name"}
+    columns = {"prompt": "text", "completion": "label"}
     wanted = ["p[yes</s>]", "q[no</s>]", "r[yes</s>]"]
     assert marked(dataset_of(source | {"split": "test"}, columns=columns)) == wanted
     assert marked(dataset_of(source | {"split": "test[1:]"}, columns=columns)) == wanted[1:]

@@ -1,4 +1,4 @@
-"""From a file to labels. Each test decodes the trained tokens and compares them with the file."""
+"""From a file to its loss mask. Each test decodes the trained tokens and compares them with the file."""
 
 import itertools
 import re
@@ -25,10 +25,11 @@ def chat(*contents, **more):
 def labelled(tmp_path):
     """Each document as text, with its trained tokens in brackets."""
 
-    def run(*rows, template=None, tokenizer=None, seq_len=400, **options):
-        tokenizer, file = tokenizer or tiny.tokenizer(), tiny.write_rows(tmp_path / "d.jsonl", rows)
-        run.result = dataset_of(file, tokenizer=tokenizer, template=template, seq_len=seq_len, **options)
-        return marked(run.result, tokenizer)
+    def run(*examples, template=None, tokenizer=None, seq_len=400, **options):
+        tokenizer = tokenizer or tiny.tokenizer()
+        file = tiny.write_rows(tmp_path / "d.jsonl", examples)
+        run.dataset = dataset_of(file, tokenizer=tokenizer, template=template, seq_len=seq_len, **options)
+        return marked(run.dataset, tokenizer)
 
     return run
 
@@ -41,10 +42,10 @@ def test_every_assistant_turn_is_trained_with_its_end_and_nothing_else(labelled)
 
 
 def test_weights_content_lists_capitals_and_conversational_completions(labelled):
-    row = chat("a", "b", "c", [{"type": "text", "text": "d"}, {"type": "text", "text": "e"}])
-    row["messages"][3]["role"] = "Assistant"
-    split = {"prompt": row["messages"][:3], "completion": row["messages"][3:]}
-    weighted = {"messages": [message | {"weight": int(i == 3)} for i, message in enumerate(row["messages"])]}
+    example = chat("a", "b", "c", [{"type": "text", "text": "d"}, {"type": "text", "text": "e"}])
+    example["messages"][3]["role"] = "Assistant"
+    split = {"prompt": example["messages"][:3], "completion": example["messages"][3:]}
+    weighted = {"messages": [message | {"weight": int(i == 3)} for i, message in enumerate(example["messages"])]}
     assert [re.findall(r"\[.*?\]", text) for text in labelled(split, weighted)] == [["[de<end>]"]] * 2
 
 
@@ -68,7 +69,7 @@ def test_one_bos_even_when_both_add_it(labelled):
         ("q:", " y", "q:[ y</s>]"),
     ],
 )
-def test_no_token_reaches_across_the_join_since_none_can_at_inference(labelled, prompt, completion, wanted):
+def test_no_token_reaches_across_the_prompts_end_since_none_can_at_inference(labelled, prompt, completion, wanted):
     assert labelled({"prompt": prompt, "completion": completion}, chat=False) == [wanted]
 
 
@@ -128,33 +129,33 @@ def test_todays_date_does_not_reach_the_tokens(labelled):
 
 
 def test_tool_calls_are_trained_if_the_template_renders_them(labelled):
-    row = chat("tea?", tools=[{"type": "function", "function": {"name": "price"}}])
-    row["messages"].append({"role": "assistant", "tool_calls": [CALL]})
+    example = chat("tea?", tools=[{"type": "function", "function": {"name": "price"}}])
+    example["messages"].append({"role": "assistant", "tool_calls": [CALL]})
     with pytest.raises(mw.UsageError, match=r"line 1: the chat template drops the name of the tool call in message 2"):
-        labelled(row)
+        labelled(example)
     calls = "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
     template = "{% for m in messages %}<start>{{ m.role }}\n{{ m.content }}" + calls + "<end>{% endfor %}" + PROMPT
     with pytest.raises(mw.UsageError, match="drops the name of one of the row's tools"):
-        labelled(row, template=template)
-    assert labelled(row, template="{{ tools[0].function.name }}" + template)[0].endswith(
+        labelled(example, template=template)
+    assert labelled(example, template="{{ tools[0].function.name }}" + template)[0].endswith(
         'assistant\n[price{"of": "tea"}<end>]'
     )
 
 
 def test_a_template_that_drops_a_message_is_refused_even_if_its_text_recurs(labelled):
-    row = {"messages": [{"role": "system", "content": "a"}, *chat("a", "a")["messages"]]}
+    example = {"messages": [{"role": "system", "content": "a"}, *chat("a", "a")["messages"]]}
     with pytest.raises(mw.UsageError, match=r"drops the content of message 1 \(system\)"):
-        labelled(row, template="{% for m in messages if m['role'] != 'system' %}{{ " + TURN + " }}{% endfor %}")
+        labelled(example, template="{% for m in messages if m['role'] != 'system' %}{{ " + TURN + " }}{% endfor %}")
 
 
 def test_a_template_that_drops_part_of_a_reply_or_a_list_is_refused(labelled):
     template = tiny.TEMPLATE.replace("m['content']", "m['content'].split('</think>')[-1]")
     with pytest.raises(mw.UsageError, match="drops a part of message 2"):
         labelled(chat("a", "<think>why</think>b"), template=template)
-    row = chat("a", "")
-    row["messages"][1]["function_calls"] = [{"name": "price"}]
+    example = chat("a", "")
+    example["messages"][1]["function_calls"] = [{"name": "price"}]
     with pytest.raises(mw.UsageError, match="drops the function_calls of message 2"):
-        labelled(row)
+        labelled(example)
 
 
 def test_a_model_without_a_template_says_so(labelled):
@@ -162,20 +163,18 @@ def test_a_model_without_a_template_says_so(labelled):
         labelled(chat("a", "b"), tokenizer=tiny.tokenizer(None))
 
 
-def test_text_is_split_while_completions_are_cut_or_dropped_and_counted(labelled):
-    rows = (
+def test_text_is_split_while_completions_are_truncated_or_dropped_and_counted(labelled):
+    examples = (
         {"text": "0123456789"},
         {"prompt": "12", "completion": "3456"},
         {"prompt": "1234", "completion": "5"},
         {"text": ""},
     )
-    assert labelled(*rows, seq_len=4, chat=False) == ["0[123]", "4[567]", "8[9</s>]", "12[34]"]
-    (tally,) = labelled.result.tallies
+    assert labelled(*examples, seq_len=4, chat=False) == ["0[123]", "4[567]", "8[9</s>]", "12[34]"]
+    (tally,) = labelled.dataset.tallies
     assert (tally.records, tally.cut, tally.cut_tokens, tally.dropped) == (3, 1, 3, 1)
-    assert [[place[-1] for place in places] for places in (tally.first_cut, tally.first_dropped)] == [
-        ["2"],
-        ["3"],
-    ]
+    assert [place[-1] for place in tally.first_cut] == ["2"]
+    assert [place[-1] for place in tally.first_dropped] == ["3"]
 
 
 def test_a_token_that_the_model_lacks_is_refused(tmp_path):

@@ -1,4 +1,4 @@
-"""Folders of arrays that are made once, by whichever process comes first, and then mapped by all.
+"""The data cache: folders of arrays that the first process builds, and that all processes then memory-map.
 
 The others wait on a file lock, and not in a collective, which would time out.
 """
@@ -25,13 +25,21 @@ from meshwright.arrays import Array
 from meshwright.files.cache import RECORD, cache_folder, make_own, own_folders, remove_own
 from meshwright_checkpoint.storage.local import sync
 
-_ABOUT = "about.json"
+_METADATA_FILE = "about.json"
 _UNUSED_DAYS = 30
 _log = logging.getLogger("meshwright.train")
 
+#: What an entry records about its files, as JSON values.
+Metadata = dict[str, Any]
 
-class Mapped:
-    """A file as an array. What has been read counts as the process's memory until it is released."""
+
+class MappedArray:
+    """A memory-mapped file, as a read-only array.
+
+    Args:
+        path: The file, which may be empty.
+        dtype: The type of its items.
+    """
 
     def __init__(self, path: Path, dtype: Any) -> None:
         with path.open("rb") as file:
@@ -39,64 +47,82 @@ class Mapped:
         self.array: Array = np.frombuffer(self._map or b"", dtype)
 
     def release(self) -> None:
+        """Drop the pages that have been read, which count as the process's memory until then."""
         if self._map is not None and hasattr(mmap, "MADV_DONTNEED"):
             self._map.madvise(mmap.MADV_DONTNEED)
 
 
-def entry(inputs: object, make: Callable[[Path], dict[str, Any]]) -> tuple[Path, dict[str, Any]]:
-    """The folder that `make` has filled for these inputs, and what it said about it."""
-    folder = _root(cache_folder("data")) / hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
+def entry(inputs: object, build: Callable[[Path], Metadata]) -> tuple[Path, Metadata]:
+    """Look up a cache entry, and build it if it is missing or damaged.
+
+    Args:
+        inputs: All that the content depends on. The cache key is a hash of its `repr`.
+        build: Fills the folder that it is given, and returns the metadata.
+
+    Returns:
+        The entry's folder and its metadata.
+    """
+    key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
+    folder = _writable_root(cache_folder("data")) / key
     try:
-        if (about := _about(folder)) is None:
+        metadata = _read_metadata(folder)
+        if metadata is None:
             with unhurried(), FileLock(folder.with_suffix(".lock")):
-                about = _about(folder) or _make(folder, make)
+                metadata = _read_metadata(folder) or _build_entry(folder, build)
     except OSError as error:
         raise MeshwrightError(
             f"The tokens cannot be kept in {folder.parent} ({error}). Set MESHWRIGHT_CACHE to a folder with room."
         ) from error
-    keep(folder)
-    return folder, about
+    mark_used(folder)
+    return folder, metadata
 
 
-def keep(folder: Path) -> None:
-    """Note that it is in use."""
+def mark_used(folder: Path) -> None:
+    """Touch an entry, so that it is not evicted.
+
+    Args:
+        folder: The entry's folder.
+    """
     with suppress(OSError):
         os.utime(folder)
 
 
 @cache
-def _root(wanted: Path) -> Path:
+def _writable_root(root: Path) -> Path:
+    """The cache's folder, or else a temporary one that lasts as long as this process."""
     with suppress(OSError):
-        wanted.mkdir(parents=True, exist_ok=True)
-        if os.access(wanted, os.W_OK):
-            return wanted
-    _log.warning("%s cannot be written, so the tokens are not kept. Set MESHWRIGHT_CACHE to another folder.", wanted)
-    atexit.register(shutil.rmtree, scratch := tempfile.mkdtemp(prefix="meshwright-"), ignore_errors=True)
+        root.mkdir(parents=True, exist_ok=True)
+        if os.access(root, os.W_OK):
+            return root
+    _log.warning("%s cannot be written, so the tokens are not kept. Set MESHWRIGHT_CACHE to another folder.", root)
+    scratch = tempfile.mkdtemp(prefix="meshwright-")
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     return Path(scratch)
 
 
-def _about(folder: Path) -> dict[str, Any] | None:
-    """None unless the folder is whole."""
+def _read_metadata(folder: Path) -> Metadata | None:
+    """None unless every file of the entry is there, with its recorded size."""
     with suppress(OSError, ValueError, KeyError, TypeError):
-        about: dict[str, Any] = json.loads((folder / _ABOUT).read_bytes())
-        if all((folder / name).stat().st_size == size for name, size in about["sizes"].items()):
-            return about
+        metadata: Metadata = json.loads((folder / _METADATA_FILE).read_bytes())
+        if all((folder / name).stat().st_size == size for name, size in metadata["sizes"].items()):
+            return metadata
     return None
 
 
-def _make(folder: Path, make: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
-    """The folder is whole once it has the file that describes it, which therefore comes last."""
-    _remove_unused(folder.parent)
+def _build_entry(folder: Path, build: Callable[[Path], Metadata]) -> Metadata:
+    """The entry counts as complete once it has its metadata file, which is therefore moved in last."""
+    _evict(folder.parent)
     partial = folder.with_suffix(".partial")
     remove_own(partial)
     try:
         make_own(folder)
         make_own(partial)
-        about = make(partial)
+        metadata = build(partial)
         files = [file for file in partial.iterdir() if file.name != RECORD]
-        text = json.dumps(about | {"sizes": {file.name: file.stat().st_size for file in files}})
-        (partial / _ABOUT).write_text(text, encoding="utf-8")
-        for file in (*files, partial / _ABOUT):
+        sizes = {file.name: file.stat().st_size for file in files}
+        text = json.dumps(metadata | {"sizes": sizes})
+        (partial / _METADATA_FILE).write_text(text, encoding="utf-8")
+        for file in (*files, partial / _METADATA_FILE):
             sync(file)
             file.replace(folder / file.name)
     finally:
@@ -104,19 +130,21 @@ def _make(folder: Path, make: Callable[[Path], dict[str, Any]]) -> dict[str, Any
     return dict(json.loads(text))
 
 
-def _remove_unused(root: Path) -> None:
-    """Of our own folders, those that a kill has left half made, and those that no run has used for a month."""
-    for partial in (folder for folder in own_folders(root) if folder.suffix == ".partial"):
-        with suppress(OSError, Timeout), FileLock(partial.with_suffix(".lock"), blocking=False):
-            remove_own(partial)
+def _evict(root: Path) -> None:
+    """Of our own folders, remove those that a kill has left unfinished, and those that no run has used for a month."""
+    for folder in own_folders(root):
+        if folder.suffix == ".partial":
+            with suppress(OSError, Timeout), FileLock(folder.with_suffix(".lock"), blocking=False):
+                remove_own(folder)
     for folder in own_folders(root, unused_days=_UNUSED_DAYS):
         lock = folder.with_suffix(".lock")
         with suppress(OSError, Timeout), FileLock(lock, blocking=False):
-            remove_own(folder, _written(folder))
+            remove_own(folder, _recorded_files(folder))
             lock.unlink()
 
 
-def _written(folder: Path) -> list[str]:
+def _recorded_files(folder: Path) -> list[str]:
     with suppress(OSError, ValueError, KeyError, TypeError):
-        return [*json.loads((folder / _ABOUT).read_bytes())["sizes"], _ABOUT]
+        metadata = json.loads((folder / _METADATA_FILE).read_bytes())
+        return [*metadata["sizes"], _METADATA_FILE]
     return []

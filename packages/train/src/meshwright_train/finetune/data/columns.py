@@ -1,4 +1,7 @@
-"""Finds the columns of a row that are trained: by their usual names, or as the plan maps them."""
+"""Finds an example's row format and its columns: by their usual names, or as `data.columns` maps them.
+
+Here a "column" is the name that a row format uses, such as `completion`, and a "key" is the name in the file.
+"""
 
 import json
 import re
@@ -9,22 +12,32 @@ from typing import Any, NamedTuple
 
 from meshwright import UsageError
 from meshwright.errors import listing, suggest
-from meshwright_train.finetune.data import meanings
-from meshwright_train.finetune.data.records import Notes, Place, folded, inert
+from meshwright_train.finetune.data import extra_columns
+from meshwright_train.finetune.data.column_hints import ANSWER_NAMES, suggest_mapping
+from meshwright_train.finetune.data.records import Notes, Place, inert, normalize_name
 
-#: The parts of a row of token ids that say which are trained.
-MASKS = ("completion_mask", "assistant_masks", "loss_mask")
-_OF_CHATS = ("system", "tools", "chat_template_kwargs", "enable_thinking")
-#: Each form's parts: those that it needs, and those that it may have. A row has the first form that it can.
-FORMS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
-    "tokens": (("input_ids",), ("labels", "attention_mask", "segment_ids", "position_ids", "seq_lengths", *MASKS)),
-    "chat": (("messages",), _OF_CHATS),
-    "completion": (("prompt", "completion"), _OF_CHATS),
-    "alpaca": (("instruction", "output"), ("input", "history", *_OF_CHATS)),
-    "exchange": (("user", "assistant"), _OF_CHATS),
-    "text": (("text",), ()),
+
+class RowFormat(NamedTuple):
+    """The columns that an example of some row format must have, and those that it may have."""
+
+    required: tuple[str, ...]
+    optional: tuple[str, ...] = ()
+
+
+#: The columns of a pre-tokenized example that hold a loss mask.
+LOSS_MASK_COLUMNS = ("completion_mask", "assistant_masks", "loss_mask")
+_TOKEN_COLUMNS = ("labels", "attention_mask", "segment_ids", "position_ids", "seq_lengths", *LOSS_MASK_COLUMNS)
+_CHAT_COLUMNS = ("system", "tools", "chat_template_kwargs", "enable_thinking")
+#: The row formats by name. An example has the first one whose required columns it has.
+ROW_FORMATS = {
+    "tokens": RowFormat(("input_ids",), _TOKEN_COLUMNS),
+    "chat": RowFormat(("messages",), _CHAT_COLUMNS),
+    "completion": RowFormat(("prompt", "completion"), _CHAT_COLUMNS),
+    "alpaca": RowFormat(("instruction", "output"), ("input", "history", *_CHAT_COLUMNS)),
+    "exchange": RowFormat(("user", "assistant"), _CHAT_COLUMNS),
+    "text": RowFormat(("text",)),
 }
-_OTHER_NAMES = {
+_ALIASES = {
     "messages": ("conversations", "conversation"),
     "completion": ("response",),
     "output": ("response",),
@@ -42,159 +55,226 @@ _OTHER_NAMES = {
         "action_mask",
     ),
 }
-# For suggestions, and to tell that a text may be a question.
-_QUESTIONS = ("question", "query", "problem", "input", "prompt", "instruction", "source", "text", "sentence")
-_ANSWERS = (
-    *("answer", "solution", "output", "response", "completion", "target", "summary", "category", "label_text"),
-    *("label_name", "label", "labels", "class", "intent", "sentiment"),
-)
-_FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+# These say how the mapped columns are to be read, and so apply even where `data.columns` does not name them.
+_IMPLICIT_COLUMNS = (*LOSS_MASK_COLUMNS, "chat_template_kwargs")
+# A path in braces, or a doubled brace, which stands for a single one.
+_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 
-def form_with(parts: Iterable[str]) -> str | None:
-    """The form that these parts make, with none left over."""
-    given = set(parts)
-    return next((form for form, (needs, may) in FORMS.items() if {*needs} <= given <= {*needs, *may}), None)
+def row_format_of(columns: Iterable[str]) -> str | None:
+    """The name of the row format that some columns make, with none left over.
 
+    Args:
+        columns: Names as the row formats spell them.
 
-def as_text(value: Any, where: object, name: str) -> str:
-    if isinstance(value, str):
-        return value
-    if value is None or isinstance(value, list | dict | bytes):
-        what = "empty (null)" if value is None else f"a {type(value).__name__}"
-        raise UsageError(f"{where}: {name} should be text, and it is {what}. Mend the row, or set data.columns.")
-    return json.dumps(value) if isinstance(value, bool) else str(value)
-
-
-class Picked(NamedTuple):
-    """A row's form, its parts, and whether its other columns let it be trained."""
-
-    form: str
-    parts: dict[str, Any]
-    is_trained: bool
-
-
-class Columns:
-    """In `mapping`, each part has a column's name, a dotted path into one, or a text with such names in braces."""
-
-    def __init__(self, mapping: Mapping[str, str]) -> None:
-        self.mapping = mapping
-        self._form = form_with(mapping)
-        paths = [path for value in mapping.values() for path in (value, *_fields(value))]
-        self._named = {folded(name) for path in paths for name in (path, path.partition(".")[0])}
-
-    def are_in(self, header: list[str]) -> bool:
-        if not self.mapping:
-            return _recognise(tuple(header)) is not None
-        names = set(map(folded, header))
-        wanted = (value for part, value in self.mapping.items() if not _may_be_literal(part, value))
-        return all(folded(value) in names or {*map(folded, _fields(value) or [value])} <= names for value in wanted)
-
-    def pick(self, where: Place, row: dict[str, Any], notes: Notes) -> Picked:
-        """Find a row's parts.
-
-        Args:
-            where: The row's place.
-            row: Its columns.
-            notes: Told of the columns that are not trained.
-        """
-        if self._form is None:
-            return self._recognised(where, row, notes)
-        parts = {part: self._mapped(where, row, part, value) for part, value in self.mapping.items()}
-        others = {key: value for key, value in row.items() if folded(key) not in self._named}
-        # These say how the mapped parts are to be read, and so hold unless they are mapped themselves.
-        for part in (part for part in FORMS[self._form][1] if part in (*MASKS, "chat_template_kwargs")):
-            for key in [key for key in others if folded(key) in (part, *_OTHER_NAMES.get(part, ()))]:
-                if (value := others.pop(key)) is not None:
-                    parts.setdefault(part, value)
-        return Picked(self._form, parts, meanings.is_trained(others, parts, where, is_mapped=True))
-
-    def _recognised(self, where: Place, row: dict[str, Any], notes: Notes) -> Picked:
-        meanings.refuse_preferences(row, where)
-        filled = tuple(key for key, value in row.items() if value is not None and value != "")
-        found = _recognise(tuple(key for key, value in row.items() if value is not None))
-        if found and not any(key in filled for key in found[1].values()):
-            # Where rows of several forms share a table, each leaves the others' cells empty.
-            found = _recognise(filled) or found
-        if found:
-            form, keys, unused = found
-            if clash := next((key for key in unused if folded(key) in map(folded, keys.values())), None):
-                raise UsageError(f"{where}: {clash!r} is there twice, in different spellings. Remove one.")
-            if form == "text" and (label := next((key for key in filled if folded(key) in _ANSWERS), None)):
-                alone = inert(shlex.quote(f"data.columns.text={keys['text']}"))
-                raise UsageError(
-                    f"{where}: this row has a text and {label!r}. Is the model to answer the one with the other? "
-                    f"Then {self._suggestion(row)} To train the text alone, pass --set {alone}."
-                )
-            parts = {part: row[key] for part, key in keys.items()}
-            others = {key: row[key] for key in unused}
-            is_trained = meanings.is_trained(others, parts, where, is_mapped=False)
-            for key in unused:
-                notes.add("These columns are not trained on: {}.", key)
-            return Picked(form, parts, is_trained)
-        if found := _recognise(tuple(row)):
-            empty = next(key for part, key in found[1].items() if row[key] is None and part in FORMS[found[0]][0])
-            raise UsageError(f"{where}: {inert(empty)} is empty (null). Fill it, or remove the row.")
-        has = listing((repr(key[:40]) for key in row), 12) or "no columns"
-        remedy = f"To say what is trained, {self._suggestion(row)}" if filled else "Fill the row, or remove it."
-        header = " If those are no names, add a header line." * any(len(key) > 40 or "?" in key for key in row)
-        raise UsageError(f"{where}: this row is of no known form: it has {has}.{header} {remedy}")
-
-    def _mapped(self, where: Place, row: dict[str, Any], part: str, value: str) -> Any:
-        is_text = _fields(value) or _may_be_literal(part, value)
-        if not is_text or folded(value) in map(folded, row):
-            return self._look_up(where, row, value)
-
-        def fill(field: re.Match[str]) -> str:
-            return as_text(self._look_up(where, row, field[1]), where, field[1]) if field[1] else field[0][0]
-
-        return _FIELD.sub(fill, value)
-
-    def _look_up(self, where: Place, row: Any, path: str) -> Any:
-        keys = [str(key) for key in (row if isinstance(row, dict) else range(len(row) * isinstance(row, list)))]
-        for name, rest in ((path, ""), path.partition(".")[::2]):
-            if key := name if name in keys else next((key for key in keys if folded(key) == folded(name)), None):
-                value = row[key if isinstance(row, dict) else int(key)]
-                return self._look_up(where, value if isinstance(value, dict | list) else {}, rest) if rest else value
-        raise UsageError(f"{where}: data.columns names {path!r}, which this row lacks. {inert(suggest(path, keys))}")
-
-    def _suggestion(self, row: dict[str, Any]) -> str:
-        guess = _guess(row)
-        table = ", ".join(f"{part} = {json.dumps(key, ensure_ascii=False)}" for part, key in guess.items())
-        flags = " ".join("--set " + shlex.quote(f"data.columns.{part}={key}") for part, key in guess.items())
-        return inert(f"pass {flags} (in a plan, data.columns = {{ {table} }}).")
-
-
-def _may_be_literal(part: str, value: str) -> bool:
-    """Any other part would be the same in every row, and so is more likely a misspelt name."""
-    return part == "system" and " " in value
-
-
-def _fields(value: str) -> list[str]:
-    return [name for name in _FIELD.findall(value) if name]
-
-
-@lru_cache(maxsize=256)
-def _recognise(keys: tuple[str, ...]) -> tuple[str, dict[str, str], list[str]] | None:
-    """The form, the key of each of its parts, and the other keys."""
-    by_name = {folded(key): key for key in reversed(keys)}
-    for form, (needs, may) in FORMS.items():
-        names = {
-            part: [name for name in (part, *_OTHER_NAMES.get(part, ())) if name in by_name] for part in needs + may
-        }
-        if all(names[part] for part in needs):
-            found = {part: by_name[each[0]] for part, each in names.items() if each}
-            return form, found, [key for key in keys if key not in found.values()]
+    >>> row_format_of(["prompt", "completion", "system"]), row_format_of(["prompt"])
+    ('completion', None)
+    """
+    given = set(columns)
+    for name, (required, optional) in ROW_FORMATS.items():
+        if set(required) <= given <= {*required, *optional}:
+            return name
     return None
 
 
-def _guess(row: dict[str, Any]) -> dict[str, str]:
-    if chats := [key for key, value in row.items() if isinstance(value, list) and value and isinstance(value[0], dict)]:
-        return {"messages": chats[0]}
-    by_name = {folded(key): key for key in row}
-    texts = [key for key, value in row.items() if isinstance(value, str) and not re.search(r"(^|_)id$", folded(key))]
-    answer = next((by_name[name] for name in _ANSWERS if name in by_name), None)
-    question = next((by_name[name] for name in _QUESTIONS if name in by_name), None)
-    question = question or next((key for key in texts if key != answer), answer) or next(iter(row))
-    answer = answer or next((key for key in reversed(texts) if key != question), question)
-    return {"text": question} if question == answer else {"prompt": question, "completion": answer}
+def as_text(value: Any, where: object, name: str) -> str:
+    """A column's value as text. A number or a boolean is spelt as in JSON, and null or a container is refused.
+
+    Args:
+        value: The value.
+        where: Its place, for errors.
+        name: What an error calls it.
+    """
+    if isinstance(value, str):
+        return value
+    if value is None or isinstance(value, list | dict | bytes):
+        kind = "empty (null)" if value is None else f"a {type(value).__name__}"
+        raise UsageError(f"{where}: {name} should be text, and it is {kind}. Mend the row, or set data.columns.")
+    return json.dumps(value) if isinstance(value, bool) else str(value)
+
+
+class Selection(NamedTuple):
+    """An example's row format, the values of that format's columns, and whether its extra columns let it be trained."""
+
+    row_format: str
+    columns: dict[str, Any]
+    is_trained: bool
+
+
+class _Match(NamedTuple):
+    """A row format that some keys fit."""
+
+    row_format: str
+    key_by_column: dict[str, str]
+    extra_keys: list[str]
+
+
+class Columns:
+    """Selects the columns to train from each example of a source.
+
+    Args:
+        mapping: `data.columns`. Each column has a key, a dotted path into one, or a text with such paths in braces.
+            If it is empty, the columns are recognised by their names.
+    """
+
+    def __init__(self, mapping: Mapping[str, str]) -> None:
+        self.mapping = mapping
+        self._row_format = row_format_of(mapping)
+        self._mapped_names: set[str] = set()
+        for setting in mapping.values():
+            for path in (setting, *_placeholders(setting)):
+                self._mapped_names.add(normalize_name(path))
+                self._mapped_names.add(normalize_name(path.partition(".")[0]))
+
+    def are_in(self, header: list[str]) -> bool:
+        """Whether a table's header has the mapped columns, or without a mapping those of some row format.
+
+        Args:
+            header: The cells of a line that may be the header.
+        """
+        if not self.mapping:
+            return _match_row_format(tuple(header)) is not None
+        names = set(map(normalize_name, header))
+        for column, setting in self.mapping.items():
+            if _may_be_literal(column, setting) or normalize_name(setting) in names:
+                continue
+            paths = _placeholders(setting)
+            if not paths or any(normalize_name(path) not in names for path in paths):
+                return False
+        return True
+
+    def select(self, where: Place, example: dict[str, Any], notes: Notes) -> Selection:
+        """Find an example's row format and columns.
+
+        Args:
+            where: The example's place.
+            example: Its values by key.
+            notes: Told of the keys that are not trained on.
+        """
+        if self._row_format is None:
+            return _select_by_name(where, example, notes)
+        columns = {column: _mapped_value(where, example, column, setting) for column, setting in self.mapping.items()}
+        extra = {key: value for key, value in example.items() if normalize_name(key) not in self._mapped_names}
+        for column in ROW_FORMATS[self._row_format].optional:
+            if column in _IMPLICIT_COLUMNS:
+                _adopt_column(column, extra, columns)
+        return Selection(self._row_format, columns, extra_columns.is_trained(extra, columns, where, is_mapped=True))
+
+
+def _spellings(column: str) -> tuple[str, ...]:
+    return column, *_ALIASES.get(column, ())
+
+
+def _adopt_column(column: str, extra: dict[str, Any], columns: dict[str, Any]) -> None:
+    """Move a column out of `extra`, under any of its spellings, and into `columns` unless it is there already."""
+    keys = [key for key in extra if normalize_name(key) in _spellings(column)]
+    for key in keys:
+        value = extra.pop(key)
+        if value is not None:
+            columns.setdefault(column, value)
+
+
+def _select_by_name(where: Place, example: dict[str, Any], notes: Notes) -> Selection:
+    extra_columns.refuse_preferences(example, where)
+    present_keys = tuple(key for key, value in example.items() if value is not None)
+    filled_keys = tuple(key for key in present_keys if example[key] != "")
+    match = _match_row_format(present_keys)
+    if match is None:
+        raise _no_row_format_error(where, example, is_blank=not filled_keys)
+    if not any(key in filled_keys for key in match.key_by_column.values()):
+        # Where examples of several row formats share a table, each leaves the others' cells empty.
+        match = _match_row_format(filled_keys) or match
+    _refuse_second_spelling(where, match)
+    if match.row_format == "text":
+        _refuse_text_with_answer(where, example, match.key_by_column["text"], filled_keys)
+    columns = {column: example[key] for column, key in match.key_by_column.items()}
+    extra = {key: example[key] for key in match.extra_keys}
+    is_trained = extra_columns.is_trained(extra, columns, where, is_mapped=False)
+    for key in match.extra_keys:
+        notes.add("These columns are not trained on: {}.", key)
+    return Selection(match.row_format, columns, is_trained)
+
+
+@lru_cache(maxsize=256)
+def _match_row_format(keys: tuple[str, ...]) -> _Match | None:
+    key_by_name = {normalize_name(key): key for key in reversed(keys)}
+    for row_format, (required, optional) in ROW_FORMATS.items():
+        key_by_column = {}
+        for column in required + optional:
+            if names := [name for name in _spellings(column) if name in key_by_name]:
+                key_by_column[column] = key_by_name[names[0]]
+        if all(column in key_by_column for column in required):
+            return _Match(row_format, key_by_column, [key for key in keys if key not in key_by_column.values()])
+    return None
+
+
+def _refuse_second_spelling(where: Place, match: _Match) -> None:
+    for key in match.extra_keys:
+        if normalize_name(key) in map(normalize_name, match.key_by_column.values()):
+            raise UsageError(f"{where}: {key!r} is there twice, in different spellings. Remove one.")
+
+
+def _refuse_text_with_answer(where: Place, example: dict[str, Any], text_key: str, filled_keys: Iterable[str]) -> None:
+    for key in filled_keys:
+        if normalize_name(key) in ANSWER_NAMES:
+            text_alone = inert(shlex.quote(f"data.columns.text={text_key}"))
+            raise UsageError(
+                f"{where}: this row has a text and {key!r}. Is the model to answer the one with the other? "
+                f"Then {suggest_mapping(example)} To train the text alone, pass --set {text_alone}."
+            )
+
+
+def _no_row_format_error(where: Place, example: dict[str, Any], *, is_blank: bool) -> UsageError:
+    if match := _match_row_format(tuple(example)):
+        required_keys = (match.key_by_column[column] for column in ROW_FORMATS[match.row_format].required)
+        null_key = next(key for key in required_keys if example[key] is None)
+        return UsageError(f"{where}: {inert(null_key)} is empty (null). Fill it, or remove the row.")
+    keys = listing((repr(key[:40]) for key in example), 12) or "no columns"
+    remedy = "Fill the row, or remove it." if is_blank else f"To say what is trained, {suggest_mapping(example)}"
+    if any(len(key) > 40 or "?" in key for key in example):
+        remedy = f"If those are no names, add a header line. {remedy}"
+    return UsageError(f"{where}: this row is of no known form: it has {keys}. {remedy}")
+
+
+def _mapped_value(where: Place, example: dict[str, Any], column: str, setting: str) -> Any:
+    """The value of one entry of `data.columns`. A key that is spelt like a text with braces is still a key."""
+    is_text = _placeholders(setting) or _may_be_literal(column, setting)
+    if not is_text or normalize_name(setting) in map(normalize_name, example):
+        return _look_up(where, example, setting)
+
+    def fill(placeholder: re.Match[str]) -> str:
+        if path := placeholder[1]:
+            return as_text(_look_up(where, example, path), where, path)
+        return "{" if placeholder[0] == "{{" else "}"
+
+    return _PLACEHOLDER.sub(fill, setting)
+
+
+def _look_up(where: Place, container: Any, path: str) -> Any:
+    """The value at a dotted path into a dict or a list. A key that has the dots in its name comes first."""
+    is_dict = isinstance(container, dict)
+    keys = list(map(str, container if is_dict else range(len(container))))
+    head, _, tail = path.partition(".")
+    for name, rest in ((path, ""), (head, tail)):
+        if key := _find_key(name, keys):
+            value = container[key if is_dict else int(key)]
+            if not rest:
+                return value
+            return _look_up(where, value if isinstance(value, dict | list) else {}, rest)
+    hint = inert(suggest(path, keys))
+    raise UsageError(f"{where}: data.columns names {path!r}, which this row lacks. {hint}")
+
+
+def _find_key(name: str, keys: list[str]) -> str | None:
+    if name in keys:
+        return name
+    return next((key for key in keys if normalize_name(key) == normalize_name(name)), None)
+
+
+def _may_be_literal(column: str, setting: str) -> bool:
+    """Only a system prompt may. For any other column, the same text in every example is likelier a misspelt key."""
+    return column == "system" and " " in setting
+
+
+def _placeholders(setting: str) -> list[str]:
+    return [path for path in _PLACEHOLDER.findall(setting) if path]

@@ -1,4 +1,4 @@
-"""A source's tokens on disk. They do not depend on the length of a row, the seed or the mixture."""
+"""The cached tokens of a source. They do not depend on the sequence length, the seed or the mixture."""
 
 import hashlib
 import json
@@ -20,30 +20,40 @@ from meshwright_train.finetune.data.prompting import Prompting
 from meshwright_train.finetune.data.reading import Reader
 from meshwright_train.finetune.data.records import Chat, Notes, Place, Record, Text, inert
 
-# A token's top bit says whether it is trained.
-_TOKEN = np.dtype("<u4")
-_TRAINED = 2**31
-#: `first` and `last` are its first and last target. `record` numbers the rows of the files, one of which may give
-#: several documents. `key` is a hash of the record's tokens, and `file` with `number` its place.
-DOCUMENT = np.dtype(
-    [
-        *((name, "<i8") for name in ("start", "length", "first", "last", "record", "number")),
-        *(("key", "<u8"), ("file", "<i4"), ("is_whole", "?"), ("is_open", "?")),
-    ]
-)
-_NO_TARGET = 2**62
-_PLACES = 5
-_WHY_IDLE = "a reply that is missing, empty or marked as not trained"
-_CHARACTERS_AT_ONCE = 2**18
-_RECORDS_AT_ONCE = 1024
-_SECONDS_BETWEEN_LINES = 10
 #: The version of the rules that turn files into tokens. Raise it when the same file would give other tokens.
 RULES = 2
+
+# A stored token has its loss mask in its top bit.
+_TOKEN = np.dtype("<u4")
+_LOSS_MASK_BIT = 2**31
+# An entry of the table of documents.
+_DOCUMENT = np.dtype(
+    [
+        ("start", "<i8"),  # Its first token's index in the corpus.
+        ("length", "<i8"),
+        ("first_target", "<i8"),  # Counted from its start, as is the last.
+        ("last_target", "<i8"),
+        ("example", "<i8"),  # Numbers the examples, one of which may give several documents.
+        ("number", "<i8"),  # Of its line, row or token in the file.
+        ("hash", "<u8"),  # Of all its record's tokens.
+        ("file", "<i4"),  # An index into the corpus's files.
+        ("is_splittable", "?"),
+        ("continues", "?"),
+    ]
+)
+# The `first_target` of a document that has none.
+_NO_TARGET = 2**62
+
+_MAX_PLACES_SHOWN = 5
+_SKIP_REASON = "a reply that is missing, empty or marked as not trained"
+_CHARACTERS_PER_BATCH = 2**18
+_RECORDS_PER_BATCH = 1024
+_SECONDS_BETWEEN_LOGS = 10
 _log = logging.getLogger("meshwright.train")
 
 
 class Corpus:
-    """The tokens of one source, which are made on first use.
+    """The tokens of one source, which are made on first use and then cached.
 
     Args:
         reader: Gives the source's records.
@@ -51,89 +61,121 @@ class Corpus:
         processes: How many processes tokenize a large source.
 
     Attributes:
+        folder: Its entry in the cache.
+        name: The source's name, for messages.
+        notes: What was skipped in the source.
+        digest: A hash of the tokens and of the table of documents.
         prompting: How to prompt a model that is trained on it, and where that should stop.
+        tokens: All documents' tokens, one document after another.
+        documents: A table with an entry for each document.
     """
 
     def __init__(self, reader: Reader, encoder: Encoder, processes: int | None = None) -> None:
         versions = [version(name) for name in ("meshwright-train", "transformers", "tokenizers")]
         inputs = RULES, versions, reader.stamp, encoder.stamp()
-        self.folder, about = cache.entry(inputs, partial(tokenize, reader, encoder, processes))
+        self.folder, metadata = cache.entry(inputs, partial(tokenize, reader, encoder, processes))
         self.name = reader.name
-        self.notes = Notes(about["notes"])
-        self.content = about["content"]
-        self.prompting = Prompting(**about["prompting"], end_tokens=frozenset(about["end_tokens"]))
-        self._files = [Place(*each) for each in about["files"]]
-        self.tokens = cache.Mapped(self.folder / "tokens", _TOKEN)
-        self.documents = cache.Mapped(self.folder / "documents", DOCUMENT)
+        self.notes = Notes(metadata["notes"])
+        self.digest = metadata["content"]
+        self.prompting = Prompting(**metadata["prompting"], end_tokens=frozenset(metadata["end_tokens"]))
+        self._files = [Place(*file) for file in metadata["files"]]
+        self.tokens = cache.MappedArray(self.folder / "tokens", _TOKEN)
+        self.documents = cache.MappedArray(self.folder / "documents", _DOCUMENT)
 
     def place(self, document: Any) -> Place:
+        """The place of a document in its file.
+
+        Args:
+            document: An entry of the table.
+        """
         return self._files[int(document["file"])]._replace(number=int(document["number"]))
 
-    def has_no_rows(self, documents: Array) -> Array:
-        """Whether each is from a text file or a shard, whose lengths nobody chose."""
-        return np.array([place.unit in ("", "token") for place in self._files])[documents["file"]]
+    def is_running_text(self, documents: Array) -> Array:
+        """Whether each document is from a text file or a shard, and so is no example whose length somebody chose.
 
-    def piece(self, start: int, length: int) -> Document:
+        Args:
+            documents: Entries of the table.
+        """
+        by_file = np.array([place.unit in ("", "token") for place in self._files])
+        return by_file[documents["file"]]
+
+    def read_piece(self, start: int, length: int) -> Document:
+        """Read some consecutive tokens as a document, whose first token is not trained.
+
+        Args:
+            start: The index of the first, in the corpus.
+            length: How many there are.
+        """
         stored = self.tokens.array[start : start + length]
-        trained = stored >= _TRAINED
-        trained[:1] = False
-        return Document((stored & (_TRAINED - 1)).astype(np.int32), trained)
+        loss_mask = stored >= _LOSS_MASK_BIT
+        loss_mask[:1] = False
+        return Document((stored & (_LOSS_MASK_BIT - 1)).astype(np.int32), loss_mask)
 
 
-class _Part(NamedTuple):
-    """A batch's documents. Their `record` is 1 where a new one begins, and their `file` is among `files`."""
+class _EncodedBatch(NamedTuple):
+    """A batch of records, as it is stored."""
 
     tokens: Array
+    #: In this table `start` is not set, `example` is 1 where a new one begins, and `file` is an index into `files`.
     documents: Array
     files: list[Place]
     notes: Notes
     prompting: Prompting
-    #: The rows that have nothing to train, whatever the length of a row.
-    idle: list[Place]
+    #: The examples that have nothing to train, whatever the sequence length.
+    skipped: list[Place]
 
 
-def tokenize(reader: Reader, encoder: Encoder, processes: int | None, folder: Path) -> dict[str, Any]:
+def tokenize(reader: Reader, encoder: Encoder, processes: int | None, folder: Path) -> cache.Metadata:
+    """Tokenize a source into a cache entry.
+
+    Args:
+        reader: Gives the source's records.
+        encoder: Gives their tokens.
+        processes: How many processes tokenize a large source.
+        folder: Where the files "tokens" and "documents" are written.
+    """
     notes = Notes()
-    said = time.monotonic()
     prompting = Prompting()
-    idle = 0
-    first_idle: list[Place] = []
-    with (folder / "tokens").open("wb") as tokens, (folder / "documents").open("wb") as documents:
-        writer = _Writer(tokens, documents)
-        for part in parallel.in_order(partial(_encode, encoder), _batches(reader.records(notes)), processes):
-            if len(part.documents):
-                writer.add(part)
-            prompting |= part.prompting
-            idle += len(part.idle)
-            first_idle = (first_idle + part.idle)[:_PLACES]
-            notes.update(part.notes)
-            if time.monotonic() - said > _SECONDS_BETWEEN_LINES:
-                _log.info("Tokenizing %s: %s tokens so far", reader.source.path, f"{writer.tokens:,}")
-                said = time.monotonic()
-    if changed := next((file.name for file in reader.files if file.has_changed()), None):
-        raise UsageError(f"{changed} changed while it was read. Wait until it is written, and try again.")
-    if idle and not writer.tokens:
+    skipped_count = 0
+    first_skipped: list[Place] = []
+    logged_at = time.monotonic()
+    with (folder / "tokens").open("wb") as tokens_file, (folder / "documents").open("wb") as documents_file:
+        writer = _Writer(tokens_file, documents_file)
+        record_batches = _batch_records(reader.records(notes))
+        for batch in parallel.ordered_map(partial(_encode_batch, encoder), record_batches, processes):
+            if len(batch.documents):
+                writer.add(batch)
+            prompting |= batch.prompting
+            skipped_count += len(batch.skipped)
+            first_skipped = (first_skipped + batch.skipped)[:_MAX_PLACES_SHOWN]
+            notes.update(batch.notes)
+            if time.monotonic() - logged_at > _SECONDS_BETWEEN_LOGS:
+                _log.info("Tokenizing %s: %s tokens so far", reader.source.path, f"{writer.token_count:,}")
+                logged_at = time.monotonic()
+
+    for file in reader.files:
+        if file.has_changed():
+            raise UsageError(f"{file.name} changed while it was read. Wait until it is written, and try again.")
+    if skipped_count and not writer.token_count:
+        first_place = inert(str(first_skipped[0]))
         raise UsageError(
-            f"No row of {reader.source.path} has anything to train: each has {_WHY_IDLE}. "
-            f"The first is {inert(str(first_idle[0]))}. Check that the rows have completions or assistant turns."
+            f"No row of {reader.source.path} has anything to train: each has {_SKIP_REASON}. "
+            f"The first is {first_place}. Check that the rows have completions or assistant turns."
         )
-    for where in first_idle:
-        notes.add(f"Left out for {_WHY_IDLE}: {idle:,} of the rows, such as {{}}.", where)
+    for where in first_skipped:
+        notes.add(f"Left out for {_SKIP_REASON}: {skipped_count:,} of the rows, such as {{}}.", where)
+    variables = json.loads(json.dumps(encoder.variables | prompting.variables, default=str))
     return {
-        "files": list(writer.files),
-        "notes": notes.examples,
+        "files": list(writer.file_indices),
+        "notes": notes.cases,
         "content": writer.digest.hexdigest(),
         "end_tokens": sorted(prompting.end_tokens),
-        "prompting": {
-            "has_chats": prompting.has_chats,
-            "system": prompting.system,
-            "variables": json.loads(json.dumps(encoder.variables | prompting.variables, default=str)),
-        },
+        "prompting": {"has_chats": prompting.has_chats, "system": prompting.system, "variables": variables},
     }
 
 
-def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
-    batch = list[Record]()
+def _batch_records(records: Iterable[Record]) -> Iterator[list[Record]]:
+    batch: list[Record] = []
     size = 0
     for record in records:
         batch.append(record)
@@ -141,7 +183,7 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
             size += sum(len(message["content"]) for message in record.messages)
         else:
             size += len(record.text if isinstance(record, Text) else record.ids)
-        if size >= _CHARACTERS_AT_ONCE or len(batch) == _RECORDS_AT_ONCE:
+        if size >= _CHARACTERS_PER_BATCH or len(batch) == _RECORDS_PER_BATCH:
             yield batch
             batch = []
             size = 0
@@ -149,64 +191,88 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
         yield batch
 
 
-def _encode(encoder: Encoder, records: list[Record]) -> _Part:
+def _encode_batch(encoder: Encoder, records: list[Record]) -> _EncodedBatch:
     tokens = [np.zeros(0, _TOKEN)]
     table = []
-    files = dict[Place, int]()
+    file_indices: dict[Place, int] = {}
     notes = Notes()
     prompting = Prompting()
-    idle = []
+    skipped = []
     for encoded in encoder.encode(records, notes):
-        where, documents, is_whole, is_open, own_prompting = encoded
-        if _is_idle(encoded):
-            idle.append(where)
+        if not _has_target(encoded):
+            skipped.append(encoded.where)
             continue
-        prompting |= own_prompting
-        stored = [each.tokens.astype(_TOKEN) | (each.trained * _TOKEN.type(_TRAINED)) for each in documents]
-        key = int.from_bytes(hashlib.blake2b(b"".join(stored), digest_size=8).digest(), "little")
-        file = files.setdefault(Place(where.file, where.unit), len(files))
-        for index, document in enumerate(documents):
-            targets = document.trained[1:].nonzero()[0]
-            first, last = (targets[0] + 1, targets[-1] + 1) if len(targets) else (_NO_TARGET, 0)
-            table.append((0, len(document.tokens), first, last, not index, where.number, key, file, is_whole, is_open))
+        prompting |= encoded.prompting
+        stored = list(map(_stored_tokens, encoded.documents))
         tokens += stored
-    return _Part(np.concatenate(tokens), np.array(table, DOCUMENT), list(files), notes, prompting, idle)
+        token_hash = int.from_bytes(hashlib.blake2b(b"".join(stored), digest_size=8).digest(), "little")
+        file_index = file_indices.setdefault(Place(encoded.where.file, encoded.where.unit), len(file_indices))
+        record_fields = encoded.where.number, token_hash, file_index, encoded.is_splittable, encoded.continues
+        for index, document in enumerate(encoded.documents):
+            first_target, last_target = _target_range(document)
+            begins_example = index == 0
+            table.append((0, len(document.tokens), first_target, last_target, begins_example, *record_fields))
+    documents = np.array(table, _DOCUMENT)
+    return _EncodedBatch(np.concatenate(tokens), documents, list(file_indices), notes, prompting, skipped)
 
 
-def _is_idle(encoded: Encoded) -> bool:
-    """A whole document may be the last part of a longer one, and so counts even with a single token."""
-    first = 0 if encoded.is_whole else 1
-    return not (encoded.is_open or any(document.trained[first:].any() for document in encoded.documents))
+def _has_target(encoded: Encoded) -> bool:
+    """A splittable document may be the last chunk of a longer one, and so counts even with a single token."""
+    start = 0 if encoded.is_splittable else 1
+    return encoded.continues or any(document.trained[start:].any() for document in encoded.documents)
+
+
+def _stored_tokens(document: Document) -> Array:
+    return document.tokens.astype(_TOKEN) | (document.trained * _TOKEN.type(_LOSS_MASK_BIT))
+
+
+def _target_range(document: Document) -> tuple[int, int]:
+    targets = document.trained[1:].nonzero()[0]
+    return (targets[0] + 1, targets[-1] + 1) if len(targets) else (_NO_TARGET, 0)
 
 
 class _Writer:
-    """Joins the parts of long documents, and numbers everything."""
+    """Appends batches to a corpus's files. It merges the chunks of long documents, and numbers everything."""
 
-    def __init__(self, tokens: IO[bytes], documents: IO[bytes]) -> None:
-        self._tokens = tokens
-        self._documents = documents
-        self._open = np.zeros(0, DOCUMENT)
-        self.files = dict[Place, int]()
+    def __init__(self, tokens_file: IO[bytes], documents_file: IO[bytes]) -> None:
+        self._tokens_file = tokens_file
+        self._documents_file = documents_file
+        self.file_indices: dict[Place, int] = {}
         self.digest = hashlib.sha256()
-        self.tokens = self._written = self._records = 0
+        self.token_count = 0
+        # The entry of a document that continues in the next batch, if there is one.
+        self._unfinished = np.zeros(0, _DOCUMENT)
+        self._next_start = 0
+        self._example_count = 0
 
-    def add(self, part: _Part) -> None:
-        self._tokens.write(part.tokens.data)
-        self.digest.update(part.tokens.data)
-        self.tokens += len(part.tokens)
-        numbers = np.array([self.files.setdefault(file, len(self.files)) for file in part.files])
-        part.documents["file"] = numbers[part.documents["file"]]
-        table = np.concatenate([self._open, part.documents])
-        heads = np.flatnonzero(np.append(True, ~table["is_open"][:-1]))
-        joined = table[heads]
-        joined["length"] = np.add.reduceat(table["length"], heads)
-        joined["first"][joined["is_open"] & (joined["first"] == _NO_TARGET)] = 1
-        joined["is_open"] = table["is_open"][np.append(heads[1:], len(table)) - 1]
-        self._open = joined[joined["is_open"]]
-        done = joined[~joined["is_open"]]
-        if len(done):
-            ends = self._written + done["length"].cumsum()
-            done["record"] = self._records + done["record"].cumsum()
-            done["start"], self._written, self._records = ends - done["length"], ends[-1], done["record"][-1]
-            self._documents.write(done.tobytes())
-            self.digest.update(done.tobytes())
+    def add(self, batch: _EncodedBatch) -> None:
+        self._tokens_file.write(batch.tokens.data)
+        self.digest.update(batch.tokens.data)
+        self.token_count += len(batch.tokens)
+        file_indices = np.array([self.file_indices.setdefault(file, len(self.file_indices)) for file in batch.files])
+        batch.documents["file"] = file_indices[batch.documents["file"]]
+        documents = _merge_chunks(np.concatenate([self._unfinished, batch.documents]))
+        self._unfinished = documents[documents["continues"]]
+        finished = documents[~documents["continues"]]
+        if len(finished):
+            self._write_documents(finished)
+
+    def _write_documents(self, documents: Array) -> None:
+        ends = self._next_start + documents["length"].cumsum()
+        documents["start"] = ends - documents["length"]
+        documents["example"] = self._example_count + documents["example"].cumsum()
+        self._next_start = ends[-1]
+        self._example_count = documents["example"][-1]
+        self._documents_file.write(documents.tobytes())
+        self.digest.update(documents.tobytes())
+
+
+def _merge_chunks(table: Array) -> Array:
+    """Merge each entry that `continues` with the next. A document keeps its first chunk's entry, at full length."""
+    first_chunks = np.flatnonzero(np.append(True, ~table["continues"][:-1]))
+    last_chunks = np.append(first_chunks[1:], len(table)) - 1
+    merged = table[first_chunks]
+    merged["length"] = np.add.reduceat(table["length"], first_chunks)
+    merged["first_target"][merged["continues"] & (merged["first_target"] == _NO_TARGET)] = 1
+    merged["continues"] = table["continues"][last_chunks]
+    return merged

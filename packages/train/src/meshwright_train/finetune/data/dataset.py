@@ -1,4 +1,4 @@
-"""The rows of one or more sources, laid out once and kept on disk."""
+"""A dataset: the sequences of one or more sources, packed once and cached on disk."""
 
 import hashlib
 import time
@@ -14,18 +14,28 @@ from meshwright.runtime.seeds import generator
 from meshwright_train.finetune.data import cache, mixing
 from meshwright_train.finetune.data.corpus import Corpus
 from meshwright_train.finetune.data.documents import Document
-from meshwright_train.finetune.data.packing import group
-from meshwright_train.finetune.data.pieces import PIECE, Lengths, Share, Tally, write_pieces
+from meshwright_train.finetune.data.packing import group_documents
+from meshwright_train.finetune.data.pieces import PIECE, LengthLimits, Share, Tally, write_pieces
 from meshwright_train.finetune.data.rows import Rows
 
 _READS_BETWEEN_RELEASES = 64
-_SECONDS_BETWEEN_KEEPS = 3600
-_TOKENS_AT_ONCE = 2**15
+_SECONDS_BETWEEN_TOUCHES = 3600
+_TOKENS_PER_DIGEST_BATCH = 2**15
 
 
 @dataclass(frozen=True)
 class Layout:
-    """All that decides the rows, but for the tokens."""
+    """All that decides a dataset's sequences, but for the tokens. Its `repr` is a part of the cache key.
+
+    Attributes:
+        seq_len: The sequence length.
+        pad_id: The padding token.
+        pack: Whether documents share a sequence.
+        shuffle_seed: Seeds the packing and each epoch's order. Without it, the documents keep their order.
+        weights: Each source's relative share of the tokens. Without them, each source is taken once.
+        share: The side of a held-out split to take, if there is one.
+        longest: Up to this length, an example that is longer than `seq_len` has a longer sequence of its own.
+    """
 
     seq_len: int
     pad_id: int = 0
@@ -33,24 +43,37 @@ class Layout:
     shuffle_seed: int | None = None
     weights: tuple[float, ...] | None = None
     share: Share | None = None
-    #: Up to this length, an example that is longer than a row has one of its own.
     longest: int | None = None
 
 
 class Dataset:
-    """`digest` changes if any token, label or boundary does. `tokens` and `targets` are those of an epoch."""
+    """The packed sequences of some sources, which are made on first use and then cached.
+
+    Args:
+        corpora: The sources' tokens.
+        layout: How they are cut, mixed and packed.
+
+    Attributes:
+        tallies: Each source's statistics.
+        digest: A hash that changes if any token, label or boundary does.
+        tokens: How many tokens an epoch has, without padding.
+        targets: How many of those are trained.
+    """
 
     def __init__(self, corpora: Sequence[Corpus], layout: Layout) -> None:
         self.corpora = corpora
         self._layout = layout
-        folder, about = cache.entry(([(each.folder.name, each.content) for each in corpora], layout), self._make)
+        corpus_keys = [(corpus.folder.name, corpus.digest) for corpus in corpora]
+        folder, metadata = cache.entry((corpus_keys, layout), self._build)
         self.rows = self._open(folder)
-        self.tallies = [Tally(**each) for each in about["tallies"]]
-        self.digest, self.tokens, self.targets = (about[key] for key in ("digest", "tokens", "targets"))
+        self.tallies = [Tally(**fields) for fields in metadata["tallies"]]
+        self.digest = metadata["digest"]
+        self.tokens = metadata["tokens"]
+        self.targets = metadata["targets"]
 
     @property
     def limit(self) -> str:
-        """The key that cuts an example, with its value."""
+        """The plan's key at which an example is truncated, with its value, for messages."""
         layout = self._layout
         if layout.longest in (None, layout.seq_len):
             return f"data.seq_len = {layout.seq_len}"
@@ -58,82 +81,97 @@ class Dataset:
 
     def _open(self, folder: Path) -> Rows:
         layout = self._layout
-        return Rows(
-            _StoredRows(self.corpora, folder), layout.seq_len, layout.pad_id, layout.shuffle_seed, layout.longest
-        )
+        stored = _StoredSequences(self.corpora, folder)
+        return Rows(stored, layout.seq_len, layout.pad_id, layout.shuffle_seed, layout.longest)
 
-    def _make(self, folder: Path) -> dict[str, Any]:
+    def _build(self, folder: Path) -> cache.Metadata:
         layout = self._layout
+        limits = LengthLimits(layout.seq_len, layout.longest or layout.seq_len)
         unordered = folder / "unordered"
-        limits = Lengths(layout.seq_len, layout.longest or layout.seq_len)
         with unordered.open("wb") as file:
-            tallies = [write_pieces(x, i, limits, layout.share, file) for i, x in enumerate(self.corpora)]
-        self._check(tallies)
+            tallies = [
+                write_pieces(corpus, source, limits, layout.share, file) for source, corpus in enumerate(self.corpora)
+            ]
+        self._check_not_empty(tallies)
         if layout.weights is not None:
             mixing.set_repeats(tallies, layout.weights)
-        self._pack(cache.Mapped(unordered, PIECE), tallies, folder)
+        self._pack(cache.MappedArray(unordered, PIECE), tallies, folder)
         unordered.unlink()
-        digest = hashlib.sha256()
-        tokens = 0
-        targets = 0
-        for batch in self._open(folder).epoch(0, max(1, _TOKENS_AT_ONCE // layout.seq_len)):
-            digest.update(np.stack(list(vars(batch).values()), axis=1).astype("<i4", copy=False).data)
-            tokens = tokens + batch.token_count
-            targets = targets + batch.target_count
-        return {
-            "tallies": list(map(asdict, tallies)),
-            "digest": digest.hexdigest(),
-            "tokens": tokens,
-            "targets": targets,
-        }
+        return {"tallies": list(map(asdict, tallies))} | self._measure_epoch(folder)
 
-    def _check(self, tallies: list[Tally]) -> None:
-        if empty := next((tally for tally in tallies if tally.dropped == tally.records), None):
-            raise UsageError(
-                f"No row of {empty.name} has anything to train within {self.limit}. "
-                "Raise that, and check that the rows have completions or assistant turns."
-            )
+    def _check_not_empty(self, tallies: list[Tally]) -> None:
+        for tally in tallies:
+            if tally.dropped == tally.records:
+                raise UsageError(
+                    f"No row of {tally.name} has anything to train within {self.limit}. "
+                    "Raise that, and check that the rows have completions or assistant turns."
+                )
         if self._layout.share and not any(tally.held_out for tally in tallies):
             raise UsageError("data.held_out needs at least two different rows to split. Remove it, or add data.")
 
-    def _pack(self, stored: cache.Mapped, tallies: list[Tally], folder: Path) -> None:
+    def _pack(self, table: cache.MappedArray, tallies: list[Tally], folder: Path) -> None:
+        """Write the pieces in the order of their sequences, and the bounds of each sequence among them."""
         layout = self._layout
-        count = 0
-        order = None if layout.shuffle_seed is None else generator(layout.shuffle_seed, "packing")
-        with (folder / "pieces").open("wb") as pieces, (folder / "bounds").open("wb") as bounds:
-            bounds.write(np.zeros(1, "<i8").data)
-            for window in mixing.interleaved(stored, tallies) if layout.weights else mixing.one_after_another(stored):
-                rows = group(window["length"].tolist(), layout.seq_len, order, pack=layout.pack)
-                pieces.write(window[[index for row in rows for index in row]].tobytes())
-                bounds.write(np.cumsum([count, *map(len, rows)], dtype="<i8")[1:].data)
-                count += len(window)
+        rng = None if layout.shuffle_seed is None else generator(layout.shuffle_seed, "packing")
+        windows = mixing.interleave(table, tallies) if layout.weights else mixing.concatenate(table)
+        pieces_written = 0
+        with (folder / "pieces").open("wb") as pieces_file, (folder / "bounds").open("wb") as bounds_file:
+            bounds_file.write(np.zeros(1, "<i8").data)
+            for window in windows:
+                sequences = group_documents(window["length"].tolist(), layout.seq_len, rng, pack=layout.pack)
+                pieces_file.write(window[[index for sequence in sequences for index in sequence]].tobytes())
+                bounds = np.cumsum([pieces_written, *map(len, sequences)], dtype="<i8")
+                bounds_file.write(bounds[1:].data)
+                pieces_written += len(window)
+
+    def _measure_epoch(self, folder: Path) -> cache.Metadata:
+        digest = hashlib.sha256()
+        token_count = 0
+        target_count = 0
+        batch_size = max(1, _TOKENS_PER_DIGEST_BATCH // self._layout.seq_len)
+        for batch in self._open(folder).epoch(0, batch_size):
+            arrays = [batch.input_ids, batch.labels, batch.segment_ids]
+            digest.update(np.stack(arrays, axis=1).astype("<i4", copy=False).data)
+            token_count += batch.token_count
+            target_count += batch.target_count
+        return {"digest": digest.hexdigest(), "tokens": token_count, "targets": target_count}
 
 
-class _StoredRows(Sequence[list[Document]]):
+class _StoredSequences(Sequence[list[Document]]):
+    """Reads each sequence's documents from the cache when they are asked for."""
+
     def __init__(self, corpora: Sequence[Corpus], folder: Path) -> None:
         self._corpora = corpora
         self._folder = folder
+        self._pieces = cache.MappedArray(folder / "pieces", PIECE)
+        self._bounds = cache.MappedArray(folder / "bounds", "<i8")
         self._reads = 0
-        self._kept = time.monotonic()
-        self._pieces = cache.Mapped(folder / "pieces", PIECE)
-        self._bounds = cache.Mapped(folder / "bounds", "<i8")
+        self._touched_at = time.monotonic()
 
     def __len__(self) -> int:
         return len(self._bounds.array) - 1
 
     def __getitem__(self, index: Any) -> Any:
-        pieces = self._pieces.array[self._bounds.array[index] : self._bounds.array[index + 1]].tolist()
-        documents = [self._corpora[source].piece(start, length) for start, length, source in pieces]
+        bounds = self._bounds.array
+        pieces = self._pieces.array[bounds[index] : bounds[index + 1]].tolist()
+        documents = [self._corpora[source].read_piece(start, length) for start, length, source in pieces]
         self._reads += len(pieces)
         if self._reads >= _READS_BETWEEN_RELEASES:
-            self._release()
+            self._release_pages()
+            self._mark_used()
         return documents
 
-    def _release(self) -> None:
+    def _release_pages(self) -> None:
         self._reads = 0
-        for mapped in (self._pieces, self._bounds, *(corpus.tokens for corpus in self._corpora)):
-            mapped.release()
-        if time.monotonic() - self._kept > _SECONDS_BETWEEN_KEEPS:
-            self._kept = time.monotonic()
-            for folder in (self._folder, *(corpus.folder for corpus in self._corpora)):
-                cache.keep(folder)
+        self._pieces.release()
+        self._bounds.release()
+        for corpus in self._corpora:
+            corpus.tokens.release()
+
+    def _mark_used(self) -> None:
+        """A long run touches its cache entries now and then, so that no other run evicts them."""
+        if time.monotonic() - self._touched_at > _SECONDS_BETWEEN_TOUCHES:
+            self._touched_at = time.monotonic()
+            cache.mark_used(self._folder)
+            for corpus in self._corpora:
+                cache.mark_used(corpus.folder)

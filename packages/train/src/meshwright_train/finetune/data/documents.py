@@ -1,8 +1,8 @@
-"""Turns records into documents: their tokens, and which of them are trained."""
+"""Encodes records as documents: token ids with a loss mask."""
 
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,218 +13,229 @@ from meshwright import UsageError
 from meshwright.arrays import Array
 from meshwright_layers.generation.texts import opening_tokens
 from meshwright_train.finetune.data import tokenizing
-from meshwright_train.finetune.data.chats import ChatFormat, Turn
+from meshwright_train.finetune.data.chat_tokens import TokenRun, tokenize_turns
+from meshwright_train.finetune.data.chats import ChatRenderer
 from meshwright_train.finetune.data.options import DataOptions
 from meshwright_train.finetune.data.prompting import Prompting
 from meshwright_train.finetune.data.records import Chat, Notes, Place, Record, Text, Tokens, TokenStream
-from meshwright_train.finetune.data.tokenizing import Span, Spanned, Tokenized
+from meshwright_train.finetune.data.tokenizing import IdsWithSpans, TextWithSpans
 
 
 @dataclass(frozen=True)
 class Document:
-    """In a row, its first token is never trained: nothing of its own document comes before it."""
+    """Token ids that attend to one another, and their loss mask.
+
+    In a sequence, the first token is never trained: nothing of its own document comes before it.
+    """
 
     tokens: Array
     trained: Array
 
 
 class Encoded(NamedTuple):
-    """The documents of one row of a file, of any length. There may be none."""
+    """The documents of one record.
+
+    Attributes:
+        where: The record's place.
+        documents: Its documents, of any length. There may be none.
+        is_splittable: Whether a long one is split over several sequences, and not truncated.
+        continues: Whether the last one goes on in the next record.
+        prompting: How to prompt a model that is trained on them.
+    """
 
     where: Place
     documents: list[Document]
-    #: Whether they are split over rows, and not cut.
-    is_whole: bool
-    #: Whether the last one goes on in the next record.
-    is_open: bool = False
+    is_splittable: bool
+    continues: bool = False
     prompting: Prompting = Prompting()
 
 
 class Encoder:
-    """Turns records into documents. It is sent to the processes that tokenize.
+    """Tokenizes records, and gives them their loss masks. It is pickled, for the processes that tokenize.
 
     Args:
         tokenizer: A tokenizer of transformers.
         template: The chat template that replaces the tokenizer's own, if any.
-        vocab: How many embeddings the model has.
+        vocab_size: How many embeddings the model has.
         options: The plan's [data], for `chat` and `template_variables`.
     """
 
-    def __init__(self, tokenizer: Any, template: str | None, vocab: int, options: DataOptions | None = None) -> None:
+    def __init__(
+        self, tokenizer: Any, template: str | None, vocab_size: int, options: DataOptions | None = None
+    ) -> None:
         options = options or DataOptions()
         self._tokenizer = tokenizer
         self._template = template
-        self._vocab = vocab
+        self._vocab_size = vocab_size
         self._wants_chat = options.chat
         self.variables = dict(options.template_variables)
-        self._chats = ChatFormat(tokenizer, template, self.variables)
-        self._opening = opening_tokens(tokenizer)
-        self._eos = tokenizer.eos_token_id
+        self._renderer = ChatRenderer(tokenizer, template, self.variables)
+        self._bos_ids = opening_tokens(tokenizer)
+        self._eos_id = tokenizer.eos_token_id
 
     def stamp(self) -> str:
-        """Changes with the tokens that it gives."""
+        """A fingerprint for the cache key, which changes whenever the tokens could."""
         tokenizer = self._tokenizer
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
-        settings = type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.split_special_tokens, self._opening
+        settings = type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.split_special_tokens, self._bos_ids
         templates = tokenizer.chat_template, self._template, self._wants_chat, self.variables
-        return hashlib.sha256(repr((rules, settings, templates, self._vocab)).encode()).hexdigest()
+        return hashlib.sha256(repr((rules, settings, templates, self._vocab_size)).encode()).hexdigest()
 
     def encode(self, records: Sequence[Record], notes: Notes) -> Iterator[Encoded]:
-        """The documents of each record.
+        """Encode records, in their order.
 
         Args:
-            records: A batch of them.
-            notes: Told of what is passed over.
+            records: A batch of them. Its plain texts go through the tokenizer in one call.
+            notes: Told of what is skipped.
         """
-        records = list(map(self._in_its_form, records))
-        texts = [_texts(record) for record in records]
-        tokenized = tokenizing.with_spans(self._tokenizer, list(itertools.chain(*texts)))
-        for record, own in zip(records, texts, strict=True):
-            found = list(itertools.islice(tokenized, len(own)))
-            for encoded in self._assemble(record, found, notes):
-                for tokens in (document.tokens for document in encoded.documents if len(document.tokens)):
-                    if not 0 <= tokens.min() <= tokens.max() < self._vocab:
-                        raise UsageError(
-                            f"{encoded.where} gives the token {tokens.min() if tokens.min() < 0 else tokens.max()}, "
-                            f"which the model, with its {self._vocab} embeddings, lacks. Check the tokenizer."
-                        )
+        records = list(map(self._resolve, records))
+        texts = list(map(_text_to_batch, records))
+        tokenized_texts = tokenizing.encode_with_spans(self._tokenizer, [text for text in texts if text is not None])
+        for record, text in zip(records, texts, strict=True):
+            tokenized = None if text is None else next(tokenized_texts)
+            for encoded in self._encode_record(record, tokenized, notes):
+                self._check_vocabulary(encoded)
                 yield encoded
 
-    def _in_its_form(self, record: Record) -> Record:
-        """A row that can be a chat or a text becomes one of them."""
-        is_chat = self._chats.exists if self._wants_chat is None else self._wants_chat
-        if isinstance(record, Chat) and record.plain and not is_chat:
-            record = record.plain
-        if not isinstance(record, Text) or record.after:
+    def _resolve(self, record: Record) -> Record:
+        """Decide between a chat and plain text, empty a text without a completion, and trim one after its own EOS."""
+        uses_template = self._renderer.has_template if self._wants_chat is None else self._wants_chat
+        if isinstance(record, Chat) and record.plain_text and not uses_template:
+            record = record.plain_text
+        if not isinstance(record, Text) or record.margin_after:
             return record
         eos = self._tokenizer.eos_token or ""
         trimmed = record.text.rstrip()
-        if not record.whole and not trimmed[record.start :].removesuffix(eos).strip():
+        if not record.is_splittable and not trimmed[record.prompt_length :].removesuffix(eos).strip():
             return Text(record.where, "")
-        return replace(record, text=trimmed) if eos and trimmed.endswith(eos) else record
+        if eos and trimmed.endswith(eos):
+            return replace(record, text=trimmed)
+        return record
 
-    def _assemble(self, record: Record, found: list[Tokenized], notes: Notes) -> Iterator[Encoded]:
+    def _check_vocabulary(self, encoded: Encoded) -> None:
+        for document in encoded.documents:
+            tokens = document.tokens
+            if len(tokens) and not 0 <= tokens.min() <= tokens.max() < self._vocab_size:
+                unknown = tokens.min() if tokens.min() < 0 else tokens.max()
+                raise UsageError(
+                    f"{encoded.where} gives the token {unknown}, "
+                    f"which the model, with its {self._vocab_size} embeddings, lacks. Check the tokenizer."
+                )
+
+    def _encode_record(self, record: Record, tokenized: IdsWithSpans | None, notes: Notes) -> Iterator[Encoded]:
         if isinstance(record, TokenStream):
-            yield from map(self._with_prompting, self._split_stream(record))
+            yield from map(self._detect_prerendered_chat, self._split_at_eos(record))
         elif isinstance(record, Tokens):
-            trained = np.ones(len(record.ids), bool) if record.trained is None else record.trained
-            split = map(Document, np.split(record.ids, record.starts), np.split(trained, record.starts))
-            yield self._with_prompting(Encoded(record.where, list(split), is_whole=record.trained is None))
+            yield self._detect_prerendered_chat(_split_at_starts(record))
         elif isinstance(record, Chat):
-            yield self._chat(record, notes)
-        elif not record.whole:
-            yield Encoded(record.where, [self._completion(record)], is_whole=False)
+            yield self._encode_chat(record, notes)
+        elif record.is_splittable:
+            yield self._encode_text(record, tokenized)
         else:
-            documents = [self._enclosed(record, ids, spans) for ids, spans in found]
-            encoded = Encoded(record.where, documents, is_whole=True, is_open=bool(record.after))
-            yield encoded if self._wants_chat is False else self._with_prompting(encoded)
+            yield self._encode_completion(record)
 
     @cached_property
-    def _sign_ids(self) -> tuple[list[int], int]:
+    def _marker_ids(self) -> tuple[list[int], int]:
         """The special tokens of the template's prompts, and the one that ends a reply, or -1."""
-        signs = self._chats.signs
+        markers = self._renderer.markers
         to_ids = self._tokenizer.convert_tokens_to_ids
-        return to_ids(list(signs.tokens)), to_ids(signs.end) if signs.end else -1
+        prompt_ids = to_ids(list(markers.prompt_tokens))
+        end_id = to_ids(markers.end_token) if markers.end_token else -1
+        return prompt_ids, end_id
 
-    def _with_prompting(self, encoded: Encoded) -> Encoded:
+    def _detect_prerendered_chat(self, encoded: Encoded) -> Encoded:
         """Text or ids that have the template's special tokens are chats that were rendered beforehand."""
-        marks, end = self._sign_ids
-        if not any(mark in document.tokens for document in encoded.documents for mark in marks):
+        prompt_ids, end_id = self._marker_ids
+        if not any(prompt_id in document.tokens for document in encoded.documents for prompt_id in prompt_ids):
             return encoded
-        ends = [end] if any(end in document.tokens[document.trained] for document in encoded.documents) else []
-        return encoded._replace(prompting=Prompting(True, None, self.variables, frozenset(ends)))
+        trains_end = any(end_id in document.tokens[document.trained] for document in encoded.documents)
+        end_ids = frozenset([end_id] if trains_end else [])
+        return encoded._replace(prompting=Prompting(has_chats=True, variables=self.variables, end_tokens=end_ids))
 
-    def _chat(self, chat: Chat, notes: Notes) -> Encoded:
-        row = chat.plain if chat.is_completion and self._wants_chat is None else None
-        if row and self._chats.is_rendered(row.text[: row.start]):
-            documents, ends = self._joined(self._chats.rendered_turns(row))
-            documents = list(map(self._opened, documents))
+    def _encode_chat(self, chat: Chat, notes: Notes) -> Encoded:
+        plain_text = chat.plain_text if chat.is_completion and self._wants_chat is None else None
+        if plain_text and self._renderer.is_rendered(plain_text.prompt):
+            document_runs, end_ids = tokenize_turns(self._tokenizer, self._renderer.prerendered_turns(plain_text))
+            documents = [self._with_bos(_concatenate(runs)) for runs in document_runs]
             chat = replace(chat, variables=self.variables)
         else:  # It gets no BOS but the template's, as at inference.
-            chat = self._chats.cleaned(chat, notes)
-            documents, ends = self._joined(self._chats.turns(chat))
-        prompting = Prompting.of_chat(chat, ends) if documents else Prompting()
-        return Encoded(chat.where, documents, is_whole=False, prompting=prompting)
+            chat = self._renderer.clean(chat, notes)
+            document_runs, end_ids = tokenize_turns(self._tokenizer, self._renderer.turns(chat))
+            documents = [_concatenate(runs) for runs in document_runs]
+        prompting = Prompting.of_chat(chat, end_ids) if documents else Prompting()
+        return Encoded(chat.where, documents, is_splittable=False, prompting=prompting)
 
-    def _joined(self, turns: Iterable[Turn]) -> tuple[list[Document], frozenset[int]]:
-        """The documents and their replies' last ids. Turns share one while each prompt begins with all its tokens."""
-        tokenizer = self._tokenizer
-        documents: list[list[tuple[Array, bool]]] = []
-        ends: set[int] = set()
-        text = rest = ""
-        can_go_on = False
-
-        def finish() -> None:
-            if rest and (ids := tokenizing.following(tokenizer, text, rest)) is not None:
-                documents[-1].append((ids, False))
-
-        for turn in turns:
-            goes_on = can_go_on and turn.prompt.startswith(text)
-            prompt = tokenizing.following(tokenizer, text, turn.prompt[len(text) :]) if goes_on else None
-            if prompt is None:
-                finish()
-                documents.append([])
-                prompt = tokenizing.ids_of(tokenizer, turn.prompt)
-            reply = tokenizing.following(tokenizer, turn.prompt, turn.reply)
-            # Where a token would reach across the join, later prompts have that one, and this turn must not.
-            can_go_on = reply is not None
-            reply = tokenizing.apart(tokenizer, turn.reply) if reply is None else reply
-            documents[-1] += [(prompt, False), (reply, True)]
-            ends.update(reply[-1:].tolist() if turn.end else ())
-            text = turn.prompt + turn.reply
-            rest = turn.rest
-        finish()
-        return list(map(_of_pieces, documents)), frozenset(ends)
-
-    def _opened(self, document: Document) -> Document:
-        """With one BOS, if the tokenizer gives a text one."""
-        if document.tokens[: len(self._opening)].tolist() == self._opening:
-            return document
-        opening = np.array(self._opening, np.int32)
-        return Document(np.append(opening, document.tokens), np.append(np.zeros(len(opening), bool), document.trained))
-
-    def _completion(self, row: Text) -> Document:
+    def _encode_completion(self, record: Text) -> Encoded:
         """The prompt has the tokens that it has alone, as at inference."""
-        prompt = row.text[: row.start]
-        completion = row.text[row.start :]
-        before = tokenizing.ids_of(self._tokenizer, prompt)
-        after = tokenizing.following(self._tokenizer, prompt, completion)
-        after = tokenizing.apart(self._tokenizer, completion) if after is None else after
-        ids = np.concatenate([before, after])
-        return self._enclosed(row, ids, [(len(before), len(ids))])
+        prompt = record.prompt
+        prompt_ids = tokenizing.encode(self._tokenizer, prompt)
+        completion_ids = tokenizing.encode_continuation(self._tokenizer, prompt, record.completion)
+        if completion_ids is None:
+            completion_ids = tokenizing.encode_detached(self._tokenizer, record.completion)
+        document = self._text_document(record, np.concatenate([prompt_ids, completion_ids]), len(prompt_ids))
+        return Encoded(record.where, [document], is_splittable=False)
 
-    def _enclosed(self, text: Text, ids: Array, spans: list[Span]) -> Document:
-        """With one BOS and one EOS, also where the text brings its own."""
-        start = spans[0][0]
-        if text.before or text.after:
-            ids = ids[start : spans[1][0] if text.after else None]
-            start = 0
-        if not (text.after or self._eos is None or ids[start:][-1:].tolist() == [self._eos]):
-            ids = np.append(ids, np.int32(self._eos))
-        document = _of_pieces([(ids[:start], False), (ids[start:], True)])
-        if text.before:
+    def _encode_text(self, record: Text, tokenized: IdsWithSpans | None) -> Encoded:
+        documents = []
+        if tokenized is not None:
+            ids, spans = tokenized
+            start = spans[0][0]
+            if record.margin_before or record.margin_after:  # The margins' tokens belong to other chunks.
+                end = spans[1][0] if record.margin_after else len(ids)
+                ids = ids[start:end]
+                start = 0
+            documents.append(self._text_document(record, ids, start))
+        encoded = Encoded(record.where, documents, is_splittable=True, continues=bool(record.margin_after))
+        return encoded if self._wants_chat is False else self._detect_prerendered_chat(encoded)
+
+    def _text_document(self, record: Text, ids: Array, first_trained: int) -> Document:
+        """With one BOS and one EOS around all its chunks, also where the text brings its own."""
+        has_eos = ids[first_trained:][-1:].tolist() == [self._eos_id]
+        if self._eos_id is not None and not has_eos and not record.margin_after:
+            ids = np.append(ids, np.int32(self._eos_id))
+        document = _concatenate(
+            [TokenRun(ids[:first_trained], is_trained=False), TokenRun(ids[first_trained:], is_trained=True)]
+        )
+        return document if record.margin_before else self._with_bos(document)
+
+    def _with_bos(self, document: Document) -> Document:
+        """With one BOS, if the tokenizer gives a text one."""
+        if document.tokens[: len(self._bos_ids)].tolist() == self._bos_ids:
             return document
-        return self._opened(document)
+        tokens = np.append(np.array(self._bos_ids, np.int32), document.tokens)
+        loss_mask = np.append(np.zeros(len(self._bos_ids), bool), document.trained)
+        return Document(tokens, loss_mask)
 
-    def _split_stream(self, part: TokenStream) -> Iterator[Encoded]:
-        ends = (np.flatnonzero(part.ids == self._eos) + 1).tolist()
-        for start, end in itertools.pairwise(dict.fromkeys([0, *ends, len(part.ids)])):
-            where = part.where._replace(number=part.where.number + start)
-            ids = part.ids[start:end]
-            is_open = not part.is_last and ids[-1] != self._eos
-            yield Encoded(where, [Document(ids, np.ones(len(ids), bool))], is_whole=True, is_open=is_open)
-
-
-def _texts(record: Record) -> list[Spanned]:
-    if not isinstance(record, Text) or not record.whole or not record.text:
-        return []
-    text = record.before + record.text
-    start = len(record.before)
-    # A token across the join of two parts goes with the second, so the first ends where that one starts.
-    return [(text + record.after, [(start, len(text))] + [(len(text), len(text))] * bool(record.after))]
+    def _split_at_eos(self, chunk: TokenStream) -> Iterator[Encoded]:
+        ends = (np.flatnonzero(chunk.ids == self._eos_id) + 1).tolist()
+        distinct_bounds = dict.fromkeys([0, *ends, len(chunk.ids)])
+        for start, end in itertools.pairwise(distinct_bounds):
+            where = chunk.where._replace(number=chunk.where.number + start)
+            ids = chunk.ids[start:end]
+            continues = not chunk.is_last and ids[-1] != self._eos_id
+            yield Encoded(where, [Document(ids, np.ones(len(ids), bool))], is_splittable=True, continues=continues)
 
 
-def _of_pieces(pieces: list[tuple[Array, bool]]) -> Document:
-    """Each piece is some tokens, and whether they are trained."""
-    tokens = np.concatenate([ids for ids, _ in pieces])
-    return Document(tokens, np.concatenate([np.full(len(ids), is_trained) for ids, is_trained in pieces]))
+def _text_to_batch(record: Record) -> TextWithSpans | None:
+    """A plain text within its margins, with its own span and that at which the next chunk starts. None for the rest."""
+    if not isinstance(record, Text) or not record.is_splittable or not record.text:
+        return None
+    start = len(record.margin_before)
+    end = start + len(record.text)
+    spans = [(start, end)]
+    if record.margin_after:
+        # A token across the boundary of two chunks goes with the second, so the first ends where that one starts.
+        spans.append((end, end))
+    return record.margin_before + record.text + record.margin_after, spans
+
+
+def _split_at_starts(record: Tokens) -> Encoded:
+    loss_mask = np.ones(len(record.ids), bool) if record.loss_mask is None else record.loss_mask
+    documents = list(map(Document, np.split(record.ids, record.starts), np.split(loss_mask, record.starts)))
+    return Encoded(record.where, documents, is_splittable=record.loss_mask is None)
+
+
+def _concatenate(runs: list[TokenRun]) -> Document:
+    tokens = np.concatenate([run.ids for run in runs])
+    loss_mask = np.concatenate([np.full(len(run.ids), run.is_trained) for run in runs])
+    return Document(tokens, loss_mask)

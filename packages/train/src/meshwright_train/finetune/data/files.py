@@ -1,4 +1,4 @@
-"""Finds the files that a path, a folder, a glob or a URL stands for, and opens them."""
+"""Finds the data files that a path, a folder, a glob or a URL stands for, and opens them."""
 
 import atexit
 import gzip
@@ -22,17 +22,27 @@ from meshwright.files.text import reading, text_blocks
 from meshwright.redaction import redacted
 from meshwright.registry import registry
 from meshwright_checkpoint.storage import open_storage, reaching
-from meshwright_train.finetune.data.streams import copy_of
+from meshwright_train.finetune.data import streams
 
-_GLOB = re.compile(r"[*?[]")
-_QUERY = re.compile(r"^(https?://[^?]*)\?.*")
-# What file systems say of a file that changes with its content.
-_VERSIONS = ("etag", "lastmodified", "last-modified", "mtime", "updated", "generation", "blob_id")
+_GLOB_CHARACTER = re.compile(r"[*?[]")
+_URL_WITH_QUERY = re.compile(r"^(https?://[^?]*)\?.*")
+_GZIP_MAGIC = b"\x1f\x8b\x08"
+_CHUNK_BYTES = 2**20
+# The keys of a remote file's metadata that change with its content.
+_VERSION_KEYS = ("etag", "lastmodified", "last-modified", "mtime", "updated", "generation", "blob_id")
 
 
 @dataclass(frozen=True)
 class DataFile:
-    """`stamp` changes with the content."""
+    """A local or remote file of data.
+
+    Attributes:
+        name: Its path or URL, without credentials.
+        size: Its size in bytes, as it is stored.
+        stamp: A fingerprint for the cache key, which changes with the content.
+        raw: Opens it as it is stored.
+        has_changed: Whether it has been written to since it was found.
+    """
 
     name: str
     size: int
@@ -45,135 +55,166 @@ class DataFile:
 
     @property
     def suffix(self) -> str:
-        return PurePosixPath(_QUERY.sub(r"\1", self.name).lower().removesuffix(".gz").removesuffix(".gzip")).suffix
+        """The file's extension in lower case, without a URL's query or gzip's own extension."""
+        name = _URL_WITH_QUERY.sub(r"\1", self.name).lower()
+        return PurePosixPath(name.removesuffix(".gz").removesuffix(".gzip")).suffix
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        """Unpacked, if it is gzip."""
-        with _failing(self.name), ExitStack() as stack:
+        """Open the file for reading, and decompress it if it is gzip."""
+        with _explaining_errors(self.name), ExitStack() as stack:
             file = stack.enter_context(self.raw())
-            is_packed = file.read(3) == b"\x1f\x8b\x08"
+            is_gzip = file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
             file.seek(0)
             try:
-                yield cast(IO[bytes], stack.enter_context(gzip.open(file))) if is_packed else file
+                yield cast(IO[bytes], stack.enter_context(gzip.open(file))) if is_gzip else file
             except (EOFError, zlib.error, gzip.BadGzipFile) as error:
                 raise UsageError(f"{self.name} is damaged or cut short ({error}). Copy or pack it again.") from None
 
     def blocks(self) -> Generator[str, None, None]:
+        """Read the file as text, a block at a time."""
         with self.open() as file:
             yield from text_blocks(file, self.name)
 
 
-def find(place: Path | str) -> list[DataFile]:
-    """In a fixed order, with numbers by value. Hidden files and folders are passed over."""
-    if isinstance(place, str):
-        return _at_url(place)
-    root = next(folder for folder in (place, *place.parents) if folder.is_dir())
-    if root != place and (os.path.lexists(place) or not _GLOB.search(str(place.relative_to(root)))):
-        return [_local(place)]
-    with reading(place):
-        matches = [root] if root == place else list(root.glob(str(place.relative_to(root)).replace("**.", "**/*.")))
+def find(location: Path | str) -> list[DataFile]:
+    """List a source's files in natural order, with numbers by value. Hidden files and folders are skipped.
+
+    Args:
+        location: A `Path` to a file, a folder or a glob, or a URL as a string.
+    """
+    if isinstance(location, str):
+        return _find_at_url(location)
+    root = next(folder for folder in (location, *location.parents) if folder.is_dir())
+    is_folder = root == location
+    pattern = str(location.relative_to(root))
+    if not is_folder and (os.path.lexists(location) or not _GLOB_CHARACTER.search(pattern)):
+        return [_local_file(location)]
+    with reading(location):
+        matches = [root] if is_folder else list(root.glob(pattern.replace("**.", "**/*.")))
         paths = {path for match in matches for path in _walk(match) if not _is_hidden(path.relative_to(root).parts)}
     if not paths:
-        raise UsageError(f"{place} {'has' if root == place else 'matches'} no file. Check the path.")
-    return _sorted(map(_local, paths))
+        raise UsageError(f"{location} {'has' if is_folder else 'matches'} no file. Check the path.")
+    return sorted(map(_local_file, paths), key=_natural_order)
 
 
-def root_of(place: Path | str) -> PurePath:
-    """The folder that a place is, or that holds all that its glob can match."""
-    fixed, *rest = _GLOB.split(str(place))
-    return PurePath(fixed.rpartition("/")[0] if rest else fixed)
+def root_of(location: Path | str) -> PurePath:
+    """The folder itself, or for a glob the folder that holds all that it can match.
+
+    Args:
+        location: A folder or a glob.
+    """
+    literal_start, *after_wildcards = _GLOB_CHARACTER.split(str(location))
+    return PurePath(literal_start.rpartition("/")[0] if after_wildcards else literal_start)
 
 
 def _walk(path: Path) -> Iterator[Path]:
-    def fail(error: OSError) -> None:
+    """The file itself, or the files under a folder. Links are followed, but not round a loop."""
+
+    def reraise(error: OSError) -> None:
         raise error
 
     if not path.is_dir():
         yield path
         return
-    seen = set()
-    for folder, inner, names in os.walk(path, onerror=fail, followlinks=True):
-        seen.add(os.path.realpath(folder))
-        inner[:] = [name for name in inner if name[0] != "." and os.path.realpath(Path(folder, name)) not in seen]
+    visited = set()
+    for folder, subfolders, names in os.walk(path, onerror=reraise, followlinks=True):
+        visited.add(os.path.realpath(folder))
+        visible = (name for name in subfolders if not name.startswith("."))
+        subfolders[:] = [name for name in visible if os.path.realpath(Path(folder, name)) not in visited]
         yield from (Path(folder, name) for name in names)
 
 
-def _is_hidden(parts: Iterable[str]) -> bool:
-    return any(part.startswith((".", "~$")) or part == "__MACOSX" for part in parts)
+def _is_hidden(path_parts: Iterable[str]) -> bool:
+    return any(part.startswith((".", "~$")) or part == "__MACOSX" for part in path_parts)
 
 
-def _sorted(files: Iterable[DataFile]) -> list[DataFile]:
-    return sorted(files, key=lambda file: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name), file.name))
+def _natural_order(file: DataFile) -> tuple[str, str]:
+    zero_padded = re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name)
+    return zero_padded, file.name
 
 
-def _local(path: Path) -> DataFile:
-    def stamp() -> str:
+def _local_file(path: Path) -> DataFile:
+    def current_stamp() -> str:
         with reading(path):
-            facts = path.stat()
-        return f"{facts.st_size} {facts.st_mtime_ns} {facts.st_ctime_ns}"
+            status = path.stat()
+        return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
-    if (copy := copy_of(path)) is not None:
+    copy = streams.copy_of(path)
+    if copy is not None:
         return DataFile(str(path), copy.path.stat().st_size, copy.digest, lambda: copy.path.open("rb"))
-    now = stamp()
-    if not path.is_file():
-        return _piped(path)
-    return DataFile(str(path), path.stat().st_size, now, lambda: path.open("rb"), lambda: stamp() != now)
+    stamp = current_stamp()
+    if not path.is_file():  # It is a pipe.
+        with reading(path), path.open("rb") as file:
+            return _temporary_copy(str(path), _read_chunks(file))
+    return DataFile(str(path), path.stat().st_size, stamp, lambda: path.open("rb"), lambda: current_stamp() != stamp)
 
 
-def _piped(path: Path) -> DataFile:
-    with reading(path), path.open("rb") as file:
-        return _copied(str(path), iter(partial(file.read, 2**20), b""))
+def _download(url: str, filesystem: Any, path: str) -> DataFile:
+    options = {"block_size": 0} if url.startswith("http") else {}
+    with filesystem.open(path, "rb", **options) as file:
+        return _temporary_copy(url, _read_chunks(file))
 
 
-def _downloaded(url: str, system: Any, path: str) -> DataFile:
-    with system.open(path, "rb", block_size=0) if url.startswith("http") else system.open(path, "rb") as file:
-        return _copied(url, iter(partial(file.read, 2**20), b""))
+def _read_chunks(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(partial(file.read, _CHUNK_BYTES), b"")
 
 
-def _copied(name: str, chunks: Iterable[bytes]) -> DataFile:
+def _temporary_copy(name: str, chunks: Iterable[bytes]) -> DataFile:
     """For what cannot be read twice, or does not say whether it has changed."""
     digest = hashlib.sha256()
     with tempfile.NamedTemporaryFile(prefix="meshwright-", delete=False) as copy:
-        atexit.register((path := Path(copy.name)).unlink, missing_ok=True)
+        path = Path(copy.name)
+        atexit.register(path.unlink, missing_ok=True)
         for chunk in chunks:
             digest.update(chunk)
             copy.write(chunk)
     return DataFile(name, path.stat().st_size, digest.hexdigest(), lambda: path.open("rb"))
 
 
-def _at_url(url: str) -> list[DataFile]:
+def _find_at_url(url: str) -> list[DataFile]:
     scheme = url.partition("://")[0]
     if scheme in registry().names("storages"):
         folder, _, name = url.rpartition("/")
-        with reaching(storage := open_storage(folder), name), reading(url):
-            return [_copied(url, [storage.read(name)])]
+        storage = open_storage(folder)
+        with reaching(storage, name), reading(url):
+            return [_temporary_copy(url, [storage.read(name)])]
     try:
-        system, root = fsspec.core.url_to_fs(url, use_listings_cache=False)
+        filesystem, root = fsspec.core.url_to_fs(url, use_listings_cache=False)
     except (ImportError, ValueError, TypeError) as error:
         raise UsageError(f"{url} cannot be opened ({summary(error)}).") from error
-    with _failing(url):
+    with _explaining_errors(url):
         if scheme in ("http", "https"):  # They list no folders, and may not let a reader seek.
-            return [_downloaded(url, system, root)]
-        found = system.glob(root, detail=True) if _GLOB.search(root) else system.find(root, detail=True)
-        files = []
-        base = _GLOB.split(root)[0].rpartition("/")[0]
-        for path, facts in found.items():
-            if facts["type"] != "file" or (path != root and _is_hidden(path.removeprefix(base).split("/"))):
-                continue
-            name = url if path == root else f"{scheme}://{path}"
-            if versions := [str(value) for key, value in sorted(facts.items()) if key.lower() in _VERSIONS]:
-                stamp = " ".join([str(facts["size"]), *versions])
-                files.append(DataFile(name, facts["size"], stamp, partial(system.open, path, "rb")))
-            else:
-                files.append(_downloaded(name, system, path))
+            return [_download(url, filesystem, root)]
+        files = [
+            _remote_file(url if path == root else f"{scheme}://{path}", filesystem, path, info)
+            for path, info in _list_remote_files(filesystem, root)
+        ]
     if not files:
         raise UsageError(f"The file {url} does not exist. Check the URL.")
-    return _sorted(files)
+    return sorted(files, key=_natural_order)
+
+
+def _list_remote_files(filesystem: Any, root: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    list_entries = filesystem.glob if _GLOB_CHARACTER.search(root) else filesystem.find
+    base = _GLOB_CHARACTER.split(root)[0].rpartition("/")[0]
+    for path, info in list_entries(root, detail=True).items():
+        is_hidden = path != root and _is_hidden(path.removeprefix(base).split("/"))
+        if info["type"] == "file" and not is_hidden:
+            yield path, info
+
+
+def _remote_file(name: str, filesystem: Any, path: str, info: dict[str, Any]) -> DataFile:
+    versions = [str(value) for key, value in sorted(info.items()) if key.lower() in _VERSION_KEYS]
+    if not versions:
+        return _download(name, filesystem, path)
+    stamp = " ".join([str(info["size"]), *versions])
+    return DataFile(name, info["size"], stamp, partial(filesystem.open, path, "rb"))
 
 
 @contextmanager
-def _failing(name: str) -> Iterator[None]:
+def _explaining_errors(name: str) -> Iterator[None]:
+    """Turn the errors of reading a path or a URL into ours."""
     if "://" not in name:
         with reading(name):
             yield

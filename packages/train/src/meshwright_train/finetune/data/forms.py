@@ -1,183 +1,174 @@
-"""Makes records of a row, whichever of the known forms it has."""
+"""Parses an example into a record, by its row format: text, chat, prompt and completion, Alpaca, or token ids."""
 
-import json
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from meshwright import UsageError
-from meshwright.arrays import Array
-from meshwright_train.finetune.data import limits, masks, messages
-from meshwright_train.finetune.data.columns import MASKS, Columns, as_text
-from meshwright_train.finetune.data.formats import json_rows, plain
-from meshwright_train.finetune.data.records import Chat, Message, Notes, Place, Record, Row, Text, Tokens
-
-_IGNORE = -100
+from meshwright_train.finetune.data import limits, loss_flags, messages, pretokenized
+from meshwright_train.finetune.data.columns import Columns, as_text
+from meshwright_train.finetune.data.formats import plain
+from meshwright_train.finetune.data.formats.json_stream import parse_cell
+from meshwright_train.finetune.data.records import Chat, Message, Notes, Place, Record, Row, Text
 
 
-def records_of(row: Row, columns: Columns, notes: Notes) -> Iterator[Record]:
-    """One, unless it is a long text, which comes in parts."""
-    where, value = row
-    if not isinstance(value, dict) and not columns.mapping:
-        is_chat = isinstance(value, list) and value and messages.is_message(value[0])
-        value = {"messages": value} if is_chat else {"text": value} if isinstance(value, str) else value
+def records_of(example: Row, columns: Columns, notes: Notes) -> Iterator[Record]:
+    """Parse an example. It gives one record, unless it is a long text, which comes in chunks.
+
+    Args:
+        example: The example, as its file holds it.
+        columns: Selects its columns.
+        notes: Told of what is skipped or empty.
+    """
+    where, value = example
+    if not columns.mapping:
+        value = _wrap_bare_value(value)
     if not isinstance(value, dict):
         kind = "null" if value is None else type(value).__name__
         raise UsageError(f'{where}: a row should be an object, such as {{"text": "..."}}, not {kind}.')
-    form, parts, is_trained = columns.pick(where, value, notes)
-    if not is_trained:
+    selection = columns.select(where, value, notes)
+    if not selection.is_trained:
         yield Text(where, "")
-    elif form != "text":
-        yield _MAKERS[form](where, parts, notes)
-    elif len(text := as_text(parts["text"], where, "text")) > plain.PART:
-        yield from plain.parts(where, [text])
+    elif selection.row_format == "text":
+        yield from _parse_text(where, selection.columns)
+    elif selection.row_format == "tokens":
+        yield pretokenized.parse(where, selection.columns)
     else:
-        yield Text(where, text)
+        yield _CHAT_PARSERS[selection.row_format](where, selection.columns, notes)
 
 
-def _parse(value: Any, where: object, name: str) -> Any:
-    """A table can hold a list or an object only as JSON in a cell."""
-    if not isinstance(value, str):
-        return value
-    try:
-        parsed, end = json_rows.decode(text := value.strip(), 0, where)
-    except json.JSONDecodeError:
-        end = -1
-    if end != len(text):
-        raise UsageError(f"{where}: {name} should be JSON, and {text[:40]!r} is not. Write it with json.dumps.")
-    return parsed
+def _wrap_bare_value(value: Any) -> Any:
+    """A list of messages or a string stands for an example with that one column."""
+    if isinstance(value, list) and value and messages.is_message(value[0]):
+        return {"messages": value}
+    if isinstance(value, str):
+        return {"text": value}
+    return value
 
 
-def _filled(where: Place, value: Any, name: str, notes: Notes) -> str:
-    if not (text := as_text(value, where, name)).strip():
+def _parse_text(where: Place, columns: dict[str, Any]) -> Iterable[Text]:
+    text = as_text(columns["text"], where, "text")
+    return plain.chunks(where, [text]) if len(text) > plain.CHUNK_LENGTH else [Text(where, text)]
+
+
+def _parse_completion(where: Place, columns: dict[str, Any], notes: Notes) -> Chat:
+    prompt = _as_messages(where, columns, "prompt", role="user")
+    completion = _as_messages(where, columns, "completion", role="assistant")
+    chat = _parse_chat(where, columns | {"messages": prompt + completion}, notes, first_trained=len(prompt))
+    has_messages = any(isinstance(columns[name], list | dict) for name in ("prompt", "completion"))
+    if has_messages or chat.tools or columns.get("system"):
+        return chat
+    prompt_text = _prompt_text(where, columns, "prompt", notes)
+    plain_text = Text(where, prompt_text + completion[0]["content"], len(prompt_text), is_splittable=False)
+    return replace(chat, plain_text=plain_text, is_completion=True)
+
+
+def _parse_exchange(where: Place, columns: dict[str, Any], notes: Notes) -> Chat:
+    question = _prompt_text(where, columns, "user", notes)
+    answer = as_text(columns["assistant"], where, "assistant")
+    return _parse_chat(where, columns | {"messages": _alternating_messages([question, answer])}, notes)
+
+
+def _parse_alpaca(where: Place, columns: dict[str, Any], notes: Notes) -> Chat:
+    instruction = _prompt_text(where, columns, "instruction", notes)
+    input_text = _optional_text(where, columns, "input")
+    system = _optional_text(where, columns, "system")
+    output = as_text(columns["output"], where, "output")
+    history = parse_cell(columns.get("history") or [], where, "history")
+    if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
+        raise UsageError(f"{where}: history should be a list of [instruction, output] pairs.")
+    contents = [*itertools.chain.from_iterable(history), _paragraphs(instruction, input_text), output]
+    chat = _parse_chat(where, columns | {"messages": _alternating_messages(contents), "system": system}, notes)
+    if history or chat.tools:
+        return chat
+    input_section = f"### Input:\n{input_text}" if input_text else ""
+    prompt = _paragraphs(system, f"### Instruction:\n{instruction}", input_section, "### Response:\n")
+    return replace(chat, plain_text=Text(where, prompt + output, len(prompt), is_splittable=False))
+
+
+def _parse_chat(where: Place, columns: dict[str, Any], notes: Notes, first_trained: int = 0) -> Chat:
+    """No message of the file is trained before the one at index `first_trained`."""
+    raw_messages = parse_cell(columns["messages"] or [], where, "messages")
+    tools = parse_cell(columns.get("tools") or [], where, "tools")
+    if not _is_list_of_objects(raw_messages):
+        raise UsageError(
+            f'{where}: messages should be a list of objects, such as {{"role": "user", "content": "..."}}.'
+        )
+    if len(raw_messages) > limits.MAX_MESSAGES:
+        raise UsageError(f"{where}: this chat has more than {limits.MAX_MESSAGES:,} messages. Split it.")
+    if not _is_list_of_objects(tools):
+        raise UsageError(f"{where}: tools should be a list of objects.")
+    system = None
+    if columns.get("system"):
+        system = {"role": "system", "content": as_text(columns["system"], where, "system")}
+    normalized: list[Message] = []
+    trained_indices = []
+    for index, raw_message in enumerate(raw_messages):
+        for message, is_trained in messages.normalize(f"{where}, message {index + 1}", raw_message, parse_cell):
+            if system and not normalized and message != system:
+                normalized.append(system)
+            if is_trained and index >= first_trained:
+                trained_indices.append(len(normalized))
+            normalized.append(message)
+    tools = [_normalize_tool(tool) for tool in tools]
+    return Chat(where, normalized, trained_indices, tools or None, variables=_template_variables(where, columns))
+
+
+_CHAT_PARSERS: dict[str, Callable[[Place, dict[str, Any], Notes], Chat]] = {
+    "chat": _parse_chat,
+    "completion": _parse_completion,
+    "alpaca": _parse_alpaca,
+    "exchange": _parse_exchange,
+}
+
+
+def _prompt_text(where: Place, columns: dict[str, Any], name: str, notes: Notes) -> str:
+    """An empty prompt is allowed, with a warning."""
+    text = as_text(columns[name], where, name)
+    if not text.strip():
         notes.add(f"These rows have an empty {name}, and are trained as they are: {{}}.", where)
     return text
 
 
-def _completion(where: Place, parts: dict[str, Any], notes: Notes) -> Record:
-    prompt = _turns(parts["prompt"], where, "user")
-    completion = _turns(parts["completion"], where, "assistant")
-    chat = _chat(where, parts | {"messages": prompt + completion}, notes, first_trained=len(prompt))
-    has_messages = any(isinstance(parts[key], list | dict) for key in ("prompt", "completion"))
-    if has_messages or chat.tools or parts.get("system"):
-        return chat
-    question = _filled(where, parts["prompt"], "prompt", notes)
-    text = Text(where, question + completion[0]["content"], len(question), whole=False)
-    return replace(chat, plain=text, is_completion=True)
+def _optional_text(where: Place, columns: dict[str, Any], name: str) -> str:
+    return "" if columns.get(name) is None else as_text(columns[name], where, name)
 
 
-def _turns(value: Any, where: Place, role: str) -> list[Any]:
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(text for text in texts if text)
+
+
+def _as_messages(where: Place, columns: dict[str, Any], name: str, role: str) -> list[Any]:
+    value = columns[name]
     if isinstance(value, list):
         return value
     if messages.is_message(value):
         return [value]
-    return [{"role": role, "content": as_text(value, where, "prompt" if role == "user" else "completion")}]
+    return [{"role": role, "content": as_text(value, where, name)}]
 
 
-def _exchange(where: Place, parts: dict[str, Any], notes: Notes) -> Record:
-    turns = _filled(where, parts["user"], "user", notes), as_text(parts["assistant"], where, "assistant")
-    return _chat(where, parts | {"messages": _alternating(turns)}, notes)
+def _alternating_messages(contents: list[Any]) -> list[Message]:
+    roles = itertools.cycle(("user", "assistant"))
+    return [{"role": role, "content": content} for role, content in zip(roles, contents, strict=False)]
 
 
-def _alpaca(where: Place, parts: dict[str, Any], notes: Notes) -> Record:
-    instruction = _filled(where, parts["instruction"], "instruction", notes)
-    given, system = ("" if parts.get(key) is None else as_text(parts[key], where, key) for key in ("input", "system"))
-    output = as_text(parts["output"], where, "output")
-    history = _parse(parts.get("history") or [], where, "history")
-    if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
-        raise UsageError(f"{where}: history should be a list of [instruction, output] pairs.")
-    turns = *(turn for pair in history for turn in pair), "\n\n".join(filter(None, (instruction, given))), output
-    chat = _chat(where, parts | {"messages": _alternating(turns), "system": system}, notes)
-    if history or chat.tools:
-        return chat
-    sections = system, f"### Instruction:\n{instruction}", given and f"### Input:\n{given}", "### Response:\n"
-    prompt = "\n\n".join(filter(None, sections))
-    return replace(chat, plain=Text(where, prompt + output, len(prompt), whole=False))
+def _is_list_of_objects(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
 
 
-def _alternating(turns: tuple[Any, ...]) -> list[Message]:
-    return [{"role": ("user", "assistant")[index % 2], "content": turn} for index, turn in enumerate(turns)]
+def _normalize_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    is_bare_function = "name" in tool and "type" not in tool
+    return {"type": "function", "function": tool} if is_bare_function else tool
 
 
-def _chat(where: Place, parts: dict[str, Any], notes: Notes, first_trained: int = 0) -> Chat:
-    given = _parse(parts["messages"] or [], where, "messages")
-    tools = _parse(parts.get("tools") or [], where, "tools")
-    if not isinstance(given, list) or not all(isinstance(message, dict) for message in given):
-        raise UsageError(
-            f'{where}: messages should be a list of objects, such as {{"role": "user", "content": "..."}}.'
-        )
-    if len(given) > limits.MESSAGES:
-        raise UsageError(f"{where}: this chat has more than {limits.MESSAGES:,} messages. Split it.")
-    if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise UsageError(f"{where}: tools should be a list of objects.")
-    system = [{"role": "system", "content": as_text(parts["system"], where, "system")}] if parts.get("system") else []
-    clean = list[Message]()
-    trained = []
-    for index, raw in enumerate(given):
-        for message, is_trained in messages.clean(f"{where}, message {index + 1}", raw, _parse):
-            if not clean and message not in system:
-                clean += system
-            if is_trained and index >= first_trained:
-                trained.append(len(clean))
-            clean.append(message)
-    tools = [
-        {"type": "function", "function": tool} if "name" in tool and "type" not in tool else tool for tool in tools
-    ]
-    return Chat(where, clean, trained, tools or None, variables=_variables(where, parts))
-
-
-def _variables(where: Place, parts: dict[str, Any]) -> dict[str, Any]:
-    variables = _parse(parts.get("chat_template_kwargs") or {}, where, "chat_template_kwargs")
+def _template_variables(where: Place, columns: dict[str, Any]) -> dict[str, Any]:
+    variables = parse_cell(columns.get("chat_template_kwargs") or {}, where, "chat_template_kwargs")
     if not isinstance(variables, dict):
         raise UsageError(f'{where}: chat_template_kwargs should be an object, such as {{"enable_thinking": false}}.')
-    if parts.get("enable_thinking") in (None, ""):
+    if columns.get("enable_thinking") in (None, ""):
         return dict(variables)
-    if (flag := masks.as_flag(parts["enable_thinking"])) is None:
+    enable_thinking = loss_flags.parse_bool(columns["enable_thinking"])
+    if enable_thinking is None:
         raise UsageError(f"{where}: enable_thinking should be true or false.")
-    return {"enable_thinking": flag} | variables
-
-
-def _tokens(where: Place, parts: dict[str, Any], notes: Notes) -> Record:
-    vectors = {name: (_mask if name in MASKS else _vector)(where, value, name) for name, value in parts.items()}
-    ids = vectors["input_ids"]
-    lengths = vectors.pop("seq_lengths", np.array([len(ids)]))
-    if odd := [name for name, vector in vectors.items() if len(vector) != len(ids)]:
-        raise UsageError(f"{where}: {odd[0]} has {len(vectors[odd[0]])} items, and input_ids {len(ids)}. Mend the row.")
-    if (lengths < 0).any() or sum(lengths.tolist()) != len(ids):
-        raise UsageError(f"{where}: seq_lengths should add up to the {len(ids)} items of input_ids. Mend the row.")
-    kept = np.ones(len(ids), bool)
-    for name in vectors.keys() & {"segment_ids", "attention_mask"}:
-        kept &= vectors[name] != 0
-    vectors = {name: vector[kept] for name, vector in vectors.items()}
-    ids = vectors["input_ids"]
-    trained = [vectors[name] for name in MASKS if name in vectors]
-    if "labels" in vectors:
-        trained.append(vectors["labels"] != _IGNORE)
-        if (trained[-1] & (vectors["labels"] != ids)).any():
-            raise UsageError(f"{where}: each label should be its input id, unshifted, or -100. Mend the labels.")
-    is_start = np.diff(np.repeat(np.arange(len(lengths)), lengths)[kept]) != 0
-    if "segment_ids" in vectors:
-        is_start |= np.diff(vectors["segment_ids"]) != 0
-    if "position_ids" in vectors:
-        is_start |= vectors["position_ids"][1:] == 0
-    starts = tuple((np.flatnonzero(is_start) + 1).tolist())
-    return Tokens(where, ids, np.logical_and.reduce(trained) if trained else None, starts)
-
-
-def _mask(where: Place, value: Any, name: str) -> Array:
-    value = _parse(value, where, name)
-    if not (isinstance(value, list) and all(item in (0, 1) for item in value)):
-        raise UsageError(f"{where}: {name} should be a list of 0 and 1, since tokens are not weighted.")
-    return np.array(value, bool)
-
-
-def _vector(where: Place, value: Any, name: str) -> Array:
-    value = _parse(value, where, name)
-    if not (isinstance(value, list) and all(isinstance(item, int) and abs(item) < 2**63 for item in value)):
-        raise UsageError(f"{where}: {name} should be a list of integers.")
-    return np.array(value, np.int64)
-
-
-_MAKERS = {"tokens": _tokens, "chat": _chat, "completion": _completion, "alpaca": _alpaca, "exchange": _exchange}
+    return {"enable_thinking": enable_thinking} | variables

@@ -1,4 +1,4 @@
-"""Data sets of the Hugging Face Hub, which the optional `datasets` fetches."""
+"""Datasets of the Hugging Face Hub, which the optional library `datasets` fetches."""
 
 import os
 from collections.abc import Iterator
@@ -13,7 +13,16 @@ from meshwright_train.finetune.data.options import Source
 from meshwright_train.finetune.data.records import Row
 
 
-class HubData:
+class HubDataset:
+    """One split of a Hub dataset, which is downloaded if need be.
+
+    Args:
+        source: A source whose path is `hf://datasets/OWNER/NAME`.
+
+    Attributes:
+        files: Its files in the library's cache, which change with the content.
+    """
+
     def __init__(self, source: Source) -> None:
         require("datasets", what=str(source.path))
         os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
@@ -21,7 +30,7 @@ class HubData:
 
         self._name = str(source.path)
         try:
-            self._table: Any = datasets.load_dataset(
+            self._dataset: Any = datasets.load_dataset(
                 source.hub_name,
                 source.subset,
                 split=source.split or "train",
@@ -35,10 +44,11 @@ class HubData:
             ) from error
         except Exception as error:  # It passes on those of its readers and of the network.
             raise MeshwrightError(f"{source.path} cannot be loaded ({summary(error)}). Try again.") from error
-        #: Its files in the library's cache, which change with the content.
-        self.files = [file for each in self._table.cache_files for file in files.find(Path(each["filename"]))]
+        paths = [Path(cache_file["filename"]) for cache_file in self._dataset.cache_files]
+        self.files = [file for path in paths for file in files.find(path)]
 
-    def rows(self) -> Iterator[Row]:
+    def examples(self) -> Iterator[Row]:
         from meshwright_train.finetune.data.formats import columnar
 
-        return columnar.rows_of(self._name, self._table.with_format("arrow").iter(columnar.ROWS_AT_ONCE))
+        batches = self._dataset.with_format("arrow").iter(columnar.EXAMPLES_PER_BATCH)
+        return columnar.examples_of(self._name, batches)

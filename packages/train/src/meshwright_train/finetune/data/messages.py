@@ -1,96 +1,117 @@
-"""Brings messages, as OpenAI, ShareGPT and Anthropic spell them, into the shape that chat templates expect."""
+"""Normalizes messages, as OpenAI, ShareGPT and Anthropic spell them, into the shape that chat templates expect."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from meshwright import UsageError
 from meshwright.errors import suggest
-from meshwright_train.finetune.data import masks, meanings, thinking
+from meshwright_train.finetune.data import extra_columns, loss_flags, thinking
 from meshwright_train.finetune.data.columns import as_text
-from meshwright_train.finetune.data.records import Message, WrittenObject, folded
+from meshwright_train.finetune.data.records import Message, WrittenObject, normalize_name
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-_OTHER_ROLES = {
+_ROLE_ALIASES = {
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "ai", "model", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function_response"), "tool"),
 }
-_KEYS = {"from": "role", "speaker": "role", "value": "content", "text": "content"}
-_KNOWN = ("role", "content", "name", "tool_calls", "tool_call_id", "function_call", *thinking.KEYS)
-_TEXT_KEYS = ("text", "value", "content")
+_STANDARD_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "function_call", *thinking.KEYS)
+_KEY_ALIASES = {"from": "role", "speaker": "role", "value": "content", "text": "content"}
+# The types of a content part that holds text or reasoning, and the keys under which it may have that.
+_TEXT_PART_TYPES = ("text", "input_text", "output_text", *thinking.KEYS)
+_TEXT_PART_KEYS = ("text", "value", "content", *thinking.KEYS)
 
-#: Gives the value of JSON in a string. It is told where that is, and what it is called.
-Parse = Callable[[Any, object, str], Any]
+#: Parses a value that may be JSON in a string. It is given the value, its place, and what an error calls it.
+ParseJson = Callable[[Any, object, str], Any]
 
 
-class _Content(NamedTuple):
-    """What a list of parts holds. `flags` are what they say about being trained, with None for no word on it."""
+class _ContentParts(NamedTuple):
+    """What a list of content parts holds."""
 
     text: str
     reasoning: str
-    calls: list[Any]
-    results: list[Message]
+    tool_calls: list[Any]
+    tool_results: list[Message]
+    #: Whether the parts are to be trained, with None for a part that has no loss flag.
     flags: set[bool | None]
 
 
 def is_message(value: Any) -> bool:
-    keys = {_KEYS.get(name := folded(key), name) for key in value} if isinstance(value, dict) else set()
-    return "role" in keys and bool(keys & {"content", "tool_calls"})
+    """Whether a value is an object with a role, and with content or tool calls, in any known spelling.
+
+    Args:
+        value: A JSON value.
+
+    >>> is_message({"from": "human", "value": "Hello"}), is_message({"text": "Hello"})
+    (True, False)
+    """
+    if not isinstance(value, dict):
+        return False
+    keys = set(map(_standard_spelling, value))
+    return "role" in keys and ("content" in keys or "tool_calls" in keys)
 
 
-def clean(where: str, raw: Message, parse: Parse) -> Iterator[tuple[Message, bool]]:
-    """One message, after any results of tools that it held, and whether each is to be trained.
+def normalize(where: str, raw_message: Message, parse_json: ParseJson) -> Iterator[tuple[Message, bool]]:
+    """Normalize one message.
 
     Args:
         where: The message's place.
-        raw: The message as the file has it.
-        parse: Reads JSON in a string.
+        raw_message: The message as the file has it.
+        parse_json: Reads JSON in a string.
+
+    Yields:
+        A message for each tool result in its content, and then the message itself, each with whether it is trained.
     """
-    message = _with_usual_keys(where, raw)
-    given = folded(str(message.get("role", "")))
-    if (role := _OTHER_ROLES.get(given, given)) not in _ROLES:
-        problem = f"the role {message['role']!r} is not known" if given else "it has no role"
-        raise UsageError(f"{where}: {problem}. {suggest(given, _ROLES)}")
-    meanings.refuse_media(message, where)
-    flags = masks.flags_of(message, where)
-    message = {key: value for key, value in message.items() if folded(key) not in flags}
-    content = message.pop("content", None)
-    calls = parse(message.pop("tool_calls", []), where, "tool_calls")
-    if given == "function_call":
-        content, calls = "", parse(content, where, "the call")
-    calls = [*(calls if isinstance(calls, list) else [calls]), *filter(None, [message.pop("function_call", None)])]
+    message = _with_standard_keys(where, raw_message)
+    raw_role = normalize_name(str(message.get("role", "")))
+    role = _ROLE_ALIASES.get(raw_role, raw_role)
+    if role not in _ROLES:
+        problem = f"the role {message['role']!r} is not known" if raw_role else "it has no role"
+        raise UsageError(f"{where}: {problem}. {suggest(raw_role, _ROLES)}")
+    extra_columns.refuse_media(message, where)
+    flags = loss_flags.read(message, where)
+    message = {key: value for key, value in message.items() if normalize_name(key) not in flags}
+    content, tool_calls = _pop_content_and_calls(where, message, raw_role, parse_json)
+
     if isinstance(content, list):
-        parts = _parts(where, content)
+        parts = _parse_content_parts(where, content)
         content = parts.text
-        calls += parts.calls
+        tool_calls += parts.tool_calls
         if parts.reasoning:
             message.setdefault("reasoning_content", parts.reasoning)
-        if False in parts.flags and len(parts.flags) > 1:
-            raise masks.partly_trained(where, "a flag in its content")
         if False in parts.flags:
+            if len(parts.flags) > 1:
+                raise loss_flags.partly_trained_error(where, "a flag in its content")
             flags["content"] = False
-        yield from ((result, False) for result in parts.results)
-        if parts.results and not content and not calls:
+        for tool_result in parts.tool_results:
+            yield tool_result, False
+        if parts.tool_results and not content and not tool_calls:
             return
-    # A weight of 1 is what a message has anyway.
-    if role != "assistant" and (key := next((key for key in flags if flags[key] and key != "weight"), None)):
-        raise UsageError(
-            f"{where}: {key} asks to train a {role} message, and only the assistant's are trained. "
-            "Remove it, or give the row as input_ids and labels."
-        )
-    if calls:
-        message["tool_calls"] = [_call(where, call, parse) for call in calls]
-    elif content is None and not (role == "assistant" and message.keys() & {*thinking.KEYS}):
+
+    if role != "assistant":
+        _refuse_training(where, role, flags)
+    has_reasoning = role == "assistant" and not message.keys().isdisjoint(thinking.KEYS)
+    if tool_calls:
+        message["tool_calls"] = [_normalize_tool_call(where, call, parse_json) for call in tool_calls]
+    elif content is None and not has_reasoning:
         raise UsageError(f"{where}: content should be text, and it is missing.")
-    text = as_text("" if content is None else content, where, "content")
-    yield message | {"role": role, "content": text}, role == "assistant" and all(flags.values())
+    text = "" if content is None else as_text(content, where, "content")
+    is_trained = role == "assistant" and all(flags.values())
+    yield message | {"role": role, "content": text}, is_trained
 
 
-def _with_usual_keys(where: str, raw: Message) -> Message:
+def _standard_spelling(key: str) -> str:
+    name = normalize_name(key)
+    return _KEY_ALIASES.get(name, name)
+
+
+def _with_standard_keys(where: str, raw_message: Message) -> Message:
+    """A copy without empty values. A key that is not a standard one in some spelling stays as it is."""
     message: Message = {}
-    for key, value in raw.items():
-        name = key if key in _KNOWN else _KEYS.get(folded(key), folded(key))
-        name = name if name in _KNOWN else key
+    for key, value in raw_message.items():
+        name = key if key in _STANDARD_KEYS else _standard_spelling(key)
+        if name not in _STANDARD_KEYS:
+            name = key
         if value is None or value == []:
             continue
         if message.setdefault(name, value) != value:
@@ -98,54 +119,92 @@ def _with_usual_keys(where: str, raw: Message) -> Message:
     return message
 
 
-def _parts(where: str, parts: list[Any]) -> _Content:
-    texts: list[str] = []
-    thoughts: list[str] = []
-    calls = []
-    results = []
+def _pop_content_and_calls(where: str, message: Message, raw_role: str, parse_json: ParseJson) -> tuple[Any, list[Any]]:
+    content = message.pop("content", None)
+    calls = parse_json(message.pop("tool_calls", []), where, "tool_calls")
+    if raw_role == "function_call":  # ShareGPT's role for a call, whose content is the call.
+        calls = parse_json(content, where, "the call")
+        content = ""
+    tool_calls = list(calls) if isinstance(calls, list) else [calls]
+    if function_call := message.pop("function_call", None):
+        tool_calls.append(function_call)
+    return content, tool_calls
+
+
+def _refuse_training(where: str, role: str, flags: dict[str, bool]) -> None:
+    for key, is_trained in flags.items():
+        if is_trained and key != "weight":  # A weight of 1 is what a message has anyway.
+            raise UsageError(
+                f"{where}: {key} asks to train a {role} message, and only the assistant's are trained. "
+                "Remove it, or give the row as input_ids and labels."
+            )
+
+
+def _parse_content_parts(where: str, raw_parts: list[Any]) -> _ContentParts:
+    texts = []
+    thoughts = []
+    tool_calls = []
+    tool_results = []
     flags: set[bool | None] = set()
-    for raw in parts:
-        part = {folded(key): value for key, value in raw.items()} if isinstance(raw, dict) else {"text": raw}
-        said = masks.flags_of(part, where)
-        flags.add(all(said.values()) if said else None)
-        words = next((part[key] for key in (*_TEXT_KEYS, *thinking.KEYS) if isinstance(part.get(key), str)), None)
-        kind = str(part.get("type") or "text").lower()
-        if kind == "tool_use":
-            function = {"name": part.get("name"), "arguments": part.get("input") or {}}
-            calls.append({"id": part.get("id"), "type": "function", "function": function})
-        elif kind == "tool_result":
-            inner = part.get("content") or ""
-            text = _parts(where, inner).text if isinstance(inner, list) else as_text(inner, where, "a tool's result")
-            results.append({"role": "tool", "tool_call_id": part.get("tool_use_id"), "content": text})
-        elif kind not in ("text", "input_text", "output_text", *thinking.KEYS):
-            raise UsageError(
-                f"{where}: a part of its content is of type {kind!r}. Only text is trained, so remove such rows."
-            )
-        elif words is None:
-            raise UsageError(
-                f'{where}: a part of its content has no text. Write it as {{"type": "text", "text": "..."}}.'
-            )
+    for raw_part in raw_parts:
+        if isinstance(raw_part, dict):
+            part = {normalize_name(key): value for key, value in raw_part.items()}
         else:
-            (thoughts if kind in thinking.KEYS else texts).append(words)
-    return _Content("".join(texts), "".join(thoughts), calls, results, flags)
+            part = {"text": raw_part}
+        part_flags = loss_flags.read(part, where)
+        flags.add(all(part_flags.values()) if part_flags else None)
+        part_type = str(part.get("type") or "text").lower()
+        if part_type == "tool_use":
+            function = {"name": part.get("name"), "arguments": part.get("input") or {}}
+            tool_calls.append({"id": part.get("id"), "type": "function", "function": function})
+        elif part_type == "tool_result":
+            tool_results.append(_tool_result_message(where, part))
+        elif part_type not in _TEXT_PART_TYPES:
+            raise UsageError(
+                f"{where}: a part of its content is of type {part_type!r}. Only text is trained, so remove such rows."
+            )
+        elif part_type in thinking.KEYS:
+            thoughts.append(_text_of_part(where, part))
+        else:
+            texts.append(_text_of_part(where, part))
+    return _ContentParts("".join(texts), "".join(thoughts), tool_calls, tool_results, flags)
 
 
-def _call(where: str, call: Any, parse: Parse) -> dict[str, Any]:
-    call = _lowered(call)
-    function = _lowered(call.get("function", call)) if isinstance(call, dict) else None
+def _text_of_part(where: str, part: dict[str, Any]) -> str:
+    for key in _TEXT_PART_KEYS:
+        text = part.get(key)
+        if isinstance(text, str):
+            return text
+    raise UsageError(f'{where}: a part of its content has no text. Write it as {{"type": "text", "text": "..."}}.')
+
+
+def _tool_result_message(where: str, part: dict[str, Any]) -> Message:
+    content = part.get("content") or ""
+    if isinstance(content, list):
+        text = _parse_content_parts(where, content).text
+    else:
+        text = as_text(content, where, "a tool's result")
+    return {"role": "tool", "tool_call_id": part.get("tool_use_id"), "content": text}
+
+
+def _normalize_tool_call(where: str, call: Any, parse_json: ParseJson) -> dict[str, Any]:
+    call = _with_lowercase_keys(call)
+    function = _with_lowercase_keys(call.get("function", call)) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise UsageError(f"{where}: a tool call should be an object with a name and arguments.")
     # Files often hold the arguments as a JSON string, while most templates expect the object.
-    written = function.get("arguments") or {}
-    arguments = parse(written, where, "the arguments of a tool call")
-    if isinstance(written, str) and isinstance(arguments, dict):
+    raw_arguments = function.get("arguments") or {}
+    arguments = parse_json(raw_arguments, where, "the arguments of a tool call")
+    if isinstance(raw_arguments, str) and isinstance(arguments, dict):
         arguments = WrittenObject(arguments)
-        arguments.as_written = written
-    outer = call if "function" in call else {key: function.pop(key) for key in ("id", "type") if key in function}
-    # In one order whatever the file's, since a template may print the whole object.
+        arguments.as_written = raw_arguments
+    if "function" not in call:  # It is flat, so the call's own keys are among the function's.
+        call = {key: function.pop(key) for key in ("id", "type") if key in function}
+    # The keys come in one order whatever the file's, since a template may print the whole object.
     function = {"name": None, "arguments": None} | function | {"arguments": arguments}
-    return dict.fromkeys({"id"} & outer.keys()) | {"type": "function"} | outer | {"function": function}
+    first_keys = {"id": call["id"]} if "id" in call else {}
+    return {**first_keys, "type": "function", **call, "function": function}
 
 
-def _lowered(value: Any) -> Any:
+def _with_lowercase_keys(value: Any) -> Any:
     return {key.lower(): item for key, item in value.items()} if isinstance(value, dict) else value

@@ -1,4 +1,4 @@
-"""Applies a function to a stream of batches, in order: here while there are few, and then in other processes."""
+"""An ordered parallel map over a stream of batches, which starts worker processes only once there are many."""
 
 import itertools
 import multiprocessing
@@ -13,63 +13,82 @@ from typing import Any, TypeVar
 
 from meshwright import MeshwrightError, UsageError
 
-_A = TypeVar("_A")
-_B = TypeVar("_B")
-#: Starting the processes takes about as long as this many batches do.
-BATCHES_ALONE = 32
-_MOST_PROCESSES = 16
-_function: Callable[[Any], Any]
+_Batch = TypeVar("_Batch")
+_Result = TypeVar("_Result")
+#: This many batches are done in the calling process. Starting the workers takes about as long as they do.
+SERIAL_BATCHES = 32
+_MAX_DEFAULT_PROCESSES = 16
+# Set in each worker, so that the function is pickled once and not with every batch.
+_worker_function: Callable[[Any], Any]
 
 
-def in_order(function: Callable[[_A], _B], batches: Iterable[_A], processes: int | None) -> Iterator[_B]:
-    """Only a few batches are held at a time. Of several mistakes in them, the earliest is raised."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    processes = processes or min(cores, _MOST_PROCESSES)
+def ordered_map(
+    function: Callable[[_Batch], _Result], batches: Iterable[_Batch], processes: int | None
+) -> Iterator[_Result]:
+    """Apply a function to each batch, and give the results in order. Of several errors, the earliest is raised.
+
+    Args:
+        function: What to apply. It must be picklable.
+        batches: Its inputs, of which only a few are held at a time.
+        processes: How many workers to start. None means one for each core, up to 16.
+    """
+    processes = processes or min(_usable_cores(), _MAX_DEFAULT_PROCESSES)
     batches = iter(batches)
-    yield from map(function, itertools.islice(batches, BATCHES_ALONE if processes > 1 else None))
-    if (first := next(batches, None)) is None:
+    serial_count = SERIAL_BATCHES if processes > 1 else None
+    yield from map(function, itertools.islice(batches, serial_count))
+    next_batch = next(batches, None)
+    if next_batch is None:
         return
-    # A fork would copy the locks of the frameworks' threads.
-    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _begin, (function,))
-    waiting: deque[Future[_B]] = deque()
+    context = multiprocessing.get_context("spawn")  # A fork would copy the locks of the frameworks' threads.
+    executor = ProcessPoolExecutor(processes, context, initializer=_initialize_worker, initargs=(function,))
+    pending: deque[Future[_Result]] = deque()
     try:
-        for future in _submitted(pool, itertools.chain([first], batches)):
-            waiting.append(future)
-            if len(waiting) > 2 * processes:
-                yield waiting.popleft().result()
-        yield from (future.result() for future in waiting)
+        for future in _submit_all(executor, itertools.chain([next_batch], batches)):
+            pending.append(future)
+            if len(pending) > 2 * processes:
+                yield pending.popleft().result()
+        for future in pending:
+            yield future.result()
     except BrokenProcessPool as error:
         raise MeshwrightError(
             "A process that was tokenizing has died, most likely for lack of memory. Lower data.processes."
         ) from error
     finally:
-        pool.shutdown(cancel_futures=True)
+        executor.shutdown(cancel_futures=True)
 
 
-def _submitted(pool: ProcessPoolExecutor, batches: Iterator[Any]) -> Iterator[Future[Any]]:
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _submit_all(executor: ProcessPoolExecutor, batches: Iterator[Any]) -> Iterator[Future[Any]]:
     try:
-        yield from (pool.submit(_apply, batch) for batch in batches)
-    except UsageError as error:  # It waits for its turn.
+        for batch in batches:
+            yield executor.submit(_apply_in_worker, batch)
+    except UsageError as error:  # An error in reading waits behind those that the earlier batches may have.
         failed: Future[Any] = Future()
         failed.set_exception(error)
         yield failed
 
 
-def _begin(function: Callable[[Any], Any]) -> None:
-    global _function
-    _function = function
+def _initialize_worker(function: Callable[[Any], Any]) -> None:
+    global _worker_function
+    _worker_function = function
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     for name in ("SIGINT", "SIGUSR1"):  # They are sent to the whole group, and are the parent's to answer.
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
-def _end_with_parent() -> None:
-    if (parent := multiprocessing.parent_process()) is not None:
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    if parent is not None:
         parent.join()
         os._exit(1)
 
 
-def _apply(batch: Any) -> Any:
-    return _function(batch)
+def _apply_in_worker(batch: Any) -> Any:
+    return _worker_function(batch)

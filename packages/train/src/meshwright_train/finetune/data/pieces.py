@@ -1,4 +1,4 @@
-"""Cuts a source's documents to the length of a row, and splits the held-out share off."""
+"""Splits or truncates a source's documents into pieces that fit a sequence, and splits the held-out share off."""
 
 import bisect
 from collections import Counter
@@ -11,15 +11,17 @@ import numpy as np
 from meshwright.arrays import Array
 from meshwright_train.finetune.data.corpus import Corpus
 
+#: An entry of a table of pieces: consecutive tokens of the corpus with the index `source`.
 PIECE = np.dtype([("start", "<i8"), ("length", "<i4"), ("source", "<i4")])
 #: Tables are worked through this many entries at a time, so that the memory does not grow with them.
 WINDOW = 2**17
-_PLACES = 5
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_MAX_PLACES_SHOWN = 5
+# 2**64 over the golden ratio, whose multiples lie evenly among the hashes.
+_HASH_STRIDE = np.uint64(0x9E3779B97F4A7C15)
 
 
-class Lengths(NamedTuple):
-    """Text is split at `seq_len` tokens, and an example is cut at `longest`."""
+class LengthLimits(NamedTuple):
+    """A splittable document is split every `seq_len` tokens, and any other is truncated at `longest`."""
 
     seq_len: int
     longest: int
@@ -27,7 +29,12 @@ class Lengths(NamedTuple):
 
 @dataclass(frozen=True)
 class Share:
-    """One side of a split."""
+    """One side of the split into training and held-out data. Its `repr` is a part of a cache key.
+
+    Attributes:
+        held_out: The fraction that is held out.
+        is_held: Whether this is the held-out side.
+    """
 
     held_out: float
     is_held: bool
@@ -35,7 +42,22 @@ class Share:
 
 @dataclass
 class Tally:
-    """What became of a source. `documents` and `tokens` are those that are kept, before any are repeated."""
+    """Statistics of a source in a dataset. They are cached under these names.
+
+    Attributes:
+        name: The source's name.
+        records: The examples that were read.
+        documents: The pieces that the dataset has, before any are repeated.
+        tokens: The tokens of those pieces.
+        held_out: The pieces on the held-out side of a split.
+        repeats: How many times an epoch of a mixture takes the source.
+        cut: The examples that lost targets to truncation.
+        cut_tokens: The tokens that those lost.
+        dropped: The examples that have no target within the length limit.
+        first_cut: The places of the first few truncated examples.
+        first_dropped: The places of the first few dropped examples.
+        lengths: Each length that documents had in the file, and how many had it.
+    """
 
     name: str
     records: int = 0
@@ -48,95 +70,124 @@ class Tally:
     dropped: int = 0
     first_cut: list[str] = field(default_factory=list)
     first_dropped: list[str] = field(default_factory=list)
-    #: Each length that documents had in the file, and how many had it.
     lengths: list[tuple[int, int]] = field(default_factory=list)
 
 
-def write_pieces(corpus: Corpus, source: int, limits: Lengths, share: Share | None, file: IO[bytes]) -> Tally:
+def write_pieces(corpus: Corpus, source: int, limits: LengthLimits, share: Share | None, file: IO[bytes]) -> Tally:
+    """Write the table of a source's pieces, and return its statistics.
+
+    Args:
+        corpus: The source's tokens.
+        source: Its index among the dataset's sources.
+        limits: Where documents are split or truncated.
+        share: The side of a split to write, or None for all pieces.
+        file: Where the entries are appended.
+    """
     tally = Tally(corpus.name)
     lengths = Counter[int]()
-    threshold = _threshold(corpus, limits, share.held_out) if share else 0
+    threshold = _held_out_threshold(corpus, limits, share.held_out) if share else 0
     for documents in _windows(corpus):
-        _count(corpus, documents, limits, tally)
-        lengths.update(dict(zip(*(x.tolist() for x in np.unique_counts(documents["length"])), strict=True)))
-        for pieces, keys in _pieces(corpus, documents, limits):
+        _count_examples(corpus, documents, limits, tally)
+        lengths.update(_histogram(documents["length"]))
+        for pieces, hashes in _cut_into_pieces(corpus, documents, limits):
             if share is not None:
-                tally.held_out += int((is_held := keys < threshold).sum())
-                pieces = pieces[is_held == share.is_held]
+                is_held_out = hashes < threshold
+                tally.held_out += int(is_held_out.sum())
+                pieces = pieces[is_held_out == share.is_held]
             pieces["source"] = source
-            tally.documents, tally.tokens = tally.documents + len(pieces), tally.tokens + int(pieces["length"].sum())
+            tally.documents += len(pieces)
+            tally.tokens += int(pieces["length"].sum())
             file.write(pieces.tobytes())
     tally.lengths = sorted(lengths.items())
     return tally
 
 
 def example_lengths(corpus: Corpus) -> Counter[int]:
-    """How many of the documents that are never split have each length."""
+    """Count the documents of each length, among those that cannot be split.
+
+    Args:
+        corpus: A source's tokens.
+    """
     lengths = Counter[int]()
     for documents in _windows(corpus):
-        found, counts = np.unique_counts(documents["length"][~documents["is_whole"]])
-        lengths.update(dict(zip(found.tolist(), counts.tolist(), strict=True)))
+        lengths.update(_histogram(documents["length"][~documents["is_splittable"]]))
     return lengths
 
 
+def _histogram(lengths: Array) -> dict[int, int]:
+    values, counts = np.unique_counts(lengths)
+    return dict(zip(values.tolist(), counts.tolist(), strict=True))
+
+
 def _windows(corpus: Corpus) -> Iterator[Array]:
-    """A record's documents stay together."""
+    """The table of documents, a window at a time. An example's documents stay together."""
     table = corpus.documents.array
     start = 0
     while start < len(table):
-        last = table[min(start + WINDOW, len(table)) - 1]["record"]
-        end = bisect.bisect_right(table, last, start, key=lambda document: document["record"])
+        last_example = table[min(start + WINDOW, len(table)) - 1]["example"]
+        end = bisect.bisect_right(table, last_example, start, key=lambda document: document["example"])
         window = table[start:end].copy()
         start = end
         corpus.documents.release()
         yield window
 
 
-def _has_target(documents: Array, limits: Lengths) -> Array:
-    return documents["first"] < np.where(documents["is_whole"], documents["length"], limits.longest)
+def _has_target(documents: Array, limits: LengthLimits) -> Array:
+    return documents["first_target"] < np.where(documents["is_splittable"], documents["length"], limits.longest)
 
 
-def _count(corpus: Corpus, documents: Array, limits: Lengths, tally: Tally) -> None:
-    heads = np.unique(documents["record"], return_index=True)[1]
-    loses = ~documents["is_whole"] & (documents["last"] >= limits.longest)
-    is_kept = np.logical_or.reduceat(_has_target(documents, limits), heads)
-    cut = heads[is_kept & np.logical_or.reduceat(loses, heads)]
-    dropped = heads[~is_kept]
-    tally.records, tally.cut, tally.dropped = (
-        tally.records + len(heads),
-        tally.cut + len(cut),
-        tally.dropped + len(dropped),
-    )
-    tally.cut_tokens += int((documents["length"] - limits.longest)[loses & _has_target(documents, limits)].sum())
-    for places, found in ((tally.first_cut, cut), (tally.first_dropped, dropped)):
-        places += [str(corpus.place(documents[index])) for index in found[: _PLACES - len(places)]]
+def _count_examples(corpus: Corpus, documents: Array, limits: LengthLimits, tally: Tally) -> None:
+    """Add a window's examples to the tally, with those that are truncated or dropped."""
+    has_target = _has_target(documents, limits)
+    loses_targets = ~documents["is_splittable"] & (documents["last_target"] >= limits.longest)
+    # An example is represented by the index of its first document.
+    _, examples = np.unique(documents["example"], return_index=True)
+    is_used = np.logical_or.reduceat(has_target, examples)
+    truncated = examples[is_used & np.logical_or.reduceat(loses_targets, examples)]
+    dropped = examples[~is_used]
+    tally.records += len(examples)
+    tally.cut += len(truncated)
+    tally.dropped += len(dropped)
+    tally.cut_tokens += int((documents["length"] - limits.longest)[loses_targets & has_target].sum())
+    for places, indices in ((tally.first_cut, truncated), (tally.first_dropped, dropped)):
+        room = _MAX_PLACES_SHOWN - len(places)
+        places.extend(str(corpus.place(documents[index])) for index in indices[:room])
 
 
-def _pieces(corpus: Corpus, documents: Array, limits: Lengths) -> Iterator[tuple[Array, Array]]:
-    """Those that have a target, and keys that are equal for pieces that must be on one side of a split."""
+def _cut_into_pieces(corpus: Corpus, documents: Array, limits: LengthLimits) -> Iterator[tuple[Array, Array]]:
+    """The pieces that have a target, and hashes that are equal for pieces that must be on one side of a split."""
     documents = documents[_has_target(documents, limits)]
     seq_len = limits.seq_len
-    most = np.where(documents["is_whole"], seq_len, limits.longest)
-    counts = np.where(documents["is_whole"], -(-documents["length"] // seq_len), 1)
-    ends = counts.cumsum()
-    is_loose = corpus.has_no_rows(documents)
-    for start in range(0, int(counts.sum()), WINDOW):
-        numbers = np.arange(start, min(start + WINDOW, ends[-1]))
-        owners = np.searchsorted(ends, numbers, "right")
-        within = numbers - (ends - counts)[owners]
+    max_lengths = np.where(documents["is_splittable"], seq_len, limits.longest)
+    piece_counts = np.where(documents["is_splittable"], -(-documents["length"] // seq_len), 1)
+    piece_ends = piece_counts.cumsum()
+    piece_starts = piece_ends - piece_counts
+    is_running_text = corpus.is_running_text(documents)
+    for start in range(0, int(piece_counts.sum()), WINDOW):
+        numbers = np.arange(start, min(start + WINDOW, piece_ends[-1]))
+        # For each piece: the index of its document, its number among that one's pieces, and its offset in tokens.
+        owners = np.searchsorted(piece_ends, numbers, "right")
+        positions = numbers - piece_starts[owners]
+        offsets = positions * seq_len
         pieces = np.zeros(len(numbers), PIECE)
-        pieces["start"] = documents["start"][owners] + within * seq_len
-        pieces["length"] = np.minimum(most[owners], documents["length"][owners] - within * seq_len)
-        keys = documents["key"][owners] + (within * is_loose[owners]).astype(np.uint64) * _GOLDEN
-        keeps = pieces["length"] > np.maximum(1, documents["first"][owners] - within * seq_len)
-        yield pieces[keeps], keys[keeps]
+        pieces["start"] = documents["start"][owners] + offsets
+        pieces["length"] = np.minimum(max_lengths[owners], documents["length"][owners] - offsets)
+        # The pieces of running text may fall on both sides, and so each has a hash of its own.
+        hashes = documents["hash"][owners] + (positions * is_running_text[owners]).astype(np.uint64) * _HASH_STRIDE
+        has_target = pieces["length"] > np.maximum(1, documents["first_target"][owners] - offsets)
+        yield pieces[has_target], hashes[has_target]
 
 
-def _threshold(corpus: Corpus, limits: Lengths, share: float) -> int:
-    """The keys below it are held out. They are evenly spread, so only a small source needs its own counted."""
-    keys = np.zeros(0, np.uint64)
+def _held_out_threshold(corpus: Corpus, limits: LengthLimits, fraction: float) -> int:
+    """The hashes below it are held out. They are uniform, so only a small source needs its own counted."""
+    distinct = np.zeros(0, np.uint64)
     for documents in _windows(corpus):
-        for _, more in _pieces(corpus, documents, limits):
-            if len(keys := np.union1d(keys, more)) > WINDOW:
-                return int(share * 2**64)
-    return int(keys[min(max(1, round(share * len(keys))), len(keys) - 1)]) if len(keys) else 0
+        for _, hashes in _cut_into_pieces(corpus, documents, limits):
+            distinct = np.union1d(distinct, hashes)
+            if len(distinct) > WINDOW:
+                return int(fraction * 2**64)
+    if not len(distinct):
+        return 0
+    # Each side gets at least one, if there are two.
+    held_out_count = min(max(1, round(fraction * len(distinct))), len(distinct) - 1)
+    return int(distinct[held_out_count])

@@ -1,4 +1,4 @@
-"""Reads the records of one source: a file, a folder, a glob, a URL or a Hub data set."""
+"""Reads the records of one source: a file, a folder, a glob, a URL or a Hub dataset."""
 
 import os
 import re
@@ -9,93 +9,123 @@ from meshwright import UsageError
 from meshwright.redaction import redacted
 from meshwright_train.finetune.data import files, formats
 from meshwright_train.finetune.data.columns import Columns
+from meshwright_train.finetune.data.files import DataFile
 from meshwright_train.finetune.data.forms import records_of
-from meshwright_train.finetune.data.hub import HubData
+from meshwright_train.finetune.data.hub import HubDataset
 from meshwright_train.finetune.data.options import Source
 from meshwright_train.finetune.data.records import Notes, Record, Row
-from meshwright_train.finetune.data.selection import Split, split_of, without_results
+from meshwright_train.finetune.data.selection import Split, split_of, without_outputs
 
-# What describes the data of a folder.
-_ABOUT = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict)(\.\w+)?|state\.json", re.IGNORECASE)
+_METADATA_FILE = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict)(\.\w+)?|state\.json", re.IGNORECASE)
 
 
 class Reader:
-    """A folder or a glob does not take in what is at or under the places in `apart`, nor a run's or a model's files.
+    """Selects a source's files, and reads their records. A folder or a glob leaves out a run's or a model's files.
 
-    Of files that are named as splits, it takes those for training, or if it is `for_evaluation` the held-out ones.
+    Args:
+        source: The source.
+        excluded: Paths and globs. A folder or a glob leaves out the files that are at or under them.
+        for_evaluation: Of files that are named as splits, take the held-out ones, and not those for training.
+
+    Attributes:
+        name: The source's name, without credentials.
+        files: The selected files.
+        has_validation: Whether files were left out for being named as a validation split.
     """
 
-    def __init__(self, source: Source, apart: Collection[Path | str] = (), *, for_evaluation: bool = False) -> None:
+    def __init__(self, source: Source, excluded: Collection[Path | str] = (), *, for_evaluation: bool = False) -> None:
         self.source = source
-        self._notes = Notes()
         self.name = redacted(str(source.path))
         self.has_validation = False
-        self._hub = HubData(source) if source.hub_name else None
+        self._notes = Notes()
+        self._hub = HubDataset(source) if source.hub_name else None
         self.files = self._hub.files if self._hub else files.find(source.path)
-        self._is_single = [file.name for file in self.files] == [self.name]
-        if not self._hub and not self._is_single:
-            root = files.root_of(source.path)
-            found = [file for file in without_results(self.files, root) if self._takes(file, apart)]
-            self.files = self._of_its_split(found, root, for_evaluation=for_evaluation)
-        if not self._hub and not self.files:
+        self._is_single_file = [file.name for file in self.files] == [self.name]
+        if self._hub or self._is_single_file:
+            return
+        root = files.root_of(source.path)
+        data_files = [file for file in without_outputs(self.files, root) if self._accepts(file, excluded)]
+        self.files = self._select_split(data_files, root, for_evaluation=for_evaluation)
+        if not self.files:
             raise UsageError(f"{source.path} has no file to train on. {' '.join(self._notes.sentences())}")
 
     @property
     def stamp(self) -> tuple[object, ...]:
-        """Changes with the records."""
+        """A fingerprint for the cache key, which changes whenever the records could."""
         options = self.source.model_dump(mode="json", exclude={"weight"})
-        return options, [(file.name, file.stamp) for file in self.files], self._notes.examples
+        return options, [(file.name, file.stamp) for file in self.files], self._notes.cases
 
     def records(self, notes: Notes) -> Iterator[Record]:
+        """Read the records of all the files, in order.
+
+        Args:
+            notes: Told of the files, lines and columns that are skipped.
+        """
         notes.update(self._notes)
         columns = Columns(self.source.columns)
-        count = 0
-        has_rows = False
-        named = [(self.name, self._hub.rows())] if self._hub else None
-        for name, items in named or ((f.name, formats.read(f, self.source.format, columns, notes)) for f in self.files):
-            before = count
+        is_source_empty = True
+        has_examples = False
+        for name, items in self._read_files(columns, notes):
+            is_file_empty = True
             for item in items:
-                count = count + 1
-                has_rows = has_rows or isinstance(item, Row)
-                yield from records_of(item, columns, notes) if isinstance(item, Row) else [item]
-            if count == before:
+                is_file_empty = False
+                if isinstance(item, Row):
+                    has_examples = True
+                    yield from records_of(item, columns, notes)
+                else:
+                    yield item
+            if is_file_empty:
                 notes.add("These files are empty: {}.", name)
-        if not count:
-            what = f"The file {self.source.path}" if self._is_single else self.source.path
-            raise UsageError(f"{what} is empty: it has no text and no rows. Name one that holds the data.")
-        if columns.mapping and not has_rows:
+            else:
+                is_source_empty = False
+        if is_source_empty:
+            subject = f"The file {self.source.path}" if self._is_single_file else self.source.path
+            raise UsageError(f"{subject} is empty: it has no text and no rows. Name one that holds the data.")
+        if columns.mapping and not has_examples:
             raise UsageError(
                 f"{self.source.path} has no columns, and some are set for it. Remove data.columns or move it into "
                 "the source that it is for, or if this is a table, set data.format."
             )
 
-    def _of_its_split(
-        self, found: list[files.DataFile], root: PurePath, *, for_evaluation: bool
-    ) -> list[files.DataFile]:
-        splits: dict[Split, list[files.DataFile]] = {"train": [], "validation": [], "test": []}
-        for file in found:
+    def _read_files(self, columns: Columns, notes: Notes) -> Iterator[tuple[str, Iterator[Row | Record]]]:
+        """Each file's name and content. A Hub dataset counts as one file."""
+        if self._hub:
+            yield self.name, self._hub.examples()
+            return
+        for file in self.files:
+            yield file.name, formats.read(file, self.source.format, columns, notes)
+
+    def _select_split(self, data_files: list[DataFile], root: PurePath, *, for_evaluation: bool) -> list[DataFile]:
+        splits: dict[Split, list[DataFile]] = {"train": [], "validation": [], "test": []}
+        for file in data_files:
             splits[split_of(file, root)].append(file)
         if for_evaluation:
-            return splits["validation"] or splits["test"] or found
+            return splits["validation"] or splits["test"] or data_files
         if not splits["train"]:  # The user has named these alone.
-            return found
+            return data_files
         self.has_validation = bool(splits["validation"])
         for file in splits["validation"] + splits["test"]:
             self._notes.add("These files are named as held-out data, and are not trained: {}.", file.name)
         return splits["train"]
 
-    def _takes(self, file: files.DataFile, apart: Collection[Path | str]) -> bool:
-        if any(self._is_in(file, place) for place in apart):
+    def _accepts(self, file: DataFile, excluded: Collection[Path | str]) -> bool:
+        if any(self._is_excluded_by(file, location) for location in excluded):
             return False
-        if _ABOUT.fullmatch(PurePath(file.name).name):
+        if _METADATA_FILE.fullmatch(PurePath(file.name).name):
             self._notes.add("These files describe the data, and are not trained: {}.", file.name)
-        elif self.source.format is None and file.suffix not in formats.BY_SUFFIX:
+            return False
+        if self.source.format is None and file.suffix not in formats.BY_SUFFIX:
             self._notes.add("These files are of no known kind, and are not trained: {}.", file.name)
-        else:
-            return True
-        return False
+            return False
+        return True
 
-    def _is_in(self, file: files.DataFile, place: Path | str) -> bool:
-        """A place that holds the whole source, as a run's folder may, keeps nothing apart."""
-        name, whole, apart = (PurePath(os.path.normpath(each)) for each in (file.name, self.source.path, place))
-        return (name.is_relative_to(apart) or name.match(str(apart))) and not whole.is_relative_to(apart)
+    def _is_excluded_by(self, file: DataFile, location: Path | str) -> bool:
+        """A location that holds the whole source, as a run's folder may, excludes nothing."""
+        path = _normalized(file.name)
+        excluded = _normalized(location)
+        is_inside = path.is_relative_to(excluded) or path.match(str(excluded))
+        return is_inside and not _normalized(self.source.path).is_relative_to(excluded)
+
+
+def _normalized(path: Path | str) -> PurePath:
+    return PurePath(os.path.normpath(path))

@@ -1,4 +1,4 @@
-"""What is read from a file, before it is tokenized."""
+"""Examples as files hold them, and the records that they are parsed into before they are tokenized."""
 
 import re
 from dataclasses import dataclass, field
@@ -7,13 +7,20 @@ from typing import Any, NamedTuple
 
 from meshwright.arrays import Array
 
-_EXAMPLES = 5
+_MAX_CASES_SHOWN = 5
 
+#: A chat's message, with at least a role and a content once it is normalized.
 Message = dict[str, Any]
 
 
 class Place(NamedTuple):
-    """`unit` is "line", "row" or "token", or empty for a whole file."""
+    """A location in a data file, for errors and warnings.
+
+    Attributes:
+        file: The file's name.
+        unit: "line", "row" or "token", or empty for the whole file.
+        number: Which of those, counted from 1.
+    """
 
     file: str
     unit: str = ""
@@ -24,7 +31,7 @@ class Place(NamedTuple):
 
 
 class Row(NamedTuple):
-    """A row of a table or of JSON, whose form is still to be recognised."""
+    """An example as a table or a JSON file holds it, whose row format is still to be recognised."""
 
     where: Place
     value: Any
@@ -32,94 +39,146 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Text:
-    """Text that is trained from character `start` on. `whole` text is split over rows, never cut.
+    """A record of plain text. A long one comes in chunks, whose margins give each the tokens of the whole text.
 
-    A long text comes in parts. Each has what stands `before` and `after` it, so that its tokens are those of the whole.
+    Attributes:
+        where: Its place.
+        text: The text. If it is empty, the example has nothing to train.
+        prompt_length: How many of its first characters are a prompt, which the loss mask leaves out.
+        is_splittable: Whether it is split over several sequences if it is too long for one, and never truncated.
+        margin_before: The end of the previous chunk.
+        margin_after: The start of the next chunk. It is empty in the last one.
     """
 
     where: Place
     text: str
-    start: int = 0
-    whole: bool = True
-    before: str = ""
-    after: str = ""
+    prompt_length: int = 0
+    is_splittable: bool = True
+    margin_before: str = ""
+    margin_after: str = ""
+
+    @property
+    def prompt(self) -> str:
+        return self.text[: self.prompt_length]
+
+    @property
+    def completion(self) -> str:
+        return self.text[self.prompt_length :]
 
 
 @dataclass(frozen=True)
 class Chat:
-    """A conversation, and the indices of the assistant turns to train.
+    """A record of a conversation.
 
-    `plain` is the row as text, if it can be one. `variables` are given to the template.
+    Attributes:
+        where: Its place.
+        messages: Its normalized messages.
+        trained_indices: The loss mask, as the indices of the assistant's messages that are trained.
+        tools: The tools that the assistant may call.
+        plain_text: The same example as plain text, if it can be one.
+        variables: Given to the chat template.
+        is_completion: Whether it is a prompt and a completion, which may have been through the template already.
     """
 
     where: Place
     messages: list[Message]
-    trained: list[int]
+    trained_indices: list[int]
     tools: list[Any] | None = None
-    plain: Text | None = None
+    plain_text: Text | None = None
     variables: dict[str, Any] = field(default_factory=dict)
-    #: Whether it is a prompt and a completion, which may have been through the template already.
     is_completion: bool = False
 
 
 class WrittenObject(dict[str, Any]):
-    """An object that a row gave as JSON text."""
+    """An object that an example gave as JSON text. `as_written` is that text."""
 
     as_written: str
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """The ids of one or more documents. Without `trained` they all are, and are split over rows."""
+    """A record of one or more pre-tokenized documents.
+
+    Attributes:
+        where: Its place.
+        ids: The token ids.
+        loss_mask: Which tokens are trained. Without one they all are, and a long document is split over sequences.
+        starts: Where the second and later documents begin.
+    """
 
     where: Place
     ids: Array
-    trained: Array | None = None
-    #: Where the second and later documents begin.
+    loss_mask: Array | None = None
     starts: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class TokenStream:
-    """A part of a shard, in which each EOS ends a document."""
+    """A chunk of a shard of token ids, in which each EOS ends a document."""
 
     where: Place
     ids: Array
     is_last: bool
 
 
+#: A parsed example, or a chunk of a long one.
 Record = Text | Chat | Tokens | TokenStream
 
 
 @lru_cache(maxsize=1024)
-def folded(name: str) -> str:
-    """Names are the same whatever their case and spacing."""
+def normalize_name(name: str) -> str:
+    """Normalize a column's or a key's name, so that case and spacing do not matter.
+
+    Args:
+        name: The name as a file spells it.
+
+    >>> normalize_name(" System-Prompt")
+    'system_prompt'
+    """
     return re.sub(r"[\s_-]+", "_", name.strip(" \t\n\xa0\ufeff\u200b").casefold())
 
 
 def inert(text: str) -> str:
-    """Control characters in the data, or in its names, must not drive the terminal."""
+    """Escape control characters, so that data which a message quotes cannot drive the terminal.
+
+    Args:
+        text: Some of the data, or a name from it.
+    """
     return "".join(letter if letter.isprintable() or letter in "\n\t" else ascii(letter)[1:-1] for letter in text)
 
 
 @dataclass
 class Notes:
-    """What was passed over: sentences with a {} for their examples. They are kept with the tokens."""
+    """Warnings about what was skipped in the data. They are cached with the tokens.
 
-    examples: dict[str, list[str]] = field(default_factory=dict)
+    Attributes:
+        cases: Each warning's sentence, and the first few cases that go in the place of its `{}`.
+    """
 
-    def add(self, sentence: str, example: object = "") -> None:
-        known = self.examples.setdefault(sentence, [])
-        if len(known) <= _EXAMPLES and str(example) not in known:
-            known.append(str(example))
+    cases: dict[str, list[str]] = field(default_factory=dict)
+
+    def add(self, sentence: str, case: object = "") -> None:
+        """Note a case. One more is stored than is shown, to tell that there are more.
+
+        Args:
+            sentence: The warning, with a `{}` for its cases.
+            case: What it applies to, such as a place or a column's name.
+        """
+        known_cases = self.cases.setdefault(sentence, [])
+        if len(known_cases) <= _MAX_CASES_SHOWN and str(case) not in known_cases:
+            known_cases.append(str(case))
 
     def update(self, other: "Notes") -> None:
-        for sentence, examples in other.examples.items():
-            for example in examples:
-                self.add(sentence, example)
+        for sentence, cases in other.cases.items():
+            for case in cases:
+                self.add(sentence, case)
 
     def sentences(self) -> list[str]:
-        return [
-            sentence.replace("{}", "; ".join(examples[:_EXAMPLES]) + "; and more" * (len(examples) > _EXAMPLES), 1)
-            for sentence, examples in self.examples.items()
-        ]
+        """The warnings, with their cases filled in."""
+        sentences = []
+        for sentence, cases in self.cases.items():
+            shown = "; ".join(cases[:_MAX_CASES_SHOWN])
+            if len(cases) > _MAX_CASES_SHOWN:
+                shown += "; and more"
+            sentences.append(sentence.replace("{}", shown, 1))
+        return sentences

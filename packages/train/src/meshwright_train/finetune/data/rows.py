@@ -1,4 +1,4 @@
-"""Rows of documents, and the batches that a run takes from them."""
+"""Packed sequences of documents, and the batches that a run takes from them."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -9,23 +9,36 @@ import numpy as np
 from meshwright.arrays import Array
 from meshwright.runtime.seeds import generator
 from meshwright_train.finetune.data.documents import Document
-from meshwright_train.finetune.data.packing import group
+from meshwright_train.finetune.data.packing import group_documents
 
+#: The label of a token that the loss mask leaves out.
 IGNORE = -100
 
 
 def padded_length(length: int, seq_len: int, longest: int | None) -> int:
-    """`seq_len`, doubled until it holds the length, so that a run has few shapes.
+    """The length to which a sequence is padded: `seq_len`, doubled until it is enough, so that a run has few shapes.
+
+    Args:
+        length: The sequence's number of tokens.
+        seq_len: The usual sequence length.
+        longest: The limit of the result. Without one, that is `seq_len`.
 
     >>> [padded_length(length, 512, 3000) for length in (7, 513, 2049)]
     [512, 1024, 3000]
     """
-    return min(seq_len << max(0, (length - 1) // seq_len).bit_length(), longest or seq_len)
+    doublings = max(0, (length - 1) // seq_len).bit_length()
+    return min(seq_len << doublings, longest or seq_len)
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Three (rows, length) arrays. Labels are unshifted, and padding is segment 0."""
+    """A batch of sequences, as three arrays of the shape (sequences, length).
+
+    Attributes:
+        input_ids: The tokens.
+        labels: The same tokens, unshifted, with -100 for those that are not trained.
+        segment_ids: Each token's document, counted from 1 in each sequence. Padding is segment 0.
+    """
 
     input_ids: Array
     labels: Array
@@ -33,78 +46,142 @@ class Batch:
 
     @property
     def targets(self) -> Array:
-        """The label that each position predicts."""
+        """The shifted labels: the one that each position predicts."""
         return np.pad(self.labels[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORE)
 
     @property
     def target_count(self) -> int:
+        """How many tokens are trained."""
         return int((self.labels != IGNORE).sum())
 
     @property
     def token_count(self) -> int:
+        """How many tokens are not padding."""
         return int((self.segment_ids != 0).sum())
 
-    def padded(self, rows: int, *, copies: bool) -> "Batch":
-        """With rows that have no labels added, up to that many: padding, or `copies` of the last row."""
-        if rows == len(self.labels):
+    def padded(self, batch_size: int, *, copies: bool) -> "Batch":
+        """Pad the batch with sequences that have no labels.
+
+        Args:
+            batch_size: How many sequences the result has.
+            copies: Whether the new sequences are copies of the last one, and not all padding.
+        """
+        if batch_size == len(self.labels):
             return self
-        more = ((0, rows - len(self.labels)), (0, 0))
-        ids, segments = (
-            np.pad(x, more, "edge") if copies else np.pad(x, more) for x in (self.input_ids, self.segment_ids)
-        )
-        return Batch(ids, np.pad(self.labels, more, constant_values=IGNORE), segments)
+        padding = ((0, batch_size - len(self.labels)), (0, 0))
 
-    def cut(self, rows: Array | slice, width: int) -> "Batch":
-        return Batch(*(x[rows, :width] for x in vars(self).values()))
+        def pad(array: Array) -> Array:
+            return np.pad(array, padding, "edge" if copies else "constant")
 
-    def split(self, rows: int) -> list["Batch"]:
-        return [Batch(*(x[at : at + rows] for x in vars(self).values())) for at in range(0, len(self.labels), rows)]
+        return Batch(pad(self.input_ids), np.pad(self.labels, padding, constant_values=IGNORE), pad(self.segment_ids))
+
+    def cut(self, selection: Array | slice, length: int) -> "Batch":
+        """Select some sequences, and truncate them.
+
+        Args:
+            selection: An index into the batch's first axis.
+            length: How many tokens of each are kept.
+        """
+        return self._index((selection, slice(length)))
+
+    def split(self, micro_batch_size: int) -> list["Batch"]:
+        """Split the batch into micro-batches.
+
+        Args:
+            micro_batch_size: How many sequences each has. The last may have fewer.
+        """
+        starts = range(0, len(self.labels), micro_batch_size)
+        return [self._index(slice(start, start + micro_batch_size)) for start in starts]
+
+    def _index(self, index: object) -> "Batch":
+        return Batch(self.input_ids[index], self.labels[index], self.segment_ids[index])
 
 
 @dataclass(frozen=True)
 class Rows:
-    """A data set's rows. They are packed once, so every epoch has the same rows and the same length."""
+    """A dataset's sequences. They are packed once, so every epoch has the same ones and the same length.
 
+    Attributes:
+        seq_len: The sequence length.
+        pad_id: The padding token.
+        shuffle_seed: Seeds each epoch's order. Without it, every epoch has the stored order.
+        longest: If set, a sequence may be one example of up to so many tokens. Its batch is then wider than `seq_len`.
+    """
+
+    #: The documents of each sequence.
     rows: Sequence[list[Document]]
     seq_len: int
     pad_id: int
     shuffle_seed: int | None
-    #: If set, a row may be one example of up to so many tokens, and its batch is then wider than `seq_len`.
     longest: int | None = None
 
     @classmethod
     def of(
         cls, documents: list[Document], seq_len: int, pad_id: int, *, pack: bool, shuffle_seed: int | None
     ) -> "Rows":
-        order = None if shuffle_seed is None else generator(shuffle_seed, "packing")
-        groups = group([len(document.tokens) for document in documents], seq_len, order, pack=pack)
-        return cls([[documents[index] for index in each] for each in groups], seq_len, pad_id, shuffle_seed)
+        """Pack documents in memory, as a dataset does on disk.
+
+        Args:
+            documents: The documents, of at most `seq_len` tokens each.
+            seq_len: The sequence length.
+            pad_id: The padding token.
+            pack: Whether documents share a sequence.
+            shuffle_seed: Seeds the packing and each epoch's order. Without it, the documents keep their order.
+        """
+        rng = None if shuffle_seed is None else generator(shuffle_seed, "packing")
+        groups = group_documents([len(document.tokens) for document in documents], seq_len, rng, pack=pack)
+        return cls([[documents[index] for index in group] for group in groups], seq_len, pad_id, shuffle_seed)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def batch(self, indices: Sequence[int] | Array) -> Batch:
-        rows = [self.rows[index] for index in indices]
-        first_lengths = (len(documents[0].tokens) for documents in rows)
-        width = padded_length(max(first_lengths, default=0), self.seq_len, self.longest)
-        batch = Batch(*(np.full((len(rows), width), fill, np.int32) for fill in (self.pad_id, IGNORE, 0)))
-        for row, documents in enumerate(rows):
-            end = 0
-            for segment, document in enumerate(documents, 1):
-                place = row, slice(end, end := end + len(document.tokens))
-                batch.input_ids[place], batch.segment_ids[place] = document.tokens, segment
-                batch.labels[place] = np.where(document.trained, document.tokens, IGNORE)
-        return batch
+        """Collate some sequences into a batch.
+
+        Args:
+            indices: Which sequences.
+        """
+        sequences = [self.rows[index] for index in indices]
+        # Only a document that is alone in its sequence can be longer than `seq_len`.
+        longest_first = max((len(documents[0].tokens) for documents in sequences), default=0)
+        shape = len(sequences), padded_length(longest_first, self.seq_len, self.longest)
+        input_ids = np.full(shape, self.pad_id, np.int32)
+        labels = np.full(shape, IGNORE, np.int32)
+        segment_ids = np.full(shape, 0, np.int32)
+        for index, documents in enumerate(sequences):
+            start = 0
+            for segment_id, document in enumerate(documents, 1):
+                end = start + len(document.tokens)
+                input_ids[index, start:end] = document.tokens
+                labels[index, start:end] = np.where(document.trained, document.tokens, IGNORE)
+                segment_ids[index, start:end] = segment_id
+                start = end
+        return Batch(input_ids, labels, segment_ids)
 
     def epoch(self, number: int, batch_size: int, start: int = 0) -> Iterator[Batch]:
-        """Every row from `start`, in an order that depends on the seed and the epoch. The last batch may be short."""
-        order = np.arange(len(self))
-        if self.shuffle_seed is not None:
+        """The batches of one epoch, in an order that depends only on the seed and the epoch.
+
+        Args:
+            number: Which epoch, counted from 0.
+            batch_size: How many sequences a batch has. The last may have fewer.
+            start: How many of the epoch's sequences to skip.
+        """
+        if self.shuffle_seed is None:
+            order = np.arange(len(self))
+        else:
             order = generator(self.shuffle_seed, f"epoch {number}").permutation(len(self))
-        return (self.batch(order[at : at + batch_size]) for at in range(start, len(order), batch_size))
+        return (self.batch(order[first : first + batch_size]) for first in range(start, len(order), batch_size))
 
     def batches(self, batch_size: int, taken: int = 0) -> Iterator[Batch]:
-        """Without end, after the first `taken` rows of all epochs."""
-        first, start = divmod(taken, len(self))
-        epochs = (self.epoch(number, batch_size, start * (number == first)) for number in itertools.count(first))
+        """The batches of one epoch after another, without end.
+
+        Args:
+            batch_size: How many sequences a batch has. An epoch's last may have fewer.
+            taken: How many sequences to skip, counted over all epochs, as on a resume.
+        """
+        first_epoch, start = divmod(taken, len(self))
+        epochs = (
+            self.epoch(number, batch_size, start if number == first_epoch else 0)
+            for number in itertools.count(first_epoch)
+        )
         return itertools.chain.from_iterable(epochs)

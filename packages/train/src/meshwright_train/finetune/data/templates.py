@@ -10,13 +10,13 @@ from meshwright_train.finetune.data.options import CHATML, is_template
 
 
 def read_template(plan: Plan) -> str | None:
-    """The Jinja text that takes the place of all the model's own chat templates.
+    """Read the chat template that takes the place of all the model's own.
 
     Args:
         plan: Its `data.chat_template` is Jinja text, `chatml`, a file, or a model's name or folder.
 
     Returns:
-        The text, or None if the plan leaves the model's templates as they are.
+        The Jinja text, or None if the plan leaves the model's templates as they are.
     """
     setting: str | None = plan.data.chat_template
     if setting is None or is_template(setting):
@@ -25,7 +25,7 @@ def read_template(plan: Plan) -> str | None:
         return files("meshwright_train.finetune.data").joinpath("chatml.jinja").read_text(encoding="utf-8")
     path = Path(setting)
     is_file = path.is_absolute() and not path.is_dir()
-    text = _in_file(path) if is_file else _of_model(setting, plan)
+    text = _read_from_file(path) if is_file else _read_from_model(setting, plan)
     if text is None or not is_template(text):
         raise UsageError(
             f"data.chat_template names {setting}, which holds no Jinja template. Name a chat model, or use {CHATML}."
@@ -33,22 +33,26 @@ def read_template(plan: Plan) -> str | None:
     return text
 
 
-def _of_model(name: str, plan: Plan) -> str | None:
+def _read_from_model(name: str, plan: Plan) -> str | None:
     try:
         folder = Source.find(name, "main", plan.model).folder
     except UsageError as error:
         raise UsageError(
             f"data.chat_template names {name}, which is no file, and so should be a model. {error}"
         ) from error
-    paths = (folder / file for file in ("chat_template.jinja", "chat_template.json", "tokenizer_config.json"))
-    return next(filter(None, (_in_file(path) for path in paths if path.is_file())), None)
+    for file_name in ("chat_template.jinja", "chat_template.json", "tokenizer_config.json"):
+        path = folder / file_name
+        text = _read_from_file(path) if path.is_file() else None
+        if text:
+            return text
+    return None
 
 
-def _in_file(path: Path) -> str | None:
+def _read_from_file(path: Path) -> str | None:
     if path.suffix != ".json":
         return read_text(path)
-    found = read_json(path).get("chat_template")
-    if isinstance(found, list):
-        named = (each for each in found if isinstance(each, dict))
-        found = next((each.get("template") for each in named if each.get("name") == "default"), None)
-    return found if isinstance(found, str) else None
+    template = read_json(path).get("chat_template")
+    if isinstance(template, list):  # Of named templates.
+        defaults = (entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default")
+        template = next(defaults, {}).get("template")
+    return template if isinstance(template, str) else None

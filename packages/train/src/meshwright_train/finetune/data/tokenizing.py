@@ -1,4 +1,4 @@
-"""Tokenizes texts of any length in bounded memory, and finds places of a text among its tokens."""
+"""Tokenizes texts of any length in bounded memory, and maps spans of their characters to spans of their tokens."""
 
 import itertools
 import os
@@ -11,84 +11,107 @@ from meshwright.arrays import Array
 from meshwright_train.finetune.data.formats import plain
 from meshwright_train.finetune.data.records import Place
 
+#: A start and an end, which is not included.
 Span = tuple[int, int]
-#: A text and spans of its characters, or its tokens and spans of those.
-Spanned = tuple[str, list[Span]]
-Tokenized = tuple[Array, list[Span]]
+#: A text, and spans of its characters.
+TextWithSpans = tuple[str, list[Span]]
+#: Token ids, and spans of them.
+IdsWithSpans = tuple[Array, list[Span]]
 
-_OPTIONS = {"add_special_tokens": False, "verbose": False, "return_attention_mask": False}
-# How much of the text before decides the tokens at a join.
-_CONTEXT = 128
+_TOKENIZER_OPTIONS = {"add_special_tokens": False, "verbose": False, "return_attention_mask": False}
+# How many characters before a boundary decide the tokens at it.
+_CONTEXT_LENGTH = 128
 # Texts that hardly any token reaches out of. After one, a text gets no space that it does not have.
 _BARRIERS = ("0", "\n", "\U000f0000")
 
 
-def with_spans(tokenizer: Any, texts: Sequence[Spanned]) -> Iterator[Tokenized]:
-    """The tokens of each whole text. A span of characters becomes that of the tokens that have any of them.
+def encode(tokenizer: Any, text: str) -> Array:
+    """Tokenize a text, and add no special tokens.
 
     Args:
         tokenizer: A tokenizer of transformers.
-        texts: Texts of at most a part's length, each with its spans.
+        text: The text, of any length.
+    """
+    if len(text) > plain.CHUNK_LENGTH + plain.MARGIN_LENGTH:
+        return np.concatenate(list(_encode_in_chunks(tokenizer, text)))
+    return np.array(tokenizer(text, **_TOKENIZER_OPTIONS)["input_ids"], np.int32)
+
+
+def encode_with_spans(tokenizer: Any, texts: Sequence[TextWithSpans]) -> Iterator[IdsWithSpans]:
+    """Tokenize a batch of texts. A span of characters becomes that of the tokens that have any of them.
+
+    Args:
+        tokenizer: A tokenizer of transformers.
+        texts: Texts of at most a chunk's length, each with its spans.
     """
     if not texts:
         return
-    encoded = tokenizer([text for text, _ in texts], **_OPTIONS)
+    encoded = tokenizer([text for text, _ in texts], **_TOKENIZER_OPTIONS)
     for index, (text, spans) in enumerate(texts):
         ids = encoded["input_ids"][index]
         if spans == [(0, len(text))]:
-            spans = [(0, len(ids))]
+            token_spans = [(0, len(ids))]
         elif tokenizer.is_fast:
-            offsets = itertools.chain.from_iterable(encoded.encodings[index].offsets)
-            first, after = np.fromiter(offsets, np.int64, 2 * len(ids)).reshape(-1, 2).T
-            # A tokenizer that trims offsets gives a lone space the empty range at its end.
-            first = np.minimum(first, after - 1)
-            spans = [(int((after <= start).sum()), int((first < end).sum())) for start, end in spans]
+            token_spans = _spans_from_offsets(encoded.encodings[index].offsets, spans)
         else:
-            prefixes = ([tokenizer(text[:at], **_OPTIONS)["input_ids"] for at in span] for span in spans)
-            spans = [(len(os.path.commonprefix([ids, a])), len(os.path.commonprefix([ids, b]))) for a, b in prefixes]
-        yield np.array(ids, np.int32), spans
+            token_spans = [
+                (_count_prefix_tokens(tokenizer, text[:start], ids), _count_prefix_tokens(tokenizer, text[:end], ids))
+                for start, end in spans
+            ]
+        yield np.array(ids, np.int32), token_spans
 
 
-def ids_of(tokenizer: Any, text: str) -> Array:
-    """The tokens of a text, with none added.
-
-    Args:
-        tokenizer: A tokenizer of transformers.
-        text: The text.
-    """
-    if len(text) > plain.PART + plain.MARGIN:
-        return np.concatenate(list(_in_parts(tokenizer, text)))
-    return np.array(tokenizer(text, **_OPTIONS)["input_ids"], np.int32)
-
-
-def following(tokenizer: Any, before: str, text: str) -> Array | None:
-    """The tokens that a text adds to another. None if it would change the other's own.
+def encode_continuation(tokenizer: Any, before: str, text: str) -> Array | None:
+    """Tokenize a text as the continuation of another.
 
     Args:
         tokenizer: A tokenizer of transformers.
         before: The text that is tokenized already.
         text: The text that follows it.
+
+    Returns:
+        The tokens that it adds, or None if it would change the other's own.
     """
-    context = before[-_CONTEXT:]
-    own = ids_of(tokenizer, context)
-    joined = ids_of(tokenizer, context + text)
-    return joined[len(own) :] if np.array_equal(joined[: len(own)], own) else None
+    context = before[-_CONTEXT_LENGTH:]
+    context_ids = encode(tokenizer, context)
+    all_ids = encode(tokenizer, context + text)
+    if not np.array_equal(all_ids[: len(context_ids)], context_ids):
+        return None
+    return all_ids[len(context_ids) :]
 
 
-def apart(tokenizer: Any, text: str) -> Array:
-    """The tokens of a text in the middle of a document, of which none reaches into what is before it.
+def encode_detached(tokenizer: Any, text: str) -> Array:
+    """Tokenize a text for the middle of a document, so that no token reaches into what is before it.
 
     Args:
         tokenizer: A tokenizer of transformers.
         text: The text.
     """
-    tries = (following(tokenizer, barrier, text) for barrier in (*_BARRIERS, ""))
-    return next(ids for ids in tries if ids is not None)
+    attempts = (encode_continuation(tokenizer, barrier, text) for barrier in (*_BARRIERS, ""))
+    return next(ids for ids in attempts if ids is not None)
 
 
-def _in_parts(tokenizer: Any, text: str) -> Iterator[Array]:
-    """Each part is tokenized within its margins. A token across the join of two goes with the second."""
-    for part in plain.parts(Place(""), [text]):
-        edges = [(at, at) for at in (len(part.before), len(part.before) + len(part.text))]
-        ((ids, ((start, _), (end, _))),) = with_spans(tokenizer, [(part.before + part.text + part.after, edges)])
-        yield ids[start if part.before else 0 : end if part.after else None]
+def _spans_from_offsets(offsets: list[Span], spans: list[Span]) -> list[Span]:
+    flat_offsets = np.fromiter(itertools.chain.from_iterable(offsets), np.int64, 2 * len(offsets))
+    token_starts, token_ends = flat_offsets.reshape(-1, 2).T
+    # A tokenizer that trims offsets gives a lone space the empty range at its end.
+    token_starts = np.minimum(token_starts, token_ends - 1)
+    return [(int((token_ends <= start).sum()), int((token_starts < end).sum())) for start, end in spans]
+
+
+def _count_prefix_tokens(tokenizer: Any, prefix: str, ids: Any) -> int:
+    """How many of a text's `ids` lie within a prefix of it, for a tokenizer that gives no offsets."""
+    prefix_ids = tokenizer(prefix, **_TOKENIZER_OPTIONS)["input_ids"]
+    return len(os.path.commonprefix([ids, prefix_ids]))
+
+
+def _encode_in_chunks(tokenizer: Any, text: str) -> Iterator[Array]:
+    """Each chunk is tokenized within its margins. A token across the boundary of two goes with the second."""
+    for chunk in plain.chunks(Place(""), [text]):
+        start = len(chunk.margin_before)
+        end = start + len(chunk.text)
+        with_margins = chunk.margin_before + chunk.text + chunk.margin_after
+        ids, (at_start, at_end) = next(encode_with_spans(tokenizer, [(with_margins, [(start, start), (end, end)])]))
+        first_token = at_start[0] if chunk.margin_before else 0
+        end_token = at_end[0] if chunk.margin_after else len(ids)
+        yield ids[first_token:end_token]

@@ -1,26 +1,34 @@
-"""Plain text and Markdown, which is one document of any length."""
+"""Plain text and Markdown. A file is one document of any length, which is tokenized in overlapping chunks."""
 
 from collections.abc import Iterable, Iterator
 
 from meshwright_train.finetune.data.records import Place, Text
 
-# A tokenizer takes a hundred times its text in memory. No token depends on what is a margin away.
-PART = 2**16
-MARGIN = 2**9
+#: The most characters in a chunk. A tokenizer takes a hundred times its text in memory.
+CHUNK_LENGTH = 2**16
+#: The characters of context on each side of a chunk. No token depends on what is further away.
+MARGIN_LENGTH = 2**9
 
 
-def parts(where: Place, blocks: Iterable[str]) -> Iterator[Text]:
-    """Nothing, if it is all white space. A part ends at a space if there is one, which most tokenizers break at."""
-    before = rest = ""
+def chunks(where: Place, blocks: Iterable[str]) -> Iterator[Text]:
+    """Split a text into chunks. Each ends at a space if there is one, which is where most tokenizers break.
+
+    Args:
+        where: The text's place.
+        blocks: The text, in blocks of any size. If it is all white space, there are no chunks.
+    """
+    margin_before = ""
+    buffer = ""
     for block in blocks:
-        rest = rest + block
+        buffer += block
         start = 0
-        while len(rest) - start > PART + MARGIN:
-            space = rest.rfind(" ", start + PART // 2, start + PART)
-            end = space if space > 0 else start + PART
-            yield Text(where, rest[start:end], before=before, after=rest[end : end + MARGIN])
-            before = rest[end - MARGIN : end]
+        while len(buffer) - start > CHUNK_LENGTH + MARGIN_LENGTH:
+            space = buffer.rfind(" ", start + CHUNK_LENGTH // 2, start + CHUNK_LENGTH)
+            end = space if space > 0 else start + CHUNK_LENGTH
+            margin_after = buffer[end : end + MARGIN_LENGTH]
+            yield Text(where, buffer[start:end], margin_before=margin_before, margin_after=margin_after)
+            margin_before = buffer[end - MARGIN_LENGTH : end]
             start = end
-        rest = rest[start:]
-    if before or rest.strip():
-        yield Text(where, rest, before=before)
+        buffer = buffer[start:]
+    if margin_before or buffer.strip():
+        yield Text(where, buffer, margin_before=margin_before)

@@ -1,4 +1,4 @@
-"""A row is trained as it was meant, or the run stops and says why."""
+"""An example is trained as it was meant, or the run stops and says why."""
 
 import json
 import os
@@ -25,14 +25,15 @@ PROMPT = "<start>user\nq<end>\n<start>assistant\n"
 TRAINED = f"{PROMPT}[good<end>]\n"
 CHAT = {"messages": [USER, GOOD]}
 COMPLETION = {"prompt": "q", "completion": "good"}
-END, EOS = 3, 1
+END = 3
+EOS = 1
 CHATML = read_template(mw.Plan(data={"chat_template": "chatml"}))
 
 
 @pytest.fixture
 def load(tmp_path):
-    def run(*rows, **options):
-        run.dataset = dataset_of(tiny.write_rows(tmp_path / "d.jsonl", rows), **options)
+    def run(*examples, **options):
+        run.dataset = dataset_of(tiny.write_rows(tmp_path / "d.jsonl", examples), **options)
         run.corpus = run.dataset.corpora[0]
         return marked(run.dataset, options.get("tokenizer"))
 
@@ -40,7 +41,7 @@ def load(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("row", "options", "wanted", "form"),
+    ("example", "options", "wanted", "form"),
     [
         (COMPLETION, {}, TRAINED, "chat"),
         (COMPLETION, {"chat": False}, "q[good</s>]", "text"),
@@ -57,29 +58,29 @@ def load(tmp_path):
         ({"text": "good"}, {}, "g[ood</s>]", "text"),
     ],
 )
-def test_a_row_has_its_models_form_and_the_corpus_remembers_it(load, row, options, wanted, form):
-    assert load(row, **options) == [wanted]
+def test_an_example_has_its_models_format_and_the_corpus_remembers_it(load, example, options, wanted, form):
+    assert load(example, **options) == [wanted]
     assert load.corpus.prompting.habits()["prompting"] == {"form": form, "system": None, "template_variables": {}}
     assert load.corpus.prompting.end_tokens == ({END} if form == "chat" else set())
 
 
 def test_a_system_message_is_remembered_if_all_chats_have_it(load):
     brief, other = ({**COMPLETION, "system": text} for text in ("Be brief.", "Go on."))
-    for rows, wanted in (([brief, brief], "Be brief."), ([brief, other], None), ([brief, CHAT], None)):
-        assert load(*rows)[0].startswith("<start>system\nBe brief.<end>")
+    for examples, wanted in (([brief, brief], "Be brief."), ([brief, other], None), ([brief, CHAT], None)):
+        assert load(*examples)[0].startswith("<start>system\nBe brief.<end>")
         assert load.corpus.prompting.system == wanted
 
 
-def test_template_variables_come_from_the_plan_and_the_row(load):
+def test_template_variables_come_from_the_plan_and_the_example(load):
     template = "{{ mood }}" + tiny.TEMPLATE
-    own = CHAT | {"chat_template_kwargs": {"mood": "own"}}
+    overriding = CHAT | {"chat_template_kwargs": {"mood": "own"}}
     for mood in ("glad", "sad"):
-        assert load(CHAT, own, template=template, template_variables={"mood": mood}) == [
+        assert load(CHAT, overriding, template=template, template_variables={"mood": mood}) == [
             mood + TRAINED,
             "own" + TRAINED,
         ]
         assert load.corpus.prompting.variables == {"mood": mood}
-    assert load(own, template=template, columns={"messages": "messages"}) == ["own" + TRAINED]
+    assert load(overriding, template=template, columns={"messages": "messages"}) == ["own" + TRAINED]
     assert load.corpus.prompting.variables == {"mood": "own"}
     with pytest.raises(mw.UsageError, match="'modo', which the chat template does not read"):
         load(CHAT, template=template, template_variables={"modo": 1})
@@ -96,17 +97,17 @@ def test_a_prompt_keeps_its_tokens_where_one_would_reach_into_the_reply(load):
     template = (
         "{% for m in messages %}{{ m.role[0] }}: {{ m.content }}<end>{% endfor %}{{ 'a: ' if add_generation_prompt }}"
     )
-    row = {"messages": [USER, GOOD | {"content": "xy"}, USER, GOOD]}
-    assert load(row, template=template) == ["u: q<end>a: [xy<end>]", "u: q<end>a: xy<end>u: q<end>a: [good<end>]"]
+    example = {"messages": [USER, GOOD | {"content": "xy"}, USER, GOOD]}
+    assert load(example, template=template) == ["u: q<end>a: [xy<end>]", "u: q<end>a: xy<end>u: q<end>a: [good<end>]"]
     for (document,), end in zip(load.dataset.rows.rows, (1, 3), strict=True):
         wanted = usual_tokenizer().apply_chat_template(
-            row["messages"][:end], chat_template=template, add_generation_prompt=True
+            example["messages"][:end], chat_template=template, add_generation_prompt=True
         )
         assert document.tokens[~document.trained].tolist() == wanted["input_ids"]
 
 
 @pytest.mark.parametrize(
-    "row",
+    "example",
     [
         {"messages": [USER, GOOD | {"content": " "}]},
         {"messages": [USER, GOOD | {"content": "<end>"}]},
@@ -119,12 +120,12 @@ def test_a_prompt_keeps_its_tokens_where_one_would_reach_into_the_reply(load):
         CHAT | {"train": "false"},
     ],
 )
-def test_a_row_with_nothing_to_train_is_left_out_and_its_length_is_not_blamed(load, row):
-    assert load(CHAT, row, row) == [TRAINED]
+def test_an_example_with_nothing_to_train_is_left_out_and_its_length_is_not_blamed(load, example):
+    assert load(CHAT, example, example) == [TRAINED]
     assert "missing, empty or marked as not trained: 2 of the rows" in notes_of(load.dataset)
     assert load.dataset.tallies[0].dropped == 0
     with pytest.raises(mw.UsageError, match="each has a reply that is missing, empty or marked"):
-        load(row)
+        load(example)
 
 
 @pytest.mark.parametrize(
@@ -143,19 +144,19 @@ def test_a_reply_that_is_marked_is_not_trained(load, mark):
 
 
 @pytest.mark.parametrize("key", ["completion_mask", "assistant_masks", "loss_mask"])
-def test_the_masks_and_bounds_of_token_rows_are_honoured(load, key):
+def test_the_masks_and_bounds_of_pretokenized_examples_are_honoured(load, key):
     ids = usual_tokenizer()("pqrstu")["input_ids"]
-    row = {"input_ids": ids, key: [0, 0, 1, 0, 1, 1]}
-    assert load(row) == load(row, columns={"input_ids": "input_ids"}) == ["pq[r]s[tu]"]
-    assert load(row | {"labels": [*ids[:5], -100]}) == ["pq[r]s[t]u"]
-    assert load(row | {"seq_lengths": [3, 3]}, row | {"position_ids": [0, 1, 2] * 2}) == ["pq[r]", "s[tu]"] * 2
+    example = {"input_ids": ids, key: [0, 0, 1, 0, 1, 1]}
+    assert load(example) == load(example, columns={"input_ids": "input_ids"}) == ["pq[r]s[tu]"]
+    assert load(example | {"labels": [*ids[:5], -100]}) == ["pq[r]s[t]u"]
+    assert load(example | {"seq_lengths": [3, 3]}, example | {"position_ids": [0, 1, 2] * 2}) == ["pq[r]", "s[tu]"] * 2
 
 
 PAIR = {"chosen": {"from": "gpt", "value": "good"}, "rejected": {"from": "gpt", "value": "bad"}}
 
 
 @pytest.mark.parametrize(
-    ("row", "words"),
+    ("example", "words"),
     [
         ({"messages": [USER, BAD | {"loss_weight": 0.5}]}, "loss_weight should be 0 or 1"),
         ({"messages": [USER | {"train": True}, GOOD]}, "asks to train a user message"),
@@ -178,24 +179,24 @@ PAIR = {"chosen": {"from": "gpt", "value": "good"}, "rejected": {"from": "gpt", 
         (CHAT | {"chat_template_kwargs": {"tokenize": True}}, "tokenize cannot be a variable"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused(load, row, words):
+def test_what_cannot_be_honoured_is_refused(load, example, words):
     with pytest.raises(mw.UsageError, match=f"line 1.*{words}"):
-        load(row)
+        load(example)
 
 
 def test_a_mapping_says_what_is_meant_but_trains_no_bad_answer_or_missing_image(load):
     columns = {"prompt": "prompt", "completion": "chosen"}
-    row = {"prompt": "q", "weight": 72.5, "images": ["a.png"], **PAIR}
-    assert load(row, columns=columns) == [TRAINED]
+    example = {"prompt": "q", "weight": 72.5, "images": ["a.png"], **PAIR}
+    assert load(example, columns=columns) == [TRAINED]
     for change, words in (({"label": False}, "a bad one"), ({"prompt": "<image>"}, "only text")):
         with pytest.raises(mw.UsageError, match=words):
-            load(row | change, columns=columns)
+            load(example | change, columns=columns)
 
 
 def test_what_is_harmless_is_passed_over(load):
-    about = {"remarks": "fine", "timestamp": "2024-01-02", "name": "Ann", "meta": {"by": "x"}}
+    metadata = {"remarks": "fine", "timestamp": "2024-01-02", "name": "Ann", "meta": {"by": "x"}}
     parts = {"content": [{"type": "text", "value": "go"}, {"type": "text", "content": "od"}]}
-    assert load({"messages": [USER | about, GOOD | about | parts], "label": True, "images": []}) == [TRAINED]
+    assert load({"messages": [USER | metadata, GOOD | metadata | parts], "label": True, "images": []}) == [TRAINED]
 
 
 def calling(name, arguments, **more):
@@ -209,7 +210,7 @@ def declaring(name, *required):
 
 
 @pytest.mark.parametrize(
-    "rows",
+    "examples",
     [
         [calling("f", {"x": None})],
         [calling("f", {"x": None, "y": {"z": None}})],
@@ -220,11 +221,11 @@ def declaring(name, *required):
         ],
     ],
 )
-def test_a_null_argument_in_parquet_stays_null(load, tmp_path, rows):
-    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "d.parquet")
-    found = marked(dataset_of(tmp_path / "d.parquet", template=CHATML, seq_len=999))
-    assert found == load(*rows, template=CHATML, seq_len=999)
-    assert '"arguments": {"x": null' in found[0]
+def test_a_null_argument_in_parquet_stays_null(load, tmp_path, examples):
+    pq.write_table(pa.Table.from_pylist(examples), tmp_path / "d.parquet")
+    from_parquet = marked(dataset_of(tmp_path / "d.parquet", template=CHATML, seq_len=999))
+    assert from_parquet == load(*examples, template=CHATML, seq_len=999)
+    assert '"arguments": {"x": null' in from_parquet[0]
 
 
 def test_a_null_in_parquet_that_could_be_another_calls_is_refused(tmp_path):
@@ -276,16 +277,16 @@ def test_another_models_template_is_found_by_its_folder_or_its_name(tmp_path, mo
 
 @pytest.mark.parametrize("tokenizer", [tiny.tokenizer(), transformers.ByT5Tokenizer(chat_template=tiny.TEMPLATE)])
 @pytest.mark.parametrize("chat", [False, True])
-def test_a_long_row_has_the_tokens_of_the_whole(load, monkeypatch, tmp_path, tokenizer, chat):
+def test_a_long_example_has_the_tokens_of_the_whole(load, monkeypatch, tmp_path, tokenizer, chat):
     prompt, completion = ("".join(np.random.default_rng(seed).choice([*"ab x\né"], 700)) for seed in (0, 1))
-    found = []
-    for part in (plain.PART, 37):
-        monkeypatch.setattr(plain, "PART", part)
-        monkeypatch.setattr(plain, "MARGIN", 8)
-        monkeypatch.setenv("MESHWRIGHT_CACHE", str(tmp_path / str(part)))
+    digests = []
+    for chunk_length in (plain.CHUNK_LENGTH, 37):
+        monkeypatch.setattr(plain, "CHUNK_LENGTH", chunk_length)
+        monkeypatch.setattr(plain, "MARGIN_LENGTH", 8)
+        monkeypatch.setenv("MESHWRIGHT_CACHE", str(tmp_path / str(chunk_length)))
         load({"prompt": prompt, "completion": completion}, tokenizer=tokenizer, chat=chat, seq_len=9999)
-        found.append(load.dataset.digest)
-    assert found[0] == found[1]
+        digests.append(load.dataset.digest)
+    assert digests[0] == digests[1]
 
 
 MEASURE = """
@@ -300,7 +301,7 @@ print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // (2**20 if
 
 @pytest.mark.slow
 @pytest.mark.parametrize("chat", [False, True])
-def test_a_row_of_15_mb_takes_little_memory(tmp_path, chat):
+def test_an_example_of_15_mb_takes_little_memory(tmp_path, chat):
     file = tiny.write_rows(tmp_path / "d.jsonl", [{"prompt": "q", "completion": "word " * 3_000_000}])
     paths = os.pathsep.join([str(Path(tiny.__file__).parent), *sys.path])
     command = [sys.executable, "-c", MEASURE, file, str(chat)]

@@ -1,3 +1,5 @@
+"""Packing, and the batches of an epoch."""
+
 import itertools
 
 import numpy as np
@@ -16,9 +18,8 @@ def test_no_label_crosses_a_boundary_and_padding_is_not_trained():
     (batch,) = Rows.of(documents([5, 7]), 14, pad_id=2, pack=True, shuffle_seed=None).epoch(0, 1)
     assert batch.input_ids.tolist() == [[1] * 5 + [2] * 9]
     assert batch.segment_ids.tolist() == [[1] * 5 + [2] * 7 + [0] * 2]
-    assert batch.labels.tolist() == [
-        [-100] + [1] * 4 + [-100] + [2] * 6 + [-100] * 2
-    ]  # The pad token is a real one too.
+    # The pad token is a real one too.
+    assert batch.labels.tolist() == [[-100] + [1] * 4 + [-100] + [2] * 6 + [-100] * 2]
     assert batch.targets.tolist() == [[1] * 4 + [-100] + [2] * 6 + [-100] * 3]
 
 
@@ -26,11 +27,18 @@ def test_no_label_crosses_a_boundary_and_padding_is_not_trained():
 @pytest.mark.parametrize("seed", range(5))
 def test_an_epoch_has_every_document_once_and_whole(seed, pack, shuffle):
     lengths = np.random.default_rng(seed).integers(2, 33, 200)
-    rows = Rows.of(documents(lengths), 32, 0, pack=pack, shuffle_seed=seed if shuffle else None)
-    first, again, second = (
-        np.concatenate([b.input_ids for b in rows.epoch(n, size)]) for n, size in ((0, 7), (0, 3), (1, 7))
-    )
+    sequences = Rows.of(documents(lengths), 32, 0, pack=pack, shuffle_seed=seed if shuffle else None)
+
+    def input_ids(epoch, batch_size):
+        return np.concatenate([batch.input_ids for batch in sequences.epoch(epoch, batch_size)])
+
+    first = input_ids(epoch=0, batch_size=7)
+    second = input_ids(epoch=1, batch_size=7)
     assert np.bincount(first.ravel())[1:].tolist() == np.bincount(second.ravel())[1:].tolist() == lengths.tolist()
-    assert np.array_equal(first, again)
-    assert np.array_equal(first, second) == (np.diff(first[first > 0]) >= 0).all() == (not shuffle)
-    assert len(rows) < 1.15 * lengths.sum() / 32 if pack and shuffle else pack == (len(rows) < 200)
+    assert np.array_equal(first, input_ids(epoch=0, batch_size=3))
+    is_in_file_order = (np.diff(first[first > 0]) >= 0).all()
+    assert np.array_equal(first, second) == is_in_file_order == (not shuffle)
+    if pack and shuffle:
+        assert len(sequences) < 1.15 * lengths.sum() / 32
+    else:
+        assert (len(sequences) < 200) == pack

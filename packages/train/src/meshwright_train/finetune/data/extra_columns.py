@@ -1,0 +1,94 @@
+"""Extra columns, outside an example's row format, that change its meaning: media, preferences, labels and flags."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from meshwright import UsageError
+from meshwright_train.finetune.data import loss_flags
+from meshwright_train.finetune.data.records import normalize_name
+
+# These say whether an answer is a good one, as in KTO's data.
+_LABEL_COLUMNS = ("label", "kto_tag", "desirable", "is_desirable")
+_PREFERENCE_COLUMN = re.compile(
+    r"(chosen|rejected)(_(response|messages|completion|output|answer|input_ids))?|(non_)?preferred_output"
+)
+_MEDIA_COLUMN = re.compile(r"(image|video|audio)s?(_(url|path|file)s?)?|pixel_values")
+_MEDIA_PLACEHOLDER = re.compile(r"<\|?(image|video|audio)\w*\|?>")
+# Under `data.columns` these may as well be facts about the example, such as a parcel's weight.
+_AMBIGUOUS_FLAGS = ("mask", "weight", "loss", "training", "learn", "masked")
+
+
+def refuse_media(fields: Mapping[str, Any], where: object) -> None:
+    """Refuse images, video and audio, since the model would be trained without them.
+
+    Args:
+        fields: An example's columns, or a message.
+        where: Its place.
+    """
+    if keys := _filled_keys(fields, _MEDIA_COLUMN):
+        raise UsageError(
+            f"{where}: it has {keys[0]!r}, and only text is trained, so the model would not see that. "
+            "Remove such rows, or the key if the text stands without it."
+        )
+
+
+def refuse_preferences(example: Mapping[str, Any], where: object) -> None:
+    """Refuse a preference pair, since nothing says that one of its answers alone is to be imitated.
+
+    Args:
+        example: An example for which `data.columns` is not set.
+        where: Its place.
+    """
+    if keys := _filled_keys(example, _PREFERENCE_COLUMN):
+        raise UsageError(
+            f"{where}: this row is a preference pair ({' and '.join(map(repr, keys))}), and preferences cannot be "
+            "trained. To imitate the better answer, name it in data.columns, as in "
+            '{ prompt = "prompt", completion = "chosen" }.'
+        )
+
+
+def is_trained(extra: Mapping[str, Any], columns: Mapping[str, Any], where: object, *, is_mapped: bool) -> bool:
+    """Whether an example's extra columns let it be trained.
+
+    Args:
+        extra: The columns outside its row format.
+        columns: Those of its row format.
+        where: Its place.
+        is_mapped: Whether `data.columns` chose the columns, so that only an extra one with a single meaning counts.
+
+    Raises:
+        UsageError: An extra column cannot be honoured.
+    """
+    if not extra:
+        return True
+    if not is_mapped or _refers_to_media(extra, columns):
+        refuse_media(extra, where)
+    if "text" not in columns and "input_ids" not in columns:
+        _refuse_bad_answer(extra, where, is_mapped=is_mapped)
+    ignored = (*_LABEL_COLUMNS, *_AMBIGUOUS_FLAGS) if is_mapped else _LABEL_COLUMNS
+    candidates = {key: value for key, value in extra.items() if normalize_name(key) not in ignored}
+    return all(loss_flags.read(candidates, where).values())
+
+
+def _filled_keys(fields: Mapping[str, Any], pattern: re.Pattern[str]) -> list[str]:
+    return [key for key, value in fields.items() if pattern.fullmatch(normalize_name(key)) and _is_filled(value)]
+
+
+def _is_filled(value: Any) -> bool:
+    return value is not None and value not in ("", [], {}, "[]")
+
+
+def _refers_to_media(extra: Mapping[str, Any], columns: Mapping[str, Any]) -> bool:
+    has_media = any(_MEDIA_COLUMN.fullmatch(normalize_name(key)) for key in extra)
+    return has_media and _MEDIA_PLACEHOLDER.search(str(columns)) is not None
+
+
+def _refuse_bad_answer(extra: Mapping[str, Any], where: object, *, is_mapped: bool) -> None:
+    for key, value in extra.items():
+        is_negative = normalize_name(key) in _LABEL_COLUMNS and loss_flags.parse_bool(value) is False
+        if is_negative and (not is_mapped or str(value).lower() == "false"):
+            raise UsageError(
+                f"{where}: {key!r} marks this answer as a bad one, and training would teach the model to give it. "
+                "Remove such rows, or the column if it means something else."
+            )
