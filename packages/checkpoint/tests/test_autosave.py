@@ -15,7 +15,7 @@ import meshwright as mw
 from meshwright_checkpoint import Autosave, SignalError, Store
 
 
-def fresh():
+def make_state():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.5))
     return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), fused=True), "seen": torch.zeros(())}
@@ -23,19 +23,24 @@ def fresh():
 
 def train(store, steps, at=None, **intervals):
     """`at` maps a step and a moment in it to what happens then."""
-    state, at = fresh(), at or {}
+    state = make_state()
+
+    def reach(step, moment):
+        if at and (step, moment) in at:
+            at[step, moment]()
+
     start = store.restore(state)
     with Autosave(store, state, **intervals) as autosave:
         for step in range(start + 1, steps + 1):
             state["seen"] += 1
             loss = state["model"](torch.randn(8, 4)).square().mean()
-            loss.register_hook(lambda _, step=step: at.get((step, "backward"), lambda: None)() and None)
+            loss.register_hook(lambda _, step=step: reach(step, "backward"))
             loss.backward()
             state["optimizer"].step()
             state["optimizer"].zero_grad()
-            at.get((step, "updated"), lambda: None)()
+            reach(step, "updated")
             autosave.mark(step)
-            at.get((step, "evaluating"), lambda: None)()
+            reach(step, "evaluating")
             autosave.finished(step)
     return copy.deepcopy(state["model"].state_dict()), state["seen"]
 
@@ -45,7 +50,11 @@ def fail():
 
 
 def send(*numbers):
-    return lambda: [signal.raise_signal(number) for number in numbers]
+    def raise_signals():
+        for number in numbers:
+            signal.raise_signal(number)
+
+    return raise_signals
 
 
 @pytest.mark.parametrize("background", [False, True])
@@ -73,7 +82,8 @@ def test_the_last_finished_step_is_saved_and_resumes_bit_for_bit(tmp_path, backg
 
 def test_steps_minutes_and_sigusr1_save_and_go_on(tmp_path):
     events = {(2, "backward"): send(signal.SIGUSR1), (7, "updated"): lambda: time.sleep(1.3)}
-    train(store := Store(tmp_path), 9, events, every=5, minutes=0.02)
+    store = Store(tmp_path)
+    train(store, 9, events, every=5, minutes=0.02)
     assert {2, 5, 7, 9} <= set(store.steps()) != set(range(1, 10))
 
 
@@ -91,7 +101,8 @@ def test_a_stop_that_comes_after_the_last_step_is_not_swallowed(tmp_path):
 
 @pytest.mark.parametrize("donates", [False, True])
 def test_in_jax_the_last_step_is_saved_unless_it_was_donated(tmp_path, warnings, donates):
-    state, update = {"w": jnp.zeros(3)}, jax.jit(lambda w: w + 1, donate_argnums=[0] * donates)
+    state = {"w": jnp.zeros(3)}
+    update = jax.jit(lambda w: w + 1, donate_argnums=[0] if donates else [])
 
     def loop():
         with Autosave(Store(tmp_path), state) as autosave:
@@ -102,8 +113,12 @@ def test_in_jax_the_last_step_is_saved_unless_it_was_donated(tmp_path, warnings,
 
     with pytest.raises(ZeroDivisionError):
         loop()
-    assert Store(tmp_path).restore(state) == (not donates)
-    assert "No step was saved" in warnings() if donates else state["w"].tolist() == [1, 1, 1]
+    if donates:
+        assert Store(tmp_path).restore(state) == 0
+        assert "No step was saved" in warnings()
+    else:
+        assert Store(tmp_path).restore(state) == 1
+        assert state["w"].tolist() == [1, 1, 1]
 
 
 def test_a_jax_loop_that_leaves_the_state_behind_is_refused(tmp_path):
@@ -118,16 +133,20 @@ def test_a_jax_loop_that_leaves_the_state_behind_is_refused(tmp_path):
 
 
 def test_a_run_that_went_back_cannot_write_over_its_later_steps(tmp_path):
-    train(store := Store(tmp_path), 4, every=2)
-    store.restore(state := fresh(), step=2)
+    store = Store(tmp_path)
+    train(store, 4, every=2)
+    state = make_state()
+    store.restore(state, step=2)
     with pytest.raises(mw.UsageError, match="holds step 4"), Autosave(store, state):
         pass
 
 
 def test_a_step_that_was_rescued_before_its_evaluation_can_become_the_best(tmp_path):
+    store = Store(tmp_path, keep=1, best="loss")
     with pytest.raises(ZeroDivisionError):
-        train(store := Store(tmp_path, keep=1, best="loss"), 4, {(3, "evaluating"): fail})
-    store.restore(state := fresh())
+        train(store, 4, {(3, "evaluating"): fail})
+    state = make_state()
+    store.restore(state)
     with Autosave(store, state, every=1) as autosave:
         autosave.finished(3, {"loss": 0.1})
         autosave.finished(4, {"loss": 0.9})
@@ -137,9 +156,15 @@ def test_a_step_that_was_rescued_before_its_evaluation_can_become_the_best(tmp_p
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_can_still_be_terminated(tmp_path):
     context = multiprocessing.get_context("fork")
+    ready = context.Event()
+
+    def sleep():
+        ready.set()
+        time.sleep(20)
+
     with Autosave(Store(tmp_path), {}):
-        ready = context.Event()
-        (child := context.Process(target=lambda: (ready.set(), time.sleep(20)))).start()
+        child = context.Process(target=sleep)
+        child.start()
         ready.wait()
         child.terminate()
         child.join()

@@ -36,25 +36,30 @@ def assert_refused(store, file):
     assert repr(target) == repr(state(0))
 
 
+def write_byte(handle, position, value):
+    handle.seek(position)
+    handle.write(bytes([value]))
+
+
 def test_every_single_bit_is_covered(store, tmp_path):
     for file in files(tmp_path):
-        whole = file.read_bytes()
+        original = file.read_bytes()
         with file.open("r+b", buffering=0) as handle:
-            for at in range(len(whole)):
+            for at in range(len(original)):
                 for bit in range(8):
-                    handle.seek(at), handle.write(bytes([whole[at] ^ 1 << bit]))
+                    write_byte(handle, at, original[at] ^ (1 << bit))
                     assert_refused(store, file)
-                handle.seek(at), handle.write(whole[at : at + 1])
+                write_byte(handle, at, original[at])
     assert store.restore(state(0)) == 2
 
 
 def test_every_truncation_and_any_growth_is_refused(store, tmp_path):
     for file in files(tmp_path):
-        whole = file.read_bytes()
-        for size in (*range(len(whole)), len(whole) + 1):
-            file.write_bytes((whole + b"\n")[:size])
+        original = file.read_bytes()
+        for size in (*range(len(original)), len(original) + 1):
+            file.write_bytes((original + b"\n")[:size])
             assert_refused(store, file)
-        file.write_bytes(whole)
+        file.write_bytes(original)
 
 
 def test_a_flip_in_any_block_of_a_large_tensor_is_found(tmp_path):
@@ -63,28 +68,34 @@ def test_a_flip_in_any_block_of_a_large_tensor_is_found(tmp_path):
     with file.open("r+b", buffering=0) as handle:
         for at in range(file.stat().st_size - 1, 0, -(2**20)):
             handle.seek(at)
-            was = handle.read(1)
-            handle.seek(at), handle.write(bytes([was[0] ^ 4]))
+            (original,) = handle.read(1)
+            write_byte(handle, at, original ^ 4)
             for check in (lambda: Store(tmp_path).restore({}), Store(tmp_path).open(2).verify):
                 with pytest.raises(DamageError, match=file.name):
                     check()
-            handle.seek(at), handle.write(was)
+            write_byte(handle, at, original)
 
 
 def flip(file):
-    file.write_bytes(bytes(byte ^ (at == 3) for at, byte in enumerate(file.read_bytes()[::-1]))[::-1])
+    data = bytearray(file.read_bytes())
+    data[-4] ^= 1
+    file.write_bytes(data)
 
 
 def run(*arguments):
     return CliRunner().invoke(main, ["checkpoint", *map(str, arguments)], catch_exceptions=False)
 
 
-@pytest.mark.parametrize("which", [0, 1], ids=["manifest", "data"])
+@pytest.mark.parametrize("file_index", [0, 1], ids=["manifest", "data"])
 @pytest.mark.parametrize("harm", [flip, lambda file: file.write_bytes(b""), lambda file: file.unlink()])
-def test_a_damaged_step_is_reported_and_skipped_and_if_all_are_the_run_stops(store, tmp_path, warnings, harm, which):
+def test_a_damaged_step_is_reported_and_skipped_and_if_all_are_the_run_stops(
+    store, tmp_path, warnings, harm, file_index
+):
     assert run("verify", store.folder).exit_code == 0
-    harm(file := files(tmp_path)[which])
-    assert store.restore(target := state(0)) == 1
+    file = files(tmp_path)[file_index]
+    harm(file)
+    target = state(0)
+    assert store.restore(target) == 1
     assert repr(target) == repr(state(1))
     assert f"Step 2 is damaged, and was skipped: {file}" in warnings()
     verdict = run("verify", store.folder, "--json")
@@ -92,7 +103,7 @@ def test_a_damaged_step_is_reported_and_skipped_and_if_all_are_the_run_stops(sto
     assert [step["status"] for step in json.loads(verdict.stdout)] == ["verified", "damaged"]
     assert run("verify", store.folder, "--step", 1).exit_code == 0
 
-    harm(files(tmp_path, 1)[which])
+    harm(files(tmp_path, 1)[file_index])
     shutil.copytree(store.folder, tmp_path / "copy")
     left = sorted((tmp_path / "copy").rglob("step-*/*"))
     with pytest.raises(DamageError, match=r"Every step .* is damaged"):
@@ -107,8 +118,9 @@ def test_a_damaged_step_takes_no_whole_ones_place_and_can_be_saved_again(tmp_pat
         Store(tmp_path / "steps").save(step, state(step))
     for step in (4, 6):
         flip(files(tmp_path, step)[1])
-    store, kept = Store(tmp_path / "steps", keep=2), []
+    store = Store(tmp_path / "steps", keep=2)
     assert store.restore(state(0)) == 1
+    kept = []
     for step in (2, 5, 6, 7):
         store.save(step, state(step))
         kept.append(store.steps())
@@ -121,11 +133,11 @@ def piece(values, name="a"):
     return values["tensors"][name]["pieces"][0]
 
 
-def halves(values, starts):
-    """The tensor a as two pieces of one row each."""
-    whole = piece(values)
+def split_into_rows(values, starts):
+    """Store the tensor `a` as two pieces of one row each."""
+    original = piece(values)
     values["tensors"]["a"]["pieces"] = [
-        whole | {"start": [start, 0], "shape": [1, 3], "offset": whole["offset"] + 12 * i}
+        original | {"start": [start, 0], "shape": [1, 3], "offset": original["offset"] + 12 * i}
         for i, start in enumerate(starts)
     ]
 
@@ -155,8 +167,8 @@ HOSTILE = {
     "huge and empty": lambda values: values["tensors"]["a"].update(shape=[0, 2**62], pieces=[]),
     "no pieces": lambda values: values["tensors"].update(c={"dtype": "int8", "shape": [2**40], "pieces": []}),
     "shared bytes": lambda values: values["tensors"].update(c=values["tensors"]["a"]),
-    "overlap": lambda values: halves(values, (0, 0)),
-    "outside": lambda values: halves(values, (0, 2)),
+    "overlap": lambda values: split_into_rows(values, (0, 0)),
+    "outside": lambda values: split_into_rows(values, (0, 2)),
     "negative": lambda values: piece(values).update(offset=-1),
     "objects": lambda values: values["tensors"]["a"].update(dtype="object"),
     "no checksums": lambda values: piece(values).update(checksums=""),
@@ -170,8 +182,9 @@ HOSTILE = {
 
 
 def rewrite(tmp_path, change):
-    """With a right checksum."""
-    values = json.loads((file := files(tmp_path)[0]).read_bytes())
+    """Change the manifest of step 2, and give it the right checksum."""
+    file = files(tmp_path)[0]
+    values = json.loads(file.read_bytes())
     del values["checksum"]
     change(values)
     file.write_bytes(manifest.encode(values))
@@ -190,7 +203,7 @@ def test_a_manifest_reaches_nothing_outside_and_allocates_nothing_large(store, t
 
 
 def test_pieces_that_tile_are_valid_and_a_later_format_is_no_damage(store, tmp_path):
-    rewrite(tmp_path, lambda values: halves(values, (1, 0)))
+    rewrite(tmp_path, lambda values: split_into_rows(values, (1, 0)))
     assert store.open(2).shapes["a"] == (2, 3)
     rewrite(tmp_path, lambda values: values.update(format=2))
     with pytest.raises(mw.UsageError, match="format 2, from a later Meshwright"):
@@ -210,6 +223,5 @@ def test_list_finds_a_runs_steps_and_says_what_each_is(store, tmp_path):
     ]
     assert "loss 0.5" in run("list", store.folder).stdout
     assert run("verify", store.folder).exit_code == 0
-    assert [
-        run(*arguments).exit_code for arguments in (["list", tmp_path / "gone"], ["verify", store.folder, "--step=9"])
-    ] == [2, 2]
+    assert run("list", tmp_path / "gone").exit_code == 2
+    assert run("verify", store.folder, "--step=9").exit_code == 2

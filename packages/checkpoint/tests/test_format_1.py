@@ -31,7 +31,8 @@ def state(n):
     momentum = nnx.Optimizer(layer, optax.sgd(1.0, momentum=0.5), wrt=nnx.Param)
     for _ in range(n):
         model(torch.ones(3)).backward()
-        optimizer.step(), scheduler.step()
+        optimizer.step()
+        scheduler.step()
         momentum.update(layer, nnx.state(layer))
     return {
         "torch": {"model": model, "optimizer": optimizer, "scheduler": scheduler},
@@ -42,17 +43,19 @@ def state(n):
 
 
 def contents(state):
-    held = {name: item.state_dict() for name, item in state["torch"].items()}
-    held["optimizer"] = {number: sorted(own.items()) for number, own in held["optimizer"]["state"].items()}
-    held["scheduler"] = held["scheduler"]["last_epoch"], held["scheduler"]["milestones"]
+    state_dicts = {name: item.state_dict() for name, item in state["torch"].items()}
+    state_dicts["optimizer"] = {
+        number: sorted(slots.items()) for number, slots in state_dicts["optimizer"]["state"].items()
+    }
+    state_dicts["scheduler"] = state_dicts["scheduler"]["last_epoch"], state_dicts["scheduler"]["milestones"]
     values, generator = state["own"].value
-    return repr([held, jax.tree.leaves(nnx.state(state["jax"])), values, generator.random(), state["plain"]])
+    return repr([state_dicts, jax.tree.leaves(nnx.state(state["jax"])), values, generator.random(), state["plain"]])
 
 
 def test_it_restores():
-    found = state(0)
-    assert Store(FOLDER, identity={"run": "kept"}).restore(found) == 1
-    assert contents(found) == contents(state(1)) != contents(state(0))
+    restored = state(0)
+    assert Store(FOLDER, identity={"run": "kept"}).restore(restored) == 1
+    assert contents(restored) == contents(state(1)) != contents(state(0))
 
 
 def test_it_and_what_is_written_today_read_by_the_specification_alone(tmp_path):

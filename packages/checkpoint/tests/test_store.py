@@ -74,7 +74,8 @@ def test_an_empty_folder_restores_step_0_and_is_not_made(tmp_path):
 )
 def test_the_last_and_the_best_are_kept(tmp_path, options, kept, best):
     for step, loss in {1: 3, 2: 1, 3: float("nan"), 4: 1, 5: 9, 10: None}.items():
-        (store := Store(tmp_path, **options)).save(step, state(step), {"loss": loss})
+        store = Store(tmp_path, **options)
+        store.save(step, state(step), {"loss": loss})
     assert sorted(path.name for path in tmp_path.glob("step-*")) == sorted(f"step-{step}" for step in kept)
     assert best is None or store.best_step() == best
     assert sorted(path.suffix for path in (tmp_path / "step-10").iterdir()) == [".json", ".safetensors"]
@@ -96,35 +97,46 @@ def test_a_stop_before_any_write_or_delete_leaves_a_whole_step_and_no_damage(tmp
                 store.save(step, state(step))
             return True
 
-    found = []
+    restored_steps = []
     for dies_at in itertools.count():
-        finished = history(folder := tmp_path / str(dies_at), dies_at)
+        folder = tmp_path / str(dies_at)
+        finished = history(folder, dies_at)
         store = Store(folder, keep=1)
-        found.append(store.restore(target := state(0)))
-        assert target["x"][0] == found[-1]
+        target = state(0)
+        restored_steps.append(store.restore(target))
+        assert target["x"][0] == restored_steps[-1]
         for step in store.steps():
             store.open(step).verify()
         store.save(3, state(3))
         assert [path.parent.name for path in folder.glob("*/*")] == ["step-3"] * 2
         if finished:
             break
-    assert found == sorted(found)
-    assert set(found) == {0, 1, 2}
+    assert restored_steps == sorted(restored_steps)
+    assert set(restored_steps) == {0, 1, 2}
     assert not warnings()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it names descriptors through /proc")
 def test_data_is_on_disk_before_the_commit_and_that_before_pruning(tmp_path, monkeypatch):
-    (store := Store(tmp_path, keep=1)).save(1, state(1))
-    events, fsync, replace, unlink = [], os.fsync, Path.replace, Path.unlink
+    store = Store(tmp_path, keep=1)
+    store.save(1, state(1))
+    events = []
 
-    def note(kind, path):
-        if (path := Path(path)).exists() and ".part" not in path.name:
-            events.append(f"{kind} {path.name if path.is_dir() else path.name.removesuffix('.tmp').rpartition('.')[2]}")
+    def spy(owner, name, event, path_of=lambda path: path):
+        original = getattr(owner, name)
 
-    monkeypatch.setattr(os, "fsync", lambda fd: (note("sync", Path(f"/proc/self/fd/{fd}").resolve()), fsync(fd)))
-    monkeypatch.setattr(Path, "replace", lambda path, to: (note("name", path), replace(path, to)))
-    monkeypatch.setattr(Path, "unlink", lambda path, **options: (note("remove", path), unlink(path, **options)))
+        def wrapper(first, *args, **kwargs):
+            path = path_of(first)
+            if path.exists() and ".part" not in path.name:
+                file_type = path.name.removesuffix(".tmp").rpartition(".")[2]
+                events.append(f"{event} {path.name if path.is_dir() else file_type}")
+            return original(first, *args, **kwargs)
+
+        monkeypatch.setattr(owner, name, wrapper)
+
+    spy(os, "fsync", "sync", lambda descriptor: Path(f"/proc/self/fd/{descriptor}").resolve())
+    spy(Path, "replace", "name")
+    spy(Path, "unlink", "remove")
     store.save(2, state(2))
     assert events == [
         *(f"sync {tmp_path.name}", "sync step-2"),
@@ -168,8 +180,10 @@ def test_a_background_save_holds_the_state_as_it_was_when_asked(tmp_path):
             go.set()
             assert store.steps()[-1] == step
     for step in (1, 2):
-        Store(tmp_path).restore(found := {}, step=step)
-        assert (set(found["x"]), found["list"]) == ({step}, [1, 2][:step])
+        restored = {}
+        Store(tmp_path).restore(restored, step=step)
+        assert set(restored["x"]) == {step}
+        assert restored["list"] == [1, 2][:step]
 
 
 @pytest.mark.parametrize("failing", ["safetensors", "manifest"])
@@ -183,8 +197,9 @@ def test_a_full_disk_in_the_background_is_raised_and_the_older_step_kept(tmp_pat
         store = Store(f"watched://{tmp_path}", keep=1, background=True)
         store.save(1, state(1))
         store.save(2, state(2))
+        arguments = (3, state(3)) if noticed_by == "save" else ()
         with pytest.raises(mw.MeshwrightError, match=r"Step 2 could not be saved .* No space left on device"):
-            getattr(store, noticed_by)(*[(), (3, state(3))][noticed_by == "save"])
+            getattr(store, noticed_by)(*arguments)
     assert Store(tmp_path).restore(state(0)) == 1
 
 
@@ -199,7 +214,8 @@ if {is_full}:
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, 2**16))
 store.save(2, {{"x": np.ones(2**24)}})
 """
-    errors = (process := python(script, tmp_path)).communicate(timeout=60)[1]
+    process = python(script, tmp_path)
+    _, errors = process.communicate(timeout=60)
     assert (process.returncode, Store(tmp_path).steps()) == ((1, [1]) if is_full else (0, [2]))
     assert ("Step 2 could not be saved" in errors) == is_full
     assert not list(tmp_path.glob("*/*.tmp"))
@@ -244,9 +260,11 @@ def test_another_runs_folder_is_not_mixed_into_or_pruned(tmp_path):
 def test_pruning_spares_what_it_did_not_write(tmp_path):
     Store(tmp_path / "source").save(1, state(1))
     Store(tmp_path / "other").save(0, state(0))
-    shutil.copytree(tmp_path / "other", folder := tmp_path / "run")
+    folder = tmp_path / "run"
+    shutil.copytree(tmp_path / "other", folder)
     (folder / "step-1").symlink_to(tmp_path / "source/step-1")
-    (store := Store(folder, keep=1)).restore(state(0))
+    store = Store(folder, keep=1)
+    store.restore(state(0))
     store.save(2, state(2))
     (folder / "step-2/notes.txt").touch()
     store.save(3, state(3))

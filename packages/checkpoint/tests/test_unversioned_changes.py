@@ -38,7 +38,7 @@ def fail_in_second_step(store, model, change):
 
 @pytest.mark.parametrize("layer", [0, 1])
 @pytest.mark.parametrize("change", CHANGES)
-def test_half_an_update_is_not_saved(tmp_path, warnings, change, layer):
+def test_a_partial_update_is_not_saved(tmp_path, warnings, change, layer):
     model = adapted()
     with pytest.raises(ZeroDivisionError):
         fail_in_second_step(Store(tmp_path), model, lambda: change(model[layer].weight))
@@ -47,23 +47,25 @@ def test_half_an_update_is_not_saved(tmp_path, warnings, change, layer):
 
 
 def test_a_whole_update_is_saved(tmp_path):
-    model, found = adapted(), adapted()
+    model = adapted()
     with pytest.raises(ZeroDivisionError):
         fail_in_second_step(Store(tmp_path), model, lambda: None)
-    assert Store(tmp_path).restore({"model": found}) == 1
-    torch.testing.assert_close(found.state_dict(), model.state_dict(), rtol=0, atol=0)
+    restored = adapted()
+    assert Store(tmp_path).restore({"model": restored}) == 1
+    torch.testing.assert_close(restored.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("change", [*CHANGES, lambda weight: weight.data[3, 5].add_(1)])
 def test_a_base_weight_that_was_changed_is_saved(tmp_path, change):
-    model, store = adapted(), Store(tmp_path)
+    model = adapted()
+    store = Store(tmp_path)
     store.save(1, model)
     change(model[0].weight)
     store.save(2, model)
     assert "state/0.bias" not in store.open(2).shapes
-    found = adapted()
-    Store(tmp_path).restore(found)
-    torch.testing.assert_close(found.state_dict(), model.state_dict(), rtol=0, atol=0)
+    restored = adapted()
+    Store(tmp_path).restore(restored)
+    torch.testing.assert_close(restored.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 def test_a_base_weight_that_was_replaced_in_nnx_is_saved(tmp_path):
@@ -73,18 +75,21 @@ def test_a_base_weight_that_was_replaced_in_nnx_is_saved(tmp_path):
         BASE.set(model, Base(frozenset(["kernel"])))
         return model
 
-    model, found, store = make(), make(), Store(tmp_path)
+    model = make()
+    store = Store(tmp_path)
     store.save(1, model)
     model.kernel[...] *= 2
     store.save(2, model)
     assert "state/weight" not in store.open(1).shapes
-    Store(tmp_path).restore(found)
-    assert (found.kernel[...] == model.kernel[...]).all()
+    restored = make()
+    Store(tmp_path).restore(restored)
+    assert (restored.kernel[...] == model.kernel[...]).all()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "uint8"])
 def test_the_sums_for_an_accelerator_show_any_one_element(dtype):
-    x = jnp.arange(35).reshape(5, 7)
-    pair = x, x.at[2, 3].add(1)
-    assert not jnp.array_equal(*(in_jax._sums(each.astype(dtype)) for each in pair))
-    assert not torch.equal(*(in_torch._sums(torch.tensor(each.tolist(), dtype=getattr(torch, dtype))) for each in pair))
+    before = jnp.arange(35).reshape(5, 7)
+    after = before.at[2, 3].add(1)
+    assert not jnp.array_equal(in_jax._sums(before.astype(dtype)), in_jax._sums(after.astype(dtype)))
+    before, after = (torch.tensor(x.tolist(), dtype=getattr(torch, dtype)) for x in (before, after))
+    assert not torch.equal(in_torch._sums(before), in_torch._sums(after))

@@ -22,13 +22,14 @@ from meshwright_checkpoint.storage.remote import FsspecStorage
 HOLDER = """
 import sys
 from meshwright_checkpoint import Store, claims
-claims.RENEWAL = 0.1
+claims._RENEWAL_SECONDS = 0.1
 with Store(sys.argv[1]) as store:
     store.save(1, {"n": 1})
     print(flush=True)
     input()
     store.save(2, {"n": -1})
 """
+PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 
 
 @pytest.fixture(scope="module")
@@ -39,10 +40,10 @@ def endpoint():
 
 @pytest.fixture
 def store(endpoint, request, monkeypatch):
-    monkeypatch.setattr(claims, "RENEWAL", 0.1)
-    monkeypatch.setattr(claims, "EXPIRY", 3.0)
-    url, options = f"s3://runs/{request.node.originalname} [1]*", {"endpoint_url": endpoint}
-    return lambda **more: Store(url, storage_options=options, **more)
+    monkeypatch.setattr(claims, "_RENEWAL_SECONDS", 0.1)
+    monkeypatch.setattr(claims, "_EXPIRY_SECONDS", 3.0)
+    url = f"s3://runs/{request.node.originalname} [1]*"
+    return lambda **options: Store(url, storage_options={"endpoint_url": endpoint}, **options)
 
 
 def test_save_prune_resume_and_damage(store, endpoint, warnings):
@@ -57,7 +58,8 @@ def test_save_prune_resume_and_damage(store, endpoint, warnings):
     data = bytearray(files.cat_file(names[-1]))
     data[-1] ^= 1
     files.pipe_file(names[-1], bytes(data))
-    assert store().restore(state := {}) == 2
+    state = {}
+    assert store().restore(state) == 2
     assert np.array_equal(state["big"], big + 2)
     assert names[-1] in warnings()
     verdict = CliRunner().invoke(main, ["checkpoint", "verify", writer.folder, "--json"])
@@ -67,15 +69,14 @@ def test_save_prune_resume_and_damage(store, endpoint, warnings):
 @pytest.mark.parametrize("fate", ["killed", "frozen"])
 def test_a_lease_keeps_a_second_run_out_until_the_first_is_silent(store, fate):
     url = f"{store().folder}/{fate}"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", HOLDER, url], text=True, **pipes) as first:
+    with subprocess.Popen([sys.executable, "-c", HOLDER, url], text=True, **PIPES) as first:
         try:
             first.stdout.readline()
             second = Store(url)
             assert second.restore({}) == 1
             with pytest.raises(mw.UsageError, match="Another run is using"):
                 second.save(2, {"n": 2})
-            first.kill() if fate == "killed" else first.send_signal(signal.SIGSTOP)
+            first.send_signal(signal.SIGKILL if fate == "killed" else signal.SIGSTOP)
             time.sleep(0.3)
             with second:
                 second.save(2, {"n": 2})
@@ -84,25 +85,28 @@ def test_a_lease_keeps_a_second_run_out_until_the_first_is_silent(store, fate):
                     assert "another run has taken the folder over" in first.communicate("\n", timeout=60)[1]
         finally:
             first.kill()
-    assert (Store(url).restore(state := {}), state) == (2, {"n": 2})
+    state = {}
+    assert Store(url).restore(state) == 2
+    assert state == {"n": 2}
 
 
 def test_a_later_start_of_the_same_run_takes_the_lease_over_at_once(store, monkeypatch):
     """Waiting for it to run out would take ten minutes. A renewal that arrives late does not win it back."""
-    url, pipes = f"{store().folder}/again", dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    url = f"{store().folder}/again"
     monkeypatch.setenv("MESHWRIGHT_RUN", "one")
-    with subprocess.Popen([sys.executable, "-c", HOLDER, url], text=True, **pipes) as first:
+    with subprocess.Popen([sys.executable, "-c", HOLDER, url], text=True, **PIPES) as first:
         try:
             first.stdout.readline()
             first.send_signal(signal.SIGSTOP)
             time.sleep(0.3)
             monkeypatch.setenv("MESHWRIGHT_ATTEMPT", "1")
-            monkeypatch.setattr(claims, "EXPIRY", 600)
-            monkeypatch.setattr(claims, "RENEWAL", 4)
-            renewal = (files := FsspecStorage(url, {})).read(claims._LEASE)
+            monkeypatch.setattr(claims, "_EXPIRY_SECONDS", 600)
+            monkeypatch.setattr(claims, "_RENEWAL_SECONDS", 4)
+            files = FsspecStorage(url, {})
+            renewal = files.read(claims._LEASE_FILE)
             with Store(url) as second:
                 second.save(second.restore({}) + 1, {"n": 2})
-                files.write(claims._LEASE, [renewal])
+                files.write(claims._LEASE_FILE, [renewal])
                 first.send_signal(signal.SIGCONT)
                 assert "another run has taken the folder over" in first.communicate("\n", timeout=60)[1]
         finally:
@@ -112,12 +116,12 @@ def test_a_later_start_of_the_same_run_takes_the_lease_over_at_once(store, monke
 def test_a_group_that_can_grow_ends_after_its_next_save(store, monkeypatch):
     monkeypatch.setattr(heartbeat_state, "is_short", True)
     monkeypatch.setattr(heartbeat_state, "can_grow", threading.Event())
-    with Store(f"{store().folder}/growing", background=True) as own:
-        own.save(1, {"n": 1})
+    with Store(f"{store().folder}/growing", background=True) as growing:
+        growing.save(1, {"n": 1})
         heartbeat_state.can_grow.set()
         with pytest.raises(Regrouping):
-            own.save(2, {"n": 2})
-        assert own.steps() == [1, 2]
+            growing.save(2, {"n": 2})
+        assert growing.steps() == [1, 2]
 
 
 def test_a_bucket_that_is_not_there_is_said_before_training(endpoint):

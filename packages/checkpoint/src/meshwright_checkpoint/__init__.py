@@ -1,4 +1,4 @@
-"""Checkpoints that outlast a kill at any moment, and resume on any mesh and in either framework."""
+"""Sharded checkpoints that survive a kill at any moment, and resume on any mesh and in either framework."""
 
 from meshwright.lazy import attach_stub
 

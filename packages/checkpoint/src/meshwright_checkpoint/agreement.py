@@ -1,4 +1,4 @@
-"""What must agree: the processes on a failure that only some have seen, and a run with its checkpoints."""
+"""Consistency checks: that all ranks raise an error that only some have seen, and that a checkpoint is this run's."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -12,25 +12,29 @@ from meshwright_checkpoint.reading import Saved
 __all__ = ["differences"]
 
 _T = TypeVar("_T")
-_KINDS = (UsageError, DamageError, MeshwrightError)
+# If ranks fail in different ways, all raise the type that comes first here.
+_ERROR_TYPES = (UsageError, DamageError, MeshwrightError)
 
 
-def together(peers: ProcessGroup, work: Callable[[], _T]) -> _T:
-    """Do `work`, which has no collective, in every process. If it fails in any, all raise that error."""
+def run_on_all_ranks(process_group: ProcessGroup, work: Callable[[], _T]) -> _T:
+    """Call `work`, which must have no collective. If it fails on any rank, all ranks raise that error."""
+    local_failure = None
     try:
         result = work()
-        failure = None
     except MeshwrightError as error:
-        if peers.size == 1:
+        if process_group.size == 1:
             raise
-        failure = [next(i for i, kind in enumerate(_KINDS) if isinstance(error, kind)), str(error)]
-    if failures := [each for each in peers.exchange(failure) if each]:
-        kind, message = min(failures, key=lambda each: each[0])
-        raise _KINDS[kind](message)
+        type_index = next(index for index, error_type in enumerate(_ERROR_TYPES) if isinstance(error, error_type))
+        local_failure = [type_index, str(error)]
+    failures = [failure for failure in process_group.exchange(local_failure) if failure]
+    if failures:
+        type_index, message = min(failures, key=lambda failure: failure[0])
+        raise _ERROR_TYPES[type_index](message)
     return result
 
 
 def check_identity(saved: Saved, identity: Mapping[str, Any]) -> None:
+    """Refuse a checkpoint that another run has written."""
     if differing := differences(saved.manifest.identity, identity):
         raise UsageError(
             f"{saved.location} is of another run, which differs in {differing}. "
@@ -39,7 +43,16 @@ def check_identity(saved: Saved, identity: Mapping[str, Any]) -> None:
 
 
 def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    """Of the keys that both have, so that a later version can add some. Empty if there are none.
+    """Compare a saved run's settings with the current ones, and describe those that have changed.
+
+    Only the keys that both have are compared, so that a later version can add some.
+
+    Args:
+        then: The settings that were saved.
+        now: The current settings.
+
+    Returns:
+        A phrase for an error message, which is empty if nothing differs.
 
     >>> differences({"rank": 4, "seed": 0}, {"rank": 8, "new": 1})
     'rank (was 4, is 8)'
@@ -48,4 +61,5 @@ def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     def show(value: Any) -> str:
         return "not set" if value is None else str(value)
 
-    return listing(f"{k} (was {show(then[k])}, is {show(now[k])})" for k in now if k in then and then[k] != now[k])
+    changed = [key for key in now if key in then and then[key] != now[key]]
+    return listing(f"{key} (was {show(then[key])}, is {show(now[key])})" for key in changed)

@@ -10,7 +10,7 @@ from meshwright import UsageError
 from meshwright.cli.plan_flags import json_flag
 from meshwright.interfaces import Storage
 from meshwright_checkpoint.errors import DamageError
-from meshwright_checkpoint.folder import Listing, survey
+from meshwright_checkpoint.folder import StepFiles, scan_steps
 from meshwright_checkpoint.reading import Saved
 from meshwright_checkpoint.storage import open_storage, reaching
 
@@ -19,68 +19,82 @@ from meshwright_checkpoint.storage import open_storage, reaching
 @click.argument("run_dir")
 @json_flag
 def list_steps(run_dir: str, as_json: bool) -> None:
-    """Show the steps of a run, or of a checkpoint folder or URL. It checks their manifests and their files' sizes."""
-    storage, listings = _find(run_dir)
-    _print([_describe(storage, listing, reads=False) for listing in listings], storage, as_json)
+    """List the checkpoints of a run, or in a folder or at a URL. It checks their manifests and their files' sizes."""
+    storage, steps = _find_checkpoints(run_dir)
+    reports = [_report(storage, files, verify_data=False) for files in steps]
+    _print_reports(reports, storage, as_json)
 
 
 @click.command()
 @click.argument("run_dir")
-@click.option("--step", type=click.IntRange(0), help="Only this step.")
+@click.option("--step", type=click.IntRange(0), help="Verify only this step.")
 @json_flag
 def verify(run_dir: str, step: int | None, as_json: bool) -> None:
-    """Check every byte of a run's steps against its checksum. The exit status is 1 if any step is damaged."""
-    storage, listings = _find(run_dir)
-    listings = [listing for listing in listings if step in (None, listing.step)]
-    if all(listing.is_unfinished for listing in listings):
+    """Verify every byte of a run's checkpoints against its checksum. The exit status is 1 if any step is damaged."""
+    storage, steps = _find_checkpoints(run_dir)
+    if step is not None:
+        steps = [files for files in steps if files.step == step]
+    if all(files.is_unfinished for files in steps):
         wanted = "finished step" if step is None else f"step {step}"
         raise UsageError(f"{storage.location} has no {wanted}. `meshwright checkpoint list` shows what it has.")
-    steps = [_describe(storage, listing, reads=True) for listing in listings]
-    _print(steps, storage, as_json)
-    if problems := [step["problem"] for step in steps if step["status"] == "damaged"]:
-        raise DamageError(f"{len(problems)} of {len(steps)} steps are damaged: {'; '.join(problems)}.")
+    reports = [_report(storage, files, verify_data=True) for files in steps]
+    _print_reports(reports, storage, as_json)
+    if problems := [report["problem"] for report in reports if report["status"] == "damaged"]:
+        raise DamageError(f"{len(problems)} of {len(reports)} steps are damaged: {'; '.join(problems)}.")
 
 
-def _find(run_dir: str) -> tuple[Storage, list[Listing]]:
-    """A run's folder keeps its checkpoints in checkpoints/, or says in its plan where."""
-    storage = open_storage(run_dir)
-    if listings := survey(storage):
-        return storage, listings
-    plan: Any = None
-    with reaching(storage), suppress(FileNotFoundError, ValueError):
-        plan = json.loads(storage.read("plan.json"))
-    elsewhere = (plan.get("checkpoint") or {}).get("folder") if isinstance(plan, dict) else None
-    inner = open_storage(elsewhere or f"{storage.location}/checkpoints")
-    if not (listings := survey(inner)) and plan is None:
-        raise UsageError(f"{storage.location} holds no checkpoints. Name a run's --out folder, or a store's.")
-    return inner, listings
+def _find_checkpoints(run_dir: str) -> tuple[Storage, list[StepFiles]]:
+    """Look in the folder itself, and then where its plan says, or else in its checkpoints/."""
+    run_storage = open_storage(run_dir)
+    if steps := scan_steps(run_storage):
+        return run_storage, steps
+    stored_plan: Any = None
+    with reaching(run_storage), suppress(FileNotFoundError, ValueError):
+        stored_plan = json.loads(run_storage.read("plan.json"))
+    folder = None
+    if isinstance(stored_plan, dict):
+        section = stored_plan.get("checkpoint") or {}
+        folder = section.get("folder")
+    storage = open_storage(folder or f"{run_storage.location}/checkpoints")
+    steps = scan_steps(storage)
+    if not steps and stored_plan is None:
+        raise UsageError(f"{run_storage.location} holds no checkpoints. Name a run's --out folder, or a store's.")
+    return storage, steps
 
 
-def _describe(storage: Storage, listing: Listing, *, reads: bool) -> dict[str, Any]:
-    step: dict[str, Any] = {"step": listing.step, "status": "unfinished", "bytes": sum(listing.sizes.values())}
-    if listing.is_unfinished:
-        return step
+def _report(storage: Storage, files: StepFiles, *, verify_data: bool) -> dict[str, Any]:
+    report: dict[str, Any] = {"step": files.step, "status": "unfinished", "bytes": sum(files.sizes.values())}
+    if files.is_unfinished:
+        return report
     try:
-        saved = Saved(storage, listing)
-        found = saved.manifest
-        step |= {"time": found.time, "processes": len(found.processes), "mesh": found.mesh, "metrics": found.metrics}
-        if reads:
+        saved = Saved(storage, files)
+        manifest = saved.manifest
+        report |= {
+            "time": manifest.time,
+            "processes": len(manifest.processes),
+            "mesh": manifest.mesh,
+            "metrics": manifest.metrics,
+        }
+        if verify_data:
             saved.verify()
     except DamageError as error:
-        return step | {"status": "damaged", "problem": str(error)}
-    return step | {"status": "verified" if reads else "committed"}
+        return report | {"status": "damaged", "problem": str(error)}
+    return report | {"status": "verified" if verify_data else "committed"}
 
 
-def _print(steps: list[dict[str, Any]], storage: Storage, as_json: bool) -> None:
+def _print_reports(reports: list[dict[str, Any]], storage: Storage, as_json: bool) -> None:
     if as_json:
-        click.echo(json.dumps(steps))
+        click.echo(json.dumps(reports))
         return
-    click.echo(storage.location if steps else f"{storage.location} has no steps yet.")
-    for step in steps:
-        mesh = ",".join(f"{axis}:{size}" for axis, size in (step.get("mesh") or {}).items())
-        metrics = [f"{name} {value:.5g}" for name, value in step.get("metrics", {}).items()]
-        facts = "  ".join(filter(None, [step.get("time"), mesh, *metrics, step.get("problem")]))
-        printable = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in facts)
-        click.echo(
-            f"step {step['step']:<8} {step['status']:<10} {step['bytes'] / 1e6:>10,.1f} MB  {printable}".rstrip()
-        )
+    click.echo(storage.location if reports else f"{storage.location} has no steps yet.")
+    for report in reports:
+        click.echo(_format_report(report))
+
+
+def _format_report(report: dict[str, Any]) -> str:
+    axis_sizes = report.get("mesh") or {}
+    mesh = ",".join(f"{axis}:{size}" for axis, size in axis_sizes.items())
+    metrics = [f"{name} {value:.5g}" for name, value in report.get("metrics", {}).items()]
+    details = "  ".join(filter(None, [report.get("time"), mesh, *metrics, report.get("problem")]))
+    escaped = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in details)
+    return f"step {report['step']:<8} {report['status']:<10} {report['bytes'] / 1e6:>10,.1f} MB  {escaped}".rstrip()

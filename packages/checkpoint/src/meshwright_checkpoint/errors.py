@@ -1,15 +1,15 @@
-"""What can go wrong with a checkpoint, beyond a mistake of the caller's."""
+"""The errors of checkpoints, other than mistakes of the caller's."""
 
 from meshwright.errors import MeshwrightError, StoppedError
 
 
 class DamageError(MeshwrightError):
-    """A file of a checkpoint is missing, or is not what was written. The message names it."""
+    """A checkpoint is corrupt: one of its files is missing, or is not what was written. The message names the file."""
 
 
 class SaveError(MeshwrightError):
-    """A step could not be saved. The earlier ones are as they were."""
+    """A checkpoint could not be saved. The earlier ones are unchanged."""
 
 
 class SignalError(StoppedError):
-    """A signal asked the run to stop, and its last finished step has been saved."""
+    """SIGTERM or SIGINT asked the run to stop, and its last finished step has been saved."""

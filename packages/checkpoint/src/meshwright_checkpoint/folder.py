@@ -1,4 +1,4 @@
-"""The steps in a checkpoint folder, and how they are removed."""
+"""Lists the steps in a checkpoint folder, and removes them."""
 
 import operator
 import re
@@ -12,16 +12,19 @@ from meshwright.interfaces import Storage
 from meshwright_checkpoint import manifest
 from meshwright_checkpoint.storage import reaching
 
-#: While a step's folder has a file of this kind, a missing manifest is no damage: it is being written, or removed.
-PART = ".part"
-_STEP = re.compile(r"step-(0|[1-9]\d{0,17})/(.+)", re.DOTALL)
-_OURS = re.compile(r"(manifest\.json|rank-[\w.-]+\.safetensors|[\w.-]+\.part)(\.tmp)?")
+#: While a step's folder has such a file, a missing manifest is no damage: the step is being written, or removed.
+PART_SUFFIX = ".part"
+_FILE_IN_STEP = re.compile(r"step-(0|[1-9]\d{0,17})/(.+)", re.DOTALL)
+_OUR_FILE = re.compile(r"(manifest\.json|rank-[\w.-]+\.safetensors|[\w.-]+\.part)(\.tmp)?")
 
 
 def as_step(step: Any) -> int:
-    with suppress(TypeError):
-        if not isinstance(step, bool) and 0 <= (number := operator.index(step)) < 10**18:
-            return number
+    """Validate a step number, which may be an integer of any library."""
+    if not isinstance(step, bool):
+        with suppress(TypeError):
+            number = operator.index(step)
+            if 0 <= number < 10**18:
+                return number
     raise UsageError(f"A step is a whole number from 0, not {step!r}.")
 
 
@@ -30,46 +33,57 @@ def step_folder(step: int) -> str:
 
 
 @dataclass(frozen=True)
-class Listing:
-    """A step's files, with their sizes."""
+class StepFiles:
+    """The files in one step's folder. `sizes` has their sizes in bytes, by name."""
 
     step: int
     sizes: dict[str, int]
 
     @property
+    def has_part_files(self) -> bool:
+        return any(name.endswith(PART_SUFFIX) for name in self.sizes)
+
+    @property
     def is_unfinished(self) -> bool:
-        names = self.sizes.keys()
-        has_no_data = all(name.endswith(".tmp") for name in names)
-        return manifest.NAME not in names and (has_no_data or any(name.endswith(PART) for name in names))
+        """Whether the step is being written or removed, or was when its run ended."""
+        if manifest.NAME in self.sizes:
+            return False
+        return self.has_part_files or all(name.endswith(".tmp") for name in self.sizes)
 
 
-def survey(storage: Storage) -> list[Listing]:
-    """Oldest first."""
-    found: dict[int, dict[str, int]] = {}
+def scan_steps(storage: Storage) -> list[StepFiles]:
+    """The files of every step, finished or not, oldest first."""
+    sizes_by_step: dict[int, dict[str, int]] = {}
     with reaching(storage):
-        for name, size in storage.sizes().items():
-            if match := _STEP.fullmatch(name):
-                found.setdefault(int(match[1]), {})[match[2]] = size
-    return [Listing(step, found[step]) for step in sorted(found)]
+        for path, size in storage.sizes().items():
+            if match := _FILE_IN_STEP.fullmatch(path):
+                step, name = match.groups()
+                sizes_by_step.setdefault(int(step), {})[name] = size
+    return [StepFiles(step, sizes_by_step[step]) for step in sorted(sizes_by_step)]
 
 
-def list_step(storage: Storage, step: int) -> Listing:
-    with reaching(storage, folder := step_folder(step)):
-        return Listing(step, {name.removeprefix(f"{folder}/"): size for name, size in storage.sizes(folder).items()})
+def scan_step(storage: Storage, step: int) -> StepFiles:
+    folder = step_folder(step)
+    with reaching(storage, folder):
+        sizes = storage.sizes(folder)
+    return StepFiles(step, {path.removeprefix(f"{folder}/"): size for path, size in sizes.items()})
 
 
-def remove(storage: Storage, listing: Listing) -> None:
-    """In an order after any part of which the step is whole, or else plainly unfinished."""
-    names = list(listing.sizes)
-    if not listing.is_unfinished:
-        names.append(marker := f"removing{PART}")
-        storage.write(f"{step_folder(listing.step)}/{marker}", [])
-    stays = not all(map(_OURS.fullmatch, names))  # Somebody's file is in the folder, which must not pass for damage.
-    delete(storage, listing.step, names, but=[name for name in names if stays and name.endswith(PART)])
+def remove_step(storage: Storage, files: StepFiles) -> None:
+    """Remove a step, in an order that leaves it intact or plainly unfinished wherever it is interrupted."""
+    names = list(files.sizes)
+    if not files.is_unfinished:
+        marker = f"removing{PART_SUFFIX}"
+        storage.write(f"{step_folder(files.step)}/{marker}", [])
+        names.append(marker)
+    # Somebody else's file stays, and without a marker beside it the folder would pass for a damaged step.
+    has_foreign_files = not all(map(_OUR_FILE.fullmatch, names))
+    markers = [name for name in names if name.endswith(PART_SUFFIX)]
+    delete_files(storage, files.step, names, keep=markers if has_foreign_files else ())
 
 
-def delete(storage: Storage, step: int, names: Iterable[str], but: Collection[str] = ()) -> None:
-    """The manifest first and the markers last, and never a file that we did not make."""
-    for name in sorted(names, key=lambda name: (name != manifest.NAME, name.endswith(PART))):
-        if _OURS.fullmatch(name) and name not in but:
+def delete_files(storage: Storage, step: int, names: Iterable[str], keep: Collection[str] = ()) -> None:
+    """Delete the manifest first and the part files last, and never a file that a save did not make."""
+    for name in sorted(names, key=lambda name: (name != manifest.NAME, name.endswith(PART_SUFFIX))):
+        if _OUR_FILE.fullmatch(name) and name not in keep:
             storage.delete(f"{step_folder(step)}/{name}")

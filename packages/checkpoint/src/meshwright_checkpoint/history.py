@@ -1,4 +1,4 @@
-"""What a process knows of a folder, for all of its stores, and the save that may still be running there."""
+"""What a process knows of a folder, shared by all its stores, and the background save that may be running there."""
 
 import atexit
 import os
@@ -11,13 +11,13 @@ from meshwright.interfaces import Storage
 from meshwright.runtime.heartbeats import unhurried
 
 
-class Background:
-    """A save on a thread. If nobody has asked for its outcome when Python exits, it sets the exit status."""
+class BackgroundSave:
+    """An asynchronous save on a thread. If nobody has asked for its result when Python exits, it sets the status."""
 
-    def __init__(self, save: Callable[[], None], hurry: Callable[[], None]) -> None:
+    def __init__(self, save: Callable[[], None], shorten_timeout: Callable[[], None]) -> None:
         self._error: BaseException | None = None
-        self._hurry = hurry
-        self.is_done = threading.Event()
+        self._shorten_timeout = shorten_timeout
+        self.done = threading.Event()
         try:
             threading.Thread(target=self._run, args=(save,), daemon=True).start()
         except RuntimeError:  # There is no memory left for a thread's stack.
@@ -25,7 +25,8 @@ class Background:
         atexit.register(self._at_exit)
 
     def result(self) -> None:
-        self.is_done.wait()
+        """Wait for the save, and raise its error."""
+        self.done.wait()
         atexit.unregister(self._at_exit)
         if self._error is not None:
             raise self._error
@@ -35,12 +36,12 @@ class Background:
             save()
         except BaseException as error:
             self._error = error
-        self.is_done.set()
+        self.done.set()
 
     def _at_exit(self) -> None:
-        if hasattr(sys, "last_value"):  # An exception ends this process, so its peers may never finish.
-            self._hurry()
-        self.is_done.wait()
+        if hasattr(sys, "last_value"):  # An exception ends this process, so the other ranks may never finish.
+            self._shorten_timeout()
+        self.done.wait()
         if self._error is not None:
             print(f"Error: {self._error}", file=sys.stderr, flush=True)
             sys.stdout.flush()
@@ -49,19 +50,27 @@ class Background:
 
 @dataclass
 class History:
-    """`run` is set once this process has restored or saved there."""
+    """What this process has learnt of one checkpoint folder.
 
-    run: str | None = None
-    damaged: set[int] = field(default_factory=set)
-    pending: Background | None = None
+    Attributes:
+        run_id: The manifests' `run`. It is set once this process has restored or saved there.
+        damaged_steps: The steps that it has found to be damaged.
+        pending_save: The background save whose result nobody has asked for yet.
+    """
+
+    run_id: str | None = None
+    damaged_steps: set[int] = field(default_factory=set)
+    pending_save: BackgroundSave | None = None
 
     def wait(self, *, only_if_done: bool = False) -> None:
-        """Raise the error of a background save, once."""
-        if (pending := self.pending) is not None and (not only_if_done or pending.is_done.is_set()):
-            with unhurried():
-                pending.is_done.wait()
-            self.pending = None
-            pending.result()
+        """Wait for the background save, and raise its error, once. With `only_if_done`, it never blocks."""
+        pending_save = self.pending_save
+        if pending_save is None or (only_if_done and not pending_save.done.is_set()):
+            return
+        with unhurried():
+            pending_save.done.wait()
+        self.pending_save = None
+        pending_save.result()
 
 
 _histories: dict[str, History] = {}

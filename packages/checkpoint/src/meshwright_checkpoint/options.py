@@ -9,22 +9,22 @@ from meshwright.options import Options, is_url, locate
 
 
 class CheckpointOptions(Options):
-    """When and where `meshwright train` saves the run, so that the same command can resume it."""
+    """When and where `meshwright train` saves checkpoints, so that the same command can resume it."""
 
     enabled: bool = True
-    """With false, nothing is saved, and no other key of this section may be set."""
+    """Whether to save checkpoints. With false, nothing is saved, and no other key of this section may be set."""
     folder: str | None = Field(None, min_length=1)
-    """A path or a URL. If absent, `checkpoints` in `out`."""
+    """The checkpoint folder: a path or a URL. If absent, `checkpoints` in `out`."""
     every: int | None = Field(None, gt=0)
-    """Steps between checkpoints."""
+    """The save interval, in optimizer steps."""
     minutes: float | None = Field(None, gt=0)
-    """Time between checkpoints. With neither this nor `every`, it is 10 minutes."""
+    """The save interval, in minutes. With neither this nor `every`, it is 10 minutes."""
     keep: PositiveInt | Literal["all"] = 2
-    """How many of the last steps stay, or `all`."""
+    """How many of the latest checkpoints to keep, or `all`."""
     best: Literal["eval_loss", "loss"] | None = None
-    """The saved step where this metric is least stays too."""
+    """Also keep the best checkpoint: the one where this metric is lowest."""
     background: bool = True
-    """Write while training goes on, from a copy in the host's memory."""
+    """Asynchronous checkpointing: write while training goes on, from a copy in the host's memory."""
 
     @field_validator("folder", mode="before")
     @classmethod
@@ -33,7 +33,9 @@ class CheckpointOptions(Options):
         return str(locate(value)) if is_path else value
 
     @model_validator(mode="after")
-    def _off_means_off(self) -> Self:
-        if not self.enabled and (others := self.model_dump(exclude_defaults=True).keys() - {"enabled"}):
+    def _refuse_keys_if_disabled(self) -> Self:
+        if self.enabled:
+            return self
+        if others := self.model_dump(exclude_defaults=True).keys() - {"enabled"}:
             raise ValueError(f"checkpoint.{min(others)} has no effect, since checkpoint.enabled is false. Remove one.")
         return self

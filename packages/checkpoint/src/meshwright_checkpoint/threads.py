@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 
-def run_all(tasks: Iterable[Callable[[], object]], threads: int) -> None:
-    """Return when all are done. After an error no further task starts, and the first error is raised."""
+def run_in_threads(tasks: Iterable[Callable[[], object]], max_threads: int) -> None:
+    """Return when all tasks are done. After an error no further task starts, and the first error is raised."""
     queue = list(tasks)[::-1]
     errors = list[BaseException]()
 
@@ -23,8 +23,9 @@ def run_all(tasks: Iterable[Callable[[], object]], threads: int) -> None:
 
     started = []
     with suppress(RuntimeError):  # No thread can start, so this one does it all.
-        for _ in range(min(threads, len(queue)) - 1):
-            (thread := threading.Thread(target=work, daemon=True)).start()
+        for _ in range(min(max_threads, len(queue)) - 1):
+            thread = threading.Thread(target=work, daemon=True)
+            thread.start()
             started.append(thread)
     try:
         work()

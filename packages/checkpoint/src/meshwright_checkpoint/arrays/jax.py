@@ -1,4 +1,4 @@
-"""JAX arrays, global ones and random keys too."""
+"""The backend for JAX arrays, including global arrays and random keys."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,14 +13,15 @@ from meshwright.modules.jax import is_abstract, is_key
 from meshwright.state_map import Index, whole
 from meshwright_checkpoint.arrays import Shard
 
+# An index as (start, stop) pairs, which can be hashed.
 _Bounds = tuple[tuple[int, ...], ...]
 
 
 def describe(x: Any) -> tuple[tuple[int, ...], str]:
     if isinstance(x, jax.core.Tracer):
         raise UsageError("it is being traced. Save outside jit")
-    bits = jax.eval_shape(jax.random.key_data, x) if is_key(x) else x
-    return tuple(bits.shape), bits.dtype.name
+    data = jax.eval_shape(jax.random.key_data, x) if is_key(x) else x
+    return tuple(data.shape), data.dtype.name
 
 
 def kind(x: Any) -> str:
@@ -32,28 +33,31 @@ def kind(x: Any) -> str:
 def shards(x: Any) -> list[Shard]:
     if is_abstract(x) or x.is_deleted():
         raise UsageError("it is abstract, or was donated. Put the array that the step returned into the state")
-    holders = defaultdict[_Bounds, set[int]](set)
-    shape = describe(x)[0]
+    shape, _ = describe(x)
+    processes_by_box = defaultdict[_Bounds, set[int]](set)
     for device, index in x.sharding.devices_indices_map(x.shape).items():
-        holders[_bounds(index, shape)].add(device.process_index)
-    own = {_bounds(shard.index, shape): shard.data for shard in _bits(x).addressable_shards}
+        processes_by_box[_bounds(index, shape)].add(device.process_index)
+    local_data = {_bounds(shard.index, shape): shard.data for shard in _raw_data(x).addressable_shards}
 
     def replica(bounds: _Bounds) -> tuple[int, int] | None:
-        processes = sorted(holders[bounds])
-        return None if x.is_fully_addressable else (processes.index(jax.process_index()), len(processes))
+        if x.is_fully_addressable:
+            return None
+        processes = sorted(processes_by_box[bounds])
+        return processes.index(jax.process_index()), len(processes)
 
-    return [Shard(_index(bounds), data, replica(bounds)) for bounds, data in own.items()]
+    return [Shard(_index(bounds), data, replica(bounds)) for bounds, data in local_data.items()]
 
 
-def boxes(x: Any) -> list[Index]:
-    shape = describe(x)[0]
+def local_boxes(x: Any) -> list[Index]:
+    shape, _ = describe(x)
     if not _is_placed(x):
         return [whole(shape)]
     indices = x.sharding.addressable_devices_indices_map(x.shape).values()
-    return [_index(bounds) for bounds in dict.fromkeys(_bounds(index, shape) for index in indices)]
+    distinct = dict.fromkeys(_bounds(index, shape) for index in indices)
+    return [_index(bounds) for bounds in distinct]
 
 
-def fetcher(data: Any, *, aside: bool = False) -> Callable[[], Any]:
+def fetcher(data: Any, *, bypass_queue: bool = False) -> Callable[[], Any]:
     return lambda: np.asarray(data)
 
 
@@ -61,21 +65,22 @@ def on_host(data: Any) -> bool:
     return bool(data.device.platform == "cpu")
 
 
-def memory(x: Any) -> None:
+def writable_view(x: Any) -> None:
     return None
 
 
 def fill(x: Any, values: list[Any]) -> Any:
-    shape = describe(x)[0]
+    shape, _ = describe(x)
     if _is_placed(x):
-        parts = {_bounds(index, shape): value for index, value in zip(boxes(x), values, strict=True)}
-        bits = jax.make_array_from_callback(shape, x.sharding, lambda index: parts[_bounds(index, shape)])
+        by_box = {_bounds(index, shape): value for index, value in zip(local_boxes(x), values, strict=True)}
+        data = jax.make_array_from_callback(shape, x.sharding, lambda index: by_box[_bounds(index, shape)])
     else:  # jit may still move it to where the other arguments are.
-        bits = jax.device_put(values[0])
+        data = jax.device_put(values[0])
     if not is_key(x):
-        return bits
+        return data
     # `key_impl` takes no abstract key, and JAX 0.10.0 cannot wrap by dtype.
-    return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(jnp.zeros((), x.dtype)))
+    impl = jax.random.key_impl(jnp.zeros((), x.dtype))
+    return jax.random.wrap_key_data(data, impl=impl)
 
 
 def create(value: Any, kind: str) -> Any:
@@ -96,7 +101,7 @@ def version(x: Any) -> bool:
     return not is_abstract(x) and x.is_deleted()
 
 
-def _bits(x: Any) -> Any:
+def _raw_data(x: Any) -> Any:
     return jax.random.key_data(x) if is_key(x) else x
 
 
@@ -105,9 +110,9 @@ def _is_placed(x: Any) -> bool:
 
 
 def _bounds(index: Any, shape: tuple[int, ...]) -> _Bounds:
-    """A key's index lacks the axes of its bits."""
+    # A random key's index lacks the axes of its raw data.
     padded = (*index, *[slice(None)] * len(shape))
-    return tuple(part.indices(size)[:2] for part, size in zip(padded, shape, strict=False))
+    return tuple(span.indices(size)[:2] for span, size in zip(padded, shape, strict=False))
 
 
 def _index(bounds: _Bounds) -> Index:

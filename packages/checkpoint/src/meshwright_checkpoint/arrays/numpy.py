@@ -1,4 +1,4 @@
-"""NumPy arrays and scalars."""
+"""The backend for NumPy arrays and scalars."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,19 +21,20 @@ def shards(x: Any) -> list[Shard]:
     return [Shard(whole(x.shape), x)]
 
 
-def boxes(x: Any) -> list[Index]:
+def local_boxes(x: Any) -> list[Index]:
     return [whole(x.shape)]
 
 
-def fetcher(data: Any, *, aside: bool = False) -> Callable[[], Any]:
-    return lambda: np.asarray(data, None if data.dtype.isnative else data.dtype.newbyteorder("="))
+def fetcher(data: Any, *, bypass_queue: bool = False) -> Callable[[], Any]:
+    native_dtype = None if data.dtype.isnative else data.dtype.newbyteorder("=")
+    return lambda: np.asarray(data, native_dtype)
 
 
 def on_host(data: Any) -> bool:
     return True
 
 
-def memory(x: Any) -> Any:
+def writable_view(x: Any) -> Any:
     return x if isinstance(x, np.ndarray) and x.flags.writeable and x.dtype.isnative else None
 
 

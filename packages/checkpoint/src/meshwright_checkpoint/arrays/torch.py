@@ -1,4 +1,4 @@
-"""Tensors and DTensors."""
+"""The backend for PyTorch's tensors and DTensors."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -21,7 +21,7 @@ def describe(x: Any) -> tuple[tuple[int, ...], str]:
         raise UsageError("it is lazy, and has no shape yet. Call the model once first")
     if x.is_meta:
         raise UsageError("it is a meta tensor. Give the model memory with to_empty")
-    if x.layout != torch.strided or x.is_nested or (is_sharded(x) and any(p.is_partial() for p in x.placements)):
+    if x.layout != torch.strided or x.is_nested or _is_partial_sum(x):
         raise UsageError("it is sparse, nested or a partial sum. Make it dense")
     return tuple(x.shape), dtype_name(x)
 
@@ -40,26 +40,30 @@ def shards(x: Any) -> list[Shard]:
     for axis, placement in enumerate(x.placements):
         if placement.is_replicate():
             position = position * mesh.size(axis) + mesh.get_coordinate()[axis]
-            count = count * mesh.size(axis)
-    # A mesh of only some processes has twins, which hold the same tensor. Rank 0's writes it.
-    return [Shard(share(x), local(x).detach(), (position, count) if 0 in mesh.mesh else (-1, 1))]
+            count *= mesh.size(axis)
+    # A submesh has parallel ones, which hold the same tensor. Only the one with rank 0 writes it.
+    replica = (position, count) if 0 in mesh.mesh else (-1, 1)
+    return [Shard(share(x), local(x).detach(), replica)]
 
 
-def boxes(x: Tensor) -> list[Index]:
+def local_boxes(x: Tensor) -> list[Index]:
     return [share(x)]
 
 
-def stream_for(data: Tensor, *, aside: bool) -> AbstractContextManager[Any]:
-    """This thread's queue on the tensor's device, or with `aside` a new one."""
-    if data.is_cpu or data.is_meta or not hasattr(runtime := torch.get_device_module(data.device), "current_stream"):
+def stream_for(data: Tensor, *, bypass_queue: bool) -> AbstractContextManager[Any]:
+    """A context for this thread's stream on the tensor's device, or with `bypass_queue` for a new stream."""
+    if data.is_cpu or data.is_meta:
         return nullcontext()
-    stream = runtime.Stream(data.device) if aside else runtime.current_stream(data.device)
-    context: AbstractContextManager[Any] = runtime.stream(stream)
+    device_module = torch.get_device_module(data.device)
+    if not hasattr(device_module, "current_stream"):
+        return nullcontext()
+    stream = device_module.Stream(data.device) if bypass_queue else device_module.current_stream(data.device)
+    context: AbstractContextManager[Any] = device_module.stream(stream)
     return context
 
 
-def fetcher(data: Tensor, *, aside: bool = False) -> Callable[[], Any]:
-    stream = stream_for(data, aside=aside)
+def fetcher(data: Tensor, *, bypass_queue: bool = False) -> Callable[[], Any]:
+    stream = stream_for(data, bypass_queue=bypass_queue)
 
     def fetch() -> Any:
         with stream:
@@ -73,11 +77,11 @@ def on_host(data: Tensor) -> bool:
 
 
 @torch.no_grad()
-def memory(x: Tensor) -> Any:
-    part = local(x)
-    return (
-        to_numpy(part) if type(part.data) is Tensor and part.is_cpu and not (part.is_conj() or part.is_neg()) else None
-    )
+def writable_view(x: Tensor) -> Any:
+    shard = local(x)
+    if type(shard.data) is not Tensor or not shard.is_cpu or shard.is_conj() or shard.is_neg():
+        return None
+    return to_numpy(shard)
 
 
 @torch.no_grad()
@@ -96,3 +100,7 @@ def detached(x: Tensor) -> Tensor:
 
 def version(x: Tensor) -> int | None:
     return None if x.is_inference() else x._version
+
+
+def _is_partial_sum(x: Any) -> bool:
+    return is_sharded(x) and any(placement.is_partial() for placement in x.placements)

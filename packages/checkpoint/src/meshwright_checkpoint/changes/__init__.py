@@ -1,1 +1,1 @@
-"""Finds changes to weights that no version shows, such as those through `.data`."""
+"""Detects changes to weights that leave their version counters alone, such as those through `.data`."""

@@ -1,4 +1,4 @@
-"""Samples, which are cheap enough for every step, and digests, which are for a save."""
+"""Samples of tensors, which are cheap enough for every step, and digests, which are for a save."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -12,61 +12,70 @@ from meshwright.modules.torch import local, to_numpy
 from meshwright_checkpoint.arrays import as_bytes
 from meshwright_checkpoint.arrays.torch import stream_for
 
-# The most elements: of a tensor that is sampled whole, and that a device sums at once.
-_FEW = 2**10
-_AT_ONCE = 2**24
-_WORDS = {1: torch.uint8, 2: torch.int16}
+# A tensor of up to this many elements is sampled whole.
+_MAX_UNSAMPLED_ELEMENTS = 2**10
+# The most elements that a device sums at once.
+_CHUNK_ELEMENTS = 2**24
+_INTEGER_DTYPE_BY_ITEMSIZE = {1: torch.uint8, 2: torch.int16}
 
 
 def sample(tensors: Sequence[Tensor]) -> Callable[[bool], bool]:
-    """Copy a few elements of each on its device. The result says whether they are still the same."""
-    copies = _samples(tensors)
+    """Copy a few elements of each tensor on its device. Return a function that tells whether they are unchanged."""
+    before = _samples(tensors)
 
-    def is_unchanged(aside: bool) -> bool:
-        if not copies:
+    def is_unchanged(bypass_queue: bool) -> bool:
+        if not before:
             return True
-        on_device = min(copies.values(), key=lambda x: x.is_cpu)
-        with stream_for(on_device, aside=aside):
+        on_device = min(before.values(), key=lambda x: x.is_cpu)
+        with stream_for(on_device, bypass_queue=bypass_queue):
             now = _samples(tensors)
-            return now.keys() == copies.keys() and all(_hash(now[key]) == _hash(copies[key]) for key in now)
+            return now.keys() == before.keys() and all(_hash(now[key]) == _hash(before[key]) for key in now)
 
     return is_unchanged
 
 
 @torch.no_grad()
-def digests(tensors: dict[str, Tensor], aside: bool) -> dict[str, int]:
-    """Of all the elements that this process holds. They are comparable only within it."""
-    found = {}
+def digests(tensors: dict[str, Tensor], bypass_queue: bool) -> dict[str, int]:
+    """Hash all the elements of each tensor that this process holds. The results are comparable only within it."""
+    by_name = {}
     for name, tensor in tensors.items():
-        part = local(tensor)
-        with stream_for(part, aside=aside):
-            found[name] = _hash(part if part.is_cpu else _sums(part)) if _has_values(part) else 0
-    return found
+        shard = local(tensor)
+        with stream_for(shard, bypass_queue=bypass_queue):
+            by_name[name] = _digest(shard)
+    return by_name
+
+
+def _digest(shard: Tensor) -> int:
+    if not _has_values(shard):
+        return 0
+    return _hash(shard if shard.is_cpu else _sums(shard))
 
 
 @torch.no_grad()
 def _samples(tensors: Sequence[Tensor]) -> dict[Any, Tensor]:
-    """One for each device and dtype, since a copy for each tensor would take far longer."""
+    """One concatenated sample for each device and dtype, since a copy for each tensor would take far longer."""
     groups = defaultdict(list)
-    for part in filter(_has_values, map(local, tensors)):
-        groups[part.device, part.dtype].append(_diagonal(part))
-    return {key: torch.cat(parts) for key, parts in groups.items()}
+    for shard in map(local, tensors):
+        if _has_values(shard):
+            groups[shard.device, shard.dtype].append(_diagonal(shard))
+    return {key: torch.cat(diagonals) for key, diagonals in groups.items()}
 
 
 def _diagonal(x: Tensor) -> Tensor:
     """An element of every row, each in another column, since an update may reach only some rows."""
+    if not x.is_contiguous():
+        return x[..., x.shape[-1] // 2].flatten()
     count = x.numel()
-    step = 1 if count <= _FEW or x.ndim < 2 else max(1, x.shape[-1] - 1)
-    if x.is_contiguous():
-        return x.as_strided((-(-count // step),), (step,))
-    return x[..., x.shape[-1] // 2].flatten()
+    stride = 1 if count <= _MAX_UNSAMPLED_ELEMENTS or x.ndim < 2 else max(1, x.shape[-1] - 1)
+    length = -(-count // stride)
+    return x.as_strided((length,), (stride,))
 
 
 def _sums(x: Tensor) -> Tensor:
-    """The sums of the bits along rows and along columns, which spares a device the copy of all to the host."""
+    """Sum the bits along rows and along columns, so that the whole tensor need not be copied to the host."""
     rows = x.reshape(-1, x.shape[-1] if x.ndim else 1).contiguous()
-    words = rows.view(_WORDS.get(x.itemsize, torch.int32))
-    chunks = words.split(max(1, _AT_ONCE // words.shape[1]))
+    words = rows.view(_INTEGER_DTYPE_BY_ITEMSIZE.get(x.itemsize, torch.int32))
+    chunks = words.split(max(1, _CHUNK_ELEMENTS // words.shape[1]))
     return torch.cat([chunk.sum(axis) for chunk in chunks for axis in (0, 1)])
 
 

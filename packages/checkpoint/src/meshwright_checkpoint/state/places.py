@@ -1,4 +1,4 @@
-"""Where a live array goes in a checkpoint, and which process writes each part of it."""
+"""Where a live array goes in a checkpoint, and which rank writes each of its shards."""
 
 import zlib
 from collections.abc import Iterator
@@ -9,54 +9,77 @@ from meshwright import StateMap
 from meshwright.arrays import Array
 from meshwright.runtime.process_group import ProcessGroup
 from meshwright.state_map import Index, Overlap, Piece
-from meshwright_checkpoint.arrays import Shard, arrays_of
+from meshwright_checkpoint.arrays import Shard, backend_of
 from meshwright_checkpoint.state.kinds import Model
 
-_PLAIN = StateMap([Piece("", "")])
+_SINGLE_TENSOR = StateMap([Piece("", "")])
 
 
 @dataclass(frozen=True)
 class Place:
-    """The array `live` of a layout, whose tensors' names follow `prefix`. With no layout, the prefix is the name."""
+    """The checkpoint tensors that one live array maps to.
+
+    Attributes:
+        prefix: What goes before the layout's names. With no layout, it is the tensor's whole name.
+        live: The array's path in the layout.
+        layout: The map from a model's live arrays to named tensors.
+    """
 
     prefix: str
     live: str = ""
-    layout: StateMap = _PLAIN
+    layout: StateMap = _SINGLE_TENSOR
 
     @property
     def label(self) -> str:
+        """The name of its first tensor."""
         return self.prefix + self.layout.by_live[self.live][0].name
 
     def shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        """Its tensors' shapes by name, given the live array's."""
         return {self.prefix + name: sizes for name, sizes in self.layout.shapes(self.live, shape).items()}
 
     def overlaps(self, index: Index) -> Iterator[tuple[str, Overlap]]:
-        return ((self.prefix + overlap.piece.name, overlap) for overlap in self.layout.overlaps(self.live, index))
+        """For a box of the live array, each tensor that it touches, and where."""
+        for overlap in self.layout.overlaps(self.live, index):
+            yield self.prefix + overlap.piece.name, overlap
 
 
 @dataclass(frozen=True)
 class PlacedModel:
-    """A model of the state, at `path`."""
+    """A model, with its path in the state and the layout of its arrays."""
 
     path: str
     model: Model
     layout: StateMap
 
     def place(self, live: str, prefix: str | None = None) -> Place:
+        """The place of one of its arrays: under the model's own path, or else under `prefix`."""
         return Place(f"{self.path}/" if prefix is None else prefix, live, self.layout)
 
 
 @dataclass(frozen=True)
 class Entry:
-    """An array to save. Of the processes that hold a part, the `writer` is the first, any one, or each for itself."""
+    """An array to save.
+
+    Attributes:
+        place: Where it goes.
+        value: The live array.
+        writer: Which of the ranks that hold a shard writes it: the first, any one, or each for itself.
+    """
 
     place: Place
     value: Array
     writer: Literal["first", "any", "each"]
 
-    def own_shards(self, peers: ProcessGroup) -> Iterator[Shard]:
-        for shard in arrays_of(self.value).shards(self.value):
-            position, count = shard.replica or (peers.rank, peers.size)
-            turn = zlib.crc32(self.place.label.encode(errors="replace")) % count if self.writer == "any" else 0
-            if position == turn or (self.writer == "each" and shard.replica is None):
+    def shards_to_write(self, process_group: ProcessGroup) -> Iterator[Shard]:
+        for shard in backend_of(self.value).shards(self.value):
+            position, replica_count = shard.replica or (process_group.rank, process_group.size)
+            is_per_process = self.writer == "each" and shard.replica is None
+            if is_per_process or position == self._writing_replica(replica_count):
                 yield shard
+
+    def _writing_replica(self, replica_count: int) -> int:
+        if self.writer != "any":
+            return 0
+        # By a hash of the name, which spreads the writing over the replicas.
+        return zlib.crc32(self.place.label.encode(errors="replace")) % replica_count

@@ -1,4 +1,4 @@
-"""The state of an optimizer that has no parameter's shape, in a form that both frameworks can take over."""
+"""Optimizer state that has no parameter's shape, such as Adafactor's factors, in a form for both frameworks."""
 
 from meshwright import Record, StateMap, static
 from meshwright.arrays import Array
@@ -9,10 +9,21 @@ __all__ = ["Stack"]
 
 
 class Stack(Record):
-    """`value[i]` is the optimizer's tensor `names[i]`. Every process has all of it."""
+    """Named tensors of an optimizer, stacked along the first axis. Every process has all of it.
+
+    Attributes:
+        value: The stacked array. `value[i]` is the tensor `names[i]`.
+        names: The tensors' names in a checkpoint, below the optimizer's path.
+    """
 
     value: Array
     names: tuple[str, ...] = static()
 
     def place(self, path: str) -> Place:
-        return Place(f"{path}/", "", StateMap(Piece(name, "", (i,)) for i, name in enumerate(self.names)))
+        """Map `value` to the checkpoint's tensors.
+
+        Args:
+            path: The optimizer's path in the state.
+        """
+        layout = StateMap(Piece(name, "", (i,)) for i, name in enumerate(self.names))
+        return Place(f"{path}/", "", layout)

@@ -1,4 +1,4 @@
-"""A folder on a local or mounted disk."""
+"""The storage for a folder on a local or mounted disk."""
 
 import errno
 import io
@@ -17,10 +17,12 @@ from meshwright.options import locate
 __all__ = ["sync"]
 
 # After this many bytes the disk is told to start, so that it works while the next are copied.
-_WRITE_BACK = 2**23
+_WRITE_BACK_BYTES = 2**23
 
 
 class LocalStorage(Storage):
+    """A local folder. Each write is atomic and durable."""
+
     is_cached = True
 
     def __init__(self, location: str, options: Mapping[str, Any]) -> None:
@@ -30,22 +32,23 @@ class LocalStorage(Storage):
         super().__init__(str(self.root), options)
 
     def sizes(self, folder: str = "") -> dict[str, int]:
-        found = {}
+        sizes = {}
         with suppress(FileNotFoundError), os.scandir(self.root / folder) as entries:
             for entry in entries:
                 name = f"{folder}/{entry.name}".removeprefix("/")
                 with suppress(FileNotFoundError):
                     if not entry.is_dir():
-                        found[name] = entry.stat().st_size
+                        sizes[name] = entry.stat().st_size
                     elif entry.name != "lost+found" and not (folder and entry.is_symlink()):
-                        found |= self.sizes(name)
-        return found
+                        sizes |= self.sizes(name)
+        return sizes
 
     def read(self, name: str) -> bytes:
         return (self.root / name).read_bytes()
 
     def open(self, name: str, start: int, size: int) -> io.BufferedIOBase:
-        (file := (self.root / name).open("rb")).seek(start)
+        file = (self.root / name).open("rb")
+        file.seek(start)
         return file
 
     def write(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
@@ -53,17 +56,10 @@ class LocalStorage(Storage):
         scratch = path.with_name(f"{path.name}.tmp")
         if path.parent.is_symlink():  # A step that was linked here belongs to another folder.
             path.parent.unlink()
-        _make(path.parent)
+        _make_folder(path.parent)
         try:
             with scratch.open("wb") as file:
-                begun = 0
-                for chunk in chunks:
-                    file.write(chunk)
-                    if file.tell() - begun >= _WRITE_BACK and hasattr(os, "posix_fadvise"):
-                        os.posix_fadvise(file.fileno(), begun, file.tell() - begun, os.POSIX_FADV_DONTNEED)
-                        begun = file.tell()
-                file.flush()
-                os.fsync(file.fileno())
+                _write_and_sync(file, chunks)
             scratch.replace(path)
         finally:
             scratch.unlink(missing_ok=True)
@@ -79,7 +75,7 @@ class LocalStorage(Storage):
                 path.parent.rmdir()
 
     def lock(self) -> Callable[[], None] | None:
-        _make(self.root)
+        _make_folder(self.root)
         lock = FileLock(self.root / ".lock", timeout=0, thread_local=False)
         try:
             lock.acquire()
@@ -90,15 +86,32 @@ class LocalStorage(Storage):
         return lock.release
 
 
-def _make(folder: Path) -> None:
+def _write_and_sync(file: io.BufferedWriter, chunks: Iterable[bytes | memoryview]) -> None:
+    written_back = 0
+    for chunk in chunks:
+        file.write(chunk)
+        pending = file.tell() - written_back
+        if pending >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(file.fileno(), written_back, pending, os.POSIX_FADV_DONTNEED)
+            written_back += pending
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _make_folder(folder: Path) -> None:
+    """`mkdir -p`, with each new entry made durable."""
     if not folder.is_dir():
-        _make(folder.parent)
+        _make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
         sync(folder.parent)
 
 
 def sync(path: Path) -> None:
-    """Make a file, or a folder's entries, durable. Some systems cannot do that for a folder."""
+    """Call `fsync` on a file or a folder, so that its content or its entries survive a crash.
+
+    Args:
+        path: The file or folder. Some systems cannot sync a folder, which is no error.
+    """
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:

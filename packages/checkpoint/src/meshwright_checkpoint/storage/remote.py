@@ -1,4 +1,4 @@
-"""A folder at any URL that fsspec knows."""
+"""The storage for a folder at any URL that fsspec knows, such as an S3 or GCS bucket."""
 
 import io
 from collections.abc import Iterable, Mapping
@@ -13,6 +13,8 @@ from meshwright.interfaces import Storage
 
 
 class FsspecStorage(Storage):
+    """A remote folder. `files` is fsspec's file system, and `root` the folder's path in it."""
+
     def __init__(self, location: str, options: Mapping[str, Any]) -> None:
         super().__init__(location.rstrip("/"), options)
         try:
@@ -24,13 +26,13 @@ class FsspecStorage(Storage):
 
     def sizes(self, folder: str = "") -> dict[str, int]:
         try:
-            found = self.files.find(f"{self.root}/{folder}".rstrip("/"), detail=True)
+            entries = self.files.find(f"{self.root}/{folder}".rstrip("/"), detail=True)
         except FileNotFoundError:
             return {}
         return {
-            path.removeprefix(f"{self.root}/"): int(facts["size"])
-            for path, facts in found.items()
-            if facts["type"] == "file" and not path.endswith("/")
+            path.removeprefix(f"{self.root}/"): int(info["size"])
+            for path, info in entries.items()
+            if info["type"] == "file" and not path.endswith("/")
         }
 
     def read(self, name: str) -> bytes:
@@ -51,7 +53,7 @@ class FsspecStorage(Storage):
                 for chunk in chunks:
                     file.write(chunk)
             except BaseException:
-                _abandon(file)
+                _abort_upload(file)
                 raise
 
     def delete(self, name: str) -> None:
@@ -59,7 +61,7 @@ class FsspecStorage(Storage):
             self.files.rm_file(f"{self.root}/{name}")
 
 
-def _abandon(file: Any) -> None:
+def _abort_upload(file: Any) -> None:
     """Closing an upload would publish the part that has been written."""
     if isinstance(file, fsspec.spec.AbstractBufferedFile):
         file.closed = True
