@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 import meshwright as mw
 from meshwright.cli import main
-from meshwright_cluster import RayExecutor
+from meshwright_cluster import RayExecutor, records
 from meshwright_cluster.hosts.inventory import from_file, make_host, tpu_variables
 from meshwright_cluster.workers.agent import Site, world_variables
 
@@ -65,13 +65,10 @@ def test_one_plan_serves_every_executor(caplog):
 
 def test_workers_follow_the_machines():
     plan = mw.Plan(executor={"name": "slurm", "nodes": 2, "gpus_per_node": 4})
-    assert [each.executor.workers for each in (plan, plan.replace({"executor.nodes": 3}))] == [8, 12]
-    assert [RayExecutor(tpu=name, slices=2).workers for name in ("v5e:2x4", "v6e:4x4", "v4:2x2x1", "v5p:2x2x4")] == [
-        2,
-        8,
-        2,
-        8,
-    ]
+    assert plan.executor.workers == 8
+    assert plan.replace({"executor.nodes": 3}).executor.workers == 12
+    for topology, workers in {"v5e:2x4": 2, "v6e:4x4": 8, "v4:2x2x1": 2, "v5p:2x2x4": 8}.items():
+        assert RayExecutor(tpu=topology, slices=2).workers == workers
 
 
 def test_the_script_has_what_the_plan_says():
@@ -81,14 +78,15 @@ def test_the_script_has_what_the_plan_says():
     ).splitlines()
     wanted = "nodes=2-4 ntasks-per-node=8 gpus-per-node=8 partition=big account=lab time=1-0"
     wanted += " signal=B:USR1@120 requeue mem=0 exclusive"
-    assert {f"#SBATCH --{each}" for each in wanted.split()} <= {*lines}
+    assert {f"#SBATCH --{option}" for option in wanted.split()} <= {*lines}
     assert "module load cuda" in lines
     assert not [line for line in lines if "hold" in line and line.startswith("#")]
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_bash_passes_any_text_through_a_script(tmp_path, seed):
-    text, python = odd_text(seed), tmp_path / "py thon;"
+    text = odd_text(seed)
+    python = tmp_path / "py thon;"
     python.write_text(
         f"#!{sys.executable} -S\nimport json, os, sys; print(json.dumps([os.environ['WORD'], sys.argv[-1]]))"
     )
@@ -111,9 +109,8 @@ def test_what_no_job_can_carry_is_refused():
 @pytest.mark.parametrize("seed", range(12))
 def test_a_dry_run_quotes_what_ssh_and_the_remote_shell_get(tmp_path, monkeypatch, seed):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-    done = CliRunner().invoke(
-        main, ["cluster", "up", f"--host={(text := odd_text(seed))}", f"--python={text}", "--dry-run", "--json"]
-    )
+    text = odd_text(seed)
+    done = CliRunner().invoke(main, ["cluster", "up", f"--host={text}", f"--python={text}", "--dry-run", "--json"])
     *ssh, separator, host, remote, _, request = shlex.split(json.loads(done.stdout)[0])
     assert (separator, host, shlex.split(remote)[0], json.loads(request)["token"]) == ("--", text, text, "TOKEN")
     assert "-oStrictHostKeyChecking=yes" in ssh
@@ -134,8 +131,9 @@ LIST = "# Ours\n- head\n- host: 10.0.0.2\n  gpus: 8\n  identity: keys/é\n"
     ],
 )
 def test_a_list_of_hosts_however_it_was_saved(tmp_path, saved):
-    (file := tmp_path / "hosts.YML").write_bytes(saved)
-    found = [(each.host, each.gpus, each.identity) for each in from_file(file, {"gpus": 1})]
+    file = tmp_path / "hosts.YML"
+    file.write_bytes(saved)
+    found = [(host.host, host.gpus, host.identity) for host in from_file(file, {"gpus": 1})]
     assert found == [("head", 1, None), ("10.0.0.2", 8, tmp_path / "keys/é")]
 
 
@@ -154,23 +152,32 @@ def test_a_list_of_hosts_however_it_was_saved(tmp_path, saved):
     ],
 )
 def test_a_faulty_list_is_refused(tmp_path, text, words):
-    (file := tmp_path / "hosts.yaml").write_text(text)
+    file = tmp_path / "hosts.yaml"
+    file.write_text(text)
     with pytest.raises(mw.UsageError, match=words):
         tpu_variables("c", from_file(file, {}))
 
 
+def test_only_its_user_can_read_a_record(tmp_path):
+    file = tmp_path / "default" / "cluster.json"
+    for token in ("first", "second"):
+        records.write(file, {"token": token})
+        assert records.read(file) == {"token": token}
+        assert [path.stat().st_mode & 0o777 for path in (file.parent, *file.parent.iterdir())] == [0o700, 0o600]
+
+
 def test_hosts_fill_slices_in_their_order():
     hosts = [make_host({"host": "h", "tpu": "v4:2x2x2", "slice": name}) for name in (None, "x", None, None, "x", None)]
-    found = [(each["TPU_NAME"][-1], each["TPU_WORKER_ID"]) for each in tpu_variables("c", hosts)]
+    found = [(environ["TPU_NAME"][-1], environ["TPU_WORKER_ID"]) for environ in tpu_variables("c", hosts)]
     assert found == [("0", "0"), ("x", "0"), ("0", "1"), ("1", "0"), ("x", "1"), ("1", "1")]
 
 
 def test_unequal_hosts_number_their_own_workers():
     worlds = world_variables([Site(node, f"10.0.0.{node}", 1, "", None) for node in "1123"])
-    assert [(each["LOCAL_RANK"], each["LOCAL_WORLD_SIZE"]) for each in worlds] == [
+    assert [(world["LOCAL_RANK"], world["LOCAL_WORLD_SIZE"]) for world in worlds] == [
         ("0", "2"),
         ("1", "2"),
         ("0", "1"),
         ("0", "1"),
     ]
-    assert {each["MASTER_ADDR"] for each in worlds} == {"10.0.0.1"}
+    assert {world["MASTER_ADDR"] for world in worlds} == {"10.0.0.1"}

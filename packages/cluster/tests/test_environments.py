@@ -65,7 +65,8 @@ def test_each_launcher_is_recognised(under, variables, wanted):
 def test_what_is_typed_into_the_shell_of_srun_is_one_process(tmp_path, task, size):
     """Each task has a terminal and SLURM_PTY_PORT, but only a script runs in the other tasks too."""
     code = "from meshwright.world import detect; print(getattr(detect(), 'size', 1))"
-    (tmp_path / "job.sh").write_text(line := f'"{sys.executable}" -c "{code}" > size; exit\n')
+    line = f'"{sys.executable}" -c "{code}" > size; exit\n'
+    (tmp_path / "job.sh").write_text(line)
     variables = f"{SRUN} SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_PTY_PORT=1 JAX_PLATFORMS=cpu HISTFILE="
     environ = os.environ | dict(item.split("=") for item in variables.split())
     start = "import os, sys; os.login_tty(0); os.execlp('sh', 'sh', '-c', sys.argv[1])"

@@ -25,7 +25,7 @@ def job(tmp_path, monkeypatch):
     (tmp_path / "7.json").write_text(json.dumps({"ending": {"results": ["done"]}}))
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(following, "_RETRIES", (0, 0), raising=False)
+    monkeypatch.setattr(following, "_RETRY_SECONDS", (0, 0))
     yield lambda: SlurmExecutor(folder=tmp_path).run(json.dumps, 1)
     assert not (tmp_path / "submitted").exists()
 

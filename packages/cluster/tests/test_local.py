@@ -76,7 +76,9 @@ def test_a_worker_that_dies_is_named(ending, words):
     def work(plan):
         if os.environ["RANK"] != "1":
             time.sleep(600)
-        os.kill(os.getpid(), signal.SIGKILL) if ending == "kill" else os._exit(3)
+        if ending == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        os._exit(3)
 
     with pytest.raises(mw.MeshwrightError, match=words):
         mw.launch(work, PLAN)
@@ -106,8 +108,9 @@ def test_workers_that_handle_a_signal_get_it_and_time_to_finish(tmp_path):
         (tmp_path / str(os.getpid())).touch()
         while len(list(tmp_path.iterdir())) < 3:
             time.sleep(0.01)
-        for number in (signal.SIGUSR1, signal.SIGTERM) if os.environ["RANK"] == "0" else ():
-            os.kill(driver, number)
+        if os.environ["RANK"] == "0":
+            os.kill(driver, signal.SIGUSR1)
+            os.kill(driver, signal.SIGTERM)
         time.sleep(6)  # More than one that ignores it is given.
         return set(heard)
 

@@ -17,7 +17,7 @@ from meshwright_cluster import LocalExecutor, PreemptionError
 
 
 def scripted(folder, *fates):
-    """In start n, rank 1 meets fate n. Rank 0 fails as in a broken collective, and sooner than any death is seen."""
+    """In attempt n, rank 1 meets fate n. Rank 0 fails as in a broken collective, and sooner than any death is seen."""
 
     def work():
         attempt = int(os.environ["MESHWRIGHT_ATTEMPT"])
@@ -86,7 +86,11 @@ def test_what_is_slow_for_a_reason_is_no_hang(tmp_path, delay):
     """Rank 1 only waits, as in a collective."""
 
     def work():
-        done, slowly = tmp_path / "done", lambda x: time.sleep(4.5) or x
+        def slowly(x):
+            time.sleep(4.5)
+            return x
+
+        done = tmp_path / "done"
         if os.environ["RANK"] == "1":
             while not done.exists():
                 time.sleep(0.05)

@@ -1,4 +1,4 @@
-"""Starts a run's processes and keeps them going, and recognises those that another program started."""
+"""Executors that launch a run's workers and restart them after a failure, and detection of other launchers."""
 
 from meshwright.lazy import attach_stub
 

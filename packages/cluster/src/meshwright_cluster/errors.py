@@ -1,11 +1,11 @@
-"""How a run on several workers can end, other than by an error of its own."""
+"""The errors of executors: how a distributed run can end, other than by an exception of its own."""
 
 from meshwright import MeshwrightError
 
 
 class PreemptionError(MeshwrightError):
-    """A worker was lost or hung, and the budget of preemptions is spent."""
+    """A worker was preempted, lost or hung, and no restart is left in `executor.preemptions`."""
 
 
 class ResourceError(MeshwrightError):
-    """The cluster did not give what was asked for in time."""
+    """The cluster did not grant the requested resources in time."""

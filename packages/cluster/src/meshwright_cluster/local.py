@@ -9,16 +9,16 @@ from typing import Any, Literal
 from meshwright import Plan
 from meshwright.world import World
 from meshwright_cluster.options import Supervised
-from meshwright_cluster.workers.agent import WorkerAgent, host_defaults, stop, world_variables
-from meshwright_cluster.workers.groups import Group, Start
+from meshwright_cluster.workers.agent import WorkerAgent, host_defaults, stop_workers, world_variables
+from meshwright_cluster.workers.groups import Attempt, Group
 from meshwright_cluster.workers.messages import Assignment, Order, pack
 from meshwright_cluster.workers.supervisor import Supervisor
 
 
 class LocalExecutor(Supervised):
-    """Runs a function in processes on this machine, none of which outlives the call.
+    """Runs a function in worker processes on this machine, as torchrun would. None of them outlives the call.
 
-    Workers are fresh interpreters, and get the function by value, so it may come from a script or a notebook. A key
+    Workers are new interpreters, and get the function by value, so it may come from a script or a notebook. A key
     that only `ray` or `slurm` has gives a warning.
     """
 
@@ -32,53 +32,57 @@ class LocalExecutor(Supervised):
         return self._run(plan.device, function, plan, *args)
 
     def _run(self, device: str, function: Callable[..., Any], *args: Any) -> list[Any]:
-        needs = self.preemptions, self.failures, self.hang_seconds, self.join, self.environment
-        if self.workers == 1 and not any(needs):
+        needs_own_process = self.preemptions or self.failures or self.hang_seconds or self.join or self.environment
+        if self.workers == 1 and not needs_own_process:
             return [function(*args)]
         assignment = Assignment(pack(function, *args), self.join, device)
-        return Supervisor(self, partial(_workers, self.workers)).supervise(assignment).deliver()
+        supervisor = Supervisor(self, partial(_start_group, self.workers))
+        return supervisor.supervise(assignment).unwrap()
 
 
 class LocalGroup(Group):
-    def __init__(self, start: Start, size: int, *, captures: bool) -> None:
+    """Workers whose agents are all in this process. Leaving it as a context stops them."""
+
+    def __init__(self, attempt: Attempt, size: int, *, capture_output: bool) -> None:
         self.size = size
-        self._start = start
-        self.keepers = [WorkerAgent(partial(start.emit, rank), captures=captures) for rank in range(size)]
+        self._attempt = attempt
+        self.agents = [WorkerAgent(partial(attempt.emit, rank), capture_output=capture_output) for rank in range(size)]
 
-    def tell(self, order: Order) -> None:
-        for keeper in self.keepers:
-            keeper.tell(order)
+    def send(self, order: Order) -> None:
+        for agent in self.agents:
+            agent.send(order)
 
-    def call_roll(self) -> None:
-        for rank, keeper in enumerate(self.keepers):
-            if lost := keeper.answer():
-                self._start.emit(rank, lost)
+    def check_health(self) -> None:
+        for rank, agent in enumerate(self.agents):
+            if lost := agent.check_health():
+                self._attempt.emit(rank, lost)
 
-    def stop(self, grace: float, *, gently: bool) -> None:
-        stop(self.keepers, grace, gently=gently)
+    def stop(self, grace_seconds: float, *, graceful: bool) -> None:
+        stop_workers(self.agents, grace_seconds, graceful=graceful)
 
     def __enter__(self) -> "LocalGroup":
         return self
 
     def __exit__(self, *error: Any) -> None:
-        self.stop(0, gently=False)
+        self.stop(0, graceful=False)
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
-def threads_for(workers: int) -> Mapping[str, str]:
-    """Workers on this machine share its cores."""
-    return {"OMP_NUM_THREADS": str(max(1, cores() // workers))}
+def thread_variables(workers: int) -> Mapping[str, str]:
+    """The environment with which that many workers share this machine's cores."""
+    return {"OMP_NUM_THREADS": str(max(1, usable_cores() // workers))}
 
 
 @contextmanager
-def _workers(size: int, start: Start) -> Iterator[Group]:
-    with LocalGroup(start, size, captures=False) as group:
-        site = group.keepers[0].site("", World.address)
-        for keeper, world in zip(group.keepers, world_variables([site] * size), strict=True):
-            keeper.start(
-                start.assignment, {**threads_for(size), **host_defaults(site), **os.environ, **start.environ, **world}
-            )
+def _start_group(size: int, attempt: Attempt) -> Iterator[Group]:
+    with LocalGroup(attempt, size, capture_output=False) as group:
+        site = group.agents[0].prepare_site(node="", address=World.address)
+        defaults = {**thread_variables(size), **host_defaults(site)}
+        for agent, world in zip(group.agents, world_variables([site] * size), strict=True):
+            agent.start(attempt.assignment, {**defaults, **os.environ, **attempt.environ, **world})
         yield group

@@ -20,22 +20,22 @@ _log = logging.getLogger("meshwright.cluster")
 
 
 class Supervised(Executor):
-    """An executor whose workers are watched, and started again within two budgets. It is also a decorator."""
+    """A fault-tolerant executor, which monitors its workers and restarts them within two budgets. Also a decorator."""
 
     preemptions: int = Field(0, ge=0)
-    """New starts allowed after a worker is lost or hangs."""
+    """The most restarts after a worker is preempted, lost or hung."""
     failures: int = Field(0, ge=0)
-    """New starts allowed after an exception."""
+    """The most restarts after an exception."""
     backoff_seconds: float = Field(1.0, ge=0)
-    """The first wait before a new start. It doubles while the starts fail in a row."""
+    """The wait before the first restart. It doubles while the attempts fail in a row."""
     hang_seconds: float = Field(0.0, ge=0)
-    """The longest time without a step, after which the workers count as lost. 0 is no limit."""
+    """The hang timeout: after this long without a step, the workers count as lost. 0 is no limit."""
     join: Literal["torch", "jax"] | None = None
-    """Join the processes in this framework before the function is called. `meshwright.start` and the commands need
-    none.
+    """Initialize this framework's process group before the function is called. `meshwright.start` and the commands do
+    that themselves.
     """
     environment: dict[str, str] = Field({}, exclude=True)
-    """Variables for the workers. They may hold secrets, and so are left out of a run's `plan.json`."""
+    """Environment variables for the workers. They may hold secrets, and so are left out of a run's `plan.json`."""
 
     def __init__(self, /, **values: Any) -> None:
         try:
@@ -44,7 +44,11 @@ class Supervised(Executor):
             raise explain(error, type(self), "executor") from None
 
     def __call__(self, function: Callable[_P, _T]) -> Callable[_P, list[_T]]:
-        """As a decorator: calling the function then runs it in every worker, and gives the results by rank."""
+        """Decorate a function, so that calling it runs it in every worker and gives the results by rank.
+
+        Args:
+            function: What each worker runs.
+        """
 
         @wraps(function)
         def on_workers(*args: _P.args, **kwargs: _P.kwargs) -> list[_T]:
@@ -54,58 +58,75 @@ class Supervised(Executor):
 
     @model_validator(mode="before")
     @classmethod
-    def _leave_out_the_others_keys(cls, values: Any) -> Any:
-        """So that one plan serves all three."""
-        if isinstance(values, Mapping):
-            for key in sorted(values.keys() - cls.model_fields.keys()):
-                if owners := [
-                    each.name for each in meshwright_executors() if key in resolve_name(each.target).model_fields
-                ]:
-                    _log.warning("executor.%s has no effect here: it is for %s.", key, " and ".join(owners))
-                    values = {name: value for name, value in values.items() if name != key}
+    def _drop_keys_of_other_executors(cls, values: Any) -> Any:
+        """With a warning, so that one plan serves all three executors."""
+        if not isinstance(values, Mapping):
+            return values
+        for key in sorted(values.keys() - cls.model_fields.keys()):
+            if owners := _executors_with_key(key):
+                _log.warning("executor.%s has no effect here: it is for %s.", key, " and ".join(owners))
+                values = {name: value for name, value in values.items() if name != key}
         return values
 
     @field_validator("hang_seconds")
     @classmethod
-    def _check_limit(cls, seconds: float) -> float:
+    def _check_hang_seconds(cls, seconds: float) -> float:
         if 0 < seconds < 3:
             raise ValueError("workers report once a second, so it should be 3 or more, or 0 for no limit")
         return seconds
 
     @field_validator("environment", mode="before")
     @classmethod
-    def _check_variables(cls, given: Any) -> Any:
-        if not isinstance(given, Mapping):
-            return given
-        for name, value in given.items():
+    def _check_variables(cls, variables: Any) -> Any:
+        if not isinstance(variables, Mapping):
+            return variables
+        for name, value in variables.items():
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name)):
                 raise ValueError(f"{name!r} is not the name of a variable")
             if isinstance(value, bool) or not isinstance(value, str | int | float) or "\0" in str(value):
                 raise ValueError(f"{name} should be text, in quotes")
-        return {name: str(value) for name, value in given.items()}
+        return {name: str(value) for name, value in variables.items()}
+
+    def _framework(self, plan: Plan | None) -> str | None:
+        """The framework that the workers will use, if it is known."""
+        if self.join or plan is None:
+            return self.join
+        return plan.framework
 
     def _derive_workers(self, count: int, source: str) -> None:
-        """It is not marked as given, so that it follows when the plan is changed."""
+        """Set `workers` without marking it as given, so that it follows when the plan is changed."""
         if "workers" in self.model_fields_set and self.workers != count:
             raise ValueError(f"executor.workers = {self.workers}, but there are {count} for {source}. Remove the key.")
         self.__dict__["workers"] = count
 
 
-def group_sizes(workers: int, least: int | None, unit: int, plan: Plan | None, devices_each: int) -> list[int]:
-    """The numbers of workers with which a run may go on, largest first: whole units that its mesh can be laid over."""
+def group_sizes(
+    workers: int, min_workers: int | None, multiple: int, plan: Plan | None, devices_per_worker: int
+) -> list[int]:
+    """The numbers of workers with which an elastic run may go on, largest first.
 
-    def fits(size: int) -> bool:
+    They go down in steps of `multiple`, which is a node's or a slice's workers, and the plan's mesh must fit each.
+    """
+
+    def fits_mesh(size: int) -> bool:
+        if plan is None:
+            return True
         try:
-            if plan is not None and (mesh := plan.section("mesh")) is not None:
-                mesh.lay_out(plan, size * devices_each)
+            if (mesh := plan.section("mesh")) is not None:
+                mesh.lay_out(plan, size * devices_per_worker)
         except UsageError:
             return False
         return True
 
-    sizes = [workers, *filter(fits, range(workers - unit, (least or workers) - 1, -unit))]
-    if len(sizes) == 1 and (least or workers) < workers:
+    fewest = min_workers or workers
+    smaller = [size for size in range(workers - multiple, fewest - 1, -multiple) if fits_mesh(size)]
+    if fewest < workers and not smaller:
         raise UsageError(
-            f"executor.min_workers = {least}, but this run fits no group from there to {workers - 1} workers. "
+            f"executor.min_workers = {min_workers}, but this run fits no group from there to {workers - 1} workers. "
             "Lower it, or leave an axis of the mesh at -1."
         )
-    return sizes
+    return [workers, *smaller]
+
+
+def _executors_with_key(key: str) -> list[str]:
+    return [choice.name for choice in meshwright_executors() if key in resolve_name(choice.target).model_fields]

@@ -17,18 +17,23 @@ def meshwright_sections() -> Iterator[Section]:
 
 @hookimpl
 def meshwright_executors() -> Iterator[Choice]:
-    for name, kind in {"local": "Local", "ray": "Ray", "slurm": "Slurm"}.items():
-        yield Choice(name, f"meshwright_cluster.{name}:{kind}Executor")
+    yield Choice("local", "meshwright_cluster.local:LocalExecutor")
+    yield Choice("ray", "meshwright_cluster.ray:RayExecutor")
+    yield Choice("slurm", "meshwright_cluster.slurm:SlurmExecutor")
 
 
 @hookimpl
 def meshwright_commands() -> Iterator[Command]:
-    for name, summary in {"up": "start Ray on hosts.", "down": "stop it.", "status": "show its nodes."}.items():
-        yield Command(f"cluster {name}", f"meshwright_cluster.hosts.commands:{name}", summary=summary)
+    yield Command("cluster up", "meshwright_cluster.hosts.commands:up", summary="start Ray on hosts.")
+    yield Command("cluster down", "meshwright_cluster.hosts.commands:down", summary="stop it.")
+    yield Command("cluster status", "meshwright_cluster.hosts.commands:status", summary="show its nodes.")
 
 
 @hookimpl
 def meshwright_launch_environments() -> Iterator[Candidate]:
     # The innermost launcher first: mpirun runs inside a job of SLURM or LSF, and jsrun sets Open MPI's variables.
-    for name, priority in (("kubeflow", 50), ("lsf", 40), ("mpirun", 30), ("srun", 20), ("tpu_vm", 10)):
-        yield Candidate(name, f"meshwright_cluster.environments:from_{name}", priority=priority)
+    yield Candidate("kubeflow", "meshwright_cluster.environments:from_kubeflow", priority=50)
+    yield Candidate("lsf", "meshwright_cluster.environments:from_lsf", priority=40)
+    yield Candidate("mpirun", "meshwright_cluster.environments:from_mpirun", priority=30)
+    yield Candidate("srun", "meshwright_cluster.environments:from_srun", priority=20)
+    yield Candidate("tpu_vm", "meshwright_cluster.environments:from_tpu_vm", priority=10)

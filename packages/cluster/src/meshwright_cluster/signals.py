@@ -1,4 +1,4 @@
-"""Handles signals for a while."""
+"""Installs signal handlers for the length of a block."""
 
 import signal
 import threading
@@ -7,11 +7,11 @@ from contextlib import ExitStack, contextmanager
 
 
 @contextmanager
-def handling(numbers: Iterable[int], handle: Callable[[int], object]) -> Iterator[None]:
-    """Outside the main thread, which alone can handle them, it does nothing."""
+def handling_signals(numbers: Iterable[int], handle: Callable[[int], object]) -> Iterator[None]:
+    """Call `handle` with each of these signals. Outside the main thread, which alone can, it does nothing."""
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             for number in numbers:
-                former = signal.signal(number, lambda received, frame: handle(received))
-                stack.callback(signal.signal, number, former or signal.SIG_DFL)
+                previous = signal.signal(number, lambda received, frame: handle(received))
+                stack.callback(signal.signal, number, previous or signal.SIG_DFL)
         yield

@@ -17,11 +17,10 @@ from meshwright.options import Options, PlanPath, validate
 from meshwright.plan_files import read_values
 from meshwright_cluster.host_lists import expand_counts, expand_hosts
 from meshwright_cluster.ray.settings import Slice
-from meshwright_cluster.slurm.following import slurm
+from meshwright_cluster.slurm.programs import run_slurm
 
 #: What Ray takes as a label's value.
-LABEL = r"^[A-Za-z0-9]([A-Za-z0-9_.-]{0,38}[A-Za-z0-9])?$"
-_NODE = "-P", "-m", f"{__package__}.node"
+LABEL_PATTERN = r"^[A-Za-z0-9]([A-Za-z0-9_.-]{0,38}[A-Za-z0-9])?$"
 _SSH_KEYS = ("user", "ssh_port", "identity", "known_hosts")
 
 
@@ -29,7 +28,7 @@ class Host(Options):
     """An entry in the list of hosts of `meshwright cluster up`."""
 
     host: str | None = Field(None, min_length=1)
-    """Its name for SSH. If absent, this machine."""
+    """The host's name for SSH. If absent, this machine."""
     user: str | None = Field(None, min_length=1)
     """The user who logs in. If absent, SSH's own choice."""
     ssh_port: int | None = Field(None, gt=0, lt=2**16)
@@ -47,11 +46,11 @@ class Host(Options):
     gpus: int | None = Field(None, ge=0)
     """How many GPUs Ray must find there."""
     tpu: str | None = None
-    """The kind of its slice, such as `v5e:4x4`. List a slice's hosts by worker id."""
-    slice: str | None = Field(None, pattern=LABEL)
-    """The name of its slice. Hosts without one fill slices in order."""
+    """The topology of its TPU slice, such as `v5e:4x4`. List a slice's hosts by worker id."""
+    slice: str | None = Field(None, pattern=LABEL_PATTERN)
+    """The name of its TPU slice. Hosts without one fill slices in order."""
     resources: dict[str, PositiveFloat] = {}  # noqa: RUF012 - pydantic copies it
-    """Further Ray resources that it offers, by name."""
+    """Custom Ray resources that it offers, by name."""
 
     @field_validator("host", "user", "address", "slice", mode="before")
     @classmethod
@@ -69,37 +68,55 @@ class Host(Options):
     def _check(self) -> Self:
         if self.slice and not self.tpu:
             raise ValueError(f"The slice {self.slice} needs its kind. Give tpu, such as v5e:4x4.")
-        if self.host is None and (given := [key for key in _SSH_KEYS if getattr(self, key)]):
-            raise ValueError(f"{given[0]} is for SSH, and no host is named. Name one, or remove it.")
+        ssh_keys = [key for key in _SSH_KEYS if getattr(self, key)]
+        if self.host is None and ssh_keys:
+            raise ValueError(f"{ssh_keys[0]} is for SSH, and no host is named. Name one, or remove it.")
         return self
 
     def __str__(self) -> str:
         return self.host or "this host"
 
-    def expected(self) -> dict[str, float]:
-        wanted = {"CPU": self.cpus, "GPU": self.gpus, "TPU": self.tpu and Slice(self.tpu).chips_each}
-        return self.resources | {key: float(amount) for key, amount in wanted.items() if amount}
+    def offered_resources(self) -> dict[str, float]:
+        """What its node is told to offer, beside what Ray detects."""
+        resources = dict(self.resources)
+        if self.cpus is not None:
+            resources["CPU"] = self.cpus
+        return resources
 
-    def command(self, verb: str, *, over_ssh: bool) -> list[str]:
-        """What runs the node's program there."""
-        program = [self.python or sys.executable, *_NODE, verb]
+    def expected_resources(self) -> dict[str, float]:
+        """What its node must have once it has started."""
+        tpu_chips = Slice(self.tpu).chips_per_host if self.tpu else None
+        devices = {"CPU": self.cpus, "GPU": self.gpus, "TPU": tpu_chips}
+        return self.resources | {name: float(amount) for name, amount in devices.items() if amount}
+
+    def node_command(self, verb: str, *, over_ssh: bool) -> list[str]:
+        """The command that runs a verb of `node.py` on this host."""
+        command = [self.python or sys.executable, "-P", "-m", f"{__package__}.node", verb]
         if self.host is None or not over_ssh:
-            return program
-        options = {"BatchMode": "yes", "StrictHostKeyChecking": "yes", "ConnectTimeout": "20"}
-        for key, path in (("IdentityFile", self.identity), ("UserKnownHostsFile", self.known_hosts)):
-            if path is not None:  # ssh splits such a value at spaces, and expands %.
-                options[key] = '"' + re.sub(r'(["\\])', r"\\\1", str(path)).replace("%", "%%") + '"'
-        flags = [f"-o{key}={value}" for key, value in options.items()]
-        flags += [word for flag, x in (("-l", self.user), ("-p", self.ssh_port)) if x for word in (flag, str(x))]
-        return ["ssh", "-T", *flags, "--", self.host, shlex.join(program)]
+            return command
+        return ["ssh", "-T", *self._ssh_flags(), "--", self.host, shlex.join(command)]
 
-    def step(self) -> list[str]:
-        """What runs a node for as long as the allocation lasts."""
-        shape = "--nodes=1", "--ntasks=1", f"--nodelist={self.host}", f"--cpus-per-task={max(1, self.cpus or 1)}"
-        return ["srun", "--overlap", "--export=ALL", "--cpu-bind=none", *shape, *self.command("serve", over_ssh=False)]
+    def srun_command(self) -> list[str]:
+        """The command that runs this host's node as a job step, for as long as the allocation lasts."""
+        resources = ["--nodes=1", "--ntasks=1", f"--nodelist={self.host}", f"--cpus-per-task={self.cpus or 1}"]
+        serve = self.node_command("serve", over_ssh=False)
+        return ["srun", "--overlap", "--export=ALL", "--cpu-bind=none", *resources, *serve]
+
+    def _ssh_flags(self) -> list[str]:
+        flags = ["-oBatchMode=yes", "-oStrictHostKeyChecking=yes", "-oConnectTimeout=20"]
+        if self.identity is not None:
+            flags.append(f"-oIdentityFile={_quote_for_ssh(self.identity)}")
+        if self.known_hosts is not None:
+            flags.append(f"-oUserKnownHostsFile={_quote_for_ssh(self.known_hosts)}")
+        if self.user:
+            flags += ["-l", self.user]
+        if self.ssh_port:
+            flags += ["-p", str(self.ssh_port)]
+        return flags
 
 
 def from_file(path: Path, defaults: dict[str, Any]) -> list[Host]:
+    """The hosts that a file lists. `defaults` has values for the keys that an entry lacks."""
     entries = read_values(path, "list of hosts")
     if isinstance(entries, dict) and entries.keys() == {"hosts"}:
         entries = entries["hosts"]
@@ -111,27 +128,24 @@ def from_file(path: Path, defaults: dict[str, Any]) -> list[Host]:
             raise UsageError(f"{path}, entry {number}: {entry!r} is no host. Write a name in quotes, or keys.")
         if isinstance(entry, dict) and entry.get("host", "") is None:
             raise UsageError(f"{path}, entry {number}: host is empty. Name one, or for this machine remove the key.")
+        values = {"host": entry} if isinstance(entry, str) else entry
         try:
-            hosts.append(make_host(defaults | ({"host": entry} if isinstance(entry, str) else entry)))
+            hosts.append(make_host(defaults | values))
         except UsageError as error:
             raise UsageError(f"{path}, entry {number}: {error}") from None
     return hosts
 
 
 def from_allocation(defaults: dict[str, Any]) -> list[Host]:
+    """The nodes of the SLURM allocation that this process runs in."""
     if "SLURM_JOB_NODELIST" not in os.environ:
         raise UsageError("--slurm works inside an allocation. Run it in a batch script, or under salloc.")
-    if given := [key for key in (*_SSH_KEYS, "address") if key in defaults]:
-        raise UsageError(f"--slurm reaches the nodes with srun. Remove --{given[0].replace('_', '-')}.")
+    if conflicting := [key for key in (*_SSH_KEYS, "address") if key in defaults]:
+        raise UsageError(f"--slurm reaches the nodes with srun. Remove --{conflicting[0].replace('_', '-')}.")
     hosts = []
     names = expand_hosts(os.environ["SLURM_JOB_NODELIST"])
     for name, cpus in zip(names, expand_counts(os.environ["SLURM_JOB_CPUS_PER_NODE"]), strict=True):
-        found = re.search(r"NodeAddr=(\S+)", slurm("scontrol", "show", "node", name).stdout)
-        try:
-            address = socket.gethostbyname(found[1] if found else name)
-        except OSError as error:
-            raise UsageError(f"The node {name} has no address here ({error}). List the hosts in a file.") from None
-        hosts.append(make_host({"host": name, "address": address, "cpus": cpus} | defaults))
+        hosts.append(make_host({"host": name, "address": _slurm_node_address(name), "cpus": cpus} | defaults))
     return hosts
 
 
@@ -142,26 +156,47 @@ def make_host(values: dict[str, Any]) -> Host:
         raise UsageError(str(error).replace("The plan has no key", "A host has no key")) from None
 
 
-def tpu_variables(cluster: str, hosts: list[Host]) -> list[dict[str, str]]:
-    """A slice's hosts are listed in the order of their worker ids. Those with no `slice` fill one after another."""
-    unnamed = Counter[str]()
-    counts = Counter[str]()
-    kinds = dict[str, Slice]()
-    found = list[dict[str, str]]()
+def tpu_variables(cluster_name: str, hosts: list[Host]) -> list[dict[str, str]]:
+    """For each host, the variables that tell Ray its TPU slice and worker id.
+
+    A slice's hosts are listed in the order of their worker ids. Those with no `slice` fill one after another.
+    """
+    unnamed_hosts_by_pod_type = Counter[str]()
+    hosts_by_slice = Counter[str]()
+    slices: dict[str, Slice] = {}
+    variables: list[dict[str, str]] = []
     for host in hosts:
         if host.tpu is None:
-            found.append({})
+            variables.append({})
             continue
-        kind = Slice(host.tpu)
-        name = host.slice or f"{cluster}-{kind.pod_type}-{unnamed[kind.pod_type] // kind.hosts}"
-        unnamed[kind.pod_type] += host.slice is None
-        if kinds.setdefault(name, kind).pod_type != kind.pod_type:
+        tpu_slice = Slice(host.tpu)
+        name = host.slice
+        if name is None:
+            slice_number = unnamed_hosts_by_pod_type[tpu_slice.pod_type] // tpu_slice.hosts
+            name = f"{cluster_name}-{tpu_slice.pod_type}-{slice_number}"
+            unnamed_hosts_by_pod_type[tpu_slice.pod_type] += 1
+        if slices.setdefault(name, tpu_slice).pod_type != tpu_slice.pod_type:
             raise UsageError(f"The hosts of the slice {name} name different kinds of TPU. Give them the same.")
-        found.append(kind.variables(name, counts[name]))
-        counts[name] += 1
-    for name, kind in kinds.items():
-        if counts[name] != kind.hosts:
+        variables.append(tpu_slice.variables(name, worker_id=hosts_by_slice[name]))
+        hosts_by_slice[name] += 1
+    for name, tpu_slice in slices.items():
+        if hosts_by_slice[name] != tpu_slice.hosts:
             raise UsageError(
-                f"A {kind.pod_type} has {kind.hosts} host(s), and {counts[name]} are listed for {name}. List each once."
+                f"A {tpu_slice.pod_type} has {tpu_slice.hosts} host(s), and {hosts_by_slice[name]} are listed for "
+                f"{name}. List each once."
             )
-    return found
+    return variables
+
+
+def _quote_for_ssh(path: Path) -> str:
+    """ssh splits an option's value at spaces, and expands %."""
+    escaped = re.sub(r'(["\\])', r"\\\1", str(path)).replace("%", "%%")
+    return f'"{escaped}"'
+
+
+def _slurm_node_address(name: str) -> str:
+    match = re.search(r"NodeAddr=(\S+)", run_slurm("scontrol", "show", "node", name).stdout)
+    try:
+        return socket.gethostbyname(match[1] if match else name)
+    except OSError as error:
+        raise UsageError(f"The node {name} has no address here ({error}). List the hosts in a file.") from None

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
@@ -21,7 +20,7 @@ from meshwright_cluster.local import LocalExecutor, LocalGroup
 from meshwright_cluster.options import Supervised, group_sizes
 from meshwright_cluster.ray.settings import Slice, client_variables, private_variables, scratch_folder
 from meshwright_cluster.records import find_cluster
-from meshwright_cluster.workers.groups import Group, Outcome, Start
+from meshwright_cluster.workers.groups import Attempt, Group, Outcome
 from meshwright_cluster.workers.messages import Assignment, pack
 from meshwright_cluster.workers.supervisor import Supervisor
 
@@ -41,27 +40,27 @@ class RayExecutor(Supervised):
     process belongs to, or else a private one on this machine.
     """
     min_workers: int | None = Field(None, gt=0)
-    """The fewest workers with which the run goes on. If absent, it needs all."""
+    """For elastic training: the fewest workers with which the run goes on. If absent, it needs all."""
     cpus: float = Field(1.0, ge=0)
-    """For each worker, and also its number of threads."""
+    """The CPUs for each worker, and also its number of threads."""
     gpus: int | None = Field(None, ge=0)
-    """For each worker; only JAX can use several. If absent, 1 if `device` is `cuda`, or is `auto` and the cluster has
-    any, and without a plan 0.
+    """The GPUs for each worker; only JAX can use several. If absent, 1 if `device` is `cuda`, or is `auto` and the
+    cluster has any, and without a plan 0.
     """
     tpu: str | None = None
-    """A topology such as `v5e:4x4`. There is then a worker for each host of each slice."""
+    """A TPU topology, such as `v5e:4x4`. There is then a worker for each host of each slice."""
     slices: int = Field(1, gt=0)
-    """How many slices of that topology."""
+    """How many TPU slices of that topology (multislice)."""
     resources: dict[str, PositiveFloat] = {}  # noqa: RUF012 - pydantic copies it
-    """Further Ray resources for each worker, by name."""
+    """Custom Ray resources for each worker, by name."""
     runtime_env: dict[str, Any] = Field({}, exclude=True)
     """Ray's runtime environment, such as `{ working_dir = "." }`. It is left out of a run's `plan.json`."""
     wait_seconds: float = Field(300.0, gt=0)
-    """How long each start waits for its resources."""
+    """How long each attempt waits for its resources."""
     preemptions: int = Field(10, ge=0)
-    """New starts allowed after a worker is lost or hangs."""
+    """The most restarts after a worker is preempted, lost or hung."""
     hang_seconds: float = Field(900.0, ge=0)
-    """The longest time without a step, after which the workers count as lost. 0 is no limit."""
+    """The hang timeout: after this long without a step, the workers count as lost. 0 is no limit."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -73,64 +72,86 @@ class RayExecutor(Supervised):
             raise ValueError('executor.slices needs a kind of slice. Set executor.tpu, such as "v5e:4x4".')
         if (self.min_workers or 1) > self.workers:
             raise ValueError(f"executor.min_workers is more than the {self.workers} worker(s). Lower it.")
-        if named := self.resources.keys() & {"CPU", "GPU", "TPU"}:
-            raise ValueError(f"executor.resources cannot have {min(named)}. Set executor.cpus, gpus or tpu.")
+        if reserved := self.resources.keys() & {"CPU", "GPU", "TPU"}:
+            raise ValueError(f"executor.resources cannot have {min(reserved)}. Set executor.cpus, gpus or tpu.")
         return self
 
     def run(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         return self._run(Assignment(pack(function, *args), self.join), None)
 
     def launch(self, function: Callable[..., Any], plan: Plan, *args: Any) -> list[Any]:
-        cache = hashlib.sha256(json.dumps(plan.to_dict()).encode()).hexdigest()[:16]
-        return self._run(Assignment(pack(function, plan, *args), self.join, plan.device, cache), plan)
+        cache_name = hashlib.sha256(json.dumps(plan.to_dict()).encode()).hexdigest()[:16]
+        return self._run(Assignment(pack(function, plan, *args), self.join, plan.device, cache_name), plan)
 
     def _run(self, assignment: Assignment, plan: Plan | None) -> list[Any]:
         require("ray")
-        framework = self.join or (plan and plan.framework)
-        if framework == "torch" and (self.tpu or (self.gpus or 0) > 1):
+        if self._framework(plan) == "torch" and (self.tpu or (self.gpus or 0) > 1):
             raise UsageError("In PyTorch a worker drives one GPU, and no TPU. Use more workers, or JAX.")
-        unit, devices = (Slice(self.tpu).hosts, Slice(self.tpu).chips_each) if self.tpu else (1, self.gpus or 1)
-        sizes = group_sizes(self.workers, self.min_workers, unit, plan, devices)
-        # None leaves it to the cluster: one each, if it has any.
-        gpus = {"auto": None, "cuda": 1}.get(plan.device.partition(":")[0], 0) if plan and not self.tpu else 0
-        options = self.model_copy(update={"gpus": gpus if self.gpus is None else self.gpus})
-        if isinstance(folder := self.runtime_env.get("working_dir"), str):
-            located = folder if "://" in folder else str(locate(folder))
+        sizes = self._group_sizes(plan)
+        options = self.model_copy(update={"gpus": self._gpus_per_worker(plan)})
+        working_dir = self.runtime_env.get("working_dir")
+        if isinstance(working_dir, str):
+            located = working_dir if "://" in working_dir else str(locate(working_dir))
             options = options.model_copy(update={"runtime_env": self.runtime_env | {"working_dir": located}})
             assignment = replace(assignment, folder=None)
-        with ExitStack() as stack:
-            if (address := self.address or _ambient_address()) is None:
-                scratch = stack.enter_context(scratch_folder())
-                environ = private_variables(scratch, self.tpu)
-            else:
-                address, token = find_cluster(address)
-                scratch = None
-                environ = client_variables(address, token)
-            level = logging.getLogger("meshwright").getEffectiveLevel()
-            work = pack(_drive, options, address, scratch, sizes, assignment, level)
-            client = Supervisor(LocalExecutor(), partial(_client, environ), mark="").supervise(Assignment(work))
-        if client.kind == "lost" and client.signal is None:
-            raise MeshwrightError(
-                f"The connection to Ray at {address or 'this machine'} was lost. Check its head node."
-            )
-        outcome: Outcome = replace(client, rank=None).deliver()[0]
-        return outcome.deliver()
+        return _run_in_client_process(options, sizes, assignment).unwrap()
+
+    def _group_sizes(self, plan: Plan | None) -> list[int]:
+        if not self.tpu:
+            return group_sizes(self.workers, self.min_workers, 1, plan, self.gpus or 1)
+        tpu_slice = Slice(self.tpu)
+        return group_sizes(self.workers, self.min_workers, tpu_slice.hosts, plan, tpu_slice.chips_per_host)
+
+    def _gpus_per_worker(self, plan: Plan | None) -> int | None:
+        """None leaves it to the cluster: one each, if it has any."""
+        if self.gpus is not None:
+            return self.gpus
+        if plan is None or self.tpu:
+            return 0
+        device_type = plan.device.partition(":")[0]
+        if device_type == "auto":
+            return None
+        return 1 if device_type == "cuda" else 0
+
+
+def _run_in_client_process(options: RayExecutor, sizes: list[int], assignment: Assignment) -> Outcome:
+    """Start Ray's client as one local worker, with Ray's settings in its environment, and give what it returns."""
+    address = options.address or _ambient_address()
+    with ExitStack() as stack:
+        if address is None:
+            scratch = stack.enter_context(scratch_folder())
+            environ = private_variables(scratch, options.tpu)
+        else:
+            scratch = None
+            address, token = find_cluster(address)
+            environ = client_variables(address, token)
+        log_level = logging.getLogger("meshwright").getEffectiveLevel()
+        work = pack(_client_main, options, address, scratch, sizes, assignment, log_level)
+        supervisor = Supervisor(LocalExecutor(), partial(_start_client, environ), line_prefix="")
+        client_outcome = supervisor.supervise(Assignment(work))
+    if client_outcome.kind == "lost" and client_outcome.signal is None:
+        raise MeshwrightError(f"The connection to Ray at {address or 'this machine'} was lost. Check its head node.")
+    workers_outcome: Outcome = replace(client_outcome, rank=None).unwrap()[0]
+    return workers_outcome
 
 
 @contextmanager
-def _client(environ: dict[str, str], start: Start) -> Iterator[Group]:
-    with LocalGroup(start, 1, captures=True) as group:
-        group.keepers[0].start(start.assignment, {**os.environ, **environ})
+def _start_client(environ: dict[str, str], attempt: Attempt) -> Iterator[Group]:
+    with LocalGroup(attempt, 1, capture_output=True) as group:
+        group.agents[0].start(attempt.assignment, {**os.environ, **environ})
         yield group
 
 
-def _drive(*args: Any) -> Outcome:
-    outcome: Outcome = import_module(f"{__name__}.client").drive(*args)
-    return outcome
+def _client_main(*args: Any) -> Outcome:
+    from .client import supervise_on_ray  # It imports Ray, which only the client's process may do.
+
+    return supervise_on_ray(*args)
 
 
 def _ambient_address() -> str | None:
-    """That of the cluster which this process has joined, or which started it."""
-    if (ray := sys.modules.get("ray")) is not None and ray.is_initialized():
+    """The address of the cluster that this process has joined, or that started it."""
+    ray = sys.modules.get("ray")
+    if ray is not None and ray.is_initialized():
         return str(ray.get_runtime_context().gcs_address)
-    return None if (address := os.environ.get("RAY_ADDRESS", "local")) in ("", "local") else address
+    address = os.environ.get("RAY_ADDRESS", "local")
+    return None if address in ("", "local") else address

@@ -1,5 +1,6 @@
 """The SLURM executor. The supervisor runs in the batch job, which therefore outlives the command that submits it."""
 
+import math
 import re
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, Self
@@ -10,13 +11,35 @@ from meshwright import Plan, UsageError
 from meshwright.options import PlanPath
 from meshwright_cluster.options import Supervised, group_sizes
 from meshwright_cluster.slurm import following, scripts
-from meshwright_cluster.slurm.calls import describe
+from meshwright_cluster.slurm.calls import describe_call
 
-# Those that have a key of their own, or on which following and requeueing depend.
-_KEYS = {"nodes": "nodes", "ntasks": "workers", "ntasks-per-node": "workers", "gpus-per-node": "gpus_per_node"}
-_KEYS |= {"partition": "partition", "account": "account", "time": "time", "signal": "save_seconds", "output": "folder"}
-_KEYS |= {"gpus-per-task": "gpus_per_node", "gpu-bind": "gpus_per_node"}
-_FIXED = ("job-name", "chdir", "error", "open-mode", "requeue", "no-requeue", "array", "wrap", "wait", "clusters")
+# The options of sbatch that have a key of their own.
+_KEY_BY_SBATCH_OPTION = {
+    "nodes": "nodes",
+    "ntasks": "workers",
+    "ntasks-per-node": "workers",
+    "gpus-per-node": "gpus_per_node",
+    "gpus-per-task": "gpus_per_node",
+    "gpu-bind": "gpus_per_node",
+    "partition": "partition",
+    "account": "account",
+    "time": "time",
+    "signal": "save_seconds",
+    "output": "folder",
+}
+# Those on which following and requeueing a job depend.
+_RESERVED_SBATCH_OPTIONS = (
+    "job-name",
+    "chdir",
+    "error",
+    "open-mode",
+    "requeue",
+    "no-requeue",
+    "array",
+    "wrap",
+    "wait",
+    "clusters",
+)
 
 
 class SlurmExecutor(Supervised):
@@ -27,9 +50,11 @@ class SlurmExecutor(Supervised):
     is_remote: ClassVar[bool] = True
 
     nodes: int | None = Field(None, gt=0)
-    """If absent, what the workers need. Without `workers`, there is a worker for each GPU, or else for each node."""
+    """The nodes to ask for. If absent, what the workers need. Without `workers`, there is a worker for each GPU, or
+    else for each node.
+    """
     min_workers: int | None = Field(None, gt=0)
-    """The fewest workers with which the run goes on. If absent, it needs all."""
+    """For elastic training: the fewest workers with which the run goes on. If absent, it needs all."""
     gpus_per_node: int | None = Field(None, gt=0)
     """The GPUs to ask for on each node. If absent, none."""
     partition: str | None = Field(None, min_length=1)
@@ -47,19 +72,19 @@ class SlurmExecutor(Supervised):
     python: str | None = Field(None, min_length=1)
     """The Python on the nodes. If absent, the one that submits."""
     folder: PlanPath | None = None
-    """For each job's output, `ID.log`, and its result, `ID.json`; the nodes must see it. If absent, `slurm` in the
-    working directory.
+    """The folder for each job's output, `ID.log`, and its result, `ID.json`; the nodes must see it. If absent, `slurm`
+    in the working directory.
     """
     offline: bool = True
     """The commands download the model before they submit, and the job reads only the cache."""
     preemptions: int = Field(10, ge=0)
-    """New starts allowed after a worker is lost or hangs."""
+    """The most restarts after a worker is preempted, lost or hung."""
     hang_seconds: float = Field(900.0, ge=0)
-    """The longest time without a step, after which the workers count as lost. 0 is no limit."""
+    """The hang timeout: after this long without a step, the workers count as lost. 0 is no limit."""
 
     @field_validator("setup", mode="before")
     @classmethod
-    def _one_line(cls, value: Any) -> Any:
+    def _accept_one_line(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
     @field_validator("time", mode="before")
@@ -73,14 +98,14 @@ class SlurmExecutor(Supervised):
 
     @field_validator("sbatch")
     @classmethod
-    def _check_options(cls, given: dict[str, Any]) -> dict[str, Any]:
-        options = {name.removeprefix("--").replace("_", "-"): value for name, value in given.items()}
+    def _check_sbatch_options(cls, as_written: dict[str, Any]) -> dict[str, Any]:
+        options = {name.removeprefix("--").replace("_", "-"): value for name, value in as_written.items()}
         for name in options:
             if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
                 raise ValueError(f"{name!r} is not the long name of an option, such as mem or cpus-per-task")
-            if name in _KEYS:
-                raise ValueError(f"set executor.{_KEYS[name]} instead of {name}")
-            if name in _FIXED:
+            if name in _KEY_BY_SBATCH_OPTION:
+                raise ValueError(f"set executor.{_KEY_BY_SBATCH_OPTION[name]} instead of {name}")
+            if name in _RESERVED_SBATCH_OPTIONS:
                 raise ValueError(f"{name} is the executor's own, so remove it")
         return options
 
@@ -89,20 +114,22 @@ class SlurmExecutor(Supervised):
         if "workers" not in self.model_fields_set:
             self._derive_workers((self.nodes or 1) * (self.gpus_per_node or 1), "")
         nodes = self.node_count
-        if nodes and (self.workers % nodes or (self.gpus_per_node or 0) % (self.workers // nodes)):
+        if nodes and not self._divides_evenly(nodes):
             raise ValueError(
                 f"executor.workers = {self.workers} cannot share {nodes} node(s) and their GPUs evenly. Remove the key."
             )
         if self.min_workers is not None and not (nodes and self.min_workers <= self.workers):
             raise ValueError(f"executor.min_workers needs executor.nodes, and can be at most {self.workers}.")
-        if self.time is not None and 0 < scripts.seconds_in(self.time) <= self.save_seconds:
+        if self.time is not None and 0 < scripts.parse_time_limit(self.time) <= self.save_seconds:
             raise ValueError(f"executor.time leaves no time before the last {self.save_seconds} s. Lower save_seconds.")
         return self
 
     @property
     def node_count(self) -> int | None:
         """The nodes that the job asks for. None leaves it to SLURM."""
-        return self.nodes or (-(-self.workers // self.gpus_per_node) if self.gpus_per_node else None)
+        if self.nodes or not self.gpus_per_node:
+            return self.nodes
+        return math.ceil(self.workers / self.gpus_per_node)
 
     def run(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         return following.submit_and_follow(self._job(function, None, args))
@@ -113,13 +140,18 @@ class SlurmExecutor(Supervised):
     def script(self, function: Callable[..., Any], plan: Plan, *args: Any) -> str:
         return self._job(function, plan, args).script
 
+    def _divides_evenly(self, nodes: int) -> bool:
+        workers_per_node, remainder = divmod(self.workers, nodes)
+        return remainder == 0 and (self.gpus_per_node or 0) % workers_per_node == 0
+
     def _job(self, function: Callable[..., Any], plan: Plan | None, args: tuple[Any, ...]) -> scripts.Job:
-        each = self.workers // (self.node_count or self.workers)
-        gpus = (self.gpus_per_node or each) // each
-        if gpus > 1 and (self.join or (plan and plan.framework)) == "torch":
+        workers_per_node = self.workers // self.node_count if self.node_count else 1
+        devices_per_worker = self.gpus_per_node // workers_per_node if self.gpus_per_node else 1
+        if devices_per_worker > 1 and self._framework(plan) == "torch":
             raise UsageError("In PyTorch a worker drives one GPU. Remove executor.workers, to have one for each.")
-        has_gpus = self.gpus_per_node or any("gpu" in f"{key}{value}" for key, value in self.sbatch.items())
-        if plan is not None and plan.device.startswith("cuda") and not has_gpus:
+        asks_for_gpus = self.gpus_per_node or any("gpu" in f"{key}{value}" for key, value in self.sbatch.items())
+        device = "auto" if plan is None else plan.device
+        if device.startswith("cuda") and not asks_for_gpus:
             raise UsageError('device = "cuda", but the job asks for no GPU. Set executor.gpus_per_node.')
-        sizes = group_sizes(self.workers, self.min_workers, each, plan, gpus)
-        return scripts.job_for(self, describe(function, plan, args), sizes, plan.device if plan else "auto")
+        sizes = group_sizes(self.workers, self.min_workers, workers_per_node, plan, devices_per_worker)
+        return scripts.make_job(self, describe_call(function, plan, args), sizes, device)

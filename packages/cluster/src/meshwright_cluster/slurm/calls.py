@@ -14,39 +14,52 @@ from pydantic import SecretStr
 
 from meshwright import Plan, UsageError
 
-_FUNCTION = "$function"
+# A JSON object with this key stands for a function.
+_FUNCTION_KEY = "$function"
 
 
-def describe(function: Callable[..., Any], plan: Plan | None, args: tuple[Any, ...]) -> dict[str, Any]:
-    arguments = [_reference(x) if callable(x) else _as_json(x, f"Argument {i}") for i, x in enumerate(args, 1)]
-    return {"function": _reference(function), "plan": plan and _given(plan), "arguments": arguments}
+def describe_call(function: Callable[..., Any], plan: Plan | None, args: tuple[Any, ...]) -> dict[str, Any]:
+    """Serialize `function(plan, *args)`. Functions go by name, also among the arguments."""
+    arguments = [
+        _function_reference(argument) if callable(argument) else _as_json(argument, f"Argument {position}")
+        for position, argument in enumerate(args, 1)
+    ]
+    return {
+        "function": _function_reference(function),
+        "plan": None if plan is None else _keys_that_were_set(plan),
+        "arguments": arguments,
+    }
 
 
-def make(call: dict[str, Any]) -> Any:
-    """In a worker."""
-    scripts: dict[str, dict[str, Any]] = {}
+def make_call(call: dict[str, Any]) -> Any:
+    """Make the call that `describe_call` has described, in a worker."""
+    globals_by_script: dict[str, dict[str, Any]] = {}
 
-    def found(value: Any) -> Any:
-        if not (isinstance(value, dict) and _FUNCTION in value):
+    def resolve(value: Any) -> Any:
+        if not (isinstance(value, dict) and _FUNCTION_KEY in value):
             return value
-        if (file := value.get("script")) is None:
-            return resolve_name(value[_FUNCTION])
-        if file not in scripts:
-            scripts[file] = runpy.run_path(file, run_name="__mp_main__")
-        return scripts[file][value[_FUNCTION]]
+        name = value[_FUNCTION_KEY]
+        script = value.get("script")
+        if script is None:
+            return resolve_name(name)
+        if script not in globals_by_script:
+            globals_by_script[script] = runpy.run_path(script, run_name="__mp_main__")
+        return globals_by_script[script][name]
 
-    plans = [] if call["plan"] is None else [Plan(**call["plan"])]
-    return _as_json(found(call["function"])(*plans, *map(found, call["arguments"])), "The function's result")
+    args = [] if call["plan"] is None else [Plan(**call["plan"])]
+    function = resolve(call["function"])
+    args += map(resolve, call["arguments"])
+    return _as_json(function(*args), "The function's result")
 
 
-def _as_json(value: Any, what: str) -> Any:
+def _as_json(value: Any, label: str) -> Any:
     try:
         return json.loads(json.dumps(value))
     except (TypeError, ValueError) as error:
-        raise UsageError(f"{what} is not JSON, as it must be for a SLURM job ({error}). Use a file for it.") from None
+        raise UsageError(f"{label} is not JSON, as it must be for a SLURM job ({error}). Use a file for it.") from None
 
 
-def _reference(function: Any) -> dict[str, str]:
+def _function_reference(function: Any) -> dict[str, str]:
     module = sys.modules.get(getattr(function, "__module__", ""))
     name = getattr(function, "__qualname__", "")
     file = getattr(module, "__file__", None)
@@ -56,17 +69,20 @@ def _reference(function: Any) -> dict[str, str]:
             "in an allocation with `meshwright cluster up --slurm`, which takes any function."
         )
     if module.__name__ != "__main__":
-        return {_FUNCTION: f"{module.__name__}:{name}"}
-    if not re.search(rb"__name__\s*==\s*['\"]__main__", Path(file).read_bytes()):
+        return {_FUNCTION_KEY: f"{module.__name__}:{name}"}
+    has_main_guard = re.search(rb"__name__\s*==\s*['\"]__main__", Path(file).read_bytes())
+    if not has_main_guard:
         raise UsageError(f'Each worker of a SLURM job imports {file}. Put its work under `if __name__ == "__main__":`.')
-    return {_FUNCTION: name, "script": str(Path(file).absolute())}
+    return {_FUNCTION_KEY: name, "script": str(Path(file).absolute())}
 
 
-def _given(plan: Plan) -> dict[str, Any]:
-    """Only the keys that were set, since a default and a choice may differ in meaning."""
+def _keys_that_were_set(plan: Plan) -> dict[str, Any]:
+    """Defaults are left out, since a default and a choice may differ in meaning."""
     values = plan.model_dump(mode="json", include=plan.model_fields_set & Plan.model_fields.keys())
-    for name, section in sorted((plan.model_extra or {}).items()):
-        if secret := [key for key, value in section if isinstance(value, SecretStr)]:
-            raise UsageError(f"{name}.{secret[0]} would stand in the job's script. Export it in your shell instead.")
+    sections = plan.model_extra or {}
+    for name, section in sorted(sections.items()):
+        for key, value in section:
+            if isinstance(value, SecretStr):
+                raise UsageError(f"{name}.{key} would stand in the job's script. Export it in your shell instead.")
         values[name] = section.model_dump(mode="json", exclude_unset=True)
     return values

@@ -1,13 +1,9 @@
-"""Submits a job, shows its output, and brings back how it ended."""
+"""Submits a job, streams its log, and brings back its results or its error."""
 
-import builtins
 import codecs
 import json
 import logging
-import os
-import re
 import signal
-import subprocess
 import sys
 import time
 from contextlib import suppress
@@ -15,12 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from meshwright import MeshwrightError, UsageError
-from meshwright.errors import StoppedError
 from meshwright_cluster.errors import PreemptionError
-from meshwright_cluster.signals import handling
+from meshwright_cluster.signals import handling_signals
+from meshwright_cluster.slurm.errors_as_json import decode_error
+from meshwright_cluster.slurm.programs import run_slurm
 from meshwright_cluster.slurm.scripts import Job
 
-_ENDED = {
+# Our name for the state of a job that squeue no longer lists.
+_UNLISTED = "ENDED"
+_FINAL_STATES = {
     "BOOT_FAIL",
     "CANCELLED",
     "COMPLETED",
@@ -30,72 +29,51 @@ _ENDED = {
     "OUT_OF_MEMORY",
     "PREEMPTED",
     "TIMEOUT",
+    _UNLISTED,
 }
-#: The errors that arrive as what they were, beside Python's own. The nearest comes first.
-ERRORS = (PreemptionError, StoppedError, UsageError, MeshwrightError)
-# Seconds: between two looks at the log, at most between two questions to SLURM, and for a file to appear here.
-_LOOK = 0.2
-_ASKING = 30.0
-_APPEARING = 5.0
-# Seconds before each new try at a question that SLURM has not answered.
-_RETRIES = (0.5, 2.0)
+_POLL_SECONDS = 0.2
+_MAX_SQUEUE_INTERVAL_SECONDS = 30.0
+# How long a file that a node has written may take to appear here.
+_FILE_DELAY_SECONDS = 5.0
+# The waits before each retry of a squeue that has failed.
+_RETRY_SECONDS = (0.5, 2.0)
 _log = logging.getLogger("meshwright.cluster")
 
 
-def slurm(*command: str, text: str = "") -> subprocess.CompletedProcess[str]:
-    """Without the variables of a job around this process, or those that would overrule a script or filter a list."""
-    kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
-    options = [name.upper().replace("-", "_") for name in re.findall(r"(?m)^#SBATCH --([a-z-]+)", text)]
-    dropped = (
-        "SLURM_",
-        "SQUEUE_",
-        "SCANCEL_",
-        *(f"SBATCH_{name}" for name in (*options, "ERROR", "NO_REQUEUE", "WAIT")),
-    )
-    environ = {key: value for key, value in os.environ.items() if key in kept or not key.startswith(dropped)}
-    try:
-        # In a session of its own, so that Ctrl-C cannot lose the id of a job that was submitted.
-        return subprocess.run(command, input=text, env=environ, capture_output=True, text=True, start_new_session=True)
-    except FileNotFoundError:
-        raise UsageError(
-            f"SLURM's {command[0]} is not installed here. Run this on a login node, or see --dry-run."
-        ) from None
-
-
 def submit_and_follow(job: Job) -> list[Any]:
+    """Submit the job unless it is queued already, wait for its end, and give the results by rank."""
     signals: list[int] = []
-    with handling((signal.SIGINT, signal.SIGTERM), signals.append):
-        if (number := _queued(job)) is not None:
-            _log.info("This run is job %s already.", number)
+    with handling_signals((signal.SIGINT, signal.SIGTERM), signals.append):
+        job_id = _find_in_queue(job)
+        if job_id is None:
+            job_id = _submit(job)
+            _log.info("Submitted job %s.", job_id)
         else:
-            _log.info("Submitted job %s.", number := _submit(job))
-        _log.info(
-            "Its output is in %s. Ctrl-C saves and stops it. If the terminal closes, it goes on.",
-            job.folder / f"{number}.log",
-        )
-        state = _follow(number, job.folder / f"{number}.log", signals)
-    deadline = time.monotonic() + _APPEARING * (state in ("COMPLETED", "FAILED", "ENDED"))
-    while (ending := _ending(job.folder, number)) is None and time.monotonic() < deadline:
-        time.sleep(_LOOK)
+            _log.info("This run is job %s already.", job_id)
+        log = job.folder / f"{job_id}.log"
+        _log.info("Its output is in %s. Ctrl-C saves and stops it. If the terminal closes, it goes on.", log)
+        state = _follow(job_id, log, signals)
+    ending = _await_ending(job.folder, job_id, state)
     if ending is not None and "results" in ending:
         return list(ending["results"])
     if signals and (ending is None or ending["type"] == PreemptionError.__name__):
         signal.raise_signal(signals[0])
     if ending is None:
-        raise MeshwrightError(f"Job {number} has no result, and SLURM calls it {state}. See {job.folder / number}.log.")
-    raise _rebuilt(ending)
+        raise MeshwrightError(f"Job {job_id} has no result, and SLURM calls it {state}. See {log}.")
+    raise decode_error(ending)
 
 
-def _queued(job: Job) -> str | None:
+def _find_in_queue(job: Job) -> str | None:
     """The id under which it waits or runs. Without an answer, a second job might train into the first one's folder."""
-    for pause in (0, *_RETRIES):
-        time.sleep(pause)
-        done = slurm("squeue", "--noheader", "--me", f"--name={job.name}", "--format=%i")
-        if not done.returncode:
-            return next(iter(done.stdout.split()), None)
+    for delay in (0, *_RETRY_SECONDS):
+        time.sleep(delay)
+        squeue = run_slurm("squeue", "--noheader", "--me", f"--name={job.name}", "--format=%i")
+        if squeue.returncode == 0:
+            job_ids = squeue.stdout.split()
+            return job_ids[0] if job_ids else None
     raise MeshwrightError(
         "SLURM does not say whether this run is a job already, so none is submitted. "
-        f"Run the same command again when squeue works:\n{done.stderr.strip()}"
+        f"Run the same command again when squeue works:\n{squeue.stderr.strip()}"
     )
 
 
@@ -104,85 +82,119 @@ def _submit(job: Job) -> str:
         job.folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"{job.folder} cannot be made: {error.strerror}. Set executor.folder.") from None
-    if (done := slurm("sbatch", "--parsable", text=job.script)).returncode:
-        raise UsageError(f"SLURM refuses the job. Change [executor] to suit it:\n{done.stderr.strip()}")
-    print(done.stderr, end="", file=sys.stderr)
-    return done.stdout.split()[-1].partition(";")[0]
+    sbatch = run_slurm("sbatch", "--parsable", script=job.script)
+    if sbatch.returncode != 0:
+        raise UsageError(f"SLURM refuses the job. Change [executor] to suit it:\n{sbatch.stderr.strip()}")
+    print(sbatch.stderr, end="", file=sys.stderr)
+    job_id, _, _cluster = sbatch.stdout.split()[-1].partition(";")
+    return job_id
 
 
-def _follow(number: str, log: Path, signals: list[int]) -> str:
-    """Until the job has ended. Returns its last state."""
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    shown = 0
-    handled = 0
-    state = ""
-    told = ""
-    ask_at = 0.0
-    pause = _LOOK
-    is_ending = False
-    was_answered = True
+def _follow(job_id: str, log: Path, signals: list[int]) -> str:
+    """Stream the log and pass signals on, until the job has ended. Return its last state."""
+    poller = _StatePoller(job_id)
+    log_tail = _LogTail(log)
+    handled_signals = 0
+    has_ending = False
     while True:
-        if handled < len(signals) or time.monotonic() >= ask_at:
-            answer = _state(number)
-            if answer is None and was_answered:
-                _log.warning("squeue does not answer. Job %s is not affected, and is still followed.", number)
-            was_answered = answer is not None
-            state, reason = answer or (state, "")
-            ask_at = time.monotonic() + pause
-            pause = min(1.3 * pause, _ASKING)
-            if state == "PENDING" and reason not in ("", "None", told):
-                _log.info("Job %s is waiting: %s.", number, told := reason)
-        if handled < len(signals):
-            handled = len(signals)
-            ask_at = 0.0
-            pause = _LOOK
-            _cancel(number, may_save=handled == 1 and state in ("RUNNING", ""))
-        with suppress(FileNotFoundError), log.open("rb") as file:
-            file.seek(shown)
-            print(decoder.decode(file.read()), end="", file=sys.stderr, flush=True)
-            shown = file.tell()
-        if state in (*_ENDED, "ENDED"):
-            return state
-        time.sleep(_LOOK)
-        if not is_ending and (is_ending := _ending(log.parent, number) is not None):
-            ask_at = 0.0
-            pause = _LOOK
+        if handled_signals < len(signals) or poller.is_due():
+            poller.poll()
+        if handled_signals < len(signals):
+            handled_signals = len(signals)
+            poller.reset_backoff()
+            _cancel(job_id, may_save=handled_signals == 1 and poller.state in ("RUNNING", ""))
+        log_tail.print_new_text()
+        if poller.state in _FINAL_STATES:
+            return poller.state
+        time.sleep(_POLL_SECONDS)
+        if not has_ending and _read_ending(log.parent, job_id) is not None:
+            has_ending = True
+            poller.reset_backoff()
 
 
-def _cancel(number: str, *, may_save: bool) -> None:
-    done = slurm("scancel", *(("--batch", "--signal=TERM") if may_save else ()), number)
-    if done.returncode:
-        _log.warning(
-            "Job %s goes on, since scancel failed: %s. Ctrl-C tries to cancel it.", number, done.stderr.strip()
-        )
+class _StatePoller:
+    """Asks squeue for a job's state, at growing intervals."""
+
+    def __init__(self, job_id: str) -> None:
+        #: The last that is known. It is empty until squeue has answered.
+        self.state = ""
+        self._job_id = job_id
+        self._logged_reason = ""
+        self._was_answered = True
+        self.reset_backoff()
+
+    def reset_backoff(self) -> None:
+        self._next_poll_at = 0.0
+        self._interval_seconds = _POLL_SECONDS
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._next_poll_at
+
+    def poll(self) -> None:
+        answer = _query_state(self._job_id)
+        if answer is None and self._was_answered:
+            _log.warning("squeue does not answer. Job %s is not affected, and is still followed.", self._job_id)
+        self._was_answered = answer is not None
+        self._next_poll_at = time.monotonic() + self._interval_seconds
+        self._interval_seconds = min(1.3 * self._interval_seconds, _MAX_SQUEUE_INTERVAL_SECONDS)
+        if answer is None:
+            return
+        self.state, reason = answer
+        if self.state == "PENDING" and reason not in ("", "None", self._logged_reason):
+            self._logged_reason = reason
+            _log.info("Job %s is waiting: %s.", self._job_id, reason)
+
+
+class _LogTail:
+    """`tail -f` to stderr, for a file that may not exist yet."""
+
+    def __init__(self, log: Path) -> None:
+        self._log = log
+        self._offset = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def print_new_text(self) -> None:
+        with suppress(FileNotFoundError), self._log.open("rb") as file:
+            file.seek(self._offset)
+            print(self._decoder.decode(file.read()), end="", file=sys.stderr, flush=True)
+            self._offset = file.tell()
+
+
+def _cancel(job_id: str, *, may_save: bool) -> None:
+    flags = ["--batch", "--signal=TERM"] if may_save else []
+    scancel = run_slurm("scancel", *flags, job_id)
+    if scancel.returncode != 0:
+        cause = scancel.stderr.strip()
+        _log.warning("Job %s goes on, since scancel failed: %s. Ctrl-C tries to cancel it.", job_id, cause)
     elif may_save:
-        _log.info("Asking job %s to save and stop. Ctrl-C again cancels it.", number)
+        _log.info("Asking job %s to save and stop. Ctrl-C again cancels it.", job_id)
     else:
-        _log.info("Cancelled job %s.", number)
+        _log.info("Cancelled job %s.", job_id)
 
 
-def _state(number: str) -> tuple[str, str] | None:
-    """And the reason for it. None if the controller does not answer, which it may do later."""
-    done = slurm("squeue", "--noheader", "--states=all", f"--jobs={number}", "--format=%T %r")
-    if done.returncode and "Invalid job id" not in done.stderr:
+def _query_state(job_id: str) -> tuple[str, str] | None:
+    """The job's state and the reason for it. None if the controller does not answer, which it may do later."""
+    squeue = run_slurm("squeue", "--noheader", "--states=all", f"--jobs={job_id}", "--format=%T %r")
+    if squeue.returncode != 0 and "Invalid job id" not in squeue.stderr:
         return None
-    state, _, reason = done.stdout.strip().partition(" ")
-    return state or "ENDED", reason
+    state, _, reason = squeue.stdout.strip().partition(" ")
+    return state or _UNLISTED, reason
 
 
-def _ending(folder: Path, number: str) -> dict[str, Any] | None:
+def _await_ending(folder: Path, job_id: str, state: str) -> dict[str, Any] | None:
+    may_have_written = state in ("COMPLETED", "FAILED", _UNLISTED)
+    deadline = time.monotonic() + (_FILE_DELAY_SECONDS if may_have_written else 0)
+    while True:
+        ending = _read_ending(folder, job_id)
+        if ending is not None or time.monotonic() >= deadline:
+            return ending
+        time.sleep(_POLL_SECONDS)
+
+
+def _read_ending(folder: Path, job_id: str) -> dict[str, Any] | None:
+    """The job's results or its encoded error, once it has written either into its record."""
     with suppress(OSError, ValueError):
-        ending: dict[str, Any] | None = json.loads((folder / f"{number}.json").read_bytes()).get("ending")
+        record = json.loads((folder / f"{job_id}.json").read_bytes())
+        ending: dict[str, Any] | None = record.get("ending")
         return ending
     return None
-
-
-def _rebuilt(ending: dict[str, Any]) -> Exception:
-    kind = next((each for each in ERRORS if each.__name__ == ending["type"]), getattr(builtins, ending["type"], None))
-    error: Exception = RuntimeError(f"{ending['type']}: {ending['text']}")
-    if isinstance(kind, type) and issubclass(kind, Exception):
-        with suppress(TypeError):
-            error = kind(ending["text"])
-    for note in ending["notes"]:
-        error.add_note(note)
-    return error

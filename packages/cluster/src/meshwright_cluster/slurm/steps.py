@@ -1,4 +1,4 @@
-"""A group of workers as a step of a job: srun's tasks, and the supervisor's connections to them."""
+"""A group of workers as a job step: srun's tasks, and the supervisor's connections to them."""
 
 import logging
 import os
@@ -16,14 +16,14 @@ from typing import Any
 
 from meshwright.errors import listing
 from meshwright_cluster.errors import PreemptionError
-from meshwright_cluster.slurm.task import KEY
+from meshwright_cluster.slurm.task import AUTH_KEY_VARIABLE
 from meshwright_cluster.workers.agent import Site, world_variables
-from meshwright_cluster.workers.groups import Group, Start
+from meshwright_cluster.workers.groups import Attempt, Group
 from meshwright_cluster.workers.messages import Lost, Order
 
-# Seconds that a live host may take to answer, and to start a task.
-_ANSWERING = 60.0
-_STARTING = 600.0
+# How long a live host may take to answer, and to start a task.
+_REPLY_TIMEOUT_SECONDS = 60.0
+_START_TIMEOUT_SECONDS = 600.0
 _log = logging.getLogger("meshwright.cluster")
 
 
@@ -32,110 +32,154 @@ class AllocationError(Exception):
 
 
 @contextmanager
-def step(sizes: list[int], each: int, is_damaged: threading.Event, start: Start) -> Iterator[Group]:
-    """srun starts a keeper for each worker, which calls back. A connection must prove that it knows the key."""
-    if is_damaged.is_set():
+def start_job_step(
+    sizes: list[int], workers_per_node: int, has_lost_node: threading.Event, attempt: Attempt
+) -> Iterator[Group]:
+    """Start an agent for each worker with srun. Each connects back, and must prove that it knows the key.
+
+    Args:
+        sizes: The numbers of workers that will do, largest first.
+        workers_per_node: 0 if SLURM chooses the nodes.
+        has_lost_node: Shared by the job's steps. Once a step has set it, no other starts.
+        attempt: What the workers run.
+    """
+    if has_lost_node.is_set():
         raise AllocationError
-    command = ["srun", "--export=ALL", "--kill-on-bad-exit=0", f"--wait={_ANSWERING:.0f}", "--distribution=block"]
-    size = sizes[0]
-    key = secrets.token_hex(32)
-    if each:
-        size = next(size for size in sizes if size <= each * int(os.environ["SLURM_JOB_NUM_NODES"]))
-        command += [f"--nodes={size // each}", f"--ntasks-per-node={each}"]
-    if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # Some versions of srun do not inherit it.
-        command += [f"--cpus-per-task={cpus}"]
+    size = _size_for_allocation(sizes, workers_per_node)
     if size < sizes[0]:
         _log.warning("Running on %d of %d workers, until the job is next queued.", size, sizes[0])
+    auth_key = secrets.token_hex(32)
     with ExitStack() as stack:
-        both: dict[str, Any] = (
-            {"family": socket.AF_INET6, "dualstack_ipv6": True} if socket.has_dualstack_ipv6() else {}
-        )
-        server = stack.enter_context(socket.create_server(("", 0), backlog=size, **both))
+        server = stack.enter_context(_listen(backlog=size))
         server.settimeout(0.1)
-        task = sys.executable, "-P", "-m", f"{__package__}.task", str(server.getsockname()[1])
-        srun = subprocess.Popen(
-            [*command, f"--ntasks={size}", *task], env=os.environ | {KEY: key}, stdin=subprocess.DEVNULL
-        )
-        stack.callback((group := _Tasks(size, start, srun, is_damaged)).close)
-        deadline = time.monotonic() + _STARTING
-        while len(group.sites) < size:
-            with suppress(TimeoutError):
-                threading.Thread(target=group.serve, args=(server.accept()[0], key.encode()), daemon=True).start()
-            start.pause()
-            if srun.poll() is not None or group.gone or time.monotonic() > deadline:
-                is_damaged.set()
-                missing = listing(str(rank) for rank in range(size) if rank in group.gone or rank not in group.sites)
-                raise PreemptionError(f"srun could not start the worker(s) {missing}. Its output is above.")
+        command = _srun_command(size, workers_per_node, port=server.getsockname()[1])
+        srun = subprocess.Popen(command, env=os.environ | {AUTH_KEY_VARIABLE: auth_key}, stdin=subprocess.DEVNULL)
+        group = _TaskGroup(size, attempt, srun, has_lost_node)
+        stack.callback(group.close)
+        group.accept_tasks(server, auth_key.encode())
         server.close()
-        for rank, world in enumerate(world_variables([group.sites[rank] for rank in range(size)])):
-            group.send(rank, "start", start.assignment, start.environ | world)
+        group.start_workers()
         yield group
 
 
-class _Tasks(Group):
-    def __init__(self, size: int, start: Start, srun: subprocess.Popen[bytes], is_damaged: threading.Event) -> None:
-        self._is_damaged = is_damaged
-        self._is_stopping = False
+def _size_for_allocation(sizes: list[int], workers_per_node: int) -> int:
+    if not workers_per_node:
+        return sizes[0]
+    capacity = workers_per_node * int(os.environ["SLURM_JOB_NUM_NODES"])
+    return next(size for size in sizes if size <= capacity)
+
+
+def _listen(backlog: int) -> socket.socket:
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(("", 0), backlog=backlog, family=socket.AF_INET6, dualstack_ipv6=True)
+    return socket.create_server(("", 0), backlog=backlog)
+
+
+def _srun_command(size: int, workers_per_node: int, port: int) -> list[str]:
+    flags = ["--export=ALL", "--kill-on-bad-exit=0", f"--wait={_REPLY_TIMEOUT_SECONDS:.0f}", "--distribution=block"]
+    if workers_per_node:
+        flags += [f"--nodes={size // workers_per_node}", f"--ntasks-per-node={workers_per_node}"]
+    if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # Some versions of srun do not inherit it.
+        flags.append(f"--cpus-per-task={cpus}")
+    return ["srun", *flags, f"--ntasks={size}", sys.executable, "-P", "-m", f"{__package__}.task", str(port)]
+
+
+class _TaskGroup(Group):
+    """The tasks of one srun. `task.py` is the other end of each connection."""
+
+    def __init__(
+        self, size: int, attempt: Attempt, srun: subprocess.Popen[bytes], has_lost_node: threading.Event
+    ) -> None:
         self.size = size
-        self._start = start
+        self._attempt = attempt
         self._srun = srun
-        self.sites: dict[int, Site] = {}
-        self.gone: set[int] = set()
-        self._answered: set[int] = set()
+        self._has_lost_node = has_lost_node
+        self._is_stopping = False
         self._connections: dict[int, Connection] = {}
+        self._sites: dict[int, Site] = {}
+        self._answered: set[int] = set()
+        self._disconnected: set[int] = set()
 
-    def serve(self, caller: socket.socket, key: bytes) -> None:
-        caller.setblocking(True)
-        rank = None
-        connection = Connection(caller.detach())
-        with connection, suppress(EOFError, OSError, AuthenticationError):
-            deliver_challenge(connection, key)
-            answer_challenge(connection, key)
-            rank, site = connection.recv()
-            self._connections[rank], self.sites[rank] = connection, site
-            while True:
-                event = connection.recv()
-                if event is None:  # The answer to a roll call.
-                    self._answered.add(rank)
-                else:
-                    self._start.emit(rank, event)
-        if rank is not None:
-            if not self._is_stopping:
-                self._is_damaged.set()
-            self.gone.add(rank)
-            self._start.emit(rank, Lost("was lost with its node or its task"))
+    def accept_tasks(self, server: socket.socket, auth_key: bytes) -> None:
+        """Return when every task has connected, or raise PreemptionError."""
+        deadline = time.monotonic() + _START_TIMEOUT_SECONDS
+        while len(self._sites) < self.size:
+            with suppress(TimeoutError):
+                task_socket, _ = server.accept()
+                threading.Thread(target=self._serve, args=(task_socket, auth_key), daemon=True).start()
+            self._attempt.pause()
+            if self._srun.poll() is not None or self._disconnected or time.monotonic() > deadline:
+                self._has_lost_node.set()
+                missing = [rank for rank in range(self.size) if rank in self._disconnected or rank not in self._sites]
+                ranks = listing(map(str, missing))
+                raise PreemptionError(f"srun could not start the worker(s) {ranks}. Its output is above.")
 
-    def send(self, rank: int, *message: Any) -> None:
-        with suppress(OSError):
-            self._connections[rank].send(message)
+    def start_workers(self) -> None:
+        sites = [self._sites[rank] for rank in range(self.size)]
+        for rank, world in enumerate(world_variables(sites)):
+            self._send_to(rank, "start", self._attempt.assignment, self._attempt.environ | world)
 
-    def tell(self, order: Order) -> None:
-        for rank in self._connections:
-            self.send(rank, "tell", order)
+    def send(self, order: Order) -> None:
+        self._send_to_all("order", order)
 
-    def call_roll(self) -> None:
-        for rank in self._connections:
-            self.send(rank, "answer")
-        for rank in self._missing(lambda: self._answered | self.gone, _ANSWERING):
-            self._start.emit(rank, Lost("does not answer"))
+    def check_health(self) -> None:
+        self._send_to_all("check_health")
+        for rank in self._await_ranks(lambda: self._answered | self._disconnected, _REPLY_TIMEOUT_SECONDS):
+            self._attempt.emit(rank, Lost("does not answer"))
 
-    def stop(self, grace: float, *, gently: bool) -> None:
+    def stop(self, grace_seconds: float, *, graceful: bool) -> None:
         self._is_stopping = True
-        for rank in self._connections:
-            self.send(rank, "stop", grace, gently)
-        if self._missing(lambda: self.gone, grace + 10):
-            self._is_damaged.set()
+        self._send_to_all("stop", grace_seconds, graceful)
+        still_connected = self._await_ranks(lambda: self._disconnected, grace_seconds + 10)
+        if still_connected:
+            self._has_lost_node.set()
 
     def close(self) -> None:
+        """End srun. If all its tasks have left, it first gets a moment to end by itself."""
+        all_have_left = len(self._disconnected) == self.size
         with suppress(subprocess.TimeoutExpired):
-            self._srun.wait(5 * (len(self.gone) == self.size))
+            self._srun.wait(5 if all_have_left else 0)
         for end in (self._srun.terminate, self._srun.kill):
             end()
             with suppress(subprocess.TimeoutExpired):
-                self._srun.wait(_ANSWERING)
+                self._srun.wait(_REPLY_TIMEOUT_SECONDS)
 
-    def _missing(self, present: Callable[[], set[int]], seconds: float) -> set[int]:
-        deadline = time.monotonic() + seconds
-        while (missing := set(range(self.size)) - present()) and time.monotonic() < deadline:
+    def _serve(self, task_socket: socket.socket, auth_key: bytes) -> None:
+        """Authenticate a task, and relay its events until it disconnects."""
+        task_socket.setblocking(True)
+        rank = None
+        connection = Connection(task_socket.detach())
+        with connection, suppress(EOFError, OSError, AuthenticationError):
+            deliver_challenge(connection, auth_key)
+            answer_challenge(connection, auth_key)
+            rank, site = connection.recv()
+            self._connections[rank] = connection
+            self._sites[rank] = site
+            while True:
+                event = connection.recv()
+                if event is None:  # The answer to a health check.
+                    self._answered.add(rank)
+                else:
+                    self._attempt.emit(rank, event)
+        if rank is not None:
+            if not self._is_stopping:
+                self._has_lost_node.set()
+            self._disconnected.add(rank)
+            self._attempt.emit(rank, Lost("was lost with its node or its task"))
+
+    def _send_to(self, rank: int, *message: Any) -> None:
+        with suppress(OSError):
+            self._connections[rank].send(message)
+
+    def _send_to_all(self, *message: Any) -> None:
+        for rank in self._connections:
+            self._send_to(rank, *message)
+
+    def _await_ranks(self, arrived: Callable[[], set[int]], timeout_seconds: float) -> set[int]:
+        """Wait until `arrived` gives all ranks. Return those that are still missing at the timeout."""
+        deadline = time.monotonic() + timeout_seconds
+        while True:
+            missing = set(range(self.size)) - arrived()
+            if not missing or time.monotonic() >= deadline:
+                return missing
             time.sleep(0.05)
-        return missing

@@ -1,4 +1,4 @@
-"""A task of srun, which keeps one worker. Its one argument is the supervisor's port."""
+"""A task of srun, which is one worker's agent. Its one argument is the supervisor's port."""
 
 import os
 import signal
@@ -9,41 +9,43 @@ from contextlib import closing, suppress
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any
 
-from meshwright_cluster.workers.agent import WorkerAgent, host_defaults, stop
+from meshwright_cluster.workers.agent import WorkerAgent, host_defaults, stop_workers
 
-KEY = "MESHWRIGHT_SUPERVISOR_KEY"
+#: The variable with the secret by which a task and its supervisor know each other.
+AUTH_KEY_VARIABLE = "MESHWRIGHT_SUPERVISOR_KEY"
 
 
 def main() -> None:
-    key = os.environ.pop(KEY).encode()
-    sending = threading.Lock()
-    caller = socket.create_connection((os.environ["SLURM_LAUNCH_NODE_IPADDR"], int(sys.argv[1])))
-    address = caller.getsockname()[0]
-    supervisor = Connection(caller.detach())
-    answer_challenge(supervisor, key)
-    deliver_challenge(supervisor, key)
+    auth_key = os.environ.pop(AUTH_KEY_VARIABLE).encode()
+    supervisor_socket = socket.create_connection((os.environ["SLURM_LAUNCH_NODE_IPADDR"], int(sys.argv[1])))
+    local_address = supervisor_socket.getsockname()[0]
+    supervisor = Connection(supervisor_socket.detach())
+    answer_challenge(supervisor, auth_key)
+    deliver_challenge(supervisor, auth_key)
+    send_lock = threading.Lock()
 
     def send(message: Any) -> None:
-        with sending, suppress(OSError):
+        with send_lock, suppress(OSError):
             supervisor.send(message)
 
-    with closing(WorkerAgent(send, captures=True)) as keeper, suppress(EOFError, OSError):
+    with closing(WorkerAgent(send, capture_output=True)) as agent, suppress(EOFError, OSError):
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-            signal.signal(number, lambda number, frame: keeper.tell(number))
-        site = keeper.site(os.environ["SLURMD_NODENAME"], address)
+            signal.signal(number, lambda number, frame: agent.send(number))
+        site = agent.prepare_site(os.environ["SLURMD_NODENAME"], local_address)
         send((int(os.environ["SLURM_PROCID"]), site))
         while True:
             match supervisor.recv():
                 case "start", assignment, environ:
-                    keeper.start(assignment, {**host_defaults(site), **os.environ, **environ})
-                case "tell", order:
-                    keeper.tell(order)
-                case ("answer",):
-                    if lost := keeper.answer():
+                    agent.start(assignment, {**host_defaults(site), **os.environ, **environ})
+                case "order", order:
+                    agent.send(order)
+                case ("check_health",):
+                    if lost := agent.check_health():
                         send(lost)
                     send(None)
-                case "stop", grace, gently:
-                    return stop([keeper], grace, gently=gently)
+                case "stop", grace_seconds, graceful:
+                    stop_workers([agent], grace_seconds, graceful=graceful)
+                    return
 
 
 if __name__ == "__main__":

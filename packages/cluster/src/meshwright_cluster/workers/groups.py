@@ -1,4 +1,4 @@
-"""What an executor makes, a group of workers, what it is made from, and how it can end."""
+"""The interface between the supervisor and an executor: an attempt, its group of workers, and its outcome."""
 
 import signal
 import time
@@ -12,34 +12,43 @@ import cloudpickle
 from meshwright_cluster.errors import PreemptionError
 from meshwright_cluster.workers.messages import Assignment, Event, Order, Raised
 
-# Seconds between two looks for a signal.
-_LOOK = 0.1
+_SIGNAL_POLL_SECONDS = 0.1
 
 
 class Group(ABC):
-    """Workers that have started. Their events go to `Start.emit`."""
+    """The workers of one attempt, once they have started. Their events go to `Attempt.emit`."""
 
     size: int
 
     @abstractmethod
-    def tell(self, order: Order) -> None:
-        """To all."""
+    def send(self, order: Order) -> None:
+        """Send an order to every worker."""
 
     @abstractmethod
-    def stop(self, grace: float, *, gently: bool) -> None:
-        """As `keeper.stop`."""
+    def stop(self, grace_seconds: float, *, graceful: bool) -> None:
+        """End all workers, as `agent.stop_workers` does."""
 
     @abstractmethod
-    def call_roll(self) -> None:
+    def check_health(self) -> None:
         """Return when every host has answered, or its workers have been emitted as lost."""
 
     def can_grow(self) -> bool:
+        """Whether a larger group could start now."""
         return False
 
 
 @dataclass
 class Outcome:
-    """`signal` is the first that asked the supervisor to stop. A `rank` of None is no worker's error."""
+    """How an attempt has ended.
+
+    Attributes:
+        kind: "returned" if every worker did, "lost" if one died or hung, and otherwise the kind of `raised`.
+        results: The pickled results, by rank.
+        raised: The error.
+        rank: The worker that raised it. None if it is no worker's.
+        signal: The first signal that asked the supervisor to stop.
+        has_saved: Whether the workers have saved a checkpoint.
+    """
 
     kind: Literal["returned", "failure", "mistake", "stopped", "regrouping", "lost"]
     results: list[bytes] = field(default_factory=list)
@@ -49,15 +58,15 @@ class Outcome:
     has_saved: bool = False
 
     @classmethod
-    def lost(cls, sentence: str) -> "Outcome":
-        return cls("lost", raised=Raised.of(PreemptionError(sentence)))
+    def lost(cls, message: str) -> "Outcome":
+        return cls("lost", raised=Raised.of(PreemptionError(message)))
 
     def error(self) -> Exception:
         assert self.raised is not None
-        return self.raised.rebuilt(self.rank)
+        return self.raised.to_exception(self.rank)
 
-    def deliver(self) -> list[Any]:
-        """The results, or the error. A signal that simply ended the workers has its usual effect on this process."""
+    def unwrap(self) -> list[Any]:
+        """Give the results, or raise the error. A signal that simply ended the workers has its usual effect here."""
         if self.kind == "returned":
             return list(map(cloudpickle.loads, self.results))
         if self.signal is not None and self.kind in ("lost", "regrouping"):
@@ -66,12 +75,19 @@ class Outcome:
 
 
 class EarlySignalError(Exception):
-    """A signal came while no worker ran."""
+    """A signal to stop came while no worker ran."""
 
 
 @dataclass
-class Start:
-    """What a group is made from. `environ` goes over the host's own."""
+class Attempt:
+    """One start or restart of a run's workers: all that an executor needs to make a group.
+
+    Attributes:
+        assignment: What the workers run.
+        environ: Variables that overrule the host's own.
+        signals: Those that the supervisor has received. It keeps adding to this list.
+        events: What the workers have reported, each with its rank.
+    """
 
     assignment: Assignment
     environ: dict[str, str]
@@ -81,11 +97,16 @@ class Start:
     def emit(self, rank: int, event: Event) -> None:
         self.events.put((rank, event))
 
+    def stop_signal(self) -> int | None:
+        """The first signal that has asked to stop. SIGUSR1 only asks for a save."""
+        return next((number for number in self.signals if number != signal.SIGUSR1), None)
+
     def pause(self, seconds: float = 0.0) -> None:
-        """Whoever waits for a group calls this, so that a signal can end the wait."""
+        """Sleep, or raise EarlySignalError. Whoever waits for a group calls this, so that a signal can end the wait."""
         deadline = time.monotonic() + seconds
-        while not set(self.signals) - {signal.SIGUSR1}:
-            if (left := deadline - time.monotonic()) <= 0:
+        while self.stop_signal() is None:
+            remaining = deadline - time.monotonic()
+            if remaining <= 0:
                 return
-            time.sleep(min(left, _LOOK))
+            time.sleep(min(remaining, _SIGNAL_POLL_SECONDS))
         raise EarlySignalError

@@ -1,4 +1,7 @@
-"""A worker's process. Its one argument is its end of the connection to its keeper."""
+"""A worker's process. Its one argument is its end of the connection to its agent.
+
+It must import nothing heavy, not even NumPy, before it has set its environment.
+"""
 
 import os
 import signal
@@ -9,7 +12,6 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -24,48 +26,58 @@ from meshwright.runtime.heartbeats import COMPILE_CACHE, Regrouping, heartbeat_s
 from meshwright.world import detect
 from meshwright_cluster.workers.messages import Assignment, Event, Raised, Report, Returned, installed_plugins
 
-_GRACE = 5.0
-_CACHE_DAYS = 14
-# A thread that is in one of these modules or functions is compiling.
-_COMPILERS = (
-    *("jax._src.compiler:", "jax._src.interpreters.mlir:", "jax._src.interpreters.partial_eval:"),
-    *("torch._dynamo.convert_frame:", "torch._inductor.compile_fx:compile_fx", "torch.utils.cpp_extension:"),
-    *("triton.compiler.", "triton.runtime.autotuner:_bench", "meshwright.kernels.timing:"),
+# The time between SIGTERM and SIGKILL.
+_GRACE_SECONDS = 5.0
+_MAX_UNUSED_CACHE_DAYS = 14
+# A thread is compiling if the `module:function` of one of its frames starts with one of these.
+_COMPILER_FRAMES = (
+    "jax._src.compiler:",
+    "jax._src.interpreters.mlir:",
+    "jax._src.interpreters.partial_eval:",
+    "torch._dynamo.convert_frame:",
+    "torch._inductor.compile_fx:compile_fx",
+    "torch.utils.cpp_extension:",
+    "triton.compiler.",
+    "triton.runtime.autotuner:_bench",
+    "meshwright.kernels.timing:",
 )
-_has_ended = threading.Event()
+_function_ended = threading.Event()
 
 
 def main() -> None:
-    keeper = Connection(int(sys.argv[1]))
-    sending = threading.Lock()
-    done = threading.Event()
-    os.set_inheritable(keeper.fileno(), False)
+    agent = Connection(int(sys.argv[1]))
+    os.set_inheritable(agent.fileno(), False)
+    send_lock = threading.Lock()
 
     def send(event: Event) -> None:
-        with sending, suppress(OSError):
-            keeper.send(event)
+        with send_lock, suppress(OSError):
+            agent.send(event)
 
-    assignment: Assignment = keeper.recv()
-    threading.Thread(target=_obey, args=(keeper, done), daemon=True).start()
-    threading.Thread(target=_report, args=(send,), daemon=True).start()
+    assignment: Assignment = agent.recv()
+    may_exit = threading.Event()
+    threading.Thread(target=_follow_orders, args=(agent, may_exit), daemon=True).start()
+    threading.Thread(target=_send_reports, args=(send,), daemon=True).start()
     cache = None
     try:
-        cache = _settle_in(assignment)
-        end: Event = Returned(cloudpickle.dumps(_work(assignment)))
+        _adopt_driver_settings(assignment)
+        cache = _set_up_compilation_cache(assignment.cache)
+        ending: Event = Returned(cloudpickle.dumps(_run(assignment)))
+    except Regrouping as regrouping:
+        ending = replace(Raised.of(regrouping), kind="regrouping")
     except BaseException as error:
-        end = replace(Raised.of(error), kind="regrouping") if isinstance(error, Regrouping) else Raised.of(error)
+        ending = Raised.of(error)
     sys.stdout.flush()
     sys.stderr.flush()
-    _has_ended.set()
-    send(end)
+    _function_ended.set()
+    send(ending)
     # All leave together, since a JAX process that loses its coordinator aborts.
-    done.wait()
-    if cache is not None and isinstance(end, Returned):
+    may_exit.wait()
+    if cache is not None and isinstance(ending, Returned):
         remove_own(cache)
 
 
-def _settle_in(assignment: Assignment) -> Path | None:
-    """Take on the driver's folder and import path, as far as this host has them. Return the compile cache."""
+def _adopt_driver_settings(assignment: Assignment) -> None:
+    """Take on the driver's working directory and import path, as far as this host has them."""
     if assignment.folder is not None:
         with suppress(OSError):
             os.chdir(assignment.folder)
@@ -73,11 +85,16 @@ def _settle_in(assignment: Assignment) -> Path | None:
         sys.path[:] = dict.fromkeys([*assignment.path, *sys.path])
     else:  # The driver's libraries belong to another Python.
         sys.path += [entry for entry in assignment.path if not entry.startswith(assignment.prefixes)]
-    sys.argv[:], heartbeat_state.is_short = assignment.argv, assignment.is_short
-    if assignment.cache is None or "JAX_COMPILATION_CACHE_DIR" in os.environ:
+    sys.argv[:] = assignment.argv
+    heartbeat_state.is_short = assignment.is_short
+
+
+def _set_up_compilation_cache(name: str | None) -> Path | None:
+    """Give JAX a cache that a restart finds again, unless the user has set one. Return its folder."""
+    if name is None or "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return None
-    cache = cache_folder("jax") / assignment.cache
-    for abandoned in own_folders(cache.parent, unused_days=_CACHE_DAYS):
+    cache = cache_folder("jax") / name
+    for abandoned in own_folders(cache.parent, unused_days=_MAX_UNUSED_CACHE_DAYS):
         if abandoned != cache:
             remove_own(abandoned)
     with suppress(OSError):  # JAX says so if it cannot write there, and compiles all the same.
@@ -87,17 +104,10 @@ def _settle_in(assignment: Assignment) -> Path | None:
     return cache
 
 
-def _work(assignment: Assignment) -> Any:
-    own = installed_plugins()
-    for name, wanted in assignment.plugins.items():
-        if name not in own:
-            raise registry().missing(name, f"A worker lacks the plugin {wanted}. Install it with an entry point.")
-        if own[name] != wanted:
-            raise UsageError(f"A worker has the plugin {own[name]}, and not {wanted}. Install the same on every host.")
-    if extra := sorted(own.keys() - assignment.plugins.keys()):
-        raise UsageError(f"Only a worker has the plugin {own[extra[0]]}. Install the same plugins on every host.")
+def _run(assignment: Assignment) -> Any:
+    _check_plugins(assignment.plugins)
     if assignment.join is not None:
-        import_module(f"meshwright.runtime.process_group.{assignment.join}").join(assignment.device, detect())
+        _init_process_group(assignment.join, assignment.device)
     try:
         function, args = cloudpickle.loads(assignment.work)
     except ImportError as error:
@@ -108,40 +118,64 @@ def _work(assignment: Assignment) -> Any:
     return function(*args)
 
 
-def _report(send: Callable[[Event], None]) -> None:
+def _check_plugins(on_driver: dict[str, str]) -> None:
+    here = installed_plugins()
+    for name, wanted in on_driver.items():
+        if name not in here:
+            raise registry().missing(name, f"A worker lacks the plugin {wanted}. Install it with an entry point.")
+        if here[name] != wanted:
+            raise UsageError(f"A worker has the plugin {here[name]}, and not {wanted}. Install the same on every host.")
+    if extra := here.keys() - on_driver.keys():
+        raise UsageError(f"Only a worker has the plugin {here[min(extra)]}. Install the same plugins on every host.")
+
+
+def _init_process_group(framework: str, device: str) -> None:
+    world = detect()
+    assert world is not None  # The agent has set torchrun's variables.
+    if framework == "torch":
+        from meshwright.runtime.process_group.torch import join as join_in_torch
+
+        join_in_torch(device, world)
+    else:
+        from meshwright.runtime.process_group.jax import join as join_in_jax
+
+        join_in_jax(device, world)
+
+
+def _send_reports(send: Callable[[Event], None]) -> None:
     while True:
-        frames = sys._current_frames()
-        stack = [frame for top in frames.values() for frame, _ in traceback.walk_stack(top)]
-        names = (f"{frame.f_globals.get('__name__')}:{frame.f_code.co_name}" for frame in stack)
-        is_excused = bool(heartbeat_state.excuses) or any(name.startswith(_COMPILERS) for name in names)
-        top = frames[threading.main_thread().ident or 0]
-        place = f"{top.f_code.co_name} ({top.f_code.co_filename}:{top.f_lineno})"
-        del frames, stack, names, top  # They would keep a step's tensors alive.
-        send(Report(heartbeat_state.beats, heartbeat_state.is_watched, is_excused, heartbeat_state.has_saved, place))
+        top_frames = sys._current_frames()
+        frames = [frame for top in top_frames.values() for frame, _ in traceback.walk_stack(top)]
+        names = (f"{frame.f_globals.get('__name__')}:{frame.f_code.co_name}" for frame in frames)
+        is_excused = bool(heartbeat_state.excuses) or any(name.startswith(_COMPILER_FRAMES) for name in names)
+        main_frame = top_frames[threading.main_thread().ident or 0]
+        location = f"{main_frame.f_code.co_name} ({main_frame.f_code.co_filename}:{main_frame.f_lineno})"
+        del top_frames, frames, names, main_frame  # They would keep a step's tensors alive.
+        send(Report(heartbeat_state.beats, heartbeat_state.is_watched, is_excused, heartbeat_state.has_saved, location))
         time.sleep(1)
 
 
-def _obey(keeper: Connection, done: threading.Event) -> None:
-    """If the keeper dies, even by SIGKILL, its end closes. Then this worker ends, with what it started."""
+def _follow_orders(agent: Connection, may_exit: threading.Event) -> None:
+    """If the agent dies, even by SIGKILL, its end closes. Then this worker ends, with what it started."""
     try:
-        while (order := keeper.recv()) != "done":
+        while (order := agent.recv()) != "done":
             if order == "grow":
                 heartbeat_state.can_grow.set()
             else:
-                _deliver(order)
+                _forward_signal(order)
     except (EOFError, OSError):
         os.killpg(0, signal.SIGKILL)
-    done.set()
+    may_exit.set()
 
 
-def _deliver(number: int) -> None:
-    """A signal that the driver got. Unless the function handles it, a request to stop ends the worker."""
+def _forward_signal(number: int) -> None:
+    """Act on a signal that the driver got. Unless the function handles it, a request to stop ends the worker."""
     handler = signal.getsignal(number)
     if callable(handler) and handler is not signal.default_int_handler:
         os.kill(os.getpid(), number)
-    elif number != signal.SIGUSR1 and not _has_ended.is_set():
+    elif number != signal.SIGUSR1 and not _function_ended.is_set():
         os.killpg(0, signal.SIGTERM)
-        time.sleep(_GRACE)
+        time.sleep(_GRACE_SECONDS)
         os.killpg(0, signal.SIGKILL)
 
 
