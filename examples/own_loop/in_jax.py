@@ -1,4 +1,4 @@
-"""A loop of your own that shards, saves and resumes. It needs core, sharding and checkpoint.
+"""A custom training loop with FSDP and checkpoints. It needs the packages core, sharding and checkpoint.
 
 python in_jax.py runs/own 10
 
@@ -25,16 +25,19 @@ with mw.start(plan) as run:
     optimizer = nnx.Optimizer(model, optax.adamw(optax.cosine_decay_schedule(0.01, 20)), wrt=nnx.Param)
 
     @nnx.jit
-    def train(model: nnx.Sequential, optimizer: nnx.Optimizer, x: jax.Array, y: jax.Array) -> jax.Array:
+    def train_step(model: nnx.Sequential, optimizer: nnx.Optimizer, x: jax.Array, y: jax.Array) -> jax.Array:
         loss, gradients = nnx.value_and_grad(lambda model: run.mean((model(x) - y) ** 2))(model)
-        optimizer.update(model, run.clip_gradients(gradients, 1.0)[0])
+        gradients, _norm = run.clip_gradients(gradients, 1.0)
+        optimizer.update(model, gradients)
         return loss
 
     state = {"model": model, "optimizer": optimizer}
     store = meshwright_checkpoint.Store(folder, keep=2)
-    for step in range(store.restore(state), steps):
+    first_step = store.restore(state)
+    for step in range(first_step, steps):
         inputs = np.random.default_rng(step).standard_normal((12, 8), np.float32)
-        loss = train(model, optimizer, *run.shard_batch((inputs, np.sin(inputs))))
+        x, y = run.shard_batch((inputs, np.sin(inputs)))
+        loss = train_step(model, optimizer, x, y)
         store.save(step + 1, state)
         if run.rank == 0:
             print(f"step {step + 1} loss {float(loss):.7f}")

@@ -1,4 +1,4 @@
-"""A loop of your own that shards, saves and resumes. It needs core, sharding and checkpoint.
+"""A custom training loop with FSDP and checkpoints. It needs the packages core, sharding and checkpoint.
 
 torchrun --nproc-per-node 2 in_torch.py runs/own 10
 torchrun --nproc-per-node 3 in_torch.py runs/own 20
@@ -24,7 +24,8 @@ with mw.start(plan) as run:
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20)
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
     store = meshwright_checkpoint.Store(folder, keep=2)
-    for step in range(store.restore(state), steps):
+    first_step = store.restore(state)
+    for step in range(first_step, steps):
         inputs = np.random.default_rng(step).standard_normal((12, 8), np.float32)
         x, y = run.shard_batch((inputs, np.sin(inputs)))
         loss = run.mean((model(x) - y) ** 2)
