@@ -11,7 +11,7 @@ from flax import nnx
 
 import meshwright as mw
 import tiny
-from meshwright.arrays.jax import compiler_options, product
+from meshwright.arrays.jax import compiler_options, gemm
 from meshwright.testing import assert_close
 from meshwright_layers import Pretrained
 from meshwright_layers.kernels.jax.linear import linear
@@ -38,7 +38,7 @@ def written(function, *arguments):
 def test_a_product_of_transposes_can_be_transposed(form, a, b):
     a, b = half(*a), half(*b)
     wanted = np.einsum("ik,jk->ji" if form == "nt" else "ki,kj->ji", np.float64(a), np.float64(b))
-    assert_close(jax.jit(lambda a, b: 2 * product(a, b, form).T)(a, b), 2 * wanted, 1e-6)
+    assert_close(jax.jit(lambda a, b: 2 * gemm(a, b, form).T)(a, b), 2 * wanted, 1e-6)
 
 
 def test_one_row_is_multiplied_as_it_is_among_others():

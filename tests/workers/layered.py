@@ -9,7 +9,7 @@ import meshwright as mw
 import tiny
 from meshwright_layers import Pretrained, Rotary, Streams, generate
 from meshwright_layers.generation import start_decoding
-from meshwright_layers.models import random_init as fresh
+from meshwright_layers.hf import random_files
 from meshwright_train import Step, make_optimizer
 from parts import assert_same, layers, normal, shaken, state_of
 from sharded import failures_of
@@ -117,7 +117,7 @@ def a_fresh_model_is_the_same(plan, folder, mesh):
     plan = plan.replace({"model.from_config": folder / "mixtral", "model.config": sizes, "precision.name": "32-true"})
     wanted = state_of(Pretrained(plan).load())
     plan = plan.replace({"mesh": mesh})
-    with mw.start(plan), mock.patch.object(fresh, "_drawn", wraps=fresh._drawn) as draws:
+    with mw.start(plan), mock.patch.object(random_files, "_noise", wraps=random_files._noise) as draws:
         found = state_of(Pretrained(plan).load())
     drawn = [call.args[1].size for call in draws.call_args_list]
     assert_same(found, wanted, 0)

@@ -75,7 +75,14 @@ SAVED = {
 
 @pytest.mark.parametrize("name", SAVED)
 def test_every_way_of_saving_gives_the_same_examples(load, name, monkeypatch):
-    for encoding, newline in (("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")):
+    for encoding, newline in (
+        ("utf-8", "\n"),
+        ("utf-8-sig", "\r\n"),
+        ("utf-16", "\r\n"),
+        ("utf-8", "\r"),
+        ("utf-16-le", "\n"),
+        ("utf-32", "\n"),
+    ):
         assert load(name, SAVED[name].replace("\n", newline).encode(encoding)) == WANTED
     assert load(f"{name}.gz", gzip.compress(SAVED[name].encode())) == WANTED
     if "json" in name.lower():  # Examples, letters and line ends that straddle blocks.
@@ -131,7 +138,7 @@ BAD = [
     ("d.json", '[{"text": "a"}, {"text": null}]', "row 2: text is empty"),
     ("d.json", '[\n{"text": "a"},\n{"text": NaN}]', "line 3: text is empty"),
     ("d.jsonl", b'{"text": "a"}\n{"text": "\xe9"}', "line 2: this is not UTF-8"),
-    ("d.jsonl", '{"text": "a"}'.encode("utf-16-le"), "line 1: it has NUL bytes"),
+    ("d.jsonl", b'{"text": "a\0"}', "line 1: it has NUL bytes"),
     ("d.jsonl", '{"text": "\\ud800"}', "line 1: .* half of a character"),
     ("d.jsonl", '{"text": "a", "text": "b"}', "line 1: the key 'text' is given twice"),
     ("d.jsonl", '{"text": "a", "Text": "b"}', "line 1: 'Text' is there twice"),
