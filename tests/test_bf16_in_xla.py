@@ -48,14 +48,14 @@ def test_one_row_is_multiplied_as_it_is_among_others():
 
 @pytest.mark.parametrize(
     ("function", "shape"),
-    [(linear, (1, 512)), (partial(product, form="nt"), (128, 512)), (partial(product, form="tn"), (384, 128))],
+    [(linear, (1, 512)), (partial(gemm, form="nt"), (128, 512)), (partial(gemm, form="tn"), (384, 128))],
     ids=["one row", "nt", "tn"],
 )
 def test_a_weight_is_widened_only_where_a_plain_product_widens_it(function, shape):
     def widens(function, x):
         return "f32[384,512]" in jax.jit(function).lower(x, half(384, 512)).compile().as_text()
 
-    assert widens(function, half(*shape)) == widens(product, half(128, 384))
+    assert widens(function, half(*shape)) == widens(gemm, half(128, 384))
 
 
 def test_a_layer_does_not_rewrite_the_activations_of_the_others(tmp_path):
