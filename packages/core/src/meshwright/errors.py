@@ -1,4 +1,4 @@
-"""The errors that users are meant to read, and the wording that they share."""
+"""Errors that users are meant to read, and helpers that word their messages."""
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
@@ -10,7 +10,7 @@ __all__ = ["MeshwrightError", "PluginError", "StoppedError", "UsageError", "list
 
 
 class MeshwrightError(Exception):
-    """A failure whose message names the cause. The command prints it and exits with 1."""
+    """Base class of Meshwright's errors: a failure whose message names the cause. The command exits with 1."""
 
     def __str__(self) -> str:
         return redacted(super().__str__())
@@ -35,11 +35,19 @@ class PluginError(MeshwrightError):
 
 
 class StoppedError(MeshwrightError):
-    """A signal asked the work to stop, and it has stopped where it can go on."""
+    """A signal asked the work to stop, and it has stopped at a point from which it can resume."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or else lists them."""
+    """A "Did you mean" sentence with the nearest known word, or else one that lists the known words.
+
+    Args:
+        word: What the user wrote.
+        known: The words that would have been right.
+
+    >>> suggest("lroa", ["lora", "quant"])
+    'Did you mean lora?'
+    """
     words = sorted(set(known))
     if nearest := get_close_matches(word.lower(), words, n=1):
         return f"Did you mean {nearest[0]}?"
@@ -47,13 +55,25 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def listing(names: Iterable[str], most: int = 5) -> str:
-    """The first few names, and how many more there are."""
+    """List the first few names for a message, and say how many more there are.
+
+    Args:
+        names: The names, in the order to show.
+        most: How many to show.
+
+    >>> listing("abcd", 2)
+    'a, b and 2 more'
+    """
     items = list(names)
     rest = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(items[:most]) + rest
 
 
 def summary(error: BaseException) -> str:
-    """Another library's exception in one line."""
+    """Summarize another library's exception in one line: its class, and its message without secrets.
+
+    Args:
+        error: The exception. A long message is cut.
+    """
     text = shorten(redacted(str(error)), 300, placeholder=" ...")
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -1,4 +1,4 @@
-"""A mixture of experts: the protocol that sharding relies on, and its arithmetic."""
+"""Mixture of experts (MoE): the protocol that expert parallelism relies on, token dispatch, and the balance loss."""
 
 from collections.abc import Callable
 from typing import Protocol, runtime_checkable
@@ -8,16 +8,18 @@ from meshwright.modules.keys import Key
 
 __all__ = ["GROUPED_KERNEL", "ExpertLayer", "balance_loss", "mix", "routing_totals"]
 
-#: Of a stack of experts' weights, and of what wraps it: the kernel that the plan names for `ops.grouped_matmul`.
+#: The kernel that the plan names for `ops.grouped_matmul`. It is set on a stack of experts' weights, and on what
+#: wraps it.
 GROUPED_KERNEL = Key[str]("grouped_kernel")
 
 
 @runtime_checkable
 class ExpertLayer(Protocol):
-    """A module called as `(x, chosen, weights)`: (..., embed), and twice (..., experts per token).
+    """Protocol of a module that holds the experts of one MoE layer.
 
-    Its weights are those of linear layers whose layouts are `grouped`. It computes with as many
-    experts as those hold, and a choice outside their range adds nothing.
+    It is called as `(x, chosen, weights)`, where `x` is (..., embed) and the others are (..., experts per token). Its
+    weights are those of linear layers whose layouts are `grouped`. It computes with as many experts as those hold,
+    and a choice outside their range adds nothing.
     """
 
     def expert_layers(self) -> tuple[str, str, str]:
@@ -26,32 +28,53 @@ class ExpertLayer(Protocol):
 
 
 def mix(x: Array, chosen: Array, weights: Array, count: int, experts: Callable[[Array, Array], Array]) -> Array:
-    """The weighted sum of each token's experts, none dropped. `experts(rows, sizes)` gets rows sorted by expert."""
+    """Dispatch each token to its experts, and combine their outputs in a weighted sum. No token is dropped.
+
+    Args:
+        x: The tokens' states, (..., embed).
+        chosen: The experts' indices, (..., experts per token). One outside [0, count) adds nothing.
+        weights: The router's weights, in the shape of `chosen`.
+        count: The number of experts.
+        experts: Called as `experts(rows, sizes)`, with the rows sorted by expert, as `ops.grouped_matmul` takes them.
+    """
     xp = namespace(x)
     width = x.shape[-1]
-    each = chosen.shape[-1]
-    flat = xp.reshape(chosen, (-1,))
-    flat = xp.where((flat >= 0) & (flat < count), flat, count)
-    order = xp.argsort(flat, stable=True)
-    sizes = xp.sum(flat[:, None] == xp.arange(count, device=xp.device_of(x)), axis=0, dtype=xp.int32)
-    outputs = experts(xp.reshape(x, (-1, width))[order // each], sizes)[xp.argsort(order)]
+    top_k = chosen.shape[-1]
+    expert_ids = xp.reshape(chosen, (-1,))
+    expert_ids = xp.where((expert_ids >= 0) & (expert_ids < count), expert_ids, count)
+    order = xp.argsort(expert_ids, stable=True)
+    sizes = xp.sum(expert_ids[:, None] == xp.arange(count, device=xp.device_of(x)), axis=0, dtype=xp.int32)
+    outputs = experts(xp.reshape(x, (-1, width))[order // top_k], sizes)
+    outputs = outputs[xp.argsort(order)]
     weighted = xp.reshape(outputs, (*chosen.shape, width)) * widen(weights)[..., None]
     return xp.astype(xp.sum(weighted, axis=-2), outputs.dtype)
 
 
 def routing_totals(probabilities: Array, chosen: Array, counted: Array) -> Array:
-    """Over the counted tokens, (2, experts): how often each expert is chosen, and its summed probability."""
+    """Router statistics for the balance loss: how often each expert is chosen, and its summed probability.
+
+    Args:
+        probabilities: The router's, (..., experts).
+        chosen: The experts' indices, (..., experts per token).
+        counted: Booleans of shape (...), which mark the tokens that count.
+
+    Returns:
+        The counts and the sums, as (2, experts).
+    """
     xp = namespace(probabilities)
     experts = probabilities.shape[-1]
     hits = xp.sum(chosen[..., None] == xp.arange(experts, device=xp.device_of(chosen)), axis=-2)
-    both = xp.stack([xp.astype(hits, probabilities.dtype), probabilities], axis=-2)
-    return xp.sum(xp.where(counted[..., None, None], both, 0), axis=tuple(range(counted.ndim)))
+    per_token = xp.stack([xp.astype(hits, probabilities.dtype), probabilities], axis=-2)
+    return xp.sum(xp.where(counted[..., None, None], per_token, 0), axis=tuple(range(counted.ndim)))
 
 
 def balance_loss(totals: Array) -> Array:
-    """experts * Σ (choices per token * mean probability), from `routing_totals` summed over layers.
+    """The auxiliary load-balancing loss: experts * Σ (choices per token * mean probability).
 
-    See Fedus et al., 2021, arXiv:2101.03961. Layers are pooled as transformers pools them.
+    See Fedus et al., 2021, arXiv:2101.03961. The layers' tokens count together, as in transformers.
+
+    Args:
+        totals: The results of `routing_totals`, summed over layers.
     """
     xp = namespace(totals)
     tokens = xp.stop_gradient(xp.sum(totals[1]))

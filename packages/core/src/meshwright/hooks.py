@@ -26,7 +26,7 @@ class Hooks(Protocol):
 
     @_hookspec
     def meshwright_kernels(self) -> Iterable[Kernel]:
-        """Implementations of the ops in `meshwright.ops`."""
+        """Kernels: implementations of the ops in `meshwright.ops`."""
 
     @_hookspec
     def meshwright_quantizers(self) -> Iterable[Choice]:
@@ -50,7 +50,7 @@ class Hooks(Protocol):
 
     @_hookspec
     def meshwright_strategies(self) -> Iterable[Strategy]:
-        """Ways to spread a model over a mesh."""
+        """Sharding strategies: ways to distribute a model over a mesh."""
 
     @_hookspec
     def meshwright_executors(self) -> Iterable[Choice]:
@@ -74,7 +74,7 @@ class Hooks(Protocol):
 
     @_hookspec
     def meshwright_transforms(self) -> Iterable[Transform]:
-        """What `prepare` does to a model."""
+        """Model transforms: the steps of `prepare`."""
 
     @_hookspec
     def meshwright_commands(self) -> Iterable[Command]:

@@ -1,4 +1,4 @@
-"""Which of Meshwright's packages and extras brings what, so that a missing piece is named with its command."""
+"""Install hints: which package or extra brings what, so that an error can give the command for a missing piece."""
 
 from importlib.util import find_spec
 
@@ -60,40 +60,58 @@ EXTRAS = {
     "matplotlib": "plots",
     "onnxscript": "onnx",
 }
-_RUN = "In a clone of Meshwright, run: pip install"
+_PIP_INSTALL = "In a clone of Meshwright, run: pip install"
 
 
 def provider(kind: str, name: str) -> str | None:
-    """Our package that has this name. A command may also be a group, such as "bench"."""
+    """Which of Meshwright's packages provides a name, if any. A command may also be a group, such as "bench"."""
     for package, kinds in PROVIDED.items():
         if any(known == name or known.startswith(f"{name} ") for known in kinds.get(kind, ())):
             return package
     return None
 
 
-def needs_package(what: str, package: str) -> str:
-    """
+def needs_package(subject: str, package: str) -> str:
+    """The message for one of Meshwright's packages that is missing, with the command that installs it.
+
+    Args:
+        subject: What needs it, as the start of a sentence.
+        package: Its folder under `packages/`.
+
     >>> print(needs_package("A mesh", "sharding").replace(". In", ".\\nIn"))
     A mesh needs the package meshwright-sharding, which is not installed.
     In a clone of Meshwright, run: pip install ./packages/core ./packages/sharding
     """
     folders = " ".join(f"./packages/{name}" for name in ("core", *NEEDS.get(package, ()), package))
-    return f"{what} needs the package meshwright-{package}, which is not installed. {_RUN} {folders}"
+    return f"{subject} needs the package meshwright-{package}, which is not installed. {_PIP_INSTALL} {folders}"
 
 
 def how_to_install(*modules: str) -> str:
-    """The sentence with the command for those of these modules that an extra installs. Empty if there is none."""
+    """A sentence with the pip command that installs third-party modules. Empty if no extra brings any of them.
+
+    Args:
+        *modules: Their import names.
+    """
     extras = list(dict.fromkeys(EXTRAS[name] for name in modules if name in EXTRAS))
+    if not extras:
+        return ""
     # The root's extras bring all packages, which one who has picked some does not want for a framework alone.
-    only_core = {*extras} <= {"torch", "jax"} and find_spec("meshwright_train") is None
-    return f'{_RUN} "{"./packages/core" if only_core else "."}[{",".join(extras)}]"' if extras else ""
+    only_core = set(extras) <= {"torch", "jax"} and find_spec("meshwright_train") is None
+    project = "./packages/core" if only_core else "."
+    return f'{_PIP_INSTALL} "{project}[{",".join(extras)}]"'
 
 
 def require(*modules: str, extras: str | None = None, what: str = "This") -> None:
-    """Refuse if one of the modules is missing. `extras` installs them all, by default each one's own."""
+    """Raise a `UsageError`, with the install command, if a third-party module is missing. None is imported.
+
+    Args:
+        *modules: Their import names.
+        extras: The extras that install them all, between commas. By default, each module's own.
+        what: What needs them, as the start of a sentence.
+    """
     if missing := [name for name in modules if find_spec(name) is None]:
-        command = f'{_RUN} ".[{extras}]"' if extras else how_to_install(*missing)
-        verb = "are" if missing[1:] else "is"
+        command = f'{_PIP_INSTALL} ".[{extras}]"' if extras else how_to_install(*missing)
+        verb = "is" if len(missing) == 1 else "are"
         raise UsageError(f"{what} needs {', '.join(missing)}, which {verb} not installed. {command}")
 
 

@@ -1,4 +1,4 @@
-"""What plugins implement. Where a section's `name` selects a class, an instance is its own options."""
+"""Interfaces that plugins implement. Where a section's `name` selects a class, an instance holds its own options."""
 
 import io
 import math
@@ -22,45 +22,74 @@ __all__ = ["Executor", "LossScale", "Optimizer", "Policy", "Precision", "Quantiz
 
 
 class Quantizer(Options):
-    """A weight format. Write its arithmetic against `meshwright.namespace`, for every framework.
+    """A quantization format for weights. Write its arithmetic against `meshwright.namespace`, for every framework.
 
-    A weight is (..., out, in). Blocks run along `in`, inside one row, so `codes` and `scales` are
-    both (..., out, n) and can be cut along the weight's own axes. With no `block_size`, a row is one block.
+    A weight is (..., out, in). Blocks run along `in`, inside one row, so `codes` and `scales` are both (..., out, n)
+    and can be sharded along the weight's own axes. With no `block_size`, a row is one block.
 
     The other keys are for `prepare`: the layers to quantize, and whether their weights stay dense and `train`.
     """
 
     name: str
-    """The format. Without `[quant]`, nothing is quantized."""
+    """The quantization format. Without `[quant]`, nothing is quantized."""
     block_size: int | None = Field(gt=0)
-    """How many weights share a scale. None makes each row one block."""
+    """The block size, or group size: how many weights share a scale. None makes each row one block."""
     targets: Names | None = Field(None, min_length=1)
-    """Names of layers or of what holds them, or their last parts, with `*` for any text: `mlp`, `*_proj`.
-    Absent, it is every linear layer but the head and tied ones. An untied head can be a target."""
+    """The modules to quantize: names of layers or of what holds them, or their last parts, with `*` for any text:
+    `mlp`, `*_proj`. Absent, it is every linear layer but the head and tied ones. An untied head can be a target."""
     ignore: Names = ()
     """Layers that stay dense, named as in `targets`."""
     train: bool = False
-    """Keep dense weights that train, and round them in each pass."""
+    """Quantization-aware training: keep dense weights that train, and round them in each pass."""
 
     #: Whether the scales are stored as bytes that index a table of 256, one for each (out, in) matrix.
     has_scale_table: ClassVar[bool] = False
 
     @abstractmethod
     def quantize(self, weight: Array) -> tuple[Array, Array]:
-        """The integer codes and the f32 scales of a floating weight."""
+        """Quantize a weight.
+
+        Args:
+            weight: A floating NumPy, torch or JAX array, (..., out, in). It must not be changed.
+
+        Returns:
+            The integer codes and the f32 scales.
+        """
 
     @abstractmethod
     def dequantize(self, codes: Array, scales: Array, in_features: int) -> Array:
-        """The f32 weight that the codes and scales stand for."""
+        """Dequantize a weight, or a shard of one, to f32.
+
+        Args:
+            codes: The integer codes, as `quantize` returns them.
+            scales: The f32 scales, one for each block.
+            in_features: The length of the weight's rows, whose last block may not be full.
+        """
 
     def tabulate(self, scales: Array) -> tuple[Array, Array]:
-        """For a format that has a scale table: the uint8 indices of these f32 scales, and the (..., 256) tables."""
+        """Quantize the scales themselves (double quantization). Only a format that `has_scale_table` implements it.
+
+        Args:
+            scales: The f32 scales, as `quantize` returns them.
+
+        Returns:
+            Their uint8 indices, and the (..., 256) tables.
+        """
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Policy:
-    """The names of the dtypes of trained parameters, of products, and of results. Each defaults to the one before."""
+    """A mixed-precision policy: three dtypes, by name. Each defaults to the one before.
+
+    Attributes:
+        params: The dtype of the parameters that train.
+        compute: The dtype of matmuls.
+        output: The dtype of results.
+
+    >>> Policy("f32", "bf16")
+    Policy(params='float32', compute='bfloat16', output='bfloat16')
+    """
 
     params: str = "float32"
     compute: str = ""
@@ -69,57 +98,70 @@ class Policy:
     def __post_init__(self) -> None:
         name = "float32"
         for key in ("params", "compute", "output"):
-            object.__setattr__(self, key, name := float_name(getattr(self, key) or name))
+            name = float_name(getattr(self, key) or name)
+            object.__setattr__(self, key, name)
 
 
 class LossScale(Protocol):
-    """What multiplies the loss, and how many steps have been skipped. A checkpoint must be able to hold it."""
+    """Protocol of a loss scale, which keeps f16 gradients from underflowing. A checkpoint must be able to hold it."""
 
     @property
     def value(self) -> Array:
-        """The factor."""
+        """The factor that multiplies the loss."""
 
     @property
     def skipped(self) -> Array:
-        """The number of steps whose gradients were not finite."""
+        """The number of steps that were skipped, because their gradients were not finite."""
 
     def adjust(self, finite: Array) -> Self:
-        """The scale for the next step, given whether this step's gradients were all finite."""
+        """Return the loss scale for the next step.
+
+        Args:
+            finite: A boolean scalar: whether this step's gradients were all finite.
+        """
 
 
 class Precision(Options):
-    """A choice of dtypes, which may depend on the hardware."""
+    """Mixed precision: a choice of dtypes, which may depend on the hardware."""
 
     name: str
     """Without `[precision]`, a model that is loaded takes `auto`, and `prepare` leaves a model's dtypes."""
 
     @abstractmethod
     def policy(self, *, has_bf16: bool) -> Policy:
-        """The policy on a device that has bf16 products, or lacks them."""
+        """Choose the dtypes for a device.
+
+        Args:
+            has_bf16: Whether the device has bf16 matmuls.
+        """
 
     def first_loss_scale(self) -> LossScale | None:
-        """With None, the loss is not scaled, and a step that is not finite ends the run."""
+        """The initial loss scale. With None, the loss is not scaled, and a step that is not finite ends the run."""
         return None
 
     def evaluating(self) -> AbstractContextManager[None]:
-        """What a training loop enters to evaluate."""
+        """The context in which a training loop evaluates."""
         return nullcontext()
 
     def end_step(self, model: Any) -> None:
-        """Called by a training loop in every process after each step, a skipped one too."""
+        """Called by a training loop in every process after each optimizer step, a skipped one too.
+
+        Args:
+            model: The prepared model.
+        """
 
 
 class Optimizer(Options):
-    """An update rule, for both frameworks. The loop clips the gradients before it."""
+    """The optimizer: an update rule, for both frameworks. The loop clips the gradients before it."""
 
     name: str
-    """The update rule."""
+    """The optimizer's update rule."""
     lr: float = Field(2e-4, ge=0)
     """The learning rate. Where all weights of a pretrained model train, `train` takes a tenth of the default."""
     weight_decay: float = Field(0.0, ge=0)
-    """Decoupled from the gradient."""
+    """Weight decay, decoupled from the gradient."""
     clip_norm: float = Field(1.0, ge=0)
-    """The largest global gradient norm, or 0 for no clipping."""
+    """Gradient clipping: the largest global gradient norm, or 0 for no clipping."""
     decay_only: Names | None = Field(None, min_length=1)
     """The weights that decay, or what holds them, as in `quant.targets`. Absent, all but biases and norms."""
     no_decay: Names = ()
@@ -132,64 +174,115 @@ class Optimizer(Options):
         return self
 
     def for_model(self, model: Any) -> Self:
-        """Asked first, with a module or a tree of parameters. A rule that is not elementwise learns the layout here."""
+        """Specialize the options for a model, before anything else. A rule that is not elementwise reads layouts here.
+
+        Args:
+            model: A module, or a tree of parameters.
+        """
         return self
 
     def state_bytes(self, shape: tuple[int, ...], itemsize: int) -> int:
-        """What it keeps for such a parameter, for the planner. By default, Adam's two moments in f32 or wider."""
+        """The size of one parameter's optimizer state, for the planner. By default, Adam's moments in f32 or wider.
+
+        Args:
+            shape: The parameter's shape.
+            itemsize: The bytes of one of its elements.
+        """
         return 2 * math.prod(shape) * max(4, itemsize)
 
     @abstractmethod
     def for_torch(self, groups: list[dict[str, Any]]) -> Any:
-        """A `torch.optim.Optimizer` over parameter groups that each state their `weight_decay`."""
+        """Build the `torch.optim.Optimizer`.
+
+        Args:
+            groups: Parameter groups, which each state their `weight_decay`.
+        """
 
     @abstractmethod
     def for_jax(self, lr: Array, decays: Any) -> Any:
-        """An optax transformation at this rate. `decays` is a tree that marks what decays."""
+        """Build the optax transformation.
+
+        Args:
+            lr: The learning rate, which may be traced.
+            decays: A tree of booleans that marks the parameters with weight decay.
+        """
 
 
 class Schedule(Options):
-    """How the learning rate changes over a run."""
+    """The learning rate schedule: how the rate changes over a run."""
 
     name: str
     """The schedule's shape."""
     warmup_steps: int = Field(0, ge=0)
-    """Until then, step s has the rate `lr * s / warmup_steps`."""
+    """The steps of linear warm-up. Until then, step s has the rate `lr * s / warmup_steps`."""
 
     @abstractmethod
     def factor(self, step: int, steps: int) -> float:
-        """What multiplies `optimizer.lr` at `step` (from 1) of `steps`, warm-up included."""
+        """The factor that multiplies `optimizer.lr` at a step, warm-up included.
+
+        Args:
+            step: The optimizer step, from 1.
+            steps: The number of steps in the run.
+        """
 
 
 class Executor(Options):
-    """Starts a run's processes, with RANK, WORLD_SIZE and MASTER_ADDR set for each."""
+    """The executor, or launcher, which starts a run's processes with RANK, WORLD_SIZE and MASTER_ADDR set for each."""
 
     name: str
     """What starts the workers. Among `local`, `ray` and `slurm`, a key that only another has gives a warning."""
     workers: int = Field(1, gt=0, le=2**16)
-    """Processes: one for each GPU, TPU host or CPU device. Absent, it is what a launcher, nodes or slices give."""
+    """The world size: one process for each GPU, TPU host or CPU device. Absent, it is what a launcher, nodes or
+    slices give."""
     #: Whether its workers may be on other hosts, and so see other files.
     is_remote: ClassVar[bool] = False
 
     @abstractmethod
     def run(self, function: Callable[..., Any], *args: Any) -> list[Any]:
-        """Call the function in every worker. Return the results by rank, or stop all and raise the first error."""
+        """Call a function in every worker. If one fails, stop them all and raise the first error.
 
-    def launch(self, function: Callable[..., Any], plan: Any, *args: Any) -> list[Any]:
-        """What `meshwright.launch` calls. An executor that needs to know the plan overrides it."""
+        Args:
+            function: What each worker calls.
+            *args: Its arguments.
+
+        Returns:
+            The results, by rank.
+        """
+
+    def launch(self, function: Callable[..., Any], plan: "Plan", *args: Any) -> list[Any]:
+        """Do `run` for `meshwright.launch`. An executor that needs to know the plan overrides it.
+
+        Args:
+            function: What each worker calls, as `function(plan, *args)`.
+            plan: The run's plan.
+            *args: The function's other arguments.
+        """
         return self.run(function, plan, *args)
 
-    def script(self, function: Callable[..., Any], plan: Any, *args: Any) -> str:
-        """What `launch` would submit to a scheduler."""
+    def script(self, function: Callable[..., Any], plan: "Plan", *args: Any) -> str:
+        """Return the script that `launch` would submit to a scheduler, for `--dry-run`.
+
+        Args:
+            function: As in `launch`.
+            plan: As in `launch`.
+            *args: As in `launch`.
+
+        Raises:
+            UsageError: This executor submits no script, as by default.
+        """
         raise UsageError(
             f'The executor {self.name} submits no script. Set executor.name = "slurm", or remove --dry-run.'
         )
 
 
 class Storage(ABC):
-    """A folder of checkpoints, which all of a run's processes see. Several threads use it at once.
+    """Checkpoint storage: a folder that all of a run's processes see. Several threads use it at once.
 
     Names are relative to the folder, with "/". Reading a file that is not there raises FileNotFoundError.
+
+    Args:
+        location: The folder's path or URL.
+        options: The user's `storage_options`, such as an endpoint.
     """
 
     #: Whether reading a file a second time costs next to nothing. It then needs no copy while it is verified.
@@ -200,34 +293,64 @@ class Storage(ABC):
 
     @abstractmethod
     def sizes(self, folder: str = "") -> dict[str, int]:
-        """The files that are now under a folder, at any depth, by their whole names. Empty if there is no folder."""
+        """List the files that are now under a folder, at any depth.
+
+        Args:
+            folder: A subfolder's name. By default, the storage's own folder.
+
+        Returns:
+            Their sizes in bytes, by their full names. Empty if there is no such folder.
+        """
 
     @abstractmethod
     def read(self, name: str) -> bytes:
-        """A whole file."""
+        """Read a whole file.
+
+        Args:
+            name: The file's name.
+        """
 
     @abstractmethod
     def open(self, name: str, start: int, size: int) -> io.BufferedIOBase:
-        """A stream that begins at that offset. At most `size` bytes will be read from it."""
+        """Open a range of a file as a stream.
+
+        Args:
+            name: The file's name.
+            start: The offset at which the stream begins.
+            size: At most this many bytes will be read from it.
+        """
 
     @abstractmethod
     def write(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
-        """Make or replace a file in one step. On return it must outlast a crash. Scratch names must end in .tmp."""
+        """Make or replace a file atomically. On return it must outlast a crash. Scratch names must end in .tmp.
+
+        Args:
+            name: The file's name.
+            chunks: Its contents, in order.
+        """
 
     @abstractmethod
     def delete(self, name: str) -> None:
-        """Remove a file, if it is there."""
+        """Remove a file, if it is there.
+
+        Args:
+            name: The file's name.
+        """
 
     def lock(self) -> Callable[[], None] | None:
-        """Take a lock that ends with this process, and return what releases it.
+        """Take a lock on the folder that ends with this process.
 
-        Raise BlockingIOError if another process has it. With None, a lease in a file serves instead.
+        Returns:
+            The function that releases it. With None, a lease in a file serves instead.
+
+        Raises:
+            BlockingIOError: Another process has the lock.
         """
         return None
 
 
 class Sharding(Protocol):
-    """What a strategy works on: one model on one mesh."""
+    """Protocol of what a sharding strategy works on: one model on one mesh."""
 
     @property
     def model(self) -> Any:

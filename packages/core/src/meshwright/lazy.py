@@ -1,4 +1,4 @@
-"""For a plugin's `__init__.py`, which discovery imports and which must therefore import little."""
+"""Lazy exports for a plugin's `__init__.py`, which discovery imports and which must therefore import little."""
 
 from collections.abc import Callable
 

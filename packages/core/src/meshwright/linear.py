@@ -1,4 +1,4 @@
-"""The protocol that dense, quantized and adapted linear layers share."""
+"""Linear layers: the protocol by which dense, quantized and adapted ones describe their parameters."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -14,10 +14,15 @@ __all__ = ["LayerAxes", "LinearLayer", "LinearLayout", "LinearParameter", "dense
 
 @dataclass(frozen=True)
 class LinearParameter:
-    """Where a layer keeps one parameter, and along which axes it follows the layer's features.
+    """One parameter of a linear layer: where it is, and which of its axes follow the layer's features.
 
-    Axes are negative, so that they also hold for a stack of layers. None means that the parameter
-    has no such axis. It may be cut along `in_axis` only at multiples of `block_size` features.
+    Axes are negative, so that they also hold for a stack of layers.
+
+    Attributes:
+        path: Its dotted path inside the layer.
+        out_axis: The axis that follows the output features, or None if it has none.
+        in_axis: The axis that follows the input features, or None if it has none.
+        block_size: It may be sharded along `in_axis` only at multiples of this many features.
     """
 
     path: str
@@ -28,18 +33,23 @@ class LinearParameter:
 
 @dataclass(frozen=True)
 class LinearLayout:
-    """What the rest of Meshwright knows about a linear layer.
+    """The layout of a linear layer: all that the rest of Meshwright knows about it.
 
-    `parameters` is keyed by role, which is also the end of the tensor's name in files: "weight" or else
-    "codes", "scales" and perhaps "scale_table"; "bias"; "lora_A.weight" and "lora_B.weight". A layer with both
-    a "weight" and a `quantizer` rounds it in each pass. `stack` is the leading shape of a stack of layers.
-    `transposed` says that the dense weight is, or was, (in, out). If `grouped`, the stack's last axis holds
-    experts, and the layer is called as `(rows, sizes)`. `state` has the roles and paths of its other arrays.
-
-    Features may span several axes, as heads do. `in_shape` or `out_shape` then has their sizes, which the layer's
-    input or output ends with, and which its dense weight and bias have too. A parameter's axis is the first of them.
-    A layer with its `own_product` multiplies by a function of its user's, and one with its `own_adapter` adds the
-    result of its child `lora`.
+    Attributes:
+        in_features: The number of input features.
+        out_features: The number of output features.
+        parameters: By role, which is also the end of the tensor's name in files: "weight" or else "codes", "scales"
+            and perhaps "scale_table"; "bias"; "lora_A.weight" and "lora_B.weight".
+        stack: The leading shape of a stack of layers.
+        transposed: Whether the dense weight is, or was, (in, out).
+        quantizer: The weight's format. A layer that also has a "weight" rounds it in each pass.
+        grouped: Whether the stack's last axis holds experts. The layer is then called as `(rows, sizes)`.
+        state: The roles and paths of its arrays that are not parameters.
+        in_shape: Where the input features span several axes, as heads do, their sizes. The layer's input ends with
+            them, and its dense weight has them too. A parameter's axis is the first of them.
+        out_shape: The same for the output features, which the bias has too.
+        own_product: Whether the layer multiplies with a function of its user's, such as Flax's `dot_general`.
+        own_adapter: Whether the layer adds the result of its child `lora`, as Flax's `LoRALinear` does.
     """
 
     in_features: int
@@ -62,36 +72,57 @@ class LinearLayout:
 
     @property
     def is_plain(self) -> bool:
-        """Whether the layer is only a product of (..., in) with a matrix, and perhaps a bias."""
+        """Whether the layer is only a matmul of (..., in) with a matrix, and perhaps a bias."""
         return not (self.in_shape or self.out_shape or self.own_product or self.own_adapter)
 
     def axes_of_features(self, spec: Iterable[Any]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """The names on the outputs and on the inputs, in a spec for the dimensions of a Flax kernel."""
-        entries = [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in spec][len(self.stack) :]
-        count = len(self.feature_shapes[1])
-        return tuple(chain(*entries[count:])), tuple(chain(*entries[:count]))
+        """The mesh axes that shard the output features, and those that shard the input features.
+
+        Args:
+            spec: A `PartitionSpec` for the dimensions of a Flax kernel.
+        """
+        names = [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in spec]
+        names = names[len(self.stack) :]
+        in_axes = len(self.feature_shapes[1])
+        return tuple(chain(*names[in_axes:])), tuple(chain(*names[:in_axes]))
 
     def flat_input(self, x: Array) -> Array:
-        """The layer's input as (..., in)."""
-        return _joined(x, len(self.in_shape)) if self.in_shape else x
+        """Reshape the layer's input to (..., in).
+
+        Args:
+            x: An input, which ends with `in_shape` if there is one.
+        """
+        return _flatten_last(x, len(self.in_shape)) if self.in_shape else x
 
     def shaped_output(self, y: Array) -> Array:
-        """A result of (..., out) as the layer gives it. It may be one device's share."""
-        return _parted(y, self.out_shape) if self.out_shape else y
+        """Reshape a result to what the layer returns, which ends with `out_shape` if there is one.
+
+        Args:
+            y: A result of (..., out), or one device's shard of it.
+        """
+        return _unflatten_last(y, self.out_shape) if self.out_shape else y
 
     def as_matrix(self, weight: Array) -> Array:
-        """The dense weight, or one device's share of it, as (..., out, in)."""
+        """Reshape and transpose the dense weight to (..., out, in).
+
+        Args:
+            weight: The weight as the layer stores it, or one device's shard of it.
+        """
         if not self.transposed:
             return weight
         if self.out_shape:
-            weight = _joined(weight, len(self.out_shape))
+            weight = _flatten_last(weight, len(self.out_shape))
         if self.in_shape:
             *lead, outputs = weight.shape
             weight = weight.reshape(*lead[: -len(self.in_shape)], -1, outputs)
         return namespace(weight).matrix_transpose(weight)
 
     def as_stored(self, matrix: Array) -> Array:
-        """The inverse of `as_matrix`."""
+        """Reshape and transpose a weight to how the layer stores it. This is the inverse of `as_matrix`.
+
+        Args:
+            matrix: The weight as (..., out, in).
+        """
         if not self.transposed:
             return matrix
         weight = namespace(matrix).matrix_transpose(matrix)
@@ -100,28 +131,32 @@ class LinearLayout:
         return self.shaped_output(weight)
 
 
-def _joined(x: Array, axes: int) -> Array:
+def _flatten_last(x: Array, axes: int) -> Array:
     return x.reshape(*x.shape[:-axes], math.prod(x.shape[-axes:]))
 
 
-def _parted(x: Array, shape: tuple[int, ...]) -> Array:
+def _unflatten_last(x: Array, shape: tuple[int, ...]) -> Array:
+    """The first of the new axes takes what is left, since `x` may be a shard."""
     return x.reshape(*x.shape[:-1], x.shape[-1] // math.prod(shape[1:]), *shape[1:])
 
 
 @runtime_checkable
 class LinearLayer(Protocol):
-    """A module that maps (..., in) to (..., out), and describes its parameters."""
+    """Protocol of a module that maps (..., in) to (..., out), and describes its parameters."""
 
-    def linear_layout(self) -> LinearLayout: ...
+    def linear_layout(self) -> LinearLayout:
+        """The layer's layout."""
 
 
 @dataclass(frozen=True)
 class LayerAxes:
-    """What a module's `layer_axes()` says of its own linear layers, so that sharding needs no rules for them.
+    """The logical axes of a module's linear layers, which its `layer_axes()` returns in place of partition rules.
 
-    `layers` has the logical axes of each one's outputs and inputs. If the module `takes_parts`, tp may hand it only
-    this device's share of those features, which the children named in `between` then see too. `heads` has the
-    numbers of query and of key heads, which tp must not cut.
+    Attributes:
+        layers: By a linear layer's name, the logical axes of its outputs and of its inputs.
+        takes_parts: Whether tensor parallelism may hand the module only this device's shard of those features.
+        between: The names of the children that then see such shards too.
+        heads: The numbers of query heads and of key heads. Tensor parallelism must not split a head.
     """
 
     layers: Mapping[str, tuple[str | None, str | None]]
@@ -131,7 +166,18 @@ class LayerAxes:
 
 
 def dense_layout(shape: tuple[int, ...], *, bias: bool, transposed: bool = False, path: str = "weight") -> LinearLayout:
-    """The layout of a plain layer whose weight has this shape."""
+    """The layout of a plain dense layer.
+
+    Args:
+        shape: The weight's shape: (..., out, in), where the leading axes are a stack of layers.
+        bias: Whether it has a parameter `bias`.
+        transposed: Whether the weight is (..., in, out).
+        path: The weight's name in the layer.
+
+    >>> layout = dense_layout((5, 3), bias=False)
+    >>> layout.in_features, layout.out_features
+    (3, 5)
+    """
     out_axis, in_axis = (-1, -2) if transposed else (-2, -1)
     parameters = {"weight": LinearParameter(path, out_axis, in_axis)}
     if bias:

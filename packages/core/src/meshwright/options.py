@@ -1,4 +1,4 @@
-"""The base class of a plan's sections, and the field types that they share."""
+"""Options: the base class of a plan's sections, and the field types that they share."""
 
 import os
 import re
@@ -32,7 +32,7 @@ _NUMBERS = re.compile(r"[-+.\deE, ]+")
 
 
 class Options(BaseModel):
-    """Typed, frozen options that refuse unknown keys."""
+    """Base class of a plan's sections: a frozen pydantic model that refuses unknown keys."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
     #: Sets of keys of which only one may be given. One that overrides a plan's file removes the others from it.
@@ -51,17 +51,22 @@ class Options(BaseModel):
         """A flag gives a list as numbers between commas."""
         annotation = str(cls.model_fields[str(info.field_name)].annotation)
         takes_numbers = "tuple[" in annotation and not re.search(r"\bstr\b|Path", annotation)
-        return value.split(",") if takes_numbers and isinstance(value, str) and _NUMBERS.fullmatch(value) else value
+        if takes_numbers and isinstance(value, str) and _NUMBERS.fullmatch(value):
+            return value.split(",")
+        return value
 
     @field_validator("*")
     @classmethod
     def _refuse_absurd_number(cls, value: Any, info: ValidationInfo) -> Any:
         """For a key that states no largest value: what 32 bits hold."""
-        if any(hasattr(rule, "le") or hasattr(rule, "lt") for rule in cls.model_fields[str(info.field_name)].metadata):
+        constraints = cls.model_fields[str(info.field_name)].metadata
+        if any(hasattr(constraint, "le") or hasattr(constraint, "lt") for constraint in constraints):
             return value
-        for number in value if isinstance(value, tuple) else [value]:
-            if (most := _LARGEST.get(type(number))) is not None and abs(number) > most:
-                raise ValueError(f"it should be at most {most:,} in size")
+        items = value if isinstance(value, tuple) else [value]
+        for item in items:
+            largest = _LARGEST.get(type(item))
+            if largest is not None and abs(item) > largest:
+                raise ValueError(f"it should be at most {largest:,} in size")
         return value
 
 
@@ -72,12 +77,21 @@ class FileText(str):
 
 
 def locate(path: str | Path) -> Path:
-    """The absolute path: relative to the plan file that named it, or else to the working directory."""
+    """Make a path absolute, and expand its `~`.
+
+    Args:
+        path: A `FileText` is relative to the plan file that named it, and any other to the working directory.
+    """
     folder = path.folder if isinstance(path, FileText) else Path.cwd()
     return folder / os.path.expanduser(path)  # noqa: PTH111 - Path.expanduser raises for an unknown ~user
 
 
 def is_url(text: str) -> bool:
+    """Whether a text is a URL, and no local path.
+
+    Args:
+        text: Such as "s3://bucket/run" or "runs/first".
+    """
     return re.match(r"[A-Za-z][\w+.:-]+://", text) is not None
 
 
@@ -90,25 +104,40 @@ def _to_path(value: Any) -> Path:
 
 
 def to_place(value: Any) -> Path | str:
-    if isinstance(value, str) and is_url(value):
-        return _to_path(value.removeprefix("file://")) if value.startswith("file://") else value.rstrip("/")
-    return _to_path(value)
+    """Normalize a location: an absolute `Path` if it is local, and otherwise the URL without a last slash.
+
+    Args:
+        value: A path or a URL. A `file://` URL is local. Anything else raises a `ValueError`.
+    """
+    if not (isinstance(value, str) and is_url(value)):
+        return _to_path(value)
+    if value.startswith("file://"):
+        return _to_path(value.removeprefix("file://"))
+    return value.rstrip("/")
 
 
 def _to_names(value: Any) -> Any:
     return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
 
+#: The type of a key that holds a local path, which is relative to the plan's file.
 PlanPath = Annotated[Path, BeforeValidator(_to_path)]
-#: A path, or as text a URL.
+#: The type of a key that holds such a path or, as text, a URL.
 PlanPlace = Annotated[Path | str, BeforeValidator(to_place)]
+#: The type of a key that holds names: a list, or one text with commas.
 Names = Annotated[tuple[str, ...], BeforeValidator(_to_names)]
 
 _O = TypeVar("_O", bound=Options)
 
 
 def validate(options: type[_O], values: Mapping[str, Any], section: str) -> _O:
-    """Build a section's options, or raise a `UsageError` with a line for each mistake."""
+    """Build a section's options, or raise a `UsageError` with a line for each mistake.
+
+    Args:
+        options: The section's class.
+        values: Its keys and their values.
+        section: Its name in the plan, for errors.
+    """
     try:
         return options.model_validate(values)
     except ValidationError as error:
@@ -116,27 +145,34 @@ def validate(options: type[_O], values: Mapping[str, Any], section: str) -> _O:
 
 
 def explain(error: ValidationError, options: type[BaseModel], section: str = "") -> UsageError:
-    """Put pydantic's findings in the plan's own terms."""
-    prefix = f"{section}." if section else ""
+    """Turn pydantic's error into a `UsageError` in the plan's own terms, with a line for each mistake.
+
+    Args:
+        error: What validation raised.
+        options: The class that was validated.
+        section: Its name in the plan, with which the keys begin.
+    """
     lines: list[str] = []
     keys: list[str | None] = []
     for problem in error.errors():
-        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        if not problem["loc"]:  # A validator of the whole section has raised it.
-            own_keys = getattr(problem.get("ctx", {}).get("error"), "keys", ())
-            for line, key in zip_longest(reason.split("\n"), own_keys):
-                lines.append(line)
-                keys.append(key)
-            continue
-        field = str(problem["loc"][0])
-        key = prefix + field
-        if problem["type"] == "extra_forbidden":
-            lines.append(f"The plan has no key {key}. {suggest(field, options.model_fields)}")
-        elif problem["type"] == "missing":
-            lines.append(f"The plan needs {key}.")
-        else:
-            is_secret = getattr(options.model_fields.get(field), "exclude", False)
-            given = "that" if is_secret else repr(problem["input"])
-            lines.append(f"{key} cannot be {given}: {' '.join(reason.splitlines())}.")
-        keys.append(None if problem["type"] == "missing" else key)
+        for line, key in _explain_problem(problem, options, section):
+            lines.append(line)
+            keys.append(key)
     return UsageError("\n".join(lines), keys=keys)
+
+
+def _explain_problem(problem: Any, options: type[BaseModel], section: str) -> list[tuple[str, str | None]]:
+    """The lines for one of pydantic's errors, each with the key that it is about, if the plan has that key."""
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    if not problem["loc"]:  # A validator of the whole section has raised it.
+        raised = problem.get("ctx", {}).get("error")
+        return list(zip_longest(reason.split("\n"), getattr(raised, "keys", ())))
+    field = str(problem["loc"][0])
+    key = f"{section}.{field}" if section else field
+    if problem["type"] == "extra_forbidden":
+        return [(f"The plan has no key {key}. {suggest(field, options.model_fields)}", key)]
+    if problem["type"] == "missing":
+        return [(f"The plan needs {key}.", None)]
+    is_secret = getattr(options.model_fields.get(field), "exclude", False)
+    given = "that" if is_secret else repr(problem["input"])
+    return [(f"{key} cannot be {given}: {' '.join(reason.splitlines())}.", key)]

@@ -17,10 +17,15 @@ from meshwright.registry import registry
 __all__ = ["Plan", "choose"]
 
 _O = TypeVar("_O", bound=Options)
+_FRAMEWORK_MODULES = {"torch": ("torch",), "jax": ("jax", "flax")}
 
 
 class Plan(Options):
-    """A run's description. Each section is an attribute, such as `plan.lora.rank`.
+    """The configuration of a run. Each section is an attribute, such as `plan.lora.rank`.
+
+    Args:
+        **values: The keys below, and the sections: each as a mapping of its keys, or as its options. A mistake raises
+            a `UsageError`.
 
     >>> Plan(seed=1).replace({"seed": 2}).seed
     2
@@ -33,31 +38,44 @@ class Plan(Options):
     device: str = Field("auto", pattern=r"^[a-z]+(:\d+)?$")
     """`auto` takes an accelerator if there is one. Others are `cpu`, `cuda`, `cuda:1` and so on."""
     seed: int = Field(0, ge=0, lt=2**63)
-    """For first values, the order of the data, dropout and sampling."""
+    """The random seed, for random init, shuffling the data, dropout and sampling."""
     out: PlanPlace | None = None
-    """The run's folder, or a URL for hosts that share no disk. Absent, it is `runs/` and the model's name."""
+    """The run's output folder, or a URL for hosts that share no disk. Absent, it is `runs/` and the model's name."""
 
     def __init__(self, /, **values: Any) -> None:
         fields = type(self).model_fields
-        own = {key: value for key, value in values.items() if key in fields}
-        sections = {key: _section(key, value) for key, value in values.items() if key not in own and value is not None}
+        top_level = {key: value for key, value in values.items() if key in fields}
+        sections = {
+            key: _section(key, value) for key, value in values.items() if key not in fields and value is not None
+        }
         try:
-            super().__init__(**own, **sections)
+            super().__init__(**top_level, **sections)
         except ValidationError as error:
             raise explain(error, type(self)) from None
 
     @classmethod
     def load(cls, path: str | Path, settings: Mapping[str, Any] | None = None) -> Self:
-        """Read a TOML, YAML or JSON file. `settings` maps dotted keys to values that override it."""
-        given = override(read_plan_file(Path(path)), _displaced(settings or {}) | dict(settings or {}))
-        with naming_lines(Path(path), settings or {}):
-            return cls(**given)
+        """Read a plan from a TOML, YAML or JSON file.
+
+        Args:
+            path: The file. Paths in it are relative to its folder.
+            settings: Values that override the file's, by dotted key, as `--set` gives them.
+        """
+        settings = dict(settings or {})
+        values = override(read_plan_file(Path(path)), _displaced(settings) | settings)
+        with naming_lines(Path(path), settings):
+            return cls(**values)
 
     def replace(self, settings: Mapping[str, Any]) -> Self:
-        """A plan with these dotted keys changed. None removes a key or a section."""
+        """Return a copy of the plan with some keys changed.
+
+        Args:
+            settings: The new values, by dotted key. None removes a key or a section.
+        """
         return type(self)(**override(self._given(), settings))
 
     def _given(self) -> dict[str, Any]:
+        """The keys that were set, without the defaults."""
         given = {key: getattr(self, key) for key in self.model_fields_set}
         for key, section in (self.model_extra or {}).items():
             given[key] = {name: getattr(section, name) for name in section.model_fields_set}
@@ -94,7 +112,7 @@ class Plan(Options):
         """The plan's framework, or else the one installed: torch if both are."""
         candidates: tuple[Literal["torch", "jax"], ...] = (self.framework,) if self.framework else ("torch", "jax")
         for name in candidates:
-            if all(find_spec(module) for module in {"torch": ["torch"], "jax": ["jax", "flax"]}[name]):
+            if all(find_spec(module) for module in _FRAMEWORK_MODULES[name]):
                 return name
         raise UsageError(
             f"This needs {' or '.join(candidates)}, which is not installed. {how_to_install(candidates[0])}"
@@ -123,14 +141,17 @@ def _section_name(options: type[Options]) -> str:
 
 
 def _displaced(settings: Mapping[str, Any]) -> dict[str, None]:
-    """The keys of a file in whose place these settings stand, as `train.steps` does for `train.epochs`."""
-    found: dict[str, None] = {}
-    for dotted in (dotted for dotted, value in settings.items() if value is not None):
+    """Settings that remove a file's keys in whose place these stand, as `train.steps` does for `train.epochs`."""
+    removals: dict[str, None] = {}
+    for dotted, value in settings.items():
         name, _, key = dotted.partition(".")
-        if key and name in registry().names("sections"):
-            for keys in getattr(registry().find("sections", name).load(), "alternatives", ()):
-                found |= {f"{name}.{other}": None for other in keys if key in keys and other != key}
-    return found
+        if value is None or not key or name not in registry().names("sections"):
+            continue
+        options = registry().find("sections", name).load()
+        for alternatives in getattr(options, "alternatives", ()):
+            if key in alternatives:
+                removals |= {f"{name}.{other}": None for other in alternatives if other != key}
+    return removals
 
 
 def _rebuild(given: dict[str, Any]) -> Plan:
@@ -138,7 +159,14 @@ def _rebuild(given: dict[str, Any]) -> Plan:
 
 
 def choose(kind: str, values: Mapping[str, Any], base: type[Options], section: str) -> Any:
-    """The options of the plugin that `values["name"]` selects among a hook's choices."""
+    """Build the options of the plugin that `values["name"]` selects among a hook's choices.
+
+    Args:
+        kind: The hook's kind, such as "quantizers".
+        values: The `name`, and the other keys.
+        base: The class of which the plugin's must be a subclass.
+        section: The section's name in the plan, for errors.
+    """
     entry = registry().find(kind, str(values["name"]))
     options = entry.load()
     if not (isinstance(options, type) and issubclass(options, base)):
@@ -147,6 +175,7 @@ def choose(kind: str, values: Mapping[str, Any], base: type[Options], section: s
 
 
 def _section(name: str, values: Any) -> Any:
+    """Build a section's options from what the plan gives for it."""
     if name not in registry().names("sections"):
         raise _unknown(name)
     entry = registry().find("sections", name)
@@ -176,10 +205,12 @@ def _section(name: str, values: Any) -> Any:
 
 
 def _unknown(name: str) -> Exception:
+    """The error for a top-level key that is no section, with the likeliest remedy."""
     if error := registry().uninstalled("sections", name, f"The section [{name}]"):
         return error
     for section in registry().entries("sections"):
-        if section.description.obstacle() is None and name != "name" and name in section.load().model_fields:
+        can_load = section.description.obstacle() is None
+        if can_load and name != "name" and name in section.load().model_fields:
             return UsageError(
                 f"The plan has no key {name}. Did you mean {section.description.name}.{name}?", keys=[name]
             )

@@ -19,63 +19,86 @@ from meshwright.options import FileText
 __all__ = ["as_tables", "read_values"]
 
 
-class _RepeatedError(ValueError):
+class _RepeatedKeyError(ValueError):
     def __init__(self, key: str, count: int) -> None:
         super().__init__(f"the key {key} is given {count} times")
         self.key = key
 
 
 def read_plan_file(path: Path) -> dict[str, Any]:
-    if not isinstance(values := read_values(path, "plan"), dict):
+    values = read_values(path, "plan")
+    if not isinstance(values, dict):
         kind = "str" if isinstance(values, str) else type(values).__name__
         raise UsageError(f"The plan {path} should hold keys and sections, not {kind}.")
     return values
 
 
-def read_values(path: Path, what: str) -> Any:
-    """The file's values, with each string marked as coming from its folder."""
+def read_values(path: Path, noun: str) -> Any:
+    """Read a TOML, YAML or JSON file. Each string is a `FileText`, which knows the file's folder.
+
+    Args:
+        path: The file, whose suffix says the format.
+        noun: What errors call the file, such as "plan".
+
+    Raises:
+        UsageError: It is missing, empty or malformed, or has a key twice.
+    """
     parse = _PARSERS.get(path.suffix.lower())
     if parse is None:
-        raise UsageError(f"{path} is not a {what}: its name should end in .toml, .yaml or .json.")
+        raise UsageError(f"{path} is not a {noun}: its name should end in .toml, .yaml or .json.")
     text = read_text(path)
     if not text.strip():
-        raise UsageError(f"The {what} {path} is empty. Write it, or leave the file out.")
+        raise UsageError(f"The {noun} {path} is empty. Write it, or leave the file out.")
     try:
-        return _mark(parse(text), path.absolute().parent)
-    except _RepeatedError as error:
+        return _with_folder(parse(text), path.absolute().parent)
+    except _RepeatedKeyError as error:
         lines = _lines_with(error.key, text)
-        raise UsageError(
-            f"The {what} {path}{f', line {lines[-1]},' if lines else ''} cannot be read: {error}."
-        ) from None
+        place = f"{path}, line {lines[-1]}," if lines else path
+        raise UsageError(f"The {noun} {place} cannot be read: {error}.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UsageError(f"The {what} {path} cannot be read: {error.problem} (at line {line}). Mend it.") from None
+        raise UsageError(f"The {noun} {path} cannot be read: {error.problem} (at line {line}). Mend it.") from None
     except (ValueError, yaml.YAMLError) as error:
-        hint = " Write a path with / for \\, or in single quotes." * bool(re.search(r"escape|hex", str(error)))
-        raise UsageError(f"The {what} {path} cannot be read: {' '.join(str(error).split())}.{hint}") from None
+        message = f"The {noun} {path} cannot be read: {' '.join(str(error).split())}."
+        if re.search(r"escape|hex", str(error)):
+            message += " Write a path with / for \\, or in single quotes."
+        raise UsageError(message) from None
     except RecursionError:
-        raise UsageError(f"The {what} {path} cannot be read: it is nested too deeply, or holds itself.") from None
+        raise UsageError(f"The {noun} {path} cannot be read: it is nested too deeply, or holds itself.") from None
 
 
 @contextmanager
 def naming_lines(path: Path, overridden: Iterable[str]) -> Iterator[None]:
-    """Puts the file and the line before each sentence of an error that is about one of the file's keys."""
+    """A context that puts the file and the line before each sentence of an error about one of the file's keys."""
 
-    def located(sentence: str, key: str | None) -> str:
-        line = 0
-        if not key or any(f"{each}.".startswith(f"{key}.") or key.startswith(f"{each}.") for each in overridden):
+    def with_line(sentence: str, key: str | None) -> str:
+        if not key or any(_overlap(key, setting) for setting in overridden):
             return sentence
-        for name in key.split("."):
-            if not (line := next((number for number in _lines_with(name, read_text(path)) if number >= line), 0)):
-                return sentence
-        return f"{path}, line {line}: {sentence}"
+        line = _line_of(key, read_text(path))
+        return sentence if line is None else f"{path}, line {line}: {sentence}"
 
     try:
         yield
     except UsageError as error:
         sentences = zip_longest(str(error).split("\n"), error.keys)
-        error.args = ("\n".join(starmap(located, sentences)),)
+        error.args = ("\n".join(starmap(with_line, sentences)),)
         raise
+
+
+def _overlap(key: str, other: str) -> bool:
+    """Whether two dotted keys are equal, or one is inside the other."""
+    return f"{other}.".startswith(f"{key}.") or key.startswith(f"{other}.")
+
+
+def _line_of(key: str, text: str) -> int | None:
+    """The first line with a dotted key's last part, of those that follow its earlier parts."""
+    line = 0
+    for name in key.split("."):
+        following = [number for number in _lines_with(name, text) if number >= line]
+        if not following:
+            return None
+        line = following[0]
+    return line
 
 
 def _lines_with(name: str, text: str) -> list[int]:
@@ -112,7 +135,8 @@ def override(values: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str
             if value is None and head not in result:
                 continue
             section = result.get(head) or {}
-            section = as_tables(section) if head == "extensions" else section
+            if head == "extensions":
+                section = as_tables(section)
             if not isinstance(section, Mapping):
                 raise UsageError(f"{key} cannot be set, because {head} is not a section.", keys=[key])
             result[head] = override(section, {rest: value})
@@ -124,24 +148,30 @@ def override(values: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str
 
 
 def as_tables(value: Any) -> Any:
-    """Names, in a list or between commas, stand for empty tables. So does true, and false for none.
+    """Expand the short forms of a table of tables, such as `train.extensions`.
+
+    Args:
+        value: Names, in a list or between commas, stand for empty tables. In a mapping so does true, and false leaves
+            its name out. Anything else is returned as it is.
 
     >>> as_tables("a, b"), as_tables({"a": "true", "b": False})
     ({'a': {}, 'b': {}}, {'a': {}})
     """
-    value = [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+    if isinstance(value, str):
+        value = [name.strip() for name in value.split(",")]
     if isinstance(value, list | tuple) and all(isinstance(name, str) for name in value):
         return {name: {} for name in value}
     if not isinstance(value, Mapping):
         return value
-    return {k: {} if own in (None, True, "true") else own for k, own in value.items() if own not in (False, "false")}
+    enabled = {name: table for name, table in value.items() if table not in (False, "false")}
+    return {name: {} if table in (None, True, "true") else table for name, table in enabled.items()}
 
 
-def _mark(value: Any, folder: Path) -> Any:
+def _with_folder(value: Any, folder: Path) -> Any:
     if isinstance(value, dict):
-        return {str(key): _mark(item, folder) for key, item in value.items()}
+        return {str(key): _with_folder(item, folder) for key, item in value.items()}
     if isinstance(value, list):
-        return [_mark(item, folder) for item in value]
+        return [_with_folder(item, folder) for item in value]
     if isinstance(value, str):
         value = FileText(value)
         value.folder = folder
@@ -153,7 +183,7 @@ def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     items = list(pairs)
     for key, count in Counter(str(key) for key, _ in items).items():
         if count > 1:
-            raise _RepeatedError(key, count)
+            raise _RepeatedKeyError(key, count)
     return dict(items)
 
 

@@ -1,4 +1,4 @@
-"""What core itself provides. It arrives through the same hooks as any other plugin."""
+"""Core's own plugin: the reference kernels, torchrun and the accelerators arrive through the same hooks as any."""
 
 from collections.abc import Iterator
 from pathlib import Path

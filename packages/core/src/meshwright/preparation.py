@@ -1,8 +1,8 @@
-"""`prepare`: applies a plan's transforms to a model, and remembers what they did."""
+"""`prepare`: applies a plan's transforms to a model, and reports what they did."""
 
 from collections import Counter
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any, TypeVar, cast
 
@@ -12,7 +12,7 @@ from meshwright.modules import Backend, LinearSite, Module, backend_of, linear_s
 from meshwright.modules.keys import Key
 from meshwright.plan import Plan
 from meshwright.registry import registry
-from meshwright.runtime.run import active, outside_run
+from meshwright.runtime.run import Run, active, outside_run
 
 __all__ = ["Note", "Preparation", "Report", "apply_stages", "is_prepared", "prepare", "report"]
 
@@ -21,7 +21,14 @@ _M = TypeVar("_M")
 
 @dataclass(frozen=True)
 class Note:
-    """What one stage did to a module or parameter, or why it left it alone."""
+    """One entry of a report: what a stage did to a module or parameter, or why it left it alone.
+
+    Attributes:
+        stage: The stage of `prepare`, such as "adapters".
+        name: The module's or parameter's path. The empty one is the model's.
+        changed: False if it was left alone.
+        detail: What was done, or why not.
+    """
 
     stage: str
     name: str
@@ -31,27 +38,29 @@ class Note:
 
 @dataclass(frozen=True)
 class Report:
-    """The notes of one `prepare`. Printed, it is a table in which like layers share a line."""
+    """The report of one `prepare`. Printed, it is a table in which like layers share a line.
+
+    Attributes:
+        notes: Its entries, in the order in which they were made.
+    """
 
     notes: tuple[Note, ...]
     #: The plan's [precision], for a loop that scales the loss.
     precision: Any = field(default=None, repr=False)
 
     def __str__(self) -> str:
-        lines = Counter(
-            (
-                note.stage,
-                ".".join("*" if part.isdigit() else part for part in note.name.split(".")),
-                note.changed,
-                note.detail,
-            )
-            for note in self.notes
-        )
-        width = max((len(name) for _, name, _, _ in lines), default=0)
-        return "\n".join(
-            f"{stage:<13} {count:>4} x {name or '(model)':<{width}}  {'' if changed else 'left alone: '}{detail}"
-            for (stage, name, changed, detail), count in lines.items()
-        )
+        counts = Counter(replace(note, name=_with_wildcards(note.name)) for note in self.notes)
+        width = max((len(note.name) for note in counts), default=0)
+        lines = []
+        for note, count in counts.items():
+            detail = note.detail if note.changed else f"left alone: {note.detail}"
+            lines.append(f"{note.stage:<13} {count:>4} x {note.name or '(model)':<{width}}  {detail}")
+        return "\n".join(lines)
+
+
+def _with_wildcards(name: str) -> str:
+    """The name with * for each index of a layer."""
+    return ".".join("*" if part.isdigit() else part for part in name.split("."))
 
 
 _REPORT = Key[Report]("report")
@@ -59,11 +68,20 @@ _REPORT = Key[Report]("report")
 
 @dataclass
 class Preparation:
-    """What a transform works on.
+    """What a transform works on: one model on its way through `prepare`.
 
-    `keep_dense` maps the paths of parameters that will train in full to the reason. A transform
-    adds to it while it checks the plan, so that the earlier stages leave those parameters alone.
-    `whole_rows` says why the model needs each row on one device, if it does. `run` is the started run.
+    Attributes:
+        model: The torch or NNX module.
+        plan: The whole plan.
+        backend: The modules' backend for the model's framework.
+        device: Where the model will be.
+        has_bf16: Whether that device has bf16 matmuls.
+        run: The started run, or None outside `start`.
+        whole_rows: Why the model needs each sequence on one device, which rules out sequence parallelism, or None.
+        keep_dense: By path, why a parameter will train in full. A transform adds to it while it checks the plan, so
+            that the earlier stages leave those parameters alone.
+        stage: The stage that is at work.
+        notes: The report so far.
     """
 
     model: Module
@@ -71,24 +89,45 @@ class Preparation:
     backend: Backend
     device: Any
     has_bf16: bool
-    run: Any = None
+    run: Run | None = None
     whole_rows: str | None = None
     keep_dense: dict[str, str] = field(default_factory=dict)
     stage: str = STAGES[0]
     notes: list[Note] = field(default_factory=list)
 
     def half(self, package: str) -> Any:
-        """The module `torch` or `jax` of a feature's package, whichever this model needs."""
+        """The module `torch` or `jax` of a feature's package, whichever this model needs.
+
+        Args:
+            package: The package's name.
+        """
         return import_module(f"{package}.{self.backend.NAME}")
 
-    def changed(self, name: str, how: str) -> None:
-        self.notes.append(Note(self.stage, name, True, how))
+    def changed(self, name: str, detail: str) -> None:
+        """Report that the current stage has changed something.
 
-    def left_alone(self, name: str, why: str) -> None:
-        self.notes.append(Note(self.stage, name, False, why))
+        Args:
+            name: The path of a module or a parameter.
+            detail: What was done to it.
+        """
+        self.notes.append(Note(self.stage, name, True, detail))
+
+    def left_alone(self, name: str, reason: str) -> None:
+        """Report that the current stage has left something as it was.
+
+        Args:
+            name: The path of a module or a parameter.
+            reason: Why.
+        """
+        self.notes.append(Note(self.stage, name, False, reason))
 
     def replace(self, path: str, module: Module) -> None:
-        """Put `module` in the place of the one at `path`."""
+        """Replace a module of the model.
+
+        Args:
+            path: The old module's path. The empty one replaces the model itself.
+            module: The new module.
+        """
         if path:
             parent, _, name = path.rpartition(".")
             self.backend.set_child(submodule(self.model, parent), name, module)
@@ -96,11 +135,19 @@ class Preparation:
             self.model = module
 
     def body_layers(self, *, head: bool = False) -> tuple[list[LinearSite], dict[str, str]]:
-        """The linear layers to quantize or adapt by default, and by path why the other weights are not."""
+        """The linear layers to quantize or adapt by default: all but the head, tied ones and those in `keep_dense`.
+
+        Args:
+            head: Count the output head too, unless it is tied.
+
+        Returns:
+            Those layers, and by path why each other parameter is left out.
+        """
         parameters = self.backend.parameters(self.model)
         sites = linear_sites(self.model)
         excluded = None if head else output_head(self.model)
         owners = {path: id(site.module) for site in sites for path in site.parameter_paths()}
+        # By a parameter's identity, the linear layers that use it, and None for any other module.
         users: dict[int, set[int | None]] = {}
         for path, parameter in parameters.items():
             users.setdefault(parameter.identity, set()).add(owners.get(path))
@@ -121,19 +168,48 @@ class Preparation:
 
 
 def prepare(model: _M, plan: Plan) -> _M:
-    """Apply the plan to a torch or Flax NNX module, which may be meta or abstract.
+    """Apply a plan to a model: swap in kernels, quantize, add adapters, cast, set up gradient checkpointing, and shard.
 
-    The model is changed in place and returned. Use the result: a model that is itself one linear
-    layer is replaced. Every transform checks the plan before any of them changes the model.
-    Inside `start`, it is also spread over that run's mesh.
+    Every transform checks the plan before any of them changes the model.
+
+    Args:
+        model: A torch or Flax NNX module, which may be meta or abstract. It is changed in place.
+        plan: Its sections say what to do. Inside `start`, the model is also sharded over that run's mesh.
+
+    Returns:
+        The model. Use this result: a model that is itself one linear layer is replaced.
     """
     return apply_stages(model, plan, STAGES)
 
 
 def apply_stages(model: _M, plan: Plan, stages: Collection[str], *, has_bf16: bool | None = None) -> _M:
-    """`prepare`, with only these stages, and for hardware that may not be this machine's."""
+    """Do only some stages of `prepare`, for hardware that may not be this machine's.
+
+    Args:
+        model: As in `prepare`.
+        plan: As in `prepare`.
+        stages: The names of the stages to run, as `descriptions.Transform` lists them.
+        has_bf16: Whether to take the device to have bf16 matmuls. By default it is asked.
+    """
     backend = backend_of(model)
     run = active.run
+    _check_arguments(model, plan, backend, run)
+    device = _device(model, plan, backend) if run is None else run.device
+    if has_bf16 is None:
+        has_bf16 = backend.has_bf16(device)
+    preparation = Preparation(model, plan, backend, device, has_bf16, run)
+    with outside_run():  # Checks try the model out.
+        steps = _check_transforms(preparation, stages)
+    for stage, step in steps:
+        preparation.stage = stage
+        step()
+    if plan.device != "auto" or run is not None:
+        backend.move(preparation.model, preparation.device)
+    _REPORT.set(preparation.model, Report(tuple(preparation.notes), plan.section("precision")))
+    return cast(_M, preparation.model)
+
+
+def _check_arguments(model: Module, plan: Plan, backend: Backend, run: Run | None) -> None:
     if not isinstance(plan, Plan):
         raise UsageError(f"prepare takes a Plan, not {type(plan).__name__}. Use Plan(...) or Plan.load(path).")
     if plan.framework not in (None, backend.NAME):
@@ -145,33 +221,38 @@ def apply_stages(model: _M, plan: Plan, stages: Collection[str], *, has_bf16: bo
             f"The run was started for {run.framework}, but this is a {backend.NAME} model. "
             f'Give start a plan with framework = "{backend.NAME}".'
         )
-    device = _device(model, plan, backend) if run is None else run.device
-    preparation = Preparation(
-        model, plan, backend, device, backend.has_bf16(device) if has_bf16 is None else has_bf16, run
-    )
+
+
+def _check_transforms(preparation: Preparation, stages: Collection[str]) -> list[tuple[str, Callable[[], None]]]:
+    """Let each transform that the plan calls for check it. Returns their stages and their work, in order."""
+    plan = preparation.plan
     entries = sorted(registry().entries("transforms"), key=lambda entry: STAGES.index(entry.description.stage))
-    with outside_run():  # Checks try the model out.
-        steps = [
-            (entry.description.stage, registry().unique("transforms", entry).load()(preparation))
-            for entry in entries
-            if entry.description.stage in stages and plan.section(entry.description.section) is not None
-        ]
-    for preparation.stage, step in steps:
-        step()
-    if plan.device != "auto" or run is not None:
-        backend.move(preparation.model, preparation.device)
-    _REPORT.set(preparation.model, Report(tuple(preparation.notes), plan.section("precision")))
-    return cast(_M, preparation.model)
+    steps = []
+    for entry in entries:
+        transform = entry.description
+        if transform.stage in stages and plan.section(transform.section) is not None:
+            check = registry().unique("transforms", entry).load()
+            steps.append((transform.stage, check(preparation)))
+    return steps
 
 
 def report(model: Module) -> Report:
-    """What `prepare` did to this model, what it left alone, and why."""
+    """The report of what `prepare` did to a model, what it left alone, and why. Print it for a table.
+
+    Args:
+        model: What `prepare` returned.
+    """
     if not is_prepared(model):
         raise UsageError("This model has no report. Pass the one that prepare returned.")
     return _REPORT.of(model)
 
 
 def is_prepared(model: Module) -> bool:
+    """Whether a model has been through `prepare`.
+
+    Args:
+        model: A torch or NNX module.
+    """
     return _REPORT.get(model) is not None
 
 
@@ -179,6 +260,8 @@ def _device(model: Module, plan: Plan, backend: Backend) -> Any:
     """With device = "auto", a model that has weights stays where they are."""
     if plan.device == "auto":
         for parameter in backend.parameters(model).values():
-            if not backend.is_abstract(parameter.value) and (device := backend.device_of(parameter.value)):
+            if backend.is_abstract(parameter.value):
+                continue
+            if device := backend.device_of(parameter.value):
                 return device
     return backend.find_device(plan.device)

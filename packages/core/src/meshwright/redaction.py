@@ -1,4 +1,4 @@
-"""Keeps the passwords and signatures of URLs out of messages and stored files."""
+"""Redaction: keeps the passwords and signatures of URLs out of messages and stored files."""
 
 import re
 from typing import Any
@@ -14,16 +14,19 @@ _HIDDEN = "***"
 
 
 def redacted(text: str) -> str:
-    """The text, with *** for each secret of the URLs in it.
+    """Replace each secret of the URLs in a text by ***.
+
+    Args:
+        text: Any text, such as an error's message.
 
     >>> redacted("See https://ann:pw@example.org/a.jsonl?download=true&X-Amz-Signature=9f3 and abfs://box@account/b")
     'See https://ann:***@example.org/a.jsonl?download=true&X-Amz-Signature=*** and abfs://box@account/b'
     """
-    return _URL.sub(lambda url: _PARAMETER.sub(_parameter, _USER.sub(_user, url[0])), text)
+    return _URL.sub(_redact_url, text)
 
 
 def redacted_values(value: Any) -> Any:
-    """The same for every text in some JSON values."""
+    """Redact every text in some JSON values."""
     if isinstance(value, dict):
         return {key: redacted_values(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -31,13 +34,19 @@ def redacted_values(value: Any) -> Any:
     return redacted(value) if isinstance(value, str) else value
 
 
-def _user(found: re.Match[str]) -> str:
-    scheme, name, password = found.groups()
+def _redact_url(match: re.Match[str]) -> str:
+    url = _USER.sub(_redact_user, match[0])
+    return _PARAMETER.sub(_redact_parameter, url)
+
+
+def _redact_user(match: re.Match[str]) -> str:
+    scheme, name, password = match.groups()
     if password:
         return f"{scheme}://{name}:{_HIDDEN}@"
-    return f"{scheme}://{_HIDDEN}@" if scheme.startswith("http") else found[0]  # There a lone name is a token.
+    return f"{scheme}://{_HIDDEN}@" if scheme.startswith("http") else match[0]  # There a lone name is a token.
 
 
-def _parameter(found: re.Match[str]) -> str:
-    name, value = found.groups()
-    return f"{name}={_HIDDEN}" if _SECRET_NAME.search(name) or len(value) > _LONGEST_HARMLESS else found[0]
+def _redact_parameter(match: re.Match[str]) -> str:
+    name, value = match.groups()
+    is_secret = _SECRET_NAME.search(name) or len(value) > _LONGEST_HARMLESS
+    return f"{name}={_HIDDEN}" if is_secret else match[0]

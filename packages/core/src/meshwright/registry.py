@@ -1,4 +1,4 @@
-"""Finds the installed plugins, and imports what they describe when it is asked for."""
+"""The plugin registry: discovers the installed plugins, and imports what they describe when it is asked for."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -35,13 +35,23 @@ class Plugin:
 
 @dataclass(frozen=True)
 class Entry:
-    """A description, and the plugin that gave it."""
+    """One thing in the registry.
+
+    Attributes:
+        plugin: The plugin that provides it, with its `name`, `package` and `version`.
+        description: What that plugin's hook returned, one of `meshwright.descriptions`.
+    """
 
     plugin: Plugin
     description: Any
 
     def load(self) -> Any:
-        """Import the implementation. A failure is raised anew each time."""
+        """Import the implementation. A failure is raised anew each time.
+
+        Raises:
+            UsageError: It cannot run here.
+            PluginError: Its import failed.
+        """
         description = self.description
         if obstacle := description.obstacle():
             raise UsageError(f"{description.name}, of the plugin {self.plugin}, cannot run here: {obstacle}.")
@@ -59,7 +69,10 @@ class Entry:
 
 
 class Registry:
-    """The plugins of one process. A broken plugin is recorded, and does not stop the others."""
+    """The plugins of one process. A broken plugin is recorded, and does not stop the others.
+
+    A *kind* is a hook's name without `meshwright_`, such as "quantizers".
+    """
 
     def __init__(self) -> None:
         self.plugins: list[Plugin] = []
@@ -67,6 +80,12 @@ class Registry:
         self.cache: dict[Any, Any] = {}
 
     def add(self, plugin: Plugin, load: Callable[[], object]) -> None:
+        """Register a plugin, and call its hooks.
+
+        Args:
+            plugin: Its record, which is given the hooks' results or their error.
+            load: Imports and returns its module.
+        """
         try:
             plugin.provides = _call_hooks(plugin.name, load())
         except Exception as error:
@@ -75,27 +94,52 @@ class Registry:
         self.cache.clear()
 
     def remove(self, plugin: Plugin) -> None:
+        """Unregister a plugin.
+
+        Args:
+            plugin: The record that `add` was given.
+        """
         self.plugins.remove(plugin)
         self.cache.clear()
 
     def entries(self, kind: str) -> list[Entry]:
-        """Everything of one kind, such as "quantizers"."""
+        """List everything of one kind.
+
+        Args:
+            kind: A hook's kind.
+        """
         return [Entry(plugin, item) for plugin in self.plugins for item in plugin.provides.get(kind, ())]
 
     def names(self, kind: str) -> list[str]:
+        """List the names of everything of one kind, in order.
+
+        Args:
+            kind: A hook's kind.
+        """
         return sorted({entry.description.name for entry in self.entries(kind)})
 
     def find(self, kind: str, name: str) -> Entry:
-        """The one entry of that kind and name."""
+        """Look up the one entry of a kind and a name, or raise an error that says what to install or to write.
+
+        Args:
+            kind: A hook's kind.
+            name: The description's name.
+        """
         for entry in self.entries(kind):
             if entry.description.name == name:
                 return self.unique(kind, entry)
-        raise self.uninstalled(kind, name, f"The {_singular(kind)} {name}") or self.missing(
-            name, f"There is no {_singular(kind)} named {name!r}. {suggest(name, self.names(kind))}"
-        )
+        noun = _singular(kind)
+        if error := self.uninstalled(kind, name, f"The {noun} {name}"):
+            raise error
+        raise self.missing(name, f"There is no {noun} named {name!r}. {suggest(name, self.names(kind))}")
 
     def unique(self, kind: str, entry: Entry) -> Entry:
-        """The entry itself, unless a second one claims its name."""
+        """Return an entry, or raise a `PluginError` if a second one claims its name.
+
+        Args:
+            kind: A hook's kind.
+            entry: One of that kind.
+        """
         rivals = [other.plugin for other in self.entries(kind) if _clash(other.description, entry.description)]
         if len(rivals) > 1:
             raise PluginError(
@@ -104,15 +148,26 @@ class Registry:
             )
         return entry
 
-    def uninstalled(self, kind: str, name: str, what: str) -> Exception | None:
-        """The error for `what`, if the name is of one of Meshwright's own packages, and that is absent or broken."""
+    def uninstalled(self, kind: str, name: str, subject: str) -> Exception | None:
+        """The error to raise for a name whose package is one of Meshwright's own, and absent or broken. Else None.
+
+        Args:
+            kind: A hook's kind.
+            name: The name that was not found.
+            subject: What the user asked for, as the start of a sentence.
+        """
         package = provider(kind, name)
         if package is None or any(plugin.name == package and plugin.error is None for plugin in self.plugins):
             return None
-        return self.missing(package, needs_package(what, package))
+        return self.missing(package, needs_package(subject, package))
 
     def missing(self, name: str, message: str) -> Exception:
-        """The error for a name that nobody provides, although a broken plugin may have meant to."""
+        """The error to raise for a name that nobody provides. It mentions the broken plugins that may have meant to.
+
+        Args:
+            name: The name that was not found.
+            message: What to say if no plugin is broken.
+        """
         error: Exception = UsageError(message)
         for plugin in self.plugins:
             if plugin.error is None:
@@ -159,9 +214,10 @@ def _call_hooks(name: str, module: object) -> dict[str, list[Description]]:
 
 @cache
 def registry() -> Registry:
-    """The registry of what is installed, read once."""
-    found = Registry()
+    """The registry of the installed plugins. Their entry points are read once."""
+    installed = Registry()
     for point in sorted(entry_points(group="meshwright"), key=lambda point: point.name):
-        package, version = (point.dist.name, point.dist.version) if point.dist else ("unknown", "unknown")
-        found.add(Plugin(point.name, package, version), point.load)
-    return found
+        package = point.dist.name if point.dist else "unknown"
+        version = point.dist.version if point.dist else "unknown"
+        installed.add(Plugin(point.name, package, version), point.load)
+    return installed

@@ -1,9 +1,10 @@
-"""Relates the tensors of a checkpoint to a live model's: renamed, transposed, split or stacked."""
+"""State maps: how a checkpoint's tensors are renamed, transposed, split or stacked to become a live model's."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain, repeat
 
 import numpy as np
 
@@ -17,24 +18,49 @@ Index = tuple[slice, ...]
 
 
 def whole(shape: Iterable[int]) -> Index:
+    """The `Index` that covers all of an array.
+
+    Args:
+        shape: The array's shape.
+    """
     return tuple(slice(0, size) for size in shape)
 
 
 def extent(index: Index) -> tuple[int, ...]:
+    """The shape of a box.
+
+    Args:
+        index: The box.
+
+    >>> extent((slice(2, 5), slice(0, 4)))
+    (3, 4)
+    """
     return tuple(part.stop - part.start for part in index)
 
 
 def within(inner: Index, outer: Index) -> Index:
-    """A box, counted from the corner of one that holds it."""
+    """The `Index` of a box relative to the corner of another that holds it.
+
+    Args:
+        inner: The box.
+        outer: The one that holds it. Both are in the same array's coordinates.
+    """
     return _shifted(inner, [-part.start for part in outer])
 
 
 @dataclass(frozen=True)
 class Piece:
-    """`live[(*at, *region)]` equals `name[part]`, with its axes reversed if `transposed`.
+    """One part of a `StateMap`: `live[(*at, *region)]` equals `name[part]`, or its transpose.
 
-    `name` is a checkpoint's tensor and `live` is a model's. `at` is a position in a stack. The
-    slices of `region` and `part` have explicit bounds, but for those that take a whole axis.
+    The slices have explicit bounds, but for those that take a whole axis.
+
+    Attributes:
+        name: The name of a checkpoint's tensor.
+        live: The path of a model's array.
+        at: A position in a stack, such as a layer's or an expert's index.
+        region: The slices of the model's array, after `at`. By default, all of it.
+        part: The slices of the checkpoint's tensor. By default, all of it.
+        transposed: Whether the two have their axes in reverse order.
     """
 
     name: str
@@ -47,20 +73,34 @@ class Piece:
 
 @dataclass(frozen=True)
 class Overlap:
-    """The part of a piece that lies in a live box: `index` in the checkpoint's tensor, and `place` in that box."""
+    """The part of a piece that lies in a box of a model's array.
+
+    Attributes:
+        piece: The piece.
+        index: Where that part lies in the checkpoint's tensor.
+        place: Where it lies in the box.
+    """
 
     piece: Piece
     index: Index
     place: Index
 
     def of(self, box: Array) -> Array:
-        """A view of it in the box's NumPy array, laid out as in the checkpoint."""
-        view = box[(*self.place, ...)][(*[0] * len(self.piece.at), ...)]
+        """A view of the overlap in a box's values, laid out as in the checkpoint.
+
+        Args:
+            box: The box's values, as a NumPy array.
+        """
+        stack_axes = (0,) * len(self.piece.at)
+        view = box[(*self.place, ...)][(*stack_axes, ...)]
         return view.T if self.piece.transposed else view
 
 
 class StateMap:
-    """A set of pieces, which can be read in either direction, a tensor at a time.
+    """A mapping between a checkpoint's tensors and a live model's, which converts either way, a tensor at a time.
+
+    Args:
+        pieces: Its parts. They are also kept by tensor, in `by_name` and `by_live`.
 
     >>> layers = StateMap(Piece(f"h.{i}.weight", "h.weight", at=(i,)) for i in range(3))
     >>> layers.to_live("h.weight", lambda name: np.ones((4, 5))).shape
@@ -78,7 +118,13 @@ class StateMap:
         self.by_live: dict[str, list[Piece]] = dict(by_live)
 
     def to_live(self, live: str, read: Callable[[str], Array], at: tuple[int, ...] = ()) -> Array:
-        """`live[at]` as a NumPy array. `read(name)` is asked only for the tensors that it needs."""
+        """Assemble a model's array from a checkpoint's tensors, as a NumPy array.
+
+        Args:
+            live: The array's path in the model.
+            read: Returns a checkpoint's tensor, by name. It is asked only for those that are needed.
+            at: A position in the array's stack, to assemble only `live[at]`.
+        """
         pieces = [piece for piece in self.by_live[live] if piece.at[: len(at)] == at]
 
         def value(piece: Piece) -> Array:
@@ -88,37 +134,60 @@ class StateMap:
         return _assemble([((*piece.at[len(at) :], *piece.region), piece) for piece in pieces], value)
 
     def misfit(self, live: str, shape: tuple[int, ...], shapes: Mapping[str, tuple[int, ...]]) -> str | None:
-        """The name of a tensor that, with these shapes, keeps the pieces from filling `live` exactly."""
+        """Check shapes: the name of a checkpoint's tensor that keeps the pieces from filling an array exactly, or None.
+
+        Args:
+            live: The array's path in the model.
+            shape: The array's shape.
+            shapes: The shapes of the checkpoint's tensors, by name.
+        """
         filled = 0
         for piece in self.by_live[live]:
             given = extent(_bounded(piece.part, shapes[piece.name]))
-            inside = all(i < size for i, size in zip(piece.at, shape, strict=False))
-            if not inside or given[:: -1 if piece.transposed else 1] != extent(
-                _bounded(piece.region, shape[len(piece.at) :])
-            ):
+            in_stack = all(i < size for i, size in zip(piece.at, shape, strict=False))
+            if not in_stack or given != _part_shape(piece, shape):
                 return piece.name
             filled += math.prod(given)
         return piece.name if filled < math.prod(shape) else None
 
-    def overlaps(self, live: str, index: Index) -> Iterator["Overlap"]:
-        """What a box of `live` holds of each of the checkpoint's tensors."""
+    def overlaps(self, live: str, index: Index) -> Iterator[Overlap]:
+        """Iterate over what a box of a model's array, such as a shard, holds of each of the checkpoint's tensors.
+
+        Args:
+            live: The array's path in the model.
+            index: The box: one slice for each axis, with explicit bounds.
+        """
         for piece in self.by_live[live]:
-            place = _bounded((*(slice(i, i + 1) for i in piece.at), *piece.region), [part.stop for part in index])
+            in_stack = [slice(i, i + 1) for i in piece.at]
+            place = _bounded((*in_stack, *piece.region), [part.stop for part in index])
             common = tuple(slice(max(a.start, b.start), a.stop) for a, b in zip(place, index, strict=True))
             if min(extent(common), default=1) > 0:
-                inner = within(common, place)[len(piece.at) :][:: -1 if piece.transposed else 1]
-                yield Overlap(piece, _shifted(inner, [part.start or 0 for part in piece.part]), within(common, index))
+                in_piece = within(common, place)[len(piece.at) :]
+                if piece.transposed:
+                    in_piece = in_piece[::-1]
+                yield Overlap(piece, _shifted(in_piece, _part_offsets(piece)), within(common, index))
 
     def shapes(self, live: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        """The shapes of the checkpoint's tensors, as far as `live` reaches into them."""
-        found = {}
+        """The shapes of the checkpoint's tensors, by name, as far as a model's array reaches into them.
+
+        Args:
+            live: The array's path in the model.
+            shape: The array's shape.
+        """
+        by_name = {}
         for piece in self.by_live[live]:
-            sizes = extent(_bounded(piece.region, shape[len(piece.at) :]))[:: -1 if piece.transposed else 1]
-            found[piece.name] = tuple(part.stop for part in _shifted(whole(sizes), [p.start or 0 for p in piece.part]))
-        return found
+            box = _shifted(whole(_part_shape(piece, shape)), _part_offsets(piece))
+            by_name[piece.name] = tuple(part.stop for part in box)
+        return by_name
 
     def read_live(self, live: str, index: Index, read: Callable[[str, Index], Array]) -> Array:
-        """`live[index]` as a NumPy array, where `read(name, index)` gives only that much of a tensor."""
+        """Read a box of a model's array from a checkpoint, as a NumPy array, without reading more.
+
+        Args:
+            live: The array's path in the model.
+            index: The box: one slice for each axis, with explicit bounds.
+            read: `read(name, index)` returns a box of a checkpoint's tensor.
+        """
         result = np.empty(extent(index), np.uint8)
         for overlap in self.overlaps(live, index):
             value = read(overlap.piece.name, overlap.index)
@@ -130,7 +199,12 @@ class StateMap:
         return result
 
     def to_checkpoint(self, name: str, read: Callable[[str, tuple[int, ...]], Array]) -> Array:
-        """A checkpoint's tensor as a NumPy array, where `read(live, at)` gives `live[at]`."""
+        """Assemble a checkpoint's tensor from a model's arrays, as a NumPy array.
+
+        Args:
+            name: The tensor's name in the checkpoint.
+            read: `read(live, at)` returns the values of `live[at]`.
+        """
 
         def value(piece: Piece) -> Array:
             tensor = read(piece.live, piece.at)[(*piece.region, ...)]
@@ -139,17 +213,30 @@ class StateMap:
         return _assemble([(piece.part, piece) for piece in self.by_name[name]], value)
 
 
+def _part_shape(piece: Piece, live_shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape that a piece must have in the checkpoint, to fill its region of an array of this shape."""
+    shape = extent(_bounded(piece.region, live_shape[len(piece.at) :]))
+    return shape[::-1] if piece.transposed else shape
+
+
+def _part_offsets(piece: Piece) -> list[int]:
+    return [part.start or 0 for part in piece.part]
+
+
 def _bounded(parts: Index, shape: Iterable[int]) -> Index:
-    padded = iter(parts)
-    return tuple(slice(*next(padded, slice(None)).indices(size)[:2]) for size in shape)
+    """Slices of the leading axes, as a box with explicit bounds in an array of this shape."""
+    padded = chain(parts, repeat(slice(None)))
+    return tuple(slice(*part.indices(size)[:2]) for part, size in zip(padded, shape, strict=False))
 
 
 def _shifted(index: Index, offsets: Iterable[int]) -> Index:
-    padded = iter(offsets)
-    return tuple(slice(part.start + (by := next(padded, 0)), part.stop + by) for part in index)
+    """A box, moved along its leading axes."""
+    padded = chain(offsets, repeat(0))
+    return tuple(slice(part.start + offset, part.stop + offset) for part, offset in zip(index, padded, strict=False))
 
 
 def _assemble(places: list[tuple[tuple[int | slice, ...], Piece]], value: Callable[[Piece], Array]) -> Array:
+    """Put each piece's value at its index in a new array, which is as large as they need and of their widest dtype."""
     index, piece = places[0]
     first = value(piece)
     if not index:
@@ -157,7 +244,8 @@ def _assemble(places: list[tuple[tuple[int | slice, ...], Piece]], value: Callab
     shape = [1] * sum(isinstance(item, int) for item in index) + list(first.shape)
     for other, _ in places:
         for axis, item in enumerate(other):
-            shape[axis] = max(shape[axis], item + 1 if isinstance(item, int) else item.stop or 0)
+            stop = item + 1 if isinstance(item, int) else item.stop
+            shape[axis] = max(shape[axis], stop or 0)
     result = np.empty(shape, first.dtype)
     for number, (index, piece) in enumerate(places):
         tensor = value(piece) if number else first

@@ -1,4 +1,4 @@
-"""A process's place among the others, as the program that started them tells it."""
+"""The world: a process's rank among the others, as the launcher that started them tells it."""
 
 import os
 from collections.abc import Mapping
@@ -12,10 +12,19 @@ __all__ = ["World", "detect", "endpoint", "number"]
 
 @dataclass(frozen=True)
 class World:
-    """`size` processes, of which `local_size` are on this host. They meet at `address` and `port`.
+    """A process's rank among a run's processes, and where they meet. By default it is alone.
 
-    `rendezvous` is a file at which torch's processes meet instead. With `delegated`, only the
-    framework can find the others, as on a TPU VM that keeps them in its metadata.
+    Attributes:
+        rank: This process's rank, from 0.
+        size: The world size: the number of processes.
+        local_rank: Its rank among those on its host.
+        local_size: The number of processes on its host.
+        address: The host at which the processes meet, as in MASTER_ADDR.
+        port: The port there.
+        rendezvous: A file at which torch's processes meet instead.
+        delegated: Whether only the framework can find the others, as on a TPU VM that keeps them in its metadata.
+        is_launched: False where the variables only describe the hosts, so that no other process need have been
+            started.
     """
 
     rank: int = 0
@@ -26,7 +35,6 @@ class World:
     port: int = 29500
     rendezvous: str | None = None
     delegated: bool = False
-    #: False where the variables only describe the hosts, so that no other process need have been started.
     is_launched: bool = field(default=True, compare=False)
 
     def __post_init__(self) -> None:
@@ -38,7 +46,7 @@ class World:
 
 
 def detect() -> World | None:
-    """What the first launch environment that recognises this process says. None if none does."""
+    """Detect the launcher: the `World` of the first launch environment that recognises this process, or None."""
     for entry in sorted(registry().entries("launch_environments"), key=lambda entry: -entry.description.priority):
         world: World | None = registry().unique("launch_environments", entry).load()(os.environ)
         if world is not None:
@@ -47,18 +55,30 @@ def detect() -> World | None:
 
 
 def endpoint(host: str, port: int) -> str:
+    """Format a host and a port as "host:port".
+
+    Args:
+        host: A name or an address. An IPv6 address gets brackets.
+        port: The port.
+    """
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def number(environ: Mapping[str, str], name: str, default: int | None = None) -> int:
-    """An integer variable, which must be set unless it has a default."""
+    """Read an integer from a launcher's environment variable, or raise a `UsageError`.
+
+    Args:
+        environ: The environment.
+        name: The variable's name.
+        default: The value if it is not set. With None, it must be set.
+    """
     if name not in environ and default is not None:
         return default
     try:
         return int(environ[name])
     except (KeyError, ValueError):
-        found = repr(environ[name]) if name in environ else "not set"
-        raise UsageError(f"The launcher's variable {name} should be a whole number, and is {found}. Set it.") from None
+        given = repr(environ[name]) if name in environ else "not set"
+        raise UsageError(f"The launcher's variable {name} should be a whole number, and is {given}. Set it.") from None
 
 
 def from_torchrun(environ: Mapping[str, str]) -> World | None:
@@ -73,6 +93,5 @@ def from_torchrun(environ: Mapping[str, str]) -> World | None:
     local_size = number(environ, "LOCAL_WORLD_SIZE", size if "LOCAL_RANK" in environ else 1)
     address = environ.get("MASTER_ADDR", World.address)
     port = number(environ, "MASTER_PORT", World.port)
-    return World(
-        number(environ, "RANK"), size, local_rank, local_size, address, port, environ.get("MESHWRIGHT_RENDEZVOUS")
-    )
+    rank = number(environ, "RANK")
+    return World(rank, size, local_rank, local_size, address, port, environ.get("MESHWRIGHT_RENDEZVOUS"))

@@ -1,8 +1,7 @@
-"""Kinds of device, and how the processes of one host share them."""
+"""Accelerators: the kinds of device, and how the processes of one host share them."""
 
 import os
 from abc import ABC, abstractmethod
-from importlib import import_module
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,27 +15,47 @@ __all__ = ["TPU", "Accelerator", "accelerator_of", "missed_gpu"]
 
 
 class Accelerator(ABC):
-    """Named as in the plan's `device`. Its methods must not start JAX, which joins the others first."""
+    """Base class of a kind of device, such as CUDA GPUs. Its attributes say what such devices can do.
 
+    Its methods must not initialize JAX, which has to join the process group first.
+    """
+
+    #: Its name in the plan's `device`.
     name: str
     #: The backend of torch.distributed, or None if its devices cannot work together there.
     torch_backend: str | None = None
-    #: The name of the kernels that are written for it, and of a device like it that the planner knows.
+    #: The name of the kernels that are written for it, such as "triton".
     kernels: str | None = None
+    #: The name of a similar device that the memory planner knows, such as "h100".
     planned_like: str | None = None
-    #: Whether its products are much faster in f16 than in f32, also where it has no bf16.
+    #: Whether its matmuls are much faster in f16 than in f32, also where it has no bf16.
     has_fast_f16: bool = False
-    #: Whether a product of 16-bit matrices can write its f32 sums, at no cost.
+    #: Whether a matmul of 16-bit matrices can write an f32 result at no cost.
     has_f32_output_matmul: bool = False
     #: Whether a loop over layers in JAX costs so many copies that it is better unrolled.
     unrolls_layers: bool = False
 
     @abstractmethod
     def count(self, framework: str) -> int:
-        """How many of these devices the framework can use on this host."""
+        """Count the devices of this kind that a framework can use on this host.
+
+        Args:
+            framework: "torch" or "jax".
+        """
 
     def share(self, framework: str, world: World) -> list[int] | None:
-        """The indices of this process's devices, or None for all that it sees."""
+        """Assign this process its part of the host's devices.
+
+        Args:
+            framework: "torch", where a process gets one device, or "jax", where the devices are divided equally.
+            world: This process's local rank, and the number of processes on its host.
+
+        Returns:
+            The indices of its devices, or None for all that it sees.
+
+        Raises:
+            UsageError: The host has more processes than devices.
+        """
         count = self.count(framework)
         if count < world.local_size:
             raise UsageError(
@@ -44,14 +63,17 @@ class Accelerator(ABC):
                 f'Set executor.workers, or the launcher\'s tasks per host, to {count} or less, or set device = "cpu". '
                 "If the processes are on several hosts, set LOCAL_WORLD_SIZE."
             )
-        each = count // world.local_size if framework == "jax" else 1
-        return list(range(world.local_rank * each, (world.local_rank + 1) * each))
+        per_process = count // world.local_size if framework == "jax" else 1
+        return list(range(world.local_rank * per_process, (world.local_rank + 1) * per_process))
 
 
 class CPU(Accelerator):
+    """The host's processor, which any number of processes can share."""
+
     name = "cpu"
     torch_backend = "gloo"
-    kernels = planned_like = "cpu"
+    kernels = "cpu"
+    planned_like = "cpu"
 
     def count(self, framework: str) -> int:
         return 1
@@ -61,16 +83,20 @@ class CPU(Accelerator):
 
 
 class CUDA(Accelerator):
+    """NVIDIA GPUs."""
+
     name = "cuda"
     torch_backend = "cuda:nccl,cpu:gloo"
     kernels = "triton"
     planned_like = "h100"
-    has_fast_f16 = has_f32_output_matmul = unrolls_layers = True
+    has_fast_f16 = True
+    has_f32_output_matmul = True
+    unrolls_layers = True
 
     def count(self, framework: str) -> int:
         if framework == "torch":
             return _torch_count(self.name)
-        if not (_jax_may_use("cuda") and any("cuda" in point.name for point in entry_points(group="jax_plugins"))):
+        if not (_jax_may_use("cuda") and _jax_has_cuda_plugin()):
             return 0
         if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
             return len([name for name in visible.split(",") if name not in ("", "-1")])
@@ -81,10 +107,14 @@ class CUDA(Accelerator):
         is_bound = "SLURM_GPUS_PER_TASK" in os.environ or (
             "CUDA_VISIBLE_DEVICES" in os.environ and self.count(framework) == 1
         )
-        return None if is_bound and "RANK" not in os.environ else super().share(framework, world)
+        if is_bound and "RANK" not in os.environ:
+            return None
+        return super().share(framework, world)
 
 
 class MPS(Accelerator):
+    """Apple's GPUs, in PyTorch only."""
+
     name = "mps"
 
     def count(self, framework: str) -> int:
@@ -95,6 +125,8 @@ class MPS(Accelerator):
 
 
 class TPU(Accelerator):
+    """Google's TPUs, in JAX only. One process drives all the chips of its host."""
+
     name = "tpu"
     kernels = "pallas"
     planned_like = "v5e"
@@ -110,14 +142,19 @@ class TPU(Accelerator):
 
 
 def accelerator_of(kind: str) -> type[Accelerator]:
-    """What devices of this kind can do. Of one that no plugin knows, nothing is assumed."""
+    """Look up the `Accelerator` class that says what a kind of device can do.
+
+    Args:
+        kind: A name such as "cuda". For one that no plugin knows, the result is the base class, which assumes
+            nothing.
+    """
     cache = registry().cache
     key = ("accelerator", kind)
     if key not in cache:
         entries = [entry for entry in registry().entries("accelerators") if entry.description.name == kind]
         cache[key] = registry().unique("accelerators", entries[0]).load() if entries else Accelerator
-    found: type[Accelerator] = cache[key]
-    return found
+    accelerator: type[Accelerator] = cache[key]
+    return accelerator
 
 
 def has_f32_output_matmul(kind: str) -> bool:
@@ -129,7 +166,7 @@ has_f32_output_matmul._dynamo_marked_constant = True  # type: ignore[attr-define
 
 
 def find_accelerator(device: str, framework: str) -> Accelerator | None:
-    """The one that `device` names, or for "auto" the best one present. None if no plugin knows the name."""
+    """Find the accelerator that `device` names, or for "auto" the best one. None if it is unknown or has no device."""
     kind = device.partition(":")[0]
     for entry in sorted(registry().entries("accelerators"), key=lambda entry: -entry.description.priority):
         if kind == entry.description.name or (kind == "auto" and entry.description.obstacle() is None):
@@ -140,7 +177,7 @@ def find_accelerator(device: str, framework: str) -> Accelerator | None:
 
 
 def shared_accelerator(device: str, framework: str, world: World) -> Accelerator:
-    """The kind of device that several processes will share."""
+    """Find the accelerator that a run's processes will share, or raise a `UsageError`."""
     if ":" in device and world.local_size > 1 and not device.startswith("cpu"):
         kind = device.partition(":")[0]
         raise UsageError(f'device = "{device}" would put {world.local_size} processes on one device. Use "{kind}".')
@@ -154,11 +191,18 @@ def has_nvidia_driver() -> bool:
 
 
 def missed_gpu(framework: str, kind: str) -> str | None:
-    """What to do, if the framework's best device is of this kind although the machine has an NVIDIA GPU."""
-    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or (
-        framework == "jax" and not _jax_may_use("cuda")
-    )
-    if kind != "cpu" or is_hidden or not has_nvidia_driver():
+    """Explain what to install, if the machine has an NVIDIA GPU that the framework does not find.
+
+    Args:
+        framework: "torch" or "jax".
+        kind: The kind of the best device that the framework does find, such as "cpu".
+
+    Returns:
+        The text of a warning. None if there is no such GPU, or if the user has hidden it.
+    """
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    is_disabled = framework == "jax" and not _jax_may_use("cuda")
+    if kind != "cpu" or is_hidden or is_disabled or not has_nvidia_driver():
         return None
     if framework == "jax":
         return f"This machine has an NVIDIA GPU, which JAX does not find. {how_to_install('jax_plugins')}"
@@ -168,7 +212,13 @@ def missed_gpu(framework: str, kind: str) -> str | None:
 
 
 def _torch_count(kind: str) -> int:
-    return int(getattr(import_module("torch"), kind).device_count())
+    from meshwright.accelerators.torch import device_count
+
+    return device_count(kind)
+
+
+def _jax_has_cuda_plugin() -> bool:
+    return any("cuda" in point.name for point in entry_points(group="jax_plugins"))
 
 
 def _jax_may_use(kind: str) -> bool:

@@ -1,50 +1,66 @@
-"""How much more memory this process could take on its host."""
+"""Host memory: how much this process has used, and how much more it could allocate."""
 
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 __all__ = ["peak_resident_bytes"]
 
-# By version of Linux's control groups: their folder, the files of the limit and of the use, and the count of file
-# pages that can be dropped.
-_VERSIONS = {
-    "": ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
-    "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+
+class _CgroupFiles(NamedTuple):
+    mount: str
+    limit: str
+    usage: str
+    #: The line of memory.stat that counts the file pages that can be dropped.
+    droppable: str
+
+
+# Linux's cgroups v2 and v1, by the controllers that /proc/self/cgroup names.
+_CGROUPS = {
+    "": _CgroupFiles("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
+    "memory": _CgroupFiles(
+        "sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
+    ),
 }
 
 
 def free_bytes(root: Path = Path("/")) -> int:
-    """The limits of a container, of a scheduler's job and of `ulimit` count."""
-    return max(0, min([int(psutil.virtual_memory().available), *_room_in_groups(root), *_room_in_limits()]))
+    """Free host memory, within the limits of a container, of a scheduler's job and of `ulimit`."""
+    available = int(psutil.virtual_memory().available)
+    return max(0, min([available, *_free_in_cgroups(root), *_free_in_rlimits()]))
 
 
-def _room_in_limits() -> Iterator[int]:
-    if psutil.LINUX:
-        process = psutil.Process()
-        used = process.memory_info()
-        for kind, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
-            limit = process.rlimit(kind)[0]
-            if limit != psutil.RLIM_INFINITY:
-                yield limit - taken
+def _free_in_rlimits() -> Iterator[int]:
+    if not psutil.LINUX:
+        return
+    process = psutil.Process()
+    memory = process.memory_info()
+    for resource, used in ((psutil.RLIMIT_AS, memory.vms), (psutil.RLIMIT_DATA, memory.data)):
+        soft_limit, _ = process.rlimit(resource)
+        if soft_limit != psutil.RLIM_INFINITY:
+            yield soft_limit - used
 
 
-def _room_in_groups(root: Path) -> Iterator[int]:
-    """Of this process's group, and of each group around it."""
+def _free_in_cgroups(root: Path) -> Iterator[int]:
+    """The free bytes of this process's cgroup, and of each of its ancestors that has a limit."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        if controllers not in _VERSIONS:
+        if controllers not in _CGROUPS:
             continue
-        mount, limit_file, use_file, droppable = _VERSIONS[controllers]
-        own = Path(path.lstrip("/"))
-        for folder in (root / mount / group for group in (own, *own.parents)):
-            limit = _read(folder / limit_file).strip()
+        files = _CGROUPS[controllers]
+        innermost = Path(path.lstrip("/"))
+        for cgroup in (innermost, *innermost.parents):
+            folder = root / files.mount / cgroup
+            limit = _read(folder / files.limit).strip()
             if limit.isdigit():
-                cached = re.search(rf"^{droppable} (\d+)", _read(folder / "memory.stat"), re.MULTILINE)
-                yield int(limit) - int(_read(folder / use_file) or 0) + (int(cached[1]) if cached else 0)
+                match = re.search(rf"^{files.droppable} (\d+)", _read(folder / "memory.stat"), re.MULTILINE)
+                droppable = int(match[1]) if match else 0
+                used = int(_read(folder / files.usage) or 0)
+                yield int(limit) - used + droppable
 
 
 def _read(file: Path) -> str:
@@ -55,7 +71,7 @@ def _read(file: Path) -> str:
 
 
 def peak_resident_bytes() -> int:
-    """The most memory that this process has held."""
+    """Peak resident memory (RSS) of this process, in bytes."""
     import resource  # Not every system has it.
 
     unit = 1 if sys.platform == "darwin" else 1024

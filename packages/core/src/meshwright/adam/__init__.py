@@ -1,6 +1,6 @@
-"""What the kinds of AdamW share (Loshchilov and Hutter, 2019, arXiv:1711.05101).
+"""AdamW's options, which all its variants share (Loshchilov and Hutter, 2019, arXiv:1711.05101).
 
-p -= lr * (m̂ / (sqrt(v̂) + eps) + weight_decay * p), where m̂ and v̂ are the bias-corrected averages of the
+p -= lr * (m̂ / (sqrt(v̂) + eps) + weight_decay * p), where m̂ and v̂ are the bias-corrected moving averages of the
 gradient and of its square.
 """
 
@@ -19,6 +19,6 @@ class AdamOptions(Optimizer):
     """The keys of every kind of AdamW."""
 
     betas: tuple[_Beta, _Beta] = (0.9, 0.999)
-    """The decay of the averages of the gradient and of its square."""
+    """The decay rates of the first and second moments: the moving averages of the gradient and of its square."""
     eps: float = Field(1e-8, gt=0)
-    """Added to the root of the second average."""
+    """The epsilon that is added to the square root of the second moment."""

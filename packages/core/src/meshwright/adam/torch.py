@@ -1,4 +1,4 @@
-"""AdamW for moments that are not of their parameter's dtype, which torch's own cannot keep."""
+"""AdamW whose moments have another dtype than their parameter, which torch's own cannot keep."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -20,7 +20,16 @@ _ACCELERATOR_CHUNK = 2**24
 
 
 class ElementwiseAdamW(torch.optim.Optimizer):
-    """Computes in f32 or wider, on each process's own shards. As it is, it keeps f32 moments."""
+    """AdamW that computes in f32 or wider, on each rank's local shards.
+
+    It keeps f32 moments. A subclass stores them otherwise by overriding `moments` and `direction`.
+
+    Args:
+        params: Parameters, or parameter groups, which may each state a `weight_decay`.
+        lr: The learning rate.
+        betas: The decay rates of the first and second moments.
+        eps: Added to the square root of the second moment.
+    """
 
     #: The keys of the state that has a parameter's shape, and their dtypes.
     moments: ClassVar[tuple[tuple[str, torch.dtype], ...]] = (("exp_avg", torch.float32), ("exp_avg_sq", torch.float32))
@@ -33,7 +42,15 @@ class ElementwiseAdamW(torch.optim.Optimizer):
     def direction(
         self, state: list[Tensor], gradient: Tensor, step: Any, betas: tuple[float, float], eps: float
     ) -> Tensor:
-        """Move the state on in place, and return m̂ / (sqrt(v̂) + eps)."""
+        """Update the moments in place, and return the step's direction, m̂ / (sqrt(v̂) + eps).
+
+        Args:
+            state: A chunk of each of the `moments`.
+            gradient: That chunk of the gradient, scaled, in f32 or wider.
+            step: The step's number, from 1. Under `torch.compile` it is a tensor.
+            betas: The decay rates of the first and second moments.
+            eps: Added to the square root of the second moment.
+        """
         m = state[0].lerp_(gradient, 1 - betas[0])
         v = state[1].mul_(betas[1]).addcmul_(gradient, gradient, value=1 - betas[1])
         result: Tensor = m / (1 - betas[0] ** step) / ((v / (1 - betas[1] ** step)).sqrt() + eps)
@@ -41,14 +58,22 @@ class ElementwiseAdamW(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient.
+
+        Args:
+            closure: Computes the loss and the gradients first. Its result is returned.
+        """
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
             small: list[tuple[Any, Arrays]] = []
-            for parameter in (each for each in group["params"] if each.grad is not None):
+            for parameter in group["params"]:
+                if parameter.grad is None:
+                    continue
                 state = self._next_state(parameter)
                 step = state["step"].double() if torch.compiler.is_compiling() else int(state["step"])
-                for chunk in _chunks(parameter, parameter.grad, *(state[key] for key, _ in self.moments)):
+                moments = [state[key] for key, _ in self.moments]
+                for chunk in _chunks(parameter, parameter.grad, *moments):
                     if is_small(chunk[0]):
                         small.append((step, chunk))
                     else:
@@ -73,26 +98,41 @@ class ElementwiseAdamW(torch.optim.Optimizer):
         weight.copy_(widen(weight) * (1 - lr * group["weight_decay"]) - lr * direction)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a saved state, with the moments in the dtypes that `moments` gives.
+
+        Args:
+            state_dict: What `state_dict()` returned.
+        """
         load_uncast(self, state_dict, dict(self.moments))
 
 
 def load_uncast(optimizer: Any, state_dict: dict[str, Any], dtypes: dict[str, torch.dtype] | None = None) -> None:
-    """torch's `load_state_dict` would cast the state to its parameters' dtypes."""
+    """Load an optimizer's state without casting it to the parameters' dtypes, as torch's `load_state_dict` would.
+
+    Args:
+        optimizer: A `torch.optim.Optimizer`.
+        state_dict: What its `state_dict()` returned.
+        dtypes: By key of a parameter's state, the dtype to load it in. Other keys keep their saved dtype.
+    """
     torch.optim.Optimizer.load_state_dict(optimizer, state_dict | {"state": {}})
-    numbers = (number for group in state_dict["param_groups"] for number in group["params"])
-    for number, parameter in zip(
-        numbers, (p for group in optimizer.param_groups for p in group["params"]), strict=True
-    ):
-        for key, value in state_dict["state"].get(number, {}).items():
-            place = (
-                ("cpu", torch.float32) if key == "step" else (parameter.device, (dtypes or {}).get(key, value.dtype))
-            )
-            optimizer.state[parameter][key] = value.to(*place, copy=True)
+    dtypes = dtypes or {}
+    indices = [index for group in state_dict["param_groups"] for index in group["params"]]
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    for index, parameter in zip(indices, parameters, strict=True):
+        for key, value in state_dict["state"].get(index, {}).items():
+            if key == "step":
+                loaded = value.to("cpu", torch.float32, copy=True)
+            else:
+                loaded = value.to(parameter.device, dtypes.get(key, value.dtype), copy=True)
+            optimizer.state[parameter][key] = loaded
 
 
 def _chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    parts = [torch.atleast_1d(local(x)) for x in tensors]
+    """Split the local shards of tensors of one shape into matching runs of rows."""
+    shards = [torch.atleast_1d(local(x)) for x in tensors]
     if torch.compiler.is_compiling():  # The compiler makes no temporaries.
-        return iter([tuple(parts)])
-    rows = (_CPU_CHUNK if parts[0].is_cpu else _ACCELERATOR_CHUNK) * len(parts[0]) // max(1, parts[0].numel())
-    return zip(*(x.split(max(1, rows)) for x in parts), strict=True)
+        return iter([tuple(shards)])
+    first = shards[0]
+    elements = _CPU_CHUNK if first.is_cpu else _ACCELERATOR_CHUNK
+    rows = max(1, elements * len(first) // max(1, first.numel()))
+    return zip(*(shard.split(rows) for shard in shards), strict=True)

@@ -1,4 +1,4 @@
-"""The namespace for JAX arrays."""
+"""The array namespace for JAX, and workarounds for XLA that JAX kernels share."""
 
 from collections.abc import Sequence
 from functools import cache, partial
@@ -25,11 +25,11 @@ _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     # XLA reads a slice of a bf16 array by way of f32, and this pass then moves the conversion out of a scan over
     # layers: every stack of weights and activations would get an f32 copy.
     "cpu": {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"},
-    # XLA would compile and time dozens of its own kernels for each product, none of which adds in place as cuBLAS does.
+    # XLA would compile and time dozens of its own kernels for each matmul, none of which adds in place as cuBLAS does.
     "gpu": {"xla_gpu_enable_triton_gemm": False},
 }
 
-_FORMS = {"nn": "ik,kj->ij", "nt": "ik,jk->ij", "tn": "ki,kj->ij"}
+_GEMM_SUBSCRIPTS = {"nn": "ik,kj->ij", "nt": "ik,jk->ij", "tn": "ki,kj->ij"}
 
 erf = jax.lax.erf
 running_max = jax.lax.cummax
@@ -41,12 +41,16 @@ def __getattr__(name: str) -> Any:
 
 
 def compiler_options(platform: str) -> dict[str, Any]:
-    """For the `jax.jit` of a model's step on this platform."""
+    """XLA options for the `jax.jit` of a model's step.
+
+    Args:
+        platform: A device's `platform`, such as "cpu" or "gpu".
+    """
     return _COMPILER_OPTIONS.get(platform, {})
 
 
 def divide(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Correctly rounded, which on a GPU only XLA's f64 division is."""
+    """Correctly rounded division, which on a GPU only XLA's f64 division is."""
     if device_kind(a) != "cuda" or jnp.result_type(a, b) != jnp.float32:
         return a / b
     with jax.enable_x64(True):
@@ -78,14 +82,20 @@ def device_of(x: jax.Array) -> None:
 
 
 def device_kind(x: jax.Array) -> str:
-    """A traced array is on the devices of the mesh around it, which need not be this machine's."""
-    if is_concrete(x):
-        platform = next(iter(x.devices())).platform
-    elif (device := jax.sharding.get_abstract_mesh().abstract_device) and device.device_kind.startswith("TPU"):
-        platform = "tpu"  # In JAX 0.10.0 the device has no platform.
-    else:
-        platform = getattr(device, "platform", None) or jax.default_backend()
+    """The kind of device that an array is on: "cpu", "cuda" or "tpu".
+
+    Args:
+        x: An array. A traced one is on the devices of the mesh around it, which need not be this machine's.
+    """
+    platform = next(iter(x.devices())).platform if is_concrete(x) else _traced_platform()
     return "cuda" if platform == "gpu" else str(platform)
+
+
+def _traced_platform() -> str:
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    if device and device.device_kind.startswith("TPU"):
+        return "tpu"  # In JAX 0.10.0 the device has no platform.
+    return getattr(device, "platform", None) or jax.default_backend()
 
 
 def is_concrete(x: Any) -> bool:
@@ -97,14 +107,19 @@ def is_local(x: Any) -> bool:
 
 
 def varying_alike(arrays: Sequence[Any], sources: Sequence[Any]) -> list[Any]:
-    """Inside `shard_map`, marked as varying over every axis that one of the sources does."""
+    """Inside `shard_map`, mark arrays as varying over every mesh axis that one of the sources varies over.
+
+    Args:
+        arrays: The arrays to mark. None stays None.
+        sources: The arrays whose axes count. Other values are ignored.
+    """
     axes = {axis for x in sources if isinstance(x, jax.Array) for axis in jax.typeof(x).manual_axis_type.varying}
 
-    def marked(x: jax.Array) -> Any:
+    def mark(x: jax.Array) -> Any:
         missing = axes - jax.typeof(x).manual_axis_type.varying
         return jax.lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
 
-    return [x if x is None else marked(x) for x in arrays]
+    return [x if x is None else mark(x) for x in arrays]
 
 
 def derived(function: Any, x: Any) -> Any:
@@ -116,13 +131,24 @@ def host_value(function: Any, x: Any) -> int:
 
 
 def exact(x: jax.Array) -> Any:
+    """A context in which matmuls keep their inputs' precision.
+
+    Args:
+        x: Any JAX array. It is there for the other frameworks' sake.
+    """
     return jax.default_matmul_precision("highest")
 
 
 def contract(subscripts: str, a: jax.Array, b: jax.Array, dtype: Any = None) -> jax.Array:
-    """An einsum that accumulates in f32 or wider, and takes f32 products in full. By default it answers in that too.
+    """Einsum of two arrays that accumulates in f32 or wider, and multiplies f32 inputs at full precision.
 
     Asking for the f32 result is also what makes XLA use a CPU's bf16 instructions.
+
+    Args:
+        subscripts: As in `jnp.einsum`.
+        a: The first operand.
+        b: The second operand.
+        dtype: The result's. By default it is the accumulator's.
     """
     wide = jnp.promote_types(a.dtype, jnp.float32)
     precision = "highest" if a.dtype == wide else "default"
@@ -130,23 +156,25 @@ def contract(subscripts: str, a: jax.Array, b: jax.Array, dtype: Any = None) -> 
 
 
 def gemm(a: jax.Array, b: jax.Array, form: str = "nn") -> jax.Array:
-    """Of two matrices on one device, as `contract`. As in BLAS, a "t" in the form transposes that operand.
+    """Matmul of two matrices on one device, as `contract`. As in BLAS, a "t" in the form transposes that operand.
 
-    On a GPU the result has their dtype, since XLA would write a wider one out before it narrowed it. On a CPU, XLA
-    takes a bf16 product in f32 if it follows a `.T`, or if it sums along the first axis of `a`.
+    On a GPU the result has their dtype, since XLA would write a wider one out before it downcast it. On a CPU, XLA
+    computes a bf16 matmul in f32 if it follows a `.T`, or if it sums along the first axis of `a`.
     """
     if form != "tn" or not is_bf16_on_a_cpu(a):
-        return contract(_FORMS[form], a, b, a.dtype if has_f32_output_matmul(device_kind(a)) else None)
-    # Flat, the transpose must be written out. The last barrier keeps XLA from folding a later one into the product,
+        dtype = a.dtype if has_f32_output_matmul(device_kind(a)) else None
+        return contract(_GEMM_SUBSCRIPTS[form], a, b, dtype)
+    # Flat, the transpose must be written out. The last barrier keeps XLA from folding a later one into the matmul,
     # which it would then fail to run.
-    turned = jax.lax.optimization_barrier(a.T.reshape(-1)).reshape(a.shape[::-1])
-    found: jax.Array = jax.lax.optimization_barrier(gemm(turned, b))
-    return found
+    transposed = jax.lax.optimization_barrier(a.T.reshape(-1)).reshape(a.shape[::-1])
+    result: jax.Array = jax.lax.optimization_barrier(gemm(transposed, b))
+    return result
 
 
 def gemm_as(dtype: Any, a: jax.Array, b: jax.Array, form: str = "nn") -> jax.Array:
-    is_wider = has_f32_output_matmul(device_kind(a)) and dtype != a.dtype
-    return (contract(_FORMS[form], a, b) if is_wider else gemm(a, b, form)).astype(dtype)
+    if has_f32_output_matmul(device_kind(a)) and dtype != a.dtype:
+        return contract(_GEMM_SUBSCRIPTS[form], a, b).astype(dtype)
+    return gemm(a, b, form).astype(dtype)
 
 
 def gemm_add(total: jax.Array | None, a: jax.Array, b: jax.Array, form: str = "nn") -> jax.Array:
@@ -154,11 +182,21 @@ def gemm_add(total: jax.Array | None, a: jax.Array, b: jax.Array, form: str = "n
 
 
 def is_bf16_on_a_cpu(x: Any) -> bool:
+    """Whether an array is in bf16 and on a CPU, where XLA needs several workarounds.
+
+    Args:
+        x: An array, which may be traced.
+    """
     return bool(x.dtype == jnp.bfloat16) and device_kind(x) == "cpu"
 
 
 def depending_on(x: jax.Array, array: jax.Array) -> jax.Array:
-    """The values of `array`, whatever `x` holds. On a CPU, they are ready only after `x`."""
+    """Add a false data dependency, so that on a CPU XLA cannot use an array before it has computed another.
+
+    Args:
+        x: What must be computed first. Its values do not matter.
+        array: The array whose values are returned.
+    """
     is_split = any(jax.typeof(x).sharding.spec)  # Over an explicit mesh, where no single element can be taken.
     if is_concrete(x) or not x.size or is_split or device_kind(x) != "cpu":
         return array
@@ -169,7 +207,7 @@ def depending_on(x: jax.Array, array: jax.Array) -> jax.Array:
 
 @jax.custom_batching.custom_vmap
 def _in_any_example(flag: jax.Array) -> jax.Array:
-    """One flag for all that `vmap` maps over, or each example would get its own dense weight."""
+    """One flag for all examples that `vmap` maps over, or each would get its own dense weight."""
     return flag
 
 
@@ -182,21 +220,32 @@ class _Bits(NamedTuple):
     value: jax.Array
 
 
-def stowed(kept: Any) -> Any:
-    """Activations or caches, as a scan over layers should keep them. `unstowed` gives them back.
+def stowed(tree: Any) -> Any:
+    """Bitcast bf16 activations or caches to integers on a CPU, for a scan over layers to carry or save.
 
-    On a CPU, XLA rewrites a whole stack of bf16 to change one slice, so that a step would grow with the square of the
-    depth. It writes integers in place. Matrices are left alone: they may be weights, which the scan has already.
+    There XLA rewrites a whole stack of bf16 to change one slice, so that a step would grow with the square of the
+    depth. It writes integers in place. `unstowed` is the inverse.
+
+    Args:
+        tree: A pytree of arrays. Matrices are left alone: they may be weights, which the scan has already.
     """
 
-    def one(x: Any) -> Any:
-        return _Bits(jax.lax.bitcast_convert_type(x, jnp.uint16)) if x.ndim > 2 and is_bf16_on_a_cpu(x) else x
+    def to_bits(x: Any) -> Any:
+        if x.ndim > 2 and is_bf16_on_a_cpu(x):
+            return _Bits(jax.lax.bitcast_convert_type(x, jnp.uint16))
+        return x
 
-    return jax.tree.map(one, kept)
+    return jax.tree.map(to_bits, tree)
 
 
-def unstowed(kept: Any) -> Any:
-    def one(x: Any) -> Any:
+def unstowed(tree: Any) -> Any:
+    """Bitcast back to bf16 what `stowed` has turned into integers.
+
+    Args:
+        tree: A pytree that `stowed` returned.
+    """
+
+    def from_bits(x: Any) -> Any:
         return jax.lax.bitcast_convert_type(x.value, jnp.bfloat16) if isinstance(x, _Bits) else x
 
-    return jax.tree.map(one, kept, is_leaf=lambda x: isinstance(x, _Bits))
+    return jax.tree.map(from_bits, tree, is_leaf=lambda x: isinstance(x, _Bits))

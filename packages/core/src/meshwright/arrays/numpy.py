@@ -1,4 +1,4 @@
-"""The namespace for NumPy arrays."""
+"""The array namespace for NumPy."""
 
 import math
 from functools import partial
@@ -34,7 +34,8 @@ def lookup(table: Any, indices: Any) -> Any:
 
 
 def count_at_most(ordered: Any, x: Any) -> Any:
-    return np.vectorize(partial(np.searchsorted, side="right"), [np.int32], signature="(n),(m)->(m)")(ordered, x)
+    search_rows = np.vectorize(partial(np.searchsorted, side="right"), [np.int32], signature="(n),(m)->(m)")
+    return search_rows(ordered, x)
 
 
 def fused(function: Any) -> Any:

@@ -26,19 +26,30 @@ class _PluginGroup(click.Group):
         self.prefix = prefix
 
     def summaries(self) -> dict[str, str]:
-        found: dict[str, list[str]] = {}
+        """By the next word of a command's name, its summary, or those of all commands in that group."""
+        by_word: dict[str, list[str]] = {}
         for entry in registry().entries("commands"):
-            if entry.description.name.startswith(self.prefix):
-                word, _, rest = entry.description.name.removeprefix(self.prefix).partition(" ")
-                found.setdefault(word, []).append(f"{rest}: " * bool(rest) + entry.description.summary)
-        return {word: " ".join(found[word]) for word in sorted(found)}
+            command = entry.description
+            if command.name.startswith(self.prefix):
+                word, _, subcommand = command.name.removeprefix(self.prefix).partition(" ")
+                text = f"{subcommand}: {command.summary}" if subcommand else command.summary
+                by_word.setdefault(word, []).append(text)
+        return {word: " ".join(by_word[word]) for word in sorted(by_word)}
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names):
-            commands = [entry.description for entry in registry().entries("commands") if entry.description.rank]
-            if own := [each for each in commands if each.name.rpartition(" ")[0] + " " == self.prefix]:
-                args = [max(own, key=lambda each: each.rank()).name.removeprefix(self.prefix), *args]
+        lacks_command = not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names)
+        if lacks_command:
+            args = [*self._default_command(), *args]
         return super().parse_args(ctx, args)
+
+    def _default_command(self) -> list[str]:
+        """The word of this group's command of highest rank, or nothing if none has a rank."""
+        ranked = [entry.description for entry in registry().entries("commands") if entry.description.rank]
+        in_group = [command for command in ranked if command.name.rpartition(" ")[0] + " " == self.prefix]
+        if not in_group:
+            return []
+        best = max(in_group, key=lambda command: command.rank())
+        return [best.name.removeprefix(self.prefix)]
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.summaries())
@@ -56,9 +67,9 @@ class _PluginGroup(click.Group):
             return _PluginGroup(cmd_name, prefix=f"{name} ")
         if ctx.resilient_parsing:
             return None
-        raise registry().uninstalled("commands", name, f"`meshwright {name}`") or registry().missing(
-            name, f"There is no command {name!r}. {suggest(cmd_name, self.summaries())}"
-        )
+        if error := registry().uninstalled("commands", name, f"`meshwright {name}`"):
+            raise error
+        raise registry().missing(name, f"There is no command {name!r}. {suggest(cmd_name, self.summaries())}")
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -73,25 +84,32 @@ class _PluginGroup(click.Group):
             ctx.exit(2)
 
 
-class _StandardError(logging.Handler):
+class _StderrHandler(logging.Handler):
     """Looks the stream up for each record, because a progress bar redirects it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print("Warning: " * (record.levelno >= logging.WARNING) + redacted(record.getMessage()), file=sys.stderr)
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + redacted(record.getMessage()), file=sys.stderr)
 
 
 @contextmanager
 def logging_to_stderr(level: int) -> Iterator[None]:
-    """Print Meshwright's messages, as a command or its worker does."""
+    """A context in which Meshwright's log goes to stderr, without secrets, as in a command or its worker.
+
+    Args:
+        level: The lowest level to print, such as `logging.INFO`.
+    """
     logger = logging.getLogger("meshwright")
-    former = logger.handlers, logger.propagate
-    logger.handlers = [_StandardError()]
+    former_handlers = logger.handlers
+    former_propagate = logger.propagate
+    logger.handlers = [_StderrHandler()]
     logger.propagate = False
     logger.setLevel(level)
     try:
         yield
     finally:
-        logger.handlers, logger.propagate = former
+        logger.handlers = former_handlers
+        logger.propagate = former_propagate
 
 
 @click.group(cls=_PluginGroup, context_settings={"help_option_names": ["-h", "--help"]})

@@ -1,4 +1,4 @@
-"""The arguments with which a command takes a plan."""
+"""Command-line flags with which a click command takes a plan."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -13,14 +13,18 @@ from meshwright.plan_files import override, parse_setting
 
 __all__ = ["json_flag", "plan_flags"]
 
+#: The click option `--json`, which a command receives as `as_json`.
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON value, and nothing else.")
 
 
 def plan_flags(data_key: str | None, *, uses_out: bool = True) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command [PLAN] and the flags that override it; it is called with the `Plan`.
+    """Decorate a click command with [PLAN] and the flags that override it. It is then called with the `Plan` first.
 
-    `--data` sets `data_key`, which names the file that the command works on, if any. `--out` is for
-    a command that `uses_out`; the others take it so that one line of flags serves all.
+    Args:
+        data_key: The plan's key that `--data` sets, which names the file that the command works on. None if it reads
+            none.
+        uses_out: Whether the command writes files. If not, `--out` only gives a warning, so that one line of flags
+            serves all commands.
     """
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
@@ -37,15 +41,12 @@ def plan_flags(data_key: str | None, *, uses_out: bool = True) -> Callable[[Call
                 click.echo("Warning: this command writes no files, so --out has no effect.", err=True)
             if flags["data"] is not None and not data_key:
                 raise UsageError("This command reads no data. Remove --data.")
-            for flag, key in {
-                "model": "model.name",
-                "data": data_key or "",
-                "out": "out",
-                "framework": "framework",
-            }.items():
+            keys_of_flags = {"model": "model.name", "data": data_key or "", "out": "out", "framework": "framework"}
+            for flag, key in keys_of_flags.items():
                 if (value := flags.pop(flag)) is not None:
                     changes[key] = value
-            command(Plan.load(plan_file, changes) if plan_file else Plan(**override({}, changes)), **flags)
+            plan = Plan.load(plan_file, changes) if plan_file else Plan(**override({}, changes))
+            command(plan, **flags)
 
         return with_plan
 

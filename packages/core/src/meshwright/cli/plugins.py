@@ -19,23 +19,30 @@ def plugins(as_json: bool) -> None:
         click.echo(json.dumps(described, indent=2))
         return
     for plugin in described:
-        click.secho(f"{plugin['name']}  ({plugin['package']} {plugin['version']})", bold=True)
-        if plugin["error"]:
-            click.secho(f"  cannot run: {plugin['error']}", fg="red")
-        lines: dict[tuple[str, str, str | None], list[str]] = {}
-        for item in plugin["provides"]:
-            label = f"{item['name']} ({', '.join(item['frameworks'])}): " if "op" in item else ""
-            lines.setdefault((item["kind"], label, item["reason"]), []).append(item.get("op", item["name"]))
-        for (kind, label, reason), names in lines.items():
-            status = click.style("no ", fg="red") if reason else click.style("ok ", fg="green")
-            click.echo(f"  {status} {kind:<11} {label}{', '.join(names)}" + (f"\n{'':18}{reason}" if reason else ""))
+        _print_plugin(plugin)
+
+
+def _print_plugin(plugin: dict[str, Any]) -> None:
+    click.secho(f"{plugin['name']}  ({plugin['package']} {plugin['version']})", bold=True)
+    if plugin["error"]:
+        click.secho(f"  cannot run: {plugin['error']}", fg="red")
+    # Items of one kind and status share a line, and so do the ops of one kernel.
+    lines: dict[tuple[str, str, str | None], list[str]] = {}
+    for item in plugin["provides"]:
+        label = f"{item['name']} ({', '.join(item['frameworks'])}): " if "op" in item else ""
+        lines.setdefault((item["kind"], label, item["reason"]), []).append(item.get("op", item["name"]))
+    for (kind, label, reason), names in lines.items():
+        status = click.style("no ", fg="red") if reason else click.style("ok ", fg="green")
+        click.echo(f"  {status} {kind:<11} {label}{', '.join(names)}")
+        if reason:
+            click.echo(" " * 18 + reason)
 
 
 def _describe(plugin: Plugin) -> dict[str, Any]:
     provides = []
     for kind, descriptions in plugin.provides.items():
         for description in descriptions:
-            reason = _reason(kind, Entry(plugin, description))
+            reason = _why_unavailable(kind, Entry(plugin, description))
             item = {"kind": kind, "name": description.name, "available": reason is None, "reason": reason}
             if isinstance(description, Kernel):
                 item |= {"op": description.op, "frameworks": description.frameworks}
@@ -50,7 +57,7 @@ def _describe(plugin: Plugin) -> dict[str, Any]:
     }
 
 
-def _reason(kind: str, entry: Entry) -> str | None:
+def _why_unavailable(kind: str, entry: Entry) -> str | None:
     try:
         reason: str | None = registry().unique(kind, entry).description.obstacle()
     except PluginError as clash:

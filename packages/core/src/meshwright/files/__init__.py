@@ -1,1 +1,1 @@
-"""Reading text, writing a file in one step, and the cache."""
+"""Files: reading text, atomic writes, the cache folder, and the safetensors header."""

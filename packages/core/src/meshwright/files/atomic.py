@@ -1,4 +1,4 @@
-"""Writes a file or a folder so that a reader sees all of it, or nothing."""
+"""Atomic writes of a file or a folder: a reader sees all of it, or nothing."""
 
 import shutil
 import uuid
@@ -13,7 +13,7 @@ __all__ = ["atomic_file", "atomic_folder"]
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
-    """Gives a scratch path, whose file replaces `path` if the block ends without an error.
+    """Write a file atomically. The context gives a scratch path, which replaces `path` if the block raises no error.
 
     Args:
         path: The file to make or replace. Its folder is made if need be.
@@ -27,22 +27,32 @@ def atomic_file(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def check_vacant(folder: Path) -> None:
-    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+def _check_vacant(folder: Path) -> None:
+    if not folder.exists():
+        return
+    if not folder.is_dir() or any(folder.iterdir()):
         raise UsageError(f"{folder} already exists, and will not be overwritten. Name another folder, or remove it.")
 
 
 @contextmanager
 def atomic_folder(folder: Path) -> Iterator[Path]:
-    """A scratch folder that takes the name `folder` once it is complete."""
-    check_vacant(folder)
+    """Write a folder atomically. The context gives a scratch folder, which becomes `folder` if the block succeeds.
+
+    Args:
+        folder: The folder to make. It must not exist, or be empty.
+
+    Raises:
+        UsageError: The folder holds something already.
+        MeshwrightError: The system refused a write, also one in the block.
+    """
+    _check_vacant(folder)
     folder = folder.resolve()
     scratch = folder.with_name(f".{folder.name}-{uuid.uuid4().hex[:8]}.partial")
     try:
         scratch.mkdir(parents=True)
         yield scratch
         if folder.exists():  # It is empty, but may be somebody's working directory.
-            check_vacant(folder)
+            _check_vacant(folder)
             for path in scratch.iterdir():
                 path.replace(folder / path.name)
         else:

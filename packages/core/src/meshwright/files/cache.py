@@ -1,6 +1,6 @@
-"""Where the packages keep what can be made again.
+"""The cache folder, where the packages keep what can be made again.
 
-The cache may be any folder of the user's. So a folder in it is removed only if it holds the record that we made it.
+The cache may be any folder of the user's. So a folder in it is removed only if it has our marker file.
 """
 
 import os
@@ -12,43 +12,64 @@ from pathlib import Path
 
 __all__ = ["RECORD", "cache_folder", "make_own", "own_folders", "remove_own"]
 
+#: The name of the marker file, which says that Meshwright made a folder.
 RECORD = ".made-by-meshwright"
+_SECONDS_PER_DAY = 86400
 
 
 def cache_folder(name: str) -> Path:
-    """`name` under MESHWRIGHT_CACHE, which is by default `meshwright` in the user's cache. It may not exist yet."""
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "meshwright")  # noqa: PTH111
-    return Path(os.environ.get("MESHWRIGHT_CACHE") or usual, name).absolute()
+    """The path of a folder under MESHWRIGHT_CACHE, which is by default `meshwright` in the user's cache.
+
+    Args:
+        name: The folder's name, such as "tuning". It is not made.
+    """
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    root = os.environ.get("MESHWRIGHT_CACHE") or Path(user_cache, "meshwright")
+    return Path(root, name).absolute()
 
 
 def make_own(folder: Path) -> None:
-    """Make a folder, with the record that it is ours. One that already holds something is left as it is."""
+    """Make a folder in the cache, with the marker file that lets it be removed later.
+
+    Args:
+        folder: Its path. One that already holds something is left as it is, without a marker.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     if not any(folder.iterdir()):
         (folder / RECORD).write_bytes(os.fsencode(folder.name))
 
 
-def is_own(folder: Path) -> bool:
-    """The record names its folder, so a copy that the user keeps under another name is the user's."""
+def _has_marker(folder: Path) -> bool:
+    """The marker holds its folder's name, so a copy that the user keeps under another name is the user's."""
     with suppress(OSError):
         return not folder.is_symlink() and (folder / RECORD).read_bytes() == os.fsencode(folder.name)
     return False
 
 
 def own_folders(root: Path, *, unused_days: float | None = None) -> list[Path]:
-    """Ours in `root`: all, or those that have not been touched for `unused_days`."""
-    found = []
+    """List the folders that `make_own` made.
+
+    Args:
+        root: The folder that holds them.
+        unused_days: List only those that have not been modified for longer than this.
+    """
+    folders = []
     with suppress(OSError):
-        for folder in filter(is_own, root.iterdir()):
+        for folder in filter(_has_marker, root.iterdir()):
             with suppress(OSError):  # Another process has removed it.
-                if unused_days is None or time.time() - folder.stat().st_mtime > unused_days * 86400:
-                    found.append(folder)
-    return found
+                if unused_days is None or time.time() - folder.stat().st_mtime > unused_days * _SECONDS_PER_DAY:
+                    folders.append(folder)
+    return folders
 
 
 def remove_own(folder: Path, files: Iterable[str] | None = None) -> None:
-    """Remove a folder, if it is ours. Given the `files` that we wrote, any others stay, and the folder with them."""
-    if not is_own(folder):
+    """Remove a folder that `make_own` made. Any other is left alone.
+
+    Args:
+        folder: Its path.
+        files: The names of the files that we wrote. If given, any others stay, and the folder with them.
+    """
+    if not _has_marker(folder):
         return
     if files is None:
         shutil.rmtree(folder, ignore_errors=True)

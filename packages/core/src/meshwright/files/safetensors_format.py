@@ -1,4 +1,4 @@
-"""The header of a safetensors file. The library writes only with all of a file's tensors in memory at once."""
+"""The safetensors header, for streaming a file out. The library writes only with all tensors in memory at once."""
 
 import json
 import math
@@ -10,31 +10,38 @@ import numpy as np
 
 __all__ = ["CODES", "Specs", "header"]
 
+#: By name, each tensor's shape and NumPy dtype.
 Specs = Mapping[str, tuple[tuple[int, ...], np.dtype[Any]]]
 
-CODES = {
-    np.dtype(dtype): code
-    for code, dtype in {
-        **{f"{kind.upper()}{8 * size}": f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)},
-        **{f"F{8 * size}": f"f{size}" for size in (2, 4, 8)},
-        "BOOL": np.bool_,
-        "BF16": ml_dtypes.bfloat16,
-        "F8_E4M3": ml_dtypes.float8_e4m3fn,
-        "F8_E5M2": ml_dtypes.float8_e5m2,
-    }.items()
+#: By NumPy dtype, its name in safetensors.
+CODES: dict[np.dtype[Any], str] = {
+    **{np.dtype(f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{np.dtype(f"uint{bits}"): f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{np.dtype(f"float{bits}"): f"F{bits}" for bits in (16, 32, 64)},
+    np.dtype(np.bool_): "BOOL",
+    np.dtype(ml_dtypes.bfloat16): "BF16",
+    np.dtype(ml_dtypes.float8_e4m3fn): "F8_E4M3",
+    np.dtype(ml_dtypes.float8_e5m2): "F8_E5M2",
 }
 
 
 def header(specs: Specs) -> bytes:
-    """For tensors that will follow in this order. A dtype that the format lacks becomes a last axis of bytes."""
+    """Encode the start of a safetensors file: the header's length, and the header.
+
+    Args:
+        specs: The tensors, in the order in which their bytes will follow. A dtype that the format lacks becomes a
+            last axis of bytes.
+    """
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     start = 0
     for name, (shape, dtype) in specs.items():
+        stop = start + math.prod(shape) * dtype.itemsize
         entries[name] = {
             "dtype": CODES.get(dtype, "U8"),
             "shape": shape if dtype in CODES else (*shape, dtype.itemsize),
-            "data_offsets": [start, start := start + math.prod(shape) * dtype.itemsize],
+            "data_offsets": [start, stop],
         }
+        start = stop
     encoded = json.dumps(entries).encode()
     encoded += b" " * (-len(encoded) % 8)
     return len(encoded).to_bytes(8, "little") + encoded

@@ -1,4 +1,4 @@
-"""The activation functions that ops and models know by name."""
+"""Activation functions that ops and models know by name."""
 
 import math
 
@@ -6,11 +6,17 @@ from meshwright.arrays import Array, namespace, widen
 
 __all__ = ["ACTIVATIONS", "activate"]
 
+#: The names of the activation functions.
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
 
 
 def activate(x: Array, activation: str) -> Array:
-    """The activation of `x`, in f32 or wider."""
+    """Apply an activation function, in f32 or wider.
+
+    Args:
+        x: A floating array of any framework.
+        activation: One of `ACTIVATIONS`.
+    """
     xp = namespace(x)
     x = widen(x)
     if activation == "silu":

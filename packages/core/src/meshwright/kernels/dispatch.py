@@ -1,4 +1,4 @@
-"""Chooses the kernel for a call, once for each kind of call."""
+"""Kernel dispatch: chooses the kernel for a call of an op, once for each kind of call."""
 
 import operator
 import os
@@ -9,10 +9,11 @@ from typing import Any
 
 from meshwright.accelerators import accelerator_of
 from meshwright.arrays import Array, dtype_name, framework_of, is_floating, namespace
-from meshwright.descriptions import Call
+from meshwright.descriptions import Call, Kernel
 from meshwright.errors import MeshwrightError, PluginError, UsageError, suggest
-from meshwright.kernels.comparison import checking
-from meshwright.kernels.first_use import failure, winner
+from meshwright.kernels.comparison import first_use_checks
+from meshwright.kernels.first_use import failure, fastest_kernel
+from meshwright.redaction import redacted
 from meshwright.registry import Entry, registry
 from meshwright.runtime.run import shard_op
 
@@ -25,16 +26,19 @@ class DeclinedError(UsageError):
 
 @dataclass(frozen=True)
 class Op:
-    """An op's name, and the logical axes of its array arguments and results.
+    """An op's identity, and what all ops share: checks of arguments, and the call of a kernel.
 
-    An op that `crosses_shards` spreads itself over the mesh, and calls `run` on each shard.
+    Attributes:
+        name: The op's name.
+        axes: The logical axes of its array arguments and results, by which it is sharded.
+        crosses_shards: Whether the op shards itself over the mesh, and calls `run` on each shard.
     """
 
     name: str
     axes: Mapping[str, tuple[str, ...]]
     crosses_shards: bool = False
 
-    def refuse(self, problem: str) -> UsageError:
+    def error(self, problem: str) -> UsageError:
         return UsageError(f"{self.name}: {problem}")
 
     def check_arrays(self, x: Array, *others: Array | None) -> None:
@@ -42,16 +46,16 @@ class Op:
         framework = framework_of(x)
         for other in others:
             if other is not None and framework_of(other) != framework:
-                raise self.refuse(f"it was given {framework} and {framework_of(other)} arrays. Use one kind.")
+                raise self.error(f"it was given {framework} and {framework_of(other)} arrays. Use one kind.")
         if not is_floating(x):
-            raise self.refuse(f"its input must be floating, not {dtype_name(x)}.")
+            raise self.error(f"its input must be floating, not {dtype_name(x)}.")
 
-    def broadcasting(self, name: str, x: Array, shape: tuple[int, ...]) -> Array:
-        """`x` with as many axes as the shape to which it must broadcast."""
-        own = (1,) * (len(shape) - x.ndim) + tuple(x.shape)
-        if x.ndim > len(shape) or any(size not in (1, full) for size, full in zip(own, shape, strict=True)):
-            raise self.refuse(f"{name} of shape {tuple(x.shape)} does not broadcast to the scores' {shape}.")
-        return x.reshape(own)
+    def broadcastable(self, name: str, x: Array, shape: tuple[int, ...]) -> Array:
+        """Give `x` as many axes as the shape to which it must broadcast."""
+        padded = (1,) * (len(shape) - x.ndim) + tuple(x.shape)
+        if x.ndim > len(shape) or any(size not in (1, full) for size, full in zip(padded, shape, strict=True)):
+            raise self.error(f"{name} of shape {tuple(x.shape)} does not broadcast to the scores' {shape}.")
+        return x.reshape(padded)
 
     def run(self, implementation: str | None, features: Mapping[str, bool], x: Array, *args: Any, **kwargs: Any) -> Any:
         """Call the chosen kernel with checked arguments."""
@@ -71,14 +75,20 @@ class Op:
         )
         function = getattr(_Chosen, kernel)
         with xp.exact(x):
-            return (
-                shard_op(self.name, function) if kernel.startswith("opaque") and not self.crosses_shards else function
-            )(x, *args, **kwargs)
+            if kernel.startswith("opaque") and not self.crosses_shards:
+                function = shard_op(self.name, function)
+            return function(x, *args, **kwargs)
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """The kernel that serves a call, why each one before it does not, and how any failed its check."""
+class Selection:
+    """The outcome of choosing a kernel for a kind of call.
+
+    Attributes:
+        entry: The kernel that serves.
+        passed_over: By name, why each kernel before it does not.
+        failures: A sentence for each kernel that failed to load, or failed its first-use check.
+    """
 
     entry: Entry
     passed_over: dict[str, str]
@@ -90,7 +100,7 @@ class _Chosen:
 
 
 def interpreting() -> bool:
-    """Whether the kernels for accelerators are to run on the CPU, in their interpreters."""
+    """Whether MESHWRIGHT_INTERPRET asks for the accelerators' kernels to run on the CPU, in their interpreters."""
     return os.environ.get("MESHWRIGHT_INTERPRET", "0") not in ("", "0")
 
 
@@ -106,13 +116,18 @@ def _choose(
     plain: bool,
 ) -> str:
     """The attribute of `_Chosen` that serves this kind of call."""
-    key = name, op, framework, device, dtype, width, features, index, plain, checking.under_way, interpreting()
-    if (found := (cache := registry().cache).get(key)) is None:
+    unchecked = first_use_checks.are_skipped
+    key = name, op, framework, device, dtype, width, features, index, plain, unchecked, interpreting()
+    cache = registry().cache
+    if (attribute := cache.get(key)) is None:
         call = Call(op, framework, device, dtype, width, frozenset(features.split()), index, plain)
         entry = _best(call) if name is None else _named(name, call)
-        found = cache[key] = f"{'opaque' if entry.description.opaque else 'plain'}_{id(kernel := entry.load())}"
-        setattr(_Chosen, found, kernel)
-    return str(found)
+        kernel = entry.load()
+        prefix = "opaque" if entry.description.opaque else "plain"
+        attribute = f"{prefix}_{id(kernel)}"
+        cache[key] = attribute
+        setattr(_Chosen, attribute, kernel)
+    return str(attribute)
 
 
 # What torch.compiler.assume_constant_result sets, which cannot be called without importing torch.
@@ -121,14 +136,20 @@ _choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def find_kernel(name: str, op: str, framework: str) -> Entry:
-    """The kernel of that name for an op and a framework, or an error that says what there is."""
+    """Look a kernel up by name, or raise an error that says which there are.
+
+    Args:
+        name: The kernel's name, such as "triton".
+        op: The op's name.
+        framework: "numpy", "torch" or "jax".
+    """
     kernels = [entry for entry in registry().entries("kernels") if entry.description.op == op]
     named = [entry for entry in kernels if entry.description.name == name]
     if not named:
+        if error := registry().uninstalled("kernels", name, f"The {name} kernel"):
+            raise error
         known = [entry.description.name for entry in kernels]
-        raise registry().uninstalled("kernels", name, f"The {name} kernel") or registry().missing(
-            name, f"There is no {op} kernel named {name!r}. {suggest(name, known)}"
-        )
+        raise registry().missing(name, f"There is no {op} kernel named {name!r}. {suggest(name, known)}")
     for entry in named:
         if framework in entry.description.frameworks:
             return registry().unique("kernels", entry)
@@ -144,67 +165,100 @@ def _named(name: str, call: Call) -> Entry:
 
 
 def _best(call: Call) -> Entry:
-    verdict = deliberate(call)
-    for problem in verdict.failures:
+    selection = deliberate(call)
+    for problem in selection.failures:
         warnings.warn(f"{problem} Another kernel will serve {call.op}.", stacklevel=2)
-    return verdict.entry
+    return selection.entry
 
 
-def deliberate(call: Call, *, timed: bool = True) -> Verdict:
-    """Go through an op's kernels by priority, check those that have not served yet, and time those that are equals.
+def deliberate(call: Call, *, timed: bool = True) -> Selection:
+    """Select the kernel for a kind of call: go by priority, run first-use checks, and time kernels of equal priority.
 
     Args:
-        call: the kind of call.
-        timed: False while the device has other work, since times are kept. The first of equals is then taken.
+        call: The kind of call.
+        timed: False while the device has other work, since times are cached. The first of equals is then taken.
+
+    Returns:
+        The registry's `entry` of the kernel that serves, by name why the ones before it were `passed_over`, and the
+        `failures` of those that are broken.
+
+    Raises:
+        PluginError: No kernel can serve.
     """
-    able: list[Entry] = []
+    usable: list[Entry] = []
     passed_over: dict[str, str] = {}
     failures: list[str] = []
-    for entry in sorted(registry().entries("kernels"), key=lambda entry: -entry.description.priority):
+    for entry in _by_priority(call):
         kernel = entry.description
-        if kernel.op != call.op or call.framework not in kernel.frameworks:
-            continue
-        if able and not (
-            kernel.checked and able[0].description.checked and kernel.priority == able[0].description.priority
-        ):
+        if usable and not _are_timed_together(kernel, usable[0].description):
             continue
         if reason := _declines(registry().unique("kernels", entry), call):
             passed_over[kernel.name] = reason
             continue
         try:
-            if reason := _fails(entry, call):
-                raise PluginError(f"The {kernel.name} kernel is set aside: {reason}.")
-            able.append(entry)
+            reason = _fails(entry, call)
         except PluginError as error:
             failures.append(str(error))
-    if not able:
-        reasons = [*failures, *(f"{name}: {reason}." for name, reason in passed_over.items())]
-        raise PluginError(
-            " ".join([f"No kernel can serve this call of {call.op}.", *reasons, "Run `meshwright plugins`."])
-        )
-    best = winner(able, call) if timed and len(able) > 1 else able[0]
+            continue
+        if reason:
+            failures.append(redacted(f"The {kernel.name} kernel is set aside: {reason}."))
+        else:
+            usable.append(entry)
+    if not usable:
+        declined = [f"{name}: {reason}." for name, reason in passed_over.items()]
+        sentences = [f"No kernel can serve this call of {call.op}.", *failures, *declined, "Run `meshwright plugins`."]
+        raise PluginError(" ".join(sentences))
+    best = fastest_kernel(usable, call) if timed and len(usable) > 1 else usable[0]
     reason = "it was not the fastest" if timed else "a run first times it against its equal"
-    passed_over |= {entry.description.name: reason for entry in able if entry is not best}
-    return Verdict(best, passed_over, failures)
+    passed_over |= {entry.description.name: reason for entry in usable if entry is not best}
+    return Selection(best, passed_over, failures)
+
+
+def _by_priority(call: Call) -> list[Entry]:
+    """The kernels for the call's op and framework, best first."""
+    entries = [
+        entry
+        for entry in registry().entries("kernels")
+        if entry.description.op == call.op and call.framework in entry.description.frameworks
+    ]
+    return sorted(entries, key=lambda entry: -entry.description.priority)
+
+
+def _are_timed_together(kernel: Kernel, other: Kernel) -> bool:
+    return kernel.checked and other.checked and kernel.priority == other.priority
 
 
 def kernels_amiss(framework: str, device: str) -> str | None:
-    """What keeps Meshwright's own kernels for this kind of device from running, if anything does."""
+    """Explain what keeps Meshwright's own kernels for a kind of device from running.
+
+    Args:
+        framework: "torch" or "jax".
+        device: The kind of device, such as "cuda".
+
+    Returns:
+        The text of a warning. None if they can run, or if there are none for that device.
+    """
     if (name := accelerator_of(device).kernels) is None:
         return None
     try:
         obstacle = find_kernel(name, "attention", framework).description.obstacle()
     except MeshwrightError as error:
         return f"Slower kernels will serve. {error}"
-    return obstacle and f"Slower kernels will serve in the place of the {name} ones: {obstacle}"
+    if not obstacle:
+        return None
+    return f"Slower kernels will serve in the place of the {name} ones: {obstacle}"
 
 
 def _fails(entry: Entry, call: Call) -> str | None:
+    """Load a kernel, and say how it fails its first-use check, if it does."""
     entry.load()
-    return failure(entry, call) if entry.description.checked and not checking.under_way else None
+    if not entry.description.checked or first_use_checks.are_skipped:
+        return None
+    return failure(entry, call)
 
 
 def _declines(entry: Entry, call: Call) -> str | None:
-    kernel = entry.description
-    reason: str | None = kernel.obstacle() or (kernel.declines(call) if kernel.declines else None)
-    return reason
+    kernel: Kernel = entry.description
+    if obstacle := kernel.obstacle():
+        return obstacle
+    return kernel.declines(call) if kernel.declines else None

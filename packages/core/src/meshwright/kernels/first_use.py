@@ -1,4 +1,4 @@
-"""A kernel's first use on a device: it is held to the reference, and timed against any equal in priority.
+"""The first-use check: on each device, a kernel is compared with the reference, and timed against its equals.
 
 Each op's file says on which inputs, with `checked_on` and `timed_on`.
 """
@@ -23,7 +23,7 @@ Normal = Callable[..., Array]
 _Samples = Callable[[Call, Normal], Iterable[Sample]]
 _S = TypeVar("_S", bound=_Samples)
 
-#: A length for samples: some whole tiles, and a part of one.
+#: A length for samples: some full tiles, and a partial one.
 LENGTH = 144
 _CHECKED_ON: dict[str, _Samples] = {}
 _TIMED_ON: dict[str, _Samples] = {}
@@ -31,15 +31,15 @@ _TIMED_ON: dict[str, _Samples] = {}
 
 def checked_on(op: str) -> Callable[[_S], _S]:
     """Marks the function that yields small inputs of a call's kind, on which the op's kernels are checked."""
-    return _adding_to(_CHECKED_ON, op)
+    return _registering_in(_CHECKED_ON, op)
 
 
 def timed_on(op: str) -> Callable[[_S], _S]:
     """Marks the function that yields a large input of a call's kind, or none if that kind is not timed."""
-    return _adding_to(_TIMED_ON, op)
+    return _registering_in(_TIMED_ON, op)
 
 
-def _adding_to(table: dict[str, _Samples], op: str) -> Callable[[_S], _S]:
+def _registering_in(table: dict[str, _Samples], op: str) -> Callable[[_S], _S]:
     def add(samples: _S) -> _S:
         table[op] = samples
         return samples
@@ -53,12 +53,12 @@ def in_use(call: Call, **arguments: Any) -> dict[str, Any]:
 
 
 def samples(call: Call) -> list[Sample]:
-    """What a kernel is checked on, before it serves this kind of call."""
-    return _drawn(_CHECKED_ON, call)
+    """The samples on which a kernel is checked, before it serves this kind of call."""
+    return _draw_samples(_CHECKED_ON, call)
 
 
 def failure(entry: Entry, call: Call) -> str | None:
-    """How a kernel failed on a small input of this kind. Widths count by their power of two."""
+    """Check a kernel on small inputs of this kind, and say how it failed. Widths count by their power of two."""
 
     def check() -> str | None:
         try:
@@ -68,21 +68,21 @@ def failure(entry: Entry, call: Call) -> str | None:
             return f"it failed its check against the reference on {_device(call)} ({summary(error)})"
         return None
 
-    if not _is_here(call):
+    if not _has_device(call):
         return None
     cache = registry().cache
     key = ("failure", entry.description.name, replace(call, width=call.width.bit_length()))
     if key not in cache:
         with outside_run():
             cache[key] = on_new_thread(check)
-    found: str | None = cache[key]
-    return found
+    reason: str | None = cache[key]
+    return reason
 
 
-def winner(entries: list[Entry], call: Call) -> Entry:
-    """The fastest on a typical input, forward and backward. Where nothing can be measured, the first."""
-    hardware = backend(call.framework).hardware(_device(call)) if _is_here(call) else None
-    typical = _drawn(_TIMED_ON, call) if hardware else []
+def fastest_kernel(entries: list[Entry], call: Call) -> Entry:
+    """Time kernels on a typical input, forward and backward. Where nothing can be measured, the first is taken."""
+    hardware = backend(call.framework).hardware(_device(call)) if _has_device(call) else None
+    typical = _draw_samples(_TIMED_ON, call) if hardware else []
     if not typical:
         return entries[0]
     by_name = {entry.description.name: entry for entry in entries}
@@ -96,20 +96,25 @@ def winner(entries: list[Entry], call: Call) -> Entry:
     versions = [entry.plugin.version for entry in entries]
     key = (call.op, call.dtype, call.width, sorted(call.features), hardware, versions)
     with outside_run():
-        return by_name[on_new_thread(lambda: fastest(key, list(by_name), seconds))]
+        best = on_new_thread(lambda: fastest(key, list(by_name), seconds))
+    return by_name[best]
 
 
-def _drawn(table: dict[str, _Samples], call: Call) -> list[Sample]:
+def _draw_samples(table: dict[str, _Samples], call: Call) -> list[Sample]:
     for entry in registry().entries("kernels"):
         if (entry.description.name, entry.description.op) == ("reference", call.op):
             entry.load()  # That imports the op's file, which fills the tables.
     if call.op not in table:
         return []
     rng = np.random.default_rng(0)
-    return list(table[call.op](call, lambda *shape: rng.standard_normal(shape, np.float32)))
+
+    def normal(*shape: int) -> Array:
+        return rng.standard_normal(shape, np.float32)
+
+    return list(table[call.op](call, normal))
 
 
-def _is_here(call: Call) -> bool:
+def _has_device(call: Call) -> bool:
     """JAX also compiles for TPUs that this machine does not have."""
     return call.device != "tpu" or sys.modules["jax"].default_backend() == "tpu"
 

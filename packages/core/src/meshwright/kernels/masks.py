@@ -1,9 +1,14 @@
-"""Which keys a query sees, and which pairs dropout keeps. Kernels apply these to one tile at a time."""
+"""Attention masks and dropout masks, which kernels compute one tile at a time.
+
+Dropout is a hash of the seed and each element's place. So every kernel and framework drops the same elements, and a
+backward pass need not store them.
+"""
 
 from meshwright.arrays import Array, namespace
 
 __all__ = ["DRAWS", "draws", "keeps", "kept", "query_states", "visible"]
 
+#: The exclusive upper bound of the hash's random integers.
 DRAWS = 2**24
 
 
@@ -17,7 +22,20 @@ def visible(
     kv_segment_ids: Array | None,
     mask: Array | None,
 ) -> Array | None:
-    """Booleans that broadcast to (batch, heads, queries, keys), or None if every pair is visible."""
+    """The attention mask of a tile: which keys each query sees.
+
+    Args:
+        q_positions: The queries' positions among the keys, (queries,).
+        k_positions: The keys' positions, (keys,).
+        causal: Whether a query sees no later key.
+        window: A query sees no key that is this far behind it, or farther. None for no sliding window.
+        segment_ids: The queries' segments, (batch, queries), or None.
+        kv_segment_ids: The keys' segments, (batch, keys), or None.
+        mask: Another mask for the tile, or None.
+
+    Returns:
+        Booleans that broadcast to (batch, heads, queries, keys), or None if every query sees every key.
+    """
     q = q_positions[None, None, :, None]
     k = k_positions[None, None, None, :]
     conditions = [] if mask is None else [mask]
@@ -27,40 +45,65 @@ def visible(
         conditions.append(k > q - window)
     if segment_ids is not None and kv_segment_ids is not None:
         conditions.append(segment_ids[:, None, :, None] == kv_segment_ids[:, None, None, :])
-    seen = None
+    combined = None
     for condition in conditions:
-        seen = condition if seen is None else seen & condition
-    return seen
+        combined = condition if combined is None else combined & condition
+    return combined
 
 
 def kept(seed: int | Array, rate: float, rows: Array, heads: Array, q_positions: Array, k_positions: Array) -> Array:
-    """The dropout mask, (rows, heads, queries, keys): a hash of the seed and each pair's place.
+    """Attention's dropout mask for a tile, (rows, heads, queries, keys). True keeps a probability.
 
-    So every kernel and framework drops the same pairs, and a backward pass need not store them.
+    Args:
+        seed: An integer in [0, 2**31), or an int32 scalar array.
+        rate: The dropout rate.
+        rows: The sequences' indices in the batch.
+        heads: The heads' indices.
+        q_positions: The queries' positions.
+        k_positions: The keys' positions.
     """
-    keys = namespace(rows).astype(k_positions, namespace(rows).int32)
+    xp = namespace(rows)
+    keys = xp.astype(k_positions, xp.int32)
     return keeps(query_states(seed, rows, heads, q_positions)[..., None], keys, rate)
 
 
 def query_states(seed: int | Array, *indices: Array) -> Array:
-    """The part of the hash that a query's pairs share, with an axis for each of its rows, heads and positions."""
+    """Hash states for dropout: the part of the hash that all of a query's keys share.
+
+    Args:
+        seed: An integer in [0, 2**31), or an int32 scalar array.
+        *indices: Vectors of integers, such as the sequences, the heads and the positions. The int32 result has an
+            axis for each.
+    """
     xp = namespace(indices[0])
     state = xp.reshape(xp.asarray(seed, dtype=xp.int32, device=xp.device_of(indices[0])), (1,))
     for index in indices:
-        state = _mix(_mix(state)[..., None] + xp.astype(index, xp.int32))
-    return _mix(state[0])
+        state = _murmur(_murmur(state)[..., None] + xp.astype(index, xp.int32))
+    return _murmur(state[0])
 
 
 def keeps(states: Array, k_positions: Array, rate: float) -> Array:
+    """A dropout mask from hash states. True keeps an element.
+
+    Args:
+        states: From `query_states`.
+        k_positions: The int32 indices along the last axis, which broadcast with the states.
+        rate: The dropout rate.
+    """
     return draws(states, k_positions) >= round(rate * DRAWS)
 
 
 def draws(states: Array, k_positions: Array) -> Array:
-    """Uniform integers below `DRAWS`."""
-    return _mix(states + k_positions) & (DRAWS - 1)
+    """Uniform random integers below `DRAWS`, from hash states.
+
+    Args:
+        states: From `query_states`.
+        k_positions: The int32 indices along the last axis, which broadcast with the states.
+    """
+    return _murmur(states + k_positions) & (DRAWS - 1)
 
 
-def _mix(x: Array) -> Array:
+def _murmur(x: Array) -> Array:
     """MurmurHash3's finalizer, in signed integers because torch cannot multiply unsigned ones."""
     x = (x ^ ((x >> 16) & 0xFFFF)) * (0x85EBCA6B - 2**32)
     x = (x ^ ((x >> 13) & 0x7FFFF)) * (0xC2B2AE35 - 2**32)

@@ -1,4 +1,4 @@
-"""The backward pass of the low-rank adapters that share an input."""
+"""The backward pass of the LoRA adapters that share an input."""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,8 +9,18 @@ from meshwright.kernels.comparison import Sample
 from meshwright.kernels.dispatch import Op
 from meshwright.kernels.first_use import LENGTH, Normal, checked_on
 
-_AXES = {"low": ("tokens", "rank"), "x": ("tokens", "in"), "dx": ("tokens", "in"), "dy": ("tokens", "out")}
-OP = Op("adapter_gradients", _AXES | {"a": ("rank", "in"), "b": ("out", "rank")}, crosses_shards=True)
+OP = Op(
+    "adapter_gradients",
+    {
+        "low": ("tokens", "rank"),
+        "x": ("tokens", "in"),
+        "dx": ("tokens", "in"),
+        "dy": ("tokens", "out"),
+        "a": ("rank", "in"),
+        "b": ("out", "rank"),
+    },
+    crosses_shards=True,
+)
 
 
 def adapter_gradients(
@@ -25,43 +35,65 @@ def adapter_gradients(
     for_input: bool = True,
     implementation: str | None = None,
 ) -> tuple[Array, ...]:
-    """`dx` plus the adapters' share of it, and then the gradients of each one's `a` and `b`. It may overwrite `dx`.
+    """The backward pass of LoRA adapters that share an input. Each adds scale * (x @ a.T) @ b.T to an output.
 
-    An adapter adds scale * (x @ a.T) @ b.T to an output whose gradient is `dy`, and `more` has those three for each
-    other adapter. `low` has every x @ a.T, side by side, and the products are taken in its dtype. Each result has the
-    dtype of what it is the gradient of. All are matrices, and whole on this device. Without `for_input`, the first
-    result is left out.
+    All arrays are matrices, and not sharded.
+
+    Args:
+        low: Every adapter's x @ a.T, side by side: (tokens, the sum of the ranks). The matmuls are in its dtype.
+        x: The input, (tokens, in).
+        dx: The gradient that the input has so far, or None. It may be overwritten.
+        dy: The gradient of the first adapter's output, (tokens, out).
+        a: The first adapter's A, (rank, in).
+        b: The first adapter's B, (out, rank).
+        *more: Those three for each other adapter.
+        scales: Each adapter's scale.
+        for_input: Whether the input's gradient is needed. If not, the first result is left out.
+        implementation: A kernel's name. By default, the best that can serve the call.
+
+    Returns:
+        `dx` plus the adapters' part of the input's gradient, and then the gradients of each adapter's `a` and `b`.
+        Each has the dtype of what it is the gradient of.
     """
     layers = (dy, a, b, *more)
+    a_matrices = layers[1::3]
+    b_matrices = layers[2::3]
+    ranks = [matrix.shape[0] for matrix in a_matrices]
     rows, width = x.shape
-    wanted = [(rows, sum(it.shape[0] for it in layers[1::3])), x.shape]
-    for out, rank in (it.shape for it in layers[2::3]):
-        wanted += [(rows, out), (rank, width), (out, rank)]
-    if (shapes := [it.shape for it in (low, x if dx is None else dx, *layers)]) != wanted:
-        raise OP.refuse(f"beside x of {(rows, width)}, the others must have the shapes {wanted}, not {shapes}.")
+    expected = [(rows, sum(ranks)), x.shape]
+    for matrix in b_matrices:
+        out, rank = matrix.shape
+        expected += [(rows, out), (rank, width), (out, rank)]
+    shapes = [matrix.shape for matrix in (low, x if dx is None else dx, *layers)]
+    if shapes != expected:
+        raise OP.error(f"beside x of {(rows, width)}, the others must have the shapes {expected}, not {shapes}.")
     if len(layers) != 3 * len(scales):
-        raise OP.refuse(f"each adapter needs a scale, and there are {len(scales)} for {len(layers) // 3}.")
-    features = {dtype_name(it): True for it in (*layers[1::3], *layers[2::3])} | {"many": len(scales) > 8}
-    features |= {"high_rank": any(a.shape[0] > LOW_RANK for a in layers[1::3]), "no_input": not for_input}
+        raise OP.error(f"each adapter needs a scale, and there are {len(scales)} for {len(layers) // 3}.")
+    features = {dtype_name(matrix): True for matrix in (*a_matrices, *b_matrices)}
+    features["many"] = len(scales) > 8
+    features["high_rank"] = any(rank > LOW_RANK for rank in ranks)
+    features["no_input"] = not for_input
     options = {} if for_input else {"for_input": False}
-    found: tuple[Array, ...] = OP.run(implementation, features, low, x, dx, *layers, scales=scales, **options)
-    return found
+    gradients: tuple[Array, ...] = OP.run(implementation, features, low, x, dx, *layers, scales=scales, **options)
+    return gradients
 
 
 def reference(
     low: Array, x: Array, dx: Array | None, *layers: Array, scales: Sequence[float], for_input: bool = True
 ) -> tuple[Array, ...]:
     xp = namespace(low)
-    low, x, *given = map(xp.stop_gradient, (low, x, *layers))
-    ups = narrowed(given[2::3], scales, low.dtype)
-    d_lows = [xp.gemm_as(low.dtype, dy, b) for dy, b in zip(given[::3], ups, strict=True)]
-    d_ups = []
-    for dy, b, own_low, scale in of_each_adapter(low, given, scales):
+    low, x, *detached = map(xp.stop_gradient, (low, x, *layers))
+    grad_outputs = detached[::3]
+    a_matrices = detached[1::3]
+    scaled_bs = narrowed(detached[2::3], scales, low.dtype)
+    grad_lows = [xp.gemm_as(low.dtype, dy, b) for dy, b in zip(grad_outputs, scaled_bs, strict=True)]
+    grad_bs = []
+    for dy, b, columns, scale in of_each_adapter(low, detached, scales):
         if xp.device_kind(dy) == "cpu":  # There the narrow operand is the faster one to transpose.
-            d_ups.append(scaled(xp.gemm_as(b.dtype, own_low, dy, "tn").T, scale))
+            grad_bs.append(scaled(xp.gemm_as(b.dtype, columns, dy, "tn").T, scale))
         else:
-            d_ups.append(scaled(xp.gemm_as(b.dtype, dy, own_low, "tn"), scale))
-    return through_downs(d_lows, d_ups, x, dx, given[1::3], for_input=for_input)
+            grad_bs.append(scaled(xp.gemm_as(b.dtype, dy, columns, "tn"), scale))
+    return through_downs(grad_lows, grad_bs, x, dx, a_matrices, for_input=for_input)
 
 
 @checked_on(OP.name)

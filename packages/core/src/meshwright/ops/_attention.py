@@ -52,30 +52,30 @@ def attention(
     implementation: str | None = None,
     backward_implementation: str | None = None,
 ) -> Any:
-    """softmax(softcap(scale * q kᵀ) + bias) v, over the keys that each query may see.
+    """Scaled dot-product attention: softmax(softcap(scale * q kᵀ) + bias) v, over the keys that a query may see.
 
     A query that sees no key gives zeros, zero gradients and a log-sum-exp of -inf.
 
     Args:
         q: (batch, length, heads, head_dim).
-        k: (batch, kv_length, kv_heads, head_dim), where kv_heads divides heads.
-        v: like `k`, but its head_dim may differ.
-        causal: a query sees no later key.
-        window: a query sees itself and the `window - 1` keys before it. It implies `causal`.
-        segment_ids: (batch, length) integers; a query sees only keys of its own segment.
+        k: (batch, kv_length, kv_heads, head_dim), where kv_heads divides heads (grouped-query attention).
+        v: Like `k`, but its head_dim may differ.
+        causal: A query sees no later key.
+        window: A sliding window: a query sees itself and the `window - 1` keys before it. It implies `causal`.
+        segment_ids: (batch, length) integers, for packing: a query sees only keys of its own segment.
         kv_segment_ids: (batch, kv_length), if the keys' segments are not the queries'.
-        mask: booleans that broadcast to (batch, heads, length, kv_length); True may attend.
-        bias: floats that broadcast likewise, added after scaling and soft-capping.
-        softcap: scores become `softcap * tanh(scores / softcap)`.
+        mask: Booleans that broadcast to (batch, heads, length, kv_length); True may attend.
+        bias: Floats that broadcast likewise, added after scaling and soft-capping.
+        softcap: Scores become `softcap * tanh(scores / softcap)`.
         scale: 1 / sqrt(head_dim) by default.
-        q_offset: the first query's position among the keys. By default the last ones align.
-        dropout: the share of probabilities to drop, as decided by `seed`.
-        seed: an integer in [0, 2**31), or an int32 scalar array.
-        return_lse: also return the scores' log-sum-exp, (batch, length, heads), in f32 or wider.
-        softmax_dtype: what the scores are rounded to before the softmax: "f32", "bf16" or "f16". Its sums are
+        q_offset: The first query's position among the keys. By default the last ones align.
+        dropout: The fraction of probabilities to drop, as decided by `seed`.
+        seed: An integer in [0, 2**31), or an int32 scalar array.
+        return_lse: Also return the scores' log-sum-exp, (batch, length, heads), in f32 or wider.
+        softmax_dtype: What the scores are rounded to before the softmax: "f32", "bf16" or "f16". Its sums are
             always f32 or wider. By default a kernel may round them to the dtype of `q`.
-        implementation: a kernel's name.
-        backward_implementation: another kernel, for the gradients. It runs its own forward pass too.
+        implementation: A kernel's name. By default, the best that can serve the call.
+        backward_implementation: Another kernel, for the gradients. It runs its own forward pass too.
 
     >>> import numpy as np
     >>> q = np.zeros((1, 3, 1, 1), np.float32)
@@ -86,26 +86,25 @@ def attention(
     _check_shapes(q, k, v)
     batch, length, heads, width = q.shape
     kv_length = k.shape[1]
-    if kv_segment_ids is not None and segment_ids is None:
-        raise OP.refuse("kv_segment_ids needs segment_ids for the queries.")
-    for name, ids, size in (("segment_ids", segment_ids, length), ("kv_segment_ids", kv_segment_ids, kv_length)):
-        if ids is not None and (tuple(ids.shape) != (batch, size) or is_floating(ids)):
-            raise OP.refuse(f"{name} must be integers of shape {(batch, size)}, not {ids.dtype} {tuple(ids.shape)}.")
-    if segment_ids is not None and kv_segment_ids is None and length != kv_length:
-        raise OP.refuse(f"with {length} queries and {kv_length} keys, segment_ids needs kv_segment_ids too.")
+    if segment_ids is not None:
+        _check_segments(segment_ids, kv_segment_ids, batch, length, kv_length)
+    elif kv_segment_ids is not None:
+        raise OP.error("kv_segment_ids needs segment_ids for the queries.")
     if mask is not None and dtype_name(mask) != "bool":
-        raise OP.refuse(f"mask must be boolean, not {dtype_name(mask)}. Pass an additive mask as bias.")
+        raise OP.error(f"mask must be boolean, not {dtype_name(mask)}. Pass an additive mask as bias.")
     if bias is not None and not is_floating(bias):
-        raise OP.refuse(f"bias must be floating, not {dtype_name(bias)}. Pass booleans as mask.")
+        raise OP.error(f"bias must be floating, not {dtype_name(bias)}. Pass booleans as mask.")
     if (window is not None and window < 1) or (softcap is not None and softcap <= 0):
-        raise OP.refuse(f"window and softcap must be positive or None, not {window} and {softcap}.")
+        raise OP.error(f"window and softcap must be positive or None, not {window} and {softcap}.")
     if not 0 <= dropout < 1 or (dropout > 0 and seed is None):
-        raise OP.refuse(f"dropout must be in [0, 1) and come with a seed, not {dropout} with seed {seed}.")
+        raise OP.error(f"dropout must be in [0, 1) and come with a seed, not {dropout} with seed {seed}.")
     if isinstance(seed, int) and not 0 <= seed < 2**31:
-        raise OP.refuse(f"seed must be in [0, 2**31), not {seed}.")
-    if softmax_dtype is not None and (softmax_dtype := float_name(softmax_dtype)) == "float64":
-        raise OP.refuse("softmax_dtype must be f32, bf16 or f16. For f64, pass q, k and v in it.")
-    scores = (batch, heads, length, kv_length)
+        raise OP.error(f"seed must be in [0, 2**31), not {seed}.")
+    if softmax_dtype is not None:
+        softmax_dtype = float_name(softmax_dtype)
+    if softmax_dtype == "float64":
+        raise OP.error("softmax_dtype must be f32, bf16 or f16. For f64, pass q, k and v in it.")
+    scores_shape = (batch, heads, length, kv_length)
     causal = causal or window is not None
     output, lse = shard_op(OP.name, _on_shard)(
         q,
@@ -115,8 +114,8 @@ def attention(
         window=window,
         segment_ids=segment_ids,
         kv_segment_ids=segment_ids if kv_segment_ids is None else kv_segment_ids,
-        mask=None if mask is None else OP.broadcasting("mask", mask, scores),
-        bias=None if bias is None else OP.broadcasting("bias", bias, scores),
+        mask=None if mask is None else OP.broadcastable("mask", mask, scores_shape),
+        bias=None if bias is None else OP.broadcastable("bias", bias, scores_shape),
         softcap=softcap,
         scale=1 / math.sqrt(width) if scale is None else scale,
         q_offset=q_offset,
@@ -145,17 +144,28 @@ def _on_shard(
     if backward_implementation in (None, implementation):
         return OP.run(implementation, features, q, k, v, **arguments)
     xp = namespace(q)
-    sloped = OP.run(backward_implementation, features, q, k, v, **arguments)
+    differentiable = OP.run(backward_implementation, features, q, k, v, **arguments)
     if arguments["bias"] is not None:
         arguments["bias"] = xp.stop_gradient(arguments["bias"])
     output, lse = OP.run(implementation, features, *[xp.stop_gradient(x) for x in (q, k, v)], **arguments)
-    return _with_gradient(output, sloped[0]), _with_gradient(lse, sloped[1]) if arguments["return_lse"] else None
+    output = _with_gradient(output, differentiable[0])
+    lse = _with_gradient(lse, differentiable[1]) if arguments["return_lse"] else None
+    return output, lse
 
 
-def _with_gradient(value: Array, of: Array) -> Array:
+def _with_gradient(value: Array, source: Array) -> Array:
+    """Straight-through: the values of `value`, with the gradient of `source`."""
     xp = namespace(value)
-    finite = xp.where(xp.isfinite(of), of, xp.zeros_like(of))
+    finite = xp.where(xp.isfinite(source), source, xp.zeros_like(source))
     return value + (finite - xp.stop_gradient(finite))
+
+
+def _check_segments(segment_ids: Array, kv_segment_ids: Array | None, batch: int, length: int, kv_length: int) -> None:
+    for name, ids, size in (("segment_ids", segment_ids, length), ("kv_segment_ids", kv_segment_ids, kv_length)):
+        if ids is not None and (tuple(ids.shape) != (batch, size) or is_floating(ids)):
+            raise OP.error(f"{name} must be integers of shape {(batch, size)}, not {ids.dtype} {tuple(ids.shape)}.")
+    if kv_segment_ids is None and length != kv_length:
+        raise OP.error(f"with {length} queries and {kv_length} keys, segment_ids needs kv_segment_ids too.")
 
 
 def _check_shapes(q: Array, k: Array, v: Array) -> None:
@@ -168,10 +178,10 @@ def _check_shapes(q: Array, k: Array, v: Array) -> None:
     elif q.shape[2] % k.shape[2]:
         problem = "the key heads (axis 2) must divide the query heads"
     elif not (q.dtype == k.dtype == v.dtype):
-        raise OP.refuse(f"q, k and v must have one dtype, not {q.dtype}, {k.dtype} and {v.dtype}.")
+        raise OP.error(f"q, k and v must have one dtype, not {q.dtype}, {k.dtype} and {v.dtype}.")
     else:
         return
-    raise OP.refuse(f"q, k and v are {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}, but {problem}.")
+    raise OP.error(f"q, k and v are {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}, but {problem}.")
 
 
 def reference(
@@ -207,15 +217,16 @@ def reference(
         scores = _with_gradient(xp.stop_gradient(rounded), scores)
     if (seen := visible(queries, keys, **visibility)) is not None:
         scores = xp.where(seen, scores, -math.inf)
-    peak = xp.stop_gradient(xp.max(scores, axis=-1, keepdims=True))
-    empty = peak == -math.inf
-    weights = xp.exp(scores - xp.where(empty, 0.0, peak))
-    total = xp.where(empty, 1.0, xp.sum(weights, axis=-1, keepdims=True))
+    row_max = xp.stop_gradient(xp.max(scores, axis=-1, keepdims=True))
+    sees_nothing = row_max == -math.inf
+    weights = xp.exp(scores - xp.where(sees_nothing, 0.0, row_max))
+    total = xp.where(sees_nothing, 1.0, xp.sum(weights, axis=-1, keepdims=True))
     weights = weights / total
     if dropout:
         weights = xp.where(kept(seed, dropout, rows, heads, queries, keys), weights / (1 - dropout), 0.0)
     output = xp.astype(xp.permute_dims(weights @ v[:, kv_head], (0, 2, 1, 3)), dtype)
-    return output, xp.permute_dims((peak + xp.log(total))[..., 0], (0, 2, 1))
+    lse = (row_max + xp.log(total))[..., 0]
+    return output, xp.permute_dims(lse, (0, 2, 1))
 
 
 @checked_on(OP.name)

@@ -1,4 +1,4 @@
-"""Attention of a row's last few tokens over its cache of keys and values."""
+"""Decode attention: the last few tokens of each sequence attend to its KV cache."""
 
 import math
 from collections.abc import Iterator
@@ -33,45 +33,52 @@ def decode_attention(
     scale: float | None = None,
     implementation: str | None = None,
 ) -> Array:
-    """Causal `attention` over the first `lengths` entries of each row's cache, whatever the others hold. No gradient.
+    """Decode attention: causal `attention` over each sequence's KV cache. It has no gradient.
 
     Args:
-        q: (batch, queries, heads, head_dim). They are each row's last tokens, and are in the cache already.
+        q: (batch, queries, heads, head_dim). They are each sequence's last tokens, and are in the cache already.
         k: (batch, capacity, kv_heads, head_dim), dense or from `quantize`. With `pages`, (pages, page size, ...).
-        v: like `k`, but its head_dim may differ.
-        lengths: (batch,) integers.
-        pages: (batch, pages of a row) integers: which page of `k` and `v` holds each part of a row.
-        window: a query sees itself and the `window - 1` keys before it.
-        softcap: scores become `softcap * tanh(scores / softcap)`.
+        v: Like `k`, but its head_dim may differ.
+        lengths: (batch,) integers: how many entries of each sequence's cache count, whatever the others hold.
+        pages: The page table of a paged cache, (batch, pages of a sequence): which page holds each part.
+        window: A sliding window: a query sees itself and the `window - 1` keys before it.
+        softcap: Scores become `softcap * tanh(scores / softcap)`.
         scale: 1 / sqrt(head_dim) by default.
-        implementation: a kernel's name.
+        implementation: A kernel's name. By default, the best that can serve the call.
 
     >>> import numpy as np
     >>> v = np.float32([2, 4, np.nan]).reshape(1, 3, 1, 1)
     >>> decode_attention(np.zeros((1, 1, 1, 1), np.float32), v, v, np.array([2])).item()
     3.0
     """
-    formats = [x.quantizer if isinstance(x, QuantizedArray) else None for x in (k, v)]
+    k_format, v_format = [x.quantizer if isinstance(x, QuantizedArray) else None for x in (k, v)]
     OP.check_arrays(q, *(x.codes if isinstance(x, QuantizedArray) else x for x in (k, v)), lengths, pages)
-    if formats[0] != formats[1] or not (formats[0] or q.dtype == k.dtype == v.dtype):  # type: ignore[union-attr]
-        raise OP.refuse("k and v must both have the dtype of q, or both be quantized in one format.")
-    shapes = q_shape, k_shape, v_shape = tuple(q.shape), tuple(k.shape), tuple(v.shape)
+    if k_format != v_format or not (k_format or q.dtype == k.dtype == v.dtype):  # type: ignore[union-attr]
+        raise OP.error("k and v must both have the dtype of q, or both be quantized in one format.")
+    shapes = (tuple(q.shape), tuple(k.shape), tuple(v.shape))
+    q_shape, k_shape, v_shape = shapes
     if not all(len(shape) == 4 and 0 not in shape[1:] for shape in shapes) or k_shape[:3] != v_shape[:3]:
-        raise OP.refuse(f"q, k and v must have four axes, and k and v agree in the first three, not {shapes}.")
+        raise OP.error(f"q, k and v must have four axes, and k and v agree in the first three, not {shapes}.")
     if q_shape[3] != k_shape[3] or q_shape[2] % k_shape[2] or (pages is None and q_shape[0] != k_shape[0]):
-        raise OP.refuse(f"q and k must agree in batch and head_dim, and k's heads divide q's, not {shapes[:2]}.")
+        raise OP.error(f"q and k must agree in batch and head_dim, and k's heads divide q's, not {shapes[:2]}.")
     for name, x, axes in (("lengths", lengths, 1), ("pages", pages, 2)):
         if x is not None and (x.ndim != axes or x.shape[0] != q_shape[0] or not dtype_name(x).startswith("int")):
-            raise OP.refuse(
+            raise OP.error(
                 f"{name} must be integers with {axes} axes, the batch first, not {x.dtype} {tuple(x.shape)}."
             )
     if (window is not None and window < 1) or (softcap is not None and softcap <= 0):
-        raise OP.refuse(f"window and softcap must be positive or None, not {window} and {softcap}.")
+        raise OP.error(f"window and softcap must be positive or None, not {window} and {softcap}.")
     features = {"paged": pages is not None, "window": window is not None, "softcap": softcap is not None}
-    features |= {"wider_values": v_shape[3] > q_shape[3]} | ({formats[0].name: True} if formats[0] else {})
-    grouped = q.reshape(*q_shape[:2], k_shape[2], q_shape[2] // k_shape[2], q_shape[3])
-    options = {"window": window, "softcap": softcap, "scale": 1 / math.sqrt(q_shape[3]) if scale is None else scale}
-    return OP.run(implementation, features, grouped, k, v, lengths, pages, **options).reshape(*q_shape[:3], v_shape[3])
+    batch, queries, heads, width = q_shape
+    kv_heads, v_width = v_shape[2:]
+    features["wider_values"] = v_width > width
+    if k_format:
+        features[k_format.name] = True
+    if scale is None:
+        scale = 1 / math.sqrt(width)
+    q = q.reshape(batch, queries, kv_heads, heads // kv_heads, width)
+    output = OP.run(implementation, features, q, k, v, lengths, pages, window=window, softcap=softcap, scale=scale)
+    return output.reshape(batch, queries, heads, v_width)
 
 
 def reference(
@@ -85,7 +92,7 @@ def reference(
     softcap: float | None,
     scale: float,
 ) -> Array:
-    """`q` and the result are (batch, queries, kv_heads, the heads of one, head_dim)."""
+    """`q` and the result are (batch, queries, kv_heads, query heads per key head, head_dim)."""
     xp = namespace(q)
     batch, queries, kv_heads, group, width = q.shape
     caches = [x.dequantize(q.dtype) if isinstance(x, QuantizedArray) else x for x in (k, v)]
@@ -95,12 +102,16 @@ def reference(
         caches = [xp.reshape(x[pages], (batch, capacity, *x.shape[2:])) for x in caches]
     keys = xp.arange(caches[0].shape[1], device=xp.device_of(q))
     ends = xp.clip(lengths, 0, keys.shape[0])[:, None]
-    ahead = (ends - queries + xp.arange(queries, device=xp.device_of(q)))[:, None, :, None] - keys
+    q_positions = ends - queries + xp.arange(queries, device=xp.device_of(q))
+    distances = q_positions[:, None, :, None] - keys
     output, _ = _attention.reference(
         xp.reshape(q, (batch, queries, kv_heads * group, width)),
         *(xp.where((keys < ends)[..., None, None], x, xp.zeros_like(x)) for x in caches),
-        **dict.fromkeys(("bias", "window", "segment_ids", "kv_segment_ids")),
-        mask=(ahead >= 0) & (ahead < min(window or 2**30, 2**30)),
+        bias=None,
+        window=None,
+        segment_ids=None,
+        kv_segment_ids=None,
+        mask=(distances >= 0) & (distances < min(window or 2**30, 2**30)),
         causal=False,
         softcap=softcap,
         scale=scale,
@@ -120,6 +131,8 @@ def _samples(call: Call, normal: Normal) -> Iterator[Sample]:
         arguments["pages"] = np.array([[1], [0]], np.int32)
     for name in ("k", "v"):
         cache = in_format_of(call, normal(2, LENGTH, 1, call.width))
-        holder = arguments if isinstance(cache, QuantizedArray) else inputs
-        holder[name] = cache
+        if isinstance(cache, QuantizedArray):
+            arguments[name] = cache
+        else:
+            inputs[name] = cache
     yield Sample(decode_attention, inputs, arguments)

@@ -14,7 +14,13 @@ OP = Op("gated_activation", {"gate": ("...", "mlp"), "up": ("...", "mlp"), "outp
 
 
 def gated_activation(gate: Array, up: Array, *, activation: str = "silu", implementation: str | None = None) -> Array:
-    """activation(gate) * up, where the activation is "silu", "gelu", "gelu_tanh" or "relu".
+    """Gated activation, as in SwiGLU, GeGLU and ReGLU: activation(gate) * up.
+
+    Args:
+        gate: The gate projection's output, (..., mlp).
+        up: The up projection's output, of the same shape and dtype.
+        activation: "silu", "gelu", "gelu_tanh" or "relu".
+        implementation: A kernel's name. By default, the best that can serve the call.
 
     >>> import numpy as np
     >>> gated_activation(np.float32([-1, 2]), np.float32([3, 3]), activation="relu").tolist()
@@ -22,10 +28,10 @@ def gated_activation(gate: Array, up: Array, *, activation: str = "silu", implem
     """
     OP.check_arrays(gate, up)
     if activation not in ACTIVATIONS:
-        raise OP.refuse(f"there is no activation {activation!r}. {suggest(activation, ACTIVATIONS)}")
+        raise OP.error(f"there is no activation {activation!r}. {suggest(activation, ACTIVATIONS)}")
     if gate.ndim == 0 or gate.shape != up.shape or gate.dtype != up.dtype:
         given = f"{gate.dtype} {tuple(gate.shape)} and {up.dtype} {tuple(up.shape)}"
-        raise OP.refuse(f"gate and up must have one dtype and one shape with an axis, not {given}.")
+        raise OP.error(f"gate and up must have one dtype and one shape with an axis, not {given}.")
     return OP.run(implementation, {activation: True}, gate, up, activation=activation)
 
 

@@ -1,4 +1,4 @@
-"""The products of a stack of experts, each with its own run of rows."""
+"""Grouped matmul: a stack of experts, each with its own run of rows."""
 
 from collections.abc import Iterator
 
@@ -20,13 +20,13 @@ OP = Op(
 def grouped_matmul(
     x: Array, weight: Array | QuantizedArray, sizes: Array, *, implementation: str | None = None
 ) -> Array:
-    """The first `sizes[0]` rows times `weight[0].T`, the next `sizes[1]` times `weight[1].T`, and so on.
+    """Grouped matmul: the first `sizes[0]` rows times `weight[0].T`, the next `sizes[1]` times `weight[1].T`, etc.
 
     Args:
         x: (rows, in). Rows after the last group give zeros.
-        weight: (groups, out, in), dense or quantized. It is cast to the dtype of `x` for the product.
+        weight: (groups, out, in), dense or quantized. It is cast to the dtype of `x` for the matmul.
         sizes: (groups,) integers, whose sum is at most the number of rows.
-        implementation: a kernel's name.
+        implementation: A kernel's name. By default, the best that can serve the call.
 
     >>> import numpy as np
     >>> grouped_matmul(np.ones((4, 1)), np.array([[[2.0]], [[3.0]]]), np.array([1, 2])).ravel().tolist()
@@ -36,10 +36,11 @@ def grouped_matmul(
     OP.check_arrays(x, weight.codes if quantized else weight, sizes)
     if x.ndim != 2 or len(weight.shape) != 3 or x.shape[1] != weight.shape[2]:
         given = f"{tuple(x.shape)} and {tuple(weight.shape)}"
-        raise OP.refuse(f"x must be (rows, in) and the weight (groups, out, in), not {given}.")
+        raise OP.error(f"x must be (rows, in) and the weight (groups, out, in), not {given}.")
     if tuple(sizes.shape) != tuple(weight.shape[:1]) or not dtype_name(sizes).startswith("int"):
-        raise OP.refuse(f"sizes must be {weight.shape[0]} integers, not {sizes.dtype} {tuple(sizes.shape)}.")
-    return OP.run(implementation, {weight.quantizer.name: True} if quantized else {}, x, weight, sizes)
+        raise OP.error(f"sizes must be {weight.shape[0]} integers, not {sizes.dtype} {tuple(sizes.shape)}.")
+    features = {weight.quantizer.name: True} if quantized else {}
+    return OP.run(implementation, features, x, weight, sizes)
 
 
 def reference(x: Array, weight: Array | QuantizedArray, sizes: Array) -> Array:
@@ -48,18 +49,20 @@ def reference(x: Array, weight: Array | QuantizedArray, sizes: Array) -> Array:
     dense = xp.stop_gradient(weight.dequantize(x.dtype)) if is_quantized else xp.astype(weight, x.dtype)
     rows = xp.arange(x.shape[0], device=xp.device_of(x))
     ends = xp.cumulative_sum(sizes)[:, None]
-    inside = (rows >= ends - sizes[:, None]) & (rows < ends)
-    every = widen(x) @ xp.matrix_transpose(widen(dense))
-    return xp.astype(xp.sum(xp.where(inside[..., None], every, 0.0), axis=0), x.dtype)
+    in_group = (rows >= ends - sizes[:, None]) & (rows < ends)
+    by_every_expert = widen(x) @ xp.matrix_transpose(widen(dense))
+    return xp.astype(xp.sum(xp.where(in_group[..., None], by_every_expert, 0.0), axis=0), x.dtype)
 
 
 @checked_on(OP.name)
 def _samples(call: Call, normal: Normal) -> Iterator[Sample]:
     inputs = {"x": normal(48, call.width)}
-    arguments = {"sizes": np.array([5, 0, 40], np.int32)}
+    arguments: dict[str, Array] = {"sizes": np.array([5, 0, 40], np.int32)}
     weight: Array = in_format_of(call, normal(3, 80, call.width))
-    holder = arguments if isinstance(weight, QuantizedArray) else inputs
-    holder["weight"] = weight
+    if isinstance(weight, QuantizedArray):
+        arguments["weight"] = weight
+    else:
+        inputs["weight"] = weight
     yield Sample(grouped_matmul, inputs, arguments)
 
 

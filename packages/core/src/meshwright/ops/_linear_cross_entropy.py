@@ -1,4 +1,4 @@
-"""A language model's head and its loss as one op, so that a kernel need never hold all logits."""
+"""Fused linear cross-entropy: a language model's head and loss as one op, so that no kernel must hold all logits."""
 
 import math
 from collections.abc import Iterator
@@ -27,7 +27,8 @@ OP = Op(
     crosses_shards=True,
 )
 
-_FEWEST_TOKENS = 128
+# Up to this many tokens, JAX does not sort the masked ones to the end.
+_MIN_TOKENS_TO_SORT = 128
 
 
 def linear_cross_entropy(
@@ -42,21 +43,23 @@ def linear_cross_entropy(
     return_lse: bool = False,
     implementation: str | None = None,
 ) -> Any:
-    """Each token's loss, in f32 or wider, under logits = softcap(scale * (x @ weight.T + bias)).
+    """Fused linear cross-entropy: each token's loss, under logits = softcap(scale * (x @ weight.T + bias)).
+
+    The losses are in f32 or wider.
 
     Args:
         x: (..., embed).
-        weight: (vocab, embed). It is cast to the dtype of `x` for the product.
-        targets: (...) integers. A negative target has loss 0, and its logits are not computed unless `return_lse`.
-            One beyond the vocabulary has NaN.
+        weight: (vocab, embed). It is cast to the dtype of `x` for the matmul.
+        targets: (...) integers. A negative target masks its token: the loss is 0, and its logits are not computed
+            unless `return_lse`. A target beyond the vocabulary gives NaN.
         bias: (vocab,).
-        scale: multiplies the logits.
-        softcap: logits become `softcap * tanh(logits / softcap)`.
-        vocab_offset: marks `weight` as the shard of a vocabulary that starts at this id. A target
+        scale: Multiplies the logits.
+        softcap: Logits become `softcap * tanh(logits / softcap)`.
+        vocab_offset: Marks `weight` as the shard of a vocabulary that starts at this id. A target
             outside the shard then counts as a logit of 0, so `lse - losses`, summed over all
             shards, is the target's logit.
-        return_lse: also return the logits' log-sum-exp, (...). Both results have gradients.
-        implementation: a kernel's name.
+        return_lse: Also return the logits' log-sum-exp, (...). Both results have gradients.
+        implementation: A kernel's name. By default, the best that can serve the call.
 
     >>> import numpy as np
     >>> losses = linear_cross_entropy(np.zeros((2, 3)), np.ones((4, 3)), np.array([1, -100]))
@@ -66,14 +69,14 @@ def linear_cross_entropy(
     OP.check_arrays(x, weight, targets, bias)
     if x.ndim == 0 or weight.ndim != 2 or x.shape[-1] != weight.shape[1] or weight.shape[0] == 0:
         given = f"{tuple(x.shape)} and {tuple(weight.shape)}"
-        raise OP.refuse(f"x must be (..., embed) and weight (vocab, embed), not {given}.")
+        raise OP.error(f"x must be (..., embed) and weight (vocab, embed), not {given}.")
     if targets.shape != x.shape[:-1] or not dtype_name(targets).startswith("int"):
         given = f"{targets.dtype} {tuple(targets.shape)}"
-        raise OP.refuse(f"targets must be signed integers of shape {tuple(x.shape[:-1])}, not {given}.")
+        raise OP.error(f"targets must be signed integers of shape {tuple(x.shape[:-1])}, not {given}.")
     if bias is not None and tuple(bias.shape) != (weight.shape[0],):
-        raise OP.refuse(f"bias must have shape {(weight.shape[0],)}, not {tuple(bias.shape)}.")
+        raise OP.error(f"bias must have shape {(weight.shape[0],)}, not {tuple(bias.shape)}.")
     if softcap is not None and softcap <= 0:
-        raise OP.refuse(f"softcap must be positive or None, not {softcap}.")
+        raise OP.error(f"softcap must be positive or None, not {softcap}.")
     xp = namespace(x)
     vocab = weight.shape[0]
 
@@ -82,16 +85,16 @@ def linear_cross_entropy(
         return local if return_lse else xp.where(ids < 0, IGNORED, xp.astype(local, xp.int32))
 
     local = xp.derived(in_this_shard, targets) if vocab_offset is None else in_this_shard(targets)
-    picked, lse = shard_op(OP.name, _on_shard)(
+    target_logits, lse = shard_op(OP.name, _on_shard)(
         x, weight, local, bias, scale=scale, softcap=softcap, implementation=implementation
     )
-    losses = xp.where(targets < 0, 0.0, lse - picked)
+    losses = xp.where(targets < 0, 0.0, lse - target_logits)
     if vocab_offset is None:
         losses = xp.where(targets >= vocab, float("nan"), losses)
     return (losses, lse) if return_lse else losses
 
 
-def _worth_computing(x: Array, targets: Array) -> int:
+def _token_count(x: Array, targets: Array) -> int:
     """How many tokens the kernel is given. Where shapes are fixed, that is all."""
     xp = namespace(x)
     tokens = math.prod(targets.shape)
@@ -115,7 +118,7 @@ def _on_shard(
     """The target's logit, which is 0 for one outside this weight's rows, and the log-sum-exp."""
     xp = namespace(x)
     shape = targets.shape
-    count = _worth_computing(x, targets)
+    count = _token_count(x, targets)
     tokens = xp.reshape(x, (-1, x.shape[-1]))
     targets = xp.reshape(targets, (-1,))
     unused = targets <= IGNORED
@@ -126,15 +129,15 @@ def _on_shard(
         return OP.run(implementation, features, tokens, weight, targets, bias=bias, scale=scale, softcap=softcap)
 
     targets = xp.where(unused, UNUSED, targets)
-    # In JAX shapes are fixed, so it is for the kernel to skip.
-    is_worth_it = count > _FEWEST_TOKENS if framework_of(x) == "jax" else count < len(targets) * 63 // 64
-    if not is_worth_it:
-        picked, lse = run(tokens, targets)
-        return xp.reshape(picked, shape), xp.reshape(lse, shape)
+    # Sorted, the masked tokens can be dropped. In JAX shapes are fixed, so it is for the kernel to skip them.
+    sorts_masked_last = count > _MIN_TOKENS_TO_SORT if framework_of(x) == "jax" else count < len(targets) * 63 // 64
+    if not sorts_masked_last:
+        target_logits, lse = run(tokens, targets)
+        return xp.reshape(target_logits, shape), xp.reshape(lse, shape)
     order = xp.argsort(xp.astype(unused, xp.int32), stable=True)
-    picked, lse = run(tokens[order[:count]], targets[order[:count]])
-    places = xp.clip(xp.argsort(order), None, count - 1)
-    return xp.reshape(picked[places], shape), xp.reshape(lse[places], shape)
+    target_logits, lse = run(tokens[order[:count]], targets[order[:count]])
+    unsort = xp.clip(xp.argsort(order), None, count - 1)
+    return xp.reshape(target_logits[unsort], shape), xp.reshape(lse[unsort], shape)
 
 
 def reference(
@@ -143,11 +146,13 @@ def reference(
     """For (tokens, embed) inputs: the target's logit (0 where the target is negative) and the log-sum-exp."""
     xp = namespace(x)
     logits = widen(x) @ widen(xp.astype(weight, x.dtype)).T
-    logits = (logits if bias is None else logits + xp.astype(bias, logits.dtype)) * scale
+    if bias is not None:
+        logits = logits + xp.astype(bias, logits.dtype)
+    logits = logits * scale
     if softcap is not None:
         logits = softcap * xp.tanh(logits / softcap)
-    peak = xp.stop_gradient(xp.max(logits, axis=-1))
-    lse = peak + xp.log(xp.sum(xp.exp(logits - peak[:, None]), axis=-1))
+    row_max = xp.stop_gradient(xp.max(logits, axis=-1))
+    lse = row_max + xp.log(xp.sum(xp.exp(logits - row_max[:, None]), axis=-1))
     is_target = xp.arange(weight.shape[0], device=xp.device_of(x))[None, :] == targets[:, None]
     return xp.sum(xp.where(is_target, logits, 0.0), axis=-1), lse
 

@@ -1,4 +1,4 @@
-"""The product of a dense layer."""
+"""The matmul of a dense layer."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,13 @@ OP = Op("matmul", {"x": ("...", "in"), "weight": ("out", "in"), "output": ("..."
 
 
 def matmul(x: Array, weight: Array, *, transposed: bool = False, implementation: str | None = None) -> Array:
-    """x @ weight.T, with the weight cast to the dtype of `x`. A `transposed` weight is (in, out).
+    """The matmul of a dense layer: x @ weight.T.
+
+    Args:
+        x: (..., in).
+        weight: (out, in). It is cast to the dtype of `x`.
+        transposed: The weight is (in, out), and the result x @ weight.
+        implementation: A kernel's name. By default, the best that can serve the call.
 
     >>> import numpy as np
     >>> matmul(np.float32([1, 2]), np.float32([[3, 4]])).tolist()
@@ -22,7 +28,7 @@ def matmul(x: Array, weight: Array, *, transposed: bool = False, implementation:
     if weight.ndim != 2 or x.ndim == 0 or x.shape[-1] != weight.shape[0 if transposed else 1]:
         wanted = "(in, out)" if transposed else "(out, in)"
         given = f"{tuple(x.shape)} and {tuple(weight.shape)}"
-        raise OP.refuse(f"x must be (..., in) and the weight {wanted}, not {given}.")
+        raise OP.error(f"x must be (..., in) and the weight {wanted}, not {given}.")
     return OP.run(implementation, {"transposed": transposed}, x, weight, transposed=transposed)
 
 

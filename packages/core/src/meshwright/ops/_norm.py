@@ -21,9 +21,16 @@ def norm(
     zero_centered: bool = False,
     implementation: str | None = None,
 ) -> Array:
-    """x / sqrt(mean(x²) + eps) * weight + bias over the last axis, in the dtype of `x`.
+    """RMSNorm or LayerNorm over the last axis: x / sqrt(mean(x²) + eps) * weight + bias, in the dtype of `x`.
 
-    `kind="layernorm"` subtracts the mean first. With `zero_centered`, the factor is 1 + weight.
+    Args:
+        x: (..., embed).
+        weight: (embed,), or None.
+        bias: (embed,), or None.
+        kind: "rmsnorm", or "layernorm", which subtracts the mean first.
+        eps: Added to the mean square.
+        zero_centered: The factor is 1 + weight, as in Gemma.
+        implementation: A kernel's name. By default, the best that can serve the call.
 
     >>> import numpy as np
     >>> norm(np.float32([1, 5]), kind="layernorm", eps=0).tolist()
@@ -31,12 +38,12 @@ def norm(
     """
     OP.check_arrays(x, weight, bias)
     if kind not in ("rmsnorm", "layernorm"):
-        raise OP.refuse(f'kind must be "rmsnorm" or "layernorm", not {kind!r}.')
+        raise OP.error(f'kind must be "rmsnorm" or "layernorm", not {kind!r}.')
     if x.ndim == 0 or eps < 0 or (zero_centered and weight is None):
-        raise OP.refuse("x needs an axis, eps must not be negative, and zero_centered needs a weight.")
+        raise OP.error("x needs an axis, eps must not be negative, and zero_centered needs a weight.")
     for name, vector in (("weight", weight), ("bias", bias)):
         if vector is not None and tuple(vector.shape) != (x.shape[-1],):
-            raise OP.refuse(f"{name} must have shape {(x.shape[-1],)}, not {tuple(vector.shape)}.")
+            raise OP.error(f"{name} must have shape {(x.shape[-1],)}, not {tuple(vector.shape)}.")
     features = {kind: True, "weight": weight is not None, "bias": bias is not None, "zero_centered": zero_centered}
     return OP.run(implementation, features, x, weight, bias, kind=kind, eps=eps, zero_centered=zero_centered)
 

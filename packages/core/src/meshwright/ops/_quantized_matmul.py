@@ -1,4 +1,4 @@
-"""The product with a quantized weight."""
+"""The matmul with a quantized weight."""
 
 from collections.abc import Iterator
 
@@ -13,12 +13,18 @@ OP = Op("quantized_matmul", {"x": ("...", "in"), "weight": ("out", "in"), "outpu
 
 
 def quantized_matmul(x: Array, weight: QuantizedArray, *, implementation: str | None = None) -> Array:
-    """x @ weight.T, with the weight dequantized to the dtype of `x`. Only `x` has a gradient."""
+    """Matmul with a quantized weight: x @ weight.T. Only `x` has a gradient.
+
+    Args:
+        x: (..., in).
+        weight: (out, in), from `meshwright.quantize`. It is dequantized to the dtype of `x`.
+        implementation: A kernel's name. By default, the best that can serve the call.
+    """
     if not isinstance(weight, QuantizedArray):
-        raise OP.refuse(f"the weight must come from meshwright.quantize, and this is {type(weight).__name__}.")
+        raise OP.error(f"the weight must come from meshwright.quantize, and this is {type(weight).__name__}.")
     OP.check_arrays(x, weight.codes, weight.scales)
     if len(weight.shape) != 2 or x.ndim == 0 or x.shape[-1] != weight.in_features:
-        raise OP.refuse(f"x must be (..., in) and the weight (out, in), not {tuple(x.shape)} and {weight.shape}.")
+        raise OP.error(f"x must be (..., in) and the weight (out, in), not {tuple(x.shape)} and {weight.shape}.")
     return OP.run(implementation, {weight.quantizer.name: True}, x, weight)
 
 

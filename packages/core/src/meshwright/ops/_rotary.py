@@ -22,10 +22,14 @@ OP = Op(
 
 
 def rotary(x: Array, cos: Array, sin: Array, *, interleaved: bool = False, implementation: str | None = None) -> Array:
-    """Rotate pairs of features of `x`, which is (batch, length, heads, head_dim).
+    """Rotary position embedding (RoPE): rotate pairs of features. Those beyond 2 * pairs are unchanged.
 
-    `cos` and `sin` are (length, pairs) or (batch, length, pairs); keep them in f32. Feature i pairs
-    with i + pairs, or with its neighbour if `interleaved`. Features beyond 2 * pairs are unchanged.
+    Args:
+        x: Queries or keys, (batch, length, heads, head_dim).
+        cos: The angles' cosines, (length, pairs) or (batch, length, pairs). Keep them in f32.
+        sin: Their sines, likewise.
+        interleaved: A feature pairs with its neighbour. By default, feature i pairs with i + pairs.
+        implementation: A kernel's name. By default, the best that can serve the call.
 
     >>> import numpy as np
     >>> rotary(np.float32([[[[1, 2, 3]]]]), np.float32([[0]]), np.float32([[1]])).ravel().tolist()
@@ -34,12 +38,12 @@ def rotary(x: Array, cos: Array, sin: Array, *, interleaved: bool = False, imple
     OP.check_arrays(x, cos, sin)
     if x.ndim != 4 or cos.ndim not in (2, 3) or cos.shape != sin.shape:
         given = f"{tuple(x.shape)}, {tuple(cos.shape)} and {tuple(sin.shape)}"
-        raise OP.refuse(f"x must have 4 axes, and cos and sin one shape of 2 or 3, not {given}.")
+        raise OP.error(f"x must have 4 axes, and cos and sin one shape of 2 or 3, not {given}.")
     if cos.ndim == 2:
         cos = cos[None]
         sin = sin[None]
     if cos.shape[0] not in (1, x.shape[0]) or cos.shape[1] != x.shape[1] or 2 * cos.shape[2] > x.shape[3]:
-        raise OP.refuse(f"tables of {tuple(cos.shape)} (batch, length, pairs) do not fit x of {tuple(x.shape)}.")
+        raise OP.error(f"tables of {tuple(cos.shape)} (batch, length, pairs) do not fit x of {tuple(x.shape)}.")
     features = {"interleaved": interleaved, "partial": 2 * cos.shape[2] < x.shape[3]}
     return OP.run(implementation, features, x, cos, sin, interleaved=interleaved)
 
@@ -56,10 +60,10 @@ def reference(x: Array, cos: Array, sin: Array, *, interleaved: bool) -> Array:
     else:
         first = wide[..., :pairs]
         second = wide[..., pairs : 2 * pairs]
-    turned = [first * cos - second * sin, second * cos + first * sin]
+    rotated = [first * cos - second * sin, second * cos + first * sin]
     if interleaved:
-        turned = [xp.reshape(xp.stack(turned, axis=-1), (*x.shape[:-1], 2 * pairs))]
-    return xp.astype(xp.concat([*turned, wide[..., 2 * pairs :]], axis=-1), x.dtype)
+        rotated = [xp.reshape(xp.stack(rotated, axis=-1), (*x.shape[:-1], 2 * pairs))]
+    return xp.astype(xp.concat([*rotated, wide[..., 2 * pairs :]], axis=-1), x.dtype)
 
 
 @checked_on(OP.name)

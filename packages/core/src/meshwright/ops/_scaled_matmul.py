@@ -1,4 +1,4 @@
-"""The product of two FP8 matrices, each with its scales."""
+"""The FP8 matmul: two FP8 matrices, each with its scales."""
 
 from collections.abc import Iterator
 
@@ -19,36 +19,36 @@ OP = Op(
 def scaled_matmul(
     a: Array, b: Array, a_scales: Array, b_scales: Array, *, dtype: str = "bfloat16", implementation: str | None = None
 ) -> Array:
-    """(a * a_scales) @ (b * b_scales).T, which has no gradient.
+    """FP8 matmul: (a * a_scales) @ (b * b_scales).T. It has no gradient.
 
     Args:
         a: (rows, in), in float8_e4m3fn or float8_e5m2.
         b: (out, in), likewise.
-        a_scales: one f32, or one for each row, as (rows,).
-        b_scales: likewise.
-        dtype: the name of the result's.
-        implementation: a kernel's name.
+        a_scales: One f32, or one for each row, as (rows,).
+        b_scales: Likewise.
+        dtype: The name of the result's dtype.
+        implementation: A kernel's name. By default, the best that can serve the call.
     """
     OP.check_arrays(a, b, a_scales, b_scales)
     if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[1] or 0 in b.shape:
-        raise OP.refuse(f"a must be (rows, in) and b (out, in), not {tuple(a.shape)} and {tuple(b.shape)}.")
+        raise OP.error(f"a must be (rows, in) and b (out, in), not {tuple(a.shape)} and {tuple(b.shape)}.")
     xp = namespace(a)
-    by_row = []
+    row_scales = []
     for x, scales in ((a, a_scales), (b, b_scales)):
         if dtype_name(x) not in ("float8_e4m3fn", "float8_e5m2"):
-            raise OP.refuse(f"a and b must be float8_e4m3fn or float8_e5m2, not {dtype_name(x)}.")
+            raise OP.error(f"a and b must be float8_e4m3fn or float8_e5m2, not {dtype_name(x)}.")
         if dtype_name(scales) != "float32" or tuple(scales.shape) not in ((), (x.shape[0],)):
-            raise OP.refuse(
+            raise OP.error(
                 f"scales must be f32 of shape () or {(x.shape[0],)}, not {scales.dtype} {tuple(scales.shape)}."
             )
-        by_row.append(xp.broadcast_to(scales, (x.shape[0],)))
-    return OP.run(implementation, {dtype_name(b): True}, a, b, *by_row, dtype=float_name(dtype))
+        row_scales.append(xp.broadcast_to(scales, (x.shape[0],)))
+    return OP.run(implementation, {dtype_name(b): True}, a, b, *row_scales, dtype=float_name(dtype))
 
 
 def reference(a: Array, b: Array, a_scales: Array, b_scales: Array, *, dtype: str) -> Array:
     xp = namespace(a)
-    product = xp.astype(a, xp.float32) @ xp.astype(b, xp.float32).T
-    return xp.stop_gradient(xp.astype(product * (a_scales[:, None] * b_scales), getattr(xp, dtype)))
+    unscaled = xp.astype(a, xp.float32) @ xp.astype(b, xp.float32).T
+    return xp.stop_gradient(xp.astype(unscaled * (a_scales[:, None] * b_scales), getattr(xp, dtype)))
 
 
 @checked_on(OP.name)

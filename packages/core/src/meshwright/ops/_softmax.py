@@ -17,14 +17,14 @@ OP = Op("softmax", {"x": _AXES, "mask": _AXES, "output": _AXES})
 def softmax(
     x: Array, *, scale: float = 1.0, mask: Array | None = None, causal: bool = False, implementation: str | None = None
 ) -> Array:
-    """softmax(scale * x) over the keys that each query may see. A query that sees none gives zeros.
+    """Masked softmax: softmax(scale * x) over the keys that each query may see. One that sees none gives zeros.
 
     Args:
         x: (batch, heads, queries, keys), or its last axes.
-        scale: multiplies the scores.
-        mask: booleans that broadcast to `x`; True may attend.
-        causal: a query sees no later key. The last query and the last key align.
-        implementation: a kernel's name.
+        scale: Multiplies the scores.
+        mask: Booleans that broadcast to `x`; True may attend.
+        causal: A query sees no later key. The last query and the last key align.
+        implementation: A kernel's name. By default, the best that can serve the call.
 
     >>> import numpy as np
     >>> softmax(np.zeros((3, 2), np.float32), causal=True).tolist()
@@ -32,12 +32,12 @@ def softmax(
     """
     OP.check_arrays(x, mask)
     if not 1 <= x.ndim <= 4 or x.shape[-1] == 0:
-        raise OP.refuse(f"x must have one to four axes, and at least one key, not the shape {tuple(x.shape)}.")
+        raise OP.error(f"x must have one to four axes, and at least one key, not the shape {tuple(x.shape)}.")
     scores = x.reshape((1,) * (4 - x.ndim) + tuple(x.shape))
     if mask is not None:
         if dtype_name(mask) != "bool":
-            raise OP.refuse(f"mask must be boolean, not {dtype_name(mask)}. Add an additive mask to x.")
-        mask = OP.broadcasting("mask", mask, tuple(scores.shape))
+            raise OP.error(f"mask must be boolean, not {dtype_name(mask)}. Add an additive mask to x.")
+        mask = OP.broadcastable("mask", mask, tuple(scores.shape))
     features = {"mask": mask is not None, "causal": causal}
     return OP.run(implementation, features, scores, mask, scale=scale, causal=causal).reshape(x.shape)
 
@@ -46,12 +46,14 @@ def reference(x: Array, mask: Array | None, *, scale: float, causal: bool) -> Ar
     xp = namespace(x)
     scores = widen(x) * scale
     queries, keys = (xp.arange(size, device=xp.device_of(x)) for size in x.shape[2:])
-    rule = {"window": None, "segment_ids": None, "kv_segment_ids": None}
-    if (seen := visible(queries + (x.shape[3] - x.shape[2]), keys, causal=causal, mask=mask, **rule)) is not None:
+    queries = queries + (x.shape[3] - x.shape[2])
+    seen = visible(queries, keys, causal=causal, mask=mask, window=None, segment_ids=None, kv_segment_ids=None)
+    if seen is not None:
         scores = xp.where(seen, scores, -math.inf)
-    peak = xp.stop_gradient(xp.max(scores, axis=-1, keepdims=True))
-    weights = xp.exp(scores - xp.where(peak == -math.inf, 0.0, peak))
-    return xp.astype(weights / xp.where(peak == -math.inf, 1.0, xp.sum(weights, axis=-1, keepdims=True)), x.dtype)
+    row_max = xp.stop_gradient(xp.max(scores, axis=-1, keepdims=True))
+    weights = xp.exp(scores - xp.where(row_max == -math.inf, 0.0, row_max))
+    total = xp.where(row_max == -math.inf, 1.0, xp.sum(weights, axis=-1, keepdims=True))
+    return xp.astype(weights / total, x.dtype)
 
 
 @checked_on(OP.name)

@@ -25,9 +25,14 @@ __all__ = ["QuantizedArray", "dequantize", "four_bit_levels", "parts_of", "quant
 
 @dataclass(frozen=True, eq=False)
 class QuantizedArray:
-    """A weight of shape (..., out, in) in a quantizer's format. In JAX it is a pytree.
+    """A quantized weight of shape (..., out, in). In JAX it is a pytree.
 
-    `scales` are f32. Where there is a `scale_table`, of shape (..., 256), they are bytes that index it.
+    Attributes:
+        codes: The integer codes, (..., out, n).
+        scales: One f32 for each block. Where there is a `scale_table`, they are bytes that index it.
+        in_features: The length of the dense weight's rows.
+        quantizer: The format.
+        scale_table: With double quantization, the f32 values of the scales, (..., 256).
     """
 
     codes: Array
@@ -38,32 +43,34 @@ class QuantizedArray:
 
     @classmethod
     def of(cls, codes: Array, scales: Array, in_features: int, quantizer: Quantizer) -> "QuantizedArray":
-        """From f32 scales, which go into a table if the format has one."""
-        indices, table = quantizer.tabulate(scales) if quantizer.has_scale_table else (scales, None)
+        """Build one from f32 scales, which go into a table if the format has one."""
+        if not quantizer.has_scale_table:
+            return cls(codes, scales, in_features, quantizer)
+        indices, table = quantizer.tabulate(scales)
         return cls(codes, indices, in_features, quantizer, table)
 
     @classmethod
     def from_parts(cls, parts: Mapping[str, Array], in_features: int, quantizer: Quantizer) -> "QuantizedArray":
-        """The inverse of `parts`."""
+        """Build one from the arrays that `parts` returns."""
         xp = namespace(parts["codes"])
         floats = "scale_table" if quantizer.has_scale_table else "scales"
         arrays = {**parts, floats: xp.bitcast(parts[floats], xp.float32)}
         return cls(arrays["codes"], arrays["scales"], in_features, quantizer, arrays.get("scale_table"))
 
     def parts(self) -> dict[str, Array]:
-        """Its arrays by name, floats as int32 bits: casts of a model's floats, FSDP2's too, then pass them by."""
+        """Its arrays by name, with floats as int32 bits, which no cast of a model's floats rounds, not even FSDP2's."""
         xp = namespace(self.codes)
         arrays = {"codes": self.codes, "scales": self.scales, "scale_table": self.scale_table}
         return {name: xp.bitcast(x, xp.int32) if is_floating(x) else x for name, x in arrays.items() if x is not None}
 
     def converted(self, convert: Callable[[Array], Array]) -> "QuantizedArray":
-        """With each of its arrays converted, as to another framework or device."""
+        """A copy with each of its arrays converted, as to another framework or device."""
         table = None if self.scale_table is None else convert(self.scale_table)
         return QuantizedArray(convert(self.codes), convert(self.scales), self.in_features, self.quantizer, table)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the dense weight."""
+        """The shape of the dense weight."""
         return (*self.codes.shape[:-1], self.in_features)
 
     def block_scales(self) -> Array:
@@ -76,8 +83,13 @@ class QuantizedArray:
         return xp.reshape(xp.take_along_axis(self.scale_table, indices, axis=-1), shape)
 
     def dequantize(self, dtype: Any = None) -> Array:
-        """The dense weight, in f32 unless another of its framework's dtypes is given."""
-        xp = namespace(self.codes)  # A GPU's kernel may round twice.
+        """Dequantize to the dense weight.
+
+        Args:
+            dtype: A dtype of the arrays' framework. By default, f32.
+        """
+        xp = namespace(self.codes)
+        # Only on a CPU, since a GPU's kernel may round twice.
         if self.codes.ndim == 2 and xp.is_local(self.codes) and xp.device_kind(self.codes) == "cpu":
             return dequantize(self, dtype=xp.float32 if dtype is None else dtype)
         return self.dequantize_without_kernel(dtype)
@@ -96,7 +108,13 @@ wrapt.register_post_import_hook(_register_as_pytree, "jax")
 
 
 def quantize(weight: Array, quantizer: str | Quantizer, **options: Any) -> QuantizedArray:
-    """Quantize a NumPy, torch or JAX array along its last axis, with a quantizer such as "nf4"."""
+    """Quantize a weight along its last axis.
+
+    Args:
+        weight: A floating NumPy, torch or JAX array, (..., out, in). It must be finite.
+        quantizer: A format's name, such as "nf4", or a `Quantizer`.
+        **options: With a name, the format's other keys, such as `block_size`.
+    """
     if unused := sorted(options.keys() & {"targets", "ignore", "train"}):
         raise UsageError(f"{unused[0]} is for the layers of a model. Put it into the [quant] of a plan for prepare.")
     if isinstance(quantizer, str):
@@ -115,22 +133,38 @@ def quantize(weight: Array, quantizer: str | Quantizer, **options: Any) -> Quant
 
 
 def parts_of(matrix: Array | QuantizedArray) -> tuple[tuple[str, int], tuple[Any, Any, Any]]:
-    """For kernels: the name of its format and its block size, and its codes, scales and scale table."""
+    """Take a weight apart for a kernel: its format, and its arrays.
+
+    Args:
+        matrix: A quantized or a dense weight.
+
+    Returns:
+        The format's name and its block size, or 0 for whole rows. Then the codes, scales and scale table, which have
+        no gradient. A dense weight gives `("", 0), (matrix, None, None)`.
+    """
     if not isinstance(matrix, QuantizedArray):
         return ("", 0), (matrix, None, None)
+    quantizer = matrix.quantizer
+    arrays = (matrix.codes, _detached(matrix.scales), _detached(matrix.scale_table))
+    return (quantizer.name, quantizer.block_size or 0), arrays
+
+
+def _detached(x: Array | None) -> Array | None:
     # Only a torch tensor knows that it has no gradient.
-    floats = [
-        namespace(x).stop_gradient(x) if getattr(x, "requires_grad", x is not None) else x
-        for x in (matrix.scales, matrix.scale_table)
-    ]
-    return (matrix.quantizer.name, matrix.quantizer.block_size or 0), (matrix.codes, floats[0], floats[1])
+    if x is None or not getattr(x, "requires_grad", True):
+        return x
+    return namespace(x).stop_gradient(x)
 
 
 @cache
 def four_bit_levels(name: str) -> tuple[float, ...]:
-    """What the codes 0 to 15 stand for."""
+    """The codebook of a 4-bit format: the values that the codes 0 to 15 stand for, at a scale of 1.
+
+    Args:
+        name: The format's name, such as "nf4".
+    """
     quantizer = choose("quantizers", {"name": name, "block_size": 16}, Quantizer, "quant")
-    codes = 34 * np.arange(8, dtype=np.uint8)[None] + 1
+    codes = 0x22 * np.arange(8, dtype=np.uint8)[None] + 1  # The bytes 0x01, 0x23, ... 0xEF.
     return tuple(quantizer.dequantize(codes, np.ones((1, 1), np.float32), 16)[0].tolist())
 
 

@@ -15,8 +15,8 @@ def quantize(weight: Array, quantizer: Quantizer, *, implementation: str | None 
         with xp.exact(weight):
             return reference(weight, quantizer)
     features = {quantizer.name: True, "fit": bool(getattr(quantizer, "fit", False))}
-    found: tuple[Array, Array] = OP.run(implementation, features, weight, quantizer)
-    return found
+    codes_and_scales: tuple[Array, Array] = OP.run(implementation, features, weight, quantizer)
+    return codes_and_scales
 
 
 def reference(weight: Array, quantizer: Quantizer) -> tuple[Array, Array]:

@@ -12,10 +12,14 @@ __all__ = ["not_before"]
 
 
 def not_before(x: jax.Array, weight: Any) -> Any:
-    """The same weight. If it is quantized, XLA cannot dequantize it until it has computed `x`.
+    """Delay a weight's dequantization until XLA has computed another array. The values stay the same.
 
     On a CPU, XLA removes barriers before it orders the work, and then starts all that is ready: it would dequantize
     every layer at once. So there the scales are made to depend on an element of `x`.
+
+    Args:
+        x: What must be computed first, such as the layer's input.
+        weight: A `QuantizedArray`. Anything else is returned as it is.
     """
     if not isinstance(weight, QuantizedArray):
         return weight

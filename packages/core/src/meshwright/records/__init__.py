@@ -3,8 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from functools import partial
-from importlib import import_module
-from typing import Any, Self, dataclass_transform
+from typing import Any, Protocol, Self, dataclass_transform
 
 import wrapt
 
@@ -13,14 +12,20 @@ from meshwright.errors import UsageError, suggest
 
 
 def static(**options: Any) -> Any:
-    """A field that is part of the tree's shape, and no leaf. It must be hashable. The options are `field`'s."""
+    """Declare a static field of a `Record`: part of the tree's structure, and no leaf. Its value must be hashable.
+
+    Args:
+        **options: Those of `dataclasses.field`, such as `default`.
+    """
     options["metadata"] = {**options.get("metadata", {}), "static": True}
     return dataclasses.field(**options)
 
 
 @dataclass_transform(field_specifiers=(dataclasses.field, static))
 class Record:
-    """Subclasses are dataclasses, and take `dataclass`'s options. A framework may be imported before or after.
+    """Base class of a dataclass that is a pytree in both PyTorch and JAX.
+
+    Subclasses take the options of `dataclass`, but for `slots`. A framework may be imported before or after.
 
     >>> class Point(Record, frozen=True):
     ...     x: float
@@ -39,7 +44,11 @@ class Record:
             wrapt.register_post_import_hook(partial(_register, cls, framework), framework)
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with these fields changed."""
+        """Return a copy with some fields changed.
+
+        Args:
+            **changes: The new values, by field.
+        """
         record: Any = self
         names = [field.name for field in dataclasses.fields(record)]
         for name in changes:
@@ -49,41 +58,69 @@ class Record:
         return changed
 
     def to_state_dict(self) -> dict[str, Any]:
-        """The leaves by their paths."""
+        """Flatten the record: its leaves, by their dotted paths."""
         return trees.flatten(self)
 
     def from_state_dict(self, state: Mapping[str, Any]) -> Self:
-        """A record of this one's shape and static fields, with those leaves."""
+        """Return a record with this one's structure and static fields, and other leaves.
+
+        Args:
+            state: A value for each path that `to_state_dict` gives.
+        """
         return trees.unflatten(self, state)
 
     def to_json(self) -> str:
-        """All fields, with each array's framework, dtype, shape and bits."""
-        text: str = import_module(f"{__name__}.as_json").dumps(self)
-        return text
+        """Serialize all fields as JSON, with each array's framework, dtype, shape and bits."""
+        from meshwright.records.as_json import dumps
+
+        return dumps(self)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
-        """The inverse of `to_json`. The classes in it must be defined already, since it imports none."""
-        record = import_module(f"{__name__}.as_json").loads(text)
+        """Deserialize a record. The classes in it must be defined already, since none is imported.
+
+        Args:
+            text: What `to_json` returned.
+        """
+        from meshwright.records.as_json import loads
+
+        record = loads(text)
         if not isinstance(record, cls):
             raise UsageError(f"This JSON holds a {type(record).__name__}, and no {cls.__name__}.")
         return record
 
 
 def split(record: Any) -> tuple[dict[str, Any], tuple[tuple[str, Any], ...]]:
-    """Its children, and its static fields."""
+    """A record's children by name, and its static fields as pairs."""
     children = {name: getattr(record, name) for name in trees.dynamic_fields(record)}
     names = [field.name for field in dataclasses.fields(record) if field.name not in children]
     return children, tuple((name, getattr(record, name)) for name in names)
 
 
 def assemble(kind: Any, values: Mapping[str, Any]) -> Any:
-    """Without `__post_init__`, since transforms put tracers and placeholders into trees."""
+    """Build a record without `__post_init__`, since transforms put tracers and placeholders into trees."""
     record = object.__new__(kind)
     for name, value in values.items():
         object.__setattr__(record, name, value)
     return record
 
 
+class Backend(Protocol):
+    """How a framework learns of a pytree."""
+
+    def register(self, kind: type) -> None:
+        """Register a subclass of `Record`."""
+
+
+def backend(framework: str) -> Backend:
+    if framework == "torch":
+        from . import torch
+
+        return torch
+    from . import jax
+
+    return jax
+
+
 def _register(kind: type, framework: str, module: Any) -> None:
-    import_module(f"{__name__}.{framework}").register(kind)
+    backend(framework).register(kind)

@@ -1,4 +1,4 @@
-"""What a worker and the executor that supervises it know of each other. Without one, none of it has any effect."""
+"""Heartbeats, and what else a worker shares with the executor that supervises it. Without one, nothing has effect."""
 
 import os
 import threading
@@ -16,39 +16,49 @@ __all__ = [
     "unhurried",
 ]
 
-#: Variables of a supervised worker: the same in all starts of one call, and which start this is, from 0.
-RUN, ATTEMPT = "MESHWRIGHT_RUN", "MESHWRIGHT_ATTEMPT"
-#: JAX's compile cache, if it is the executor that has set one aside for this run.
+#: The environment variable of a supervised worker that is the same in all restarts of one call.
+RUN = "MESHWRIGHT_RUN"
+#: The environment variable that says which start of that call this is, from 0.
+ATTEMPT = "MESHWRIGHT_ATTEMPT"
+#: The environment variable with JAX's compile cache, if it is the executor that has set one aside for this run.
 COMPILE_CACHE = "MESHWRIGHT_COMPILE_CACHE"
 
 
 class Regrouping(BaseException):
-    """Ends a worker whose step is saved, so that a larger group can go on. No `except Exception` should stop it."""
+    """Ends a worker whose step is saved, so that a larger group can resume. No `except Exception` should stop it."""
 
 
 class HeartbeatState:
     def __init__(self) -> None:
         self.beats = 0
+        #: Whether a long silence counts as a hang.
         self.is_watched = False
+        #: Whether this worker has saved a checkpoint.
         self.has_saved = False
-        #: One for each `unhurried` block that any thread is in.
+        #: One item for each `unhurried` block that any thread is in.
         self.excuses: list[None] = []
-        #: Whether the group is smaller than planned, which all its workers know alike, and whether it could now grow.
-        self.is_short, self.can_grow = False, threading.Event()
+        #: Whether the group is smaller than planned, which all its workers know alike.
+        self.is_short = False
+        #: Set when such a group could now grow.
+        self.can_grow = threading.Event()
 
 
+#: This worker's count of heartbeats, and the other state that its executor reads and sets.
 heartbeat_state = HeartbeatState()
 
 
 def heartbeat() -> None:
-    """Say that the work goes on. From the first call, `executor.hang_seconds` without one count as a hang."""
-    heartbeat_state.beats = heartbeat_state.beats + 1
+    """Tell the executor that this worker makes progress.
+
+    From the first call, `executor.hang_seconds` without one count as a hang.
+    """
+    heartbeat_state.beats += 1
     heartbeat_state.is_watched = True
 
 
 @contextmanager
 def unhurried() -> Iterator[None]:
-    """Around what may take any time without a heartbeat."""
+    """A context that suspends hang detection, for work that may take any time without a heartbeat."""
     heartbeat_state.excuses.append(None)
     try:
         yield
@@ -57,4 +67,5 @@ def unhurried() -> Iterator[None]:
 
 
 def is_supervised() -> bool:
+    """Whether this process is a worker that one of Meshwright's executors started and supervises."""
     return RUN in os.environ

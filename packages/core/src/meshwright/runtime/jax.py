@@ -18,6 +18,12 @@ __all__ = ["JaxRun"]
 
 
 class JaxRun(Run):
+    """A `Run` on one device in JAX, and the base class of one on a mesh.
+
+    Args:
+        plan: Its `device` says which.
+    """
+
     framework = "jax"
 
     def __init__(self, plan: Plan) -> None:
@@ -32,19 +38,31 @@ class JaxRun(Run):
         return jax.tree.map(place, dict(batch) if isinstance(batch, UserDict) else batch)
 
     def place(self, x: Any) -> jax.Array:
+        """Put one array of a batch on the run's devices.
+
+        Args:
+            x: A NumPy or JAX array.
+        """
         placed: jax.Array = jax.device_put(x, self.device)
         return placed
 
     def clip_gradients(self, holder: Any, most: float) -> tuple[Any, jax.Array]:
-        norm = jnp.sqrt(sum((jnp.sum(jnp.square(widen(x))) for x in jax.tree.leaves(holder)), jnp.float32(0)))
+        square_sums = (jnp.sum(jnp.square(widen(x))) for x in jax.tree.leaves(holder))
+        norm = jnp.sqrt(sum(square_sums, jnp.float32(0)))
         factor = clip_factor(norm, most)
         return jax.tree.map(lambda x: (x * factor).astype(x.dtype), holder), norm
 
     def during_step(self, sharding: Any, *, gradient: bool = False) -> Any:
-        """Where a weight that is stored like this, or its gradient, lies while a step's micro-batches run."""
+        """The sharding that a weight, or its gradient, has while a step's micro-batches run. Under ZeRO it differs.
+
+        Args:
+            sharding: The weight's sharding between steps.
+            gradient: Ask for that of its gradient.
+        """
         return sharding
 
     def replicated(self) -> Any:
+        """The sharding of an array that is replicated on all of the run's devices."""
         return jax.sharding.make_single_device_sharding(self.device)
 
 

@@ -1,9 +1,8 @@
-"""`start` and `launch`: the processes and devices of a run, and what a training loop asks of them."""
+"""`start`, which sets up this process's run, and `launch`, which starts the workers."""
 
 import logging
 import sys
 from collections.abc import Callable
-from importlib import import_module
 from types import ModuleType
 from typing import Any, Protocol, TypeVar
 
@@ -21,33 +20,48 @@ _log = logging.getLogger("meshwright")
 
 
 class MeshSection(Protocol):
-    """What the plan's section [mesh] offers to the packages that may not import meshwright-sharding."""
+    """Protocol of the plan's section [mesh], for the packages that may not import meshwright-sharding."""
 
     def start(self, plan: Plan, framework: str, world: World) -> Run | None:
-        """Join the processes and build the mesh. None on one device."""
+        """Join the process group and build the mesh. None on one device.
+
+        Args:
+            plan: The whole plan.
+            framework: "torch" or "jax".
+            world: This process's rank, and where the processes meet.
+        """
 
     def start_abstract(self, plan: Plan, devices: list[Any]) -> Run:
-        """Start a JAX run on devices that are only compiled for."""
+        """Start an abstract JAX run, on devices that are only compiled for.
+
+        Args:
+            plan: The whole plan.
+            devices: The devices of a topology.
+        """
 
     def planner(self) -> ModuleType:
         """The memory planner's module."""
 
 
 def start(plan: Plan) -> Run:
-    """Join the other processes, if there are any, and build the plan's mesh. Use it in a `with`.
+    """Start a run: join the process group, if there are other processes, and build the plan's mesh.
 
-    In JAX, call it before the first array is made.
+    Use the result in a `with`. In JAX, call this before the first array is made.
+
+    Args:
+        plan: Its `framework`, `device`, [mesh] and [executor] count.
     """
     _check_plan(plan, "start")
     if active.run is not None:
         raise UsageError("A run has already started. Leave its `with` block, or call its close(), first.")
     world = _world(plan)
-    if world is None and (workers := _workers(plan)) > 1:
-        raise UsageError(
-            f"executor.workers = {workers}, but this process is alone. Put the loop into a function and call "
-            "meshwright.launch(function, plan), or start the script with torchrun, srun or mpirun."
-        )
-    world = world or World()
+    if world is None:
+        if (workers := _workers(plan)) > 1:
+            raise UsageError(
+                f"executor.workers = {workers}, but this process is alone. Put the loop into a function and call "
+                "meshwright.launch(function, plan), or start the script with torchrun, srun or mpirun."
+            )
+        world = World()
     only_jax = plan.framework is None and "jax" in sys.modules and "torch" not in sys.modules
     framework = "jax" if only_jax else plan.choose_framework()
     run: Run | None = None
@@ -56,36 +70,60 @@ def start(plan: Plan) -> Run:
         run = mesh.start(plan, framework, world)
     elif world.size > 1:
         raise UsageError(needs_package(f"A run of {world.size} processes", "sharding"))
-    active.run = run or import_module(f"meshwright.runtime.{framework}").RUN(plan)
+    active.run = run or _single_device_run(framework, plan)
     return active.run
 
 
 def current(framework: str, device: Any = None) -> Any:
-    """The started run, or else one on a single device, which stays inactive."""
+    """The active run. If none has been started, a `TorchRun` or `JaxRun` on one device, which stays inactive.
+
+    Args:
+        framework: That run's framework, "torch" or "jax".
+        device: Its device. By default, the best one.
+    """
     if active.run is not None:
         return active.run
-    run = import_module(f"meshwright.runtime.{framework}").RUN(Plan())
-    run.device = run.device if device is None else device
+    run = _single_device_run(framework, Plan())
+    if device is not None:
+        run.device = device
     return run
 
 
-def launch(function: Callable[..., _T], plan: Plan, /, *args: Any) -> list[_T]:
-    """Call `function(plan, *args)` in each of the executor's workers, and return the results by rank.
+def _single_device_run(framework: str, plan: Plan) -> Run:
+    if framework == "torch":
+        from meshwright.runtime.torch import TorchRun
 
-    A process that a launcher started is a worker already: it calls the function, and gets its own result.
+        return TorchRun(plan)
+    from meshwright.runtime.jax import JaxRun
+
+    return JaxRun(plan)
+
+
+def launch(function: Callable[..., _T], plan: Plan, /, *args: Any) -> list[_T]:
+    """Launch a function in each of the executor's workers, and return the results by rank.
+
+    A process that a launcher such as torchrun started is a worker already: it calls the function, and gets a list of
+    its own result.
+
+    Args:
+        function: Called as `function(plan, *args)`.
+        plan: Its [executor] says how many workers there are, and where.
+        *args: The function's other arguments.
     """
     _check_plan(plan, "launch")
     world = _world(plan)
     executor = plan.section("executor")
-    if world is not None and executor is not None and executor.is_remote and not (world.rank or is_supervised()):
-        _log.warning('A launcher has started the processes, so executor.name = "%s" has no effect.', executor.name)
-    if world is not None or executor is None:
+    if executor is None:
         return [function(plan, *args)]
-    results: list[_T] = executor.launch(function, plan, *args)
-    return results
+    if world is None:
+        results: list[_T] = executor.launch(function, plan, *args)
+        return results
+    if executor.is_remote and world.rank == 0 and not is_supervised():
+        _log.warning('A launcher has started the processes, so executor.name = "%s" has no effect.', executor.name)
+    return [function(plan, *args)]
 
 
-def _check_plan(plan: Any, caller: str) -> None:
+def _check_plan(plan: object, caller: str) -> None:
     if not isinstance(plan, Plan):
         raise UsageError(f"{caller} takes a Plan, not {type(plan).__name__}. Use Plan(...) or Plan.load(path).")
 

@@ -21,7 +21,12 @@ __all__ = ["TorchRun", "map_tensors", "tensors_in"]
 
 
 def map_tensors(function: Callable[[str, Tensor], Any], tree: Any) -> Any:
-    """The tree with `function(dotted path, tensor)` for each tensor or NumPy array."""
+    """Map a function over the tensors of a tree. NumPy arrays become tensors first, and other leaves stay.
+
+    Args:
+        function: Called as `function(dotted path, tensor)`.
+        tree: A tree, as in `meshwright.trees`.
+    """
 
     def convert(path: str, x: Any) -> Any:
         if isinstance(x, np.ndarray):
@@ -34,17 +39,29 @@ def map_tensors(function: Callable[[str, Tensor], Any], tree: Any) -> Any:
 
 
 def tensors_in(tree: Any) -> Iterator[Tensor]:
-    """Of a module's output, which may hold anything else too."""
+    """Iterate over the tensors in mappings, lists, tuples and dataclasses.
+
+    Args:
+        tree: Such as a module's output, which may hold anything else too.
+    """
     if isinstance(tree, Tensor):
         yield tree
-    elif isinstance(tree, Mapping | list | tuple):
-        for item in tree.values() if isinstance(tree, Mapping) else tree:
+    elif isinstance(tree, Mapping):
+        yield from tensors_in(list(tree.values()))
+    elif isinstance(tree, list | tuple):
+        for item in tree:
             yield from tensors_in(item)
     elif is_dataclass(tree):
         yield from tensors_in([getattr(tree, item.name, None) for item in fields(tree)])
 
 
 class TorchRun(Run):
+    """A `Run` on one device in PyTorch, and the base class of one on a mesh.
+
+    Args:
+        plan: Its `device` says which.
+    """
+
     framework = "torch"
 
     def __init__(self, plan: Plan) -> None:
@@ -59,34 +76,57 @@ class TorchRun(Run):
         return self.clip([parameter.grad for parameter in holder.parameters() if parameter.grad is not None], most)
 
     @torch.no_grad()
-    def clip(self, gradients: list[Tensor], most: float) -> Tensor:
+    def clip(self, gradients: list[Tensor], max_norm: float) -> Tensor:
+        """Clip gradients in place by their global norm, and return the norm before.
+
+        Args:
+            gradients: The gradients, which may be sharded.
+            max_norm: The largest norm. With `math.inf`, the norm is only measured.
+        """
         norm = self.squared_norm(gradients).sqrt()
-        factor = clip_factor(norm, most)
-        if most != float("inf"):
+        factor = clip_factor(norm, max_norm)
+        if max_norm != float("inf"):
             self.scale_gradients(gradients, factor)
         return norm
 
     @torch.no_grad()
     def scale_gradients(self, gradients: list[Tensor], factor: Tensor | float) -> None:
-        is_known = not isinstance(factor, Tensor) or (factor.is_cpu and not torch.compiler.is_compiling())
-        if not gradients or (is_known and factor == 1):
+        """Multiply gradients in place, without waiting for the device.
+
+        Args:
+            gradients: The gradients, which may be sharded.
+            factor: A number, or a scalar tensor.
+        """
+        is_on_host = not isinstance(factor, Tensor) or (factor.is_cpu and not torch.compiler.is_compiling())
+        if not gradients or (is_on_host and factor == 1):
             return
-        parts = list(map(local, gradients))
-        if isinstance(factor, Tensor) and (factor.is_cpu or any(part.device != factor.device for part in parts)):
-            for part in parts:
-                part.mul_(factor.to(part.device))
+        shards = list(map(local, gradients))
+        if isinstance(factor, Tensor) and (factor.is_cpu or any(shard.device != factor.device for shard in shards)):
+            for shard in shards:
+                shard.mul_(factor.to(shard.device))
         else:
-            torch._foreach_mul_(parts, factor)
+            torch._foreach_mul_(shards, factor)
 
     def squared_norm(self, gradients: list[Tensor]) -> Tensor:
+        """The square of the global norm of gradients, in f32 or wider.
+
+        Args:
+            gradients: The gradients, which may be sharded.
+        """
         if self.mesh is None and gradients and all(not (x.is_cpu or x.is_sparse or x.is_complex()) for x in gradients):
             widest = reduce(torch.promote_types, {x.dtype for x in gradients}, torch.float32)
             return torch.stack(torch._foreach_norm(gradients, 2, widest)).square().sum()
         return torch.stack([torch.zeros((), device=self.device), *map(self.square_sum, gradients)]).sum()
 
     def square_sum(self, gradient: Tensor) -> Tensor:
+        """This rank's part of one gradient's sum of squares, in f32 or wider, on the run's device.
+
+        Args:
+            gradient: A gradient, which may be sharded, sparse or complex.
+        """
         values = gradient.coalesce().values() if gradient.is_sparse else local(gradient)
-        values = values.abs() if values.is_complex() else values
+        if values.is_complex():
+            values = values.abs()
         if values.is_cpu and values.ndim > 1 and values.shape[-1] <= 2**14:
             # That writes no squares out. Over longer runs of values, a CPU's vector_norm would lose digits.
             values = torch.linalg.vector_norm(widen(values), dim=-1)

@@ -1,6 +1,7 @@
-"""The suites that Meshwright's own plugins pass, for anyone's.
+"""Conformance tests for plugins: the suites that Meshwright's own pass, for anyone's.
 
-Each `check_*` is a plain function that raises AssertionError with the rule that was broken, so any test runner serves.
+Each `check_*` is a plain function that raises AssertionError with the rule that was broken, so any test runner
+serves.
 """
 
 from collections.abc import Iterator
@@ -31,7 +32,12 @@ __all__ = [
 
 @contextmanager
 def installed(plugin: object, name: str = "test") -> Iterator[None]:
-    """Register a module or object with hooks in this process, as if an entry point called `name` pointed to it."""
+    """A context in which a plugin is registered in this process, with no package. Workers do not see it.
+
+    Args:
+        plugin: A module or object with `MESHWRIGHT_API` and hooks.
+        name: The name that its entry point would have.
+    """
     record = Plugin(name, name, "0")
     registry().add(record, lambda: plugin)
     try:

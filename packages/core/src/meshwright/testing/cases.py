@@ -1,4 +1,4 @@
-"""The cases that every kernel of an op must pass, in values and gradients."""
+"""Kernel test cases, which every kernel of an op must pass, in values and gradients."""
 
 import math
 from collections.abc import Iterator
@@ -18,9 +18,14 @@ from meshwright.runtime.seeds import generator
 
 @dataclass(frozen=True, eq=False)
 class KernelCase:
-    """One call: the `inputs` that get gradients, and the other `arguments`, as NumPy values.
+    """One test case for a kernel: a call of its op, with NumPy values.
 
-    Those that are `quantized` first go through `quantize`, with the options given there.
+    Attributes:
+        op: The op's name.
+        label: The case's name.
+        inputs: By name, the arguments that get gradients.
+        arguments: The other arguments.
+        quantized: The names of the arguments that first go through `meshwright.quantize`, each with its options.
     """
 
     op: str
@@ -34,7 +39,12 @@ class KernelCase:
 
 
 def kernel_cases(op: str, quantizer: str | None = None) -> list[KernelCase]:
-    """The shared cases of one op. Those that quantize use meshwright-quant's formats, or else only `quantizer`."""
+    """The shared test cases of one op.
+
+    Args:
+        op: The op's name.
+        quantizer: A format for all cases that quantize. By default they use meshwright-quant's formats.
+    """
     if op not in _CASES:
         raise UsageError(f"There is no op named {op!r}. {suggest(op, _CASES)}")
     cases = [KernelCase(op, *case) for case in _CASES[op](generator(0, op))]
@@ -50,11 +60,12 @@ def _in_format(case: KernelCase, name: str) -> KernelCase:
     return replace(case, label=label, quantized=formats) if formats else case
 
 
+# The fields of a `KernelCase` after `op`.
 _Cases = Iterator[tuple[Any, ...]]
 _NF4 = {"weight": {"quantizer": "nf4"}}
 
 
-def integers(values: Any) -> Array:
+def _int32(values: Any) -> Array:
     return np.asarray(values, np.int32)
 
 
@@ -68,7 +79,8 @@ def _attention(rng: np.random.Generator) -> _Cases:
         yield f"causal-{length}", qkv(length), {"causal": True}
     segments = np.array([[1] * 5 + [2] * 270 + [3] * 20 + [0] * 5, [1] * 130 + [2] * 1 + [3] * 169], np.int32)
     mask = rng.random((2, 1, 150, 150)) < 0.5
-    mask[:, :, 3] = mask[:, :, :, :70] = False
+    mask[:, :, 3] = False
+    mask[:, :, :, :70] = False
     yield "dense", qkv(33, 150, kv_heads=4, v_width=16), {"scale": 0.1, "return_lse": True}
     yield "fewer-queries", qkv(5, 140, kv_heads=1), {"causal": True}
     yield "fewer-keys", qkv(200, 40), {"causal": True, "return_lse": True}
@@ -83,9 +95,10 @@ def _attention(rng: np.random.Generator) -> _Cases:
     yield "key-mask", qkv(150), {"mask": mask[:, :, :1], "causal": True}
     yield "bias", qkv(140) | {"bias": rng.standard_normal((4, 140, 140))}, {"causal": True, "softcap": 2.0}
     yield "key-bias", qkv(140) | {"bias": rng.standard_normal((2, 1, 1, 140))}, {}
-    i = np.arange(40)
-    hiding = np.where((i[:, None] >= i) & (i >= 3), 0, np.finfo(np.float32).min).astype(np.float32)
-    yield "left-padding-as-bias", qkv(40), {"bias": hiding}
+    positions = np.arange(40)
+    visible = (positions[:, None] >= positions) & (positions >= 3)
+    additive_mask = np.where(visible, 0, np.finfo(np.float32).min).astype(np.float32)
+    yield "left-padding-as-bias", qkv(40), {"bias": additive_mask}
     yield "dropout", qkv(140), {"causal": True, "dropout": 0.3, "seed": 7, "return_lse": True}
     one = (1, 1, 1, 64)
     yield "far-apart", {"q": np.full(one, 4.0), "k": np.full(one, -4.0), "v": rng.standard_normal(one)}, {}
@@ -178,15 +191,11 @@ def _adapter_gradients(rng: np.random.Generator) -> _Cases:
 def _grouped_matmul(rng: np.random.Generator) -> _Cases:
     x = rng.standard_normal((37, 100))
     weight = rng.standard_normal((4, 33, 100))
-    for label, sizes in {
-        "uneven": [5, 0, 31, 1],
-        "one-group": [0, 0, 37, 0],
-        "rows-left": [3, 2, 0, 9],
-        "empty": [0] * 4,
-    }.items():
-        yield label, {"x": x, "weight": weight}, {"sizes": np.array(sizes, np.int32)}
-        yield f"nf4-{label}", {"x": x}, {"weight": np.float32(weight), "sizes": np.array(sizes, np.int32)}, _NF4
-    long = {"weight": np.float32(weight * [[[1]], [[9]], [[0.1]], [[3]]]), "sizes": integers([130, 1, 0, 160])}
+    groups = {"uneven": [5, 0, 31, 1], "one-group": [0, 0, 37, 0], "rows-left": [3, 2, 0, 9], "empty": [0, 0, 0, 0]}
+    for label, sizes in groups.items():
+        yield label, {"x": x, "weight": weight}, {"sizes": _int32(sizes)}
+        yield f"nf4-{label}", {"x": x}, {"weight": np.float32(weight), "sizes": _int32(sizes)}, _NF4
+    long = {"weight": np.float32(weight * [[[1]], [[9]], [[0.1]], [[3]]]), "sizes": _int32([130, 1, 0, 160])}
     yield "nf4-dq-long", {"x": rng.standard_normal((300, 100))}, long, {"weight": {"quantizer": "nf4-dq"}}
 
 
@@ -194,8 +203,9 @@ def _scaled_matmul(rng: np.random.Generator) -> _Cases:
     for label, rows, kind in (("tensor", 1, ml_dtypes.float8_e4m3fn), ("rows", 130, ml_dtypes.float8_e5m2)):
         a = rng.standard_normal((rows, 200)).astype(kind)
         b = rng.standard_normal((67, 200)).astype(ml_dtypes.float8_e4m3fn)
-        scales = [np.array(rng.random((len(x),) * (label == "rows")), np.float32) for x in (a, b)]
-        yield label, {}, {"a": a, "b": b, "a_scales": scales[0], "b_scales": scales[1], "dtype": "float16"}
+        shapes = [(len(a),), (len(b),)] if label == "rows" else [(), ()]
+        a_scales, b_scales = (np.array(rng.random(shape), np.float32) for shape in shapes)
+        yield label, {}, {"a": a, "b": b, "a_scales": a_scales, "b_scales": b_scales, "dtype": "float16"}
 
 
 def _softmax(rng: np.random.Generator) -> _Cases:
@@ -209,41 +219,36 @@ def _softmax(rng: np.random.Generator) -> _Cases:
 
 
 def _decode_attention(rng: np.random.Generator) -> _Cases:
-    lengths = integers([300, 0, 2])
-    pages = integers(rng.permutation(57).reshape(3, 19))
+    lengths = _int32([300, 0, 2])
+    pages = _int32(rng.permutation(57).reshape(3, 19))
     k, v = (rng.standard_normal((3, 304, 2, width), np.float32) for width in (48, 32))
     one, several = ({"q": rng.standard_normal((3, count, 10, 48))} for count in (1, 4))
-    spoilt = {
-        name: np.where((np.arange(304) < lengths[:, None])[..., None, None], x, np.nan)
-        for name, x in (("k", k), ("v", v))
-    }
+    is_filled = (np.arange(304) < lengths[:, None])[..., None, None]
+    nan_padded = {"k": np.where(is_filled, k, np.nan), "v": np.where(is_filled, v, np.nan)}
     paged = {"k": k.reshape(57, 16, 2, 48), "v": v.reshape(57, 16, 2, 32)}
     table = {"lengths": lengths, "pages": np.where(np.arange(19) * 16 < lengths[:, None], pages, -1)}
-    yield "dense", one | spoilt, {"lengths": lengths}
-    yield "several-window-softcap", several | spoilt, {"lengths": lengths, "window": 150, "softcap": 2.0, "scale": 0.3}
+    yield "dense", one | nan_padded, {"lengths": lengths}
+    windowed = {"lengths": lengths, "window": 150, "softcap": 2.0, "scale": 0.3}
+    yield "several-window-softcap", several | nan_padded, windowed
     yield "paged", one | paged, table
     yield "int8", one, {"k": k, "v": v, "lengths": lengths}, {name: {"quantizer": "int8"} for name in "kv"}
     for quantizer in ("int8", "nf4"):
-        yield (
-            f"{quantizer}-paged",
-            several,
-            paged | table,
-            {name: {"quantizer": quantizer, "block_size": 16} for name in "kv"},
-        )
+        quantized = {name: {"quantizer": quantizer, "block_size": 16} for name in "kv"}
+        yield f"{quantizer}-paged", several, paged | table, quantized
 
 
 def _linear_cross_entropy(rng: np.random.Generator) -> _Cases:
     x = rng.standard_normal((3, 111, 24))
     weight = 0.3 * rng.standard_normal((67, 24))
     targets = np.where(rng.random((3, 111)) < 0.3, -100, rng.integers(0, 67, (3, 111))).astype(np.int32)
-    both = {"x": x, "weight": weight}
+    trained = {"x": x, "weight": weight}
     capped = {"targets": targets, "scale": 0.7, "softcap": 2.0, "return_lse": True}
-    yield "plain", both, {"targets": targets}
-    yield "capped", both | {"bias": rng.standard_normal(67)}, capped
+    yield "plain", trained, {"targets": targets}
+    yield "capped", trained | {"bias": rng.standard_normal(67)}, capped
     yield "frozen", {"x": x}, {"weight": weight.astype(np.float32), "bias": np.float32(rng.random(67))} | capped
     yield "shard", {"x": x, "weight": weight[20:50]}, {"targets": targets, "vocab_offset": 20, "return_lse": True}
     yield "one-token", {"x": x[0, :1], "weight": weight}, {"targets": np.array([66], np.int32)}
-    yield "no-targets", both, {"targets": np.full_like(targets, -100)}
+    yield "no-targets", trained, {"targets": np.full_like(targets, -100)}
     yield "wide", {"x": x, "weight": 0.3 * rng.standard_normal((40_003, 24))}, {"targets": targets * 600}
 
 

@@ -1,9 +1,9 @@
-"""Holds a storage to what checkpoints rely on."""
+"""The storages' suite: what checkpoints rely on."""
 
 import secrets
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any
 
 from meshwright.interfaces import Storage
@@ -11,17 +11,21 @@ from meshwright.runtime.seeds import generator
 
 
 def check_storage(kind: type[Storage], location: str, options: Mapping[str, Any] | None = None) -> None:
-    """Assert that this class keeps the contract of `interfaces.Storage`.
+    """Assert that a storage keeps the contract of `interfaces.Storage`.
 
-    It works in a new folder under `location`, through two instances, as two processes would, and deletes its files.
-    That a file outlasts a crash of the machine is not tried.
+    It works through two instances, as two processes would. That a file outlasts a crash of the machine is not tried.
+
+    Args:
+        kind: The storage's class.
+        location: A path or URL. It works in a new folder under it, and deletes its files.
+        options: The instances' options.
     """
     folder = f"{location.rstrip('/')}/check-{secrets.token_hex(4)}"
     one = kind(folder, options or {})
     other = kind(folder, options or {})
     assert other.sizes() == {}, "A folder that is not there must have no files"
     try:
-        for check in (_check_reading, _check_listing, _check_one_step, _check_threads, _check_lock):
+        for check in (_check_reading, _check_listing, _check_atomic_writes, _check_threads, _check_lock):
             check(one, other)
     finally:
         for name in one.sizes():
@@ -40,7 +44,7 @@ def _raises(error: type[Exception], call: Callable[[], Any]) -> bool:
     return False
 
 
-def _part(storage: Storage, name: str, start: int, size: int) -> bytes:
+def _read_range(storage: Storage, name: str, start: int, size: int) -> bytes:
     with closing(storage.open(name, start, size)) as stream:
         return stream.read(size)
 
@@ -49,14 +53,16 @@ def _check_reading(one: Storage, other: Storage) -> None:
     name = "step-1/rank-0.bin"
     data = generator(0, "file").bytes(300_000)
     assert _raises(FileNotFoundError, lambda: other.read(name)), "read must raise FileNotFoundError for a missing file"
-    assert _raises(FileNotFoundError, lambda: _part(other, name, 0, 1)), "open must raise FileNotFoundError too"
+    assert _raises(FileNotFoundError, lambda: _read_range(other, name, 0, 1)), "open must raise FileNotFoundError too"
     memory = bytearray(data[10:])
     chunks: list[bytes | memoryview] = [data[:10], b"", memoryview(memory)]
     one.write(name, iter(chunks))
     memory[:] = bytes(len(memory))  # Training goes on.
     assert other.read(name) == data, "read must give the chunks as they were when they were written"
     for start, size in ((0, 8), (70_001, 150_000), (len(data) - 1, 1)):
-        assert _part(other, name, start, size) == data[start : start + size], f"open must begin at the offset {start}"
+        assert _read_range(other, name, start, size) == data[start : start + size], (
+            f"open must begin at the offset {start}"
+        )
     one.write(name, [b"short"])
     assert other.read(name) == b"short", "write must replace a file, and another instance must see that"
     for _ in range(2):
@@ -66,19 +72,22 @@ def _check_reading(one: Storage, other: Storage) -> None:
 
 def _check_listing(one: Storage, other: Storage) -> None:
     files = {"lease": 1, "step-1/empty": 0, "step-1/in depth/é.json": 3, "step-10/manifest.json": 4}
-    other.sizes()
+    other.sizes()  # An instance that caches its listing would now keep this one.
     for name, size in files.items():
         one.write(name, [b"x"] * size)
-    assert (found := other.sizes()) == files, f"sizes must list the files as they are now, {files}, not {found}"
+    listed = other.sizes()
+    assert listed == files, f"sizes must list the files as they are now, {files}, not {listed}"
     inside = {name: size for name, size in files.items() if name.startswith("step-1/")}
-    assert (found := other.sizes("step-1")) == inside, f"sizes('step-1') must be {inside}, not {found}"
+    listed = other.sizes("step-1")
+    assert listed == inside, f"sizes('step-1') must be {inside}, not {listed}"
     assert other.sizes("step-2") == {}, "A folder that is not there must have no files"
     for name in files:
         one.delete(name)
-    assert (found := other.sizes()) == {}, f"sizes still lists {list(found)}, which were deleted"
+    listed = other.sizes()
+    assert listed == {}, f"sizes still lists {list(listed)}, which were deleted"
 
 
-def _check_one_step(one: Storage, other: Storage) -> None:
+def _check_atomic_writes(one: Storage, other: Storage) -> None:
     name = "step-1/manifest.json"
 
     def assert_as_before(when: str) -> None:
@@ -100,7 +109,9 @@ def _check_one_step(one: Storage, other: Storage) -> None:
 
 def _check_threads(one: Storage, other: Storage) -> None:
     def write_and_read(number: int) -> bool:
-        one.write(name := f"step-3/rank-{number}.bin", chunks := [bytes([number]) * 10_000] * 8)
+        name = f"step-3/rank-{number}.bin"
+        chunks = [bytes([number]) * 10_000] * 8
+        one.write(name, chunks)
         return one.read(name) == b"".join(chunks)
 
     with ThreadPoolExecutor(4) as threads:
@@ -108,13 +119,17 @@ def _check_threads(one: Storage, other: Storage) -> None:
 
 
 def _check_lock(one: Storage, other: Storage) -> None:
-    if (release := one.lock()) is None:
-        return None
+    release = one.lock()
+    if release is None:
+        return
     try:
         assert _raises(BlockingIOError, other.lock), "lock must raise BlockingIOError while another has the lock"
     finally:
         release()
-    with suppress(BlockingIOError):
-        if (release := other.lock()) is not None:
-            return release()
-    raise AssertionError("A lock that was released must be free")
+    try:
+        release = other.lock()
+    except BlockingIOError:
+        release = None
+    if release is None:
+        raise AssertionError("A lock that was released must be free")
+    release()

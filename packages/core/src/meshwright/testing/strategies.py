@@ -1,10 +1,9 @@
-"""Holds a strategy to the promise that a mesh changes no result."""
+"""The sharding strategies' suite: a mesh must change no result."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -17,21 +16,23 @@ from meshwright.modules import backend, backend_of, walk
 from meshwright.plan import Plan
 from meshwright.preparation import prepare
 from meshwright.registry import registry
-from meshwright.runtime.run import outside_run
+from meshwright.runtime.run import Run, outside_run
 from meshwright.runtime.starting import current, launch, start
-from meshwright.testing.model import Model, batches
+from meshwright.testing import model as tiny
 
 
 def check_strategy(name: str, plan: Plan) -> None:
-    """Assert that a tiny transformer trains under this plan, which calls for that strategy, as on one device.
+    """Assert that a tiny transformer trains under a sharding strategy as it does on one device.
 
-    The model has attention with 4 key heads, an MLP and 4 experts, and a micro-batch 4 rows of 16 tokens. Three steps
-    accumulate, clip and update. Their losses and gradient norms, and what they did to each weight, are compared.
-    A strategy whose work changes no module, parameter or attribute of the run fails, unless in JAX the partition rules
-    put a parameter on its axis.
+    The model has attention with 4 key heads, an MLP and 4 experts, and a micro-batch has 4 sequences of 16 tokens.
+    Three steps accumulate, clip and update. Their losses and gradient norms, and what they did to each weight, are
+    compared. A strategy whose work changes no module, parameter or attribute of the run fails, unless in JAX the
+    partition rules put a parameter on its axis.
 
-    The plan's executor starts the workers. Called in each of several workers, it uses those, which saves starting
-    them for every plan. In JAX, several devices of one process serve too.
+    Args:
+        name: The strategy's name.
+        plan: A plan that calls for it. Its executor starts the workers. Called in each of several workers, the suite
+            uses those, which saves starting them for every plan. In JAX, several devices of one process serve too.
     """
     registry().find("strategies", name)
     launch(_compare, plan.replace({"framework": plan.choose_framework()}), name)
@@ -43,18 +44,18 @@ def _compare(plan: Plan, name: str) -> None:
         assert run.mesh is not None, "The plan has one device, which shows nothing. Set executor.workers."
         assert axis is None or run.mesh.sizes.get(axis, 1) > 1, f"The plan does not call for {name}. Set mesh.{axis}."
         with _watching(name) as effects:
-            found = _train(run, plan)
+            got = _train(run, plan)
         with outside_run():
             wanted = _on_one_device(run.framework, run.device)
-    assert found.keys() == wanted.keys(), f"{name} must keep the parameters' names: {found.keys() ^ wanted.keys()}"
+    assert got.keys() == wanted.keys(), f"{name} must keep the parameters' names: {got.keys() ^ wanted.keys()}"
     for label, value in wanted.items():
-        assert_close(found[label], value, 1e-4, label=f"With {name} on {run.mesh}, in rank {run.rank}, {label}")
+        assert_close(got[label], value, 1e-4, label=f"With {name} on {run.mesh}, in rank {run.rank}, {label}")
     assert any(effects), f"{name} did nothing to the model or the run, so the plan does not call for it"
 
 
 @contextmanager
 def _watching(name: str) -> Iterator[list[bool]]:
-    """Gives a list that will say whether the strategy had an effect."""
+    """A context that gives a list, which will say for each time that the strategy worked whether it had an effect."""
     entry = registry().find("strategies", name)
     strategy = entry.load()
     provided = entry.plugin.provides["strategies"]
@@ -71,12 +72,12 @@ def _watching(name: str) -> Iterator[list[bool]]:
 
         return watched_work
 
-    place = provided.index(entry.description)
-    provided[place] = replace(entry.description, target=watched)
+    position = provided.index(entry.description)
+    provided[position] = replace(entry.description, target=watched)
     try:
         yield effects
     finally:
-        provided[place] = entry.description
+        provided[position] = entry.description
 
 
 def _snapshot(sharding: Sharding) -> list[Any]:
@@ -86,17 +87,17 @@ def _snapshot(sharding: Sharding) -> list[Any]:
     else:
         parameters = [item.value for item in backend("jax").parameters(sharding.model).values()]
     modules = [module for _, module in walk(sharding.model)]
-    found: list[Any] = []
+    objects: list[Any] = []
     for owner in (sharding.run, *modules, *parameters):
-        found += [owner, type(owner)]
+        objects += [owner, type(owner)]
         hooks = [getattr(owner, name, None) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")]
         for value in (*getattr(owner, "__dict__", {}).values(), *hooks):
-            found.append(value)
+            objects.append(value)
             if isinstance(value, dict):
-                found += value.values()
+                objects += value.values()
             elif isinstance(value, list | set):
-                found += value
-    return found
+                objects += value
+    return objects
 
 
 def _has_changed(before: list[Any], after: list[Any]) -> bool:
@@ -120,20 +121,24 @@ def _on_one_device(framework: str, device: Any) -> dict[str, Array]:
     return _train(current(framework, device), None)
 
 
-def _train(run: Any, plan: Plan | None) -> dict[str, Array]:
-    half: Any = import_module(f"meshwright.testing.model.{run.framework}")
-    model = half.module(Model)(half)
-    backend = backend_of(model)
+def _train(run: Run, plan: Plan | None) -> dict[str, Array]:
+    """By label, each step's loss and gradient norm, and each weight's change. With no plan, nothing is prepared."""
+    framework = tiny.backend(run.framework)
+    model = framework.module(tiny.Model)(framework)
+    modules = backend_of(model)
 
     def weights() -> dict[str, Array]:
-        return {path: backend.to_numpy(item.value).copy() for path, item in backend.parameters(model).items()}
+        return {path: modules.to_numpy(item.value).copy() for path, item in modules.parameters(model).items()}
 
-    first = weights()
+    initial = weights()
     if plan is None:
-        backend.move(model, run.device)
+        modules.move(model, run.device)
     else:
         model = prepare(model, plan)
-    found: dict[str, Array] = {}
-    for step, (loss, norm) in enumerate(half.train(run, model, batches()), 1):
-        found |= {f"the loss of step {step}": loss, f"the gradient norm of step {step}": norm}
-    return found | {f"the change of {path}": value - first.get(path, 0) for path, value in weights().items()}
+    results: dict[str, Array] = {}
+    for step, (loss, norm) in enumerate(framework.train(run, model, tiny.batches()), 1):
+        results[f"the loss of step {step}"] = loss
+        results[f"the gradient norm of step {step}"] = norm
+    for path, value in weights().items():
+        results[f"the change of {path}"] = value - initial.get(path, 0)
+    return results

@@ -1,4 +1,4 @@
-"""TPU slices that are not there, for which libtpu compiles all the same."""
+"""TPU topologies, for ahead-of-time compilation: libtpu compiles for a slice that this machine does not have."""
 
 import atexit
 import math
@@ -14,7 +14,7 @@ from meshwright.installing import how_to_install
 
 __all__ = ["GENERATIONS", "Topology", "compile_offline"]
 
-# How many axes each generation's slices have.
+#: By TPU generation, the number of axes of a slice.
 GENERATIONS = {"v4": 3, "v5e": 2, "v5p": 3, "v6e": 2}
 # Without these, libtpu asks a cloud's metadata server what machine it is on, and reports to it.
 OFFLINE = {
@@ -31,7 +31,13 @@ OFFLINE = {
 
 @dataclass(frozen=True)
 class Topology:
-    """
+    """A TPU topology: one or more slices of one generation and shape.
+
+    Attributes:
+        generation: A key of `GENERATIONS`, such as "v5e".
+        shape: The number of chips along each axis of a slice.
+        slices: The number of slices.
+
     >>> Topology.parse("v5e:4x4", slices=2).devices
     32
     """
@@ -42,14 +48,22 @@ class Topology:
 
     @classmethod
     def parse(cls, name: str, slices: int = 1) -> "Topology":
+        """Parse a topology's name, or raise a `UsageError`.
+
+        Args:
+            name: The generation and the shape, such as "v5e:4x4".
+            slices: The number of slices.
+        """
         generation, _, shape = name.lower().partition(":")
         axes = GENERATIONS.get(generation, 0)
-        if not axes or not re.fullmatch("x".join([r"[1-9][0-9]{0,2}"] * axes), shape):
+        shape_pattern = "x".join([r"[1-9][0-9]{0,2}"] * axes)
+        if not axes or not re.fullmatch(shape_pattern, shape):
             raise UsageError(f"{name!r} is no TPU topology. Name one like v4:2x2x2, v5e:4x4, v5p:2x2x1 or v6e:2x4.")
         return cls(generation, tuple(map(int, shape.split("x"))), slices)
 
     @property
     def devices(self) -> int:
+        """The number of devices in all slices."""
         return math.prod(self.shape) * self.slices
 
     def __str__(self) -> str:
@@ -57,10 +71,14 @@ class Topology:
 
 
 def compile_offline() -> None:
-    """For a command to call before it imports JAX. This process then uses no TPU, and libtpu contacts no host."""
+    """Set libtpu up to compile only. This process then uses no TPU, and libtpu contacts no host.
+
+    Call it before JAX is imported.
+    """
     if find_spec("libtpu") is None:
         raise UsageError(f"Compiling for a TPU needs libtpu. {how_to_install('libtpu')}")
     os.environ.update(OFFLINE)
     if "TPU_LOG_DIR" not in os.environ:
-        os.environ["TPU_LOG_DIR"] = logs = tempfile.mkdtemp(prefix="meshwright-libtpu-")
+        logs = tempfile.mkdtemp(prefix="meshwright-libtpu-")
+        os.environ["TPU_LOG_DIR"] = logs
         atexit.register(shutil.rmtree, logs, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""The devices of a topology. Programs compile for them, and they hold no array."""
+"""Compile-only JAX devices of a TPU topology."""
 
 import os
 from typing import Any
@@ -12,6 +12,11 @@ __all__ = ["devices_of"]
 
 
 def devices_of(topology: Topology) -> list[Any]:
+    """List a topology's devices. Programs compile for them, and they can hold no array.
+
+    Args:
+        topology: The TPU slices. `compile_offline` must have been called.
+    """
     if os.environ.get("TPU_SKIP_MDS_QUERY") != "1":
         raise MeshwrightError("libtpu would contact a metadata server. Call compile_offline first.")
     options: dict[str, Any] = {"num_slices": topology.slices} if topology.slices > 1 else {}

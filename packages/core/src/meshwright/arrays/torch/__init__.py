@@ -1,4 +1,4 @@
-"""The namespace for torch tensors."""
+"""The array namespace for PyTorch, and the thread-local modes that PyTorch kernels must know of."""
 
 import threading
 from contextlib import nullcontext
@@ -16,23 +16,25 @@ from meshwright.arrays.torch.host_copies import host_value as host_value
 __all__ = ["are_plain", "autocast", "exact", "is_concrete", "is_transformed", "recording", "selecting"]
 
 clip = torch.clamp  # The standard one is made of masks and copies.
-astype, zeros = standard.astype, torch.zeros  # Each layer calls these, and `__getattr__` is slow.
+# Each layer calls these two, and `__getattr__` is slow.
+astype = standard.astype
+zeros = torch.zeros
 
 
-class _Selecting(threading.local):
-    """On in a block that keeps only some results. A kernel that is then one custom op can be kept as a whole."""
-
+class _SelectiveCheckpointing(threading.local):
     is_on = False
 
 
-class _Recording(threading.local):
-    """While a step is recorded, a native kernel gives `launched` a function that repeats it, and its tensors."""
-
+class _LaunchRecorder(threading.local):
     launched: Any = None
 
 
-selecting = _Selecting()
-recording = _Recording()
+#: Its `is_on` is true under selective gradient checkpointing, in a block that saves only some results. A kernel should
+#: then run as one custom op, whose result can be saved as a whole.
+selecting = _SelectiveCheckpointing()
+#: While a step is recorded for replay on a CPU, its `launched` is a callback. A native kernel passes it a function
+#: that repeats the launch, and the launch's tensors.
+recording = _LaunchRecorder()
 
 
 def __getattr__(name: str) -> Any:
@@ -48,12 +50,10 @@ def stop_gradient(x: torch.Tensor) -> torch.Tensor:
 
 
 def lookup(table: Any, indices: torch.Tensor) -> torch.Tensor:
-    is_plain = indices.is_cpu or not is_local(indices)
-    rows = (
-        torch.asarray(table, device=indices.device)
-        if is_plain
-        else _uploaded(table.tobytes(), table.shape, indices.device)
-    )
+    if indices.is_cpu or not is_local(indices):
+        rows = torch.asarray(table, device=indices.device)
+    else:
+        rows = _device_table(table.tobytes(), table.shape, indices.device)
     if rows.shape[1:] != (2,) or torch.compiler.is_compiling():
         return rows[indices.long()]
     # Gathering a pair as one 64-bit word is five times faster on CPU than indexing rows.
@@ -63,8 +63,8 @@ def lookup(table: Any, indices: torch.Tensor) -> torch.Tensor:
 
 @cache
 @torch.inference_mode(False)
-def _uploaded(table: bytes, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
-    """Once, since the host waits for each upload."""
+def _device_table(table: bytes, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    """Upload a table only once, since the host waits for each upload."""
     return torch.frombuffer(bytearray(table), dtype=torch.float32).view(shape).to(device)
 
 
@@ -93,6 +93,11 @@ def device_kind(x: torch.Tensor) -> str:
 
 
 def is_concrete(x: torch.Tensor) -> bool:
+    """Whether a tensor's values can be read now: it is not on the meta device, and nothing is being compiled.
+
+    Args:
+        x: A tensor.
+    """
     return not (torch.compiler.is_compiling() or x.is_meta)
 
 
@@ -101,7 +106,11 @@ def is_local(x: torch.Tensor) -> bool:
 
 
 def are_plain(*values: Any) -> bool:
-    """Whether none is of a tensor subclass, which may have no memory of its own."""
+    """Whether no value is of a tensor subclass, such as DTensor, which may have no memory of its own.
+
+    Args:
+        *values: Anything. Only tensors count, and an `nn.Parameter` is plain.
+    """
     for x in values:
         if isinstance(x, torch.Tensor) and type(x) is not torch.Tensor and type(x) is not torch.nn.Parameter:
             return False
@@ -109,7 +118,7 @@ def are_plain(*values: Any) -> bool:
 
 
 def is_transformed() -> bool:
-    """Under `torch.func` or forward-mode autograd, which see through torch's own operations and through no kernel.
+    """Whether `torch.func` or forward-mode autograd is on, which work on torch's own operations and on no kernel.
 
     torch has no public way to ask.
     """
@@ -119,15 +128,20 @@ def is_transformed() -> bool:
 
 
 def exact(x: torch.Tensor) -> Any:
+    """A context that turns autocast off, so that matmuls keep their inputs' precision.
+
+    Args:
+        x: A tensor on the device whose autocast is meant.
+    """
     if not _autocasts(x):
         return nullcontext()
-    return (
-        torch.autocast(x.device.type, enabled=False) if torch.compiler.is_compiling() else _NoAutocast(device_kind(x))
-    )
+    if torch.compiler.is_compiling():
+        return torch.autocast(x.device.type, enabled=False)
+    return _NoAutocast(device_kind(x))
 
 
 class _NoAutocast:
-    """For eager code where it is on. torch's own context takes longer than a small op."""
+    """Turns autocast off in eager code where it is on. torch's own context takes longer than a small op."""
 
     def __init__(self, device: str) -> None:
         self.device = device
@@ -140,7 +154,11 @@ class _NoAutocast:
 
 
 def autocast(x: torch.Tensor) -> torch.Tensor:
-    """`x` in the dtype that autocast would give a product's input. Ops never cast by themselves."""
+    """Cast a tensor as autocast would cast a matmul's input. Ops never cast by themselves.
+
+    Args:
+        x: A floating tensor. In f64, or outside autocast, it is returned as it is.
+    """
     dtype = torch.get_autocast_dtype(device_kind(x)) if _autocasts(x) else x.dtype
     return x if x.dtype in (dtype, torch.float64) else x.to(dtype)
 
@@ -162,7 +180,9 @@ def gemm_as(dtype: torch.dtype, a: torch.Tensor, b: torch.Tensor, form: str = "n
 def gemm_add(total: torch.Tensor | None, a: torch.Tensor, b: torch.Tensor, form: str = "nn") -> torch.Tensor:
     a = a.T if form == "tn" else a
     b = b.T if form == "nt" else b
-    if total is None or total.dtype != a.dtype:
-        return a @ b if total is None else total.add_(a @ b)
-    # oneDNN, which takes the 16-bit products, would copy a result with gaps out and back.
+    if total is None:
+        return a @ b
+    if total.dtype != a.dtype:
+        return total.add_(a @ b)
+    # oneDNN, which takes the 16-bit matmuls, would copy a result with gaps out and back.
     return total.addmm_(a, b) if total.itemsize > 2 or total.is_contiguous() else total.addmm(a, b)

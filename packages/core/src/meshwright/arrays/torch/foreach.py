@@ -1,4 +1,4 @@
-"""An accelerator takes longer to launch the work on a small tensor than to do it, so an optimizer joins them."""
+"""Batched optimizer updates, since an accelerator takes longer to launch the work on a small tensor than to do it."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
@@ -9,40 +9,51 @@ from torch import Tensor
 
 __all__ = ["Arrays", "is_small", "update_together"]
 
-_SMALL = 2**18
-_MOST_JOINED = 64
-#: A parameter, its gradient and its state.
+_SMALL_ELEMENTS = 2**18
+_MAX_BATCH = 64
+#: A parameter, its gradient and its optimizer state.
 Arrays = tuple[Tensor, ...]
 
 
 def is_small(x: Tensor) -> bool:
-    """A CPU gains nothing from joining, and a compiler does it by itself."""
-    return not (x.is_cpu or torch.compiler.is_compiling()) and x.numel() <= _SMALL
+    """Whether a tensor is worth batching with others. A CPU gains nothing, and a compiler batches by itself.
+
+    Args:
+        x: A parameter, or a chunk of one.
+    """
+    return not (x.is_cpu or torch.compiler.is_compiling()) and x.numel() <= _SMALL_ELEMENTS
 
 
 def update_together(
     update: Callable[..., None], tensors: Iterable[tuple[Hashable, Arrays]], *, stacks: bool = False
 ) -> None:
-    """Call `update(kind, weight, gradient, *state)` on a few flat tensors that hold all of these.
+    """Update many small parameters in a few launches, by concatenating them and copying the results back.
 
     Args:
-        update: changes the weight and the state in place, and treats each element by itself.
-        tensors: each with its kind, such as its count of steps. Only those of one kind are joined.
-        stacks: join those of one shape along a new first axis, for an update that treats each tensor by itself.
+        update: Called as `update(kind, weight, gradient, *state)`. It changes the weight and the state in place, and
+            treats each element by itself.
+        tensors: Each parameter's kind, such as its count of steps, and its arrays. Only those of one kind are
+            batched.
+        stacks: Stack those of one shape along a new first axis, for an update that treats each tensor by itself.
     """
-    alike: dict[tuple[Any, ...], list[Arrays]] = defaultdict(list)
+    groups: dict[tuple[Any, ...], list[Arrays]] = defaultdict(list)
     for kind, arrays in tensors:
-        alike[kind, arrays[0].device, *((x.dtype, stacks and x.shape) for x in arrays)].append(arrays)
-    join = torch.stack if stacks else _flattened
-    for (kind, *_), members in alike.items():
-        for start in range(0, len(members), _MOST_JOINED):
-            weights, gradients, *states = zip(*members[start : start + _MOST_JOINED], strict=True)
-            weight, gradient, *state = (join(own) for own in (weights, gradients, *states))
+        layouts = [(x.dtype, x.shape if stacks else None) for x in arrays]
+        groups[kind, arrays[0].device, *layouts].append(arrays)
+    combine = torch.stack if stacks else _concat_flat
+    for (kind, *_), members in groups.items():
+        for start in range(0, len(members), _MAX_BATCH):
+            weights, gradients, *states = zip(*members[start : start + _MAX_BATCH], strict=True)
+            weight, gradient, *state = map(combine, (weights, gradients, *states))
             update(kind, weight, gradient, *state)
-            for own, joined in zip((weights, *states), (weight, *state), strict=True):
-                parts = joined.flatten().split([x.numel() for x in own])
-                torch._foreach_copy_(own, [part.view(x.shape) for part, x in zip(parts, own, strict=True)])
+            for originals, combined in zip((weights, *states), (weight, *state), strict=True):
+                _copy_back(combined, originals)
 
 
-def _flattened(tensors: Arrays) -> Tensor:
+def _copy_back(combined: Tensor, originals: Arrays) -> None:
+    parts = combined.flatten().split([x.numel() for x in originals])
+    torch._foreach_copy_(originals, [part.view(x.shape) for part, x in zip(parts, originals, strict=True)])
+
+
+def _concat_flat(tensors: Arrays) -> Tensor:
     return torch.cat([x.flatten() for x in tensors])

@@ -1,4 +1,7 @@
-"""An ordinary backward pass goes through the kernel. One with `create_graph` goes through torch's own operations."""
+"""Double backward for kernels.
+
+An ordinary backward pass goes through the kernel. One with `create_graph` goes through torch's own operations.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,44 +14,65 @@ __all__ = ["like_product", "like_reference"]
 
 
 def like_reference(y: Tensor, reference: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
-    """`y`, which a kernel that keeps its inputs has computed, and which equals `reference(*inputs)`."""
-    return _with_detour(y, partial(_through, reference), inputs, inputs)
+    """Give a kernel's result a second derivative, by way of the op's reference.
+
+    Args:
+        y: The kernel's result, which equals `reference(*inputs)`.
+        reference: The same function in torch's own operations.
+        *inputs: Its arguments. They are saved for the backward pass, so the kernel should be one that saves them too.
+    """
+    return _with_double_backward(y, partial(_reference_gradients, reference), inputs, saved=inputs)
 
 
 def like_product(y: Tensor, x: Tensor, weight: Callable[[torch.dtype], Tensor]) -> Tensor:
-    """`y`, which equals `x @ weight(dtype).T` for a frozen weight. `x` is not kept."""
-    return _with_detour(y, lambda dy: [dy @ weight(dy.dtype)], (x,), ())
+    """Give a kernel's matmul with a frozen weight a second derivative, without saving its input.
+
+    Args:
+        y: The kernel's result, which equals `x @ weight(dtype).T`.
+        x: The matmul's input.
+        weight: Returns the dense weight in a given dtype.
+    """
+
+    def gradients(grad_output: Tensor) -> list[Tensor]:
+        return [grad_output @ weight(grad_output.dtype)]
+
+    return _with_double_backward(y, gradients, (x,), saved=())
 
 
-def _with_detour(y: Tensor, gradients: Callable[..., Any], inputs: Sequence[Any], kept: Sequence[Any]) -> Tensor:
+def _with_double_backward(
+    y: Tensor, gradients: Callable[..., Any], inputs: Sequence[Any], saved: Sequence[Any]
+) -> Tensor:
+    """Under `create_graph`, the gradients of the `inputs` are then `gradients(grad_output, *saved)`."""
     if not y.requires_grad or torch.compiler.is_compiling():  # Compiled code has no second derivative at all.
         return y
-    result: Tensor = _apply(y, gradients, kept, *inputs)
+    result: Tensor = _apply(y, gradients, saved, *inputs)
     return result
 
 
-def _through(reference: Callable[..., Tensor], dy: Tensor, *inputs: Any) -> list[Tensor | None]:
+def _reference_gradients(reference: Callable[..., Tensor], grad_output: Tensor, *inputs: Any) -> list[Tensor | None]:
     # Views, so that each gets only its own gradient, even if one was computed from another.
     views: list[Any] = [x if x is None else x.view_as(x) for x in inputs]
-    wanted = [x is not None and x.requires_grad for x in views]
-    sources = [x for x, is_wanted in zip(views, wanted, strict=True) if is_wanted]
-    found = iter(torch.autograd.grad(reference(*views), sources, dy, create_graph=True))
-    return [next(found) if is_wanted else None for is_wanted in wanted]
+    needs_grad = [x is not None and x.requires_grad for x in views]
+    sources = [x for x, needed in zip(views, needs_grad, strict=True) if needed]
+    gradients = iter(torch.autograd.grad(reference(*views), sources, grad_output, create_graph=True))
+    return [next(gradients) if needed else None for needed in needs_grad]
 
 
-class _Detour(torch.autograd.Function):
+class _DoubleBackward(torch.autograd.Function):
+    """Passes the gradient on to the kernel's result, or under `create_graph` straight to the kernel's inputs."""
+
     @staticmethod
-    def forward(ctx: Any, y: Tensor, gradients: Callable[..., Any], kept: Sequence[Any], *inputs: Any) -> Tensor:
+    def forward(ctx: Any, y: Tensor, gradients: Callable[..., Any], saved: Sequence[Any], *inputs: Any) -> Tensor:
         ctx.gradients = gradients
-        ctx.count = len(inputs)
-        ctx.save_for_backward(*kept)
+        ctx.input_count = len(inputs)
+        ctx.save_for_backward(*saved)
         return y.detach()
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Any, ...]:
         if torch.is_grad_enabled():
-            return None, None, None, *ctx.gradients(dy, *ctx.saved_tensors)
-        return dy, None, None, *[None] * ctx.count
+            return None, None, None, *ctx.gradients(grad_output, *ctx.saved_tensors)
+        return grad_output, None, None, *[None] * ctx.input_count
 
 
-_apply: Any = _Detour.apply
+_apply: Any = _DoubleBackward.apply

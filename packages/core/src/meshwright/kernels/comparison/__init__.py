@@ -1,4 +1,4 @@
-"""Runs an op with one kernel on NumPy inputs, in any framework, and holds the results to the reference's."""
+"""Compares a kernel with its op's reference: runs both on NumPy inputs, in any framework, forward and backward."""
 
 import math
 import threading
@@ -13,7 +13,7 @@ from meshwright.arrays import Array
 from meshwright.kernels.timing import wall_seconds
 from meshwright.runtime.seeds import generator
 
-# A few roundings of a dtype, as a share of the result's norm.
+# A few roundings of a dtype, relative to the result's norm.
 _TOLERANCES = {"float32": 1e-5, "float16": 3e-3, "bfloat16": 2e-2}
 
 
@@ -37,12 +37,23 @@ class Sample:
 class Backend(Protocol):
     """How a framework runs a sample."""
 
-    def placing(self, device: str) -> AbstractContextManager[Callable[..., Any]]: ...
-    def with_gradients(self, call: Callable[..., tuple[Any, ...]], inputs: list[Any]) -> Callable[[], Any]: ...
-    def to_numpy(self, value: Any, /) -> Array: ...
-    def wait(self, results: Any, /) -> Any: ...
-    def hardware(self, device: str) -> str | None: ...
-    def traced(self, call: Callable[..., Any], *inputs: Any) -> list[tuple[str, Any]]: ...
+    def placing(self, device: str) -> AbstractContextManager[Callable[..., Any]]:
+        """A context that gives `place(array, dtype=None)`, which puts a NumPy array on the device."""
+
+    def with_gradients(self, call: Callable[..., tuple[Any, ...]], inputs: list[Any]) -> Callable[[], Any]:
+        """A function that returns the results of `call(*inputs)`, and then the inputs' gradients."""
+
+    def to_numpy(self, value: Any, /) -> Array:
+        """Copy an array to the host."""
+
+    def wait(self, results: Any, /) -> Any:
+        """Block until the device has computed these results."""
+
+    def hardware(self, device: str) -> str | None:
+        """The device and the framework's version, on which times depend. None where kernels are not timed."""
+
+    def traced(self, call: Callable[..., Any], *inputs: Any) -> list[tuple[str, Any]]:
+        """The name and the results of each other way in which the framework runs `call`, such as `jax.jit`."""
 
 
 def backend(framework: str) -> Backend:
@@ -59,30 +70,30 @@ def backend(framework: str) -> Backend:
     return numpy
 
 
-class _Checking(threading.local):
-    under_way = False
+class _FirstUseChecks(threading.local):
+    are_skipped = False
 
 
-checking = _Checking()
+first_use_checks = _FirstUseChecks()
 
 
 @contextmanager
 def skipping_first_use_checks() -> Iterator[None]:
-    """Kernels that are named inside serve unchecked."""
-    former = checking.under_way
-    checking.under_way = True
+    """A context in which kernels serve without their first-use check, as they must during that check."""
+    former = first_use_checks.are_skipped
+    first_use_checks.are_skipped = True
     try:
         yield
     finally:
-        checking.under_way = former
+        first_use_checks.are_skipped = former
 
 
 def compare(sample: Sample, kernel: str, framework: str, dtype: str, device: str) -> None:
     """Assert that a kernel's results and gradients equal the reference's."""
 
     def run(name: str) -> list[Array]:
-        with _bound(sample, name, framework, dtype, device) as both_passes:
-            return [backend(framework).to_numpy(x) for x in both_passes()]
+        with _forward_backward(sample, name, framework, dtype, device) as forward_backward:
+            return [backend(framework).to_numpy(x) for x in forward_backward()]
 
     for index, (got, wanted) in enumerate(zip(run(kernel), run("reference"), strict=True)):
         label = f"{sample.label}: array {index}"
@@ -95,8 +106,8 @@ def compare(sample: Sample, kernel: str, framework: str, dtype: str, device: str
 
 def seconds_of(sample: Sample, kernel: str, framework: str, dtype: str, device: str) -> float:
     """The time of the forward and backward passes together."""
-    with _bound(sample, kernel, framework, dtype, device) as both_passes:
-        return wall_seconds(both_passes, backend(framework).wait)
+    with _forward_backward(sample, kernel, framework, dtype, device) as forward_backward:
+        return wall_seconds(forward_backward, backend(framework).wait)
 
 
 def _tolerance(sample: Sample, input_dtype: str, result_dtype: str) -> float:
@@ -108,8 +119,10 @@ def _tolerance(sample: Sample, input_dtype: str, result_dtype: str) -> float:
 
 
 @contextmanager
-def _bound(sample: Sample, kernel: str, framework: str, dtype: str, device: str) -> Iterator[Callable[[], Any]]:
-    """Gives a function that finds the results, and then the gradients."""
+def _forward_backward(
+    sample: Sample, kernel: str, framework: str, dtype: str, device: str
+) -> Iterator[Callable[[], Any]]:
+    """A context that gives a function, which computes the sample's results and then its gradients."""
     runner = backend(framework)
     with skipping_first_use_checks(), runner.placing(device) as place:
         arguments = dict(sample.arguments)
@@ -131,7 +144,17 @@ def _bound(sample: Sample, kernel: str, framework: str, dtype: str, device: str)
 
 
 def assert_close(got: Array, wanted: Array, relative: float, absolute: float = 0.0, *, label: str = "") -> None:
-    """Assert |got - wanted| <= relative * |wanted| + absolute in the 2-norm. Infinities must be equal."""
+    """Assert that two arrays are close: |got - wanted| <= relative * |wanted| + absolute, in the 2-norm.
+
+    Args:
+        got: The array under test. It may be anything that NumPy converts.
+        wanted: The right values, of the same shape. Where they are infinite, `got` must be equal.
+        relative: The tolerance, relative to the norm of `wanted`.
+        absolute: A tolerance that is added to that.
+        label: What the error calls the array.
+
+    >>> assert_close([1.0, 2.001], [1.0, 2.0], 1e-3)
+    """
     got = np.asarray(got).astype(np.float64)
     wanted = np.asarray(wanted).astype(np.float64)
     assert got.shape == wanted.shape, f"{label} has shape {got.shape}, not {wanted.shape}"
@@ -143,5 +166,5 @@ def assert_close(got: Array, wanted: Array, relative: float, absolute: float = 0
 
 
 def cotangent(shape: tuple[int, ...]) -> Array:
-    """The fixed random weights with which a result of this shape enters the differentiated sum."""
+    """A fixed random `grad_output` for a result of this shape."""
     return generator(0, f"cotangent {shape}").standard_normal(shape).astype(np.float32)

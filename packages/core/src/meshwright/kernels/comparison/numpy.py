@@ -1,4 +1,4 @@
-"""Runs a kernel case in NumPy, which has no gradients."""
+"""Runs a sample in NumPy, which has no gradients."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +12,6 @@ to_numpy = np.asarray
 
 @contextmanager
 def placing(device: str) -> Iterator[Callable[..., Any]]:
-    """Gives the function that copies an array, in any dtype that is named."""
     yield np.array
 
 

@@ -1,4 +1,4 @@
-"""Differentiates a kernel case in PyTorch."""
+"""Runs a sample forward and backward in PyTorch."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,21 +14,22 @@ __all__ = ["hardware", "placing", "to_numpy", "traced", "wait", "with_gradients"
 
 @contextmanager
 def placing(device: str) -> Iterator[Callable[..., torch.Tensor]]:
-    """Gives the function that puts a NumPy array there, in any dtype that is named."""
-
-    def array(value: Any, dtype: str | None = None) -> torch.Tensor:
-        return from_numpy(value, find_device(device)) if dtype is None else cast(array(value.astype("float32")), dtype)
+    def place(value: Any, dtype: str | None = None) -> torch.Tensor:
+        if dtype is None:
+            return from_numpy(value, find_device(device))
+        return cast(place(value.astype("float32")), dtype)
 
     # The device's own thread for backward passes may be the one that waits for this.
     with torch.autograd.set_multithreading_enabled(False):
-        yield array
+        yield place
 
 
 def hardware(device: str) -> str | None:
-    """None where times mean nothing."""
-    found = find_device(device)
-    name_of = getattr(torch.get_device_module(found), "get_device_name", None)
-    return name_of and f"{name_of(found)}, torch {torch.__version__}"
+    target = find_device(device)
+    runtime = torch.get_device_module(target)
+    if not hasattr(runtime, "get_device_name"):  # As on a CPU, where times mean nothing.
+        return None
+    return f"{runtime.get_device_name(target)}, torch {torch.__version__}"
 
 
 def wait(results: list[torch.Tensor]) -> None:
@@ -37,14 +38,14 @@ def wait(results: list[torch.Tensor]) -> None:
 
 
 def traced(call: Callable[..., Any], *inputs: torch.Tensor) -> list[tuple[str, Any]]:
-    """None, since torch.compile runs eagerly what it cannot trace."""
+    """There is no other way, since torch.compile runs eagerly what it cannot trace."""
     return []
 
 
 def with_gradients(call: Callable[..., tuple[torch.Tensor, ...]], inputs: list[torch.Tensor]) -> Callable[[], Any]:
     cotangents: list[torch.Tensor] = []
 
-    def both() -> list[torch.Tensor]:
+    def forward_backward() -> list[torch.Tensor]:
         results = call(*(x.requires_grad_() for x in inputs))
         if not results[0].requires_grad:
             return [*results, *map(torch.zeros_like, inputs)]
@@ -52,4 +53,4 @@ def with_gradients(call: Callable[..., tuple[torch.Tensor, ...]], inputs: list[t
             cotangents.extend(torch.from_numpy(cotangent(tuple(y.shape))).to(y) for y in results)
         return [*results, *torch.autograd.grad(results, inputs, cotangents)]
 
-    return both
+    return forward_backward

@@ -1,4 +1,4 @@
-"""Attention's arguments, as the options of passes."""
+"""Attention's arguments, as the options of a `CustomVJP`."""
 
 from typing import Any, NamedTuple
 
@@ -8,12 +8,21 @@ from meshwright.arrays import Array, framework_of, is_array, namespace
 
 __all__ = ["FAR", "AttentionOptions", "attention_options"]
 
-#: No position comes near this, and sums of two stay below 2^31.
+#: The largest window. No position comes near it, and sums of two stay below 2^31.
 FAR = 2**29
 
 
 class AttentionOptions(NamedTuple):
-    """A window or soft-cap of 0 is none."""
+    """The constant arguments of an attention kernel.
+
+    Attributes:
+        causal: Whether a query sees no later key.
+        window: The sliding window's length, or 0 for none.
+        offset: The first query's position among the keys.
+        scale: Multiplies the scores.
+        softcap: The scores' soft cap, or 0 for none.
+        dropout: The dropout rate.
+    """
 
     causal: bool
     window: int
@@ -26,14 +35,34 @@ class AttentionOptions(NamedTuple):
 def attention_options(
     causal: bool, window: int | None, q_offset: Any, scale: float, softcap: float | None, dropout: float
 ) -> tuple[AttentionOptions, Array | None]:
-    """An offset that is an array comes apart from them, as one int32."""
+    """Convert the arguments of `ops.attention` to a kernel's constant options.
+
+    Args:
+        causal: Whether a query sees no later key.
+        window: The sliding window's length, or None.
+        q_offset: The first query's position among the keys: a number, or a scalar array.
+        scale: Multiplies the scores.
+        softcap: The scores' soft cap, or None.
+        dropout: The dropout rate.
+
+    Returns:
+        The options and None. If `q_offset` is a torch or JAX array, the options have 0 for it, and the second result
+        is that array, as one int32.
+    """
     offset = None
     if is_array(q_offset) and framework_of(q_offset) != "numpy":
         xp = namespace(q_offset)
         offset = xp.reshape(xp.astype(q_offset, xp.int32), (1,))
         q_offset = 0
-    numbers = float(scale), float(softcap or 0), float(dropout)
-    return AttentionOptions(causal, min(_as_int(window or 0), FAR), _as_int(q_offset), *numbers), offset
+    options = AttentionOptions(
+        causal=causal,
+        window=min(_as_int(window or 0), FAR),
+        offset=_as_int(q_offset),
+        scale=float(scale),
+        softcap=float(softcap or 0),
+        dropout=float(dropout),
+    )
+    return options, offset
 
 
 def _as_int(number: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The backend for `flax.nnx.Module`."""
+"""The modules' `Backend` for `flax.nnx.Module`, and what else JAX plugins do with such modules."""
 
 from collections.abc import Callable, Iterator
 from functools import cache, partial, wraps
@@ -31,17 +31,21 @@ __all__ = [
     "variables",
     "wrap_call",
 ]
+# The rest of `Backend`, through which plugins reach these. A type checker sees only what a module exports.
+__all__.extend(["CONTAINERS", "NAME", "abstract", "assign", "can_call", "cast", "children", "device_of", "fill"])
+__all__.extend(["free_bytes", "from_numpy", "kind_of", "local_devices", "move", "name_of", "set_child"])
+__all__.extend(["set_trainable", "spec_of", "stock_layout"])
 
 NAME = "jax"
-CONTAINERS = (nnx.List,)
+CONTAINERS: tuple[type, ...] = (nnx.List,)
 
 
 class Frozen(nnx.Variable[Any]):
-    """A parameter that does not train. `nnx.grad` and `wrt=nnx.Param` pass over it."""
+    """A frozen parameter, which does not train. `nnx.grad` and `wrt=nnx.Param` pass over it."""
 
 
 class Observed(nnx.Variable[Any]):
-    """Its "gradient" is something that the backward pass measured. A training step stores the largest in it."""
+    """A variable whose "gradient" is a statistic of the backward pass, such as an amax. A step stores the largest."""
 
 
 def children(module: Any) -> dict[str, Any]:
@@ -49,7 +53,15 @@ def children(module: Any) -> dict[str, Any]:
 
 
 def variables(module: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """Each parameter's path, the module that holds it, and its key there. A tied one recurs."""
+    """Iterate over a module's parameters, frozen ones too. A tied one recurs.
+
+    Args:
+        module: An NNX module.
+        prefix: That module's own path, with which all others begin.
+
+    Yields:
+        A parameter's path, the module that holds it, and its key there.
+    """
     for key, item in vars(module).items():
         if isinstance(item, nnx.Param | Frozen):
             yield join(prefix, str(key)), module, key
@@ -58,15 +70,20 @@ def variables(module: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
 
 
 def parameters(module: Any) -> dict[str, Parameter]:
-    found = {path: vars(owner)[key] for path, owner, key in variables(module)}
-    known = set(map(id, found.values()))
+    """All parameters of a module, frozen ones too, by path.
+
+    Args:
+        module: An NNX module. A parameter inside a plain list or dict raises a `UsageError`.
+    """
+    by_path = {path: vars(owner)[key] for path, owner, key in variables(module)}
+    known = set(map(id, by_path.values()))
     for path, node in nnx.iter_graph(module):
         if isinstance(node, nnx.Param) and id(node) not in known:
             place = ".".join(map(str, path))
             raise UsageError(
                 f"{place} is inside a plain list or dict, where it cannot be replaced. Use nnx.List or nnx.Dict."
             )
-    return {path: Parameter(item.get_value(), isinstance(item, nnx.Param), id(item)) for path, item in found.items()}
+    return {path: Parameter(item.get_value(), isinstance(item, nnx.Param), id(item)) for path, item in by_path.items()}
 
 
 def can_call(module: Any) -> bool:
@@ -85,47 +102,64 @@ def assign(module: Any, path: str, value: Any) -> None:
 
 
 def variable(module: Any, path: str) -> Any:
+    """The `nnx.Variable` at a path.
+
+    Args:
+        module: An NNX module.
+        path: The variable's dotted path in it.
+    """
     owner, _, name = path.rpartition(".")
-    return {str(key): item for key, item in vars(submodule(module, owner)).items()}[name]
+    attributes = {str(key): item for key, item in vars(submodule(module, owner)).items()}
+    return attributes[name]
 
 
 def is_sharded(value: Any) -> bool:
+    """Whether an array lies on a mesh of several devices, even if it is replicated there.
+
+    Args:
+        value: An array, which may be abstract. A traced one does not count as sharded.
+    """
     sharding = None if isinstance(value, jax.core.Tracer) else getattr(value, "sharding", None)
     return isinstance(getattr(sharding, "mesh", None), jax.sharding.Mesh) and value.sharding.num_devices > 1
 
 
 def fill(module: Any, path: str, read: Callable[[Index], Any], device: Any) -> None:
-    """Give a parameter its value. `read` is asked only for the parts on this process's devices."""
     target = variable(module, path).get_value()
 
     @cache  # Replicas share one read.
-    def part(bounds: tuple[tuple[int, ...], ...]) -> Any:
+    def read_bounds(bounds: tuple[tuple[int, ...], ...]) -> Any:
         return read(tuple(slice(*pair) for pair in bounds)).astype(target.dtype, copy=False)
 
-    def at(index: Any) -> Any:
-        return part(tuple(item.indices(size)[:2] for item, size in zip(index, target.shape, strict=True)))
+    def read_shard(index: Any) -> Any:
+        return read_bounds(tuple(item.indices(size)[:2] for item, size in zip(index, target.shape, strict=True)))
 
     if is_sharded(target):
-        assign(module, path, jax.make_array_from_callback(target.shape, target.sharding, at))
+        assign(module, path, jax.make_array_from_callback(target.shape, target.sharding, read_shard))
     else:
-        assign(module, path, from_numpy(at(whole(target.shape)), device))
-    part.cache_clear()
+        assign(module, path, from_numpy(read_shard(whole(target.shape)), device))
+    read_bounds.cache_clear()
 
 
 def wrap_call(module: Any, wrapper: Callable[..., Any]) -> None:
-    """Make `module(...)` call `wrapper(module, former_call, ...)`, where `former_call` takes the module too."""
+    """Wrap a module's `__call__`, in place.
+
+    Args:
+        module: An NNX module. It gets a subclass of the same name as its class.
+        wrapper: Called as `wrapper(module, former_call, ...)`, where `former_call` takes the module too.
+    """
     # NNX rebuilds a module from its class under every transform, so the class must carry this.
     base: Any = type(module)
-    object.__setattr__(module, "__class__", _wrapping(base, wrapper))
+    object.__setattr__(module, "__class__", _wrapped_class(base, wrapper))
 
 
 @cache
-def _wrapping(base: Any, wrapper: Callable[..., Any]) -> Any:
+def _wrapped_class(base: Any, wrapper: Callable[..., Any]) -> Any:
     @wraps(base.__call__)
     def call(self: nnx.Module, *args: Any, **kwargs: Any) -> Any:
         return wrapper(self, base.__call__, *args, **kwargs)
 
-    return type(base)(base.__name__, (base,), {"__call__": call, "__module__": base.__module__})
+    metaclass = type(base)
+    return metaclass(base.__name__, (base,), {"__call__": call, "__module__": base.__module__})
 
 
 def set_trainable(module: Any, paths: set[str]) -> None:
@@ -136,21 +170,25 @@ def set_trainable(module: Any, paths: set[str]) -> None:
     for _, owner, key, old in places:
         kind: Any = nnx.Param if id(old) in trained else Frozen
         if not isinstance(old, kind):
-            set_child(
-                owner, str(key), changed.setdefault(id(old), kind.from_metadata(old.get_value(), old.get_metadata()))
-            )
+            new = kind.from_metadata(old.get_value(), old.get_metadata())
+            set_child(owner, str(key), changed.setdefault(id(old), new))  # Tied paths share one new variable.
 
 
-def own_spec(holder: Any) -> Any:
-    """The `PartitionSpec` that a variable was annotated with, as by `nnx.with_partitioning`, or None."""
-    annotation = holder.get_metadata().get("out_sharding")
+def own_spec(parameter: Any) -> Any:
+    """The `PartitionSpec` that a variable was annotated with, as by `nnx.with_partitioning`, or None.
+
+    Args:
+        parameter: An `nnx.Variable`.
+    """
+    annotation = parameter.get_metadata().get("out_sharding")
     if not annotation:
         return None
-    if is_sharded(value := holder.get_value()):  # Flax has applied it, under axis rules that may have ended since.
+    value = parameter.get_value()
+    if is_sharded(value):  # Flax has applied it, under axis rules that may have ended since.
         return value.sharding.spec
     if isinstance(annotation, jax.NamedSharding):
         return annotation.spec
-    return nnx.get_partition_spec(holder).get_value()
+    return nnx.get_partition_spec(parameter).get_value()
 
 
 def abstract(shape: tuple[int, ...], dtype: str) -> Any:
@@ -158,15 +196,29 @@ def abstract(shape: tuple[int, ...], dtype: str) -> Any:
 
 
 def is_abstract(value: Any) -> bool:
+    """Whether an array is a `jax.ShapeDtypeStruct`, which has no values.
+
+    Args:
+        value: An array.
+    """
     return isinstance(value, jax.ShapeDtypeStruct)
 
 
 def is_absent(device: Any) -> bool:
-    """Whether it is only a device of a topology, to compile for."""
+    """Whether a device is compile-only: it belongs to a topology that this machine does not have.
+
+    Args:
+        device: A JAX device.
+    """
     return bool(device.client.runtime_type == "compile_only_runtime")
 
 
 def is_key(value: Any) -> bool:
+    """Whether an array holds PRNG keys.
+
+    Args:
+        value: A JAX array, which may be abstract.
+    """
     return bool(jnp.issubdtype(value.dtype, jax.dtypes.prng_key))
 
 
@@ -179,18 +231,28 @@ def from_numpy(value: Any, device: Any) -> Any:
 
 
 def to_numpy(value: Any, at: tuple[int, ...] = ()) -> Any:
-    """`value[at]`. If it is sharded over several processes, all must ask for it."""
+    """Convert an array to NumPy. If it is sharded over several processes, all must call this.
+
+    Args:
+        value: A JAX array.
+        at: Indices along its leading axes, to convert only `value[at]`.
+    """
     if is_sharded(value):
-        return np.asarray(_gathered(value, at, value.sharding.mesh).addressable_data(0))
+        return np.asarray(_replicate(value, at, value.sharding.mesh).addressable_data(0))
     return np.asarray(value[at] if at else value)
 
 
 @partial(jax.jit, static_argnums=2)
-def _gathered(value: Any, at: tuple[int, ...], mesh: Any) -> Any:
+def _replicate(value: Any, at: tuple[int, ...], mesh: Any) -> Any:
     return jax.lax.with_sharding_constraint(value[at], jax.NamedSharding(mesh, jax.P()))
 
 
 def find_device(name: str) -> Any:
+    """This process's JAX device of that name, or a `UsageError` that lists those that there are.
+
+    Args:
+        name: As in the plan's `device`: "auto", "cpu", "cuda:1" and so on.
+    """
     if name == "auto":
         return jax.local_devices()[0]
     kind, _, index = name.partition(":")
@@ -210,14 +272,17 @@ def name_of(device: Any) -> str:
 
 
 def free_bytes(device: Any) -> int:
-    """What this process could still allocate there. A device that cannot say shares the host's memory."""
-    counts = device.memory_stats() or {}
-    return int(counts["bytes_limit"] - counts["bytes_in_use"]) if "bytes_limit" in counts else host_memory.free_bytes()
+    stats = device.memory_stats() or {}
+    if "bytes_limit" not in stats:
+        return host_memory.free_bytes()
+    return int(stats["bytes_limit"] - stats["bytes_in_use"])
 
 
 def device_of(value: Any) -> Any:
     """None for an array on a mesh, beside which a new one must not be tied to a single device."""
-    return None if isinstance(value, jax.core.Tracer) or is_sharded(value) else next(iter(jnp.asarray(value).devices()))
+    if isinstance(value, jax.core.Tracer) or is_sharded(value):
+        return None
+    return next(iter(jnp.asarray(value).devices()))
 
 
 def kind_of(device: Any) -> str:
@@ -225,6 +290,11 @@ def kind_of(device: Any) -> str:
 
 
 def has_bf16(device: Any) -> bool:
+    """Whether a device has native bf16 matmuls.
+
+    Args:
+        device: A JAX device.
+    """
     if device.platform == "gpu":
         major = str(device.compute_capability).partition(".")[0]
         return not major.isdigit() or int(major) >= 8
@@ -241,6 +311,7 @@ def move(module: Any, device: Any) -> None:
 def spec_of(value: Any) -> tuple[tuple[str, ...], ...]:
     """For each dimension, the mesh axes that split it."""
     spec: list[tuple[str, ...]] = [()] * value.ndim
-    for dimension, axes in enumerate(getattr(getattr(value, "sharding", None), "spec", ())):
+    sharding = getattr(value, "sharding", None)
+    for dimension, axes in enumerate(getattr(sharding, "spec", ())):
         spec[dimension] = (axes,) if isinstance(axes, str) else tuple(axes or ())
     return tuple(spec)

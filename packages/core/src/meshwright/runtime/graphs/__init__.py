@@ -1,1 +1,1 @@
-"""Captures a device's work as a graph, and replays it."""
+"""Graph capture: records a device's work as a graph, and replays it."""

@@ -1,7 +1,7 @@
 """CUDA graphs of a model's steps.
 
-A step is first rehearsed eagerly, which compiles and tunes its kernels and notes what it reads through `host_value`.
-A capture is given those values again. A step that needs the host in any other way is not captured.
+A step first runs eagerly as a warm-up, which compiles and tunes its kernels and records what it reads through
+`host_value`. The capture is given those values again. A step that needs the host in any other way is not captured.
 """
 
 import gc
@@ -24,66 +24,100 @@ __all__ = ["Graph", "Watch", "capture", "has_graphs", "rehearsal"]
 
 _log = logging.getLogger("meshwright.graphs")
 _ATEN: Any = torch.ops.aten
-_INDEXING = {_ATEN.index, _ATEN.index_put, _ATEN.index_put_, _ATEN._index_put_impl_}
-_READING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_INDEXING_OPS = {_ATEN.index, _ATEN.index_put, _ATEN.index_put_, _ATEN._index_put_impl_}
+_SYNCING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 # The allocators keep a pointer to a graph whose capture never ended.
-_spoilt: list[Any] = []
+_failed_graphs: list[Any] = []
 
 
 def has_graphs(device: torch.device) -> bool:
+    """Whether a device supports CUDA graphs.
+
+    Args:
+        device: A torch device.
+    """
     return hasattr(torch.get_device_module(device), "CUDAGraph")
 
 
 class Watch:
-    """What a graph of this model takes for constant."""
+    """Checks cheaply, before each replay, what a CUDA graph of a model takes for constant.
+
+    Args:
+        model: The model. Its modules are listed once.
+    """
 
     def __init__(self, model: nn.Module) -> None:
-        everywhere: Any = nn.modules.module
-        self._hooks = [getattr(everywhere, f"_global{name}") for name in _HOOKS]
-        self._hooks += [getattr(module, name) for module in model.modules() for name in _HOOKS]
-        self._holders = [held for module in model.modules() for held in (module._parameters, module._buffers) if held]
+        modules = list(model.modules())
+        self._hooks = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
+        self._hooks += [getattr(module, name) for module in modules for name in _HOOKS]
+        self._tensors = [tensors for module in modules for tensors in (module._parameters, module._buffers) if tensors]
 
     def has_hooks(self) -> bool:
-        """A hook needs its Python."""
+        """Whether any of the modules has a hook now, which a replay would skip."""
         return any(self._hooks)
 
     def addresses(self) -> list[int]:
-        return [x.data_ptr() for held in self._holders for x in held.values() if x is not None]
+        """The addresses of the parameters and buffers now. A graph is stale once they change."""
+        return [x.data_ptr() for tensors in self._tensors for x in tensors.values() if x is not None]
 
 
 @dataclass(frozen=True)
 class Graph:
+    """A captured step.
+
+    Attributes:
+        graph: The `torch.cuda.CUDAGraph`.
+        inputs: The static tensors from which it reads.
+        result: The static tensor to which it writes. The next replay of any graph in its memory pool overwrites it.
+    """
+
     graph: Any
     inputs: list[Tensor]
-    #: The next replay of any graph in its pool writes over it.
     result: Tensor
 
     def replay(self, *inputs: Tensor) -> Tensor:
-        for own, given in zip(self.inputs, inputs, strict=True):
-            own.copy_(given)
+        """Run the step again, and return a copy of its result.
+
+        Args:
+            *inputs: Tensors of the shapes that it was captured with.
+        """
+        for static, given in zip(self.inputs, inputs, strict=True):
+            static.copy_(given)
         self.graph.replay()
         return self.result.clone()
 
 
 @contextmanager
 def rehearsal() -> Iterator[list[int]]:
-    """Gives the list of the values that the step inside reads, for `capture`."""
-    host_reads.noted = values = list[int]()
+    """A context for a step's warm-up. It gives the list of the values that the step reads, for `capture`."""
+    values: list[int] = []
+    host_reads.recorded = values
     try:
         yield values
     finally:
-        host_reads.noted = None
+        host_reads.recorded = None
 
 
 def capture(step: Callable[..., Tensor], inputs: Sequence[Tensor], values: list[int], pool: Any = None) -> Graph | None:
-    """The graph of `step(*inputs)`, of which nothing has run yet. None if the step cannot be one."""
-    own = [x.clone() for x in inputs]
+    """Capture `step(*inputs)` as a CUDA graph. None of its work runs until the graph is replayed.
+
+    Args:
+        step: The function, which has been warmed up.
+        inputs: Its arguments, which are copied.
+        values: What `rehearsal` recorded in the warm-up.
+        pool: Another graph's memory pool to share. By default it gets its own.
+
+    Returns:
+        The graph. None if the step waits for the device or draws random numbers on the host, or if CUDA refuses.
+    """
+    static_inputs = [x.clone() for x in inputs]
     random_state = torch.get_rng_state()
-    host_reads.foretold = iter(values)
+    host_reads.replayed = iter(values)
     try:
-        with _capturing(own[0].device, pool) as graph, _RefuseWaits():  # type: ignore[no-untyped-call]
-            result = step(*own)
+        device = static_inputs[0].device
+        with _capturing(device, pool) as graph, _RefuseSyncs():  # type: ignore[no-untyped-call]
+            result = step(*static_inputs)
         if not torch.equal(random_state, torch.get_rng_state()):
             raise RuntimeError("it draws random numbers on the host")
     except RuntimeError as error:
@@ -91,8 +125,8 @@ def capture(step: Callable[..., Tensor], inputs: Sequence[Tensor], values: list[
         torch.set_rng_state(random_state)
         return None
     finally:
-        host_reads.foretold = None
-    return Graph(graph, own, result)
+        host_reads.replayed = None
+    return Graph(graph, static_inputs, result)
 
 
 @contextmanager
@@ -118,16 +152,16 @@ def _capturing(device: torch.device, pool: Any) -> Iterator[Any]:
                 raise
 
 
-def _recover(device: torch.device, spoilt: Any, pool: Any) -> None:
+def _recover(device: torch.device, failed: Any, pool: Any) -> None:
     """CUDA has refused the capture, and torch's allocator and generator still take it to be under way."""
-    _spoilt.append(spoilt)
+    _failed_graphs.append(failed)
     runtime = torch.get_device_module(device)
     with suppress(RuntimeError):
         torch._C._cuda_endAllocateToPool(device.index, pool)
-    fresh = runtime.CUDAGraph()
-    fresh.capture_begin(capture_error_mode="thread_local")
+    dummy = runtime.CUDAGraph()
+    dummy.capture_begin(capture_error_mode="thread_local")
     torch.zeros((), device=device)
-    fresh.capture_end()
+    dummy.capture_end()
 
 
 @cache
@@ -136,14 +170,14 @@ def _side_stream(device: torch.device) -> Any:
     return torch.get_device_module(device).Stream(device)
 
 
-class _RefuseWaits(TorchDispatchMode):
-    """Raises before CUDA would, whose own error spoils the capture's stream and generator."""
+class _RefuseSyncs(TorchDispatchMode):
+    """Raises at an op that waits for the device. CUDA's own error would spoil the capture's stream and generator."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.overloadpacket in _INDEXING:
-            waits = any(index is not None and index.dtype == torch.bool for index in args[1])
+        if op.overloadpacket in _INDEXING_OPS:
+            syncs = any(index is not None and index.dtype == torch.bool for index in args[1])
         else:
-            waits = not _READING.isdisjoint(op.tags)
-        if waits and any(isinstance(x, Tensor) and not x.is_cpu for x in tree_leaves(args)):
+            syncs = not _SYNCING_TAGS.isdisjoint(op.tags)
+        if syncs and any(isinstance(x, Tensor) and not x.is_cpu for x in tree_leaves(args)):
             raise RuntimeError(f"{op} waits for the device")
         return op(*args, **kwargs or {})

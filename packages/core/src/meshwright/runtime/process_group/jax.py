@@ -1,4 +1,4 @@
-"""The processes of jax.distributed."""
+"""The process group of jax.distributed."""
 
 import os
 from typing import Any
@@ -11,23 +11,31 @@ from meshwright.errors import UsageError, summary
 from meshwright.runtime.process_group import ProcessGroup
 from meshwright.world import World, endpoint
 
-__all__ = ["join"]
+__all__ = ["find", "join"]
 
 
 def find() -> ProcessGroup:
+    """The process group of jax.distributed, or this process alone if that is not initialized."""
     if not jax.distributed.is_initialized():
         return ProcessGroup()
     return ProcessGroup(jax.process_index(), jax.process_count(), multihost_utils.process_allgather)
 
 
 def join(device: str, world: World) -> None:
-    """Start jax.distributed, unless it has started or this process is alone."""
-    if jax.distributed.is_initialized() or not (world.size > 1 or (world.delegated and device != "cpu")):
+    """Initialize jax.distributed, unless that is done or this process is alone. JAX must have made no array yet.
+
+    Args:
+        device: The plan's `device`.
+        world: This process's rank, and where the processes meet.
+    """
+    has_others = world.size > 1 or (world.delegated and device != "cpu")
+    if jax.distributed.is_initialized() or not has_others:
         return
     settings: dict[str, Any] = {}
     if not world.delegated:
         # torchrun listens on the port itself.
-        coordinator = endpoint(world.address, world.port + ("TORCHELASTIC_RUN_ID" in os.environ))
+        port = world.port + 1 if "TORCHELASTIC_RUN_ID" in os.environ else world.port
+        coordinator = endpoint(world.address, port)
         settings = {
             "coordinator_address": coordinator,
             "coordinator_bind_address": coordinator if world.address == World.address else None,

@@ -1,4 +1,4 @@
-"""For `bench kernels`: kernels are checked, and timed beside their peers and the device's ceilings."""
+"""Kernel benchmarks, for `bench kernels`: kernels are checked, and timed beside baselines and the device's roofline."""
 
 import json
 from collections.abc import Callable, Iterable, Sequence
@@ -17,7 +17,15 @@ Work = Callable[[], Any]
 
 
 class Workload(NamedTuple):
-    """`operations` and `bytes` are the least that it needs."""
+    """One piece of work to time.
+
+    Attributes:
+        name: Its label in the report.
+        ours: Does the work with our kernel.
+        peers: The baselines, by name: other ways to do the same work.
+        operations: The fewest floating-point operations that it needs.
+        bytes: The fewest bytes that it must read and write.
+    """
 
     name: str
     ours: Work
@@ -29,6 +37,17 @@ class Workload(NamedTuple):
 def check_all(
     ops: Sequence[str], kernel: str, framework: str, serves: Callable[[KernelCase], bool] | None = None
 ) -> dict[str, Any]:
+    """Check a kernel in bf16 on the shared cases of several ops, and go on after a failure.
+
+    Args:
+        ops: The ops' names.
+        kernel: The kernel's name.
+        framework: "torch" or "jax".
+        serves: Says which cases to run. By default, all.
+
+    Returns:
+        For the report, the number of cases that were `checked`, and a line for each of the `failures`.
+    """
     checked = 0
     failures = []
     for op in ops:
@@ -45,49 +64,69 @@ def check_all(
 def race(
     workloads: Iterable[Workload], ceilings: dict[str, float], seconds: Callable[[Work], float], rounds: int = 1
 ) -> dict[str, Any]:
-    """`ceilings` has the most `operations` and `bytes` in a second. A ratio is the median of those of the rounds."""
+    """Time our kernel and its baselines on each workload.
+
+    Args:
+        workloads: What to time.
+        ceilings: The device's roofline: the most `operations` and `bytes` in a second.
+        seconds: Times one piece of work.
+        rounds: How often each is timed, in turns. Times and ratios are the medians of the rounds'.
+
+    Returns:
+        For the report, the `ceilings`, the `results`, and `notes` on baselines that did not run.
+    """
     results = []
     notes = []
     for workload in workloads:
         click.echo(f"Timing {workload.name}", err=True)
-        times = list[float]()
-        found = {name: list[float]() for name in workload.peers}
+        times: list[float] = []
+        speedups: dict[str, list[float]] = {name: [] for name in workload.peers}
         for _ in range(rounds):
             times.append(seconds(workload.ours))
-            for name in list(found):
+            for name in list(speedups):
                 try:
-                    found[name].append(seconds(workload.peers[name]) / times[-1])
+                    speedups[name].append(seconds(workload.peers[name]) / times[-1])
                 except (RuntimeError, ValueError) as error:
                     notes.append(f"{name} did not run {workload.name} ({summary(error)}).")
-                    del found[name]
+                    del speedups[name]
         ours = median(times)
-        ratios = {name: median(each) for name, each in found.items()}
-        least = max(workload.operations / ceilings["operations"], workload.bytes / ceilings["bytes"])
-        results.append({"name": workload.name, "seconds": ours, "share_of_ceiling": least / ours, "ratios": ratios})
+        ratios = {name: median(values) for name, values in speedups.items()}
+        roofline = max(workload.operations / ceilings["operations"], workload.bytes / ceilings["bytes"])
+        results.append({"name": workload.name, "seconds": ours, "share_of_ceiling": roofline / ours, "ratios": ratios})
     return {"ceilings": ceilings, "results": results, "notes": notes}
 
 
 def print_times(report: dict[str, Any]) -> None:
-    products = report["ceilings"]["operations"] / 1e9
-    copies = report["ceilings"]["bytes"] / 1e9
-    click.echo(
-        f"{report['device']}: {products:,.0f} GFLOP/s in {report.get('dtype', 'bf16')}, memory at {copies:,.0f} GB/s"
-    )
+    """Print a benchmark's times as a table.
+
+    Args:
+        report: The results of `check_all` and `race`, with the `device`'s name and perhaps a `dtype`.
+    """
+    gigaflops = report["ceilings"]["operations"] / 1e9
+    gigabytes = report["ceilings"]["bytes"] / 1e9
+    dtype = report.get("dtype", "bf16")
+    click.echo(f"{report['device']}: {gigaflops:,.0f} GFLOP/s in {dtype}, memory at {gigabytes:,.0f} GB/s")
     click.echo(f"{report['checked']} cases equal the reference.\n")
     click.echo(f"{'':<52}{'µs':>9}{'ceiling':>9}  speed over the peers'")
     for row in report["results"]:
-        peers = ", ".join(f"{ratio:.2f} x {name}" for name, ratio in row["ratios"].items())
-        click.echo(f"{row['name']:<52}{1e6 * row['seconds']:9,.1f}{row['share_of_ceiling']:9.0%}  {peers}")
+        speedups = ", ".join(f"{ratio:.2f} x {name}" for name, ratio in row["ratios"].items())
+        click.echo(f"{row['name']:<52}{1e6 * row['seconds']:9,.1f}{row['share_of_ceiling']:9.0%}  {speedups}")
     for note in report["notes"]:
         click.echo(note)
 
 
-def show(report: dict[str, Any], as_json: bool, print_it: Callable[[dict[str, Any]], None]) -> None:
-    """The whole report first, and then its failures as an error."""
+def show(report: dict[str, Any], as_json: bool, print_text: Callable[[dict[str, Any]], None]) -> None:
+    """Print a benchmark's whole report, and then raise its failures as an error.
+
+    Args:
+        report: JSON values, with the libraries' `versions` and the `failures`.
+        as_json: Print it as one JSON value.
+        print_text: Prints it otherwise, as `print_times` does.
+    """
     if as_json:
         click.echo(json.dumps(report))
     else:
-        click.echo(", ".join(map(" ".join, report["versions"].items())))
-        print_it(report)
+        click.echo(", ".join(f"{name} {version}" for name, version in report["versions"].items()))
+        print_text(report)
     if report["failures"]:
         raise MeshwrightError("\n".join(["These failed:", *report["failures"]]))

@@ -1,6 +1,6 @@
-"""Workloads in PyTorch."""
+"""Kernel benchmarks' workloads in PyTorch."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,18 +12,28 @@ __all__ = ["both_passes"]
 
 
 def both_passes(
-    name: str, ours: Any, peers: dict[str, Any], inputs: list[torch.Tensor], **needs: tuple[float, float]
+    name: str, ours: Any, baselines: dict[str, Any], inputs: list[torch.Tensor], **costs: tuple[float, float]
 ) -> Iterator[Workload]:
-    """For a race: the forward pass, and then both."""
-    trained = [x.detach().requires_grad_() for x in inputs]
-    dy = torch.randn_like(ours(*inputs))
+    """Two workloads for a differentiable function: its forward pass, and its forward and backward passes.
+
+    Args:
+        name: Their label in the report.
+        ours: The function, with our kernel.
+        baselines: Other implementations, by name.
+        inputs: The arguments, which all get gradients.
+        **costs: A workload's `operations` and `bytes`, each as a pair: without the backward pass, and with it.
+    """
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    grad_output = torch.randn_like(ours(*inputs))
 
     def forward(function: Any) -> Work:
         return partial(function, *inputs)
 
-    def both(function: Any) -> Work:
-        return lambda: torch.autograd.grad(function(*trained), trained, dy)
+    def forward_backward(function: Any) -> Work:
+        return lambda: torch.autograd.grad(function(*leaves), leaves, grad_output)
 
-    for place, (label, bind) in enumerate((("", forward), (", with backward", both))):
-        least = {key: values[place] for key, values in needs.items()}
-        yield Workload(name + label, bind(ours), {peer: bind(each) for peer, each in peers.items()}, **least)
+    def workload(label: str, bind: Callable[[Any], Work], cost: dict[str, float]) -> Workload:
+        return Workload(label, bind(ours), {key: bind(baseline) for key, baseline in baselines.items()}, **cost)
+
+    yield workload(name, forward, {key: cost for key, (cost, _) in costs.items()})
+    yield workload(f"{name}, with backward", forward_backward, {key: cost for key, (_, cost) in costs.items()})

@@ -1,8 +1,8 @@
-"""The suites' tiny transformer. Its parts are written once, and take a framework's half of this folder as `half`."""
+"""The suites' tiny transformer. Its modules are written once, and are built from a `Backend`'s layers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from meshwright import ops
 from meshwright.arrays import Array, namespace
 from meshwright.experts import mix
 from meshwright.linear import LayerAxes, LinearLayout, dense_layout
+from meshwright.runtime.run import Run
 from meshwright.runtime.seeds import generator
 
 _WIDTH = 32
@@ -17,18 +18,45 @@ _HEADS = 4
 _HIDDEN = 48
 _EXPERTS = 4
 _VOCAB = 40
-#: The most is below the gradients' norms, so that every step clips.
-RATE, MOMENTUM, MOST = 0.5, 0.9, 0.2
+LEARNING_RATE = 0.5
+MOMENTUM = 0.9
+#: Below the gradients' norms, so that every step clips.
+MAX_NORM = 0.2
 
 
-def _drawn(name: str, *shape: int) -> Array:
+class Backend(Protocol):
+    """A framework's layers, which are given their weights as NumPy arrays, and its training loop."""
+
+    def module(self, part: type) -> type:
+        """Make one of the classes below a module of the framework."""
+
+    def module_list(self, modules: list[Any]) -> Any: ...
+    def parameter(self, value: Any) -> Any: ...
+    def linear(self, weight: Any, bias: Any = None) -> Any: ...
+    def embedding(self, weight: Any) -> Any: ...
+
+    def train(self, run: Run, model: Any, steps: Iterable[list[Any]]) -> Iterator[tuple[float, float]]:
+        """Train with SGD, on a list of micro-batches for each step. Yields each step's loss and gradient norm."""
+
+
+def backend(framework: str) -> Backend:
+    if framework == "torch":
+        from . import torch
+
+        return torch
+    from . import jax
+
+    return jax
+
+
+def _random_weight(name: str, *shape: int) -> Array:
     return generator(0, name).standard_normal(shape, np.float32) * np.float32(shape[-1] ** -0.5)
 
 
 class Attention:
-    def __init__(self, half: Any) -> None:
+    def __init__(self, framework: Backend) -> None:
         super().__init__()
-        self.q, self.k, self.v, self.o = (half.linear(_drawn(name, _WIDTH, _WIDTH)) for name in "qkvo")
+        self.q, self.k, self.v, self.o = (framework.linear(_random_weight(name, _WIDTH, _WIDTH)) for name in "qkvo")
 
     def layer_axes(self) -> LayerAxes:
         layers = {"q": ("heads", None), "k": ("kv_heads", None), "v": ("kv_heads", None), "o": (None, "heads")}
@@ -40,10 +68,10 @@ class Attention:
 
 
 class MLP:
-    def __init__(self, half: Any) -> None:
+    def __init__(self, framework: Backend) -> None:
         super().__init__()
-        self.up = half.linear(_drawn("up", _HIDDEN, _WIDTH), _drawn("up bias", _HIDDEN))
-        self.down = half.linear(_drawn("down", _WIDTH, _HIDDEN), _drawn("down bias", _WIDTH))
+        self.up = framework.linear(_random_weight("up", _HIDDEN, _WIDTH), _random_weight("up bias", _HIDDEN))
+        self.down = framework.linear(_random_weight("down", _WIDTH, _HIDDEN), _random_weight("down bias", _WIDTH))
 
     def layer_axes(self) -> LayerAxes:
         return LayerAxes({"up": ("mlp", None), "down": (None, "mlp")}, takes_parts=True)
@@ -55,9 +83,9 @@ class MLP:
 class Stack:
     """One linear layer for each expert."""
 
-    def __init__(self, half: Any, weight: Array) -> None:
+    def __init__(self, framework: Backend, weight: Array) -> None:
         super().__init__()
-        self.weight = half.parameter(weight)
+        self.weight = framework.parameter(weight)
         self.layout = replace(dense_layout(weight.shape, bias=False), grouped=True)
 
     def linear_layout(self) -> LinearLayout:
@@ -68,10 +96,12 @@ class Stack:
 
 
 class Experts:
-    def __init__(self, half: Any) -> None:
+    def __init__(self, framework: Backend) -> None:
         super().__init__()
-        self.gate, self.up = (half.module(Stack)(half, _drawn(n, _EXPERTS, _HIDDEN, _WIDTH)) for n in ("gates", "ups"))
-        self.down = half.module(Stack)(half, _drawn("downs", _EXPERTS, _WIDTH, _HIDDEN))
+        stack = framework.module(Stack)
+        self.gate = stack(framework, _random_weight("gates", _EXPERTS, _HIDDEN, _WIDTH))
+        self.up = stack(framework, _random_weight("ups", _EXPERTS, _HIDDEN, _WIDTH))
+        self.down = stack(framework, _random_weight("downs", _EXPERTS, _WIDTH, _HIDDEN))
 
     def expert_layers(self) -> tuple[str, str, str]:
         return "gate", "up", "down"
@@ -86,21 +116,23 @@ class Experts:
 class Mixture:
     """A token's id chooses its experts, so that rounding cannot."""
 
-    def __init__(self, half: Any) -> None:
+    def __init__(self, framework: Backend) -> None:
         super().__init__()
-        self.experts = half.module(Experts)(half)
+        self.experts = framework.module(Experts)(framework)
 
     def forward(self, x: Array, tokens: Array) -> Array:
         xp = namespace(x)
-        return self.experts(x, xp.stack([tokens, tokens // 7], axis=-1) % _EXPERTS, xp.tanh(x[..., :2]))
+        chosen = xp.stack([tokens, tokens // 7], axis=-1) % _EXPERTS
+        weights = xp.tanh(x[..., :2])
+        return self.experts(x, chosen, weights)
 
 
 class Model:
-    def __init__(self, half: Any) -> None:
+    def __init__(self, framework: Backend) -> None:
         super().__init__()
-        self.embed = half.embedding(_drawn("embed", _VOCAB, _WIDTH))
-        self.layers = half.List([half.module(kind)(half) for kind in (Attention, MLP, Mixture)])
-        self.head = half.linear(_drawn("head", 8, _WIDTH))
+        self.embed = framework.embedding(_random_weight("embed", _VOCAB, _WIDTH))
+        self.layers = framework.module_list([framework.module(kind)(framework) for kind in (Attention, MLP, Mixture)])
+        self.head = framework.linear(_random_weight("head", 8, _WIDTH))
 
     def forward(self, tokens: Array, targets: Array) -> Array:
         """Each token's loss."""
@@ -111,9 +143,10 @@ class Model:
 
 
 def batches() -> Iterator[list[tuple[Array, Array, Array]]]:
-    """For each step, two micro-batches of tokens, targets and the places that count, which rows have unequally."""
+    """For each step, two micro-batches of tokens, targets and a loss mask. The sequences have unequal counts."""
     rng = generator(0, "batches")
     for _ in range(3):
         tokens = rng.integers(0, _VOCAB, (2, 4, 16), np.int32)
         targets = rng.standard_normal((2, 4, 16, 8), np.float32)
-        yield list(zip(tokens, targets, rng.random((2, 4, 16)) < np.linspace(0.2, 1, 4)[:, None], strict=True))
+        loss_mask = rng.random((2, 4, 16)) < np.linspace(0.2, 1, 4)[:, None]
+        yield list(zip(tokens, targets, loss_mask, strict=True))

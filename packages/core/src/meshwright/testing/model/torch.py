@@ -7,14 +7,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from meshwright.testing.model import MOMENTUM, MOST, RATE
-
-List = nn.ModuleList
+from meshwright.runtime.run import Run
+from meshwright.testing.model import LEARNING_RATE, MAX_NORM, MOMENTUM
 
 
 @cache
 def module(part: type) -> type:
     return type(part.__name__, (part, nn.Module), {})
+
+
+def module_list(modules: list[Any]) -> nn.ModuleList:
+    return nn.ModuleList(modules)
 
 
 def parameter(value: Any) -> nn.Parameter:
@@ -34,17 +37,17 @@ def embedding(weight: Any) -> nn.Embedding:
     return layer
 
 
-def train(run: Any, model: nn.Module, steps: Iterable[list[Any]]) -> Iterator[tuple[float, float]]:
-    """Each step's loss and gradient norm."""
-    optimizer = torch.optim.SGD(model.parameters(), RATE, MOMENTUM)
+def train(run: Run, model: nn.Module, steps: Iterable[list[Any]]) -> Iterator[tuple[float, float]]:
+    optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE, MOMENTUM)
     for batches in steps:
         total = 0.0
         for number, batch in enumerate(batches, 1):
-            tokens, targets, counted = run.shard_batch(batch)
+            tokens, targets, loss_mask = run.shard_batch(batch)
             with run.accumulating(model, more=number < len(batches)):
-                (loss := run.mean(model(tokens, targets), counted)).backward()
+                loss = run.mean(model(tokens, targets), loss_mask)
+                loss.backward()
             total += loss.item()
-        norm = run.clip_gradients(model, MOST)
+        norm = run.clip_gradients(model, MAX_NORM)
         optimizer.step()
         optimizer.zero_grad()
         yield total, float(norm)
