@@ -7,7 +7,15 @@ import meshwright as mw
 from meshwright.descriptions import Choice, Section
 from meshwright.interfaces import Quantizer
 from meshwright.options import Names, Options, PlanPath
+from meshwright.registry import registry
 from meshwright.testing import installed
+
+
+@pytest.fixture(autouse=True)
+def only_core(monkeypatch):
+    """Hides the other plugins, so that these tests see the same whether or not those are installed."""
+    monkeypatch.setattr(registry(), "plugins", [plugin for plugin in registry().plugins if plugin.name == "core"])
+    monkeypatch.setattr(registry(), "cache", {})
 
 
 @pytest.fixture
@@ -48,6 +56,7 @@ class Steps(Quantizer):
 
 @pytest.fixture
 def garden(plugin):
+    """Installs a plugin with a plain section, a section of choices, and a quantizer."""
     sections = [
         Section("garden", Garden),
         Section("rounding", Quantizer, choices="quantizers", optional=True, default="steps"),

@@ -31,30 +31,39 @@ class Forks(Executor):
 
     def run(self, function, *args):
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-        forking, ranks, results, errors = multiprocessing.get_context("fork"), {}, {}, []
+            port = probe.getsockname()[1]
+        world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(self.workers)}
+        forking = multiprocessing.get_context("fork")
+        ranks = {}
         with ExitStack() as stack:
             for rank in range(self.workers):
-                variables = world | {"WORLD_SIZE": str(self.workers)} | {"RANK": str(rank)}
-                ours, theirs = forking.Pipe(duplex=False)
-                given = {} if self.flaw == "no variables" else variables
-                (process := forking.Process(target=work, args=(function, args, given, theirs))).start()
-                theirs.close()
-                ranks[ours] = rank
+                variables = {} if self.flaw == "no variables" else world | {"RANK": str(rank)}
+                receiver, sender = forking.Pipe(duplex=False)
+                process = forking.Process(target=work, args=(function, args, variables, sender))
+                process.start()
+                sender.close()
+                ranks[receiver] = rank
                 stack.callback(process.join if self.flaw == "waits" else process.kill)
                 if self.flaw == "in turn":
                     process.join()
-            while ranks and not errors:
-                pipe = wait(list(ranks))[0]
-                try:
-                    result = pipe.recv()
-                except EOFError:
-                    result = None if self.flaw == "misses deaths" else mw.MeshwrightError("A worker died.")
-                results[ranks.pop(pipe)] = result
-                errors += [result] * isinstance(result, Exception)
-        if errors:
-            raise RuntimeError("A worker failed.") if self.flaw == "hides the cause" else errors[0]
-        return list(results.values()) if self.flaw == "by ending" else [results[rank] for rank in sorted(results)]
+            results = self.collect(ranks)
+        if self.flaw == "by ending":
+            return list(results.values())
+        return [results[rank] for rank in sorted(results)]
+
+    def collect(self, ranks):
+        """The results by rank, in the order of their arrival. It raises at the first error."""
+        results = {}
+        while ranks:
+            pipe = wait(list(ranks))[0]
+            try:
+                result = pipe.recv()
+            except EOFError:
+                result = None if self.flaw == "misses deaths" else mw.MeshwrightError("A worker died.")
+            if isinstance(result, Exception):
+                raise RuntimeError("A worker failed.") if self.flaw == "hides the cause" else result
+            results[ranks.pop(pipe)] = result
+        return results
 
 
 def verdict(flaw):
@@ -66,7 +75,9 @@ def verdict(flaw):
 
 
 if __name__ == "__main__":
-    sections = [Section("executor", Executor, choices="executors")] * ("executor" not in registry().names("sections"))
+    sections = []
+    if "executor" not in registry().names("sections"):
+        sections.append(Section("executor", Executor, choices="executors"))
     hooks = {"meshwright_sections": lambda: sections, "meshwright_executors": lambda: [Choice("forks", Forks)]}
     with installed(SimpleNamespace(MESHWRIGHT_API=1, **{name: mw.hookimpl(hook) for name, hook in hooks.items()})):
         print(json.dumps(list(map(verdict, sys.argv[1:]))))

@@ -18,11 +18,12 @@ from meshwright.ops import _attention, _norm
 from meshwright.testing import installed
 
 
-def providing(op, **kernels):
-    found = [
-        Kernel(name, f, op=op, frameworks=("torch", "jax"), priority=99, checked=True) for name, f in kernels.items()
+def providing(op, **functions):
+    kernels = [
+        Kernel(name, function, op=op, frameworks=("torch", "jax"), priority=99, checked=True)
+        for name, function in functions.items()
     ]
-    return installed(types.SimpleNamespace(MESHWRIGHT_API=1, meshwright_kernels=mw.hookimpl(lambda: found)))
+    return installed(types.SimpleNamespace(MESHWRIGHT_API=1, meshwright_kernels=mw.hookimpl(lambda: kernels)))
 
 
 def wrong_gradient(x, *args, **kwargs):
@@ -54,14 +55,20 @@ def test_a_kernel_that_fails_is_set_aside_with_a_warning(kernel, why, array, wra
 
 def test_one_that_passes_is_checked_once():
     shapes = []
-    with providing("norm", right=lambda x, *a, **k: (shapes.append(tuple(x.shape)), _norm.reference(x, *a, **k))[1]):
+
+    def right(x, *args, **kwargs):
+        shapes.append(tuple(x.shape))
+        return _norm.reference(x, *args, **kwargs)
+
+    with providing("norm", right=right):
         for width in (5, 5, 6):
             mw.ops.norm(torch.ones(width))
     assert shapes == [(16, 5), (5,), (5,), (6,)]
 
 
 def test_of_two_equals_the_faster_serves_and_the_choice_is_kept(monkeypatch, tmp_path):
-    calls, clock = [], [0.0]
+    calls = []
+    clock = [0.0]
 
     def taking(seconds):
         def kernel(*args, **kwargs):
@@ -79,7 +86,8 @@ def test_of_two_equals_the_faster_serves_and_the_choice_is_kept(monkeypatch, tmp
         calls.clear()
         with providing("attention", a=taking(2), b=taking(1), c=taking(3)):
             mw.ops.attention(*torch.ones(3, 1, 2, 1, 4))
-        assert (calls[-1], len(calls) > 4) == (1, is_timed)
+        assert calls[-1] == 1
+        assert (len(calls) > 4) == is_timed
 
 
 def test_a_damaged_or_unwritable_cache_only_costs_a_measurement(monkeypatch, tmp_path, caplog):
@@ -106,5 +114,5 @@ def test_attentions_gradients_can_come_from_another_kernel():
         )
     for wanted, found in zip(plain, mixed, strict=True):
         assert torch.equal(found, wanted)
-        slopes = (torch.autograd.grad(y[:, 2:].sum(), q, retain_graph=True)[0] for y in (found, 2 * wanted))
-        torch.testing.assert_close(*slopes)
+        gradients = (torch.autograd.grad(y[:, 2:].sum(), q, retain_graph=True)[0] for y in (found, 2 * wanted))
+        torch.testing.assert_close(*gradients)

@@ -13,7 +13,12 @@ pytestmark = pytest.mark.usefixtures("garden")
 
 def noting(name, stage, section="garden", log=None):
     def transform(preparation):
-        return lambda: log.append(name) if log is not None else preparation.changed(f"layers.{len(name)}", name)
+        def work():
+            preparation.changed(f"layers.{len(name)}", name)
+            if log is not None:
+                log.append(name)
+
+        return work
 
     return Transform(name, transform, stage=stage, section=section)
 
@@ -55,9 +60,9 @@ def test_mistakes_are_refused(call, words):
 
 
 def test_layouts_give_each_parameters_axes():
-    ours, flax = layout_of(nn.Linear(3, 5)), layout_of(nnx.Linear(3, 5, rngs=nnx.Rngs(0)))
-    assert [(x.in_features, x.out_features) for x in (ours, flax)] == [(3, 5), (3, 5)]
-    weights = [x.parameters["weight"] for x in (ours, flax)]
+    layouts = [layout_of(nn.Linear(3, 5)), layout_of(nnx.Linear(3, 5, rngs=nnx.Rngs(0)))]
+    assert [(layout.in_features, layout.out_features) for layout in layouts] == [(3, 5), (3, 5)]
+    weights = [layout.parameters["weight"] for layout in layouts]
     assert [(w.path, w.out_axis, w.in_axis) for w in weights] == [("weight", -2, -1), ("kernel", -1, -2)]
 
 

@@ -53,7 +53,8 @@ def test_a_record_passes_through_both_frameworks_transforms():
 
 
 def test_frozen_is_optional_and_replace_names_a_mistake():
-    (inner := Inner(1)).value = 2
+    inner = Inner(1)
+    inner.value = 2
     with pytest.raises(AttributeError):
         Outer(inner).x = 2
     with pytest.raises(mw.UsageError, match=r"no field pover\. Did you mean power"):
@@ -74,44 +75,38 @@ assert jax.tree.leaves(a) == torch.utils._pytree.tree_leaves(a) == [1]
 
 
 def draw(rng, depth=0):
+    """A random tree of every kind of container and leaf."""
     bits = rng.integers(0, 256, (rng.integers(0, 3), 8), np.uint8)
-    leaves = [
-        *(
-            None,
-            True,
-            2**70,
-            -0.0,
-            0.1,
-            float("inf"),
-            float("nan"),
-            "é\ud800",
-            b"\xff",
-            Path("a"),
-            Mode.FAST,
-            frozenset({1}),
-        ),
-        *(np.float32(0.1), bits.view(np.float64).T, bits.view(ml_dtypes.bfloat16), bits > 9, jax.random.key(3)),
-        *(
-            torch.tensor(bits.view(np.int16)).view(torch.bfloat16),
-            torch.tensor(0.1),
-            jnp.asarray(bits.view(ml_dtypes.float8_e5m2)),
-        ),
-    ]
+    numbers = [True, 2**70, -0.0, 0.1, float("inf"), float("nan")]
+    objects = [None, "é\ud800", b"\xff", Path("a"), Mode.FAST, frozenset({1})]
+    numpy_arrays = [np.float32(0.1), bits.view(np.float64).T, bits.view(ml_dtypes.bfloat16), bits > 9]
+    tensors = [torch.tensor(bits.view(np.int16)).view(torch.bfloat16), torch.tensor(0.1)]
+    jax_arrays = [jax.random.key(3), jnp.asarray(bits.view(ml_dtypes.float8_e5m2))]
+    leaves = [*numbers, *objects, *numpy_arrays, *tensors, *jax_arrays]
     if depth > 2 or rng.random() < 0.3:
         return leaves[rng.integers(len(leaves))]
     items = [draw(rng, depth + 1) for _ in range(3)]
-    return [items, tuple(items), dict(zip((1, "dict", (2, None)), items, strict=True)), Inner(items)][rng.integers(4)]
+    containers = [items, tuple(items), dict(zip((1, "dict", (2, None)), items, strict=True)), Inner(items)]
+    return containers[rng.integers(len(containers))]
 
 
 def exactly(x):
+    """A value that is equal only for trees with the same types and bits."""
     if isinstance(x, torch.Tensor):
-        return type(x), x.dtype, x.shape, x.reshape(-1).view(torch.uint8).tolist() if x.numel() else []
+        data = x.reshape(-1).view(torch.uint8).tolist() if x.numel() else []
+        return type(x), x.dtype, x.shape, data
     if hasattr(x, "dtype"):
-        return type(x), x.dtype, x.shape, np.asarray(jax.random.key_data(x) if "key" in str(x.dtype) else x).tobytes()
-    if isinstance(x, list | tuple | dict | mw.Record):
-        items = vars(x).items() if isinstance(x, mw.Record) else x.items() if isinstance(x, dict) else enumerate(x)
-        return type(x), sorted((repr(key), exactly(item)) for key, item in items)
-    return type(x), repr(x)
+        values = jax.random.key_data(x) if "key" in str(x.dtype) else x
+        return type(x), x.dtype, x.shape, np.asarray(values).tobytes()
+    if isinstance(x, mw.Record):
+        items = vars(x).items()
+    elif isinstance(x, dict):
+        items = x.items()
+    elif isinstance(x, list | tuple):
+        items = enumerate(x)
+    else:
+        return type(x), repr(x)
+    return type(x), sorted((repr(key), exactly(item)) for key, item in items)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -139,9 +134,13 @@ def test_what_would_not_come_back_is_refused():
 
 
 def test_paths_and_containers():
-    pair, state = namedtuple("pair", "a b"), nnx.state(nnx.Linear(1, 1, rngs=nnx.Rngs(0)))
+    pair = namedtuple("pair", "a b")
+    state = nnx.state(nnx.Linear(1, 1, rngs=nnx.Rngs(0)))
     tree = OrderedDict(z=[pair(torch.ones(1), "text")], model=state, own=Outer(np.ones(1)))
     assert list(mw.trees.flatten(tree)) == ["z.0.a", "z.0.b", "model.bias", "model.kernel", "own.x", "own.rest"]
     paths = mw.trees.map_arrays(lambda path, _: path, tree, is_leaf=lambda node: isinstance(node, Outer))
-    assert (type(paths), paths["z"], paths["own"] is tree["own"]) == (OrderedDict, [pair("z.0.a", "text")], True)
-    assert (type(paths["model"]["bias"]), paths["model"]["bias"].get_value()) == (nnx.Param, "model.bias")
+    assert type(paths) is OrderedDict
+    assert paths["z"] == [pair("z.0.a", "text")]
+    assert paths["own"] is tree["own"]
+    assert type(paths["model"]["bias"]) is nnx.Param
+    assert paths["model"]["bias"].get_value() == "model.bias"

@@ -1,5 +1,6 @@
 """The references, against torch's own functions and against values worked out from the definitions."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -27,7 +28,10 @@ def assert_same_with_gradients(got, wanted, inputs):
 
 
 def test_attention_equals_torchs():
-    q, k, v, bias = random(2, 5, 6, 8), random(2, 9, 2, 8), random(2, 9, 2, 4), random(6, 5, 9)
+    q = random(2, 5, 6, 8)
+    k = random(2, 9, 2, 8)
+    v = random(2, 9, 2, 4)
+    bias = random(6, 5, 9)
     segments = torch.tensor([[1] * 6 + [2] * 3, [1] * 9])
     got = ops.attention(q, k, v, window=3, segment_ids=segments[:, 4:], kv_segment_ids=segments, bias=bias, **REFERENCE)
     allowed = torch.ones(9, 9).tril().triu(-2).bool() & (segments[:, :, None] == segments[:, None, :])
@@ -37,20 +41,24 @@ def test_attention_equals_torchs():
 
 
 def test_bias_comes_after_scale_and_softcap():
-    q, k, bias = np.full((1, 1, 1, 1), 3.0), np.float64([2, 0]).reshape(1, 2, 1, 1), np.float64([5, 1])
+    q = np.full((1, 1, 1, 1), 3.0)
+    k = np.float64([2, 0]).reshape(1, 2, 1, 1)
+    bias = np.float64([5, 1])
     lse = ops.attention(q, k, k, scale=0.5, softcap=2.0, bias=bias, return_lse=True)[1]
     assert lse.item() == pytest.approx(np.logaddexp(2 * np.tanh(3 / 2) + 5, 1))
 
 
-def test_a_row_that_sees_nothing_gives_zeros_and_zero_gradients():
-    q, k = random(1, 3, 1, 4), random(1, 2, 1, 4)
+def test_a_query_that_sees_nothing_gives_zeros_and_zero_gradients():
+    q = random(1, 3, 1, 4)
+    k = random(1, 2, 1, 4)
     output, lse = ops.attention(q, k, k, causal=True, return_lse=True, **REFERENCE)
     dq, dk = torch.autograd.grad((output[:, 0].sum(), lse[:, 0].sum()), (q, k))
     assert (output[0, 0].abs().sum(), lse[0, 0, 0], dq.abs().sum(), dk.abs().sum()) == (0, -torch.inf, 0, 0)
 
 
 def test_key_shards_combine_through_offsets_and_lse():
-    q, k = random(1, 6, 2, 4), random(1, 6, 1, 4)
+    q = random(1, 6, 2, 4)
+    k = random(1, 6, 1, 4)
     parts = [
         ops.attention(q, x, x, causal=True, q_offset=-at, return_lse=True, **REFERENCE)
         for at, x in ((0, k[:, :2]), (2, k[:, 2:]))
@@ -61,7 +69,8 @@ def test_key_shards_combine_through_offsets_and_lse():
 
 
 def test_dropout_drops_its_share_rescales_and_follows_the_seed():
-    q, v = np.zeros((2, 200, 2, 1)), np.tile(np.eye(200)[None, :, None], (2, 1, 2, 1))
+    q = np.zeros((2, 200, 2, 1))
+    v = np.tile(np.eye(200)[None, :, None], (2, 1, 2, 1))
     one, again, other = (200 * ops.attention(q, q, v, dropout=0.25, seed=seed) for seed in (1, 1, 2))
     assert np.unique(one.round(6)).tolist() == [0, round(4 / 3, 6)]
     assert (one == 0).mean() == pytest.approx(0.25, abs=0.005)
@@ -71,7 +80,9 @@ def test_dropout_drops_its_share_rescales_and_follows_the_seed():
 
 
 def test_norms_equal_torchs():
-    x, weight, bias = random(3, 7), random(7), random(1, 7)[0]
+    x = random(3, 7)
+    weight = random(7)
+    bias = random(1, 7)[0]
     got = ops.norm(x, weight, zero_centered=True, **REFERENCE)
     assert_same_with_gradients(got, functional.rms_norm(x, (7,), weight + 1, 1e-6), (x, weight))
     got = ops.norm(x, weight, bias, kind="layernorm", eps=0.1, **REFERENCE)
@@ -88,27 +99,32 @@ def test_norms_equal_torchs():
     ],
 )
 def test_gated_activations_equal_torchs(name, theirs):
-    gate, up = random(3, 7), random(1, 3, 7)[0]
+    gate = random(3, 7)
+    up = random(1, 3, 7)[0]
     assert_same_with_gradients(
         ops.gated_activation(gate, up, activation=name, **REFERENCE), theirs(gate) * up, (gate, up)
     )
 
 
 @pytest.mark.parametrize(("interleaved", "real", "imaginary"), [(False, [0, 1], [2, 3]), (True, [0, 2], [1, 3])])
-def test_rotary_is_a_complex_product(interleaved, real, imaginary):
-    x, angles = random(2, 3, 2, 6).detach().numpy(), random(3, 2).detach().numpy()
+def test_rotary_is_a_complex_multiplication(interleaved, real, imaginary):
+    x = random(2, 3, 2, 6).detach().numpy()
+    angles = random(3, 2).detach().numpy()
     got = ops.rotary(x, np.cos(angles), np.sin(angles), interleaved=interleaved)
-    turned = (x[..., real] + 1j * x[..., imaginary]) * np.exp(1j * angles)[:, None]
-    assert_close(got[..., real + imaginary + [4, 5]], np.concatenate([turned.real, turned.imag, x[..., 4:]], -1), 1e-12)
+    rotated = (x[..., real] + 1j * x[..., imaginary]) * np.exp(1j * angles)[:, None]
+    assert_close(
+        got[..., real + imaginary + [4, 5]], np.concatenate([rotated.real, rotated.imag, x[..., 4:]], -1), 1e-12
+    )
 
 
 def test_linear_cross_entropy_equals_torchs_and_combines_over_shards():
-    x, weight, bias, targets = random(5, 4), random(67, 4), random(67), torch.tensor([0, 66, -100, 30, 29])
+    x = random(5, 4)
+    weight = random(67, 4)
+    bias = random(67)
+    targets = torch.tensor([0, 66, -100, 30, 29])
     logits = 2 * torch.tanh(0.7 * functional.linear(x, weight, bias) / 2)
-    wanted, options = (
-        functional.cross_entropy(logits, targets, reduction="none"),
-        {"scale": 0.7, "softcap": 2.0, **REFERENCE},
-    )
+    wanted = functional.cross_entropy(logits, targets, reduction="none")
+    options = {"scale": 0.7, "softcap": 2.0, **REFERENCE}
     shards = [
         ops.linear_cross_entropy(x, weight[a:b], targets, bias=bias[a:b], vocab_offset=a, return_lse=True, **options)
         for a, b in ((0, 30), (30, 67))
@@ -147,7 +163,8 @@ def test_every_framework_gives_the_same_answer_in_kind(case):
         result = getattr(ops, case.op)(
             **{k: array(v) if isinstance(v, np.ndarray) else v for k, v in values.items()}, **REFERENCE
         )
-        result = result[0] if isinstance(result, tuple) else result
+        if isinstance(result, tuple):
+            result = result[0]
         assert type(result) is type(array(np.zeros(1)))
         return result
 
@@ -183,33 +200,33 @@ def test_bad_arguments_are_refused(call, words):
 
 
 def test_f32_references_ask_xla_for_full_precision():
-    import jax
-
     text = jax.jit(jax.grad(lambda q: ops.attention(q, q, q, **REFERENCE).sum())).lower(jnp.asarray(Q)).as_text()
     assert text.count("dot_general") == text.count("precision = [HIGHEST, HIGHEST]") > 0
 
 
-def test_softmax_and_the_fp8_product_equal_torchs():
-    x, mask = torch.randn(2, 3, 4, 6), torch.rand(4, 6) < 0.9
+def test_softmax_and_the_fp8_matmul_equal_torchs():
+    x = torch.randn(2, 3, 4, 6)
+    mask = torch.rand(4, 6) < 0.9
     mask[:, 0] = True
     wanted = torch.softmax((0.3 * x).masked_fill(~(mask & torch.ones(4, 6).tril(2).bool()), -torch.inf), -1)
     assert_close(ops.softmax(x, scale=0.3, mask=mask, causal=True, **REFERENCE), wanted, 1e-6)
-    a, b, scales = x[0, 0].to(torch.float8_e5m2), x[1, 0, :3].to(torch.float8_e4m3fn), torch.rand(4)
+    a = x[0, 0].to(torch.float8_e5m2)
+    b = x[1, 0, :3].to(torch.float8_e4m3fn)
+    scales = torch.rand(4)
     found = ops.scaled_matmul(a, b, scales, torch.tensor(2.0), dtype="f32", **REFERENCE)
     assert_close(found, (a.double() * scales[:, None]) @ (2 * b.double()).T, 1e-6)
 
 
 @pytest.mark.parametrize("case", [case for case in kernel_cases("decode_attention") if not case.quantized], ids=str)
-def test_decoding_equals_attention_over_each_rows_own_keys(case):
+def test_decoding_equals_attention_over_each_sequences_own_keys(case):
     given = {name: np.float32(x) for name, x in case.inputs.items()}
     found = ops.decode_attention(**given, **case.arguments, **REFERENCE)
     options = {name: x for name, x in case.arguments.items() if name not in ("lengths", "pages")}
     for row, length in enumerate(case.arguments["lengths"]):
         pages = case.arguments["pages"][row] if "pages" in case.arguments else [row]
         k, v = (np.concatenate(given[name][pages])[None, :length] for name in "kv")
-        wanted = (
-            ops.attention(given["q"][row][None], k, v, causal=True, **options, **REFERENCE)[0]
-            if length
-            else 0 * found[row]
-        )
+        if length:
+            wanted = ops.attention(given["q"][row][None], k, v, causal=True, **options, **REFERENCE)[0]
+        else:
+            wanted = 0 * found[row]
         assert_close(found[row], wanted, 1e-5)

@@ -4,9 +4,8 @@ import pytest
 from meshwright.state_map import Piece, StateMap
 
 RNG = np.random.default_rng(0)
-FILES = {name: RNG.random((2, 3)) for name in ("0.gate", "0.up", "1.gate", "1.up", "conv", "qk")} | {
-    "one": np.array(2.0)
-}
+FILES = {name: RNG.random((2, 3)) for name in ("0.gate", "0.up", "1.gate", "1.up", "conv", "qk")}
+FILES["one"] = np.array(2.0)
 MAP = StateMap(
     [
         *(
@@ -53,8 +52,15 @@ def test_a_box_is_read_without_reading_more(seed):
             Piece(f"b{i}", "live", (i,), region=(slice(4, 7),), part=(slice(None), slice(2, 5)), transposed=True),
         )
     )
-    index, sizes = tuple(slice(*sorted(map(int, rng.integers(0, size + 1, 2)))) for size in (3, 7, 5)), []
-    found = state.read_live("live", index, lambda name, box: sizes.append(files[name][box].size) or files[name][box])
+    bounds = [sorted(rng.integers(0, size + 1, 2).tolist()) for size in (3, 7, 5)]
+    index = tuple(slice(start, stop) for start, stop in bounds)
+    sizes = []
+
+    def read(name, box):
+        sizes.append(files[name][box].size)
+        return files[name][box]
+
+    found = state.read_live("live", index, read)
     assert np.array_equal(found, state.to_live("live", files.__getitem__)[index])
     assert sum(sizes) == found.size
     shapes = {name: value.shape for name, value in files.items()}

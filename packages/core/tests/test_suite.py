@@ -23,7 +23,9 @@ def kernel(function, framework="torch", **options):
 
 @pytest.mark.parametrize("framework", ["numpy", "torch"])
 def test_a_sound_kernel_passes_and_what_it_declines_is_returned(plugin, framework):
-    declines = lambda call: "it has no layernorm" if "layernorm" in call.features else None  # noqa: E731
+    def declines(call):
+        return "it has no layernorm" if "layernorm" in call.features else None
+
     with installed(plugin(kernels=kernel(norm, framework, declines=declines))):
         declined = check_kernels("mine", dtypes=["bfloat16"])
     assert len(declined) == 3
@@ -57,7 +59,8 @@ class Pairs(Quantizer):
     def quantize(self, weight):
         xp = mw.namespace(weight)
         even = xp.astype(xp.concat([weight, 0 * weight[..., : weight.shape[-1] % 2]], axis=-1), xp.float32)
-        scales = self.scales(pairs := xp.reshape(even, (*weight.shape[:-1], -1, 2)))
+        pairs = xp.reshape(even, (*weight.shape[:-1], -1, 2))
+        scales = self.scales(pairs)
         codes = xp.round(pairs * (1 / xp.where(scales > 0, scales, 1))[..., None])
         return xp.reshape(xp.astype(codes, xp.int8), even.shape), scales
 
@@ -114,7 +117,8 @@ def test_a_sound_quantizer_passes_under_its_own_name(plugin):
 class Memory(Storage):
     def __init__(self, location, options):
         super().__init__(location, options)
-        self.files, self.locks = options["files"], options["locks"]
+        self.files = options["files"]
+        self.locks = options["locks"]
 
     def sizes(self, folder=""):
         return {name: len(data) for name, data in self.files.items() if name.startswith(folder and f"{folder}/")}
@@ -164,7 +168,8 @@ BROKEN_STORAGES = {
 
 
 def test_a_sound_storage_passes_and_is_left_empty():
-    check_storage(Memory, "memory://runs", {"files": (files := {}), "locks": []})
+    files = {}
+    check_storage(Memory, "memory://runs", {"files": files, "locks": []})
     assert files == {}
 
 
