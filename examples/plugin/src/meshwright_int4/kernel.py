@@ -1,4 +1,4 @@
-"""A product that expands a few rows of the weight at a time, so that inference never holds the dense whole."""
+"""A matmul that dequantizes a few rows of the weight at a time, so that inference never holds all of it dense."""
 
 from meshwright import QuantizedArray, namespace
 from meshwright.arrays import Array

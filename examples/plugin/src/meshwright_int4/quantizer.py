@@ -21,7 +21,7 @@ class Int4(Quantizer):
         *rows, width = weight.shape
         padding = xp.zeros((*rows, -width % self.block_size), dtype=xp.float32, device=xp.device_of(weight))
         blocks = xp.reshape(xp.concat([xp.astype(weight, xp.float32), padding], axis=-1), (*rows, -1, self.block_size))
-        # Products with reciprocals, since XLA would turn these quotients into them and get other bits.
+        # Multiply by reciprocals, since XLA would turn these divisions into that and get other bits.
         scales = xp.max(xp.abs(blocks), axis=-1) * (1 / 7)
         numbers = xp.round(blocks * (1 / xp.where(scales > 0, scales, 1))[..., None])
         pairs = xp.reshape(xp.astype(numbers + 8, xp.uint8), (*rows, -1, 2))
