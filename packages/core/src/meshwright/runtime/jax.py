@@ -64,6 +64,3 @@ class JaxRun(Run):
     def replicated(self) -> Any:
         """The sharding of an array that is replicated on all of the run's devices."""
         return jax.sharding.make_single_device_sharding(self.device)
-
-
-RUN = JaxRun

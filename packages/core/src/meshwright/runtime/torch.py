@@ -132,6 +132,3 @@ class TorchRun(Run):
             values = torch.linalg.vector_norm(widen(values), dim=-1)
         total: Tensor = widen(values).square().sum().to(self.device)
         return total
-
-
-RUN = TorchRun
