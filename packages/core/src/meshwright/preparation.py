@@ -77,7 +77,7 @@ class Preparation:
         device: Where the model will be.
         has_bf16: Whether that device has bf16 matmuls.
         run: The started run, or None outside `start`.
-        whole_rows: Why the model needs each sequence on one device, which rules out sequence parallelism, or None.
+        whole_rows: Why the model needs each sequence on one device, so that `sp` cannot work, or None.
         keep_dense: By path, why a parameter will train in full. A transform adds to it while it checks the plan, so
             that the earlier stages leave those parameters alone.
         stage: The stage that is at work.

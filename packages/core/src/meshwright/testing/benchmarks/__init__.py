@@ -22,7 +22,7 @@ class Workload(NamedTuple):
     Attributes:
         name: Its label in the report.
         ours: Does the work with our kernel.
-        peers: The baselines, by name: other ways to do the same work.
+        peers: By name, other ways to do the same work, to compare with.
         operations: The fewest floating-point operations that it needs.
         bytes: The fewest bytes that it must read and write.
     """
