@@ -74,6 +74,18 @@ assert jax.tree.leaves(a) == torch.utils._pytree.tree_leaves(a) == [1]
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+def test_reading_json_may_be_what_imports_jax():
+    text = Inner(jnp.float32(3)).to_json().replace(__name__, "__main__")
+    code = """
+import sys, meshwright as mw
+class Inner(mw.Record):
+    value: object
+record = Inner.from_json(sys.argv[1])
+assert sys.modules["jax"].tree.leaves(record) == [3]
+"""
+    subprocess.run([sys.executable, "-c", code, text], check=True)
+
+
 def draw(rng, depth=0):
     """A random tree of every kind of container and leaf."""
     bits = rng.integers(0, 256, (rng.integers(0, 3), 8), np.uint8)

@@ -113,7 +113,7 @@ def _encode_array(x: Any, path: str) -> dict[str, Any]:
 
         value = for_torch.to_numpy(x)
     elif kind == "jax":
-        import meshwright.records.jax as for_jax
+        import meshwright.records.as_json.jax as for_jax
 
         value, key_impl = for_jax.to_numpy(x)
         if key_impl is not None:
@@ -135,7 +135,7 @@ def _decode_array(encoded: dict[str, Any]) -> Any:
 
         return for_torch.from_numpy(value, "cpu")
     if encoded["kind"] == "jax":
-        import meshwright.records.jax as for_jax
+        import meshwright.records.as_json.jax as for_jax
 
         return for_jax.from_numpy(value, encoded.get("key"))
     return value[()] if encoded["kind"] == "scalar" else value
