@@ -1,4 +1,4 @@
-"""Meshes, partition rules, the strategies that spread a model over devices, and the memory planner."""
+"""Meshes, partition rules, the parallelism strategies that shard a model over devices, and the memory planner."""
 
 from meshwright.lazy import attach_stub
 

@@ -17,6 +17,9 @@ from meshwright_sharding.partition_rules import PartitionRules, compile_pattern
 
 _log = logging.getLogger("meshwright.sharding")
 
+# The keys of [sharding] that are arguments of `Mesh`.
+_LAYOUT_KEYS = ("dcn", "process_is_granule", "sort_granules", "allow_split_physical_axes", "contiguous_submeshes")
+
 
 class MeshOptions(Options):
     """The keys of [mesh]."""
@@ -24,28 +27,28 @@ class MeshOptions(Options):
     model_config = ConfigDict(extra="allow")
 
     dp: int = 1
-    """Data parallelism: replicas of the weights, each with its own rows."""
+    """Data parallelism (DDP): replicas of the weights, each with its own part of the global batch."""
     fsdp: int | None = None
-    """Fully sharded data parallelism: each device has its own rows, and a share of the weights. If absent, -1, or 1 if
-    another axis is -1.
+    """Fully sharded data parallelism (FSDP): each device has its own part of the global batch, and a shard of the
+    weights. If absent, -1, or 1 if another axis is -1.
     """
     ep: int = 1
-    """Expert parallelism: each device has its own rows, and some of the experts."""
+    """Expert parallelism: each device has its own part of the global batch, and some of the experts."""
     sp: int = 1
-    """Sequence parallelism: each device has a run of every row's tokens."""
+    """Sequence parallelism, or context parallelism: each device has a contiguous part of every sequence."""
     tp: int = 1
     """Tensor parallelism: each device has a part of each layer's features."""
 
     @staticmethod
     def parse(text: str) -> dict[str, int]:
-        """The sizes in text such as "dp:2,tp:4"."""
+        """Read the sizes from text such as "dp:2,tp:4"."""
         return read_sizes(text)
 
     @model_validator(mode="before")
     @classmethod
     def _check_sizes(cls, values: Any) -> Any:
         known = _axes_in_order()
-        for axis in values.keys() - {*known}:
+        for axis in values.keys() - set(known):
             advice = f"Did you mean sharding.{axis}?" if axis in ShardingOptions.model_fields else suggest(axis, known)
             raise UsageError(f"The plan has no key mesh.{axis}. {advice}", keys=[f"mesh.{axis}"])
         return read_sizes({axis: size for axis, size in values.items() if size is not None})
@@ -58,14 +61,14 @@ class MeshOptions(Options):
 
     def lay_out(self, plan: Plan, devices: int) -> Mesh:
         """The mesh over that many devices. Sizes that do not fit them are refused."""
-        options = plan.sharding.model_dump(include={*_LAYOUT})
-        return Mesh(self.sizes(), devices, **options)
+        layout = plan.sharding.model_dump(include=set(_LAYOUT_KEYS))
+        return Mesh(self.sizes(), devices, **layout)
 
 
 def _axes_in_order() -> list[str]:
-    """Ours, and each outside strategy's just before the one that it names."""
+    """Our own axes, with each outside strategy's just before the one that it names."""
     strategies = [entry.description for entry in registry().entries("strategies")]
-    waiting = {it.axis: it.before for it in strategies if it.axis and it.axis not in AXES}
+    waiting = {strategy.axis: strategy.before for strategy in strategies if strategy.axis and strategy.axis not in AXES}
     order = list(AXES)
     while waiting:
         ready = [axis for axis, before in waiting.items() if before is None or before in order]
@@ -81,30 +84,31 @@ def _axes_in_order() -> list[str]:
     return order
 
 
-_LAYOUT = ("dcn", "process_is_granule", "sort_granules", "allow_split_physical_axes", "contiguous_submeshes")
-
-
 class ShardingOptions(Options):
-    """How the model is laid over the mesh. A key that has nothing to do on the mesh at hand gives a warning."""
+    """How the model is sharded over the mesh. A key that has nothing to do on the mesh at hand gives a warning."""
 
     zero: Annotated[int, Field(ge=0, le=2)] = 0
-    """1 or 2, for that stage of ZeRO over `dp`."""
+    """The stage of ZeRO over `dp`: 1 shards the optimizer's state, and 2 the gradients too. For stage 3, use
+    `mesh.fsdp`.
+    """
     offload: bool = False
-    """In PyTorch, keep matrices, their gradients and their optimizer state on the CPU. It works on one device too."""
+    """CPU offload, in PyTorch: keep matrices, their gradients and their optimizer state on the CPU. It works on one
+    device too.
+    """
     prefetch: int = Field(1, ge=1)
-    """In PyTorch, how many blocks ahead FSDP gathers."""
+    """In PyTorch, how many blocks ahead FSDP all-gathers the weights."""
     sync_batch_norm: bool = False
-    """In PyTorch, take batch norms' statistics over all devices, as JAX always does."""
+    """In PyTorch, synchronise batch norms: take their statistics over all devices, as JAX always does."""
     sp_method: Literal["ring", "all_to_all"] = "ring"
-    """How attention crosses `sp`: keys and values go round a ring, or each device takes some heads at their whole
-    length.
+    """How attention crosses `sp`. In ring attention, keys and values go round the devices. With `all_to_all`
+    (Ulysses), each device takes some heads at their whole length.
     """
     preset: Literal["auto", "none", "llama", "gpt2", "mixtral"] | None = None
     """The partition rules that follow `rules`. If absent, `auto`, which goes by the model, or `none` if there are
     rules.
     """
     rules: tuple[tuple[str, Any], ...] = ()
-    """Pairs of a regular expression and a spec. The first that matches a weight's name decides."""
+    """Partition rules: pairs of a regular expression and a spec. The first that matches a weight's name decides."""
     min_size: int = Field(0, ge=0)
     """Weights with fewer elements are replicated."""
     keep_split: Names = ()
@@ -137,23 +141,18 @@ class ShardingOptions(Options):
         return self
 
     def logical_axes(self) -> LogicalAxes:
-        """The defaults, with `axes` and `decode_axes`."""
+        """The default logical axis rules, overridden by `axes` and `decode_axes`."""
         return LogicalAxes(self.axes, decode=self.decode_axes)
 
     def changed(self, *keys: str) -> list[str]:
         """Those of these keys, or of all, that are not at their defaults."""
         fields = type(self).model_fields
-        return [
-            key for key in keys or fields if getattr(self, key) != fields[key].get_default(call_default_factory=True)
-        ]
+        defaults = {key: fields[key].get_default(call_default_factory=True) for key in keys or fields}
+        return [key for key, default in defaults.items() if getattr(self, key) != default]
 
 
-def warn_of_idle_options(keys: Sequence[str], why: str) -> None:
-    """A plan should run anywhere, so an option that has nothing to do here is no error."""
+def warn_of_unused_options(keys: Sequence[str], reason: str) -> None:
+    """Warn of keys of [sharding] that have no effect here. A plan should run anywhere, so that is no error."""
     if keys:
-        _log.warning(
-            "%s %s no effect here, %s.",
-            " and ".join(f"sharding.{key}" for key in keys),
-            "has" if len(keys) == 1 else "have",
-            why,
-        )
+        names = " and ".join(f"sharding.{key}" for key in keys)
+        _log.warning("%s %s no effect here, %s.", names, "has" if len(keys) == 1 else "have", reason)

@@ -1,4 +1,4 @@
-"""Decides, for a mesh, how each parameter is split. It needs only shapes, so the planner uses it too."""
+"""Decides, for a mesh, how each parameter is sharded. It needs only shapes, so the planner uses it too."""
 
 import math
 from dataclasses import dataclass
@@ -9,31 +9,53 @@ from meshwright.modules import join
 from meshwright_sharding.inventory import Inventory, Part, Weight
 from meshwright_sharding.mesh.sizes import choices, divisors, outside_axes
 from meshwright_sharding.options import ShardingOptions
-from meshwright_sharding.presets import WHERE_EVEN
-from meshwright_sharding.specs import Axes, Sizes, Spec, automatic_spec, axes_in, describe, evened, ways
+from meshwright_sharding.presets import TP_WHERE_EVEN
+from meshwright_sharding.specs import (
+    Axes,
+    Sizes,
+    Spec,
+    automatic_spec,
+    axes_in,
+    ceil_div,
+    describe,
+    dimension_of,
+    even_spec,
+    shard_count,
+    with_axis,
+    without_axis,
+)
 
+#: The dimensions of a linear layer's weight. Split by tp, they make it column-parallel and row-parallel.
 OUT = 0
 IN = 1
 
 
 @dataclass(frozen=True)
-class Placed:
-    """A weight's specs, one for each part. tp cuts its dimension `cut`, and `note` says why it does not.
+class PlacedWeight:
+    """How one weight is sharded.
 
-    `split_in` and `split_out` say whether a layer is given, and must give, only this device's features.
+    Attributes:
+        specs: A spec for each of the weight's parts.
+        tp_dim: The dimension of the weight that tp splits, if any.
+        split_in: Whether a layer is given only this device's input features.
+        split_out: Whether it must give only this device's output features.
+        note: Why it is not sharded as the rules request.
     """
 
     specs: tuple[Spec, ...]
-    cut: int | None
+    tp_dim: int | None
     split_in: bool
     split_out: bool
     note: str | None
 
 
 class Placement:
-    """`layers` is keyed by the paths of linear layers, and `specs` by those of parameters.
+    """An inventory, fitted to the sizes of a mesh.
 
-    tp and ep split the computing. The `storage` axis only splits what is kept, and is gathered for use.
+    Attributes:
+        storage_axis: fsdp, or dp under ZeRO. It splits only what is stored, which is all-gathered for use. tp and ep
+            split the computation too.
+        placed: The decision for each kind of weight.
     """
 
     def __init__(self, inventory: Inventory, sizes: Sizes, options: ShardingOptions) -> None:
@@ -41,143 +63,176 @@ class Placement:
         self.sizes = sizes
         self._options = options
         self._axes = options.logical_axes()
-        self.storage = "dp" if options.zero else "fsdp"
+        self.storage_axis = "dp" if options.zero else "fsdp"
         self.placed = {weight: self._place(weight) for weight in inventory.kinds}
 
     def uses(self, axis: str) -> bool:
+        """Whether the axis splits any parameter."""
         return any(axis in axes_in(spec) for placed in self.placed.values() for spec in placed.specs)
 
     @cached_property
-    def layers(self) -> dict[str, Placed]:
+    def layers(self) -> dict[str, PlacedWeight]:
+        """The decision for each linear layer, by its path."""
         return {weight.path: self.placed[weight] for weight in self.inventory.weights if weight.is_linear}
 
     @cached_property
     def specs(self) -> dict[str, Spec]:
-        """Asking for them also checks that weights which belong together agree."""
+        """Each parameter's spec, by its path. Reading it also checks that weights which belong together agree."""
         specs: dict[str, Spec] = {}
-        first: dict[int, str] = {}
         for weight in self.inventory.weights:
-            for path, spec in zip(weight.paths, self.placed[weight].specs, strict=True):
-                specs[path] = spec
-                if specs[twin := first.setdefault(self.inventory.identities[path], path)] != spec:
-                    raise UsageError(
-                        f"{twin} and {path} are tied, but the partition rules make one {describe(specs[twin])} "
-                        f"and the other {describe(spec)}. Give them the same spec."
-                    )
-        for path, names in self.inventory.experts.items():
-            if [self.layers[join(path, name)].cut for name in names] not in ([OUT, OUT, IN], [None] * 3):
-                raise UsageError(
-                    f"In {path}, tp must split the outputs of {names[0]} and {names[1]} and the input of {names[2]}, "
-                    "or none of them. Change sharding.rules."
-                )
+            specs.update(zip(weight.paths, self.placed[weight].specs, strict=True))
+        self._check_tied(specs)
+        self._check_experts()
         return specs
 
-    def _place(self, weight: Weight) -> Placed:
-        asked = self._resolved(weight)
-        cut = next((i for i, axes in enumerate(asked) if "tp" in axes), None)
-        note = None
-        stored = next((i for i, axes in enumerate(asked) if "fsdp" in axes), None)
-        if cut is not None:
-            cut, note = self._cut(weight, cut)
-        specs = tuple(
-            self._with_outside_axes(weight, part, asked, self._spec(weight, part, cut, stored)) for part in weight.parts
-        )
-        wanted = (
-            stored is not None
-            and self.sizes[self.storage] > 1
-            and (weight.parts[0].trainable or not self._options.zero)
-        )
-        if wanted and self.storage not in axes_in(specs[0]):
-            note = note or f"replicated over {self.storage}, which divides no dimension of {weight.parts[0].shape}"
-        flow = self._axes.resolve(_without(weight.flow, WHERE_EVEN), self.sizes)
-        for i in (i for i, axes in enumerate(flow) if "tp" in axes and weight.is_linear):
-            self._check_even(weight, i)
-        return Placed(specs, cut, "tp" in flow[IN], "tp" in flow[OUT], note)
+    def _check_tied(self, specs: dict[str, Spec]) -> None:
+        first_paths: dict[int, str] = {}
+        for path, spec in specs.items():
+            first = first_paths.setdefault(self.inventory.identities[path], path)
+            if specs[first] != spec:
+                raise UsageError(
+                    f"{first} and {path} are tied, but the partition rules make one {describe(specs[first])} "
+                    f"and the other {describe(spec)}. Give them the same spec."
+                )
 
-    def _resolved(self, weight: Weight) -> Spec:
-        """The rule's spec in mesh axes, where fsdp stands for the storage axis."""
-        sizes = {**self.sizes, "fsdp": max(2, self.sizes[self.storage])}
-        if weight.asked is None:
-            return automatic_spec(weight.shape, {"fsdp": self.sizes[self.storage], "tp": self.sizes["tp"]})
-        asked = tuple(
-            tuple(name if name != WHERE_EVEN else "tp" * (size % sizes["tp"] == 0) for name in names)
-            for names, size in zip(weight.asked, weight.shape, strict=True)
-        )
-        spec = self._axes.resolve(asked, sizes)
-        if others := [axis for axis in axes_in(spec) if axis in ("dp", "ep", "sp")]:
+    def _check_experts(self) -> None:
+        for path, (gate, up, down) in self.inventory.experts.items():
+            tp_dims = [self.layers[join(path, name)].tp_dim for name in (gate, up, down)]
+            if tp_dims not in ([OUT, OUT, IN], [None, None, None]):
+                raise UsageError(
+                    f"In {path}, tp must split the outputs of {gate} and {up} and the input of {down}, "
+                    "or none of them. Change sharding.rules."
+                )
+
+    def _place(self, weight: Weight) -> PlacedWeight:
+        requested = self._in_mesh_axes(weight)
+        storage_dim = dimension_of("fsdp", requested)
+        tp_dim, note = self._fit_tp(weight, dimension_of("tp", requested))
+        specs = []
+        for part in weight.parts:
+            spec = self._compute_spec(weight, part, tp_dim)
+            if storage_dim is not None and self._is_worth_storing_in_shards(weight, part):
+                spec = self._with_storage_axis(weight, part, spec, storage_dim)
+            specs.append(self._with_outside_axes(weight, part, spec, requested))
+
+        main_part = weight.parts[0]
+        wants_storage_axis = storage_dim is not None and self._storage_axis_applies(main_part)
+        if wants_storage_axis and self.storage_axis not in axes_in(specs[0]):
+            note = note or f"replicated over {self.storage_axis}, which divides no dimension of {main_part.shape}"
+
+        activations = self._axes.resolve(without_axis(weight.activation_spec, TP_WHERE_EVEN), self.sizes)
+        for dimension, axes in enumerate(activations):
+            if "tp" in axes and weight.is_linear:
+                self._check_tp_divides(weight, dimension)
+        return PlacedWeight(tuple(specs), tp_dim, "tp" in activations[IN], "tp" in activations[OUT], note)
+
+    def _in_mesh_axes(self, weight: Weight) -> Spec:
+        """The requested spec in mesh axes, where fsdp stands for the storage axis."""
+        storage_size = self.sizes[self.storage_axis]
+        if weight.requested is None:
+            return automatic_spec(weight.shape, {"fsdp": storage_size, "tp": self.sizes["tp"]})
+        requested = [
+            self._settle_tp_where_even(names, size) for names, size in zip(weight.requested, weight.shape, strict=True)
+        ]
+        spec = self._axes.resolve(requested, {**self.sizes, "fsdp": max(2, storage_size)})
+        if forbidden := [axis for axis in axes_in(spec) if axis in ("dp", "ep", "sp")]:
             raise UsageError(
-                f"The partition rules split {weight.name} over {others[0]}, but prepare splits a weight only over "
+                f"The partition rules split {weight.name} over {forbidden[0]}, but prepare splits a weight only over "
                 "fsdp, tp and the axes of outside strategies, and stacks of experts over ep by itself. Change "
                 "sharding.rules, or use meshwright_sharding.shard."
             )
         return spec
 
-    def _with_outside_axes(self, weight: Weight, part: Part, asked: Spec, spec: Spec) -> Spec:
-        """Adds the axes of outside strategies that the rule names, which must split the parameter evenly."""
-        for dimension, axes in zip(part.dimensions, asked, strict=False):
-            if dimension is None:
-                continue
-            for axis in outside_axes(axes):
-                spec = _adding(list(spec), dimension, axis)
-                if part.shape[dimension] % ways(spec[dimension], self.sizes):
-                    raise UsageError(
-                        f"mesh.{axis} = {self.sizes[axis]} does not divide {weight.name}, of shape {part.shape}, as "
-                        "the partition rules ask. Change the size or sharding.rules."
-                    )
-        return spec
+    def _settle_tp_where_even(self, names: Axes, size: int) -> Axes:
+        if size % self.sizes["tp"]:
+            return tuple(name for name in names if name != TP_WHERE_EVEN)
+        return tuple("tp" if name == TP_WHERE_EVEN else name for name in names)
 
-    def _cut(self, weight: Weight, cut: int) -> tuple[int | None, str | None]:
+    def _fit_tp(self, weight: Weight, dimension: int | None) -> tuple[int | None, str | None]:
+        """The dimension that tp can split, given the requested one, and the reason if it is another."""
+        if dimension is None:
+            return None, None
         tp = self.sizes["tp"]
-        size = weight.shape[cut]
-        if size % tp and weight.asked and "vocab" in weight.asked[cut]:
-            if self.inventory.framework == "torch" and -(-size // tp) * (tp - 1) < size:
-                return cut, None
-            other = next((i for i, n in enumerate(weight.shape) if n % tp == 0), None)
-            if other is None or self.inventory.framework == "torch":
-                return None, f"replicated over tp, which does not divide {weight.shape}"
-            return other, f"split along its width, since tp does not divide the vocabulary of {size}"
-        self._check_even(weight, cut)
-        if weight.is_linear and size // tp % weight.blocks[cut]:
-            return None, f"replicated over tp, which would cut its quantization blocks of {weight.blocks[cut]}"
-        if weight.is_linear and size // tp % weight.heads[cut]:
-            return None, f"replicated over tp, which would cut its heads of {weight.heads[cut]}"
-        return cut, None
+        size = weight.shape[dimension]
+        if size % tp and weight.requested and "vocab" in weight.requested[dimension]:
+            return self._fit_uneven_vocabulary(weight, dimension)
+        self._check_tp_divides(weight, dimension)
+        if weight.is_linear:
+            shard_size = size // tp
+            block_size = weight.block_sizes[dimension]
+            head_size = weight.head_sizes[dimension]
+            if shard_size % block_size:
+                return None, f"replicated over tp, which would cut its quantization blocks of {block_size}"
+            if shard_size % head_size:
+                return None, f"replicated over tp, which would cut its heads of {head_size}"
+        return dimension, None
 
-    def _check_even(self, weight: Weight, dimension: int) -> None:
-        if (size := weight.shape[dimension]) % self.sizes["tp"]:
+    def _fit_uneven_vocabulary(self, weight: Weight, dimension: int) -> tuple[int | None, str | None]:
+        """PyTorch takes uneven shards if none is empty. JAX takes only even ones."""
+        tp = self.sizes["tp"]
+        vocab = weight.shape[dimension]
+        if self.inventory.framework == "torch":
+            if ceil_div(vocab, tp) * (tp - 1) < vocab:
+                return dimension, None
+        else:
+            for other, size in enumerate(weight.shape):
+                if size % tp == 0:
+                    return other, f"split along its width, since tp does not divide the vocabulary of {vocab}"
+        return None, f"replicated over tp, which does not divide {weight.shape}"
+
+    def _check_tp_divides(self, weight: Weight, dimension: int) -> None:
+        size = weight.shape[dimension]
+        if size % self.sizes["tp"]:
             raise UsageError(
                 f"mesh.tp = {self.sizes['tp']} does not divide the {size} features of {weight.name}. "
                 f"Use {choices(divisors(size))}, or shard with mesh.fsdp."
             )
 
-    def _spec(self, weight: Weight, part: Part, cut: int | None, stored: int | None) -> Spec:
+    def _compute_spec(self, weight: Weight, part: Part, tp_dim: int | None) -> Spec:
+        """The spec with only the axes that split the computation: ep and tp."""
         spec: list[Axes] = [()] * len(part.shape)
         if weight.grouped:
             spec[len(weight.stack) - 1] = self._axes.resolve(["expert"], self.sizes)[0]
-        if cut is not None and (dimension := part.dimensions[cut]) is not None:
+        dimension = None if tp_dim is None else part.dimensions[tp_dim]
+        if dimension is not None:
             spec[dimension] = ("tp",)
-        own = part.shape[len(weight.stack) :]
-        too_small = math.prod(own) < self._options.min_size or (
-            weight.is_linear and (len(own) == 1 or part.role == "bias")
-        )
-        ways_stored = self.sizes[self.storage]
-        if stored is None or too_small or ways_stored == 1 or (self._options.zero and not part.trainable):
-            return tuple(spec)
-        wanted = part.dimensions[stored]
-        dimension = next(i for i in (wanted, *part.dimensions) if i is not None)
-        even = [size - size % ways(axes, self.sizes) for size, axes in zip(part.shape, spec, strict=True)]
-        result = evened(part.shape, _adding(spec, dimension, self.storage), self.sizes, len(weight.stack))
-        if self.inventory.framework == "torch":
-            # FSDP2 pads the first dimension, and copies least when it shards that one.
-            roomy = dimension == 0 and part.shape[0] >= ways((*spec[0], self.storage), self.sizes)
-            if roomy or even != list(part.shape) or self.storage not in axes_in(result):
-                return _adding(spec, 0, self.storage)
-        return result
+        return tuple(spec)
 
+    def _storage_axis_applies(self, part: Part) -> bool:
+        """ZeRO shards only what trains."""
+        return self.sizes[self.storage_axis] > 1 and (part.trainable or not self._options.zero)
 
-def _adding(spec: list[Axes], dimension: int, axis: str) -> Spec:
-    return tuple((*axes, axis) if i == dimension else axes for i, axes in enumerate(spec))
+    def _is_worth_storing_in_shards(self, weight: Weight, part: Part) -> bool:
+        shape = part.shape[len(weight.stack) :]
+        is_vector_of_layer = weight.is_linear and (len(shape) == 1 or part.role == "bias")
+        if is_vector_of_layer or math.prod(shape) < self._options.min_size:
+            return False
+        return self._storage_axis_applies(part)
 
+    def _with_storage_axis(self, weight: Weight, part: Part, spec: Spec, storage_dim: int) -> Spec:
+        axis = self.storage_axis
+        candidates = (part.dimensions[storage_dim], *part.dimensions)
+        dimension = next(candidate for candidate in candidates if candidate is not None)
+        even = even_spec(part.shape, with_axis(spec, dimension, axis), self.sizes, first=len(weight.stack))
+        if self.inventory.framework != "torch":
+            return even
+        # FSDP2 pads the first dimension, and copies least when it shards that one.
+        first_has_room = dimension == 0 and part.shape[0] >= shard_count((*spec[0], axis), self.sizes)
+        is_uneven = any(size % shard_count(axes, self.sizes) for size, axes in zip(part.shape, spec, strict=True))
+        if first_has_room or is_uneven or axis not in axes_in(even):
+            return with_axis(spec, 0, axis)
+        return even
 
-def _without(spec: Spec, axis: str) -> Spec:
-    return tuple(tuple(name for name in axes if name != axis) for axes in spec)
+    def _with_outside_axes(self, weight: Weight, part: Part, spec: Spec, requested: Spec) -> Spec:
+        """Add the axes of outside strategies that the rule names, which must split the parameter evenly."""
+        for dimension, axes in zip(part.dimensions, requested, strict=False):
+            if dimension is None:
+                continue
+            for axis in outside_axes(axes):
+                spec = with_axis(spec, dimension, axis)
+                if part.shape[dimension] % shard_count(spec[dimension], self.sizes):
+                    raise UsageError(
+                        f"mesh.{axis} = {self.sizes[axis]} does not divide {weight.name}, of shape {part.shape}, as "
+                        "the partition rules ask. Change the size or sharding.rules."
+                    )
+        return spec

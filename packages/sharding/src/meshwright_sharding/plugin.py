@@ -16,7 +16,7 @@ def meshwright_sections() -> Iterator[Section]:
 
 @hookimpl
 def meshwright_transforms() -> Iterator[Transform]:
-    yield Transform("shard", "meshwright_sharding.strategies:spread_model", stage="sharding", section="mesh")
+    yield Transform("shard", "meshwright_sharding.strategies:shard_model", stage="sharding", section="mesh")
 
 
 @hookimpl
@@ -24,7 +24,7 @@ def meshwright_strategies() -> Iterator[Strategy]:
     home = "meshwright_sharding.strategies"
     yield Strategy("tp", f"{home}.tensor:split_layers", axis="tp", order=10)
     yield Strategy("ep", f"{home}.expert:split_experts", axis="ep", order=20)
-    yield Strategy("sp", f"{home}.sequence:split_rows", axis="sp", order=30)
+    yield Strategy("sp", f"{home}.sequence:split_sequences", axis="sp", order=30)
     yield Strategy("zero", f"{home}.fully_sharded:shard_optimizer", axis="dp", order=40)
     yield Strategy("fsdp", f"{home}.fully_sharded:shard_weights", axis="fsdp", order=50)
     yield Strategy("dp", f"{home}.data:average_gradients", axis="dp", order=60)

@@ -8,19 +8,22 @@ from meshwright import UsageError
 from meshwright.errors import suggest
 from meshwright.modules import Module, backend_of, declared_axes, join, layout_of, walk
 from meshwright_sharding.partition_rules import PartitionRules
+from meshwright_sharding.specs import transposed_if
 
 _Rules = list[tuple[str, Any]]
-_NOTHING = r"(?!)"
-#: In a rule of ours: tp if it divides the dimension, and otherwise nothing.
-WHERE_EVEN = "tp where even"
+_NOTHING = r"(?!)"  # A pattern that never matches.
+#: In a preset's rule, it stands for tp if that divides the dimension, and otherwise for nothing.
+TP_WHERE_EVEN = "tp where even"
 
 
 @dataclass(frozen=True)
 class Preset:
     """Rules on the checkpoint's names and layouts, and how a transformers model's own code can follow them.
 
-    The layers that match `keep_split` hand split activations from one to the next. The modules that
-    match `between` lie between those, and so see only a part of them.
+    Attributes:
+        rules: The partition rules.
+        keep_split: A pattern for the layers that hand split activations from one to the next.
+        between: A pattern for the modules that lie between those, and so see only a part of the activations.
     """
 
     rules: _Rules
@@ -28,133 +31,171 @@ class Preset:
     between: str = _NOTHING
 
 
-def _columns(axis: str) -> Any:
+def _colwise(axis: str) -> Any:
+    """The spec of an (out, in) weight whose outputs the axis splits."""
     return (axis, "fsdp"), None
 
 
-def _rows(axis: str) -> Any:
+def _rowwise(axis: str) -> Any:
+    """The spec of an (out, in) weight whose inputs the axis splits."""
     return "fsdp", axis
 
 
 _EXPERTS: _Rules = [
-    (r"experts\.\d+\.(w1|w3|gate_proj|up_proj)\.weight$", _columns("mlp")),
-    (r"experts\.\d+\.(w2|down_proj)\.weight$", _rows("mlp")),
+    (r"experts\.\d+\.(w1|w3|gate_proj|up_proj)\.weight$", _colwise("mlp")),
+    (r"experts\.\d+\.(w2|down_proj)\.weight$", _rowwise("mlp")),
 ]
 _REST: _Rules = [(r"norm[^.]*\.|(^|\.)ln_|bias$", ()), (r".*", ("fsdp",))]
 _LLAMA: _Rules = [
-    (r"(embed_tokens|lm_head)\.weight$", _columns("vocab")),
-    (r"q_proj\.weight$", _columns("heads")),
-    (r"[kv]_proj\.weight$", _columns("kv_heads")),
-    (r"o_proj\.weight$", _rows("heads")),
-    (r"(gate|up)_proj\.weight$", _columns("mlp")),
-    (r"down_proj\.weight$", _rows("mlp")),
+    (r"(embed_tokens|lm_head)\.weight$", _colwise("vocab")),
+    (r"q_proj\.weight$", _colwise("heads")),
+    (r"[kv]_proj\.weight$", _colwise("kv_heads")),
+    (r"o_proj\.weight$", _rowwise("heads")),
+    (r"(gate|up)_proj\.weight$", _colwise("mlp")),
+    (r"down_proj\.weight$", _rowwise("mlp")),
 ]
-# GPT-2 stores (in, out). Its one layer for q, k and v cannot be cut by head, so its output is gathered.
+# GPT-2 stores (in, out), so its specs are the other way round. Its one layer for q, k and v cannot be cut by head,
+# so its output is gathered.
 _GPT2: _Rules = [
-    (r"(wte|lm_head)\.weight$", _columns("vocab")),
-    (r"attn\.c_attn\.weight$", _rows("heads")),
-    (r"attn\.c_proj\.weight$", _columns("heads")),
-    (r"mlp\.c_fc\.weight$", _rows("mlp")),
-    (r"mlp\.c_proj\.weight$", _columns("mlp")),
+    (r"(wte|lm_head)\.weight$", _colwise("vocab")),
+    (r"attn\.c_attn\.weight$", _rowwise("heads")),
+    (r"attn\.c_proj\.weight$", _colwise("heads")),
+    (r"mlp\.c_fc\.weight$", _rowwise("mlp")),
+    (r"mlp\.c_proj\.weight$", _colwise("mlp")),
 ]
+#: The presets by name.
 PRESETS = {
-    "llama": Preset(_LLAMA + _REST, r"_proj$", r"[qk]_norm$"),
-    "mixtral": Preset(_EXPERTS + _LLAMA + _REST, r"_proj$"),
-    "gpt2": Preset(_GPT2 + _REST, r"\.mlp\."),
+    "llama": Preset(_LLAMA + _REST, keep_split=r"_proj$", between=r"[qk]_norm$"),
+    "mixtral": Preset(_EXPERTS + _LLAMA + _REST, keep_split=r"_proj$"),
+    "gpt2": Preset(_GPT2 + _REST, keep_split=r"\.mlp\."),
 }
-_FAMILIES = dict.fromkeys(("gemma2", "mistral", "qwen2", "qwen3"), "llama")
-_STYLES = {"colwise": _columns, "colwise_gather_output": _columns, "rowwise": _rows, "rowwise_split_input": _rows}
-_BETWEEN = "replicated_with_grad_allreduce"
+_PRESET_OF_FAMILY = dict.fromkeys(("gemma2", "mistral", "qwen2", "qwen3"), "llama")
+
+# The styles in a transformers model's `tp_plan`.
+_SPEC_OF_STYLE = {
+    "colwise": _colwise,
+    "colwise_gather_output": _colwise,
+    "rowwise": _rowwise,
+    "rowwise_split_input": _rowwise,
+}
+_KEEP_SPLIT_STYLES = ("colwise", "rowwise")
+_BETWEEN_STYLE = "replicated_with_grad_allreduce"
 
 
 def preset(name: str, *, min_size: int = 0) -> PartitionRules:
-    """The rules "llama", "gpt2" or "mixtral", for the names and layouts of those checkpoints."""
+    """The partition rules for a model family, on the names and layouts of its checkpoints.
+
+    Args:
+        name: "llama", "gpt2" or "mixtral".
+        min_size: Arrays with fewer elements are replicated.
+
+    >>> preset("llama").spec("model.layers.0.mlp.down_proj.weight", (8, 32), {"fsdp": 2, "tp": 2})
+    (('fsdp',), ('tp',))
+    """
     if name not in PRESETS:
         raise UsageError(f"There is no preset named {name!r}. {suggest(name, PRESETS)}")
     return PartitionRules(PRESETS[name].rules, min_size=min_size)
 
 
 def preset_for(model: Module) -> Preset:
-    """By family, or from the model's own axes or plan. With none of those, tp splits each linear layer on its own."""
+    """The preset of the model's family, or one from the axes that it declares and its `tp_plan`.
+
+    With none of those, tp splits each linear layer on its own.
+    """
     family = str(getattr(getattr(model, "config", None), "model_type", None))
-    if (known := PRESETS.get(_FAMILIES.get(family, family))) and hasattr(model, "get_input_embeddings"):
+    known = PRESETS.get(_PRESET_OF_FAMILY.get(family, family))
+    if known and hasattr(model, "get_input_embeddings"):
         return known
-    modules = dict(walk(model))
-    ends = [getattr(model, f"get_{end}_embeddings", lambda: None)() for end in ("input", "output")]
-    rules = [
-        (_in_any_layer([join(path, "weight")]), _columns("vocab"))
-        for path, module in modules.items()
-        if any(module is end for end in ends)
-    ]
-    plan = getattr(model, "tp_plan", None) or {}
-    styles = {path: style for path in modules if (style := plan.get(starred(path))) and path}
-    kept = []
-    doubtful = set()
-    for path, module in modules.items():
-        if (
-            (layout := layout_of(module)) is None
-            or layout.grouped
-            or any(module is end for end in ends)
-            or ".base" in path
-        ):
-            continue
-        # Rules on `weight` see Flax's kernels as (out, in).
-        order = -1 if layout.transposed and backend_of(model).NAME == "torch" else 1
-        axis = "heads" if re.search(r"att(n|ention)", path) else "mlp"
-        if (cut := _STYLES.get(styles.get(path, ""))) is not None:
-            spec = cut(axis)[::order]
-            kept += [path] * (styles[path] in ("colwise", "rowwise"))
-            if not _is_covered(path, modules, styles):
-                doubtful.add(starred(path))
-        elif plan or type(module).__name__.startswith("NonDynamically"):  # nn.MultiheadAttention never calls that one.
-            continue
-        else:
-            spec = _columns(WHERE_EVEN)[::order]
-        rules.append((_in_any_layer([join(path, "weight")]), spec))
-    kept = [path for path in kept if starred(path) not in doubtful]
-    parents = {path.rpartition(".")[0] for path in kept}
-    between = [path for path, style in styles.items() if style == _BETWEEN and path.rpartition(".")[0] in parents]
-    own = _declared(model)
+    inferred = _from_tp_plan(model)
+    declared = _from_declared_axes(model)
     return Preset(
-        own.rules + _EXPERTS + list(dict(rules).items()) + _REST,
-        f"{own.keep_split}|{_in_any_layer(kept)}",
-        f"{own.between}|{_in_any_layer(between)}",
+        declared.rules + _EXPERTS + inferred.rules + _REST,
+        keep_split=f"{declared.keep_split}|{inferred.keep_split}",
+        between=f"{declared.between}|{inferred.between}",
     )
 
 
-def _declared(model: Module) -> Preset:
-    """From the logical axes that modules give their layers. What tp does not split is stored over fsdp."""
-    layers: dict[Any, list[str]] = {}
-    kept = list[str]()
-    between = list[str]()
+def starred(path: str) -> str:
+    """The path with * for the numbers of layers and experts."""
+    return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", path)
+
+
+def _from_tp_plan(model: Module) -> Preset:
+    """Rules for the embeddings, the head and the linear layers. Without a `tp_plan`, each layer's outputs are split."""
+    modules = dict(walk(model))
+    tp_plan = getattr(model, "tp_plan", None) or {}
+    styles = {path: tp_plan[starred(path)] for path in modules if path and tp_plan.get(starred(path))}
+    embeddings = _embedding_paths(model, modules)
+    specs = dict.fromkeys(embeddings, _colwise("vocab"))
+    planned = []
+    for path, module in modules.items():
+        layout = layout_of(module)
+        if layout is None or layout.grouped or path in embeddings or ".base" in path:
+            continue
+        if styles.get(path) in _SPEC_OF_STYLE:
+            axis = "heads" if re.search(r"att(n|ention)", path) else "mlp"
+            spec = _SPEC_OF_STYLE[styles[path]](axis)
+            planned.append(path)
+        elif tp_plan or type(module).__name__.startswith("NonDynamically"):  # nn.MultiheadAttention never calls that.
+            continue
+        else:
+            spec = _colwise(TP_WHERE_EVEN)
+        # Rules on `weight` see Flax's kernels as (out, in).
+        specs[path] = transposed_if(layout.transposed and backend_of(model).NAME == "torch", spec)
+    rules = {_in_any_layer([join(path, "weight")]): spec for path, spec in specs.items()}
+
+    doubtful = {starred(path) for path in planned if not _siblings_are_planned(path, modules, styles)}
+    keep_split = [path for path in planned if styles[path] in _KEEP_SPLIT_STYLES and starred(path) not in doubtful]
+    parents = set(map(_parent, keep_split))
+    between = [path for path, style in styles.items() if style == _BETWEEN_STYLE and _parent(path) in parents]
+    return Preset(list(rules.items()), _in_any_layer(keep_split), _in_any_layer(between))
+
+
+def _embedding_paths(model: Module, modules: dict[str, Module]) -> list[str]:
+    """The paths of the input embeddings and of the head."""
+    getters = [getattr(model, f"get_{end}_embeddings", lambda: None) for end in ("input", "output")]
+    embeddings = [get() for get in getters]
+    return [path for path, module in modules.items() if any(module is embedding for embedding in embeddings)]
+
+
+def _siblings_are_planned(path: str, modules: dict[str, Module], styles: dict[str, str]) -> bool:
+    """Whether the `tp_plan` gives every weight beside this layer a style that we know to work on split activations."""
+    parent = _parent(path)
+    siblings = (name.partition(".")[0] for name, _ in modules[parent].named_parameters())
+    return all(styles.get(join(parent, name)) in (*_KEEP_SPLIT_STYLES, _BETWEEN_STYLE) for name in siblings)
+
+
+def _from_declared_axes(model: Module) -> Preset:
+    """Rules from the logical axes that modules give their layers. What tp does not split is stored over fsdp."""
+    paths_by_spec: dict[Any, list[str]] = {}
+    keep_split: list[str] = []
+    between: list[str] = []
     for path, axes in declared_axes(model).items():
-        for name, (outputs, inputs) in axes.layers.items():
-            spec = _columns(outputs) if outputs else _rows(inputs) if inputs else ("fsdp",)
-            layers.setdefault(spec, []).append(join(path, name, "weight"))
+        for name, (out_axis, in_axis) in axes.layers.items():
+            if out_axis:
+                spec = _colwise(out_axis)
+            elif in_axis:
+                spec = _rowwise(in_axis)
+            else:
+                spec = ("fsdp",)
+            paths_by_spec.setdefault(spec, []).append(join(path, name, "weight"))
         if axes.takes_parts:
-            kept += [join(path, name) for name in axes.layers]
+            keep_split += [join(path, name) for name in axes.layers]
             between += [join(path, name) for name in axes.between]
-    return Preset([(_one_of(paths), spec) for spec, paths in layers.items()], _one_of(kept), _one_of(between))
+    rules = [(_one_of(paths), spec) for spec, paths in paths_by_spec.items()]
+    return Preset(rules, _one_of(keep_split), _one_of(between))
+
+
+def _parent(path: str) -> str:
+    return path.rpartition(".")[0]
 
 
 def _one_of(paths: list[str]) -> str:
+    """A pattern for exactly these paths."""
     return f"^({'|'.join(map(re.escape, paths))})$" if paths else _NOTHING
-
-
-def _is_covered(path: str, modules: dict[str, Module], styles: dict[str, str]) -> bool:
-    """Whether the plan says of every weight beside this layer what to do, in a style that we know."""
-    parent = path.rpartition(".")[0]
-    for name, _ in modules[parent].named_parameters():
-        if styles.get(join(parent, name.partition(".")[0])) not in ("colwise", "rowwise", _BETWEEN):
-            return False
-    return True
-
-
-def starred(path: str) -> str:
-    """With * for the numbers of layers and experts."""
-    return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", path)
 
 
 def _in_any_layer(paths: list[str]) -> str:
     """A pattern for these paths, in any layer."""
-    return _one_of(list(dict.fromkeys(map(starred, paths)))).replace(r"\*", r"\d+")
+    distinct = list(dict.fromkeys(map(starred, paths)))
+    return _one_of(distinct).replace(r"\*", r"\d+")

@@ -9,12 +9,12 @@ from meshwright_sharding.options import MeshOptions
 
 
 class MeshSection(MeshOptions):
-    """The sizes of the mesh's axes. One may be -1, for the devices that are left. An outside strategy's axis is a key
-    too.
+    """The sizes of the device mesh's axes. One may be -1, for the devices that are left. An outside strategy's axis is
+    a key too.
     """
 
     def start(self, plan: Plan, framework: str, world: World) -> Run | None:
-        """What `meshwright.start` returns. None on one device."""
+        """Join the process group and build the mesh, for `meshwright.start`. None on one device."""
         if framework == "torch":
             from meshwright_sharding.runtime import torch
 
@@ -30,7 +30,7 @@ class MeshSection(MeshOptions):
         return jax.start_abstract(plan, devices)
 
     def planner(self) -> ModuleType:
-        """The planner's module."""
+        """The memory planner's module."""
         from meshwright_sharding import planner
 
         return planner

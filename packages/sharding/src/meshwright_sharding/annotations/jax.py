@@ -1,42 +1,49 @@
-"""Reads Flax's annotations, and gives each its sharding in a run."""
+"""Reads Flax's sharding annotations, and turns each into a sharding on the run's devices."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
 from meshwright import UsageError
 from meshwright.modules.jax import is_sharded, own_spec, variables
-from meshwright_sharding.logical_axes import is_known
-from meshwright_sharding.mesh.jax import named
-from meshwright_sharding.specs import Spec, as_spec, axes_in, evened
+from meshwright_sharding.logical_axes import is_known_axis
+from meshwright_sharding.mesh.jax import named_sharding
+from meshwright_sharding.specs import Spec, as_spec, axes_in, even_spec, with_ndim
+
+if TYPE_CHECKING:
+    from meshwright_sharding.runtime.jax import JaxMeshRun
 
 
 def annotated_specs(model: Any) -> dict[str, Spec]:
     specs = {}
     for path, owner, key in variables(model):
-        holder = vars(owner)[key]
-        if (given := own_spec(holder)) is None:
+        variable = vars(owner)[key]
+        annotation = own_spec(variable)
+        if annotation is None:
             continue
-        spec = as_spec(given)
-        shape = holder.get_value().shape
+        spec = as_spec(annotation)
+        shape = variable.get_value().shape
         if any(spec[len(shape) :]):
-            raise UsageError(f"{path} has shape {shape}, but is annotated with {tuple(given)}. Give it fewer axes.")
-        specs[path] = (*spec, *[()] * len(shape))[: len(shape)]
+            raise UsageError(
+                f"{path} has shape {shape}, but is annotated with {tuple(annotation)}. Give it fewer axes."
+            )
+        specs[path] = with_ndim(spec, len(shape))
     return specs
 
 
-def own_sharding(run: Any, path: str, value: Any, spec: Spec) -> jax.NamedSharding:
-    """Where an annotated parameter lies: on the run's mesh, or on its user's if it names other axes."""
+def annotated_sharding(run: "JaxMeshRun", path: str, value: Any, spec: Spec) -> jax.NamedSharding:
+    """An annotated parameter's sharding: on the run's mesh, or on the user's own if it names other axes."""
     sizes = run.mesh.sizes
-    strange = [axis for axis in axes_in(spec) if axis not in sizes and not is_known(axis)]
-    if not strange:
+    unknown = [axis for axis in axes_in(spec) if axis not in sizes and not is_known_axis(axis)]
+    if not unknown:
         if run.options.zero and "dp" not in axes_in(spec):
             spec = tuple(tuple("dp" if axis == "fsdp" else axis for axis in axes) for axes in spec)
-        return named(run.devices, evened(value.shape, run.axes.resolve(spec, sizes), sizes))
-    if is_sharded(value) and list(value.sharding.mesh.devices.flat) == list(run.devices.devices.flat):
+        resolved = run.axes.resolve(spec, sizes)
+        return named_sharding(run.jax_mesh, even_spec(value.shape, resolved, sizes))
+    if is_sharded(value) and list(value.sharding.mesh.devices.flat) == list(run.jax_mesh.devices.flat):
         sharding: jax.NamedSharding = value.sharding
         return sharding
     raise UsageError(
-        f"{path} is annotated with the axis {strange[0]!r}, but lies on no mesh of this run's devices that has it. "
+        f"{path} is annotated with the axis {unknown[0]!r}, but lies on no mesh of this run's devices that has it. "
         f"Name one of {', '.join(sizes)}, or map it to one with Flax's sharding_rules."
     )

@@ -1,4 +1,4 @@
-"""A group of devices, inside `shard_map`."""
+"""Collectives in JAX, for code that runs inside `shard_map`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from meshwright_sharding.specs import Axes
 
 @dataclass(frozen=True)
 class JaxGroup:
+    """The `Group` of the devices along `axes`."""
+
     axes: Axes
     size: int
 
@@ -19,12 +21,13 @@ class JaxGroup:
     def rank(self) -> Any:
         return lax.axis_index(self.axes)
 
-    def send(self, arrays: Sequence[Any], to: Callable[[int], int]) -> Callable[[], list[Any]]:
-        arrived: list[Any] = lax.ppermute(list(arrays), self.axes, [(rank, to(rank)) for rank in range(self.size)])
-        return lambda: arrived
+    def permute(self, arrays: Sequence[Any], to: Callable[[int], int]) -> Callable[[], list[Any]]:
+        pairs = [(rank, to(rank)) for rank in range(self.size)]
+        received: list[Any] = lax.ppermute(list(arrays), self.axes, pairs)
+        return lambda: received
 
-    def all_to_all(self, x: Any, split: int, join: int) -> Any:
-        return lax.all_to_all(x, self.axes, split, join, tiled=True)
+    def all_to_all(self, x: Any, split_axis: int, concat_axis: int) -> Any:
+        return lax.all_to_all(x, self.axes, split_axis, concat_axis, tiled=True)
 
     def all_gather(self, x: Any, axis: int) -> Any:
         return lax.all_gather(x, self.axes, axis=axis, tiled=True)
@@ -36,11 +39,15 @@ class JaxGroup:
         result, pull_back = jax.vjp(function, *arrays)
         return result, pull_back
 
-    def with_gradient(self, forward: Callable[..., Any], backward: Callable[..., Any], arrays: Any, extras: Any) -> Any:
-        def keeping(arrays: Any, extras: Any) -> Any:
+    def custom_vjp(self, forward: Callable[..., Any], backward: Callable[..., Any], arrays: Any, extras: Any) -> Any:
+        def forward_rule(arrays: Any, extras: Any) -> Any:
             output, saved = forward(arrays, extras)
             return output, (saved, extras)
 
+        def backward_rule(residuals: Any, grad_output: Any) -> Any:
+            saved, extras = residuals
+            return tuple(backward(saved, extras, grad_output)), None
+
         function = jax.custom_vjp(lambda arrays, extras: forward(arrays, extras)[0])
-        function.defvjp(keeping, lambda kept, d_output: (tuple(backward(*kept, d_output)), None))
+        function.defvjp(forward_rule, backward_rule)
         return function(tuple(arrays), extras)

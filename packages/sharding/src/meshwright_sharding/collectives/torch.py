@@ -1,4 +1,4 @@
-"""A group of processes, with collectives that have gradients."""
+"""Collectives in PyTorch: a process group with differentiable operations."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,14 +10,18 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from meshwright_sharding.specs import ceil_div
+
 _Map = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class TorchGroup:
-    """Across tp, all processes compute one loss, so a whole tensor has its whole gradient in each.
+    """The `Group` of the processes in `process_group`.
 
-    `enter`, `leave`, `gather` and `scatter` pass between such tensors and ones that differ by process.
+    Across tp, all processes compute one loss, so a replicated tensor has its full gradient in each. The four
+    methods named after a *region* pass between such tensors and ones that differ by process, as in Megatron-LM.
+    Along the other axes, each process has a loss of its own.
     """
 
     process_group: Any
@@ -27,86 +31,85 @@ class TorchGroup:
     def __deepcopy__(self, memo: Any) -> "TorchGroup":
         return self
 
-    def total(self, x: Tensor) -> Tensor:
-        """The sum, with no gradient."""
-        x = x.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(x, group=self.process_group)
-        return x.detach()  # Compiled by torch 2.11, the result of an operation in place would get no gradient.
+    def copy_to_region(self, x: Tensor) -> Tensor:
+        """The same tensor. Each process finds only a part of its gradient, so the backward pass all-reduces."""
+        return _linear_map(_identity, self._all_reduce, x) if x.requires_grad else x
+
+    def reduce_from_region(self, x: Tensor) -> Tensor:
+        """All-reduce the processes' partial results. The gradient passes unchanged."""
+        return _linear_map(self._all_reduce, _identity, x)
+
+    def gather_from_region(self, x: Tensor, axis: int, size: int) -> Tensor:
+        """All-gather the full tensor, which has `size` entries along the axis."""
+        gather = partial(self.all_gather, axis=axis, size=size)
+        return _linear_map(gather, partial(self._local_shard, axis=axis), x)
+
+    def scatter_to_region(self, x: Tensor, axis: int) -> Tensor:
+        """Keep this process's shard. The backward pass all-gathers."""
+        gather = partial(self.all_gather, axis=axis, size=x.shape[axis])
+        return _linear_map(partial(self._local_shard, axis=axis), gather, x)
 
     def all_reduce_sum(self, x: Tensor) -> Tensor:
-        """The sum, for processes that each have a loss of their own."""
-        return _linear(self.total, self.total, x)
-
-    def enter(self, x: Tensor) -> Tensor:
-        """The same tensor, of which each process will find only a part of the gradient."""
-        return _linear(_same, self.total, x) if x.requires_grad else x
-
-    def leave(self, x: Tensor) -> Tensor:
-        """The sum of the processes' partial results."""
-        return _linear(self.total, _same, x)
-
-    def gather(self, x: Tensor, axis: int, size: int) -> Tensor:
-        """The whole, which has `size` entries along the axis."""
-        return _linear(partial(self.all_gather, axis=axis, size=size), partial(self._own, axis=axis), x)
+        """Differentiable all-reduce, for processes that each have a loss of their own."""
+        return _linear_map(self._all_reduce, self._all_reduce, x)
 
     def differentiable_all_gather(self, x: Tensor, axis: int) -> Tensor:
-        """The whole, for processes that each have a loss of their own."""
-        return _linear(partial(self.all_gather, axis=axis), lambda dy: self._own(self.total(dy), axis), x)
+        """Differentiable all-gather, for processes that each have a loss of their own."""
 
-    def scatter(self, x: Tensor, axis: int) -> Tensor:
-        return _linear(partial(self._own, axis=axis), partial(self.all_gather, axis=axis, size=x.shape[axis]), x)
+        def reduce_scatter(grad_output: Tensor) -> Tensor:
+            return self._local_shard(self._all_reduce(grad_output), axis)
 
-    def part(self, size: int) -> slice:
-        """This process's entries, cut as DTensor cuts them."""
-        step = -(-size // self.size)
-        return slice(min(size, self.rank * step), min(size, (self.rank + 1) * step))
+        return _linear_map(partial(self.all_gather, axis=axis), reduce_scatter, x)
 
-    def _own(self, x: Tensor, axis: int) -> Tensor:
-        part = self.part(x.shape[axis])
-        return x.narrow(axis, part.start, part.stop - part.start).clone(memory_format=torch.contiguous_format)
+    def local_slice(self, size: int) -> slice:
+        """This process's entries of a dimension, cut as DTensor cuts them."""
+        largest = ceil_div(size, self.size)
+        return slice(min(size, self.rank * largest), min(size, (self.rank + 1) * largest))
 
     def all_gather(self, x: Tensor, axis: int, size: int | None = None) -> Tensor:
+        """All-gather with no gradient. Shards may be uneven if `size`, the result's along the axis, is given."""
         size = x.shape[axis] * self.size if size is None else size
-        if missing := (step := -(-size // self.size)) - x.shape[axis]:
-            x = torch.cat([x, x.new_zeros(x.shape[:axis] + (missing,) + x.shape[axis:][1:])], axis)  # noqa: RUF005
-        parts = [torch.empty_like(x, memory_format=torch.contiguous_format) for _ in range(self.size)]
-        dist.all_gather(parts, x.contiguous(), group=self.process_group)
-        return torch.cat([x.narrow(axis, 0, min(step, max(0, size - i * step))) for i, x in enumerate(parts)], axis)
+        largest = ceil_div(size, self.size)
+        if missing := largest - x.shape[axis]:
+            padding_shape = list(x.shape)
+            padding_shape[axis] = missing
+            x = torch.cat([x, x.new_zeros(padding_shape)], axis)
+        shards = [torch.empty_like(x, memory_format=torch.contiguous_format) for _ in range(self.size)]
+        dist.all_gather(shards, x.contiguous(), group=self.process_group)
+        lengths = [min(largest, max(0, size - rank * largest)) for rank in range(self.size)]
+        return torch.cat([shard.narrow(axis, 0, lengths[rank]) for rank, shard in enumerate(shards)], axis)
 
-    def all_to_all(self, x: Tensor, split: int, join: int) -> Tensor:
-        parts = torch.stack(x.chunk(self.size, split))
-        return torch.cat(self.exchange(parts, [1] * self.size, [1] * self.size).unbind(), join)
+    def all_to_all(self, x: Tensor, split_axis: int, concat_axis: int) -> Tensor:
+        chunks = torch.stack(x.chunk(self.size, split_axis))
+        one_each = [1] * self.size
+        return torch.cat(self.all_to_all_rows(chunks, one_each, one_each).unbind(), concat_axis)
 
-    def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """Send `sent[i]` rows to process i, and receive `received[i]` from it."""
+    def all_to_all_rows(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Send `sent[i]` rows to process i, and receive `received[i]` from it. It is differentiable."""
 
-        def move(sent: list[int], received: list[int], x: Tensor) -> Tensor:
+        def exchange(sent: list[int], received: list[int], x: Tensor) -> Tensor:
             result = x.new_empty((sum(received), *x.shape[1:]))
             dist.all_to_all_single(result, x.contiguous(), received, sent, group=self.process_group)
             return result
 
-        return _linear(partial(move, sent, received), partial(move, received, sent), rows)
+        return _linear_map(partial(exchange, sent, received), partial(exchange, received, sent), rows)
 
-    def send(self, arrays: Sequence[Any], to: Callable[[int], int]) -> Callable[[], list[Any]]:
+    def permute(self, arrays: Sequence[Any], to: Callable[[int], int]) -> Callable[[], list[Any]]:
         target = to(self.rank)
         source = next(rank for rank in range(self.size) if to(rank) == self.rank)
         if target == self.rank:
             return lambda: list(arrays)
-        leaving = [x.contiguous() for x in arrays if x is not None]
-        arriving = list(map(torch.empty_like, leaving))
-        requests = dist.batch_isend_irecv(
-            [
-                dist.P2POp(way, x, group=self.process_group, group_peer=peer)
-                for way, tensors, peer in ((dist.isend, leaving, target), (dist.irecv, arriving, source))
-                for x in tensors
-            ]
-        )
+        outgoing = [x.contiguous() for x in arrays if x is not None]
+        incoming = [torch.empty_like(x) for x in outgoing]
+        sends = [dist.P2POp(dist.isend, x, group=self.process_group, group_peer=target) for x in outgoing]
+        receives = [dist.P2POp(dist.irecv, x, group=self.process_group, group_peer=source) for x in incoming]
+        requests = dist.batch_isend_irecv(sends + receives)
 
         def wait() -> list[Any]:
             for request in requests:
                 request.wait()
-            leaving.clear()
-            return [None if x is None else arriving.pop(0) for x in arrays]
+            outgoing.clear()
+            return [None if x is None else incoming.pop(0) for x in arrays]
 
         return wait
 
@@ -119,21 +122,35 @@ class TorchGroup:
         leaves = [x.detach().requires_grad_() for x in arrays]
         with torch.enable_grad():
             results = function(*leaves)
-        return [y.detach() for y in results], lambda cotangents: torch.autograd.grad(results, leaves, cotangents)
+        return [y.detach() for y in results], partial(torch.autograd.grad, results, leaves)
 
-    def with_gradient(self, forward: Callable[..., Any], backward: Callable[..., Any], arrays: Any, extras: Any) -> Any:
-        return _given(forward, backward, extras, *arrays)
+    def custom_vjp(self, forward: Callable[..., Any], backward: Callable[..., Any], arrays: Any, extras: Any) -> Any:
+        return _custom_vjp(forward, backward, extras, *arrays)
+
+    def _all_reduce(self, x: Tensor) -> Tensor:
+        x = x.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(x, group=self.process_group)
+        return x.detach()  # Compiled by torch 2.11, the result of an operation in place would get no gradient.
+
+    def _local_shard(self, x: Tensor, axis: int) -> Tensor:
+        entries = self.local_slice(x.shape[axis])
+        return x.narrow(axis, entries.start, entries.stop - entries.start).clone(memory_format=torch.contiguous_format)
 
 
 def scale_gradient(x: Tensor, factor: float) -> Tensor:
-    return _linear(_same, lambda gradient: gradient * factor, x) if x.requires_grad and factor != 1 else x
+    """The same tensor, whose gradient is multiplied by the factor."""
+    if not x.requires_grad or factor == 1:
+        return x
+    return _linear_map(_identity, lambda gradient: gradient * factor, x)
 
 
-def _same(x: Tensor) -> Tensor:
+def _identity(x: Tensor) -> Tensor:
     return x.view_as(x)
 
 
-class _Linear(torch.autograd.Function):
+class _LinearMap(torch.autograd.Function):
+    """A function whose backward pass needs only the output's gradient."""
+
     @staticmethod
     def forward(ctx: Any, forward: _Map, backward: _Map, x: Tensor) -> Tensor:
         ctx.pull_back = backward
@@ -141,11 +158,11 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, Tensor]:
-        return None, None, ctx.pull_back(gradient)
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[None, None, Tensor]:
+        return None, None, ctx.pull_back(grad_output)
 
 
-class _Given(torch.autograd.Function):
+class _CustomVJP(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, forward: Any, backward: Any, extras: Any, *arrays: Tensor) -> Any:
         output, saved = forward(arrays, extras)
@@ -156,9 +173,9 @@ class _Given(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, None, *ctx.pull_back(ctx.saved_tensors, ctx.extras, d_output)
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, None, *ctx.pull_back(ctx.saved_tensors, ctx.extras, grad_output)
 
 
-_linear: Callable[[_Map, _Map, Tensor], Tensor] = _Linear.apply
-_given: Any = _Given.apply
+_linear_map: Callable[[_Map, _Map, Tensor], Tensor] = _LinearMap.apply
+_custom_vjp: Any = _CustomVJP.apply

@@ -1,7 +1,6 @@
-"""A mesh: devices in a grid whose axes have names."""
+"""The device mesh: devices in a grid whose axes have names."""
 
 from collections.abc import Mapping, Sequence
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -9,15 +8,23 @@ import numpy as np
 from meshwright import UsageError
 from meshwright.arrays import Array
 from meshwright.runtime.run import active
-from meshwright_sharding.mesh.sizes import across_granules, read_sizes, resolve
+from meshwright_sharding.mesh.sizes import across_granules, read_sizes, resolve_sizes
 
 
 class Mesh:
-    """Global sizes by name, of which one may be -1. `devices` is their number, by default the started run's.
+    """A device mesh for either framework: the sizes of named axes, and their layout over hosts or slices.
 
-    A *granule* is a set of devices with fast links: a host in PyTorch, and a slice in JAX, or there a
-    process if `process_is_granule`. `dcn` says how many granules each axis spans. The other options
-    are those of `jax.experimental.mesh_utils`.
+    A *granule* is a set of devices with fast links: a host in PyTorch, and a slice in JAX.
+
+    Args:
+        sizes: The global size of each axis, as a mapping or as text such as "dp:2,tp:4". One may be -1, for the
+            devices that are left.
+        devices: The number of devices. By default, that of the started run.
+        dcn: How many granules each axis spans. By default the outermost axes span them.
+        process_is_granule: Make each process a granule.
+        sort_granules: In JAX, order the granules by their index.
+        allow_split_physical_axes: In JAX, let mesh axes share a physical one, as in `jax.experimental.mesh_utils`.
+        contiguous_submeshes: In JAX, keep each process's devices together, as in `jax.experimental.mesh_utils`.
 
     >>> Mesh("dp:2,fsdp:-1,tp:2", 8).sizes
     {'dp': 2, 'fsdp': 2, 'tp': 2}
@@ -45,7 +52,7 @@ class Mesh:
         if not isinstance(devices, int) or devices < 1:
             raise UsageError(f"A mesh needs a positive number of devices, not {devices!r}.")
         self.devices: int = devices
-        self.sizes = resolve(read_sizes(sizes), devices)
+        self.sizes = resolve_sizes(read_sizes(sizes), devices)
         self.dcn = None if dcn is None else read_sizes(dcn)
         self.process_is_granule = process_is_granule
         self.sort_granules = sort_granules
@@ -53,25 +60,49 @@ class Mesh:
         self.contiguous_submeshes = contiguous_submeshes
 
     def within_granule(self, granules: int) -> dict[str, int]:
-        """The sizes inside each of that many hosts or slices."""
+        """The sizes of the axes inside one host or slice.
+
+        Args:
+            granules: The number of hosts or slices.
+
+        Raises:
+            UsageError: If `dcn` does not fit them, or tp would cross them without it.
+        """
         across = across_granules(self.sizes, granules, self.dcn)
         return {axis: size // across[axis] for axis, size in self.sizes.items()}
 
     def ranks(self, granules: int = 1) -> Array:
-        """Each device's number, in the grid. The devices of a granule have consecutive numbers."""
+        """Each device's rank, in a NumPy array of the mesh's shape. The devices of a granule have consecutive ranks.
+
+        Args:
+            granules: The number of hosts or slices.
+
+        >>> Mesh("dp:2,tp:2", 4, dcn="tp:2").ranks(2).tolist()
+        [[0, 2], [1, 3]]
+        """
+        shape = list(self.sizes.values())
         inner = list(self.within_granule(granules).values())
-        count = len(self.sizes)
-        outer = [size // within for size, within in zip(self.sizes.values(), inner, strict=True)]
-        interleaved = [axis for pair in zip(range(count), range(count, 2 * count), strict=True) for axis in pair]
-        return np.arange(self.devices).reshape(outer + inner).transpose(interleaved).reshape(list(self.sizes.values()))
+        outer = [size // within for size, within in zip(shape, inner, strict=True)]
+        ranks = np.arange(self.devices).reshape(outer + inner)
+        # Each axis's outer part, followed by its inner part.
+        interleaved = [part for axis in range(len(shape)) for part in (axis, len(shape) + axis)]
+        return ranks.transpose(interleaved).reshape(shape)
 
     def for_torch(self) -> Any:
-        """The `DeviceMesh`, with a process for each device."""
-        return import_module(f"{__name__}.torch").build(self)
+        """Build PyTorch's `DeviceMesh`, with a process for each device."""
+        from . import torch
+
+        return torch.build(self)
 
     def for_jax(self, devices: Sequence[Any] | None = None) -> Any:
-        """The `jax.sharding.Mesh`, with automatic axes, over these devices or all."""
-        return import_module(f"{__name__}.jax").build(self, devices)
+        """Build the `jax.sharding.Mesh`, with automatic axes.
+
+        Args:
+            devices: JAX's devices to lay it over. By default, all.
+        """
+        from . import jax
+
+        return jax.build(self, devices)
 
     def __repr__(self) -> str:
         return f"Mesh({self.sizes}, {self.devices})"

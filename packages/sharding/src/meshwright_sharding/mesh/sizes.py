@@ -7,17 +7,15 @@ from typing import Any
 
 from meshwright import UsageError
 
-#: Outermost first.
+#: The axes of our own strategies, outermost first.
 AXES = ("dp", "fsdp", "ep", "sp", "tp")
+_MOST_CHOICES_SHOWN = 12
 
 
 def read_sizes(sizes: Any) -> dict[str, int]:
-    """From a mapping, or from text such as "dp:2,tp:4"."""
+    """Read sizes by name from a mapping, or from text such as "dp:2,tp:4"."""
     if isinstance(sizes, str):
-        pairs = [re.split("[:=]", item) for item in sizes.split(",") if item.strip()]
-        if any(len(pair) != 2 for pair in pairs) or len({pair[0].strip() for pair in pairs}) < len(pairs):
-            raise UsageError(f'The mesh {sizes!r} should name each axis once with its size, as in "dp:2,tp:4".')
-        sizes = {axis.strip(): size for axis, size in pairs}
+        sizes = _split_text(sizes)
     if not isinstance(sizes, Mapping):
         raise UsageError(f'A mesh is sizes by name, such as "dp:2,tp:4", not {sizes!r}.')
     for axis, size in sizes.items():
@@ -26,60 +24,82 @@ def read_sizes(sizes: Any) -> dict[str, int]:
                 f"mesh.{axis} cannot be {size!r}: use a positive whole number, or -1 for what is left.",
                 keys=[f"mesh.{axis}"],
             )
-    read = {str(axis): int(size) for axis, size in sizes.items()}
-    if len(open_ended := [f"mesh.{axis}" for axis, size in read.items() if size == -1]) > 1:
+    numbers = {str(axis): int(size) for axis, size in sizes.items()}
+    open_ended = [f"mesh.{axis}" for axis, size in numbers.items() if size == -1]
+    if len(open_ended) > 1:
         raise UsageError(
             f"{' and '.join(open_ended)} are both -1, and only one axis can take what is left. Give a size."
         )
-    return read
+    return numbers
 
 
-def resolve(sizes: Mapping[str, int], devices: int) -> dict[str, int]:
-    """The sizes with -1 filled in. The usual axes are put in their order, and others keep their places."""
-    usual = iter([axis for axis in AXES if axis in sizes])
-    ordered = {(name := next(usual) if axis in AXES else axis): sizes[name] for axis in sizes}
-    fixed = {axis: size for axis, size in ordered.items() if size > 1}
-    product = math.prod(fixed.values())
+def _split_text(text: str) -> dict[str, str]:
+    pairs = [re.split("[:=]", item) for item in text.split(",") if item.strip()]
+    has_repeats = len({pair[0].strip() for pair in pairs}) < len(pairs)
+    if has_repeats or any(len(pair) != 2 for pair in pairs):
+        raise UsageError(f'The mesh {text!r} should name each axis once with its size, as in "dp:2,tp:4".')
+    return {axis.strip(): size for axis, size in pairs}
+
+
+def resolve_sizes(sizes: Mapping[str, int], devices: int) -> dict[str, int]:
+    """The sizes with -1 filled in. Our own axes are put in their order, and others keep their places."""
+    our_axes = iter([axis for axis in AXES if axis in sizes])
+    order = [next(our_axes) if axis in AXES else axis for axis in sizes]
+    ordered = {axis: sizes[axis] for axis in order}
+    fixed_devices = math.prod(size for size in ordered.values() if size > 1)
     is_open = -1 in ordered.values()
-    if devices % product or (product != devices and not is_open):
-        fits = [
-            f"mesh.{axis} to {choices(divisors(devices // rest) if is_open else [devices // rest])}"
-            for axis, size in (fixed or ordered).items()
-            if devices % (rest := product // size) == 0
-        ]
-        given = " and ".join(f"mesh.{axis} = {size}" for axis, size in (fixed or ordered).items())
-        advice = f"Set {', or '.join(fits)}" if fits else f"Use sizes whose product divides {devices}"
-        more = f", or use {'a multiple of ' * is_open}{product} devices (executor.workers)"
-        raise UsageError(
-            f"{given or 'An empty mesh'} cannot be laid over {devices} device{'s' * (devices > 1)}. {advice}{more}."
-        )
-    return {axis: devices // product if size == -1 else size for axis, size in ordered.items()}
+    fits = devices % fixed_devices == 0 if is_open else devices == fixed_devices
+    if not fits:
+        raise UsageError(_misfit_message(ordered, fixed_devices, devices))
+    return {axis: devices // fixed_devices if size == -1 else size for axis, size in ordered.items()}
+
+
+def _misfit_message(sizes: Mapping[str, int], fixed_devices: int, devices: int) -> str:
+    """Says that the sizes do not fit the devices, and which change of one size would mend that."""
+    is_open = -1 in sizes.values()
+    shown = {axis: size for axis, size in sizes.items() if size > 1} or sizes
+    remedies = []
+    for axis, size in shown.items():
+        other_axes = fixed_devices // size
+        if devices % other_axes == 0:
+            left = devices // other_axes
+            remedies.append(f"mesh.{axis} to {choices(divisors(left) if is_open else [left])}")
+    given = " and ".join(f"mesh.{axis} = {size}" for axis, size in shown.items()) or "An empty mesh"
+    available = f"{devices} devices" if devices > 1 else "1 device"
+    advice = f"Set {', or '.join(remedies)}" if remedies else f"Use sizes whose product divides {devices}"
+    needed = f"a multiple of {fixed_devices}" if is_open else fixed_devices
+    return f"{given} cannot be laid over {available}. {advice}, or use {needed} devices (executor.workers)."
 
 
 def across_granules(sizes: Mapping[str, int], granules: int, dcn: Mapping[str, int] | None) -> dict[str, int]:
-    """How many times each axis crosses the slow links between hosts or slices. They carry the outermost axes."""
+    """How many hosts or slices each axis spans. Without `dcn`, their slow links carry the outermost axes."""
     if dcn is not None:
-        asked = {axis: dcn.get(axis, 1) for axis in {**sizes, **dcn}}
-        rest = math.prod(size for size in asked.values() if size > 0)
-        across = {axis: max(1, granules // rest) if size == -1 else size for axis, size in asked.items()}
-        if math.prod(across.values()) != granules or any(sizes.get(axis, 1) % size for axis, size in across.items()):
-            raise UsageError(
-                f"sharding.dcn = {dict(dcn)} does not fit: its sizes must divide the mesh's, {dict(sizes)}, and "
-                f"multiply to the {granules} host(s) or slice(s). Remove the key to have them chosen."
-            )
-        return {axis: across[axis] for axis in sizes}
+        return _as_dcn_says(sizes, granules, dcn)
     across = {}
     left = granules
     for axis, size in sizes.items():
         across[axis] = 1 if axis == "tp" else math.gcd(size, left)
         left //= across[axis]
     if left > 1:
-        each = math.prod(sizes.values()) // granules
+        per_granule = math.prod(sizes.values()) // granules
         raise UsageError(
-            f"mesh.tp = {sizes['tp']} would cross the slow links between {granules} hosts or slices of {each} "
-            f"device(s). Use {choices(divisors(each))}, or allow it with sharding.dcn."
+            f"mesh.tp = {sizes['tp']} would cross the slow links between {granules} hosts or slices of {per_granule} "
+            f"device(s). Use {choices(divisors(per_granule))}, or allow it with sharding.dcn."
         )
     return across
+
+
+def _as_dcn_says(sizes: Mapping[str, int], granules: int, dcn: Mapping[str, int]) -> dict[str, int]:
+    requested = {axis: dcn.get(axis, 1) for axis in {**sizes, **dcn}}
+    fixed_granules = math.prod(size for size in requested.values() if size > 0)
+    across = {axis: max(1, granules // fixed_granules) if size == -1 else size for axis, size in requested.items()}
+    divides_mesh = all(sizes.get(axis, 1) % size == 0 for axis, size in across.items())
+    if math.prod(across.values()) != granules or not divides_mesh:
+        raise UsageError(
+            f"sharding.dcn = {dict(dcn)} does not fit: its sizes must divide the mesh's, {dict(sizes)}, and "
+            f"multiply to the {granules} host(s) or slice(s). Remove the key to have them chosen."
+        )
+    return {axis: across[axis] for axis in sizes}
 
 
 def divisors(number: int) -> list[int]:
@@ -87,19 +107,24 @@ def divisors(number: int) -> list[int]:
 
 
 def choices(values: Iterable[int]) -> str:
-    *most, last = map(str, values)
-    return f"{', '.join(most[:12])} or {last}" if most else last
+    """The values for a message, as in "1, 2 or 4"."""
+    *others, last = map(str, values)
+    return f"{', '.join(others[:_MOST_CHOICES_SHOWN])} or {last}" if others else last
 
 
-def check_length(length: int, shards: int, what: str) -> None:
-    if length % shards:
-        nearest = f"{length - length % shards} or " * (length > shards) + str(length + -length % shards)
-        raise UsageError(
-            f"mesh.sp = {shards} does not divide {what}, {length}. "
-            f"Use {choices(divisors(length))}, or a length of {nearest}."
-        )
+def check_length(length: int, shards: int, label: str) -> None:
+    """Refuse a sequence length that sp does not divide. `label` is what the error calls it."""
+    if length % shards == 0:
+        return
+    below = length - length % shards
+    above = below + shards
+    nearest = f"{below} or {above}" if length > shards else above
+    raise UsageError(
+        f"mesh.sp = {shards} does not divide {label}, {length}. "
+        f"Use {choices(divisors(length))}, or a length of {nearest}."
+    )
 
 
 def outside_axes(axes: Iterable[str]) -> list[str]:
-    """Those that belong to other plugins' strategies."""
+    """Those of the axes that belong to other plugins' strategies."""
     return [axis for axis in axes if axis not in AXES]

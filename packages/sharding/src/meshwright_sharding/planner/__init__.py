@@ -1,4 +1,4 @@
-"""The planner: what a step needs of each device, from a model that has shapes and no weights."""
+"""The memory planner: what a step needs of each device, from a model that has shapes and no weights."""
 
 import itertools
 import math
@@ -15,18 +15,31 @@ from meshwright_sharding.mesh.sizes import divisors
 from meshwright_sharding.planner.hardware import Hardware
 from meshwright_sharding.planner.hardware import find_hardware as find_hardware
 from meshwright_sharding.planner.peak import working_bytes
-from meshwright_sharding.planner.peak.step import Step
-from meshwright_sharding.planner.shares import Shares
+from meshwright_sharding.planner.peak.micro_batch import MicroBatch
+from meshwright_sharding.planner.shares import ParameterShard, Shares
 from meshwright_sharding.planner.state import state_bytes
 from meshwright_sharding.planner.timing import step_seconds
 from meshwright_sharding.planner.traffic import traffic_bytes
-from meshwright_sharding.specs import describe
+from meshwright_sharding.specs import ceil_div, describe
 from meshwright_sharding.strategies import Job
+
+# Beyond this part of a device's memory, a setting is ranked lower.
+_NEARLY_FULL = 0.85
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """`settings` has the plan's keys that a search varies. `seconds` only ranks them."""
+    """What the planner predicts for one setting. The fields are keys of the JSON that `meshwright plan` prints.
+
+    Attributes:
+        settings: The plan's keys that a search varies.
+        fits: Whether the total is within a device's memory.
+        bytes_per_device: The memory at the peak, by kind and in "total".
+        offloaded_bytes: The state that is kept on the host.
+        traffic_bytes: What a device sends in one optimizer step, by mesh axis.
+        micro_batches: The steps of gradient accumulation.
+        seconds: A rough time of one optimizer step, which only ranks settings.
+    """
 
     settings: dict[str, Any]
     fits: bool
@@ -38,109 +51,146 @@ class Forecast:
 
 
 class Planner:
-    """For a prepared model without weights, and a plan that has `data.seq_len`."""
+    """Forecasts memory, traffic and time, and searches for the best mesh.
+
+    Args:
+        model: A prepared model without weights.
+        plan: A plan that has `data.seq_len`.
+        hardware: The kind of device.
+        devices: Their number.
+    """
 
     def __init__(self, model: Module, plan: Plan, hardware: Hardware, devices: int) -> None:
         self.plan = plan
         self.hardware = hardware
         self.devices = devices
-        self._alone = Job(model, plan, Mesh(dict.fromkeys(plan.mesh.sizes(), 1), 1))
-        facts = self._alone.facts
-        if not (facts.depth and facts.width and facts.vocab):
+        one_device = Mesh(dict.fromkeys(plan.mesh.sizes(), 1), 1)
+        self._unsharded = Job(model, plan, one_device)
+        dims = self._unsharded.dims
+        if not (dims.depth and dims.width and dims.vocab):
             raise UsageError(
                 "The planner needs a config that gives the model's depth, width and vocabulary. This one does not."
             )
         self._optimizer = plan.optimizer
         self._data = plan.data
-        self._compute = np.dtype(plan.precision.policy(has_bf16=hardware.has_bf16).compute).itemsize
-        self._granules = next(hosts for hosts in divisors(devices) if devices // hosts <= hardware.linked)
-        if plan.sharding.process_is_granule:
-            workers = getattr(plan.section("executor"), "workers", 1)
-            self._granules = devices if plan.framework == "torch" else max(self._granules, math.gcd(workers, devices))
+        policy = plan.precision.policy(has_bf16=hardware.has_bf16)
+        self._compute_itemsize = np.dtype(policy.compute).itemsize
+        self._granules = _count_granules(plan, hardware, devices)
 
     def shares(self, plan: Plan | None = None, mesh: Mesh | None = None) -> Shares:
-        """Under the plan's own mesh by default. One that cannot work is refused as `prepare` would refuse it."""
+        """What a device holds, by default under the plan's own mesh. A mesh is refused as `prepare` would refuse it."""
         plan = plan or self.plan
-        job = Job(self._alone.model, plan, mesh or plan.mesh.lay_out(plan, self.devices))
-        job.inventory = self._alone.inventory
-        job.mesh.within_granule(self._granules)
+        job = Job(self._unsharded.model, plan, mesh or plan.mesh.lay_out(plan, self.devices))
+        job.inventory = self._unsharded.inventory
+        job.mesh.within_granule(self._granules)  # It refuses a mesh that does not fit the hosts.
         job.check()
-        return Shares(job, self._compute)
+        return Shares(job, self._compute_itemsize)
 
     def forecast(self, shares: Shares, micro_batch: int, remat: str) -> Forecast:
-        data = self._data
+        """The forecast for a micro-batch size and a policy of gradient checkpointing."""
         job = shares.job
-        tokens = micro_batch * data.seq_len // shares.length_shards
-        micro_batches = -(-data.batch_size // (micro_batch * shares.batch_shards))
+        hardware = self.hardware
+        tokens = micro_batch * self._data.seq_len // shares.length_shards
+        micro_batches = ceil_div(self._data.batch_size, micro_batch * shares.batch_shards)
+
         memory, offloaded = state_bytes(shares, self._optimizer)
         # Alone on a GPU, PyTorch makes the gradients of a step's only micro-batch as it frees the activations.
-        comes_late = shares.is_torch and self.hardware.kind == "cuda" and self.devices == micro_batches == 1
-        step = Step(shares, micro_batch, data.seq_len, remat, self.hardware)
-        memory |= working_bytes(step, memory["gradients"] if comes_late else 0)
+        gradients_come_late = shares.is_torch and hardware.kind == "cuda" and self.devices == micro_batches == 1
+        late_gradients = memory["gradients"] if gradients_come_late else 0
+        memory |= working_bytes(MicroBatch(shares, micro_batch, self._data.seq_len, remat, hardware), late_gradients)
         memory["total"] = sum(memory.values())
-        traffic = traffic_bytes(shares, tokens, micro_batches, remat != "none", self.hardware.kind == "cpu")
-        mesh = ",".join(f"{axis}:{size}" for axis, size in job.sizes.items() if size > 1) or "fsdp:1"
-        settings = {
-            "mesh": mesh,
-            "sharding.zero": job.options.zero,
-            "data.micro_batch_size": micro_batch,
-            "model.remat": remat,
-        }
-        seconds = step_seconds(shares, self.hardware, self._granules, tokens, micro_batches, remat, traffic)
+
+        traffic = traffic_bytes(shares, tokens, micro_batches, remat=remat != "none", on_cpu=hardware.kind == "cpu")
         return Forecast(
-            settings, memory["total"] <= self.hardware.memory, memory, offloaded, traffic, micro_batches, seconds
+            settings={
+                "mesh": ",".join(f"{axis}:{size}" for axis, size in job.sizes.items() if size > 1) or "fsdp:1",
+                "sharding.zero": job.options.zero,
+                "data.micro_batch_size": micro_batch,
+                "model.remat": remat,
+            },
+            fits=memory["total"] <= hardware.memory,
+            bytes_per_device=memory,
+            offloaded_bytes=offloaded,
+            traffic_bytes=traffic,
+            micro_batches=micro_batches,
+            seconds=step_seconds(shares, hardware, self._granules, tokens, micro_batches, remat, traffic),
         )
 
     def search(self) -> list[Forecast]:
         """The settings that work: those that fit, fastest first, and then the rest, smallest first."""
-        found = []
+        forecasts = []
+        for shares in self._workable_shares():
+            largest = ceil_div(self._data.batch_size, shares.batch_shards)
+            powers_of_two = [2**exponent for exponent in range(largest.bit_length())]
+            for remat in ("none", "full"):
+                for micro_batch in sorted({*powers_of_two, largest}):
+                    forecast = self.forecast(shares, micro_batch, remat)
+                    forecasts.append(forecast)
+                    if not forecast.fits:
+                        break
+        return sorted(forecasts, key=self._rank)
+
+    def splits(self, shares: Shares) -> list[dict[str, Any]]:
+        """How each parameter is sharded. Like layers share an entry."""
+        shares.job.check_rules()
+        return [
+            {
+                "name": _name_of(shard),
+                "count": shard.count,
+                "shape": shard.part.shape,
+                "dtype": shard.part.dtype,
+                "trainable": shard.part.trainable,
+                "spec": shard.spec,
+                "split": describe(shard.spec),
+                "bytes_per_device": shard.stored_numel * shard.itemsize * shard.count,
+                "note": shares.job.placement.placed[shard.weight].note,
+            }
+            for shard in shares.parameters
+        ]
+
+    def _workable_shares(self) -> Iterator[Shares]:
+        """For each mesh that `prepare` would take, without ZeRO and with it."""
         plans = [self.plan.replace({"sharding.zero": zero}) for zero in (0, self.plan.sharding.zero or 1)]
-        for sizes, plan in itertools.product(list(_meshes(self.devices, bool(self._alone.inventory.experts))), plans):
+        meshes = _all_meshes(self.devices, has_experts=bool(self._unsharded.inventory.experts))
+        for sizes, plan in itertools.product(meshes, plans):
             if plan.sharding.zero and sizes["dp"] == 1:
                 continue
             try:
-                mesh = Mesh(dict.fromkeys(self._alone.sizes, 1) | sizes, self.devices, dcn=plan.sharding.dcn)
+                mesh = Mesh(dict.fromkeys(self._unsharded.sizes, 1) | sizes, self.devices, dcn=plan.sharding.dcn)
                 shares = self.shares(plan, mesh)
             except UsageError:
                 continue
-            most = -(-self._data.batch_size // shares.batch_shards)
-            micro_batches = sorted({most, *(2**i for i in range(most.bit_length()))})
-            for remat in ("none", "full"):
-                for micro_batch in micro_batches:
-                    found.append(self.forecast(shares, micro_batch, remat))
-                    if not found[-1].fits:
-                        break
-        return sorted(found, key=self._rank)
+            yield shares
 
     def _rank(self, forecast: Forecast) -> tuple[bool, float]:
         """A setting that nearly fills the device must be clearly faster, since activations are an estimate."""
         filled = forecast.bytes_per_device["total"] / self.hardware.memory
-        return not forecast.fits, forecast.seconds * (1 + max(0, filled - 0.85)) if forecast.fits else filled
-
-    def splits(self, shares: Shares) -> list[dict[str, Any]]:
-        """How each parameter is split. Like layers share an entry."""
-        shares.job.specs  # noqa: B018 - it checks that tied weights agree
-        return [
-            {
-                "name": share.weight.pattern.removesuffix("weight") + share.part.role
-                if share.part.role
-                else share.weight.pattern,
-                "count": share.count,
-                "shape": share.part.shape,
-                "dtype": share.part.dtype,
-                "trainable": share.part.trainable,
-                "spec": share.spec,
-                "split": describe(share.spec),
-                "bytes_per_device": share.kept * share.size * share.count,
-                "note": shares.job.placement.placed[share.weight].note,
-            }
-            for share in shares.parameters
-        ]
+        if not forecast.fits:
+            return True, filled
+        return False, forecast.seconds * (1 + max(0, filled - _NEARLY_FULL))
 
 
-def _meshes(devices: int, has_experts: bool) -> Iterator[dict[str, int]]:
+def _count_granules(plan: Plan, hardware: Hardware, devices: int) -> int:
+    """The hosts, slices or processes between which the links are slow."""
+    hosts = next(hosts for hosts in divisors(devices) if devices // hosts <= hardware.linked)
+    if not plan.sharding.process_is_granule:
+        return hosts
+    if plan.framework == "torch":
+        return devices
+    workers = getattr(plan.section("executor"), "workers", 1)
+    return max(hosts, math.gcd(workers, devices))
+
+
+def _name_of(shard: ParameterShard) -> str:
+    pattern = shard.weight.pattern
+    return pattern.removesuffix("weight") + shard.part.role if shard.part.role else pattern
+
+
+def _all_meshes(devices: int, *, has_experts: bool) -> Iterator[dict[str, int]]:
     for tp in divisors(devices):
         for sp in divisors(devices // tp):
-            for ep in divisors(devices // (tp * sp)) if has_experts else [1]:
-                for fsdp in divisors(left := devices // math.prod((tp, sp, ep))):
+            ep_sizes = divisors(devices // (tp * sp)) if has_experts else [1]
+            for ep in ep_sizes:
+                left = devices // (tp * sp * ep)
+                for fsdp in divisors(left):
                     yield {"dp": left // fsdp, "fsdp": fsdp, "ep": ep, "sp": sp, "tp": tp}

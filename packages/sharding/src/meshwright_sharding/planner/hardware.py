@@ -10,10 +10,15 @@ from meshwright.errors import suggest
 
 @dataclass(frozen=True)
 class Hardware:
-    """`memory` counts a GB as 10^9 bytes. Devices have 7% more, which is left to the runtime and to fragmentation.
+    """One kind of device. Its rate and its links only rank settings.
 
-    `rate` is dense bf16 FLOP/s. `fast_link` is one device's bytes/s to the `linked` devices of its host or
-    slice, and `slow_link` to the others. Those three only rank settings.
+    Attributes:
+        kind: "cuda", "tpu" or "cpu".
+        memory: Bytes, with a GB as 10^9. Devices have 7% more, which is left to the runtime and to fragmentation.
+        rate: Dense bf16 FLOP/s.
+        fast_link: One device's bytes/s to the devices of its host or slice.
+        slow_link: Its bytes/s to the others.
+        linked: The number of devices in a host or slice.
     """
 
     name: str
@@ -46,12 +51,23 @@ _KNOWN = (
 
 
 def find_hardware(name: str, devices: int, memory: float | None = None) -> Hardware:
-    """By name, where "cpu" is this machine, shared by the devices. `memory` overrides the bytes."""
-    ram = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 16e9
-    here = Hardware(
-        "cpu", "cpu", ram / devices, 4e11 * (os.cpu_count() or 1) / devices, 1e9, 1e9, devices, cpu.has_bf16()
-    )
-    known = {item.name: item for item in (*_KNOWN, here)}
+    """Look hardware up by name, where "cpu" is this machine, shared by the devices. `memory` overrides the bytes."""
+    known = {hardware.name: hardware for hardware in (*_KNOWN, _this_machine(devices))}
     if name.lower() not in known:
         raise UsageError(f"There is no hardware {name!r}. {suggest(name, known)} Or name a like one, with --memory.")
-    return replace(known[name.lower()], **({} if memory is None else {"memory": memory}))  # type: ignore[arg-type]
+    hardware = known[name.lower()]
+    return hardware if memory is None else replace(hardware, memory=memory)
+
+
+def _this_machine(devices: int) -> Hardware:
+    ram = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 16e9
+    return Hardware(
+        name="cpu",
+        kind="cpu",
+        memory=ram / devices,
+        rate=4e11 * (os.cpu_count() or 1) / devices,
+        fast_link=1e9,
+        slow_link=1e9,
+        linked=devices,
+        has_bf16=cpu.has_bf16(),
+    )

@@ -1,4 +1,4 @@
-"""What one device has of a model and a micro-batch, under a mesh."""
+"""What one device holds of a model under a mesh: shards of its parameters, and parts of its layers."""
 
 import math
 import re
@@ -9,138 +9,179 @@ import ml_dtypes  # noqa: F401 - it gives NumPy the name bfloat16
 import numpy as np
 
 from meshwright_sharding.inventory import Part, Weight
-from meshwright_sharding.placement import IN, OUT, Placed
-from meshwright_sharding.specs import Spec, axes_in, share_shape, ways
+from meshwright_sharding.placement import IN, OUT, PlacedWeight
+from meshwright_sharding.specs import Spec, axes_in, shard_count, shard_shape
 from meshwright_sharding.strategies import Job
 
 
 @dataclass(frozen=True)
-class Share:
-    """`count` like parameters. A device keeps `kept` numbers of each, and computes with `used`."""
+class ParameterShard:
+    """A device's shard of each of some like parameters.
+
+    Attributes:
+        count: How many such parameters the model has.
+        shape: The shape that a device stores.
+        compute_numel: The elements that it computes with, once FSDP or ZeRO has all-gathered them.
+        in_block: Whether they are in the transformer's blocks.
+    """
 
     weight: Weight
     part: Part
     spec: Spec
     count: int
     shape: tuple[int, ...]
-    used: int
+    compute_numel: int
     in_block: bool
 
     @cached_property
-    def kept(self) -> int:
+    def stored_numel(self) -> int:
         return math.prod(self.shape)
 
     @cached_property
-    def size(self) -> int:
+    def itemsize(self) -> int:
         return np.dtype(self.part.dtype).itemsize
 
     @cached_property
     def is_gathered(self) -> bool:
-        return bool({"fsdp", "dp"} & {*axes_in(self.spec)})
+        return any(axis in ("fsdp", "dp") for axis in axes_in(self.spec))
 
     @cached_property
     def is_matrix(self) -> bool:
-        return len(self.part.shape) - len(self.weight.stack) > 1 and self.part.dtype.startswith(("float", "bfloat"))
+        """Whether it is a matrix of floats, or a stack of them."""
+        ndim = len(self.part.shape) - len(self.weight.stack)
+        return ndim > 1 and self.part.dtype.startswith(("float", "bfloat"))
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """A kind of linear layer in the blocks: how many a block has, and its features on a device.
+    """A kind of linear layer in the blocks.
 
-    `rows` is how many rows it computes for each token, which is more than 1 for experts.
+    Attributes:
+        per_block: How many a block has, on average.
+        inputs: Its input features on a device.
+        outputs: Its output features on a device.
+        rows_per_token: How many rows it computes for each token, which is more than 1 for experts.
     """
 
     weight: Weight
-    placed: Placed
+    placed: PlacedWeight
     per_block: float
     in_attention: bool
     inputs: int
     outputs: int
-    rows: int
+    rows_per_token: int
 
     @property
-    def rank(self) -> int:
+    def lora_rank(self) -> int:
         return next((part.shape[-2] for part in self.weight.parts if part.role == "lora_A.weight"), 0)
 
     @property
-    def keeps_input(self) -> bool:
+    def saves_input(self) -> bool:
+        """Whether the backward pass needs its input."""
         return any(part.trainable and part.role != "bias" for part in self.weight.parts)
 
 
-class Shares:
-    """`compute` is the bytes of a number in a product."""
+def total_inputs(layers: list[Layer]) -> float:
+    """The elements that these layers read, for one token in one block."""
+    return float(sum(layer.inputs * layer.rows_per_token * layer.per_block for layer in layers))
 
-    def __init__(self, job: Job, compute: int) -> None:
+
+def total_outputs(layers: list[Layer]) -> float:
+    """The elements that they write."""
+    return float(sum(layer.outputs * layer.rows_per_token * layer.per_block for layer in layers))
+
+
+def total_lora_ranks(layers: list[Layer]) -> float:
+    """The elements between their adapters' two matmuls."""
+    return float(sum(layer.lora_rank * layer.rows_per_token * layer.per_block for layer in layers))
+
+
+class Shares:
+    """One device's share of a model and of the global batch.
+
+    Args:
+        job: The model and the mesh.
+        compute_itemsize: The bytes of an element in a matmul.
+    """
+
+    def __init__(self, job: Job, compute_itemsize: int) -> None:
         self.job = job
-        self.facts = job.facts
+        self.dims = job.dims
         self.sizes = job.sizes
-        self.compute = compute
+        self.compute_itemsize = compute_itemsize
         self.is_torch = job.framework == "torch"
-        batch, length, heads = job.axes.resolve(["batch", "length", "heads"], job.sizes)
-        self.batch_shards, self.length_shards, self.head_shards = (
-            ways(axes, job.sizes) for axes in (batch, length, heads)
-        )
-        self.ep = job.sizes["ep"] if job.splits("expert") else 1
+        batch_axes, length_axes, head_axes = job.axes.resolve(["batch", "length", "heads"], job.sizes)
+        self.batch_shards = shard_count(batch_axes, job.sizes)
+        self.length_shards = shard_count(length_axes, job.sizes)
+        self.head_shards = shard_count(head_axes, job.sizes)
+        self.expert_shards = job.sizes["ep"] if job.splits("expert") else 1
 
     @cached_property
-    def parameters(self) -> list[Share]:
-        shares = []
-        computing = {axis: self.sizes[axis] for axis in ("tp", "ep")}
+    def parameters(self) -> list[ParameterShard]:
+        shards = []
+        compute_sizes = {axis: self.sizes[axis] for axis in ("tp", "ep")}
         for kind, members in self.job.inventory.kinds.items():
             for part, spec in zip(kind.parts, self.job.placement.placed[kind].specs, strict=True):
-                shape = share_shape(part.shape, spec, self.sizes)
-                used = math.prod(share_shape(part.shape, spec, computing))
-                shares += [
-                    Share(group[0], part, spec, len(group), shape, used, _in_block(group[0]))
-                    for group in _by_pattern(members)
+                shape = shard_shape(part.shape, spec, self.sizes)
+                compute_numel = math.prod(shard_shape(part.shape, spec, compute_sizes))
+                shards += [
+                    ParameterShard(first, part, spec, count, shape, compute_numel, _in_block(first))
+                    for first, count in _count_by_pattern(members)
                 ]
-        return shares
+        return shards
 
     @cached_property
     def layers(self) -> list[Layer]:
-        layers = []
-        tp = self.sizes["tp"]
-        for kind, members in self.job.inventory.kinds.items():
-            placed = self.job.placement.placed[kind]
-            for group in _by_pattern(members):
-                if kind.is_linear and _in_block(first := group[0]):
-                    count = len(group) * math.prod(kind.stack[: len(kind.stack) - kind.grouped])
-                    outputs, inputs = (
-                        size // (tp if placed.cut == i else 1)
-                        for i, size in ((OUT, kind.shape[OUT]), (IN, kind.shape[IN]))
-                    )
-                    # JAX makes room for every token of the ep group, since its shapes cannot follow the router.
-                    rows = self.facts.experts_per_token * (1 if self.is_torch else self.ep) if kind.grouped else 1
-                    in_attention = bool(re.search("att(n|ention)", first.name))
-                    layers.append(Layer(first, placed, count / self.facts.depth, in_attention, inputs, outputs, rows))
-        return layers
+        return [
+            self._layer(first, count)
+            for members in self.job.inventory.kinds.values()
+            for first, count in _count_by_pattern(members)
+            if first.is_linear and _in_block(first)
+        ]
 
     @cached_property
-    def head(self) -> Share:
+    def head(self) -> ParameterShard:
         """The table that gives the logits: the last with a row for each token."""
         tables = [
-            share
-            for share in self.parameters
-            if self.facts.vocab in share.weight.shape and share.is_matrix and not share.in_block
+            shard
+            for shard in self.parameters
+            if self.dims.vocab in shard.weight.shape and shard.is_matrix and not shard.in_block
         ]
-        return max(reversed(tables or self.parameters), key=lambda share: share.used)
+        return max(reversed(tables or self.parameters), key=lambda shard: shard.compute_numel)
 
-    def travelling(self, share: Share) -> int:
-        """The bytes of a number in a gathered weight."""
-        is_cast = (
-            share.is_matrix
-            and share.weight.is_linear
-            and share.in_block
-            and (self.is_torch or not self.job.options.zero)
+    def gathered_itemsize(self, shard: ParameterShard) -> int:
+        """The bytes of an element while the weight is all-gathered."""
+        is_matmul_weight = shard.is_matrix and shard.weight.is_linear and shard.in_block
+        is_cast_first = self.is_torch or not self.job.options.zero
+        return self.compute_itemsize if is_matmul_weight and is_cast_first else shard.itemsize
+
+    def _layer(self, weight: Weight, count: int) -> Layer:
+        placed = self.job.placement.placed[weight]
+        features = list(weight.shape)
+        if placed.tp_dim is not None:
+            features[placed.tp_dim] //= self.sizes["tp"]
+        stacked_layers = weight.stack[:-1] if weight.grouped else weight.stack
+        return Layer(
+            weight,
+            placed,
+            per_block=count * math.prod(stacked_layers) / self.dims.depth,
+            in_attention=bool(re.search("att(n|ention)", weight.name)),
+            inputs=features[IN],
+            outputs=features[OUT],
+            rows_per_token=self._expert_rows_per_token() if weight.grouped else 1,
         )
-        return self.compute if is_cast else share.size
+
+    def _expert_rows_per_token(self) -> int:
+        """JAX makes room for every token of the ep group, since its shapes cannot follow the router."""
+        return self.dims.experts_per_token * (1 if self.is_torch else self.expert_shards)
 
 
-def _by_pattern(weights: list[Weight]) -> list[list[Weight]]:
+def _count_by_pattern(weights: list[Weight]) -> list[tuple[Weight, int]]:
+    """The first weight of each pattern of names, and how many have that pattern."""
     groups: dict[str, list[Weight]] = {}
     for weight in weights:
         groups.setdefault(weight.pattern, []).append(weight)
-    return list(groups.values())
+    return [(group[0], len(group)) for group in groups.values()]
 
 
 def _in_block(weight: Weight) -> bool:

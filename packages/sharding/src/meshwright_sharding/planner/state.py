@@ -1,24 +1,30 @@
 """The bytes of parameters, gradients and optimizer state on the fullest device. These are exact."""
 
 from meshwright.interfaces import Optimizer
-from meshwright_sharding.planner.shares import Shares
-from meshwright_sharding.strategies.fully_sharded import is_managed
+from meshwright_sharding.planner.shares import ParameterShard, Shares
+from meshwright_sharding.strategies.fully_sharded import is_managed_by_fsdp
 
 
 def state_bytes(shares: Shares, optimizer: Optimizer) -> tuple[dict[str, int], int]:
-    """By kind, and how much more is offloaded to the host. An optimizer's step counters are left out."""
+    """The bytes by kind, and how many more are offloaded to the host. An optimizer's step counters are left out."""
     job = shares.job
-    found = dict.fromkeys(("parameters", "gradients", "optimizer"), 0)
+    on_device = dict.fromkeys(("parameters", "gradients", "optimizer"), 0)
     offloaded = 0
-    for share in shares.parameters:
-        held = {"parameters": share.kept * share.size}
-        if share.part.trainable:
-            # ZeRO-1 adds up whole gradients. In PyTorch, FSDP2 holds those, and they count as buffers.
-            gradients = share.used if job.options.zero == 1 and not shares.is_torch else share.kept
-            held |= {"gradients": gradients * share.size, "optimizer": optimizer.state_bytes(share.shape, share.size)}
-        for kind, size in held.items():
-            if job.options.offload and is_managed(job, share.spec):
-                offloaded += size * share.count
+    for shard in shares.parameters:
+        for kind, size in _bytes_of_one(shares, shard, optimizer).items():
+            if job.options.offload and is_managed_by_fsdp(job, shard.spec):
+                offloaded += size * shard.count
             else:
-                found[kind] += size * share.count
-    return found, offloaded
+                on_device[kind] += size * shard.count
+    return on_device, offloaded
+
+
+def _bytes_of_one(shares: Shares, shard: ParameterShard, optimizer: Optimizer) -> dict[str, int]:
+    by_kind = {"parameters": shard.stored_numel * shard.itemsize}
+    if shard.part.trainable:
+        # ZeRO-1 accumulates unsharded gradients. In PyTorch, FSDP2 holds those, and they count as buffers.
+        is_unsharded = shares.job.options.zero == 1 and not shares.is_torch
+        gradient_numel = shard.compute_numel if is_unsharded else shard.stored_numel
+        by_kind["gradients"] = gradient_numel * shard.itemsize
+        by_kind["optimizer"] = optimizer.state_bytes(shard.shape, shard.itemsize)
+    return by_kind

@@ -4,10 +4,11 @@ from meshwright_sharding.mesh.sizes import across_granules
 from meshwright_sharding.planner.hardware import Hardware
 from meshwright_sharding.planner.shares import Shares
 
-# The share of the data sheet's rate that a step reaches, and the tokens at which products reach half of that.
+# The part of the data sheet's rate that a step reaches.
 _UTILISATION = 0.45
+# The tokens at which matmuls reach half of that.
 _HALF_RATE_TOKENS = 256
-# The share of the shorter of computing and overlapped traffic that is not hidden behind the other.
+# The part of the shorter of computation and overlapped communication that is not hidden behind the other.
 _EXPOSED = 0.1
 
 
@@ -22,27 +23,37 @@ def step_seconds(
 ) -> float:
     """`tokens` is a device's in one micro-batch, and `traffic` the bytes that it sends along each axis."""
     flops = _flops_per_token(shares, remat) * (tokens + _HALF_RATE_TOKENS) * micro_batches
-    across = across_granules(shares.sizes, granules, shares.job.mesh.dcn)
-    waits = {
-        # Across hosts, the devices of a host share the work of what goes between them.
-        axis: count / hardware.fast_link
-        + (across[axis] > 1) * count * across[axis] / shares.sizes[axis] / hardware.slow_link
-        for axis, count in traffic.items()
-    }
-    # Weights and gradients travel while other blocks compute.
-    hidden = waits.pop("dp", 0) + waits.pop("fsdp", 0)
     computing = flops / (hardware.rate * _UTILISATION)
-    return max(computing, hidden) + _EXPOSED * min(computing, hidden) + sum(waits.values())
+    communicating = _seconds_by_axis(shares, hardware, granules, traffic)
+    # Weights and gradients travel while other blocks compute.
+    overlapped = communicating.pop("dp", 0) + communicating.pop("fsdp", 0)
+    return max(computing, overlapped) + _EXPOSED * min(computing, overlapped) + sum(communicating.values())
+
+
+def _seconds_by_axis(shares: Shares, hardware: Hardware, granules: int, traffic: dict[str, int]) -> dict[str, float]:
+    across = across_granules(shares.sizes, granules, shares.job.mesh.dcn)
+    seconds = {}
+    for axis, sent in traffic.items():
+        seconds[axis] = sent / hardware.fast_link
+        if across[axis] > 1:  # The devices of a host share the work of what goes between hosts.
+            seconds[axis] += sent * across[axis] / shares.sizes[axis] / hardware.slow_link
+    return seconds
 
 
 def _flops_per_token(shares: Shares, remat: str) -> float:
-    """On one device. A weight that trains takes part in three products, and a frozen one in two."""
-    facts = shares.facts
+    """On one device. A weight that trains takes part in three matmuls, and a frozen one in two."""
+    dims = shares.dims
     in_a_block = 0.0
     for layer in shares.layers:
-        passes = 2 + layer.weight.parts[0].trainable + (remat == "full")
-        in_a_block += layer.per_block * layer.inputs * layer.outputs * layer.rows * passes
-    # Causal attention is half of 2 products forward and 5 backward. A ring takes the forward pass again.
-    attention_passes = 3.5 + (remat in ("full", "dots_no_batch")) + (shares.length_shards > 1)
-    in_a_block += facts.heads * facts.head_dim // shares.head_shards * shares.job.plan.data.seq_len * attention_passes
-    return float(2 * (in_a_block * facts.depth + 3 * shares.head.used))
+        matmuls = 3 if layer.weight.parts[0].trainable else 2
+        if remat == "full":
+            matmuls += 1
+        in_a_block += layer.per_block * layer.inputs * layer.outputs * layer.rows_per_token * matmuls
+    attention_matmuls = 3.5  # Causal attention is half of 2 matmuls forward and 5 backward.
+    if remat in ("full", "dots_no_batch"):
+        attention_matmuls += 1
+    if shares.length_shards > 1:  # Ring attention takes the forward pass again.
+        attention_matmuls += 1
+    query_width = dims.heads * dims.head_dim // shares.head_shards
+    in_a_block += query_width * shares.job.plan.data.seq_len * attention_matmuls
+    return float(2 * (in_a_block * dims.depth + 3 * shares.head.compute_numel))

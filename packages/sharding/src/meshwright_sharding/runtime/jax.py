@@ -1,4 +1,4 @@
-"""A run on a mesh in JAX. Arrays are global, and XLA sums what must be summed."""
+"""A run on a mesh in JAX. Arrays are global, and XLA inserts the all-reduces."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,86 +11,100 @@ from meshwright.runtime.jax import JaxRun
 from meshwright.runtime.process_group.jax import join
 from meshwright.runtime.run import active
 from meshwright.world import World
+from meshwright_sharding.logical_axes import LogicalAxes
 from meshwright_sharding.mesh import Mesh
-from meshwright_sharding.mesh.jax import is_per_shard, named, over_shards
+from meshwright_sharding.mesh.jax import in_shard_map, jit_shard_map, named_sharding
 from meshwright_sharding.mesh.sizes import check_length
-from meshwright_sharding.runtime.tokenwise import axes_of
-from meshwright_sharding.specs import Spec, as_spec, ways
+from meshwright_sharding.runtime.tokenwise import argument_axes
+from meshwright_sharding.specs import Spec, as_spec, shard_count, without_axis
 from meshwright_sharding.strategies.sequence.jax import attention
 from meshwright_sharding.strategies.tensor.jax import linear_cross_entropy
 from meshwright_sharding.trees.jax import distribute
 
-_OPS: dict[str, Callable[..., Any]] = {"attention": attention, "linear_cross_entropy": linear_cross_entropy}
+# The ops that need collectives.
+_COLLECTIVE_OPS: dict[str, Callable[..., Any]] = {"attention": attention, "linear_cross_entropy": linear_cross_entropy}
 
 
-def start(plan: Plan, world: World) -> "MeshRun | None":
+def start(plan: Plan, world: World) -> "JaxMeshRun | None":
+    """Join the process group and build the mesh. None on one device."""
     join(plan.device, world)
     device = find_device(plan.device)
-    devices = [device] if ":" in plan.device and jax.process_count() == 1 else jax.devices(device.platform)
+    names_one_device = ":" in plan.device and jax.process_count() == 1
+    devices = [device] if names_one_device else jax.devices(device.platform)
     mesh = plan.mesh.lay_out(plan, len(devices))
-    return MeshRun(plan, mesh, devices, device) if len(devices) > 1 else None
+    return JaxMeshRun(plan, mesh, devices, device) if len(devices) > 1 else None
 
 
-def start_abstract(plan: Plan, devices: list[Any]) -> "MeshRun":
-    active.run = run = MeshRun(plan, plan.mesh.lay_out(plan, len(devices)), devices, devices[0])
-    run.closing.enter_context(jax.sharding.use_abstract_mesh(run.devices.abstract_mesh))
+def start_abstract(plan: Plan, devices: list[Any]) -> "JaxMeshRun":
+    """Start a run on devices that are only compiled for."""
+    run = JaxMeshRun(plan, plan.mesh.lay_out(plan, len(devices)), devices, devices[0])
+    active.run = run
+    run.closing.enter_context(jax.sharding.use_abstract_mesh(run.jax_mesh.abstract_mesh))
     return run
 
 
-class MeshRun(JaxRun):
+class JaxMeshRun(JaxRun):
     def __init__(self, plan: Plan, mesh: Mesh, devices: list[Any], device: Any) -> None:
         self.mesh = mesh
         self.device = device
         self.options = plan.sharding
         self.rank = jax.process_index()
         self.size = jax.process_count()
-        self.axes = self.options.logical_axes()
-        self.devices = mesh.for_jax(devices)
-        self.batch_shards, self.length_shards = (
-            ways(axes, mesh.sizes) for axes in self.axes.resolve(["batch", "length"], mesh.sizes)
-        )
+        self.axes: LogicalAxes = self.options.logical_axes()
+        self.jax_mesh = mesh.for_jax(devices)
+        batch_axes, length_axes = self.axes.resolve(["batch", "length"], mesh.sizes)
+        self.batch_shards = shard_count(batch_axes, mesh.sizes)
+        self.length_shards = shard_count(length_axes, mesh.sizes)
 
-    def fit(self, shape: tuple[int, ...], *names: Any, mode: str | None = None) -> Spec:
-        """The spec of an array whose first dimensions have these names."""
-        spec: Spec = self.axes.fit((*names, *[None] * len(shape))[: len(shape)], shape, self.mesh.sizes, mode)
-        return spec
+    def spec_for(self, shape: tuple[int, ...], *names: Any) -> Spec:
+        """The spec of an array whose first dimensions have these logical axes."""
+        padded = (*names, *[None] * len(shape))
+        return self.axes.fit(padded[: len(shape)], shape, self.mesh.sizes)
 
     def place(self, x: Any) -> Any:
         if x.ndim > 1 and x.shape[1] > 1:
             check_length(x.shape[1], self.length_shards, "the batch's length")
-        return distribute(x, named(self.devices, self.fit(x.shape, "batch", "length")))
+        return distribute(x, named_sharding(self.jax_mesh, self.spec_for(x.shape, "batch", "length")))
 
     def constrain(self, x: Any, *axes: Any, mode: str | None = None) -> Any:
         spec = self.axes.fit(axes, x.shape, self.mesh.sizes, mode)
-        return x if is_per_shard() else distribute(x, named(self.devices, spec))
+        return x if in_shard_map() else distribute(x, named_sharding(self.jax_mesh, spec))
 
     def cache_shards(self) -> tuple[int, int | None]:
-        return ways(self.axes.resolve(["batch", "kv_length"], self.mesh.sizes, "decode")[1], self.mesh.sizes), None
+        _, slot_axes = self.axes.resolve(["batch", "kv_length"], self.mesh.sizes, "decode")
+        return shard_count(slot_axes, self.mesh.sizes), None
 
     def all_reduce_max(self, x: Any, axis: str | None = None) -> Any:
-        manual = jax.sharding.get_abstract_mesh().manual_axes
-        return jax.lax.pmax(jax.lax.stop_gradient(x), axis or manual) if manual else x
+        manual_axes = jax.sharding.get_abstract_mesh().manual_axes
+        return jax.lax.pmax(jax.lax.stop_gradient(x), axis or manual_axes) if manual_axes else x
 
     def during_step(self, sharding: Any, *, gradient: bool = False) -> Any:
         if not self.options.zero or (gradient and self.options.zero == 2):
             return sharding
-        return named(self.devices, [tuple(axis for axis in axes if axis != "dp") for axes in as_spec(sharding.spec)])
+        return named_sharding(self.jax_mesh, without_axis(as_spec(sharding.spec), "dp"))
 
     def replicated(self) -> Any:
-        return named(self.devices, ())
+        return named_sharding(self.jax_mesh, ())
 
     def shard_op(self, op: str, on_shard: Callable[..., Any]) -> Callable[..., Any]:
         def over_mesh(*arrays: Any, **options: Any) -> Any:
             on_mesh = any(isinstance(x, jax.core.Tracer) or is_sharded(x) for x in arrays)
-            if not on_mesh or is_per_shard():
+            if not on_mesh or in_shard_map():
                 return on_shard(*arrays, **options)
-            if op in _OPS:
-                return _OPS[op](self, on_shard, *arrays, **options)
-            # A grouped product's rows depend on one another's sizes, so every device takes it whole.
-            names = axes_of(op, *arrays) or [()] * len(arrays)
-            pairs = zip(arrays, names, strict=True)
-            specs = tuple(self.fit(x.shape, *axes) if axes and x is not None else () for x, axes in pairs)
-            function = over_shards(self.devices, lambda *parts: (on_shard(*parts, **options),), specs, specs[:1])
-            return function(*arrays)[0]
+            if op in _COLLECTIVE_OPS:
+                return _COLLECTIVE_OPS[op](self, on_shard, *arrays, **options)
+            specs = self._argument_specs(op, arrays)
+            mapped = jit_shard_map(self.jax_mesh, lambda *shards: (on_shard(*shards, **options),), specs, specs[:1])
+            (result,) = mapped(*arrays)
+            return result
 
         return over_mesh
+
+    def _argument_specs(self, op: str, arrays: tuple[Any, ...]) -> tuple[Spec, ...]:
+        names = argument_axes(op, *arrays)
+        if names is None:  # A grouped matmul's rows depend on one another's sizes, so every device takes it whole.
+            return ((),) * len(arrays)
+        return tuple(
+            self.spec_for(x.shape, *axes) if axes and x is not None else ()
+            for x, axes in zip(arrays, names, strict=True)
+        )

@@ -5,11 +5,12 @@ from typing import Any
 from meshwright.arrays import Array
 
 
-def axes_of(op: str, x: Array, *others: Any) -> list[tuple[Any, ...]] | None:
-    """For the leading dimensions of each array argument, of which the first is `x`. The result is like `x`."""
+def argument_axes(op: str, x: Array, *others: Any) -> list[tuple[Any, ...]] | None:
+    """The axes of the leading dimensions of each array argument. The op's result is laid out like the first, `x`."""
     tokens = ("batch", "length", "heads", *[None] * x.ndim)[: x.ndim - 1]
-    if op == "decode_attention":  # Any row may need any page.
-        cache = ("batch" if others[-1] is None else None, None, "heads")
+    if op == "decode_attention":
+        is_paged = others[-1] is not None  # Then any sequence may need any page.
+        cache = (None if is_paged else "batch", None, "heads")
         return [("batch", None, "heads"), cache, cache, ("batch",), ("batch",)]
     by_op: dict[str, list[tuple[Any, ...]]] = {
         "gated_activation": [(*tokens, "mlp")] * 2,

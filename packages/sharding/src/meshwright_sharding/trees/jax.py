@@ -1,4 +1,4 @@
-"""Trees of global arrays."""
+"""Shards and gathers pytrees of global JAX arrays."""
 
 import logging
 from typing import Any
@@ -8,16 +8,16 @@ import numpy as np
 
 from meshwright.modules.jax import is_absent, is_abstract, is_key, is_sharded, to_numpy
 from meshwright_sharding.mesh import Mesh
-from meshwright_sharding.mesh.jax import is_per_shard, named
-from meshwright_sharding.specs import Spec, axes_in, evened
-from meshwright_sharding.trees import Chooser
+from meshwright_sharding.mesh.jax import in_shard_map, named_sharding
+from meshwright_sharding.specs import Spec, axes_in, even_spec
+from meshwright_sharding.trees import SpecChooser
 
 _log = logging.getLogger("meshwright.sharding")
 _ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 
 
 def distribute(x: Any, sharding: jax.NamedSharding) -> Any:
-    """Each process puts its devices' parts of an array that all have."""
+    """Shard an array that all processes have. Each puts the shards of its own devices."""
     if isinstance(x, jax.core.Tracer):
         return jax.lax.with_sharding_constraint(x, sharding)
     if is_abstract(x) or is_absent(sharding.mesh.devices.flat[0]):
@@ -29,33 +29,35 @@ def distribute(x: Any, sharding: jax.NamedSharding) -> Any:
     return jax.make_array_from_callback(x.shape, sharding, np.asarray(x).__getitem__)
 
 
-def shard(tree: Any, mesh: Mesh, choose: Chooser) -> Any:
-    devices = mesh.for_jax()
+def shard(tree: Any, mesh: Mesh, choose_spec: SpecChooser) -> Any:
+    jax_mesh = mesh.for_jax()
 
     def place(keys: Any, x: Any) -> Any:
         if not isinstance(x, _ARRAYS):
             return x
         # An NNX variable holds its array as `value`, which is no part of the parameter's path.
         path = jax.tree_util.keystr(keys, simple=True, separator=".").removesuffix(".value")
-        asked = choose(path, x.shape)
-        spec = evened(x.shape, asked, mesh.sizes)
-        if lost := set(axes_in(asked)) - set(axes_in(spec)):
-            _log.warning(
-                "%s is replicated over %s, which divides no dimension of %s.", path, ", ".join(sorted(lost)), x.shape
-            )
-        return distribute(x, named(devices, spec))
+        requested = choose_spec(path, x.shape)
+        spec = even_spec(x.shape, requested, mesh.sizes)
+        if dropped := set(axes_in(requested)) - set(axes_in(spec)):
+            names = ", ".join(sorted(dropped))
+            _log.warning("%s is replicated over %s, which divides no dimension of %s.", path, names, x.shape)
+        return distribute(x, named_sharding(jax_mesh, spec))
 
     return jax.tree.map_with_path(place, tree)
 
 
 def gather(tree: Any) -> Any:
-    def whole(x: Any) -> Any:
-        if is_key(x):
-            return jax.random.wrap_key_data(to_numpy(jax.random.key_data(x)), impl=jax.random.key_impl(x))
-        return to_numpy(x)
+    return jax.tree.map(_gather_leaf, tree)
 
-    return jax.tree.map(lambda x: whole(x) if isinstance(x, jax.Array) else x, tree)
+
+def _gather_leaf(x: Any) -> Any:
+    if not isinstance(x, jax.Array):
+        return x
+    if is_key(x):
+        return jax.random.wrap_key_data(to_numpy(jax.random.key_data(x)), impl=jax.random.key_impl(x))
+    return to_numpy(x)
 
 
 def constrain(x: Any, mesh: Mesh, spec: Spec) -> Any:
-    return x if is_per_shard() else distribute(x, named(mesh.for_jax(), spec))
+    return x if in_shard_map() else distribute(x, named_sharding(mesh.for_jax(), spec))

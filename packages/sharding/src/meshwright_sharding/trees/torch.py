@@ -1,4 +1,4 @@
-"""Trees of DTensors."""
+"""Shards and gathers trees of DTensors."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from meshwright.modules.torch import gathered
 from meshwright.runtime.torch import map_tensors
 from meshwright_sharding.mesh import Mesh
 from meshwright_sharding.specs import Spec
-from meshwright_sharding.trees import Chooser
+from meshwright_sharding.trees import SpecChooser
 
 
 def _placements(device_mesh: DeviceMesh, spec: Spec) -> list[Placement]:
@@ -20,16 +20,18 @@ def _placements(device_mesh: DeviceMesh, spec: Spec) -> list[Placement]:
 
 
 def distribute(x: Tensor, device_mesh: DeviceMesh, spec: Spec) -> DTensor:
-    """Keep this process's part of a tensor that all have, and let the rest go."""
+    """Keep this process's shard of a tensor that all have, and free the rest."""
     view = distribute_tensor(gathered(x.detach()), device_mesh, _placements(device_mesh, spec), src_data_rank=None)
     return view.clone()  # type: ignore[return-value]
 
 
-def shard(tree: Any, mesh: Mesh, choose: Chooser) -> Any:
+def shard(tree: Any, mesh: Mesh, choose_spec: SpecChooser) -> Any:
     device_mesh = mesh.for_torch()
-    return map_tensors(
-        lambda path, x: distribute(x, device_mesh, choose(path, x.shape)).requires_grad_(x.requires_grad), tree
-    )
+
+    def place(path: str, x: Tensor) -> Tensor:
+        return distribute(x, device_mesh, choose_spec(path, x.shape)).requires_grad_(x.requires_grad)
+
+    return map_tensors(place, tree)
 
 
 def gather(tree: Any) -> Any:

@@ -1,42 +1,81 @@
-"""The peak in JAX. The copies that XLA makes are counted from its CPU back end's buffer assignments."""
+"""The peak memory in JAX. The copies that XLA makes are counted from its CPU backend's buffer assignments."""
 
-from meshwright_sharding.planner.peak.step import Moment, Step
+from meshwright_sharding.planner.peak.micro_batch import MicroBatch, Moment
+from meshwright_sharding.planner.shares import total_inputs, total_outputs
 
 
-def moments(step: Step) -> list[Moment]:
+def moments(batch: MicroBatch) -> list[Moment]:
     """At the loss, and in the last block's backward pass."""
-    size = step.size
-    tokens = step.tokens
-    head = step.head
-    trains = step.head.part.trainable
-    # The inputs of attention and of the MLP, and attention's output again, outside its tiles.
-    inputs = (step.width + step.queries) * any(layer.keeps_input for layer in step.qkv)
-    inputs += step.width * any(layer.keeps_input for layer in step.ups)
-    block = (step.kept_by_both() + size * inputs + 4 * step.heads) * tokens
-    kept = step.kept_by_all_blocks(block)
+    one_block = _saved_per_token(batch) * batch.tokens
+    saved = batch.saved_by_all_blocks(one_block)
     # XLA makes room for the scan's stack of gradients before the backward pass begins.
-    standing = sum(share.kept * share.count * share.size for share in step.in_blocks if share.part.trainable)
-    standing += step.casts() * (not step.remat)
+    trained = [shard for shard in batch.block_parameters if shard.part.trainable]
+    resident = sum(shard.stored_numel * shard.count * shard.itemsize for shard in trained)
+    if not batch.remat:
+        resident += batch.cast_weight_bytes()
 
-    is_one_chunk = step.logits() * step.width >= tokens * head.used
-    logits = step.logits() * (6 + is_one_chunk if size < 4 else 4 + 4 * is_one_chunk)
-    # The head is gathered, cast and transposed, and its gradient is transposed back.
-    head_copies = head.size * head.is_gathered + size * (head.size > size) + size + 8 * trains
-    if step.has_cpu_kernels:  # They take the head a part at a time.
-        logits = step.logits() * (4 + size * (size < 4))
-        head_copies = head_copies - size - 4 * trains
-    if step.has_gpu_kernels:
-        logits = step.in_the_gpu_loss()
-        head_copies = head_copies - size - 4 * trains
-    # With the CPU kernels, the MLP's products are f32 before they are narrowed, and joined before they are cut.
-    wide = step.has_cpu_kernels * 4 * step.numbers(step.ups, "outputs") * (3 if size < 4 else not step.remat) * tokens
-    # On a CPU, a ragged product is taken for every expert, in nine f32 arrays at once.
-    local = max((layer.weight.stack[-1] // step.shares.ep for layer in step.experts), default=0)
-    expanded = step.on_cpu * 9 * 4 * local * step.numbers(step.experts, "inputs") * tokens
-    return [
-        Moment(kept + logits, standing + head.used * head_copies),
-        Moment(
-            kept + block * (1 + step.remat) + step.in_a_chunk() + (expanded + wide) * step.chunk,
-            standing + head.used * 4 * trains + step.dequantizing(),
-        ),
-    ]
+    at_loss = Moment(saved + _loss_bytes(batch), resident + _head_copy_bytes(batch))
+
+    block_copies = 2 if batch.remat else 1
+    in_mlp = (_ragged_matmul_bytes(batch) + _wide_mlp_bytes(batch)) * batch.mlp_fraction
+    head_gradient = batch.head.compute_numel * 4 if batch.head.part.trainable else 0
+    in_last_block = Moment(
+        saved + one_block * block_copies + batch.mlp_chunk_bytes() + in_mlp,
+        resident + head_gradient + batch.dequantizing_bytes(),
+    )
+    return [at_loss, in_last_block]
+
+
+def _saved_per_token(batch: MicroBatch) -> float:
+    """The bytes that a block saves of a token."""
+    inputs = 0
+    if any(layer.saves_input for layer in batch.qkv):  # Attention's input, and its output again, outside its tiles.
+        inputs += batch.width + batch.query_width
+    if any(layer.saves_input for layer in batch.ups):
+        inputs += batch.width
+    return batch.saved_by_both_frameworks() + batch.itemsize * inputs + 4 * batch.heads
+
+
+def _loss_bytes(batch: MicroBatch) -> int:
+    if batch.has_gpu_kernels:
+        return batch.gpu_loss_bytes()
+    logits = batch.chunk_logits()
+    is_narrow = batch.itemsize < 4
+    if batch.has_cpu_kernels:
+        return logits * (4 + batch.itemsize if is_narrow else 4)
+    is_one_chunk = logits * batch.width >= batch.tokens * batch.head.compute_numel
+    if is_one_chunk:
+        return logits * (7 if is_narrow else 8)
+    return logits * (6 if is_narrow else 4)
+
+
+def _head_copy_bytes(batch: MicroBatch) -> int:
+    """The head is gathered, cast and transposed, and its gradient is transposed back."""
+    head = batch.head
+    gathered = head.itemsize if head.is_gathered else 0
+    cast = batch.itemsize if head.itemsize > batch.itemsize else 0
+    gradient = 4 if head.part.trainable else 0
+    # The kernels take the head a part at a time.
+    transposed = 0 if batch.has_cpu_kernels or batch.has_gpu_kernels else batch.itemsize + gradient
+    return head.compute_numel * (gathered + cast + gradient + transposed)
+
+
+def _wide_mlp_bytes(batch: MicroBatch) -> float:
+    """With the CPU kernels, the MLP's matmuls give f32 before it is narrowed, and are fused before they are split."""
+    if not batch.has_cpu_kernels:
+        return 0
+    if batch.itemsize < 4:
+        copies = 3
+    elif batch.remat:
+        copies = 0
+    else:
+        copies = 1
+    return 4 * total_outputs(batch.ups) * copies * batch.tokens
+
+
+def _ragged_matmul_bytes(batch: MicroBatch) -> float:
+    """On a CPU, a ragged matmul is taken for every expert, in nine f32 arrays at once."""
+    if not batch.on_cpu:
+        return 0
+    local_experts = max((layer.weight.stack[-1] // batch.shares.expert_shards for layer in batch.experts), default=0)
+    return 9 * 4 * local_experts * total_inputs(batch.experts) * batch.tokens

@@ -1,91 +1,127 @@
-"""The peak in PyTorch: what autograd, autocast, FSDP2 and the kernels hold."""
+"""The peak memory in PyTorch: what autograd, autocast, FSDP2 and the kernels hold."""
 
-from meshwright_sharding.planner.peak.step import Moment, Step
-from meshwright_sharding.planner.shares import Share
+from meshwright_sharding.planner.peak.micro_batch import MicroBatch, Moment
+from meshwright_sharding.planner.shares import Layer, ParameterShard, total_inputs, total_outputs
 
-# The portable attention kernel's queries and most scores in a tile, on a CPU and elsewhere.
-_TILE = {True: (128, 2**20), False: (512, 2**26)}
-# The most logits that the CPU kernel keeps for a head that trains.
-_KEPT_LOGITS = 2**26
+# The portable attention kernel's tile: its queries, and its most scores.
+_CPU_TILE = (128, 2**20)
+_ACCELERATOR_TILE = (512, 2**26)
+# The most logits that the CPU's loss kernel saves for a head that trains.
+_CPU_SAVED_LOGITS = 2**26
 
 
-def moments(step: Step) -> list[Moment]:
+def moments(batch: MicroBatch) -> list[Moment]:
     """At the loss, in the last block's backward pass, and at the embeddings' gradient."""
-    size = step.size
-    tokens = step.tokens
-    head = step.head
-    zero = step.options.zero
-    block = _kept(step) * tokens
-    kept = step.kept_by_all_blocks(block)
-    streams = 2 * step.stream * tokens
+    head = batch.head
+    one_block = _saved_per_token(batch) * batch.tokens
+    saved = batch.saved_by_all_blocks(one_block)
+    residual = batch.residual_bytes * batch.tokens
+    residuals = 2 * residual
+    head_gradient = head.compute_numel * 4 if head.part.trainable else 0
 
-    def is_fetched(share: Share) -> bool:
-        return share.is_gathered or (step.options.offload and share.is_matrix)
+    # What FSDP2 all-gathers, or fetches from the host.
+    fetched = [shard for shard in batch.shares.parameters if _is_fetched(batch, shard)]
+    in_blocks = [shard for shard in fetched if shard.in_block]
+    outside_blocks = [shard for shard in fetched if not shard.in_block]
+    block_weights = sum(
+        shard.compute_numel * shard.count * batch.shares.gathered_itemsize(shard) for shard in in_blocks
+    )
+    resident = sum(shard.compute_numel * shard.count * shard.itemsize for shard in outside_blocks)
+    if batch.options.zero:  # It keeps the gathered weights for a whole step.
+        resident += block_weights
+        block_weights = 0
+    if batch.options.zero == 1:  # And the unsharded gradients too.
+        resident += _gradient_bytes(fetched)
+    casts = batch.cast_weight_bytes()
 
-    inside = list(filter(is_fetched, step.in_blocks))
-    outside = [share for share in step.shares.parameters if is_fetched(share) and not share.in_block]
-    weights = sum(share.used * share.count * step.shares.travelling(share) for share in inside)
-    gradients = _gradients(inside)
-    head_gradient = head.used * 4 * head.part.trainable
-    standing = sum(share.used * share.count * share.size for share in outside)
-    if zero:  # It keeps the gathered weights for a whole step, and ZeRO-1 the whole gradients too.
-        standing = standing + weights + (zero == 1) * (gradients + _gradients(outside))
-        weights = 0
+    head_cast = head.compute_numel * batch.itemsize if head.itemsize > batch.itemsize else 0
+    at_loss = Moment(
+        saved + residuals + 2 * batch.itemsize * batch.width * batch.tokens + _loss_bytes(batch),
+        resident + casts + head_gradient + head_cast + block_weights / batch.depth,
+    )
 
-    logits = step.logits() * (size + 4 * (size < 4 and not step.has_cpu_kernels))
-    if step.has_cpu_kernels:  # The f32 sums of each token, and a tile's part of the head's gradient.
-        logits += 4 * step.width * (2 * tokens + head.part.trainable * step.logits() // min(tokens, 1024))
-        every = tokens * head.used // step.width
-        logits += size * every * (head.part.trainable and every <= _KEPT_LOGITS)
-    if step.has_gpu_kernels:
-        logits = step.in_the_gpu_loss()
-    head_cast = head.used * size * (head.size > size)
-    in_flight = ((2 + step.options.prefetch) * weights + 2 * gradients) / step.depth
-    return [
-        Moment(
-            kept + streams + 2 * size * step.width * tokens + logits,
-            standing + step.casts() + head_gradient + head_cast + weights / step.depth,
-        ),
-        Moment(
-            kept + step.remat * (block - step.stream * tokens) + streams + step.in_a_chunk() + _passing(step),
-            standing + step.casts() + head_gradient * head.is_gathered + step.dequantizing() + in_flight,
-        ),
-        # The embeddings' gradient is built whole, beside the head's, and FSDP2 copies them to send them.
-        Moment(streams, standing + head_gradient * (2 + bool(outside))),
-    ]
+    recomputed = one_block - residual if batch.remat else 0
+    unsharded_head_gradient = head_gradient if head.is_gathered else 0
+    in_flight = ((2 + batch.options.prefetch) * block_weights + 2 * _gradient_bytes(in_blocks)) / batch.depth
+    in_last_block = Moment(
+        saved + recomputed + residuals + batch.mlp_chunk_bytes() + _transient_gradient_bytes(batch),
+        resident + casts + unsharded_head_gradient + batch.dequantizing_bytes() + in_flight,
+    )
+
+    # The embeddings' gradient is built whole, beside the head's, and FSDP2 copies them to send them.
+    at_embeddings = Moment(residuals, resident + head_gradient * (3 if outside_blocks else 2))
+    return [at_loss, in_last_block, at_embeddings]
 
 
-def _gradients(shares: list[Share]) -> int:
-    return sum(share.used * share.count * share.size for share in shares if share.part.trainable)
+def _is_fetched(batch: MicroBatch, shard: ParameterShard) -> bool:
+    return shard.is_gathered or (batch.options.offload and shard.is_matrix)
 
 
-def _kept(step: Step) -> float:
-    """The bytes that a block keeps of a token."""
-    numbers = step.queries * (step.shares.length_shards > 1) * 1.0
-    # Autocast gives each layer a copy of its input, unless they are joined into one product.
-    is_joined = step.is_joined()
-    has_copies = step.stream > step.size * step.width and not is_joined
-    if is_joined and "dots" not in step.policy and step.chunk == 1:  # An adapter makes the gated product again.
-        gated = step.numbers(step.ups, "outputs") > step.numbers(step.downs, "inputs")
-        numbers -= gated * step.numbers([it for it in step.downs if it.rank and not it.weight.grouped], "inputs")
-    # On a GPU, they make a norm's result again, unless it was cast for them.
-    is_remade = is_joined and step.on_gpu and "dots" not in step.policy and step.stream == step.size * step.width
-    for readers in () if is_remade else (step.qkv, step.ups * (step.chunk == 1)):
-        counts = [layer.per_block for layer in readers if layer.keeps_input and not layer.weight.grouped]
-        numbers += step.width * (sum(counts) if has_copies else max(counts, default=0))
-    if (ups := step.numbers(step.ups, "outputs")) == step.numbers(step.downs, "inputs"):
-        # With no gate, an activation may be written out in Python, and keep its steps.
-        numbers += 3 * ups * (step.chunk == 1)
-    if step.experts:  # The activation's result, the sorted rows, the experts' outputs, and the router's input.
-        copies = 2 + (step.shares.ep > 1)
-        numbers += step.numbers(step.experts, "inputs") + copies * step.numbers(step.experts, "outputs") + step.width
-    return step.kept_by_both() + step.size * numbers
+def _gradient_bytes(shards: list[ParameterShard]) -> int:
+    return sum(shard.compute_numel * shard.count * shard.itemsize for shard in shards if shard.part.trainable)
 
 
-def _passing(step: Step) -> float:
+def _loss_bytes(batch: MicroBatch) -> int:
+    if batch.has_gpu_kernels:
+        return batch.gpu_loss_bytes()
+    logits = batch.chunk_logits()
+    if not batch.has_cpu_kernels:
+        widened = 4 if batch.itemsize < 4 else 0
+        return logits * (batch.itemsize + widened)
+    total = logits * batch.itemsize + 4 * batch.width * 2 * batch.tokens  # A tile, and the f32 sums of each token.
+    if batch.head.part.trainable:
+        total += 4 * batch.width * (logits // batch.cpu_tile_tokens())  # A tile's part of the head's gradient.
+        if batch.all_logits() <= _CPU_SAVED_LOGITS:
+            total += batch.itemsize * batch.all_logits()
+    return total
+
+
+def _saved_per_token(batch: MicroBatch) -> float:
+    """The bytes that a block saves of a token."""
+    elements: float = batch.query_width if batch.shares.length_shards > 1 else 0
+    up_outputs = total_outputs(batch.ups)
+    down_inputs = total_inputs(batch.downs)
+    is_fused = batch.fuses_projections() and not batch.saves_dots
+    is_gated = up_outputs > down_inputs
+    if is_fused and is_gated and not batch.chunks_mlp:  # An adapter computes the gated activation again.
+        elements -= total_inputs([layer for layer in batch.downs if layer.lora_rank and not layer.weight.grouped])
+
+    # On a GPU, fused projections compute a norm's result again, unless it was cast for them.
+    recomputes_norms = is_fused and batch.on_gpu and batch.residual_bytes == batch.itemsize * batch.width
+    if not recomputes_norms:
+        elements += _saved_input_elements(batch, batch.qkv)
+        if not batch.chunks_mlp:
+            elements += _saved_input_elements(batch, batch.ups)
+
+    if up_outputs == down_inputs and not batch.chunks_mlp:
+        # With no gate, an activation may be written out in Python, and save its steps.
+        elements += 3 * up_outputs
+    if batch.experts:  # The activation's result, the sorted rows, the experts' outputs, and the router's input.
+        copies = 3 if batch.shares.expert_shards > 1 else 2
+        elements += total_inputs(batch.experts) + copies * total_outputs(batch.experts) + batch.width
+    return batch.saved_by_both_frameworks() + batch.itemsize * elements
+
+
+def _saved_input_elements(batch: MicroBatch, layers: list[Layer]) -> float:
+    """For layers that share an input. Autocast gives each a copy of it, unless they are fused."""
+    counts = [layer.per_block for layer in layers if layer.saves_input and not layer.weight.grouped]
+    has_copies = batch.residual_bytes > batch.itemsize * batch.width and not batch.fuses_projections()
+    return batch.width * (sum(counts) if has_copies else max(counts, default=0))
+
+
+def _transient_gradient_bytes(batch: MicroBatch) -> float:
     """The gradients inside the MLP, or those of a tile of scores, by when the MLP's activations are gone."""
-    height, most = _TILE[step.on_cpu]
-    scores = step.heads * min(height, step.length) * step.length * (not (step.has_cpu_kernels or step.has_gpu_kernels))
-    scores *= min(step.rows, max(1, most // max(1, scores)))
-    ups = step.tokens * step.chunk * step.numbers(step.ups, "outputs")
-    return step.size * max((1 if step.has_cpu_kernels else 1.5) * ups, 3 * scores - ups)
+    up_outputs = batch.tokens * batch.mlp_fraction * total_outputs(batch.ups)
+    in_mlp = up_outputs if batch.has_cpu_kernels else 1.5 * up_outputs
+    in_attention = 3 * _tile_scores(batch) - up_outputs
+    return batch.itemsize * max(in_mlp, in_attention)
+
+
+def _tile_scores(batch: MicroBatch) -> int:
+    """The scores that the portable attention kernel holds at a time."""
+    if batch.has_cpu_kernels or batch.has_gpu_kernels:
+        return 0
+    queries, most_scores = _CPU_TILE if batch.on_cpu else _ACCELERATOR_TILE
+    per_sequence = batch.heads * min(queries, batch.length) * batch.length
+    sequences = min(batch.sequences, max(1, most_scores // max(1, per_sequence)))
+    return per_sequence * sequences

@@ -9,11 +9,24 @@ DATA_AXES = ("dp", "fsdp", "ep", "sp")
 
 
 def average_gradients(job: Job) -> Work:
-    """Of every parameter that FSDP2 does not manage, so it serves the other strategies too."""
-    for path, module in walk(job.model) if job.framework == "torch" else ():
-        for option in ("sparse", "max_norm") if hasattr(module, "num_embeddings") else ():
+    """All-reduce the gradient of every parameter that FSDP2 does not manage. So it serves the other strategies too."""
+    if job.framework == "torch":
+        _check_embeddings(job)
+    return job.only_in_torch(_apply)
+
+
+def _check_embeddings(job: Job) -> None:
+    for path, module in walk(job.model):
+        if not hasattr(module, "num_embeddings"):
+            continue
+        for option in ("sparse", "max_norm"):
             if getattr(module, option, None):
                 raise UsageError(
                     f"The embedding {path} has {option} set, which would not be the same on a mesh. Remove it."
                 )
-    return job.in_torch(__name__, "apply")
+
+
+def _apply(job: Job) -> None:
+    from . import torch
+
+    torch.apply(job)

@@ -1,7 +1,7 @@
-"""FSDP and ZeRO (Rajbhandari et al., 2020, arXiv:1910.02054): each device keeps a share of the state.
+"""FSDP and ZeRO (Rajbhandari et al., 2020, arXiv:1910.02054): each device keeps a shard of the state.
 
-Both keep the master weights in shares, so a stock optimizer's state is in shares too. FSDP gathers a
-block's weights for each pass. ZeRO gathers all once a step, and ZeRO-1 also adds up gradients whole.
+Both shard the master weights, so a stock optimizer's state is sharded too. FSDP all-gathers a block's weights for
+each pass. ZeRO all-gathers all of them once a step, and ZeRO-1 also accumulates unsharded gradients.
 """
 
 import logging
@@ -14,34 +14,39 @@ _log = logging.getLogger("meshwright.sharding")
 
 
 def shard_weights(job: Job) -> Work:
+    """FSDP, and CPU offload."""
+    options = job.options
     if job.framework == "jax":
-        if job.options.offload:
+        if options.offload:
             raise UsageError('sharding.offload works only in PyTorch. Remove the key, or set framework = "torch".')
         job.warn_if_set("prefetch", "since XLA schedules the gathers itself")
-    if job.sizes["fsdp"] > 1 and not job.options.zero and not job.placement.uses("fsdp"):
+    if job.sizes["fsdp"] > 1 and not options.zero and not job.placement.uses("fsdp"):
         _check_idle_axis(job)
-    storage = "dp" if job.options.zero else "fsdp"
-    if not job.options.offload and job.sizes[storage] == 1 and job.framework == "torch":
-        job.warn_if_set("prefetch", f"with mesh.{storage} = 1")
-    if job.options.zero or (job.sizes["fsdp"] == 1 and not job.options.offload):
+    storage_axis = "dp" if options.zero else "fsdp"
+    has_nothing_to_gather = job.sizes[storage_axis] == 1 and not options.offload
+    if has_nothing_to_gather and job.framework == "torch":
+        job.warn_if_set("prefetch", f"with mesh.{storage_axis} = 1")
+    if options.zero or has_nothing_to_gather:
         return None
-    return job.in_torch(__name__, "apply")
+    return job.only_in_torch(_apply)
 
 
 def _check_idle_axis(job: Job) -> None:
-    """An fsdp axis that shards no weight still splits the rows, as dp does. That is a mistake only if it was sized."""
+    """An fsdp axis that shards no weight still splits the batch, as dp does. That is a mistake only if it was sized."""
+    if job.inventory.annotated:
+        return
     problem = (
         f"mesh.fsdp = {job.sizes['fsdp']} would shard nothing: the partition rules, sharding.min_size and the "
         "shapes leave every weight replicated."
     )
-    is_annotated = bool(job.inventory.annotated)
-    if job.plan.mesh.sizes()["fsdp"] != -1 and not is_annotated:
+    if job.plan.mesh.sizes()["fsdp"] != -1:
         raise UsageError(f"{problem} Change those, or use mesh.dp.")
-    if job.run is not None and not is_annotated:
+    if job.run is not None:
         _log.warning("%s It splits only the rows, as mesh.dp does.", problem)
 
 
 def shard_optimizer(job: Job) -> Work:
+    """ZeRO, stages 1 and 2."""
     if not job.options.zero:
         return None
     if job.sizes["fsdp"] > 1:
@@ -52,11 +57,18 @@ def shard_optimizer(job: Job) -> Work:
     if job.sizes["dp"] == 1 and not job.options.offload:
         job.warn_if_set("zero", "with mesh.dp = 1")
         return None
-    return job.in_torch(__name__, "apply")
+    return job.only_in_torch(_apply)
 
 
-def is_managed(job: Job, spec: Spec) -> bool:
+def is_managed_by_fsdp(job: Job, spec: Spec) -> bool:
     """Whether, in PyTorch, FSDP2 holds a parameter of this spec. To offload, it takes every matrix."""
-    return job.placement.storage in axes_in(spec) or (
-        job.options.offload and len(spec) > 1 and job.sizes[job.placement.storage] == 1
-    )
+    storage_axis = job.placement.storage_axis
+    if storage_axis in axes_in(spec):
+        return True
+    return job.options.offload and len(spec) > 1 and job.sizes[storage_axis] == 1
+
+
+def _apply(job: Job) -> None:
+    from . import torch
+
+    torch.apply(job)

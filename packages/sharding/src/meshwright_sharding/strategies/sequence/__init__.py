@@ -1,4 +1,4 @@
-"""Sequence parallelism: each device has a run of every row's tokens, and attention alone crosses them."""
+"""Sequence parallelism: each device has a contiguous part of every sequence, and only attention crosses the parts."""
 
 import math
 from collections.abc import Callable
@@ -12,20 +12,27 @@ from meshwright_sharding.strategies import Job, Work
 from meshwright_sharding.strategies.sequence.ring import ring_attention
 
 
-def split_rows(job: Job) -> Work:
+def split_sequences(job: Job) -> Work:
     sp = job.sizes["sp"]
     if not job.splits("length"):
         job.warn_if_set("sp_method", "as rows are not split")
         return None
-    if job.whole_rows:
+    if job.why_not_sp:
         raise UsageError(
-            f"mesh.sp = {sp} cannot split this model's rows: {job.whole_rows}. Use 1, and shard with mesh.fsdp."
+            f"mesh.sp = {sp} cannot split this model's rows: {job.why_not_sp}. Use 1, and shard with mesh.fsdp."
         )
     if length := getattr(job.plan.section("data"), "seq_len", None):
         check_length(length, sp, "data.seq_len")
-    if job.options.sp_method == "all_to_all" and job.facts.heads:
-        _check_heads(job.facts.heads // (job.sizes["tp"] if job.splits("heads") else 1), sp)
-    return job.in_torch(__name__, "apply")
+    if job.options.sp_method == "all_to_all" and job.dims.heads:
+        head_shards = job.sizes["tp"] if job.splits("heads") else 1
+        _check_heads(job.dims.heads // head_shards, sp)
+    return job.only_in_torch(_apply)
+
+
+def _apply(job: Job) -> None:
+    from . import torch
+
+    torch.apply(job)
 
 
 def _check_heads(heads: int, sp: int) -> None:
@@ -36,23 +43,27 @@ def _check_heads(heads: int, sp: int) -> None:
         )
 
 
-def is_self_attention(q: Array, k: Array, arguments: dict[str, Any]) -> bool:
+def is_plain_self_attention(q: Array, k: Array, arguments: dict[str, Any]) -> bool:
     """Whether the call can stay split along its length."""
-    plain = all(arguments[name] is None for name in ("mask", "bias", "q_offset"))
-    return plain and not arguments["return_lse"] and q.shape[1] == k.shape[1]
+    is_plain = all(arguments[name] is None for name in ("mask", "bias", "q_offset"))
+    return is_plain and not arguments["return_lse"] and q.shape[1] == k.shape[1]
 
 
-def attend(
+def attend_across_shards(
     group: Group, method: str, on_shard: Callable[..., Any], q: Array, k: Array, v: Array, **arguments: Any
 ) -> Array:
-    """This device's part of the output, given its parts of the inputs."""
+    """This device's shard of attention's output, given its shards of the inputs."""
     if method == "ring":
         return ring_attention(group, on_shard, q, k, v, **arguments)
-    # Each device takes some heads at their whole length (Jacobs et al., 2023, arXiv:2309.14509).
+    # Ulysses: each device takes some heads at their whole length (Jacobs et al., 2023, arXiv:2309.14509).
     _check_heads(q.shape[2], group.size)
-    if (copies := group.size // math.gcd(group.size, k.shape[2])) > 1:
-        k, v = (namespace(x).repeat(x, copies, axis=2) for x in (k, v))
+    kv_copies = group.size // math.gcd(group.size, k.shape[2])
+    if kv_copies > 1:
+        k = namespace(k).repeat(k, kv_copies, axis=2)
+        v = namespace(v).repeat(v, kv_copies, axis=2)
     for name in ("segment_ids", "kv_segment_ids"):
-        arguments[name] = None if arguments[name] is None else group.all_gather(arguments[name], 1)
-    output, _ = on_shard(*(group.all_to_all(x, 2, 1) for x in (q, k, v)), **arguments)
-    return group.all_to_all(output, 1, 2)
+        if arguments[name] is not None:
+            arguments[name] = group.all_gather(arguments[name], 1)
+    by_heads = (group.all_to_all(x, split_axis=2, concat_axis=1) for x in (q, k, v))
+    output, _ = on_shard(*by_heads, **arguments)
+    return group.all_to_all(output, split_axis=1, concat_axis=2)

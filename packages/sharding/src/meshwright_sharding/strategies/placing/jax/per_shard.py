@@ -1,13 +1,13 @@
-"""Runs a layer on each device's share, with the collectives written out.
+"""Runs a layer inside `shard_map`, on each device's shard, with the collectives written out.
 
-Left to XLA, a reshape that joins rows and length would gather activations, a quantized weight would
-travel dense, and every gathered weight would be kept for the backward pass.
+Left to XLA, a reshape that merges batch and length would all-gather activations, a quantized weight would
+travel dense, and every gathered weight would be saved for the backward pass.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -17,57 +17,70 @@ from jax import Array, lax
 from meshwright.arrays import is_floating
 from meshwright.modules.jax import Frozen
 from meshwright.modules.jax.stock_layers import call_arguments
-from meshwright_sharding.mesh.jax import is_per_shard, over_shards
+from meshwright.modules.keys import Key
+from meshwright_sharding.mesh.jax import in_shard_map, jit_shard_map
 from meshwright_sharding.placement import IN, OUT
-from meshwright_sharding.specs import Spec, axes_in
+from meshwright_sharding.specs import Axes, Spec, axes_in, only_axes, without_axis
+
+if TYPE_CHECKING:
+    from meshwright_sharding.runtime.jax import JaxMeshRun
+
+_WEIGHTS = nnx.Any(nnx.Param, Frozen)
 
 
 @dataclass(frozen=True)
-class Shards:
-    """A layer's specs by path within it, and the dimension that tp cuts. It is static under `jit`.
+class LayerSharding:
+    """How one layer is sharded. It is static under `jit`.
 
-    `feature_axes` has the number of axes that the features of its output span, and of its input.
+    Attributes:
+        specs: Each parameter's path within the layer, with its spec.
+        tp_dim: The dimension of the weight that tp splits, if any.
+        feature_ndims: How many axes the features of the layer's output span, and of its input.
     """
 
-    run: Any
+    run: "JaxMeshRun"
     specs: tuple[tuple[str, Spec], ...]
-    cut: int | None
-    feature_axes: tuple[int, int]
+    tp_dim: int | None
+    feature_ndims: tuple[int, int]
 
-    def __deepcopy__(self, memo: Any) -> "Shards":
+    def __deepcopy__(self, memo: Any) -> "LayerSharding":
         return self
 
-    def features(self, side: int) -> Spec:
+    def feature_spec(self, side: int) -> Spec:
         """The spec of the last axes of the output or input."""
-        first = ("tp",) if self.cut == side else ()
-        return (first, *[()] * (self.feature_axes[side] - 1))
+        first = ("tp",) if self.tp_dim == side else ()
+        return (first, *[()] * (self.feature_ndims[side] - 1))
 
-    def tokens(self, x: Array) -> Spec:
-        spec: Spec = self.run.fit(x.shape[: -self.feature_axes[IN]], "batch", "length")
-        return tuple(tuple(axis for axis in axes if axis != "tp") for axes in spec)
+    def token_spec(self, x: Array) -> Spec:
+        """The spec of the input's axes before its features."""
+        token_shape = x.shape[: -self.feature_ndims[IN]]
+        return without_axis(self.run.spec_for(token_shape, "batch", "length"), "tp")
+
+
+#: On each layer that runs inside `shard_map`.
+LAYER_SHARDING = Key[LayerSharding]("shards")
 
 
 def call_linear(layer: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    x, others, out_sharding = call_arguments(*args, **kwargs)
-    if is_per_shard() or others or out_sharding is not None:
+    x, other_arguments, out_sharding = call_arguments(*args, **kwargs)
+    if in_shard_map() or other_arguments or out_sharding is not None:
         return call(layer, *args, **kwargs)
     x = jnp.asarray(x)
-    how = layer.meshwright_shards
-    tokens = how.tokens(x)
+    sharding = LAYER_SHARDING.of(layer)
 
-    def on_shard(part: Any, x: Array) -> Any:
-        if how.cut == OUT:
-            _as_column_part(part, how.run.mesh.sizes["tp"])
-        y = call(part, x)
-        return y[None] if how.cut == IN else y
+    def on_shard(local_layer: Any, x: Array) -> Any:
+        if sharding.tp_dim == OUT:
+            _make_column_parallel(local_layer, sharding.run.mesh.sizes["tp"])
+        y = call(local_layer, x)
+        return y[None] if sharding.tp_dim == IN else y
 
-    x_spec = (*tokens, *how.features(IN))
-    y_spec = (*tokens, *how.features(OUT))
-    if how.cut != IN:
-        return _per_shard(layer, on_shard, (x,), (x_spec,), y_spec, [])
+    tokens = sharding.token_spec(x)
+    x_spec = (*tokens, *sharding.feature_spec(IN))
+    y_spec = (*tokens, *sharding.feature_spec(OUT))
+    if sharding.tp_dim != IN:
+        return _map_over_shards(layer, on_shard, (x,), (x_spec,), y_spec, row_parallel=[])
     # Summed outside, since the backward pass of a sum inside would be a second all-reduce.
-    y = _per_shard(layer, on_shard, (x,), (x_spec,), (("tp",), *y_spec), [""])
-    return y.sum(0)
+    return _map_over_shards(layer, on_shard, (x,), (x_spec,), (("tp",), *y_spec), row_parallel=[""]).sum(0)
 
 
 def call_experts(layer: Any, call: Callable[..., Any], /, x: Array, chosen: Array, weights: Array) -> Any:
@@ -75,109 +88,133 @@ def call_experts(layer: Any, call: Callable[..., Any], /, x: Array, chosen: Arra
 
     Shapes are static and no token is dropped, so an all-to-all would have to be padded to more than this.
     """
-    if is_per_shard():
+    if in_shard_map():
         return call(layer, x, chosen, weights)
-    how = layer.meshwright_shards
-    tokens = how.tokens(x)
-    is_split = "ep" in axes_in(how.specs[0][1])
-    gathers = is_split and bool(tokens) and "ep" in tokens[0]
+    sharding = LAYER_SHARDING.of(layer)
+    tokens = sharding.token_spec(x)
+    _, first_weight_spec = sharding.specs[0]
+    splits_experts = "ep" in axes_in(first_weight_spec)
+    gathers_tokens = splits_experts and bool(tokens) and "ep" in tokens[0]
 
-    def on_shard(part: Any, *arrays: Array) -> Any:
-        x, chosen, weights = lax.all_gather(arrays, "ep", tiled=True) if gathers else arrays
-        if not is_split:
-            return call(part, x, chosen, weights)[None]
-        count = jax.tree.leaves(nnx.state(part, _WEIGHTS))[0].shape[0]
-        y = call(part, x, chosen - lax.axis_index("ep") * count, weights)
-        return (lax.psum_scatter(y, "ep", tiled=True) if gathers else lax.psum(y, "ep"))[None]
+    def on_shard(local_layer: Any, *arrays: Array) -> Any:
+        x, chosen, weights = lax.all_gather(arrays, "ep", tiled=True) if gathers_tokens else arrays
+        if not splits_experts:
+            return call(local_layer, x, chosen, weights)[None]
+        local_experts = jax.tree.leaves(nnx.state(local_layer, _WEIGHTS))[0].shape[0]
+        y = call(local_layer, x, chosen - lax.axis_index("ep") * local_experts, weights)
+        y = lax.psum_scatter(y, "ep", tiled=True) if gathers_tokens else lax.psum(y, "ep")
+        return y[None]
 
     spec = (*tokens, ())
-    is_cut = how.cut is not None
-    down = [layer.expert_layers()[2]] * is_cut
-    return _per_shard(layer, on_shard, (x, chosen, weights), (spec,) * 3, (("tp",) * is_cut, *spec), down).sum(0)
+    _, _, down = layer.expert_layers()
+    partial_axes: Axes = () if sharding.tp_dim is None else ("tp",)
+    row_parallel = [down] if partial_axes else []
+    partial_sums = _map_over_shards(
+        layer, on_shard, (x, chosen, weights), (spec, spec, spec), (partial_axes, *spec), row_parallel=row_parallel
+    )
+    return partial_sums.sum(0)
 
 
-_WEIGHTS = nnx.Any(nnx.Param, Frozen)
-
-
-def _per_shard(
-    layer: Any, on_shard: Any, arrays: Any, specs: tuple[Spec, ...], result: Spec, row_layers: list[str]
+def _map_over_shards(
+    layer: Any, on_shard: Any, arrays: Any, in_specs: tuple[Spec, ...], out_spec: Spec, *, row_parallel: list[str]
 ) -> Any:
-    """`on_shard(this device's part of the layer, *arrays)`. tp cuts the input of the `row_layers`."""
-    how: Shards = layer.meshwright_shards
-    parts: Any = nnx.split(layer, _WEIGHTS, ...)
-    graph, weights, others = parts
+    """Call `on_shard(this device's part of the layer, *arrays)`.
+
+    `row_parallel` names the children whose input tp splits, with "" for the layer itself.
+    """
+    sharding = LAYER_SHARDING.of(layer)
+    split: Any = nnx.split(layer, _WEIGHTS, ...)
+    graph, weights, other_state = split
     values, structure = jax.tree.flatten(weights)
-    paths = [".".join(map(str, path)) for path, _ in nnx.to_flat_state(weights)]
-    stored = dict(how.specs)
-    # Inside a scan, the dimensions of the stack are gone. Weights arrive gathered over ZeRO's dp, and over
-    # the axes of outside strategies.
-    layouts = [
-        tuple(
-            tuple(axis for axis in axes if axis in ("fsdp", "ep", "tp"))
-            for axes in stored[path][len(stored[path]) - value.ndim :]
-        )
-        for path, value in zip(paths, values, strict=True)
-    ]
+    weight_specs = _weight_specs(sharding, weights)
     modules: list[Any] = [module for _, module in nnx.iter_modules(layer)]
     dtype = next((module.dtype for module in modules if getattr(module, "dtype", None) is not None), None)
-    drops = any(isinstance(module, nnx.Dropout) and module.rate and not module.deterministic for module in modules)
+    has_dropout = any(
+        isinstance(module, nnx.Dropout) and module.rate and not module.deterministic for module in modules
+    )
+    input_axes = axes_in(in_specs[0])
 
-    def body(values: list[Array], others: Any, *arrays: Array) -> Any:
-        values = [_whole(value, spec, dtype) for value, spec in zip(values, layouts, strict=True)]
-        part = nnx.merge(graph, jax.tree.unflatten(structure, values), others, copy=True)
-        for name in row_layers:
-            _as_row_part(getattr(part, name) if name else part, how.run.mesh.sizes["tp"])
-        if drops and (axes := axes_in(specs[0])):
-            nnx.update(
-                part,
-                jax.tree.map(lambda key: jax.random.fold_in(key, lax.axis_index(axes)), nnx.state(part, nnx.RngKey)),
-            )
-        return on_shard(part, *arrays), nnx.state(part, nnx.RngCount) if drops else None
+    def body(values: list[Array], other_state: Any, *arrays: Array) -> Any:
+        values = [_gather_over_fsdp(value, spec, dtype) for value, spec in zip(values, weight_specs, strict=True)]
+        local_layer = nnx.merge(graph, jax.tree.unflatten(structure, values), other_state, copy=True)
+        for name in row_parallel:
+            _make_row_parallel(getattr(local_layer, name) if name else local_layer, sharding.run.mesh.sizes["tp"])
+        if has_dropout and input_axes:
+            _fold_device_into_keys(local_layer, input_axes)
+        y = on_shard(local_layer, *arrays)
+        rng_counts = nnx.state(local_layer, nnx.RngCount) if has_dropout else None
+        return y, rng_counts
 
-    gathers = any("fsdp" in axes_in(spec) for spec in layouts)
-    function = jax.checkpoint(body) if gathers else body
-    y, counts = over_shards(how.run.devices, function, (layouts, (), *specs), (result, ()))(values, others, *arrays)
-    if drops:
-        nnx.update(layer, counts)
+    gathers_weights = any("fsdp" in axes_in(spec) for spec in weight_specs)
+    function = jax.checkpoint(body) if gathers_weights else body
+    mapped = jit_shard_map(sharding.run.jax_mesh, function, (weight_specs, (), *in_specs), (out_spec, ()))
+    y, rng_counts = mapped(values, other_state, *arrays)
+    if has_dropout:
+        nnx.update(layer, rng_counts)
     return y
 
 
-def _as_column_part(layer: Any, tp: int) -> None:
-    """A `LinearGeneral` shapes its bias by its sizes."""
+def _weight_specs(sharding: LayerSharding, weights: Any) -> list[Spec]:
+    """The spec with which each leaf of the weights enters `shard_map`.
+
+    Inside a scan, the dimensions of the stack are gone. Weights arrive gathered over ZeRO's dp, and over the axes
+    of outside strategies.
+    """
+    stored = dict(sharding.specs)
+    paths = [".".join(map(str, path)) for path, _ in nnx.to_flat_state(weights)]
+    specs = []
+    for path, value in zip(paths, jax.tree.leaves(weights), strict=True):
+        stack_ndim = len(stored[path]) - value.ndim
+        specs.append(only_axes(stored[path][stack_ndim:], ("fsdp", "ep", "tp")))
+    return specs
+
+
+def _fold_device_into_keys(layer: Any, axes: Axes) -> None:
+    """Devices that have different parts of the input must draw different dropout masks."""
+    keys = nnx.state(layer, nnx.RngKey)
+    nnx.update(layer, jax.tree.map(lambda key: jax.random.fold_in(key, lax.axis_index(axes)), keys))
+
+
+def _make_column_parallel(layer: Any, tp: int) -> None:
+    """The layer has a part of the outputs. A `LinearGeneral` must know, since it shapes its bias by its sizes."""
     for _, module in nnx.iter_modules(layer):
         if isinstance(module, nnx.LinearGeneral):
             first, *others = module.out_features
             module.out_features = (first // tp, *others)
 
 
-def _as_row_part(layer: Any, tp: int) -> None:
-    """It has a part of the inputs, and only the first device adds the bias."""
+def _make_row_parallel(layer: Any, tp: int) -> None:
+    """The layer has a part of the inputs, and only the first device adds the bias."""
     for _, module in nnx.iter_modules(layer):
         if isinstance(vars(module).get("in_features"), int):
             module.in_features //= tp  # type: ignore[attr-defined]
-        if isinstance(bias := vars(module).get("bias"), nnx.Variable):
+        bias = vars(module).get("bias")
+        if isinstance(bias, nnx.Variable):
             bias.set_value(jnp.where(lax.axis_index("tp") == 0, bias.get_value(), 0))
 
 
-def _whole(value: Array, spec: Spec, dtype: Any) -> Array:
+def _gather_over_fsdp(value: Array, spec: Spec, compute_dtype: Any) -> Array:
     for dimension, axes in enumerate(spec):
         if "fsdp" in axes:
-            value = _gathered(
-                value, dimension, value.dtype, dtype if dtype is not None and is_floating(value) else value.dtype
-            )
+            sent_dtype = compute_dtype if compute_dtype is not None and is_floating(value) else value.dtype
+            value = _all_gather(value, dimension, value.dtype, sent_dtype)
     return value
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
-def _gathered(part: Array, dimension: int, stored: Any, travelling: Any) -> Any:
-    """It travels in the dtype of the products, and its gradient is summed in its own."""
-    return lax.all_gather(part.astype(travelling), "fsdp", axis=dimension, tiled=True)
+def _all_gather(shard: Array, dimension: int, stored_dtype: Any, sent_dtype: Any) -> Any:
+    """The weight travels in the compute dtype, and its gradient is reduced in the stored one."""
+    return lax.all_gather(shard.astype(sent_dtype), "fsdp", axis=dimension, tiled=True)
 
 
-def _scattered(dimension: int, stored: Any, travelling: Any, saved: None, gradient: Array) -> Any:
-    if not jnp.issubdtype(stored, jnp.floating):
+def _all_gather_forward(*arguments: Any) -> Any:
+    return _all_gather(*arguments), None
+
+
+def _reduce_scatter(dimension: int, stored_dtype: Any, sent_dtype: Any, saved: None, gradient: Array) -> Any:
+    if not jnp.issubdtype(stored_dtype, jnp.floating):
         return (None,)
-    return (lax.psum_scatter(gradient.astype(stored), "fsdp", scatter_dimension=dimension, tiled=True),)
+    return (lax.psum_scatter(gradient.astype(stored_dtype), "fsdp", scatter_dimension=dimension, tiled=True),)
 
 
-_gathered.defvjp(lambda *arguments: (_gathered(*arguments), None), _scattered)
+_all_gather.defvjp(_all_gather_forward, _reduce_scatter)
