@@ -100,7 +100,7 @@ def test_torchs_own_product_is_called_where_there_is_one(name, monkeypatch):
 
 def test_a_product_that_is_wrong_is_set_aside(monkeypatch, caplog):
     monkeypatch.setattr(hardware, "has_fp8", lambda device, blocks: True)
-    monkeypatch.setattr(hardware, "_is_right", hardware._is_right.__wrapped__)
+    monkeypatch.setattr(hardware, "_passes_check", hardware._passes_check.__wrapped__)
     monkeypatch.setattr(torch, "_scaled_mm", lambda a, b, *scales, out_dtype: a.float() @ b.float())
     check(layer("torch", "fp8-tensor").passes(X, DY), oracle("fp8-tensor"))
     assert "its result is wrong" in caplog.text

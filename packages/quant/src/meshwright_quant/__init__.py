@@ -1,4 +1,7 @@
-"""Number formats for Meshwright. Most are used through `meshwright.quantize` and the plan; these are for own loops."""
+"""Quantization, mixed precision and FP8.
+
+Most formats are used through `meshwright.quantize` and the plan. The names here are for a training loop of your own.
+"""
 
 from meshwright.lazy import attach_stub
 

@@ -16,21 +16,28 @@ _SECOND = "second_codes"
 
 def adamw(options: AdamW8bit, lr: Any, decays: Any) -> Any:
     def init(params: Any) -> Any:
-        first, second = (optax.tree.zeros_like(params, dtype) for dtype in (jnp.int8, jnp.uint8))
+        first = optax.tree.zeros_like(params, jnp.int8)
+        second = optax.tree.zeros_like(params, jnp.uint8)
         return optax.ScaleByAdamState(jnp.zeros((), jnp.int32), {_FIRST: first}, {_SECOND: second})
 
     def update(gradients: Any, state: Any, params: Any = None) -> Any:
         step = optax.safe_increment(state.count)
-        first, second = (_rate(beta, step) for beta in options.betas)
+        beta1, beta2 = options.betas
+        rates = (_rate(beta1, step), _rate(beta2, step))
         leaves, structure = jax.tree.flatten(gradients)
-        moments = zip(jax.tree.leaves(state.mu), jax.tree.leaves(state.nu), strict=True)
-        results = [
-            advance(own, gradient.astype(jnp.float32), step, (first, second), options.eps)
-            for gradient, own in zip(leaves, moments, strict=True)
-        ]
-        mu, nu = (jax.tree.unflatten(structure, [own[i] for _, own in results]) for i in (0, 1))
-        directions = jax.tree.unflatten(structure, [direction for direction, _ in results])
-        return directions, optax.ScaleByAdamState(step, {_FIRST: mu}, {_SECOND: nu})
+        directions = []
+        firsts = []
+        seconds = []
+        for gradient, first, second in zip(leaves, jax.tree.leaves(state.mu), jax.tree.leaves(state.nu), strict=True):
+            direction, (first, second) = advance(
+                (first, second), gradient.astype(jnp.float32), step, rates, options.eps
+            )
+            directions.append(direction)
+            firsts.append(first)
+            seconds.append(second)
+        mu = {_FIRST: jax.tree.unflatten(structure, firsts)}
+        nu = {_SECOND: jax.tree.unflatten(structure, seconds)}
+        return jax.tree.unflatten(structure, directions), optax.ScaleByAdamState(step, mu, nu)
 
     return optax.chain(
         optax.GradientTransformation(init, update),

@@ -14,9 +14,10 @@ class AdamW8bit(ElementwiseAdamW):
     def direction(
         self, state: list[Tensor], gradient: Tensor, step: Array, betas: tuple[float, float], eps: float
     ) -> Array:
-        rates = [(1 - beta) / (1 - beta**step) for beta in betas]
+        first, second = state
+        m_rate, v_rate = [(1 - beta) / (1 - beta**step) for beta in betas]
         step = step if isinstance(step, int) else step.int()
-        direction, (first, second) = advance((state[0], state[1]), gradient.float(), step, (rates[0], rates[1]), eps)
-        state[0].copy_(first)
-        state[1].copy_(second)
+        direction, (next_first, next_second) = advance((first, second), gradient.float(), step, (m_rate, v_rate), eps)
+        first.copy_(next_first)
+        second.copy_(next_second)
         return direction

@@ -13,7 +13,7 @@ import click
 from meshwright import UsageError
 from meshwright.cli.plan_flags import json_flag
 from meshwright.installing import require
-from meshwright_quant.bench.contenders import PEAK_SWITCH, PEER, Work, extra_bytes, take_turns
+from meshwright_quant.bench.measuring import BASELINE, PEAK_RESET, Workload, extra_bytes, time_in_turns
 
 
 @click.command()
@@ -23,27 +23,40 @@ from meshwright_quant.bench.contenders import PEAK_SWITCH, PEER, Work, extra_byt
 @click.option("--rounds", type=click.IntRange(1), default=7, show_default=True, help="Rounds timed, after one other.")
 @json_flag
 def quantize(rows: int, columns: int, dtype: str, rounds: int, as_json: bool) -> None:
-    """Time quantizing one weight to NF4 on the CPU. The contenders take turns, and must give the same bytes."""
+    """Time quantizing one weight to NF4 on the CPU. The implementations take turns, and must give the same bytes."""
     require("bitsandbytes", extras="bench")
     if columns % 64:
         raise UsageError("The formats are the same only for rows of whole blocks. Give --columns a multiple of 64.")
-    work = Work(rows, columns, dtype)
-    names = [PEER, "numpy", "torch", *["jax"] * bool(find_spec("jax"))]
-    turns = take_turns(work, names, rounds)
-    results = {}
-    for name in names:
-        ratio = statistics.median(ours / theirs for ours, theirs in zip(turns[name], turns[PEER], strict=True))
-        results[name] = {"seconds": statistics.median(turns[name]), "time_ratio": ratio}
-        if Path(PEAK_SWITCH).exists():
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                results[name]["memory_ratio"] = fresh.submit(extra_bytes, work, name).result() / work.bytes
+    workload = Workload(rows, columns, dtype)
+    names = [BASELINE, "numpy", "torch"]
+    if find_spec("jax"):
+        names.append("jax")
+    results = _measure(workload, names, rounds)
     versions = {name: version(name) for name in names}
     if as_json:
-        click.echo(json.dumps({"bytes": work.bytes, "versions": versions, "results": results}))
+        click.echo(json.dumps({"bytes": workload.bytes, "versions": versions, "results": results}))
         return
-    click.echo(f"{rows} x {columns} in {dtype}, {work.bytes / 1e6:,.0f} MB; median of {rounds}\n")
+    click.echo(f"{rows} x {columns} in {dtype}, {workload.bytes / 1e6:,.0f} MB; median of {rounds}\n")
+    _print_table(results, versions)
+
+
+def _measure(workload: Workload, names: list[str], rounds: int) -> dict[str, dict[str, float]]:
+    seconds = time_in_turns(workload, names, rounds)
+    results = {}
+    for name in names:
+        ratios = [ours / baseline for ours, baseline in zip(seconds[name], seconds[BASELINE], strict=True)]
+        results[name] = {"seconds": statistics.median(seconds[name]), "time_ratio": statistics.median(ratios)}
+        if Path(PEAK_RESET).exists():
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as new_process:
+                extra = new_process.submit(extra_bytes, workload, name).result()
+            results[name]["memory_ratio"] = extra / workload.bytes
+    return results
+
+
+def _print_table(results: dict[str, dict[str, float]], versions: dict[str, str]) -> None:
     click.echo(f"{'':<30}{'seconds':>9}{'x peer':>9}{'extra memory, x tensor':>25}")
-    for name, row in results.items():
-        label = f"{'' if name == PEER else 'meshwright, '}{name} {versions[name]}"
-        memory = f"{row['memory_ratio']:.2f}" if "memory_ratio" in row else "only on Linux"
-        click.echo(f"{label:<30}{row['seconds']:9.3f}{row['time_ratio']:9.2f}{memory:>25}")
+    for name, result in results.items():
+        library = name if name == BASELINE else f"meshwright, {name}"
+        label = f"{library} {versions[name]}"
+        memory = f"{result['memory_ratio']:.2f}" if "memory_ratio" in result else "only on Linux"
+        click.echo(f"{label:<30}{result['seconds']:9.3f}{result['time_ratio']:9.2f}{memory:>25}")

@@ -1,4 +1,4 @@
-"""Rounded products in JAX. They are lowered for each platform, so no GPU is needed to see what one would run."""
+"""Fake quantization in JAX. Matmuls are lowered for each platform, so no GPU is needed to see what one would run."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -18,10 +18,9 @@ from meshwright.modules import LAYOUT
 from meshwright.modules.jax import Observed, wrap_call
 from meshwright.modules.jax.stock_layers import call_arguments, with_product
 from meshwright.runtime.run import active
-from meshwright_quant.fake_quant import AMAX, SCALE, Rounded, Scheme, Site, emulate, rescale
-from meshwright_quant.fp8.context import scheme_now
-from meshwright_quant.fp8.recipes import DelayedScaling
+from meshwright_quant.fake_quant import AMAX, SCALE, SCHEME, LayerContext, Rounded, Scheme, emulated_matmul, rescale
 
+# The dimension numbers of a @ b.T.
 _ROWS_BY_ROWS = ((1,), (1,)), ((), ())
 _INT8_TILE = 32
 
@@ -32,66 +31,84 @@ class Scaling(nnx.Variable[Any]):
 
 def has_fp8(device: Any, blocks: bool) -> bool:
     version = str(getattr(device, "compute_capability", "")).split(".")
-    return all(map(str.isdigit, version)) and tuple(map(int, version)) >= ((10, 0) if blocks else (8, 9))
+    needed = (10, 0) if blocks else (8, 9)
+    return all(map(str.isdigit, version)) and tuple(map(int, version)) >= needed
 
 
 def convert(layer: Any, layout: LinearLayout, scheme: Scheme, state: Mapping[str, Any] = {}) -> None:
     LAYOUT.set(layer, layout)
-    layer.meshwright_scheme = scheme
+    SCHEME.set(layer, scheme)
     for name, value in state.items():
-        setattr(layer, name, (Observed if name == AMAX else Scaling)(jnp.asarray(value)))
+        variable_type = Observed if name == AMAX else Scaling
+        setattr(layer, name, variable_type(jnp.asarray(value)))
     wrap_call(layer, _call)
 
 
 def _call(layer: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if (scheme := scheme_now(layer.meshwright_scheme)) is None:
+    scheme = SCHEME.of(layer).current()
+    if scheme is None:
         return call(layer, *args, **kwargs)
     layout = LAYOUT.of(layer)
-    x, sizes, out_sharding = call_arguments(*args, **kwargs)
+    x, group_sizes, out_sharding = call_arguments(*args, **kwargs)
     weight = layout.as_matrix(getattr(layer, layout.parameters["weight"].path)[...])
     dtype = getattr(layer, "dtype", None) or jnp.result_type(x, weight)
     weight = weight.astype(dtype)
-    site = Site(_multiply, _dense, weight.shape[-1] != layout.in_features, weight.shape[-2] != layout.out_features)
-    if sizes:
-        return ops.grouped_matmul(
-            *scheme.for_experts(site, jnp.asarray(x, dtype), weight), *sizes, implementation=GROUPED_KERNEL.get(layer)
-        )
-    state = [getattr(layer, name)[...] for name in (SCALE, AMAX)] if isinstance(scheme, DelayedScaling) else [None] * 2
+    context = LayerContext(
+        _rounded_matmul,
+        _dense_matmul,
+        tp_splits_in=weight.shape[-1] != layout.in_features,
+        tp_splits_out=weight.shape[-2] != layout.out_features,
+    )
+    if group_sizes:
+        operands = scheme.for_experts(context, jnp.asarray(x, dtype), weight)
+        return ops.grouped_matmul(*operands, *group_sizes, implementation=GROUPED_KERNEL.get(layer))
+    scale = getattr(layer, SCALE)[...] if scheme.has_delayed_state else None
+    amax = getattr(layer, AMAX)[...] if scheme.has_delayed_state else None
 
-    def rounded(x: Array) -> Any:
+    def matmul(x: Array) -> Any:
         rows = x.astype(dtype).reshape(-1, x.shape[-1])
-        return _product(scheme, site, rows, weight, *state).reshape(*x.shape[:-1], weight.shape[0])
+        y = _linear(scheme, context, rows, weight, scale, amax)
+        return y.reshape(*x.shape[:-1], weight.shape[0])
 
-    return with_product(layer, layout, rounded, jnp.asarray(x), out_sharding)
+    return with_product(layer, layout, matmul, jnp.asarray(x), out_sharding)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _product(scheme: Scheme, site: Site, x: Array, weight: Array, scale: Any, amax: Any) -> Any:
-    return scheme.forward(site, x, weight, scale)[0].astype(x.dtype)
+def _linear(scheme: Scheme, context: LayerContext, x: Array, weight: Array, scale: Any, amax: Any) -> Any:
+    """`amax` is an argument only so that the amaxes can leave the backward pass as its gradient."""
+    y, _, _ = scheme.forward(context, x, weight, scale)
+    return y.astype(x.dtype)
 
 
-def _forward(scheme: Scheme, site: Site, x: Any, weight: Any, scale: Any, amax: Any) -> Any:
+def _linear_forward(scheme: Scheme, context: LayerContext, x: Any, weight: Any, scale: Any, amax: Any) -> Any:
     if amax is not None and not amax.perturbed:
         raise UsageError(
             "Differentiated like this, delayed scaling would never leave its first scales. Use "
             "meshwright_quant.fp8_value_and_grad and update_fp8_state, or a recipe without state, such as fp8-tensor."
         )
-    y, saved, seen = scheme.forward(site, x.value, weight.value, scale and scale.value)
-    return y.astype(x.value.dtype), (saved, seen)
+    y, saved, operand_amaxes = scheme.forward(context, x.value, weight.value, None if scale is None else scale.value)
+    return y.astype(x.value.dtype), (saved, operand_amaxes)
 
 
-def _backward(scheme: Scheme, site: Site, kept: Any, dy: Any) -> Any:
-    saved, seen = kept
-    dy = jnp.zeros(dy.shape, dy.dtype) if isinstance(dy, SymbolicZero) else dy
-    with exact(dy):
-        dx, dw, last = scheme.backward(site, saved, dy, (True, True))
-    return dx.astype(dy.dtype), dw.astype(dy.dtype), None, None if seen is None else _of_all(jnp.append(seen, last))
+def _linear_backward(scheme: Scheme, context: LayerContext, residuals: Any, grad_output: Any) -> Any:
+    saved, operand_amaxes = residuals
+    if isinstance(grad_output, SymbolicZero):
+        grad_output = jnp.zeros(grad_output.shape, grad_output.dtype)
+    with exact(grad_output):
+        grad_x, grad_weight, gradient_amax = scheme.backward(
+            context, saved, grad_output, needs_grad_x=True, needs_grad_weight=True
+        )
+    grad_x = grad_x.astype(grad_output.dtype)
+    grad_weight = grad_weight.astype(grad_output.dtype)
+    if operand_amaxes is None:
+        return grad_x, grad_weight, None, None
+    return grad_x, grad_weight, None, _max_over_devices(jnp.append(operand_amaxes, gradient_amax))
 
 
-_product.defvjp(_forward, _backward, symbolic_zeros=True)
+_linear.defvjp(_linear_forward, _linear_backward, symbolic_zeros=True)
 
 
-def _of_all(amax: Array) -> Any:
+def _max_over_devices(amax: Array) -> Any:
     """`shard_map` will add up what its devices return, so one returns the maximum and the others zero."""
     axes = jax.sharding.get_abstract_mesh().manual_axes
     if not axes or active.run is None:
@@ -99,41 +116,40 @@ def _of_all(amax: Array) -> Any:
     return jnp.where(lax.axis_index(axes) == 0, active.run.all_reduce_max(amax), 0)
 
 
-def _dense(a: Array, b: Array) -> Array:
+def _dense_matmul(a: Array, b: Array) -> Array:
     return contract("ik,jk->ij", a, b)
 
 
-def _integer_product(a: Array, b: Array) -> Array:
+def _int8_matmul(a: Array, b: Array) -> Array:
     if device_kind(a) == "cuda" and any(size % _INT8_TILE for size in (*a.shape, *b.shape)):
-        # For some such shapes, XLA's kernel gives twice the product. bf16 holds every int8.
-        return _dense(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16))
+        # For some such shapes, XLA's kernel gives twice the result. bf16 holds every int8.
+        return _dense_matmul(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16))
     return lax.dot_general(a, b, _ROWS_BY_ROWS, "default", jnp.int32)
 
 
-def _multiply(a: Rounded, b: Rounded, emulated: bool) -> Any:
+def _rounded_matmul(a: Rounded, b: Rounded, emulate: bool) -> Any:
     if a.codes.dtype == jnp.int8:
-        return rescale(_integer_product(a.codes, b.codes), a, b)
+        return rescale(_int8_matmul(a.codes, b.codes), a, b)
 
-    def by_rounding(left: Array, right: Array) -> Any:
+    def emulated(left: Array, right: Array) -> Any:
         # XLA may drop a conversion to a narrow type and back.
         left, right = lax.optimization_barrier((left, right))
-        return emulate(Rounded(left, a.scales, a.blocks), Rounded(right, b.scales, b.blocks), _dense)
+        return emulated_matmul(Rounded(left, a.scales, a.blocks), Rounded(right, b.scales, b.blocks), _dense_matmul)
 
-    def natively(left: Array, right: Array) -> Any:
+    def native(left: Array, right: Array) -> Any:
         if not a.blocks:  # The highest precision is the one that accumulates in f32.
             return rescale(lax.dot_general(left, right, _ROWS_BY_ROWS, "highest", jnp.float32), a, b)
-        lhs, rhs = (each.scales.astype(jnp.float8_e8m0fnu) for each in (a, b))
         return lax.scaled_dot(
             left,
             right,
-            lhs_scale=lhs,
-            rhs_scale=rhs,
+            lhs_scale=a.scales.astype(jnp.float8_e8m0fnu),
+            rhs_scale=b.scales.astype(jnp.float8_e8m0fnu),
             dimension_numbers=_ROWS_BY_ROWS,
             preferred_element_type=jnp.float32,
         )
 
-    # Where a GPU lacks the product, XLA would take MXFP8's in bf16.
+    # Where a GPU lacks the matmul, XLA would take MXFP8's in bf16.
     device = jax.local_devices()[0]
-    if emulated or (device.platform == "gpu" and not has_fp8(device, a.blocks)):
-        return by_rounding(a.codes, b.codes)
-    return lax.platform_dependent(a.codes, b.codes, cuda=natively, default=by_rounding)
+    if emulate or (device.platform == "gpu" and not has_fp8(device, a.blocks)):
+        return emulated(a.codes, b.codes)
+    return lax.platform_dependent(a.codes, b.codes, cuda=native, default=emulated)

@@ -1,4 +1,4 @@
-"""Training through a rounding, whose gradient is taken to be 1 (Bengio et al., 2013, arXiv:1308.3432)."""
+"""The straight-through estimator: a rounding's gradient is taken to be 1 (Bengio et al., 2013, arXiv:1308.3432)."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,30 +6,34 @@ from typing import Any
 from meshwright import QuantizedArray, namespace, ops
 from meshwright.arrays import Array
 from meshwright.interfaces import Quantizer
-from meshwright_quant.fake_quant import Rounded, Saved, Scheme, Site, amax_of
-from meshwright_quant.formats.arithmetic import flush
+from meshwright_quant.fake_quant import LayerContext, Rounded, Saved, Scheme, amax_of
+from meshwright_quant.formats.arithmetic import flush_to_zero
 
 
 @dataclass(frozen=True)
 class RoundedWeights(Scheme):
-    """Quantization-aware training: the layer computes what it would if it were quantized now."""
+    """Quantization-aware training (QAT): the layer computes what it would if it were quantized now."""
 
     quantizer: Quantizer
     kernel: str | None
 
-    def forward(self, site: Site, x: Array, weight: Array, scale: None) -> tuple[Array, Saved, None]:
+    def forward(self, context: LayerContext, x: Array, weight: Array, scale: None) -> tuple[Array, Saved, None]:
         quantized = self._quantized(weight)
         y = ops.quantized_matmul(x, quantized, implementation=self.kernel)
         return y, (x, quantized.codes, quantized.scales), None
 
-    def backward(self, site: Site, saved: Any, dy: Array, wanted: tuple[bool, bool]) -> tuple[Any, Any, None]:
+    def backward(
+        self, context: LayerContext, saved: Any, grad_output: Array, *, needs_grad_x: bool, needs_grad_weight: bool
+    ) -> tuple[Any, Any, None]:
         x, codes, scales = saved
         weight = QuantizedArray(codes, scales, x.shape[1], self.quantizer)
-        dx = site.dense(dy, weight.dequantize(dy.dtype).T) if wanted[0] else None
-        return dx, site.dense(dy.T, x.T) if wanted[1] else None, None
+        grad_x = context.dense_matmul(grad_output, weight.dequantize(grad_output.dtype).T) if needs_grad_x else None
+        grad_weight = context.dense_matmul(grad_output.T, x.T) if needs_grad_weight else None
+        return grad_x, grad_weight, None
 
-    def for_experts(self, site: Site, x: Array, weight: Array) -> tuple[Array, Array]:
-        return x, _in_place_of(weight, self._quantized(namespace(x).stop_gradient(weight)).dequantize())
+    def for_experts(self, context: LayerContext, x: Array, weight: Array) -> tuple[Array, Array]:
+        rounded = self._quantized(namespace(x).stop_gradient(weight)).dequantize()
+        return x, _straight_through(weight, rounded)
 
     def _quantized(self, weight: Array) -> QuantizedArray:
         codes, scales = self.quantizer.quantize(weight)
@@ -37,34 +41,48 @@ class RoundedWeights(Scheme):
 
 
 @dataclass(frozen=True)
-class Int8Products(Scheme):
-    """The forward product is of int8 rows. The backward ones are of those rounded rows, in the gradient's dtype."""
+class Int8Matmuls(Scheme):
+    """The forward matmul is of int8 rows. The backward ones are of those rounded rows, in the gradient's dtype."""
 
-    def forward(self, site: Site, x: Array, weight: Array, scale: None) -> tuple[Array, Saved, None]:
-        a = _int8(x, site.cut_in)
-        b = _int8(weight, site.cut_in)
-        return site.multiply(a, b, False), (a.codes, a.scales, b.codes, b.scales), None
+    def forward(self, context: LayerContext, x: Array, weight: Array, scale: None) -> tuple[Array, Saved, None]:
+        x8 = _round_to_int8(x, context)
+        weight8 = _round_to_int8(weight, context)
+        y = context.rounded_matmul(x8, weight8, False)
+        return y, (x8.codes, x8.scales, weight8.codes, weight8.scales), None
 
-    def backward(self, site: Site, saved: Saved, dy: Array, wanted: tuple[bool, bool]) -> tuple[Any, Any, None]:
-        xp = namespace(dy)
-        x = Rounded(saved[0], saved[1])
-        weight = Rounded(saved[2], saved[3])
-        dx = site.dense(dy, xp.astype(weight.dense(), dy.dtype).T) if wanted[0] else None
-        return dx, site.dense(dy.T, xp.astype(x.dense(), dy.dtype).T) if wanted[1] else None, None
+    def backward(
+        self, context: LayerContext, saved: Saved, grad_output: Array, *, needs_grad_x: bool, needs_grad_weight: bool
+    ) -> tuple[Any, Any, None]:
+        xp = namespace(grad_output)
+        x_codes, x_scales, weight_codes, weight_scales = saved
 
-    def for_experts(self, site: Site, x: Array, weight: Array) -> tuple[Array, Array]:
-        x, weight = (_in_place_of(a, _int8(namespace(a).stop_gradient(a), site.cut_in).dense()) for a in (x, weight))
-        return x, weight
+        def transposed(codes: Array, scales: Array) -> Array:
+            return xp.astype(Rounded(codes, scales).dense(), grad_output.dtype).T
+
+        grad_x = context.dense_matmul(grad_output, transposed(weight_codes, weight_scales)) if needs_grad_x else None
+        grad_weight = context.dense_matmul(grad_output.T, transposed(x_codes, x_scales)) if needs_grad_weight else None
+        return grad_x, grad_weight, None
+
+    def for_experts(self, context: LayerContext, x: Array, weight: Array) -> tuple[Array, Array]:
+        def fake_quantized(operand: Array) -> Array:
+            rounded = _round_to_int8(namespace(operand).stop_gradient(operand), context).dense()
+            return _straight_through(operand, rounded)
+
+        return fake_quantized(x), fake_quantized(weight)
 
 
-def _int8(x: Array, is_cut: bool) -> Rounded:
+def _round_to_int8(x: Array, context: LayerContext) -> Rounded:
     """As the int8 quantizer rounds rows. One that is not finite has an infinite scale, and so spoils its results."""
     xp = namespace(x)
-    scales = flush(amax_of(x, rows=True, is_cut=is_cut) * (1 / 127))
-    inverse = xp.divide(xp.ones_like(scales), xp.where(scales == 0, float("inf"), scales))
-    return Rounded(xp.astype(xp.round(xp.clip(xp.astype(x, xp.float32) * inverse, -127, 127)), xp.int8), scales)
+    scales = flush_to_zero(amax_of(x, rows=True, across_tp=context.tp_splits_in) * (1 / 127))
+    reciprocals = xp.divide(xp.ones_like(scales), xp.where(scales == 0, float("inf"), scales))
+    codes = xp.astype(x, xp.float32) * reciprocals
+    codes = xp.clip(codes, -127, 127)
+    codes = xp.round(codes)
+    return Rounded(xp.astype(codes, xp.int8), scales)
 
 
-def _in_place_of(x: Array, rounded: Array) -> Array:
+def _straight_through(x: Array, rounded: Array) -> Array:
+    """The values of `rounded`, with the gradient of `x`."""
     xp = namespace(x)
     return xp.astype(rounded, x.dtype) + (x - xp.stop_gradient(x))

@@ -1,4 +1,4 @@
-"""Weight formats. What they share is here: rows are cut into blocks, and each block is divided by a scale."""
+"""Quantized weight formats. What they share is here: rows are cut into blocks, and each block is divided by a scale."""
 
 import math
 from abc import abstractmethod
@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from meshwright.arrays import Array, framework_of, namespace
 from meshwright.interfaces import Quantizer
-from meshwright_quant.formats.arithmetic import flush, in_blocks
+from meshwright_quant.formats.arithmetic import flush_to_zero, in_blocks
 from meshwright_quant.formats.fitting import fit_blocks
 
 # The most weights quantized at a time. A CPU is fastest inside its cache.
@@ -15,28 +15,30 @@ _ACCELERATOR_CHUNK = 2**25
 
 
 class Blockwise(Quantizer):
-    """A block's largest magnitude becomes the largest level. A row is padded with zeros to whole blocks.
+    """Blockwise absmax quantization: a block's largest magnitude becomes the largest level.
 
-    With `fit`, the scale is instead the one of least squared error among several.
+    A row is padded with zeros to whole blocks. With `fit`, the scale is instead the one of least squared error among
+    several.
     """
 
     fit: bool = False
     """Fit each block's scale, for less error at the same size. Quantizing then takes longer."""
 
+    #: The largest level.
     LARGEST: ClassVar[float]
     #: What `fit` multiplies a scaled block by before rounding it. The first is 1, so the error never grows.
     STRETCHES: ClassVar[tuple[float, ...]]
 
     @abstractmethod
     def nearest(self, scaled: Array) -> Array:
-        """The byte of each value's nearest level."""
+        """The code of each value's nearest level, in a byte."""
 
     @abstractmethod
     def levels(self, codes: Array) -> Array:
-        """The f32 levels of those bytes."""
+        """The f32 levels of those codes."""
 
     def pack(self, codes: Array) -> Array:
-        """Rows of those bytes as they are stored."""
+        """Rows of those codes as they are stored."""
         return codes
 
     def unpack(self, packed: Array) -> Array:
@@ -47,12 +49,11 @@ class Blockwise(Quantizer):
         xp = namespace(weight)
         *leading, width = weight.shape
         rows = xp.reshape(weight, (math.prod(leading), width))
-        chunk = _CPU_CHUNK[framework_of(weight)] if xp.device_kind(weight) == "cpu" else _ACCELERATOR_CHUNK
-        # Under a trace, the compiler fuses the steps.
-        step = max(1, chunk // width if xp.is_concrete(weight) else rows.shape[0])
-        starts = range(0, rows.shape[0] or 1, step)
-        chunks = [xp.fused(_quantize_rows)(self, rows[start : start + step]) for start in starts]
-        codes, scales = (xp.concat(parts) for parts in zip(*chunks, strict=True))
+        rows_per_chunk = _rows_per_chunk(weight, rows.shape[0])
+        starts = range(0, rows.shape[0] or 1, rows_per_chunk)
+        chunks = [xp.fused(_quantize_rows)(self, rows[start : start + rows_per_chunk]) for start in starts]
+        codes = xp.concat([chunk_codes for chunk_codes, _ in chunks])
+        scales = xp.concat([chunk_scales for _, chunk_scales in chunks])
         return xp.reshape(codes, (*leading, codes.shape[1])), xp.reshape(scales, (*leading, scales.shape[1]))
 
     def dequantize(self, codes: Array, scales: Array, in_features: int) -> Array:
@@ -63,17 +64,30 @@ class Blockwise(Quantizer):
         return xp.reshape(blocks, levels.shape)[..., :in_features]
 
 
+def _rows_per_chunk(weight: Array, all_rows: int) -> int:
+    xp = namespace(weight)
+    if not xp.is_concrete(weight):  # Under a trace, the compiler fuses the steps.
+        return max(1, all_rows)
+    chunk = _CPU_CHUNK[framework_of(weight)] if xp.device_kind(weight) == "cpu" else _ACCELERATOR_CHUNK
+    return max(1, chunk // int(weight.shape[-1]))
+
+
 def _quantize_rows(quantizer: Blockwise, rows: Array) -> tuple[Array, Array]:
     xp = namespace(rows)
-    blocks = in_blocks(flush(xp.astype(rows, xp.float32, copy=False)), quantizer.block_size or rows.shape[1])
-    scales = flush(xp.max(xp.abs(blocks), axis=-1, keepdims=True) * (1 / quantizer.LARGEST))
+    blocks = flush_to_zero(xp.astype(rows, xp.float32, copy=False))
+    blocks = in_blocks(blocks, quantizer.block_size or rows.shape[1])
+    absmax = xp.max(xp.abs(blocks), axis=-1, keepdims=True)
+    scales = flush_to_zero(absmax * (1 / quantizer.LARGEST))
     # The reciprocal of a huge scale would be subnormal, which a power of two avoids without changing a code.
     shrink = xp.where(scales > 2.0**125, 0.25, xp.ones_like(scales))
     blocks *= shrink
-    blocks *= xp.where(scales == 0, 0.0, xp.divide(xp.ones_like(scales), xp.where(scales == 0, 1.0, scales * shrink)))
+    is_zero = scales == 0
+    reciprocals = xp.divide(xp.ones_like(scales), xp.where(is_zero, 1.0, scales * shrink))
+    blocks *= xp.where(is_zero, 0.0, reciprocals)
     if quantizer.fit:
         codes, factors = fit_blocks(blocks, quantizer.STRETCHES, quantizer.nearest, quantizer.levels)
-        scales = xp.where(xp.isfinite(scales * factors), flush(scales * factors), scales * xp.sign(factors))
+        scales = xp.where(xp.isfinite(scales * factors), flush_to_zero(scales * factors), scales * xp.sign(factors))
     else:
         codes = quantizer.nearest(blocks)
-    return quantizer.pack(xp.reshape(codes, (rows.shape[0], math.prod(codes.shape[1:])))), scales[..., 0]
+    codes = xp.reshape(codes, (rows.shape[0], math.prod(codes.shape[1:])))
+    return quantizer.pack(codes), scales[..., 0]

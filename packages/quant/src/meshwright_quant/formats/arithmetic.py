@@ -1,40 +1,44 @@
 """f32 arithmetic that gives the same bits in every framework.
 
-XLA flushes subnormals, sums in an order of its own, and fuses a product with the sum that follows it.
+XLA flushes subnormals, sums in an order of its own, and fuses a multiplication with the addition that follows it.
 """
 
 from meshwright.arrays import Array, namespace
 
+#: The smallest f32 that is not subnormal.
 SMALLEST_NORMAL = 2.0**-126
 
 
-def flush(x: Array, below: float = SMALLEST_NORMAL) -> Array:
+def flush_to_zero(x: Array, below: float = SMALLEST_NORMAL) -> Array:
     xp = namespace(x)
     return xp.where(xp.abs(x) < below, 0.0, x)
 
 
 def keep_bits(x: Array, bits: int) -> Array:
-    """Cut to that many significant bits. The product of two numbers of 12 is exact, whether fused or not."""
+    """Truncate to that many significant bits. The product of two numbers of 12 is exact, whether fused or not."""
     xp = namespace(x)
     return xp.bitcast(xp.bitcast(x, xp.int32) & -(1 << (24 - bits)), xp.float32)
 
 
 def pairwise_sum(x: Array) -> Array:
-    """Along the last axis, which stays."""
+    """Sum along the last axis, which stays, in one fixed order."""
     while x.shape[-1] > 1:
-        x = padded(x, 2)
-        x = x[..., : x.shape[-1] // 2] + x[..., x.shape[-1] // 2 :]
+        x = _padded(x, 2)
+        middle = x.shape[-1] // 2
+        x = x[..., :middle] + x[..., middle:]
     return x
 
 
-def padded(x: Array, multiple: int) -> Array:
+def _padded(x: Array, multiple: int) -> Array:
     xp = namespace(x)
     missing = -x.shape[-1] % multiple
     if not missing:
         return x
-    return xp.concat([x, xp.zeros((*x.shape[:-1], missing), dtype=x.dtype, device=xp.device_of(x))], axis=-1)
+    zeros = xp.zeros((*x.shape[:-1], missing), dtype=x.dtype, device=xp.device_of(x))
+    return xp.concat([x, zeros], axis=-1)
 
 
 def in_blocks(x: Array, size: int) -> Array:
-    """(..., n) as (..., blocks, size), with zeros after the end."""
-    return namespace(x).reshape(padded(x, size), (*x.shape[:-1], -(-x.shape[-1] // size), size))
+    """Reshape (..., n) as (..., blocks, size), with zeros after the end."""
+    block_count = -(-x.shape[-1] // size)
+    return namespace(x).reshape(_padded(x, size), (*x.shape[:-1], block_count, size))

@@ -1,4 +1,4 @@
-"""Weights in a byte each, with a scale for each row unless a block size is given."""
+"""8-bit weights, int8 and FP8, with a scale for each row unless a block size is given."""
 
 from typing import Literal
 
@@ -9,7 +9,7 @@ from meshwright_quant.formats import Blockwise
 
 
 class Int8(Blockwise):
-    """Integers in a byte: scale = absmax * f32(1 / 127), and code = round(w * (1 / scale)), half to even."""
+    """8-bit integers: scale = absmax * f32(1 / 127), and code = round(w * (1 / scale)), half to even."""
 
     name: Literal["int8"] = "int8"
     """Selects this format."""
@@ -29,7 +29,7 @@ class Int8(Blockwise):
 
 
 class Int8Training(Int8):
-    """Weights stay dense and train. Each product rounds their rows and its input's to int8, and multiplies those."""
+    """int8 training: weights stay dense and train. Each matmul rounds their rows and its input's to int8 first."""
 
     name: Literal["int8-training"] = "int8-training"  # type: ignore[assignment]
     """Selects this format."""
@@ -45,7 +45,7 @@ class Int8Training(Int8):
 
 
 class FP8(Blockwise):
-    """E4M3 floats, whose bits the codes are: scale = absmax * f32(1 / 448)."""
+    """FP8 weights: E4M3 floats, whose bits the codes are: scale = absmax * f32(1 / 448)."""
 
     name: Literal["fp8"] = "fp8"
     """Selects this format."""

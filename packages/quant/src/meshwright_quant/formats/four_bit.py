@@ -9,11 +9,11 @@ from pydantic import Field, field_validator
 from meshwright.arrays import Array, namespace
 from meshwright_quant.formats import Blockwise
 from meshwright_quant.formats.arithmetic import SMALLEST_NORMAL
-from meshwright_quant.formats.scale_tables import ROUNDS, tabulate
+from meshwright_quant.formats.scale_tables import SPLITS_PER_ROUND, tabulate
 
 
-class _Code:
-    """Sixteen levels, by code."""
+class _Codebook:
+    """The sixteen levels of a 4-bit format, by code."""
 
     def __init__(self, *levels: float) -> None:
         self.levels = np.array(levels, np.float32)
@@ -30,7 +30,7 @@ class _Code:
 
 
 class FourBit(Blockwise):
-    """Two codes share a byte, the first in the high nibble.
+    """A 4-bit format. Two codes share a byte, the first in the high nibble.
 
     Where a row needs no padding, codes and scales are those of bitsandbytes.
     """
@@ -39,29 +39,29 @@ class FourBit(Blockwise):
     """The weights that share a scale. It must be even."""
 
     LARGEST = 1.0
-    CODE: ClassVar[_Code]
+    CODEBOOK: ClassVar[_Codebook]
 
     def nearest(self, scaled: Array) -> Array:
         xp = namespace(scaled)
-        codes = xp.full_like(scaled, self.CODE.lowest, dtype=xp.uint8)
-        for boundary, change in self.CODE.steps:
+        codes = xp.full_like(scaled, self.CODEBOOK.lowest, dtype=xp.uint8)
+        for boundary, change in self.CODEBOOK.steps:
             above = xp.astype(scaled > boundary, xp.uint8)
             codes += above if change == 1 else above * change
         return codes
 
     def levels(self, codes: Array) -> Array:
-        return namespace(codes).lookup(self.CODE.levels, codes)
+        return namespace(codes).lookup(self.CODEBOOK.levels, codes)
 
     def pack(self, codes: Array) -> Array:
         return (codes[:, 0::2] << 4) | codes[:, 1::2]
 
     def unpack(self, packed: Array) -> Array:
         xp = namespace(packed)
-        return xp.reshape(xp.lookup(self.CODE.pairs, packed), (*packed.shape[:-1], 2 * packed.shape[-1]))
+        return xp.reshape(xp.lookup(self.CODEBOOK.pairs, packed), (*packed.shape[:-1], 2 * packed.shape[-1]))
 
 
 class NF4(FourBit):
-    """4 bits, with levels at quantiles of the normal distribution.
+    """4-bit NormalFloat, as in QLoRA, with levels at quantiles of the normal distribution.
 
     They are not symmetric, so a fitted scale may be negative.
     """
@@ -70,7 +70,7 @@ class NF4(FourBit):
     """Selects this format."""
 
     STRETCHES = (1.0, -1.0, 1.06, -1.06, 1.13, -1.13, 1.22, -1.22)
-    CODE = _Code(
+    CODEBOOK = _Codebook(
         *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
         *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
         *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
@@ -79,18 +79,19 @@ class NF4(FourBit):
 
 
 class FP4(FourBit):
-    """A sign, two bits of exponent and one of mantissa, with the levels that bitsandbytes has."""
+    """4-bit floats: a sign, two bits of exponent and one of mantissa, with the levels that bitsandbytes has."""
 
     name: Literal["fp4"] = "fp4"
     """Selects this format."""
 
     # Clipping more would lower the squared error a little, and raise the perplexity.
     STRETCHES = (1.0, 1.07, 0.94, 0.88, 0.82, 0.77, 0.72, 0.667)
-    CODE = _Code(*(sign * level / 12 + 0.0 for sign in (1, -1) for level in (0, 0.0625, 8, 12, 4, 6, 2, 3)))
+    # Adding 0.0 turns -0.0 into 0.0.
+    CODEBOOK = _Codebook(*(sign * level / 12 + 0.0 for sign in (1, -1) for level in (0, 0.0625, 8, 12, 4, 6, 2, 3)))
 
 
-class _Doubly(FourBit):
-    """The same codes, with each scale in a byte."""
+class _DoubleQuantized(FourBit):
+    """Double quantization: the same codes, with each scale in a byte."""
 
     has_scale_table = True
 
@@ -104,25 +105,25 @@ class _Doubly(FourBit):
         return train
 
     def tabulate(self, scales: Array) -> tuple[Array, Array]:
-        found: tuple[Array, Array] = namespace(scales).fused(tabulate)(ROUNDS, scales)
-        return found
+        indices, table = namespace(scales).fused(tabulate)(SPLITS_PER_ROUND, scales)
+        return indices, table
 
 
-class DoubleNF4(_Doubly):
-    """`nf4` with each scale in a byte, which indexes the matrix's table of 256. It cannot `train`."""
+class DoubleNF4(_DoubleQuantized):
+    """`nf4` with double quantization: each scale is a byte that indexes a matrix's table of 256. It cannot `train`."""
 
     name: Literal["nf4-dq"] = "nf4-dq"
     """Selects this format."""
 
     STRETCHES = NF4.STRETCHES
-    CODE = NF4.CODE
+    CODEBOOK = NF4.CODEBOOK
 
 
-class DoubleFP4(_Doubly):
-    """`fp4` with each scale in a byte, which indexes the matrix's table of 256. It cannot `train`."""
+class DoubleFP4(_DoubleQuantized):
+    """`fp4` with double quantization: each scale is a byte that indexes a matrix's table of 256. It cannot `train`."""
 
     name: Literal["fp4-dq"] = "fp4-dq"
     """Selects this format."""
 
     STRETCHES = FP4.STRETCHES
-    CODE = FP4.CODE
+    CODEBOOK = FP4.CODEBOOK

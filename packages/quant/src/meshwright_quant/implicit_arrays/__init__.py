@@ -1,10 +1,10 @@
-"""Arrays that stand in for dense ones, in code that does not know of them."""
+"""Implicit arrays: quantized or factored arrays that stand in for dense ones, in code that does not know of them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from functools import wraps
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
 
 from meshwright import QuantizedArray, UsageError, namespace, ops
 from meshwright.arrays import Array, framework_of
@@ -14,15 +14,15 @@ __all__ = ["ImplicitArray", "implicit", "stand_in"]
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-# A cast to any other dtype is made for its rounding, which a stand-in would skip.
+#: The dtypes that a stand-in can have. A cast to any other is made for its rounding, which a stand-in would skip.
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
 class ImplicitArray(ABC):
-    """The base of array types of your own. Make the subclass a dataclass, and pass it to `stand_in`.
+    """The base of implicit array types of your own, such as a low-rank matrix.
 
-    It needs `shape` and `dtype`, as fields or properties. A field holds an array, a quantized or
-    implicit array, a tuple or list of those, or a hashable constant.
+    Make the subclass a dataclass, and pass it to `stand_in`. It needs `shape` and `dtype`, as fields or properties. A
+    field holds an array, a quantized or implicit array, a tuple or list of those, or a hashable constant.
     """
 
     if TYPE_CHECKING:  # At run time, a dataclass would take these for the defaults of its fields.
@@ -38,14 +38,39 @@ class ImplicitArray(ABC):
         """The dense array."""
 
     def matmul(self, x: Array) -> Array:
-        """x @ self.T, or NotImplemented. Only a matrix is asked, and `x` is (..., in) of its dtype."""
+        """Compute x @ self.T without the dense array, or return NotImplemented. Only a matrix is asked.
+
+        Args:
+            x: An array of shape (..., in), in this array's dtype.
+        """
         return NotImplemented
 
 
-def stand_in(array: QuantizedArray | ImplicitArray, dtype: Any = None) -> Any:
-    """What can take the place of the dense `array`: a tensor in PyTorch, a pytree for `implicit` in JAX.
+class Backend(Protocol):
+    """How a framework makes a stand-in."""
 
-    It shares the arrays of `array`. `dtype` defaults to f32, or to an implicit array's own.
+    def wrap(self, array: Any, dtype: Any) -> Any: ...
+
+
+def backend(framework: str) -> Backend:
+    if framework == "torch":
+        from . import torch
+
+        return torch
+    from .jax import pytree
+
+    return pytree
+
+
+def stand_in(array: QuantizedArray | ImplicitArray, dtype: Any = None) -> Any:
+    """Wrap a quantized or implicit array, so that it can take the place of the dense one.
+
+    Args:
+        array: What to wrap. The stand-in shares its arrays, which are all torch tensors or all JAX arrays.
+        dtype: The framework's f16, bf16, f32 or f64. By default f32, or an implicit array's own.
+
+    Returns:
+        A tensor in PyTorch. In JAX a pytree, for functions that are wrapped in `implicit`.
     """
     if not isinstance(array, QuantizedArray | ImplicitArray):
         raise UsageError(
@@ -55,26 +80,22 @@ def stand_in(array: QuantizedArray | ImplicitArray, dtype: Any = None) -> Any:
     name = type(array).__name__
     if isinstance(array, ImplicitArray) and not (hasattr(array, "shape") and hasattr(array, "dtype")):
         raise UsageError(f"{name} needs a shape and a dtype. Add them as fields or properties.")
-    parts = list(split(array)[1].values())
+    _, parts_by_path = flatten(array)
+    parts = list(parts_by_path.values())
     frameworks = {framework_of(part) for part in parts}
     if frameworks not in ({"torch"}, {"jax"}):
         held = " and ".join(sorted(frameworks)) or "no"
         raise UsageError(f"This {name} holds {held} arrays. Build it from torch tensors only, or JAX arrays only.")
     if dtype is None:
         dtype = array.dtype if isinstance(array, ImplicitArray) else namespace(parts[0]).float32
-    if frameworks == {"torch"}:
-        from meshwright_quant.implicit_arrays.torch import wrap as for_torch
-
-        return for_torch(array, dtype)
-    from meshwright_quant.implicit_arrays.jax.pytree import wrap as for_jax
-
-    return for_jax(array, dtype)
+    return backend(frameworks.pop()).wrap(array, dtype)
 
 
 def implicit(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """A JAX function that takes stand-ins wherever its arguments held dense arrays.
+    """Transform a JAX function, so that it takes stand-ins wherever its arguments held dense arrays.
 
-    `function` is traced, as by `jax.jit`, and sees ordinary arrays.
+    Args:
+        function: It is traced, as by `jax.jit`, and sees ordinary arrays.
     """
     from meshwright_quant.implicit_arrays.jax.interpreter import call
 
@@ -92,7 +113,7 @@ def check_dtype(dtype: Any, name: str | None) -> None:
         raise UsageError(f"A stand-in cannot have the dtype {dtype!r}. Use its framework's {', '.join(DTYPES)}.")
 
 
-def dense(array: QuantizedArray | ImplicitArray, dtype: Any) -> Array:
+def dense_values(array: QuantizedArray | ImplicitArray, dtype: Any) -> Array:
     """The values of `array`. As in `quantized_matmul`, scales get no gradient."""
     if isinstance(array, QuantizedArray):
         return namespace(array.codes).stop_gradient(array.dequantize(dtype))
@@ -105,7 +126,7 @@ def dense(array: QuantizedArray | ImplicitArray, dtype: Any) -> Array:
     return namespace(values).astype(values, dtype, copy=False)
 
 
-def product(x: Array, array: QuantizedArray | ImplicitArray) -> Array:
+def matmul_transposed(x: Array, array: QuantizedArray | ImplicitArray) -> Array:
     """x @ array.T in the dtype of `x`, or NotImplemented."""
     if isinstance(array, QuantizedArray):
         return ops.quantized_matmul(x, array)
@@ -113,23 +134,28 @@ def product(x: Array, array: QuantizedArray | ImplicitArray) -> Array:
     y = array.matmul(xp.astype(x, array.dtype, copy=False))
     if y is NotImplemented:
         return y
-    if tuple(y.shape) != (wanted := (*x.shape[:-1], array.shape[0])):
-        raise UsageError(f"{type(array).__name__}.matmul(x) gave the shape {tuple(y.shape)}. x @ self.T has {wanted}.")
+    expected = (*x.shape[:-1], array.shape[0])
+    if tuple(y.shape) != expected:
+        raise UsageError(
+            f"{type(array).__name__}.matmul(x) gave the shape {tuple(y.shape)}. x @ self.T has {expected}."
+        )
     return xp.astype(y, x.dtype, copy=False)
 
 
 @dataclass(frozen=True)
 class Structure:
-    """All of a value but its arrays. Both frameworks' compilers compare it, so it is hashable."""
+    """All of a value but its arrays, like a pytree's treedef. Both frameworks' compilers need it to be hashable."""
 
     kind: type | None  # None marks the place of an array.
     children: tuple[tuple[str, Any], ...] = ()
 
-    def join(self, parts: Iterator[Any]) -> Any:
+    def unflatten(self, parts: Iterator[Any]) -> Any:
         """The value, with its arrays taken from `parts`."""
         if self.kind is None:
             return next(parts)
-        values = {name: child.join(parts) if isinstance(child, Structure) else child for name, child in self.children}
+        values = {
+            name: child.unflatten(parts) if isinstance(child, Structure) else child for name, child in self.children
+        }
         if self.kind in (tuple, list):
             return self.kind(values.values())
         # Not by its constructor, whose checks and conversions are not meant for tracers or gradients.
@@ -139,7 +165,7 @@ class Structure:
         return value
 
 
-def split(array: QuantizedArray | ImplicitArray) -> tuple[Structure, dict[str, Array]]:
+def flatten(array: QuantizedArray | ImplicitArray) -> tuple[Structure, dict[str, Array]]:
     """The structure of `array`, and its arrays by their paths."""
     parts: dict[str, Array] = {}
 
@@ -154,10 +180,11 @@ def split(array: QuantizedArray | ImplicitArray) -> tuple[Structure, dict[str, A
             parts[".".join(path)] = value
             return Structure(None)
         else:
-            return _constant(value, ".".join((type(array).__name__, *path)))
+            return _checked_constant(value, ".".join((type(array).__name__, *path)))
         return Structure(type(value), tuple((name, visit(child, (*path, name))) for name, child in children))
 
-    return visit(array, ()), parts
+    structure = visit(array, ())
+    return structure, parts
 
 
 def _is_array(value: Any) -> bool:
@@ -167,7 +194,7 @@ def _is_array(value: Any) -> bool:
         return False
 
 
-def _constant(value: Any, path: str) -> Any:
+def _checked_constant(value: Any, path: str) -> Any:
     try:
         hash(value)
     except TypeError:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -9,94 +10,137 @@ from meshwright import UsageError, namespace, quantize
 from meshwright.arrays import Array, dtype_name
 from meshwright.interfaces import Quantizer
 from meshwright.linear import LinearLayout, LinearParameter
-from meshwright.modules import Backend, LinearSite
+from meshwright.modules import LinearSite, Module
 from meshwright.preparation import Preparation
-from meshwright_quant.fake_quant import in_blocks_of
-from meshwright_quant.fake_quant.straight_through import Int8Products, RoundedWeights
+from meshwright_quant import fake_quant
+from meshwright_quant.fake_quant.straight_through import Int8Matmuls, RoundedWeights
 from meshwright_quant.formats.eight_bit import Int8Training
 from meshwright_quant.layer_choice import choose_layers
 
 
+class Backend(Protocol):
+    """A framework's quantized linear layer."""
+
+    @property
+    def QuantizedLinear(self) -> Callable[[Any, LinearLayout, dict[str, Array], str | None], Module]:
+        """The class. It takes the dense layer, the new layout, the quantized parts by role, and a kernel's name."""
+
+
+def backend(framework: str) -> Backend:
+    if framework == "torch":
+        from . import torch
+
+        return torch
+    from . import jax
+
+    return jax
+
+
 def layers_to_quantize(preparation: Preparation) -> tuple[list[LinearSite], dict[str, str]]:
+    """The layers that [quant] selects, and by path why the other matrices are not among them."""
     return choose_layers(preparation, "quant", frozen=not preparation.plan.quant.train)
 
 
 def quantize_layers(preparation: Preparation) -> Callable[[], None]:
-    quantizer = preparation.plan.quant
-    backend = preparation.backend
+    """The transform: checks the layers, and returns the function that quantizes them."""
     kernel = getattr(preparation.plan.section("kernels"), "quantized_matmul", None)
     sites, skipped = layers_to_quantize(preparation)
     if not sites:
-        why = "".join(f" {path} is {reason}." for path, reason in list(skipped.items())[-2:])
-        raise UsageError(f"[quant] found no linear layer to quantize in this model.{why} Change or remove the section.")
-    if kernel and isinstance(quantizer, Int8Training):
+        examples = "".join(f" {path} is {reason}." for path, reason in list(skipped.items())[-2:])
+        raise UsageError(
+            f"[quant] found no linear layer to quantize in this model.{examples} Change or remove the section."
+        )
+    if kernel and isinstance(preparation.plan.quant, Int8Training):
         raise UsageError("int8-training does not use the quantized_matmul op. Remove kernels.quantized_matmul.")
     for site in sites:
-        if set(site.layout.parameters) - {"weight", "bias"} or site.layout.quantizer:
-            raise UsageError(f"{site.names[0]} is already quantized or adapted. Prepare a dense model.")
-        weight = _weight(backend, site)
-        xp = namespace(weight)
-        # The extremes show NaN and infinity, and finding them needs no memory.
-        if xp.is_concrete(weight) and not (xp.isfinite(xp.min(weight)) and xp.isfinite(xp.max(weight))):
-            raise UsageError(f"{site.names[0]}.weight holds NaN or infinity. Check where the model came from.")
-
-    def apply() -> None:
-        sites, skipped = layers_to_quantize(preparation)
-        for path, reason in skipped.items():
-            preparation.left_alone(path, reason)
-        blocks = f"in blocks of {quantizer.block_size}" if quantizer.block_size else "by rows"
-        done = {}
-        while sites:  # Let go of each dense layer before the next is quantized.
-            site = sites.pop(0)
-            if id(site.module) not in done:
-                done[id(site.module)] = (_rounding if quantizer.train else _frozen)(preparation, site, kernel)
-            preparation.replace(site.path, done[id(site.module)])
-            for name in site.names:
-                preparation.changed(name, f"{'rounded in each pass to ' * quantizer.train}{quantizer.name} {blocks}")
-
-    return apply
+        _check_layer(preparation, site)
+    return lambda: _quantize(preparation, kernel)
 
 
-def _weight(backend: Backend, site: LinearSite) -> Array:
-    return backend.parameters(site.module)[site.layout.parameters["weight"].path].value
+def _check_layer(preparation: Preparation, site: LinearSite) -> None:
+    if set(site.layout.parameters) - {"weight", "bias"} or site.layout.quantizer:
+        raise UsageError(f"{site.names[0]} is already quantized or adapted. Prepare a dense model.")
+    weight = _weight(preparation, site)
+    xp = namespace(weight)
+    # The extremes show NaN and infinity, and finding them needs no memory.
+    if xp.is_concrete(weight) and not (xp.isfinite(xp.min(weight)) and xp.isfinite(xp.max(weight))):
+        raise UsageError(f"{site.names[0]}.weight holds NaN or infinity. Check where the model came from.")
 
 
-def _rounding(preparation: Preparation, site: LinearSite, kernel: str | None) -> object:
+def _quantize(preparation: Preparation, kernel: str | None) -> None:
     quantizer = preparation.plan.quant
-    half = preparation.half("meshwright_quant.fake_quant")
+    sites, skipped = layers_to_quantize(preparation)
+    for path, reason in skipped.items():
+        preparation.left_alone(path, reason)
+    convert = _fake_quantized_layer if quantizer.train else _quantized_layer
+    detail = _describe(quantizer)
+    converted = {}  # By the dense layer's id, so that a shared one stays shared.
+    while sites:  # Let go of each dense layer before the next is quantized.
+        site = sites.pop(0)
+        if id(site.module) not in converted:
+            converted[id(site.module)] = convert(preparation, site, kernel)
+        preparation.replace(site.path, converted[id(site.module)])
+        for name in site.names:
+            preparation.changed(name, detail)
+
+
+def _describe(quantizer: Quantizer) -> str:
+    blocks = f"in blocks of {quantizer.block_size}" if quantizer.block_size else "by rows"
+    description = f"{quantizer.name} {blocks}"
+    return f"rounded in each pass to {description}" if quantizer.train else description
+
+
+def _weight(preparation: Preparation, site: LinearSite) -> Array:
+    parameters = preparation.backend.parameters(site.module)
+    return parameters[site.layout.parameters["weight"].path].value
+
+
+def _fake_quantized_layer(preparation: Preparation, site: LinearSite, kernel: str | None) -> Module:
+    """The same layer, which now rounds its dense weight in each pass."""
+    quantizer = preparation.plan.quant
     layout = replace(site.layout, quantizer=quantizer)
+    scheme: fake_quant.Scheme
     if isinstance(quantizer, Int8Training):
-        half.convert(site.module, layout, Int8Products())
+        scheme = Int8Matmuls()
     else:
-        layout = in_blocks_of(quantizer.block_size or layout.in_features, layout)
-        half.convert(site.module, layout, RoundedWeights(quantizer, kernel))
+        scheme = RoundedWeights(quantizer, kernel)
+        layout = fake_quant.with_block_size(layout, quantizer.block_size or layout.in_features)
+    fake_quant.backend(preparation.backend.NAME).convert(site.module, layout, scheme)
     return site.module
 
 
-def _frozen(preparation: Preparation, site: LinearSite, kernel: str | None) -> object:
+def _quantized_layer(preparation: Preparation, site: LinearSite, kernel: str | None) -> Module:
+    """A new layer, with frozen codes and scales."""
     quantizer = preparation.plan.quant
-    backend = preparation.backend
-    layout = site.layout
-    weight = _weight(backend, site)
-    if backend.is_abstract(weight):
-        row = quantize(np.zeros((1, layout.in_features), np.float32), quantizer).parts()
-        parts = {
-            role: backend.abstract((*layout.stack, *[layout.out_features] * (x.ndim - 1), x.shape[-1]), dtype_name(x))
-            for role, x in row.items()
-        }
+    weight = _weight(preparation, site)
+    if preparation.backend.is_abstract(weight):
+        parts = _abstract_parts(preparation, site.layout)
     else:
-        parts = quantize(layout.as_matrix(weight), quantizer).parts()
-    return preparation.half(__name__).QuantizedLinear(site.module, _quantized_layout(layout, quantizer), parts, kernel)
+        parts = quantize(site.layout.as_matrix(weight), quantizer).parts()
+    layout = _quantized_layout(site.layout, quantizer)
+    return backend(preparation.backend.NAME).QuantizedLinear(site.module, layout, parts, kernel)
+
+
+def _abstract_parts(preparation: Preparation, layout: LinearLayout) -> dict[str, Array]:
+    """For a layer that has no weight yet. Quantizing one row shows their shapes and dtypes."""
+    one_row = quantize(np.zeros((1, layout.in_features), np.float32), preparation.plan.quant)
+    parts = {}
+    for role, part in one_row.parts().items():
+        rows = (layout.out_features,) if part.ndim > 1 else ()  # A scale table has none.
+        parts[role] = preparation.backend.abstract((*layout.stack, *rows, part.shape[-1]), dtype_name(part))
+    return parts
 
 
 def _quantized_layout(dense: LinearLayout, quantizer: Quantizer) -> LinearLayout:
-    block = quantizer.block_size
+    block_size = quantizer.block_size
     parameters = {
-        "codes": LinearParameter("codes", -2, -1, block or 1),
-        "scales": LinearParameter("scales", -2, -1 if block else None, block or 1),
+        "codes": LinearParameter("codes", out_axis=-2, in_axis=-1, block_size=block_size or 1),
+        "scales": LinearParameter(
+            "scales", out_axis=-2, in_axis=-1 if block_size else None, block_size=block_size or 1
+        ),
     }
     if quantizer.has_scale_table:
-        parameters["scale_table"] = LinearParameter("scale_table", None, None)
+        parameters["scale_table"] = LinearParameter("scale_table", out_axis=None, in_axis=None)
     if "bias" in dense.parameters:
         parameters["bias"] = replace(dense.parameters["bias"], path="bias")
     return replace(dense, parameters=parameters, quantizer=quantizer)

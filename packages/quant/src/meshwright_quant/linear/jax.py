@@ -16,7 +16,7 @@ from meshwright.quantized.jax import not_before
 
 
 class QuantizedLinear(nnx.Module):
-    """Holds the parts of a quantized array as frozen parameters, and the dense layer's bias, product and adapter."""
+    """Holds the parts of a quantized array as frozen parameters, and the dense layer's bias, matmul and adapter."""
 
     def __init__(self, dense: Any, layout: LinearLayout, parts: dict[str, Any], kernel: str | None) -> None:
         self.layout = layout
@@ -27,7 +27,7 @@ class QuantizedLinear(nnx.Module):
         dense_kernel = vars(dense).get("kernel")
         self.kernel_dtype = None if dense_kernel is None else dense_kernel.get_value().dtype
         for role, part in parts.items():
-            setattr(self, role, _laid_out(part, layout.parameters[role], dense_kernel, layout))
+            setattr(self, role, _frozen_part(part, layout.parameters[role], dense_kernel, layout))
         self.bias = nnx.data(dense.bias)
         if layout.own_product:
             for name in (*PRODUCT_OPTIONS, "precision"):
@@ -44,61 +44,68 @@ class QuantizedLinear(nnx.Module):
         return QuantizedArray.from_parts(parts, self.in_features, self.layout.quantizer)
 
     def as_projection(self) -> tuple[Any, ...] | None:
-        """The weight and bias, for a product that several layers share, or None if a call does more than that."""
+        """The weight and bias, for fused projections, or None if a call does more than a plain matmul."""
         if self.implementation or not self.layout.is_plain:
             return None
-        return self.quantized(), None if self.bias is None else self.bias[...]
+        bias = None if self.bias is None else self.bias[...]
+        return self.quantized(), bias
 
     @property
     def kernel(self) -> jax.Array:
         """A dense (in, out) copy, for parents that read a layer's kernel and never call it."""
-        return self._dense(self.quantized())
+        return self._dense_kernel(self.quantized())
 
-    def _dense(self, weight: QuantizedArray) -> jax.Array:
+    def _dense_kernel(self, weight: QuantizedArray) -> jax.Array:
         matrix = weight.dequantize()
         kernel: jax.Array = self.layout.as_stored(matrix) if self.layout.transposed else matrix.mT
         return kernel
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        x, sizes, out_sharding = call_arguments(*args, **kwargs)
+        x, group_sizes, out_sharding = call_arguments(*args, **kwargs)
         x = jnp.asarray(x)
-        if sizes:
+        if group_sizes:
             return ops.grouped_matmul(
-                self._for_product(x), self.quantized(), *sizes, implementation=GROUPED_KERNEL.get(self)
+                self._in_compute_dtype(x), self.quantized(), *group_sizes, implementation=GROUPED_KERNEL.get(self)
             )
         if self.layout.own_product:
-            kernel = self._dense(not_before(x, self.quantized())).astype(self.kernel_dtype)
+            kernel = self._dense_kernel(not_before(x, self.quantized())).astype(self.kernel_dtype)
             return with_kernel(self, self.layout, kernel, x, out_sharding)
-        return with_product(self, self.layout, self._product, x, out_sharding)
+        return with_product(self, self.layout, self._matmul, x, out_sharding)
 
-    def _for_product(self, x: jax.Array) -> jax.Array:
+    def _in_compute_dtype(self, x: jax.Array) -> jax.Array:
         """With no `dtype`, Flax's layers promote their input and kernel to one."""
         if self.dtype is None and self.kernel_dtype is not None:
             return x.astype(jnp.result_type(x, self.kernel_dtype))
         return jnp.asarray(x, self.dtype)
 
-    def _product(self, x: jax.Array) -> Any:
-        return ops.quantized_matmul(self._for_product(x), self.quantized(), implementation=self.implementation)
+    def _matmul(self, x: jax.Array) -> Any:
+        return ops.quantized_matmul(self._in_compute_dtype(x), self.quantized(), implementation=self.implementation)
 
 
-def _laid_out(part: Any, place: LinearParameter, kernel: Any, layout: LinearLayout) -> Frozen:
+def _frozen_part(part: Any, parameter: LinearParameter, kernel: Any, layout: LinearLayout) -> Frozen:
     """A part of a quantized kernel, with the partitioning that the dense one was annotated with."""
-    if kernel is None or (spec := own_spec(kernel)) is None:
+    spec = None if kernel is None else own_spec(kernel)
+    if spec is None:
         return Frozen(part)
-    value = kernel.get_value()
-    outputs, inputs = layout.axes_of_features(spec)
-    names = [*(*spec, *[None] * value.ndim)[: len(layout.stack)], *[None] * (part.ndim - len(layout.stack))]
-    for axis, axes in ((place.out_axis, outputs), (place.in_axis, inputs)):
-        if axis is not None and axes:
-            names[axis] = axes if len(axes) > 1 else axes[0]
-    if not is_sharded(value):
-        return Frozen(part, out_sharding=tuple(names), eager_sharding=False)
-    mesh = value.sharding.mesh
-    if place.in_axis is not None and part.shape[place.in_axis] % math.prod(mesh.shape[name] for name in inputs):
-        names[place.in_axis] = None  # A row has too few blocks to share.
-    sharding = jax.NamedSharding(mesh, jax.P(*names))
-    if is_abstract(part):
-        part = jax.ShapeDtypeStruct(part.shape, part.dtype, sharding=sharding)
-    else:
-        part = jax.device_put(part, sharding)
+    out_axes, in_axes = layout.axes_of_features(spec)
+    names: list[Any] = [None] * part.ndim
+    stack_names = tuple(spec)[: len(layout.stack)]
+    names[: len(stack_names)] = stack_names
+    for dimension, axes in ((parameter.out_axis, out_axes), (parameter.in_axis, in_axes)):
+        if dimension is not None and axes:
+            names[dimension] = axes if len(axes) > 1 else axes[0]
+
+    dense = kernel.get_value()
+    if is_sharded(dense):
+        mesh = dense.sharding.mesh
+        in_axis = parameter.in_axis
+        if in_axis is not None and part.shape[in_axis] % math.prod(mesh.shape[axis] for axis in in_axes):
+            names[in_axis] = None  # A row has too few blocks to shard.
+        part = _with_sharding(part, jax.NamedSharding(mesh, jax.P(*names)))
     return Frozen(part, out_sharding=tuple(names), eager_sharding=False)
+
+
+def _with_sharding(part: Any, sharding: jax.NamedSharding) -> Any:
+    if is_abstract(part):
+        return jax.ShapeDtypeStruct(part.shape, part.dtype, sharding=sharding)
+    return jax.device_put(part, sharding)

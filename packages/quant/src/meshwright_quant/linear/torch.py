@@ -29,9 +29,8 @@ class QuantizedLinear(nn.Module):
             self.register_parameter(role, nn.Parameter(part.contiguous(), requires_grad=False))
         self.register_parameter("bias", dense.bias)
         # The user's hooks go on running, and their handles still remove them.
-        vars(self).update(
-            {key: hooks for key, hooks in vars(dense).items() if key.startswith(("_forward_", "_backward_"))}
-        )
+        hook_tables = {key: hooks for key, hooks in vars(dense).items() if key.startswith(("_forward_", "_backward_"))}
+        vars(self).update(hook_tables)
         # Empty, and there to follow casts of the model, so that `weight` knows its dtype.
         self.register_buffer("dense_like", torch.empty(0, dtype=dense.weight.dtype, device="cpu"), persistent=False)
 
@@ -46,7 +45,7 @@ class QuantizedLinear(nn.Module):
         return QuantizedArray.from_parts(parts, self.in_features, self.layout.quantizer)
 
     def as_projection(self) -> tuple[Any, ...] | None:
-        """The weight and bias, for a product that several layers share, or None if it must use its own kernel."""
+        """The weight and bias, for fused projections, or None if it must use its own kernel."""
         return None if self.implementation else (self.quantized(), self.bias)
 
     @property
@@ -55,11 +54,11 @@ class QuantizedLinear(nn.Module):
         weight: Tensor = self.quantized().dequantize(self.dense_like.dtype)
         return weight.T if self.layout.transposed else weight
 
-    def forward(self, x: Tensor, *sizes: Tensor) -> Any:
-        if sizes:
-            return ops.grouped_matmul(autocast(x), self.quantized(), *sizes, implementation=GROUPED_KERNEL.get(self))
+    def forward(self, x: Tensor, *group_sizes: Tensor) -> Any:
         x = autocast(x)
         weight = self.quantized()
+        if group_sizes:
+            return ops.grouped_matmul(x, weight, *group_sizes, implementation=GROUPED_KERNEL.get(self))
         if is_transformed():
             y = ops.quantized_matmul(x, weight, implementation="reference")
         else:

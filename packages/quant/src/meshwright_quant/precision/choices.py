@@ -9,19 +9,21 @@ from meshwright_quant.precision.loss_scale import LossScale
 from meshwright_quant.precision.policy import Policy
 
 _POLICIES = {
-    **{f"{bits}-true": f"f{bits}" for bits in (64, 32, 16)},
+    "64-true": "f64",
+    "32-true": "f32",
+    "16-true": "f16",
     "bf16-true": "bf16",
     "bf16-mixed": "c=bf16",
     "16-mixed": "c=f16",
 }
-_DYNAMIC = ("initial_scale", "scale_factor", "growth_interval", "min_scale")
+_DYNAMIC_SCALE_KEYS = ("initial_scale", "scale_factor", "growth_interval", "min_scale")
 
 
 class Scaled(interfaces.Precision):
     """A precision that has the loss scale's keys."""
 
     loss_scale: Literal["auto", "dynamic", "off"] | Annotated[float, Field(gt=0)] = "auto"
-    """`dynamic`, `off`, or a fixed number. `auto` is dynamic where there is f16, and off elsewhere."""
+    """Loss scaling: `dynamic`, `off`, or a fixed number. `auto` is dynamic where there is f16, and off elsewhere."""
     initial_scale: float = Field(2.0**15, gt=0)
     """The first value of a dynamic loss scale."""
     scale_factor: float = Field(2.0, gt=1)
@@ -33,12 +35,12 @@ class Scaled(interfaces.Precision):
 
     @model_validator(mode="after")
     def _check_scale(self) -> Self:
-        changed = [key for key in _DYNAMIC if getattr(self, key) != type(self).model_fields[key].default]
+        changed = [key for key in _DYNAMIC_SCALE_KEYS if getattr(self, key) != type(self).model_fields[key].default]
         if changed and not self._is_dynamic():
             raise ValueError(
                 f'precision.{changed[0]} is for a dynamic loss scale. Set precision.loss_scale = "dynamic".'
             )
-        self.first_loss_scale()
+        self.first_loss_scale()  # It refuses values that do not go together.
         return self
 
     def _is_dynamic(self) -> bool:
@@ -55,10 +57,10 @@ class Scaled(interfaces.Precision):
 
 
 class Named(Scaled):
-    """A mixed precision keeps f32 master weights for what trains, and a true one converts them."""
+    """Mixed precision keeps f32 master weights for what trains, and a true precision converts them."""
 
     name: Literal["64-true", "32-true", "bf16-true", "16-true", "bf16-mixed", "16-mixed"]
-    """The dtype of products, where `16` is f16. `fp16-mixed` is another spelling of `16-mixed`."""
+    """The dtype of matmuls, where `16` is f16. `fp16-mixed` is another spelling of `16-mixed`."""
 
     @field_validator("name", mode="before")
     @classmethod
@@ -70,7 +72,7 @@ class Named(Scaled):
 
 
 class Auto(Scaled):
-    """bf16-mixed where the hardware has bf16 products, and 32-true elsewhere. On such a GPU, `train` tries 16-mixed."""
+    """bf16-mixed where the hardware has bf16 matmuls, and 32-true elsewhere. On such a GPU, `train` tries 16-mixed."""
 
     name: Literal["auto"] = "auto"
     """Selects this precision."""
@@ -80,7 +82,7 @@ class Auto(Scaled):
 
 
 class Custom(Scaled):
-    """Any dtypes for parameters, products and results."""
+    """Any dtypes for parameters, matmuls and outputs."""
 
     name: Literal["custom"] = "custom"
     """Selects this precision."""

@@ -1,4 +1,4 @@
-"""Policies for users' own loops: written as text, and applied to trees of arrays."""
+"""Mixed precision policies for users' own loops: written as text, and applied to trees of arrays."""
 
 import re
 from typing import Any, Self, TypeVar
@@ -9,17 +9,22 @@ from meshwright.errors import suggest
 from meshwright_quant.trees import is_torch_module, map_floats, map_stand_ins
 
 _T = TypeVar("_T")
-_KEYS = {key: name for name in ("params", "compute", "output") for key in (name, name[0])}
+_FIELDS = {"params": "params", "p": "params", "compute": "compute", "c": "compute", "output": "output", "o": "output"}
 # Positions above 256 have the same angles in bf16, and the state of delayed scaling is never narrow.
-_WIDE = re.compile(r"(^|[._])(inv_freq|freqs|rope|rotary|angles|position_embeddings|fp8)([._](?!.*weight$)|$)")
+_STAYS_WIDE = re.compile(r"(^|[._])(inv_freq|freqs|rope|rotary|angles|position_embeddings|fp8)([._](?!.*weight$)|$)")
 
 
 class Policy(interfaces.Policy):
-    """The dtypes of parameters, products and results.
+    """A mixed precision policy: the dtypes of parameters, matmuls and outputs.
 
     The casts take a tree of NumPy, torch or JAX arrays, and change only floating ones. They pass over
     quantized arrays, and never narrow one whose path names rotary angles or FP8 state, such as `inv_freq`.
     A stand-in takes the dtype, and keeps its codes and scales.
+
+    Args:
+        params: The dtype of trained parameters.
+        compute: The dtype of matmuls. By default, that of the parameters.
+        output: The dtype of the model's outputs. By default, the compute dtype.
 
     >>> Policy.parse("p=f32,c=bf16")
     Policy(params='float32', compute='bfloat16', output='bfloat16')
@@ -27,28 +32,46 @@ class Policy(interfaces.Policy):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """From one dtype, or from any of `p=`, `c=` and `o=` with commas between."""
+        """Read a policy from text.
+
+        Args:
+            text: One dtype for all three, or any of `p=`, `c=` and `o=` with commas between, as in "p=f32,c=bf16".
+        """
         if "=" not in text:
             return cls(text or "''")  # An empty name would mean the default, and must be refused.
         dtypes: dict[str, str] = {}
-        for key, _, dtype in (part.strip().lower().partition("=") for part in text.split(",")):
-            if (name := _KEYS.get(key.strip())) is None:
-                raise UsageError(f"The policy {text!r} has the unknown key {key!r}. {suggest(key, _KEYS)}")
+        for entry in text.split(","):
+            key, _, dtype = entry.strip().lower().partition("=")
+            name = _FIELDS.get(key.strip())
+            if name is None:
+                raise UsageError(f"The policy {text!r} has the unknown key {key!r}. {suggest(key, _FIELDS)}")
             if name in dtypes or not dtype.strip():
                 raise UsageError(f"The policy {text!r} should give {name} one dtype, as in p=f32,c=bf16,o=f32.")
             dtypes[name] = dtype
         return cls(**dtypes)
 
     def cast_to_params(self, tree: _T) -> _T:
-        """A copy of the tree in the dtype of trained parameters."""
+        """A copy of the tree in the dtype of trained parameters.
+
+        Args:
+            tree: An array, or a tree of arrays.
+        """
         return cast_tree(tree, self.params)
 
     def cast_to_compute(self, tree: _T) -> _T:
-        """A copy of the tree in the dtype of products."""
+        """A copy of the tree in the compute dtype.
+
+        Args:
+            tree: An array, or a tree of arrays.
+        """
         return cast_tree(tree, self.compute)
 
     def cast_to_output(self, tree: _T) -> _T:
-        """A copy of the tree in the dtype of results."""
+        """A copy of the tree in the dtype of outputs.
+
+        Args:
+            tree: An array, or a tree of arrays.
+        """
         return cast_tree(tree, self.output)
 
 
@@ -57,13 +80,17 @@ def cast_tree(tree: _T, dtype: str) -> _T:
         raise UsageError("A policy casts arrays, and this is a module. Give it to prepare, with a [precision].")
 
     def stays_wide(path: str) -> bool:
-        return dtype != "float64" and bool(_WIDE.search(path))
+        return dtype != "float64" and bool(_STAYS_WIDE.search(path))
 
-    def cast(path: str, x: Array) -> Any:
+    def cast_array(path: str, x: Array) -> Any:
         xp = namespace(x)
-        if stays_wide(path) or str(x.dtype).removeprefix("torch.").startswith("float8"):
+        is_fp8 = str(x.dtype).removeprefix("torch.").startswith("float8")
+        if is_fp8 or stays_wide(path):
             return x
         return xp.astype(x, getattr(xp, dtype), copy=False)
 
-    result: _T = map_stand_ins(lambda path, w: w if stays_wide(path) else w.astype(dtype), map_floats(cast, tree))
+    def cast_stand_in(path: str, stand_in: Any) -> Any:
+        return stand_in if stays_wide(path) else stand_in.astype(dtype)
+
+    result: _T = map_stand_ins(cast_stand_in, map_floats(cast_array, tree))
     return result

@@ -1,6 +1,6 @@
-"""The int8 and FP8 products of the hardware. torch has only private names for them, which are used here alone.
+"""The hardware's int8 and FP8 matmuls. torch has only private names for them, which are used here alone.
 
-Each kind is compared with its emulation when a device first needs it, and set aside if it fails.
+Each kind has a first-use check on a device: it is compared with its emulation, which takes its place if it fails.
 """
 
 import logging
@@ -11,52 +11,63 @@ from torch import Tensor
 
 from meshwright.arrays import Array
 from meshwright.errors import summary
-from meshwright_quant.fake_quant import MX_BLOCK, Rounded, emulate, rescale
+from meshwright_quant.fake_quant import MX_BLOCK, Rounded, emulated_matmul, rescale
 
 _log = logging.getLogger("meshwright.quant")
 
 
 def has_fp8(device: torch.device, blocks: bool) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= ((10, 0) if blocks else (8, 9))
+    needed = (10, 0) if blocks else (8, 9)
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= needed
 
 
-def dense(a: Tensor, b: Tensor) -> Tensor:
+def dense_matmul(a: Tensor, b: Tensor) -> Tensor:
     return a @ b.T
 
 
-def multiply(a: Rounded, b: Rounded, emulated: bool) -> Array:
-    kind = "blocks" if a.blocks else "rows" if a.scales.ndim else "tensor"
-    if emulated or 0 in (*a.codes.shape, *b.codes.shape) or not _serves(a.codes.device, a.codes.dtype, kind):
-        return emulate(a, b, dense)
-    return _natively(a, b)
+def rounded_matmul(a: Rounded, b: Rounded, emulate: bool) -> Array:
+    is_empty = 0 in (*a.codes.shape, *b.codes.shape)
+    if emulate or is_empty or not _has_native_matmul(a.codes.device, a.codes.dtype, _scaling_of(a)):
+        return emulated_matmul(a, b, dense_matmul)
+    return _native_matmul(a, b)
 
 
-def _natively(a: Rounded, b: Rounded) -> Array:
+def _scaling_of(matrix: Rounded) -> str:
+    """What has a scale of its own."""
+    if matrix.blocks:
+        return "blocks"
+    return "rows" if matrix.scales.ndim else "tensor"
+
+
+def _native_matmul(a: Rounded, b: Rounded) -> Array:
     rows = a.codes.shape[0]
     columns = b.codes.shape[0]
     if a.codes.dtype == torch.int8:
-        return rescale(torch._int_mm(_padded(a.codes, 32, 16), _padded(b.codes, 16, 16).T)[:rows, :columns], a, b)
-    product = partial(torch._scaled_mm, out_dtype=torch.float32)
+        sums = torch._int_mm(_padded(a.codes, 32, 16), _padded(b.codes, 16, 16).T)
+        return rescale(sums[:rows, :columns], a, b)
+    scaled_mm = partial(torch._scaled_mm, out_dtype=torch.float32)
     if a.blocks:
         left = _padded(a.codes, 128, 128)
         right = _padded(b.codes, 128, 128)
-        return product(left, right.T, _tiled(a.scales), _tiled(b.scales))[:rows, :columns]
+        return scaled_mm(left, right.T, _swizzled(a.scales), _swizzled(b.scales))[:rows, :columns]
     left = _padded(a.codes, 1, 16)
     right = _padded(b.codes, 16, 16)
     if not a.scales.ndim:
-        return product(left, right.T, a.scales, b.scales)[:, :columns]
+        return scaled_mm(left, right.T, a.scales, b.scales)[:, :columns]
     # Scaled afterwards: torch's own scaling by rows takes only some dtypes, on some GPUs.
     one = a.scales.new_ones(())
-    return rescale(product(left, right.T, one, one)[:, :columns], a, b)
+    return rescale(scaled_mm(left, right.T, one, one)[:, :columns], a, b)
 
 
 def _padded(x: Tensor, rows: int, columns: int) -> Tensor:
     """Contiguous, with zeros up to multiples of these sizes."""
-    missing = 0, -x.shape[1] % columns, 0, -x.shape[0] % rows
-    return (torch.nn.functional.pad(x.view(torch.uint8), missing).view(x.dtype) if any(missing) else x).contiguous()
+    padding = (0, -x.shape[1] % columns, 0, -x.shape[0] % rows)
+    if any(padding):
+        x = torch.nn.functional.pad(x.view(torch.uint8), padding).view(x.dtype)
+    return x.contiguous()
 
 
-def _tiled(scales: Tensor) -> Tensor:
+def _swizzled(scales: Tensor) -> Tensor:
     """Biased exponents as cuBLAS reads them: in tiles of 128 rows by 4 blocks, with rows 32 apart side by side."""
     exponents = _padded((scales.view(torch.int32) >> 23).to(torch.uint8), 128, 4)
     tiles = exponents.view(exponents.shape[0] // 128, 4, 32, exponents.shape[1] // 4, 4)
@@ -64,27 +75,28 @@ def _tiled(scales: Tensor) -> Tensor:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _serves(device: torch.device, dtype: torch.dtype, kind: str) -> bool:
-    exists = device.type in ("cpu", "cuda") if dtype == torch.int8 else has_fp8(device, kind == "blocks")
-    return exists and _is_right(device, dtype, kind)
+def _has_native_matmul(device: torch.device, dtype: torch.dtype, scaling: str) -> bool:
+    exists = device.type in ("cpu", "cuda") if dtype == torch.int8 else has_fp8(device, scaling == "blocks")
+    return exists and _passes_check(device, dtype, scaling)
 
 
 @cache
-def _is_right(device: torch.device, dtype: torch.dtype, kind: str) -> bool:
+def _passes_check(device: torch.device, dtype: torch.dtype, scaling: str) -> bool:
     """The values are large, since some CPUs saturate their int8 sums."""
 
     def operand(rows: int, dtype: torch.dtype) -> Rounded:
         values = torch.arange(rows * 160, device=device, dtype=torch.float32).view(rows, -1).square().sin()
-        scales = {"tensor": values[0, 1], "rows": values[:, :1], "blocks": values[:, ::MX_BLOCK]}[kind]
-        return Rounded((127 * values).to(dtype), torch.exp2((3 * scales).round()), kind == "blocks")
+        scales = {"tensor": values[0, 1], "rows": values[:, :1], "blocks": values[:, ::MX_BLOCK]}[scaling]
+        return Rounded((127 * values).to(dtype), torch.exp2((3 * scales).round()), scaling == "blocks")
 
     a = operand(133, dtype)
     b = operand(41, dtype if dtype == torch.int8 else torch.float8_e4m3fn)
     try:
-        wanted = emulate(a, b, dense)
-        problem = None if (_natively(a, b) - wanted).norm() < 1e-3 * wanted.norm() else "its result is wrong"
+        expected = emulated_matmul(a, b, dense_matmul)
+        if (_native_matmul(a, b) - expected).norm() < 1e-3 * expected.norm():
+            return True
+        problem = "its result is wrong"
     except (RuntimeError, ValueError) as error:
         problem = summary(error)
-    if problem:
-        _log.warning("The %s product by %s failed its check on %s (%s), and is emulated.", dtype, kind, device, problem)
-    return problem is None
+    _log.warning("The %s product by %s failed its check on %s (%s), and is emulated.", dtype, scaling, device, problem)
+    return False

@@ -26,15 +26,17 @@ def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     stand_ins = list(filter(is_stand_in, leaves))
     if not stand_ins:
         return function(*args, **kwargs)
-    returned = []
+    traced_results = []
 
-    def flat(*arrays: Any) -> list[Any]:
+    def flat_function(*arrays: Any) -> list[Any]:
         args, kwargs = jax.tree.unflatten(tree, _substitute(leaves, is_stand_in, arrays))
-        returned.append(jax.tree.flatten(function(*args, **kwargs)))
-        return list(filter(_is_traced, returned[0][0]))
+        results, result_tree = jax.tree.flatten(function(*args, **kwargs))
+        traced_results.append((results, result_tree))
+        return list(filter(_is_traced, results))
 
-    jaxpr = jax.make_jaxpr(flat)(*(jax.eval_shape(StandIn.materialize, w) for w in stand_ins))
-    results, result_tree = returned[0]
+    dense_shapes = [jax.eval_shape(StandIn.materialize, w) for w in stand_ins]
+    jaxpr = jax.make_jaxpr(flat_function)(*dense_shapes)
+    results, result_tree = traced_results[0]
     values = [value if is_stand_in(value) else jnp.asarray(value) for value in _evaluate(jaxpr, *stand_ins)]
     return jax.tree.unflatten(result_tree, _substitute(results, _is_traced, values))
 
@@ -43,9 +45,9 @@ def _is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def _substitute(values: Sequence[Any], chosen: Callable[[Any], bool], others: Sequence[Any]) -> list[Any]:
-    remaining = iter(others)
-    return [next(remaining) if chosen(value) else value for value in values]
+def _substitute(values: Sequence[Any], is_replaced: Callable[[Any], bool], replacements: Sequence[Any]) -> list[Any]:
+    remaining = iter(replacements)
+    return [next(remaining) if is_replaced(value) else value for value in values]
 
 
 def _evaluate(closed: Any, *args: Any) -> list[Any]:
@@ -62,16 +64,18 @@ def _evaluate(closed: Any, *args: Any) -> list[Any]:
         scope = source_info_util.current_name_stack() + eqn.source_info.name_stack
         with source_info_util.user_context(eqn.source_info.traceback, name_stack=scope), eqn.ctx.manager:
             values.update(zip(eqn.outvars, _apply(eqn, *map(read, eqn.invars)), strict=True))
-        for var in eqn.invars:  # Outside jit, these are real arrays.
+        for var in eqn.invars:  # Free what is no longer needed: outside jit, these are real arrays.
             if not isinstance(var, Literal) and last_reader[var] is eqn:
                 values.pop(var, None)
     return list(map(read, jaxpr.outvars))
 
 
 def _apply(eqn: JaxprEqn, *args: Any) -> Any:
-    rule = _NESTED.get(eqn.primitive.name) or RULES.get(eqn.primitive.name)
-    if rule and any(map(is_stand_in, args)) and (result := rule(eqn, *args)) is not NotImplemented:
-        return result if eqn.primitive.multiple_results else [result]
+    rule = _NESTED_RULES.get(eqn.primitive.name) or RULES.get(eqn.primitive.name)
+    if rule and any(map(is_stand_in, args)):
+        result = rule(eqn, *args)
+        if result is not NotImplemented:
+            return result if eqn.primitive.multiple_results else [result]
     return _bind(eqn, *args)
 
 
@@ -87,7 +91,7 @@ def _evaluate_dense(jaxpr: Any, *args: Any) -> list[Any]:
 
 
 def _jit(eqn: JaxprEqn, *args: Any) -> Any:
-    def placed(values: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
+    def constrained(values: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
         return [
             lax.with_sharding_constraint(value, sharding)
             if isinstance(sharding, jax.sharding.Sharding) and not is_stand_in(value)
@@ -96,14 +100,14 @@ def _jit(eqn: JaxprEqn, *args: Any) -> Any:
         ]
 
     # Inlined: a new jit would be compiled on every call, for each of jax.numpy's jitted functions too.
-    results = _evaluate(eqn.params["jaxpr"], *placed(args, eqn.params["in_shardings"]))
-    return placed(results, eqn.params["out_shardings"])
+    results = _evaluate(eqn.params["jaxpr"], *constrained(args, eqn.params["in_shardings"]))
+    return constrained(results, eqn.params["out_shardings"])
 
 
 def _checkpoint(eqn: JaxprEqn, *args: Any) -> Any:
     prevent_cse = bool(np.any(eqn.params["prevent_cse"]))
     if prevent_cse and eqn.params["differentiated"]:
-        # This is the recomputation itself, which XLA would otherwise merge with the forward pass.
+        # This is the rematerialized pass itself, which XLA would otherwise merge with the forward pass.
         args = lax.optimization_barrier(args)
     body = partial(_evaluate, eqn.params["jaxpr"])
     return jax.checkpoint(body, prevent_cse=prevent_cse, policy=eqn.params["policy"])(*args)
@@ -117,46 +121,50 @@ def _cond(eqn: JaxprEqn, index: Any, *args: Any) -> Any:
 
 # JAX turns a carry that the body hands on unchanged into a constant, so the loops' carries can be dense.
 def _while(eqn: JaxprEqn, *args: Any) -> Any:
-    test = eqn.params["cond_jaxpr"]
+    condition = eqn.params["cond_jaxpr"]
     body = eqn.params["body_jaxpr"]
-    first = eqn.params["cond_nconsts"]
-    second = first + eqn.params["body_nconsts"]
-    batch = test.out_avals[0].shape  # Under vmap, each element has its own condition.
+    condition_constants, body_constants, initial = _split(args, eqn.params["cond_nconsts"], eqn.params["body_nconsts"])
+    batch_shape = condition.out_avals[0].shape  # Under vmap, each element has its own condition.
 
-    def going(carry: list[Any]) -> Any:
-        return _evaluate(test, *args[:first], *carry)[0]
+    def continues(carry: list[Any]) -> Any:
+        return _evaluate(condition, *condition_constants, *carry)[0]
 
     def step(carry: list[Any]) -> list[Any]:
-        updated = _evaluate_dense(body, *args[first:second], *carry)
-        if not batch:
+        updated = _evaluate_dense(body, *body_constants, *carry)
+        if not batch_shape:
             return updated
-        mask = partial(lax.broadcast_in_dim, going(carry), broadcast_dimensions=range(len(batch)))
+        mask = partial(lax.broadcast_in_dim, continues(carry), broadcast_dimensions=range(len(batch_shape)))
         return [lax.select(mask(old.shape), new, old) for new, old in zip(updated, carry, strict=True)]
 
-    return lax.while_loop(lambda carry: jnp.any(going(carry)), step, materialized(args[second:]))
+    return lax.while_loop(lambda carry: jnp.any(continues(carry)), step, materialized(initial))
 
 
 def _scan(eqn: JaxprEqn, *args: Any) -> Any:
     if "ft_in" in eqn.params:  # JAX 0.11
-        first, carried, _ = (len(list(group)) for group in eqn.params["ft_in"].unpack())
+        constant_count, carry_count, _ = (len(list(group)) for group in eqn.params["ft_in"].unpack())
     else:
-        first = eqn.params["num_consts"]
-        carried = eqn.params["num_carry"]
+        constant_count = eqn.params["num_consts"]
+        carry_count = eqn.params["num_carry"]
+    constants, initial, scanned = _split(args, constant_count, carry_count)
 
     def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = _evaluate(eqn.params["jaxpr"], *args[:first], *carry, *xs)
-        stackable = materialized(results[carried:], unless=lambda w: is_quantized(w) and w.ndim >= 2)
-        return materialized(results[:carried]), stackable
+        results = _evaluate(eqn.params["jaxpr"], *constants, *carry, *xs)
+        stackable = materialized(results[carry_count:], unless=lambda w: is_quantized(w) and w.ndim >= 2)
+        return materialized(results[:carry_count]), stackable
 
-    carry = materialized(args[first : first + carried])
-    xs = materialized(args[first + carried :], unless=stack_axes)
-    carry, ys = lax.scan(step, carry, xs, **{name: eqn.params[name] for name in ("length", "reverse", "unroll")})
+    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+    carry, ys = lax.scan(step, materialized(initial), materialized(scanned, unless=stack_axes), **options)
     return [*carry, *ys]
+
+
+def _split(args: Sequence[Any], first: int, second: int) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
+    """Two groups of these lengths, and the rest."""
+    return args[:first], args[first : first + second], args[first + second :]
 
 
 def _custom_jvp(eqn: JaxprEqn, *args: Any) -> Any:
     function = jax.custom_jvp(lambda *args: _evaluate_dense(eqn.params["call_jaxpr"], *args))
-    # The rule gets dense weights: JAX transposes its products of tangents, and cannot transpose a kernel.
+    # The rule gets dense weights: JAX transposes its matmuls of tangents, and cannot transpose a kernel.
     function.defjvp(lambda primals, tangents: jax.jvp(partial(_bind, eqn), primals, tangents))
     return function(*args)
 
@@ -166,13 +174,13 @@ def _custom_vjp(eqn: JaxprEqn, *args: Any) -> Any:
 
     def forward(*primals: Any) -> Any:
         # Only these may be differentiated: the others include what the function closed over.
-        varied = [not is_stand_in(primal) and primal.perturbed for primal in primals]
+        is_varied = [not is_stand_in(primal) and primal.perturbed for primal in primals]
 
         def linearize(*values: Any) -> Any:
-            def of_varied(chosen: dict[int, Any]) -> list[Any]:
-                return _bind(eqn, *(chosen.get(index, value) for index, value in enumerate(values)))
+            def of_varied(varied: dict[int, Any]) -> list[Any]:
+                return _bind(eqn, *(varied.get(index, value) for index, value in enumerate(values)))
 
-            return jax.vjp(of_varied, {index: value for index, value in enumerate(values) if varied[index]})
+            return jax.vjp(of_varied, {index: value for index, value in enumerate(values) if is_varied[index]})
 
         results, pullback = call(linearize, *custom_vjp_primal_tree_values(primals))
         return materialized(results), pullback
@@ -192,7 +200,8 @@ def _zeros(like: Any) -> Any:
     return (np if like.dtype == jax.dtypes.float0 else jnp).zeros(like.shape, like.dtype)
 
 
-_NESTED: dict[str, Callable[..., Any]] = {
+# For the primitives that hold jaxprs.
+_NESTED_RULES: dict[str, Callable[..., Any]] = {
     "jit": _jit,
     "closed_call": lambda eqn, *args: _evaluate(eqn.params["call_jaxpr"], *args),
     "remat2": _checkpoint,

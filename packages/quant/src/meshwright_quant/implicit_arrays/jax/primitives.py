@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from meshwright_quant.implicit_arrays import DTYPES, product
-from meshwright_quant.implicit_arrays.jax.pytree import StandIn, is_stand_in, materialized, stack_axes
+from meshwright_quant.implicit_arrays import DTYPES, matmul_transposed
+from meshwright_quant.implicit_arrays.jax.pytree import StandIn, is_stand_in, stack_axes
 
 
 def _dot_general(eqn: JaxprEqn, lhs: Any, rhs: Any) -> Any:
@@ -27,24 +27,30 @@ def _dot_general(eqn: JaxprEqn, lhs: Any, rhs: Any) -> Any:
 
 def _sums_rows(w: Any, summed: tuple[int, ...], batch: tuple[int, ...]) -> bool:
     """Whether `w` is a matrix, or a batch of them, and only its `in` axis is summed."""
-    return (
-        is_stand_in(w)
-        and tuple(batch) == tuple(range(stack_axes(w)))
-        and w.ndim == len(batch) + 2
-        and tuple(summed) == (w.ndim - (2 if w.transposed else 1),)
-    )
+    if not is_stand_in(w):
+        return False
+    in_axis = w.ndim - (2 if w.transposed else 1)
+    batches_over_stack = tuple(batch) == tuple(range(stack_axes(w))) and w.ndim == len(batch) + 2
+    return batches_over_stack and tuple(summed) == (in_axis,)
 
 
 def _contract(x: Any, summed: int, batch: tuple[int, ...], w: StandIn, dtype: Any) -> Any:
-    """The product, with the axes (*batch, *others of x, out)."""
-    x = jnp.moveaxis(materialized([x])[0], (*batch, summed), (*range(len(batch)), -1))
-    multiply: Callable[..., Any] = lambda x, w: product(x, w.array)  # noqa: E731
+    """The matmul, with the axes (*batch, *others of x, out)."""
+    if is_stand_in(x):
+        x = x.materialize()
+    x = jnp.moveaxis(x, (*batch, summed), (*range(len(batch)), -1))
+    multiply: Callable[..., Any] = _matmul
     for _ in batch:
         multiply = jax.vmap(multiply)
     # The op answers in the dtype of x, which must then be as wide as the operands and the result.
-    wide = jnp.float64 if jnp.float64 in (x.dtype, w.dtype, dtype) else jnp.float32
-    y = multiply(x if x.dtype == w.dtype == dtype else x.astype(wide), w)
+    if not x.dtype == w.dtype == dtype:
+        x = x.astype(jnp.float64 if jnp.float64 in (x.dtype, w.dtype, dtype) else jnp.float32)
+    y = multiply(x, w)
     return y if y is NotImplemented else y.astype(dtype)
+
+
+def _matmul(x: Any, w: StandIn) -> Any:
+    return matmul_transposed(x, w.array)
 
 
 def _transpose(eqn: JaxprEqn, w: StandIn) -> Any:
@@ -58,6 +64,7 @@ def _convert(eqn: JaxprEqn, w: StandIn) -> Any:
 
 
 def _keeps_matrices(eqn: JaxprEqn, w: Any) -> bool:
+    """Whether the equation only picks matrices from a stack."""
     result: Any = eqn.outvars[0].aval
     return stack_axes(w) > 0 and result.shape[-2:] == w.shape[-2:]
 
@@ -65,21 +72,21 @@ def _keeps_matrices(eqn: JaxprEqn, w: Any) -> bool:
 def _slice(eqn: JaxprEqn, w: StandIn) -> Any:
     if not _keeps_matrices(eqn, w):
         return NotImplemented
-    starts, limits, strides = (eqn.params[name] for name in ("start_indices", "limit_indices", "strides"))
-    index = tuple(map(slice, starts, limits, strides or [1] * w.ndim))[:-2]
-    return jax.tree.map(lambda part: part[index], w)
+    strides = eqn.params["strides"] or [1] * w.ndim
+    slices = tuple(map(slice, eqn.params["start_indices"], eqn.params["limit_indices"], strides))
+    return jax.tree.map(lambda part: part[slices[:-2]], w)
 
 
 def _dynamic_slice(eqn: JaxprEqn, w: StandIn, *starts: Any) -> Any:
     if not _keeps_matrices(eqn, w):
         return NotImplemented
 
-    def cut(part: Any) -> Any:
+    def slice_stack(part: Any) -> Any:
         for axis, size in enumerate(eqn.params["slice_sizes"][:-2]):
             part = lax.dynamic_slice_in_dim(part, starts[axis], size, axis, allow_negative_indices=False)
         return part
 
-    return jax.tree.map(cut, w)
+    return jax.tree.map(slice_stack, w)
 
 
 def _squeeze(eqn: JaxprEqn, w: StandIn) -> Any:
@@ -87,6 +94,7 @@ def _squeeze(eqn: JaxprEqn, w: StandIn) -> Any:
     return jax.tree.map(lambda part: lax.squeeze(part, axes), w) if max(axes) < stack_axes(w) else NotImplemented
 
 
+#: By the primitive's name.
 RULES: dict[str, Callable[..., Any]] = {
     "dot_general": _dot_general,
     "transpose": _transpose,

@@ -1,4 +1,4 @@
-"""The stand-in as JAX's transformations see it."""
+"""The stand-in as a pytree, which is how JAX's transformations see it."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from meshwright import QuantizedArray, UsageError
-from meshwright_quant.implicit_arrays import Structure, check_dtype, dense, split
+from meshwright_quant.implicit_arrays import Structure, check_dtype, dense_values, flatten
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -25,7 +25,7 @@ class StandIn:
     @property
     def array(self) -> Any:
         """The quantized or implicit array."""
-        return self.structure.join(iter(self.parts))
+        return self.structure.unflatten(iter(self.parts))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -53,10 +53,10 @@ class StandIn:
         return self.mT if self.ndim == 2 else self
 
     def astype(self, dtype: Any) -> "StandIn":
-        return replace(self, dtype=_checked(dtype))
+        return replace(self, dtype=_canonical_dtype(dtype))
 
     def materialize(self) -> jax.Array:
-        values: jax.Array = dense(self.array, self.dtype)
+        values: jax.Array = dense_values(self.array, self.dtype)
         return values.mT if self.transposed else values
 
     def __repr__(self) -> str:
@@ -74,28 +74,30 @@ class StandIn:
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
 
 
-jax.tree_util.register_pytree_with_keys(
-    StandIn,
-    lambda w: (
-        [(jax.tree_util.GetAttrKey(name), part) for name, part in zip(w.names, w.parts, strict=True)],
-        (w.names, w.structure, w.dtype, w.transposed),
-    ),
-    lambda constants, parts: StandIn(tuple(parts), *constants),
-)
+def _flatten_with_keys(w: StandIn) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+    leaves = [(jax.tree_util.GetAttrKey(name), part) for name, part in zip(w.names, w.parts, strict=True)]
+    return leaves, (w.names, w.structure, w.dtype, w.transposed)
+
+
+def _unflatten(constants: Any, parts: Any) -> StandIn:
+    return StandIn(tuple(parts), *constants)
+
+
+jax.tree_util.register_pytree_with_keys(StandIn, _flatten_with_keys, _unflatten)
 
 
 def wrap(array: Any, dtype: Any) -> StandIn:
-    structure, parts = split(array)
-    return StandIn(tuple(parts.values()), tuple(parts), structure, _checked(dtype))
+    structure, parts = flatten(array)
+    return StandIn(tuple(parts.values()), tuple(parts), structure, _canonical_dtype(dtype))
 
 
-def _checked(dtype: Any) -> Any:
+def _canonical_dtype(dtype: Any) -> Any:
     try:
-        known = jax.dtypes.canonicalize_dtype(jnp.dtype(dtype))
+        canonical = jax.dtypes.canonicalize_dtype(jnp.dtype(dtype))
     except TypeError:
-        known = None
-    check_dtype(dtype, getattr(known, "name", None))
-    return known
+        canonical = None
+    check_dtype(dtype, getattr(canonical, "name", None))
+    return canonical
 
 
 def is_stand_in(value: Any) -> bool:
@@ -112,4 +114,5 @@ def stack_axes(value: Any) -> int:
 
 
 def materialized(values: Any, unless: Callable[[Any], Any] = lambda _: False) -> list[Any]:
+    """The values, with each stand-in as a dense array, unless `unless` holds for it."""
     return [value.materialize() if is_stand_in(value) and not unless(value) else value for value in values]
