@@ -26,7 +26,8 @@ def in_torch(start, gradients, make=OPTIONS.for_torch, reload_at=None):
     optimizer = make([{"params": [weight], "weight_decay": 0.1}])
     for step, gradient in enumerate(gradients):
         if step == reload_at:
-            state, optimizer = optimizer.state_dict(), make([{"params": [weight]}])
+            state = optimizer.state_dict()
+            optimizer = make([{"params": [weight]}])
             optimizer.load_state_dict(state)
         weight.grad = ARRAYS["torch"](gradient)
         optimizer.step()
@@ -63,7 +64,8 @@ def test_a_part_of_a_weight_goes_as_it_does_in_the_whole(train):
 
 
 def test_the_frameworks_agree():
-    (one, ours), (other, theirs) = in_torch(START, GRADIENTS[:20]), in_jax(START, GRADIENTS[:20])
+    one, ours = in_torch(START, GRADIENTS[:20])
+    other, theirs = in_jax(START, GRADIENTS[:20])
     assert all(np.mean(a == b) > 0.995 for a, b in zip(ours, theirs, strict=True))
     assert distance(one - START, other - START) < 0.01
 

@@ -58,7 +58,8 @@ def test_eight_bits_follow_their_formulas(block_size):
 )
 def test_bytes_are_equal_in_every_framework_for_any_shape_stride_and_size(name, seed):
     rng = np.random.default_rng([seed, *name.encode()])
-    rows, width = (1, 7, 700, 300)[seed], int(rng.choice([1, 63, 65, 192]))
+    rows = (1, 7, 700, 300)[seed]
+    width = int(rng.choice([1, 63, 65, 192]))
     options = {"fit": seed == 3} | ({"block_size": int(rng.choice([2, 32, 100]))} if seed % 2 else {})
     sizes = rng.choice([0, 1e-42, 2e-38, 1e-35, 1e-20, 1, 3e38], (1, rows))
     strided = np.float32(rng.uniform(-1, 1, (width, rows)) * sizes).T
@@ -67,7 +68,8 @@ def test_bytes_are_equal_in_every_framework_for_any_shape_stride_and_size(name, 
     for got in (*(mw.quantize(array(strided), name, **options) for array in ARRAYS.values()), jitted):
         for role, part in got.parts().items():
             assert numpy(part).tobytes() == wanted.parts()[role].tobytes(), role
-        assert np.isfinite(dense := numpy(got.dequantize())).all()
+        dense = numpy(got.dequantize())
+        assert np.isfinite(dense).all()
         if not options["fit"]:
             largest = np.abs(strided).max(axis=None if name.endswith("dq") else 1, keepdims=True)
             # A block whose scale would be subnormal counts as zero.
@@ -85,7 +87,8 @@ def test_a_fitted_scale_lowers_the_error_at_the_same_size(name):
 def test_double_quantization_keeps_the_codes_and_survives_an_outlier():
     weight = normal(512, 1024)
     weight[0, 0] = 1e4
-    plain, double = mw.quantize(weight, "nf4"), mw.quantize(weight, "nf4-dq")
+    plain = mw.quantize(weight, "nf4")
+    double = mw.quantize(weight, "nf4-dq")
     assert np.array_equal(plain.codes, double.codes)
     assert 8 * sum(part.nbytes for part in double.parts().values()) / weight.size == pytest.approx(4.14, abs=0.005)
     assert distance(double.dequantize()[1:], weight[1:]) < 1.01 * distance(plain.dequantize()[1:], weight[1:])
@@ -95,7 +98,8 @@ def test_double_quantization_keeps_the_codes_and_survives_an_outlier():
 @each_format
 def test_zeros_stay_zero_a_stack_is_its_layers_and_what_is_not_finite_is_refused(array, name):
     stack = normal(3, 5, 70)
-    stack[1], stack[2, 0] = 0, 0
+    stack[1] = 0
+    stack[2, 0] = 0
     dense = numpy(mw.quantize(array(stack), name).dequantize())
     assert np.array_equal(dense, [mw.quantize(layer, name).dequantize() for layer in stack])
     assert not dense[stack == 0].any()

@@ -23,7 +23,7 @@ _rng = np.random.default_rng(0)
 X, W, DY = (
     np.float32(_rng.normal(size=(n, m)) * _rng.lognormal(size=(n, 1))) for n, m in ((45, 70), (37, 70), (45, 37))
 )
-# A GPU's FP8 product keeps fewer bits of its partial sums than f32 has.
+# A GPU's FP8 matmul keeps fewer bits of its partial sums than f32 has.
 TOLERANCE = 1e-6 if DEVICE == "cpu" else 1e-3
 each_framework = pytest.mark.parametrize("framework", FRAMEWORKS)
 
@@ -50,9 +50,12 @@ def oracle(name, gradients=float8_e5m2):
     if name == "mxfp8":
         return [by_blocks(a) @ by_blocks(b).T for a, b in ((X, W), (DY, W.T), (DY.T, X.T))]
     if name == "fp8-row":
-        y, dx = by_amax(X, axis=1) @ by_amax(W, axis=1).T, by_amax(DY, gradients, 1) @ by_amax(W, axis=0)
+        y = by_amax(X, axis=1) @ by_amax(W, axis=1).T
+        dx = by_amax(DY, gradients, 1) @ by_amax(W, axis=0)
         return y, dx, np.float64(DY.T) @ X
-    x, w, dy = by_amax(X), by_amax(W), by_amax(DY, gradients)
+    x = by_amax(X)
+    w = by_amax(W)
+    dy = by_amax(DY, gradients)
     return x @ w.T, dy @ w, dy.T @ x
 
 
@@ -64,17 +67,20 @@ def check(found, wanted, tolerance=TOLERANCE):
 @pytest.mark.parametrize("emulate", [False, True])
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_layer_equals_the_oracle_and_differs_from_f32(framework, name, emulate, caplog):
-    own = layer(framework, name, emulate=emulate)
+    fp8 = layer(framework, name, emulate=emulate)
     if name == "fp8-delayed":  # Its first scales are 1, and its second those of the first step.
-        x, w, dy = rounded(X, 1), rounded(W, 1), rounded(DY, 1, float8_e5m2)
-        check(own.passes(X, DY), (x @ w.T, dy @ w, dy.T @ x))
-        own.end_step()
-    check(found := own.passes(X, DY), oracle(name), 1e-6 if emulate else TOLERANCE)
+        x = rounded(X, 1)
+        w = rounded(W, 1)
+        dy = rounded(DY, 1, float8_e5m2)
+        check(fp8.passes(X, DY), (x @ w.T, dy @ w, dy.T @ x))
+        fp8.end_step()
+    found = fp8.passes(X, DY)
+    check(found, oracle(name), 1e-6 if emulate else TOLERANCE)
     distances = [distance(*pair) for pair in zip(found, (X @ W.T, DY @ W, DY.T @ X), strict=True)]
     assert all(0.02 < each < 0.1 for each in distances[: 2 if name == "fp8-row" else 3])
     assert "failed its check" not in caplog.text
     if DEVICE == "cpu":
-        assert "emulated" in str(mw.report(own.model))
+        assert "emulated" in str(mw.report(fp8.model))
         assert ("is emulated" in caplog.text) != emulate
 
 
@@ -85,20 +91,26 @@ def test_gradients_can_be_e4m3(framework, name):
 
 
 @pytest.mark.parametrize("name", ["fp8-tensor", "fp8-row"])
-def test_torchs_own_product_is_called_where_there_is_one(name, monkeypatch):
-    calls, product = [], torch._scaled_mm
+def test_torchs_own_matmul_is_called_where_there_is_one(name, monkeypatch):
+    calls = []
+    scaled_mm = torch._scaled_mm
+
+    def recording(a, b, *args, **kwargs):
+        calls.append((a.dtype, b.dtype))
+        return scaled_mm(a, b, *args, **kwargs)
+
     monkeypatch.setattr(hardware, "has_fp8", lambda device, blocks: True)
-    monkeypatch.setattr(
-        torch, "_scaled_mm", lambda *a, **k: (calls.append((a[0].dtype, a[1].dtype)), product(*a, **k))[1]
-    )
-    own = layer("torch", name)
-    own.passes(X, DY), calls.clear()
-    check(own.passes(X, DY), oracle(name))
-    e4m3, e5m2 = torch.float8_e4m3fn, torch.float8_e5m2
+    monkeypatch.setattr(torch, "_scaled_mm", recording)
+    fp8 = layer("torch", name)
+    fp8.passes(X, DY)
+    calls.clear()
+    check(fp8.passes(X, DY), oracle(name))
+    e4m3 = torch.float8_e4m3fn
+    e5m2 = torch.float8_e5m2
     assert calls == [(e4m3, e4m3), *[(e5m2, e4m3)] * (1 if name == "fp8-row" else 2)]
 
 
-def test_a_product_that_is_wrong_is_set_aside(monkeypatch, caplog):
+def test_a_matmul_that_is_wrong_is_emulated(monkeypatch, caplog):
     monkeypatch.setattr(hardware, "has_fp8", lambda device, blocks: True)
     monkeypatch.setattr(hardware, "_passes_check", hardware._passes_check.__wrapped__)
     monkeypatch.setattr(torch, "_scaled_mm", lambda a, b, *scales, out_dtype: a.float() @ b.float())
@@ -116,13 +128,14 @@ def test_a_product_that_is_wrong_is_set_aside(monkeypatch, caplog):
     ],
 )
 def test_delayed_scales(framework, options, amaxes, scales):
-    own, found = layer(framework, "fp8-delayed", format="e4m3", **options), []
+    fp8 = layer(framework, "fp8-delayed", format="e4m3", **options)
+    found = []
     for amax in amaxes:
-        found.append(own.state("fp8_scale"))
+        found.append(fp8.state("fp8_scale"))
         for share in (1, 0.5):  # Micro-batches.
-            own.passes(np.full_like(X, -amax * share), np.full_like(DY, amax * share))
-        own.end_step()
-    found = np.array([*found, own.state("fp8_scale")])
+            fp8.passes(np.full_like(X, -amax * share), np.full_like(DY, amax * share))
+        fp8.end_step()
+    found = np.array([*found, fp8.state("fp8_scale")])
     assert found[:, 0].tolist() == found[:, 2].tolist() == scales
 
 
@@ -135,19 +148,19 @@ def test_a_blocks_divisor_is_the_power_of_two_that_avoids_clipping(array):
 @each_framework
 @pytest.mark.parametrize("name", RECIPES)
 def test_zeros_stay_zero_and_an_overflow_is_not_clipped_away(framework, name):
-    own = layer(framework, name)
-    assert not any(each.any() for each in own.passes(0 * X, 0 * DY))
+    fp8 = layer(framework, name)
+    assert not any(each.any() for each in fp8.passes(0 * X, 0 * DY))
     dy = DY.copy()
     dy[3, 4] = np.inf
-    assert not np.isfinite(own.passes(X, dy)[2]).all()
+    assert not np.isfinite(fp8.passes(X, dy)[2]).all()
 
 
 @each_framework
 def test_contexts_nest_and_compiled_code_follows_them(framework):
-    own = layer(framework, "fp8-tensor")
+    fp8 = layer(framework, "fp8-tensor")
 
     def is_now(wanted):
-        return distance(own.passes(X, DY)[0], wanted) < TOLERANCE
+        return distance(fp8.passes(X, DY)[0], wanted) < TOLERANCE
 
     with fp8_autocast("mxfp8"):
         assert is_now(oracle("mxfp8")[0])
@@ -156,39 +169,43 @@ def test_contexts_nest_and_compiled_code_follows_them(framework):
             with fp8_autocast():
                 assert is_now(oracle("mxfp8")[0])
         with pytest.raises(mw.UsageError, match="needs state"), fp8_autocast("fp8-delayed"):
-            own.passes(X, DY)
+            fp8.passes(X, DY)
         assert is_now(oracle("mxfp8")[0])
     assert is_now(oracle("fp8-tensor")[0])
 
 
-def test_a_recomputed_layer_keeps_the_context_of_its_first_pass():
-    own, x = layer("torch", "fp8-tensor"), ARRAYS["torch"](X).requires_grad_()
+def test_a_checkpointed_layer_keeps_the_context_of_its_first_pass():
+    fp8 = layer("torch", "fp8-tensor")
+    x = ARRAYS["torch"](X).requires_grad_()
     with fp8_autocast("mxfp8"):
-        y = checkpoint(own.model, x, use_reentrant=False)
-    check((y, *torch.autograd.grad(y, (x, own.layer.weight), ARRAYS["torch"](DY))), oracle("mxfp8"))
+        y = checkpoint(fp8.model, x, use_reentrant=False)
+    check((y, *torch.autograd.grad(y, (x, fp8.layer.weight), ARRAYS["torch"](DY))), oracle("mxfp8"))
 
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_torch_compiles_it_whole(name):
-    own = layer("torch", name)
-    own.model.compile(fullgraph=True, backend="aot_eager")
-    own.passes(X, DY), own.end_step()
-    check(own.passes(X, DY), oracle(name))
+    fp8 = layer("torch", name)
+    fp8.model.compile(fullgraph=True, backend="aot_eager")
+    fp8.passes(X, DY)
+    fp8.end_step()
+    check(fp8.passes(X, DY), oracle(name))
 
 
 def test_a_torch_optimizer_moves_only_its_own_models_state_and_evaluation_none():
-    own, other = layer("torch", "fp8-delayed"), layer("torch", "fp8-delayed")
-    own = copy.deepcopy(own)
-    own.passes(X, DY), other.passes(X, DY)
+    fp8 = layer("torch", "fp8-delayed")
+    other = layer("torch", "fp8-delayed")
+    fp8 = copy.deepcopy(fp8)
+    fp8.passes(X, DY)
+    other.passes(X, DY)
     with torch.no_grad():
-        own(100 * X)
-    torch.optim.SGD(own.model.parameters()).step()
-    assert own.state("fp8_scale") == pytest.approx([448 / abs(X).max(), 448 / abs(W).max(), 57344 / abs(DY).max()])
+        fp8(100 * X)
+    torch.optim.SGD(fp8.model.parameters()).step()
+    assert fp8.state("fp8_scale") == pytest.approx([448 / abs(X).max(), 448 / abs(W).max(), 57344 / abs(DY).max()])
     assert other.state("fp8_scale").tolist() == [1, 1, 1]
 
 
 def test_a_jax_step_of_ones_own_moves_the_state_and_a_plain_gradient_is_refused():
-    own = layer("jax", "fp8-delayed")
+    fp8 = layer("jax", "fp8-delayed")
 
     def loss(model):
         return jnp.sum(model(X) * DY)
@@ -199,14 +216,14 @@ def test_a_jax_step_of_ones_own_moves_the_state_and_a_plain_gradient_is_refused(
         update_fp8_state(model)
         return gradients
 
-    assert len(jax.tree.leaves(step(own.model))) == 1
-    assert own.state("fp8_scale") == pytest.approx([448 / abs(X).max(), 448 / abs(W).max(), 57344 / abs(DY).max()])
+    assert len(jax.tree.leaves(step(fp8.model))) == 1
+    assert fp8.state("fp8_scale") == pytest.approx([448 / abs(X).max(), 448 / abs(W).max(), 57344 / abs(DY).max()])
     with pytest.raises(mw.UsageError, match="fp8_value_and_grad"):
-        nnx.grad(loss)(own.model)
+        nnx.grad(loss)(fp8.model)
 
 
 @pytest.mark.parametrize(("name", "count"), [("fp8-delayed", 3), ("fp8-tensor", 3), ("fp8-row", 2), ("mxfp8", 3)])
-def test_lowered_for_cuda_its_products_are_of_fp8(name, count, monkeypatch):
+def test_lowered_for_cuda_its_matmuls_are_of_fp8(name, count, monkeypatch):
     monkeypatch.setattr("meshwright_quant.fake_quant.jax.has_fp8", lambda *_: True)  # This machine's GPU may lack it.
     graph, state = nnx.split(layer("jax", name).model)
 
@@ -214,8 +231,8 @@ def test_lowered_for_cuda_its_products_are_of_fp8(name, count, monkeypatch):
         return jax.value_and_grad(lambda state, x: jnp.sum(nnx.merge(graph, state)(x) * DY), (0, 1))(state, x)
 
     text = jax.jit(step).trace(state, X).lower(lowering_platforms=("cuda",)).as_text()
-    products = [line for line in text.splitlines() if re.search(r'dot_general|composite "xla.scaled_dot"', line)]
-    assert sum(bool(re.search(r": \(tensor<\S*f8E\S*, tensor<\S*f8E", line)) for line in products) == count
+    matmuls = [line for line in text.splitlines() if re.search(r'dot_general|composite "xla.scaled_dot"', line)]
+    assert sum(bool(re.search(r": \(tensor<\S*f8E\S*, tensor<\S*f8E", line)) for line in matmuls) == count
 
 
 @pytest.mark.parametrize(
@@ -233,7 +250,8 @@ def test_what_would_have_no_effect_is_refused(sections, message):
 
 
 def test_a_reentrant_checkpoint_recomputes_under_its_own_setting():
-    model, x = layer("torch", "fp8-tensor").model, ARRAYS["torch"](X).requires_grad_()
+    model = layer("torch", "fp8-tensor").model
+    x = ARRAYS["torch"](X).requires_grad_()
     with fp8_autocast(enabled=False):
         y = torch.utils.checkpoint.checkpoint(model, x, use_reentrant=True)
     y.backward(ARRAYS["torch"](DY))
@@ -241,7 +259,8 @@ def test_a_reentrant_checkpoint_recomputes_under_its_own_setting():
 
 
 def test_torchs_own_encoder_layer_rounds_in_evaluation_and_reports_what_it_cannot():
-    model, x = torch.nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).eval(), torch.randn(2, 5, 32)
+    model = torch.nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).eval()
+    x = torch.randn(2, 5, 32)
     with torch.no_grad():
         dense = model(x)
         mw.prepare(model, mw.Plan(precision={"name": "fp8-tensor", "fallback": "f32"}))

@@ -19,12 +19,13 @@ from meshwright.descriptions import Kernel
 from meshwright.testing import assert_close, installed
 from meshwright_quant import ImplicitArray, implicit, stand_in
 
-OUT, IN = 6, 70
+OUT = 6
+IN = 70
 
 
 @pytest.fixture(autouse=True)
-def _products_in_full():
-    """The oracle is JAX's own product, which on a GPU would take TF32."""
+def _matmuls_in_full():
+    """The oracle is JAX's own matmul, which on a GPU would take TF32."""
     with jax.default_matmul_precision("highest"):
         yield
 
@@ -56,7 +57,7 @@ def same(got, wanted, relative=1e-5):
         assert_close(*(x.detach().double() if isinstance(x, torch.Tensor) else x for x in (a, b)), relative)
 
 
-class TorchProduct(torch.autograd.Function):
+class TorchMatmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, weight):
         ctx.weight = weight
@@ -68,11 +69,11 @@ class TorchProduct(torch.autograd.Function):
 
 
 @jax.custom_vjp
-def jax_product(x, weight):
+def jax_matmul(x, weight):
     return x @ weight.dequantize(x.dtype).T
 
 
-jax_product.defvjp(lambda x, w: (jax_product(x, w), w), lambda w, dy: (dy @ w.dequantize(dy.dtype), None))
+jax_matmul.defvjp(lambda x, w: (jax_matmul(x, w), w), lambda w, dy: (dy @ w.dequantize(dy.dtype), None))
 
 
 @pytest.fixture
@@ -82,7 +83,7 @@ def calls():
 
     def kernel(x, weight):
         seen.append(weight.shape)
-        return TorchProduct.apply(x, weight) if isinstance(x, torch.Tensor) else jax_product(x, weight)
+        return TorchMatmul.apply(x, weight) if isinstance(x, torch.Tensor) else jax_matmul(x, weight)
 
     class Plugin:
         MESHWRIGHT_API = 1
@@ -118,14 +119,14 @@ class LowRank(ImplicitArray):
         return self.scale * (x @ self.down.T) @ self.up.T
 
 
-class OnlyProducts(LowRank):
+class OnlyMatmuls(LowRank):
     def materialize(self):
         raise AssertionError("materialized")
 
 
 @dataclass
 class Sum(ImplicitArray):
-    """Has fields for its shape and dtype, other arrays inside, and no product of its own."""
+    """Has fields for its shape and dtype, other arrays inside, and no matmul of its own."""
 
     terms: tuple
     shape: tuple
@@ -167,7 +168,7 @@ def test_mistakes_are_named(make, message):
 
 # PyTorch
 
-TORCH_PRODUCTS = {
+TORCH_MATMULS = {
     "linear": lambda x, w: F.linear(x, w, torch.arange(6.0)),
     "keywords": lambda x, w: F.linear(input=x, weight=w),
     "batched": lambda x, w: x @ w.T,
@@ -199,15 +200,15 @@ def saved_shapes(function):
     return {tuple(t.shape[-2:]) for t in saved if not isinstance(getattr(t, "array", None), mw.QuantizedArray)}
 
 
-@pytest.mark.parametrize("product", TORCH_PRODUCTS.values(), ids=TORCH_PRODUCTS)
-def test_torch_products_reach_the_op_and_save_no_dense_weight(product, calls):
+@pytest.mark.parametrize("matmul", TORCH_MATMULS.values(), ids=TORCH_MATMULS)
+def test_torch_matmuls_reach_the_op_and_save_no_dense_weight(matmul, calls):
     w, dense = torch_pair()
-    same(with_gradient(product, w), with_gradient(product, dense))
+    same(with_gradient(matmul, w), with_gradient(matmul, dense))
     assert calls == [(OUT, IN)]
-    assert not saved_shapes(lambda: with_gradient(product, w)) & {(OUT, IN), (IN, OUT)}
+    assert not saved_shapes(lambda: with_gradient(matmul, w)) & {(OUT, IN), (IN, OUT)}
     x = torch.tensor(normal(2, 4, IN))
     with torch.inference_mode():
-        same(product(x, w), product(x, dense))
+        same(matmul(x, w), matmul(x, dense))
     assert len(calls) == 3
 
 
@@ -256,7 +257,8 @@ def test_a_torch_stack_is_an_array_too():
 class Conv1D(nn.Module):
     def __init__(self):
         super().__init__()
-        self.weight, self.bias = nn.Parameter(torch.randn(IN, OUT)), nn.Parameter(torch.randn(OUT))
+        self.weight = nn.Parameter(torch.randn(IN, OUT))
+        self.bias = nn.Parameter(torch.randn(OUT))
 
     def forward(self, x):
         return torch.addmm(self.bias, x.view(-1, IN), self.weight).view(*x.shape[:-1], OUT)
@@ -285,11 +287,11 @@ def attention():
     return nn.TransformerEncoderLayer(IN, 2, 16, dropout=0.0, batch_first=True)
 
 
-@pytest.mark.parametrize(("make", "products"), [(linear, 1), (Conv1D, 1), (attention, 4)])
-def test_unmodified_torch_models(make, products, calls):
+@pytest.mark.parametrize(("make", "matmuls"), [(linear, 1), (Conv1D, 1), (attention, 4)])
+def test_unmodified_torch_models(make, matmuls, calls):
     model, dense = torch_models(make)
     same(with_gradient(model), with_gradient(dense))
-    assert len(calls) == products
+    assert len(calls) == matmuls
     weights = {tuple(shape) for p in dense.parameters() if p.ndim == 2 for shape in (p.shape, p.T.shape)}
     assert saved_shapes(lambda: with_gradient(dense)) & weights
     assert not saved_shapes(lambda: with_gradient(model)) & weights
@@ -297,24 +299,25 @@ def test_unmodified_torch_models(make, products, calls):
     x = torch.tensor(normal(2, 4, IN))
     with torch.inference_mode():
         same(model.eval()(x), dense.eval()(x))
-    assert len(calls) == products
+    assert len(calls) == matmuls
 
 
 @pytest.mark.parametrize("make", [linear, Conv1D])
 def test_autocast(make, calls):
     model, dense = torch_models(make)
     with torch.autocast("cpu", torch.bfloat16):
-        # The bias is added to a rounded product: two roundings to bf16 where the dense layer has one.
+        # The bias is added to a rounded matmul: two roundings to bf16 where the dense layer has one.
         same(with_gradient(model), with_gradient(dense), 2**-6)
     assert calls == [(OUT, IN)]
 
 
 def test_casts_moves_and_copies_stay_quantized(calls):
     model, dense = torch_models(linear)
-    x, w = torch.tensor(normal(3, IN)), model.weight
-    for twin in (w.detach(), w.data, w.clone(), copy.deepcopy(w), w.to("cpu", copy=True), w.half().float()):
-        same(F.linear(x, twin), F.linear(x, dense.weight))
-    del twin
+    x = torch.tensor(normal(3, IN))
+    w = model.weight
+    for duplicate in (w.detach(), w.data, w.clone(), copy.deepcopy(w), w.to("cpu", copy=True), w.half().float()):
+        same(F.linear(x, duplicate), F.linear(x, dense.weight))
+    del duplicate
     same(copy.deepcopy(model).double()(x.double()), dense.double()(x.double()))
     assert len(calls) == 7
     assert model.to("meta", torch.bfloat16).weight is w
@@ -323,12 +326,15 @@ def test_casts_moves_and_copies_stay_quantized(calls):
 
 @pytest.mark.parametrize("assign", [False, True])
 def test_state_dicts(assign):
-    (source, dense), (model, plain) = torch_models(Conv1D), torch_models(Conv1D, seed=1)
-    x, copies = torch.tensor(normal(3, IN)), [copy.deepcopy(model.weight), model.weight.clone()]
-    torch.save(source.state_dict(), file := io.BytesIO())
+    source, dense = torch_models(Conv1D)
+    model, plain = torch_models(Conv1D, seed=1)
+    x = torch.tensor(normal(3, IN))
+    copies = [copy.deepcopy(model.weight), model.weight.clone()]
+    file = io.BytesIO()
+    torch.save(source.state_dict(), file)
     model.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=False), assign=assign)
     same(model(x), dense(x))
-    assert all(torch.equal(twin, plain.weight) for twin in copies)
+    assert all(torch.equal(duplicate, plain.weight) for duplicate in copies)
     plain.load_state_dict(source.state_dict())
     same(plain(x), dense(x), 0)
     with pytest.raises(RuntimeError, match="same format and shape"):
@@ -363,7 +369,8 @@ def test_writes_are_refused(mode):
 
 
 def test_a_stand_in_left_trainable_has_a_gradient_and_refuses_the_step(calls):
-    (w, dense), x = map(nn.Parameter, torch_pair()), torch.tensor(normal(3, IN))
+    w, dense = map(nn.Parameter, torch_pair())
+    x = torch.tensor(normal(3, IN))
     for weight in (w, dense):
         F.linear(x, weight).sin().sum().backward()
     same(w.grad, dense.grad)
@@ -386,15 +393,16 @@ def test_torch_compile(calls):
 @pytest.mark.parametrize(
     ("kind", "function"),
     [
-        (OnlyProducts, lambda x, w: F.linear(x, w) + x @ w.T),
-        (OnlyProducts, lambda x, w: x.double() @ w.double().t()),
+        (OnlyMatmuls, lambda x, w: F.linear(x, w) + x @ w.T),
+        (OnlyMatmuls, lambda x, w: x.double() @ w.double().t()),
         (LowRank, lambda x, w: x * w[0] + w.tanh().sum(0)),
         (LowRank, lambda x, w: F.linear(x, w.clone(), w[:, 0]) * F.linear(x, w.detach())),
         (LowRank, torch.compile(lambda x, w: (x @ w.T).sin() * w.sum(), backend="aot_eager")),
     ],
 )
 def test_a_users_type_trains_in_torch(kind, function):
-    arrays, x = factors(trainable), torch.tensor(normal(3, IN))
+    arrays = factors(trainable)
+    x = torch.tensor(normal(3, IN))
 
     def run(w):
         y = function(x, w)
@@ -410,7 +418,8 @@ def test_a_whole_graph_is_refused_where_it_would_lose_gradients():
 
 
 def test_a_users_type_stays_tied_to_its_tensors():
-    layer, x = linear(), torch.tensor(normal(3, IN), dtype=torch.float64)
+    layer = linear()
+    x = torch.tensor(normal(3, IN), dtype=torch.float64)
     layer.up, layer.down = factors(trainable)
     layer.weight = nn.Parameter(stand_in(LowRank(layer.up, layer.down)), requires_grad=False)
     layer = copy.deepcopy(layer).double()
@@ -463,8 +472,10 @@ def looped(x, w):
     return lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, layer(*c[1:]), c[2]), (x[0] * 9, x, w))[1]
 
 
-MATRIX, SQUARE, STACK = (OUT, IN), (IN, IN), (3, IN, IN)
-JAX_PRODUCTS = {
+MATRIX = (OUT, IN)
+SQUARE = (IN, IN)
+STACK = (3, IN, IN)
+JAX_MATMULS = {
     "matmul": (MATRIX, layer),
     "vector": (MATRIX, lambda x, w: w @ x[0]),
     "einsum": (MATRIX, lambda x, w: jnp.einsum("oi,bit->obt", w, x.T[None])),
@@ -494,10 +505,12 @@ def residual_shapes(function, x, w):
     return {leaf.shape[-2:] for leaf in jax.tree.leaves(pullback)}
 
 
-@pytest.mark.parametrize(("shape", "function"), JAX_PRODUCTS.values(), ids=JAX_PRODUCTS)
-def test_jax_products_reach_the_op_and_save_no_dense_weight(shape, function, calls):
-    (w, dense), x = jax_pair(*shape), normal(3, IN)
-    inside, outside = implicit(value_and_gradient(function)), value_and_gradient(implicit(function))
+@pytest.mark.parametrize(("shape", "function"), JAX_MATMULS.values(), ids=JAX_MATMULS)
+def test_jax_matmuls_reach_the_op_and_save_no_dense_weight(shape, function, calls):
+    w, dense = jax_pair(*shape)
+    x = normal(3, IN)
+    inside = implicit(value_and_gradient(function))
+    outside = value_and_gradient(implicit(function))
     for run in (inside, outside):
         calls.clear()
         jax.eval_shape(run, x, w)
@@ -511,7 +524,8 @@ def test_jax_products_reach_the_op_and_save_no_dense_weight(shape, function, cal
 
 @pytest.mark.parametrize("function", [wrong_vjp(), wrong_jvp()])
 def test_custom_rules_are_kept(function, calls):
-    (w, dense), x = jax_pair(), normal(3, IN)
+    w, dense = jax_pair()
+    x = normal(3, IN)
     same(jit(implicit(function))(x, w), layer(x, dense))
     assert calls
     gradient = jit(jax.grad(lambda x, w: jax.jit(implicit(function))(x, w).sum()))(x, w)
@@ -528,13 +542,15 @@ def test_custom_rules_are_kept(function, calls):
     ],
 )
 def test_while_loops_and_casts(shape, function, calls):
-    (w, dense), x = jax_pair(*shape), normal(3, IN)
+    w, dense = jax_pair(*shape)
+    x = normal(3, IN)
     same(jit(implicit(function))(x, w), jit(function)(x, dense))
     assert set(calls) == {shape}
 
 
 def test_transformations_outside_see_a_pytree(calls):
-    (ws, dense), x = jax_pair(*STACK), normal(3, IN)
+    ws, dense = jax_pair(*STACK)
+    x = normal(3, IN)
 
     def run(x, ws):
         return jax.vmap(implicit(layer))(x, ws), lax.scan(lambda x, w: (implicit(layer)(x, w), None), x, ws)
@@ -544,7 +560,8 @@ def test_transformations_outside_see_a_pytree(calls):
 
 
 def test_other_jax_operations_materialize(calls):
-    (w, dense), x = jax_pair(), normal(3, IN)
+    w, dense = jax_pair()
+    x = normal(3, IN)
 
     def function(x, w):
         rows = lax.scan(lambda total, row: (total + row, None), x[0], w)[0]
@@ -556,7 +573,8 @@ def test_other_jax_operations_materialize(calls):
 
 
 def test_an_unmodified_nnx_layer(calls):
-    (w, dense), x = jax_pair(), normal(3, IN)
+    w, dense = jax_pair()
+    x = normal(3, IN)
     ones = nnx.initializers.ones
     model = nnx.Linear(IN, OUT, kernel_init=ones, bias_init=ones, rngs=nnx.Rngs(0))
     model.kernel = nnx.Param(w.T)
@@ -567,8 +585,11 @@ def test_an_unmodified_nnx_layer(calls):
 
 
 def test_arguments_and_results_need_not_be_arrays():
-    array, x, token = LowRank(*factors(np.asarray)), normal(3, IN), object()
-    w, dense = stand_in(LowRank(*factors(jax.device_put))), array.materialize()
+    array = LowRank(*factors(np.asarray))
+    x = normal(3, IN)
+    token = object()
+    w = stand_in(LowRank(*factors(jax.device_put)))
+    dense = array.materialize()
 
     @implicit
     def function(weights, count, *, function):
@@ -590,13 +611,14 @@ def test_use_outside_implicit_is_explained(use):
 
 @pytest.mark.parametrize("function", [loss, lambda x, w: (x * w[0]).sum() + loss(x, lax.stop_gradient(w))])
 def test_a_users_type_trains_in_jax(function):
-    array, x = LowRank(*factors(jax.device_put)), normal(3, IN)
+    array = LowRank(*factors(jax.device_put))
+    x = normal(3, IN)
     got = jit(jax.grad(implicit(function), 1))(x, stand_in(array)).array
     wanted = jit(jax.grad(lambda *arrays: function(x, LowRank(*arrays).materialize()), (0, 1)))
     same((got.up, got.down), wanted(array.up, array.down))
 
 
-def test_a_users_product_needs_no_dense_array_in_jax():
+def test_a_users_matmul_needs_no_dense_array_in_jax():
     program = jax.make_jaxpr(implicit(layer))(normal(3, IN), stand_in(LowRank(*factors(jax.device_put))))
     assert "f32[3,2]" in str(program)
     assert f"f32[{OUT},{IN}]" not in str(program)
@@ -606,7 +628,9 @@ def test_a_users_product_needs_no_dense_array_in_jax():
     ("convert", "transform"), [(torch.tensor, lambda f: f), (jax.device_put, lambda f: jit(implicit(f)))]
 )
 def test_a_users_type_can_hold_others(convert, transform):
-    (weight, dense), update, x = quantized(convert, OUT, IN), LowRank(*factors(convert)), convert(normal(3, IN))
+    weight, dense = quantized(convert, OUT, IN)
+    update = LowRank(*factors(convert))
+    x = convert(normal(3, IN))
     w = stand_in(Sum((weight, update), (OUT, IN), x.dtype))
     wanted = normal(3, IN) @ (np.asarray(dense) + LowRank(*factors(np.asarray)).materialize()).T
     assert_close(transform(lambda x, w: x @ w.T)(x, w), wanted, 1e-5)
@@ -615,7 +639,8 @@ def test_a_users_type_can_hold_others(convert, transform):
 def test_a_table_of_scales_follows_its_codes(calls):
     w, dense = torch_pair(quantizer="nf4-dq")
     same(with_gradient(F.linear, copy.deepcopy(w).clone()), with_gradient(F.linear, dense))
-    (ws, dense), x = jax_pair(*STACK, quantizer="nf4-dq"), normal(3, IN)
+    ws, dense = jax_pair(*STACK, quantizer="nf4-dq")
+    x = normal(3, IN)
     run = jit(implicit(lambda x, ws: scanned(layer(x, ws[2]), ws[:2])))
     same(run(x, ws), run(x, dense))
     assert calls == [MATRIX, SQUARE, SQUARE]

@@ -79,7 +79,8 @@ class Record:
 
 @each_array
 def test_casts_change_floats_but_no_quantized_array_and_no_angle(array):
-    pair, quantized = namedtuple("pair", "x ids")(array(X), array(np.arange(3))), mw.quantize(array(W), "nf4")
+    pair = namedtuple("pair", "x ids")(array(X), array(np.arange(3)))
+    quantized = mw.quantize(array(W), "nf4")
     tree = {"a": [pair, Record(array(X)), "text", None], "w": quantized, "rotary": {"inv_freq": array(X)}}
     cast = Policy.parse("c=f16,o=f32").cast_to_compute(tree)
     assert [dtype_name(x) for x in (cast["a"][0].x, cast["a"][1].x)] == ["float16"] * 2
@@ -117,14 +118,18 @@ def test_a_loss_scale_in_compiled_code(framework, compiled):
 def test_a_torch_loop_equals_one_with_torchs_own_scaler():
     ours, theirs = (Layer("torch", W, precision={"name": "16-mixed"}).model for _ in range(2))
     optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in (ours, theirs)]
-    scale, scaler = LossScale.dynamic(2**24, interval=2), torch.amp.GradScaler(DEVICE, 2.0**24, growth_interval=2)
+    scale = LossScale.dynamic(2**24, interval=2)
+    scaler = torch.amp.GradScaler(DEVICE, 2.0**24, growth_interval=2)
     for _ in range(16):
         scale.scale(ours(ARRAYS["torch"](X)).float().square().mean()).backward()
         if finite := all_finite(scale.unscale(ours)):
             optimizers[0].step()
         scale = scale.adjust(finite)
         scaler.scale(theirs(ARRAYS["torch"](X)).float().square().mean()).backward()
-        scaler.step(optimizers[1]), scaler.update(), ours.zero_grad(), theirs.zero_grad()
+        scaler.step(optimizers[1])
+        scaler.update()
+        ours.zero_grad()
+        theirs.zero_grad()
         assert float(scale.value) == scaler.get_scale()
     assert 0 < scale.skipped < 16
     assert torch.equal(ours[0].weight, theirs[0].weight)
@@ -143,7 +148,7 @@ def test_bad_keys_are_refused(precision, message):
         mw.Plan(precision=precision)
 
 
-def test_products_that_a_model_writes_out_are_in_full_f32_too():
+def test_matmuls_that_a_model_writes_out_are_in_full_f32_too():
     class Own(nnx.Linear):
         def __call__(self, x):
             return super().__call__(x) @ x.T

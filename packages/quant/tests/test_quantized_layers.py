@@ -45,7 +45,8 @@ def described(model):
     "make", [torch_mlp, lambda: nn.Linear(70, 3), lambda: nn.TransformerEncoderLayer(70, 2, 64, 0.0)]
 )
 def test_a_torch_model_computes_with_its_dequantized_weights(make):
-    model, x = make(), torch.randn(4, 70)
+    model = make()
+    x = torch.randn(4, 70)
     dense = copy.deepcopy(model)
     for layer in dense.modules():
         if isinstance(layer, nn.Linear):
@@ -54,11 +55,12 @@ def test_a_torch_model_computes_with_its_dequantized_weights(make):
 
 
 def test_an_nnx_model_computes_with_its_dequantized_weights():
-    dense, x = nnx_mlp(), jax.random.normal(jax.random.key(0), (4, 70))
+    dense = nnx_mlp()
+    x = jax.random.normal(jax.random.key(0), (4, 70))
     for layer in (dense.layers[0], dense.layers[2]):
         layer.kernel[...] = mw.quantize(layer.kernel[...].T, "nf4").dequantize().T
     model = mw.prepare(nnx_mlp(), nf4())
-    with jax.default_matmul_precision("highest"):  # A GPU would take the oracle's products in TF32.
+    with jax.default_matmul_precision("highest"):  # A GPU would take the oracle's matmuls in TF32.
         wanted = dense(x)
     assert_close(nnx.jit(lambda model: model(x))(model), wanted, 1e-6)
     assert len(jax.tree.leaves(nnx.grad(lambda model: model(x).sum())(model))) == 3  # The bias, and the norm's two.
@@ -113,7 +115,7 @@ def test_bf16_mixed_keeps_f32_only_for_what_trains_or_is_small():
     )
 
 
-def test_32_true_takes_full_f32_products():
+def test_32_true_takes_full_f32_matmuls():
     plan = mw.Plan(precision={"name": "32-true"})
     with torch.autocast("cpu", torch.bfloat16):
         assert mw.prepare(torch_mlp().bfloat16(), plan)(torch.ones(70)).dtype == torch.float32

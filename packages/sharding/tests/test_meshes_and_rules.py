@@ -145,7 +145,8 @@ def test_inherit_and_unsharded_differ():
 
 
 def test_the_mode_is_given_or_follows_from_a_length_of_1():
-    axes, names = LogicalAxes(decode={"heads": ["sp", "tp"]}), ("batch", "length", "heads")
+    axes = LogicalAxes(decode={"heads": ["sp", "tp"]})
+    names = ("batch", "length", "heads")
     assert axes.fit(names, (4, 6, 4), SIZES) == (("dp", "fsdp"), ("sp",), ("tp",))
     assert axes.fit(names, (4, 1, 4), SIZES) == (("dp", "fsdp"), (), ("sp", "tp"))
     assert axes.fit(names, (3, 6, 4), SIZES, "decode") == ((), (), ("sp", "tp"))

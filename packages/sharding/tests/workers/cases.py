@@ -27,7 +27,8 @@ def refused(words):
 
 def attention_inputs(arguments):
     """q, k and v with grouped heads, and the weights of the output in a loss."""
-    length, rng = arguments.get("segment_ids", SEGMENTS).shape[1], np.random.default_rng(0)
+    length = arguments.get("segment_ids", SEGMENTS).shape[1]
+    rng = np.random.default_rng(0)
     return [rng.standard_normal((2, length, heads, 8), np.float32) for heads in (4, 2, 2, 4)]
 
 

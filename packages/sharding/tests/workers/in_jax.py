@@ -24,11 +24,10 @@ cross_entropy = optax.softmax_cross_entropy_with_integer_labels
 class Net(nnx.Module):
     def __init__(self, seed):
         rngs = nnx.Rngs(seed)
-        self.embed, self.norm = nnx.Embed(67, 12, rngs=rngs), nnx.BatchNorm(12, rngs=rngs)
-        self.up, self.down = (
-            nnx.Linear(12, 24, rngs=rngs),
-            nnx.Linear(24, 12, bias_init=nnx.initializers.ones, rngs=rngs),
-        )
+        self.embed = nnx.Embed(67, 12, rngs=rngs)
+        self.norm = nnx.BatchNorm(12, rngs=rngs)
+        self.up = nnx.Linear(12, 24, rngs=rngs)
+        self.down = nnx.Linear(24, 12, bias_init=nnx.initializers.ones, rngs=rngs)
         self.shift = nnx.Variable(jax.random.normal(rngs.params(), (12,)))
         self.scale = nnx.Param(jnp.float32(0.3))
 
@@ -48,7 +47,8 @@ def part(x):
 
 def check_loop(plan):
     with mw.start(plan) as run:
-        dense, model = Net(0), mw.prepare(Net(RANK), plan)
+        dense = Net(0)
+        model = mw.prepare(Net(RANK), plan)
         adam = optax.adam(0.01, eps=1e-3)
         optimizer = nnx.Optimizer(model, adam, wrt=nnx.Param)
         plain = nnx.Optimizer(dense, optax.chain(optax.clip_by_global_norm(0.01), adam), wrt=nnx.Param)
@@ -96,33 +96,35 @@ def case_zero_shards_a_stock_optimizer():
 def case_refusals():
     with refused("mesh.tp = 4 would cross the slow links"):
         mw.start(mw.Plan(framework="jax", mesh="tp:4", sharding={"process_is_granule": True}))
-    with mw.start(plan := mw.Plan(framework="jax", sharding={"offload": True})), refused("only in PyTorch"):
+    plan = mw.Plan(framework="jax", sharding={"offload": True})
+    with mw.start(plan), refused("only in PyTorch"):
         mw.prepare(Net(0), plan)
     with mw.start(mw.Plan(framework="jax", mesh="sp:4")) as run, refused("mesh.sp = 4 does not divide"):
         run.shard_batch(np.zeros((2, 10)))
 
 
 def case_linen_parameters():
-    network, x = linen.Sequential([linen.Dense(24), linen.relu, linen.Dense(7)]), np.float32(BATCHES[0][0])
+    network = linen.Sequential([linen.Dense(24), linen.relu, linen.Dense(7)])
+    x = np.float32(BATCHES[0][0])
     params = network.init(jax.random.key(0), x)
     gradient = jax.jit(jax.grad(lambda params, x: jnp.mean(network.apply(params, x) ** 2)))
     with mw.start(mw.Plan(framework="jax", mesh="fsdp:2,tp:2")) as run:
-        spread = sharding.shard(
+        sharded = sharding.shard(
             params, run.mesh, [(r"layers_0\.kernel", ["fsdp", "mlp"]), ("kernel", "auto"), (".*", [])]
         )
-        assert [part(leaf) for leaf in jax.tree.leaves(spread)] == [(24,), (2, 12), (7,), (12, 7)]
-        assert_same(gradient(spread, run.shard_batch(x)), gradient(params, x))
+        assert [part(leaf) for leaf in jax.tree.leaves(sharded)] == [(24,), (2, 12), (7,), (12, 7)]
+        assert_same(gradient(sharded, run.shard_batch(x)), gradient(params, x))
 
 
 def case_trees_and_constraints():
     tree = {"codes": PATTERNS, "odd": jnp.ones((67, 8)), "key": jax.random.key(1), "net": nnx.state(Net(0))}
     with mw.start(mw.Plan(framework="jax", mesh="sp:2,tp:2", sharding={"decode_axes": {"heads": "sp,tp"}})) as run:
-        spread = sharding.shard(
+        sharded = sharding.shard(
             tree, sharding.Mesh("data:-1"), [(r"^net\.up\.kernel$", [None, "data"]), ("net", []), (".*", ["data"])]
         )
-        assert [part(spread[name]) for name in ("codes", "odd")] == [(64, 512), (67, 2)]
-        assert part(spread["net"]["up"]["kernel"][...]) == (12, 6)
-        back = sharding.gather(spread)
+        assert [part(sharded[name]) for name in ("codes", "odd")] == [(64, 512), (67, 2)]
+        assert part(sharded["net"]["up"]["kernel"][...]) == (12, 6)
+        back = sharding.gather(sharded)
         assert np.array_equal(back["codes"], PATTERNS)
         assert back["key"] == tree["key"]
         laid_out = jax.jit(lambda x: run.constrain(x, "batch", "length", "heads"))
@@ -162,7 +164,8 @@ def case_an_opaque_kernel_sees_one_shard():
         )
 
     kernels = mw.hookimpl(lambda: [Kernel("host", on_host, op="norm", frameworks=("jax",))])
-    x, weight = attention_inputs({})[0][:, :, 0], np.arange(8, dtype=np.float32)
+    x = attention_inputs({})[0][:, :, 0]
+    weight = np.arange(8, dtype=np.float32)
     with (
         installed(SimpleNamespace(MESHWRIGHT_API=1, meshwright_kernels=kernels)),
         mw.start(mw.Plan(framework="jax", mesh="dp:2,sp:2")) as run,

@@ -23,7 +23,9 @@ RANK = int(os.environ["RANK"])
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.norm, self.up, self.down = nn.LayerNorm(10), nn.Linear(10, 24), nn.Linear(24, 10)
+        self.norm = nn.LayerNorm(10)
+        self.up = nn.Linear(10, 24)
+        self.down = nn.Linear(24, 10)
 
     def forward(self, x):
         return x + self.down(self.up(self.norm(x)).relu())
@@ -34,8 +36,10 @@ class Net(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.embed, self.blocks = nn.Embedding(67, 10, padding_idx=40), nn.ModuleList([Block(), Block()])
-        self.head, self.scale = nn.Linear(10, 67, bias=False), nn.Parameter(torch.tensor(0.3))
+        self.embed = nn.Embedding(67, 10, padding_idx=40)
+        self.blocks = nn.ModuleList([Block(), Block()])
+        self.head = nn.Linear(10, 67, bias=False)
+        self.scale = nn.Parameter(torch.tensor(0.3))
         self.head.weight = self.embed.weight
 
     def forward(self, ids):
@@ -45,7 +49,7 @@ class Net(nn.Module):
         return self.scale * self.head(x)
 
 
-def twins(kind):
+def model_pair(kind):
     """One model that is the same everywhere, and one that is so only on rank 0."""
     torch.manual_seed(0)
     dense = kind()
@@ -65,26 +69,29 @@ def gradients(model):
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
-def check_loop(plan, rows=(7, 1, 4), **options):
+def check_loop(plan, batch_sizes=(7, 1, 4), **options):
     """The loop of the manual, with uneven batches and a clip that bites."""
-    dense, model = twins(Net)
-    batches = [torch.randint(67, (2, count, 4), generator=torch.manual_seed(count)) for count in rows]
+    dense, model = model_pair(Net)
+    batches = [torch.randint(67, (2, count, 4), generator=torch.manual_seed(count)) for count in batch_sizes]
     loss = nn.CrossEntropyLoss(reduction="none")
     wanted = []
     optimizer = torch.optim.AdamW(dense.parameters(), 0.01, eps=1e-3)
     for x, y in batches:
-        (mean := loss(dense(x).mT, y).mean()).backward()
+        mean = loss(dense(x).mT, y).mean()
+        mean.backward()
         wanted += [mean.item(), nn.utils.clip_grad_norm_(dense.parameters(), 0.1).item()]
         optimizer.step()
         optimizer.zero_grad()
     with mw.start(plan) as run:
-        model, found = mw.prepare(model, plan), []
+        model = mw.prepare(model, plan)
+        found = []
         with torch.no_grad():
             model(run.shard_batch(batches[0][0]))
         optimizer = torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3, **options)
         for batch in batches:
             x, y = run.shard_batch(tuple(batch))
-            (mean := run.mean(loss(model(x).mT, y))).backward()
+            mean = run.mean(loss(model(x).mT, y))
+            mean.backward()
             found += [mean.item(), run.clip_gradients(model, 0.1).item()]
             optimizer.step()
             optimizer.zero_grad()
@@ -94,11 +101,10 @@ def check_loop(plan, rows=(7, 1, 4), **options):
         return model, optimizer
 
 
-def kept_share(tensors):
-    tensors = [x for x in tensors if x.ndim == 2]
-    return sum((x.to_local() if hasattr(x, "to_local") else x).numel() for x in tensors) / sum(
-        x.numel() for x in tensors
-    )
+def local_fraction(tensors):
+    matrices = [x for x in tensors if x.ndim == 2]
+    shards = [x.to_local() if hasattr(x, "to_local") else x for x in matrices]
+    return sum(x.numel() for x in shards) / sum(x.numel() for x in matrices)
 
 
 def case_dp():
@@ -108,7 +114,7 @@ def case_dp():
 
 def case_fsdp_with_each_kind_of_stock_optimizer():
     for options in ({}, {"foreach": True}, {"fused": True}):
-        assert kept_share(check_loop(mw.Plan(), **options)[0].parameters()) < 0.28
+        assert local_fraction(check_loop(mw.Plan(), **options)[0].parameters()) < 0.28
 
 
 def case_hybrid_fsdp_and_offload():
@@ -119,14 +125,17 @@ def case_hybrid_fsdp_and_offload():
 def case_zero_shards_the_optimizer():
     for zero in (1, 2):
         optimizer = check_loop(mw.Plan(mesh="dp:4", sharding={"zero": zero}))[1]
-        assert kept_share(state["exp_avg"] for state in optimizer.state.values()) < 0.28
+        assert local_fraction(state["exp_avg"] for state in optimizer.state.values()) < 0.28
 
 
 def case_prefetch_is_idle_only_where_nothing_is_gathered():
-    with mw.start(plan := mw.Plan(mesh="dp:4", sharding={"prefetch": 2})), TestCase().assertLogs("meshwright") as logs:
+    plan = mw.Plan(mesh="dp:4", sharding={"prefetch": 2})
+    with mw.start(plan), TestCase().assertLogs("meshwright") as logs:
         mw.prepare(Net(), plan)
-    assert [it.getMessage() for it in logs.records] == ["sharding.prefetch has no effect here, with mesh.fsdp = 1."]
-    with mw.start(plan := plan.replace({"sharding.zero": 2})), TestCase().assertNoLogs("meshwright"):
+    messages = [record.getMessage() for record in logs.records]
+    assert messages == ["sharding.prefetch has no effect here, with mesh.fsdp = 1."]
+    plan = plan.replace({"sharding.zero": 2})
+    with mw.start(plan), TestCase().assertNoLogs("meshwright"):
         mw.prepare(Net(), plan)
 
 
@@ -161,7 +170,8 @@ def case_plans_that_cannot_work_leave_the_model_alone():
         ("fsdp:4", {"zero": 1}, "Set mesh.dp = -1"),
         ("fsdp:4", {"axes": {"mlp": "fsdp"}}, "sharding.axes puts mlp on fsdp"),
     ]:
-        model, plan = Net(), mw.Plan(mesh=mesh, sharding=options)
+        model = Net()
+        plan = mw.Plan(mesh=mesh, sharding=options)
         with mw.start(plan), refused(words):
             mw.prepare(model, plan)
         assert {type(parameter) for parameter in model.parameters()} == {nn.Parameter}
@@ -189,9 +199,10 @@ class Branches(nn.Module):
 def case_unused_parameters_and_accumulation():
     x = torch.randn(4, 5, generator=torch.manual_seed(0), requires_grad=True)
     for mesh in ("dp:4", "fsdp:4", "dp:2,fsdp:2"):
-        dense, model = twins(Branches)
+        dense, model = model_pair(Branches)
         (3 * torch.stack([dense(row, i % 2) for i, row in enumerate(x)]).mean()).backward()
-        with mw.start(plan := mw.Plan(mesh=mesh)) as run:
+        plan = mw.Plan(mesh=mesh)
+        with mw.start(plan) as run:
             model = mw.prepare(model, plan).train(mesh == "dp:4")
             for more in (False, True, False):
                 with run.accumulating(model, more):
@@ -213,7 +224,8 @@ class Quirky(nn.Module):
         super().__init__()
         self.stack = nn.Sequential(nn.Linear(4, 8), nn.ReLU(inplace=True), nn.Linear(8, 8), nn.ReLU(inplace=True))
         self.tables = nn.ModuleList([nn.ModuleDict({"read": nn.Linear(8, 4), "query": nn.Linear(4, 4)})])
-        self.read, self.query = nn.Linear(4, 4), nn.Parameter(torch.randn(4))
+        self.read = nn.Linear(4, 4)
+        self.query = nn.Parameter(torch.randn(4))
         self.phase = nn.Parameter(torch.randn(4, dtype=torch.cfloat))
         self.register_buffer("shift", torch.randn(1).expand(4))
 
@@ -226,10 +238,12 @@ class Quirky(nn.Module):
 def case_quirky_modules_and_loops():
     x = torch.randn(8, 3, 4, generator=torch.manual_seed(0))
     for mesh, options in (("dp:4", {}), ("fsdp:4", {}), ("dp:4", {"zero": 2}), ("fsdp:2,tp:2", {})):
-        dense, model = twins(Quirky)
+        dense, model = model_pair(Quirky)
         start = {name: value.clone() for name, value in dense.state_dict().items()}
-        with mw.start(plan := mw.Plan(mesh=mesh, sharding=options)) as run:
-            model, own = mw.prepare(model, plan), run.shard_batch(Pair(x)).first
+        plan = mw.Plan(mesh=mesh, sharding=options)
+        with mw.start(plan) as run:
+            model = mw.prepare(model, plan)
+            own = run.shard_batch(Pair(x)).first
             with torch.inference_mode():
                 model(own)
             optimizers = [torch.optim.SGD(each.parameters(), 0.3) for each in (model, dense)]
@@ -248,10 +262,12 @@ def case_quirky_modules_and_loops():
 
 
 def case_a_meta_model_is_filled_from_a_state_dict():
-    dense, x = twins(Block)[0], torch.ones(4, 10)
+    dense = model_pair(Block)[0]
+    x = torch.ones(4, 10)
     with torch.device("meta"):
         model = Block()
-    with mw.start(plan := mw.Plan(mesh="fsdp:2,tp:2")) as run:
+    plan = mw.Plan(mesh="fsdp:2,tp:2")
+    with mw.start(plan) as run:
         model = mw.prepare(model, plan).to_empty(device=run.device)
         model.load_state_dict(dense.state_dict())
         run.mean(model(run.shard_batch(x)).square()).backward()
@@ -266,9 +282,11 @@ def case_mistakes_in_the_loop_are_named():
         def forward(self, x):
             return SimpleNamespace(y=super().forward(x))
 
-    with mw.start(plan := mw.Plan()) as run:
+    plan = mw.Plan()
+    with mw.start(plan) as run:
         model = mw.prepare(Block(), plan)
-        model(x := torch.ones(2, 10))
+        x = torch.ones(2, 10)
+        model(x)
         with refused("holds gathered copies"):
             torch.optim.SGD(model.parameters()).step()
         with run.accumulating(model):
@@ -282,8 +300,10 @@ def case_mistakes_in_the_loop_are_named():
 
 
 def case_a_parameter_outside_the_model_must_not_drift_apart():
-    with mw.start(plan := mw.Plan()) as run:
-        model, scale = mw.prepare(Block(), plan), nn.Parameter(torch.ones(()))
+    plan = mw.Plan()
+    with mw.start(plan) as run:
+        model = mw.prepare(Block(), plan)
+        scale = nn.Parameter(torch.ones(()))
         optimizer = torch.optim.SGD([*model.parameters(), scale], 0.1)
         (scale * model(torch.full((2, 10), float(run.rank)))).square().sum().backward()
         with refused("whose gradients differ between the processes"):
@@ -294,17 +314,19 @@ def case_a_parameter_outside_the_model_must_not_drift_apart():
 
 
 def case_dropout_agrees_across_tp():
-    model = twins(lambda: nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.5)))[1]
-    with mw.start(plan := mw.Plan(mesh="tp:4")) as run:
+    model = model_pair(lambda: nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.5)))[1]
+    plan = mw.Plan(mesh="tp:4")
+    with mw.start(plan) as run:
         y = mw.prepare(model, plan)(torch.ones(3, 4)).tolist()
         assert y == run.broadcast(y)
 
 
 def case_synchronised_batch_norm():
-    dense, model = twins(lambda: nn.Sequential(nn.Conv1d(3, 4, 1, bias=False), nn.BatchNorm1d(4), nn.Tanh()))
+    dense, model = model_pair(lambda: nn.Sequential(nn.Conv1d(3, 4, 1, bias=False), nn.BatchNorm1d(4), nn.Tanh()))
     x = torch.randn(7, 3, 5, generator=torch.manual_seed(0)) + 2
     dense(x).exp().mean().backward()
-    with mw.start(plan := mw.Plan(mesh="dp:4", sharding={"sync_batch_norm": True})) as run:
+    plan = mw.Plan(mesh="dp:4", sharding={"sync_batch_norm": True})
+    with mw.start(plan) as run:
         model = mw.prepare(model, plan)
         run.mean(model(run.shard_batch(x)).exp()).backward()
         assert_same(gradients(model), gradients(dense), 1e-4)
@@ -313,10 +335,14 @@ def case_synchronised_batch_norm():
 
 def case_stock_transformer_layers():
     x = torch.randn(4, 6, 8, generator=torch.manual_seed(0))
-    dense, model = twins(lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, 0, batch_first=True), 2))
+    dense, model = model_pair(
+        lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, 0, batch_first=True), 2)
+    )
     (dense(x) * x).mean().backward()
-    with mw.start(plan := mw.Plan(mesh="fsdp:2,tp:2")) as run:
-        model, x = mw.prepare(model, plan), run.shard_batch(x)
+    plan = mw.Plan(mesh="fsdp:2,tp:2")
+    with mw.start(plan) as run:
+        model = mw.prepare(model, plan)
+        x = run.shard_batch(x)
         run.mean(model(x) * x).backward()
         assert_same(gradients(model), gradients(dense), 1e-4)
 
@@ -352,7 +378,8 @@ def case_the_causal_ring_is_balanced():
 
 
 def case_sp_refuses_what_it_would_get_wrong():
-    with mw.start(plan := mw.Plan(mesh="sp:4")) as run:
+    plan = mw.Plan(mesh="sp:4")
+    with mw.start(plan) as run:
         with refused("mesh.sp = 4 does not divide the length of ids, 10. Use 1, 2, 5 or 10, or a length of 8 or 12."):
             run.shard_batch({"ids": np.zeros((2, 10))})
         with refused("never called meshwright.ops.attention"):
@@ -370,12 +397,12 @@ def case_trees():
     }
     with mw.start(mw.Plan()):
         mesh = sharding.Mesh("data:-1,model:2")
-        spread = sharding.shard(tree, mesh, [(r"layers\.0\.w", [["data", "model"]]), (".*", "auto")])
-        assert spread["codes"].to_local().shape == (128, 256)
-        assert spread["codes"].to_local().untyped_storage().nbytes() == 2**15
-        assert len(spread["layers"][0]["w"].to_local()) == (16 if RANK == 3 else 17)
-        assert sharding.constrain(spread["codes"], mesh, None, "model").to_local().shape == (256, 256)
-        back = sharding.gather(spread)
+        sharded = sharding.shard(tree, mesh, [(r"layers\.0\.w", [["data", "model"]]), (".*", "auto")])
+        assert sharded["codes"].to_local().shape == (128, 256)
+        assert sharded["codes"].to_local().untyped_storage().nbytes() == 2**15
+        assert len(sharded["layers"][0]["w"].to_local()) == (16 if RANK == 3 else 17)
+        assert sharding.constrain(sharded["codes"], mesh, None, "model").to_local().shape == (256, 256)
+        back = sharding.gather(sharded)
     assert back.pop("name") == tree.pop("name")
     torch.testing.assert_close(back, tree, rtol=0, atol=0)
 
