@@ -141,8 +141,9 @@ def emulated_matmul(a: Rounded, b: Rounded, dense_matmul: Callable[[Array, Array
 
 def rescale(unscaled: Array, a: Rounded, b: Rounded) -> Array:
     """a @ b.T, from the matmul of their codes."""
+    unscaled = widen(unscaled)
     column_scales = b.scales.T if b.scales.ndim else b.scales
-    return widen(unscaled) * (a.scales * column_scales)
+    return unscaled * (a.scales * column_scales)
 
 
 def with_block_size(layout: LinearLayout, size: int) -> LinearLayout:
