@@ -1,4 +1,4 @@
-"""The commands' setting of glibc, seen in the page faults of a fresh process."""
+"""The commands' tuning of glibc's malloc, seen in the page faults of a new process."""
 
 import os
 import platform
@@ -22,9 +22,8 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
 
 def faults(mode, **variables):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")} | variables
-    return int(
-        subprocess.run([sys.executable, "-c", CODE, mode], env=environment, capture_output=True, check=True).stdout
-    )
+    process = subprocess.run([sys.executable, "-c", CODE, mode], env=environment, capture_output=True, check=True)
+    return int(process.stdout)
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc has these settings")

@@ -16,7 +16,7 @@ def test_a_qlora_step_passes_the_transfer_guard(tmp_path):
     engine = Engine.create(pretrained.load(), pretrained.plan)
     ids = np.random.default_rng(0).integers(4, tiny.VOCAB, (2, 32), np.int32)
     batch = Batch(ids, ids, np.ones_like(ids))
-    first, _ = engine.step(batch, 0.001)
+    first_loss, _ = engine.step(batch, 0.001)
     with jax.transfer_guard("disallow"):
-        second, _ = engine.step(batch, 0.001)
-    assert second < first
+        second_loss, _ = engine.step(batch, 0.001)
+    assert second_loss < first_loss

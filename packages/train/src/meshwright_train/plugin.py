@@ -1,4 +1,4 @@
-"""What this package registers."""
+"""The optimizers, schedules, extensions, plan sections and commands that this package registers."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,7 @@ from meshwright.descriptions import Choice, Command, Section
 
 MESHWRIGHT_API = 1
 
-# By their names in a plan: where each is, and the optional modules that it needs.
+# By name in a plan: the class, inside `extensions`, and the optional modules that it needs.
 _EXTENSIONS: dict[str, tuple[str, tuple[str, ...]]] = {
     "accumulate": ("accumulators:Accumulate", ()),
     "early_stopping": ("stopping:EarlyStopping", ()),
@@ -31,24 +31,44 @@ _EXTENSIONS: dict[str, tuple[str, tuple[str, ...]]] = {
     "wandb": ("trackers:WandB", ("wandb",)),
 }
 
+# By name: the click command, inside this package, and its line in `meshwright --help`.
+_COMMANDS = {
+    "train": ("finetune.commands.train:train", "Fine-tune a Hugging Face model: SFT, LoRA, QLoRA."),
+    "eval": ("finetune.commands.evaluate:evaluate", "Measure a model's loss and perplexity on a file."),
+    "generate": ("finetune.commands.generate:generate", "Generate a model's answers to prompts."),
+    "data": ("finetune.commands.data:data", "Show the tokenized examples and their loss mask."),
+    "plan": ("finetune.commands.plan:plan_command", "Estimate memory, and what fits on which devices."),
+    "doctor": ("finetune.doctor:doctor", "Check that this machine can train."),
+    "export": ("finetune.commands.export:export", "Export a run as a merged model, an adapter or ONNX."),
+    "quantize": ("finetune.commands.quantize:quantize", "Write a quantized model."),
+    "bench formats": ("bench.formats:formats", "compare the weight formats."),
+    "bench context": ("bench.context:context", "measure memory on long sequences."),
+    "bench generate": ("bench.generate:generate", "time decoding in NF4."),
+    "bench data": ("bench.data:data", "time tokenizing as a file grows."),
+    "bench loop": ("bench.loop:loop", "time the manager beside its baselines."),
+    "bench fsdp": ("bench.fsdp:fsdp", "time FSDP beside fully_shard by hand."),
+    "bench random-model": ("bench.random_model:random_model", "write a model of random weights to time."),
+    "bench finetune": ("bench:finetune", "time QLoRA beside transformers + peft."),
+}
+
 
 @hookimpl
 def meshwright_optimizers() -> Iterator[Choice]:
-    for kind in ("AdamW", "Adafactor", "Lion", "Muon", "RMSProp", "SGD"):
-        yield Choice(kind.lower(), f"meshwright_train.optimizers:{kind}")
+    for class_name in ("AdamW", "Adafactor", "Lion", "Muon", "RMSProp", "SGD"):
+        yield Choice(class_name.lower(), f"meshwright_train.optimizers:{class_name}")
 
 
 @hookimpl
 def meshwright_schedules() -> Iterator[Choice]:
-    for kind in ("Constant", "Linear", "Cosine", "Custom"):
-        yield Choice(kind.lower(), f"meshwright_train.schedules:{kind}")
+    for class_name in ("Constant", "Linear", "Cosine", "Custom"):
+        yield Choice(class_name.lower(), f"meshwright_train.schedules:{class_name}")
     yield Choice("wsd", "meshwright_train.schedules:WarmupStableDecay")
 
 
 @hookimpl
 def meshwright_extensions() -> Iterator[Choice]:
-    for name, (home, requires) in _EXTENSIONS.items():
-        yield Choice(name, f"meshwright_train.extensions.{home}", requires=requires)
+    for name, (target, requires) in _EXTENSIONS.items():
+        yield Choice(name, f"meshwright_train.extensions.{target}", requires=requires)
 
 
 @hookimpl
@@ -61,32 +81,5 @@ def meshwright_sections() -> Iterator[Section]:
 
 @hookimpl
 def meshwright_commands() -> Iterator[Command]:
-    yield Command("train", "meshwright_train.finetune.commands.train:train", summary="Fine-tune a Hugging Face model.")
-    yield Command(
-        "eval", "meshwright_train.finetune.commands.evaluate:evaluate", summary="Measure a model's loss on a file."
-    )
-    yield Command(
-        "generate", "meshwright_train.finetune.commands.generate:generate", summary="Print a model's answers."
-    )
-    yield Command(
-        "data", "meshwright_train.finetune.commands.data:data", summary="Show the rows that would be trained."
-    )
-    yield Command(
-        "plan", "meshwright_train.finetune.commands.plan:plan_command", summary="Say what fits on which devices."
-    )
-    yield Command("doctor", "meshwright_train.finetune.doctor:doctor", summary="Check that this machine can train.")
-    yield Command(
-        "export", "meshwright_train.finetune.commands.export:export", summary="Write a run or a step as a plain model."
-    )
-    yield Command(
-        "quantize", "meshwright_train.finetune.commands.quantize:quantize", summary="Write a quantized model."
-    )
-    yield Command("bench formats", "meshwright_train.bench.formats:formats", summary="compare the weight formats.")
-    yield Command("bench context", "meshwright_train.bench.context:context", summary="measure memory on long rows.")
-    yield Command("bench generate", "meshwright_train.bench.generate:generate", summary="time decoding in NF4.")
-    yield Command("bench data", "meshwright_train.bench.data:data", summary="time tokenizing as a file grows.")
-    yield Command("bench loop", "meshwright_train.bench.loop:loop", summary="time the manager beside its peers.")
-    yield Command("bench fsdp", "meshwright_train.bench.fsdp:fsdp", summary="time FSDP beside fully_shard by hand.")
-    summary = "write a model of random weights to time."
-    yield Command("bench random-model", "meshwright_train.bench.random_model:random_model", summary=summary)
-    yield Command("bench finetune", "meshwright_train.bench:finetune", summary="time QLoRA beside the usual stack.")
+    for name, (target, summary) in _COMMANDS.items():
+        yield Command(name, f"meshwright_train.{target}", summary=summary)

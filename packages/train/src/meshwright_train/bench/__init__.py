@@ -1,10 +1,13 @@
-"""`meshwright bench finetune`: the QLoRA step, ours and the usual stack's, each in a fresh process."""
+"""`meshwright bench finetune`: the speed and memory of a QLoRA step, beside transformers + peft + bitsandbytes.
+
+A *variant* is what one line of a benchmark's report measures: Meshwright on one framework, or a baseline.
+"""
 
 import json
 import os
 import statistics
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 from rich.console import Console
@@ -12,34 +15,42 @@ from rich.table import Table
 
 from meshwright import UsageError
 from meshwright.cli.plan_flags import json_flag
-from meshwright_train.bench.flags import frameworks_flag, model_flag, profile_flag, together_flag, turns_flag
-from meshwright_train.bench.needs import require_peers
-from meshwright_train.bench.processes import circumstances, race, set_up
-from meshwright_train.bench.profiles import as_text
+from meshwright_train.bench.flags import frameworks_flag, load_together_flag, model_flag, profile_flag, take_turns_flag
+from meshwright_train.bench.needs import format_versions, require_baselines
+from meshwright_train.bench.processes import BASELINE, Config, prepared_config, report_header, run_variants
+from meshwright_train.bench.profiles import format_profile
 
-_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**34)}
+_TUNED_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 _TUNED_ON_A_CPU: dict[str, dict[str, Any]] = {
-    "allocator tuned": {"environment": _ALLOCATOR},
-    "that and torch.compile": {"environment": _ALLOCATOR, "compile": True},
+    "allocator tuned": {"environment": _TUNED_MALLOC},
+    "that and torch.compile": {"environment": _TUNED_MALLOC, "compile": True},
 }
 _TUNED_ON_A_GPU: dict[str, dict[str, Any]] = {
     "with Liger": {"liger": True},
     "with Liger's loss and torch.compile": {"liger": True, "compile": True},
 }
-# What each is called, its peer, and its settings.
-_METHODS = {
-    "qlora": ("NF4, LoRA rank 16", "transformers + peft + bitsandbytes", {"nf4": True, "lora": True}),
-    "lora": ("LoRA rank 16", "transformers + peft", {"nf4": False, "lora": True}),
-    "full": ("all weights", "transformers", {"nf4": False, "lora": False}),
-}
+
+
+class _Method(NamedTuple):
+    """A way to train, and the name of its baseline."""
+
+    name: str
+    baseline: str
+    nf4: bool
+    lora: bool
+
+
+_QLORA = _Method("NF4, LoRA rank 16", "transformers + peft + bitsandbytes", nf4=True, lora=True)
+_LORA = _Method("LoRA rank 16", "transformers + peft", nf4=False, lora=True)
+_FULL = _Method("all weights", "transformers", nf4=False, lora=False)
 
 
 @click.command()
 @model_flag
 @click.option("--data", type=Path, metavar="FILE", help="Plain text to train on. Default: Python's own help texts.")
 @frameworks_flag
-@click.option("--rows", type=click.IntRange(1), default=2, show_default=True, help="Rows in a step.")
-@click.option("--seq-len", type=click.IntRange(2), default=512, show_default=True, help="Tokens in a row.")
+@click.option("--rows", type=click.IntRange(1), default=2, show_default=True, help="The batch size, in sequences.")
+@click.option("--seq-len", type=click.IntRange(2), default=512, show_default=True, help="The sequence length.")
 @click.option("--steps", type=click.IntRange(1), default=8, show_default=True, help="Steps timed, after the first.")
 @click.option(
     "--in-a-row",
@@ -48,22 +59,22 @@ _METHODS = {
     show_default=True,
     help="Time so many steps in the place of each one, with no wait between them, as a run on a GPU takes them.",
 )
-@click.option("--packed", is_flag=True, help="Make each row four documents of random lengths.")
-@click.option("--remat", is_flag=True, help="Recompute each block in the backward pass, in every contender.")
-@click.option("--lora", is_flag=True, help="Train the adapter on unquantized weights.")
-@click.option("--full", is_flag=True, help="Train all weights, unquantized.")
+@click.option("--packed", is_flag=True, help="Pack four documents of random lengths into each sequence.")
+@click.option("--remat", is_flag=True, help="Use gradient checkpointing, in the baselines too.")
+@click.option("--lora", is_flag=True, help="Train the LoRA adapter on unquantized weights.")
+@click.option("--full", is_flag=True, help="Full fine-tuning: train all weights, unquantized.")
 @click.option(
     "--tuned",
     is_flag=True,
-    help="Also run the peer tuned, and compiled too: with Liger on a GPU, and glibc's allocator set on a CPU.",
+    help="Also run the baseline tuned, and compiled too: with Liger on a GPU, and glibc's allocator set on a CPU.",
 )
 @click.option(
     "--unsloth",
     type=click.Path(exists=True, file_okay=False, resolve_path=True),
     help="On a GPU, also run Unsloth, which needs an older transformers: `pip install --target DIRECTORY unsloth`.",
 )
-@turns_flag
-@together_flag
+@take_turns_flag
+@load_together_flag
 @profile_flag
 @json_flag
 def finetune(
@@ -86,57 +97,103 @@ def finetune(
         raise UsageError("--lora and --full are two ways to train. Give one.")
     if unsloth and full:
         raise UsageError("--unsloth is timed with adapters only. Remove it, or --full.")
-    require_peers("torch", "peft", "bitsandbytes")
-    method, peer, weights = _METHODS["full" if full else "lora" if lora else "qlora"]
-    # A virtual machine gives idle memory back to its host, and so does a contender on a GPU. That makes the first step
+    require_baselines("torch", "peft", "bitsandbytes")
+    if full:
+        method = _FULL
+    elif lora:
+        method = _LORA
+    else:
+        method = _QLORA
+    # A virtual machine gives idle memory back to its host, and so does a variant on a GPU. That makes the first step
     # after a wait slower.
-    untimed = int(take_turns)
-    settings |= {"steps": 1 + steps * (untimed + in_a_row), "untimed_in_a_turn": untimed, "timed_in_a_turn": in_a_row}
-    results = []
-    with set_up(model, frameworks, data=data and str(data), **weights, **settings) as work:
-        uses_liger = tuned and work["has_gpu"]
-        if uses_liger:
-            require_peers("liger_kernel")
-        contenders = {peer: work | {"role": "peer"}}
-        if tuned:
-            for name, tuning in (_TUNED_ON_A_GPU if work["has_gpu"] else _TUNED_ON_A_CPU).items():
-                contenders[f"  {name}"] = contenders[peer] | tuning
-        if unsloth:
-            contenders["Unsloth"] = _with_unsloth(contenders[peer], unsloth)
-        contenders |= {f"meshwright, {name}": work | {"role": name} for name in frameworks}
-        for label, found in race(contenders, take_turns, load_together).items():
-            rate = work["rows"] * work["seq_len"] / statistics.median(found["seconds"][1:])
-            share = rate * work["flops_per_token"] / work["product_rate"]
-            results.append({"name": label, "tokens_per_second": rate, "share_of_product_rate": share, **found})
-    for result in results:
-        result["speed_ratio"] = result["tokens_per_second"] / results[0]["tokens_per_second"]
-        result["memory_ratio"] = result["peak_bytes"] / results[0]["peak_bytes"]
-    report = circumstances(work, "peft", "bitsandbytes", *(["liger-kernel"] if uses_liger else []))
-    report |= {key: work[key] for key in ("rows", "seq_len", "packed", "remat", "flops_per_token", "product_rate")}
-    report |= {"method": method, "results": results}
+    untimed = 1 if take_turns else 0
+    settings |= {
+        "data": None if data is None else str(data),
+        "nf4": method.nf4,
+        "lora": method.lora,
+        "steps": 1 + steps * (untimed + in_a_row),
+        "untimed_in_a_turn": untimed,
+        "timed_in_a_turn": in_a_row,
+    }
+    libraries = ["peft", "bitsandbytes"]
+    with prepared_config(model, frameworks, **settings) as config:
+        if tuned and config["has_gpu"]:
+            require_baselines("liger_kernel")
+            libraries.append("liger-kernel")
+        variants = _variants(config, method.baseline, tuned, unsloth)
+        measurements = run_variants(variants, take_turns, load_together)
+
+    report = report_header(config, *libraries)
+    report |= {key: config[key] for key in ("rows", "seq_len", "packed", "remat", "flops_per_token", "product_rate")}
+    report |= {"method": method.name, "results": _results(measurements, config)}
     if as_json:
         click.echo(json.dumps(report, indent=2))
     else:
         _print(report)
 
 
-def _with_unsloth(peer: dict[str, Any], folder: str) -> dict[str, Any]:
-    if not peer["has_gpu"]:
+def _variants(config: Config, baseline_name: str, tuned: bool, unsloth: str | None) -> dict[str, Config]:
+    """By name. The first is the baseline to which all ratios refer."""
+    baseline = config | {"role": BASELINE}
+    variants = {baseline_name: baseline}
+    if tuned:
+        tunings = _TUNED_ON_A_GPU if config["has_gpu"] else _TUNED_ON_A_CPU
+        variants |= {f"  {name}": baseline | tuning for name, tuning in tunings.items()}
+    if unsloth:
+        variants["Unsloth"] = _with_unsloth(baseline, unsloth)
+    return variants | {f"meshwright, {framework}": config | {"role": framework} for framework in config["frameworks"]}
+
+
+def _with_unsloth(baseline: Config, folder: str) -> Config:
+    if not baseline["has_gpu"]:
         raise UsageError("Unsloth needs a GPU, and PyTorch finds none here. Remove --unsloth.")
     environment = {
         "PYTHONPATH": os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")])),
         "UNSLOTH_DISABLE_STATISTICS": "1",
-        "UNSLOTH_COMPILE_LOCATION": f"{peer['scratch']}/unsloth",
+        "UNSLOTH_COMPILE_LOCATION": f"{baseline['scratch']}/unsloth",
     }
-    return peer | {"unsloth": True, "environment": environment}
+    return baseline | {"unsloth": True, "environment": environment}
+
+
+def _results(measurements: dict[str, dict[str, Any]], config: Config) -> list[dict[str, Any]]:
+    """Each variant's measurement, with its throughput and its ratios to the first."""
+    results = []
+    for name, measurement in measurements.items():
+        step_seconds = statistics.median(measurement["seconds"][1:])  # The first step compiles and warms up.
+        throughput = config["rows"] * config["seq_len"] / step_seconds
+        utilisation = throughput * config["flops_per_token"] / config["product_rate"]
+        results.append(
+            {"name": name, "tokens_per_second": throughput, "share_of_product_rate": utilisation, **measurement}
+        )
+    baseline = results[0]
+    for result in results:
+        result["speed_ratio"] = result["tokens_per_second"] / baseline["tokens_per_second"]
+        result["memory_ratio"] = result["peak_bytes"] / baseline["peak_bytes"]
+    return results
 
 
 def _print(report: dict[str, Any]) -> None:
+    console = Console(highlight=False, markup=False, width=120)
+    batch = f"{report['rows']} {'packed rows' if report['packed'] else 'rows'} of {report['seq_len']} tokens"
+    remat = ", recomputed" if report["remat"] else ""
+    console.print(f"{report['model']}, {report['method']}, {report['dtype']}, {batch}{remat}")
+    console.print(
+        f"{report['hardware']}: matrix products at {report['product_rate'] / 1e9:,.0f} GFLOP/s, "
+        f"and a token needs {report['flops_per_token'] / 1e9:.2f} GFLOP"
+    )
+    console.print(format_versions(report["versions"]), end="\n\n")
+    console.print(_table(report["results"]))
+    for result in report["results"]:
+        if "kernels" in result:
+            console.print(f"\nA step of {result['name'].strip()}:\n{format_profile(result['kernels'])}")
+
+
+def _table(results: list[dict[str, Any]]) -> Table:
     table = Table(box=None, pad_edge=False)
     table.add_column("", no_wrap=True)
     for heading in ("tokens/s", "x peer", "first step", "peak MB", "x peer", "of rate", "first loss", "last loss"):
         table.add_column(heading, justify="right")
-    for result in report["results"]:
+    for result in results:
         table.add_row(
             result["name"],
             f"{result['tokens_per_second']:,.0f}",
@@ -145,19 +202,7 @@ def _print(report: dict[str, Any]) -> None:
             f"{result['peak_bytes'] / 1e6:,.0f}",
             f"{result['memory_ratio']:.2f}",
             f"{result['share_of_product_rate']:.0%}",
-            *(f"{result['losses'][at]:.3f}" for at in (0, -1)),
+            f"{result['losses'][0]:.3f}",
+            f"{result['losses'][-1]:.3f}",
         )
-    console = Console(highlight=False, markup=False, width=120)
-    rows = f"{report['rows']} {'packed rows' if report['packed'] else 'rows'} of {report['seq_len']} tokens"
-    console.print(
-        f"{report['model']}, {report['method']}, {report['dtype']}, {rows}{', recomputed' if report['remat'] else ''}"
-    )
-    console.print(
-        f"{report['hardware']}: matrix products at {report['product_rate'] / 1e9:,.0f} GFLOP/s, "
-        f"and a token needs {report['flops_per_token'] / 1e9:.2f} GFLOP"
-    )
-    console.print(", ".join(f"{name} {number}" for name, number in report["versions"].items()), end="\n\n")
-    console.print(table)
-    for result in report["results"]:
-        if "kernels" in result:
-            console.print(f"\nA step of {result['name'].strip()}:\n{as_text(result['kernels'])}")
+    return table

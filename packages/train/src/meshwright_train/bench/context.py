@@ -1,4 +1,4 @@
-"""`meshwright bench context`: the memory of a LoRA step as rows grow, each in a fresh process."""
+"""`meshwright bench context`: the peak memory of a LoRA step as the sequence grows, each in a new process."""
 
 import json
 from typing import Any
@@ -9,10 +9,10 @@ from rich.table import Table
 
 from meshwright.cli.plan_flags import json_flag
 from meshwright_train.bench.flags import frameworks_flag, model_flag
-from meshwright_train.bench.needs import require_peers
-from meshwright_train.bench.processes import circumstances, in_fresh_process, set_up
+from meshwright_train.bench.needs import format_versions, require_baselines
+from meshwright_train.bench.processes import BASELINE, prepared_config, report_header, run_in_subprocess
 
-PEER = "transformers + peft"
+_BASELINE_NAME = "transformers + peft"
 
 
 @click.command()
@@ -23,19 +23,27 @@ PEER = "transformers + peft"
 )
 @json_flag
 def context(model: str, frameworks: tuple[str, ...], lengths: tuple[int, ...], as_json: bool) -> None:
-    """Measure the peak memory of one row's LoRA step, with recomputation, beside transformers + peft."""
-    require_peers("torch", "peft")
-    results: list[dict[str, Any]] = []
-    with set_up(model, frameworks, seq_len=max(lengths), nf4=False, lora=True, remat=True) as work:
+    """Measure a LoRA step's peak memory on one sequence, with gradient checkpointing, beside transformers + peft."""
+    require_baselines("torch", "peft")
+    results = []
+    with prepared_config(model, frameworks, seq_len=max(lengths), nf4=False, lora=True, remat=True) as config:
         for length in sorted(lengths):
-            for role in ("peer", *frameworks):
-                name = PEER if role == "peer" else f"meshwright, {role}"
+            peaks = {}
+            for role in (BASELINE, *frameworks):
+                name = _BASELINE_NAME if role == BASELINE else f"meshwright, {role}"
                 click.echo(f"Running {name} at {length} tokens", err=True)
-                found = in_fresh_process(role, work | {"seq_len": length})
-                peer = found if role == "peer" else results[-1 - frameworks.index(role)]
-                own = {"peak_bytes": found["peak_bytes"], "memory_ratio": found["peak_bytes"] / peer["peak_bytes"]}
-                results.append({"name": name, "seq_len": length, **own, "loss": found["losses"][0]})
-    report = circumstances(work, "peft") | {"results": results}
+                measurement = run_in_subprocess(role, config | {"seq_len": length})
+                peaks[role] = measurement["peak_bytes"]
+                results.append(
+                    {
+                        "name": name,
+                        "seq_len": length,
+                        "peak_bytes": peaks[role],
+                        "memory_ratio": peaks[role] / peaks[BASELINE],
+                        "loss": measurement["losses"][0],
+                    }
+                )
+    report = report_header(config, "peft") | {"results": results}
     if as_json:
         click.echo(json.dumps(report, indent=2))
     else:
@@ -44,23 +52,27 @@ def context(model: str, frameworks: tuple[str, ...], lengths: tuple[int, ...], a
 
 def _print(report: dict[str, Any]) -> None:
     table = Table(box=None, pad_edge=False)
-    before = dict[str, Any]()
     table.add_column("", no_wrap=True)
     for heading in ("tokens", "peak MB", "x peer", "kB a further token", "loss"):
         table.add_column(heading, justify="right")
+    previous_by_name: dict[str, dict[str, Any]] = {}
     for result in report["results"]:
-        last = before.get(result["name"])
-        before[result["name"]] = result
-        slope = last and (result["peak_bytes"] - last["peak_bytes"]) / max(1, result["seq_len"] - last["seq_len"])
+        previous = previous_by_name.get(result["name"])
+        previous_by_name[result["name"]] = result
         table.add_row(
             result["name"],
             f"{result['seq_len']:,}",
             f"{result['peak_bytes'] / 1e6:,.0f}",
             f"{result['memory_ratio']:.2f}",
-            "" if slope is None else f"{slope / 1e3:,.0f}",
+            "" if previous is None else f"{_bytes_per_added_token(previous, result) / 1e3:,.0f}",
             f"{result['loss']:.4f}",
         )
     console = Console(highlight=False, markup=False, width=120)
     console.print(f"{report['model']}, LoRA rank 16, {report['dtype']}, blocks recomputed, on {report['hardware']}")
-    console.print(", ".join(f"{name} {number}" for name, number in report["versions"].items()), end="\n\n")
+    console.print(format_versions(report["versions"]), end="\n\n")
     console.print(table)
+
+
+def _bytes_per_added_token(shorter: dict[str, Any], longer: dict[str, Any]) -> float:
+    added_tokens = max(1, longer["seq_len"] - shorter["seq_len"])
+    return float((longer["peak_bytes"] - shorter["peak_bytes"]) / added_tokens)

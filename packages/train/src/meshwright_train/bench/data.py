@@ -1,4 +1,4 @@
-"""`meshwright bench data`: the time and memory from a file to its rows, as the file grows."""
+"""`meshwright bench data`: the time and memory of tokenizing and packing a file, as the file grows."""
 
 import itertools
 import json
@@ -18,12 +18,12 @@ from rich.table import Table
 
 from meshwright import MeshwrightError
 from meshwright.cli.plan_flags import json_flag
-from meshwright_train.bench.needs import require_peers, sample_text
+from meshwright_train.bench.needs import format_versions, require_baselines, sample_text
 
-_ROW_CHARACTERS = (200, 900, 3000, 500, 1400)
-_SECONDS_BETWEEN_LOOKS = 0.2
-# It only tokenizes, where ours also builds the model's outline, packs the rows and takes their digest.
-_PEER = """
+_EXAMPLE_CHARACTERS = (200, 900, 3000, 500, 1400)
+_POLL_SECONDS = 0.2
+# It only tokenizes, where ours also builds the model's outline, packs the sequences and takes their digest.
+_BASELINE_SCRIPT = """
 import os, sys, datasets, transformers
 tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
 rows = datasets.load_dataset("json", data_files=sys.argv[2], split="train", cache_dir=sys.argv[3])
@@ -39,53 +39,55 @@ rows.map(encode, batched=True, num_proc=min(os.cpu_count(), 16), remove_columns=
 @json_flag
 def data(model: str, file: Path | None, sizes: tuple[int, ...], as_json: bool) -> None:
     """Time `meshwright data` on JSON Lines of each size, twice, and `datasets` on the smallest."""
-    require_peers("datasets")
-    ours = ["-m", "meshwright", "data", "--model", model, "--samples", "0", "--data"]
+    require_baselines("datasets")
     results = []
-    for size in (0, *sorted(sizes)):  # The first fetches the model, and shows what a start costs with no data.
+    for megabytes in (0, *sorted(sizes)):  # The first fetches the model, and shows what a start costs with no data.
         with tempfile.TemporaryDirectory() as scratch:
-            _write_rows(rows := Path(scratch, "rows.jsonl"), sample_text(file), size * 10**6)
-            contenders = {"meshwright": [*ours, str(rows)]}
-            if size == min(sizes):
-                contenders["datasets"] = ["-c", _PEER, model, str(rows), scratch]
-            for name, arguments in contenders.items():
-                click.echo(f"Running {name} on {size} MB", err=True)
-                (seconds, peak), (again, _) = (_measure(arguments, scratch) for _ in range(2))
-                found = {"seconds": seconds, "peak_bytes": peak, "seconds_again": again}
-                results.append({"name": name, "megabytes": size, **found})
+            examples = Path(scratch, "rows.jsonl")
+            _write_examples(examples, sample_text(file), megabytes * 10**6)
+            ours = ["-m", "meshwright", "data", "--model", model, "--samples", "0", "--data", str(examples)]
+            variants = {"meshwright": ours}
+            if megabytes == min(sizes):
+                variants["datasets"] = ["-c", _BASELINE_SCRIPT, model, str(examples), scratch]
+            for name, arguments in variants.items():
+                click.echo(f"Running {name} on {megabytes} MB", err=True)
+                seconds, peak_bytes = _measure(arguments, scratch)
+                seconds_with_cache, _ = _measure(arguments, scratch)
+                measurement = {"seconds": seconds, "peak_bytes": peak_bytes, "seconds_again": seconds_with_cache}
+                results.append({"name": name, "megabytes": megabytes, **measurement})
     versions = {name: version(name) for name in ("tokenizers", "datasets")}
     if as_json:
         click.echo(json.dumps({"model": model, "versions": versions, "results": results}, indent=2))
     else:
-        _print(f"{model}, {os.cpu_count()} cores, " + ", ".join(map(" ".join, versions.items())), results)
+        _print(f"{model}, {os.cpu_count()} cores, {format_versions(versions)}", results)
 
 
-def _write_rows(path: Path, text: str, size: int) -> None:
+def _write_examples(path: Path, text: str, min_bytes: int) -> None:
     start = 0
     with path.open("wb") as file:
-        for length in itertools.cycle(_ROW_CHARACTERS):
+        for length in itertools.cycle(_EXAMPLE_CHARACTERS):
             start = (start + length) % max(1, len(text) - length)
             file.write(json.dumps({"text": text[start : start + length]}).encode() + b"\n")
-            if file.tell() >= size:
+            if file.tell() >= min_bytes:
                 return
 
 
 def _measure(arguments: list[str], scratch: str) -> tuple[float, int]:
-    """The seconds of a fresh process, and the largest sum of its resident size and its children's."""
-
+    """The seconds of a new Python process, and the largest sum of its resident size and its children's."""
     environment = os.environ | {"MESHWRIGHT_CACHE": scratch, "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
     with Path(scratch, "output").open("w+", encoding="utf-8") as output:
         start = time.perf_counter()
-        peak = 0
+        peak_bytes = 0
         with psutil.Popen([sys.executable, *arguments], env=environment, stdout=output, stderr=output) as process:
             while process.poll() is None:
                 with suppress(psutil.Error):
-                    peak = max(peak, sum(x.memory_info().rss for x in (process, *process.children(recursive=True))))
-                time.sleep(_SECONDS_BETWEEN_LOOKS)
+                    tree = [process, *process.children(recursive=True)]
+                    peak_bytes = max(peak_bytes, sum(member.memory_info().rss for member in tree))
+                time.sleep(_POLL_SECONDS)
         if process.returncode:
             output.seek(0)
             raise MeshwrightError(f"A process failed with status {process.returncode}:\n{output.read()[-3000:]}")
-    return time.perf_counter() - start, peak
+    return time.perf_counter() - start, peak_bytes
 
 
 def _print(heading: str, results: list[dict[str, Any]]) -> None:
@@ -93,8 +95,13 @@ def _print(heading: str, results: list[dict[str, Any]]) -> None:
     for name in ("MB", "seconds", "peak MB", "second start"):
         table.add_column(name, justify="right")
     for result in results:
-        figures = result["megabytes"], result["seconds"], result["peak_bytes"] / 1e6, result["seconds_again"]
-        table.add_row(result["name"], *(f"{x:,.{n}f}" for x, n in zip(figures, (0, 1, 0, 1), strict=True)))
+        table.add_row(
+            result["name"],
+            f"{result['megabytes']:,.0f}",
+            f"{result['seconds']:,.1f}",
+            f"{result['peak_bytes'] / 1e6:,.0f}",
+            f"{result['seconds_again']:,.1f}",
+        )
     console = Console(highlight=False, markup=False, width=120)
     console.print(heading, end="\n\n")
     console.print(table)

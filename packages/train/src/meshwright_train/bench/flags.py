@@ -13,14 +13,14 @@ frameworks_flag = click.option(
     default=lambda: ("torch", "jax") if find_spec("flax") else ("torch",),
     help="Default: those installed.",
 )
-turns_flag = click.option(
+take_turns_flag = click.option(
     "--take-turns",
     is_flag=True,
-    help="Keep all contenders in memory at once and time them in turns, for a machine whose speed drifts.",
+    help="Keep Meshwright and the baselines in memory and time them in turns, for a machine whose speed drifts.",
 )
-together_flag = click.option(
+load_together_flag = click.option(
     "--load-together",
     is_flag=True,
-    help="Load all contenders at once, which saves time where there are many cores. Their starts are then not timed.",
+    help="Load Meshwright and the baselines at once, to save time on many cores. Their starts are then not timed.",
 )
-profile_flag = click.option("--profile", is_flag=True, help="Also list each contender's GPU kernels by their time.")
+profile_flag = click.option("--profile", is_flag=True, help="Also profile each run, and list its GPU kernels by time.")

@@ -1,4 +1,4 @@
-"""What the benchmarks ask of JAX's device."""
+"""The benchmarks' `Backend` for JAX."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -8,25 +8,26 @@ from typing import Any
 import jax
 
 
-def device_peak() -> int | None:
-    peak: int | None = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+def peak_device_bytes() -> int | None:
+    statistics = jax.local_devices()[0].memory_stats() or {}
+    peak: int | None = statistics.get("peak_bytes_in_use")
     return peak
 
 
-def rest() -> None:
+def release_memory() -> None:
     """JAX cannot give back the memory that it has taken."""
 
 
-def wait() -> None:
+def synchronize() -> None:
     jax.block_until_ready(jax.live_arrays())
 
 
-def launches(step: Callable[[], Any]) -> Iterator[tuple[str, float]]:
-    """The name and the seconds of each kernel that runs on a GPU."""
+def kernel_launches(step: Callable[[], Any]) -> Iterator[tuple[str, float]]:
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
             step()
-        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+        trace_file = next(Path(folder).rglob("*.xplane.pb"))
+        profile = jax.profiler.ProfileData.from_file(str(trace_file))
     for plane in profile.planes:
         for line in plane.lines:
             if plane.name.startswith("/device:") and line.name.startswith("Stream"):

@@ -1,4 +1,4 @@
-"""What the benchmarks need before they start: their peers, and a text."""
+"""What the benchmarks need: the libraries of their baselines, and a text."""
 
 from pathlib import Path
 from typing import Any
@@ -8,8 +8,14 @@ from meshwright.files.text import read_text
 from meshwright.installing import require
 
 
-def require_peers(*modules: str) -> None:
+def require_baselines(*modules: str) -> None:
+    """Raise an error that says how to install these modules, if any is missing."""
     require(*modules, extras="bench", what="The comparison")
+
+
+def format_versions(versions: dict[str, str]) -> str:
+    """The libraries' versions as one line of a report."""
+    return ", ".join(f"{library} {version}" for library, version in versions.items())
 
 
 def sample_text(path: Path | None) -> str:
@@ -20,6 +26,7 @@ def sample_text(path: Path | None) -> str:
 
 
 def read_tokens(tokenizer: Any, path: Path | None, *, at_least: int) -> list[int]:
+    """The tokens of `sample_text`, of which there must be `at_least` so many."""
     tokens: list[int] = tokenizer(sample_text(path), verbose=False)["input_ids"]
     if len(tokens) < at_least:
         raise UsageError(f"The text has {len(tokens)} tokens, fewer than {at_least}. Give a longer one with --data.")

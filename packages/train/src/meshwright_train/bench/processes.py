@@ -1,4 +1,4 @@
-"""Runs each contender of a benchmark in a process of its own."""
+"""Runs each variant of a benchmark in a new process of its own, which is `worker.main`."""
 
 import json
 import os
@@ -11,114 +11,150 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import click
 
 from meshwright import MeshwrightError, UsageError
 from meshwright_train.finetune.commands import quieten_libraries
 
+#: What a worker is to do, as JSON values:
+#: - "role": `SETUP`, `BASELINE`, or the framework on which Meshwright runs.
+#: - "model", "rows", "seq_len", "steps", "nf4" and "lora", and optionally "remat" and "packed": the workload.
+#: - "new_tokens", if generation is timed, and not training.
+#: - "environment", optionally: more variables for its process.
+Config = dict[str, Any]
+#: The role that fetches the model, tokenizes the text and measures the machine, before anything is timed.
+SETUP = "setup"
+#: The role that runs other libraries. Errors show this name.
+BASELINE = "peer"
+
 _WORKER = "import sys, meshwright_train.bench.worker as worker; worker.main(sys.argv[1])"
 
 
 @contextmanager
-def set_up(model: str, frameworks: tuple[str, ...], **settings: Any) -> Iterator[dict[str, Any]]:
-    """The work for `in_fresh_process`: these settings, the tokens, and what is known of the model and the machine."""
+def prepared_config(model: str, frameworks: tuple[str, ...], **settings: Any) -> Iterator[Config]:
+    """Gives what all variants share: these settings, a file of tokens, and what is known of the model and machine."""
     quieten_libraries()
     with tempfile.TemporaryDirectory() as scratch:
-        work = {"model": model, "frameworks": frameworks, "data": None, "rows": 1, "steps": 1} | settings
-        work |= {"scratch": scratch, "tokens": str(Path(scratch, "tokens.npy"))}
-        work |= in_fresh_process("setup", work)
-        if work.get("profile") and not work["has_gpu"]:
+        config = {"model": model, "frameworks": frameworks, "data": None, "rows": 1, "steps": 1} | settings
+        config |= {"scratch": scratch, "tokens_file": str(Path(scratch, "tokens.npy"))}
+        config |= run_in_subprocess(SETUP, config)
+        if config.get("profile") and not config["has_gpu"]:
             raise UsageError("--profile lists a GPU's kernels, and PyTorch finds no GPU here. Remove it.")
-        yield work
+        yield config
 
 
-def circumstances(work: dict[str, Any], *peers: str) -> dict[str, Any]:
-    """What every report begins with."""
-    libraries = ["torch", "transformers", *peers, *{"jax"}.intersection(work["frameworks"])]
-    versions = {name: version(name) for name in libraries}
-    return {key: work[key] for key in ("model", "dtype", "hardware")} | {"versions": versions}
+def report_header(config: Config, *baseline_libraries: str) -> dict[str, Any]:
+    """What every report begins with: the model, the dtype, the hardware and the libraries' versions."""
+    libraries = ["torch", "transformers", *baseline_libraries]
+    if "jax" in config["frameworks"]:
+        libraries.append("jax")
+    versions = {library: version(library) for library in libraries}
+    return {key: config[key] for key in ("model", "dtype", "hardware")} | {"versions": versions}
 
 
-def in_fresh_process(role: str, work: dict[str, Any]) -> dict[str, Any]:
-    with _Process(work | {"role": role}) as process:
-        process.wait()
-        return process.finish()
+def run_in_subprocess(role: str, config: Config) -> dict[str, Any]:
+    """Run one worker to its end, and return its result."""
+    with _Worker(config | {"role": role}) as worker:
+        worker.await_end_of_turn()
+        return worker.finish()
 
 
-def race(contenders: Mapping[str, dict[str, Any]], take_turns: bool, load_together: bool) -> dict[str, dict[str, Any]]:
-    """What each found, by its label. Only one is timed at a time, and its work names its role."""
+def run_variants(variants: Mapping[str, Config], take_turns: bool, load_together: bool) -> dict[str, dict[str, Any]]:
+    """Each variant's result, by its name. Only one is timed at a time.
+
+    Args:
+        variants: By name, a config with its role.
+        take_turns: Keep all alive, and give each a turn in rotation. Otherwise each runs to its end.
+        load_together: Start all at once. Otherwise each starts when the one before it has had its first turn.
+    """
     settings = {"load_together": load_together, "shares_device": take_turns}
     with ExitStack() as stack:
-        processes = {}
-        for label, work in contenders.items():
-            click.echo(f"Running {label.strip()}", err=True)
-            processes[label] = process = stack.enter_context(_Process(work | settings))
+        workers = {}
+        for name, config in variants.items():
+            click.echo(f"Running {name.strip()}", err=True)
+            worker = stack.enter_context(_Worker(config | settings))
+            workers[name] = worker
             if not load_together:
-                process.wait()
-            if not (take_turns or load_together):
-                process.finish()
+                worker.await_end_of_turn()
+                if not take_turns:
+                    worker.finish()
         if load_together:
-            for process in processes.values():
-                process.wait()
-        while take_turns and (waiting := [it for it in processes.values() if it.is_waiting]):
-            for process in waiting:
-                process.go_on()
-        return {label: process.finish() for label, process in processes.items()}
+            for worker in workers.values():
+                worker.await_end_of_turn()
+        if take_turns:
+            while paused := [worker for worker in workers.values() if worker.is_paused]:
+                for worker in paused:
+                    worker.take_turn()
+        return {name: worker.finish() for name, worker in workers.items()}
 
 
-class _Process:
-    """A worker, which waits after each of its turns. Entering starts the first."""
+class _Worker:
+    """A worker's process, which pauses after each of its turns. Entering starts the first."""
 
-    def __init__(self, work: dict[str, Any]) -> None:
-        folder = Path(tempfile.mkdtemp(dir=work["scratch"]))
-        self._work = work
-        self._answer = folder / "answer.json"
-        self._log = folder / "log"
-        self.is_waiting = False
+    def __init__(self, config: Config) -> None:
+        folder = Path(tempfile.mkdtemp(dir=config["scratch"]))
+        self._config = config
+        self._result_file = folder / "result.json"
+        self._log_file = folder / "log"
+        self.is_paused = False
 
-    def __enter__(self) -> "_Process":
-        # The set-up has fetched the model, so no timed process waits for the network. But on a GPU, transformers
-        # fetches kernels from the Hub.
-        role = self._work["role"]
-        needs_hub = role == "setup" or (role == "peer" and self._work["has_gpu"])
-        offline = {} if needs_hub else {"HF_HUB_OFFLINE": "1"}
-        # JAX would take three quarters of a GPU at once, and leave the others too little.
-        environment = os.environ | offline | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-        environment |= self._work.get("environment", {})
-        self._channel, theirs = socket.socketpair()
-        request = self._work | {"answer": str(self._answer), "channel": theirs.fileno(), "started": time.time()}
-        command = [sys.executable, "-c", _WORKER, json.dumps(request)]
-        with theirs, self._log.open("wb") as log:
-            self._child = subprocess.Popen(command, env=environment, stdout=log, stderr=log, pass_fds=[theirs.fileno()])
+    def __enter__(self) -> Self:
+        environment = self._environment()
+        self._channel, child_channel = socket.socketpair()
+        config = self._config | {
+            "result_file": str(self._result_file),
+            "channel": child_channel.fileno(),
+            "start_time": time.time(),
+        }
+        command = [sys.executable, "-c", _WORKER, json.dumps(config)]
+        with child_channel, self._log_file.open("wb") as log:
+            self._process = subprocess.Popen(
+                command, env=environment, stdout=log, stderr=log, pass_fds=[child_channel.fileno()]
+            )
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._child.kill()
-        self._child.wait()
+        self._process.kill()
+        self._process.wait()
         self._channel.close()
 
-    def go_on(self) -> None:
+    def take_turn(self) -> None:
+        """Let it go on, and wait until it pauses again or ends."""
         with suppress(ConnectionError):  # Its status says why.
             self._channel.sendall(b".")
-        self.wait()
+        self.await_end_of_turn()
 
     def finish(self) -> dict[str, Any]:
-        while self.is_waiting:
-            self.go_on()
-        found: dict[str, Any] = json.loads(self._answer.read_text())
-        return found
+        """Let it take all its remaining turns, and return its result."""
+        while self.is_paused:
+            self.take_turn()
+        result: dict[str, Any] = json.loads(self._result_file.read_text())
+        return result
 
-    def wait(self) -> None:
-        """For the end of its turn."""
-        self.is_waiting = False
+    def await_end_of_turn(self) -> None:
+        """Wait until it pauses or ends. If it has failed, raise its error."""
+        self.is_paused = False
         with suppress(ConnectionError):
-            self.is_waiting = bool(self._channel.recv(1))
-        if self.is_waiting:
+            self.is_paused = bool(self._channel.recv(1))
+        if self.is_paused:
             return
-        if status := self._child.wait():
-            log = self._log.read_text(errors="replace")[-3000:]
-            raise MeshwrightError(f"The {self._work['role']} process failed with status {status}:\n{log}")
-        if mistake := self.finish().get("mistake"):
-            raise UsageError(mistake)
+        if status := self._process.wait():
+            log = self._log_file.read_text(errors="replace")[-3000:]
+            raise MeshwrightError(f"The {self._config['role']} process failed with status {status}:\n{log}")
+        if message := self.finish().get("usage_error"):
+            raise UsageError(message)
+
+    def _environment(self) -> dict[str, str]:
+        environment = dict(os.environ)
+        # The set-up has fetched the model, so no timed process waits for the network. But on a GPU, transformers
+        # fetches kernels from the Hub.
+        role = self._config["role"]
+        needs_hub = role == SETUP or (role == BASELINE and self._config["has_gpu"])
+        if not needs_hub:
+            environment["HF_HUB_OFFLINE"] = "1"
+        # JAX would take three quarters of a GPU at once, and leave the others too little.
+        environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        environment.update(self._config.get("environment", {}))
+        return environment

@@ -1,14 +1,16 @@
-"""One process of the benchmark: the set-up, the peer, or ours on one framework."""
+"""One process of a benchmark: the set-up, a baseline, or Meshwright on one framework.
+
+Frameworks and models are imported inside the functions, so that a process holds only what its role needs.
+"""
 
 import json
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -16,153 +18,233 @@ from meshwright import Plan, UsageError
 from meshwright.accelerators.host_memory import peak_resident_bytes
 from meshwright.arrays import Array
 from meshwright_train.bench.needs import read_tokens
-from meshwright_train.bench.profiles import by_kernel
+from meshwright_train.bench.processes import BASELINE, SETUP, Config
+from meshwright_train.bench.profiles import totals_by_kernel
 from meshwright_train.finetune.allocator import keep_freed_memory
 from meshwright_train.finetune.data.rows import IGNORE, Batch
 
-RANK = 16
-LR = 2e-4
-
-
-def _plan(work: dict[str, Any], framework: str) -> Plan:
-    data = {"batch_size": work["rows"], "micro_batch_size": work["rows"], "seq_len": work["seq_len"], "shuffle": False}
-    model = {"name": work["model"], "remat": "full" if work.get("remat") else "none"}
-    quant = {"name": "nf4"} if work["nf4"] else None
-    lora = {"rank": RANK} if work["lora"] else None
-    return Plan(framework=framework, model=model, quant=quant, lora=lora, data=data)
-
-
-def _batches(work: dict[str, Any]) -> Iterator[Batch]:
-    """A packed row is cut into four documents, at random places."""
-    random = np.random.default_rng(0)
-    for tokens in np.load(work["tokens"])[..., : work["seq_len"]]:
-        rows, length = tokens.shape
-        is_first = np.zeros(tokens.shape, bool)
-        is_first[:, 0] = True
-        if work.get("packed"):
-            np.put_along_axis(is_first, random.integers(length, size=(rows, 3)), True, axis=1)
-        yield Batch(tokens, np.where(is_first, IGNORE, tokens), is_first.cumsum(axis=1, dtype=np.int32))
-
-
-def _prepare(work: dict[str, Any]) -> dict[str, Any]:
-    """Fetch the model, tokenize, count the arithmetic in a token, and measure the machine."""
-    from meshwright.modules import linear_sites
+if TYPE_CHECKING:
     from meshwright_layers import Pretrained
-    from meshwright_layers.nn.documents import lengths_in
+
+_LORA_RANK = 16
+_LR = 2e-4
+_PACKED_DOCUMENTS = 4
+_GENERATION_ROUNDS = 8
+
+
+class Backend(Protocol):
+    """What a benchmark asks of a framework's device."""
+
+    def synchronize(self) -> None:
+        """Wait until the device has done all its work."""
+
+    def release_memory(self) -> None:
+        """Leave the device's memory to the variant whose turn it is."""
+
+    def peak_device_bytes(self) -> int | None:
+        """The most memory that the device has held. None on a CPU."""
+
+    def kernel_launches(self, step: Callable[[], Any]) -> Iterable[tuple[str, float]]:
+        """The name and the seconds of each kernel that `step` runs on a GPU."""
+
+
+def backend(role: str) -> Backend:
+    """The baselines run in PyTorch."""
+    if role == "jax":
+        from . import jax
+
+        return jax
+    from . import torch
+
+    return torch
+
+
+def main(config_json: str) -> None:
+    """Do what a `Config` says, and write the result to its "result_file"."""
+    config = json.loads(config_json)
+    try:
+        if config["role"] == SETUP:
+            result = _set_up(config)
+        elif "new_tokens" in config:
+            result = _time_generation(config)
+        else:
+            result = _time_training(config)
+    except UsageError as error:
+        result = {"usage_error": str(error)}
+    Path(config["result_file"]).write_text(json.dumps(result))
+
+
+def _plan(config: Config, framework: str) -> Plan:
+    batch_size = config["rows"]
+    return Plan(
+        framework=framework,
+        model={"name": config["model"], "remat": "full" if config.get("remat") else "none"},
+        quant={"name": "nf4"} if config["nf4"] else None,
+        lora={"rank": _LORA_RANK} if config["lora"] else None,
+        data={"batch_size": batch_size, "micro_batch_size": batch_size, "seq_len": config["seq_len"], "shuffle": False},
+    )
+
+
+def _batches(config: Config) -> Iterator[Batch]:
+    """One for each step. A packed sequence is cut into documents at random places."""
+    rng = np.random.default_rng(0)
+    for tokens in np.load(config["tokens_file"])[..., : config["seq_len"]]:
+        batch_size, length = tokens.shape
+        starts_document = np.zeros(tokens.shape, bool)
+        starts_document[:, 0] = True
+        if config.get("packed"):
+            cuts = rng.integers(length, size=(batch_size, _PACKED_DOCUMENTS - 1))
+            np.put_along_axis(starts_document, cuts, True, axis=1)
+        labels = np.where(starts_document, IGNORE, tokens)
+        yield Batch(tokens, labels, starts_document.cumsum(axis=1, dtype=np.int32))
+
+
+def _set_up(config: Config) -> dict[str, Any]:
+    """Fetch the model, tokenize, count the FLOPs of a token, and measure the machine."""
+    from meshwright_layers import Pretrained
     from meshwright_train.bench.torch import describe_machine
 
-    for framework in set(work["frameworks"]) - {"torch"}:
-        Pretrained(_plan(work, framework))
-    pretrained = Pretrained(_plan(work, "torch"))
-    tokens = read_tokens(pretrained.tokenizer, work["data"] and Path(work["data"]), at_least=work["seq_len"])
-    np.save(work["tokens"], np.resize(np.array(tokens, np.int32), (work["steps"], work["rows"], work["seq_len"])))
-    # A frozen weight takes part in two products, and one that trains in three. Causal attention is
-    # half of 2 products forward and 5 backward.
-    config = pretrained.config.get_text_config()
+    for framework in set(config["frameworks"]) - {"torch"}:
+        Pretrained(_plan(config, framework))  # It refuses a model that the framework does not have.
+    pretrained = Pretrained(_plan(config, "torch"))
+    text_file = Path(config["data"]) if config["data"] else None
+    tokens = read_tokens(pretrained.tokenizer, text_file, at_least=config["seq_len"])
+    shape = (config["steps"], config["rows"], config["seq_len"])
+    np.save(config["tokens_file"], np.resize(np.array(tokens, np.int32), shape))
+    return {"flops_per_token": _flops_per_token(config, pretrained), **describe_machine(pretrained.device)}
+
+
+def _flops_per_token(config: Config, pretrained: "Pretrained") -> float:
+    from meshwright.modules import linear_sites
+    from meshwright_layers.nn.documents import lengths_in
+
+    model_config = pretrained.config.get_text_config()
+    # A frozen weight takes part in two matmuls, and one that trains in three. Each is 2 FLOPs for a weight.
+    flops_per_weight = 4 if config["lora"] else 6
     flops = 0.0
-    for layout in (site.layout for site in linear_sites(pretrained.load())):
-        flops += (4 if work["lora"] else 6) * layout.in_features * layout.out_features
-        flops += 6 * RANK * (layout.in_features + layout.out_features) * ("lora_A.weight" in layout.parameters)
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    mean_length = float(np.mean([lengths_in(batch.segment_ids) for batch in _batches(work)]))
-    flops += 7 * config.num_hidden_layers * config.num_attention_heads * head_dim * mean_length
-    return {"flops_per_token": flops, **describe_machine(pretrained.device)}
+    for site in linear_sites(pretrained.load()):
+        layout = site.layout
+        flops += flops_per_weight * layout.in_features * layout.out_features
+        if "lora_A.weight" in layout.parameters:
+            flops += 6 * _LORA_RANK * (layout.in_features + layout.out_features)
+    # Causal attention is half of 2 matmuls forward and 5 backward.
+    heads = model_config.num_attention_heads
+    head_dim = getattr(model_config, "head_dim", None) or model_config.hidden_size // heads
+    mean_length = float(np.mean([lengths_in(batch.segment_ids) for batch in _batches(config)]))
+    flops += 7 * model_config.num_hidden_layers * heads * head_dim * mean_length
+    return float(flops)
 
 
-def _ours(work: dict[str, Any]) -> Callable[[Batch], Array]:
+def _training_step(config: Config) -> Callable[[Batch], Array]:
+    """The role's step, which gives the loss without waiting for it."""
+    if config["role"] == BASELINE:
+        from meshwright_train.bench.torch import baseline_step
+
+        return baseline_step(config, _LORA_RANK, _LR)
     from meshwright_layers import Pretrained
     from meshwright_train.finetune.engine import Engine
 
     keep_freed_memory()
-    pretrained = Pretrained(_plan(work, work["role"]))
+    pretrained = Pretrained(_plan(config, config["role"]))
     engine = Engine.create(pretrained.load(), pretrained.plan)
-    return lambda batch: engine.apply(engine.accumulate(batch), LR)["loss"]
+    return lambda batch: engine.apply(engine.accumulate(batch), _LR)["loss"]
 
 
-def _time(work: dict[str, Any]) -> dict[str, Any]:
-    half = _half(work)
-    step = half.peer(work, RANK, LR) if work["role"] == "peer" else _ours(work)
-
+def _time_training(config: Config) -> dict[str, Any]:
+    """The seconds of the first step, and then of a step in each turn."""
+    device = backend(config["role"])
+    step = _training_step(config)
     losses: list[Array] = []
 
-    def seconds_each(batches: list[Batch]) -> float:
+    def mean_step_seconds(batches: list[Batch]) -> float:
         """As in a run, the host does not wait between the steps."""
         start = time.time()
         losses.extend(map(step, batches))
-        half.wait()
+        device.synchronize()
         return (time.time() - start) / max(1, len(batches))
 
-    if work.get("load_together"):
-        _await_turn(work)
-    first, *others = _batches(work)
-    seconds = [seconds_each([first])]
-    to_first_step = None if work.get("load_together") else time.time() - work["started"]
-    _await_turn(work)
-    untimed = work["untimed_in_a_turn"]
-    timed = work["timed_in_a_turn"]
-    for start in range(0, len(others), untimed + timed):
-        seconds_each(others[start : start + untimed])
-        seconds.append(seconds_each(others[start + untimed : start + untimed + timed]))
-        _await_turn(work)
-    found = {
+    if config.get("load_together"):
+        _end_turn(config)
+    first_batch, *later_batches = _batches(config)
+    seconds = [mean_step_seconds([first_batch])]
+    seconds_to_first_step = None if config.get("load_together") else time.time() - config["start_time"]
+    _end_turn(config)
+
+    untimed = config["untimed_in_a_turn"]
+    turn_length = untimed + config["timed_in_a_turn"]
+    for start in range(0, len(later_batches), turn_length):
+        turn = later_batches[start : start + turn_length]
+        mean_step_seconds(turn[:untimed])
+        seconds.append(mean_step_seconds(turn[untimed:]))
+        _end_turn(config)
+    result = {
         "seconds": seconds,
-        "seconds_to_first_step": to_first_step,
-        "peak_bytes": half.device_peak() or peak_resident_bytes(),
+        "seconds_to_first_step": seconds_to_first_step,
+        "peak_bytes": device.peak_device_bytes() or peak_resident_bytes(),
         "losses": list(map(float, losses)),
     }
-    if work.get("profile"):
-        found["kernels"] = by_kernel(half.launches(partial(seconds_each, others[-1:])))
-    return found
+    if config.get("profile"):
+        launches = device.kernel_launches(partial(mean_step_seconds, later_batches[-1:]))
+        result["kernels"] = totals_by_kernel(launches)
+    return result
 
 
-def _time_answers(work: dict[str, Any]) -> dict[str, Any]:
-    """From the first token of the answers to their last, eight times."""
-    if work["role"] == "peer":
-        answer = _half(work).generating_peer(work)
-    else:
-        from meshwright_layers import Pretrained, stream
+def _generate_function(config: Config) -> Callable[[Array, Callable[[int], None]], None]:
+    """The role's greedy decoding: a function of prompts, and of a callback for each new token of the first."""
+    if config["role"] == BASELINE:
+        from meshwright_train.bench.torch import baseline_generate
 
-        pretrained = Pretrained(_plan(work, work["role"]), trains=False)
-        pretrained.load()
-        settings = {"max_new_tokens": work["new"], "temperature": 0, "ignore_eos": True, "batch_size": work["rows"]}
+        return baseline_generate(config)
+    from meshwright_layers import Pretrained, stream
 
-        def answer(prompts: Array, tell: Callable[[int], None], /) -> None:
-            for delta in stream(pretrained, prompts.tolist(), **settings):
-                if delta.index == 0:
-                    tell(delta.token)
+    pretrained = Pretrained(_plan(config, config["role"]), trains=False)
+    pretrained.load()
+    options = {
+        "max_new_tokens": config["new_tokens"],
+        "temperature": 0,
+        "ignore_eos": True,
+        "batch_size": config["rows"],
+    }
 
-    if work.get("load_together"):
-        _await_turn(work)
-    prompts = np.load(work["tokens"])[0]
+    def generate(prompts: Array, on_token: Callable[[int], None]) -> None:
+        for delta in stream(pretrained, prompts.tolist(), **options):
+            if delta.index == 0:
+                on_token(delta.token)
+
+    return generate
+
+
+def _time_generation(config: Config) -> dict[str, Any]:
+    """The seconds from the answers' first token to their last, in each turn."""
+    generate = _generate_function(config)
+    if config.get("load_together"):
+        _end_turn(config)
+    prompts = np.load(config["tokens_file"])[0]
+    tokens: list[int] = []
+    token_times: list[float] = []
+
+    def record(token: int) -> None:
+        token_times.append(time.perf_counter())
+        tokens.append(token)
+
     seconds = []
-    told = list[tuple[int, float]]()
-    for _ in range(8):
-        told.clear()
-        answer(prompts, lambda token: told.append((token, time.perf_counter())))
-        seconds.append(told[-1][1] - told[0][1])
-        _await_turn(work)
-    found = {"seconds": seconds, "tokens": [token for token, _ in told]}
-    if work.get("profile"):
-        found["kernels"] = by_kernel(_half(work).launches(partial(answer, prompts, lambda token: None)))
-    return found
+    for _ in range(_GENERATION_ROUNDS):
+        tokens.clear()
+        token_times.clear()
+        generate(prompts, record)
+        seconds.append(token_times[-1] - token_times[0])
+        _end_turn(config)
+    result: dict[str, Any] = {"seconds": seconds, "tokens": tokens}
+    if config.get("profile"):
+        launches = backend(config["role"]).kernel_launches(partial(generate, prompts, lambda token: None))
+        result["kernels"] = totals_by_kernel(launches)
+    return result
 
 
-def _half(work: dict[str, Any]) -> Any:
-    return import_module(f"{__package__}.{'jax' if work['role'] == 'jax' else 'torch'}")
-
-
-def _await_turn(work: dict[str, Any]) -> None:
-    if work.get("shares_device"):
-        _half(work).rest()
-    os.write(work["channel"], b".")
-    if not os.read(work["channel"], 1):
+def _end_turn(config: Config) -> None:
+    """Tell the command, and wait until it gives this process its next turn."""
+    if config.get("shares_device"):
+        backend(config["role"]).release_memory()
+    os.write(config["channel"], b".")
+    if not os.read(config["channel"], 1):
         sys.exit("The benchmark has ended.")
-
-
-def main(request: str) -> None:
-    work = json.loads(request)
-    try:
-        answer = _prepare(work) if work["role"] == "setup" else _time_answers(work) if "new" in work else _time(work)
-    except UsageError as error:
-        answer = {"mistake": str(error)}
-    Path(work["answer"]).write_text(json.dumps(answer))

@@ -1,4 +1,4 @@
-"""How glibc hands out the host's memory."""
+"""Tunes glibc's malloc for training on a CPU. A user's own `MALLOC_*` settings always come first."""
 
 import ctypes
 import os
@@ -10,24 +10,32 @@ _MMAP_THRESHOLD = -3
 
 
 def keep_freed_memory() -> None:
-    """Have glibc keep what a step frees. Only a command may do this, since it cannot be undone.
+    """Have glibc keep the memory that a step frees. Only a command may do this, since it cannot be undone.
 
-    Otherwise each step returns its activations to the kernel, and takes a page fault for every 4 KB of them again. Any
-    setting of the user's own comes first.
+    Otherwise each step returns its activations to the kernel, and takes a page fault for every 4 KB of them again.
     """
-    if (library := _glibc()) is not None:
-        if not library.mallopt(_MMAP_THRESHOLD, 2**28):
-            library.mallopt(_MMAP_THRESHOLD, 2**25)  # The most before glibc 2.35.
-        library.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+    glibc = _tunable_glibc()
+    if glibc is None:
+        return
+    is_accepted = glibc.mallopt(_MMAP_THRESHOLD, 2**28)
+    if not is_accepted:
+        glibc.mallopt(_MMAP_THRESHOLD, 2**25)  # The maximum before glibc 2.35.
+    glibc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def return_large_blocks() -> None:
-    """For a run that is short of memory. The holes in what glibc keeps can come to several times a step's arrays."""
-    if (library := _glibc()) is not None:
-        library.mallopt(_MMAP_THRESHOLD, 2**22)
+    """Have glibc return large freed blocks to the kernel, for a run that is short of memory.
+
+    The holes in the memory that glibc keeps can come to several times a step's arrays.
+    """
+    glibc = _tunable_glibc()
+    if glibc is not None:
+        glibc.mallopt(_MMAP_THRESHOLD, 2**22)
 
 
-def _glibc() -> ctypes.CDLL | None:
-    """None with another C library, and where the user has set its allocator."""
-    is_set = any(name.startswith("MALLOC_") for name in os.environ) or "malloc" in os.environ.get("GLIBC_TUNABLES", "")
-    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" and not is_set else None
+def _tunable_glibc() -> ctypes.CDLL | None:
+    """None with another C library, and where the user has tuned malloc."""
+    if any(name.startswith("MALLOC_") for name in os.environ) or "malloc" in os.environ.get("GLIBC_TUNABLES", ""):
+        return None
+    library_name, _ = platform.libc_ver()
+    return ctypes.CDLL(None) if library_name == "glibc" else None

@@ -1,4 +1,4 @@
-"""What makes two runs the same run, and where its checkpoints are."""
+"""A run's checkpoint store, and its identity: all that decides the result, and so must be equal on a resume."""
 
 import re
 from typing import Any
@@ -12,66 +12,84 @@ from meshwright.registry import registry
 from meshwright_checkpoint import Store
 from meshwright_layers import Pretrained
 
-WEIGHTS = "the model's weights"
+#: The key of the base weights' commit or digest in an identity.
+WEIGHTS_KEY = "the model's weights"
 
 
 def model_identity(pretrained: Pretrained) -> dict[str, Any]:
-    return {f"the model's {part}": digest for part, digest in pretrained.digests().items()}
+    """The base model's part of an identity: the digests of its files."""
+    return {f"the model's {name}": digest for name, digest in pretrained.digests().items()}
 
 
-def commit_in(identity: dict[str, Any]) -> str | None:
+def hub_commit(identity: dict[str, Any]) -> str | None:
     """The commit that a run began with, if its model is a whole one from the Hub."""
-    return identity[WEIGHTS] if re.fullmatch("[0-9a-f]{40}", str(identity.get(WEIGHTS))) else None
+    weights = str(identity.get(WEIGHTS_KEY))
+    return weights if re.fullmatch("[0-9a-f]{40}", weights) else None
 
 
 def plan_identity(plan: Plan) -> dict[str, Any]:
-    """The keys that decide the result."""
-    found: dict[str, Any] = {"seed": plan.seed}
-    for name in _deciding_sections():
+    """The plan's part of an identity: the dotted keys that affect the result, and which sections are set."""
+    identity: dict[str, Any] = {"seed": plan.seed}
+    for name in _sections_affecting_result():
         section = plan.section(name)
-        found[f"[{name}]"] = None if section is None else "set"
-        if section is not None:
-            values = section.model_dump(mode="json")
-            found |= {f"{name}.{key}": value for key, value in values.items() if _affects_result(section, key)}
-    return found
+        if section is None:
+            identity[f"[{name}]"] = None
+            continue
+        identity[f"[{name}]"] = "set"
+        for key, value in section.model_dump(mode="json").items():
+            if _affects_result(section, key):
+                identity[f"{name}.{key}"] = value
+    return identity
 
 
-def identity_without_settings(plan: Plan) -> dict[str, Any]:
-    """What `plan_identity` would be if the plan said nothing of a section or key: what a run did without it."""
-    found: dict[str, Any] = {}
-    for name, description in _deciding_sections().items():
-        found[f"[{name}]"] = None if description.optional else "set"
+def default_identity(plan: Plan) -> dict[str, Any]:
+    """`plan_identity` with the default of each section and key, which is what a run did that did not know it."""
+    identity: dict[str, Any] = {}
+    for name, description in _sections_affecting_result().items():
+        identity[f"[{name}]"] = None if description.optional else "set"
         section = plan.section(name)
         if section is None:
             continue
         for key, field in type(section).model_fields.items():
             if not field.is_required():
-                found[f"{name}.{key}"] = to_jsonable_python(field.get_default(call_default_factory=True))
+                identity[f"{name}.{key}"] = to_jsonable_python(field.get_default(call_default_factory=True))
         if description.choices:
-            found[f"{name}.name"] = description.default
-    return found
+            identity[f"{name}.name"] = description.default
+    return identity
 
 
-def _deciding_sections() -> dict[str, Section]:
+def _sections_affecting_result() -> dict[str, Section]:
     sections = {name: registry().find("sections", name).description for name in registry().names("sections")}
     return {name: section for name, section in sections.items() if section.affects_result}
 
 
 def _affects_result(section: Options, key: str) -> bool:
-    extra = getattr(type(section).model_fields.get(key), "json_schema_extra", None)
-    return not isinstance(extra, dict) or bool(extra.get("affects_result", True))
+    field = type(section).model_fields.get(key)
+    if field is None or not isinstance(field.json_schema_extra, dict):
+        return True
+    return bool(field.json_schema_extra.get("affects_result", True))
 
 
 def open_store(plan: Plan, identity: dict[str, Any]) -> Store:
-    options = plan.checkpoint
+    """The checkpoint store of a plan's run.
+
+    Args:
+        plan: It must have `out`.
+        identity: What a checkpoint must agree with to be opened. An empty one accepts any checkpoint.
+    """
     assert plan.out is not None
+    options = plan.checkpoint
     return Store(
         options.folder or f"{plan.out}/checkpoints",
         keep=None if options.keep == "all" else options.keep,
         best=options.best,
         background=options.background,
         identity=identity,
-        random=bool(
-            plan.model.dropout or (plan.lora and plan.lora.dropout) or (plan.attention and plan.attention.forget)
-        ),
+        random=_draws_random_numbers(plan),
     )
+
+
+def _draws_random_numbers(plan: Plan) -> bool:
+    has_lora_dropout = plan.lora and plan.lora.dropout
+    has_forgetful_masks = plan.attention and plan.attention.forget
+    return bool(plan.model.dropout or has_lora_dropout or has_forgetful_masks)

@@ -1,4 +1,4 @@
-"""On a GPU without bf16, `auto` trains in f16, whose products are several times as fast as f32's."""
+"""f16 mixed precision, which `auto` takes on a GPU without bf16: its matmuls are several times as fast as f32's."""
 
 import math
 
@@ -9,21 +9,27 @@ from meshwright.registry import registry
 from meshwright_train.finetune.data.rows import Rows
 from meshwright_train.finetune.engine.held_out import HeldOut
 
-IN_F16 = "16-mixed"
-_ROWS_TRIED = 8
+F16_MIXED = "16-mixed"
+_SEQUENCES_TRIED = 8
 
 
-def is_open(plan: Plan) -> bool:
+def is_auto(plan: Plan) -> bool:
+    """Whether the plan leaves both the precision and the loss scale to the command."""
     precision = plan.section("precision")
     if precision is None:
         return "precision" in registry().names("sections")
     return bool(precision.name == "auto" and precision.loss_scale == "auto")
 
 
-def suits(kind: str, *, has_bf16: bool) -> bool:
-    return accelerator_of(kind).has_fast_f16 and not has_bf16
+def prefers_f16(device_kind: str, *, has_bf16: bool) -> bool:
+    """Whether a device has fast f16, and no bf16."""
+    return accelerator_of(device_kind).has_fast_f16 and not has_bf16
 
 
 def overflows(model: Module, plan: Plan, rows: Rows) -> bool:
-    """On the first rows. Some models that were trained in bf16 have activations beyond f16's range."""
-    return not math.isfinite(HeldOut(model, rows, lambda: plan, most_rows=_ROWS_TRIED).evaluate()["loss"])
+    """Whether the loss on the first sequences is not finite.
+
+    Some models that were trained in bf16 have activations beyond f16's range.
+    """
+    evaluator = HeldOut(model, rows, lambda: plan, max_sequences=_SEQUENCES_TRIED)
+    return not math.isfinite(evaluator.evaluate()["loss"])

@@ -1,11 +1,10 @@
-"""What an earlier start of a run has stored, and how the run goes on from it."""
+"""Resuming: what an earlier start of a run has stored, and whether the plan and the data still agree with it."""
 
 import hashlib
 import json
 import logging
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -15,19 +14,31 @@ from meshwright.registry import registry
 from meshwright_checkpoint import DamageError
 from meshwright_checkpoint.agreement import differences
 from meshwright_checkpoint.storage import open_storage
-from meshwright_train.finetune.checkpoints import identity_without_settings, open_store, plan_identity
+from meshwright_train.finetune.checkpoints import default_identity, open_store, plan_identity
 from meshwright_train.finetune.data import cache
 from meshwright_train.finetune.data.corpus import RULES
 from meshwright_train.finetune.data.reading import Reader
-from meshwright_train.finetune.job import Job, rows_key
-from meshwright_train.finetune.run_folder import read_record
+from meshwright_train.finetune.job import Job, data_digest_key
+from meshwright_train.finetune.run_record import read_record
 
+# The default keeps so many checkpoints at most, if one is the best.
+_DEFAULT_KEPT_STEPS = 3
+# These are set even where they equal the default, so that nothing chooses them anew.
+_ALWAYS_RESTORED = ("optimizer.lr", "data.seq_len")
 _log = logging.getLogger("meshwright.train")
 
 
 @dataclass(frozen=True)
 class StoredRun:
-    """`identity` is that of its newest whole step, or else of its result. `record` and `plan` may be empty."""
+    """A run that has a checkpoint or a result.
+
+    Attributes:
+        identity: That of its newest undamaged checkpoint, or else of its result.
+        record: Its run.json, or nothing.
+        plan: Its plan.json, or nothing.
+        kept_steps: How many checkpoints it has.
+        has_loss_scale: Whether that checkpoint holds a loss scale.
+    """
 
     identity: dict[str, Any]
     record: dict[str, Any] = field(default_factory=dict)
@@ -37,19 +48,25 @@ class StoredRun:
 
     @staticmethod
     def find(plan: Plan, run: Run) -> "StoredRun | None":
-        """None if nothing is stored that the run could go on from. Every process must call it."""
-        found = run.on_rank_zero(partial(_read, plan))
-        return None if found is None else StoredRun(**found)
+        """The run in the plan's folder. None if nothing is stored to resume from. Every process must call it."""
 
-    def completed(self, plan: Plan) -> Plan:
+        def read_as_json() -> dict[str, Any] | None:
+            stored = _read_stored_run(plan)
+            return None if stored is None else asdict(stored)
+
+        fields = run.on_rank_zero(read_as_json)
+        return None if fields is None else StoredRun(**fields)
+
+    def fill_in(self, plan: Plan) -> Plan:
         """The plan, in which each omitted key that decides the result, or which steps stay, has this run's value."""
-        keeps = self.plan.get("checkpoint", {})
-        stored = self.identity | {f"checkpoint.{key}": keeps[key] for key in ("keep", "best") if key in keeps}
-        if not keeps and self.kept_steps > 3:  # More than the default keeps, with a best step.
+        checkpoint = self.plan.get("checkpoint", {})
+        stored = self.identity | {f"checkpoint.{key}": checkpoint[key] for key in ("keep", "best") if key in checkpoint}
+        if not checkpoint and self.kept_steps > _DEFAULT_KEPT_STEPS:
             stored["checkpoint.keep"] = "all"
-        # A section's name says which other keys it has.
-        plan = plan.replace(_omitted(plan, {key: it for key, it in stored.items() if key.endswith(".name")}))
-        return plan.replace(_omitted(plan, stored))
+        # A section's name says which other keys it has, so the names come first.
+        names = {key: value for key, value in stored.items() if key.endswith(".name")}
+        plan = plan.replace(_omitted_settings(plan, names))
+        return plan.replace(_omitted_settings(plan, stored))
 
     def check_unshared_keys(self, plan: Plan) -> None:
         """Refuse a key that the run did not know and that would change it, and a section of the run that is gone.
@@ -59,41 +76,51 @@ class StoredRun:
         stored = self.record.get("identity", {}) | self.identity
         current = plan_identity(plan)
         sections = [key[1:-1] for key, value in stored.items() if key.startswith("[") and value is not None]
-        if gone := [name for name in sections if name not in registry().names("sections")]:
+        if uninstalled := [name for name in sections if name not in registry().names("sections")]:
             raise UsageError(
-                f"{plan.out} holds a run that was trained with [{gone[0]}], and no installed plugin has that section. "
-                "Install it again, or choose another --out."
+                f"{plan.out} holds a run that was trained with [{uninstalled[0]}], and no installed plugin has that "
+                "section. Install it again, or choose another --out."
             )
-        formerly = identity_without_settings(plan) | stored
-        stated = {key: value for key, value in current.items() if _is_stated(plan, key)}
-        has_new_value = any(key not in stored and formerly.get(key) != value for key, value in stated.items())
+        trained_with = default_identity(plan) | stored
+        explicit = {key: value for key, value in current.items() if _is_explicit(plan, key)}
+        has_new_value = any(key not in stored and trained_with.get(key) != value for key, value in explicit.items())
         if has_new_value:
-            differing = differences(dict.fromkeys(stated) | formerly, stated)
+            differing = differences(dict.fromkeys(explicit) | trained_with, explicit)
             raise UsageError(
                 f"{plan.out} holds another run, which differs in {differing}. Remove that from the plan, choose "
                 "another --out, or pass --restart to set that run aside."
             )
 
     def check_data(self, job: Job, identity: dict[str, Any], *, is_finished: bool) -> None:
-        """Where the rules that make tokens have been mended since, the run goes on with the mended tokens."""
-        rules = self.record.get("data", {}).get("rules", 1)
-        if rows_key("train") in self.identity or rules == RULES:
+        """Compare the data of a run that began under older rules of tokenizing, whose digests no checkpoint compares.
+
+        If the files are the same and only their tokens differ, the run goes on with the new tokens, and warns.
+
+        Args:
+            job: The data as they are now.
+            identity: The run's identity as it is now.
+            is_finished: Whether no step is left, so that there is nothing to warn of.
+
+        Raises:
+            UsageError: If the files are others.
+        """
+        stored_rules = self.record.get("data", {}).get("rules", 1)
+        if data_digest_key("train") in self.identity or stored_rules == RULES:
             return
-        former = {key: self.identity.get(rows_key(key, rules)) for key in ("train", "eval")}
-        if not (changed := [key for key in former if former[key] != identity[rows_key(key)]]):
-            return
-        if others := [key for key in changed if former[key] is not None and not self._has_same_files(job, key)]:
-            raise UsageError(
-                f"{job.plan.out} holds another run, which differs in the rows of data.{others[0]}. Name its data, or "
-                "choose another --out."
+        stored_digests = {key: self.identity.get(data_digest_key(key, stored_rules)) for key in ("train", "eval")}
+        changed = [key for key, digest in stored_digests.items() if digest != identity[data_digest_key(key)]]
+        for key in changed:
+            if stored_digests[key] is not None and not self._has_same_files(job, key):
+                raise UsageError(
+                    f"{job.plan.out} holds another run, which differs in the rows of data.{key}. Name its data, or "
+                    "choose another --out."
+                )
+        if changed and not is_finished:
+            _log.warning(
+                "This version turns %s into other tokens than the one that began the run. It goes on from its stored "
+                "weights, optimizer and step, with the mended tokens.",
+                listing(f"data.{key}" for key in changed),
             )
-        if is_finished:
-            return
-        _log.warning(
-            "This version turns %s into other tokens than the one that began the run. It goes on from its stored "
-            "weights, optimizer and step, with the mended tokens.",
-            listing(f"data.{key}" for key in changed),
-        )
 
     def _has_same_files(self, job: Job, key: str) -> bool:
         """A run that has no digest of its files is known by their names, if by anything."""
@@ -103,52 +130,59 @@ class StoredRun:
             return False
         if not self.plan:
             return True
-        given = self.plan["data"].get(key) or self.plan["data"]["train"]
-        former = [given] if isinstance(given, str) else [source["path"] for source in given]
-        return [PurePath(path).name for path in former] == [PurePath(it.name).name for it in job.readers[key]]
+        sources = self.plan["data"].get(key) or self.plan["data"]["train"]
+        stored_paths = [sources] if isinstance(sources, str) else [source["path"] for source in sources]
+        stored_names = [PurePath(path).name for path in stored_paths]
+        return stored_names == [PurePath(reader.name).name for reader in job.readers[key]]
 
 
 def data_record(job: Job) -> dict[str, Any]:
-    """For run.json: the version of the rules, and a digest of each key's files."""
-    digests = {key: [_digest(reader) for reader in readers] for key, readers in job.readers.items()}
+    """The entry "data" of run.json: the version of the rules of tokenizing, and a digest of each source's files."""
+    digests = {key: [_digest_of_files(reader) for reader in readers] for key, readers in job.readers.items()}
     return {"rules": RULES, "files": digests}
 
 
-def _digest(reader: Reader) -> str:
-    def read(_: Path) -> dict[str, Any]:
+def _digest_of_files(reader: Reader) -> str:
+    def compute(_: Path) -> dict[str, Any]:
         digest = hashlib.sha256()
         for file in reader.files:
             with file.open() as stream:
-                for chunk in iter(partial(stream.read, 2**20), b""):
+                while chunk := stream.read(2**20):
                     digest.update(chunk)
         return {"digest": digest.hexdigest()[:16]}
 
-    return str(cache.entry(("digest", [(file.name, file.stamp) for file in reader.files]), read)[1]["digest"])
+    cache_key = ("digest", [(file.name, file.stamp) for file in reader.files])
+    _, cached = cache.entry(cache_key, compute)
+    return str(cached["digest"])
 
 
-def _is_stated(plan: Plan, dotted: str) -> bool:
-    name, _, key = dotted.partition(".")
+def _is_explicit(plan: Plan, dotted_key: str) -> bool:
+    """Whether the plan itself sets this key of an identity. One that is in no section always counts as set."""
+    name, _, key = dotted_key.partition(".")
     return not key or key in plan.section(name).model_fields_set
 
 
-def _omitted(plan: Plan, stored: dict[str, Any]) -> dict[str, Any]:
-    found = {}
+def _omitted_settings(plan: Plan, stored: dict[str, Any]) -> dict[str, Any]:
+    """Those stored values that the plan omits, and that must be set for it to have them."""
+    settings = {}
     if "seed" in stored and "seed" not in plan.model_fields_set:
-        found["seed"] = stored["seed"]
-    for dotted, value in stored.items():
-        name, _, key = dotted.partition(".")
-        if name not in registry().names("sections") or (section := plan.section(name)) is None:
+        settings["seed"] = stored["seed"]
+    for dotted_key, value in stored.items():
+        name, _, key = dotted_key.partition(".")
+        section = plan.section(name) if name in registry().names("sections") else None
+        if section is None:
             continue
-        is_same_kind = key == "name" or stored.get(f"{name}.name") in (None, getattr(section, "name", None))
+        # The keys of one optimizer, say, do not carry over to another.
+        is_same_choice = key == "name" or stored.get(f"{name}.name") in (None, getattr(section, "name", None))
         is_omitted = key in type(section).model_fields and key not in section.model_fields_set
-        # These are set even where they equal the default, so that nothing chooses them anew.
-        is_chosen = dotted in ("optimizer.lr", "data.seq_len")
-        if is_same_kind and is_omitted and (is_chosen or section.model_dump(mode="json").get(key) != value):
-            found[dotted] = value
-    return found
+        if not (is_same_choice and is_omitted):
+            continue
+        if dotted_key in _ALWAYS_RESTORED or section.model_dump(mode="json").get(key) != value:
+            settings[dotted_key] = value
+    return settings
 
 
-def _read(plan: Plan) -> dict[str, Any] | None:
+def _read_stored_run(plan: Plan) -> StoredRun | None:
     if plan.out is None:
         return None
     with suppress(MeshwrightError):  # The run itself says what is wrong with its folder, in its turn.
@@ -158,11 +192,12 @@ def _read(plan: Plan) -> dict[str, Any] | None:
             with suppress(OSError, ValueError):
                 stored_plan = json.loads(open_storage(plan.out).read("plan.json"))
         store = open_store(plan, {})
-        for step in reversed(steps := store.steps()):
+        steps = store.steps()
+        for step in reversed(steps):
             with suppress(DamageError):
-                saved = store.open(step)
-                has_loss_scale = any(name.startswith("loss_scale/") for name in saved.shapes)
-                return asdict(StoredRun(saved.manifest.identity, record, stored_plan, len(steps), has_loss_scale))
+                checkpoint = store.open(step)
+                has_loss_scale = any(name.startswith("loss_scale/") for name in checkpoint.shapes)
+                return StoredRun(checkpoint.manifest.identity, record, stored_plan, len(steps), has_loss_scale)
         if "result" in record:
-            return asdict(StoredRun(record["identity"], record, stored_plan))
+            return StoredRun(record["identity"], record, stored_plan)
     return None

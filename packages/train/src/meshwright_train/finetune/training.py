@@ -1,4 +1,4 @@
-"""The loop of `meshwright train`: a trainer whose step and evaluation are the engine's."""
+"""The training loop of `meshwright train`: a `Trainer` around an engine, with its evaluation and checkpoints."""
 
 import logging
 import math
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any, cast
 
-from meshwright import MeshwrightError, Plan, UsageError
+from meshwright import MeshwrightError, Plan
 from meshwright_checkpoint import Store
 from meshwright_train.extensions import Log, ProgressBar, Snapshot
 from meshwright_train.extensions.base import Extension, Function
@@ -15,239 +15,270 @@ from meshwright_train.finetune.data.rows import Batch, Rows
 from meshwright_train.finetune.engine import Engine
 from meshwright_train.finetune.engine.held_out import HeldOut
 from meshwright_train.finetune.fitting import PRECISION
-from meshwright_train.finetune.job import reader_of
 from meshwright_train.loop.manager import Manager, count_steps
 from meshwright_train.loop.trainer import Trainer
 from meshwright_train.optimizers.factory import RATE
 from meshwright_train.triggers import Every
 from meshwright_train.values import Arriving, Values
 
-_MOST_STUCK = 10
+# A run stops after so many steps in a row that were skipped with a loss scale that could not fall.
+_MAX_STUCK_STEPS = 10
 _SECONDS_BETWEEN_LINES = 10
 _log = logging.getLogger("meshwright.train")
 
 
 def planned_steps(plan: Plan, rows: Rows) -> int:
-    steps = count_steps(plan.train.steps, plan.train.epochs, math.ceil(len(rows) / plan.data.batch_size))
+    """The optimizer steps of a run on these sequences, by `train.steps` or `train.epochs`."""
+    steps = count_steps(plan.train.steps, plan.train.epochs, _steps_per_epoch(plan, rows))
     assert steps is not None
     return steps
 
 
-def check_options(plan: Plan) -> None:
-    """Before any file is read, unless it has to look for held-out data."""
-    named = plan.train.extensions
-    watching = [
-        key
-        for key in ("plateau", "early_stopping")
-        if named.get(key, {"key": 0}).get("key", "eval_loss") == "eval_loss"
-    ]
-    needs = {
-        "train.eval_every": plan.train.eval_every is not None,
-        'checkpoint.best = "eval_loss"': plan.checkpoint.best == "eval_loss",
-        **{f"train.extensions.{key}": key in named for key in ("evaluation", *watching)},
-    }
-    if plan.data.eval is not None and plan.data.held_out is not None:
-        raise UsageError("data.eval and data.held_out are both set. Remove one.")
-    if (found := [what for what, is_set in needs.items() if is_set]) and not _has_held_out_data(plan):
-        raise UsageError(f"{found[0]} needs held-out data. Set data.eval or data.held_out, or remove the key.")
-    if watching and plan.train.eval_every is None and "trigger" not in named.get("evaluation", {}):
-        raise UsageError(f"train.extensions.{watching[0]} needs evaluations during the run. Set train.eval_every.")
-    if "snapshot" in named:
-        if not plan.checkpoint.enabled:
-            raise UsageError("train.extensions.snapshot has no effect, since checkpoint.enabled is false. Remove one.")
-        if plan.checkpoint.every is not None:
-            raise UsageError("train.extensions.snapshot and checkpoint.every are both set. Remove one.")
+def _steps_per_epoch(plan: Plan, rows: Rows) -> int:
+    batch_size: int = plan.data.batch_size
+    return math.ceil(len(rows) / batch_size)
 
 
-def _has_held_out_data(plan: Plan) -> bool:
-    readers = (reader_of(plan, "train", source) for source in plan.data.sources("train"))
-    return (plan.data.eval or plan.data.held_out) is not None or any(reader.has_validation for reader in readers)
+def trainer_for(
+    engine: Engine, rows: Rows, held_out: Rows | None, store: Store | None, *extra_extensions: Any
+) -> Trainer:
+    """The trainer of a fine-tuning run. With `out` in the engine's plan it also logs, and shows its progress.
 
-
-def trainer_for(engine: Engine, rows: Rows, held_out: Rows | None, store: Store | None, *more: Any) -> Trainer:
-    """With `out` in the plan it also logs, and shows its progress."""
+    Args:
+        engine: Takes the steps.
+        rows: The training sequences.
+        held_out: The sequences to evaluate on, if any.
+        store: Where checkpoints go, and where the run resumes from, if anywhere.
+        *extra_extensions: More extensions, or functions of the manager.
+    """
     plan = engine.plan
     step = FineTuningStep(engine, rows)
-    evaluator = None if held_out is None else _HeldOut(engine.model, held_out, lambda: engine.plan)
-    extensions: list[Any] = [_Beginning(step, evaluator), *more, Function(_announce, name="notes")]
+    evaluator = None if held_out is None else _FiniteEvaluator(engine.model, held_out, lambda: engine.plan)
+    extensions = [_BeforeFirstStep(step, evaluator), *extra_extensions, Function(_print_notes, name="notes")]
     if evaluator is not None:
         extensions.append(evaluator)
     if plan.out is not None:
         extensions += [Log(in_snapshot=True), ProgressBar(("loss",), piped_seconds=_SECONDS_BETWEEN_LINES)]
     if store is not None:
         options = plan.checkpoint
-        every = Every(options.every) if options.every else None
-        extensions.append(_Checkpoints(every, minutes=options.minutes, best=options.best, store=store))
-    per_epoch = math.ceil(len(rows) / plan.data.batch_size)
-    return _Trainer(step, step.next_batch, steps_per_epoch=per_epoch, extensions=extensions, defaults=False, plan=plan)
+        trigger = Every(options.every) if options.every else None
+        extensions.append(_Checkpoints(trigger, minutes=options.minutes, best=options.best, store=store))
+    return _Trainer(
+        step,
+        step.next_batch,
+        steps_per_epoch=_steps_per_epoch(plan, rows),
+        extensions=extensions,
+        defaults=False,
+        plan=plan,
+    )
 
 
 class _Trainer(Trainer):
+    """Also checks the last step's values, which no later step would."""
+
     def run(self) -> dict[str, Any]:
         values = super().run()
-        _check_values(values, self.step, cast(FineTuningStep, self._take_step).engine)
+        engine = cast(FineTuningStep, self._take_step).engine
+        _check_step_values(values, self.step, engine)
         return values
 
 
-class _Outcome:
-    """A step's loss and norm on their way to the host. Its `seconds` end when they are first read."""
+class _PendingValues:
+    """A step's loss and gradient norm on their way to the host. Its `seconds` end when they are first read."""
 
-    def __init__(self, step: int, values: dict[str, Any], began: float) -> None:
+    def __init__(self, step: int, values: dict[str, Any], start_time: float) -> None:
         self.step = step
-        self._began = began
-        self.ended: float | None = None
+        self.end_time: float | None = None
+        self._start_time = start_time
         self._values = Values(step)
         self._values.update(values)
 
     @cached_property
-    def numbers(self) -> dict[str, float]:
-        found = self._values.scalars()
-        self.ended = time.perf_counter()
-        return found | {"seconds": self.ended - self._began}
+    def on_host(self) -> dict[str, float]:
+        """Waits for the device."""
+        scalars = self._values.scalars()
+        self.end_time = time.perf_counter()
+        return scalars | {"seconds": self.end_time - self._start_time}
 
-    def later(self, name: str) -> Arriving:
-        return Arriving(lambda: self.ended is not None, lambda: self.numbers[name])
+    def deferred(self, name: str) -> Arriving:
+        """One value, which waits for the device only when it is read."""
+        return Arriving(lambda: self.end_time is not None, lambda: self.on_host[name])
 
 
 class FineTuningStep:
-    """It reports `tokens`, the targets, and `_tokens`, all but padding.
+    """One optimizer step of a run: the next global batch, the scheduled learning rate, and the checks of the loss.
 
-    Where the engine runs ahead, a step's outcome is read while the device works on the next one's micro-batches. If it
-    is not finite, the run then stops before that next update.
+    It reports `tokens`, which counts the targets, and `_tokens`, which counts all but padding.
+
+    Where the engine runs ahead, a step's values are read while the device works on the next one's micro-batches. If
+    they are not finite, the run then stops before that next update.
+
+    Args:
+        engine: Takes the step.
+        rows: The training sequences.
+
+    Attributes:
+        steps: How many steps the run is to take.
+        state: What a checkpoint holds: the engine's state, and `progress`.
+        progress: How far the data have been read, the base learning rate, and what else a resumed run needs.
     """
 
     def __init__(self, engine: Engine, rows: Rows) -> None:
         self.engine = engine
         self.steps = planned_steps(engine.plan, rows)
-        self._rows = rows
-        self.state = engine.state
-        self._stuck = 0
         self.progress: dict[str, Any] = {"rows_taken": 0, RATE: float(engine.plan.optimizer.lr)}
+        self.state = engine.state
         self.state["progress"] = self.progress
+        self._rows = rows
         self._batches: Iterator[Batch] | None = None
-        self._last: _Outcome | None = None
+        self._previous: _PendingValues | None = None
+        self._stuck_steps = 0
 
-    def next_batch(self, finished: int) -> Batch:
-        self._step = finished + 1
-        self._batches = self._batches or self._rows.batches(
-            self.engine.plan.data.batch_size, self.progress["rows_taken"]
-        )
+    def next_batch(self, finished_steps: int) -> Batch:
+        """The next global batch. The first call finds its place in the data, which a checkpoint may have restored."""
+        self._step = finished_steps + 1
+        if self._batches is None:
+            self._batches = self._rows.batches(self.engine.plan.data.batch_size, self.progress["rows_taken"])
         return next(self._batches)
 
     def __call__(self, batch: Batch) -> dict[str, Any]:
+        """Train on a global batch, and return the values to report."""
         engine = self.engine
-        scale = self.engine.loss_scale
-        began = time.perf_counter()
-        # A skipped step holds the schedule.
-        taken = self._step - (int(scale.skipped) if scale else 0)
-        lr = self.progress[RATE] * engine.plan.schedule.factor(taken, self.steps)
+        loss_scale = engine.loss_scale
+        start_time = time.perf_counter()
+        skipped_steps = int(loss_scale.skipped) if loss_scale else 0  # They do not advance the schedule.
+        lr = self.progress[RATE] * engine.plan.schedule.factor(self._step - skipped_steps, self.steps)
+
         accumulated = engine.accumulate(batch)
-        if self._last is not None:
-            _check_values(self._last.numbers, self._last.step, engine)
-            began = max(began, self._last.ended or began)
-        outcome = self._last = _Outcome(self._step, engine.apply(accumulated, lr), began)
-        read = outcome.later if engine.runs_ahead else outcome.numbers.get
-        values: dict[str, Any] = {"loss": read("loss"), "grad_norm": read("grad_norm"), "lr": lr}
-        values |= {"tokens": batch.target_count, "_tokens": batch.token_count, "seconds": read("seconds")}
-        if scale is not None:
-            if PRECISION in engine.open_keys and not math.isfinite(values["loss"]):
-                raise MeshwrightError(
-                    f"The loss is not finite at step {self._step}, in the f16 that was chosen for this device. Train "
-                    'with precision.name = "32-true" or a lower optimizer.lr, in a new --out.'
-                )
-            is_skipped = not (math.isfinite(values["loss"]) and math.isfinite(values["grad_norm"]))
-            values |= {"loss_scale": float(scale.value)} | ({"skipped": True} if is_skipped else {})
-            self._check_scale(is_skipped, float(scale.value))
+        if self._previous is not None:
+            _check_step_values(self._previous.on_host, self._previous.step, engine)
+            start_time = max(start_time, self._previous.end_time or start_time)
+        pending = _PendingValues(self._step, engine.apply(accumulated, lr), start_time)
+        self._previous = pending
+
+        read = pending.deferred if engine.runs_ahead else pending.on_host.get
+        values: dict[str, Any] = {
+            "loss": read("loss"),
+            "grad_norm": read("grad_norm"),
+            "lr": lr,
+            "tokens": batch.target_count,
+            "_tokens": batch.token_count,
+            "seconds": read("seconds"),
+        }
+        if loss_scale is not None:
+            values |= self._check_scaled_step(values["loss"], values["grad_norm"], float(loss_scale.value))
         elif not engine.runs_ahead:
-            _check_values(values, self._step, engine)
+            _check_step_values(values, self._step, engine)
         self.progress["rows_taken"] += len(batch.labels)
         return values
 
-    def _check_scale(self, is_skipped: bool, used: float) -> None:
-        """Counts the steps in a row that were skipped with a loss scale that could not fall."""
-        assert self.engine.loss_scale is not None
-        self._stuck = self._stuck + 1 if is_skipped and float(self.engine.loss_scale.value) == used else 0
-        if self._stuck == _MOST_STUCK:
+    def _check_scaled_step(self, loss: float, grad_norm: float, used_scale: float) -> dict[str, Any]:
+        """Stop a run whose overflows loss scaling cannot cure. Returns what to report of the scale."""
+        if PRECISION in self.engine.open_keys and not math.isfinite(loss):
             raise MeshwrightError(
-                f"The {_MOST_STUCK} steps up to {self._step} were not finite, and the loss scale cannot fall below "
-                f'{used:g}, so the run stops. Lower it or optimizer.lr, or try precision.name = "bf16-mixed".'
+                f"The loss is not finite at step {self._step}, in the f16 that was chosen for this device. Train "
+                'with precision.name = "32-true" or a lower optimizer.lr, in a new --out.'
             )
+        if math.isfinite(loss) and math.isfinite(grad_norm):
+            self._stuck_steps = 0
+            return {"loss_scale": used_scale}
+        assert self.engine.loss_scale is not None
+        is_stuck = float(self.engine.loss_scale.value) == used_scale
+        self._stuck_steps = self._stuck_steps + 1 if is_stuck else 0
+        if self._stuck_steps == _MAX_STUCK_STEPS:
+            raise MeshwrightError(
+                f"The {_MAX_STUCK_STEPS} steps up to {self._step} were not finite, and the loss scale cannot fall "
+                f"below {used_scale:g}, so the run stops. Lower it or optimizer.lr, or try precision.name = "
+                '"bf16-mixed".'
+            )
+        return {"loss_scale": used_scale, "skipped": True}
 
 
-class _HeldOut(HeldOut):
+class _FiniteEvaluator(HeldOut):
+    """Stops the run if the held-out loss is not finite."""
+
     def __call__(self, manager: Manager) -> None:
         super().__call__(manager)
-        _check_finite("held-out loss", manager.values["eval_loss"], manager.step, self._plan_now())
+        _check_finite("held-out loss", manager.values["eval_loss"], manager.step, self._current_plan())
 
 
 class _Checkpoints(Snapshot):
+    """Also saves each evaluated step, if the best is chosen by the held-out loss."""
+
     def passed(self, manager: Manager) -> None:
         may_be_best = self.best == "eval_loss" and self.best in manager.values
-        self(manager) if may_be_best else super().passed(manager)
+        if may_be_best:
+            self(manager)
+        else:
+            super().passed(manager)
 
 
-class _Beginning(Extension):
-    """What precedes the first step of a fresh or a resumed run."""
+class _BeforeFirstStep(Extension):
+    """Evaluates a new run before it trains, and hands a resumed run's restored state to the engine."""
 
     name = "beginning"
     priority = Extension.WRITER + 10
     trigger = None
 
-    def __init__(self, step: FineTuningStep, held_out: HeldOut | None) -> None:
+    def __init__(self, step: FineTuningStep, evaluator: HeldOut | None) -> None:
         self._step = step
-        self._held_out = held_out
+        self._evaluator = evaluator
 
     def initialize(self, manager: Manager) -> None:
-        engine = self._step.engine
-        steps = self._step.steps
         progress = self._step.progress
-        progress.setdefault(RATE, float(engine.plan.optimizer.lr))
+        progress.setdefault(RATE, float(self._step.engine.plan.optimizer.lr))
         if manager.step:
-            engine.reload()
-            if progress["planned_steps"] != steps:
-                message = "The run had %d steps and now has %d. From here on, the schedule follows the new length."
-                _log.info(message, progress["planned_steps"], steps)
-            _check_values(manager.values, manager.step, engine)  # It may have been saved before that was known.
-            if self._held_out is not None and manager.is_done and "eval_loss" not in manager.values:
-                _reopen(manager)
-        elif self._held_out is not None:
-            progress["eval_loss_before"] = self._held_out.evaluate()["loss"]
+            self._resume(manager)
+        elif self._evaluator is not None:
+            progress["eval_loss_before"] = self._evaluator.evaluate()["loss"]
             _log.info("Held-out loss before training: %.4f", progress["eval_loss_before"])
-        progress["planned_steps"] = steps
+        progress["planned_steps"] = self._step.steps
+
+    def _resume(self, manager: Manager) -> None:
+        engine = self._step.engine
+        engine.reload()
+        stored_steps = self._step.progress["planned_steps"]
+        if stored_steps != self._step.steps:
+            message = "The run had %d steps and now has %d. From here on, the schedule follows the new length."
+            _log.info(message, stored_steps, self._step.steps)
+        _check_step_values(manager.values, manager.step, engine)  # It may have been saved before they were known.
+        if self._evaluator is not None and manager.is_done and "eval_loss" not in manager.values:
+            _evaluate_restored_step(manager)
 
 
-def _reopen(manager: Manager) -> None:
-    """The step that was saved has become the last, and so is evaluated."""
+def _evaluate_restored_step(manager: Manager) -> None:
+    """The step that was saved has become the last, so it counts as unfinished until it is evaluated and saved."""
     if manager.unfinished is None:
-        manager.unfinished = (
-            [it.name for it in manager.entries if it.name not in ("evaluation", "log", "snapshot")],
-            None,
-        )
+        to_repeat = ("evaluation", "log", "snapshot")
+        finished_extensions = [entry.name for entry in manager.entries if entry.name not in to_repeat]
+        manager.unfinished = (finished_extensions, None)
 
 
-def _announce(manager: Manager) -> None:
-    values = manager.values
-    count = f"step {manager.step}/{manager.steps}"
+def _print_notes(manager: Manager) -> None:
+    """Print a line for a skipped step, and for an evaluation during the run."""
     if manager.process_group.rank or manager.out is None:
         return
+    values = manager.values
+    prefix = f"step {manager.step}/{manager.steps}"
     if "skipped" in values:
-        manager.console.print(f"{count}  skipped: it overflowed at a loss scale of {values['loss_scale']:g}")
+        manager.console.print(f"{prefix}  skipped: it overflowed at a loss scale of {values['loss_scale']:g}")
     if "eval_loss" in values and not manager.is_done:
-        manager.console.print(f"{count}  held-out loss {values['eval_loss']:.4f}")
+        manager.console.print(f"{prefix}  held-out loss {values['eval_loss']:.4f}")
 
 
-def _check_values(values: Mapping[str, Any], step: int, engine: Engine) -> None:
+def _check_step_values(values: Mapping[str, Any], step: int, engine: Engine) -> None:
+    """Without loss scaling, which skips such a step, a loss or gradient that is not finite stops the run."""
     if engine.loss_scale is None:
         _check_finite("loss", values["loss"], step, engine.plan)
         _check_finite("gradient", values["grad_norm"], step, engine.plan)
 
 
-def _check_finite(what: str, value: float, step: int, plan: Plan) -> None:
+def _check_finite(quantity: str, value: float, step: int, plan: Plan) -> None:
     if math.isfinite(value):
         return
     remedy = f"Lower optimizer.lr (now {plan.optimizer.lr:g}), or warm up with schedule.warmup_steps, in a new --out."
-    if step == 1 and what != "held-out loss":
+    if step == 1 and quantity != "held-out loss":
         remedy = 'Nothing had been trained yet, so check the model\'s weights, or try precision.name = "32-true".'
     raise MeshwrightError(
-        f"The {what} is not finite ({value}) at step {step}, so the run stops and saves no model. {remedy}"
+        f"The {quantity} is not finite ({value}) at step {step}, so the run stops and saves no model. {remedy}"
     )

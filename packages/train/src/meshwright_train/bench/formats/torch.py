@@ -1,4 +1,4 @@
-"""The contenders of `bench formats`. A peer's weights are quantized by the peer, and run in transformers."""
+"""The measurements of `bench formats`. A baseline quantizes the weights itself, and they run in transformers."""
 
 import math
 from collections.abc import Callable
@@ -18,26 +18,31 @@ from meshwright.arrays import Array
 from meshwright_layers import Pretrained
 from meshwright_train.finetune.data.documents import Document
 from meshwright_train.finetune.data.rows import Rows
-from meshwright_train.finetune.engine.held_out import evaluation_of
+from meshwright_train.finetune.engine.held_out import evaluate_loss
 
 bnb: Any = bitsandbytes.functional
 ao: Any = torchao.quantization
 
-# Changes a layer in place, and returns the bytes that the peer would hold for its weight.
-Peer = Callable[[nn.Linear], int]
+# Quantizes a layer in place, and returns the bytes that the baseline would hold for its weight.
+_Quantize = Callable[[nn.Linear], int]
 
 
-def _bytes(x: Any) -> int:
+def _bytes(tensor: Any) -> int:
     """Of a tensor, or of those that a subclass wraps."""
-    if not hasattr(x, "__tensor_flatten__"):
-        return int(x.nbytes)
-    return sum(_bytes(getattr(x, name)) for name in x.__tensor_flatten__()[0])
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return int(tensor.nbytes)
+    inner_names, _ = tensor.__tensor_flatten__()
+    return sum(_bytes(getattr(tensor, name)) for name in inner_names)
 
 
-def _bnb_4bit(code: str, nested: bool, layer: nn.Linear) -> int:
-    codes, state = bnb.quantize_4bit(layer.weight.data.view(-1, 64), quant_type=code, compress_statistics=nested)
+def _bnb_4bit(quant_type: str, layer: nn.Linear, *, double_quant: bool = False) -> int:
+    blocks = layer.weight.data.view(-1, 64)
+    codes, state = bnb.quantize_4bit(blocks, quant_type=quant_type, compress_statistics=double_quant)
     layer.weight.data = bnb.dequantize_4bit(codes, state).view_as(layer.weight)
-    return sum(map(_bytes, (codes, state.absmax, *([state.state2.absmax] if nested else []))))
+    size = _bytes(codes) + _bytes(state.absmax)
+    if double_quant:
+        size += _bytes(state.state2.absmax)
+    return size
 
 
 def _bnb_int8(layer: nn.Linear) -> int:
@@ -47,7 +52,8 @@ def _bnb_int8(layer: nn.Linear) -> int:
 
 
 def _ao_nf4(layer: nn.Linear) -> int:
-    quantized = ao.to_nf4(layer.weight.data, 64, math.gcd(256, layer.weight.numel() // 64))
+    scale_block_size = math.gcd(256, layer.weight.numel() // 64)
+    quantized = ao.to_nf4(layer.weight.data, 64, scale_block_size)
     layer.weight.data = quantized.get_original_weight()
     return _bytes(quantized)
 
@@ -57,68 +63,84 @@ def _ao(config: Any, layer: nn.Linear) -> int:
     return _bytes(layer.weight)
 
 
-_PEERS: dict[str | None, dict[str, Peer]] = {
+# By our quantizer's name, which is None for f32, and then by library.
+_BASELINES: dict[str | None, dict[str, _Quantize]] = {
     None: {"transformers": lambda layer: _bytes(layer.weight)},
-    "nf4": {"bitsandbytes": partial(_bnb_4bit, "nf4", False)},
-    "nf4-dq": {"bitsandbytes": partial(_bnb_4bit, "nf4", True), "torchao": _ao_nf4},
-    "fp4": {"bitsandbytes": partial(_bnb_4bit, "fp4", False)},
-    "fp4-dq": {"bitsandbytes": partial(_bnb_4bit, "fp4", True)},
+    "nf4": {"bitsandbytes": partial(_bnb_4bit, "nf4")},
+    "nf4-dq": {"bitsandbytes": partial(_bnb_4bit, "nf4", double_quant=True), "torchao": _ao_nf4},
+    "fp4": {"bitsandbytes": partial(_bnb_4bit, "fp4")},
+    "fp4-dq": {"bitsandbytes": partial(_bnb_4bit, "fp4", double_quant=True)},
     "int8": {"bitsandbytes": _bnb_int8, "torchao": partial(_ao, ao.Int8WeightOnlyConfig())},
     "int8-training": {"torchao": partial(_ao, Int8MixedPrecisionTrainingConfig(module_swap=True))},
     "fp8": {"torchao": partial(_ao, ao.Float8WeightOnlyConfig())},
 }
 
 
-class Contest:
-    """Every contender quantizes the linear layers of the blocks. The rest of the model stays f32."""
+class Comparison:
+    """Measures formats on one model and text. All quantize the blocks' linear layers, and the rest stays f32.
+
+    Args:
+        plan: It names the model, in f32 on the CPU.
+        tokens: The sequences to measure the perplexity on, as one array.
+    """
 
     def __init__(self, plan: Plan, tokens: Array) -> None:
         transformers.logging.disable_progress_bar()
-        self.tokens = tokens
-        self.plan = plan.replace({"data.seq_len": tokens.shape[1], "data.batch_size": 1})
-        model = self._stock()
-        self.weights = sum(layer.weight.numel() for layer in _body(model))
-        self.other_bytes = _model_bytes(model) - 4 * self.weights
-        if not self.weights or any(x.ndim > 2 for x in model.parameters()):
+        self._tokens = tokens
+        self._plan = plan.replace({"data.seq_len": tokens.shape[1], "data.batch_size": 1})
+        model = self._transformers_model()
+        self._weight_count = sum(layer.weight.numel() for layer in _linear_layers(model))
+        self._unquantized_bytes = _model_bytes(model) - 4 * self._weight_count
+        if not self._weight_count or any(parameter.ndim > 2 for parameter in model.parameters()):
             raise UsageError("The peers quantize only torch.nn.Linear. Name a model made of those, such as a Llama.")
-        if any(layer.weight.numel() % 64 for layer in _body(model)):
+        if any(layer.weight.numel() % 64 for layer in _linear_layers(model)):
             raise UsageError("The peers need weights of whole blocks of 64. Name another model.")
 
-    def ours(self, name: str | None) -> dict[str, dict[str, float]]:
-        plans = {"meshwright": self.plan.replace({"quant.name": name} if name else {})}
-        if hasattr(quant := plans["meshwright"].section("quant"), "fit") and not quant.train:
-            plans["meshwright, fit"] = plans["meshwright"].replace({"quant.fit": True})
-        return {by: self._measure(Pretrained(plan)) for by, plan in plans.items()}
+    def measure_ours(self, quantizer: str | None) -> dict[str, dict[str, float]]:
+        """The size and perplexity with one of our quantizers, and also with its `fit` if it has that. None is f32."""
+        plan = self._plan.replace({"quant.name": quantizer} if quantizer else {})
+        plans = {"meshwright": plan}
+        quant = plan.section("quant")
+        if hasattr(quant, "fit") and not quant.train:
+            plans["meshwright, fit"] = plan.replace({"quant.fit": True})
+        return {label: self._measure(Pretrained(variant)) for label, variant in plans.items()}
 
     @torch.no_grad()
-    def peers(self, name: str | None) -> dict[str, dict[str, float]]:
-        found = {}
-        for by, quantize in _PEERS.get(name, {}).items():
-            model = self._stock()
-            size = sum(map(quantize, _body(model)))
-            rows: Tensor = torch.from_numpy(self.tokens).long()[:, None]
-            loss = np.mean([float(model(input_ids=row, labels=row, use_cache=False).loss) for row in rows])
-            found[by] = self._result(size, math.exp(loss))
-        return found
+    def measure_baselines(self, quantizer: str | None) -> dict[str, dict[str, float]]:
+        """The size and perplexity by each library that has the same format as this quantizer of ours."""
+        measurements = {}
+        for library, quantize in _BASELINES.get(quantizer, {}).items():
+            model = self._transformers_model()
+            size = sum(map(quantize, _linear_layers(model)))
+            batches: Tensor = torch.from_numpy(self._tokens).long()[:, None]
+            loss = np.mean([float(model(input_ids=batch, labels=batch, use_cache=False).loss) for batch in batches])
+            measurements[library] = self._measurement(size, math.exp(loss))
+        return measurements
 
     def _measure(self, pretrained: Pretrained) -> dict[str, float]:
-        length = self.tokens.shape[1]
+        length = self._tokens.shape[1]
         model = pretrained.load()
-        documents = [Document(row, np.arange(length) > 0) for row in self.tokens]
-        evaluation = evaluation_of(model, pretrained.plan, Rows.of(documents, length, 0, pack=False, shuffle_seed=None))
-        return self._result(_model_bytes(model) - self.other_bytes, evaluation.perplexity)
+        documents = [Document(sequence, np.arange(length) > 0) for sequence in self._tokens]
+        rows = Rows.of(documents, length, 0, pack=False, shuffle_seed=None)
+        evaluation = evaluate_loss(model, pretrained.plan, rows)
+        return self._measurement(_model_bytes(model) - self._unquantized_bytes, evaluation.perplexity)
 
-    def _result(self, size: int, perplexity: float) -> dict[str, float]:
-        return {"bits_per_weight": 8 * size / self.weights, "bytes": size + self.other_bytes, "perplexity": perplexity}
+    def _measurement(self, quantized_bytes: int, perplexity: float) -> dict[str, float]:
+        return {
+            "bits_per_weight": 8 * quantized_bytes / self._weight_count,
+            "bytes": quantized_bytes + self._unquantized_bytes,
+            "perplexity": perplexity,
+        }
 
-    def _stock(self) -> Any:
-        stack: Any = transformers
-        return stack.AutoModelForCausalLM.from_pretrained(self.plan.model.name, dtype=torch.float32)
+    def _transformers_model(self) -> Any:
+        return transformers.AutoModelForCausalLM.from_pretrained(self._plan.model.name, dtype=torch.float32)
 
 
-def _body(model: Any) -> list[nn.Linear]:
-    return [each for each in model.modules() if type(each) is nn.Linear and each is not model.get_output_embeddings()]
+def _linear_layers(model: Any) -> list[nn.Linear]:
+    """All but the head."""
+    head = model.get_output_embeddings()
+    return [module for module in model.modules() if type(module) is nn.Linear and module is not head]
 
 
 def _model_bytes(model: nn.Module) -> int:
-    return sum(x.nbytes for x in model.parameters())
+    return sum(parameter.nbytes for parameter in model.parameters())

@@ -3,15 +3,13 @@
 import json
 import statistics
 import tempfile
-from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import click
 
 from meshwright.cli.plan_flags import json_flag
-from meshwright_train.bench.needs import require_peers
+from meshwright_train.bench.needs import format_versions, require_baselines
 
 
 @click.command()
@@ -26,24 +24,23 @@ def loop(steps: int, rounds: int, long: int, as_json: bool) -> None:
 
     Run it in a terminal, since a bar that is piped costs nothing.
     """
-    require_peers("torch", "pytorch_pfn_extras", "lightning")
-    half = import_module(f"{__name__}.torch")
-    seconds: dict[str, list[float]] = {name: [] for name in half.CONTENDERS}
+    require_baselines("torch", "pytorch_pfn_extras", "lightning")
+    from meshwright_train.bench.loop.torch import VARIANTS, resident_bytes, seconds_per_step
+
+    seconds: dict[str, list[float]] = {name: [] for name in VARIANTS}
     with tempfile.TemporaryDirectory() as folder:
-        for number in range(rounds):
-            for place, (name, contender) in enumerate(half.CONTENDERS.items()):
-                seconds[name].append(half.seconds_a_step(contender, Path(folder, f"{number}-{place}"), steps))
-        resident = half.resident_bytes(Path(folder, "long"), long)
-    found: dict[str, Any] = {
-        "microseconds": {name: 1e6 * statistics.median(own) for name, own in seconds.items()},
-        "resident_bytes": resident,
-        "versions": {name: version(name) for name in ("torch", "pytorch-pfn-extras", "lightning")},
-    }
+        for round_number in range(rounds):
+            for index, (name, variant) in enumerate(VARIANTS.items()):
+                out = Path(folder, f"{round_number}-{index}")
+                seconds[name].append(seconds_per_step(variant, out, steps))
+        resident = resident_bytes(Path(folder, "long"), long)
+    microseconds = {name: 1e6 * statistics.median(samples) for name, samples in seconds.items()}
+    versions = {name: version(name) for name in ("torch", "pytorch-pfn-extras", "lightning")}
     if as_json:
-        click.echo(json.dumps(found))
+        click.echo(json.dumps({"microseconds": microseconds, "resident_bytes": resident, "versions": versions}))
         return
-    click.echo(", ".join(map(" ".join, found["versions"].items())) + f"; medians of {rounds} rounds of {steps:,} steps")
-    ours = next(iter(found["microseconds"].values()))
-    for name, time in found["microseconds"].items():
+    click.echo(f"{format_versions(versions)}; medians of {rounds} rounds of {steps:,} steps")
+    ours = next(iter(microseconds.values()))
+    for name, time in microseconds.items():
         click.echo(f"{name:<44} {time:8.1f} us a step  {time / ours:6.2f} x")
     click.echo(f"From step {long // 10:,} to {long:,}, memory grew by {(resident[-1] - resident[0]) / 1e6:.2f} MB.")

@@ -1,4 +1,4 @@
-"""The contenders. Each calls `work` at every step, and reports the tensor that it returns."""
+"""The loops that `bench loop` times. Each calls `work` at every step, and reports the tensor that it returns."""
 
 import logging
 import sys
@@ -9,7 +9,6 @@ from contextlib import redirect_stdout
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -20,12 +19,13 @@ Work = Callable[[], torch.Tensor]
 
 
 def _ours(out: Path, steps: int, work: Work, *, saves: bool = False) -> None:
-    with Manager(out=out, steps=steps, extensions=[Snapshot()] * saves) as manager:
+    extensions = [Snapshot()] if saves else []
+    with Manager(out=out, steps=steps, extensions=extensions) as manager:
         for _ in manager:
             manager.report(loss=work())
 
 
-def _pfn(out: Path, steps: int, work: Work, *, every: int) -> None:
+def _pfn_extras(out: Path, steps: int, work: Work, *, every: int) -> None:
     ppe = import_module("pytorch_pfn_extras")
     log = ppe.training.extensions.LogReport(trigger=(every, "iteration"), filename="log.jsonl", append=True)
     extensions = [log, ppe.training.extensions.ProgressBar(out=sys.stderr)]
@@ -42,44 +42,53 @@ def _lightning(out: Path, steps: int, work: Work) -> None:
         "training_step": lambda self, batch: self.log("loss", work(), prog_bar=True),
         "configure_optimizers": lambda self: None,
     }
-    module = type("Module", (lightning.LightningModule,), methods)()
+    module_class = type("Module", (lightning.LightningModule,), methods)  # mypy cannot see the base class.
+    module = module_class()
     module.automatic_optimization = False
-    off = {"enable_checkpointing": False, "enable_model_summary": False}
-    trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, logger=lightning.loggers.CSVLogger(out), **off)
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        max_epochs=1,
+        logger=lightning.loggers.CSVLogger(out),
+        enable_checkpointing=False,
+        enable_model_summary=False,
+    )
     with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
         trainer.fit(module, range(steps))
 
 
-CONTENDERS: dict[str, Callable[..., None]] = {
+#: By name, a function of a folder, a count of steps and `work`. The first is the one to which the ratios refer.
+VARIANTS: dict[str, Callable[..., None]] = {
     "meshwright, a line a step": _ours,
     "meshwright, with a Snapshot too": partial(_ours, saves=True),
-    "pytorch-pfn-extras, a line a step": partial(_pfn, every=1),
-    "pytorch-pfn-extras, a line in 100 steps": partial(_pfn, every=100),
+    "pytorch-pfn-extras, a line a step": partial(_pfn_extras, every=1),
+    "pytorch-pfn-extras, a line in 100 steps": partial(_pfn_extras, every=100),
     "Lightning, a line in 50 steps": _lightning,
 }
 
 
-def seconds_a_step(contender: Callable[..., None], out: Path, steps: int) -> float:
-    """From the first step to the last, and so without any contender's start."""
-    times = list[float]()
+def seconds_per_step(variant: Callable[..., None], out: Path, steps: int) -> float:
+    """The mean from the first step to the last, and so without the loop's start."""
+    times: list[float] = []
     loss = torch.tensor(1.2345)
 
     def work() -> torch.Tensor:
         times.append(time.perf_counter())
         return loss
 
-    contender(out, steps, work)
+    variant(out, steps, work)
     assert len(times) == steps
     return (times[-1] - times[0]) / (steps - 1)
 
 
 def resident_bytes(out: Path, steps: int) -> list[int]:
-    """After each tenth of the steps."""
-    process = import_module("psutil").Process()
-    found = list[Any]()
+    """This process's resident memory after each tenth of a manager's steps."""
+    import psutil
+
+    process = psutil.Process()
+    samples = []
     with Manager(out=out, steps=steps) as manager:
         for step in manager:
             manager.report(loss=torch.tensor(1 / (step + 1)))
             if (step + 1) % (steps // 10) == 0:
-                found.append(process.memory_info().rss)
-    return found
+                samples.append(process.memory_info().rss)
+    return samples

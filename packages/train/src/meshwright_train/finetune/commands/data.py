@@ -1,8 +1,9 @@
-"""`meshwright data`."""
+"""`meshwright data`: a preview of the tokenized training data, with its loss mask."""
 
 import itertools
 import json
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,12 @@ from meshwright_train.finetune.commands import quieten_libraries
 from meshwright_train.finetune.data.dataset import Dataset
 from meshwright_train.finetune.data.documents import Document
 from meshwright_train.finetune.data.records import inert
+from meshwright_train.finetune.data.rows import Rows
 from meshwright_train.finetune.job import Job
 
 _SHOWN_CHARACTERS = 600
 _SHOWN_DOCUMENTS = 3
-_BAR = 40
+_BAR_WIDTH = 40
 
 
 @click.command()
@@ -30,87 +32,128 @@ _BAR = 40
 @click.option("--samples", type=click.IntRange(0), metavar="N", help=f"Documents to show. Default: {_SHOWN_DOCUMENTS}.")
 @json_flag
 def data(plan: Plan, samples: int | None, as_json: bool) -> None:
-    """Show what would be trained: samples, lengths, and what is cut or dropped. No weights are loaded."""
+    """Show what would be trained: samples with their loss mask, lengths, packing, and what is truncated or dropped.
+
+    No weights are loaded.
+    """
     if as_json and samples is not None:
         raise UsageError("--json prints every row of the first epoch. Remove --samples.")
     quieten_libraries()
     job = Job(plan.replace({"mesh": None, "sharding": None}), "train")
-    dataset = job.data["train"]
+    dataset = job.datasets["train"]
     if as_json:
-        for index, row in enumerate(dataset.rows.epoch(0, 1)):
-            values = {key: value[0].tolist() for key, value in vars(row).items()}
-            click.echo(("," if index else "[") + json.dumps(values))
-        click.echo("]")
+        _print_json(dataset.rows)
         return
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
     _show_samples(console, dataset, job.pretrained.tokenizer, _SHOWN_DOCUMENTS if samples is None else samples)
     _show_lengths(console, dataset)
     _show_sources(console, dataset)
+    _show_epoch(console, dataset)
+
+
+def _print_json(rows: Rows) -> None:
+    """A list of the first epoch's sequences, printed one at a time."""
+    for index, batch in enumerate(rows.epoch(0, 1)):
+        sequence = {name: array[0].tolist() for name, array in vars(batch).items()}
+        separator = "," if index else "["
+        click.echo(separator + json.dumps(sequence))
+    click.echo("]")
 
 
 def _show_samples(console: Console, dataset: Dataset, tokenizer: Any, count: int) -> None:
-    """The first document of rows at even distances."""
-    rows = dataset.rows.rows
-    count = min(count, sum(len(rows[index]) for index in range(min(count, len(rows)))))
-    per_row = range(len(rows)) if count > len(rows) else (len(rows) * index // count for index in range(count))
-    documents = itertools.chain.from_iterable(rows[index][: None if count > len(rows) else 1] for index in per_row)
-    for number, document in enumerate(itertools.islice(documents, count), 1):
+    for number, document in enumerate(_sample_documents(dataset.rows, count), 1):
         heading = f"Sample {number}: {len(document.tokens):,} tokens, of which the {document.trained.sum():,} in ⟦ ⟧"
         console.print(f"{heading} are trained", style="bold")
-        console.print(_coloured(document, tokenizer), end="\n\n")
+        console.print(_with_loss_mask(document, tokenizer), end="\n\n")
 
 
-def _coloured(document: Document, tokenizer: Any) -> Text:
+def _sample_documents(rows: Rows, count: int) -> Iterator[Document]:
+    """The first document of sequences at even distances. If there are too few sequences, the first documents of all."""
+    sequences = rows.rows
+    if count > len(sequences):
+        documents = (document for index in range(len(sequences)) for document in sequences[index])
+        return itertools.islice(documents, count)
+    return (sequences[len(sequences) * number // count][0] for number in range(count))
+
+
+def _with_loss_mask(document: Document, tokenizer: Any) -> Text:
+    """The decoded text, with the tokens that are trained in brackets and in green."""
     shown = Text()
-    for trained, run in itertools.groupby(
-        zip(document.trained, document.tokens, strict=True), key=lambda pair: pair[0]
-    ):
-        text = tokenizer.decode([int(token) for _, token in run], clean_up_tokenization_spaces=False)
+    masked_tokens = zip(document.trained, document.tokens, strict=True)
+    for is_trained, span in itertools.groupby(masked_tokens, key=lambda pair: pair[0]):
+        text = tokenizer.decode([int(token) for _, token in span], clean_up_tokenization_spaces=False)
         if len(text) > _SHOWN_CHARACTERS:
             text = f"{text[: _SHOWN_CHARACTERS * 2 // 3]} … {text[-_SHOWN_CHARACTERS // 3 :]}"
-        shown.append(f"⟦{inert(text)}⟧" if trained else inert(text), "green" if trained else "dim")
+        if is_trained:
+            shown.append(f"⟦{inert(text)}⟧", "green")
+        else:
+            shown.append(inert(text), "dim")
     return shown
 
 
 def _show_lengths(console: Console, dataset: Dataset) -> None:
-    found = sum((Counter(dict(tally.lengths)) for tally in dataset.tallies), Counter[int]())
-    lengths, counts = np.array(sorted(found.items())).T
-    median, most = (lengths[np.searchsorted(counts.cumsum(), share * counts.sum())] for share in (0.5, 0.99))
-    figures = f"least {lengths[0]:,}, median {median:,}, 99% up to {most:,}, most {lengths[-1]:,}"
+    histogram = sum((Counter(dict(tally.lengths)) for tally in dataset.tallies), Counter[int]())
+    lengths, counts = np.array(sorted(histogram.items())).T
+
+    def quantile(share: float) -> int:
+        return int(lengths[np.searchsorted(counts.cumsum(), share * counts.sum())])
+
+    figures = f"least {lengths[0]:,}, median {quantile(0.5):,}, 99% up to {quantile(0.99):,}, most {lengths[-1]:,}"
     console.print(f"Tokens in a document, before it is cut or split: {figures}", style="bold")
-    seq_len = dataset.rows.seq_len
+    console.print(_bar_chart(histogram, dataset.rows.seq_len))
+
+
+def _bar_chart(histogram: Counter[int], seq_len: int) -> Table:
+    """Of the documents' lengths. The bins double, and one ends at the sequence length."""
     bins = Counter[int]()
-    for length, count in found.items():  # The bins double, and one ends at the length of a row.
-        bins[int(np.ceil(np.log2(max(length, 1) / seq_len)))] += count
+    for length, count in histogram.items():
+        power = int(np.ceil(np.log2(max(length, 1) / seq_len)))
+        bins[power] += count
     table = Table(box=None, show_header=False, pad_edge=False)
     for justify in ("right", "right", "left"):
         table.add_column(justify=justify, no_wrap=True)
     for power, count in sorted(bins.items()):
-        bar = Text("█" * round(_BAR * count / max(bins.values())) or "▏", "yellow" if power > 0 else "cyan")
+        width = round(_BAR_WIDTH * count / max(bins.values()))
+        bar = Text("█" * width or "▏", "yellow" if power > 0 else "cyan")
         table.add_row(f"up to {int(seq_len * 2.0**power):,}", f"{count:,}", bar)
-    console.print(table)
+    return table
 
 
 def _show_sources(console: Console, dataset: Dataset) -> None:
-    rows = dataset.rows
-    total = sum(tally.tokens * tally.repeats for tally in dataset.tallies)
+    epoch_tokens = sum(tally.tokens * tally.repeats for tally in dataset.tallies)
     for tally in dataset.tallies:
         console.print(f"\n{inert(tally.name)}", style="bold")
-        share = f", {tally.tokens * tally.repeats / total:.1%} of an epoch" * (len(dataset.tallies) > 1)
-        repeats = f", taken {tally.repeats:.2f} times" * (round(tally.repeats, 2) > 1)
         console.print(f"  read     {tally.records:,}")
-        console.print(f"  kept     {tally.documents:,} documents with {tally.tokens:,} tokens{repeats}{share}")
+        kept = f"  kept     {tally.documents:,} documents with {tally.tokens:,} tokens"
+        if round(tally.repeats, 2) > 1:
+            kept += f", taken {tally.repeats:.2f} times"
+        if len(dataset.tallies) > 1:
+            kept += f", {tally.tokens * tally.repeats / epoch_tokens:.1%} of an epoch"
+        console.print(kept)
         if tally.held_out:
             console.print(f"  held out {tally.held_out:,} documents")
-        lost = f", by {tally.cut_tokens:,} tokens in all" * bool(tally.cut)
-        for line, places in (
-            (f"  cut      {tally.cut:,}{lost}", tally.first_cut),
-            (f"  dropped  {tally.dropped:,}" + ", with nothing to train" * bool(tally.dropped), tally.first_dropped),
-        ):
-            first = "; ".join(
-                place.removeprefix(f"{tally.name}, ").removeprefix(f"{Path(tally.name).parent}/") for place in places
-            )
-            console.print(inert(line + f" (first: {first})" * bool(places)), style="yellow" if places else None)
+        cut = f"  cut      {tally.cut:,}"
+        if tally.cut:
+            cut += f", by {tally.cut_tokens:,} tokens in all"
+        _show_with_places(console, cut, tally.first_cut, tally.name)
+        dropped = f"  dropped  {tally.dropped:,}"
+        if tally.dropped:
+            dropped += ", with nothing to train"
+        _show_with_places(console, dropped, tally.first_dropped, tally.name)
+
+
+def _show_with_places(console: Console, line: str, places: Sequence[str], source_name: str) -> None:
+    """A line about some examples, and where in their source the first of them are."""
+    if not places:
+        console.print(inert(line))
+        return
+    folder = Path(source_name).parent
+    short_places = (place.removeprefix(f"{source_name}, ").removeprefix(f"{folder}/") for place in places)
+    console.print(inert(f"{line} (first: {'; '.join(short_places)})"), style="yellow")
+
+
+def _show_epoch(console: Console, dataset: Dataset) -> None:
+    rows = dataset.rows
     padding = max(0.0, 1 - dataset.tokens / (len(rows) * rows.seq_len))
     console.print(
         f"\nAn epoch has {len(rows):,} rows of {rows.seq_len} tokens: {dataset.tokens:,} tokens, "

@@ -1,12 +1,11 @@
-"""`meshwright export`."""
+"""`meshwright export`: a run's model or one of its checkpoints, as a merged model, an adapter or ONNX."""
 
 import json
 import logging
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import click
 from click.core import ParameterSource
@@ -20,31 +19,41 @@ from meshwright.modules import backend, named_state
 from meshwright.options import is_url
 from meshwright_checkpoint import DamageError, Store
 from meshwright_layers import Pretrained
-from meshwright_train.finetune.checkpoints import commit_in, model_identity, open_store
+from meshwright_train.finetune.checkpoints import hub_commit, model_identity, open_store
 from meshwright_train.finetune.commands import quieten_libraries
-from meshwright_train.finetune.run_folder import read_record
+from meshwright_train.finetune.run_record import has_finished_model, read_record
 from meshwright_train.optimizers.layout import trained as trained_weights
 
 _ON_THE_HOST: dict[str, Any] = {"device": "cpu", "precision": {"name": "32-true"}}
 _log = logging.getLogger("meshwright.train")
 
 
-def _local(text: str) -> Path:
+class _KeptStep(NamedTuple):
+    """A checkpoint: the run's model without weights, and what reads the tensors that trained."""
+
+    pretrained: Pretrained
+    read_tensor: Callable[..., Any]
+    number: int
+
+
+def _local_path(text: str) -> Path:
     if is_url(text):
         raise UsageError(f"export works on this machine's folders, and {text} is a URL. Copy the run here first.")
     return Path(text)
 
 
 @click.command()
-@click.argument("run_dir", type=_local)
+@click.argument("run_dir", type=_local_path)
 @click.option(
     "--to",
     type=click.Choice(["merged", "adapter", "onnx"]),
     required=True,
-    help="A plain Hugging Face model, a kept step's PEFT adapter, or an ONNX graph.",
+    help="A plain Hugging Face model with any LoRA adapter merged in, a kept step's PEFT adapter, or an ONNX graph.",
 )
-@click.option("--out", type=_local, metavar="DIR", required=True, help="A new folder for the result.")
-@click.option("--step", metavar="N|best", help="A kept step. Default: the run's model, or else its newest step.")
+@click.option("--out", type=_local_path, metavar="DIR", required=True, help="A new folder for the result.")
+@click.option(
+    "--step", metavar="N|best", help="A kept step (checkpoint). Default: the run's model, or else its newest step."
+)
 @click.option(
     "--base",
     type=click.Choice(["trained", "original"]),
@@ -52,36 +61,33 @@ def _local(text: str) -> Path:
     show_default=True,
     help="The base as the adapter saw it, quantized if it was, or as it was published.",
 )
-@click.option(
-    "--dtype",
-    metavar="DTYPE",
-    default="float32",
-    show_default=True,
-    help="Or bfloat16, or float16.",
-)
+@click.option("--dtype", metavar="DTYPE", default="float32", show_default=True, help="Or bfloat16, or float16.")
 @json_flag
 def export(
     run_dir: Path, to: str, out: Path, step: str | None, base: Literal["trained", "original"], dtype: str, as_json: bool
 ) -> None:
-    """Write a run's model, or one of its kept steps, a tensor at a time."""
+    """Export a run's model, or one of its checkpoints, a tensor at a time."""
     quieten_libraries()
-    for flag in ("base", "dtype") if to != "merged" else ():
-        if click.get_current_context().get_parameter_source(flag) is not ParameterSource.DEFAULT:
-            raise UsageError(f"--{flag} is for --to merged. Remove it.")
+    if to != "merged":
+        _refuse_merge_flags()
     record = read_record(run_dir)
-    options = {}
     sections = _ON_THE_HOST
     if to == "onnx":
         require("onnxscript")
         sections = sections | {"framework": "torch", "kernels": {"swap": False}}
-    if step is None and to != "adapter" and (record is None or ("result" in record and (run_dir / "model").is_dir())):
-        pretrained = _finished(run_dir, sections)
+
+    # A folder without a record may be a model itself.
+    may_have_model = record is None or has_finished_model(run_dir, record)
+    options = {}
+    if step is None and to != "adapter" and may_have_model:
+        pretrained = _open_finished_model(run_dir, sections)
     elif record is None:
         raise UsageError(f"{run_dir} holds no run, and so no steps. Name a run's --out folder.")
     else:
-        pretrained, trained, number = _kept(run_dir, step, record, sections)
+        pretrained, read_tensor, number = _open_kept_step(run_dir, step, record, sections)
         _log.info("Exporting step %d.", number)
-        options = {"trained": trained, "chat_template": record["chat_template"]}
+        options = {"trained": read_tensor, "chat_template": record["chat_template"]}
+
     if to == "merged":
         pretrained.export_merged(out, base=base, dtype=float_name(dtype), **options)
     elif to == "onnx":
@@ -90,73 +96,102 @@ def export(
         raise UsageError(f"{run_dir} trained all its weights, and has no adapter. Use --to merged.")
     else:
         pretrained.save(out, **options)
-    what = {"merged": "merged model", "onnx": "ONNX model"}.get(to, to)
-    click.echo(json.dumps({"model": str(out.absolute())}) if as_json else f"The {what} is in {out}")
+    noun = {"merged": "merged model", "adapter": "adapter", "onnx": "ONNX model"}[to]
+    click.echo(json.dumps({"model": str(out.absolute())}) if as_json else f"The {noun} is in {out}")
 
 
 def write_kept_step(run_dir: Path, step: str | None, out: Path) -> int:
-    """Write a step, by default the newest, as the run would write its result. Gives the step's number."""
+    """Write a checkpoint as the run would write its result.
+
+    Args:
+        run_dir: A run's folder.
+        step: A step's number, "best", or None for the newest.
+        out: A new folder.
+
+    Returns:
+        The step's number.
+    """
     record = read_record(run_dir)
     assert record is not None
-    pretrained, trained, number = _kept(run_dir, step, record, _ON_THE_HOST)
-    pretrained.save(out, trained=trained, chat_template=record["chat_template"])
-    return number
+    kept_step = _open_kept_step(run_dir, step, record, _ON_THE_HOST)
+    kept_step.pretrained.save(out, trained=kept_step.read_tensor, chat_template=record["chat_template"])
+    return kept_step.number
+
+
+def _refuse_merge_flags() -> None:
+    for flag in ("base", "dtype"):
+        if click.get_current_context().get_parameter_source(flag) is not ParameterSource.DEFAULT:
+            raise UsageError(f"--{flag} is for --to merged. Remove it.")
 
 
 def _write_onnx(
     pretrained: Pretrained, out: Path, trained: Callable[..., Any] | None = None, chat_template: str | None = None
 ) -> None:
-    """The adapter stays beside its base, whose codes merging would lose."""
+    """The adapter stays beside its base, whose quantized codes merging would lose."""
+    from meshwright_train.onnx.torch import write_language_model
+
     with atomic_folder(out) as scratch:
         model = pretrained.load()
-        half = backend("torch")
         state = named_state(model)
         if trained is not None:
             for path in trained_weights(model):
-                half.fill(model, path, partial(state.read_live, path, read=trained), pretrained.device)
-        import_module("meshwright_train.onnx.torch").write_language_model(model, scratch)
+                read_weight = partial(state.read_live, path, read=trained)
+                backend("torch").fill(model, path, read_weight, pretrained.device)
+        write_language_model(model, scratch)
         pretrained.save_description(scratch, chat_template)
 
 
-def _finished(run_dir: Path, sections: dict[str, Any]) -> Pretrained:
+def _open_finished_model(run_dir: Path, sections: dict[str, Any]) -> Pretrained:
+    """The model in a run's folder, or the folder itself if it is a model."""
     model: dict[str, Any] = {"name": run_dir / "model"}
     if not model["name"].is_dir():
         if not any((run_dir / name).is_file() for name in ("adapter_config.json", "config.json")):
             raise UsageError(f"{run_dir} holds no trained model. Name a run's --out folder.")
         model["name"] = run_dir
     elif (run_dir / "plan.json").is_file():
-        trained = Plan.load(run_dir / "plan.json").model
-        model |= {key: getattr(trained, key) for key in ("cache_dir", "offline", "trust_remote_code")}
+        model_options = Plan.load(run_dir / "plan.json").model
+        model |= {key: getattr(model_options, key) for key in ("cache_dir", "offline", "trust_remote_code")}
     return Pretrained(Plan(model=model, **sections))
 
 
-def _kept(
-    run_dir: Path, step: str | None, record: dict[str, Any], sections: dict[str, Any]
-) -> tuple[Pretrained, Callable[..., Any], int]:
-    """The model without weights, what reads those that trained, and the step's number."""
-    commit = commit_in(record["identity"])
+def _open_kept_step(run_dir: Path, step: str | None, record: dict[str, Any], sections: dict[str, Any]) -> _KeptStep:
+    commit = hub_commit(record["identity"])
     settings = {"out": run_dir, "model.revision": commit, "mesh": None, "sharding": None, "executor": None}
     plan = Plan.load(run_dir / "plan.json", settings)
     store = open_store(plan, {})
+    number = _step_number(step, run_dir, plan, store)
+    store.open(number)  # A step that is not there is found before the base is read.
+
+    model_plan = Plan(
+        model=plan.model, seed=plan.seed, lora=plan.lora, quant=plan.section("quant"), rotary=plan.rotary, **sections
+    )
+    pretrained = Pretrained(model_plan.replace({"model.mlp_chunk": None}))
+    if "habits" in record:
+        pretrained.remember(**record["habits"])
+    checkpoint = open_store(plan, model_identity(pretrained)).open(number)  # This checks that the base is the same.
+    return _KeptStep(pretrained, lambda name, index: checkpoint.read(f"model/{name}", index), number)
+
+
+def _step_number(step: str | None, run_dir: Path, plan: Plan, store: Store) -> int:
+    """The step that --step means."""
+    if step is None:
+        newest = _newest_undamaged_step(store)
+        if newest is None:
+            raise UsageError(f"{run_dir} has no whole step. A finished run's result is in its folder model.")
+        return newest
     if step == "best":
-        if plan.checkpoint.best is None or (number := store.best_step()) is None:
+        best = None if plan.checkpoint.best is None else store.best_step()
+        if best is None:
             raise UsageError(
                 f"No step of {run_dir} was kept as the best. Give a number, or train with checkpoint.best."
             )
-    elif step is not None and not step.isdecimal():
+        return best
+    if not step.isdecimal():
         raise UsageError(f"--step takes a number or best, not {step!r}.")
-    elif (number := _newest_whole(store) if step is None else int(step)) is None:
-        raise UsageError(f"{run_dir} has no whole step. A finished run's result is in its folder model.")
-    store.open(number)  # A step that is not there is found before the base is read.
-    kept = {"seed": plan.seed, "lora": plan.lora, "quant": plan.section("quant"), "rotary": plan.rotary}
-    pretrained = Pretrained(Plan(model=plan.model, **kept, **sections).replace({"model.mlp_chunk": None}))
-    if "habits" in record:
-        pretrained.remember(**record["habits"])
-    saved = open_store(plan, model_identity(pretrained)).open(number)
-    return pretrained, lambda name, index: saved.read(f"model/{name}", index), number
+    return int(step)
 
 
-def _newest_whole(store: Store) -> int | None:
+def _newest_undamaged_step(store: Store) -> int | None:
     for step in reversed(store.steps()):
         try:
             store.open(step).verify()

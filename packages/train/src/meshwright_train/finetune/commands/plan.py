@@ -1,4 +1,4 @@
-"""`meshwright plan`."""
+"""`meshwright plan`: an estimate of the memory that training needs on each device."""
 
 import gc
 import json
@@ -11,13 +11,16 @@ from meshwright import Plan, UsageError
 from meshwright.accelerators.topologies import Topology, compile_offline
 from meshwright.cli.plan_flags import json_flag, plan_flags
 from meshwright.installing import needs_package
+from meshwright.runtime.starting import MeshSection
 from meshwright_layers import Pretrained
-from meshwright_train.finetune import compiling, half_precision
+from meshwright_train.finetune import half_precision
 from meshwright_train.finetune.commands import quieten_libraries
 from meshwright_train.finetune.commands.forecasts import print_forecast
+from meshwright_train.finetune.compiling import compiler_report
+from meshwright_train.finetune.defaults import choose_micro_batch_size, choose_seq_len
 from meshwright_train.finetune.engine import global_settings
-from meshwright_train.finetune.fitting import PRECISION
-from meshwright_train.finetune.job import check_trainable, choose_micro_batch, choose_seq_len
+from meshwright_train.finetune.fitting import MICRO_BATCH, PRECISION
+from meshwright_train.finetune.job import check_trainable
 
 
 @click.command("plan")
@@ -35,7 +38,9 @@ from meshwright_train.finetune.job import check_trainable, choose_micro_batch, c
 @click.option(
     "--memory", type=click.FloatRange(0, 1e6, min_open=True), metavar="GB", help="A device's memory, if not the usual."
 )
-@click.option("--search", is_flag=True, help="Rank the meshes, micro-batches and recomputation policies that fit.")
+@click.option(
+    "--search", is_flag=True, help="Rank the meshes, micro-batch sizes and gradient checkpointing policies that fit."
+)
 @click.option("--compile", "compiles", is_flag=True, help="Also compile the step for that topology. It needs no TPU.")
 @json_flag
 def plan_command(
@@ -48,24 +53,26 @@ def plan_command(
     compiles: bool,
     as_json: bool,
 ) -> None:
-    """Say what training needs of each device, and whether it fits. Only the model's config is read."""
+    """Estimate the memory that training needs on each device, and whether it fits. Only the model's config is read."""
     topology = Topology.parse(hardware, slices) if ":" in hardware else None
     if topology is None and (compiles or slices > 1):
-        raise UsageError(f"--{'compile' if compiles else 'slices'} needs a TPU topology, such as --hardware v5e:4x4.")
+        flag = "--compile" if compiles else "--slices"
+        raise UsageError(f"{flag} needs a TPU topology, such as --hardware v5e:4x4.")
     if topology and devices not in (None, topology.devices):
         raise UsageError(f"{slices} x {topology} has {topology.devices} devices, and not {devices}. Remove --devices.")
     if compiles:
         compile_offline()
     quieten_libraries()
+    memory_bytes = None if memory is None else memory * 1e9
     gc.disable()  # Most of the time goes to importing the framework, and a quarter of that to collecting.
     try:
-        found = forecast(plan, devices, topology or hardware, memory and memory * 1e9, search=search, compiles=compiles)
+        report = forecast(plan, devices, topology or hardware, memory_bytes, search=search, compiles=compiles)
     finally:
         gc.enable()
     if as_json:
-        click.echo(json.dumps(found))
+        click.echo(json.dumps(report))
     else:
-        print_forecast(found)
+        print_forecast(report)
 
 
 def forecast(
@@ -77,48 +84,70 @@ def forecast(
     search: bool = False,
     compiles: bool = False,
 ) -> dict[str, Any]:
-    if plan.section("mesh") is None:
+    """The report of `meshwright plan`, as its JSON value.
+
+    Args:
+        plan: The user's plan.
+        devices: How many devices there are in all. None takes `executor.workers`, and a topology has its own count.
+        hardware: A device's name, or a TPU topology.
+        memory: A device's bytes, if they are not the usual ones.
+        search: Whether to rank all settings, and to report on the best.
+        compiles: Whether to compile the step too, if the hardware is a topology.
+    """
+    mesh: MeshSection | None = plan.section("mesh")
+    if mesh is None:
         raise UsageError(needs_package("`meshwright plan`", "sharding"))
-    devices = devices or getattr(plan.section("executor"), "workers", 1)
-    planning = plan.mesh.planner()
+    planning = mesh.planner()
     if isinstance(hardware, Topology):
         devices = hardware.devices
-        device = planning.find_hardware(hardware.generation, hardware.devices, memory)
-        device = replace(device, linked=hardware.devices // hardware.slices)
+        device = planning.find_hardware(hardware.generation, devices, memory)
+        device = replace(device, linked=devices // hardware.slices)
     else:
+        devices = devices or getattr(plan.section("executor"), "workers", 1)
         device = planning.find_hardware(hardware, devices, memory)
-    if device.kind == "tpu" and plan.framework == "torch":
-        raise UsageError(f'PyTorch does not run on a {device.name} here. Set framework = "jax".')
-    if half_precision.is_open(plan) and half_precision.suits(device.kind, has_bf16=device.has_bf16):
-        plan = plan.replace({PRECISION: half_precision.IN_F16})
-    pretrained = Pretrained(plan.replace({"device": "cpu"} | ({"framework": "jax"} if device.kind == "tpu" else {})))
+
+    pretrained = Pretrained(_plan_for_device(plan, device))
     plan = pretrained.plan.replace({"data.seq_len": choose_seq_len(plan.data.seq_len, pretrained)})
     check_trainable(plan)
     with global_settings(plan):
         planner = planning.Planner(pretrained.outline(has_bf16=device.has_bf16), plan, device, devices)
-    found: dict[str, Any] = {}
+
+    extras: dict[str, Any] = {}
     if search:
-        if not (ranked := planner.search()):
+        ranked = planner.search()
+        if not ranked:
             raise UsageError(
                 f"No mesh of {devices} devices works for this model and plan. Without --search, it says why."
             )
-        found["candidates"] = [asdict(item) for item in ranked if item.fits]
+        extras["candidates"] = [asdict(candidate) for candidate in ranked if candidate.fits]
         plan = plan.replace(ranked[0].settings)
     shares = planner.shares(plan)
-    micro_batch = choose_micro_batch(plan, shares.batch_shards, shares.length_shards, on_cpu=device.kind == "cpu")
+    on_cpu = device.kind == "cpu"
+    micro_batch_size = choose_micro_batch_size(plan, shares.batch_shards, shares.length_shards, on_cpu=on_cpu)
     if compiles and isinstance(hardware, Topology):
-        found["compiled"] = compiling.report(plan.replace({"data.micro_batch_size": micro_batch}), hardware)
-    run = {
+        extras["compiled"] = compiler_report(plan.replace({MICRO_BATCH: micro_batch_size}), hardware)
+    return {
         "model": plan.model.origin,
         "framework": plan.framework,
         "hardware": device.name,
         "devices": devices,
         "memory_bytes": round(device.memory),
+        "seq_len": plan.data.seq_len,
+        "batch_size": plan.data.batch_size,
+        "batch_shards": shares.batch_shards,
+        **asdict(planner.forecast(shares, micro_batch_size, plan.model.remat)),
+        "parameters": planner.splits(shares),
+        **extras,
     }
-    run |= {"seq_len": plan.data.seq_len, "batch_size": plan.data.batch_size, "batch_shards": shares.batch_shards}
-    return (
-        run
-        | asdict(planner.forecast(shares, micro_batch, plan.model.remat))
-        | {"parameters": planner.splits(shares)}
-        | found
-    )
+
+
+def _plan_for_device(plan: Plan, device: Any) -> Plan:
+    """With the precision and the framework that training would take on the planner's device, but for this CPU."""
+    if device.kind == "tpu" and plan.framework == "torch":
+        raise UsageError(f'PyTorch does not run on a {device.name} here. Set framework = "jax".')
+    if half_precision.is_auto(plan) and half_precision.prefers_f16(device.kind, has_bf16=device.has_bf16):
+        plan = plan.replace({PRECISION: half_precision.F16_MIXED})
+    settings = {"device": "cpu"}
+    if device.kind == "tpu":
+        settings["framework"] = "jax"
+    return plan.replace(settings)

@@ -14,72 +14,101 @@ from meshwright.options import is_url
 from meshwright_train.finetune.checkpoints import open_store
 from meshwright_train.finetune.commands import quieten_libraries
 from meshwright_train.finetune.commands.export import write_kept_step
-from meshwright_train.finetune.run_folder import default_out, read_record
+from meshwright_train.finetune.run_record import default_out, has_finished_model, read_record
 
-# A result holds what the other keys of [model] did.
+# The keys of [model] that still apply to a trained model. It already holds what the others did.
 _STILL_NEEDED = ("token", "cache_dir", "offline", "trust_remote_code", "remat", "mlp_chunk")
 _log = logging.getLogger("meshwright.train")
 
 
 def with_out(plan: Plan) -> Plan:
-    """The plan with its run's folder. A run's own plan.json stands for the folder that it is in now."""
-    flags = click.get_current_context().params
-    file: Path | None = flags["plan_file"]
-    is_moved = flags["out"] is None and not any(setting.startswith("out=") for setting in flags["settings"])
-    if is_moved and file is not None and file.name == "plan.json" and read_record(file.parent):
-        return plan.replace({"out": file.parent.absolute()})
-    if plan.out is None and plan.model.origin is not None:  # A worker's own folder may be another.
+    """The plan with its run's folder as `out`. A run's own plan.json stands for the folder that it is in now."""
+    plan_file: Path | None = click.get_current_context().params["plan_file"]
+    is_overridden = _is_set_by_flag("out", "out")
+    if not is_overridden and plan_file is not None and plan_file.name == "plan.json" and read_record(plan_file.parent):
+        return plan.replace({"out": plan_file.parent.absolute()})
+    if plan.out is None and plan.model.origin is not None:  # A worker's working directory may be another.
         return plan.replace({"out": default_out(plan.model.origin)})
     return plan
 
 
 @contextmanager
 def with_trained_model(plan: Plan) -> Iterator[Plan]:
-    """The plan for the model that the user means, which it names on standard error."""
-    run, step = _run_meant(plan)
-    if run is None:
+    """Gives the plan for the model that the user means, and names that model on standard error.
+
+    A checkpoint is exported to a scratch folder, which lasts as long as the context.
+    """
+    run_dir, step = _find_run(plan)
+    if run_dir is None:
         if plan.model.origin is not None:
             _log.info("Using the model %s", plan.model.origin)
         yield plan
-    elif step is None and "result" in (read_record(run) or {}) and (run / "model").is_dir():
-        _log.info("Using the trained model in %s", run / "model")
-        yield _for_folder(plan, run / "model")
+    elif step is None and has_finished_model(run_dir, read_record(run_dir) or {}):
+        _log.info("Using the trained model in %s", run_dir / "model")
+        yield _with_model_folder(plan, run_dir / "model")
     else:
-        if getattr(plan.section("executor"), "is_remote", False):
-            raise UsageError(f"Other hosts cannot take a kept step of {run}. Export it, and name that folder.")
+        executor = plan.section("executor")
+        if executor is not None and executor.is_remote:
+            raise UsageError(f"Other hosts cannot take a kept step of {run_dir}. Export it, and name that folder.")
         quieten_libraries()
         with TemporaryDirectory(prefix="meshwright-") as scratch:
-            number = write_kept_step(run, step, Path(scratch, "model"))
-            _log.info("Using step %d of the run in %s", number, run)
-            yield _for_folder(plan, Path(scratch, "model"))
+            number = write_kept_step(run_dir, step, Path(scratch, "model"))
+            _log.info("Using step %d of the run in %s", number, run_dir)
+            yield _with_model_folder(plan, Path(scratch, "model"))
 
 
-def _run_meant(plan: Plan) -> tuple[Path | None, str | None]:
-    """A run's folder, and the kept step if one is named."""
+def _is_set_by_flag(flag: str, key: str) -> bool:
+    """Whether the command line sets a key of the plan, by its own flag or by --set."""
     flags = click.get_current_context().params
-    named = Path(plan.model.name or "")
-    is_flagged = flags["model"] is not None or any(it.startswith("model.name=") for it in flags["settings"])
-    if not is_flagged and (out := with_out(plan).out) is not None and (record := read_record(out)) is not None:
-        if is_url(str(out)):
-            raise UsageError(f"This plan's run is at {out}. Copy it here and name that folder, or name another model.")
-        folder = record.get("checkpoint_folder")
-        if "result" in record or open_store(Plan(out=out, checkpoint={"folder": folder}), {}).steps():
-            return Path(out), None
-    if flags["out"] is not None:
-        if not is_flagged:
-            raise UsageError(f"{flags['out']} holds no trained model. Name a run's folder, or remove --out.")
-        _log.warning("--model names the model, so --out has no effect.")
-    if plan.model.name is None or not named.is_dir():
+    return flags[flag] is not None or any(setting.startswith(f"{key}=") for setting in flags["settings"])
+
+
+def _find_run(plan: Plan) -> tuple[Path | None, str | None]:
+    """The folder of the run that the user means, if any, and the kept step if one is named."""
+    out_flag = click.get_current_context().params["out"]
+    if _is_set_by_flag("model", "model.name"):
+        if out_flag is not None:
+            _log.warning("--model names the model, so --out has no effect.")
+    elif run_dir := _run_of_plan(plan):
+        return run_dir, None
+    elif out_flag is not None:
+        raise UsageError(f"{out_flag} holds no trained model. Name a run's folder, or remove --out.")
+    if plan.model.name is None:
         return None, None
-    if read_record(named) is not None:
-        return named, None
-    if (step := re.fullmatch(r"step-(\d+)", named.name)) and (named / "manifest.json").is_file():
-        if read_record(named.parent.parent) is None:
-            raise UsageError(f"{named} is in no run's folder. Export it with `meshwright export RUN_DIR --step N`.")
-        return named.parent.parent, step[1]
-    return None, None
+    return _run_at(Path(plan.model.name))
 
 
-def _for_folder(plan: Plan, folder: Path) -> Plan:
-    kept = {key: getattr(plan.model, key) for key in _STILL_NEEDED if key in plan.model.model_fields_set}
-    return plan.replace({"model": {"name": folder, **kept}, "lora": None, "rotary": None})
+def _run_of_plan(plan: Plan) -> Path | None:
+    """The plan's own folder, if it holds a result or a checkpoint."""
+    out = with_out(plan).out
+    if out is None:
+        return None
+    record = read_record(out)
+    if record is None:
+        return None
+    if is_url(str(out)):
+        raise UsageError(f"This plan's run is at {out}. Copy it here and name that folder, or name another model.")
+    if "result" in record:
+        return Path(out)
+    store = open_store(Plan(out=out, checkpoint={"folder": record.get("checkpoint_folder")}), {})
+    return Path(out) if store.steps() else None
+
+
+def _run_at(path: Path) -> tuple[Path | None, str | None]:
+    """The run's folder and the step, if the path is a run's folder or one of its checkpoints."""
+    if not path.is_dir():
+        return None, None
+    if read_record(path) is not None:
+        return path, None
+    match = re.fullmatch(r"step-(\d+)", path.name)
+    if match is None or not (path / "manifest.json").is_file():
+        return None, None
+    run_dir = path.parent.parent
+    if read_record(run_dir) is None:
+        raise UsageError(f"{path} is in no run's folder. Export it with `meshwright export RUN_DIR --step N`.")
+    return run_dir, match[1]
+
+
+def _with_model_folder(plan: Plan, folder: Path) -> Plan:
+    options = {key: getattr(plan.model, key) for key in _STILL_NEEDED if key in plan.model.model_fields_set}
+    return plan.replace({"model": {"name": folder, **options}, "lora": None, "rotary": None})

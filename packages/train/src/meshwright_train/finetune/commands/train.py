@@ -1,43 +1,42 @@
-"""`meshwright train`."""
+"""`meshwright train`: supervised fine-tuning (SFT) of all weights, or of a LoRA or QLoRA adapter."""
 
 import gc
 import json
 import logging
 import math
 import signal
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
-from meshwright import MeshwrightError, Plan, Run, UsageError, report, unhurried
-from meshwright.accelerators import missed_gpu
+from meshwright import MeshwrightError, Plan, Run, UsageError, unhurried
 from meshwright.cli.plan_flags import json_flag, plan_flags
 from meshwright.errors import StoppedError
-from meshwright.kernels.dispatch import kernels_amiss
-from meshwright.modules import BASE, backend, backend_of, linear_sites, named_state
+from meshwright.modules import BASE, backend
 from meshwright.runtime.starting import current
 from meshwright.world import detect
 from meshwright_checkpoint import DamageError, Store
 from meshwright_layers import stream
+from meshwright_layers.generation import Delta
 from meshwright_train.extensions.base import Extension, Function
 from meshwright_train.finetune import half_precision
-from meshwright_train.finetune.checkpoints import WEIGHTS, model_identity, open_store, plan_identity
+from meshwright_train.finetune.checkpoints import WEIGHTS_KEY, model_identity, open_store, plan_identity
 from meshwright_train.finetune.commands.answers import printable
+from meshwright_train.finetune.commands.overview import log_overview
 from meshwright_train.finetune.commands.results import with_out
 from meshwright_train.finetune.commands.workers import dry_run_flag, on_workers
 from meshwright_train.finetune.engine import Engine
-from meshwright_train.finetune.fitting import PRECISION, settings_of
-from meshwright_train.finetune.half_precision import IN_F16
-from meshwright_train.finetune.job import Job, check_trainable, rows_key
-from meshwright_train.finetune.out_of_memory import explaining_memory
-from meshwright_train.finetune.run_folder import RunFolder, claim, open_folder, set_aside
+from meshwright_train.finetune.fitting import PRECISION, chosen_values
+from meshwright_train.finetune.job import Job, check_trainable, data_digest_key
+from meshwright_train.finetune.loop_options import check_loop_options
+from meshwright_train.finetune.out_of_memory import explaining_out_of_memory
+from meshwright_train.finetune.run_folder import RunFolder, lock_folder, open_folder, set_aside
 from meshwright_train.finetune.stored_run import StoredRun, data_record
-from meshwright_train.finetune.training import check_options, planned_steps, trainer_for
+from meshwright_train.finetune.training import planned_steps, trainer_for
 from meshwright_train.loop.manager import Manager
 from meshwright_train.remote_sync import compile_cache
 
@@ -48,17 +47,22 @@ _log = logging.getLogger("meshwright.train")
 @plan_flags("data.train")
 @json_flag
 @dry_run_flag
-@click.option("--restart", is_flag=True, help="Set the run in --out aside, into a folder there, and begin anew.")
+@click.option("--restart", is_flag=True, help="Do not resume: set the run in --out aside, into a folder there.")
 def train(plan: Plan, as_json: bool, dry_run: bool, restart: bool) -> None:
-    """Fine-tune a Hugging Face model: all its weights, or with [lora] an adapter."""
-    check_options(plan)
+    """Supervised fine-tuning (SFT) of a Hugging Face model: all its weights, or with [lora] a LoRA or QLoRA adapter.
+
+    data.batch_size is the global batch size. If it does not fit at once, gradient accumulation splits it into
+    micro-batches. The same command resumes a run from its newest checkpoint.
+    """
+    check_loop_options(plan)
     plan = with_out(plan)
     if restart and plan.out is not None:
-        if dry_run or ((world := detect()) is not None and world.size > 1):
+        if dry_run or _is_one_of_several_processes():
             raise UsageError("--restart must happen once, so not with --dry-run or under a launcher. Remove it.")
         set_aside(plan)
     try:
-        with _ignoring_requests_to_save():
+        # SIGUSR1 asks for a checkpoint, and would end a process that is still loading.
+        with _handling_signal("SIGUSR1", signal.SIG_IGN):
             result = on_workers(_train, plan, "train", "eval", dry_run=dry_run)
     except StoppedError as error:
         raise StoppedError(f"{error} The same command goes on from there.") from None
@@ -66,164 +70,171 @@ def train(plan: Plan, as_json: bool, dry_run: bool, restart: bool) -> None:
         start = "the newest checkpoint" if plan.checkpoint.enabled else "step 1"
         _log.warning("Interrupted. The same command goes on from %s.", start)
         raise
-    if result is not None and as_json:
+    if result is None:
+        return
+    if as_json:
         click.echo(json.dumps(result))
-    elif result is not None:
-        click.echo(f"Trained {result['steps']} steps. The model is in {result['model']}")
-        if result["eval_loss"] is not None:
-            click.echo(f"Held-out loss: {result['eval_loss_before']:.4f} before, {result['eval_loss']:.4f} after")
-        for label, key in (("Prompt:", "prompt"), ("Before:", "answer_before"), ("After: ", "answer")):
-            if key in result:
-                click.echo(f"{label} {printable(result[key].strip())}".replace("\n", "\n        "), color=True)
+    else:
+        _print_result(result)
 
 
-@contextmanager
-def _ignoring_requests_to_save() -> Iterator[None]:
-    """SIGUSR1 would end a process that is still loading."""
-    with ExitStack() as stack:
-        with suppress(AttributeError, ValueError):  # There is no such signal, or this is not the main thread.
-            stack.callback(signal.signal, signal.SIGUSR1, signal.signal(signal.SIGUSR1, signal.SIG_IGN))
-        yield
+def _is_one_of_several_processes() -> bool:
+    world = detect()
+    return world is not None and world.size > 1
 
 
-class _OverflowError(Exception):
-    """f16 was the command's own choice, and the model cannot take it."""
+def _print_result(result: dict[str, Any]) -> None:
+    click.echo(f"Trained {result['steps']} steps. The model is in {result['model']}")
+    if result["eval_loss"] is not None:
+        click.echo(f"Held-out loss: {result['eval_loss_before']:.4f} before, {result['eval_loss']:.4f} after")
+    for label, key in (("Prompt:", "prompt"), ("Before:", "answer_before"), ("After: ", "answer")):
+        if key in result:
+            text = printable(result[key].strip()).replace("\n", "\n        ")
+            click.echo(f"{label} {text}", color=True)
+
+
+class _F16OverflowError(Exception):
+    """f16 was the command's own choice, and the model overflows in it."""
 
 
 def _train(plan: Plan, run: Run) -> dict[str, Any]:
-    """In every process."""
+    """In every process. It resumes if it can, and decides whether an `auto` precision means f16."""
     if (stored := StoredRun.find(plan, run)) is not None:
-        plan = stored.completed(plan)
+        plan = stored.fill_in(plan)
         stored.check_unshared_keys(plan)
-        return _train_in(plan, run, stored, in_f16=half_precision.is_open(plan) and stored.has_loss_scale)
-    if not half_precision.is_open(plan):
-        return _train_in(plan, run)
-    half = backend(run.framework)
-    if run.broadcast(half_precision.suits(half.kind_of(run.device), has_bf16=half.has_bf16(run.device))):
-        with suppress(_OverflowError):
-            return _train_in(plan, run, in_f16=True)
+        return _train_and_save(plan, run, stored, auto_f16=half_precision.is_auto(plan) and stored.has_loss_scale)
+    if half_precision.is_auto(plan) and _rank_zero_prefers_f16(run):
+        with suppress(_F16OverflowError):
+            return _train_and_save(plan, run, auto_f16=True)
         _log.warning("This model overflows in f16, and this device has no bf16. So it trains in f32, which is slower.")
         gc.collect()
-    return _train_in(plan, current(run.framework))
+    return _train_and_save(plan, run)
 
 
-def _train_in(stated: Plan, run: Run, stored: StoredRun | None = None, *, in_f16: bool = False) -> dict[str, Any]:
-    """Rank 0 alone holds the run's folder and writes to it, but for the checkpoints."""
-    plan = stated.replace({PRECISION: IN_F16}) if in_f16 else stated
-    job = Job(plan, "train", "eval", chosen=stored.record.get("chosen", {}) if stored else {}, is_new=stored is None)
-    if in_f16:
-        job.open_keys.append(PRECISION)
-    run = current(run.framework)
-    is_local = (executor := plan.section("executor")) is not None and not executor.is_remote
-    plan = job.plan.replace({"executor.workers": run.size} if is_local else {})
+def _rank_zero_prefers_f16(run: Run) -> bool:
+    device_kind = backend(run.framework).kind_of(run.device)
+    has_bf16 = backend(run.framework).has_bf16(run.device)
+    return bool(run.broadcast(half_precision.prefers_f16(device_kind, has_bf16=has_bf16)))
+
+
+def _train_and_save(plan: Plan, run: Run, stored: StoredRun | None = None, *, auto_f16: bool = False) -> dict[str, Any]:
+    """The whole run. Rank 0 alone locks the run's folder and writes to it, but for the checkpoints."""
+    job = _make_job(plan, stored, auto_f16=auto_f16)
+    run = current(run.framework)  # Fitting may have started a run on another mesh.
+    plan = _with_worker_count(job.plan, run)
     check_trainable(plan)
     steps = planned_steps(plan, job.rows["train"])
-    with ExitStack() as held:
-        run.on_rank_zero(lambda: held.enter_context(claim(plan.out)))
-        inputs = {rows_key("eval"): None} | job.agreed_inputs(run) | model_identity(job.pretrained)
-        recorded = plan.replace({PRECISION: "auto"}) if in_f16 else plan
-        identity = plan_identity(recorded) | inputs
-        folder = open_folder(recorded, identity, job.chat_template)
+    with ExitStack() as stack:
+        run.on_rank_zero(lambda: stack.enter_context(lock_folder(plan.out)))
+        inputs = {data_digest_key("eval"): None} | job.agreed_inputs(run) | model_identity(job.pretrained)
+        recorded_plan = plan.replace({PRECISION: "auto"}) if auto_f16 else plan
+        identity = plan_identity(recorded_plan) | inputs
+        folder = open_folder(recorded_plan, identity, job.chat_template)
         store = open_store(plan, identity)
-        held.callback(folder.close)
-        result: dict[str, Any] | None = run.on_rank_zero(partial(_look_back, plan, folder, store, steps))
+        stack.callback(folder.close)
+
+        result: dict[str, Any] | None = run.on_rank_zero(partial(_check_earlier_run, plan, folder, store, steps))
         if stored is not None:
             run.on_rank_zero(partial(stored.check_data, job, identity, is_finished=result is not None))
         if result is not None:
             _log.info("This run has already finished.")
             return result
+
         if plan.checkpoint.enabled:
-            held.enter_context(store)
-        compiled = held.enter_context(compile_cache(plan, run))
-        with explaining_memory(plan, training=True):
-            _describe(job, steps, run)
-            first_answer = _answer(job)
+            stack.enter_context(store)
+        sync_compile_cache = stack.enter_context(compile_cache(plan, run))
+        with explaining_out_of_memory(plan, training=True):
+            log_overview(job, steps, run)
+            deltas_before = _stream_shown_prompt(job)
             model = job.pretrained.load()
-            if in_f16 and stored is None and half_precision.overflows(model, plan, job.rows["train"]):
-                raise _OverflowError
-            before = first_answer()
+            if auto_f16 and stored is None and half_precision.overflows(model, plan, job.rows["train"]):
+                raise _F16OverflowError
+            answer_before = _answer_text(deltas_before)
             if plan.lora is not None:
-                BASE.set(model, replace(BASE.of(model), fingerprint=inputs[WEIGHTS]))
-            result = _run(Engine.create(model, plan, job.open_keys), job, folder, store, steps, compiled)
-            held.enter_context(unhurried())
-            held.enter_context(_saying_if_stopped())
+                BASE.set(model, replace(BASE.of(model), fingerprint=inputs[WEIGHTS_KEY]))
+            # The engine gets no name here, so that it can be freed before the weights are copied out.
+            result = _run_loop(Engine.create(model, plan, job.open_keys), job, folder, store, steps, sync_compile_cache)
+
+            stack.enter_context(unhurried())
+            stack.enter_context(_handling_signal("SIGTERM", _stop_while_writing))
             store.close()  # Its copy of the state is freed before the weights are copied out.
-            if before is not None:
-                result |= {"prompt": plan.train.show, "answer_before": before, "answer": _answer(job)()}
-            job.pretrained.save(folder.next_model, chat_template=job.chat_template)
+            if answer_before is not None:
+                answer = _answer_text(_stream_shown_prompt(job))
+                result |= {"prompt": plan.train.show, "answer_before": answer_before, "answer": answer}
+            job.pretrained.save(folder.staged_model, chat_template=job.chat_template)
         run.on_rank_zero(partial(folder.finish, result))
         return result | {"model": folder.model}
 
 
-@contextmanager
-def _saying_if_stopped() -> Iterator[None]:
-    """After the last step, nothing else would catch a SIGTERM."""
-
-    def stop(*_: object) -> None:
-        raise StoppedError("Interrupted by SIGTERM while the model was written.")
-
-    with ExitStack() as stack:
-        with suppress(ValueError):  # This is not the main thread.
-            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
-        yield
+def _make_job(plan: Plan, stored: StoredRun | None, *, auto_f16: bool) -> Job:
+    if auto_f16:
+        plan = plan.replace({PRECISION: half_precision.F16_MIXED})
+    chosen = {} if stored is None else stored.record.get("chosen", {})
+    job = Job(plan, "train", "eval", chosen=chosen, is_new=stored is None)
+    if auto_f16:
+        job.open_keys.append(PRECISION)
+    return job
 
 
-def _answer(job: Job) -> Callable[[], str | None]:
-    """Checks `train.show`, and returns what gives the model's answer to it."""
-    if (prompt := job.plan.train.show) is None:
-        return lambda: None
-    deltas = stream(job.pretrained, prompt, chat_template=job.chat_template)
-    return lambda: "".join(delta.text + "..." * (delta.finish in ("length", "context")) for delta in deltas)
+def _with_worker_count(plan: Plan, run: Run) -> Plan:
+    """With a local executor, the plan says how many processes there really are."""
+    executor = plan.section("executor")
+    is_local = executor is not None and not executor.is_remote
+    return plan.replace({"executor.workers": run.size} if is_local else {})
 
 
-def _look_back(plan: Plan, folder: RunFolder, store: Store, steps: int) -> dict[str, Any] | None:
+def _check_earlier_run(plan: Plan, folder: RunFolder, store: Store, steps: int) -> dict[str, Any] | None:
     """Refuse what cannot be resumed, before any weights are loaded. Return the result if there is nothing to do."""
-    kept = store.steps()
-    if (result := folder.earlier_result(steps, can_resume=bool(kept))) is not None or not kept:
+    kept_steps = store.steps()
+    result = folder.earlier_result(steps, can_resume=bool(kept_steps))
+    if result is not None or not kept_steps:
         return result
     if not plan.checkpoint.enabled:
         raise UsageError(f"{store.folder} has steps, and checkpoint.enabled is false. Remove the key, or that folder.")
-    for step in reversed(kept):
-        with suppress(DamageError):
+    for step in reversed(kept_steps):
+        try:
             store.open(step)
-            if step > steps:
-                raise UsageError(
-                    f"This run has taken {step} steps, and the plan now has only {steps}. Raise train.steps, choose "
-                    "another --out, or export an earlier step."
-                )
-            break
+        except DamageError:
+            continue
+        if step > steps:
+            raise UsageError(
+                f"This run has taken {step} steps, and the plan now has only {steps}. Raise train.steps, choose "
+                "another --out, or export an earlier step."
+            )
+        break
     return None
 
 
-def _run(
-    engine: Engine, job: Job, folder: RunFolder, store: Store, steps: int, compiled: Callable[[], None]
+def _run_loop(
+    engine: Engine, job: Job, folder: RunFolder, store: Store, steps: int, sync_compile_cache: Callable[[], None]
 ) -> dict[str, Any]:
-    plan = engine.plan
-    run = engine.run
-    extensions = (
-        _Folder(folder, engine, job),
-        Function(lambda _: None if run.rank else compiled(), name="compile_cache"),
-    )
+    """Take all remaining steps, and return the run's result."""
+    is_rank_zero = engine.run.rank == 0
     trainer = trainer_for(
-        engine, job.rows["train"], job.rows.get("eval"), store if plan.checkpoint.enabled else None, *extensions
+        engine,
+        job.rows["train"],
+        job.rows.get("eval"),
+        store if engine.plan.checkpoint.enabled else None,
+        _RecordRun(folder, engine, job),
+        Function(lambda _: sync_compile_cache() if is_rank_zero else None, name="compile_cache"),
     )
-    last = trainer.run()
+    last_values = trainer.run()
     if engine.loss_scale is not None and int(engine.loss_scale.skipped) == trainer.step:
         raise MeshwrightError(
             "Every step overflowed and was skipped, so nothing was trained. Train for more steps, or in a new --out "
             'start from a lower loss scale, or try precision.name = "bf16-mixed".'
         )
-    return {
-        "steps": trainer.step,
-        **({} if trainer.step == steps else {"planned_steps": steps}),
-        "loss": last["loss"] if math.isfinite(last["loss"]) else None,
-        "eval_loss_before": engine.state["progress"].get("eval_loss_before"),
-        "eval_loss": last.get("eval_loss"),
-    }
+    result: dict[str, Any] = {"steps": trainer.step}
+    if trainer.step != steps:
+        result["planned_steps"] = steps
+    result["loss"] = last_values["loss"] if math.isfinite(last_values["loss"]) else None
+    result["eval_loss_before"] = engine.state["progress"].get("eval_loss_before")
+    result["eval_loss"] = last_values.get("eval_loss")
+    return result
 
 
-class _Folder(Extension):
-    """Writes the plan only when the checkpoint, if there is one, has been accepted."""
+class _RecordRun(Extension):
+    """Writes plan.json and run.json, but only when the checkpoint, if there is one, has been accepted."""
 
     name = "folder"
     priority = Extension.WRITER + 20
@@ -233,64 +244,51 @@ class _Folder(Extension):
         self._folder = folder
         self._engine = engine
         self._job = job
-        self._chosen = settings_of(engine.plan, engine.open_keys)
+        self._chosen = chosen_values(engine.plan, engine.open_keys)
 
     def initialize(self, manager: Manager) -> None:
         def begin() -> None:
-            more = {"data": data_record(self._job), "habits": self._job.habits}
-            self._folder.begin(self._chosen, more, is_fresh=not manager.step)
+            extra_fields = {"data": data_record(self._job), "habits": self._job.habits}
+            self._folder.begin(self._chosen, extra_fields, is_resumed=manager.step > 0)
 
         self._engine.run.on_rank_zero(begin)
 
     def passed(self, manager: Manager) -> None:
-        """Only a run of one process steps down."""
-        if (chosen := settings_of(self._engine.plan, self._engine.open_keys)) != self._chosen:
+        """Record what the engine has changed after running out of memory. Only a run of one process does that."""
+        chosen = chosen_values(self._engine.plan, self._engine.open_keys)
+        if chosen != self._chosen:
             self._chosen = chosen
             self._folder.record_choices(chosen)
 
 
-def _describe(job: Job, steps: int, run: Run) -> None:
-    plan = job.plan
-    model = job.pretrained.model
-    rows = job.rows["train"]
-    half = backend_of(model)
-    parameters = half.parameters(model)
-    sizes = {item.identity: math.prod(item.value.shape) for item in parameters.values() if item.trainable}
-    compute = plan.precision.policy(has_bf16=half.has_bf16(job.pretrained.device)).compute
-    quant = f", {plan.precision.name} linear layers" if "fp8" in plan.precision.name else ""
-    quant += f", {plan.quant.name} weights" if plan.quant else ""
-    _log.info(
-        "%s on %s (%s), %s products%s",
-        plan.model.origin,
-        plan.framework,
-        half.kind_of(job.pretrained.device),
-        compute,
-        quant,
-    )
-    kind = half.kind_of(job.pretrained.device)
-    if plan.device == "auto" and (missed := missed_gpu(plan.choose_framework(), kind)):
-        _log.warning("%s", missed)
-    if kind != "cpu" and (amiss := kernels_amiss(plan.choose_framework(), kind)):
-        _log.warning("%s", amiss)
-    if run.mesh is not None:
-        _log.info("Mesh %s, over %d devices in %d process(es)", run.mesh, run.mesh.devices, run.size)
-        kept = [note for note in report(model).notes if note.stage == "sharding" and not note.changed]
-        for detail, count in Counter(note.detail for note in kept).items():
-            _log.warning("%d x %s: %s.", count, next(note.name for note in kept if note.detail == detail), detail)
-    _log.info(
-        "Training %s parameters for %d steps of %d rows, from %d rows of %d tokens",
-        *(f"{sum(sizes.values()):,}", steps, min(plan.data.batch_size, len(rows)), len(rows), rows.seq_len),
-    )
-    if plan.schedule.warmup_steps > steps:
-        _log.warning("schedule.warmup_steps is more than the run's %d steps, so optimizer.lr is never reached.", steps)
-    in_layers = {path for site in linear_sites(model) for path in site.parameter_paths()}
-    pieces = named_state(model).by_live
-    stacks = sorted(
-        path for path in parameters.keys() - in_layers if parameters[path].value.ndim - len(pieces[path][0].at) > 2
-    )
-    if plan.lora is not None and stacks:
-        _log.warning(
-            "%d tensors such as %s are not linear layers, and are neither adapted nor quantized.",
-            len(stacks),
-            stacks[0],
-        )
+def _stream_shown_prompt(job: Job) -> Iterator[Delta] | None:
+    """Checks `train.show` at once, if it is set. The model computes only when the result is iterated."""
+    prompt = job.plan.train.show
+    return None if prompt is None else stream(job.pretrained, prompt, chat_template=job.chat_template)
+
+
+def _answer_text(deltas: Iterator[Delta] | None) -> str | None:
+    """An answer that was cut off ends in dots."""
+    if deltas is None:
+        return None
+    text = ""
+    for delta in deltas:
+        text += delta.text
+        if delta.finish in ("length", "context"):
+            text += "..."
+    return text
+
+
+@contextmanager
+def _handling_signal(name: str, handler: Any) -> Iterator[None]:
+    with ExitStack() as stack:
+        with suppress(AttributeError, ValueError):  # There is no such signal, or this is not the main thread.
+            number = getattr(signal, name)
+            old_handler = signal.signal(number, handler)
+            stack.callback(signal.signal, number, old_handler)
+        yield
+
+
+def _stop_while_writing(*_: object) -> NoReturn:
+    """After the last step, nothing else would catch a SIGTERM."""
+    raise StoppedError("Interrupted by SIGTERM while the model was written.")

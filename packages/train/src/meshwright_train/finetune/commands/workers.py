@@ -1,4 +1,4 @@
-"""Runs a command's work in every process of the run."""
+"""Runs a command's work in every process of the run: here, in an executor's workers, or under a launcher."""
 
 import hashlib
 import logging
@@ -25,12 +25,17 @@ from meshwright_train.finetune.commands import quieten_libraries
 from meshwright_train.finetune.data import streams
 from meshwright_train.finetune.data.options import is_template
 from meshwright_train.finetune.engine import global_settings
-from meshwright_train.finetune.job import origin_of, reader_of
+from meshwright_train.finetune.sources import open_reader, origins_of
 
+#: What a command does in each process: `work(plan, run, *arguments)`. Its result must be JSON values.
 Work = Callable[..., dict[str, Any]]
-# Seconds after which a process says that it waits for the others.
-_PATIENCE = 30.0
-_SIGN = b"Meshwright removes this file when its workers have ended.\n"
+# By a data file's path: its key in [data], and its digest if it could be read.
+_Digests = dict[str, tuple[str, str | None]]
+# By a stream's path: its copy, or None if rank 0 has to make one.
+_StreamCopies = dict[Path, streams.Copy | None]
+
+_SECONDS_BEFORE_WAIT_MESSAGE = 30.0
+_MARKER_TEXT = b"Meshwright removes this file when its workers have ended.\n"
 _log = logging.getLogger("meshwright.train")
 
 dry_run_flag = click.option("--dry-run", is_flag=True, help="Print the script that SLURM would get, and do nothing.")
@@ -39,102 +44,128 @@ dry_run_flag = click.option("--dry-run", is_flag=True, help="Print the script th
 def on_workers(
     work: Work, plan: Plan, *data_keys: str, dry_run: bool = False, arguments: tuple[Any, ...] = ()
 ) -> dict[str, Any] | None:
-    """Rank 0's `work(plan, run, *arguments)`. None after a dry run, and in the other processes of a launcher."""
+    """Call `work(plan, run, *arguments)` in every process, inside a started run.
+
+    Args:
+        work: What each process does.
+        plan: Its executor starts the processes, unless a launcher such as torchrun has.
+        *data_keys: The data that the work reads: "train", "eval", both or neither.
+        dry_run: Print the executor's script, and start nothing.
+        arguments: More arguments for `work`.
+
+    Returns:
+        Rank 0's result. None after a dry run, and in the other processes of a launcher.
+    """
     quieten_libraries()
-    plan, executor = plan.replace({"framework": plan.choose_framework()}), plan.section("executor")
-    digests: dict[str, tuple[str, str | None]] = {}
-    is_launched = (world := detect()) is not None and world.size > 1 and world.is_launched
-    piped = _piped(plan, data_keys)
+    plan = plan.replace({"framework": plan.choose_framework()})
+    executor = plan.section("executor")
+    world = detect()
+    is_launched = world is not None and world.size > 1 and world.is_launched
+    is_remote = executor is not None and executor.is_remote and not is_launched
+    piped = _piped_sources(plan, data_keys)
     if not is_launched:
         plan = _with_piped_template(plan)
-    if is_remote := executor is not None and executor.is_remote and not is_launched:
-        if piped:
-            path, key = next(iter(piped.items()))
-            raise UsageError(
-                f"{path} is a stream that only this process can read, and the workers of {executor.name} run "
-                f"elsewhere. Save it to a file or a URL, and give that as data.{key}."
-            )
-        digests = _digests(plan, data_keys)
+
+    digests: _Digests = {}
+    if is_remote:
+        _refuse_piped_sources(piped, executor.name)
+        digests = _data_digests(plan, data_keys)
         if getattr(executor, "offline", False):
             if not dry_run:
                 Pretrained.download(plan)
             plan = plan.replace({"model.offline": True, "model.token": None})
-    if not dry_run:
-        with ExitStack() as stack:
-            sign = stack.enter_context(_sign_beside(plan.out if "train" in data_keys and is_remote else None))
-            copies = {
-                path: None if is_launched else stack.enter_context(streams.copied(streams.chunks_of(path)))
-                for path in piped
-            }
-            return next(filter(None, launch(_in_worker, plan, work, digests, sign, copies, *arguments)), None)
+    if dry_run:
+        _print_script(executor, plan, work, digests)
+        return None
+
+    with ExitStack() as stack:
+        marker = None
+        if is_remote and "train" in data_keys and isinstance(plan.out, Path):
+            marker = stack.enter_context(_sign_beside(plan.out))
+        copies: _StreamCopies = dict.fromkeys(piped)
+        if not is_launched:
+            for path in piped:
+                copies[path] = stack.enter_context(streams.copied(streams.chunks_of(path)))
+        results = launch(_in_worker, plan, work, digests, marker, copies, *arguments)
+        return next(filter(None, results), None)
+
+
+def _print_script(executor: Any, plan: Plan, work: Work, digests: _Digests) -> None:
     if click.get_current_context().params["as_json"]:
         raise UsageError("--dry-run prints a script, and no JSON. Remove --json.")
     if executor is None:
         raise UsageError(needs_package("--dry-run", "cluster"))
     click.echo(executor.script(_in_worker, plan, work, digests, None, {}), nl=False)
-    return None
 
 
 def _in_worker(
-    plan: Plan,
-    work: Work,
-    digests: dict[str, tuple[str, str | None]],
-    sign: str | None,
-    copies: dict[Path, streams.Copy | None],
-    *arguments: Any,
+    plan: Plan, work: Work, digests: _Digests, marker: str | None, copies: _StreamCopies, *arguments: Any
 ) -> dict[str, Any] | None:
     with ExitStack() as stack:
-        if (world := detect()) is not None and (world.size > 1 or is_supervised()):
+        world = detect()
+        if world is not None and (world.size > 1 or is_supervised()):
             quieten_libraries()
             stack.enter_context(logging_to_stderr(logging.ERROR if world.rank else logging.INFO))
-            stack.enter_context(_printing_to_stderr())
-        _check_data(plan, digests, world.rank if world else 0)
+            stack.enter_context(_stdout_to_stderr())
+        _check_data_digests(digests, world.rank if world else 0)
         stack.enter_context(global_settings(plan))
-        with _saying_who_is_awaited(world):
+        with _logging_a_long_wait(world):
             run = stack.enter_context(start(plan))
         if backend(run.framework).kind_of(run.device) == "cpu":
             keep_freed_memory()
         if run.size > 1:  # On TPUs, JAX numbers the processes itself.
             logging.getLogger("meshwright").setLevel(logging.ERROR if run.rank else logging.INFO)
-        if sign is not None and is_supervised() and not Path(sign).exists():
-            message = "The workers see another %s than the command does. Unless all hosts share it, a lost one takes "
-            _log.warning(message + "the run with it. Give --out as a URL, or on a shared disk.", plan.out)
-        stack.enter_context(_serving(copies, run))
+        if marker is not None and is_supervised() and not Path(marker).exists():
+            _log.warning(
+                "The workers see another %s than the command does. Unless all hosts share it, a lost one takes "
+                "the run with it. Give --out as a URL, or on a shared disk.",
+                plan.out,
+            )
+        stack.enter_context(_serving_streams(copies, run))
         result = work(plan, run, *arguments)
         return None if run.rank else result
 
 
-def _piped(plan: Plan, data_keys: tuple[str, ...]) -> dict[Path, str]:
-    """The streams among the data, each with its key in the plan."""
-    keys = filter(None, (origin_of(plan, key) for key in data_keys))
-    places = {source.path: key for key in keys for source in plan.data.sources(key)}
-    return {place: key for place, key in places.items() if isinstance(place, Path) and streams.is_stream(place)}
+def _piped_sources(plan: Plan, data_keys: tuple[str, ...]) -> dict[Path, str]:
+    """The streams among the data, such as standard input, each with its key in [data]."""
+    origins = origins_of(plan, data_keys).values()
+    keys = {source.path: key for key in origins for source in plan.data.sources(key)}
+    return {path: key for path, key in keys.items() if isinstance(path, Path) and streams.is_stream(path)}
+
+
+def _refuse_piped_sources(piped: dict[Path, str], executor_name: str) -> None:
+    if piped:
+        path, key = next(iter(piped.items()))
+        raise UsageError(
+            f"{path} is a stream that only this process can read, and the workers of {executor_name} run "
+            f"elsewhere. Save it to a file or a URL, and give that as data.{key}."
+        )
 
 
 def _with_piped_template(plan: Plan) -> Plan:
-    """The plan can hold a template's text."""
+    """A stream can be read only once, and only here, so the plan takes the chat template's text."""
     setting = plan.data.chat_template
     if setting is None or is_template(setting) or not streams.is_stream(Path(setting)):
         return plan
-    if not is_template(text := read_text(Path(setting))):
+    text = read_text(Path(setting))
+    if not is_template(text):
         raise UsageError(f"data.chat_template names {setting}, which holds no Jinja template.")
     return plan.replace({"data.chat_template": text})
 
 
 @contextmanager
-def _serving(copies: dict[Path, streams.Copy | None], run: Run) -> Iterator[None]:
+def _serving_streams(copies: _StreamCopies, run: Run) -> Iterator[None]:
     """Under a launcher no parent has made the copies, so rank 0 reads for all."""
     with ExitStack() as stack:
-        made = {
-            path: copy or stack.enter_context(streams.copied(streams.first_ranks_chunks(path, run)))
-            for path, copy in copies.items()
-        }
-        with streams.serving(made):
+        served = {}
+        for path, copy in copies.items():
+            served[path] = copy or stack.enter_context(streams.copied(streams.first_ranks_chunks(path, run)))
+        with streams.serving(served):
             yield
 
 
 @contextmanager
-def _saying_who_is_awaited(world: World | None) -> Iterator[None]:
+def _logging_a_long_wait(world: World | None) -> Iterator[None]:
     """A launcher's variables may promise processes that were never started."""
     if world is None or world.size == 1 or is_supervised():
         yield
@@ -143,7 +174,7 @@ def _saying_who_is_awaited(world: World | None) -> Iterator[None]:
         "Rank %d still waits for the others of the %d processes that the launcher's variables name. "
         "Each must run this command, and reach %s."
     )
-    timer = threading.Timer(_PATIENCE, _log.error, (message, world.rank, world.size, world.address))
+    timer = threading.Timer(_SECONDS_BEFORE_WAIT_MESSAGE, _log.error, (message, world.rank, world.size, world.address))
     timer.start()
     try:
         yield
@@ -152,57 +183,58 @@ def _saying_who_is_awaited(world: World | None) -> Iterator[None]:
 
 
 @contextmanager
-def _sign_beside(out: Path | str | None) -> Iterator[str | None]:
-    """A file by which workers can tell that they see this host's folder."""
-    if not isinstance(out, Path):
-        yield None
-        return
-    sign = out.parent / f".{out.name}.seen"
+def _sign_beside(out: Path) -> Iterator[str]:
+    """Gives the path of a marker file, by which workers can tell that they see this host's folder."""
+    marker = out.parent / f".{out.name}.seen"
     with suppress(OSError):
-        sign.parent.mkdir(parents=True, exist_ok=True)
-        with sign.open("xb") as file:
-            file.write(_SIGN)
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        with marker.open("xb") as file:
+            file.write(_MARKER_TEXT)
     try:
-        yield str(sign)
+        yield str(marker)
     finally:
         with suppress(OSError):
-            if sign.read_bytes() == _SIGN:
-                sign.unlink()
+            if marker.read_bytes() == _MARKER_TEXT:  # Otherwise it is the user's.
+                marker.unlink()
 
 
-def _digests(plan: Plan, data_keys: tuple[str, ...]) -> dict[str, tuple[str, str | None]]:
-    """Each data file of this host, with its key in the plan. At a URL all read the same one."""
-    found: dict[str, tuple[str, str | None]] = {}
-    for key in filter(None, (origin_of(plan, key) for key in data_keys)):
+def _data_digests(plan: Plan, data_keys: tuple[str, ...]) -> _Digests:
+    """Of the data files on this host. At a URL, all hosts read the same file anyway."""
+    digests: _Digests = {}
+    for key in origins_of(plan, data_keys).values():
         for source in plan.data.sources(key):
             if isinstance(source.path, Path):
                 with suppress(UsageError):  # It may be on the workers' hosts alone.
-                    found |= {file.name: (key, _digest(file.name)) for file in reader_of(plan, key, source).files}
-    return found
+                    files = open_reader(plan, key, source).files
+                    digests |= {file.name: (key, _file_digest(file.name)) for file in files}
+    return digests
 
 
-def _digest(path: str) -> str | None:
+def _file_digest(path: str) -> str | None:
     with suppress(OSError), Path(path).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
     return None
 
 
-def _check_data(plan: Plan, digests: dict[str, tuple[str, str | None]], rank: int) -> None:
-    for path, (key, wanted) in digests.items():
-        if wanted is not None and (found := _digest(path)) != wanted:
-            fault = f"Worker {rank}'s {path} differs from the one here" if found else f"Worker {rank} has no {path}"
+def _check_data_digests(digests: _Digests, rank: int) -> None:
+    for path, (key, expected) in digests.items():
+        if expected is None:
+            continue
+        actual = _file_digest(path)
+        if actual != expected:
+            fault = f"Worker {rank}'s {path} differs from the one here" if actual else f"Worker {rank} has no {path}"
             raise UsageError(f"{fault}. Give every host the same file, or set data.{key} to a URL.")
 
 
 @contextmanager
-def _printing_to_stderr() -> Iterator[None]:
+def _stdout_to_stderr() -> Iterator[None]:
     """gloo and NCCL greet on standard output, which is kept for the result."""
     sys.stdout.flush()
-    kept = os.dup(1)
+    real_stdout = os.dup(1)
     os.dup2(2, 1)
     try:
         yield
     finally:
         sys.stdout.flush()
-        os.dup2(kept, 1)
-        os.close(kept)
+        os.dup2(real_stdout, 1)
+        os.close(real_stdout)

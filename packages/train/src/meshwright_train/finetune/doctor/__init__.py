@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
@@ -21,9 +22,11 @@ from meshwright_train.finetune.commands import quieten_libraries
 from meshwright_train.finetune.commands.answers import printable
 from meshwright_train.finetune.doctor.check import Check
 
-#: How long a part of the checks may take.
+#: How long one group of checks may take.
 SECONDS = 55
-_FRAMEWORKS = {"torch": ("torch",), "jax": ("jax", "flax", "optax")}
+_REQUIRED_MODULES = {"torch": ("torch",), "jax": ("jax", "flax", "optax")}
+# Each runs in a process of its own, for each framework.
+_GROUPS = ("devices", "kernels", "step")
 _LIBRARIES = ("torch", "triton", "jax", "jax-triton", "flax", "optax", "transformers", "numpy")
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
 _WORKER = "import sys, meshwright_train.finetune.doctor.worker as worker; worker.main(*sys.argv[1:])"
@@ -34,17 +37,14 @@ _WORKER = "import sys, meshwright_train.finetune.doctor.worker as worker; worker
 def doctor(as_json: bool) -> None:
     """Check the install, the devices and the kernels, and train a tiny model. The status is 1 if a check failed."""
     quieten_libraries()
-    checks = [_versions(), _plugins()]
-    missing = {name: [it for it in modules if find_spec(it) is None] for name, modules in _FRAMEWORKS.items()}
-    present = [name for name in _FRAMEWORKS if not missing[name]]
-    for name, modules in missing.items():
+    checks = [_check_versions(), _check_plugins()]
+    missing = {framework: _missing_modules(framework) for framework in _REQUIRED_MODULES}
+    installed = [framework for framework, modules in missing.items() if not modules]
+    for framework, modules in missing.items():
         if modules:
-            detail = f"{modules[0]} is not installed, so nothing can train in {name}. {how_to_install(*modules)}"
-            checks.append(Check(name, "warning" if present else "failed", detail))
-    parts = [(name, part) for name in present for part in ("devices", "kernels", "step")]
-    with ThreadPoolExecutor(max(1, len(parts))) as threads:
-        for found in threads.map(lambda pair: _in_a_process(*pair), parts):
-            checks += found
+            detail = f"{modules[0]} is not installed, so nothing can train in {framework}. {how_to_install(*modules)}"
+            checks.append(Check(framework, "warning" if installed else "failed", detail))
+    checks += _check_frameworks(installed)
     if as_json:
         click.echo(json.dumps({"checks": list(map(asdict, checks))}))
     else:
@@ -53,47 +53,59 @@ def doctor(as_json: bool) -> None:
         sys.exit(1)
 
 
-def _versions() -> Check:
-    found = [f"Python {platform.python_version()}"]
+def _missing_modules(framework: str) -> list[str]:
+    return [module for module in _REQUIRED_MODULES[framework] if find_spec(module) is None]
+
+
+def _check_versions() -> Check:
+    versions = [f"Python {platform.python_version()}"]
     for name in ("meshwright-core", *_LIBRARIES):
-        try:
-            found.append(f"{name} {version(name)}")
-        except PackageNotFoundError:
-            continue
-    return Check("versions", "ok", ", ".join(found))
+        with suppress(PackageNotFoundError):
+            versions.append(f"{name} {version(name)}")
+    return Check("versions", "ok", ", ".join(versions))
 
 
-def _plugins() -> Check:
+def _check_plugins() -> Check:
     plugins = registry().plugins
-    if broken := [f"{it.package} does not load ({summary(it.error)})." for it in plugins if it.error]:
+    if broken := [f"{plugin.package} does not load ({summary(plugin.error)})." for plugin in plugins if plugin.error]:
         return Check("plugins", "failed", " ".join([*broken, "Update or uninstall it."]))
     return Check("plugins", "ok", ", ".join(plugin.name for plugin in plugins))
 
 
-def _in_a_process(framework: str, part: str) -> list[Check]:
+def _check_frameworks(frameworks: list[str]) -> list[Check]:
+    """All groups of all frameworks, at the same time."""
+    tasks = [(framework, group) for framework in frameworks for group in _GROUPS]
+    with ThreadPoolExecutor(max(1, len(tasks))) as threads:
+        results = threads.map(lambda task: _check_in_subprocess(*task), tasks)
+        return [check for checks in results for check in checks]
+
+
+def _check_in_subprocess(framework: str, group: str) -> list[Check]:
     """So that a driver or a kernel that crashes or hangs costs only its own checks."""
-    with tempfile.NamedTemporaryFile("r", encoding="utf-8") as answers, tempfile.TemporaryFile() as log:
-        command = [sys.executable, "-c", _WORKER, framework, part, answers.name]
+    with tempfile.NamedTemporaryFile("r", encoding="utf-8") as results, tempfile.TemporaryFile() as log:
+        command = [sys.executable, "-c", _WORKER, framework, group, results.name]
         try:
             status = subprocess.run(command, stdout=log, stderr=log, timeout=SECONDS, check=False).returncode
         except subprocess.TimeoutExpired:
             status = None
-        checks = [Check(**json.loads(line)) for line in answers]
+        checks = [Check(**json.loads(line)) for line in results]
         log.seek(0)
-        last_lines = " ".join(log.read().decode(errors="replace").splitlines()[-3:])
+        log_lines = log.read().decode(errors="replace").splitlines()
     if status is None:
         detail = f"It did not end in {SECONDS} s. Run it again while the machine has no other work."
-        checks.append(Check(f"{framework} {part}", "failed", detail))
+        checks.append(Check(f"{framework} {group}", "failed", detail))
     elif status:
-        detail = (
-            f"Its process ended with status {status}. Check the driver, and install {framework} again. {last_lines}"
-        )
-        checks.append(Check(f"{framework} {part}", "failed", detail))
+        log_tail = " ".join(log_lines[-3:])
+        detail = f"Its process ended with status {status}. Check the driver, and install {framework} again. {log_tail}"
+        checks.append(Check(f"{framework} {group}", "failed", detail))
     return checks
 
 
 def _print(checks: list[Check]) -> None:
-    width = max(len(check.name) for check in checks)
+    status_width = len("warning")
+    name_width = max(len(check.name) for check in checks)
+    margin = " " * (status_width + 2 + name_width + 2)
     for check in checks:
-        detail = indent(printable(check.detail), " " * (width + 11)).lstrip()
-        click.echo(f"{click.style(f'{check.status:<7}', fg=_COLOURS[check.status])}  {check.name:<{width}}  {detail}")
+        status = click.style(f"{check.status:<{status_width}}", fg=_COLOURS[check.status])
+        detail = indent(printable(check.detail), margin).lstrip()
+        click.echo(f"{status}  {check.name:<{name_width}}  {detail}")

@@ -1,13 +1,13 @@
-"""Which kernel serves each op on a framework's best device, and why those before it do not."""
+"""Checks which kernel serves each op on a framework's best device, and why those before it do not."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from meshwright import modules
 from meshwright.descriptions import Call
 from meshwright.kernels.dispatch import deliberate, kernels_amiss
-from meshwright.modules import backend
 from meshwright_train.finetune.doctor.check import Check
 
 # Calls as QLoRA and generation make them: a label, the op and its features.
@@ -29,26 +29,31 @@ _THREADS = 4
 
 
 def checks(framework: str) -> Iterator[Check]:
-    half = backend(framework)
-    device = half.find_device("auto")
-    kind = half.kind_of(device)
-    dtype = "bfloat16" if half.has_bf16(device) else "float32"
-    served: dict[str, list[str]] = defaultdict(list)
-    passed_over: dict[tuple[str, str], list[str]] = defaultdict(list)
-    calls = [Call(op, framework, kind, dtype, _WIDTH, frozenset(features.split())) for _, op, features in _CALLS]
+    """A failure for each kernel that fails its first-use check, and then a summary of which serves what."""
+    backend = modules.backend(framework)
+    device = backend.find_device("auto")
+    device_kind = backend.kind_of(device)
+    dtype = "bfloat16" if backend.has_bf16(device) else "float32"
+    calls = [Call(op, framework, device_kind, dtype, _WIDTH, frozenset(features.split())) for _, op, features in _CALLS]
     # On a GPU, most of the time is the compilers', which let other threads run.
-    with ThreadPoolExecutor(1 if kind == "cpu" else _THREADS) as threads:
+    with ThreadPoolExecutor(1 if device_kind == "cpu" else _THREADS) as threads:
         verdicts = list(threads.map(partial(deliberate, timed=False), calls))
-    for (label, *_), verdict in zip(_CALLS, verdicts, strict=True):
+
+    served: dict[str, list[str]] = defaultdict(list)
+    declined: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for (label, _, _), verdict in zip(_CALLS, verdicts, strict=True):
         served[verdict.entry.description.name].append(label)
-        for name, reason in verdict.passed_over.items():
-            passed_over[name, reason].append(label)
+        for kernel, reason in verdict.passed_over.items():
+            declined[kernel, reason].append(label)
         for failure in verdict.failures:
             yield Check(f"{framework} {label}", "failed", f"{failure} Update or uninstall its package.")
-    lines = [f"{name} serves {', '.join(labels)}." for name, labels in served.items()]
-    for (name, reason), labels in passed_over.items():
-        # Of a kernel that serves nothing, the reason is enough.
-        which = f" {', '.join(labels)}" if name in served else ""
-        lines.append(f"{name} does not serve{which}: {reason}")
-    amiss = kernels_amiss(framework, kind)
-    yield Check(f"{framework} kernels", "warning" if amiss else "ok", "\n".join([amiss, *lines] if amiss else lines))
+
+    warning = kernels_amiss(framework, device_kind)
+    lines = [warning] if warning else []
+    lines += [f"{kernel} serves {', '.join(labels)}." for kernel, labels in served.items()]
+    for (kernel, reason), labels in declined.items():
+        if kernel in served:
+            lines.append(f"{kernel} does not serve {', '.join(labels)}: {reason}")
+        else:  # Of a kernel that serves nothing, the reason is enough.
+            lines.append(f"{kernel} does not serve: {reason}")
+    yield Check(f"{framework} kernels", "warning" if warning else "ok", "\n".join(lines))

@@ -1,22 +1,24 @@
-"""The command's `Step`: a language model's loss, on batches whose count of targets is known beforehand."""
+"""The engine: the `Step` of supervised fine-tuning, with gradient accumulation and retries after running out of memory.
+
+Its loss is a language model's, on batches whose count of targets is known beforehand.
+"""
 
 import gc
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from importlib import import_module
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
-from meshwright import Plan
-from meshwright.interfaces import LossScale
+from meshwright import Plan, Run
+from meshwright.interfaces import LossScale, Policy
 from meshwright.modules import Module
 from meshwright.runtime.heartbeats import heartbeat, heartbeat_state
-from meshwright.runtime.run import active
 from meshwright_layers.transforms.gradient_checkpointing import recompute_from_now
 from meshwright_train.finetune.data.rows import Batch
-from meshwright_train.finetune.engine.micro_batches import micro_batches_of, rows_at_once, token_losses
-from meshwright_train.finetune.fitting import MICRO_BATCH, REMAT, in_words
-from meshwright_train.finetune.out_of_memory import MEMORY_ERRORS, explained, is_out_of_memory
+from meshwright_train.finetune.engine.micro_batches import global_micro_batch_size, split_batch, token_losses
+from meshwright_train.finetune.fitting import MICRO_BATCH, REMAT, describe_memory_settings
+from meshwright_train.finetune.out_of_memory import MEMORY_ERRORS, is_out_of_memory, out_of_memory_error
 from meshwright_train.step import Step
 from meshwright_train.step.batches import Accumulated
 from meshwright_train.values import Values
@@ -24,15 +26,38 @@ from meshwright_train.values import Values
 _log = logging.getLogger("meshwright.train")
 
 
-class Engine(Step, ABC):
-    """Trains a loaded model in place. The model maps `targets` to each position's loss.
+class Backend(Protocol):
+    """What `torch.py` and `jax.py` each provide."""
 
-    The loss is the sum over all of a batch's targets divided by their count, however the batch is split.
+    def create_engine(self, model: Any, plan: Plan) -> "Engine": ...
+    def global_settings(self, policy: Policy | None) -> AbstractContextManager[Any]: ...
+
+
+def backend(framework: str) -> Backend:
+    if framework == "torch":
+        from . import torch
+
+        return torch
+    from . import jax
+
+    return jax
+
+
+class Engine(Step, ABC):
+    """Trains a loaded model in place. Make one with `create`.
+
+    The loss is the sum over all of a global batch's targets divided by their count, however the batch is split.
+
+    Attributes:
+        model: It maps `input_ids`, `segment_ids` and `targets` to each position's loss.
+        plan: The plan as it is now. `reduce_memory` changes it.
+        run: The run that the model is part of.
+        open_keys: The keys of the plan that the command chose, and that `reduce_memory` may therefore change.
     """
 
     always_checks_finite = True
 
-    def __init__(self, model: Module, plan: Plan, run: Any) -> None:
+    def __init__(self, model: Module, plan: Plan, run: Run) -> None:
         self.model = model
         self.plan = plan
         self.run = run
@@ -41,16 +66,21 @@ class Engine(Step, ABC):
 
     @staticmethod
     def create(model: Module, plan: Plan, open_keys: Sequence[str] = ()) -> "Engine":
-        """For the started run, or else for one device. If a step runs out of memory, it may change the `open_keys`."""
-        framework = plan.choose_framework()
-        run = active.run or import_module(f"meshwright.runtime.{framework}").RUN(plan)
-        engine: Engine = import_module(f"meshwright_train.finetune.engine.{framework}").ENGINE(model, plan, run)
+        """The engine of the plan's framework, for the started run, or else for one device.
+
+        Args:
+            model: A prepared model.
+            plan: The plan that it was prepared with.
+            open_keys: The keys that may be changed if a step runs out of memory.
+        """
+        engine = backend(plan.choose_framework()).create_engine(model, plan)
         engine.open_keys = list(open_keys)
         return engine
 
     @property
     def rows_at_once(self) -> int:
-        return rows_at_once(self.plan, self.run)
+        """The sequences in a micro-batch, over all devices."""
+        return global_micro_batch_size(self.plan, self.run)
 
     @property
     def loss_scale(self) -> LossScale | None:
@@ -61,40 +91,48 @@ class Engine(Step, ABC):
 
     def step(self, batch: Batch, lr: float) -> tuple[float, float]:
         """Take one step, and wait for the loss and the gradient's norm before clipping."""
-        (values := Values(0)).update(self.apply(self.accumulate(batch), lr))
+        values = Values(0)
+        values.update(self.apply(self.accumulate(batch), lr))
         return values["loss"], values["grad_norm"]
 
     def accumulate(self, batch: Batch) -> Accumulated:
-        """The first half of a step, which changes no weight."""
+        """Gradient accumulation: the forward and backward passes of a global batch, which change no weight.
+
+        If they run out of memory, they are repeated for as long as `reduce_memory` finds a way.
+        """
         heartbeat_state.is_watched = True
         while True:
             try:
-                return self._accumulate(micro_batches_of(batch, self.plan, self.run), batch.target_count)
+                return self._accumulate(split_batch(batch, self.plan, self.run), batch.target_count)
             except MEMORY_ERRORS as error:
                 if not is_out_of_memory(error):
                     raise
-                if not self.step_down():
-                    raise explained(self.plan, training=True) from error
+                if not self.reduce_memory():
+                    raise out_of_memory_error(self.plan, training=True) from error
             gc.collect()  # The failed pass's activations.
 
     def apply(self, accumulated: Accumulated, lr: float) -> dict[str, Any]:
-        """The second half. It gives `loss` and `grad_norm`, and spares the weights if either is not finite."""
+        """The optimizer's update. Returns `loss` and `grad_norm`, and changes no weight if either is not finite."""
         values = self._apply(accumulated, lr)
         heartbeat()
         return {name: values[name] for name in ("loss", "grad_norm")}
 
-    def step_down(self) -> bool:
-        """Need less memory from now on, if the plan allows. Other processes would be waiting in a collective."""
-        each = self.rows_at_once // self.run.batch_shards
-        if self.run.size > 1:
+    def reduce_memory(self) -> bool:
+        """Halve the micro-batch, or else turn on gradient checkpointing, if those keys are open.
+
+        Returns:
+            Whether the step needs less memory from now on.
+        """
+        if self.run.size > 1:  # The other processes would be waiting in a collective.
             return False
-        if MICRO_BATCH in self.open_keys and each > 1:
-            self.plan = self.plan.replace({MICRO_BATCH: each // 2})
+        micro_batch_size = self.rows_at_once // self.run.batch_shards
+        if MICRO_BATCH in self.open_keys and micro_batch_size > 1:
+            self.plan = self.plan.replace({MICRO_BATCH: micro_batch_size // 2})
         elif REMAT in self.open_keys and self.plan.model.remat == "none" and recompute_from_now(self.model):
             self.plan = self.plan.replace({REMAT: "full"})
         else:
             return False
-        _log.warning("The step ran out of memory. It is repeated, computing %s.", in_words(self.plan))
+        _log.warning("The step ran out of memory. It is repeated, computing %s.", describe_memory_settings(self.plan))
         return True
 
     def reload(self) -> None:
@@ -110,13 +148,19 @@ class Engine(Step, ABC):
         """The optimizer, or in JAX its state."""
 
     @abstractmethod
-    def _accumulate(self, micro_batches: list[Batch], count: int) -> Accumulated: ...
+    def _accumulate(self, micro_batches: list[Batch], target_count: int) -> Accumulated: ...
 
     @abstractmethod
     def _apply(self, accumulated: Accumulated, lr: float) -> dict[str, Any]: ...
 
 
-def global_settings(plan: Plan) -> Any:
-    """A context with what only a command may switch."""
-    policy = (precision := plan.section("precision")) and precision.policy(has_bf16=True)
-    return import_module(f"meshwright_train.finetune.engine.{plan.framework}").global_settings(policy)
+def global_settings(plan: Plan) -> AbstractContextManager[Any]:
+    """A context with the framework's process-wide settings, which only a command may switch.
+
+    Args:
+        plan: It must name its framework.
+    """
+    assert plan.framework is not None
+    precision = plan.section("precision")
+    policy = None if precision is None else precision.policy(has_bf16=True)
+    return backend(plan.framework).global_settings(policy)

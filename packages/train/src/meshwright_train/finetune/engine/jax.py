@@ -5,9 +5,9 @@ A `Step`'s single program would be compiled again for a short last batch, and co
 
 import logging
 import math
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +18,11 @@ from meshwright import Plan
 from meshwright.arrays.jax import compiler_options
 from meshwright.interfaces import Policy
 from meshwright.modules.jax import Observed
+from meshwright.runtime.jax import JaxRun
+from meshwright.runtime.run import active
 from meshwright_train.finetune.data.rows import Batch
 from meshwright_train.finetune.engine import Engine
-from meshwright_train.finetune.engine.micro_batches import inputs_of
+from meshwright_train.finetune.engine.micro_batches import INPUT_NAMES, inputs_of
 from meshwright_train.optimizers.layout import Layout
 from meshwright_train.step.batches import Accumulated, Part, Sums, weigh
 from meshwright_train.step.jax.passes import accumulate, apply, widened
@@ -28,8 +30,31 @@ from meshwright_train.step.jax.passes import accumulate, apply, widened
 _log = logging.getLogger("meshwright.train")
 
 
+class Program(NamedTuple):
+    """One of a step's programs, compiled ahead of time.
+
+    Attributes:
+        compiled: JAX's executable.
+        other_state_bytes: The training state that a device holds meanwhile, beside the program's arguments.
+    """
+
+    compiled: Any
+    other_state_bytes: int
+
+
 class JaxEngine(Engine):
-    def __init__(self, model: nnx.Module, plan: Plan, run: Any) -> None:
+    """The `Engine` for an NNX model. It keeps the model's state apart, and writes it back after each step.
+
+    Attributes:
+        params: The trainable parameters, as a plain dictionary of arrays, which any optax transformation can take.
+        observed: The variables that the backward pass measures, such as FP8's amaxes.
+        rngs: The random streams.
+        frozen: All other state.
+    """
+
+    run: JaxRun
+
+    def __init__(self, model: nnx.Module, plan: Plan, run: JaxRun) -> None:
         super().__init__(model, plan, run)
         if isinstance(plan.train.compile, str):
             _log.warning("train.compile names a back end of PyTorch's, which has no effect: XLA compiles JAX's steps.")
@@ -38,154 +63,171 @@ class JaxEngine(Engine):
                 "train.cuda_graphs is for PyTorch, and has no effect: XLA decides how JAX's steps are launched."
             )
         self.optimizers.clear()  # The first state is donated, and `state` has the current one.
-        self._define_programs()
+        self._jit_accumulation()
 
     @property
     def runs_ahead(self) -> bool:
         return self.run.device.platform != "cpu" and self.loss_scale is None
 
     def new_optimizer(self) -> Any:
-        """Its state that has a parameter's shape is split like it, and the rest is replicated."""
+        """The optimizer's state. What has a parameter's shape is sharded like it, and the rest is replicated."""
         self.reload()
         options = self.plan.optimizer.for_model(self.model)
         decaying = Layout.of(self.model).decaying(options)
-        self._at_rate = partial(options.for_jax, decays={path: path in decaying for path in self.params})
-        optimizer = self._at_rate(options.lr)
-        stored = {path: x.sharding for path, x in self.params.items()}
+        self._optimizer_at_lr = partial(options.for_jax, decays={path: path in decaying for path in self.params})
+        optimizer = self._optimizer_at_lr(options.lr)
+        param_shardings = {path: param.sharding for path, param in self.params.items()}
 
-        def place(keys: Any, x: Any) -> Any:
+        def sharding_of(keys: Any, leaf: Any) -> Any:
             path = getattr(keys[-1], "key", "")
-            return stored[path] if path in stored and self.params[path].shape == x.shape else self.run.replicated()
+            is_like_param = path in param_shardings and self.params[path].shape == leaf.shape
+            return param_shardings[path] if is_like_param else self.run.replicated()
 
         def init(params: Any) -> Any:
             return optimizer.init(widened(params))
 
-        places = jax.tree.map_with_path(place, jax.eval_shape(init, self.params))
-        results = (stored, places), self.run.replicated()
-        self._update = jax.jit(self._updated, donate_argnums=0, out_shardings=results)
-        make = jax.jit(init, out_shardings=places)
-        has_weights = all(isinstance(x, jax.Array) for x in self.params.values())
-        return make(self.params) if has_weights else make.eval_shape(self.params)
+        state_shardings = jax.tree.map_with_path(sharding_of, jax.eval_shape(init, self.params))
+        out_shardings = ((param_shardings, state_shardings), self.run.replicated())
+        self._jitted_update = jax.jit(self._update, donate_argnums=0, out_shardings=out_shardings)
+        jitted_init = jax.jit(init, out_shardings=state_shardings)
+        has_weights = all(isinstance(param, jax.Array) for param in self.params.values())
+        return jitted_init(self.params) if has_weights else jitted_init.eval_shape(self.params)
 
     def reload(self) -> None:
-        parts: Any = nnx.state(self.model, nnx.Param, Observed, nnx.RngState, ...)
-        params, self.observed, self.rngs, self.frozen = parts
-        values, self._structure = jax.tree.flatten(params)
-        self._paths = [".".join(map(str, keys)) for keys, _ in nnx.to_flat_state(params)]
-        # A plain dictionary of arrays, which any optax transformation and mask can take.
-        self.params = dict(zip(self._paths, values, strict=True))
+        states: Any = nnx.state(self.model, nnx.Param, Observed, nnx.RngState, ...)
+        params, self.observed, self.rngs, self.frozen = states
+        arrays, self._params_treedef = jax.tree.flatten(params)
+        self._param_paths = [".".join(map(str, keys)) for keys, _ in nnx.to_flat_state(params)]
+        self.params = dict(zip(self._param_paths, arrays, strict=True))
 
-    def step_down(self) -> bool:
-        if has_changed := super().step_down():
-            self._define_programs()
+    def reduce_memory(self) -> bool:
+        if has_changed := super().reduce_memory():
+            self._jit_accumulation()
         return has_changed
 
-    def compile_ahead(self) -> dict[str, tuple[Any, int]]:
-        """The programs of a step. With each, the bytes of state that it is not given."""
-        state = self.state["optimizer"]
-        tokens = (self.rows_at_once, self.plan.data.seq_len)
-        array = jax.ShapeDtypeStruct(tokens, jnp.int32)
-        array = array if self.run.mesh is None else self.run.place(array)
-        inputs = dict.fromkeys(("input_ids", "segment_ids", "targets"), array)
-        params = {
-            path: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._whole[path]) for path, x in self.params.items()
+    def compile_ahead(self) -> dict[str, Program]:
+        """Compile the step's programs, "accumulate" and "update", without running them. It needs no weights."""
+        token_array: Any = jax.ShapeDtypeStruct((self.rows_at_once, self.plan.data.seq_len), jnp.int32)
+        if self.run.mesh is not None:
+            token_array = self.run.place(token_array)
+        inputs = dict.fromkeys(INPUT_NAMES, token_array)
+        step_params = {
+            path: jax.ShapeDtypeStruct(param.shape, param.dtype, sharding=self._step_shardings[path])
+            for path, param in self.params.items()
         }
         totals = self._zeros.eval_shape(self.params)
-        rest = (self.observed, self.rngs, self.frozen)
-        add = self._add.lower(totals, 1.0, params, *rest, inputs)
-        update = self._update.lower((self.params, state), Accumulated(totals[0], 1.0, totals[1]), 1.0)
-        is_gathered = any(x.sharding != self._whole[path] for path, x in self.params.items())
+        sums, gradients = totals
+        other_variables = (self.observed, self.rngs, self.frozen)
+        optimizer_state = self.state["optimizer"]
+        add = self._jitted_add.lower(totals, 1.0, step_params, *other_variables, inputs)
+        update = self._jitted_update.lower((self.params, optimizer_state), Accumulated(sums, 1.0, gradients), 1.0)
+        # Under ZeRO, the shards stay while the gathered parameters are in use.
+        is_gathered = any(param.sharding != self._step_shardings[path] for path, param in self.params.items())
+        param_shards = self.params if is_gathered else ()
         return {
-            "accumulate": (add.compile(), _bytes((state, self.params if is_gathered else ()))),
-            "update": (update.compile(), _bytes(rest)),
+            "accumulate": Program(add.compile(), _bytes_per_device((optimizer_state, param_shards))),
+            "update": Program(update.compile(), _bytes_per_device(other_variables)),
         }
 
     def _adopt(self, model: Any, optimizer: Any) -> Any:
         return optimizer
 
-    def _define_programs(self) -> None:
+    def _jit_accumulation(self) -> None:
+        """Define the programs that depend on the model's graph, which gradient checkpointing changes."""
         run = self.run
         self.model.train()
-        self._whole, summed = (
-            {path: run.during_step(x.sharding, gradient=gradient) for path, x in self.params.items()}
-            for gradient in (False, True)
-        )
-        totals = run.replicated(), summed
+        self._step_shardings = {path: run.during_step(param.sharding) for path, param in self.params.items()}
+        grad_shardings = {path: run.during_step(param.sharding, gradient=True) for path, param in self.params.items()}
+        totals_shardings = (run.replicated(), grad_shardings)
         self._zeros = jax.jit(
-            lambda params: ({"loss": jnp.zeros(2)}, optax.tree.zeros_like(params)), out_shardings=totals
+            lambda params: ({"loss": jnp.zeros(2)}, optax.tree.zeros_like(params)), out_shardings=totals_shardings
         )
-        self._add = jax.jit(
-            partial(self._added, nnx.graphdef(self.model)),
+        self._jitted_add = jax.jit(
+            partial(self._add_micro_batch, nnx.graphdef(self.model)),
             donate_argnums=0,
-            out_shardings=(totals, run.replicated(), run.replicated()),
+            out_shardings=(totals_shardings, run.replicated(), run.replicated()),
             compiler_options=compiler_options(run.device.platform),
         )
-        self._has_fitted = False
+        self._is_known_to_fit = False
 
-    def _accumulate(self, micro_batches: list[Batch], count: int) -> Accumulated:
+    def _accumulate(self, micro_batches: list[Batch], target_count: int) -> Accumulated:
         scale = 1.0 if self.loss_scale is None else float(self.loss_scale.value)
-        weight, factor = self._uploaded((scale / count, 1 / scale))
-        params = self.params if self.run.mesh is None else jax.device_put(self.params, self._whole)
+        loss_weight, inverse_scale = self._put_scalars((scale / target_count, 1 / scale))
+        params = self.params if self.run.mesh is None else jax.device_put(self.params, self._step_shardings)
         totals = self._zeros(self.params)
         observed = self.observed
         rngs = self.rngs
-        for batch in micro_batches:
-            inputs = self.run.shard_batch(inputs_of(batch, self.plan, self.run))
-            totals, observed, rngs = self._add(totals, weight, params, observed, rngs, self.frozen, inputs)
-        if not (self._has_fitted and self.runs_ahead):
+        for micro_batch in micro_batches:
+            inputs = self.run.shard_batch(inputs_of(micro_batch, self.plan, self.run))
+            totals, observed, rngs = self._jitted_add(totals, loss_weight, params, observed, rngs, self.frozen, inputs)
+        if not (self._is_known_to_fit and self.runs_ahead):
             jax.block_until_ready(totals)  # A lack of memory must be known before the update is given the weights.
         self.observed = observed
         self.rngs = rngs
-        self._has_fitted = True
-        return Accumulated(totals[0], factor, totals[1])
+        self._is_known_to_fit = True
+        sums, gradients = totals
+        return Accumulated(sums, inverse_scale, gradients)
 
     def _apply(self, accumulated: Accumulated, lr: float) -> dict[str, Any]:
-        former = self.params, self.state["optimizer"]
+        old_state = (self.params, self.state["optimizer"])
         values: dict[str, Any]
-        (self.params, self.state["optimizer"]), values = self._update(former, accumulated, self._uploaded(lr))
+        new_state, values = self._jitted_update(old_state, accumulated, self._put_scalars(lr))
+        self.params, self.state["optimizer"] = new_state
         if self.loss_scale is not None:
-            self.state["loss_scale"] = self.loss_scale.adjust(not jax.device_get(values["skipped"]))
-        nnx.update(self.model, self._as_state(self.params), self.observed, self.rngs)
+            is_finite = not jax.device_get(values["skipped"])
+            self.state["loss_scale"] = self.loss_scale.adjust(is_finite)
+        nnx.update(self.model, self._as_nnx_state(self.params), self.observed, self.rngs)
         self.models.end_step(self.models.by_name)
         if self.observed:
             self.reload()
         return values
 
-    def _uploaded(self, numbers: Any) -> Any:
-        """So that a step passes `jax.transfer_guard`. Several processes would compare their numbers, and wait."""
-        return numbers if self.run.size > 1 else jax.device_put(numbers, self.run.replicated())
+    def _put_scalars(self, scalars: Any) -> Any:
+        """An explicit transfer, so that a step passes `jax.transfer_guard`.
 
-    def _as_state(self, params: Any) -> Any:
-        return jax.tree.unflatten(self._structure, [params[path] for path in self._paths])
+        Several processes would compare their scalars, and wait, so they pass them as they are.
+        """
+        return scalars if self.run.size > 1 else jax.device_put(scalars, self.run.replicated())
 
-    def _added(
-        self, graph: Any, totals: Any, weight: Any, params: Any, observed: Any, rngs: Any, frozen: Any, inputs: Any
+    def _as_nnx_state(self, params: Any) -> Any:
+        return jax.tree.unflatten(self._params_treedef, [params[path] for path in self._param_paths])
+
+    def _add_micro_batch(
+        self, graph: Any, totals: Any, loss_weight: Any, params: Any, observed: Any, rngs: Any, frozen: Any, inputs: Any
     ) -> Any:
-        def measure(params: Any, observed: Any) -> tuple[Sums, Any]:
-            model = nnx.merge(graph, self._as_state(params), observed, rngs, frozen, copy=True)
-            return weigh(self.run, self.phases[0].loss(model, inputs), Part(inputs)), nnx.state(model, nnx.RngState)
+        """Under jit: add a micro-batch's summed loss and gradients to `totals`, which is a pair of those."""
 
-        gradients, observed, sums, rngs = accumulate(measure, params, observed, totals[1], lambda _: weight)
-        return (optax.tree.add(totals[0], sums), gradients), observed, rngs
+        def forward(params: Any, observed: Any) -> tuple[Sums, Any]:
+            model = nnx.merge(graph, self._as_nnx_state(params), observed, rngs, frozen, copy=True)
+            losses = self.phases[0].loss(model, inputs)
+            return weigh(self.run, losses, Part(inputs)), nnx.state(model, nnx.RngState)
 
-    def _updated(self, former: Any, accumulated: Accumulated, lr: Any) -> Any:
-        params, state = former
+        earlier_sums, gradients = totals
+        gradients, observed, sums, rngs = accumulate(forward, params, observed, gradients, lambda _: loss_weight)
+        return (optax.tree.add(earlier_sums, sums), gradients), observed, rngs
+
+    def _update(self, old_state: Any, accumulated: Accumulated, lr: Any) -> Any:
+        """Under jit: the new pair of parameters and optimizer state, and the values to report."""
+        params, optimizer_state = old_state
 
         def update(gradients: Any, loss: Any) -> Any:
-            updates, new_state = self._at_rate(lr).update(gradients, state, widened(params))
-            return optax.apply_updates(params, updates), new_state
+            optimizer = self._optimizer_at_lr(lr)
+            updates, new_optimizer_state = optimizer.update(gradients, optimizer_state, widened(params))
+            return optax.apply_updates(params, updates), new_optimizer_state
 
-        return apply(self.run, accumulated, update, former, clip_norm=self.clip_norm, may_skip=True)
-
-
-def _bytes(tree: Any) -> int:
-    """On one device."""
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+        return apply(self.run, accumulated, update, old_state, clip_norm=self.clip_norm, may_skip=True)
 
 
-def global_settings(policy: Policy | None) -> Any:
-    """What only a command may switch, for as long as it runs."""
-    return jax.enable_x64() if policy and "float64" in (policy.params, policy.output) else nullcontext()
+def _bytes_per_device(tree: Any) -> int:
+    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-ENGINE = JaxEngine
+def create_engine(model: nnx.Module, plan: Plan) -> Engine:
+    run = active.run or JaxRun(plan)
+    return JaxEngine(model, plan, cast(JaxRun, run))
+
+
+def global_settings(policy: Policy | None) -> AbstractContextManager[Any]:
+    """Enable 64-bit types, if the precision has any."""
+    needs_x64 = policy is not None and "float64" in (policy.params, policy.output)
+    return jax.enable_x64() if needs_x64 else nullcontext()

@@ -1,56 +1,78 @@
-"""What the model is given of a micro-batch, and its loss."""
+"""Splits a global batch into micro-batches for gradient accumulation, and turns each into the model's inputs."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from meshwright import Plan
+from meshwright import Plan, Run
 from meshwright.arrays import Array
 from meshwright_train.finetune.data.rows import Batch, padded_length
 
-
-def rows_at_once(plan: Plan, run: Any, width: int = 0) -> int:
-    """The rows of a micro-batch, over all devices. Where they are wider than `data.seq_len`, they are fewer."""
-    each = plan.data.micro_batch_size or -(-plan.data.batch_size // run.batch_shards)
-    if width > (plan.data.seq_len or width):
-        each = max(1, each * plan.data.seq_len // width)
-    return int(each * run.batch_shards)
+#: The model's arguments, which are also attributes of a `Batch`.
+INPUT_NAMES = ("input_ids", "segment_ids", "targets")
+# In PyTorch, padding is trimmed to a multiple of this, which keeps the shapes few.
+_LENGTH_MULTIPLE = 64
 
 
-def micro_batches_of(batch: Batch, plan: Plan, run: Any) -> list[Batch]:
-    """Long rows go with others of their like, so that they widen no micro-batch of ordinary ones."""
+def global_micro_batch_size(plan: Plan, run: Run, length: int = 0) -> int:
+    """The sequences in a micro-batch, over all devices.
+
+    Args:
+        plan: Without `data.micro_batch_size`, the global batch is one micro-batch.
+        run: It says over how many devices a micro-batch is split.
+        length: The sequences' padded length. Beyond `data.seq_len`, they are fewer in proportion.
+    """
+    per_device = plan.data.micro_batch_size or -(-plan.data.batch_size // run.batch_shards)
+    seq_len = plan.data.seq_len
+    if seq_len is not None and length > seq_len:
+        per_device = max(1, per_device * seq_len // length)
+    return int(per_device * run.batch_shards)
+
+
+def split_batch(batch: Batch, plan: Plan, run: Run) -> list[Batch]:
+    """A global batch's micro-batches. Long sequences are bucketed by length, so that they pad no ordinary ones."""
     data = plan.data
     if data.longest is None or batch.input_ids.shape[1] <= data.seq_len:
-        return batch.split(rows_at_once(plan, run))
-    lengths = (batch.segment_ids != 0).sum(axis=1).tolist()
-    widths = np.array([padded_length(length, data.seq_len, data.longest) for length in lengths])
-    return [
-        micro_batch
-        for width in np.unique(widths).tolist()
-        for micro_batch in batch.cut(widths == width, width).split(rows_at_once(plan, run, width))
-    ]
+        return batch.split(global_micro_batch_size(plan, run))
+    lengths = _unpadded_lengths(batch).tolist()
+    padded_lengths = np.array([padded_length(length, data.seq_len, data.longest) for length in lengths])
+    micro_batches = []
+    for length in np.unique(padded_lengths).tolist():
+        bucket = batch.cut(padded_lengths == length, length)
+        micro_batches += bucket.split(global_micro_batch_size(plan, run, length))
+    return micro_batches
 
 
-def inputs_of(batch: Batch, plan: Plan, run: Any) -> dict[str, Array]:
-    """The model's arguments, on the host.
+def inputs_of(batch: Batch, plan: Plan, run: Run) -> dict[str, Array]:
+    """The model's arguments for a micro-batch, on the host.
 
-    JAX gets one shape for each width, and compiles each once. PyTorch gets no columns that are padding in every row,
-    in steps that keep the shapes few.
+    JAX gets one shape for each padded length, and compiles each once. PyTorch gets the micro-batch without the
+    positions that are padding in every sequence.
     """
-    is_jax = run.framework == "jax"
-    rows, width = batch.labels.shape
-    rows = rows_at_once(plan, run, width) if is_jax else rows + -rows % run.batch_shards
+    size, length = batch.labels.shape
     # The experts' balance loss would count copies, and an FP8 amax would see the activations of padding.
-    batch = batch.padded(rows, copies=not plan.model.balance_loss)
-    if not is_jax:
-        used = int((batch.segment_ids != 0).sum(axis=1).max())
-        used += -used % math.lcm(64, 2 * run.length_shards)
-        batch = batch.cut(slice(None), used)
-    dtype = "int32" if is_jax else "int64"
-    return {name: getattr(batch, name).astype(dtype) for name in ("input_ids", "segment_ids", "targets")}
+    pads_with_copies = not plan.model.balance_loss
+    if run.framework == "jax":
+        batch = batch.padded(global_micro_batch_size(plan, run, length), copies=pads_with_copies)
+        dtype = "int32"
+    else:
+        batch = batch.padded(_round_up(size, run.batch_shards), copies=pads_with_copies)
+        used_length = int(_unpadded_lengths(batch).max())
+        multiple = math.lcm(_LENGTH_MULTIPLE, 2 * run.length_shards)
+        batch = batch.cut(slice(None), _round_up(used_length, multiple))
+        dtype = "int64"
+    return {name: getattr(batch, name).astype(dtype) for name in INPUT_NAMES}
 
 
 def token_losses(model: Any, inputs: dict[str, Array]) -> tuple[Array, Array]:
-    """Each position's loss, and whether it has a target."""
+    """Each position's loss, and the loss mask: whether the position has a target."""
     return model(**inputs), inputs["targets"] >= 0
+
+
+def _unpadded_lengths(batch: Batch) -> Array:
+    return (batch.segment_ids != 0).sum(axis=1)
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return count + -count % multiple

@@ -1,14 +1,16 @@
-"""The engine for PyTorch."""
+"""The engine for PyTorch: eager, with compiled blocks, or with micro-batches replayed as CUDA graphs."""
 
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
 
-from meshwright import Plan
+from meshwright import Plan, Run
 from meshwright.interfaces import Policy
 from meshwright.kernels.targets import tokens_to_compute
 from meshwright.runtime.graphs.torch import has_graphs
+from meshwright.runtime.run import active
+from meshwright.runtime.torch import TorchRun
 from meshwright_layers.nn.documents import document_numbers, has_several
 from meshwright_train.finetune.data.rows import Batch
 from meshwright_train.finetune.engine import Engine
@@ -22,13 +24,19 @@ from meshwright_train.step.torch.graphs import GraphedBackward
 
 
 class TorchEngine(Engine):
-    def __init__(self, model: torch.nn.Module, plan: Plan, run: Any) -> None:
+    """The `Engine` for a PyTorch model.
+
+    Attributes:
+        trained: The trainable parameters, by path.
+    """
+
+    def __init__(self, model: torch.nn.Module, plan: Plan, run: Run) -> None:
         super().__init__(model, plan, run)
         self.trained = {path: parameter for path, parameter in model.named_parameters() if parameter.requires_grad}
         torch.manual_seed(plan.seed + run.token_shard)  # For dropout, which must agree where the tokens do.
         if plan.train.compile:
-            backend = None if plan.train.compile is True else plan.train.compile
-            self._take = Stepper(self, Compilation(backend, by_blocks=True))
+            compiler_backend = None if plan.train.compile is True else plan.train.compile
+            self._take = Stepper(self, Compilation(compiler_backend, by_blocks=True))
         elif plan.train.cuda_graphs and has_graphs(run.device) and run.mesh is None:
             self._take.graphs = GraphedBackward(model, list(self.trained.values()))
 
@@ -38,20 +46,25 @@ class TorchEngine(Engine):
 
     def new_optimizer(self) -> Any:
         options = self.plan.optimizer.for_model(self.model)
-        return options.for_torch(torch_groups(self.model, options, Layout.of(self.model)))
+        param_groups = torch_groups(self.model, options, Layout.of(self.model))
+        return options.for_torch(param_groups)
 
-    def step_down(self) -> bool:
-        if self.run.mesh is not None:  # FSDP cannot go on from half a pass.
+    def reduce_memory(self) -> bool:
+        """First of all it gives up the CUDA graphs, which hold memory of their own."""
+        if self.run.mesh is not None:  # FSDP cannot go on from an unfinished pass.
             return False
         self._take.forget_gradients()
         graphs = self._take.graphs
         self._take.graphs = None
-        return bool(graphs and graphs.captured) or super().step_down()
+        if graphs and graphs.captured:
+            return True
+        return super().reduce_memory()
 
-    def _accumulate(self, micro_batches: list[Batch], count: int) -> Accumulated:
+    def _accumulate(self, micro_batches: list[Batch], target_count: int) -> Accumulated:
         if not self.model.training:
             self.model.train()
-        accumulated: Accumulated = self._take.accumulate(self.phases[0], list(map(self._part, micro_batches)), count)
+        on_device = [self._part(micro_batch) for micro_batch in micro_batches]
+        accumulated: Accumulated = self._take.accumulate(self.phases[0], on_device, target_count)
         return accumulated
 
     def _apply(self, accumulated: Accumulated, lr: float) -> dict[str, Any]:
@@ -62,23 +75,26 @@ class TorchEngine(Engine):
         self.models.end_step(self.models.by_name)
         return values
 
-    def _part(self, batch: Batch) -> Part:
-        inputs = inputs_of(batch, self.plan, self.run)
-        kind = None
+    def _part(self, micro_batch: Batch) -> Part:
+        """This process's share of a micro-batch on its device, with all that decides which CUDA graph can replay it."""
+        inputs = inputs_of(micro_batch, self.plan, self.run)
+        graph_key = None
         if self._take.graphs is not None:
             targets = inputs["targets"]
-            has_documents = bool(has_several(document_numbers(inputs["segment_ids"])))
-            with_loss = tokens_to_compute(int((targets >= 0).sum()), targets.size, self.run.device.type)
-            kind = targets.shape, has_documents, with_loss
-        return Part(self.run.shard_batch(inputs), kind=kind)
+            is_packed = bool(has_several(document_numbers(inputs["segment_ids"])))
+            target_count = int((targets >= 0).sum())
+            loss_tokens = tokens_to_compute(target_count, targets.size, self.run.device.type)
+            graph_key = (targets.shape, is_packed, loss_tokens)
+        return Part(self.run.shard_batch(inputs), kind=graph_key)
 
 
-def global_settings(policy: Policy | None) -> Any:
-    """What only a command may switch, for as long as it runs. cuDNN would take f32 convolutions in TF32."""
+def create_engine(model: torch.nn.Module, plan: Plan) -> Engine:
+    return TorchEngine(model, plan, active.run or TorchRun(plan))
+
+
+def global_settings(policy: Policy | None) -> AbstractContextManager[Any]:
+    """Keep cuDNN from taking f32 convolutions in TF32, from now until the context ends."""
     with ExitStack() as stack:
         stack.callback(setattr, torch.backends.cudnn, "allow_tf32", torch.backends.cudnn.allow_tf32)
         torch.backends.cudnn.allow_tf32 = False
         return stack.pop_all()
-
-
-ENGINE = TorchEngine

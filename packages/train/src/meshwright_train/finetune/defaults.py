@@ -1,0 +1,129 @@
+"""The defaults that depend on the model and the data: sequence length, micro-batch size, and what trains how fast."""
+
+import logging
+from collections import Counter
+from collections.abc import Collection
+
+import numpy as np
+
+from meshwright import Plan, UsageError
+from meshwright.errors import listing
+from meshwright_layers import Pretrained
+from meshwright_train.finetune.data.corpus import Corpus
+from meshwright_train.finetune.data.pieces import example_lengths
+from meshwright_train.finetune.data.records import inert
+from meshwright_train.finetune.data.rows import padded_length
+
+_DEFAULT_SEQ_LEN = 512
+# The longest sequence length that is chosen for packing.
+_MAX_PACKED_LENGTH = 4096
+# The longest example, whatever the model's context.
+_MAX_EXAMPLE_LENGTH = 2**24
+# Tokens in a micro-batch, where the plan does not say.
+_CPU_MICRO_BATCH_TOKENS = 1024
+_ACCELERATOR_MICRO_BATCH_TOKENS = 4096
+_log = logging.getLogger("meshwright.train")
+
+
+def choose_seq_len(requested: int | None, pretrained: Pretrained) -> int:
+    """The requested sequence length, checked against the model's context, or else the default.
+
+    Raises:
+        UsageError: If it is beyond the context of a model without rotary embeddings. With them, it only warns.
+    """
+    config = pretrained.config.get_text_config()
+    context = pretrained.context
+    if context is None:
+        return requested or _DEFAULT_SEQ_LEN
+    if requested is not None and requested > context:
+        if not getattr(config, "rope_parameters", None):
+            raise UsageError(
+                f"data.seq_len = {requested} is more than this model's {context} positions. Use {context} or less."
+            )
+        _log.warning(
+            "data.seq_len = %d is more than the %d positions that this model was trained for. model.context "
+            "would make the result's config say so, and [rotary] would stretch them.",
+            requested,
+            context,
+        )
+    return requested or min(_DEFAULT_SEQ_LEN, context)
+
+
+def choose_lengths(pretrained: Pretrained, user_plan: Plan, corpora: list[Corpus]) -> Plan:
+    """The model's plan with `data.seq_len` and `data.longest` filled in.
+
+    Unless the user sets a length, a sequence holds nine in ten examples, and no example is cut that the model's context
+    holds.
+
+    Args:
+        pretrained: Its plan has the length that `choose_seq_len` gave.
+        user_plan: The plan as the user gave it.
+        corpora: The examples that decide the length.
+    """
+    seq_len = pretrained.plan.data.seq_len
+    longest = user_plan.data.longest
+    if user_plan.data.seq_len is None:
+        longest = longest or min(pretrained.context or _MAX_EXAMPLE_LENGTH, _MAX_EXAMPLE_LENGTH)
+        usual_length = _length_at_90th_percentile(corpora)
+        seq_len = padded_length(usual_length, min(seq_len, longest), min(longest, _MAX_PACKED_LENGTH))
+    elif longest is not None and longest < seq_len:
+        raise UsageError(f"data.longest = {longest} is less than data.seq_len = {seq_len}. Raise it, or remove it.")
+    if longest is not None:
+        choose_seq_len(longest, pretrained)  # For its check against the model's context.
+    return pretrained.plan.replace({"data.seq_len": seq_len, "data.longest": longest})
+
+
+def _length_at_90th_percentile(corpora: list[Corpus]) -> int:
+    histogram = sum(map(example_lengths, corpora), Counter())
+    if not histogram:
+        return 1
+    lengths, counts = np.array(sorted(histogram.items())).T
+    position = int(0.9 * (counts.sum() - 1))
+    return int(lengths[np.searchsorted(counts.cumsum(), position, "right")])
+
+
+def max_padded_length(plan: Plan, corpora: list[Corpus]) -> int:
+    """The padded length of the longest sequence that these examples give, under a plan from `choose_lengths`."""
+    longest_example = 0
+    if plan.data.longest:
+        longest_example = max((length for corpus in corpora for length in example_lengths(corpus)), default=0)
+    return padded_length(longest_example, plan.data.seq_len, plan.data.longest)
+
+
+def choose_micro_batch_size(plan: Plan, batch_shards: int, length_shards: int, *, on_cpu: bool) -> int:
+    """The sequences that a device computes at a time, which are never more than its share of the global batch.
+
+    Args:
+        plan: It must have `data.seq_len`.
+        batch_shards: Over how many devices a batch's sequences are split.
+        length_shards: Over how many devices each sequence is split.
+        on_cpu: Whether the devices are CPUs.
+    """
+    tokens_per_device = _CPU_MICRO_BATCH_TOKENS if on_cpu else _ACCELERATOR_MICRO_BATCH_TOKENS
+    size = plan.data.micro_batch_size or max(1, tokens_per_device * length_shards // plan.data.seq_len)
+    per_device_batch_size = -(-plan.data.batch_size // batch_shards)
+    return int(min(size, per_device_batch_size))
+
+
+def train_unlearnt_end_tokens(pretrained: Pretrained, end_tokens: Collection[int]) -> None:
+    """Add to `lora.train_tokens`, in the model's plan, those end tokens whose embeddings the base never trained.
+
+    An adapter alone could not learn to give such a token.
+    """
+    plan = pretrained.plan
+    if plan.lora is None or not end_tokens:
+        return
+    if "targets" in plan.lora.model_fields_set:  # A wrong name is refused before any weights are fetched.
+        pretrained.outline(has_bf16=True)
+    if tokens := pretrained.untrained(sorted(end_tokens)):
+        names = inert(listing(pretrained.tokenizer.convert_ids_to_tokens(list(tokens))))
+        _log.info("The base has not learnt %s, which ends a reply, so its embeddings train too.", names)
+        pretrained.plan = plan.replace({"lora.train_tokens": [*plan.lora.train_tokens, *tokens]})
+
+
+def lower_lr_for_full_fine_tuning(pretrained: Pretrained) -> None:
+    """Take a tenth of the default learning rate, in the model's plan, if all weights of a trained model train."""
+    plan = pretrained.plan
+    is_full_fine_tuning = plan.lora is None and plan.model.from_config is None
+    if is_full_fine_tuning and "lr" not in plan.optimizer.model_fields_set:
+        pretrained.plan = plan.replace({"optimizer.lr": plan.optimizer.lr / 10})
