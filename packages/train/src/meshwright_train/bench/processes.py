@@ -21,6 +21,7 @@ from meshwright_train.finetune.commands import quieten_libraries
 #: What a worker is to do, as JSON values:
 #: - "role": `SETUP`, `BASELINE`, or the framework on which Meshwright runs.
 #: - "model", "rows", "seq_len", "steps", "nf4" and "lora", and optionally "remat" and "packed": the workload.
+#: - "untimed_in_a_turn" and "timed_in_a_turn": how many training steps a turn takes, after the first.
 #: - "new_tokens", if generation is timed, and not training.
 #: - "environment", optionally: more variables for its process.
 Config = dict[str, Any]
@@ -29,6 +30,7 @@ SETUP = "setup"
 #: The role that runs other libraries. Errors show this name.
 BASELINE = "peer"
 
+_DEFAULTS: Config = {"data": None, "rows": 1, "steps": 1, "untimed_in_a_turn": 0, "timed_in_a_turn": 1}
 _WORKER = "import sys, meshwright_train.bench.worker as worker; worker.main(sys.argv[1])"
 
 
@@ -37,7 +39,7 @@ def prepared_config(model: str, frameworks: tuple[str, ...], **settings: Any) ->
     """Gives what all variants share: these settings, a file of tokens, and what is known of the model and machine."""
     quieten_libraries()
     with tempfile.TemporaryDirectory() as scratch:
-        config = {"model": model, "frameworks": frameworks, "data": None, "rows": 1, "steps": 1} | settings
+        config = {"model": model, "frameworks": frameworks} | _DEFAULTS | settings
         config |= {"scratch": scratch, "tokens_file": str(Path(scratch, "tokens.npy"))}
         config |= run_in_subprocess(SETUP, config)
         if config.get("profile") and not config["has_gpu"]:
