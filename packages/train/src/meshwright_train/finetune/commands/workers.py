@@ -14,7 +14,6 @@ import click
 
 from meshwright import Plan, Run, UsageError, launch, start
 from meshwright.cli import logging_to_stderr
-from meshwright.files.text import read_text
 from meshwright.installing import needs_package
 from meshwright.modules import backend
 from meshwright.runtime.heartbeats import is_supervised
@@ -24,6 +23,7 @@ from meshwright_train.finetune.allocator import keep_freed_memory
 from meshwright_train.finetune.commands import quieten_libraries
 from meshwright_train.finetune.data import streams
 from meshwright_train.finetune.data.options import is_template
+from meshwright_train.finetune.data.templates import read_template
 from meshwright_train.finetune.engine import global_settings
 from meshwright_train.finetune.sources import open_reader, origins_of
 
@@ -147,10 +147,7 @@ def _with_piped_template(plan: Plan) -> Plan:
     setting = plan.data.chat_template
     if setting is None or is_template(setting) or not streams.is_stream(Path(setting)):
         return plan
-    text = read_text(Path(setting))
-    if not is_template(text):
-        raise UsageError(f"data.chat_template names {setting}, which holds no Jinja template.")
-    return plan.replace({"data.chat_template": text})
+    return plan.replace({"data.chat_template": read_template(plan)})
 
 
 @contextmanager
