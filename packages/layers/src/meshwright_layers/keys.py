@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 #: What the probes have found out about a transformers language model.
 FINDINGS: "Key[Findings]" = Key("findings")
-#: The options of a model's adapter.
+#: The options of a model's LoRA adapter.
 LORA: "Key[LoraOptions]" = Key("lora")
-#: Of a model that `Pretrained` built: what the plan changed in its config and tokenizer, as JSON.
+#: What the plan changed in the config and tokenizer, as JSON. Only a model that `Pretrained` built has this key.
 DESCRIBED = Key[str]("described")

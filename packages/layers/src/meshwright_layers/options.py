@@ -1,4 +1,4 @@
-"""The plan's sections that this package adds."""
+"""The plan sections that this package adds."""
 
 import json
 import math
@@ -14,18 +14,19 @@ from meshwright.options import MAY_CHANGE_ON_RESUME, FileText, Names, Options, P
 from meshwright.plan import choose
 
 
-def _split(value: Any) -> Any:
+def _split_commas(value: Any) -> Any:
     return value.strip("[]").split(",") if isinstance(value, str) else value
 
 
-def _narrow_float(text: str) -> str:
-    if (name := float_name(text)) == "float64":
+def _float_of_32_bits_or_fewer(text: str) -> str:
+    name = float_name(text)
+    if name == "float64":
         raise ValueError("it should be f32, bf16 or f16")
     return name
 
 
 def _as_json(value: Any) -> Any:
-    """A flag's value is text, and so is YAML's 1e-5."""
+    """Parse text as JSON where it is JSON. A flag's value is text, and so is YAML's 1e-5."""
     if isinstance(value, dict):
         return {key: _as_json(item) for key, item in value.items()}
     with suppress(TypeError, ValueError):
@@ -35,14 +36,14 @@ def _as_json(value: Any) -> Any:
 
 def _as_ids(value: Any) -> Any:
     if isinstance(value, str):
-        return [item for item in _split(value) if item.strip()]
+        return [item for item in _split_commas(value) if item.strip()]
     if isinstance(value, list | tuple) and any(isinstance(item, bool) for item in value):
         raise ValueError("it should be a list of token ids")
     return [value] if type(value) is int else value
 
 
 def _as_strings(value: Any) -> Any:
-    """Commas and spaces belong to a text, so only JSON makes a list of one."""
+    """Commas and spaces are part of a string, so only JSON makes a list of several."""
     if not isinstance(value, str):
         return value
     parsed = _as_json(value)
@@ -58,59 +59,64 @@ _TokenIds = Annotated[
     tuple[Annotated[int, Field(ge=0, lt=2**30)], ...], BeforeValidator(_as_ids), AfterValidator(_unique)
 ]
 _Strings = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_as_strings)]
-_Dtype = Annotated[str, AfterValidator(_narrow_float)]
-_Share = Annotated[float, Field(ge=0, le=1)]
-_Factors = Annotated[tuple[Annotated[float, Field(gt=0)], ...], BeforeValidator(_split)]
+_Dtype = Annotated[str, AfterValidator(_float_of_32_bits_or_fewer)]
+_Ratio = Annotated[float, Field(ge=0, le=1)]
+_Factors = Annotated[tuple[Annotated[float, Field(gt=0)], ...], BeforeValidator(_split_commas)]
 
 
 class ModelOptions(Options):
-    """Which model to load or to start afresh, and how it runs."""
+    """Which model to load or to train from scratch, and how it runs."""
 
     name: str | None = Field(None, min_length=1, json_schema_extra=MAY_CHANGE_ON_RESUME)
-    """A model or an adapter on the Hub, or a folder."""
+    """A pretrained model or a LoRA adapter: its name on the Hugging Face Hub, or a folder."""
     revision: str = Field("main", min_length=1, json_schema_extra=MAY_CHANGE_ON_RESUME)
     """A branch, tag or commit on the Hub."""
     token: SecretStr | None = Field(None, exclude=True)
-    """For private and gated models. It is never written out. Left out, it is `HF_TOKEN` or the saved login."""
+    """The Hub's access token, for private and gated models. It is never written out. Left out, it is `HF_TOKEN` or the
+    saved login.
+    """
     cache_dir: PlanPath | None = Field(None, json_schema_extra=MAY_CHANGE_ON_RESUME)
-    """Where downloads are kept. Left out, it is huggingface_hub's cache."""
+    """The folder that caches downloads. Left out, it is huggingface_hub's cache."""
     offline: bool = Field(False, json_schema_extra=MAY_CHANGE_ON_RESUME)
-    """Use only the cache, as `HF_HUB_OFFLINE=1` does."""
+    """Offline mode: use only the cache, as `HF_HUB_OFFLINE=1` does."""
     trust_remote_code: bool = Field(False, json_schema_extra=MAY_CHANGE_ON_RESUME)
-    """Run the model's own Python code."""
+    """Run the custom Python code that comes with the model."""
     from_config: str | None = Field(None, min_length=1, json_schema_extra=MAY_CHANGE_ON_RESUME)
-    """In place of `name`, start with fresh weights from a family's name, a config file, or the config of a folder or of
-    a model on the Hub.
+    """Train from scratch, with random init, in place of `name`. It is a model family's name, a config file, or a folder
+    or a model on the Hub whose config to use.
     """
     config: Annotated[dict[str, Any], BeforeValidator(_as_json)] = Field(default_factory=dict)
-    """Keys of the model's config to change, such as `{ num_hidden_layers = 4 }`."""
+    """Overrides of keys in the model's config, such as `{ num_hidden_layers = 4 }`."""
     tokenizer: str | None = Field(None, min_length=1, json_schema_extra=MAY_CHANGE_ON_RESUME)
     """A model on the Hub, or a folder, whose tokenizer to use. Left out, it is the model's own."""
     add_tokens: Names = ()
-    """New tokens for the tokenizer. The embeddings grow to hold them."""
+    """New tokens to add to the tokenizer's vocabulary. The embeddings are resized to hold them."""
     context: int | None = Field(None, ge=2)
-    """A longer context, in tokens. Alone it only moves the limit, and `[rotary]` stretches the trained positions over
-    it. Left out, it is the model's.
+    """A longer context length, in tokens. Alone it only moves the limit: `[rotary]` (RoPE scaling) stretches the
+    trained positions over it. Left out, it is the model's.
     """
     remat: Literal["none", "dots", "dots_no_batch", "full"] = Field("none", json_schema_extra=MAY_CHANGE_ON_RESUME)
-    """What each block keeps for the backward pass: everything (`none`), the results of linear layers and attention
-    (`dots`), those of linear layers (`dots_no_batch`), or only its input (`full`). This is gradient checkpointing.
-    Left out, `train` takes `full` if nothing else fits.
+    """Gradient checkpointing, also called activation checkpointing or rematerialization. For the backward pass, each
+    block keeps everything (`none`), the outputs of linear layers and attention (`dots`), those of linear layers
+    (`dots_no_batch`), or only its input (`full`), and recomputes the rest. Left out, `train` takes `full` if nothing
+    else fits in memory.
     """
     mlp_chunk: int | None = Field(None, gt=0, json_schema_extra=MAY_CHANGE_ON_RESUME)
-    """How many tokens of a row an MLP takes at a time, keeping none of their hidden features. Left out, it takes whole
-    rows.
+    """Chunked MLP: how many tokens of a sequence an MLP takes at a time, keeping none of their hidden activations. Left
+    out, it takes whole sequences.
     """
     dropout: float | None = Field(None, ge=0, lt=1)
-    """The rate of all the model's dropout. Left out, it is 0 for a model that is loaded, and `prepare` leaves a model's
-    own.
+    """The dropout rate, for all of the model's dropout. Left out, it is 0 for a model that is loaded, and `prepare`
+    leaves a model's own rates.
     """
     balance_loss: float = Field(0.0, ge=0)
-    """The weight of the experts' balance loss, which makes the result depend on the micro-batch and the mesh."""
+    """The weight of the auxiliary load-balancing loss of a mixture of experts (MoE). It makes the result depend on the
+    micro-batch size and the mesh.
+    """
 
     @property
     def origin(self) -> str | None:
-        """What the model is known by."""
+        """`name`, or else `from_config`."""
         return self.name or self.from_config
 
     @field_validator("name", "from_config", "tokenizer", mode="before")
@@ -119,7 +125,10 @@ class ModelOptions(Options):
         """A name is a folder if there is one, or if it is written as a path."""
         if hasattr(name, "__fspath__"):
             return str(locate(name))
-        if isinstance(name, str) and name and (name.startswith((".", "/", "~")) or os.path.lexists(locate(name))):
+        if not isinstance(name, str):
+            return name
+        is_written_as_path = name.startswith((".", "/", "~"))
+        if is_written_as_path or (name and os.path.lexists(locate(name))):
             return str(locate(name).resolve())
         return str(name) if isinstance(name, FileText) else name
 
@@ -135,62 +144,65 @@ class AttentionOptions(Options):
     """The dtypes and the masking of the attention op."""
 
     dtype: _Dtype | None = None
-    """`f32`, `bf16` or `f16`, for attention's products and the KV cache. Left out, it is the precision's."""
+    """`f32`, `bf16` or `f16`, for attention's matmuls and the KV cache. Left out, it is the precision's."""
     softmax_dtype: _Dtype | None = None
-    """`f32`, `bf16` or `f16`, to which the scores are rounded. Left out, it is the kernel's. Only the portable and
-    reference kernels take less than f32.
+    """`f32`, `bf16` or `f16`, to which the attention scores are rounded. Left out, it is the kernel's. Only the
+    portable and reference kernels take less than f32.
     """
-    forget: Annotated[tuple[_Share, _Share], BeforeValidator(_split)] | None = None
-    """The least and the most ratio of forgetful causal masking, such as `[0, 0.15]`. It acts only in training."""
+    forget: Annotated[tuple[_Ratio, _Ratio], BeforeValidator(_split_commas)] | None = None
+    """Forgetful causal masking: its lowest and highest ratio, such as `[0, 0.15]`. It acts only in training."""
 
     @field_validator("forget")
     @classmethod
     def _check_range(cls, ratios: tuple[float, float] | None) -> tuple[float, float] | None:
-        if ratios is not None and not (ratios[0] <= ratios[1] > 0 and ratios[0] < 1):
+        if ratios is None:
+            return None
+        lowest, highest = ratios
+        if not (lowest <= highest and highest > 0 and lowest < 1):
             raise ValueError("it should be the least and the most ratio, such as [0, 0.15]")
         return ratios
 
 
 class RotaryOptions(Options):
-    """Changes to the model's rotary embedding, for a longer context. The kinds and their keys are transformers'.
+    """RoPE scaling: changes the rotary embedding for a longer context. The kinds and their keys are transformers'.
 
     A key that is left out keeps the model's own value. With a new kind, all but `theta` take transformers' defaults.
     """
 
     name: Literal["default", "linear", "dynamic", "yarn", "longrope", "llama3"] | None = None
-    """The kind, which says how the frequencies are stretched."""
+    """The kind of RoPE scaling (`rope_type`), which says how the frequencies are stretched."""
     theta: float | None = Field(None, gt=1)
-    """The base of the frequencies."""
+    """The base of the frequencies (`rope_theta`)."""
     factor: float | None = Field(None, ge=1)
-    """How many times the trained context it stretches to. `model.context` gives it too."""
+    """The scaling factor: the new context length over the trained one. `model.context` gives it too."""
     attention_factor: float | None = Field(None, gt=0)
-    """For `yarn` and `longrope`: what multiplies the turned queries and keys."""
+    """For `yarn` and `longrope`: the factor on the rotated queries and keys."""
     beta_fast: float | None = Field(None, gt=0)
-    """For `yarn`: pairs that turn more often than this within the trained context are not slowed."""
+    """For `yarn`: pairs of features that rotate more often than this in the trained context are not slowed."""
     beta_slow: float | None = Field(None, gt=0)
-    """For `yarn`: pairs that turn less often than this within the trained context are slowed in full."""
+    """For `yarn`: pairs of features that rotate less often than this in the trained context are slowed in full."""
     low_freq_factor: float | None = Field(None, gt=0)
-    """For `llama3`: pairs that turn less often than this within the trained context are slowed in full."""
+    """For `llama3`: pairs of features that rotate less often than this in the trained context are slowed in full."""
     high_freq_factor: float | None = Field(None, gt=0)
-    """For `llama3`: pairs that turn more often than this within the trained context are not slowed."""
+    """For `llama3`: pairs of features that rotate more often than this in the trained context are not slowed."""
     short_factor: _Factors | None = None
-    """For `longrope`: what slows each pair in a document that fits the trained context."""
+    """For `longrope`: the divisor of each pair's frequency, in a document that fits the trained context."""
     long_factor: _Factors | None = None
-    """For `longrope`: what slows each pair in a longer document."""
+    """For `longrope`: the divisor of each pair's frequency, in a longer document."""
 
 
 class PortableOptions(Options):
-    """The portable kernels' tiles. A size also names that kernel for its op, and one left out suits the device."""
+    """The portable kernels' tile sizes. A size also selects that kernel for its op. One left out suits the device."""
 
     query_block: int | None = Field(None, gt=0)
-    """The queries in a tile of attention."""
+    """The number of queries in a tile of attention."""
     key_block: int | None = Field(None, gt=0)
-    """The keys in a tile of attention. In PyTorch a tile takes all the keys that it sees, rounded out to this."""
+    """The number of keys in a tile of attention. In PyTorch a tile takes all keys that it sees, rounded out to this."""
     loss_chunk: int | None = Field(None, gt=0)
-    """The tokens whose logits the loss holds at a time."""
+    """Chunked cross-entropy: the number of tokens whose logits the loss holds at a time."""
 
-    def sized(self) -> dict[str, str]:
-        """For each op that it sizes, a key that does."""
+    def keys_by_op(self) -> dict[str, str]:
+        """For each op whose tile size is set, a key that sets it."""
         ops = {"query_block": "attention", "key_block": "attention", "loss_chunk": "linear_cross_entropy"}
         return {ops[key]: key for key, size in self if size}
 
@@ -199,65 +211,70 @@ class CacheOptions(Options):
     """The KV cache of generation."""
 
     name: Literal["dense", "sliding", "paged"] | None = None
-    """The kind of cache. Left out, a layer's cache slides if the layer has a window."""
+    """The kind of KV cache. Left out, it is `sliding` in a layer that has a sliding window."""
     window: int | None = Field(None, gt=0)
-    """For `sliding` and `paged`: the most tokens that a query sees. Left out, it is each layer's own."""
+    """For `sliding` and `paged`: the sliding window, in tokens that a query sees. Left out, it is each layer's own."""
     page_size: int = Field(16, gt=0)
-    """For `paged`: the tokens in a page."""
+    """For `paged`: the number of tokens in a page."""
     quant: str | None = None
-    """`int8`, `fp8`, `nf4` or `fp4`, to which keys and values are rounded. Left out, they are not."""
+    """KV cache quantization: `int8`, `fp8`, `nf4` or `fp4`. Left out, keys and values are not quantized."""
     block_size: int | None = Field(None, gt=0)
-    """With `quant`: the features that share a scale. Left out, it is that quantizer's."""
+    """With `quant`: the number of features that share a scale. Left out, it is that quantizer's."""
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:
-        for key, needs, is_met in (
+        for key, requirement, is_met in (
             ("window", 'cache.name = "sliding" or "paged"', self.name in ("sliding", "paged")),
             ("page_size", 'cache.name = "paged"', self.name == "paged"),
             ("block_size", "cache.quant", self.quant is not None),
         ):
             if not is_met and getattr(self, key) != type(self).model_fields[key].default:
-                raise ValueError(f"cache.{key} needs {needs}. Set that, or remove the key.")
-        if (quantizer := self.quantizer()) is not None and (quantizer.has_scale_table or quantizer.train):
+                raise ValueError(f"cache.{key} needs {requirement}. Set that, or remove the key.")
+        quantizer = self.quantizer()
+        if quantizer is not None and (quantizer.has_scale_table or quantizer.train):
             raise ValueError(f'cache.quant = "{self.quant}" cannot round a token at a time. Use int8, fp8, nf4 or fp4.')
         return self
 
     def quantizer(self) -> Quantizer | None:
-        """What `quant` and `block_size` name."""
+        """The quantizer that `quant` and `block_size` describe."""
         if self.quant is None:
             return None
         sizes = {"block_size": self.block_size} if self.block_size else {}
-        chosen: Quantizer = choose("quantizers", {"name": self.quant, **sizes}, Quantizer, "cache")
-        return chosen
+        quantizer: Quantizer = choose("quantizers", {"name": self.quant, **sizes}, Quantizer, "cache")
+        return quantizer
 
 
 class GenerateOptions(Options):
-    """How prompts are answered. With no `temperature`, `top_k` or `top_p`, decoding is greedy."""
+    """Text generation and sampling. With no `temperature`, `top_k` or `top_p`, decoding is greedy."""
 
     max_new_tokens: int = Field(256, gt=0)
-    """The most tokens in an answer."""
+    """The maximum number of tokens in an answer."""
     temperature: float | None = Field(None, ge=0)
-    """What divides the logits; 0 is greedy. Left out, it is 1 with `top_k` or `top_p`, and else 0."""
+    """The sampling temperature, which divides the logits; 0 is greedy. Left out, it is 1 with `top_k` or `top_p`, and
+    else 0.
+    """
     top_k: int | None = Field(None, gt=0)
-    """Draw only among so many of the likeliest tokens."""
+    """Top-k sampling: sample only among this many of the likeliest tokens."""
     top_p: float | None = Field(None, gt=0, le=1)
-    """Draw only among the likeliest tokens that together have this probability."""
+    """Nucleus (top-p) sampling: sample only among the likeliest tokens that together have this probability."""
     chat: bool | None = None
-    """Whether a text is a user's message. Left out, it is as the model was tuned, or else if there is a chat
-    template.
+    """Whether to apply the chat template to a text prompt, as a user's message. Left out, it is as in the model's
+    fine-tuning, or else true if there is a chat template.
     """
     system: str | None = None
-    """A system message for the chats that have none. Left out, it is the one that the model was tuned with, which an
-    empty text removes.
+    """A system prompt for the chats that have none. Left out, it is the one that the model was fine-tuned with, which
+    an empty text removes.
     """
     template_variables: Annotated[dict[str, Any], BeforeValidator(_as_json)] = Field(default_factory=dict)
-    """Variables for the chat template, such as `{ enable_thinking = false }`, over those of the model's tuning."""
+    """Variables for the chat template, such as `{ enable_thinking = false }`. They override those of the model's
+    fine-tuning.
+    """
     stop: _Strings = ()
-    """Texts that end an answer, and are left out of it. A flag gives one, or a JSON list."""
+    """Stop strings: texts that end an answer, and are left out of it. A flag gives one, or a JSON list."""
     batch_size: int = Field(8, gt=0)
-    """The prompts that are answered at a time. It does not change the answers."""
+    """The number of prompts that are answered at a time. It does not change the answers."""
     ignore_eos: bool = False
-    """Go on after a stop token."""
+    """Keep generating after an end-of-sequence (EOS) token or another stop token."""
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:
@@ -281,56 +298,61 @@ class KernelOptions(Options):
     """
 
     swap: bool = True
-    """Replace parts of a PyTorch model by ops, where probes show that both compute the same."""
+    """Replace modules of a PyTorch model by fused ops, where probes show that both compute the same."""
     attention: str | None = None
-    """The kernel for attention over whole rows and prompts."""
+    """The kernel for attention over whole sequences and prompts."""
     attention_backward: str | None = None
-    """Another kernel for attention's gradients. Left out, it is that of the forward pass."""
+    """Another kernel for attention's backward pass. Left out, it is that of the forward pass."""
     decode_attention: str | None = None
-    """The kernel for attention over a cache."""
+    """The kernel for attention over a KV cache, in decoding."""
     gated_activation: str | None = None
-    """The kernel for a gated MLP's activation."""
+    """The kernel for a gated MLP's activation, such as SwiGLU or GeGLU."""
     grouped_matmul: str | None = None
-    """The kernel for the experts of a mixture, dense or quantized, and for their adapters."""
+    """The grouped matmul kernel for a mixture of experts (MoE), dense or quantized, and for its LoRA adapters."""
     linear_cross_entropy: str | None = None
-    """The kernel for the head and the loss together."""
+    """The kernel for fused linear cross-entropy: the output head and the loss together."""
     matmul: str | None = None
-    """A kernel for dense layers: Meshwright's, the JAX decoder's, and any `nnx.Linear`. Left out, they take the
-    framework's own product.
+    """A kernel for dense linear layers: Meshwright's, the JAX decoder's, and any `nnx.Linear`. Left out, they use the
+    framework's own matmul.
     """
     norm: str | None = None
     """The kernel for LayerNorm and RMSNorm."""
     quantized_matmul: str | None = None
-    """The kernel for quantized layers."""
+    """The kernel for quantized linear layers."""
     rotary: str | None = None
-    """The kernel for rotary embedding."""
+    """The kernel for rotary position embedding (RoPE)."""
     softmax: str | None = None
     """The kernel for the `Softmax` layer."""
 
     def named(self) -> dict[str, str]:
-        """The kernels that it names, by key."""
+        """The name of each kernel that is set, by its key."""
         return {op: name for op, name in self if isinstance(name, str)}
 
 
 class LoraOptions(Options):
-    """Low-rank adapters, which train beside frozen weights. Without this section, all weights train."""
+    """LoRA: low-rank adapters that train beside frozen weights. Without this section, it is full fine-tuning."""
 
     rank: int = Field(16, gt=0)
-    """The rank of each adapter."""
+    """The LoRA rank of each adapter (PEFT's `r`)."""
     alpha: float | None = Field(None, gt=0)
-    """The update is scaled by alpha / rank. Left out, it is twice the rank."""
+    """LoRA's alpha: the update is scaled by alpha / rank. Left out, it is twice the rank."""
     targets: Names | None = Field(None, min_length=1)
-    """The layers to adapt, by their names or the last parts of those: `q_proj`, `attn.c_proj`, `*_proj`. Left out, it
-    is every linear layer but the head. A head that is tied to the embeddings cannot be one.
+    """The linear layers to adapt (PEFT's `target_modules`), by their names or the last parts of those: `q_proj`,
+    `attn.c_proj`, `*_proj`. Left out, it is every linear layer but the head. A head that is tied to the embeddings
+    cannot be a target.
     """
     dropout: float = Field(0.0, ge=0, lt=1)
-    """The rate of dropout on the adapter's input."""
+    """LoRA dropout: the dropout rate on the adapter's input."""
     rank_stabilized: bool = False
-    """Scale by alpha / sqrt(rank) instead."""
+    """Rank-stabilized LoRA (rsLoRA): scale by alpha / sqrt(rank) instead."""
     train_modules: Names = ()
-    """Modules to train in full, with what is tied to them. They are not quantized or adapted."""
+    """Modules to train in full (PEFT's `modules_to_save`), with the weights that are tied to them. They are not
+    quantized or adapted.
+    """
     train_tokens: _TokenIds = ()
-    """The ids of tokens whose rows of the embeddings and of the head train, while the other rows stay frozen."""
+    """The ids of tokens whose rows of the embeddings and of the head train (PEFT's `trainable_token_indices`). The
+    other rows stay frozen.
+    """
 
     @property
     def effective_alpha(self) -> float:
@@ -339,4 +361,5 @@ class LoraOptions(Options):
     @property
     def scale(self) -> float:
         """alpha / rank, or alpha / sqrt(rank) (Kalajdzievski, 2023, arXiv:2312.03732)."""
-        return self.effective_alpha / (math.sqrt(self.rank) if self.rank_stabilized else self.rank)
+        divisor = math.sqrt(self.rank) if self.rank_stabilized else self.rank
+        return self.effective_alpha / divisor

@@ -1,4 +1,4 @@
-"""What this package registers."""
+"""Registers this package's kernels, plan sections and transforms."""
 
 from collections.abc import Iterator
 
@@ -7,23 +7,25 @@ from meshwright.descriptions import Kernel, Section, Transform
 
 MESHWRIGHT_API = 1
 
+_PORTABLE_OPS = (
+    "attention",
+    "gated_activation",
+    "grouped_matmul",
+    "linear_cross_entropy",
+    "matmul",
+    "norm",
+    "quantized_matmul",
+)
+
 
 @hookimpl
 def meshwright_kernels() -> Iterator[Kernel]:
     for framework in ("torch", "jax"):
-        for op in (
-            "attention",
-            "gated_activation",
-            "grouped_matmul",
-            "linear_cross_entropy",
-            "matmul",
-            "norm",
-            "quantized_matmul",
-        ):
+        for op in _PORTABLE_OPS:
             target = f"meshwright_layers.kernels.{framework}.{op}:{op}"
             yield Kernel("portable", target, op=op, frameworks=(framework,), requires=(framework,), opaque=False)
-    for framework, home in (("torch", "kernels.torch"), ("jax", "kernels")):
-        target = f"meshwright_layers.{home}.decode_attention:decode_attention"
+    for framework, package in (("torch", "kernels.torch"), ("jax", "kernels")):
+        target = f"meshwright_layers.{package}.decode_attention:decode_attention"
         yield Kernel("portable", target, op="decode_attention", frameworks=(framework,), opaque=False)
 
 
@@ -45,16 +47,21 @@ def meshwright_transforms() -> Iterator[Transform]:
         "balance", "meshwright_layers.transforms.balance_loss:add_balance_loss", stage="kernels", section="model"
     )
     yield Transform("experts", "meshwright_layers.transforms.experts:unfuse_experts", stage="kernels", section="model")
-    yield Transform("swap", "meshwright_layers.transforms.swapping:swap_parts", stage="kernels", section="kernels")
+    yield Transform("swap", "meshwright_layers.transforms.swapping:swap_modules", stage="kernels", section="kernels")
     yield Transform("portable", "meshwright_layers.kernels:adopt", stage="kernels", section="kernels")
     yield Transform("lora", "meshwright_layers.transforms.lora:add_adapters", stage="adapters", section="lora")
-    yield Transform("save", "meshwright_layers.hf.save_pretrained:mend_saving", stage="adapters", section="model")
     yield Transform(
-        "remat", "meshwright_layers.transforms.gradient_checkpointing:recompute", stage="recomputation", section="model"
+        "save", "meshwright_layers.hf.save_pretrained:patch_save_pretrained", stage="adapters", section="model"
+    )
+    yield Transform(
+        "remat",
+        "meshwright_layers.transforms.gradient_checkpointing:add_gradient_checkpointing",
+        stage="recomputation",
+        section="model",
     )
     yield Transform(
         "dense", "meshwright_layers.transforms.swapping:check_dense_layers", stage="compilation", section="kernels"
     )
     yield Transform(
-        "grouped", "meshwright_layers.transforms.experts:name_grouped_kernel", stage="compilation", section="kernels"
+        "grouped", "meshwright_layers.transforms.experts:set_grouped_kernel", stage="compilation", section="kernels"
     )

@@ -1,1 +1,1 @@
-"""Write a model in another form, a tensor at a time, without loading it."""
+"""Exporters write a model's weights a tensor at a time: as they were trained, merged with an adapter, or quantized."""

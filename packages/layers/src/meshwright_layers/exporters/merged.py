@@ -1,60 +1,69 @@
-"""Merges an adapter into its base, a tensor at a time, without loading the base."""
-
-from functools import partial
+"""Merges a LoRA adapter into its base, a tensor at a time, without loading the base."""
 
 from meshwright.arrays import Array, widen
 from meshwright.modules import backend_of
 from meshwright_layers.hf.gathering import Reader
 from meshwright_layers.hf.weights import Checkpoint
 from meshwright_layers.keys import LORA
-from meshwright_layers.transforms.lora import A, B
+from meshwright_layers.transforms.lora import LORA_A, LORA_B, has_adapter
 from meshwright_layers.transforms.lora.tokens import row_paths
 
 
 def merged_reader(
-    checkpoint: Checkpoint, live: Reader, scale: float | None, *, as_quantized: bool, knows_all: bool
+    checkpoint: Checkpoint, read_trained: Reader, scale: float | None, *, as_quantized: bool, has_all_trained: bool
 ) -> Reader:
-    """Reads the base from the files, and what trained from `live`. `scale` is None with no adapter.
+    """A reader of the merged model's tensors.
 
-    Unless `live` `knows_all` that trains, it is asked only for what the model has values of.
+    Args:
+        checkpoint: The base's files.
+        read_trained: Reads the trainable parameters.
+        scale: The adapter's scale, or None if there is no adapter.
+        as_quantized: Whether to quantize and dequantize the base's weights, as training saw them.
+        has_all_trained: Whether `read_trained` has every trainable parameter. If not, it is asked only for those that
+            the model has values of.
     """
     model = checkpoint.model
     backend = backend_of(model)
-    trained = {
+    parameters = backend.parameters(model)
+    trained_paths = {
         path
-        for path, item in backend.parameters(model).items()
-        if item.trainable and (knows_all or not backend.is_abstract(item.value))
+        for path, parameter in parameters.items()
+        if parameter.trainable and (has_all_trained or not backend.is_abstract(parameter.value))
     }
 
-    parameters = backend.parameters(model)
-
-    def identity(tensor: str) -> int:
+    def identity_of(tensor: str) -> int:
         return parameters[checkpoint.path_of(tensor)].identity
 
-    rows = {identity(f"{table.path}.weight"): path for path, table in row_paths(model).items()}
+    token_rows_paths = {identity_of(f"{table.path}.weight"): path for path, table in row_paths(model).items()}
 
-    def read(tensor: str, at: tuple[int, ...]) -> Array:
-        if (path := rows.get(identity(tensor))) is None:
-            return adapted(tensor, at)
-        table = widen(adapted(tensor, at)).copy()
-        table[list(LORA.of(model).train_tokens)] = live(path, ())
-        return table
-
-    def adapted(tensor: str, at: tuple[int, ...]) -> Array:
-        site = checkpoint.layers.get(tensor)
+    def read_dense(tensor: str, at: tuple[int, ...]) -> Array:
         path = checkpoint.path_of(tensor)
-        dense = partial(live, path, at) if path in trained else partial(checkpoint.read, tensor, at)
+        return read_trained(path, at) if path in trained_paths else checkpoint.read(tensor, at)
+
+    def read_with_adapter(tensor: str, at: tuple[int, ...]) -> Array:
+        site = checkpoint.layers.get(tensor)
         if site is None or not tensor.endswith(".weight"):
-            return dense()
+            return read_dense(tensor, at)
         if as_quantized and checkpoint.is_quantized(tensor):
             weight = checkpoint.read_quantized(tensor, at).dequantize()
         elif as_quantized and site.layout.quantizer is not None:
-            weight = checkpoint.quantize(tensor, dense(), at).dequantize()
+            weight = checkpoint.quantize(tensor, read_dense(tensor, at), at).dequantize()
+        elif site.layout.transposed:
+            weight = widen(read_dense(tensor, at).T)
         else:
-            weight = widen(dense().T if site.layout.transposed else dense())
-        if scale is not None and A in site.layout.parameters:
-            a, b = (live(site.path_of(role), at) for role in (A, B))
+            weight = widen(read_dense(tensor, at))
+        if scale is not None and has_adapter(site):
+            a = read_trained(site.path_of(LORA_A), at)
+            b = read_trained(site.path_of(LORA_B), at)
             weight = weight + scale * (b @ a)
         return weight.T if site.layout.transposed else weight
 
-    return read
+    def read_merged(tensor: str, at: tuple[int, ...]) -> Array:
+        rows_path = token_rows_paths.get(identity_of(tensor))
+        if rows_path is None:
+            return read_with_adapter(tensor, at)
+        table = widen(read_with_adapter(tensor, at)).copy()
+        table[list(LORA.of(model).train_tokens)] = read_trained(rows_path, ())
+        return table
+
+    return read_merged

@@ -1,1 +1,1 @@
-"""Hugging Face models as files: their config, tokenizer and weights, on their way into a live model and out of it."""
+"""Hugging Face models as files: loads their config, tokenizer and weights into a model, and saves them from one."""

@@ -1,4 +1,4 @@
-"""Hands a model's parameters, gathered from all processes, to the one that writes them."""
+"""Gathers a model's parameters from all processes, for the one that writes them."""
 
 from collections.abc import Callable
 
@@ -7,14 +7,14 @@ from meshwright.modules import Module, backend_of, named_state
 from meshwright.runtime.run import active
 from meshwright.state_map import Index, whole
 
-#: From a parameter's path and a place in its stack, to its values.
+#: `read(path, at)` gives `parameter[at]`, where `at` is a position in a stack of layers.
 Reader = Callable[[str, tuple[int, ...]], Array]
-#: From a checkpoint's name for a tensor and a box of it, to its values.
+#: `read(name, slices)` gives a slice of the tensor that a checkpoint has under that name.
 ByName = Callable[[str, Index], Array]
 
 
 def write_once(model: Module, write: Callable[[Reader], None], by_name: ByName | None = None) -> None:
-    """Call `write(read)` in one process, where `read(path, at)` gathers `parameter[at]` from all, or asks `by_name`."""
+    """Call `write(read)` on rank 0 alone. `read` gathers a parameter from all processes, or asks `by_name` for it."""
     read = _live_reader(model) if by_name is None else _named_reader(model, by_name)
     if active.run is None:
         write(read)
@@ -22,21 +22,36 @@ def write_once(model: Module, write: Callable[[Reader], None], by_name: ByName |
         active.run.on_rank_zero(write, lambda path, at: read(path, tuple(at)))
 
 
+def stacked_index(at: tuple[int, ...], index: Index) -> Index:
+    """The slices of a stack that select `index` of its layer `at`.
+
+    >>> stacked_index((2,), (slice(0, 8),))
+    (slice(2, 3, None), slice(0, 8, None))
+    """
+    return (*(slice(position, position + 1) for position in at), *index)
+
+
+def unstacked(values: Array, at: tuple[int, ...]) -> Array:
+    """Drop the axes of length 1 that `stacked_index` leaves."""
+    return values[(0,) * len(at)]
+
+
 def _live_reader(model: Module) -> Reader:
-    """Reads `parameter[at]` by path, as a NumPy array."""
+    """Reads the model's own parameters, as NumPy arrays."""
     backend = backend_of(model)
     parameters = backend.parameters(model)
     return lambda path, at: backend.to_numpy(parameters[path].value, at)
 
 
 def _named_reader(model: Module, read: ByName) -> Reader:
-    """The same, from a source that knows tensors by name, and tied ones by the first."""
+    """Reads from a source that knows tensors by name, and tied ones by their first name."""
     parameters = backend_of(model).parameters(model)
     state = named_state(model)
-    first = {item.identity: path for path, item in reversed(parameters.items())}
+    first_paths = {parameter.identity: path for path, parameter in reversed(parameters.items())}
 
     def read_path(path: str, at: tuple[int, ...]) -> Array:
-        index = (*(slice(i, i + 1) for i in at), *whole(parameters[path].value.shape[len(at) :]))
-        return state.read_live(first[parameters[path].identity], index, read)[(0,) * len(at)]
+        parameter = parameters[path]
+        index = stacked_index(at, whole(parameter.value.shape[len(at) :]))
+        return unstacked(state.read_live(first_paths[parameter.identity], index, read), at)
 
     return read_path

@@ -1,4 +1,4 @@
-"""What a tuned model learnt beside its weights: the tokens that end its replies, and how it was prompted."""
+"""The stop tokens and prompt format of a fine-tuned model, which generation needs beside its weights."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -13,15 +13,15 @@ EOS = "eos_token_id"
 
 
 class Prompting(Options):
-    """How the training data put its prompts."""
+    """The prompt format of the training data: chats or plain text, the system prompt, and the template's variables."""
 
     form: Literal["chat", "text"] | None = None
     system: str | None = None
     template_variables: dict[str, JsonValue] = Field(default_factory=dict)
 
 
-class Habits(Options):
-    """What `meshwright.json` keeps for generation."""
+class GenerationDefaults(Options):
+    """The stop tokens and prompt format, as `meshwright.json` keeps them."""
 
     stop_tokens: tuple[NonNegativeInt, ...] = ()
     prompting: Prompting | None = None
@@ -33,17 +33,22 @@ def token_ids(*settings: int | Iterable[int] | None) -> list[int]:
     >>> token_ids(3, None, [1, 3])
     [3, 1]
     """
-    lists = ([setting] if isinstance(setting, int) else setting or () for setting in settings)
-    return list(dict.fromkeys(token for tokens in lists for token in tokens))
+    ids: list[int] = []
+    for setting in settings:
+        if isinstance(setting, int):
+            ids.append(setting)
+        elif setting:
+            ids.extend(setting)
+    return list(dict.fromkeys(ids))
 
 
-def with_stops(values: dict[str, Any], stop_tokens: Sequence[int]) -> dict[str, Any]:
+def with_stop_tokens(values: dict[str, Any], stop_tokens: Sequence[int]) -> dict[str, Any]:
     """A config that also stops at these tokens. They come first, since some readers take only one."""
-    own = token_ids(values.get(EOS))
-    if set(stop_tokens) <= set(own):
+    eos_ids = token_ids(values.get(EOS))
+    if set(stop_tokens) <= set(eos_ids):
         return values
-    tokens = token_ids(stop_tokens, own)
-    return values | {EOS: tokens if tokens[1:] else tokens[0]}
+    eos_ids = token_ids(stop_tokens, eos_ids)
+    return values | {EOS: eos_ids if len(eos_ids) > 1 else eos_ids[0]}
 
 
 def write_eos_token(folder: Path, tokenizer: Any, stop_tokens: Sequence[int], template: str | None) -> None:
@@ -52,11 +57,15 @@ def write_eos_token(folder: Path, tokenizer: Any, stop_tokens: Sequence[int], te
     The EOS stays where another would change the tokens of a prompt: a template may print it, and an ordinary token
     that became special would be split from its neighbours.
     """
-    added = [token for token in stop_tokens if token in tokenizer.added_tokens_decoder]
-    if not added or tokenizer.eos_token_id in stop_tokens or "eos_token" in str(template or tokenizer.chat_template):
+    candidates = [token for token in stop_tokens if token in tokenizer.added_tokens_decoder]
+    if not candidates or tokenizer.eos_token_id in stop_tokens:
         return
-    token = tokenizer.added_tokens_decoder[added[0]]
-    config = folder / "tokenizer_config.json"
-    write_json(config, (read_json(config) if config.exists() else {}) | {"eos_token": token.content})
-    if (special := folder / "special_tokens_map.json").exists():
-        write_json(special, read_json(special) | {"eos_token": token.content})
+    if "eos_token" in str(template or tokenizer.chat_template):
+        return
+    change = {"eos_token": tokenizer.added_tokens_decoder[candidates[0]].content}
+    config_path = folder / "tokenizer_config.json"
+    config = read_json(config_path) if config_path.exists() else {}
+    write_json(config_path, config | change)
+    special_tokens_path = folder / "special_tokens_map.json"
+    if special_tokens_path.exists():
+        write_json(special_tokens_path, read_json(special_tokens_path) | change)

@@ -1,12 +1,11 @@
-"""Mends `save_pretrained` of a transformers model that `prepare` changed.
+"""Patches `save_pretrained` of a transformers model that `prepare` changed.
 
 Left as it was, it would write tensors that `from_pretrained` does not know, and so reload at random,
-or only one process's part of each.
+or only one process's shard of each.
 """
 
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,7 @@ ONLY_AS_ADAPTER = (
 )
 
 
-def mend_saving(preparation: Preparation) -> Callable[[], None]:
+def patch_save_pretrained(preparation: Preparation) -> Callable[[], None]:
     model = preparation.model
     plan = preparation.plan
     replaces_layers = plan.lora is not None or holds_codes(plan)
@@ -30,27 +29,29 @@ def mend_saving(preparation: Preparation) -> Callable[[], None]:
         raise UsageError("This model has a PEFT adapter. Prepare its base, or name the adapter's folder as model.name.")
 
     def apply() -> None:
-        if replaces_layers and hasattr(model, "save_pretrained"):
+        if not hasattr(model, "save_pretrained"):
+            return
+        if replaces_layers:
             model.save_pretrained = partial(_save_adapter, model, plan)
-        elif hasattr(model, "save_pretrained") and (
-            hasattr(model, "state_map") or getattr(preparation.run, "mesh", None)
-        ):
-            model.save_pretrained = partial(_save_whole, model)
+        elif hasattr(model, "state_map") or getattr(preparation.run, "mesh", None):
+            model.save_pretrained = partial(_save_full_model, model)
 
     return apply
 
 
 def holds_codes(plan: Plan) -> bool:
-    return (quant := plan.section("quant")) is not None and not quant.train
+    """Whether the plan's quantized layers hold frozen codes, and not dense weights that train through a rounding."""
+    quantizer = plan.section("quant")
+    return quantizer is not None and not quantizer.train
 
 
-def _save_adapter(model: Module, plan: Plan, save_directory: str | Path, **unused: Any) -> None:
-    from meshwright_layers.hf.files.adapter import write_adapter
+def _save_adapter(model: Module, plan: Plan, save_directory: str | Path, **options: Any) -> None:
+    from meshwright_layers.hf.files.adapter_writing import write_adapter
     from meshwright_layers.hf.files.readme import write_readme
 
     if plan.lora is None:
         raise UsageError(ONLY_AS_ADAPTER)
-    if unused.get("push_to_hub"):
+    if options.get("push_to_hub"):
         raise UsageError("push_to_hub is not supported for a prepared model. Save it, and upload the folder.")
     folder = Path(save_directory)
     quantizer = plan.section("quant")
@@ -61,25 +62,33 @@ def _save_adapter(model: Module, plan: Plan, save_directory: str | Path, **unuse
         if model.name_or_path and FINDINGS.get(model) is not None:
             write_readme(folder, model, model.name_or_path, None, quantizer)
 
-    if any(hasattr(parameter, "device_mesh") for parameter in model.parameters()):
+    is_sharded = any(hasattr(parameter, "device_mesh") for parameter in model.parameters())
+    if is_sharded:
         write_once(model, write)
-    elif active.run is None or not active.run.rank:  # Nothing is gathered, so rank 0 may call this alone.
+    elif _is_rank_zero():  # Nothing is gathered, so rank 0 may call this alone.
         with outside_run():
             write_once(model, write)
 
 
-def _save_whole(model: Module, save_directory: str | Path, **options: Any) -> None:
+def _save_full_model(model: Module, save_directory: str | Path, **options: Any) -> None:
     backend = backend_of(model)
     state = model.state_dict()
-    first: dict[int, str] = {}
+    first_paths: dict[int, str] = {}
     for path, parameter in backend.parameters(model).items():
-        if (twin := first.setdefault(parameter.identity, path)) != path:
-            state[path] = state[twin]
+        first_path = first_paths.setdefault(parameter.identity, path)
+        if first_path != path:  # It is tied.
+            state[path] = state[first_path]
         else:
-            value = backend.to_numpy(parameter.value)
-            state[path] = backend.from_numpy(value, "cpu") if active.run is None or not active.run.rank else None
-    if active.run is None or not active.run.rank:
-        import_module("meshwright_layers.models.torch.experts").fuse_state(model, state)
-    # transformers meets the other processes itself, and writes only in the first.
-    kept = {name: value for name, value in state.items() if value is not None}
-    type(model).save_pretrained(model, save_directory, state_dict=kept, **options)
+            gathered = backend.to_numpy(parameter.value)
+            state[path] = backend.from_numpy(gathered, "cpu") if _is_rank_zero() else None
+    if _is_rank_zero():
+        from meshwright_layers.models.torch.experts import fuse_state
+
+        fuse_state(model, state)
+    # transformers meets the other processes itself, and writes only on rank 0.
+    state_dict = {name: value for name, value in state.items() if value is not None}
+    type(model).save_pretrained(model, save_directory, state_dict=state_dict, **options)
+
+
+def _is_rank_zero() -> bool:
+    return active.run is None or active.run.rank == 0

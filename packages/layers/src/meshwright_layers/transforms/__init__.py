@@ -1,1 +1,1 @@
-"""What `prepare` does to a model, a folder for each transform."""
+"""The transforms that `prepare` applies to a model, a file or folder for each."""

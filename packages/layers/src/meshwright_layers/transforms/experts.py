@@ -1,4 +1,4 @@
-"""Mixtures of experts in `prepare`: their weights become linear layers, as the JAX decoder's are already."""
+"""Mixtures of experts (MoE) in `prepare`: their weights become linear layers, as the JAX decoder's are already."""
 
 from collections.abc import Callable
 
@@ -8,13 +8,18 @@ from meshwright.preparation import Preparation
 
 
 def unfuse_experts(preparation: Preparation) -> Callable[[], None]:
-    """It acts at once, since the later stages check the plan against the linear layers. No result changes."""
+    """Turn transformers' fused expert tensors into stacks of linear layers. No result changes.
+
+    It acts at once, since the later stages check the plan against the linear layers.
+    """
     plan = preparation.plan
-    run = preparation.run
-    is_sharded = run is not None and run.mesh is not None
-    needs_layers = is_sharded or plan.lora is not None or plan.section("quant") is not None
-    needs_layers = needs_layers or plan.kernels.grouped_matmul is not None
-    if needs_layers and preparation.backend.NAME == "torch":
+    needs_linear_layers = (
+        (preparation.run is not None and preparation.run.mesh is not None)
+        or plan.lora is not None
+        or plan.section("quant") is not None
+        or plan.kernels.grouped_matmul is not None
+    )
+    if needs_linear_layers and preparation.backend.NAME == "torch":
         from meshwright_layers.models.torch.experts import unfuse
 
         for path in unfuse(preparation.model):
@@ -22,9 +27,11 @@ def unfuse_experts(preparation: Preparation) -> Callable[[], None]:
     return lambda: None
 
 
-def name_grouped_kernel(preparation: Preparation) -> Callable[[], None]:
-    """It acts once the quantizer and the adapters have replaced the layers."""
+def set_grouped_kernel(preparation: Preparation) -> Callable[[], None]:
+    """Tell the experts' layers `kernels.grouped_matmul`, once the quantizer and the adapters have replaced them."""
     kernel = preparation.plan.kernels.grouped_matmul
+    if not kernel:
+        return lambda: None
 
     def apply() -> None:
         for site in linear_sites(preparation.model):
@@ -32,4 +39,4 @@ def name_grouped_kernel(preparation: Preparation) -> Callable[[], None]:
                 for _, module in walk(site.module):
                     GROUPED_KERNEL.set(module, kernel)
 
-    return apply if kernel else lambda: None
+    return apply

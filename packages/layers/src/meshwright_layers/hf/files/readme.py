@@ -1,4 +1,4 @@
-"""An adapter's README.md, with the code that loads it onto its base as that was in training."""
+"""Writes an adapter's model card, README.md, with code that loads it onto its base as that was in training."""
 
 import json
 from pathlib import Path
@@ -13,7 +13,7 @@ from meshwright_layers.transforms.lora import tied_names
 
 _BEGIN = "<!-- Meshwright: begin -->"
 _END = "<!-- Meshwright: end -->"
-_BLOCK_OF_BITSANDBYTES = 64
+_BITSANDBYTES_BLOCK_SIZE = 64
 
 _PAGE = """\
 # LoRA adapter for {base}
@@ -23,7 +23,7 @@ _PAGE = """\
 ## With transformers
 
 ```python
-{stock}
+{transformers_code}
 ```
 {prompting}
 ## With Meshwright
@@ -37,7 +37,7 @@ model = pretrained.load()
 ```
 """
 _CAUTION = """\
-**It was trained on a {how} base, which `adapter_config.json` cannot say.** With peft's defaults it is put onto
+**It was trained on a {kind} base, which `adapter_config.json` cannot say.** With peft's defaults it is put onto
 the published base, and gives other answers.
 
 """
@@ -74,50 +74,63 @@ def write_readme(
     quantizer: Quantizer | None,
     *,
     is_stored_quantized: bool = False,
-    trusts_code: bool = False,
+    trust_remote_code: bool = False,
 ) -> None:
     """Write it last, since it describes the folder's other files. Any text but our own section stays."""
     changes = json.loads(DESCRIBED.get(model) or "{}").get("config", {})
-    trust = ', "trust_remote_code": True' if trusts_code else ""
-    can_quantize = quantizer is None or (not is_stored_quantized and _is_as_in_bitsandbytes(model, quantizer))
-    if can_quantize and changes.keys() <= {"vocab_size"}:
-        stock = _with_peft(model, base, commit, quantizer, changes, trusts_code)
+    trust = ', "trust_remote_code": True' if trust_remote_code else ""
+    peft_can_quantize = quantizer is None or (not is_stored_quantized and _matches_bitsandbytes(model, quantizer))
+    if peft_can_quantize and changes.keys() <= {"vocab_size"}:
+        code = _peft_code(model, base, commit, quantizer, changes, trust_remote_code)
         if (folder / "generation_config.json").exists():
-            stock += (
+            code += (
                 '\nmodel.generation_config.update(**transformers.GenerationConfig.from_pretrained(".").to_diff_dict())'
             )
     else:
-        stock = _MERGED.format(trust=trust, trust_argument=", trust_remote_code=True" if trusts_code else "")
+        code = _MERGED.format(trust=trust, trust_argument=", trust_remote_code=True" if trust_remote_code else "")
     if (folder / "tokenizer_config.json").exists():
-        stock += '\ntokenizer = transformers.AutoTokenizer.from_pretrained(".")'
-    caution = _CAUTION.format(how="quantized" if quantizer else "changed") if quantizer or changes else ""
-    page = _PAGE.format(base=base, caution=caution, stock=stock, prompting=_prompting(folder), trust=trust)
-    path = folder / "README.md"
+        code += '\ntokenizer = transformers.AutoTokenizer.from_pretrained(".")'
+    caution = ""
+    if quantizer or changes:
+        caution = _CAUTION.format(kind="quantized" if quantizer else "changed")
+    advice = _prompting_advice(folder)
+    section = _PAGE.format(base=base, caution=caution, transformers_code=code, prompting=advice, trust=trust)
     # The Hub refuses a base_model that is not one of its own.
-    header = "---\nlibrary_name: peft\n" + (f"base_model: {base}\n" if commit else "") + "---\n\n"
-    before, _, rest = (path.read_text("utf-8") if path.exists() else header).partition(_BEGIN)
+    base_model = f"base_model: {base}\n" if commit else ""
+    _replace_section(folder / "README.md", section, header=f"---\nlibrary_name: peft\n{base_model}---\n\n")
+
+
+def _replace_section(path: Path, section: str, *, header: str) -> None:
+    """Put the section between our markers. Only a new file gets the header."""
+    text = path.read_text("utf-8") if path.exists() else header
+    before, _, rest = text.partition(_BEGIN)
     after = rest.partition(_END)[2] or "\n"
-    path.write_text(f"{before}{_BEGIN}\n{page}{_END}{after}", "utf-8")
+    path.write_text(f"{before}{_BEGIN}\n{section}{_END}{after}", "utf-8")
 
 
-def _is_as_in_bitsandbytes(model: Module, quantizer: Quantizer) -> bool:
+def _matches_bitsandbytes(model: Module, quantizer: Quantizer) -> bool:
     """Whether transformers, quantizing as it loads, arrives at the same weights. Its blocks run across rows."""
     layouts = [site.layout for site in linear_sites(model) if site.layout.quantizer is not None]
     return (
         quantizer.name in ("nf4", "fp4")
-        and quantizer.block_size == _BLOCK_OF_BITSANDBYTES
+        and quantizer.block_size == _BITSANDBYTES_BLOCK_SIZE
         and not quantizer.train
-        and not any(layout.grouped or layout.in_features % _BLOCK_OF_BITSANDBYTES for layout in layouts)
+        and not any(layout.grouped or layout.in_features % _BITSANDBYTES_BLOCK_SIZE for layout in layouts)
     )
 
 
-def _with_peft(
-    model: Module, base: str, commit: str | None, quantizer: Quantizer | None, changes: dict[str, Any], trusts: bool
+def _peft_code(
+    model: Module,
+    base: str,
+    commit: str | None,
+    quantizer: Quantizer | None,
+    changes: dict[str, Any],
+    trust_remote_code: bool,
 ) -> str:
     arguments = [json.dumps(base, ensure_ascii=False), "dtype=torch.float32"]
     if commit:
         arguments.append(f'revision="{commit}"')
-    if trusts:
+    if trust_remote_code:
         arguments.append("trust_remote_code=True")
     if quantizer is not None:
         dense = {name for site in linear_sites(model) if site.layout.quantizer is None for name in site.names}
@@ -127,7 +140,7 @@ def _with_peft(
     return _WITH_PEFT.format(arguments="\n".join(f"    {argument}," for argument in arguments), resize=resize)
 
 
-def _prompting(folder: Path) -> str:
+def _prompting_advice(folder: Path) -> str:
     prompting = read_json(folder / RECORD).get("prompting") or {}
     lines = []
     if prompting.get("form") == "text":

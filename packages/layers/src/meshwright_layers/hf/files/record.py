@@ -14,7 +14,7 @@ FORMAT = 1
 
 
 def read_record(source: Source) -> dict[str, Any]:
-    """Empty if there is none."""
+    """The values in a model's meshwright.json. Empty if it has none."""
     if not (source.folder / RECORD).is_file():
         return {}
     record = read_json(source.folder / RECORD)
@@ -26,11 +26,12 @@ def read_record(source: Source) -> dict[str, Any]:
     return record
 
 
-def write_record(folder: Path, quantizer: Quantizer | None, **more: Any) -> None:
-    write_json(folder / RECORD, {"format": FORMAT, "quant": quantizer and quantizer.model_dump(mode="json"), **more})
+def write_record(folder: Path, quantizer: Quantizer | None, **entries: Any) -> None:
+    quant = None if quantizer is None else quantizer.model_dump(mode="json")
+    write_json(folder / RECORD, {"format": FORMAT, "quant": quant, **entries})
 
 
-def add_to_record(folder: Path, **more: Any) -> None:
+def add_to_record(folder: Path, **entries: Any) -> None:
     if not (folder / RECORD).exists():
         write_record(folder, None)
-    write_json(folder / RECORD, read_json(folder / RECORD) | more)
+    write_json(folder / RECORD, read_json(folder / RECORD) | entries)

@@ -24,7 +24,14 @@ INDEX = "model.safetensors.index.json"
 
 @dataclass(frozen=True)
 class Source:
-    """A model's small files. `commit` is None for a local folder."""
+    """A model's files, in a local folder or on the Hub. The small ones are at hand, and `fetch` gets the others.
+
+    Attributes:
+        name: The model's name on the Hub, or its folder's absolute path.
+        commit: Its commit on the Hub. None for a local folder.
+        folder: Where its small files are.
+        options: The plan's `[model]`, for the token, the cache and offline mode.
+    """
 
     name: str
     commit: str | None
@@ -33,6 +40,13 @@ class Source:
 
     @classmethod
     def find(cls, name: str, revision: str, options: ModelOptions) -> "Source":
+        """Find a model, and download its configs and tokenizer if it is on the Hub.
+
+        Args:
+            name: A name on the Hub, or a folder's absolute path.
+            revision: A branch, tag or commit on the Hub. For a folder it must be "main".
+            options: The plan's `[model]`, for the token, the cache and offline mode.
+        """
         if Path(name).is_absolute():
             if not Path(name).is_dir():
                 raise UsageError(f"The model folder {name} does not exist. Name a folder, or a model on the Hub.")
@@ -44,21 +58,21 @@ class Source:
         return cls(name, folder.name, folder, options)
 
     def fetch(self, file: str) -> Path | None:
-        """The path of one of the model's files, or None if it has no such file."""
+        """The path of one of the model's files, downloaded if need be. None if it has no such file.
+
+        Args:
+            file: Its path within the model's folder.
+        """
         if (self.folder / file).is_file():
             return self.folder / file
         return None if self.commit is None else fetch_file(self.name, self.commit, file, self.options)
 
     def weight_files(self) -> list[Path]:
-        names = [WEIGHTS]
-        if (self.folder / INDEX).is_file() and not (self.folder / WEIGHTS).is_file():
-            weight_map = read_json(self.folder / INDEX).get("weight_map")
-            if not isinstance(weight_map, dict) or any(Path(str(name)).name != name for name in weight_map.values()):
-                raise UsageError(f"{self.folder / INDEX} should map each tensor to a file beside it. Fetch it again.")
-            names = sorted(set(weight_map.values()))
+        """The paths of the model's safetensors files, downloaded if need be."""
         paths = []
-        for name in names:
-            if (path := self.fetch(name)) is None:
+        for name in self._weight_file_names():
+            path = self.fetch(name)
+            if path is None:
                 raise UsageError(
                     f"{self.name} has no {name}. Weights are read only from safetensors files, never from "
                     "pickles; transformers' save_pretrained writes them."
@@ -67,13 +81,34 @@ class Source:
         return paths
 
     def files(self, patterns: tuple[str, ...]) -> list[Path]:
-        """The small files that match, relative to the folder."""
+        """The files at hand that match, relative to the folder.
+
+        Args:
+            patterns: Names with wildcards, as `fnmatch` takes them.
+        """
         paths = [*self.folder.iterdir(), *self.folder.glob("additional_chat_templates/*")]
-        found = [path.relative_to(self.folder) for path in sorted(paths) if path.is_file()]
-        return [path for path in found if any(fnmatch(path.as_posix(), pattern) for pattern in patterns)]
+        files = [path.relative_to(self.folder) for path in sorted(paths) if path.is_file()]
+        return [file for file in files if any(fnmatch(file.as_posix(), pattern) for pattern in patterns)]
+
+    def _weight_file_names(self) -> list[str]:
+        is_sharded = (self.folder / INDEX).is_file() and not (self.folder / WEIGHTS).is_file()
+        if not is_sharded:
+            return [WEIGHTS]
+        weight_map = read_json(self.folder / INDEX).get("weight_map")
+        if not isinstance(weight_map, dict) or any(Path(str(name)).name != name for name in weight_map.values()):
+            raise UsageError(f"{self.folder / INDEX} should map each tensor to a file beside it. Fetch it again.")
+        return sorted(set(weight_map.values()))
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Read a file that holds one JSON object, such as config.json.
+
+    Args:
+        path: The file.
+
+    Raises:
+        UsageError: If it holds anything else.
+    """
     try:
         values = json.loads(read_text(path))
     except json.JSONDecodeError as error:

@@ -10,11 +10,13 @@ name itself, so that a reader which does not know the format fails on their shap
 | ours | `.scales`, `.shape`, and for double quantization `.scale_table` |
 """
 
+# The values of `quant_method` in config.json.
 BITSANDBYTES = "bitsandbytes"
-OURS = "meshwright"
-STATE = ".quant_state.bitsandbytes__"
+MESHWRIGHT = "meshwright"
+
+QUANT_STATE = ".quant_state.bitsandbytes__"
 
 
-def family(name: str) -> str:
-    """Formats of one family have the same codes."""
+def format_family(name: str) -> str:
+    """A format's name without its double quantization. Formats of one family have the same codes."""
     return name.removesuffix("-dq")

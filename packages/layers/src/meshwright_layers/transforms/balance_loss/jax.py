@@ -5,9 +5,9 @@ from typing import Any
 from meshwright_layers.models.jax.decoder import Decoder
 
 
-def can_balance(model: Any) -> bool:
+def has_router(model: Any) -> bool:
     return isinstance(model, Decoder) and model.config.experts > 0
 
 
-def set_balance(model: Decoder, weight: float) -> None:
+def set_balance_weight(model: Decoder, weight: float) -> None:
     model.balance = weight

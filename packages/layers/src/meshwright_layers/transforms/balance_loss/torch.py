@@ -1,4 +1,4 @@
-"""The balance loss of a transformers model, from its routers' logits."""
+"""The load-balancing loss of a transformers model, from its routers' logits."""
 
 from typing import Any
 
@@ -6,20 +6,28 @@ import torch
 from torch import Tensor
 
 from meshwright.experts import balance_loss, routing_totals
+from meshwright.modules.keys import Key
 from meshwright.runtime.run import active
 
+#: The weight of the balance loss, on a model that has one.
+BALANCE_WEIGHT = Key[float]("balance")
 
-def can_balance(model: Any) -> bool:
+
+def has_router(model: Any) -> bool:
     return hasattr(model, "router_aux_loss_coef") and hasattr(model, "num_experts_per_tok")
 
 
-def set_balance(model: Any, weight: float) -> None:
-    model.router_aux_loss_coef = model.meshwright_balance = weight
+def set_balance_weight(model: Any, weight: float) -> None:
+    model.router_aux_loss_coef = weight
+    BALANCE_WEIGHT.set(model, weight)
 
 
-def balance_term(model: Any, router_logits: tuple[Tensor, ...], counted: Tensor) -> Any:
-    """The weighted balance loss of a micro-batch's counted tokens, on all devices."""
-    probabilities = torch.stack([logits.view(*counted.shape, -1) for logits in router_logits]).float().softmax(-1)
-    chosen = probabilities.topk(model.num_experts_per_tok).indices
-    totals = routing_totals(probabilities, chosen, counted.expand(chosen.shape[:-1]))
-    return model.meshwright_balance * balance_loss(totals if active.run is None else active.run.all_reduce_sum(totals))
+def weighted_balance_loss(model: Any, router_logits: tuple[Tensor, ...], is_counted: Tensor) -> Any:
+    """The balance loss of a micro-batch's counted tokens on all devices, times its weight."""
+    by_layer = [logits.view(*is_counted.shape, -1) for logits in router_logits]
+    probabilities = torch.stack(by_layer).float().softmax(-1)
+    chosen_experts = probabilities.topk(model.num_experts_per_tok).indices
+    totals = routing_totals(probabilities, chosen_experts, is_counted.expand(chosen_experts.shape[:-1]))
+    if active.run is not None:
+        totals = active.run.all_reduce_sum(totals)
+    return BALANCE_WEIGHT.of(model) * balance_loss(totals)

@@ -3,7 +3,7 @@
 from flax import nnx
 
 from meshwright import UsageError
-from meshwright_layers.transforms.dropout import set_rates
+from meshwright_layers.transforms.dropout import set_dropout_rates
 
 
 def set_dropout(model: nnx.Module, rate: float) -> bool:
@@ -13,10 +13,10 @@ def set_dropout(model: nnx.Module, rate: float) -> bool:
         raise UsageError(
             "model.dropout needs random streams, and nnx.MultiHeadAttention has none. Build it with dropout_rate."
         )
-    found = False
+    has_dropout = False
     for module in modules:
         if isinstance(module, nnx.Dropout) and not getattr(module, "is_fixed", False):
             module.rate = rate
-            found = True
-        found |= set_rates(module, rate)
-    return found
+            has_dropout = True
+        has_dropout |= set_dropout_rates(module, rate)
+    return has_dropout

@@ -1,7 +1,7 @@
-"""The recomputation stage of `prepare`: blocks keep what `model.remat` names, and compute the rest again."""
+"""Gradient checkpointing: blocks keep only what `model.remat` names, and recompute the rest in the backward pass."""
 
 from collections.abc import Callable
-from importlib import import_module
+from typing import Protocol
 
 from meshwright import UsageError
 from meshwright.modules import Module, backend_of, blocks, submodule
@@ -9,27 +9,53 @@ from meshwright.preparation import Preparation
 
 __all__ = ["recompute_from_now"]
 
-_KEPT = {
+_KEPT_BY_POLICY = {
     "dots": "its input, and the results of its linear layers and of attention",
     "dots_no_batch": "its input, and the results of its linear layers",
     "full": "its input",
 }
 
 
+class Backend(Protocol):
+    """How a framework checkpoints: by a model's own switch, or block by block."""
+
+    def has_native_checkpointing(self, model: Module, /) -> bool: ...
+    def enable_native_checkpointing(self, model: Module, policy: str, /) -> None: ...
+    def checkpoint_block(self, block: Module, policy: str, /) -> None: ...
+
+
+def backend(framework: str) -> Backend:
+    if framework == "torch":
+        from . import torch
+
+        return torch
+    from . import jax
+
+    return jax
+
+
 def recompute_from_now(model: Module) -> bool:
-    """Switch a prepared model to "full". False if it has no blocks to recompute."""
-    half = import_module(f"{__name__}.{backend_of(model).NAME}")
-    if half.recomputes_itself(model):
-        half.switch_on(model, "full")
+    """Turn on gradient checkpointing in a model that is prepared already, as `model.remat = "full"` would have.
+
+    Args:
+        model: A torch or NNX module.
+
+    Returns:
+        False if it has no blocks to checkpoint.
+    """
+    checkpointing = backend(backend_of(model).NAME)
+    if checkpointing.has_native_checkpointing(model):
+        checkpointing.enable_native_checkpointing(model, "full")
         return True
-    found = list(blocks(model))
-    for path in found:
-        half.recompute_block(submodule(model, path), "full")
-    return bool(found)
+    block_paths = list(blocks(model))
+    for path in block_paths:
+        checkpointing.checkpoint_block(submodule(model, path), "full")
+    return bool(block_paths)
 
 
-def recompute(preparation: Preparation) -> Callable[[], None]:
-    if (policy := preparation.plan.model.remat) == "none":
+def add_gradient_checkpointing(preparation: Preparation) -> Callable[[], None]:
+    policy = preparation.plan.model.remat
+    if policy == "none":
         return lambda: None
     compiles = getattr(preparation.plan.section("train"), "compile", False)
     if policy != "full" and compiles and preparation.backend.NAME == "torch":
@@ -37,21 +63,22 @@ def recompute(preparation: Preparation) -> Callable[[], None]:
             f'model.remat = "{policy}" cannot see the products inside the blocks that train.compile compiles in '
             'PyTorch. Use "full" or "none", or remove train.compile.'
         )
-    half = preparation.half(__name__)
-    native = half.recomputes_itself(preparation.model)
-    found = [] if native else list(blocks(preparation.model))
-    if not (native or found):
+    checkpointing = backend(preparation.backend.NAME)
+    is_native = checkpointing.has_native_checkpointing(preparation.model)
+    block_paths = [] if is_native else list(blocks(preparation.model))
+    if not (is_native or block_paths):
+        containers = " or ".join(container.__name__ for container in preparation.backend.CONTAINERS)
         raise UsageError(
             f'model.remat = "{policy}" found no blocks to recompute. Keep the model\'s layers in a '
-            f'{" or ".join(kind.__name__ for kind in preparation.backend.CONTAINERS)}, or set it to "none".'
+            f'{containers}, or set it to "none".'
         )
 
     def apply() -> None:
-        if native:
-            half.switch_on(preparation.model, policy)
-            preparation.changed("", f"each block keeps only {_KEPT[policy]}")
-        for path in found:
-            half.recompute_block(submodule(preparation.model, path), policy)
-            preparation.changed(path, f"keeps only {_KEPT[policy]}")
+        if is_native:
+            checkpointing.enable_native_checkpointing(preparation.model, policy)
+            preparation.changed("", f"each block keeps only {_KEPT_BY_POLICY[policy]}")
+        for path in block_paths:
+            checkpointing.checkpoint_block(submodule(preparation.model, path), policy)
+            preparation.changed(path, f"keeps only {_KEPT_BY_POLICY[policy]}")
 
     return apply

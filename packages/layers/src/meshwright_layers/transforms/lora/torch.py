@@ -16,7 +16,10 @@ from meshwright_layers.options import LoraOptions
 
 
 class LoraLinear(nn.Module):
-    """base(x) + scale * dropout(x) Aᵀ Bᵀ. Dropout draws from torch's generator, not from `seed`."""
+    """A linear layer with a LoRA adapter: base(x) + scale * dropout(x) Aᵀ Bᵀ.
+
+    Dropout draws from torch's generator, not from `seed`.
+    """
 
     def __init__(self, base: Any, layout: LinearLayout, a: Tensor, b: Tensor, options: LoraOptions, seed: int) -> None:
         super().__init__()
@@ -45,21 +48,28 @@ class LoraLinear(nn.Module):
         return self.base.bias
 
     def as_projection(self) -> Projection | None:
+        """The layer as a fused projection takes it. None if dropout, or the base layer, rules that out."""
         base = None if self.rate and self.training else projection_of(self.base)
-        return base and Projection(base.weight, base.bias, self.lora_A, self.lora_B, self.scale)
+        if base is None:
+            return None
+        return Projection(base.weight, base.bias, self.lora_A, self.lora_B, self.scale)
 
-    def forward(self, x: Tensor, *sizes: Tensor) -> Tensor:
-        if not sizes and is_large(x) and (outputs := try_joined([self.as_projection()], x)):
-            return outputs[0].contiguous()
+    def forward(self, x: Tensor, *group_sizes: Tensor) -> Tensor:
+        """A stack of experts also takes `group_sizes`, the number of tokens for each."""
+        if not group_sizes and is_large(x):
+            outputs = try_joined([self.as_projection()], x)
+            if outputs:
+                return outputs[0].contiguous()
         x = autocast(x)
-        y: Tensor = self.base(x, *sizes)
+        y: Tensor = self.base(x, *group_sizes)
         dropped = nn.functional.dropout(x, self.rate, self.training) if self.rate else x
-        if sizes:
+        if group_sizes:
             kernel = GROUPED_KERNEL.get(self)
-            low = ops.grouped_matmul(dropped, self.lora_A, *sizes, implementation=kernel)
-            return y.add(ops.grouped_matmul(low, self.lora_B, *sizes, implementation=kernel), alpha=self.scale)
-        low = dropped.reshape(-1, self.in_features).to(y.dtype) @ self.lora_A.to(y.dtype).T
-        flat = torch.addmm(y.reshape(-1, self.out_features), low, self.lora_B.to(y.dtype).T, alpha=self.scale)
+            low_rank = ops.grouped_matmul(dropped, self.lora_A, *group_sizes, implementation=kernel)
+            update = ops.grouped_matmul(low_rank, self.lora_B, *group_sizes, implementation=kernel)
+            return y.add(update, alpha=self.scale)
+        low_rank = dropped.reshape(-1, self.in_features).to(y.dtype) @ self.lora_A.to(y.dtype).T
+        flat = torch.addmm(y.reshape(-1, self.out_features), low_rank, self.lora_B.to(y.dtype).T, alpha=self.scale)
         return flat.view(y.shape)
 
     def extra_repr(self) -> str:
@@ -76,32 +86,36 @@ def without_adapter(layer: LoraLinear) -> Any:
 
 
 def dense_layer(quantized: Any, weight: Tensor, dtype: str | None) -> nn.Linear:
-    """A stock layer with this (out, in) weight, and a quantized layer's bias and hooks."""
-    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
-    layer.weight = nn.Parameter(weight.to(getattr(torch, dtype) if dtype else quantized.dense_like.dtype))
+    """An `nn.Linear` with this (out, in) weight, and a quantized layer's bias and hooks."""
+    out_features, in_features = weight.shape
+    torch_dtype = getattr(torch, dtype) if dtype else quantized.dense_like.dtype
+    layer = nn.Linear(in_features, out_features, bias=False, device="meta")
+    layer.weight = nn.Parameter(weight.to(torch_dtype))
     layer.bias = quantized.bias
     _exchange_hooks(layer, quantized)
     return layer.train(quantized.training)
 
 
 def unwrap(module: nn.Module) -> None:
-    """Undo `wrap_forward`, and the mending of `save_pretrained`."""
+    """Undo `wrap_forward`, and the patch of `save_pretrained`."""
     for name in ("forward", "save_pretrained"):
         method = vars(module).get(name)
-        while _is_ours(method):
+        while _is_our_wrapper(method):
             method = getattr(method, "__wrapped__", None)
-        if method is None or getattr(method, "__func__", None) is getattr(type(module), name, None) is not None:
+        class_function = getattr(type(module), name, None)
+        is_from_class = class_function is not None and getattr(method, "__func__", None) is class_function
+        if method is None or is_from_class:
             vars(module).pop(name, None)
         else:
             vars(module)[name] = method
 
 
-def _is_ours(method: Any) -> bool:
+def _is_our_wrapper(method: Any) -> bool:
     return isinstance(method, partial) and getattr(method.func, "__module__", "").startswith("meshwright")
 
 
 def _exchange_hooks(one: nn.Module, other: nn.Module) -> None:
-    """The tables themselves change places, so that the hooks' handles still remove them."""
+    """The dictionaries of hooks themselves change places, so that the hooks' handles still remove them."""
     for key in vars(nn.Module()):
         if key.startswith(("_forward_", "_backward_")) or key == "_is_full_backward_hook":
             vars(one)[key], vars(other)[key] = vars(other)[key], vars(one)[key]

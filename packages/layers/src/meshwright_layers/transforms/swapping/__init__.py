@@ -1,57 +1,60 @@
-"""The kernel stage of `prepare`: parts of a model are replaced by ops that compute the same."""
+"""The kernel stage of `prepare`: modules of a model are swapped for ops that compute the same."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
-from importlib import import_module
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
 
 from meshwright import Plan, UsageError
 from meshwright.kernels.dispatch import find_kernel
-from meshwright.modules import linear_sites
+from meshwright.modules import Module, linear_sites
+from meshwright.modules.keys import Key
 from meshwright.preparation import Preparation
 from meshwright_layers.keys import DESCRIBED
-from meshwright_layers.nn.attention_op import Attending
-from meshwright_layers.options import KernelOptions
+from meshwright_layers.transforms.dropout import set_model_dropout
+from meshwright_layers.transforms.swapping import builtin_layers
+from meshwright_layers.transforms.swapping.swap import Swap, portable_keys
 
 _log = logging.getLogger("meshwright.layers")
-_BEFORE_BUILDING = "from_config", "config", "add_tokens", "context"
+# The keys of [model] that act before the model is built.
+_BUILD_KEYS = "from_config", "config", "add_tokens", "context"
+# meshwright-quant sets this on a layer whose dense weight trains through a rounding.
+_SCHEME = Key[object]("scheme")
 
 
-@dataclass(frozen=True)
-class Swap:
-    """A part that could be an op. `apply` is None if it cannot, and `detail` then says why.
+class Backend(Protocol):
+    """How a framework finds what can be swapped."""
 
-    In place of an op, `op` may be the plan's key that it serves.
-    """
-
-    name: str
-    op: str | None
-    detail: str
-    apply: Callable[[], None] | None = None
+    def find_swaps(self, preparation: Preparation, /) -> list[Swap]: ...
 
 
-def swap_parts(preparation: Preparation) -> Callable[[], None]:
+def backend(framework: str) -> Backend:
+    if framework == "torch":
+        from . import torch
+
+        return torch
+    from . import jax
+
+    return jax
+
+
+class _Requirement(NamedTuple):
+    """A plan's `setting` has an effect only through a swap for `op`. `problem` says what is wrong if there is none."""
+
+    setting: str
+    op: str
+    problem: str
+
+
+def swap_modules(preparation: Preparation) -> Callable[[], None]:
     plan = preparation.plan
-    model = preparation.model
-    rate = preparation.plan.model.dropout
+    framework = preparation.backend.NAME
     # The dropout rate comes first: an MLP with dropout inside is not the gated activation alone.
-    if (
-        rate is not None
-        and not preparation.half("meshwright_layers.transforms.dropout").set_dropout(model, rate)
-        and rate
-    ):
-        raise UsageError(f"model.dropout = {rate} would do nothing, as this model has no dropout. Remove the key.")
-    swaps: list[Swap] = preparation.half(__name__).find_swaps(preparation)
-    swaps += import_module(f"{__name__}.own").find_swaps(preparation)
-    used = {swap.op for swap in swaps if swap.apply} | ({"quantized_matmul"} if plan.section("quant") else set())
-    if plan.kernels.grouped_matmul and any(site.layout.grouped for site in linear_sites(model)):
-        used.add("grouped_matmul")
+    if plan.model.dropout is not None:
+        set_model_dropout(preparation.model, plan.model.dropout)
+    swaps = backend(framework).find_swaps(preparation) + builtin_layers.find_swaps(preparation)
     for key, name in plan.kernels.named().items():
-        find_kernel(name, key.removesuffix("_backward"), preparation.backend.NAME).load()
-    for setting, (op, lacking) in _needs(plan, model).items():
-        if op not in used:
-            why = next((f" ({swap.detail})" for swap in swaps if swap.op == op), "")
-            raise UsageError(f"{setting} would do nothing: {lacking}{why}. Remove the key.")
+        find_kernel(name, key.removesuffix("_backward"), framework).load()
+    _refuse_idle_settings(plan, preparation.model, swaps)
 
     def apply() -> None:
         for swap in swaps:
@@ -64,53 +67,53 @@ def swap_parts(preparation: Preparation) -> Callable[[], None]:
     return apply
 
 
-def _needs(plan: Plan, model: object) -> dict[str, tuple[str, str]]:
-    """For each setting: the swap that serves it, and what is wrong if there is none."""
-    needs = {}
-    no_op = "the model will not use that op"
-    for key, name in plan.kernels.named().items():
-        needs[f'kernels.{key} = "{name}"'] = key.removesuffix("_backward").removeprefix("decode_"), no_op
-    for op, key in (plan.portable.sized() if plan.portable else {}).items():
-        needs[f"portable.{key}"] = op, f"the model will not use the {op} op"
-    for key in (key for key, value in plan.attention or () if value is not None):
-        needs[f"attention.{key}"] = "attention", "the model will not use the attention op"
-    if plan.attention is not None and plan.attention.forget:
-        needs["attention.forget"] = "attention.forget", "the model has no causal attention that uses the op"
-    if plan.model.mlp_chunk:
-        needs["model.mlp_chunk"] = "model.mlp_chunk", "no MLP was found that treats each token alone"
-    if DESCRIBED.get(model) is None:
-        early = "a model that is built already keeps its own, so load it with meshwright_layers.Pretrained"
-        needs |= {f"model.{key}": ("", early) for key in _BEFORE_BUILDING if getattr(plan.model, key)}
-        needs |= {"[rotary]": ("[rotary]", early)} if plan.rotary is not None else {}
-    return needs
-
-
-def kernels_of(plan: Plan) -> KernelOptions:
-    """The plan's [kernels]. A size in [portable] names that kernel."""
-    sized = plan.portable.sized() if plan.portable else {}
-    for op, key in sized.items():
-        if (name := getattr(plan.kernels, op)) not in (None, "portable"):
-            raise UsageError(
-                f'portable.{key} is for the portable kernel, and kernels.{op} = "{name}". Remove one. '
-                "The sizes of other kernels are triton.tiles and pallas.blocks."
-            )
-    kernels: KernelOptions = plan.kernels.model_copy(update=dict.fromkeys(sized, "portable"))
-    return kernels
-
-
-def attending_of(plan: Plan) -> Attending:
-    kernels = kernels_of(plan)
-    return Attending(
-        kernels.attention, kernels.attention_backward, kernels.decode_attention, **dict(plan.attention or ())
-    )
-
-
 def check_dense_layers(preparation: Preparation) -> Callable[[], None]:
-    """Only once the model is quantized and has its precision does it show whether `kernels.matmul` has a layer left."""
+    """Warn if `kernels.matmul` has no layer left. That shows only once the model is quantized and has its precision."""
+    if not preparation.plan.kernels.matmul:
+        return lambda: None
 
     def warn() -> None:
-        layers = [getattr(site.module, "base", site.module) for site in preparation.body_layers()[0]]
-        if not any(not hasattr(layer, "codes") and not hasattr(layer, "meshwright_scheme") for layer in layers):
+        sites, _ = preparation.body_layers()
+        layers = [getattr(site.module, "base", site.module) for site in sites]
+        if all(hasattr(layer, "codes") or _SCHEME.get(layer) is not None for layer in layers):
             _log.warning("kernels.matmul has no effect here: every linear layer is quantized, or multiplies in 8 bits.")
 
-    return warn if preparation.plan.kernels.matmul else lambda: None
+    return warn
+
+
+def _refuse_idle_settings(plan: Plan, model: Module, swaps: list[Swap]) -> None:
+    used_ops = {swap.op for swap in swaps if swap.apply}
+    if plan.section("quant"):
+        used_ops.add("quantized_matmul")
+    if plan.kernels.grouped_matmul and any(site.layout.grouped for site in linear_sites(model)):
+        used_ops.add("grouped_matmul")
+    for setting, op, problem in _requirements(plan, model):
+        if op not in used_ops:
+            reason = next((f" ({swap.detail})" for swap in swaps if swap.op == op), "")
+            raise UsageError(f"{setting} would do nothing: {problem}{reason}. Remove the key.")
+
+
+def _requirements(plan: Plan, model: Module) -> Iterator[_Requirement]:
+    for key, name in plan.kernels.named().items():
+        op = key.removesuffix("_backward").removeprefix("decode_")
+        yield _Requirement(f'kernels.{key} = "{name}"', op, "the model will not use that op")
+    for op, key in portable_keys(plan).items():
+        yield _Requirement(f"portable.{key}", op, f"the model will not use the {op} op")
+    for key, value in plan.attention or ():
+        if value is None:
+            continue
+        if key == "forget":
+            yield _Requirement(
+                "attention.forget", "attention.forget", "the model has no causal attention that uses the op"
+            )
+        else:
+            yield _Requirement(f"attention.{key}", "attention", "the model will not use the attention op")
+    if plan.model.mlp_chunk:
+        yield _Requirement("model.mlp_chunk", "model.mlp_chunk", "no MLP was found that treats each token alone")
+    if DESCRIBED.get(model) is None:
+        too_late = "a model that is built already keeps its own, so load it with meshwright_layers.Pretrained"
+        for key in _BUILD_KEYS:
+            if getattr(plan.model, key):
+                yield _Requirement(f"model.{key}", "", too_late)  # No swap serves these.
+        if plan.rotary is not None:
+            yield _Requirement("[rotary]", "[rotary]", too_late)

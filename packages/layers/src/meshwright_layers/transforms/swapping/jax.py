@@ -1,63 +1,82 @@
-"""The JAX decoder's head and experts need only the plan's settings. So do Flax's linear layers, for their product."""
+"""Swaps in JAX. The decoder's head and experts need only the plan's settings, and Flax's linear layers a matmul op."""
 
 from functools import partial
 from typing import Any
 
-from meshwright import UsageError, ops
-from meshwright.modules import linear_sites
+from meshwright import Plan, UsageError, ops
+from meshwright.modules import Module, linear_sites
 from meshwright.modules.jax import wrap_call
 from meshwright.modules.jax.stock_layers import call_arguments, stock_layout, with_product
+from meshwright.modules.keys import Key
 from meshwright.preparation import Preparation
 from meshwright_layers.models.jax.decoder import Decoder
 from meshwright_layers.models.jax.experts import SparseMLP
-from meshwright_layers.transforms.swapping import Swap, kernels_of
+from meshwright_layers.options import KernelOptions
+from meshwright_layers.transforms.swapping.swap import Swap, kernels_of
+
+_MATMUL_KERNEL = Key[str]("matmul")
 
 
 def find_swaps(preparation: Preparation) -> list[Swap]:
-    model, kernels = preparation.model, kernels_of(plan := preparation.plan)
+    plan = preparation.plan
+    kernels = kernels_of(plan)
     if plan.model.mlp_chunk and getattr(plan.section("precision"), "name", None) == "fp8-delayed":
         raise UsageError(
             "In JAX, fp8-delayed would add up the largest values of the chunks of model.mlp_chunk. Remove that key, "
             "or use another FP8 recipe."
         )
-    if not isinstance(model, Decoder):
-        stock = [site for site in linear_sites(model) if kernels.matmul and stock_layout(site.module)]
-        swaps = [
-            Swap(site.path, None, "multiplied by a product of its own, such as a dot_general")
-            if site.layout.own_product
-            else Swap(site.path, "matmul", "the matmul op", partial(_send, site.module, kernels.matmul))
-            for site in stock
-        ]
-        return [Swap("", None, "only PyTorch modules are probed; use our layers or meshwright.ops in this one"), *swaps]
+    if isinstance(preparation.model, Decoder):
+        return _decoder_swaps(preparation.model, plan, kernels)
+    swaps = [Swap("", None, "only PyTorch modules are probed; use our layers or meshwright.ops in this one")]
+    if kernels.matmul:
+        swaps += _linear_swaps(preparation.model, kernels.matmul)
+    return swaps
+
+
+def _decoder_swaps(decoder: Decoder, plan: Plan, kernels: KernelOptions) -> list[Swap]:
     if not kernels.swap:
         raise UsageError(
             'kernels.swap = false cannot apply to the JAX decoder, which is made of ops. Name "reference" kernels.'
         )
-    named = partial(setattr, model, "kernels", kernels)
-    swaps = [Swap("", "linear_cross_entropy", "the linear_cross_entropy op", named)]
-    if isinstance(mlp := model.layers.mlp, SparseMLP):
-        named = partial(setattr, mlp.experts, "kernels", kernels)
-        swaps.append(Swap("layers.mlp.experts", "gated_activation", "the gated_activation op", named))
-        if size := plan.model.mlp_chunk:
-            chunked = partial(setattr, mlp, "chunk", size)
-            swaps.append(Swap("layers.mlp", "model.mlp_chunk", f"{size} tokens at a time", chunked))
+    set_kernels = partial(setattr, decoder, "kernels", kernels)
+    swaps = [Swap("", "linear_cross_entropy", "the linear_cross_entropy op", set_kernels)]
+    mlp = decoder.layers.mlp
+    if isinstance(mlp, SparseMLP):
+        set_kernels = partial(setattr, mlp.experts, "kernels", kernels)
+        swaps.append(Swap("layers.mlp.experts", "gated_activation", "the gated_activation op", set_kernels))
+        if chunk_size := plan.model.mlp_chunk:
+            set_chunk = partial(setattr, mlp, "chunk", chunk_size)
+            swaps.append(Swap("layers.mlp", "model.mlp_chunk", f"{chunk_size} tokens at a time", set_chunk))
     return swaps
 
 
-def _send(layer: Any, kernel: str | None) -> None:
-    layer.meshwright_matmul = kernel
-    wrap_call(layer, _by_matmul)
+def _linear_swaps(model: Module, kernel: str) -> list[Swap]:
+    swaps = []
+    for site in linear_sites(model):
+        if not stock_layout(site.module):
+            continue
+        if site.layout.own_product:
+            swaps.append(Swap(site.path, None, "multiplied by a product of its own, such as a dot_general"))
+        else:
+            swaps.append(Swap(site.path, "matmul", "the matmul op", partial(_use_matmul_op, site.module, kernel)))
+    return swaps
 
 
-def _by_matmul(layer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """What Flax's layer computes."""
+def _use_matmul_op(layer: Any, kernel: str) -> None:
+    _MATMUL_KERNEL.set(layer, kernel)
+    wrap_call(layer, _call_with_matmul_op)
+
+
+def _call_with_matmul_op(layer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Computes what Flax's layer does."""
     layout = stock_layout(layer)
     assert layout is not None
     inputs, _, out_sharding = call_arguments(*args, **kwargs)
 
-    def product(x: Any) -> Any:
-        arrays = x, layer.kernel[...], None if layer.bias is None else layer.bias[...]
-        x, kernel, _ = layer.promote_dtype(arrays, dtype=layer.dtype)
-        return ops.matmul(x, layout.as_matrix(kernel).mT, transposed=True, implementation=layer.meshwright_matmul)
+    def matmul(x: Any) -> Any:
+        weight = layer.kernel[...]
+        bias = None if layer.bias is None else layer.bias[...]
+        x, weight, _ = layer.promote_dtype((x, weight, bias), dtype=layer.dtype)
+        return ops.matmul(x, layout.as_matrix(weight).mT, transposed=True, implementation=_MATMUL_KERNEL.of(layer))
 
-    return with_product(layer, layout, product, inputs, out_sharding)
+    return with_product(layer, layout, matmul, inputs, out_sharding)

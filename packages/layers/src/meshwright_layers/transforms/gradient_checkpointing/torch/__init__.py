@@ -1,4 +1,4 @@
-"""Recomputation in PyTorch."""
+"""Gradient checkpointing in PyTorch."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,30 +11,33 @@ from torch.utils.checkpoint import checkpoint
 from meshwright import trees
 from meshwright.arrays.torch import is_transformed
 from meshwright.modules.torch import wrap_forward
-from meshwright_layers.transforms.gradient_checkpointing.torch.products import contexts
 from meshwright_layers.transforms.gradient_checkpointing.torch.rewinding import BlockState
+from meshwright_layers.transforms.gradient_checkpointing.torch.selective import selective_contexts
 
 
-def recomputes_itself(model: nn.Module) -> bool:
+def has_native_checkpointing(model: nn.Module) -> bool:
     """A transformers model has its own switch, which also keeps its cache from being filled twice."""
     return getattr(model, "supports_gradient_checkpointing", False) is True
 
 
-def switch_on(model: Any, policy: str) -> None:
-    model.activation_checkpointing_enable(activation_checkpointing_kwargs=_options(policy))
+def enable_native_checkpointing(model: Any, policy: str) -> None:
+    model.activation_checkpointing_enable(activation_checkpointing_kwargs=_checkpoint_options(policy))
     model.disable_input_require_grads()  # Only the reentrant kind needs that hook.
 
 
-def recompute_block(block: nn.Module, policy: str) -> None:
-    wrap_forward(block, partial(_forward, _options(policy), {}))
+def checkpoint_block(block: nn.Module, policy: str) -> None:
+    wrap_forward(block, partial(_checkpointed_forward, _checkpoint_options(policy), {}))
 
 
-def _options(policy: str) -> dict[str, Any]:
-    return {"use_reentrant": False} | ({} if policy == "full" else {"context_fn": partial(contexts, policy)})
+def _checkpoint_options(policy: str) -> dict[str, Any]:
+    options: dict[str, Any] = {"use_reentrant": False}
+    if policy != "full":
+        options["context_fn"] = partial(selective_contexts, policy)
+    return options
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _forward(
+def _checkpointed_forward(
     options: dict[str, Any],
     overwrites: dict[tuple[bool, str], bool],
     block: nn.Module,
@@ -43,26 +46,28 @@ def _forward(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """`overwrites` learns, by mode and path, which inputs the block changes in place. Only those need a copy."""
+    """`overwrites` learns, by training mode and path, which inputs the block changes in place. Those need a copy."""
     if not torch.is_grad_enabled() or is_transformed():
         return forward(*args, **kwargs)
     inputs = trees.flatten((args, kwargs))
     tensors = {path: x for path, x in inputs.items() if isinstance(x, Tensor) and not x.is_inference()}
     versions = {path: x._version for path, x in tensors.items()}
-    copied = {path for path in tensors if overwrites.get((block.training, path), True)}
-    outline = trees.unflatten((args, kwargs), inputs | dict.fromkeys(tensors))
+    paths_to_clone = {path for path in tensors if overwrites.get((block.training, path), True)}
+    # `run` lives until the backward pass, so it must not hold the tensors: only `checkpoint` saves those.
+    tensor_paths = list(tensors)
+    without_tensors = trees.unflatten((args, kwargs), inputs | dict.fromkeys(tensors))
+    first_pass = [partial(forward, *args, **kwargs)]
     state = BlockState(block)
-    first = [partial(forward, *args, **kwargs)]
 
-    def run(*kept: Tensor) -> Any:
-        if first:
-            return first.pop()()
-        again = _with_copies(dict(zip(versions, kept, strict=True)), copied)
-        own_args, own_kwargs = trees.map_with_path(again.get, outline)
+    def run(*saved: Tensor) -> Any:
+        if first_pass:
+            return first_pass.pop()()
+        restored = _with_clones(dict(zip(tensor_paths, saved, strict=True)), paths_to_clone)
+        restored_args, restored_kwargs = trees.map_with_path(restored.get, without_tensors)
         with state.rewound():
-            return forward(*own_args, **own_kwargs)
+            return forward(*restored_args, **restored_kwargs)
 
-    result = checkpoint(run, *_with_copies(tensors, copied).values(), **options)
+    result = checkpoint(run, *_with_clones(tensors, paths_to_clone).values(), **options)
     state.forget_large_constants()
     for path, x in tensors.items():
         key = block.training, path
@@ -70,5 +75,5 @@ def _forward(
     return result
 
 
-def _with_copies(tensors: dict[str, Tensor], paths: set[str]) -> dict[str, Tensor]:
+def _with_clones(tensors: dict[str, Tensor], paths: set[str]) -> dict[str, Tensor]:
     return {path: x.clone() if path in paths else x for path, x in tensors.items()}

@@ -1,9 +1,11 @@
 """`lora.train_tokens`: a few rows of frozen embeddings, and of a frozen head, that train beside an adapter.
 
-The rows are parameters of a module of their own, so the tables keep their names, their ties and their sharding.
+A *table* is the embeddings or the head. The rows are parameters of a module of their own, so the tables keep their
+names, their ties and their sharding.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -17,6 +19,25 @@ from meshwright_layers.models.embeddings import EMBEDDING, HEAD, Table, tables_o
 ROWS = "token_rows"
 
 
+class Backend(Protocol):
+    """How a framework's model gets the trained rows."""
+
+    def supports_token_rows(self, model: Module, /) -> bool: ...
+    def install(
+        self, preparation: Preparation, tokens: tuple[int, ...], values: dict[str, Array], /, *, is_tied: bool
+    ) -> None: ...
+
+
+def backend(framework: str) -> Backend:
+    if framework == "torch":
+        from . import torch
+
+        return torch
+    from . import jax
+
+    return jax
+
+
 def row_paths(model: Module) -> dict[str, Table]:
     """The path of each parameter of rows, and the table whose rows it replaces."""
     parameters = backend_of(model).parameters(model)
@@ -25,40 +46,52 @@ def row_paths(model: Module) -> dict[str, Table]:
     return {path: tables[role] for role, path in paths.items()}
 
 
-def add_token_rows(preparation: Preparation, in_full: set[str], targets: set[str]) -> Callable[[], set[str]]:
-    """Check the plan. The result adds the rows to the model, and gives their paths."""
+def head_rows_role(values: dict[str, Array], *, is_tied: bool) -> str | None:
+    """Which of these parameters has the head's rows, if one does."""
+    if is_tied:
+        return EMBEDDING
+    return HEAD if HEAD in values else None
+
+
+def add_token_rows(preparation: Preparation, fully_trained: set[str], targets: set[str]) -> Callable[[], set[str]]:
+    """Check the plan, and return a function that adds the rows to the model and gives their paths.
+
+    Args:
+        preparation: The model and the plan.
+        fully_trained: The paths of the parameters that train in full.
+        targets: The paths of the layers that get an adapter.
+    """
     model = preparation.model
-    backend = preparation.backend
     tokens = preparation.plan.lora.train_tokens
     if not tokens:
-        return set
-    half = preparation.half(__name__)
+        return lambda: set()
+    rows_backend = backend(preparation.backend.NAME)
     tables = tables_of(model)
-    if EMBEDDING not in tables or not half.takes_rows(model) or not _is_plain_head(output_head(model)):
+    if EMBEDDING not in tables or not rows_backend.supports_token_rows(model) or not _is_plain_head(output_head(model)):
         raise UsageError(
             "lora.train_tokens needs a language model whose embeddings are a table and whose head is a linear layer. "
             "Train those of this model in full, with lora.train_modules."
         )
-    parameters = backend.parameters(model)
+    parameters = preparation.backend.parameters(model)
     weights = {role: parameters[join(table.path, "weight")] for role, table in tables.items()}
     vocab = min(weight.value.shape[0] for weight in weights.values())
     if max(tokens) >= vocab:
         raise UsageError(f"lora.train_tokens has {max(tokens)}, and this model has {vocab} tokens. Use ids below that.")
     is_tied = HEAD not in weights or weights[HEAD].identity == weights[EMBEDDING].identity
     # A table that trains in full, or has an adapter, can learn these tokens already.
-    frozen = [
+    frozen_roles = [
         role
         for role, table in tables.items()
-        if join(table.path, "weight") not in in_full and table.path not in targets
+        if join(table.path, "weight") not in fully_trained and table.path not in targets
     ]
-    own = [role for role in frozen if role == EMBEDDING or not is_tied]
-    values = {role: _first_rows(model, weights[role].value, tokens) for role in own}
+    roles_with_rows = [role for role in frozen_roles if role == EMBEDDING or not is_tied]
+    values = {role: _initial_rows(model, weights[role].value, tokens) for role in roles_with_rows}
 
     def apply() -> set[str]:
         if values:
-            half.install(preparation, tokens, values, is_tied=is_tied)
+            rows_backend.install(preparation, tokens, values, is_tied=is_tied)
         for role, table in tables.items():
-            if role in frozen:
+            if role in frozen_roles:
                 preparation.changed(table.name, f"the rows of {len(tokens)} of its tokens train")
             else:
                 preparation.left_alone(table.name, "needs no lora.train_tokens, since all its rows can change")
@@ -74,8 +107,8 @@ def _is_plain_head(head: Module | None) -> bool:
     return layout is not None and not layout.transposed and "weight" in layout.parameters
 
 
-def _first_rows(model: Module, weight: Array, tokens: Sequence[int]) -> Array:
-    backend = backend_of(model)
-    if backend.is_abstract(weight):
-        return backend.abstract((len(tokens), weight.shape[1]), "float32")
+def _initial_rows(model: Module, weight: Array, tokens: Sequence[int]) -> Array:
+    module_backend = backend_of(model)
+    if module_backend.is_abstract(weight):
+        return module_backend.abstract((len(tokens), weight.shape[1]), "float32")
     return widen(weight[np.array(tokens)])

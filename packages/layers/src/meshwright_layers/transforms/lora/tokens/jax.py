@@ -1,4 +1,4 @@
-"""Trained rows for the JAX decoder."""
+"""`lora.train_tokens` for the JAX decoder."""
 
 from typing import Any
 
@@ -8,20 +8,19 @@ from jax import Array
 
 from meshwright.preparation import Preparation
 from meshwright_layers.kernels.jax.linear import linear
-from meshwright_layers.models.embeddings import EMBEDDING, HEAD
+from meshwright_layers.models.embeddings import EMBEDDING
 from meshwright_layers.nn.token_rows import slots_of
-from meshwright_layers.transforms.lora.tokens import ROWS
+from meshwright_layers.transforms.lora.tokens import ROWS, head_rows_role
 
 
 class TrainedEmbeddings(nnx.Module):
-    """The rows of some tokens. Optimizers that treat embeddings apart know it by its name."""
+    """The trainable rows of some tokens. Optimizers that treat embeddings apart know this class by its name."""
 
     def __init__(self, tokens: tuple[int, ...], values: dict[str, Array], *, is_tied: bool) -> None:
         for role, value in values.items():
             setattr(self, role, nnx.Param(value))
         self.ids = tokens
-        #: The parameter that has the head's rows, if one does.
-        self.head_role = EMBEDDING if is_tied else HEAD if HEAD in values else None
+        self.head_role = head_rows_role(values, is_tied=is_tied)
 
     @property
     def tokens(self) -> Array:
@@ -42,7 +41,7 @@ class TrainedEmbeddings(nnx.Module):
         return columns
 
 
-def takes_rows(model: Any) -> bool:
+def supports_token_rows(model: Any) -> bool:
     """A module cannot be given a sibling's parameters, so the model must apply the rows itself."""
     return hasattr(model, ROWS)
 

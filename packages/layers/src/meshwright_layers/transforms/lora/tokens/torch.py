@@ -1,4 +1,4 @@
-"""Trained rows in PyTorch."""
+"""`lora.train_tokens` in PyTorch."""
 
 import copy
 from collections.abc import Callable
@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from meshwright.modules import output_head
 from meshwright.modules.torch import gathered, wrap_forward
 from meshwright.preparation import Preparation
-from meshwright_layers.models.embeddings import EMBEDDING, HEAD
+from meshwright_layers.models.embeddings import EMBEDDING
 from meshwright_layers.nn.token_rows import slots_of
-from meshwright_layers.transforms.lora.tokens import ROWS
+from meshwright_layers.transforms.lora.tokens import ROWS, head_rows_role
 
 
 class TrainedEmbeddings(nn.Module):
-    """The rows of some tokens. Optimizers that treat embeddings apart know it by its name."""
+    """The trainable rows of some tokens. Optimizers that treat embeddings apart know this class by its name."""
 
     tokens: Tensor
 
@@ -26,10 +26,9 @@ class TrainedEmbeddings(nn.Module):
         for role, value in values.items():
             self.register_parameter(role, nn.Parameter(value))
         self.ids = tokens
-        #: The parameter that has the head's rows, if one does.
-        self.head_role = EMBEDDING if is_tied else HEAD if HEAD in values else None
-        first = next(iter(values.values()))
-        device = "cpu" if first.is_meta else first.device
+        self.head_role = head_rows_role(values, is_tied=is_tied)
+        any_rows = next(iter(values.values()))
+        device = "cpu" if any_rows.is_meta else any_rows.device
         self.register_buffer("tokens", torch.tensor(tokens, device=device), persistent=False)
 
     def forward(self, role: str) -> Tensor:
@@ -40,10 +39,12 @@ class TrainedEmbeddings(nn.Module):
     def columns(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """The head's logits for these tokens."""
         rows = self(self.head_role).to(x.dtype)
-        return nn.functional.linear(x, rows, None if bias is None else gathered(bias)[self.tokens].to(x.dtype))
+        if bias is not None:
+            bias = gathered(bias)[self.tokens].to(x.dtype)
+        return nn.functional.linear(x, rows, bias)
 
 
-def takes_rows(model: Any) -> bool:
+def supports_token_rows(model: Any) -> bool:
     return isinstance(model.get_input_embeddings(), nn.Embedding)
 
 
@@ -61,25 +62,29 @@ def install(preparation: Preparation, tokens: tuple[int, ...], values: dict[str,
         # tp wraps the table's forward later, and hands it other ids. Without a mesh, a hook would rule out CUDA graphs.
         model.get_input_embeddings().register_forward_hook(partial(_with_rows, rows), prepend=True, with_kwargs=True)
     elif EMBEDDING in values:
-        wrap_forward(model.get_input_embeddings(), partial(_embedded, rows))
-    if rows.head_role and (head := output_head(model)) is not None:
-        wrap_forward(head, partial(_logits, rows), innermost=True)  # Inside what the fused loss skips.
+        wrap_forward(model.get_input_embeddings(), partial(_embedding_forward, rows))
+    head = output_head(model) if rows.head_role else None
+    if head is not None:
+        wrap_forward(head, partial(_head_forward, rows), innermost=True)  # Inside what the fused loss skips.
 
 
-def _embedded(rows: TrainedEmbeddings, table: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
+def _embedding_forward(
+    rows: TrainedEmbeddings, table: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Tensor:
     return _with_rows(rows, table, args, kwargs, forward(*args, **kwargs))
 
 
 def _with_rows(rows: TrainedEmbeddings, table: Any, args: Any, kwargs: Any, output: Tensor) -> Tensor:
-    """The rows go through the table's own forward, which may scale them."""
+    """Put the trained rows into the table's output. They go through its own forward, which may scale them."""
     ids = args[0] if args else next(iter(kwargs.values()))
     is_trained, slots = slots_of(ids, rows.tokens)
-    small = copy.copy(table)
-    vars(small)["_parameters"] = vars(table)["_parameters"] | {"weight": rows(EMBEDDING).to(table.weight.dtype)}
-    small.padding_idx = rows.ids.index(table.padding_idx) if table.padding_idx in rows.ids else None
-    return torch.where(is_trained[..., None], type(table).forward(small, slots), output)
+    weight = rows(EMBEDDING).to(table.weight.dtype)
+    small_table = copy.copy(table)
+    vars(small_table)["_parameters"] = vars(table)["_parameters"] | {"weight": weight}
+    small_table.padding_idx = rows.ids.index(table.padding_idx) if table.padding_idx in rows.ids else None
+    return torch.where(is_trained[..., None], type(table).forward(small_table, slots), output)
 
 
-def _logits(rows: TrainedEmbeddings, head: Any, forward: Callable[..., Any], /, x: Tensor) -> Tensor:
+def _head_forward(rows: TrainedEmbeddings, head: Any, forward: Callable[..., Any], /, x: Tensor) -> Tensor:
     logits: Tensor = forward(x)
     return logits.index_copy(-1, rows.tokens, rows.columns(x, head.bias).to(logits.dtype))

@@ -1,4 +1,4 @@
-"""Finds what can be swapped in a torch module, by trying each part on synthetic weights."""
+"""Finds what can be swapped in a torch module, by probing each submodule on synthetic weights."""
 
 import sys
 from collections.abc import Callable
@@ -13,67 +13,75 @@ from meshwright.preparation import Preparation
 from meshwright_layers.models.torch.proxy import probing
 from meshwright_layers.nn.transformer import Part
 from meshwright_layers.options import KernelOptions
-from meshwright_layers.transforms.swapping import Swap, kernels_of
+from meshwright_layers.transforms.swapping.swap import Swap, kernels_of
 from meshwright_layers.transforms.swapping.torch import chunking, mlp, norm
-from meshwright_layers.transforms.swapping.torch.effects import EffectError, Premises, premises_of
+from meshwright_layers.transforms.swapping.torch.effects import Assumptions, EffectError, assumptions_of
 from meshwright_layers.transforms.swapping.torch.kernel import Kernel
 
 
 def find_swaps(preparation: Preparation) -> list[Swap]:
     model = preparation.model
     kernels = kernels_of(preparation.plan)
-    is_language_model = "transformers" in sys.modules and _is_language_model(model)
+    is_language_model = _is_language_model(model)
+    swaps = []
     with probing():
-        # A language model's fused attention has no second derivative, with our kernels or with torch's.
-        swaps = _parts(model, kernels, twice=not is_language_model) if kernels.swap else []
-        swaps += chunking.find_swaps(preparation) if preparation.plan.model.mlp_chunk else []
+        if kernels.swap:
+            # A language model's fused attention has no second derivative, with our kernels or with torch's.
+            swaps += _norm_and_mlp_swaps(model, kernels, has_second_derivative=not is_language_model)
+        if preparation.plan.model.mlp_chunk:
+            swaps += chunking.find_swaps(preparation)
         if is_language_model:
-            from meshwright_layers.transforms.swapping.torch.language_model import find_swaps as whole_model
+            from meshwright_layers.transforms.swapping.torch import language_model  # It imports transformers.
 
-            swaps += whole_model(preparation)
+            swaps += language_model.find_swaps(preparation)
     return swaps
 
 
 def _is_language_model(model: Any) -> bool:
-    if not isinstance(model, sys.modules["transformers"].PreTrainedModel):
+    if "transformers" not in sys.modules or not isinstance(model, sys.modules["transformers"].PreTrainedModel):
         return False
-    predicts = model.can_generate() or type(model).__name__.endswith(("CausalLM", "LMHeadModel"))
-    return bool(predicts and not getattr(model.config, "is_encoder_decoder", False))
+    predicts_tokens = model.can_generate() or type(model).__name__.endswith(("CausalLM", "LMHeadModel"))
+    return bool(predicts_tokens and not getattr(model.config, "is_encoder_decoder", False))
 
 
-def _parts(model: nn.Module, kernels: KernelOptions, *, twice: bool) -> list[Swap]:
+def _norm_and_mlp_swaps(model: nn.Module, kernels: KernelOptions, *, has_second_derivative: bool) -> list[Swap]:
     swaps = []
-    probed = {}
-    for name, module in model.named_modules():
-        for op, part in (("norm", norm), ("gated_activation", mlp)):
-            if isinstance(module, Part) or not part.is_candidate(module):
+    matches = {}  # Modules that are alike are probed once.
+    for path, module in model.named_modules():
+        if isinstance(module, Part):
+            continue
+        for op, prober in (("norm", norm), ("gated_activation", mlp)):
+            if not prober.is_candidate(module):
                 continue
             try:
-                premises = premises_of(module)
+                assumptions = assumptions_of(module)
             except EffectError as effect:
-                swaps.append(Swap(name, op, f"may do more than the {op} op: its forward {effect}"))
+                swaps.append(Swap(path, op, f"may do more than the {op} op: its forward {effect}"))
                 continue
-            if (key := (op, fingerprint(module), premises.constants)) not in probed:
-                probed[key] = part.probe(module)
-            if (found := probed[key]) is None:
-                swaps.append(Swap(name, op, f"does not compute the {op} op"))
-            else:
-                forward = partial(_forward, premises, partial(found.forward, Kernel(getattr(kernels, op), twice)))
-                swaps.append(Swap(name, op, str(found), partial(wrap_forward, module, forward)))
+            key = (op, fingerprint(module), assumptions.constants)
+            if key not in matches:
+                matches[key] = prober.probe(module)
+            match = matches[key]
+            if match is None:
+                swaps.append(Swap(path, op, f"does not compute the {op} op"))
+                continue
+            kernel = Kernel(getattr(kernels, op), has_second_derivative)
+            forward = partial(_guarded_forward, assumptions, partial(match.forward, kernel))
+            swaps.append(Swap(path, op, str(match), partial(wrap_forward, module, forward)))
     return swaps
 
 
-def _forward(
-    premises: Premises,
-    swapped: Callable[..., Any],
+def _guarded_forward(
+    assumptions: Assumptions,
+    op_forward: Callable[..., Any],
     module: nn.Module,
-    former: Callable[..., Any],
+    original_forward: Callable[..., Any],
     /,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """The op, for as long as the module is as it was probed."""
+    """Calls the op for as long as the module is as it was probed."""
     (x,) = (*args, *kwargs.values())
-    if isinstance(x, Tensor) and not (x.is_nested or is_transformed()) and premises.hold(module):
-        return swapped(module, x)
-    return former(*args, **kwargs)
+    if isinstance(x, Tensor) and not (x.is_nested or is_transformed()) and assumptions.hold(module):
+        return op_forward(module, x)
+    return original_forward(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Finds the MLPs that treat each token alone, and so can take a few at a time."""
+"""`model.mlp_chunk`: finds the MLPs that treat each token alone, and so can take a chunk of tokens at a time."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -17,26 +17,28 @@ from meshwright.preparation import Preparation
 from meshwright_layers.models.torch.proxy import is_close, takes_one_input, twin_of
 from meshwright_layers.nn.chunks import by_tokens
 from meshwright_layers.nn.transformer import Part
-from meshwright_layers.transforms.swapping import Swap
+from meshwright_layers.transforms.swapping.swap import Swap
 from meshwright_layers.transforms.swapping.torch import mlp
 
-_NAMED = re.compile(r"mlp|feed_?forward|ffn|moe", re.IGNORECASE)
+_MLP_NAME = re.compile(r"mlp|feed_?forward|ffn|moe", re.IGNORECASE)
 
 
 def find_swaps(preparation: Preparation) -> list[Swap]:
     options = preparation.plan.model
-    swaps = []
-    probed = {}
     if options.balance_loss:
         raise UsageError(
             "In PyTorch, model.balance_loss needs each router's choices for whole rows, and model.mlp_chunk cuts "
             "them. Remove one."
         )
+    swaps = []
+    obstacles = {}  # Modules that are alike are probed once.
     for path, module in _candidates("", preparation.model):
-        if (key := fingerprint(module)) not in probed:
-            probed[key] = _obstacle(module)
-        if (obstacle := probed[key]) is None:
-            apply = partial(wrap_forward, module, partial(_forward, options.mlp_chunk))
+        key = fingerprint(module)
+        if key not in obstacles:
+            obstacles[key] = _obstacle(module)
+        obstacle = obstacles[key]
+        if obstacle is None:
+            apply = partial(wrap_forward, module, partial(_chunked_forward, options.mlp_chunk))
             swaps.append(Swap(path, "model.mlp_chunk", f"{options.mlp_chunk} tokens at a time", apply))
         else:
             swaps.append(Swap(path, "model.mlp_chunk", obstacle))
@@ -47,8 +49,9 @@ def _candidates(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]
     """The outermost modules that are called an MLP, or are shaped like a gated one."""
     if isinstance(module, Part):
         return
-    is_named = _NAMED.search(f"{type(module).__name__} {path.rpartition('.')[2]}") and any(module.children())
-    if (is_named and takes_one_input(module)) or mlp.is_candidate(module):
+    names = f"{type(module).__name__} {path.rpartition('.')[2]}"
+    is_called_mlp = _MLP_NAME.search(names) and any(module.children())
+    if (is_called_mlp and takes_one_input(module)) or mlp.is_candidate(module):
         yield path, module
     else:
         for name, child in module.named_children():
@@ -57,41 +60,53 @@ def _candidates(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]
 
 @torch.no_grad()
 def _obstacle(module: nn.Module) -> str | None:
-    """Why it cannot take a few tokens at a time, if it cannot."""
-    twin = twin_of(module).eval()
-    for part in twin.modules():
-        if hasattr(config := getattr(part, "config", None), "_experts_implementation_internal"):
-            config._experts_implementation_internal = "eager"  # type: ignore[union-attr]
-    for width in sorted({size for parameter in twin.parameters() for size in parameter.shape[-2:]}):
+    """Why it cannot take a chunk of tokens at a time. None if it can."""
+    proxy = twin_of(module).eval()
+    for submodule in proxy.modules():
+        config: Any = getattr(submodule, "config", None)
+        if hasattr(config, "_experts_implementation_internal"):
+            config._experts_implementation_internal = "eager"
+    widths = {size for parameter in proxy.parameters() for size in parameter.shape[-2:]}
+    for width in sorted(widths):
         with suppress(Exception):  # It is not the input's width.
             x = torch.randn(2, 7, width)
-            if _changes_itself(twin, x):
+            if _changes_its_state(proxy, x):
                 return "its forward keeps something, which would be of one chunk"
-            if is_close(torch.cat([twin(part.contiguous()) for part in x.split(3, 1)], 1), twin(x), 1e-5):
+            in_chunks = torch.cat([proxy(chunk.contiguous()) for chunk in x.split(3, 1)], 1)
+            if is_close(in_chunks, proxy(x), 1e-5):
                 return None
             break
     return "in chunks, it gives another result"
 
 
-def _changes_itself(twin: nn.Module, x: Tensor) -> bool:
-    before = _contents(twin.eval())
+def _changes_its_state(proxy: nn.Module, x: Tensor) -> bool:
+    before = _state_of(proxy.eval())
     for training in (True, False):
-        twin.train(training)(x)
-    after = _contents(twin)
-    return len(before) != len(after) or any(a is not b or m != n for (a, m), (b, n) in zip(before, after, strict=True))
+        proxy.train(training)
+        proxy(x)
+    after = _state_of(proxy)
+    if len(before) != len(after):
+        return True
+    return any(
+        old is not new or old_stamp != new_stamp
+        for (old, old_stamp), (new, new_stamp) in zip(before, after, strict=True)
+    )
 
 
-def _contents(twin: nn.Module) -> list[tuple[Any, int]]:
-    """Each attribute and buffer, with what shows a change in place."""
-    values = [*twin.buffers(), *(value for part in twin.modules() for value in vars(part).values())]
+def _state_of(proxy: nn.Module) -> list[tuple[Any, int]]:
+    """Each attribute and buffer, with a stamp that shows a change in place: a version or a length."""
+    values = [*proxy.buffers(), *(value for module in proxy.modules() for value in vars(module).values())]
     values += [item for value in values if isinstance(value, dict) for item in value.values()]
-    tensors = [(value, value._version) for value in values if isinstance(value, Tensor)]
-    return tensors + [(value, len(value) if isinstance(value, list | dict | set) else 0) for value in values]
+    versions = [(value, value._version) for value in values if isinstance(value, Tensor)]
+    lengths = [(value, len(value) if isinstance(value, list | dict | set) else 0) for value in values]
+    return versions + lengths
 
 
-def _forward(size: int, module: nn.Module, forward: Callable[..., Any], /, *args: Tensor, **kwargs: Tensor) -> Any:
+def _chunked_forward(
+    chunk_size: int, module: nn.Module, forward: Callable[..., Any], /, *args: Tensor, **kwargs: Tensor
+) -> Any:
     (x,) = (*args, *kwargs.values())
     # A hook inside would see each chunk, and twice.
-    if is_transformed() or any(has_hooks(part) for part in module.modules() if part is not module):
+    if is_transformed() or any(has_hooks(inner) for inner in module.modules() if inner is not module):
         return forward(*args, **kwargs)
-    return by_tokens(lambda _, part: forward(part.contiguous()), size, module, x)
+    return by_tokens(lambda _, chunk: forward(chunk.contiguous()), chunk_size, module, x)

@@ -17,64 +17,79 @@ from meshwright_layers.transforms.swapping.torch.masks import with_extras
 
 
 class Caches:
-    """A cache for each of a forward pass's calls of attention, in their order."""
+    """A KV cache for each of a forward pass's calls of attention, in their order.
+
+    Args:
+        capacities: The most tokens that each sequence of the batch will hold.
+        options: The plan's [cache].
+    """
 
     def __init__(self, capacities: Sequence[int], options: CacheOptions) -> None:
         self.layers: list[KVCache] = []
         self.windows: set[int | None] = set()
-        self._empty = KVCache.empty(capacities, options)
-        self._calls = 0
-        self._counts = self._lengths = torch.empty(0)
+        self._empty_cache = KVCache.empty(capacities, options)
+        self._next_layer = 0
+        self._counts = torch.empty(0)
+        self._lengths = torch.empty(0)
+        # In a step of one token: the sequences, the slots that they write to, and their lengths afterwards.
         self._step: tuple[Tensor, Tensor, Tensor] | None = None
 
-    def run(self, model: Any, input_ids: Tensor, counts: Tensor, taken: Tensor, **options: Any) -> Any:
-        """The model's output for new tokens, which follow the `taken` of each row. Its first `counts` are real.
+    def run(self, model: Any, input_ids: Tensor, counts: Tensor, lengths: Tensor, **options: Any) -> Any:
+        """The model's output for new tokens. The caches keep no count of their own, so a step can be replayed.
 
-        The caches keep no count of their own, so a step can be replayed.
+        Args:
+            model: A transformers model that uses the attention op.
+            input_ids: The new tokens, padded on the right.
+            counts: How many of each sequence's new tokens are real.
+            lengths: How many tokens each sequence has in the caches already.
+            **options: More arguments for the model.
         """
-        positions = taken[:, None] + torch.arange(input_ids.shape[1], device=input_ids.device)
-        self._calls = 0
+        positions = lengths[:, None] + torch.arange(input_ids.shape[1], device=input_ids.device)
+        self._next_layer = 0
         self._counts = counts
-        self._lengths = taken.int()[None]
+        self._lengths = lengths.int()[None]
         self._step = None
-        # A row that is given no token writes to the slot that its next one will take.
+        # A sequence that is given no token writes to the slot that its next one will take.
         is_one_step = input_ids.shape[1] == 1 and any(map(is_plain, self.layers))
-        if is_one_step and host_value(torch.all, taken < self.layers[0].capacities):
-            self._step = torch.arange(len(counts), device=counts.device), taken, (taken + counts).int()
+        if is_one_step and host_value(torch.all, lengths < self.layers[0].capacities):
+            self._step = torch.arange(len(counts), device=counts.device), lengths, (lengths + counts).int()
         # With no mask, transformers would look for documents in the positions, and wait for the device to do so.
         options["attention_mask"] = torch.ones_like(input_ids)
         with with_extras(caches=self):
             return model(input_ids=input_ids, position_ids=positions, use_cache=False, **options)
 
-    def attend(self, how: Attending, q: Tensor, k: Tensor, v: Tensor, **rule: Any) -> Any:
-        if self._calls == len(self.layers):
-            self.layers.append(self._empty)
-            self.windows.add(rule["window"])
-        cache = self.layers[self._calls]
+    def attend(self, settings: Attending, q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Any:
+        """The next layer's attention, over its cache and the new keys and values."""
+        layer = self._next_layer
+        if layer == len(self.layers):
+            self.layers.append(self._empty_cache)
+            self.windows.add(arguments["window"])
+        cache = self.layers[layer]
         if self._step is not None and is_plain(cache):
-            output = take_step(cache, how, q, k, v, *self._step, **rule)
+            output = take_step(cache, settings, q, k, v, *self._step, **arguments)
         else:
             cache = cache if cache.is_empty else cache.replace(lengths=self._lengths)
-            output, self.layers[self._calls] = cache.attend(how, q, k, v, self._counts, **rule)
-        self._calls += 1
+            output, self.layers[layer] = cache.attend(settings, q, k, v, self._counts, **arguments)
+        self._next_layer += 1
         return output
 
 
 @torch.no_grad()
-def probe(twin: Any, input_ids: Tensor) -> tuple[str | None, bool]:
-    """Why our caches cannot serve, or None, and whether a layer has a window.
+def probe(proxy: Any, input_ids: Tensor) -> tuple[str | None, bool]:
+    """Why our caches cannot serve, or None, and whether a layer has a sliding window.
 
-    In every layer, the last token must not depend on how the row is fed.
+    In every layer, the last token must not depend on how the sequence is fed.
     """
-    row = input_ids[:1]
-    one = torch.ones(1, dtype=torch.long)
-    caches = Caches([row.shape[1]], CacheOptions())
+    sequence = input_ids[:1]
+    length = sequence.shape[1]
+    zero, one, prefix_length = (torch.tensor([count]) for count in (0, 1, length - 1))
+    caches = Caches([length], CacheOptions())
     try:
-        whole = twin(input_ids=row, use_cache=False, output_hidden_states=True)
-        caches.run(twin, row[:, :-1], taken := one * (row.shape[1] - 1), one * 0)
-        last = caches.run(twin, row[:, -1:], one, taken, output_hidden_states=True)
+        at_once = proxy(input_ids=sequence, use_cache=False, output_hidden_states=True)
+        caches.run(proxy, sequence[:, :-1], prefix_length, zero)
+        last_alone = caches.run(proxy, sequence[:, -1:], one, prefix_length, output_hidden_states=True)
     except Exception as error:
         return f"it fails with our caches ({summary(error)})", False
-    if not same_states(row, whole, last, slice(-1, None)):
+    if not same_states(sequence, at_once, last_alone, slice(-1, None)):
         return "it has state beside its keys and values", False
     return None, any(caches.windows)

@@ -1,4 +1,4 @@
-"""How a swapped part calls its op."""
+"""How a swapped module calls its op."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,14 +11,22 @@ from meshwright.arrays.torch.second_derivatives import like_reference
 
 @dataclass(frozen=True)
 class Kernel:
-    """With no `name`, the best one. A second derivative costs the host a little time in every pass."""
+    """The kernel with which a swapped module runs its op.
+
+    Attributes:
+        name: None for the best one that can serve.
+        has_second_derivative: Whether to take that from the op's reference. It costs the host a little time in every
+            pass.
+    """
 
     name: str | None
     has_second_derivative: bool = False
 
     def run(self, op: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
         y = op(*inputs, implementation=self.name)
-        return like_reference(y, partial(op, implementation="reference"), *inputs) if self.has_second_derivative else y
+        if not self.has_second_derivative:
+            return y
+        return like_reference(y, partial(op, implementation="reference"), *inputs)
 
 
 REFERENCE = Kernel("reference")

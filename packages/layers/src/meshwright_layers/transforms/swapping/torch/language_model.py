@@ -1,8 +1,8 @@
-"""Probes a transformers language model as a whole."""
+"""Probes a transformers language model as a whole, on a proxy model: its attention, loss, packing and KV caches."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,79 +14,114 @@ from meshwright.errors import summary
 from meshwright.modules import output_head
 from meshwright.preparation import Preparation
 from meshwright_layers.models.torch.proxy import twin_of
-from meshwright_layers.transforms.swapping import Swap, attending_of, kernels_of
+from meshwright_layers.nn.attention_op import Attending
+from meshwright_layers.transforms.swapping.swap import Swap, attention_settings, kernels_of
 from meshwright_layers.transforms.swapping.torch import attention, decoding, documents, head, projections, rotary
 from meshwright_layers.transforms.swapping.torch.root import Findings, install
+
+_PROBE_SHAPE = (2, 16)
+_FIRST_ORDINARY_TOKEN = 3  # Past the usual special tokens.
+# Keys of a config that make attention depend on a token's position, as Llama 4's do. A probe is too short to show that.
+_POSITION_DEPENDENT_KEYS = "attention_chunk_size", "attn_temperature_tuning"
+
+
+@dataclass(frozen=True)
+class _ProbeResults:
+    """What the probes of a proxy model show.
+
+    Attributes:
+        attention_obstacle: Why the attention op cannot serve. None if it can.
+        fused_head: How to fuse the head and the loss, or why not.
+        findings: What the prepared model keeps.
+        inner_swaps: The swaps inside attention modules: rotary embedding and fused projections.
+    """
+
+    attention_obstacle: str | None
+    fused_head: head.FusedHead | str
+    findings: Findings
+    inner_swaps: list[Swap]
 
 
 def find_swaps(preparation: Preparation) -> list[Swap]:
     model = preparation.model
-    kernels = kernels_of(preparation.plan)
-    how = attending_of(preparation.plan)
-    with _quiet():
-        no_attention, fused, findings, parts = _probe(preparation)
-    cannot_pack = findings.cannot_pack
-    if why := no_attention or cannot_pack:
-        preparation.whole_rows = f"it needs the attention op and packed rows, and {why}"
-    head_module: Any = output_head(model)
-    head_name = next((name for name, module in model.named_modules() if module is head_module), "")
-    served = ("attention", "the attention op"), *[("attention.forget", "forgetful causal masking")] * bool(how.forget)
-    if no_attention:
-        swaps = [Swap("", op, f"attention, because {no_attention}") for op, _ in served]
-    else:
-        swaps = [Swap("", op, detail, partial(attention.use_op, model, how)) for op, detail in served]
-    swaps += parts
-    for name, module in model.named_modules():
-        if getattr(module, "rope_type", None) == "dynamic" and hasattr(module, "original_inv_freq"):
-            hook = partial(module.register_forward_pre_hook, rotary.forget_longer_rows)
-            swaps.append(Swap(name, None, "follows each batch's own length", hook))
-    # As Llama 4 does. Neither shows within a probe's few tokens.
-    if any(
-        getattr(model.config.get_text_config(), key, None)
-        for key in ("attention_chunk_size", "attn_temperature_tuning")
-    ):
+    settings = attention_settings(preparation.plan)
+    with _without_warnings():
+        results = _probe(preparation)
+    findings = results.findings
+    if obstacle := results.attention_obstacle or findings.cannot_pack:
+        preparation.whole_rows = f"it needs the attention op and packed rows, and {obstacle}"
+    if any(getattr(model.config.get_text_config(), key, None) for key in _POSITION_DEPENDENT_KEYS):
         preparation.whole_rows = "it cuts attention into chunks, or scales queries, by their place in the row"
         findings = replace(findings, cannot_cache=preparation.whole_rows)
-    if isinstance(fused, str):
-        swaps.append(Swap(head_name, "linear_cross_entropy", fused))
+
+    swaps = _attention_swaps(model, settings, results.attention_obstacle)
+    swaps += results.inner_swaps
+    swaps += _dynamic_rotary_swaps(model)
+
+    head_module: Any = output_head(model)
+    head_path = next((path for path, module in model.named_modules() if module is head_module), "")
+    if isinstance(results.fused_head, str):
+        swaps.append(Swap(head_path, "linear_cross_entropy", results.fused_head))
     else:
         findings = replace(
             findings,
-            fused=fused,
+            fused_head=results.fused_head,
             head_module=head_module,
             loss_function=model.loss_function,
-            kernel=kernels.linear_cross_entropy,
+            loss_kernel=kernels_of(preparation.plan).linear_cross_entropy,
         )
-        swaps.append(Swap(head_name, "linear_cross_entropy", str(fused), partial(head.make_skippable, head_module)))
+        make_skippable = partial(head.make_skippable, head_module)
+        swaps.append(Swap(head_path, "linear_cross_entropy", str(results.fused_head), make_skippable))
+
     swaps.append(Swap("", None, "forward takes segment_ids and targets", partial(install, model, findings)))
-    return [*swaps, Swap("", None, f"packing, because {cannot_pack}")] if cannot_pack else swaps
+    if findings.cannot_pack:
+        swaps.append(Swap("", None, f"packing, because {findings.cannot_pack}"))
+    return swaps
 
 
-def _probe(preparation: Preparation) -> tuple[str | None, head.FusedHead | str, Findings, list[Swap]]:
-    """Why not the attention op; the fused head, or why not; the rest; and the swaps inside attention modules."""
-    model = preparation.model
-    swap = preparation.plan.kernels.swap
+def _attention_swaps(model: Any, settings: Attending, obstacle: str | None) -> list[Swap]:
+    features = {"attention": "the attention op"}
+    if settings.forget:
+        features["attention.forget"] = "forgetful causal masking"
+    if obstacle:
+        return [Swap("", op, f"attention, because {obstacle}") for op in features]
+    return [Swap("", op, detail, partial(attention.use_op, model, settings)) for op, detail in features.items()]
+
+
+def _dynamic_rotary_swaps(model: Any) -> list[Swap]:
+    swaps = []
+    for path, module in model.named_modules():
+        if getattr(module, "rope_type", None) == "dynamic" and hasattr(module, "original_inv_freq"):
+            add_hook = partial(module.register_forward_pre_hook, rotary.reset_dynamic_frequencies)
+            swaps.append(Swap(path, None, "follows each batch's own length", add_hook))
+    return swaps
+
+
+def _probe(preparation: Preparation) -> _ProbeResults:
     try:
-        vocab = model.get_input_embeddings().weight.shape[0]
-        input_ids = 3 + torch.randint(max(1, min(100, vocab - 3)), (2, 16))  # Past the usual special tokens.
-        twin, parts = _runnable_twin(preparation, input_ids)
+        input_ids = _random_tokens(preparation.model)
+        proxy = _eager_proxy(preparation.model)
+        inner_swaps = _probe_inner_swaps(preparation, proxy, input_ids)
     except Exception as error:
         reason = f"it does not run on synthetic weights ({summary(error)})"
-        return reason, reason, Findings(reason, cannot_cache=reason), []
-    no_attention = attention.probe(twin, input_ids) if swap else "kernels.swap is off"
-    fused = head.probe(twin, input_ids) if swap else "kernels.swap is off"
-    cannot_pack = documents.probe_packing(twin, input_ids)
-    sees_future = documents.sees_future(twin, input_ids)
-    caching = (no_attention, False) if no_attention else decoding.probe(twin, input_ids)
-    if getattr(preparation.run, "length_shards", 1) > 1 and not (no_attention or cannot_pack):
-        attention.keep_tokens_apart(twin)
-        preparation.whole_rows = documents.probe_mixing(twin, input_ids)
-    return no_attention, fused, Findings(cannot_pack, sees_future, *caching), parts if swap else []
+        return _ProbeResults(reason, reason, Findings(cannot_pack=reason, cannot_cache=reason), [])
+    may_swap = preparation.plan.kernels.swap
+    attention_obstacle = attention.probe(proxy, input_ids) if may_swap else "kernels.swap is off"
+    fused_head = head.probe(proxy, input_ids) if may_swap else "kernels.swap is off"
+    cannot_pack = documents.probe_packing(proxy, input_ids)
+    sees_future = documents.sees_future(proxy, input_ids)
+    cannot_cache, has_window = (attention_obstacle, False) if attention_obstacle else decoding.probe(proxy, input_ids)
+    is_sequence_parallel = getattr(preparation.run, "length_shards", 1) > 1
+    if is_sequence_parallel and not (attention_obstacle or cannot_pack):
+        attention.keep_tokens_apart(proxy)
+        preparation.whole_rows = documents.probe_mixing(proxy, input_ids)
+    findings = Findings(cannot_pack, sees_future, cannot_cache, has_window)
+    return _ProbeResults(attention_obstacle, fused_head, findings, inner_swaps if may_swap else [])
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """transformers' warnings about the twin would only confuse."""
+def _without_warnings() -> Iterator[None]:
+    """transformers' warnings about the proxy model would only confuse."""
     level = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
@@ -95,15 +130,30 @@ def _quiet() -> Iterator[None]:
         logging.set_verbosity(level)
 
 
-def _runnable_twin(preparation: Preparation, input_ids: Tensor) -> tuple[Any, list[Swap]]:
-    twin = twin_of(preparation.model).eval()
-    kernel = preparation.plan.kernels.rotary
-    if twin.config._attn_implementation not in ("eager", "sdpa"):
-        twin.set_attn_implementation("eager")
-    twin.set_experts_implementation("eager")  # The grouped products need real strides.
-    with torch.no_grad(), projections.watching(twin) as groups, rotary.watching(twin) as turning:
-        if not twin(input_ids=input_ids, use_cache=False).logits.isfinite().all():
+def _random_tokens(model: Any) -> Tensor:
+    vocab = model.get_input_embeddings().weight.shape[0]
+    choices = max(1, min(100, vocab - _FIRST_ORDINARY_TOKEN))
+    return _FIRST_ORDINARY_TOKEN + torch.randint(choices, _PROBE_SHAPE)
+
+
+def _eager_proxy(model: Any) -> Any:
+    proxy = twin_of(model).eval()
+    if proxy.config._attn_implementation not in ("eager", "sdpa"):
+        proxy.set_attn_implementation("eager")
+    proxy.set_experts_implementation("eager")  # The grouped matmuls need real strides.
+    return proxy
+
+
+def _probe_inner_swaps(preparation: Preparation, proxy: Any, input_ids: Tensor) -> list[Swap]:
+    """Run the proxy model once, which must work, and watch its projections and its rotary embedding."""
+    with torch.no_grad(), projections.watching(proxy) as fusable, rotary.watching(proxy) as rotary_paths:
+        if not proxy(input_ids=input_ids, use_cache=False).logits.isfinite().all():
             raise FloatingPointError("its logits are not finite")
-    own = preparation.model.get_submodule
-    swaps = [Swap(path, "rotary", "the rotary op", partial(rotary.install, own(path), kernel)) for path in turning]
-    return twin, swaps + [Swap(path, None, str(it), partial(it.install, own(path))) for path, it in groups.items()]
+    model = preparation.model
+    swaps = []
+    for path in rotary_paths:
+        use_rotary_op = partial(rotary.install, model.get_submodule(path), preparation.plan.kernels.rotary)
+        swaps.append(Swap(path, "rotary", "the rotary op", use_rotary_op))
+    for path, siblings in fusable.items():
+        swaps.append(Swap(path, None, str(siblings), partial(siblings.install, model.get_submodule(path))))
+    return swaps

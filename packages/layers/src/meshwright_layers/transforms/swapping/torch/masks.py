@@ -21,20 +21,24 @@ from meshwright.arrays.torch.host_copies import host_value
 from meshwright.kernels.masks import visible
 from meshwright_layers.nn.documents import has_several, positions_in
 
-# The documents of the rows in the running forward pass. They travel on inside the mask, which
-# every model hands to its attention, while some drop any other argument. They are of whole
-# rows, and come with the part of each row that this process has.
+# The document numbers of the sequences in the running forward pass. They travel on inside the mask, which every model
+# hands to its attention, while some drop any other argument. They are of whole sequences, and come with the shard of
+# each sequence that this process has.
 DOCUMENTS: ContextVar[tuple[Tensor | None, slice]] = ContextVar("documents", default=(None, slice(None)))
 # What else the running forward pass has for its attention: a `forget_seed`, or the `caches` of a generation.
 EXTRAS: ContextVar[dict[str, Any] | None] = ContextVar("extras", default=None)
-# The queries that are compared at once, on a CPU and elsewhere.
-_CPU_QUERIES = 128
-_GPU_QUERIES = 512
-_VERDICTS: dict[Hashable, bool] = {}
+
+# How many queries' masks are compared at once.
+_CPU_QUERIES_AT_ONCE = 128
+_GPU_QUERIES_AT_ONCE = 512
+# By a mask function's key, the window and the length.
+_IS_ALWAYS_CAUSAL: dict[Hashable, bool] = {}
 
 
 @dataclass(frozen=True)
 class CausalRule:
+    """Takes the place of a dense mask, with the arguments from which the attention op makes the same one."""
+
     window: int | None
     segment_ids: Tensor | None
     kv_segment_ids: Tensor | None
@@ -44,6 +48,7 @@ class CausalRule:
 
 @contextmanager
 def with_extras(**extras: Any) -> Iterator[None]:
+    """Inside, each `CausalRule` carries these fields too."""
     token = EXTRAS.set(extras)
     try:
         yield
@@ -61,82 +66,114 @@ def make_mask(
     **arguments: Any,
 ) -> CausalRule | Tensor:
     """transformers' mask interface: a rule where one fits, and else the dense boolean mask."""
-    documents, part = DOCUMENTS.get()
+    documents, shard = DOCUMENTS.get()
     extras = EXTRAS.get() or {}
-    if documents is not None or "caches" in extras:
+    has_caches = "caches" in extras
+    is_sharded = shard != slice(None)
+    if documents is not None or has_caches:
         attention_mask = None  # It is our own, and hides nothing.
-    if documents is not None and part != slice(None):
+    if documents is not None and is_sharded:
         q_length = kv_length = documents.shape[1]
     arguments |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False, "kv_length": kv_length}
     device = torch.device(arguments.get("device", "cpu"))
-    shifted = q_length != kv_length or arguments.get("q_offset", 0) != 0 or arguments.get("kv_offset", 0) != 0
-    padding_fits = attention_mask is None or attention_mask.shape == (batch_size, kv_length)
-    may_be_a_rule = padding_fits and not (shifted or arguments.get("use_vmap") or device.type == "meta")
     window = arguments.get("local_size")
-    window = None if window is None or (window >= q_length and "caches" not in extras) else window
+    if window is not None and window >= q_length and not has_caches:
+        window = None
+    is_shifted = q_length != kv_length or arguments.get("q_offset", 0) != 0 or arguments.get("kv_offset", 0) != 0
+    padding_fits = attention_mask is None or attention_mask.shape == (batch_size, kv_length)
+    may_be_a_rule = padding_fits and not (is_shifted or arguments.get("use_vmap") or device.type == "meta")
+
     if may_be_a_rule and attention_mask is None and _is_always_causal(mask_function, window, device, arguments):
         if documents is None or not host_value(has_several, documents):
             return CausalRule(window, None, None, **extras)
-        return CausalRule(window, documents if part == slice(None) else documents[:, part], None, **extras)
+        return CausalRule(window, documents[:, shard] if is_sharded else documents, None, **extras)
+
     if documents is not None:
-        # Each document is masked as it would be alone: chunks count from its start.
-        mask_function = remap_positions_for_packed_sequence(mask_function, positions_in(documents))
-        mask_function = and_masks(mask_function, lambda row, _, q, k: documents[row, q] == documents[row, k])
-    dense: Any = partial(sdpa_mask, batch_size=batch_size, mask_function=mask_function, **arguments)
+        mask_function = _within_documents(mask_function, documents)
+    dense_mask: Any = partial(sdpa_mask, batch_size=batch_size, mask_function=mask_function, **arguments)
     if may_be_a_rule:
         positions = torch.arange(q_length, device=device)
-        rows = torch.arange(batch_size, device=device).view(-1, 1, 1, 1)
-        later = positions[1:].view(1, 1, -1, 1)
-        joined = mask_function(rows, torch.zeros_like(rows[:1]), later, later - 1).expand(batch_size, 1, -1, 1)
-        segments = torch.nn.functional.pad((~joined[:, 0, :, 0]).cumsum(1), (1, 0))
-        if not host_value(torch.any, _differs(dense, positions, part, segments, window)):
+        segments = _guess_segments(mask_function, batch_size, positions)
+        if not host_value(torch.any, _differs(dense_mask, positions, shard, segments, window)):
             if attention_mask is not None and not attention_mask.all():
                 return CausalRule(window, segments, segments.masked_fill(~attention_mask.bool(), -1), **extras)
-            return CausalRule(window, segments[:, part] if host_value(torch.any, segments) else None, None, **extras)
-    if "caches" in extras:
+            return CausalRule(window, segments[:, shard] if host_value(torch.any, segments) else None, None, **extras)
+
+    if has_caches:
         raise UsageError("This model's mask is not causal with a window, so it cannot use our caches.")
-    if part != slice(None):
+    if is_sharded:
         raise UsageError("This model's mask is not causal within documents, so mesh.sp cannot split its rows. Use 1.")
-    mask: Tensor = dense(q_length=q_length, attention_mask=attention_mask)
+    mask: Tensor = dense_mask(q_length=q_length, attention_mask=attention_mask)
     return mask
+
+
+def _within_documents(mask_function: Callable[..., Tensor], documents: Tensor) -> Callable[..., Tensor]:
+    """Mask each document as it would be alone: chunks count from its start."""
+
+    def is_same_document(sequence: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return documents[sequence, query] == documents[sequence, key]
+
+    from_document_start = remap_positions_for_packed_sequence(mask_function, positions_in(documents))
+    return and_masks(from_document_start, is_same_document)
+
+
+def _guess_segments(mask_function: Callable[..., Tensor], batch_size: int, positions: Tensor) -> Tensor:
+    """Segment ids, of which a new one begins wherever a token does not see the token before it."""
+    sequences = torch.arange(batch_size, device=positions.device).view(-1, 1, 1, 1)
+    queries = positions[1:].view(1, 1, -1, 1)
+    first_head = torch.zeros_like(sequences[:1])
+    sees_previous = mask_function(sequences, first_head, queries, queries - 1).expand(batch_size, 1, -1, 1)
+    starts_segment = ~sees_previous[:, 0, :, 0]
+    return torch.nn.functional.pad(starts_segment.cumsum(1), (1, 0))
 
 
 def _is_always_causal(mask_function: Any, window: int | None, device: torch.device, arguments: dict[str, Any]) -> bool:
     """Whether a mask that holds no array is the causal rule. That is found once for each length."""
-    if (recipe := _recipe(mask_function)) is None:
+    function_key = _cache_key(mask_function)
+    if function_key is None:
         return False
     length = arguments["kv_length"]
-    if (key := (recipe, window, length)) not in _VERDICTS:
-        dense: Any = partial(sdpa_mask, batch_size=1, mask_function=mask_function, **arguments)
+    key = (function_key, window, length)
+    if key not in _IS_ALWAYS_CAUSAL:
+        dense_mask: Any = partial(sdpa_mask, batch_size=1, mask_function=mask_function, **arguments)
         positions = torch.arange(length, device=device)
-        _VERDICTS[key] = not _differs(dense, positions, slice(None), torch.zeros_like(positions)[None], window)
-    return _VERDICTS[key]
+        one_segment = torch.zeros_like(positions)[None]
+        _IS_ALWAYS_CAUSAL[key] = not _differs(dense_mask, positions, slice(None), one_segment, window)
+    return _IS_ALWAYS_CAUSAL[key]
 
 
-def _recipe(part: Any) -> Hashable | None:
+def _cache_key(value: Any) -> Hashable | None:
     """All that one of transformers' own mask functions depends on. None if it holds an array, or other code."""
-    if isinstance(part, int):
-        return part
-    if isinstance(part, FunctionType) and part.__module__ == sdpa_mask.__module__:
-        held = _recipe(tuple(cell.cell_contents for cell in part.__closure__ or ()))
-        return None if held is None else (part.__code__, held)
-    if isinstance(part, tuple):
-        recipes = tuple(map(_recipe, part))
-        return None if None in recipes else recipes
+    if isinstance(value, int):
+        return value
+    if isinstance(value, FunctionType) and value.__module__ == sdpa_mask.__module__:
+        closure_key = _cache_key(tuple(cell.cell_contents for cell in value.__closure__ or ()))
+        return None if closure_key is None else (value.__code__, closure_key)
+    if isinstance(value, tuple):
+        keys = tuple(map(_cache_key, value))
+        return None if None in keys else keys
     return None
 
 
 def _differs(
-    dense: Callable[..., Tensor], positions: Tensor, part: slice, segments: Tensor, window: int | None
+    dense_mask: Callable[..., Tensor], positions: Tensor, shard: slice, segments: Tensor, window: int | None
 ) -> Tensor:
-    step = _CPU_QUERIES if segments.is_cpu else _GPU_QUERIES
+    """Whether the model's mask differs from the causal rule, for any query of this process's shard."""
+    step = _CPU_QUERIES_AT_ONCE if segments.is_cpu else _GPU_QUERIES_AT_ONCE
     differs = segments.new_zeros((), dtype=torch.bool)
-    first, last, _ = part.indices(len(positions))
-    for start in range(first, last, step):
-        queries = positions[start : min(last, start + step)]
-        own = segments[:, start : min(last, start + step)]
-        proposed: Any = visible(
-            queries, positions, causal=True, window=window, segment_ids=own, kv_segment_ids=segments, mask=None
+    first, end, _ = shard.indices(len(positions))
+    for start in range(first, end, step):
+        span = slice(start, min(end, start + step))
+        queries = positions[span]
+        query_segments = segments[:, span]
+        rule_mask: Any = visible(
+            queries,
+            positions,
+            causal=True,
+            window=window,
+            segment_ids=query_segments,
+            kv_segment_ids=segments,
+            mask=None,
         )
-        differs |= (dense(q_length=len(queries), q_offset=start) != proposed).any()
+        differs |= (dense_mask(q_length=len(queries), q_offset=start) != rule_mask).any()
     return differs

@@ -16,13 +16,14 @@ from meshwright.modules.torch import wrap_forward
 from meshwright.runtime.run import active
 from meshwright_layers.keys import FINDINGS
 from meshwright_layers.nn.documents import starts
-from meshwright_layers.transforms.balance_loss.torch import balance_term
+from meshwright_layers.transforms.balance_loss.torch import BALANCE_WEIGHT, weighted_balance_loss
 from meshwright_layers.transforms.swapping.torch import documents, head
+from meshwright_layers.transforms.swapping.torch.attention import ATTENTION_SETTINGS
 from meshwright_layers.transforms.swapping.torch.masks import with_extras
 
-IGNORE = -100
+_IGNORE_INDEX = -100
 # With any other argument the loss may be another one, so the model computes it itself.
-_FUSABLE = {
+_FUSABLE_ARGUMENTS = {
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache", "output_hidden_states"),
     *("labels", "num_items_in_batch", "return_dict"),
 }
@@ -30,15 +31,26 @@ _FUSABLE = {
 
 @dataclass(frozen=True)
 class Findings:
-    """What the probes showed. The prepared model keeps it as `meshwright_findings`."""
+    """What the probes showed. The prepared model keeps it under the key `FINDINGS`.
+
+    Attributes:
+        cannot_pack: Why documents cannot share a sequence. None if they can.
+        sees_future: Whether a token's logits depend on later tokens.
+        cannot_cache: Why our KV caches cannot serve. None if they can.
+        has_window: Whether a layer has a sliding window.
+        fused_head: How to fuse the head and the loss. None if they cannot be.
+        head_module: The head that was probed.
+        loss_kernel: The plan's `kernels.linear_cross_entropy`.
+        loss_function: The model's loss function that was probed.
+    """
 
     cannot_pack: str | None
     sees_future: bool = False
     cannot_cache: str | None = None
     has_window: bool = False
-    fused: head.FusedHead | None = None
+    fused_head: head.FusedHead | None = None
     head_module: nn.Module | None = None
-    kernel: str | None = None
+    loss_kernel: str | None = None
     loss_function: Any = None
 
 
@@ -47,8 +59,8 @@ def install(model: Any, findings: Findings) -> None:
     wrap_forward(model, _forward)
     # transformers' Trainer drops any column that the signature does not name.
     signature = inspect.signature(model.forward)
-    added = inspect.Parameter("segment_ids", inspect.Parameter.KEYWORD_ONLY, default=None)
-    parameters = sorted([*signature.parameters.values(), added], key=lambda parameter: parameter.kind)
+    segment_ids = inspect.Parameter("segment_ids", inspect.Parameter.KEYWORD_ONLY, default=None)
+    parameters = sorted([*signature.parameters.values(), segment_ids], key=lambda parameter: parameter.kind)
     model.forward.__signature__ = signature.replace(parameters=parameters)
 
 
@@ -67,106 +79,150 @@ def _forward(
     that should follow each position or -100, the result is each position's loss. With `labels`, in
     training mode, the output has a loss but no logits.
     """
-    findings: Findings = FINDINGS.of(model)
     if args:
         kwargs = dict(zip(inspect.signature(forward).parameters, args, strict=False), **kwargs)
     if active.run is not None and active.run.length_shards > 1:
-        segment_ids = _check_split_rows(segment_ids, kwargs)
-    if model.training and getattr(getattr(model, "meshwright_attending", None), "forget", None):
-        forward = partial(_forgetful, forward)
-    if balanced := model.training and hasattr(model, "meshwright_balance"):
+        segment_ids = _sequence_parallel_segments(segment_ids, kwargs)
+    if model.training and _is_forgetful(model):
+        forward = partial(_forgetful_forward, forward)
+    if _adds_balance_loss(model):
         kwargs["output_router_logits"] = True
     if segment_ids is not None:
-        forward = _packed(model, forward, segment_ids, kwargs)
+        forward = _packed_forward(model, forward, segment_ids, kwargs)
     if kwargs.get("output_attentions") and model.config._attn_implementation.startswith("meshwright"):
         raise UsageError("The attention op has no weights to output. Prepare the model with kernels.swap = false.")
-    fused = findings.fused if findings.fused and _is_as_probed(model, findings) else None
     if targets is not None:
-        if kwargs.get("labels") is not None:
-            raise UsageError("Pass either labels or targets, not both.")
-        run = partial(forward, **{"use_cache": False, **kwargs})
-        if fused:
-            output, losses = fused.losses(model, run, targets, findings.kernel)
-        else:
-            logits = (output := run()).logits.float().flatten(0, 1)
-            losses = nn.functional.cross_entropy(logits, targets.flatten().long(), reduction="none").view(targets.shape)
-        if not balanced:
-            return losses
-        counted = torch.ones_like(targets, dtype=torch.bool) if segment_ids is None else segment_ids != 0
-        return losses + (targets >= 0) * balance_term(model, output.router_logits, counted)
-    given = {name for name, value in kwargs.items() if value is not None}
-    plain = (
-        given <= _FUSABLE
-        and kwargs.get("return_dict") is not False
-        and not getattr(model.config, "output_router_logits", False)
-    )
-    if not (fused and model.training and "labels" in given and plain):
+        return _token_losses(model, forward, targets, segment_ids, kwargs)
+    if model.training and kwargs.get("labels") is not None:
+        return _output_with_training_loss(model, forward, kwargs)
+    return forward(**kwargs)
+
+
+def _token_losses(
+    model: Any, forward: Callable[..., Any], targets: Tensor, segment_ids: Tensor | None, kwargs: dict[str, Any]
+) -> Any:
+    if kwargs.get("labels") is not None:
+        raise UsageError("Pass either labels or targets, not both.")
+    run = partial(forward, **{"use_cache": False, **kwargs})
+    fused_head = _usable_fused_head(model)
+    if fused_head is not None:
+        output, losses = fused_head.losses(model, run, targets, FINDINGS.of(model).loss_kernel)
+    else:
+        output = run()
+        logits = output.logits.float().flatten(0, 1)
+        losses = nn.functional.cross_entropy(logits, targets.flatten().long(), reduction="none").view(targets.shape)
+    if not _adds_balance_loss(model):
+        return losses
+    is_counted = torch.ones_like(targets, dtype=torch.bool) if segment_ids is None else segment_ids != 0
+    return losses + (targets >= 0) * weighted_balance_loss(model, output.router_logits, is_counted)
+
+
+def _output_with_training_loss(model: Any, forward: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+    """The output of a call with `labels`. Its loss is a mean over the targets of all processes."""
+    fused_head = _usable_fused_head(model)
+    if fused_head is None or not _is_fusable_call(model, kwargs):
         output = forward(**kwargs)
-        if model.training and "labels" in given and active.run is not None and active.run.batch_shards > 1:
-            return _with_pooled_loss(output, kwargs)
+        if active.run is not None and active.run.batch_shards > 1:
+            return _with_global_loss(output, kwargs)
         return output
-    targets = nn.functional.pad(kwargs.pop("labels")[:, 1:], (0, 1), value=IGNORE)
-    count = kwargs.pop("num_items_in_batch", None)
-    output, losses = fused.losses(model, partial(forward, **kwargs), targets, findings.kernel)
-    loss = _pooled_mean(losses.sum(), (targets != IGNORE).sum(), count)
+    targets = nn.functional.pad(kwargs.pop("labels")[:, 1:], (0, 1), value=_IGNORE_INDEX)
+    global_count = kwargs.pop("num_items_in_batch", None)
+    output, losses = fused_head.losses(model, partial(forward, **kwargs), targets, FINDINGS.of(model).loss_kernel)
+    loss = _global_mean(losses.sum(), (targets != _IGNORE_INDEX).sum(), global_count)
     return type(output)(**{**output, "loss": loss, "logits": None})
 
 
-def _forgetful(forward: Callable[..., Any], /, **kwargs: Any) -> Any:
-    """All layers forget the same pairs."""
+def _is_fusable_call(model: Any, kwargs: dict[str, Any]) -> bool:
+    given = {name for name, value in kwargs.items() if value is not None}
+    return (
+        given <= _FUSABLE_ARGUMENTS
+        and kwargs.get("return_dict") is not False
+        and not getattr(model.config, "output_router_logits", False)
+    )
+
+
+def _usable_fused_head(model: Any) -> head.FusedHead | None:
+    """An adapter on the head, a hook on its output or another loss function all need the real logits."""
+    findings = FINDINGS.of(model)
+    if findings.fused_head is None:
+        return None
+    head_module: Any = output_head(model)
+    is_as_probed = (
+        not head_module._forward_hooks
+        and head_module is findings.head_module
+        and model.loss_function is findings.loss_function
+    )
+    return findings.fused_head if is_as_probed else None
+
+
+def _adds_balance_loss(model: Any) -> bool:
+    return model.training and BALANCE_WEIGHT.get(model) is not None
+
+
+def _is_forgetful(model: Any) -> bool:
+    settings = ATTENTION_SETTINGS.get(model)
+    return settings is not None and settings.forget is not None
+
+
+def _forgetful_forward(forward: Callable[..., Any], /, **kwargs: Any) -> Any:
+    """One seed for the whole pass, so that all layers forget the same pairs."""
     with with_extras(forget_seed=int(torch.randint(2**31, (), device="cpu"))):
         return forward(**kwargs)
 
 
-def _pooled_mean(total: Tensor, targets: Tensor, count: Any) -> Tensor:
-    """Over the targets of all processes, or over `count`, which transformers' Trainer gives for all."""
-    both = torch.stack([total, targets.to(total)])
-    total, targets = both if active.run is None else active.run.all_reduce_sum(both)
-    return total / (targets.detach() if count is None else torch.as_tensor(count))
+def _global_mean(loss_sum: Tensor, count: Tensor, global_count: Any) -> Tensor:
+    """All-reduce a summed loss and its count of targets, and divide. transformers' Trainer gives the `global_count`."""
+    sums = torch.stack([loss_sum, count.to(loss_sum)])
+    if active.run is not None:
+        sums = active.run.all_reduce_sum(sums)
+    loss_sum, count = sums
+    return loss_sum / (count.detach() if global_count is None else torch.as_tensor(global_count))
 
 
-def _with_pooled_loss(output: Any, kwargs: dict[str, Any]) -> Any:
+def _with_global_loss(output: Any, kwargs: dict[str, Any]) -> Any:
     """The model's own loss is a mean over this process's targets, of which there may be none."""
-    loss = output[0]
-    count = kwargs.get("num_items_in_batch")
-    targets = (kwargs["labels"][:, 1:] != IGNORE).sum()
-    loss = _pooled_mean(torch.where(targets > 0, loss, 0) * (targets if count is None else count), targets, count)
-    return (loss, *output[1:]) if isinstance(output, tuple) else type(output)(**{**output, "loss": loss})
+    local_loss = output[0]
+    global_count = kwargs.get("num_items_in_batch")
+    count = (kwargs["labels"][:, 1:] != _IGNORE_INDEX).sum()
+    divisor = count if global_count is None else global_count
+    loss = _global_mean(torch.where(count > 0, local_loss, 0) * divisor, count, global_count)
+    if isinstance(output, tuple):
+        return (loss, *output[1:])
+    return type(output)(**{**output, "loss": loss})
 
 
-def _check_split_rows(segment_ids: Tensor | None, kwargs: dict[str, Any]) -> Tensor:
-    """Under sp, positions and masks come from the segments of all parts of a row."""
+def _sequence_parallel_segments(segment_ids: Tensor | None, kwargs: dict[str, Any]) -> Tensor:
+    """Under sp, positions and masks come from the segment ids of all shards. So this makes them, if none are given."""
     for name in ("labels", "attention_mask", "position_ids", "use_cache", "cache", "past_key_values"):
-        if kwargs.get(name) is not None and kwargs[name] is not False:
+        if _is_given(kwargs.get(name)):
             raise UsageError(
                 f"Under mesh.sp a process has only part of each row, so the model cannot take {name}. "
                 "Pass segment_ids and targets, split by run.shard_batch."
             )
-    x = kwargs["inputs_embeds" if kwargs.get("input_ids") is None else "input_ids"]
-    return x.new_ones(x.shape[:2], dtype=torch.long) if segment_ids is None else segment_ids
+    inputs = kwargs["inputs_embeds"] if kwargs.get("input_ids") is None else kwargs["input_ids"]
+    return inputs.new_ones(inputs.shape[:2], dtype=torch.long) if segment_ids is None else segment_ids
 
 
-def _is_as_probed(model: Any, findings: Findings) -> bool:
-    """An adapter on the head, a hook on its output or another loss function all need the real logits."""
-    module: Any = output_head(model)
-    return (
-        not module._forward_hooks and module is findings.head_module and model.loss_function is findings.loss_function
-    )
-
-
-def _packed(model: Any, forward: Callable[..., Any], segment_ids: Tensor, kwargs: dict[str, Any]) -> Any:
+def _packed_forward(model: Any, forward: Callable[..., Any], segment_ids: Tensor, kwargs: dict[str, Any]) -> Any:
     """The forward that honours these segments. It also edits `kwargs` to suit."""
     for name in ("attention_mask", "position_ids", "use_cache"):
-        if (value := kwargs.pop(name, None)) is not None and value is not False:
+        if _is_given(kwargs.pop(name, None)):
             raise UsageError(f"segment_ids decides the mask and the positions, so it cannot come with {name}.")
-    findings: Findings = FINDINGS.of(model)
     kwargs["use_cache"] = False
     if kwargs.get("labels") is not None:
-        kwargs["labels"] = kwargs["labels"].masked_fill(starts(segment_ids) | (segment_ids == 0), IGNORE)
-    if findings.cannot_pack is None:
+        kwargs["labels"] = kwargs["labels"].masked_fill(starts(segment_ids) | (segment_ids == 0), _IGNORE_INDEX)
+    cannot_pack = FINDINGS.of(model).cannot_pack
+    if cannot_pack is None:
         return partial(documents.call_packed, model, forward, segment_ids)
-    if host_value(lambda ids: (starts(ids) & (ids != 0))[:, 1:].any(), segment_ids):
-        raise UsageError(
-            f"This model cannot take packed rows, because {findings.cannot_pack}. Give each document its own row."
-        )
+    if host_value(_has_a_later_document, segment_ids):
+        raise UsageError(f"This model cannot take packed rows, because {cannot_pack}. Give each document its own row.")
     return forward  # Padding after the only document cannot reach it.
+
+
+def _has_a_later_document(segment_ids: Tensor) -> Any:
+    starts_document = starts(segment_ids) & (segment_ids != 0)
+    return starts_document[:, 1:].any()
+
+
+def _is_given(argument: Any) -> bool:
+    return argument is not None and argument is not False

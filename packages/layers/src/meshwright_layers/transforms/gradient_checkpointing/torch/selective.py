@@ -1,6 +1,6 @@
-"""Keeps the results of a block's products for its recomputation.
+"""Selective gradient checkpointing: saves the results of a block's matmuls, so that they are not recomputed.
 
-torch's own selective checkpoints raise if a kept result is changed in place, if the second pass has other operations
+torch's own selective checkpoints raise if a saved result is changed in place, if the second pass has other operations
 than the first, or if there is a third. Here a result that is not at hand is simply computed again.
 """
 
@@ -17,10 +17,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from meshwright import trees
 from meshwright.arrays.torch import selecting
 
-_OF_WEIGHTS = r"aten::(mm|addmm|_int_mm|_scaled_mm|_grouped_mm)|meshwright::\w*matmul"
-_KEPT = {
-    "dots_no_batch": re.compile(_OF_WEIGHTS),
-    "dots": re.compile(rf"{_OF_WEIGHTS}|aten::(bmm|baddbmm|_scaled_dot_product\w*)|meshwright::\w*attention"),
+_WEIGHT_MATMULS = r"aten::(mm|addmm|_int_mm|_scaled_mm|_grouped_mm)|meshwright::\w*matmul"
+_SAVED_OPS = {
+    "dots_no_batch": re.compile(_WEIGHT_MATMULS),
+    "dots": re.compile(rf"{_WEIGHT_MATMULS}|aten::(bmm|baddbmm|_scaled_dot_product\w*)|meshwright::\w*attention"),
 }
 
 
@@ -30,10 +30,10 @@ class _Result:
     versions: list[int] | None = None
 
 
-def contexts(policy: str) -> tuple[Any, Any]:
-    """For the first pass, and for the later ones."""
+def selective_contexts(policy: str) -> tuple[Any, Any]:
+    """The contexts for the first forward pass, and for the passes that recompute it."""
     results: dict[tuple[Any, int], _Result] = {}
-    return _Keeping(policy, results), _Reusing(policy, results)
+    return _SavingPass(policy, results), _ReusingPass(policy, results)
 
 
 class _Pass(TorchDispatchMode):
@@ -55,15 +55,16 @@ class _Pass(TorchDispatchMode):
         super().__exit__(*error)  # type: ignore[no-untyped-call]
 
     def next_key(self, op: Any) -> tuple[Any, int]:
+        """The op, and which of its calls in this pass this is."""
         self._calls[op] += 1
         return op, self._calls[op]
 
 
-class _Keeping(_Pass):
+class _SavingPass(_Pass):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         value = op(*args, **kwargs)
-        if _is_kept(self.policy, op):
+        if _is_saved(self.policy, op):
             self.results[self.next_key(op)] = _Result(value)
         elif op._schema.is_mutable:
             self._forget(kwargs.get("out", args[:1]))
@@ -77,32 +78,35 @@ class _Keeping(_Pass):
             result.versions = _versions(result.value)
 
     def _forget(self, written: Any) -> None:
-        """By memory, since not every view shares a version."""
-        memory = _memory(written)
-        for key in [key for key, result in self.results.items() if memory & _memory(result.value)]:
+        """Drop the results that an op has overwritten. It goes by storage, since not every view shares a version."""
+        storages = _storages(written)
+        overwritten = [key for key, result in self.results.items() if storages & _storages(result.value)]
+        for key in overwritten:
             del self.results[key]
 
 
-class _Reusing(_Pass):
+class _ReusingPass(_Pass):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = self.results.pop(self.next_key(op), None) if _is_kept(self.policy, op) else None
+        result = self.results.pop(self.next_key(op), None) if _is_saved(self.policy, op) else None
         if result is not None and result.versions == _versions(result.value):
             return result.value
         return op(*args, **(kwargs or {}))
 
 
 @cache
-def _is_kept(policy: str, op: Any) -> bool:
-    return _KEPT[policy].fullmatch(op.name()) is not None
+def _is_saved(policy: str, op: Any) -> bool:
+    return _SAVED_OPS[policy].fullmatch(op.name()) is not None
 
 
 def _tensors(value: Any) -> list[Tensor]:
-    return [value] if isinstance(value, Tensor) else [x for x in trees.flatten(value).values() if isinstance(x, Tensor)]
+    if isinstance(value, Tensor):
+        return [value]
+    return [x for x in trees.flatten(value).values() if isinstance(x, Tensor)]
 
 
 def _versions(value: Any) -> list[int]:
     return [x._version for x in _tensors(value)]
 
 
-def _memory(value: Any) -> set[Any]:
+def _storages(value: Any) -> set[Any]:
     return {x.untyped_storage() for x in _tensors(value) if x.layout == torch.strided}

@@ -1,0 +1,40 @@
+"""Writes the result of training beside its tokenizer: the whole model, or only its LoRA adapter."""
+
+from pathlib import Path
+
+from meshwright import Plan
+from meshwright_layers.hf.files.adapter_writing import write_adapter
+from meshwright_layers.hf.files.readme import write_readme
+from meshwright_layers.hf.files.record import write_record
+from meshwright_layers.hf.gathering import Reader
+from meshwright_layers.hf.stored_model import StoredModel
+from meshwright_layers.hf.weights import Checkpoint
+
+
+def write_model_files(stored: StoredModel, checkpoint: Checkpoint, plan: Plan, read: Reader, folder: Path) -> None:
+    """Write the config, and all weights in f32."""
+    stored.description.write_config(folder, "float32")
+    checkpoint.write(folder, lambda tensor, at: read(checkpoint.path_of(tensor), at), "float32")
+    quantizer = plan.section("quant")
+    if quantizer is not None:
+        write_record(folder, quantizer)
+    stored.description.write_generation_defaults(folder)
+
+
+def write_adapter_files(stored: StoredModel, checkpoint: Checkpoint, plan: Plan, read: Reader, folder: Path) -> None:
+    """Write the adapter in PEFT's format, and a README that shows how to load it."""
+    model = checkpoint.model
+    base = stored.description.name
+    quantizer = plan.section("quant")
+    fingerprint = None if stored.commit else checkpoint.files.fingerprint()
+    write_adapter(model, quantizer, folder, read, base=base, commit=stored.commit, fingerprint=fingerprint)
+    stored.description.write_generation_defaults(folder)
+    write_readme(
+        folder,
+        model,
+        base,
+        stored.commit,
+        quantizer,
+        is_stored_quantized=stored.is_quantized,
+        trust_remote_code=plan.model.trust_remote_code,
+    )
