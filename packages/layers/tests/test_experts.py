@@ -23,11 +23,12 @@ def loss_and_gradients(model, framework):
     model.train()
     count = (TARGETS >= 0).sum()
     if framework == "jax":
-        mean = nnx.value_and_grad(lambda model: model(IDS, segment_ids=SEGMENTS, targets=TARGETS).sum() / count)
-        loss, gradients = nnx.jit(mean)(model)
+        step = nnx.value_and_grad(lambda model: model(IDS, segment_ids=SEGMENTS, targets=TARGETS).sum() / count)
+        loss, gradients = nnx.jit(step)(model)
         return loss, {".".join(path): np.asarray(value[...]) for path, value in nnx.to_flat_state(gradients)}
     ids, segments, targets = (torch.tensor(x).long() for x in (IDS, SEGMENTS, TARGETS))
-    (loss := model(input_ids=ids, segment_ids=segments, targets=targets).sum() / count).backward()
+    loss = model(input_ids=ids, segment_ids=segments, targets=targets).sum() / count
+    loss.backward()
     return loss.detach(), {path: parameter.grad.numpy() for path, parameter in model.named_parameters()}
 
 
@@ -59,14 +60,11 @@ def test_a_checkpoint_of_fused_experts_loads_and_saves(tmp_path):
     stock = tiny.torch_model("mixtral")
     stock.save_pretrained(tmp_path / "in", save_original_format=False)
     pretrained = Pretrained(mw.Plan(framework="torch", model={"name": tmp_path / "in"}))
-    assert_close(
-        pretrained.load()(torch.tensor(IDS).long()).logits.detach(),
-        stock(torch.tensor(IDS).long()).logits.detach(),
-        1e-5,
-    )
+    ids = torch.tensor(IDS).long()
+    assert_close(pretrained.load()(ids).logits.detach(), stock(ids).logits.detach(), 1e-5)
     pretrained.save(tmp_path / "out")
-    again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
-    torch.testing.assert_close(again.state_dict(), stock.state_dict(), rtol=0, atol=0)
+    reloaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(reloaded.state_dict(), stock.state_dict(), rtol=0, atol=0)
 
 
 def test_a_balance_loss_needs_a_router():

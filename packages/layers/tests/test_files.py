@@ -17,7 +17,7 @@ from meshwright_layers import Pretrained
 from meshwright_layers.hf.files.tensors import write_weights
 
 INPUT_IDS = tiny.packed_rows()[0]
-BOTH = pytest.mark.parametrize("framework", ["torch", "jax"])
+BOTH_FRAMEWORKS = pytest.mark.parametrize("framework", ["torch", "jax"])
 
 
 def opened(folder, framework="torch", **plan):
@@ -27,27 +27,27 @@ def opened(folder, framework="torch", **plan):
 def logits(model):
     backend = backend_of(model)
     model.eval()
-    return backend.to_numpy(
-        model(torch.asarray(INPUT_IDS)).logits if backend.NAME == "torch" else model(np.int32(INPUT_IDS))
-    )
+    output = model(torch.asarray(INPUT_IDS)).logits if backend.NAME == "torch" else model(np.int32(INPUT_IDS))
+    return backend.to_numpy(output)
 
 
-def stock(folder):
+def in_transformers(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
 
 
-def disturb(pretrained):
-    """Load the model, and move everything that trains."""
+def load_perturbed(pretrained):
+    """Load the model, and add noise to every trainable parameter."""
     model = pretrained.load()
-    backend, rng = backend_of(model), np.random.default_rng(0)
-    for path, item in backend.parameters(model).items():
-        if item.trainable:
-            value = backend.to_numpy(item.value) + np.float32(0.05 * rng.standard_normal(item.value.shape))
+    backend = backend_of(model)
+    rng = np.random.default_rng(0)
+    for path, parameter in backend.parameters(model).items():
+        if parameter.trainable:
+            value = backend.to_numpy(parameter.value) + np.float32(0.05 * rng.standard_normal(parameter.value.shape))
             backend.assign(model, path, backend.from_numpy(value, pretrained.device))
     return model
 
 
-def edit(path, **changes):
+def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
@@ -67,16 +67,16 @@ def test_a_model_loads_and_saves_under_the_checkpoints_own_names(tmp_path, famil
         1e-4,
     )
     pretrained = opened(tmp_path / "in", framework)
-    model = disturb(pretrained)
+    model = load_perturbed(pretrained)
     pretrained.save(tmp_path / "out")
-    assert_close(logits(stock(tmp_path / "out")), logits(model), 1e-4)
+    assert_close(logits(in_transformers(tmp_path / "out")), logits(model), 1e-4)
     index = json.loads((tmp_path / "in/model.safetensors.index.json").read_text())
     assert safetensors.torch.load_file(tmp_path / "out/model.safetensors").keys() == index["weight_map"].keys()
-    configs = [json.loads((tmp_path / name / "config.json").read_text()) for name in ("in", "out")]
-    assert configs[1] == configs[0] | {"dtype": "float32"}
+    original, saved = (json.loads((tmp_path / name / "config.json").read_text()) for name in ("in", "out"))
+    assert saved == original | {"dtype": "float32"}
 
 
-@BOTH
+@BOTH_FRAMEWORKS
 @pytest.mark.parametrize(
     ("family", "lora"),
     [
@@ -88,14 +88,14 @@ def test_a_model_loads_and_saves_under_the_checkpoints_own_names(tmp_path, famil
 def test_an_adapter_is_the_same_in_peft_here_and_merged(tmp_path, family, lora, framework):
     base = tiny.save(tmp_path / "base", family)
     pretrained = opened(base, framework, lora=lora)
-    wanted = logits(disturb(pretrained))
+    wanted = logits(load_perturbed(pretrained))
     pretrained.save(tmp_path / "adapter")
-    assert np.abs(wanted - logits(stock(base))).max() > 0.5
-    assert_close(logits(peft.PeftModel.from_pretrained(stock(base), tmp_path / "adapter")), wanted, 1e-5)
+    assert np.abs(wanted - logits(in_transformers(base))).max() > 0.5
+    assert_close(logits(peft.PeftModel.from_pretrained(in_transformers(base), tmp_path / "adapter")), wanted, 1e-5)
     other = {"torch": "jax", "jax": "torch"}[framework]
     assert_close(logits(opened(tmp_path / "adapter", other).load()), wanted, 1e-5)
     opened(tmp_path / "adapter", framework).export_merged(tmp_path / "merged")
-    assert_close(logits(stock(tmp_path / "merged")), wanted, 1e-5)
+    assert_close(logits(in_transformers(tmp_path / "merged")), wanted, 1e-5)
     for name in (
         "config.json",
         "generation_config.json",
@@ -108,18 +108,18 @@ def test_an_adapter_is_the_same_in_peft_here_and_merged(tmp_path, family, lora, 
 
 @pytest.fixture
 def adapter(tmp_path):
-    """Made by peft itself."""
+    """The folder of an adapter that peft itself made, and its logits there."""
     config = peft.LoraConfig(r=3, lora_alpha=7, target_modules=["q_proj", "up_proj"], init_lora_weights=False)
-    model = peft.get_peft_model(stock(tiny.save(tmp_path / "base", "llama")), config)
+    model = peft.get_peft_model(in_transformers(tiny.save(tmp_path / "base", "llama")), config)
     model.save_pretrained(tmp_path / "adapter")
     return tmp_path / "adapter", logits(model)
 
 
-@BOTH
+@BOTH_FRAMEWORKS
 def test_pefts_own_adapter_loads(adapter, framework):
-    assert_close(
-        logits(opened(adapter[0], framework, lora={"rank": 3, "targets": "q_proj,up_proj"}).load()), adapter[1], 1e-5
-    )
+    folder, wanted = adapter
+    model = opened(folder, framework, lora={"rank": 3, "targets": "q_proj,up_proj"}).load()
+    assert_close(logits(model), wanted, 1e-5)
 
 
 def test_the_plan_that_made_an_adapter_opens_it_whatever_its_patterns(tmp_path):
@@ -132,19 +132,19 @@ def test_the_plan_that_made_an_adapter_opens_it_whatever_its_patterns(tmp_path):
         opened(tmp_path / "adapter", lora={"targets": ["q_*"]})
 
 
-@BOTH
+@BOTH_FRAMEWORKS
 def test_an_adapter_that_does_not_fit_is_refused(adapter, framework, tmp_path):
-    folder = adapter[0]
+    folder, _ = adapter
     for lora in ({"rank": 4}, {"targets": ["q_proj"]}):
         with pytest.raises(mw.UsageError, match="not what it was made with"):
             opened(folder, framework, lora=lora)
-    edit(folder / "adapter_config.json", r=5)
+    edit_json(folder / "adapter_config.json", r=5)
     with pytest.raises(mw.UsageError, match="Check its base model"):
         opened(folder, framework).load()
-    edit(folder / "adapter_config.json", base_model_name_or_path=str(tiny.save(tmp_path / "other", "gpt2")))
+    edit_json(folder / "adapter_config.json", base_model_name_or_path=str(tiny.save(tmp_path / "other", "gpt2")))
     with pytest.raises(mw.UsageError, match=r"match nothing.*layers\.0\.mlp\.up_proj\.lora_A"):
         opened(folder, framework)
-    edit(folder / "adapter_config.json", use_dora=True)
+    edit_json(folder / "adapter_config.json", use_dora=True)
     with pytest.raises(mw.UsageError, match="uses use_dora"):
         opened(folder, framework)
 
@@ -154,9 +154,9 @@ def test_an_adapter_on_a_tied_head_is_refused(tmp_path):
         opened(tiny.save(tmp_path, "llama"), lora={"targets": ["lm_head"]}).load()
 
 
-@BOTH
+@BOTH_FRAMEWORKS
 @pytest.mark.parametrize(
-    ("damage", "words"),
+    ("damage", "message"),
     [
         (lambda tensors: tensors.pop("model.layers.1.mlp.up_proj.weight"), "lack weights for .*up"),
         (lambda tensors: tensors.update({"model.norm.weight": torch.ones(3)}), r"model\.norm\.weight has shape"),
@@ -164,12 +164,12 @@ def test_an_adapter_on_a_tied_head_is_refused(tmp_path):
         (lambda tensors: tensors.update({"lm_head.weight": torch.ones(tiny.VOCAB, 64)}), "tie_word_embeddings"),
     ],
 )
-def test_weights_that_do_not_fit_the_config_are_refused(tmp_path, framework, damage, words):
+def test_weights_that_do_not_fit_the_config_are_refused(tmp_path, framework, damage, message):
     file = tiny.save(tmp_path, "llama") / "model.safetensors"
     tensors = {name: value.clone() for name, value in safetensors.torch.load_file(file).items()}
     damage(tensors)
     safetensors.torch.save_file(tensors, file)
-    with pytest.raises(mw.UsageError, match=words):
+    with pytest.raises(mw.UsageError, match=message):
         opened(tmp_path, framework).load()
 
 
@@ -197,7 +197,7 @@ def test_a_models_own_code_runs_only_when_asked_for(tmp_path, monkeypatch):
         "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
         "class Own(LlamaForCausalLM):\n    config_class = OwnConfig\n"
     )
-    edit(
+    edit_json(
         folder / "config.json",
         model_type="own",
         auto_map={"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.Own"},
@@ -228,11 +228,11 @@ def test_sharded_output_of_strided_arrays_loads_in_transformers(tmp_path):
     tensors = {name: np.asfortranarray(value.numpy()) for name, value in model.state_dict().items()}
     write_weights(tmp_path, {name: (x.shape, x.dtype) for name, x in tensors.items()}, tensors.get, shard_bytes=100_000)
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
-    assert np.array_equal(logits(stock(tmp_path)), logits(model))
+    assert np.array_equal(logits(in_transformers(tmp_path)), logits(model))
 
 
 def test_save_pretrained_of_a_prepared_model_writes_an_adapter(tmp_path):
-    model = mw.prepare(stock(tiny.save(tmp_path / "base", "llama")), mw.Plan(lora={}))
+    model = mw.prepare(in_transformers(tiny.save(tmp_path / "base", "llama")), mw.Plan(lora={}))
     torch.nn.init.normal_(model.model.layers[0].mlp.up_proj.lora_B, std=0.1)
     model.save_pretrained(tmp_path / "adapter")
     reloaded = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
@@ -256,9 +256,10 @@ def test_an_adapter_knows_when_its_local_base_has_changed_or_gone(tmp_path):
 
 
 def test_a_loaded_model_is_ready_to_generate(tmp_path):
-    edit(tiny.save(tmp_path, "llama") / "generation_config.json", eos_token_id=[1, 3])
+    edit_json(tiny.save(tmp_path, "llama") / "generation_config.json", eos_token_id=[1, 3])
     model = opened(tmp_path).load()
-    assert (model.training, model.generation_config.eos_token_id) == (False, [1, 3])
+    assert not model.training
+    assert model.generation_config.eos_token_id == [1, 3]
 
 
 def test_weights_that_are_not_finite_are_not_written(tmp_path):

@@ -27,11 +27,12 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer(self.server.status, {})
         if len(parts) < 4 or parts[1] not in ("open", "gated", "mirrored"):
             return self.answer(404, {"X-Error-Code": "RepoNotFound"})
-        _, repo, verb, revision, *file = parts
+        _, repo, verb, revision, *file_parts = parts
         commit = COMMITS.get(revision, revision)
         if commit not in COMMITS.values():
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
-        root, file = self.server.root / commit, "/".join(file)
+        root = self.server.root / commit
+        file = "/".join(file_parts)
         files = {str(path.relative_to(root)): path.read_bytes() for path in root.rglob("*") if path.is_file()}
         # A mirror that has no list of a whole commit, and does not say what it has not found.
         if repo == "mirrored" and ("recursive=true" in self.path or (file and file not in files)):
@@ -59,7 +60,8 @@ class Hub(BaseHTTPRequestHandler):
         for key, value in (headers | {"Content-Length": str(len(body))}).items():
             self.send_header(key, value)
         self.end_headers()
-        self.wfile.write(body * (self.command == "GET"))
+        if self.command == "GET":
+            self.wfile.write(body)
 
     def log_message(self, *_):
         pass
@@ -70,7 +72,9 @@ def hub(tmp_path, monkeypatch):
     for commit, depth in zip(COMMITS.values(), (1, 2), strict=True):
         tiny.save(tmp_path / commit, "llama", num_hidden_layers=depth)
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.root, server.paths, server.status = tmp_path, [], None
+    server.root = tmp_path
+    server.paths = []  # Of the requests so far.
+    server.status = None  # If set, the answer to every request.
     threading.Thread(target=server.serve_forever, daemon=True).start()
     endpoint = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -87,11 +91,9 @@ def hub(tmp_path, monkeypatch):
 
 def test_weights_come_last_and_then_serve_offline(hub):
     pretrained = hub.open("org/open", revision="v2")
-    assert (pretrained.commit, pretrained.tokenizer.eos_token, pretrained.cannot_pack()) == (
-        COMMITS["v2"],
-        "</s>",
-        None,
-    )
+    assert pretrained.commit == COMMITS["v2"]
+    assert pretrained.tokenizer.eos_token == "</s>"
+    assert pretrained.cannot_pack() is None
     assert not any("safetensors" in path for path in hub.paths)
     with pytest.raises(mw.UsageError, match="offline mode is on"):
         hub.open("org/open", revision="v2", offline=True).load()
@@ -112,20 +114,24 @@ def test_an_adapter_names_the_commit_that_it_was_trained_on(hub, tmp_path):
 def test_a_mirror_that_lists_no_files_gives_the_same_model(hub, tmp_path, partly_cached):
     if partly_cached:
         hf_hub_download("org/mirrored", "config.json", revision="v2", cache_dir=tmp_path / "cache")
-    ours, wanted = hub.open("org/mirrored", revision="v2"), hub.open("org/open", revision="v2")
-    assert ours.commit == wanted.commit
-    assert ours.tokenizer.chat_template == wanted.tokenizer.chat_template is not None
-    assert torch.equal(ours.load().lm_head.weight, weight := wanted.load().lm_head.weight)
+    mirrored = hub.open("org/mirrored", revision="v2")
+    original = hub.open("org/open", revision="v2")
+    assert mirrored.commit == original.commit
+    assert original.tokenizer.chat_template is not None
+    assert mirrored.tokenizer.chat_template == original.tokenizer.chat_template
+    weight = original.load().lm_head.weight
+    assert torch.equal(mirrored.load().lm_head.weight, weight)
     hub.paths.clear()
     assert torch.equal(hub.open("org/mirrored", revision="v2", offline=True).load().lm_head.weight, weight)
     assert hub.paths == []
-    ours.save(tmp_path / "adapter")
+    mirrored.save(tmp_path / "adapter")
     assert len(hub.open(tmp_path / "adapter", cache_dir=tmp_path / "empty").load().model.layers) == 2
 
 
 def test_the_cache_serves_when_the_hub_is_gone(hub):
     weight = hub.open("org/open").load().lm_head.weight
-    hub.shutdown(), hub.server_close()
+    hub.shutdown()
+    hub.server_close()
     assert torch.equal(hub.open("org/open").load().lm_head.weight, weight)
     with pytest.raises(mw.UsageError, match="the Hub cannot be reached"):
         hub.open("org/gated")
@@ -140,33 +146,37 @@ def test_the_cache_serves_when_the_hub_is_busy(hub, status):
         hub.open("org/gated")
 
 
-@pytest.mark.parametrize("how", ["model.offline", "HF_HUB_OFFLINE", "429"])
+@pytest.mark.parametrize("cause", ["model.offline", "HF_HUB_OFFLINE", "429"])
 def test_what_another_program_has_cached_serves_without_the_files_that_are_not_needed(
-    hub, tmp_path, monkeypatch, caplog, how
+    hub, tmp_path, monkeypatch, caplog, cause
 ):
-    spare = ["original/tokenizer.model", "tokenizer/vocab.json", "tokenizer.model.v3", "merges.txt"]
-    for file in (tmp_path / COMMITS["main"] / name for name in spare):
+    optional = ["original/tokenizer.model", "tokenizer/vocab.json", "tokenizer.model.v3", "merges.txt"]
+    for name in optional:
+        file = tmp_path / COMMITS["main"] / name
         file.parent.mkdir(exist_ok=True)
         file.write_text(str(file))
-    folder = Path(snapshot_download("org/open", cache_dir=tmp_path / "cache", ignore_patterns=spare))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", how == "HF_HUB_OFFLINE")
+    folder = Path(snapshot_download("org/open", cache_dir=tmp_path / "cache", ignore_patterns=optional))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", cause == "HF_HUB_OFFLINE")
     monkeypatch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
     hub.status = 429
     caplog.clear()
-    pretrained = hub.open("org/open", offline=how == "model.offline")
-    assert (len(pretrained.load().model.layers), pretrained.tokenizer.eos_token) == (1, "</s>")
-    assert ("Hub" in caplog.text) == (how == "429")
+    pretrained = hub.open("org/open", offline=cause == "model.offline")
+    assert len(pretrained.load().model.layers) == 1
+    assert pretrained.tokenizer.eos_token == "</s>"
+    assert ("Hub" in caplog.text) == (cause == "429")
     (folder / "chat_template.jinja").unlink()
     with pytest.raises(mw.UsageError, match="in the cache"):
-        hub.open("org/open", offline=how == "model.offline")
+        hub.open("org/open", offline=cause == "model.offline")
 
 
 def test_files_in_other_folders_are_not_fetched(hub, tmp_path):
     for name in ("original/tokenizer.model", "additional_chat_templates/tool_use.jinja"):
-        (file := tmp_path / COMMITS["main"] / name).parent.mkdir()
+        file = tmp_path / COMMITS["main"] / name
+        file.parent.mkdir()
         file.write_text(name)
     hub.open("org/open")
-    assert [any(word in path for path in hub.paths) for word in ("original", "tool_use")] == [False, True]
+    assert not any("original" in path for path in hub.paths)
+    assert any("tool_use" in path for path in hub.paths)
 
 
 def test_a_token_opens_a_gated_model_and_is_never_written_down(hub):
@@ -178,7 +188,7 @@ def test_a_token_opens_a_gated_model_and_is_never_written_down(hub):
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "words"),
+    ("name", "options", "message"),
     [
         ("org/nothing", {}, "Check the name"),
         ("org/open", {"revision": "v3"}, "no revision 'v3'"),
@@ -189,6 +199,6 @@ def test_a_token_opens_a_gated_model_and_is_never_written_down(hub):
         ("./nowhere", {}, "folder .*nowhere does not exist"),
     ],
 )
-def test_what_cannot_be_fetched_is_explained(hub, name, options, words):
-    with pytest.raises(mw.UsageError, match=words):
+def test_what_cannot_be_fetched_is_explained(hub, name, options, message):
+    with pytest.raises(mw.UsageError, match=message):
         hub.open(name, **options)

@@ -20,8 +20,12 @@ SCALE = 1.0
 class MLP(nn.Module):
     def __init__(self):
         super().__init__()
-        self.gate, self.up, self.down = nn.Linear(8, 16), nn.Linear(8, 16), nn.Linear(16, 8)
-        self.act, self.dropout, self.scale = nn.SiLU(), nn.Dropout(0.0), 1.0
+        self.gate = nn.Linear(8, 16)
+        self.up = nn.Linear(8, 16)
+        self.down = nn.Linear(16, 8)
+        self.act = nn.SiLU()
+        self.dropout = nn.Dropout(0.0)
+        self.scale = 1.0
         self.squash = partial(functional.dropout, p=0.0)
 
     def hidden(self, x):
@@ -61,7 +65,7 @@ class ScaledByGlobal(MLP):
         return super().forward(x) * SCALE
 
 
-class DampsLongRows(MLP):
+class DampsLongSequences(MLP):
     def forward(self, x):
         return super().forward(x) * (0.5 if x.shape[-2] > 100 else 1)
 
@@ -79,7 +83,7 @@ class KeepsSize(nn.LayerNorm):
         return super().forward(x)
 
 
-def pair(stock, **plan):
+def prepared_and_stock(stock, **plan):
     return mw.prepare(copy.deepcopy(stock), mw.Plan(**plan)), stock
 
 
@@ -87,7 +91,7 @@ def swapped(model):
     return [note.name for note in mw.report(model).notes if note.changed and " op" in note.detail]
 
 
-def trained(model, x):
+def forward_backward(model, x):
     torch.manual_seed(0)
     model.zero_grad()
     x = x.clone().requires_grad_()
@@ -98,13 +102,13 @@ def trained(model, x):
 
 def assert_same(ours, stock, shape=(130, 8)):
     x = torch.randn(shape)
-    torch.testing.assert_close(trained(ours, x), trained(stock, x))
+    torch.testing.assert_close(forward_backward(ours, x), forward_backward(stock, x))
 
 
-@pytest.mark.parametrize("kind", [KeepsLoss, Logs, Counts, ScaledByGlobal, DampsLongRows, FlipsGradient])
-def test_an_mlp_that_may_do_more_keeps_its_forward(kind):
+@pytest.mark.parametrize("mlp_class", [KeepsLoss, Logs, Counts, ScaledByGlobal, DampsLongSequences, FlipsGradient])
+def test_an_mlp_that_may_do_more_keeps_its_forward(mlp_class):
     SEEN.clear()
-    ours, stock = pair(kind())
+    ours, stock = prepared_and_stock(mlp_class())
     assert not swapped(ours)
     assert not SEEN
     assert "its forward" in str(mw.report(ours))
@@ -114,14 +118,14 @@ def test_an_mlp_that_may_do_more_keeps_its_forward(kind):
 
 
 def test_a_norm_that_keeps_something_keeps_its_forward():
-    ours, stock = pair(KeepsSize(8))
+    ours, stock = prepared_and_stock(KeepsSize(8))
     assert_same(ours, stock)
     assert ours.size == stock.size
 
 
 def test_an_mlp_that_keeps_something_is_not_cut_into_chunks():
     with pytest.raises(mw.UsageError, match="keeps something"):
-        pair(KeepsLoss(), model={"mlp_chunk": 16})
+        prepared_and_stock(KeepsLoss(), model={"mlp_chunk": 16})
 
 
 @pytest.mark.parametrize(
@@ -141,7 +145,7 @@ def test_an_mlp_that_keeps_something_is_not_cut_into_chunks():
     ],
 )
 def test_a_later_change_counts(change):
-    ours, stock = pair(nn.Sequential(nn.RMSNorm(8, eps=1e-5), MLP()))
+    ours, stock = prepared_and_stock(nn.Sequential(nn.RMSNorm(8, eps=1e-5), MLP()))
     assert swapped(ours) == ["0", "1"]
     for model in (ours, stock):
         change(model)
@@ -149,20 +153,33 @@ def test_a_later_change_counts(change):
 
 
 def test_the_op_serves_whenever_no_hook_is_there(monkeypatch):
-    ours = pickle.loads(pickle.dumps(copy.deepcopy(pair(MLP())[0])))
-    calls, op, x = [], mw.ops.gated_activation, torch.randn(3, 8)
-    monkeypatch.setattr(mw.ops, "gated_activation", lambda *args, **kwargs: calls.append("op") or op(*args, **kwargs))
+    ours, _ = prepared_and_stock(MLP())
+    ours = pickle.loads(pickle.dumps(copy.deepcopy(ours)))
+    calls = []
+    op = mw.ops.gated_activation
+
+    def recorded_op(*args, **kwargs):
+        calls.append("op")
+        return op(*args, **kwargs)
+
+    def hook(module, *_):
+        if module is ours.act:
+            calls.append("hook")
+
+    monkeypatch.setattr(mw.ops, "gated_activation", recorded_op)
+    x = torch.randn(3, 8)
     for register in (ours.act.register_forward_hook, nn.modules.module.register_module_forward_hook):
-        with register(lambda module, *_: calls.append("hook") if module is ours.act else None):
+        with register(hook):
             ours(x)
         ours(x)
     assert calls == ["hook", "op"] * 2
 
 
-def test_a_hook_sees_the_whole_row_once_despite_chunks():
-    ours, shapes = pair(MLP(), model={"mlp_chunk": 16})[0], []
+def test_a_hook_sees_the_whole_sequence_once_despite_chunks():
+    ours, _ = prepared_and_stock(MLP(), model={"mlp_chunk": 16})
+    shapes = []
     ours.act.register_forward_hook(lambda module, args, y: shapes.append(y.shape))
-    trained(ours, torch.randn(40, 8))
+    forward_backward(ours, torch.randn(40, 8))
     assert shapes == [(40, 16)]
 
 
@@ -189,7 +206,8 @@ def test_a_linear_subclass_is_tried_without_a_trace():
             self.last = x
             return super().forward(x)
 
-    model, calls = nn.Sequential(Keeps(8, 8), nn.Linear(8, 8)), []
+    model = nn.Sequential(Keeps(8, 8), nn.Linear(8, 8))
+    calls = []
     model[0].register_forward_hook(lambda *_: calls.append(1))
     mw.prepare(model, mw.Plan(lora={}))
     assert type(model[0]) is Keeps
@@ -230,8 +248,8 @@ def in_block(*layers):
         Residual,
     ],
 )
-def test_recomputation_changes_no_gradient_and_no_state(make, remat):
-    ours, stock = pair(make(), model={"remat": remat})
+def test_gradient_checkpointing_changes_no_gradient_and_no_state(make, remat):
+    ours, stock = prepared_and_stock(make(), model={"remat": remat})
     for _ in range(2):
         assert_same(ours, stock, (3, 8, 8))
 
@@ -240,12 +258,12 @@ def second_derivatives(model, x):
     x = x.clone().requires_grad_()
     sources = [x, *(p for p in model.parameters() if p.requires_grad)]
     first = torch.autograd.grad(model(x).sin().sum(), sources, create_graph=True)
-    return first, torch.autograd.grad(sum(each.square().sum() for each in first), sources)
+    return first, torch.autograd.grad(sum(gradient.square().sum() for gradient in first), sources)
 
 
 def per_sample_gradients(model, x):
-    def loss(parameters, row):
-        return torch.func.functional_call(model, parameters, row).sin().sum()
+    def loss(parameters, sample):
+        return torch.func.functional_call(model, parameters, sample).sin().sum()
 
     parameters = {name: p.detach() for name, p in model.named_parameters()}
     return torch.vmap(torch.func.grad(loss), (None, 0))(parameters, x.view(2, -1, 8))
@@ -261,7 +279,9 @@ def tangent(model, x):
 @pytest.mark.parametrize("model", [{}, {"remat": "full"}, {"remat": "dots"}, {"mlp_chunk": 100}])
 def test_second_derivatives_and_transforms(use, model):
     torch.manual_seed(0)
-    ours, stock = pair(nn.Sequential(nn.RMSNorm(8, eps=1e-5), MLP(), nn.LayerNorm(8)).double(), model=model)
+    ours, stock = prepared_and_stock(
+        nn.Sequential(nn.RMSNorm(8, eps=1e-5), MLP(), nn.LayerNorm(8)).double(), model=model
+    )
     x = torch.randn(260, 8, dtype=torch.float64)
     assert swapped(ours) == ["0", "1", "2"]
     torch.testing.assert_close(use(ours, x), use(stock, x))

@@ -1,4 +1,4 @@
-"""Where a tuned model stops and how it is prompted, here and in all that is saved from it."""
+"""A fine-tuned model's stop tokens and prompt format, here and in all that is saved from it."""
 
 import json
 
@@ -50,9 +50,9 @@ def test_every_result_stops_at_the_trained_token(tmp_path, lora):
     pretrained.save(tmp_path / "result")
     result = opened(tmp_path / "result")
     result.export_merged(tmp_path / "merged")
-    for each in (pretrained, result, opened(tmp_path / "merged")):
-        assert generate(each, "hi", max_new_tokens=2)[0].tokens == (END,)
-        assert each.prompting.model_dump() == CHAT
+    for model in (pretrained, result, opened(tmp_path / "merged")):
+        assert generate(model, "hi", max_new_tokens=2)[0].tokens == (END,)
+        assert model.prompting.model_dump() == CHAT
     for folder in (tmp_path / "result", tmp_path / "merged"):
         assert transformers.AutoTokenizer.from_pretrained(folder).eos_token_id == END
         assert transformers.GenerationConfig.from_pretrained(folder).eos_token_id == [END, 1]
@@ -79,9 +79,10 @@ def test_a_prompt_is_put_as_in_training_unless_the_user_says_otherwise(tmp_path,
     assert prompt_of(pretrained, system="") == f"[calm]{turn}"
     assert prompt_of(pretrained, chat=False) == "hi"
     pretrained.remember([END], {"form": "text", "system": None, "template_variables": {}})
-    assert (prompt_of(pretrained), prompt_of(pretrained, chat=True)) == ("hi", turn)
-    for variables, words in (({"moood": 1}, "never reads"), ({"add_generation_prompt": False}, "cannot set")):
-        with pytest.raises(mw.UsageError, match=words):
+    assert prompt_of(pretrained) == "hi"
+    assert prompt_of(pretrained, chat=True) == turn
+    for variables, message in (({"moood": 1}, "never reads"), ({"add_generation_prompt": False}, "cannot set")):
+        with pytest.raises(mw.UsageError, match=message):
             prompt_of(pretrained, template_variables=variables)
 
 
@@ -98,7 +99,9 @@ def test_a_given_template_replaces_the_named_ones(tmp_path, prompt_of):
     ("strings", "wanted"), [(["aab"], "x a"), (["aaabc", "ab"], "x aa"), (["c y!"], "x aaabc y"), (["x"], "")]
 )
 def test_a_stop_string_is_found_however_the_text_is_cut(size, strings, wanted):
-    text, stops, passed = "x aaabc y", StopStrings(strings), ""
+    text = "x aaabc y"
+    stops = StopStrings(strings)
+    passed = ""
     for start in range(0, len(text), size):
         if not stops.is_met:
             passed += stops.add(text[start : start + size], is_last=start + size >= len(text))
@@ -108,13 +111,15 @@ def test_a_stop_string_is_found_however_the_text_is_cut(size, strings, wanted):
 def test_an_answer_ends_before_its_stop_string(tmp_path):
     pretrained = opened(tiny.save(tmp_path, "llama"))
     options = {"max_new_tokens": 40, "ignore_eos": True}
-    whole, other = generate(pretrained, ["hi", "ho"], **options)
-    stop = whole.text[9:14]
+    uncut, other = generate(pretrained, ["hi", "ho"], **options)
+    stop = uncut.text[9:14]
     assert stop not in other.text
     cut, same = collected(stream(pretrained, ["hi", "ho"], stop=stop, **options))
-    assert (cut.text, cut.finish, same) == (whole.text.partition(stop)[0], "stop", other)
-    assert len(cut.tokens) < len(whole.tokens)
-    assert generate(pretrained, "hi", stop=[whole.text[-2:] + "never"], **options) == [whole]
+    assert cut.text == uncut.text.partition(stop)[0]
+    assert cut.finish == "stop"
+    assert same == other
+    assert len(cut.tokens) < len(uncut.tokens)
+    assert generate(pretrained, "hi", stop=[uncut.text[-2:] + "never"], **options) == [uncut]
 
 
 @pytest.mark.parametrize(("flag", "wanted"), [(" a, b\n", (" a, b\n",)), ('["a", "\\n"]', ("a", "\n")), ("7", ("7",))])

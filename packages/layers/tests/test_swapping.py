@@ -16,6 +16,11 @@ from meshwright.testing import assert_close
 
 FAMILIES = ["llama", "gpt2", "gemma2", "qwen3", "qwen2_moe", "phi3", "gpt_neox", "stablelm", "bloom", "granite"]
 ALL_OPS = {"norm", "gated_activation", "attention", "linear_cross_entropy"}
+MISSING_OPS = {
+    "gpt2": {"gated_activation"},
+    "gpt_neox": {"gated_activation"},
+    "bloom": {"gated_activation", "attention"},
+}
 INPUT_IDS, SEGMENT_IDS, TARGETS = map(torch.asarray, tiny.packed_rows())
 
 
@@ -29,23 +34,20 @@ def ops_in(model):
 
 def assert_same_training(ours, our_loss, stock, stock_loss):
     assert our_loss.item() == pytest.approx(stock_loss.item(), rel=1e-5)
-    got, wanted = (
-        torch.autograd.grad(loss, list(m.parameters())) for m, loss in ((ours, our_loss), (stock, stock_loss))
-    )
-    whole = torch.cat([gradient.flatten() for gradient in wanted]).norm().item()
+    got = torch.autograd.grad(our_loss, list(ours.parameters()))
+    wanted = torch.autograd.grad(stock_loss, list(stock.parameters()))
+    total_norm = torch.cat([gradient.flatten() for gradient in wanted]).norm().item()
     for (name, _), a, b in zip(stock.named_parameters(), got, wanted, strict=True):
-        assert_close(a, b, 1e-4, 1e-7 * whole, label=name)
+        assert_close(a, b, 1e-4, 1e-7 * total_norm, label=name)
 
 
 @pytest.mark.parametrize("remat", ["none", "full"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_packed_rows_train_like_each_document_alone(family, remat):
+def test_packed_sequences_train_like_each_document_alone(family, remat):
     stock = tiny.torch_model(family)
-    ours, rows = prepared(stock, model={"remat": remat}), slice(None)
-    assert ops_in(ours) == ALL_OPS - {
-        *["gated_activation"] * (family in ("gpt2", "gpt_neox", "bloom")),
-        *["attention"] * (family == "bloom"),
-    }
+    ours = prepared(stock, model={"remat": remat})
+    assert ops_in(ours) == ALL_OPS - MISSING_OPS.get(family, set())
+    rows = slice(None)
     if family == "bloom":
         with pytest.raises(mw.UsageError, match="cannot take packed rows"):
             ours(INPUT_IDS, segment_ids=SEGMENT_IDS, targets=TARGETS)
@@ -58,13 +60,12 @@ def test_packed_rows_train_like_each_document_alone(family, remat):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_call_written_for_the_stock_model_gives_the_same(family):
-    stock, padding = tiny.torch_model(family), torch.ones_like(INPUT_IDS)
+    stock = tiny.torch_model(family)
+    ours = prepared(stock)
+    padding = torch.ones_like(INPUT_IDS)
     padding[0, :4] = padding[1, 30:] = 0
     labels = INPUT_IDS.masked_fill(padding * padding.roll(1, 1) == 0, -100)
-    ours, call = (
-        prepared(stock),
-        {"input_ids": INPUT_IDS, "attention_mask": padding, "labels": labels, "num_items_in_batch": 50},
-    )
+    call = {"input_ids": INPUT_IDS, "attention_mask": padding, "labels": labels, "num_items_in_batch": 50}
     assert_same_training(ours, ours(**call).loss, stock, stock(**call).loss)
     prompt = {"input_ids": INPUT_IDS[:, :9], "attention_mask": padding[:, :9], "max_new_tokens": 8, "pad_token_id": 0}
     assert torch.equal(ours.eval().generate(**prompt), stock.eval().generate(**prompt))
@@ -83,16 +84,15 @@ def test_a_call_written_for_the_stock_model_gives_the_same(family):
     ],
 )
 def test_the_tiny_models_would_show_a_forgotten_feature(family, change):
-    one, other = (
-        tiny.summed_loss(tiny.torch_model(family, **c), INPUT_IDS, SEGMENT_IDS)[0].item() for c in ({}, change)
-    )
-    assert one != pytest.approx(other, rel=1e-4)
+    with_feature, _ = tiny.summed_loss(tiny.torch_model(family), INPUT_IDS, SEGMENT_IDS)
+    without_feature, _ = tiny.summed_loss(tiny.torch_model(family, **change), INPUT_IDS, SEGMENT_IDS)
+    assert with_feature.item() != pytest.approx(without_feature.item(), rel=1e-4)
 
 
 @pytest.mark.parametrize(
     ("family", "changes", "missing"),
     [
-        ("qwen2_moe", {"sliding_window": 20}, set()),  # Longer than the probe's rows.
+        ("qwen2_moe", {"sliding_window": 20}, set()),  # Longer than the probe's sequences.
         ("llama4_text", {"attention_chunk_size": 20, "intermediate_size_mlp": 32, "num_local_experts": 2}, set()),
         ("cohere", {"logit_scale": 0.3}, set()),
         ("gpt_oss", {"sliding_window": 20, "num_local_experts": 4}, {"attention", "gated_activation"}),
@@ -114,13 +114,13 @@ def test_a_packed_documents_logits_equal_its_logits_alone(kernels):
 
 
 def test_a_mask_that_is_no_causal_rule_is_honoured(monkeypatch):
-    """The stripe begins beyond the probe's rows, so only the check of each real mask can see it."""
+    """The stripe begins beyond the probe's sequences, so only the check of each real mask can see it."""
     from transformers.models.llama import modeling_llama
 
-    former = modeling_llama.create_causal_mask
+    original = modeling_llama.create_causal_mask
 
     def striped(**arguments):
-        return former(**arguments, and_mask_function=lambda row, head, q, k: (q - k < 20) | (k % 2 == 0))
+        return original(**arguments, and_mask_function=lambda row, head, q, k: (q - k < 20) | (k % 2 == 0))
 
     def striped_without_vmap(row, head, q, k):
         return (k <= q) & ((q - k < 20) | (k % 2 == 0))
@@ -133,7 +133,8 @@ def test_a_mask_that_is_no_causal_rule_is_honoured(monkeypatch):
     ):
         with monkeypatch.context() as patch:
             patch.setattr(target, name, value)
-            ours, wanted = prepared(stock), stock(INPUT_IDS, labels=INPUT_IDS).loss
+            ours = prepared(stock)
+            wanted = stock(INPUT_IDS, labels=INPUT_IDS).loss
             assert "attention" in ops_in(ours)
             assert wanted.item() != pytest.approx(plain, rel=1e-4)
             assert_same_training(ours, ours(INPUT_IDS, labels=INPUT_IDS).loss, stock, wanted)
@@ -142,9 +143,8 @@ def test_a_mask_that_is_no_causal_rule_is_honoured(monkeypatch):
 @pytest.mark.parametrize("family", ["mamba", "lfm2"])
 def test_a_model_that_mixes_tokens_elsewhere_is_not_packed(family):
     changes = {"full_attn_idxs": [1]} if family == "lfm2" else {}
-    assert "packing, because one document influences another" in str(
-        mw.report(prepared(tiny.torch_model(family, **changes)))
-    )
+    model = prepared(tiny.torch_model(family, **changes))
+    assert "packing, because one document influences another" in str(mw.report(model))
 
 
 def test_a_loss_with_more_terms_is_not_fused():
@@ -157,7 +157,9 @@ def test_a_loss_with_more_terms_is_not_fused():
 class OddNorm(nn.Module):
     def __init__(self, formula):
         super().__init__()
-        self.weight, self.eps, self.formula = nn.Parameter(torch.ones(8)), 1e-5, formula
+        self.weight = nn.Parameter(torch.ones(8))
+        self.eps = 1e-5
+        self.formula = formula
 
     def forward(self, x):
         return self.formula(self, x, x.square().mean(-1, keepdim=True))
@@ -166,14 +168,17 @@ class OddNorm(nn.Module):
 class OddMLP(nn.Module):
     def __init__(self, formula):
         super().__init__()
-        self.c, self.b, self.a, self.formula = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8), formula
+        self.c = nn.Linear(8, 8)
+        self.b = nn.Linear(8, 8)
+        self.a = nn.Linear(8, 8)
+        self.formula = formula
 
     def forward(self, x):
         return self.b(self.formula(self, self.a(x), self.c(x)))
 
 
 @pytest.mark.parametrize(
-    ("kind", "formula", "swapped"),
+    ("module_class", "formula", "swapped"),
     [
         (OddNorm, lambda m, x, ms: x / (ms + m.eps).sqrt() * (1 + m.weight), True),
         (OddNorm, lambda m, x, ms: x / (ms.sqrt() + m.eps) * m.weight, False),
@@ -184,8 +189,9 @@ class OddMLP(nn.Module):
         (OddMLP, lambda m, gate, up: nn.functional.dropout(gate.relu() * up, 0.5, m.training), False),
     ],
 )
-def test_parts_are_judged_by_what_they_compute(kind, formula, swapped):
-    stock, x = kind(formula).eval(), torch.randn(3, 8)
+def test_modules_are_judged_by_what_they_compute(module_class, formula, swapped):
+    stock = module_class(formula).eval()
+    x = torch.randn(3, 8)
     ours = prepared(stock)
     assert bool(ops_in(ours)) == swapped
     assert_close(ours(x).detach(), stock(x).detach(), 1e-5)
@@ -194,26 +200,29 @@ def test_parts_are_judged_by_what_they_compute(kind, formula, swapped):
 def test_probing_a_large_meta_model_leaves_no_trace():
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=2))
-    calls, state = [], torch.get_rng_state()
+    calls = []
+    rng_state = torch.get_rng_state()
     model.model.norm.register_forward_hook(lambda *_: calls.append(1))
     with torch.no_grad():
         assert ops_in(mw.prepare(model, mw.Plan())) == ALL_OPS
-    assert (calls, torch.equal(state, torch.get_rng_state())) == ([], True)
+    assert not calls
+    assert torch.equal(rng_state, torch.get_rng_state())
     assert all(parameter.is_meta for parameter in model.parameters())
 
 
 def test_a_prepared_model_can_be_copied_and_compiled():
     ours = prepared(tiny.torch_model("llama"), lora={"rank": 2})
-    twin, call = copy.deepcopy(ours), {"input_ids": INPUT_IDS, "segment_ids": SEGMENT_IDS, "targets": TARGETS}
+    copied = copy.deepcopy(ours)
+    call = {"input_ids": INPUT_IDS, "segment_ids": SEGMENT_IDS, "targets": TARGETS}
     wanted = ours(**call).detach()
     nn.init.zeros_(ours.model.norm.weight)
-    for layer in twin.model.layers:
+    for layer in copied.model.layers:
         layer.compile(fullgraph=True, backend="aot_eager")
-    assert_close(twin(**call).detach(), wanted, 1e-5)
+    assert_close(copied(**call).detach(), wanted, 1e-5)
 
 
 @pytest.mark.parametrize(
-    ("family", "plan", "words"),
+    ("family", "plan", "message"),
     [
         ("bloom", {"kernels": {"attention": "portable"}}, "would do nothing.*attention interface"),
         ("llama", {"kernels": {"quantized_matmul": "portable"}}, "would do nothing"),
@@ -221,8 +230,8 @@ def test_a_prepared_model_can_be_copied_and_compiled():
         ("mamba", {"model": {"dropout": 0.1}}, "has no dropout"),
     ],
 )
-def test_an_option_without_effect_is_refused(family, plan, words):
-    with pytest.raises(mw.UsageError, match=words):
+def test_an_option_without_effect_is_refused(family, plan, message):
+    with pytest.raises(mw.UsageError, match=message):
         prepared(tiny.torch_model(family), **plan)
 
 
@@ -240,9 +249,8 @@ def test_what_is_changed_after_prepare_still_counts():
 
 
 def test_the_signature_names_segment_ids_beside_the_models_own():
-    assert {"input_ids", "labels", "segment_ids"} <= set(
-        inspect.signature(prepared(tiny.torch_model("llama")).forward).parameters
-    )
+    signature = inspect.signature(prepared(tiny.torch_model("llama")).forward)
+    assert {"input_ids", "labels", "segment_ids"} <= set(signature.parameters)
 
 
 def test_a_multimodal_model_trains_on_text():
@@ -263,7 +271,7 @@ def test_a_deep_model_that_ignores_position_ids_is_not_packed():
 
 
 @pytest.mark.parametrize("name", ["cache", "past_key_values"])
-def test_split_rows_take_no_cache(name, monkeypatch):
+def test_sequence_parallelism_takes_no_cache(name, monkeypatch):
     model = prepared(tiny.torch_model("llama"))
     monkeypatch.setattr(active, "run", SimpleNamespace(length_shards=2))
     with pytest.raises(mw.UsageError, match=f"cannot take {name}"):

@@ -30,7 +30,7 @@ def opened(folder, framework="torch", **plan):
     return Pretrained(mw.Plan(framework=framework, model={"name": folder}, **plan))
 
 
-def stock(folder):
+def in_transformers(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
 
 
@@ -41,12 +41,13 @@ def logits(model):
     return backend.to_numpy(output)
 
 
-def disturbed(model):
-    backend, rng = backend_of(model), np.random.default_rng(0)
-    for path, item in backend.parameters(model).items():
-        if item.trainable:
-            value = backend.to_numpy(item.value) + np.float32(0.1 * rng.standard_normal(item.value.shape))
-            backend.assign(model, path, backend.from_numpy(value, backend.device_of(item.value)))
+def perturbed(model):
+    backend = backend_of(model)
+    rng = np.random.default_rng(0)
+    for path, parameter in backend.parameters(model).items():
+        if parameter.trainable:
+            value = backend.to_numpy(parameter.value) + np.float32(0.1 * rng.standard_normal(parameter.value.shape))
+            backend.assign(model, path, backend.from_numpy(value, backend.device_of(parameter.value)))
     return model
 
 
@@ -74,62 +75,65 @@ def test_the_rows_train_and_are_saved_as_in_peft(tmp_path, family, framework, ch
     base = tiny.save(tmp_path / "base", family, **changes)
     pretrained = opened(base, framework, lora={"rank": 2, "targets": "v_proj"})
     pretrained.plan = pretrained.plan.replace({"lora.train_tokens": TOKENS})
-    assert_close(logits(pretrained.load()), logits(stock(base)), 1e-5)
-    model = disturbed(pretrained.model)
+    assert_close(logits(pretrained.load()), logits(in_transformers(base)), 1e-5)
+    model = perturbed(pretrained.model)
     pretrained.save(tmp_path / "adapter")
 
-    oracle = peft.PeftModel.from_pretrained(stock(base), tmp_path / "adapter", is_trainable=True)
-    scores = oracle(torch.asarray(INPUT_IDS)).logits
+    peft_model = peft.PeftModel.from_pretrained(in_transformers(base), tmp_path / "adapter", is_trainable=True)
+    scores = peft_model(torch.asarray(INPUT_IDS)).logits
     wanted = torch.nn.functional.cross_entropy(scores.flatten(0, 1), torch.asarray(TARGETS).flatten(), reduction="sum")
     wanted.backward()
     loss, gradients = loss_and_gradients(model)
     assert loss == pytest.approx(wanted.item(), rel=1e-5)
     ours = [gradient for path, gradient in gradients.items() if "lora_" not in path]
-    theirs = [x.grad.numpy() for name, x in oracle.named_parameters() if "tokens_delta" in name]
+    theirs = [x.grad.numpy() for name, x in peft_model.named_parameters() if "tokens_delta" in name]
     assert len(ours) == (1 if pretrained.config.tie_word_embeddings else 2)
     assert_close(np.stack(ours), np.stack(theirs), 1e-5)
     last = named_state(model).by_name["model.layers.1.self_attn.v_proj.lora_A.weight"][0]
-    in_peft = oracle.base_model.model.model.layers[1].self_attn.v_proj.lora_A.default.weight
+    in_peft = peft_model.base_model.model.model.layers[1].self_attn.v_proj.lora_A.default.weight
     assert_close(gradients[last.live][last.at], in_peft.grad.numpy(), 1e-5)
 
-    assert_close(logits(model), logits(oracle), 1e-5)
-    again = opened(tmp_path / "adapter")
-    again.export_merged(tmp_path / "merged")
-    assert_close(logits(stock(tmp_path / "merged")), logits(oracle), 1e-5)
+    assert_close(logits(model), logits(peft_model), 1e-5)
+    opened(tmp_path / "adapter").export_merged(tmp_path / "merged")
+    assert_close(logits(in_transformers(tmp_path / "merged")), logits(peft_model), 1e-5)
     prompt = torch.asarray(INPUT_IDS[:1])
-    answer = oracle.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=6, eos_token_id=None)
-    (found,) = generate(pretrained, INPUT_IDS[0].tolist(), max_new_tokens=6, ignore_eos=True)
-    assert list(found.tokens) == answer[0, -6:].tolist()
+    answer = peft_model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=6, eos_token_id=None)
+    (our_answer,) = generate(pretrained, INPUT_IDS[0].tolist(), max_new_tokens=6, ignore_eos=True)
+    assert list(our_answer.tokens) == answer[0, -6:].tolist()
 
 
 def test_the_loss_stays_chunked_on_a_frozen_head_and_skips_what_has_no_target(tmp_path, monkeypatch):
     model = opened(tiny.save(tmp_path, "llama"), lora={"train_tokens": "9,3"}).load()
-    calls, run = [], type(OP).run
+    calls = []
+    run = type(OP).run
 
-    def noted(op, name, features, x, weight, *others, **options):
+    def recorded_run(op, name, features, x, weight, *others, **options):
         if op is OP:
             calls.append((len(x), weight.requires_grad, options["bias"].requires_grad))
         return run(op, name, features, x, weight, *others, **options)
 
-    monkeypatch.setattr(type(OP), "run", noted)
+    monkeypatch.setattr(type(OP), "run", recorded_run)
     loss_and_gradients(model)
     assert calls == [((TARGETS >= 0).sum(), False, False)]
     assert not any(module._forward_hooks for module in model.modules())  # A hook rules out CUDA graphs.
 
 
 def test_the_rows_add_no_upload_and_no_wait_to_a_step(tmp_path):
-    class Noting(TorchDispatchMode):
+    class OpRecorder(TorchDispatchMode):
+        def __init__(self):
+            super().__init__()
+            self.names = []
+
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             self.names.append(op.overloadpacket.__name__)
             return op(*args, **(kwargs or {}))
 
     def waits(**lora):
-        model, noting = opened(tmp_path, lora=lora).load(), Noting()
-        noting.names = []
+        model = opened(tmp_path, lora=lora).load()
         loss_and_gradients(model)
-        with noting:
+        with OpRecorder() as recorder:
             loss_and_gradients(model)
-        return [name for name in noting.names if name in ("lift_fresh", "nonzero", "_local_scalar_dense")]
+        return [name for name in recorder.names if name in ("lift_fresh", "nonzero", "_local_scalar_dense")]
 
     tiny.save(tmp_path, "gemma2")
     assert waits(train_tokens=TOKENS) == waits()
@@ -138,7 +142,8 @@ def test_the_rows_add_no_upload_and_no_wait_to_a_step(tmp_path):
 @pytest.mark.parametrize("softcap", [None, 2.0])
 @pytest.mark.parametrize(("old", "new"), [(90.0, -5.0), (-5.0, 90.0)])
 def test_the_loss_is_right_where_a_replaced_logit_outweighs_all(old, new, softcap):
-    weight, targets = torch.tensor([[0.3], [old], [-0.2]]), torch.tensor([0, 1, -100])
+    weight = torch.tensor([[0.3], [old], [-0.2]])
+    targets = torch.tensor([0, 1, -100])
     columns = torch.full((3, 1), new)
     losses = losses_with_columns(torch.ones(3, 1), weight, targets, torch.tensor([1]), columns, softcap=softcap)
     scores = torch.tensor([[0.3, new, -0.2]] * 3).double()
@@ -157,25 +162,25 @@ def test_the_loss_is_right_where_a_replaced_logit_outweighs_all(old, new, softca
 )
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
 def test_pefts_adapter_loads_with_its_rows_vocabulary_and_dropout(tmp_path, family, framework, vocab, options):
-    base = stock(tiny.save(tmp_path / "base", family))
+    base = in_transformers(tiny.save(tmp_path / "base", family))
     base.resize_token_embeddings(vocab, mean_resizing=False)
-    oracle = disturbed(peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"], **options)))
-    oracle.save_pretrained(tmp_path / "adapter")
+    peft_model = perturbed(peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"], **options)))
+    peft_model.save_pretrained(tmp_path / "adapter")
     pretrained = opened(tmp_path / "adapter", framework)
     pretrained.plan = pretrained.plan.replace({"lora.train_tokens": [9]})
     assert pretrained.plan.lora.dropout == options.get("lora_dropout", 0)
-    assert_close(logits(pretrained.load()), logits(oracle), 1e-5)
+    assert_close(logits(pretrained.load()), logits(peft_model), 1e-5)
     pretrained.save(tmp_path / "again")
     opened(tmp_path / "again").export_merged(tmp_path / "merged")
-    assert_close(logits(stock(tmp_path / "merged")), logits(oracle), 1e-5)
+    assert_close(logits(in_transformers(tmp_path / "merged")), logits(peft_model), 1e-5)
 
 
 def test_a_head_with_an_adapter_needs_no_rows(tmp_path):
     base = tiny.save(tmp_path / "base", "qwen3")
     pretrained = opened(base, lora={"targets": "lm_head,q_proj", "train_tokens": TOKENS})
-    wanted = logits(disturbed(pretrained.load()))
+    wanted = logits(perturbed(pretrained.load()))
     pretrained.save(tmp_path / "adapter")
-    assert_close(logits(peft.PeftModel.from_pretrained(stock(base), tmp_path / "adapter")), wanted, 1e-5)
+    assert_close(logits(peft.PeftModel.from_pretrained(in_transformers(base), tmp_path / "adapter")), wanted, 1e-5)
 
 
 def test_tokens_that_cannot_train_are_refused(tmp_path):
