@@ -42,7 +42,8 @@ def in_torch(make, gradients=GRADIENTS, start=START):
 
 
 def in_jax(make, gradients=GRADIENTS):
-    transformation = make(params := jax.tree.map(jnp.asarray, START))
+    params = jax.tree.map(jnp.asarray, START)
+    transformation = make(params)
 
     @jax.jit
     def step(params, state, gradient):
@@ -55,9 +56,9 @@ def in_jax(make, gradients=GRADIENTS):
     return params
 
 
-def assert_same(found, wanted, tolerance=1e-5):
-    for name, x in wanted.items():
-        np.testing.assert_allclose(found[name], x, rtol=0, atol=tolerance, err_msg=name)
+def assert_same(actual, expected, tolerance=1e-5):
+    for name, x in expected.items():
+        np.testing.assert_allclose(actual[name], x, rtol=0, atol=tolerance, err_msg=name)
         assert np.abs(x - START[name]).max() > 100 * tolerance
 
 
@@ -66,7 +67,8 @@ def test_both_frameworks_agree_with_each_other_and_with_optax(options):
     def make(params):
         return make_optimizer(params, options, COSINE, steps=50)
 
-    assert_same(ours := in_torch(make), in_jax(make))
+    ours = in_torch(make)
+    assert_same(ours, in_jax(make))
     direction = {
         "adamw": optax.scale_by_adam(),
         "adafactor": optax.adafactor(multiply_by_parameter_scale=False),
@@ -105,25 +107,28 @@ def test_muon_equals_torchs(monkeypatch, dtype, tolerance):
     if dtype == "float32":
         monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
         monkeypatch.setattr(torch, "bfloat16", torch.float32)  # Newer versions cast with `to`.
-    start, options = {name: START[name] for name in ("wide", "tall")}, {"lr": 0.01, "weight_decay": 0.2}
+    start = {name: START[name] for name in ("wide", "tall")}
+    options = {"lr": 0.01, "weight_decay": 0.2}
     ours = in_torch(lambda params: make_optimizer(params, Muon(**options, clip_norm=0, dtype=dtype)), start=start)
-    theirs = in_torch(lambda it: torch.optim.Muon(it.values(), **options, adjust_lr_fn="match_rms_adamw"), start=start)
+    theirs = in_torch(
+        lambda params: torch.optim.Muon(params.values(), **options, adjust_lr_fn="match_rms_adamw"), start=start
+    )
     for name in start:
         np.testing.assert_allclose(ours[name], theirs[name], rtol=0, atol=tolerance)
 
 
-WARM = optax.linear_schedule(0, 1, 5)
+WARMUP = optax.linear_schedule(0, 1, 5)
 
 
 @pytest.mark.parametrize(
     ("schedule", "theirs"),
     [
-        ({"name": "constant", "warmup_steps": 5}, WARM),
-        ({"name": "linear", "warmup_steps": 5}, optax.join_schedules([WARM, optax.linear_schedule(1, 0, 45)], [5])),
+        ({"name": "constant", "warmup_steps": 5}, WARMUP),
+        ({"name": "linear", "warmup_steps": 5}, optax.join_schedules([WARMUP, optax.linear_schedule(1, 0, 45)], [5])),
         ("cosine", optax.cosine_decay_schedule(1, 50)),
         (
             {"name": "wsd", "warmup_steps": 5, "decay_share": 0.2, "end": 0.1},
-            optax.join_schedules([WARM, optax.linear_schedule(1, 0.1, 9)], [41]),
+            optax.join_schedules([WARMUP, optax.linear_schedule(1, 0.1, 9)], [41]),
         ),
         (
             {"name": "custom", "points": [[0, 1], [0.4, 0.5], [1, 2]]},
@@ -136,16 +141,16 @@ def test_schedules_equal_optaxs(schedule, theirs):
     def make(params):
         return make_optimizer(params, SGD(lr=0.1, clip_norm=0), schedule, steps=50)
 
-    wanted = in_jax(lambda _: optax.sgd(lambda count: 0.1 * theirs(count + 1)))
-    assert_same(in_torch(make), wanted)
-    assert_same(in_jax(make), wanted)
+    expected = in_jax(lambda _: optax.sgd(lambda count: 0.1 * theirs(count + 1)))
+    assert_same(in_torch(make), expected)
+    assert_same(in_jax(make), expected)
 
 
 @pytest.mark.parametrize("run", [in_torch, in_jax])
 def test_accumulation_comes_before_clipping_and_the_schedule_counts_updates(run):
-    means = [jax.tree.map(lambda *x: np.mean(x, 0), *GRADIENTS[at : at + 3]) for at in range(0, 48, 3)]
-    wanted = run(lambda params: make_optimizer(params, OPTIONS[-1], COSINE, steps=16), means)
-    assert_same(run(lambda params: make_optimizer(params, OPTIONS[-1], COSINE, steps=16, accumulate=3)), wanted)
+    means = [jax.tree.map(lambda *x: np.mean(x, 0), *GRADIENTS[start : start + 3]) for start in range(0, 48, 3)]
+    expected = run(lambda params: make_optimizer(params, OPTIONS[-1], COSINE, steps=16), means)
+    assert_same(run(lambda params: make_optimizer(params, OPTIONS[-1], COSINE, steps=16, accumulate=3)), expected)
 
 
 @pytest.mark.parametrize("run", [in_torch, in_jax])
@@ -154,19 +159,20 @@ def test_accumulation_comes_before_clipping_and_the_schedule_counts_updates(run)
     [({}, {"wide", "tall", "kernel"}), ({"no_decay": "w*,kernel"}, {"tall"}), ({"decay_only": ["bias"]}, {"bias"})],
 )
 def test_decay_masks(run, keys, decayed):
-    found = run(lambda params: make_optimizer(params, Lion(**BASE, **keys)), GRADIENTS[20:21])
-    assert {name for name in START if not np.array_equal(found[name], START[name])} == decayed
+    actual = run(lambda params: make_optimizer(params, Lion(**BASE, **keys)), GRADIENTS[20:21])
+    assert {name for name in START if not np.array_equal(actual[name], START[name])} == decayed
 
 
-class Twin:
-    """The same model in either framework. Flax stores its weights transposed."""
+class Training:
+    """The same model and optimizer in either framework. Flax stores its weights transposed."""
 
     def __init__(self, framework, options, accumulate):
-        self.framework, sizes = framework, [(130, 140), (140, 3)]
+        self.framework = framework
+        sizes = [(130, 140), (140, 3)]
         if framework == "torch":
-            self.model = torch.nn.ModuleDict({"layers": torch.nn.ModuleList(torch.nn.Linear(*it) for it in sizes)})
+            self.model = torch.nn.ModuleDict({"layers": torch.nn.ModuleList(torch.nn.Linear(*size) for size in sizes)})
         else:
-            self.model = nnx.Sequential(*(nnx.Linear(*it, rngs=nnx.Rngs(0)) for it in sizes))
+            self.model = nnx.Sequential(*(nnx.Linear(*size, rngs=nnx.Rngs(0)) for size in sizes))
         self.optimizer = make_optimizer(self.model, options, COSINE, steps=12, accumulate=accumulate)
         if framework == "jax":
             self.optimizer = nnx.Optimizer(self.model, self.optimizer, wrt=nnx.Param)
@@ -181,7 +187,8 @@ class Twin:
             self.optimizer.step()
         else:
             layers = {i: {"kernel": draws[2 * i].T, "bias": draws[2 * i + 1]} for i in (0, 1)}
-            nnx.replace_by_pure_dict(gradients := nnx.state(nnx.clone(self.model)), {"layers": layers})
+            gradients = nnx.state(nnx.clone(self.model))
+            nnx.replace_by_pure_dict(gradients, {"layers": layers})
             UPDATE(self.optimizer, self.model, gradients)
 
 
@@ -194,47 +201,53 @@ UPDATE = nnx.jit(nnx.Optimizer.update)
     ids=[*IDS, "adamw by 2", "adafactor by 2", "sgd by 2"],
 )
 def test_a_run_moves_between_the_frameworks(tmp_path, options, accumulate):
-    whole, store = Twin("torch", options, accumulate), Store(tmp_path, random=False)
-    store.save(0, whole.state)
+    uninterrupted = Training("torch", options, accumulate)
+    store = Store(tmp_path, random=False)
+    store.save(0, uninterrupted.state)
     for step in range(12):
-        whole.step(step)
+        uninterrupted.step(step)
     for framework, stop in (("torch", 1), ("jax", 5), ("jax", 7), ("torch", 9), ("torch", 12)):
-        twin = Twin(framework, options, accumulate)
-        for step in range(store.restore(twin.state), stop):
-            twin.step(step)
-        store.save(stop, twin.state)
-    for found, wanted in zip(twin.model.parameters(), whole.model.parameters(), strict=True):
-        torch.testing.assert_close(found, wanted, rtol=0, atol=1e-6)
+        resumed = Training(framework, options, accumulate)
+        for step in range(store.restore(resumed.state), stop):
+            resumed.step(step)
+        store.save(stop, resumed.state)
+    for actual, expected in zip(resumed.model.parameters(), uninterrupted.model.parameters(), strict=True):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=1e-6)
+    other_options = RMSProp() if options.name == "lion" else Lion()
     with pytest.raises(mw.UsageError, match="does not fit"):
-        store.restore(Twin("torch", Lion() if options.name != "lion" else RMSProp(), accumulate).state)
+        store.restore(Training("torch", other_options, accumulate).state)
 
 
 def test_a_group_that_is_added_later_accumulates_and_decays_like_the_first():
-    first, added = (torch.ones(3, requires_grad=True) for _ in range(2))
+    first = torch.ones(3, requires_grad=True)
+    added = torch.ones(3, requires_grad=True)
     optimizer = make_optimizer([first], AdamW(lr=0.1, clip_norm=0), accumulate=2)
     optimizer.add_param_group({"params": [added]})
     for gradient in (3.0, -1.0):
-        first.grad, added.grad = torch.full((3,), gradient), torch.full((3,), gradient)
+        first.grad = torch.full((3,), gradient)
+        added.grad = torch.full((3,), gradient)
         optimizer.step()
     assert added.tolist() == first.tolist() == pytest.approx([0.9] * 3)
 
 
 def test_16_bit_weights_keep_f32_state_through_torchs_own_state_dict():
     model = torch.nn.Linear(130, 130, dtype=torch.bfloat16)
-    first, second = (make_optimizer(model, "adafactor") for _ in range(2))
+    first = make_optimizer(model, "adafactor")
+    second = make_optimizer(model, "adafactor")
     model(torch.ones(1, 130, dtype=torch.bfloat16)).sum().backward()
     first.step()
     second.load_state_dict(first.state_dict())
-    found, wanted = (mw.trees.flatten(it.state_dict()) for it in (second, first))
-    assert found.keys() == wanted.keys()
-    for path, x in wanted.items():
+    actual = mw.trees.flatten(second.state_dict())
+    expected = mw.trees.flatten(first.state_dict())
+    assert actual.keys() == expected.keys()
+    for path, x in expected.items():
         if isinstance(x, torch.Tensor):
-            assert found[path].dtype == x.dtype != torch.bfloat16
-            assert torch.equal(found[path], x)
+            assert actual[path].dtype == x.dtype != torch.bfloat16
+            assert torch.equal(actual[path], x)
 
 
 @pytest.mark.parametrize(
-    ("arguments", "words"),
+    ("arguments", "message"),
     [
         ({"options": "adam"}, "Did you mean adamw"),
         ({"options": {"name": "lion", "eps": 1}}, "no key optimizer.eps"),
@@ -247,6 +260,6 @@ def test_16_bit_weights_keep_f32_state_through_torchs_own_state_dict():
         ({"accumulate": 0}, "whole number from 1"),
     ],
 )
-def test_mistakes_are_named(arguments, words):
-    with pytest.raises(mw.UsageError, match=words):
+def test_mistakes_are_named(arguments, message):
+    with pytest.raises(mw.UsageError, match=message):
         make_optimizer(torch.nn.Linear(2, 2), **arguments)

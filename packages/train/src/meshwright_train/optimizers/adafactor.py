@@ -7,12 +7,12 @@ from pydantic import Field
 
 from meshwright import UsageError, namespace
 from meshwright.arrays import Array
-from meshwright_train.optimizers.layout import Layout, Tensors
+from meshwright_train.optimizers.layout import Layout, TensorGroup
 from meshwright_train.optimizers.rule import Arrays, Rule
 
 
 class Adafactor(Rule):
-    """optax's, without its scaling by the parameter's own size, under which an adapter that starts at zero stays there.
+    """Adafactor as in optax, but not scaled by the parameter's size, which would keep an adapter at its initial zero.
 
     v averages g² + eps with the weight step^-decay. If a tensor's two largest dimensions reach `min_factored`, only
     v's means along each are kept. The direction is g / sqrt(v), scaled down to a root mean square of `update_clip`.
@@ -31,54 +31,61 @@ class Adafactor(Rule):
 
     def state_bytes(self, shape: tuple[int, ...], itemsize: int) -> int:
         size = super().state_bytes(shape, itemsize)
-        axes = self._factored(shape)
+        axes = self._factored_axes(shape)
         return sum(size // shape[axis] for axis in axes) if axes else size
 
-    def coupled(self, layout: Layout) -> set[str]:
+    def tensorwise_paths(self, layout: Layout) -> set[str]:
         return set(layout.tensors)
 
-    def slots(self, tensors: tuple[Tensors, ...], is_coupled: bool) -> tuple[str, ...]:
-        if len(kinds := {self._keeps_all(each) for each in tensors}) > 1:
-            raise UsageError(f"{tensors[0].path} fuses tensors on both sides of optimizer.min_factored. Lower that.")
-        return ("second_moment",) * kinds.pop()
+    def slot_names(self, groups: tuple[TensorGroup, ...], is_tensorwise: bool) -> tuple[str, ...]:
+        is_factored = [bool(self._factored_axes(group.shape)) for group in groups]
+        if any(is_factored) and not all(is_factored):
+            raise UsageError(f"{groups[0].path} fuses tensors on both sides of optimizer.min_factored. Lower that.")
+        return () if any(is_factored) else ("second_moment",)
 
-    def statistics(self, tensors: Tensors) -> dict[str, tuple[int, ...]]:
-        if self._keeps_all(tensors):
+    def statistic_shapes(self, group: TensorGroup) -> dict[str, tuple[int, ...]]:
+        axes = self._factored_axes(group.shape)
+        if not axes:
             return {}
-        shapes = [
-            [1 if i == axis else n for i, n in zip(tensors.axes, tensors.shape, strict=True)]
-            for axis in self._factored(tensors.shape)
-        ]
-        return dict(zip(("row_moment", "column_moment"), map(tuple, shapes), strict=True))
+        return {
+            "row_moment": _reduced_shape(group.shape, axes[0]),
+            "column_moment": _reduced_shape(group.shape, axes[1]),
+        }
 
-    def advance(self, slots: Arrays, gradient: Array, step: Array) -> tuple[Array, Arrays]:
+    def elementwise_step(self, slots: Arrays, gradient: Array, step: Array) -> tuple[Array, Arrays]:
         if not slots:
             return gradient, {}
-        v = self._averaged(slots["second_moment"], gradient * gradient + self.eps, step)
+        v = self._average(slots["second_moment"], gradient * gradient + self.eps, step)
         return gradient / namespace(v).sqrt(v), {"second_moment": v}
 
-    def couple(self, tensors: Tensors, x: Array, statistics: Arrays, step: Array) -> tuple[Array, Arrays]:
+    def tensorwise_step(self, group: TensorGroup, x: Array, statistics: Arrays, step: Array) -> tuple[Array, Arrays]:
         xp = namespace(x)
         if statistics:
-            axes = self._factored(tensors.shape)
+            column_axis, row_axis = self._factored_axes(group.shape)
             squares = x * x + self.eps
-            rows, columns = (
-                self._averaged(statistics[name], xp.mean(squares, axis=axis, keepdims=True), step)
-                for name, axis in zip(("row_moment", "column_moment"), axes, strict=True)
-            )
-            x = x / xp.sqrt(rows / xp.mean(rows, axis=axes[1], keepdims=True)) / xp.sqrt(columns)
+            rows = self._average(statistics["row_moment"], xp.mean(squares, axis=column_axis, keepdims=True), step)
+            columns = self._average(statistics["column_moment"], xp.mean(squares, axis=row_axis, keepdims=True), step)
+            x = x / xp.sqrt(rows / xp.mean(rows, axis=row_axis, keepdims=True)) / xp.sqrt(columns)
             statistics = {"row_moment": rows, "column_moment": columns}
-        size = xp.sqrt(xp.sum(x * x, axis=tensors.axes, keepdims=True) / max(1, math.prod(tensors.shape)))
-        return x / xp.clip(size / self.update_clip, 1.0, None), statistics
+        size = max(1, math.prod(group.shape))
+        rms = xp.sqrt(xp.sum(x * x, axis=group.axes, keepdims=True) / size)
+        return x / xp.clip(rms / self.update_clip, 1.0, None), statistics
 
-    def _averaged(self, former: Array, new: Array, step: Array) -> Array:
+    def _average(self, average: Array, value: Array, step: Array) -> Array:
         weight = step**-self.decay
-        return (1 - weight) * former + weight * new
+        return (1 - weight) * average + weight * value
 
-    def _keeps_all(self, tensors: Tensors) -> bool:
-        return not self._factored(tensors.shape)
+    def _factored_axes(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The two largest axes, counted from the end and the later first. Empty if the tensor is not factored."""
+        if len(shape) < 2:
+            return ()
+        by_size = sorted(range(-len(shape), 0), key=lambda axis: shape[axis])
+        if shape[by_size[-2]] < self.min_factored:
+            return ()
+        return tuple(sorted(by_size[-2:], reverse=True))
 
-    def _factored(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The later of the two axes first."""
-        largest = sorted(range(-len(shape), 0), key=shape.__getitem__)[-2:]
-        return tuple(sorted(largest, reverse=True)) if len(shape) > 1 and shape[largest[0]] >= self.min_factored else ()
+
+def _reduced_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    sizes = list(shape)
+    sizes[axis] = 1
+    return tuple(sizes)

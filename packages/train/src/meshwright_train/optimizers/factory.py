@@ -1,18 +1,22 @@
-"""`make_optimizer`: an optimizer with its decay mask, schedule, clipping and accumulation."""
+"""`make_optimizer`: an optimizer with its weight decay mask, schedule, clipping and gradient accumulation."""
 
 from collections.abc import Callable, Iterator, Mapping
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from meshwright import Plan, UsageError
 from meshwright.interfaces import Optimizer, Schedule
+from meshwright_train.optimizers import backend
 from meshwright_train.optimizers.layout import Layout, trained
 from meshwright_train.schedules import Constant
 
-#: The names of the wrapper's own tensors in a checkpoint.
-CALLS, RATE, ACCUMULATED = "calls", "learning_rate", "accumulated"
+#: The name in a checkpoint of the number of calls, those that only accumulated included.
+CALLS = "calls"
+#: The name in a checkpoint of the full learning rate, which the schedule multiplies.
+RATE = "learning_rate"
+#: The name in a checkpoint of the gradients that have been accumulated since the last update.
+ACCUMULATED = "accumulated"
 
 
 def make_optimizer(
@@ -23,48 +27,72 @@ def make_optimizer(
     steps: int | None = None,
     accumulate: int = 1,
 ) -> Any:
-    """A `torch.optim.Optimizer` or an optax transformation, for a prepared module or a tree of parameters.
+    """Build an optimizer with a learning-rate schedule, gradient clipping and gradient accumulation.
 
-    It averages the gradients of `accumulate` calls, clips their global norm, updates, and decays. `schedule` counts
-    those updates, of which there are `steps`. As a function, it maps an update's number, from 1, to a factor of
-    the rate. A plan gives its [optimizer], [schedule] and `train.steps`.
+    It averages the gradients of `accumulate` calls, clips their global norm, updates, and decays the weights.
+
+    Args:
+        model: A prepared module, or a tree of parameters.
+        options: An optimizer, its name, or the keys of [optimizer]. A plan gives that section, and the defaults of
+            `schedule` and `steps`.
+        schedule: A schedule, its name, or the keys of [schedule]. As a function, it maps an update's number, from 1,
+            to a factor of the rate.
+        steps: The number of updates in the run. Every schedule but the constant one needs it.
+        accumulate: The number of calls in one update.
+
+    Returns:
+        A `torch.optim.Optimizer`, or an optax transformation.
     """
     if isinstance(options, Plan):
-        options, schedule, steps = options.optimizer, schedule or options.schedule, steps or options.train.steps
-    for name, number in (("steps", 1 if steps is None else steps), ("accumulate", accumulate)):
-        if type(number) is not int or number < 1:
-            raise UsageError(f"{name} must be a whole number from 1, not {number!r}.")
-    chosen = Plan(optimizer={"name": options} if isinstance(options, str) else options).optimizer
-    model = list(model) if isinstance(model, Iterator) else model
+        plan = options
+        options = plan.optimizer
+        schedule = schedule or plan.schedule
+        steps = steps or plan.train.steps
+    if steps is not None:
+        _check_count("steps", steps)
+    _check_count("accumulate", accumulate)
+    optimizer = Plan(optimizer=_as_section(options)).optimizer
+    if isinstance(model, Iterator):
+        model = list(model)
     layout = Layout.of(model)
     if layout.framework == "numpy":
         raise UsageError("These parameters are NumPy arrays. Pass those of PyTorch or JAX.")
-    half = import_module(f"{__package__}.{layout.framework}.scheduled")
-    return half.scheduled(model, chosen.for_model(model), layout, _factors(schedule, steps), accumulate)
+    make_scheduled = backend(layout.framework).make_scheduled
+    return make_scheduled(model, optimizer.for_model(model), layout, _schedule_factors(schedule, steps), accumulate)
 
 
 def torch_groups(model: Any, options: Optimizer, layout: Layout) -> list[dict[str, Any]]:
+    """torch's parameter groups: those with weight decay, and those without. An empty one is left out."""
     parameters = trained(model)
     decaying = layout.decaying(options)
     groups = [
-        {"params": [x for path, x in parameters.items() if (path in decaying) == decays], "weight_decay": rate}
-        for decays, rate in ((True, options.weight_decay), (False, 0.0))
+        {"params": [x for path, x in parameters.items() if path in decaying], "weight_decay": options.weight_decay},
+        {"params": [x for path, x in parameters.items() if path not in decaying], "weight_decay": 0.0},
     ]
     return [group for group in groups if group["params"]]
 
 
-def _factors(schedule: Any, steps: int | None) -> Any:
-    """One for each update, and the last stays. As a table, any Python function works under jit."""
+def _check_count(name: str, count: Any) -> None:
+    if type(count) is not int or count < 1:
+        raise UsageError(f"{name} must be a whole number from 1, not {count!r}.")
+
+
+def _as_section(given: Any) -> Any:
+    return {"name": given} if isinstance(given, str) else given
+
+
+def _schedule_factors(schedule: Any, steps: int | None) -> Any:
+    """The rate's factor for each update, of which the last stays. As a table, any Python function works under jit."""
     if not callable(schedule):
-        schedule = Plan(schedule={"name": schedule} if isinstance(schedule, str) else schedule).schedule
+        schedule = Plan(schedule=_as_section(schedule)).schedule
     if isinstance(schedule, Constant):
         steps = max(1, schedule.warmup_steps)
     elif steps is None:
         raise UsageError("This schedule needs the run's length. Pass steps, or set train.steps in the plan.")
-    numbers = range(1, steps + 1)
-    factors = np.array([float(schedule(n) if callable(schedule) else schedule.factor(n, steps)) for n in numbers])
-    if (bad := np.flatnonzero(~(np.isfinite(factors) & (factors >= 0)))).size:
-        raise UsageError(
-            f"The schedule gives {factors[bad[0]]} at step {bad[0] + 1}. It must be finite, and 0 or more."
-        )
+    factor_at = schedule if callable(schedule) else lambda step: schedule.factor(step, steps)
+    factors = np.array([float(factor_at(step)) for step in range(1, steps + 1)])
+    is_valid = np.isfinite(factors) & (factors >= 0)
+    if not is_valid.all():
+        index = np.flatnonzero(~is_valid)[0]
+        raise UsageError(f"The schedule gives {factors[index]} at step {index + 1}. It must be finite, and 0 or more.")
     return factors

@@ -15,8 +15,17 @@ from meshwright_checkpoint.state.kinds import Model, kind_of
 
 
 @dataclass(frozen=True)
-class Tensors:
-    """Tensors of one `shape` that lie alike in the parameter at `path`, one for each place in its `stack`."""
+class TensorGroup:
+    """A checkpoint's tensors of one shape that lie alike in one parameter, such as a projection of stacked layers.
+
+    Attributes:
+        path: The parameter's.
+        names: The tensors' in the checkpoint, one for each index of the stack.
+        stack: The sizes of the parameter's leading axes, along which the tensors are stacked.
+        shape: Each tensor's, in the checkpoint.
+        region: The slices of the other axes in which they lie. Empty if they fill the parameter.
+        transposed: Whether the parameter holds them transposed.
+    """
 
     path: str
     names: tuple[str, ...]
@@ -27,89 +36,122 @@ class Tensors:
 
     @property
     def axes(self) -> tuple[int, ...]:
+        """A tensor's own axes, counted from the end."""
         return tuple(range(-len(self.shape), 0))
 
-    @property
-    def index(self) -> tuple[Any, ...]:
-        return (*[slice(None)] * len(self.stack), *self.region, ...)
+    def extract(self, parameter: Array) -> Array:
+        """The tensors, as an array of the shape (*stack, *shape)."""
+        return self._transpose(parameter[self._index] if self.region else parameter)
 
-    def cut(self, whole: Array) -> Array:
-        """Of the shape (*stack, *shape)."""
-        return self._turned(whole[self.index] if self.region else whole)
-
-    def put(self, whole: Array, part: Array) -> Array:
-        """The inverse of `cut`. It may change `whole`."""
+    def insert(self, parameter: Array, tensors: Array) -> Array:
+        """The inverse of `extract`. It may change `parameter` in place."""
         if not self.region:
-            return self._turned(part)
-        if framework_of(whole) == "jax":
-            return whole.at[self.index].set(self._turned(part))
-        whole[self.index] = self._turned(part)
-        return whole
+            return self._transpose(tensors)
+        if framework_of(parameter) == "jax":
+            return parameter.at[self._index].set(self._transpose(tensors))
+        parameter[self._index] = self._transpose(tensors)
+        return parameter
 
-    def _turned(self, x: Array) -> Array:
-        lead = len(self.stack)
-        return namespace(x).permute_dims(x, (*range(lead), *range(x.ndim - 1, lead - 1, -1))) if self.transposed else x
+    def statistic_names(self, statistic: str) -> tuple[str, ...]:
+        """The names in a checkpoint of an optimizer's statistic for each of the tensors."""
+        return tuple(f"{statistic}/{name}" for name in self.names)
+
+    @property
+    def _index(self) -> tuple[Any, ...]:
+        whole_stack = [slice(None)] * len(self.stack)
+        return (*whole_stack, *self.region, ...)
+
+    def _transpose(self, x: Array) -> Array:
+        """Between the parameter's order of axes and the checkpoint's."""
+        if not self.transposed:
+            return x
+        stack_axes = range(len(self.stack))
+        tensor_axes = range(len(self.stack), x.ndim)
+        return namespace(x).permute_dims(x, (*stack_axes, *reversed(tensor_axes)))
 
 
 @dataclass(frozen=True)
 class Layout:
-    """By the paths of what trains. `paths` is by torch's parameters' ids. `tables` are embeddings and heads."""
+    """Where a checkpoint's tensors lie in a model's trainable parameters.
+
+    Attributes:
+        framework: That of the parameters.
+        tensors: By a parameter's path, the groups of tensors in it.
+        paths: By the `id` of a torch parameter, its path.
+        embeddings: The paths of the embeddings' and the output head's parameters.
+    """
 
     framework: str
-    tensors: dict[str, tuple[Tensors, ...]]
+    tensors: dict[str, tuple[TensorGroup, ...]]
     paths: dict[int, str]
-    tables: frozenset[str]
+    embeddings: frozenset[str]
 
     @classmethod
     def of(cls, model: Any) -> "Layout":
-        """Of a module, or of a tree of parameters."""
-        arrays = trained(model)
-        state = StateMap(())
-        tables = set[str]()
-        if isinstance(kind := kind_of(model), Model):
-            state = kind.layout()
-            head = output_head(model)
-            owners = {path for path, it in walk(model) if "Embed" in type(it).__name__ or it is head}
-            tables = {path for path in arrays if owners.intersection(with_ancestors(path)[:-1])}
-        if not arrays:
+        """That of a module, or of a tree of parameters."""
+        parameters = trained(model)
+        state_map = StateMap(())
+        embeddings: frozenset[str] = frozenset()
+        kind = kind_of(model)
+        if isinstance(kind, Model):
+            state_map = kind.layout()
+            embeddings = _embedding_paths(model, parameters)
+        if not parameters:
             raise UsageError(f"This {type(model).__name__} has nothing to train. Pass a module, or a tree of arrays.")
-        tensors = {path: _tensors(path, tuple(x.shape), state) for path, x in arrays.items()}
-        ids = {id(x): path for path, x in arrays.items()}
-        return cls(framework_of(next(iter(arrays.values()))), tensors, ids, frozenset(tables))
+        framework = framework_of(next(iter(parameters.values())))
+        tensors = {path: _tensor_groups(path, tuple(x.shape), state_map) for path, x in parameters.items()}
+        paths = {id(x): path for path, x in parameters.items()}
+        return cls(framework, tensors, paths, embeddings)
 
     def select(self, key: str, patterns: Iterable[str]) -> set[str]:
-        names = {path: [name for each in own for name in each.names] for path, own in self.tensors.items()}
-        return select(key, patterns, {path: list(map(with_ancestors, own)) for path, own in names.items()}, "weight")
+        """The paths whose tensors, or the modules above those, match. `key` names the patterns in an error."""
+        candidates = {}
+        for path, groups in self.tensors.items():
+            candidates[path] = [with_ancestors(name) for group in groups for name in group.names]
+        return select(key, patterns, candidates, "weight")
 
     def decaying(self, options: Optimizer) -> set[str]:
-        """By default, all but biases and norms."""
+        """The paths that get weight decay. By default, all but biases and norms."""
         if options.decay_only is None:
-            chosen = {path for path, own in self.tensors.items() if len(own[0].shape) > 1}
+            paths = {path for path, groups in self.tensors.items() if len(groups[0].shape) > 1}
         else:
-            chosen = self.select("optimizer.decay_only", options.decay_only)
-        return chosen - self.select("optimizer.no_decay", options.no_decay) if options.no_decay else chosen
+            paths = self.select("optimizer.decay_only", options.decay_only)
+        if options.no_decay:
+            paths = paths - self.select("optimizer.no_decay", options.no_decay)
+        return paths
 
 
 def trained(model: Any) -> dict[str, Array]:
-    """By path, and a tied one once."""
-    if isinstance(kind := kind_of(model), Model):
-        return {path: kind.arrays[path] for path, trains in kind.trains.items() if trains}
-    return {path: x for path, x in trees.flatten(model).items() if is_array(x)}
+    """The trainable parameters of a module, with a tied one once, or the arrays of a tree. They are by path."""
+    kind = kind_of(model)
+    if isinstance(kind, Model):
+        return {path: kind.arrays[path] for path, is_trainable in kind.trains.items() if is_trainable}
+    return {path: leaf for path, leaf in trees.flatten(model).items() if is_array(leaf)}
 
 
-def _tensors(path: str, shape: tuple[int, ...], state: StateMap) -> tuple[Tensors, ...]:
-    alike: dict[str, list[Piece]] = defaultdict(list)
-    for piece in state.by_live.get(path) or [Piece(path, path)]:
-        alike[repr((piece.region, piece.transposed))].append(piece)
-    found = []
-    for pieces in alike.values():
-        first = pieces[0]
-        lead = len(pieces[0].at)
-        region = (*first.region, *[slice(None)] * len(shape))
-        sizes = tuple(len(range(size)[part]) for size, part in zip(shape[lead:], region, strict=False))
-        # A checkpoint's tensor that the model has cut up is as many tensors here.
-        names = tuple(f"{it.name}:{path}" if it.part else it.name for it in sorted(pieces, key=lambda it: it.at))
-        found.append(
-            Tensors(path, names, shape[:lead], sizes[:: -1 if first.transposed else 1], first.region, first.transposed)
-        )
-    return tuple(found)
+def _embedding_paths(model: Any, parameter_paths: Iterable[str]) -> frozenset[str]:
+    head = output_head(model)
+    owners = {path for path, module in walk(model) if "Embed" in type(module).__name__ or module is head}
+    return frozenset(path for path in parameter_paths if owners.intersection(with_ancestors(path)[:-1]))
+
+
+def _tensor_groups(path: str, shape: tuple[int, ...], state_map: StateMap) -> tuple[TensorGroup, ...]:
+    pieces_by_position: dict[str, list[Piece]] = defaultdict(list)
+    for piece in state_map.by_live.get(path) or [Piece(path, path)]:
+        position = repr((piece.region, piece.transposed))  # Slices have no hash before Python 3.12.
+        pieces_by_position[position].append(piece)
+    return tuple(_tensor_group(path, shape, pieces) for pieces in pieces_by_position.values())
+
+
+def _tensor_group(path: str, parameter_shape: tuple[int, ...], pieces: list[Piece]) -> TensorGroup:
+    first = pieces[0]
+    stack_ndim = len(first.at)
+    shape = list(parameter_shape[stack_ndim:])
+    for axis, (size, axis_slice) in enumerate(zip(shape, first.region, strict=False)):
+        shape[axis] = len(range(size)[axis_slice])
+    if first.transposed:
+        shape.reverse()
+    in_stack_order = sorted(pieces, key=lambda piece: piece.at)
+    # A checkpoint's tensor that the model has cut up is as many tensors here.
+    names = tuple(f"{piece.name}:{path}" if piece.part else piece.name for piece in in_stack_order)
+    return TensorGroup(path, names, parameter_shape[:stack_ndim], tuple(shape), first.region, first.transposed)

@@ -1,8 +1,7 @@
-"""What the optimizers that are written against the array API share."""
+"""The base of the optimizers whose update rule is written once, against the array API."""
 
 import math
 from abc import abstractmethod
-from importlib import import_module
 from typing import Annotated, Any, Self
 
 from pydantic import Field, PrivateAttr
@@ -10,16 +9,18 @@ from pydantic import Field, PrivateAttr
 from meshwright import namespace
 from meshwright.arrays import Array
 from meshwright.interfaces import Optimizer
-from meshwright_train.optimizers.layout import Layout, Tensors
+from meshwright_train.optimizers.layout import Layout, TensorGroup
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Arrays = dict[str, Array]
 
 
 class Rule(Optimizer):
-    """A step is `advance` on each process's own elements, and then for some parameters `couple` on whole tensors.
+    """An update rule: it turns a gradient into the *direction* that the learning rate multiplies.
 
-    `step` counts from 1, in f32. A *slot* is state of its parameter's shape, and a *statistic* any other.
+    `elementwise_step` works on each process's own shard. For some parameters, `tensorwise_step` then works on whole
+    tensors. In both, `step` counts from 1, in f32. A *slot* is state of its parameter's shape, and a *statistic* any
+    other state.
     """
 
     _layout: Layout | None = PrivateAttr(None)
@@ -30,49 +31,58 @@ class Rule(Optimizer):
         return bound
 
     def for_torch(self, groups: list[dict[str, Any]]) -> Any:
+        from meshwright_train.optimizers.torch.rule import RuleOptimizer
+
         layout = self._layout or Layout.of([parameter for group in groups for parameter in group["params"]])
-        return import_module(f"{__package__}.torch.rule").RuleOptimizer(groups, self, layout)
+        return RuleOptimizer(groups, self, layout)
 
     def for_jax(self, lr: Array, decays: Any) -> Any:
-        return import_module(f"{__package__}.jax.rule").transformation(self, self._layout, lr, decays)
+        from meshwright_train.optimizers.jax.rule import transformation
+
+        return transformation(self, self._layout, lr, decays)
 
     def state_bytes(self, shape: tuple[int, ...], itemsize: int) -> int:
         return math.prod(shape) * max(4, itemsize)
 
-    def coupled(self, layout: Layout) -> set[str]:
-        """The paths whose elements depend on one another."""
+    def tensorwise_paths(self, layout: Layout) -> set[str]:
+        """The parameters whose elements depend on one another, and which so take `tensorwise_step`."""
         return set()
 
     @abstractmethod
-    def slots(self, tensors: tuple[Tensors, ...], is_coupled: bool) -> tuple[str, ...]: ...
+    def slot_names(self, groups: tuple[TensorGroup, ...], is_tensorwise: bool) -> tuple[str, ...]:
+        """The slots of the parameter that holds these tensors."""
 
-    def statistics(self, tensors: Tensors) -> dict[str, tuple[int, ...]]:
-        """Their shapes, for one tensor."""
+    def statistic_shapes(self, group: TensorGroup) -> dict[str, tuple[int, ...]]:
+        """The statistics of one of these tensors, by name."""
         return {}
 
     @abstractmethod
-    def advance(self, slots: Arrays, gradient: Array, step: Array) -> tuple[Array, Arrays]:
-        """The direction, or what `couple` makes it from, and the next slots."""
+    def elementwise_step(self, slots: Arrays, gradient: Array, step: Array) -> tuple[Array, Arrays]:
+        """The direction, or what `tensorwise_step` makes it from, and the next slots."""
 
-    def couple(self, tensors: Tensors, x: Array, statistics: Arrays, step: Array) -> tuple[Array, Arrays]:
+    def tensorwise_step(self, group: TensorGroup, x: Array, statistics: Arrays, step: Array) -> tuple[Array, Arrays]:
         """The direction of these tensors, and their next statistics. The stack's axes lead in all arrays."""
         raise NotImplementedError
 
-    def couple_all(
-        self, own: tuple[Tensors, ...], whole: Array, statistics: list[Arrays], step: Array
+    def step_groups(
+        self, groups: tuple[TensorGroup, ...], x: Array, statistics: list[Arrays], step: Array
     ) -> tuple[Array, list[Arrays]]:
-        """For one parameter. Here each statistic has one leading axis."""
-        xp = namespace(whole)
-        results = []
-        direction = xp.zeros_like(whole) if own[0].region else whole
-        for tensors, flat in zip(own, statistics, strict=True):
-            stacked = {name: xp.reshape(x, (*tensors.stack, *x.shape[1:])) for name, x in flat.items()}
-            with xp.exact(whole):
-                part, new = self.couple(tensors, tensors.cut(whole), stacked, step)
-            direction = tensors.put(direction, part)
-            results.append({name: xp.reshape(x, flat[name].shape) for name, x in new.items()})
-        return direction, results
+        """Take `tensorwise_step` for each group of one parameter, whose shape `x` has.
+
+        Here each group's statistics have a single leading axis, in the place of the stack's.
+        """
+        xp = namespace(x)
+        direction = xp.zeros_like(x) if groups[0].region else x
+        next_statistics = []
+        for group, flat in zip(groups, statistics, strict=True):
+            stacked = {name: xp.reshape(value, (*group.stack, *value.shape[1:])) for name, value in flat.items()}
+            with xp.exact(x):
+                group_direction, updated = self.tensorwise_step(group, group.extract(x), stacked, step)
+            direction = group.insert(direction, group_direction)
+            next_statistics.append({name: xp.reshape(value, flat[name].shape) for name, value in updated.items()})
+        return direction, next_statistics
 
 
-def statistic_names(name: str, tensors: Tensors) -> tuple[str, ...]:
-    return tuple(f"{name}/{each}" for each in tensors.names)
+def moving_average(average: Array, value: Array, beta: float) -> Array:
+    """One step of an exponential moving average with the decay `beta`."""
+    return beta * average + (1 - beta) * value

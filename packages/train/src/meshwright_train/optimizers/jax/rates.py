@@ -7,14 +7,21 @@ from flax import nnx
 from meshwright import trees
 from meshwright_train.optimizers.factory import RATE
 
-RATE_PATHS = (f"hyperparams.{RATE}", f"stacks.{RATE}.value")
+#: How the rate's path ends in the state of `optax.inject_hyperparams`.
+INJECTED_RATE_PATH = f"hyperparams.{RATE}"
+#: How the full rate's path ends in the state of `make_optimizer`'s transformation.
+SCHEDULED_RATE_PATH = f"stacks.{RATE}.value"
 
 
 def state_leaves(optimizer: Any) -> dict[str, Any]:
+    """The leaves of its state by path. What is no optimizer or optax state has none."""
     state = optimizer.opt_state if isinstance(optimizer, nnx.Optimizer) else optimizer
     return trees.flatten(state) if isinstance(state, tuple) else {}
 
 
 def last_rate(optimizer: Any) -> Any:
-    """That of the last update, if the state has it."""
-    return next((x for path, x in state_leaves(optimizer).items() if path.endswith((RATE_PATHS[0], "last_rate"))), None)
+    """The learning rate of the last update, or None if the state does not have it."""
+    for path, leaf in state_leaves(optimizer).items():
+        if path.endswith((INJECTED_RATE_PATH, "last_rate")):
+            return leaf
+    return None

@@ -1,4 +1,4 @@
-"""Accumulation, clipping and a schedule around any optimizer's optax transformation."""
+"""Gradient accumulation, clipping and a schedule around any optimizer's optax transformation."""
 
 from typing import Any, NamedTuple
 
@@ -16,6 +16,16 @@ from meshwright_train.optimizers.layout import Layout, trained
 
 
 class ScheduledState(NamedTuple):
+    """The optax state of `make_optimizer`'s transformation.
+
+    Attributes:
+        stacks: The number of calls and the full learning rate, under the names that PyTorch's have too.
+        accumulated: The gradients since the last update. Empty without gradient accumulation.
+        inner: The state of the optimizer itself.
+        accumulate: The number of calls in one update.
+        last_rate: The scheduled learning rate of the last call.
+    """
+
     stacks: dict[str, Stack]
     accumulated: dict[str, Any]
     inner: Any
@@ -23,50 +33,59 @@ class ScheduledState(NamedTuple):
     last_rate: Any
 
 
-def scheduled(model: Any, options: Optimizer, layout: Layout, factors: Any, accumulate: int) -> Any:
+def make_scheduled(model: Any, options: Optimizer, layout: Layout, factors: Any, accumulate: int) -> Any:
     decaying = layout.decaying(options)
-    run = current("jax")
     decays = {path: path in decaying for path in layout.tensors}
+    run = current("jax")
 
-    def widened(tree: Any) -> dict[str, Any]:
+    def flatten_and_widen(tree: Any) -> dict[str, Any]:
         """A plain dictionary, which any transformation and mask can take."""
-        if odd := (arrays := trained(tree)).keys() ^ decays.keys():
-            raise UsageError(f"This optimizer was made for other parameters: they differ in {min(odd)}. Make another.")
+        arrays = trained(tree)
+        if differing := arrays.keys() ^ decays.keys():
+            raise UsageError(
+                f"This optimizer was made for other parameters: they differ in {min(differing)}. Make another."
+            )
         return {path: widen(x) for path, x in arrays.items()}
 
     def init(params: Any) -> ScheduledState:
-        own = {CALLS: jnp.zeros(1, jnp.int32), RATE: jnp.full(1, options.lr, jnp.float32)}
+        stacks = {
+            CALLS: Stack(jnp.zeros(1, jnp.int32), (CALLS,)),
+            RATE: Stack(jnp.full(1, options.lr, jnp.float32), (RATE,)),
+        }
         return ScheduledState(
-            {name: Stack(value, (name,)) for name, value in own.items()},
-            optax.tree.zeros_like(widened(params)) if accumulate > 1 else {},
-            options.for_jax(options.lr, decays).init(widened(params)),
-            jnp.int32(accumulate),
-            jnp.float32(0),
+            stacks=stacks,
+            accumulated=optax.tree.zeros_like(flatten_and_widen(params)) if accumulate > 1 else {},
+            inner=options.for_jax(options.lr, decays).init(flatten_and_widen(params)),
+            accumulate=jnp.int32(accumulate),
+            last_rate=jnp.float32(0),
         )
 
     def update(gradients: Any, state: ScheduledState, params: Any = None, **unused: Any) -> tuple[Any, ScheduledState]:
         if params is None:
             raise UsageError("This optimizer needs the parameters. Call update(gradients, state, params).")
         calls = state.stacks[CALLS].value
-        sums = widened(gradients)
+        flat_gradients = flatten_and_widen(gradients)
         factor = jnp.asarray(factors)[jnp.minimum(calls[0] // accumulate, len(factors) - 1)]
         rate = (state.stacks[RATE].value[0] * factor).astype(jnp.float32)
 
+        # Both return the updates, the inner state, and the accumulated gradients.
         def apply(mean: Any) -> Any:
-            mean = run.clip_gradients(mean, options.clip_norm)[0] if options.clip_norm else mean
-            updates, inner = options.for_jax(rate, decays).update(mean, state.inner, widened(params))
+            if options.clip_norm:
+                mean, _ = run.clip_gradients(mean, options.clip_norm)
+            updates, inner = options.for_jax(rate, decays).update(mean, state.inner, flatten_and_widen(params))
             return updates, inner, optax.tree.zeros_like(state.accumulated)
 
-        def wait(partial: Any) -> Any:
-            return optax.tree.zeros_like(partial), state.inner, partial
+        def only_accumulate(partial_mean: Any) -> Any:
+            return optax.tree.zeros_like(partial_mean), state.inner, partial_mean
 
         if accumulate > 1:
-            sums = optax.tree.add_scale(state.accumulated, 1 / accumulate, sums)
-            updates, inner, accumulated = jax.lax.cond((calls[0] + 1) % accumulate == 0, apply, wait, sums)
+            flat_gradients = optax.tree.add_scale(state.accumulated, 1 / accumulate, flat_gradients)
+            is_update = (calls[0] + 1) % accumulate == 0
+            updates, inner, accumulated = jax.lax.cond(is_update, apply, only_accumulate, flat_gradients)
         else:
-            updates, inner, accumulated = apply(sums)
+            updates, inner, accumulated = apply(flat_gradients)
         stacks = state.stacks | {CALLS: state.stacks[CALLS].replace(value=calls + 1)}
-        state = ScheduledState(stacks, accumulated, inner, state.accumulate, rate)
-        return trees.map_arrays(lambda path, _: updates[path], gradients), state
+        next_state = ScheduledState(stacks, accumulated, inner, state.accumulate, rate)
+        return trees.map_arrays(lambda path, _: updates[path], gradients), next_state
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,141 +13,165 @@ from meshwright.adam.torch import load_uncast
 from meshwright.arrays import widen
 from meshwright.arrays.torch.foreach import Arrays, is_small, update_together
 from meshwright.modules.torch import gathered, is_sharded, local, share
-from meshwright_train.optimizers.layout import Layout, Tensors
-from meshwright_train.optimizers.rule import Rule, statistic_names
+from meshwright_train.optimizers.layout import Layout, TensorGroup
+from meshwright_train.optimizers.torch import state_dtype
+
+if TYPE_CHECKING:
+    from meshwright_train.optimizers.rule import Rule
 
 
 class RuleOptimizer(torch.optim.Optimizer):
-    """Slots are sharded like their parameters. What a rule couples is gathered, a parameter at a time."""
+    """Slots are sharded like their parameters. For a tensorwise step, one parameter at a time is gathered."""
 
     #: Multiplies the gradients, after they are widened.
     gradient_scale = 1.0
 
-    def __init__(self, groups: list[dict[str, Any]], rule: Rule, layout: Layout) -> None:
+    def __init__(self, param_groups: list[dict[str, Any]], rule: "Rule", layout: Layout) -> None:
         self._rule = rule
         self._layout = layout
-        self._coupled = rule.coupled(layout)
-        self._slots = {path: rule.slots(own, path in self._coupled) for path, own in layout.tensors.items()}
-        self.slots = tuple(sorted({name for own in self._slots.values() for name in own}))
+        self._tensorwise_paths = rule.tensorwise_paths(layout)
+        self._slot_names = {
+            path: rule.slot_names(groups, path in self._tensorwise_paths) for path, groups in layout.tensors.items()
+        }
+        #: The names of all slots, by which a checkpoint takes over optax's.
+        self.slots = tuple(sorted({name for names in self._slot_names.values() for name in names}))
+        #: By a parameter's path, the statistics of each of its groups of tensors.
         self._statistics: dict[str, list[dict[str, Tensor]]] = {}
-        super().__init__(groups, {"lr": rule.lr, "weight_decay": 0.0})
+        super().__init__(param_groups, {"lr": rule.lr, "weight_decay": 0.0})
 
     @property
     def kind(self) -> str:
+        """The rule's name, which a checkpoint records."""
         return self._rule.name
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        for x in param_group["params"]:
-            if (path := self._layout.paths.get(id(x))) is None:
+        for parameter in param_group["params"]:
+            path = self._layout.paths.get(id(parameter))
+            if path is None:
                 self.param_groups.pop()
                 raise UsageError(f"This {self.kind} was made for other parameters. Make a new one for the whole model.")
-            self._statistics[path] = [
-                {
-                    name: torch.zeros(len(tensors.names), *shape, dtype=_wide(x), device=local(x).device)
-                    for name, shape in self._rule.statistics(tensors).items()
-                }
-                for tensors in self._layout.tensors[path]
-            ]
+            self._statistics[path] = [self._zero_statistics(parameter, group) for group in self._layout.tensors[path]]
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        for group in self.param_groups:
-            small: list[tuple[Any, Arrays]] = []
-            alike: list[tuple[Any, Arrays]] = []
-            for parameter in (each for each in group["params"] if each.grad is not None):
-                path = self._layout.paths[id(parameter)]
-                weight = local(parameter)
-                step, slots = self._next_state(parameter, path)
-                if is_small(weight) and path not in self._coupled:
-                    small.append(((int(step), *slots), (weight, local(parameter.grad), *slots.values())))
-                elif is_small(weight) and not is_sharded(parameter) and (lone := self._lone_tensor(path)):
-                    (statistics,) = self._statistics[path]
-                    kind = int(step), lone, tuple(slots), tuple(statistics)
-                    alike.append((kind, (weight, parameter.grad, *slots.values(), *statistics.values())))
-                else:
-                    _descend(group, weight, self._direction(parameter, path, step, slots))
-            update_together(partial(self._update_joined, group), small)
-            update_together(partial(self._update_stacked, group), alike, stacks=True)
+        for param_group in self.param_groups:
+            self._step_param_group(param_group)
         return loss
-
-    def _next_state(self, parameter: Any, path: str) -> tuple[Tensor, dict[str, Tensor]]:
-        """The count of steps with this one, and this process's part of the slots."""
-        if parameter.grad.is_sparse or parameter.is_complex():
-            raise UsageError(f"{self.kind} takes dense, real gradients. Use one of torch's own optimizers.")
-        if not (state := self.state[parameter]):
-            state |= {name: torch.zeros_like(parameter, dtype=_wide(parameter)) for name in self._slots[path]}
-            state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
-        return state["step"].add_(1), {name: local(state[name]) for name in self._slots[path]}
-
-    def _advance(self, slots: dict[str, Tensor], gradient: Tensor, step: Tensor) -> Any:
-        direction, new = self._rule.advance(slots, widen(gradient) * self.gradient_scale, step)
-        _assign(slots, new)
-        return direction
-
-    def _update_joined(
-        self, group: dict[str, Any], kind: Any, weight: Tensor, gradient: Tensor, *slots: Tensor
-    ) -> None:
-        count, *names = kind
-        step = torch.tensor(count, dtype=torch.float32, device="cpu")
-        _descend(group, weight, self._advance(dict(zip(names, slots, strict=True)), gradient, step))
-
-    def _lone_tensor(self, path: str) -> Tensors | None:
-        """Without its names, if the parameter is a single tensor of the checkpoint."""
-        first, *others = self._layout.tensors[path]
-        return None if others or first.stack or first.region else replace(first, path="", names=())
-
-    def _update_stacked(
-        self, group: dict[str, Any], kind: Any, weight: Tensor, gradient: Tensor, *state: Tensor
-    ) -> None:
-        count, lone, slot_names, other_names = kind
-        step = torch.tensor(count, dtype=torch.float32, device="cpu")
-        slots = dict(zip(slot_names, state, strict=False))
-        statistics = {name: x[:, 0] for name, x in zip(other_names, state[len(slots) :], strict=True)}
-        stack = replace(lone, stack=(len(weight),))
-        direction, (new,) = self._rule.couple_all((stack,), self._advance(slots, gradient, step), [statistics], step)
-        _assign(statistics, new)
-        _descend(group, weight, direction)
-
-    def _direction(self, parameter: Any, path: str, step: Tensor, slots: dict[str, Tensor]) -> Any:
-        direction = self._advance(slots, local(parameter.grad), step)
-        if path not in self._coupled:
-            return direction
-        if is_sharded(parameter):
-            local(spread := torch.empty_like(parameter, dtype=direction.dtype)).copy_(direction)
-            direction = gathered(spread).to(direction.device)
-        direction, statistics = self._rule.couple_all(
-            self._layout.tensors[path], direction, self._statistics[path], step
-        )
-        for former, new in zip(self._statistics[path], statistics, strict=True):
-            _assign(former, new)
-        return direction[share(parameter)] if is_sharded(parameter) else direction
-
-    def _stacks(self) -> list[dict[str, Any]]:
-        return [
-            {"value": value, "names": statistic_names(name, tensors)}
-            for path, own in self._statistics.items()
-            for tensors, statistics in zip(self._layout.tensors[path], own, strict=True)
-            for name, value in statistics.items()
-        ]
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"stacks": self._stacks()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         load_uncast(self, state_dict)
-        for own, given in zip(self._stacks(), state_dict.get("stacks", ()), strict=True):
-            own["value"].copy_(given["value"])
+        for stack, saved in zip(self._stacks(), state_dict.get("stacks", ()), strict=True):
+            stack["value"].copy_(saved["value"])
+
+    def _zero_statistics(self, parameter: Tensor, group: TensorGroup) -> dict[str, Tensor]:
+        return {
+            name: torch.zeros(len(group.names), *shape, dtype=state_dtype(parameter), device=local(parameter).device)
+            for name, shape in self._rule.statistic_shapes(group).items()
+        }
+
+    def _step_param_group(self, param_group: dict[str, Any]) -> None:
+        """Small parameters are updated together: concatenated, or for a tensorwise step stacked."""
+        to_concatenate: list[tuple[Any, Arrays]] = []
+        to_stack: list[tuple[Any, Arrays]] = []
+        for parameter in param_group["params"]:
+            if parameter.grad is None:
+                continue
+            path = self._layout.paths[id(parameter)]
+            weight = local(parameter)
+            step, slots = self._begin_step(parameter, path)
+            if is_small(weight) and path not in self._tensorwise_paths:
+                kind: Any = (int(step), *slots)
+                to_concatenate.append((kind, (weight, local(parameter.grad), *slots.values())))
+            elif is_small(weight) and not is_sharded(parameter) and self._is_single_tensor(path):
+                (group,) = self._layout.tensors[path]
+                (statistics,) = self._statistics[path]
+                unnamed_group = replace(group, path="", names=())  # So that those of one shape are equal.
+                kind = (int(step), unnamed_group, tuple(slots), tuple(statistics))
+                to_stack.append((kind, (weight, parameter.grad, *slots.values(), *statistics.values())))
+            else:
+                _descend(param_group, weight, self._direction(parameter, path, step, slots))
+        update_together(partial(self._update_concatenated, param_group), to_concatenate)
+        update_together(partial(self._update_stacked, param_group), to_stack, stacks=True)
+
+    def _begin_step(self, parameter: Any, path: str) -> tuple[Tensor, dict[str, Tensor]]:
+        """Count a step of the parameter. Returns that count, and this process's shard of the slots."""
+        if parameter.grad.is_sparse or parameter.is_complex():
+            raise UsageError(f"{self.kind} takes dense, real gradients. Use one of torch's own optimizers.")
+        state = self.state[parameter]
+        if not state:
+            for name in self._slot_names[path]:
+                state[name] = torch.zeros_like(parameter, dtype=state_dtype(parameter))
+            state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+        step = state["step"].add_(1)
+        return step, {name: local(state[name]) for name in self._slot_names[path]}
+
+    def _is_single_tensor(self, path: str) -> bool:
+        """Whether the parameter is one whole tensor of the checkpoint."""
+        first, *others = self._layout.tensors[path]
+        return not (others or first.stack or first.region)
+
+    def _elementwise_step(self, slots: dict[str, Tensor], gradient: Tensor, step: Tensor) -> Any:
+        """It changes the slots in place."""
+        direction, next_slots = self._rule.elementwise_step(slots, widen(gradient) * self.gradient_scale, step)
+        _assign(slots, next_slots)
+        return direction
+
+    def _update_concatenated(
+        self, param_group: dict[str, Any], kind: Any, weight: Tensor, gradient: Tensor, *state: Tensor
+    ) -> None:
+        count, *slot_names = kind
+        step = torch.tensor(count, dtype=torch.float32, device="cpu")
+        slots = dict(zip(slot_names, state, strict=True))
+        _descend(param_group, weight, self._elementwise_step(slots, gradient, step))
+
+    def _update_stacked(
+        self, param_group: dict[str, Any], kind: Any, weight: Tensor, gradient: Tensor, *state: Tensor
+    ) -> None:
+        count, group, slot_names, statistic_names = kind
+        step = torch.tensor(count, dtype=torch.float32, device="cpu")
+        slots = dict(zip(slot_names, state, strict=False))
+        # Each parameter's statistics have a leading axis of one tensor, whose place the new stack takes.
+        statistics = {name: x[:, 0] for name, x in zip(statistic_names, state[len(slots) :], strict=True)}
+        stacked_group = replace(group, stack=(len(weight),))
+        direction = self._elementwise_step(slots, gradient, step)
+        direction, (next_statistics,) = self._rule.step_groups((stacked_group,), direction, [statistics], step)
+        _assign(statistics, next_statistics)
+        _descend(param_group, weight, direction)
+
+    def _direction(self, parameter: Any, path: str, step: Tensor, slots: dict[str, Tensor]) -> Any:
+        """This process's shard of the direction of a parameter that is updated by itself."""
+        direction = self._elementwise_step(slots, local(parameter.grad), step)
+        if path not in self._tensorwise_paths:
+            return direction
+        if is_sharded(parameter):
+            sharded = torch.empty_like(parameter, dtype=direction.dtype)
+            local(sharded).copy_(direction)
+            direction = gathered(sharded).to(direction.device)
+        statistics = self._statistics[path]
+        direction, next_statistics = self._rule.step_groups(self._layout.tensors[path], direction, statistics, step)
+        for targets, values in zip(statistics, next_statistics, strict=True):
+            _assign(targets, values)
+        return direction[share(parameter)] if is_sharded(parameter) else direction
+
+    def _stacks(self) -> list[dict[str, Any]]:
+        """The statistics, as a checkpoint holds them."""
+        stacks = []
+        for path, statistics_by_group in self._statistics.items():
+            for group, statistics in zip(self._layout.tensors[path], statistics_by_group, strict=True):
+                stacks += [{"value": value, "names": group.statistic_names(name)} for name, value in statistics.items()]
+        return stacks
 
 
-def _descend(group: dict[str, Any], weight: Tensor, direction: Tensor) -> None:
-    weight.copy_(widen(weight) * (1 - group["lr"] * group["weight_decay"]) - group["lr"] * direction)
-
-
-def _wide(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
+def _descend(param_group: dict[str, Any], weight: Tensor, direction: Tensor) -> None:
+    """Decay the weight, and move it against the direction."""
+    lr = param_group["lr"]
+    weight.copy_(widen(weight) * (1 - lr * param_group["weight_decay"]) - lr * direction)
 
 
 def _assign(targets: dict[str, Tensor], values: dict[str, Tensor]) -> None:
