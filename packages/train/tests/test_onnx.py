@@ -10,10 +10,12 @@ import meshwright as mw
 from meshwright_train import export_onnx
 
 
-class TwoWays(torch.nn.Module):
+class TwoOutputs(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.drop, self.second = torch.nn.Linear(70, 40), torch.nn.Dropout(), torch.nn.Linear(40, 33)
+        self.first = torch.nn.Linear(70, 40)
+        self.drop = torch.nn.Dropout()
+        self.second = torch.nn.Linear(40, 33)
 
     def forward(self, x, shift):
         hidden = self.drop(self.first(x).tanh())
@@ -21,7 +23,7 @@ class TwoWays(torch.nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("quant", "kind"),
+    ("quant", "onnx_dtype"),
     [
         (None, None),
         pytest.param({"name": "int8"}, "INT8", marks=pytest.mark.slow),
@@ -30,28 +32,31 @@ class TwoWays(torch.nn.Module):
         ({"name": "nf4"}, None),
     ],
 )
-def test_onnxruntime_gives_the_modules_outputs(tmp_path, quant, kind):
+def test_onnxruntime_gives_the_modules_outputs(tmp_path, quant, onnx_dtype):
     torch.manual_seed(0)
-    model = mw.prepare(TwoWays(), mw.Plan(quant=quant, lora=quant and {"rank": 2}))
+    model = mw.prepare(TwoOutputs(), mw.Plan(quant=quant, lora=quant and {"rank": 2}))
     for name, x in model.named_parameters():
         if "lora_B" in name:
             x.data.normal_()
-    inputs, before = {"x": torch.randn(5, 70), "shift": torch.randn(33)}, str(model)
+    inputs = {"x": torch.randn(5, 70), "shift": torch.randn(33)}
+    structure = str(model)
     file = export_onnx(model, inputs if quant else list(inputs.values()), tmp_path / "out")
-    assert (str(model), model.drop.training) == (before, True)
-    onnx.checker.check_model(graph := onnx.load(file), full_check=True)
-    types = [onnx.TensorProto.DataType.Name(it.data_type) for it in graph.graph.initializer if np.prod(it.dims) > 1000]
-    assert types == [kind or "FLOAT"] * 2
+    assert str(model) == structure
+    assert model.drop.training
+
+    exported = onnx.load(file)
+    onnx.checker.check_model(exported, full_check=True)
+    matrices = [tensor for tensor in exported.graph.initializer if np.prod(tensor.dims) > 1000]
+    assert [onnx.TensorProto.DataType.Name(tensor.data_type) for tensor in matrices] == [onnx_dtype or "FLOAT"] * 2
     assert __file__.encode() not in file.read_bytes()
-    kept = {
-        it.name: onnx.numpy_helper.to_array(it)
-        for it in map(onnx.load_tensor, sorted(tmp_path.glob("out/test_data_set_0/*")))
-    }
+
+    tensors = [onnx.load_tensor(path) for path in sorted(tmp_path.glob("out/test_data_set_0/*"))]
+    test_data = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in tensors}
     session = onnxruntime.InferenceSession(file)
-    found = session.run(None, {name: kept[name] for name in inputs})
-    for output, value, wanted in zip(session.get_outputs(), found, model.eval()(**inputs).values(), strict=True):
-        np.testing.assert_array_equal(kept[output.name], wanted.detach())
-        np.testing.assert_allclose(value, wanted.detach(), atol=1e-5)
+    results = session.run(None, {name: test_data[name] for name in inputs})
+    for output, actual, expected in zip(session.get_outputs(), results, model.eval()(**inputs).values(), strict=True):
+        np.testing.assert_array_equal(test_data[output.name], expected.detach())
+        np.testing.assert_allclose(actual, expected.detach(), atol=1e-5)
 
 
 def test_what_cannot_be_exported_leaves_nothing(tmp_path):

@@ -1,4 +1,4 @@
-"""The two halves of a step in JAX. A `Step` traces both into one program, and the command each into its own."""
+"""The two stages of a step in JAX. A `Step` traces both into one program, and `meshwright train` each into its own."""
 
 import math
 from collections.abc import Callable
@@ -9,75 +9,80 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from meshwright import Run
 from meshwright.arrays import widen
-from meshwright_train.step.batches import Accumulated, Sums, loss_in, mean
+from meshwright_train.step.batches import Accumulated, Sums, loss_pair, means
 
 
 def accumulate(
-    measure: Callable[[Any, Any], tuple[Sums, Any]],
+    forward: Callable[[Any, Any], tuple[Sums, Any]],
     params: Any,
     observed: Any,
     gradients: Any,
     weight_of: Callable[[Sums], Any],
 ) -> tuple[Any, Any, Sums, Any]:
-    """Add the gradient of a micro-batch's summed loss, times a weight.
+    """Gradient accumulation: add the gradient of a micro-batch's summed loss, times a weight.
 
     Args:
-        measure: gives the micro-batch's sums, and the state that it has changed, from `params` and `observed`.
-        params: the weights that train.
-        observed: the maxima that the backward pass raises, such as FP8's.
-        gradients: those so far.
-        weight_of: gives the weight from the sums.
+        forward: Gives the micro-batch's sums, and the state that it has changed, from `params` and `observed`.
+        params: The trainable weights.
+        observed: The maxima that the backward pass raises, such as FP8's.
+        gradients: Those so far.
+        weight_of: Gives the weight from the sums.
 
     Returns:
         The gradients, the maxima, the sums, and the changed state.
     """
 
     def summed_loss(params: Any, observed: Any) -> Any:
-        sums, changed = measure(params, observed)
-        return loss_in(sums)[0], (sums, changed)
+        sums, changed_state = forward(params, observed)
+        return loss_pair(sums)[0], (sums, changed_state)
 
-    loss, pull_back, (sums, changed) = jax.vjp(summed_loss, params, observed, has_aux=True)
-    added, seen = pull_back(jnp.asarray(weight_of(sums), loss.dtype))
-    return optax.tree.add(gradients, added), jax.tree.map(jnp.maximum, observed, seen), sums, changed
+    loss, backward, (sums, changed_state) = jax.vjp(summed_loss, params, observed, has_aux=True)
+    new_gradients, new_maxima = backward(jnp.asarray(weight_of(sums), loss.dtype))
+    gradients = optax.tree.add(gradients, new_gradients)
+    observed = jax.tree.map(jnp.maximum, observed, new_maxima)
+    return gradients, observed, sums, changed_state
 
 
 def apply(
-    run: Any,
+    run: Run,
     accumulated: Accumulated,
     update: Callable[[Any, Any], Any],
-    former: Any,
+    previous: Any,
     *,
     clip_norm: float | None,
     may_skip: bool,
 ) -> tuple[Any, dict[str, Any]]:
-    """Unscale, clip and update.
+    """Unscale and clip the gradients, and update.
 
     Args:
-        run: the devices over which the norm is taken.
-        accumulated: what the micro-batches have left.
-        update: gives the new state from the gradients and the loss.
-        former: the state before.
-        clip_norm: the largest norm, or None.
-        may_skip: whether the state stays as it was if the loss or a gradient is not finite. `skipped` then says so.
+        run: The devices over which the norm is taken.
+        accumulated: What the micro-batches have left.
+        update: Gives the new state from the gradients and the loss.
+        previous: The state before.
+        clip_norm: The largest norm, or None.
+        may_skip: Whether the state stays as it was if the loss or a gradient is not finite. `skipped` then says so.
 
     Returns:
         The state, and the values to report.
     """
-    values = {name: mean(pair) for name, pair in accumulated.sums.items()}
+    values = means(accumulated.sums)
     gradients = optax.tree.scale(accumulated.factor, widened(accumulated.gradients))
     if clip_norm is not None or may_skip:
         gradients, values["grad_norm"] = run.clip_gradients(gradients, clip_norm or math.inf)
     state = update(gradients, values["loss"])
-    if not may_skip:
-        return state, values
-    is_finite = jnp.isfinite(values["loss"]) & jnp.isfinite(values["grad_norm"])
-    return jax.tree.map(partial(_where, is_finite), state, former), values | {"skipped": ~is_finite}
+    if may_skip:
+        is_finite = jnp.isfinite(values["loss"]) & jnp.isfinite(values["grad_norm"])
+        state = jax.tree.map(partial(_select, is_finite), state, previous)
+        values["skipped"] = ~is_finite
+    return state, values
 
 
 def widened(tree: Any) -> Any:
+    """The tree with its floats in at least f32."""
     return jax.tree.map(widen, tree)
 
 
-def _where(condition: Any, new: Any, former: Any) -> Any:
-    return new if new is former else jnp.where(condition, new, former)
+def _select(condition: Any, new: Any, previous: Any) -> Any:
+    return new if new is previous else jnp.where(condition, new, previous)
