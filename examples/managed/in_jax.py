@@ -11,24 +11,24 @@ import optax
 from flax import nnx
 
 import meshwright as mw  # +
-from meshwright_train import Evaluator, Manager  # +
-from meshwright_train.extensions import Snapshot  # +
+from meshwright_train import Evaluator, Manager, extensions  # +
 
 Batch = tuple[np.ndarray, np.ndarray]
 
 
-def spirals(count: int, rows: int) -> list[Batch]:
+def spirals(count: int, batch_size: int) -> list[Batch]:
     rng = np.random.default_rng(count)
     arms = np.arange(count) % 3
     radius = rng.random(count)
     angle = 2.1 * arms + 4 * radius + 0.2 * rng.standard_normal(count)
     points = np.float32(radius[:, None] * np.stack([np.cos(angle), np.sin(angle)], 1))
-    return [(points[at : at + rows], arms[at : at + rows]) for at in range(0, count, rows)]
+    starts = range(0, count, batch_size)
+    return [(points[start : start + batch_size], arms[start : start + batch_size]) for start in starts]
 
 
-def scores(model: nnx.Sequential, batch: Batch) -> dict[str, jax.Array]:
-    logits = model(batch[0])
-    labels = batch[1]
+def metrics(model: nnx.Sequential, batch: Batch) -> dict[str, jax.Array]:
+    points, labels = batch
+    logits = model(points)
     return {
         "loss": optax.softmax_cross_entropy_with_integer_labels(logits, labels),
         "accuracy": logits.argmax(1) == labels,
@@ -37,25 +37,31 @@ def scores(model: nnx.Sequential, batch: Batch) -> dict[str, jax.Array]:
 
 @nnx.jit
 def step(model: nnx.Sequential, optimizer: nnx.Optimizer, batch: Batch) -> jax.Array:
-    loss, gradients = nnx.value_and_grad(lambda model: scores(model, batch)["loss"].mean())(model)
+    loss, gradients = nnx.value_and_grad(lambda model: metrics(model, batch)["loss"].mean())(model)
     optimizer.update(model, gradients)
     return loss
 
 
 def network(rngs: nnx.Rngs) -> nnx.Sequential:
-    first, second, last = (nnx.Linear(*sizes, rngs=rngs) for sizes in ((2, 64), (64, 64), (64, 3)))
-    return nnx.Sequential(first, nnx.relu, second, nnx.relu, last)
+    return nnx.Sequential(
+        nnx.Linear(2, 64, rngs=rngs),
+        nnx.relu,
+        nnx.Linear(64, 64, rngs=rngs),
+        nnx.relu,
+        nnx.Linear(64, 3, rngs=rngs),
+    )
 
 
-train = spirals(1280, 64)
-held_out = spirals(301, 100)
+train = spirals(1280, batch_size=64)
+held_out = spirals(301, batch_size=100)
 
-with mw.start(plan := mw.Plan(out="runs/spirals", mesh={"dp": -1}, train={"epochs": 5})) as run:  # +
+plan = mw.Plan(out="runs/spirals", mesh={"dp": -1}, train={"epochs": 5})  # +
+with mw.start(plan) as run:  # +
     model = network(nnx.Rngs(0))
     model = mw.prepare(model, plan)  # +
     optimizer = nnx.Optimizer(model, optax.adamw(0.01), wrt=nnx.Param)
-    extensions = Evaluator(model, scores, held_out, trigger="1 epoch"), Snapshot(50)  # +
-    with Manager({"model": model, "optimizer": optimizer}, train, plan=plan, extensions=extensions) as manager:  # +
+    callbacks = [Evaluator(model, metrics, held_out, trigger="1 epoch"), extensions.Snapshot(50)]  # +
+    with Manager({"model": model, "optimizer": optimizer}, train, plan=plan, extensions=callbacks) as manager:  # +
         for batch in map(run.shard_batch, manager):  # +
             loss = step(model, optimizer, batch)
             manager.report(loss=loss)  # +

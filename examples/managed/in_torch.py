@@ -9,20 +9,20 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import meshwright as mw  # +
-from meshwright_train import Evaluator, Manager  # +
-from meshwright_train.extensions import Snapshot  # +
+from meshwright_train import Evaluator, Manager, extensions  # +
 
 
 def spirals(count: int) -> TensorDataset:
     arms = torch.arange(count) % 3
     radius = torch.rand(count)
     angle = 2.1 * arms + 4 * radius + 0.2 * torch.randn(count)
-    return TensorDataset(radius[:, None] * torch.stack([angle.cos(), angle.sin()], 1), arms)
+    points = radius[:, None] * torch.stack([angle.cos(), angle.sin()], 1)
+    return TensorDataset(points, arms)
 
 
-def scores(model: nn.Module, batch: list[torch.Tensor]) -> dict[str, torch.Tensor]:
-    logits = model(batch[0])
-    labels = batch[1]
+def metrics(model: nn.Module, batch: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+    points, labels = batch
+    logits = model(points)
     return {
         "loss": nn.functional.cross_entropy(logits, labels, reduction="none"),
         "accuracy": logits.argmax(1) == labels,
@@ -30,17 +30,18 @@ def scores(model: nn.Module, batch: list[torch.Tensor]) -> dict[str, torch.Tenso
 
 
 torch.manual_seed(0)
-train = DataLoader(spirals(1280), 64, shuffle=True)
-held_out = DataLoader(spirals(301), 100)
+train = DataLoader(spirals(1280), batch_size=64, shuffle=True)
+held_out = DataLoader(spirals(301), batch_size=100)
 model = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 3))
 
-with mw.start(plan := mw.Plan(out="runs/spirals", mesh={"dp": -1}, train={"epochs": 5})) as run:  # +
+plan = mw.Plan(out="runs/spirals", mesh={"dp": -1}, train={"epochs": 5})  # +
+with mw.start(plan) as run:  # +
     model = mw.prepare(model, plan)  # +
-    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
-    extensions = Evaluator(model, scores, held_out, trigger="1 epoch"), Snapshot(50)  # +
-    with Manager({"model": model, "optimizer": optimizer}, train, plan=plan, extensions=extensions) as manager:  # +
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    callbacks = [Evaluator(model, metrics, held_out, trigger="1 epoch"), extensions.Snapshot(50)]  # +
+    with Manager({"model": model, "optimizer": optimizer}, train, plan=plan, extensions=callbacks) as manager:  # +
         for batch in map(run.shard_batch, manager):  # +
-            loss = run.mean(scores(model, batch)["loss"])  # +
+            loss = run.mean(metrics(model, batch)["loss"])  # +
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

@@ -10,6 +10,7 @@ import threading
 import time
 import types
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import fsspec
 import jax
@@ -31,7 +32,7 @@ from meshwright_train.triggers import At, Best, Every, Maximum, Minimum, NoImpro
 from meshwright_train.values import Arriving
 from own_models import assert_same_weights, batch, loss, model_in, weights
 
-both = pytest.mark.parametrize("framework", ["torch", "jax"])
+both_frameworks = pytest.mark.parametrize("framework", ["torch", "jax"])
 SCORES = [5, 4, 6, math.nan, 3, 3, 3.5, 2.95, 7, 1]
 
 
@@ -40,6 +41,11 @@ def run(steps, *extensions, report=lambda step: {}, **options):
         for step in manager:
             manager.report(report(step))
     return manager
+
+
+def step_recorder(steps, trigger):
+    """An extension that appends to `steps` whenever the trigger fires."""
+    return Function(lambda manager: steps.append(manager.step), trigger)
 
 
 @pytest.fixture
@@ -65,32 +71,36 @@ TRIGGERS = [
 
 
 @pytest.mark.usefixtures("clock")
-@pytest.mark.parametrize("stops", [[10], range(1, 11)], ids=["whole", "resumed at every step"])
+@pytest.mark.parametrize("stops", [[10], range(1, 11)], ids=["uninterrupted", "resumed at every step"])
 def test_triggers(tmp_path, stops):
     fired = [[] for _ in TRIGGERS]
     for steps in stops:
-        noting = [
-            Function(lambda it, own=own: own.append(it.step), make())
-            for own, (make, _) in zip(fired, TRIGGERS, strict=True)
-        ]
-        run(steps, *noting, ex.Snapshot(), report=lambda step: {"score": SCORES[step]}, out=tmp_path, steps_per_epoch=5)
-    assert fired == [wanted for _, wanted in TRIGGERS]
+        recorders = [step_recorder(record, make()) for record, (make, _) in zip(fired, TRIGGERS, strict=True)]
+        run(
+            steps,
+            *recorders,
+            ex.Snapshot(),
+            report=lambda step: {"score": SCORES[step]},
+            out=tmp_path,
+            steps_per_epoch=5,
+        )
+    assert fired == [expected for _, expected in TRIGGERS]
 
 
 def test_fractions_of_an_epoch_are_exact():
     fired = []
-    manager = run(
-        None, Function(lambda it: fired.append(it.step), Every(epochs=0.07)), epochs=0.28, steps_per_epoch=100
-    )
-    assert (fired, manager.step) == ([7, 14, 21, 28], 28)
+    manager = run(None, step_recorder(fired, Every(epochs=0.07)), epochs=0.28, steps_per_epoch=100)
+    assert fired == [7, 14, 21, 28]
+    assert manager.step == 28
 
 
 def test_extensions_run_by_priority_and_are_always_finalized(caplog):
     calls = []
 
-    class Noting(Extension):
+    class Recording(Extension):
         def __init__(self, name, priority):
-            self.name, self.priority = name, priority
+            self.name = name
+            self.priority = priority
 
         def __call__(self, manager):
             calls.append(f"{self.name}{manager.step}")
@@ -102,7 +112,7 @@ def test_extensions_run_by_priority_and_are_always_finalized(caplog):
             calls.append(f"{self.name}.")
             raise OSError("also")
 
-    order = [Noting("s", Extension.SNAPSHOT), Noting("r", Extension.READER), Noting("w", Extension.WRITER)]
+    order = [Recording("s", Extension.SNAPSHOT), Recording("r", Extension.READER), Recording("w", Extension.WRITER)]
     with pytest.raises(ZeroDivisionError):
         run(3, *order, lambda _: calls.append("f"), report=lambda step: {"x": 1 / (1 - step)})
     assert " ".join(calls).replace("division by zero", "!") == "w1 f r1 s1 w:! r:! s:! w. r. s."
@@ -113,7 +123,8 @@ def test_extensions_run_by_priority_and_are_always_finalized(caplog):
 
 def test_reporting_does_not_wait_and_the_log_stays_in_order(tmp_path):
     """The device is held up until the last step has ended. Waiting for it would fail the callback's own assertion."""
-    released, lengths = threading.Event(), []
+    released = threading.Event()
+    lengths = []
 
     def slow(x):
         assert released.wait(20)
@@ -136,9 +147,11 @@ def test_reporting_does_not_wait_and_the_log_stays_in_order(tmp_path):
 
 def test_a_jax_value_is_reported_while_it_is_being_computed():
     busy = jax.jit(lambda x: jax.lax.fori_loop(0, 300, lambda _, x: jnp.sin(x @ x), x).mean())
-    busy(x := jnp.eye(400)).block_until_ready()
+    x = jnp.eye(400)
+    busy(x).block_until_ready()
     with Manager(steps=2) as manager:
-        manager.report(loss=(value := busy(x)))
+        value = busy(x)
+        manager.report(loss=value)
         manager.end_step()
         assert not value.is_ready()
         assert manager.values["loss"] == float(value)
@@ -153,9 +166,10 @@ def test_accumulators_equal_numpy(tmp_path):
     accumulate = ex.Accumulate("x", (*names, "ratio"), per="n", trigger=10)
     run(30, accumulate, report=lambda step: {"x": torch.tensor(samples[step]), "n": jnp.int32(step)}, out=tmp_path)
     for end in (10, 20, 30):
-        x, line = np.concatenate(samples[end - 10 : end]), log_of(tmp_path)[end - 1]
-        wanted = x.mean(), x.min(), x.max(), x.std(), x.std(ddof=1), x.sum() / sum(range(end - 10, end))
-        assert [line[f"x_{name}"] for name in (*names, "ratio")] == pytest.approx(wanted, rel=1e-6)
+        x = np.concatenate(samples[end - 10 : end])
+        line = log_of(tmp_path)[end - 1]
+        expected = x.mean(), x.min(), x.max(), x.std(), x.std(ddof=1), x.sum() / sum(range(end - 10, end))
+        assert [line[f"x_{name}"] for name in (*names, "ratio")] == pytest.approx(expected, rel=1e-6)
         assert line["x_mean"] == pytest.approx(x.mean(), abs=1e-6)
 
 
@@ -169,13 +183,22 @@ class Counter:
         self.count = state["count"]
 
 
+class Outcome(NamedTuple):
+    values: dict
+    weights: dict
+    profiled_steps: int
+
+
+def collate(examples):
+    return tuple(np.stack(column) for column in zip(*examples, strict=True))
+
+
 def train(framework, out, fails=(), fails_evaluating=()):
     """With dropout, a shuffled loader of 4 steps, and every extension that has a state."""
-    model, counter = model_in(framework, dropout=0.2), Counter()
-    rows = list(zip(*batch(0, 14), strict=True))
-    loader = torch.utils.data.DataLoader(
-        rows, 4, shuffle=True, collate_fn=lambda some: tuple(map(np.stack, zip(*some, strict=True)))
-    )
+    model = model_in(framework, dropout=0.2)
+    counter = Counter()
+    examples = list(zip(*batch(0, 14), strict=True))
+    loader = torch.utils.data.DataLoader(examples, 4, shuffle=True, collate_fn=collate)
     torch.manual_seed(0)
     step = Step(model, make_optimizer(model, {"name": "lion", "lr": 0.3}, "cosine", steps=40), loss)
 
@@ -187,9 +210,11 @@ def train(framework, out, fails=(), fails_evaluating=()):
 
     class Failing(Evaluator):
         def evaluate(self):
-            1 / (trainer.step not in fails_evaluating)
+            if trainer.step in fails_evaluating:
+                raise ZeroDivisionError
             return super().evaluate()
 
+    summary = ex.ProfileSummary(trigger=None)
     extensions = [
         Failing(model, loss, [batch(1, 4)], trigger="0.5 epochs"),
         ex.ParameterStatistics(trigger=5),
@@ -197,35 +222,38 @@ def train(framework, out, fails=(), fails_evaluating=()):
         ex.Plateau(patience=1, factor=0.7),
         ex.EarlyStopping(patience=4, min_delta=0.05),
         ex.StopOnNonFinite(),
-        ex.ProfileSummary(trigger=None),
+        summary,
         ex.Snapshot(3),
         ex.Snapshot(Minimum("eval_loss"), folder="best", keep=1, resume=False),
     ]
     trainer = Trainer(take, loader, state=step.state | {"counter": counter}, out=out, epochs=10, extensions=extensions)
-    return trainer.run(), weights(model), extensions[6].state_dict()["whole"]["step"][0]
+    values = trainer.run()
+    profiled_steps, _ = summary.state_dict()["whole"]["step"]
+    return Outcome(values, weights(model), profiled_steps)
 
 
-def timeless(values):
+def without_times(values):
     return {key: x for key, x in values.items() if key != "seconds" and not key.startswith("time/")}
 
 
-@both
+@both_frameworks
 def test_every_extension_goes_on_as_if_never_stopped(tmp_path, framework):
-    wanted = train(framework, tmp_path / "whole")
+    expected = train(framework, tmp_path / "whole")
     log = log_of(tmp_path / "whole")
-    assert 11 < len(log) == wanted[2] < 40
+    assert 11 < len(log) == expected.profiled_steps < 40
     assert log[-1]["lr"] < 0.5 * 0.3 * (1 + math.cos(math.pi * len(log) / 40)) / 2
     for stop in ({"fails": [5]}, {"fails_evaluating": [6]}, {"fails": [8]}, {"fails": [11]}):
         with pytest.raises((ZeroDivisionError, KeyboardInterrupt)):
             train(framework, tmp_path / "stopped", **stop)
     assert Store(tmp_path / "stopped/checkpoints").steps() == [8, 9]
     for _ in range(2):
-        found = train(framework, tmp_path / "stopped")
-        assert (timeless(found[0]), found[2]) == (timeless(wanted[0]), wanted[2])
-        assert_same_weights(found[1], wanted[1], 0)
-    assert list(map(timeless, log_of(tmp_path / "stopped"))) == list(map(timeless, log))
-    best = min((line["eval_loss"], line["step"]) for line in log if "eval_loss" in line)[1]
-    assert Store(tmp_path / "stopped/best").steps() == [best]
+        actual = train(framework, tmp_path / "stopped")
+        assert without_times(actual.values) == without_times(expected.values)
+        assert actual.profiled_steps == expected.profiled_steps
+        assert_same_weights(actual.weights, expected.weights, 0)
+    assert list(map(without_times, log_of(tmp_path / "stopped"))) == list(map(without_times, log))
+    _, best_step = min((line["eval_loss"], line["step"]) for line in log if "eval_loss" in line)
+    assert Store(tmp_path / "stopped/best").steps() == [best_step]
 
 
 class Loader(Counter):
@@ -250,9 +278,8 @@ def test_each_kind_of_batches_resumes(tmp_path, source):
 def test_a_store_of_ones_own_is_taken_over_and_extensions_come_and_go(tmp_path):
     Store(tmp_path / "checkpoints").save(2, {"x": jnp.float32(5)})
     for steps, more in ((3, ex.Accumulate("x")), (4, ex.EarlyStopping("x"))):
-        with Manager(
-            state := {"x": jnp.float32(0)}, out=tmp_path, steps=steps, extensions=[ex.Snapshot(), more]
-        ) as manager:
+        state = {"x": jnp.float32(0)}
+        with Manager(state, out=tmp_path, steps=steps, extensions=[ex.Snapshot(), more]) as manager:
             for _ in manager:
                 state["x"] += 1
                 manager.report(state)
@@ -268,7 +295,7 @@ def test_no_snapshot_has_a_step_that_is_not_finite(tmp_path):
 
 
 @pytest.mark.parametrize("out", ["folder", "memory://runs/log"])
-def test_a_fresh_start_keeps_the_former_log_and_a_resume_cuts_it(tmp_path, monkeypatch, out):
+def test_a_new_run_keeps_the_former_log_and_a_resume_cuts_it(tmp_path, monkeypatch, out):
     monkeypatch.chdir(tmp_path)
     files, folder = fsspec.url_to_fs(out)
     run(2, out=out)
@@ -279,72 +306,84 @@ def test_a_fresh_start_keeps_the_former_log_and_a_resume_cuts_it(tmp_path, monke
         assert [json.loads(line).get("note") for line in files.cat(f"{folder}/{name}").splitlines()] == notes
 
 
+def optimizer_of_kind(kind, model):
+    if kind == "optax":
+        return nnx.Optimizer(model, optax.inject_hyperparams(optax.sgd)(1.0), wrt=nnx.Param)
+    if kind == "accumulating":
+        return make_optimizer(model, accumulate=2)
+    return torch.optim.SGD(model.parameters(), 1)
+
+
+def rate_of(optimizer):
+    if isinstance(optimizer, nnx.Optimizer):
+        return float(optimizer.opt_state.hyperparams["learning_rate"][...])
+    return float(optimizer.param_groups[0]["lr"])
+
+
+def step_optimizer(optimizer, model):
+    if isinstance(optimizer, nnx.Optimizer):
+        optimizer.update(model, nnx.state(model, nnx.Param))
+    else:
+        optimizer.step()
+
+
+def halving(count):
+    return 0.5**count
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("kind", ["StepLR", "function", "accumulating", "optax"])
 def test_a_scheduler_waits_for_real_updates_and_resumes(tmp_path, kind):
     rates = []
     for steps in (3, 8):
-        model, scheduler = model_in("jax" if kind == "optax" else "torch"), lambda count: 0.5**count
-        if kind == "optax":
-            optimizer = nnx.Optimizer(model, optax.inject_hyperparams(optax.sgd)(1.0), wrt=nnx.Param)
-        else:
-            optimizer = (
-                make_optimizer(model, accumulate=2)
-                if kind == "accumulating"
-                else torch.optim.SGD(model.parameters(), 1)
-            )
-        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5) if kind == "StepLR" else scheduler
-        state, extensions = {"model": model, "optimizer": optimizer}, [ex.Scheduler(scheduler), ex.Snapshot()]
-        with Manager(state, out=tmp_path, steps=steps, extensions=extensions) as manager:
+        model = model_in("jax" if kind == "optax" else "torch")
+        optimizer = optimizer_of_kind(kind, model)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5) if kind == "StepLR" else halving
+        state = {"model": model, "optimizer": optimizer}
+        with Manager(state, out=tmp_path, steps=steps, extensions=[ex.Scheduler(scheduler), ex.Snapshot()]) as manager:
             for step in manager:
-                is_jax = kind == "optax"
-                rates.append(
-                    float(
-                        optimizer.opt_state.hyperparams["learning_rate"][...]
-                        if is_jax
-                        else optimizer.param_groups[0]["lr"]
-                    )
-                )
+                rates.append(rate_of(optimizer))
                 if step % 2 or kind == "accumulating":
-                    optimizer.update(model, nnx.state(model, nnx.Param)) if is_jax else optimizer.step()
+                    step_optimizer(optimizer, model)
     assert rates == [1, 1, 0.5, 0.5, 0.25, 0.25, 0.125, 0.125]
 
 
 def test_plateau_equals_torchs():
-    scores, rates = [5, 4, 4, 4, 4, 3, 9, 9, 9, 9, 9, 9], []
-    ours, theirs = (torch.optim.SGD([torch.zeros(1)], 1) for _ in range(2))
+    scores = [5, 4, 4, 4, 4, 3, 9, 9, 9, 9, 9, 9]
+    ours = torch.optim.SGD([torch.zeros(1)], 1)
+    theirs = torch.optim.SGD([torch.zeros(1)], 1)
     scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(theirs, factor=0.5, patience=1, min_lr=0.1)
+    our_rates = []
+    their_rates = []
 
     def report(step):
         theirs.step()
-        rates.append((ours.param_groups[0]["lr"], theirs.param_groups[0]["lr"]))
+        our_rates.append(rate_of(ours))
+        their_rates.append(rate_of(theirs))
         return {"score": scores[step]}
 
     extensions = ex.Plateau("score", factor=0.5, patience=2, min_lr=0.1), ex.Scheduler(scheduler, key="score")
     run(12, *extensions, report=report, state={"optimizer": ours})
-    assert (
-        [rate for rate, _ in rates] == [rate for _, rate in rates] == [1, 1, 1, 1, *[0.5] * 4, 0.25, 0.25, 0.125, 0.125]
-    )
+    assert our_rates == their_rates == [1, 1, 1, 1, 0.5, 0.5, 0.5, 0.5, 0.25, 0.25, 0.125, 0.125]
 
 
-@both
+@both_frameworks
 def test_parameter_statistics_and_utilisation(framework):
     model = model_in(framework)
     statistics = ex.ParameterStatistics(("mean", "std", "min", "max", "norm", "zeros"), targets="layers.0", trigger=2)
     extensions = statistics, ex.Utilisation(peak_flops=1e6)
     last = run(2, *extensions, report=lambda step: {"tokens": 30, "seconds": 0.5 + step}, state={"net": model}).values
     x = weights(model)["layers.0.weight"]
-    found = {key.rpartition("/")[2]: value for key, value in last.items() if key.startswith("net/layers.0.weight/")}
-    wanted = {"mean": x.mean(), "std": x.std(), "min": x.min(), "max": x.max(), "norm": np.linalg.norm(x), "zeros": 0}
-    assert found == pytest.approx(wanted, rel=1e-5)
-    assert (last["net/layers.0.bias/zeros"], "net/layers.3.bias/zeros" in last) == (1, False)
-    assert (last["tokens_per_second"], last["mfu"]) == (30, pytest.approx(30 * 6 * (7 * 16 + 17 * 4) / 1e6))
+    actual = {key.rpartition("/")[2]: value for key, value in last.items() if key.startswith("net/layers.0.weight/")}
+    expected = {"mean": x.mean(), "std": x.std(), "min": x.min(), "max": x.max(), "norm": np.linalg.norm(x), "zeros": 0}
+    assert actual == pytest.approx(expected, rel=1e-5)
+    assert last["net/layers.0.bias/zeros"] == 1
+    assert "net/layers.3.bias/zeros" not in last
+    assert last["tokens_per_second"] == 30
+    assert last["mfu"] == pytest.approx(30 * 6 * (7 * 16 + 17 * 4) / 1e6)
     assert 2**26 < last["peak_memory"] < 2**35
-    assert (
-        0
-        < run(1, ex.Utilisation(), report=lambda step: {"tokens": 1, "seconds": 1}, state={"net": model}).values["mfu"]
-        < 1e-5
-    )
+    with_timed_peak = run(1, ex.Utilisation(), report=lambda step: {"tokens": 1, "seconds": 1}, state={"net": model})
+    assert 0 < with_timed_peak.values["mfu"] < 1e-5
 
 
 def test_the_table_prints_text_as_text_and_a_piped_bar_is_quiet(capsys):
@@ -355,7 +394,8 @@ def test_the_table_prints_text_as_text_and_a_piped_bar_is_quiet(capsys):
     )
     printed = capsys.readouterr()
     rows = [["step", "loss", "[red]:smile:"], ["2", "0.5000", "[/b]"], ["4", "0.2500", "[/b]"], ["5", "0.2000", "[/b]"]]
-    assert (printed.out, [line.split() for line in printed.err.splitlines()]) == ("", rows)
+    assert printed.out == ""
+    assert [line.split() for line in printed.err.splitlines()] == rows
 
 
 def test_the_bar_in_a_terminal_and_in_a_notebook(capsys, monkeypatch):
@@ -377,26 +417,31 @@ def test_the_bar_in_a_terminal_and_in_a_notebook(capsys, monkeypatch):
             run(3, report=report)
     finally:
         InteractiveShell.clear_instance()
-    assert (
-        shown.outputs[-1]
-        .data["text/html"]
-        .startswith('<progress value="3" max="3"></progress> <samp>step 3/3  loss 0.25')
-    )
+    html = shown.outputs[-1].data["text/html"]
+    assert html.startswith('<progress value="3" max="3"></progress> <samp>step 3/3  loss 0.25')
 
 
 def test_plots_draw_the_whole_log_after_a_resume(tmp_path, monkeypatch):
     from matplotlib.figure import Figure
 
-    figures, save = [], Figure.savefig
-    monkeypatch.setattr(Figure, "savefig", lambda it, *args, **kwargs: (figures.append(it), save(it, *args, **kwargs)))
+    figures = []
+    savefig = Figure.savefig
+
+    def recording_savefig(figure, *args, **kwargs):
+        figures.append(figure)
+        savefig(figure, *args, **kwargs)
+
+    monkeypatch.setattr(Figure, "savefig", recording_savefig)
     for steps in (4, 10):
         run(steps, ex.Plots(), ex.Snapshot(), out=tmp_path, report=lambda n: {"$x_loss": n, "tokens": 6, "seconds": 2})
     top, bottom = (axes.lines[0].get_xydata().tolist() for axes in figures[-1].axes)
-    assert (top, bottom) == ([[n + 1, n] for n in range(10)], [[n + 1, 3] for n in range(10)])
+    assert top == [[n + 1, n] for n in range(10)]
+    assert bottom == [[n + 1, 3] for n in range(10)]
     assert (tmp_path / "plots.png").read_bytes().startswith(b"\x89PNG")
     run(4100, ex.Plots(), out=tmp_path / "long", report=lambda n: {"loss": 2 * n + 2})
     x, y = figures[-1].axes[0].lines[0].get_data()
-    assert (len(x), list(y)) == (513, list(2 * x))
+    assert len(x) == 513
+    assert list(y) == list(2 * x)
 
 
 KILLED = """
@@ -407,7 +452,8 @@ from meshwright_train.extensions import Snapshot, Trace
 with Manager(out=sys.argv[1], steps=10**9, extensions=[Trace(), Snapshot(200)]) as manager:
     for step in manager:
         thread = threading.Thread(target=span('load "x"', row=step)(list), name="loader")
-        thread.start(), thread.join()
+        thread.start()
+        thread.join()
 """
 
 
@@ -421,21 +467,21 @@ def test_the_trace_parses_after_a_sigkill_and_a_resume_adds_to_it(tmp_path):
         child.kill()
     before = json.loads(file.read_bytes())
     threads = {event["tid"]: event["args"]["name"] for event in before if event["name"] == "thread_name"}
-    assert {(it["name"], threads[it["tid"]]) for it in before if it["ph"] == "X"} >= {
-        ('load "x"', "loader"),
-        ("step", "MainThread"),
-    }
+    spans = {(event["name"], threads[event["tid"]]) for event in before if event["ph"] == "X"}
+    assert spans >= {('load "x"', "loader"), ("step", "MainThread")}
     file.write_bytes(file.read_bytes()[:-3] + b',\n{"ph": "X", "na')  # As if a write had been cut short.
-    run((saved := Store(tmp_path / "checkpoints").steps()[-1]) + 1, ex.Trace(), ex.Snapshot(), out=tmp_path)
+    saved = Store(tmp_path / "checkpoints").steps()[-1]
+    run(saved + 1, ex.Trace(), ex.Snapshot(), out=tmp_path)
     after = json.loads(file.read_bytes())
     assert after[: len(before)] == before
     (new,) = (event for event in after[len(before) :] if event["name"] == "step")
-    assert (new["args"], new["ts"] > before[-1]["ts"]) == ({"step": saved + 1}, True)
+    assert new["args"] == {"step": saved + 1}
+    assert new["ts"] > before[-1]["ts"]
     with pytest.raises(mw.UsageError, match="is not overwritten"), Tracer(tmp_path / "log.jsonl"):
         pass
 
 
-@both
+@both_frameworks
 def test_the_frameworks_profiler_sees_the_spans(tmp_path, framework, capsys):
     model = model_in(framework)
     extensions = ex.Profiler(first=2, steps=2), ex.ProfileSummary()
@@ -444,10 +490,9 @@ def test_the_frameworks_profiler_sees_the_spans(tmp_path, framework, capsys):
             with span(f"mine{step + 1}"), span("[b]each"):
                 weights(model)
     (file,) = tmp_path.glob("profile/*.json" if framework == "torch" else "profile/**/perfetto_trace.json.gz")
-    events = json.loads(file.read_bytes() if framework == "torch" else gzip.decompress(file.read_bytes()))[
-        "traceEvents"
-    ]
-    assert {it["name"] for it in events if it.get("name", "").startswith("mine")} == {"mine2", "mine3"}
+    trace = file.read_bytes() if framework == "torch" else gzip.decompress(file.read_bytes())
+    events = json.loads(trace)["traceEvents"]
+    assert {event["name"] for event in events if event.get("name", "").startswith("mine")} == {"mine2", "mine3"}
     assert 0 < manager.values["time/[b]each"] < manager.values["time/step"]
     assert [line.split()[1] for line in capsys.readouterr().err.splitlines() if "[b]each" in line] == ["5"]
 
@@ -473,7 +518,8 @@ def test_a_plan_names_extensions_of_ours_and_of_a_plugin(tmp_path):
             mw.Plan(train={"extensions": named})
         del named["own"]
         plan = mw.Plan(out=tmp_path, train={"steps": 4, "extensions": named | {"log": {"keys": "x,x_mean"}}})
-        run(None, plan=mw.Plan(**json.loads(json.dumps(plan.to_dict()))), report=lambda step: {"x": 1})
+        plan_from_json = mw.Plan(**json.loads(json.dumps(plan.to_dict())))
+        run(None, plan=plan_from_json, report=lambda step: {"x": 1})
     assert log_of(tmp_path) == [
         {"step": 1, "x": 1},
         {"step": 2, "x": 3},
@@ -483,7 +529,7 @@ def test_a_plan_names_extensions_of_ours_and_of_a_plugin(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("call", "words"),
+    ("call", "message"),
     [
         (lambda: mw.Plan(train={"extensions": "tabel"}), "Did you mean table"),
         (
@@ -511,8 +557,8 @@ def test_a_plan_names_extensions_of_ours_and_of_a_plugin(tmp_path):
         (lambda: Manager().mark(), "mark is for an extension"),
     ],
 )
-def test_mistakes_are_named(call, words):
-    with pytest.raises(mw.UsageError, match=words):
+def test_mistakes_are_named(call, message):
+    with pytest.raises(mw.UsageError, match=message):
         call()
 
 

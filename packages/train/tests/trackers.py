@@ -12,14 +12,15 @@ from meshwright_train.extensions import MLflow, Snapshot, TensorBoard, WandB
 from tracker_services import MLflowService, WandBService, serving
 
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
-WANTED = [(step, step / 4) for step in range(1, 7)]
+EXPECTED = [(step, step / 4) for step in range(1, 7)]
 
 
 def stop_and_resume(out, make):
     """Step 4 is logged, lost, and taken again."""
 
     def run(last):
-        with Manager(out=out, steps=6, extensions=[tracker := make(), Snapshot(3)]) as manager:
+        tracker = make()
+        with Manager(out=out, steps=6, extensions=[tracker, Snapshot(3)]) as manager:
             for step in manager:
                 if step == last:
                     raise KeyboardInterrupt
@@ -70,7 +71,7 @@ def test_tensorboard(tmp_path):
     stop_and_resume(tmp_path, TensorBoard)
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert sorted(events.Tags()["tensors"]) == ["seconds", "train/loss (mean)"]
-    assert [(it.step, it.tensor_proto.float_val[0]) for it in events.Tensors("train/loss (mean)")] == WANTED
+    assert [(event.step, event.tensor_proto.float_val[0]) for event in events.Tensors("train/loss (mean)")] == EXPECTED
 
 
 def test_mlflow(tmp_path, monkeypatch):
@@ -81,9 +82,8 @@ def test_mlflow(tmp_path, monkeypatch):
     client = MlflowClient(f"sqlite:///{tmp_path}/a b/mlflow.db")
     (run,) = client.search_runs([client.get_experiment_by_name("mine").experiment_id])
     assert (run.info.status, run.info.run_name) == ("FINISHED", "first")
-    assert (
-        sorted((it.step, it.value) for it in client.get_metric_history(run.info.run_id, "train/loss _mean_")) == WANTED
-    )
+    history = client.get_metric_history(run.info.run_id, "train/loss _mean_")
+    assert sorted((metric.step, metric.value) for metric in history) == EXPECTED
 
 
 @pytest.mark.parametrize("down", [range(5), range(3, 5), range(3, 9)], ids=["start", "middle", "end"])
@@ -94,9 +94,9 @@ def test_an_outage_of_mlflow_only_delays_its_metrics(tmp_path, mlflow_server, ca
     switch(0)
     train(tmp_path, MLflow(), 6, before=switch)
     metrics = [metric for request in mlflow_server.taken for metric in request.get("metrics", [])]
-    found = [(int(metric["step"]), metric["value"]) for metric in metrics if metric["key"] == "loss"]
+    losses = [(int(metric["step"]), metric["value"]) for metric in metrics if metric["key"] == "loss"]
     assert mlflow_server.refused.is_set()
-    assert found == (WANTED[:2] if 6 in down else WANTED)
+    assert losses == (EXPECTED[:2] if 6 in down else EXPECTED)
     assert ("lacks the steps from 3" in caplog.text) == (6 in down)
     assert caplog.text.count("could not be copied") == 1
     assert "hunter2" not in caplog.text
@@ -123,8 +123,13 @@ def test_mlflow_takes_its_variables_and_outlives_what_is_deleted(tmp_path, monke
     assert seen(first) == ("theirs", [1, 2])
     client.delete_run(first)
     assert seen(train(tmp_path, MLflow(), 4)) == ("theirs", [3, 4])
-    number = client.get_experiment_by_name("theirs").experiment_id
-    last = train(tmp_path, MLflow(), 8, before=lambda step: step == 7 and client.delete_experiment(number))
+    experiment_id = client.get_experiment_by_name("theirs").experiment_id
+
+    def delete_experiment(step):
+        if step == 7:
+            client.delete_experiment(experiment_id)
+
+    last = train(tmp_path, MLflow(), 8, before=delete_experiment)
     assert seen(last) == ("theirs-2", [7, 8])
 
     monkeypatch.delenv("MLFLOW_EXPERIMENT_NAME")
@@ -136,7 +141,8 @@ def test_mlflow_takes_its_variables_and_outlives_what_is_deleted(tmp_path, monke
 
 
 def test_wandb_takes_its_variables_and_outlives_a_deleted_run(tmp_path, wandb_server, caplog):
-    wandb_server.deleted.add(first := train(tmp_path, WandB(), 2))
+    first = train(tmp_path, WandB(), 2)
+    wandb_server.deleted.add(first)
     second = train(tmp_path, WandB(), 4)
     sent = [
         (request["path"], json.loads(line)["_step"])
@@ -155,18 +161,28 @@ def test_an_outage_of_wandb_ends_no_run_and_holds_none_for_ever(tmp_path, wandb_
     assert f"`wandb sync {folder}`" in caplog.text
 
 
-def test_wandb_offline(tmp_path, monkeypatch):
+def logged_rows(file):
+    """The history in a .wandb file. That is a LevelDB log, which here is one block."""
     from wandb.proto.wandb_internal_pb2 import Record
 
+    header_size = 7  # Of the file, and of each record.
+    data = file.read_bytes()
+    offset = header_size
+    while offset < len(data):
+        size = int.from_bytes(data[offset + 4 : offset + 6], "little")
+        start = offset + header_size
+        offset = start + size
+        if items := Record.FromString(data[start:offset]).history.item:
+            yield {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
+
+
+def test_wandb_offline(tmp_path, monkeypatch):
     for name in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
-    tracker, found = stop_and_resume(tmp_path, lambda: WandB(mode="offline")), {}
+    tracker = stop_and_resume(tmp_path, lambda: WandB(mode="offline"))
+    losses = {}
     for file in tmp_path.glob("wandb/offline-run-*/*.wandb"):
         assert file.name == f"run-{tracker.run_id}.wandb"
-        data, at = file.read_bytes(), 7  # A LevelDB log, which here is one block.
-        while at < len(data):
-            size = int.from_bytes(data[at + 4 : at + 6], "little")
-            history, at = Record.FromString(data[at + 7 : at + 7 + size]).history, at + 7 + size
-            row = {it.key or it.nested_key[0]: json.loads(it.value_json) for it in history.item}
-            found |= {row["_step"]: row["train/loss (mean)"]} if row else {}
-    assert sorted(found.items()) == WANTED
+        for row in logged_rows(file):
+            losses[row["_step"]] = row["train/loss (mean)"]
+    assert sorted(losses.items()) == EXPECTED

@@ -1,4 +1,4 @@
-"""Spans of the host's time, and a file of them that Perfetto and chrome://tracing open."""
+"""Tracing: spans of the host's time, and a Chrome trace of them, which Perfetto and chrome://tracing open."""
 
 import json
 import os
@@ -20,14 +20,19 @@ listeners: list[Callable[[str, float, float, dict[str, Any]], None]] = []
 annotators: list[Callable[[str], AbstractContextManager[Any]]] = []
 _OPENING = b'[\n{"ph": "M", "name": "meshwright", "pid": 0}'
 _CLOSING = b"\n]\n"
-_TAIL = 2**20
+# How far back from a damaged file's end the last complete event is looked for.
+_TAIL_BYTES = 2**20
 
 
 @contextmanager
 def span(name: str, /, **arguments: Any) -> Iterator[None]:
-    """Marks a stretch of the host's time, as a context or a decorator, in any thread.
+    """Trace a stretch of the host's time, as a context or a decorator, in any thread.
 
-    It does nothing unless a `Tracer` or a profiler is running. The arguments are shown beside it.
+    It does nothing unless a `Tracer` or a profiler is running.
+
+    Args:
+        name: The span's label in the trace.
+        **arguments: Values that are shown beside it.
     """
     with ExitStack() as stack:
         for annotate in annotators:
@@ -40,14 +45,19 @@ def span(name: str, /, **arguments: Any) -> Iterator[None]:
 
 
 def record(name: str, start: float, end: float, arguments: dict[str, Any]) -> None:
+    """Tell the listeners of a finished span."""
     for listener in tuple(listeners):
         listener(name, start, end, arguments)
 
 
 class Tracer:
-    """While it is entered, it appends all spans to `file`, every so many `seconds`. Ranks may share one file.
+    """Writes a Chrome trace of all spans, for as long as it is entered.
 
-    The file is a whole JSON array after each write, and its times are the wall clock's, so a resumed run adds to it.
+    The file is a complete JSON array after each write, and its times are the wall clock's, so a resumed run adds to it.
+
+    Args:
+        file: The trace to append to. Ranks may share one.
+        seconds: The time between writes.
     """
 
     def __init__(self, file: str | os.PathLike[str], *, seconds: float = 1.0) -> None:
@@ -61,18 +71,18 @@ class Tracer:
         self._file.parent.mkdir(parents=True, exist_ok=True)
         self._lock = FileLock(self._file.with_name(f".{self._file.name}.lock"))
         self._rank = current_group().rank
-        self._offset = time.time() - time.perf_counter()
-        self._threads: dict[int, str] = {}
-        self._name("process_name", 0, f"rank {self._rank}")
+        self._clock_offset = time.time() - time.perf_counter()
+        self._thread_names: dict[int, str] = {}
+        self._add_metadata("process_name", 0, f"rank {self._rank}")
         self.flush()
         self._ended = threading.Event()
-        self._writer = threading.Thread(target=self._write_often, daemon=True)
+        self._writer = threading.Thread(target=self._flush_periodically, daemon=True)
         self._writer.start()
-        listeners.append(self._note)
+        listeners.append(self._add_span)
         return self
 
     def __exit__(self, *error: Any) -> None:
-        listeners.remove(self._note)
+        listeners.remove(self._add_span)
         self._ended.set()
         self._writer.join()
         self.flush()
@@ -80,37 +90,49 @@ class Tracer:
     def flush(self) -> None:
         """Append the spans that have ended to the file now."""
         with self._lock:
-            if not (events := self._events[:]):
+            events = self._events.copy()  # Other threads go on adding to it.
+            if not events:
                 return
             text = "".join(",\n" + json.dumps(event) for event in events).encode()
             self._file.touch()
             with self._file.open("r+b", buffering=0) as file:
                 end = self._end_of_events(file)
+                if end == 0:
+                    text = _OPENING + text
                 file.seek(end)
-                file.write(_OPENING * (not end) + text + _CLOSING)
+                file.write(text + _CLOSING)
                 file.truncate()
             del self._events[: len(events)]
 
-    def _note(self, name: str, start: float, end: float, arguments: dict[str, Any]) -> None:
-        thread = threading.current_thread()
-        if self._threads.get(number := threading.get_native_id()) != thread.name:
-            self._threads[number] = thread.name
-            self._name("thread_name", number, thread.name)
-        times = {"ts": round(1e6 * (start + self._offset)), "dur": round(1e6 * (end - start))}
-        shown = {key: x if type(x) in (bool, int, str) else str(x) for key, x in arguments.items()}
-        self._events.append({"ph": "X", "name": str(name), "pid": self._rank, "tid": number, **times, "args": shown})
+    def _add_span(self, name: str, start: float, end: float, arguments: dict[str, Any]) -> None:
+        thread_id = threading.get_native_id()
+        thread_name = threading.current_thread().name
+        if self._thread_names.get(thread_id) != thread_name:
+            self._thread_names[thread_id] = thread_name
+            self._add_metadata("thread_name", thread_id, thread_name)
+        event = {
+            "ph": "X",
+            "name": str(name),
+            "pid": self._rank,
+            "tid": thread_id,
+            "ts": round(1e6 * (start + self._clock_offset)),
+            "dur": round(1e6 * (end - start)),
+            "args": {key: value if type(value) in (bool, int, str) else str(value) for key, value in arguments.items()},
+        }
+        self._events.append(event)
 
-    def _name(self, what: str, thread: int, name: str) -> None:
-        self._events.append({"ph": "M", "name": what, "pid": self._rank, "tid": thread, "args": {"name": name}})
+    def _add_metadata(self, key: str, thread_id: int, name: str) -> None:
+        self._events.append({"ph": "M", "name": key, "pid": self._rank, "tid": thread_id, "args": {"name": name}})
 
-    def _write_often(self) -> None:
+    def _flush_periodically(self) -> None:
         while not self._ended.wait(self._seconds):
             with suppress(OSError):  # The last flush raises it.
                 self.flush()
 
     def _end_of_events(self, file: BinaryIO) -> int:
-        """After the last whole one, also if a write was cut short."""
-        if not (size := file.seek(0, os.SEEK_END)):
+        """The offset after the last complete event, also if a write was cut short."""
+        size = file.seek(0, os.SEEK_END)
+        if size == 0:
             return 0
         file.seek(0)
         if file.read(len(_OPENING)) != _OPENING:
@@ -118,5 +140,6 @@ class Tracer:
         file.seek(size - len(_CLOSING))
         if file.read() == _CLOSING:
             return size - len(_CLOSING)
-        start = file.seek(max(0, size - _TAIL))
-        return max(len(_OPENING), start + file.read().rfind(b",\n"))
+        tail_start = file.seek(max(0, size - _TAIL_BYTES))
+        last_separator = tail_start + file.read().rfind(b",\n")
+        return max(len(_OPENING), last_separator)

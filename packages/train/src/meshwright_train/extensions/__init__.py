@@ -1,4 +1,4 @@
-"""The extensions that come with the loop. Each is imported on first use."""
+"""The extensions (callbacks) that come with the loop. Each is imported on first use."""
 
 from meshwright.lazy import attach_stub
 

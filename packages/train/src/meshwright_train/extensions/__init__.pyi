@@ -14,7 +14,7 @@ from .stopping import EarlyStopping as EarlyStopping
 from .stopping import Stop as Stop
 from .stopping import StopOnNonFinite as StopOnNonFinite
 from .table import Table as Table
-from .trackers import MLflow as MLflow
-from .trackers import TensorBoard as TensorBoard
-from .trackers import WandB as WandB
+from .trackers.mlflow import MLflow as MLflow
+from .trackers.tensorboard import TensorBoard as TensorBoard
+from .trackers.wandb import WandB as WandB
 from .utilisation import Utilisation as Utilisation

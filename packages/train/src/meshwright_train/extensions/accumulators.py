@@ -3,8 +3,8 @@
 import math
 from collections import deque
 from dataclasses import KW_ONLY, dataclass
-from functools import partial, reduce
-from typing import Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -17,11 +17,26 @@ from meshwright_train.extensions.base import Extension, as_names
 from meshwright_train.triggers import When
 from meshwright_train.values import Values
 
+if TYPE_CHECKING:
+    from meshwright_train.loop.manager import Manager
+
 _STATISTICS = ("mean", "min", "max", "std", "unbiased_std", "ratio")
+# The keys in snapshots of what has been reduced over all ranks, and of what this rank has added since.
+_REDUCED = "pooled"
+_LOCAL = "own"
 
 
 class Moments(NamedTuple):
-    """`squares` sums the squared distances from the mean, and `per` the denominators of a ratio."""
+    """Running statistics of some samples. Snapshots store the fields by name.
+
+    Attributes:
+        size: The number of samples.
+        mean: Their mean.
+        squares: The sum of their squared distances from the mean.
+        least: The minimum.
+        most: The maximum.
+        per: The sum of a ratio's denominators.
+    """
 
     size: int = 0
     mean: float = 0.0
@@ -31,23 +46,29 @@ class Moments(NamedTuple):
     per: float = 0.0
 
     @classmethod
-    def of(cls, samples: Any, per: Any = 0.0) -> "Moments":
-        if not (x := np.asarray(samples, np.float64)).size:
-            return cls(per=float(np.sum(per)))
+    def of(cls, samples: Any, denominators: Any = 0.0) -> "Moments":
+        x = np.asarray(samples, np.float64)
+        if not x.size:
+            return cls(per=float(np.sum(denominators)))
         with np.errstate(invalid="ignore"):
-            return cls(x.size, *map(float, (mean := x.mean(), ((x - mean) ** 2).sum(), x.min(), x.max(), np.sum(per))))
+            mean = x.mean()
+            squares = ((x - mean) ** 2).sum()
+            return cls(x.size, float(mean), float(squares), float(x.min()), float(x.max()), float(np.sum(denominators)))
 
-    def joined(self, other: "Moments") -> "Moments":
-        """By Chan, Golub and LeVeque's formula, which subtracts no large sums."""
-        if not (self.size and other.size):
-            return (self if self.size else other)._replace(per=self.per + other.per)
+    def merge(self, other: "Moments") -> "Moments":
+        """The moments of both sets of samples, by Chan, Golub and LeVeque's formula, which subtracts no large sums."""
+        per = self.per + other.per
+        if not self.size:
+            return other._replace(per=per)
+        if not other.size:
+            return self._replace(per=per)
         size = self.size + other.size
-        gap = other.mean - self.mean
-        mean = self.mean + gap * other.size / size if math.isfinite(gap) else self.mean + other.mean
-        squares = self.squares + other.squares + gap * gap * self.size * other.size / size
+        delta = other.mean - self.mean
+        mean = self.mean + delta * other.size / size if math.isfinite(delta) else self.mean + other.mean
+        squares = self.squares + other.squares + delta * delta * self.size * other.size / size
         least = float(np.minimum(self.least, other.least))
         most = float(np.maximum(self.most, other.most))
-        return Moments(size, mean, squares, least, most, self.per + other.per)
+        return Moments(size, mean, squares, least, most, per)
 
     def statistics(self) -> dict[str, float]:
         return {
@@ -62,9 +83,15 @@ class Moments(NamedTuple):
 
 @dataclass(eq=False)
 class Accumulate(Extension):
-    """Pools the samples of `key` since it last fired, and reports each statistic as KEY_STATISTIC.
+    """Aggregates a metric over all ranks and all steps since it last fired, and reports KEY_STATISTIC.
 
-    "ratio" is their sum over the sum of the value `per`. Each rank's samples count, and a global JAX array's once.
+    Each rank's samples count, and those of a global JAX array once.
+
+    Args:
+        key: The name of the reported value.
+        statistics: Some of "mean", "min", "max", "std", "unbiased_std" and "ratio".
+        per: The name of another reported value. "ratio" is the sum of `key` over the sum of this.
+        trigger: When it reports. It also does at the last step.
     """
 
     name = "accumulate"
@@ -76,66 +103,77 @@ class Accumulate(Extension):
     trigger: When = 100
 
     def __post_init__(self) -> None:
-        self.statistics = checked_statistics(self.statistics, _STATISTICS)
+        self.statistics = check_statistics(self.statistics, _STATISTICS)
         if ("ratio" in self.statistics) != (self.per is not None):
             raise UsageError('The statistic "ratio" and the key per go together. Give both, or neither.')
         self.name = f"accumulate-{self.key}"
-        self._sums = {"pooled": Moments(), "own": Moments()}
+        self._moments = {_REDUCED: Moments(), _LOCAL: Moments()}
+        #: Which of those takes new samples.
+        self._target = _LOCAL
         self._rank = 0
-        self._step = 0
-        self._open = "own"
-        self._waiting: deque[Values] = deque()
+        self._last_step = 0
+        self._pending: deque[Values] = deque()
 
-    def initialize(self, manager: Any) -> None:
-        # A process that is alone keeps one running sum, whose last bits then do not depend on when it was saved.
+    def initialize(self, manager: "Manager") -> None:
         self._rank = manager.process_group.rank
-        self._open = "own" if manager.process_group.size > 1 else "pooled"
+        # A process that is alone keeps one running sum, whose last bits then do not depend on when it was saved.
+        self._target = _LOCAL if manager.process_group.size > 1 else _REDUCED
 
-    def passed(self, manager: Any) -> None:
-        is_new = self._step != manager.step
-        self._step = manager.step
-        if is_new and manager.has(self.key) | (self.per is not None and manager.has(self.per)):
-            self._waiting.append(manager.values.only(self.key, self.per))
-        while self._waiting and self._waiting[0].is_ready():
-            self._sums[self._open] = self._with(self._sums[self._open], self._waiting.popleft())
+    def passed(self, manager: "Manager") -> None:
+        if self._last_step != manager.step:
+            self._last_step = manager.step
+            has_samples = manager.has(self.key)
+            has_denominators = self.per is not None and manager.has(self.per)
+            if has_samples or has_denominators:
+                self._pending.append(manager.values.only(self.key, self.per))
+        while self._pending and self._pending[0].is_ready():
+            self._moments[self._target] = self._add_steps(self._moments[self._target], self._pending.popleft())
 
-    def __call__(self, manager: Any) -> None:
+    def __call__(self, manager: "Manager") -> None:
         self.passed(manager)
         self.flush(manager)
-        pooled = self._sums["pooled"]
-        self._sums["pooled"] = Moments()
-        if pooled.size:
-            manager.report({f"{self.key}_{name}": pooled.statistics()[name] for name in self.statistics})
+        moments = self._moments[_REDUCED]
+        self._moments[_REDUCED] = Moments()
+        if moments.size:
+            results = moments.statistics()
+            manager.report({f"{self.key}_{name}": results[name] for name in self.statistics})
 
-    def flush(self, manager: Any) -> None:
-        """Once pooled, the samples can go on with other processes."""
-        self._sums[self._open] = self._with(self._sums[self._open], *self._waiting)
-        self._waiting.clear()
-        everyone = (
-            manager.process_group.exchange(self._sums["own"]) if manager.process_group.size > 1 else [self._sums["own"]]
-        )
-        pooled = reduce(Moments.joined, (Moments(*own) for own in everyone), self._sums["pooled"])
-        self._sums = {"pooled": pooled, "own": Moments()}
+    def flush(self, manager: "Manager") -> None:
+        """Reduce over the ranks, so that the run can resume with another number of processes."""
+        self._moments[self._target] = self._add_steps(self._moments[self._target], *self._pending)
+        self._pending.clear()
+        local = self._moments[_LOCAL]
+        by_rank = manager.process_group.exchange(local) if manager.process_group.size > 1 else [local]
+        reduced = self._moments[_REDUCED]
+        for fields in by_rank:
+            reduced = reduced.merge(Moments(*fields))
+        self._moments = {_REDUCED: reduced, _LOCAL: Moments()}
 
     def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {name: sums._asdict() for name, sums in self._sums.items()}
-        if self._waiting:
-            whole = partial(self._with, self._sums[self._open], *self._waiting)
-            state[self._open] = Late(lambda: whole()._asdict())
-        return state | {"own": PerProcess(state["own"])}
+        state: dict[str, Any] = {name: moments._asdict() for name, moments in self._moments.items()}
+        if self._pending:
+            add_pending = partial(self._add_steps, self._moments[self._target], *self._pending)
+            state[self._target] = Late(lambda: add_pending()._asdict())
+        state[_LOCAL] = PerProcess(state[_LOCAL])
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._sums = {"pooled": Moments(**state["pooled"]), "own": Moments(**state["own"].value)}
+        self._moments = {_REDUCED: Moments(**state[_REDUCED]), _LOCAL: Moments(**state[_LOCAL].value)}
 
-    def _with(self, moments: Moments, *steps: Values) -> Moments:
+    def _add_steps(self, moments: Moments, *steps: Values) -> Moments:
         for values in steps:
-            own = {key: x for key, x in values.items() if x is not None and not (self._rank and key in values.shared)}
-            moments = moments.joined(Moments.of(own.get(self.key, ()), own.get(self.per or "", 0.0)))
+            left_to_rank_zero = values.shared if self._rank else ()
+            counted = {key: x for key, x in values.items() if x is not None and key not in left_to_rank_zero}
+            samples = counted.get(self.key, ())
+            denominators = counted.get(self.per or "", 0.0)
+            moments = moments.merge(Moments.of(samples, denominators))
         return moments
 
 
-def checked_statistics(given: Any, known: tuple[str, ...]) -> tuple[str, ...]:
-    for name in (names := tuple(as_names(given))):
+def check_statistics(given: Any, known: tuple[str, ...]) -> tuple[str, ...]:
+    """Return one name or several as a tuple, and refuse any that is not known."""
+    names = tuple(as_names(given))
+    for name in names:
         if name not in known:
             raise UsageError(f"There is no statistic {name!r}. {suggest(name, known)}")
     return names

@@ -1,4 +1,4 @@
-"""What a manager runs after its steps."""
+"""The base classes of extensions: the callbacks that a manager runs after its steps."""
 
 from collections import deque
 from collections.abc import Callable
@@ -10,11 +10,11 @@ from meshwright_train.values import Values
 if TYPE_CHECKING:
     from meshwright_train.loop.manager import Manager
 
-_MOST_WAITING = 256
+_MAX_WAITING_STEPS = 256
 
 
 class Extension:
-    """What a `Manager` runs after its steps. Override what you need.
+    """A callback that a `Manager` runs after its steps. Override what you need.
 
     The highest `priority` runs first, and equal ones in the order given: `WRITER` is for those that report values,
     `EDITOR` for those that change them, `READER` for those that write them out, and `SNAPSHOT` comes last.
@@ -37,33 +37,64 @@ class Extension:
     """Whether it runs only in rank 0."""
 
     def initialize(self, manager: "Manager") -> None:
-        """Before the first step, and after a snapshot has been restored."""
+        """Called before the first step, and after a snapshot has been restored.
+
+        Args:
+            manager: The loop's manager.
+        """
 
     def __call__(self, manager: "Manager") -> None:
-        """After a step at which its trigger fires."""
+        """Called after a step at which its trigger fires.
+
+        Args:
+            manager: The loop's manager, whose `values` are that step's.
+        """
 
     def passed(self, manager: "Manager") -> None:
-        """After each other step. If a later extension then stops the run, one that runs `at_end` is called too."""
+        """Called after a step at which its trigger does not fire.
+
+        If a later extension then stops the run, one that runs `at_end` gets its `__call__` too.
+
+        Args:
+            manager: The loop's manager, whose `values` are that step's.
+        """
 
     def flush(self, manager: "Manager") -> None:
-        """Before a snapshot is written: finish what has been put off."""
+        """Called before a snapshot is written, to finish what has been put off.
+
+        Args:
+            manager: The loop's manager.
+        """
 
     def on_error(self, manager: "Manager", error: BaseException) -> None:
-        """Before `finalize`, if the loop ends with an exception."""
+        """Called before `finalize`, if the loop ends with an exception.
+
+        Args:
+            manager: The loop's manager.
+            error: That exception.
+        """
 
     def finalize(self, manager: "Manager") -> None:
-        """However the loop ends, if `initialize` has returned."""
+        """Called however the loop ends, if `initialize` has returned.
+
+        Args:
+            manager: The loop's manager.
+        """
 
     def state_dict(self) -> dict[str, Any]:
-        """Its part of a snapshot."""
+        """The state that snapshots save for this extension."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take that part back, before `initialize`."""
+        """Restore the state on a resume, before `initialize`.
+
+        Args:
+            state: What `state_dict` returned.
+        """
 
 
 class Reader(Extension):
-    """An extension that is given each step's values in order, once they have reached the host. Override `read`.
+    """A base for loggers: it is given each step's values in order, once they have reached the host. Override `read`.
 
     It waits for the device only when it is 256 steps behind.
     """
@@ -75,13 +106,23 @@ class Reader(Extension):
     """The names that it reads, or None for all."""
 
     def read(self, values: Values) -> None:
-        """Take one step's values: a mapping by name, which also has the `step`."""
+        """Handle one step's values.
+
+        Args:
+            values: A mapping by name, which also has the attribute `step`.
+        """
         raise NotImplementedError
 
     def chosen(self, values: Values) -> dict[str, Any]:
-        """The scalars among its keys."""
-        found = values.scalars()
-        return found if self.keys is None else {key: found[key] for key in self.keys if key in found}
+        """Select the scalars that `keys` names, or all of them.
+
+        Args:
+            values: What `read` was given.
+        """
+        scalars = values.scalars()
+        if self.keys is None:
+            return scalars
+        return {key: scalars[key] for key in self.keys if key in scalars}
 
     def initialize(self, manager: "Manager") -> None:
         self.keys = as_names(self.keys)
@@ -90,12 +131,12 @@ class Reader(Extension):
     def __call__(self, manager: "Manager") -> None:
         self._waiting.append(manager.values)
         for key in self.keys or ():
-            manager.has(key)
+            manager.has(key)  # So that it warns of one that no step reports.
         self.passed(manager)
 
     def passed(self, manager: "Manager") -> None:
         waiting = self._waiting
-        while waiting and (waiting[0].is_ready() or len(waiting) > _MOST_WAITING):
+        while waiting and (waiting[0].is_ready() or len(waiting) > _MAX_WAITING_STEPS):
             self.read(waiting.popleft())
 
     def flush(self, manager: "Manager") -> None:
@@ -106,12 +147,16 @@ class Reader(Extension):
         self.flush(manager)
 
 
-def as_names(names: Any) -> Any:
-    return (names,) if isinstance(names, str) else names
-
-
 class Function(Extension):
-    """A function of the manager as an extension. A plain one in a manager's list runs after every step."""
+    """Wraps a function as an extension. A plain function in a manager's list runs after every step.
+
+    Args:
+        function: Is called with the manager. If it has the methods `initialize`, `on_error`, `finalize`, `state_dict`
+            or `load_state_dict`, they become the extension's.
+        trigger: When it is called.
+        priority: Its place in the order of extensions.
+        name: Its key in plans and snapshots. By default, the function's name.
+    """
 
     def __init__(
         self,
@@ -131,3 +176,8 @@ class Function(Extension):
 
     def __call__(self, manager: "Manager") -> None:
         self._function(manager)
+
+
+def as_names(names: Any) -> Any:
+    """A single name as a tuple, and anything else as it is."""
+    return (names,) if isinstance(names, str) else names

@@ -1,25 +1,32 @@
-"""Statistics of the weights."""
+"""Statistics of the weights and their gradients."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from meshwright import UsageError, namespace
 from meshwright.arrays import Array, widen
 from meshwright.options import Names
-from meshwright_train.extensions.accumulators import checked_statistics
+from meshwright_train.extensions.accumulators import check_statistics
 from meshwright_train.extensions.base import Extension, as_names
-from meshwright_train.extensions.devices import half_for, models_in
-from meshwright_train.optimizers.layout import Layout, Tensors, trained
+from meshwright_train.extensions.devices import backend_for, models_in
+from meshwright_train.optimizers.layout import Layout, TensorGroup, trained
 from meshwright_train.triggers import When
+
+if TYPE_CHECKING:
+    from meshwright_train.loop.manager import Manager
 
 _STATISTICS = ("mean", "std", "min", "max", "norm", "zeros")
 
 
 @dataclass(eq=False)
 class ParameterStatistics(Extension):
-    """Reports MODEL/NAME/STATISTIC for each tensor that trains, or those that `targets` select, by its name in files.
+    """Reports statistics of each trainable tensor as MODEL/NAME/STATISTIC, by the tensor's name in files.
 
-    "zeros" is their share. With `gradients`, a torch parameter that has one also gives MODEL/NAME/grad_STATISTIC.
+    Args:
+        statistics: Some of "mean", "std", "min", "max", "norm", and "zeros", which is the fraction of zeros.
+        targets: Patterns that select the tensors. By default, all.
+        gradients: Whether a torch parameter that has a gradient also gives MODEL/NAME/grad_STATISTIC.
+        trigger: When it reports.
     """
 
     name = "parameter_statistics"
@@ -31,39 +38,48 @@ class ParameterStatistics(Extension):
     trigger: When = 100
 
     def __post_init__(self) -> None:
-        self.statistics = checked_statistics(self.statistics, _STATISTICS)
+        self.statistics = check_statistics(self.statistics, _STATISTICS)
 
-    def initialize(self, manager: Any) -> None:
-        self._half = half_for(manager)
-        self._chosen = {}
-        for key, model in models_in(manager).items():
+    def initialize(self, manager: "Manager") -> None:
+        self._backend = backend_for(manager)
+        #: By the model's key in the state, and the parameter's path.
+        self._selected: dict[str, dict[str, tuple[TensorGroup, ...]]] = {}
+        for model_key, model in models_in(manager).items():
             layout = Layout.of(model)
             if self.gradients and layout.framework == "jax":
                 raise UsageError("A JAX model holds no gradients. Remove that option, and report them from the step.")
             paths = layout.select("targets", as_names(self.targets)) if self.targets else layout.tensors
-            self._chosen[key] = {path: own for path, own in layout.tensors.items() if path in paths}
+            self._selected[model_key] = {path: groups for path, groups in layout.tensors.items() if path in paths}
 
-    def __call__(self, manager: Any) -> None:
-        for key, chosen in self._chosen.items():
-            arrays = trained(manager.state[key])
-            for path, own in chosen.items():
-                self._report(manager, key, own, arrays[path], "")
-                if self.gradients and arrays[path].grad is not None:
-                    self._report(manager, key, own, arrays[path].grad, "grad_")
+    def __call__(self, manager: "Manager") -> None:
+        for model_key, selected in self._selected.items():
+            parameters = trained(manager.state[model_key])
+            for path, groups in selected.items():
+                parameter = parameters[path]
+                self._report(manager, model_key, groups, parameter, prefix="")
+                if self.gradients and parameter.grad is not None:
+                    self._report(manager, model_key, groups, parameter.grad, prefix="grad_")
 
-    def _report(self, manager: Any, key: str, own: tuple[Tensors, ...], x: Array, prefix: str) -> None:
-        whole = widen(self._half.whole(x))
-        for tensors in own:
-            manager.report({f"{key}/{name}/{prefix}{what}": y for name, what, y in self._of(tensors, whole)})
+    def _report(
+        self, manager: "Manager", model_key: str, groups: tuple[TensorGroup, ...], array: Array, prefix: str
+    ) -> None:
+        full = widen(self._backend.full_array(array))
+        for group in groups:
+            results = self._compute(group, full)
+            for index, name in enumerate(group.names):
+                for statistic, per_tensor in results.items():
+                    manager.report({f"{model_key}/{name}/{prefix}{statistic}": per_tensor[index]})
 
-    def _of(self, tensors: Tensors, whole: Array) -> list[tuple[str, str, Array]]:
-        xp = namespace(whole)
-        x = xp.reshape(tensors.cut(whole), (len(tensors.names), -1))
+    def _compute(self, group: TensorGroup, parameter: Array) -> dict[str, Array]:
+        """Each statistic, with one value for each of the group's tensors."""
+        flat = namespace(parameter).reshape(group.extract(parameter), (len(group.names), -1))
+        return {statistic: _per_row(statistic, flat) for statistic in self.statistics}
 
-        def compute(what: str) -> Array:
-            if what == "norm":
-                return xp.sqrt(xp.sum(x * x, axis=1))
-            return xp.mean(xp.astype(x == 0, x.dtype), axis=1) if what == "zeros" else getattr(xp, what)(x, axis=1)
 
-        found = {what: compute(what) for what in self.statistics}
-        return [(name, what, y[i]) for i, name in enumerate(tensors.names) for what, y in found.items()]
+def _per_row(statistic: str, x: Array) -> Array:
+    xp = namespace(x)
+    if statistic == "norm":
+        return xp.sqrt(xp.sum(x * x, axis=1))
+    if statistic == "zeros":
+        return xp.mean(xp.astype(x == 0, x.dtype), axis=1)
+    return getattr(xp, statistic)(x, axis=1)

@@ -5,7 +5,7 @@ import json
 from collections import defaultdict
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from meshwright import UsageError
 from meshwright.installing import require
@@ -15,32 +15,58 @@ from meshwright_train.extensions.base import Extension, as_names
 from meshwright_train.extensions.log import Log
 from meshwright_train.triggers import When
 
-_MOST_POINTS = 1000
+if TYPE_CHECKING:
+    from meshwright_train.loop.manager import Manager
+
+_MAX_POINTS = 1000
+# A curve with fewer points than this shows each as a dot.
+_FEW_POINTS = 30
+
+
+class _Bucket(NamedTuple):
+    """Sums over consecutive lines of the log, which are drawn as one point."""
+
+    size: int = 0
+    steps: int = 0
+    numerator: float = 0
+    denominator: float = 0
+
+    def merge(self, other: "_Bucket") -> "_Bucket":
+        return _Bucket._make(ours + theirs for ours, theirs in zip(self, other, strict=True))
 
 
 @dataclass
 class _Series:
-    """Sums of (count, step, over, under) in runs of `width` points, which doubles to keep them few."""
+    """A curve, downsampled: `bucket_size` doubles whenever there would be too many points."""
 
-    runs: list[list[float]] = field(default_factory=list)
-    width: int = 1
+    buckets: list[_Bucket] = field(default_factory=list)
+    bucket_size: int = 1
 
-    def add(self, step: int, over: float, under: float = 1.0) -> None:
-        if not self.runs or self.runs[-1][0] == self.width:
-            if len(self.runs) == _MOST_POINTS:
-                pairs = zip(self.runs[::2], self.runs[1::2], strict=True)
-                self.runs = [[a + b for a, b in zip(*pair, strict=True)] for pair in pairs]
-                self.width = 2 * self.width
-            self.runs.append([0, 0, 0, 0])
-        self.runs[-1] = [a + b for a, b in zip(self.runs[-1], (1, step, over, under), strict=True)]
+    def add(self, step: int, numerator: float, denominator: float = 1.0) -> None:
+        if not self.buckets or self.buckets[-1].size == self.bucket_size:
+            if len(self.buckets) == _MAX_POINTS:
+                pairs = zip(self.buckets[::2], self.buckets[1::2], strict=True)
+                self.buckets = [first.merge(second) for first, second in pairs]
+                self.bucket_size *= 2
+            self.buckets.append(_Bucket())
+        self.buckets[-1] = self.buckets[-1].merge(_Bucket(1, step, numerator, denominator))
 
     def points(self) -> tuple[list[float], list[float]]:
-        return [step / count for count, step, _, _ in self.runs], [over / under for _, _, over, under in self.runs]
+        steps = [bucket.steps / bucket.size for bucket in self.buckets]
+        values = [bucket.numerator / bucket.denominator for bucket in self.buckets]
+        return steps, values
 
 
 @dataclass(eq=False)
 class Plots(Extension):
-    """Draws the log's `keys`, by default all that end in "loss", and below them the throughput."""
+    """Plots the loss curves from the `Log`, and below them the throughput.
+
+    Args:
+        keys: The names to draw. By default, all that end in "loss".
+        file: A .png, .svg or .pdf, relative to the manager's `out`.
+        log_scale: Whether the upper plot has a logarithmic axis.
+        trigger: When it draws. It also does when the loop ends.
+    """
 
     name = "plots"
     priority = Extension.READER - 10
@@ -57,57 +83,73 @@ class Plots(Extension):
         if Path(self.file).suffix not in (".png", ".svg", ".pdf"):
             raise UsageError(f"Plots cannot write {self.file}. End its name in .png, .svg or .pdf.")
 
-    def initialize(self, manager: Any) -> None:
+    def initialize(self, manager: "Manager") -> None:
         logs = [entry.extension for entry in manager.entries if isinstance(entry.extension, Log)]
         if not logs:
             raise UsageError("Plots draws what a Log has written. Add one, or give the manager out.")
-        self._log, self._offset, self._place = logs[0], 0, str(manager.place(self.file))
+        self._log = logs[0]
+        self._bytes_read = 0
+        self._location = str(manager.place(self.file))
         self._series: dict[str, _Series] = defaultdict(_Series)
-        self._speed = _Series()
-        self._unit = "steps/s"
-        self._tokens = "tokens/s"
+        self._throughput = _Series()
+        self._throughput_unit = "steps/s"
+        self._token_unit = "tokens/s"
 
-    def passed(self, manager: Any) -> None:
-        self._tokens = "target tokens/s" if "_tokens" in manager.values else self._tokens
+    def passed(self, manager: "Manager") -> None:
+        if "_tokens" in manager.values:
+            self._token_unit = "target tokens/s"
         for key in as_names(self.keys) or ():
-            manager.has(key)
+            manager.has(key)  # So that it warns of one that no step reports.
 
-    def __call__(self, manager: Any) -> None:
+    def __call__(self, manager: "Manager") -> None:
         self.passed(manager)
-        for line in self._log.lines(self._offset):
-            self._offset += len(line)
-            self._add(json.loads(line))
-        if self._offset:
-            folder, _, name = self._place.rpartition("/")
-            open_storage(folder).write(name, [self._drawn()])
+        for line in self._log.lines(self._bytes_read):
+            self._bytes_read += len(line)
+            self._add_line(json.loads(line))
+        if self._bytes_read:
+            folder, _, name = self._location.rpartition("/")
+            open_storage(folder).write(name, [self._render()])
 
-    def finalize(self, manager: Any) -> None:
+    def finalize(self, manager: "Manager") -> None:
         self(manager)
 
-    def _add(self, line: dict[str, Any]) -> None:
-        numbers = {key: x for key, x in line.items() if isinstance(x, int | float)}
-        for key in as_names(self.keys) or [key for key in numbers if key.endswith("loss")]:
+    def _add_line(self, line: dict[str, Any]) -> None:
+        numbers = {key: value for key, value in line.items() if isinstance(value, int | float)}
+        keys = as_names(self.keys) or [key for key in numbers if key.endswith("loss")]
+        for key in keys:
             if key in numbers:
                 self._series[key].add(line["step"], numbers[key])
         if numbers.get("seconds", 0) > 0:
-            self._unit = self._tokens if "tokens" in numbers else "steps/s"
-            self._speed.add(line["step"], numbers.get("tokens", 1), numbers["seconds"])
+            self._throughput_unit = self._token_unit if "tokens" in numbers else "steps/s"
+            self._throughput.add(line["step"], numbers.get("tokens", 1), numbers["seconds"])
 
-    def _drawn(self) -> bytes:
+    def _render(self) -> bytes:
         from matplotlib.figure import Figure  # Without pyplot, which has global state and may open a window.
-        from matplotlib.ticker import MaxNLocator
 
         figure = Figure((8, 6), layout="constrained")
         top, bottom = figure.subplots(2, sharex=True, height_ratios=(2, 1))
-        lines = [top.plot(*it.points(), marker="o" if len(it.runs) < 30 else "")[0] for it in self._series.values()]
-        if lines:
-            for text in top.legend(lines, list(self._series)).get_texts():
-                text.set_parse_math(False)
-        top.set(ylabel="" if self.keys else "loss", yscale="log" if self.log_scale else "linear")
-        bottom.plot(*self._speed.points(), color="dimgray", linewidth=1)
-        bottom.set(xlabel="step", ylabel=self._unit, ylim=(0, None))
-        bottom.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+        self._draw_metrics(top)
+        self._draw_throughput(bottom)
         for axes in (top, bottom):
             axes.grid(alpha=0.3)
-        figure.savefig(data := io.BytesIO(), format=Path(self.file).suffix[1:], dpi=120)
-        return data.getvalue()
+        image = io.BytesIO()
+        figure.savefig(image, format=Path(self.file).suffix.removeprefix("."), dpi=120)
+        return image.getvalue()
+
+    def _draw_metrics(self, axes: Any) -> None:
+        curves = []
+        for series in self._series.values():
+            marker = "o" if len(series.buckets) < _FEW_POINTS else ""
+            curves += axes.plot(*series.points(), marker=marker)
+        if curves:
+            legend = axes.legend(curves, list(self._series))
+            for text in legend.get_texts():
+                text.set_parse_math(False)
+        axes.set(ylabel="" if self.keys else "loss", yscale="log" if self.log_scale else "linear")
+
+    def _draw_throughput(self, axes: Any) -> None:
+        from matplotlib.ticker import MaxNLocator
+
+        axes.plot(*self._throughput.points(), color="dimgray", linewidth=1)
+        axes.set(xlabel="step", ylabel=self._throughput_unit, ylim=(0, None))
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))

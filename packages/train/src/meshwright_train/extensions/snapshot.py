@@ -1,9 +1,9 @@
-"""Saves a loop, and resumes it."""
+"""Checkpointing for a loop: saves it, and resumes it."""
 
 import logging
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from meshwright import UsageError
 from meshwright.options import Names
@@ -15,17 +15,32 @@ from meshwright_train.extensions.stopping import NotFiniteError
 from meshwright_train.triggers import When
 from meshwright_train.values import Values
 
+if TYPE_CHECKING:
+    from meshwright_train.loop.manager import Manager
+
+# The key in a checkpoint of the loop's own state, beside the user's.
 _LOOP = "loop"
-_MINUTES = 10
+_DEFAULT_MINUTES = 10
 _log = logging.getLogger("meshwright.train")
 
 
 @dataclass(eq=False)
 class Snapshot(Extension):
-    """Restores the newest step before the first, and saves at its trigger, at the end, on a signal and on an error.
+    """Saves checkpoints, and resumes from the newest before the first step.
 
-    With no trigger it saves every 10 `minutes`. `keep`, `best`, `mode` and `background` are those of a `Store`, or
-    `store` is one. `metrics` are noted beside each step. One that does not `resume` only saves at its trigger.
+    It saves at its trigger, at the end, on a signal and on an error.
+
+    Args:
+        trigger: When it saves.
+        folder: Relative to the manager's `out`.
+        minutes: The time between saves. With neither this nor a trigger, it is 10.
+        keep: How many of the newest checkpoints are kept, or None for all.
+        best: The name of a metric, whose best checkpoint is kept too.
+        mode: Whether the least or the greatest value of `best` is the best.
+        background: Whether training goes on while a checkpoint is written.
+        metrics: The names of the reported values that are recorded beside each checkpoint.
+        resume: Whether it restores the run. Only one can. One that does not saves only at its trigger.
+        store: A `Store` to use, in the place of `folder`, `keep`, `mode` and `background`.
     """
 
     name = "snapshot"
@@ -43,11 +58,13 @@ class Snapshot(Extension):
     store: Store | None = None
 
     def __post_init__(self) -> None:
-        for key in ("folder", "keep", "mode", "background") if self.store is not None else ():
-            if getattr(self, key) != getattr(Snapshot, key):
-                raise UsageError(f"{key} has no effect beside store. Give it to that Store instead.")
+        if self.store is not None:
+            for key in ("folder", "keep", "mode", "background"):
+                if getattr(self, key) != getattr(Snapshot, key):
+                    raise UsageError(f"{key} has no effect beside store. Give it to that Store instead.")
         if self.resume:
-            self.restores = self.at_end = True
+            self.restores = True  # The manager initializes an extension with this attribute first.
+            self.at_end = True
         elif self.trigger is None or self.minutes is not None:
             raise UsageError("A Snapshot that does not resume saves only at its trigger. Give it one, and no minutes.")
         else:
@@ -55,7 +72,7 @@ class Snapshot(Extension):
         self._autosave: Autosave | None = None
         self._error: BaseException | None = None
 
-    def initialize(self, manager: Any) -> None:
+    def initialize(self, manager: "Manager") -> None:
         if self.resume and sum(hasattr(entry.extension, "restores") for entry in manager.entries) > 1:
             raise UsageError("Only one Snapshot can resume the run. Give the others resume=False.")
         if _LOOP in manager.state:
@@ -68,40 +85,42 @@ class Snapshot(Extension):
             self._store.__enter__()
             if self.resume:
                 self._restore(manager)
-                minutes = _MINUTES if self.trigger is None and self.minutes is None else self.minutes
-                before_save = partial(self._settle, manager)
-                self._autosave = Autosave(
-                    self._store, self._state, minutes=minutes, before_save=before_save
-                ).__enter__()
+                self._autosave = self._start_autosave(manager)
             else:
-                self._newest = max(manager.process_group.broadcast(self._store.steps()), default=0)
+                saved_steps = manager.process_group.broadcast(self._store.steps())
+                self._newest_step = max(saved_steps, default=0)
         except BaseException:
             self._store.close()
             raise
 
-    def __call__(self, manager: Any) -> None:
+    def __call__(self, manager: "Manager") -> None:
         if self._autosave is not None:
-            self._refresh(manager)
+            self._refresh_state(manager)
             self._autosave.finished(manager.step, self._metrics(manager), save=True)
-        elif manager.step > self._newest:  # A resumed run may take again a step that this folder has.
-            self._settle(manager)
+        elif manager.step > self._newest_step:  # A resumed run may take again a step that this folder has.
+            self._prepare_to_save(manager)
             self._store.save(manager.step, self._state, self._metrics(manager))
 
-    def passed(self, manager: Any) -> None:
+    def passed(self, manager: "Manager") -> None:
         if self._autosave is not None:
-            self._refresh(manager)
-            self._autosave.finished(manager.step, self._metrics(manager) if manager.values.is_ready() else None)
+            self._refresh_state(manager)
+            metrics = self._metrics(manager) if manager.values.is_ready() else None
+            self._autosave.finished(manager.step, metrics)
 
-    def mark(self, manager: Any) -> None:
-        """Note the state as it is, so that this step is saved if a later extension fails."""
+    def mark(self, manager: "Manager") -> None:
+        """Capture the state as it is, so that this step is saved if a later extension fails.
+
+        Args:
+            manager: The loop's manager, whose own `mark` calls this.
+        """
         if self._autosave is not None:
-            self._settle(manager)
+            self._prepare_to_save(manager)
             self._autosave.mark(manager.step)
 
-    def on_error(self, manager: Any, error: BaseException) -> None:
+    def on_error(self, manager: "Manager", error: BaseException) -> None:
         self._error = error
 
-    def finalize(self, manager: Any) -> None:
+    def finalize(self, manager: "Manager") -> None:
         # Autosave saves after an Exception, and after nothing else that is raised.
         error = GeneratorExit() if isinstance(self._error, NotFiniteError) else self._error
         try:
@@ -110,43 +129,56 @@ class Snapshot(Extension):
         finally:
             self._store.__exit__(type(error), error, None)
 
-    def _metrics(self, manager: Any) -> dict[str, float | None]:
+    def _start_autosave(self, manager: "Manager") -> Autosave:
+        minutes = _DEFAULT_MINUTES if self.trigger is None and self.minutes is None else self.minutes
+        before_save = partial(self._prepare_to_save, manager)
+        return Autosave(self._store, self._state, minutes=minutes, before_save=before_save).__enter__()
+
+    def _metrics(self, manager: "Manager") -> dict[str, float | None]:
         if self.best is not None:
-            manager.has(self.best)
-        found = {key: manager.values.get(key) for key in (*as_names(self.metrics), *filter(None, [self.best]))}
-        return {key: x if isinstance(x, int | float) else None for key, x in found.items()}
+            manager.has(self.best)  # So that it warns if no step reports it.
+        names = list(as_names(self.metrics))
+        if self.best:
+            names.append(self.best)
+        values = {name: manager.values.get(name) for name in names}
+        return {name: value if isinstance(value, int | float) else None for name, value in values.items()}
 
-    def _settle(self, manager: Any) -> None:
+    def _prepare_to_save(self, manager: "Manager") -> None:
         manager.flush()
-        self._refresh(manager)
+        self._refresh_state(manager)
 
-    def _refresh(self, manager: Any) -> None:
+    def _refresh_state(self, manager: "Manager") -> None:
+        self._state.update(manager.state)
         loop = self._state[_LOOP]
         values = manager.values
-        self._state.update(manager.state)
         loop["clock"] = {
             "elapsed_seconds": manager.elapsed_seconds,
             "values": Late(values.scalars),
             "unfinished": manager.unfinished,
         }
-        own = {} if manager.unfinished is None else {key: x for key, x in values.items() if key not in values.shared}
-        loop["own_values"] = PerProcess(own)
-        loop["first"] = {it.name: _state_of(it.extension) for it in manager.entries if it.extension.first_only}
+        local_values = {}
+        if manager.unfinished is not None:  # The extensions that are still to run need them after a resume.
+            local_values = {name: value for name, value in values.items() if name not in values.shared}
+        loop["own_values"] = PerProcess(local_values)
+        loop["first"] = {
+            entry.name: _state_of(entry.extension) for entry in manager.entries if entry.extension.first_only
+        }
 
-    def _restore(self, manager: Any) -> None:
-        state = self._state
+    def _restore(self, manager: "Manager") -> None:
         loop = self._state[_LOOP]
-        state.update(manager.state)
-        if not (step := self._store.restore(state)):
+        self._state.update(manager.state)
+        step = self._store.restore(self._state)
+        if not step:
             return
-        manager.state.update({key: value for key, value in state.items() if key != _LOOP})
+        manager.state.update({key: value for key, value in self._state.items() if key != _LOOP})
         clock = loop["clock"]
+        local_values = loop["own_values"].value
         manager.step = step
-        manager.values = Values(step)
         manager.elapsed_seconds = clock.get("elapsed_seconds", 0.0)
         manager.unfinished = clock.get("unfinished")
-        manager.values.update(clock.get("values", {}) | loop["own_values"].value)
-        manager.values.shared = manager.values.keys() - loop["own_values"].value.keys()
+        manager.values = Values(step)
+        manager.values.update(clock.get("values", {}) | local_values)
+        manager.values.shared = manager.values.keys() - local_values.keys()
         for entry in manager.entries:
             if entry.name in loop["first"]:
                 entry.extension.load_state_dict(loop["first"][entry.name])
@@ -159,14 +191,15 @@ def _state_of(extension: Extension) -> Any:
     return Late(extension.state_dict) if isinstance(extension, Log) else extension.state_dict()
 
 
-def _loop_state(manager: Any) -> Parts:
-    """Extensions and triggers can be added and removed between a save and a resume."""
-    entries = manager.entries
+def _loop_state(manager: "Manager") -> Parts:
+    """The loop's own state. As `Parts`, extensions and triggers can be added and removed before a resume."""
+    extensions = {entry.name: entry.extension for entry in manager.entries if not entry.extension.first_only}
+    triggers = {entry.name: entry.trigger for entry in manager.entries if hasattr(entry.trigger, "load_state_dict")}
     return Parts(
         clock={},
         own_values=PerProcess({}),
-        first={},
+        first={},  # The states of the extensions that run only in rank 0.
         batches=manager.batches.state,
-        extensions=Parts({it.name: it.extension for it in entries if not it.extension.first_only}),
-        triggers=Parts({it.name: it.trigger for it in entries if hasattr(it.trigger, "load_state_dict")}),
+        extensions=Parts(extensions),
+        triggers=Parts(triggers),
     )

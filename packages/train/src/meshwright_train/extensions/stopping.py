@@ -3,7 +3,7 @@
 import logging
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -13,15 +13,22 @@ from meshwright_train.extensions.base import Extension, Reader
 from meshwright_train.triggers import NoImprovement, When
 from meshwright_train.values import Values
 
+if TYPE_CHECKING:
+    from meshwright_train.loop.manager import Manager
+
 _log = logging.getLogger("meshwright.train")
 
 
 class NotFiniteError(MeshwrightError):
-    """The weights may be spoilt, so no snapshot is saved after it."""
+    """A metric was NaN or infinite. The weights may be spoilt, so no snapshot is saved after it."""
 
 
 class Stop(Extension):
-    """Makes the step at which its trigger fires the last, also for a run that resumes there."""
+    """Ends the run at a trigger, such as a time limit. A run that resumes at that step ends there too.
+
+    Args:
+        trigger: The step at which it fires is the last.
+    """
 
     name = "stop"
     priority = Extension.EDITOR - 50
@@ -30,11 +37,11 @@ class Stop(Extension):
         self.trigger = trigger
         self._has_fired = False
 
-    def initialize(self, manager: Any) -> None:
+    def initialize(self, manager: "Manager") -> None:
         if self._has_fired:
             self(manager)
 
-    def __call__(self, manager: Any) -> None:
+    def __call__(self, manager: "Manager") -> None:
         self._has_fired = True
         if not (manager.is_done or manager.process_group.rank):
             _log.info("%s ends the run after step %d.", self.name, manager.step)
@@ -48,7 +55,14 @@ class Stop(Extension):
 
 
 class EarlyStopping(Stop):
-    """Ends the run after `patience` reports of `key` in a row that do not beat the best by more than `min_delta`."""
+    """Early stopping: ends the run when a metric has stopped improving.
+
+    Args:
+        key: The name of the reported value.
+        patience: How many reports in a row must fail to beat the best.
+        mode: Whether the least or the greatest value is the best.
+        min_delta: A value beats the best only by more than this.
+    """
 
     name = "early_stopping"
 
@@ -60,7 +74,12 @@ class EarlyStopping(Stop):
 
 @dataclass(eq=False)
 class StopOnNonFinite(Reader):
-    """Raises when one of `keys` is NaN or infinite, but in a step that reports `skipped`. No snapshot has that step."""
+    """Raises when a metric is NaN or infinite, unless the step reports `skipped`. No snapshot has that step.
+
+    Args:
+        keys: The names of the reported values to check.
+        trigger: The steps that are checked.
+    """
 
     name = "stop_on_non_finite"
     priority = Extension.READER - 20
@@ -71,13 +90,18 @@ class StopOnNonFinite(Reader):
 
     def read(self, values: Values) -> None:
         for key in self.keys:
-            x = values.get(key)
-            is_bad = (
-                not math.isfinite(x) if type(x) is float else isinstance(x, np.ndarray) and not np.isfinite(x).all()
-            )
-            if is_bad and not values.get("skipped"):
+            if not _is_finite(values.get(key)) and not values.get("skipped"):
                 self._waiting.clear()
                 raise NotFiniteError(
                     f"{key} is not finite at step {values.step}, so the run stops. Lower the learning rate, or check "
                     "that step's batch."
                 )
+
+
+def _is_finite(value: Any) -> bool:
+    """True also for what is no float, such as text."""
+    if type(value) is float:
+        return math.isfinite(value)
+    if isinstance(value, np.ndarray):
+        return bool(np.isfinite(value).all())
+    return True

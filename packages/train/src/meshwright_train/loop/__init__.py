@@ -1,1 +1,1 @@
-"""The manager around a training loop, and what it is made of."""
+"""The training loop: `Manager`, `Trainer`, and how they get their batches and extensions."""

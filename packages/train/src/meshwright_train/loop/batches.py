@@ -1,4 +1,4 @@
-"""Goes through a loop's batches, epoch after epoch, and finds its place again after a resume."""
+"""Iterates over a loop's batches, epoch after epoch, and finds its position again after a resume."""
 
 from collections.abc import Iterable, Iterator, Sized
 from itertools import islice
@@ -12,71 +12,96 @@ END = object()
 
 
 class Batches:
-    """The source is None, a function of the finished steps, a list, a loader with a state dict, or any iterable.
+    """A resumable stream of batches.
 
-    The last is gone through again up to its place, with the random generators as they were when its epoch began.
+    Args:
+        source: None, a function of the finished steps, a list, a loader with a state dict, or any iterable. The last
+            is read again up to its position, with the random generators as they were when its epoch began.
+
+    Attributes:
+        state: What a snapshot holds of the stream.
+        length: The batches in an epoch, or None if that is not known.
     """
 
     def __init__(self, source: Any) -> None:
         if not (source is None or callable(source) or isinstance(source, Iterable) or hasattr(source, "__getitem__")):
             raise UsageError(f"batches is a {type(source).__name__}. Pass an iterable, or a function of the step.")
         self._source = source
-        self._iterator = None
+        self._iterator: Iterator[Any] | None = None
         self._is_indexed = source is None or isinstance(source, list | tuple) or _is_function(source)
-        self._has_state = not self._is_indexed and isinstance(kind_of(source), Holder)
-        self._place = {"epoch": 0, "taken": 0}
-        self._start = Parts({} if self._is_indexed else {name: PerProcess(None) for name in self._generators()})
-        self.state = Parts() if self._is_indexed else Parts(place=self._place, random=self._start)
-        if self._has_state:
-            self.state = Parts(place=self._place, loader=PerProcess(source))
-        try:
-            self.length = len(source) if isinstance(source, Sized) else None
-        except TypeError:  # A DataLoader of a data set that has none.
-            self.length = None
+        self._has_state_dict = not self._is_indexed and isinstance(kind_of(source), Holder)
+        self._position = {"epoch": 0, "taken": 0}
+        if self._is_indexed:
+            self.state = Parts()
+        elif self._has_state_dict:
+            self.state = Parts(place=self._position, loader=PerProcess(source))
+        else:
+            self._epoch_rng_states = Parts({name: PerProcess(None) for name in self._generators()})
+            self.state = Parts(place=self._position, random=self._epoch_rng_states)
+        self.length = _length_of(source)
         if self.length == 0:
             raise UsageError("There are no batches. Check the data, and the loader's drop_last.")
 
     def take(self, step: int) -> Any:
-        """END if an iterator has run out."""
+        """The batch that follows `step` finished steps, or `END` if an iterator has run out."""
         source = self._source
-        place = self._place
+        if source is None:
+            return step
         if self._is_indexed:
-            return step if source is None else source(step) if callable(source) else source[step % len(source)]
+            return source(step) if callable(source) else source[step % len(source)]
         if self._iterator is None:
-            self._iterator = self._resumed()
-        if (batch := next(self._iterator, END)) is END and not isinstance(source, Iterator):
-            place.update(epoch=place["epoch"] + 1, taken=0)
-            self._iterator = self._begun()
+            self._iterator = self._resume_epoch()
+        batch = next(self._iterator, END)
+        if batch is END and not isinstance(source, Iterator):
+            self._position["epoch"] += 1
+            self._position["taken"] = 0
+            self._iterator = self._begin_epoch()
             batch = next(self._iterator, END)
-        place["taken"] += batch is not END
+        if batch is not END:
+            self._position["taken"] += 1
         return batch
 
-    def _begun(self) -> Any:
-        for owner in (self._source, getattr(self._source, "sampler", None)):
+    def _begin_epoch(self) -> Iterator[Any]:
+        for owner in self._loader_and_sampler().values():
             if hasattr(owner, "set_epoch"):
-                owner.set_epoch(self._place["epoch"])  # type: ignore[union-attr]
-        if not self._has_state:
-            self._start.update({name: PerProcess(holder.get()) for name, holder in self._generators().items()})
-        return iter(self._source)
-
-    def _resumed(self) -> Any:
-        if self._has_state or not self._place["taken"]:
-            return self._begun()
-        now = [(holder, holder.get()) for holder in generators().values()]
-        for name, holder in self._generators().items():
-            if name in self._start and self._start[name].value is not None:
-                holder.set(self._start[name].value)
-        for _ in islice(iterator := self._begun(), self._place["taken"]):
-            pass
-        for holder, state in now:
-            holder.set(state)
+                owner.set_epoch(self._position["epoch"])
+        if not self._has_state_dict:
+            for name, generator in self._generators().items():
+                self._epoch_rng_states[name] = PerProcess(generator.get())
+        iterator: Iterator[Any] = iter(self._source)
         return iterator
 
+    def _resume_epoch(self) -> Iterator[Any]:
+        """Skip the batches that were taken, under the epoch's random state, and then put the present one back."""
+        if self._has_state_dict or not self._position["taken"]:
+            return self._begin_epoch()
+        present_states = [(generator, generator.get()) for generator in generators().values()]
+        for name, generator in self._generators().items():
+            saved = self._epoch_rng_states.get(name)
+            if saved is not None and saved.value is not None:
+                generator.set(saved.value)
+        iterator = self._begin_epoch()
+        for _ in islice(iterator, self._position["taken"]):
+            pass
+        for generator, state in present_states:
+            generator.set(state)
+        return iterator
+
+    def _loader_and_sampler(self) -> dict[str, Any]:
+        return {"loader": self._source, "sampler": getattr(self._source, "sampler", None)}
+
     def _generators(self) -> dict[str, Holder]:
-        owners = {"loader": self._source, "sampler": getattr(self._source, "sampler", None)}
-        own = {name: kind_of(getattr(owner, "generator", None)) for name, owner in owners.items()}
-        return generators() | {name: kind for name, kind in own.items() if isinstance(kind, Holder)}
+        """The global random generators, and those of the loader and its sampler."""
+        kinds = {name: kind_of(getattr(owner, "generator", None)) for name, owner in self._loader_and_sampler().items()}
+        return generators() | {name: kind for name, kind in kinds.items() if isinstance(kind, Holder)}
 
 
 def _is_function(source: Any) -> bool:
     return callable(source) and not isinstance(source, Iterable)
+
+
+def _length_of(source: Any) -> int | None:
+    try:
+        return len(source) if isinstance(source, Sized) else None
+    except TypeError:  # A DataLoader of a data set that has no length.
+        return None

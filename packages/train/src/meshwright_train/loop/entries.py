@@ -1,4 +1,4 @@
-"""A manager's extensions, from its arguments and its plan, each with a name of its own and a trigger."""
+"""Collects a manager's extensions from its arguments and its plan, and gives each a unique name and a trigger."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -7,12 +7,21 @@ from typing import Any
 
 from meshwright import Plan, UsageError
 from meshwright_train.extensions.base import Extension, Function
-from meshwright_train.loop.naming import merged
+from meshwright_train.loop.naming import merge_extensions
 from meshwright_train.triggers import Trigger, as_trigger
 
 
 @dataclass(slots=True)
 class Entry:
+    """An extension in a manager's list.
+
+    Attributes:
+        name: Unique in that list, and its key in snapshots.
+        extension: What is run.
+        trigger: When it is called.
+        runs_here: Whether this process runs it. Every process asks the trigger all the same.
+    """
+
     name: str
     extension: Extension
     trigger: Trigger
@@ -20,19 +29,23 @@ class Entry:
 
 
 def entries_for(given: Iterable[Any], plan: Plan | None, defaults: Iterable[type[Extension]]) -> list[Entry]:
-    """In the order in which they run. Each of `defaults` is added unless there is one of its kind."""
-    extensions = list(map(_as_extension, given))
+    """The entries in the order in which they run. Each of `defaults` is added unless there is one of its class."""
+    extensions = [_as_extension(extension) for extension in given]
     if plan is not None:
-        extensions = _with_plan(extensions, plan)
-    extensions += [kind() for kind in defaults if not any(isinstance(each, kind) for each in extensions)]
-    uses = Counter[str]()
-    entries = list[Entry]()
-    for each in extensions:
-        uses[each.name] += 1
-        name = each.name if uses[each.name] == 1 else f"{each.name}-{uses[each.name]}"
-        if hasattr(each.trigger, "state_dict") and any(each.trigger is entry.trigger for entry in entries):
+        extensions = _apply_plan(extensions, plan)
+    for default in defaults:
+        if not any(isinstance(extension, default) for extension in extensions):
+            extensions.append(default())
+    name_counts = Counter[str]()
+    entries: list[Entry] = []
+    for extension in extensions:
+        name_counts[extension.name] += 1
+        count = name_counts[extension.name]
+        name = extension.name if count == 1 else f"{extension.name}-{count}"
+        is_stateful = hasattr(extension.trigger, "state_dict")
+        if is_stateful and any(extension.trigger is entry.trigger for entry in entries):
             raise UsageError(f"{name} shares its trigger with another extension. Give each its own.")
-        entries.append(Entry(name, each, as_trigger(each.trigger)))
+        entries.append(Entry(name, extension, as_trigger(extension.trigger)))
     return sorted(entries, key=lambda entry: -entry.extension.priority)
 
 
@@ -44,10 +57,10 @@ def _as_extension(given: Any) -> Extension:
     return extension
 
 
-def _with_plan(given: list[Extension], plan: Plan) -> list[Extension]:
-    extensions = merged(given, plan.train.extensions)
+def _apply_plan(given: list[Extension], plan: Plan) -> list[Extension]:
+    extensions = merge_extensions(given, plan.train.extensions)
     if plan.train.eval_every is None:
         return extensions
-    if not any(each.name == "evaluation" for each in extensions):
+    if not any(extension.name == "evaluation" for extension in extensions):
         raise UsageError("train.eval_every needs an Evaluator among the extensions. Add one, or remove the key.")
-    return merged(extensions, {"evaluation": {"trigger": plan.train.eval_every}})
+    return merge_extensions(extensions, {"evaluation": {"trigger": plan.train.eval_every}})

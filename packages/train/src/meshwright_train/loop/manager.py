@@ -30,7 +30,9 @@ _log = logging.getLogger("meshwright.train")
 
 
 class Manager:
-    """Enter it, and iterate over it. A step ends when the loop's body does::
+    """Adds logging, evaluation and checkpoints to a training loop of your own, by running extensions after each step.
+
+    Enter it, and iterate over it. A step ends when the loop's body does::
 
         with Manager({"model": model, "optimizer": optimizer}, loader, out="runs/own", epochs=3) as manager:
             for x, y in manager:
@@ -38,14 +40,16 @@ class Manager:
                 manager.report(loss=loss)
 
     Args:
-        state: what a snapshot holds beside the loop's own state. Its entries are replaced or filled on a resume.
-        batches: one epoch's iterable, or a function of the finished steps. Without it, the loop gets that number.
-        out: the folder or URL of the extensions' files.
-        steps, epochs: the run's length. By default one epoch, or without any length, until `stop` or the batches' end.
-        steps_per_epoch: by default, the length of `batches`.
-        extensions: those, or plain functions of the manager.
-        defaults: add a `ProgressBar`, and with `out` a `Log`, unless there is one.
-        plan: gives `out`, `train.steps`, `train.epochs`, `train.eval_every` and `train.extensions`.
+        state: What a snapshot holds beside the loop's own state. Its entries are replaced or filled on a resume.
+        batches: One epoch's iterable, or a function of the finished steps. Without it, the loop gets that number.
+        out: The folder or URL of the extensions' files.
+        steps: The run's length. With neither this nor `epochs` it is one epoch, or if that has no known length,
+            until `stop` or the batches' end.
+        epochs: The run's length in epochs, which may be a fraction.
+        steps_per_epoch: By default, the length of `batches`.
+        extensions: Instances of `Extension`, or plain functions of the manager.
+        defaults: Whether to add a `ProgressBar`, and with `out` a `Log`, unless there is one.
+        plan: Gives `out`, `train.steps`, `train.epochs`, `train.eval_every` and `train.extensions`.
     """
 
     def __init__(
@@ -63,28 +67,33 @@ class Manager:
     ) -> None:
         if not isinstance(state, MutableMapping | None):
             raise UsageError(f'state is a {type(state).__name__}. Pass a dict, such as {{"model": model}}.')
-        if plan is not None:
-            out = plan.out if out is None else out
-            steps, epochs = (plan.train.steps, plan.train.epochs) if steps is epochs is None else (steps, epochs)
+        if plan is not None and out is None:
+            out = plan.out
+        if plan is not None and steps is None and epochs is None:
+            steps = plan.train.steps
+            epochs = plan.train.epochs
         self.state = {} if state is None else state
         self.batches = Batches(batches)
-        self.out = None if out is None else str(out).rstrip("/") if is_url(str(out)) else locate(Path(out))
+        self.out = None if out is None else _resolve_out(out)
         self.steps_per_epoch = self.batches.length
         if steps_per_epoch is not None:
             self.steps_per_epoch = check_amount("steps_per_epoch", steps_per_epoch)
         self.steps = count_steps(steps, epochs, self.steps_per_epoch)
-        #: The steps that have ended, and what the one at hand has reported.
-        self.step, self.values = 0, Values(1)
-        usual: list[type[Extension]] = [Log, ProgressBar] if self.out else [ProgressBar]
+        #: The number of steps that have ended.
+        self.step = 0
+        #: What the current step has reported.
+        self.values = Values(1)
         self.process_group = ProcessGroup()
-        self.entries = entries_for(extensions, plan, usual if defaults else [])
+        default_extensions: list[type[Extension]] = [Log, ProgressBar] if self.out else [ProgressBar]
+        self.entries = entries_for(extensions, plan, default_extensions if defaults else [])
         #: While a step's extensions run, or after a resume in their midst: the names of those that have, and the next.
         self.unfinished: tuple[list[str], str | None] | None = None
-        self._running: Entry | None = None
-        self._began = time.monotonic()
+        self._running_entry: Entry | None = None
+        self._start_time = time.monotonic()
         self._is_stopped = False
         self._phase = "new"
-        self._wanted: dict[str, bool] = {}
+        #: For each name that was asked for, whether any step has reported it.
+        self._was_reported: dict[str, bool] = {}
 
     @property
     def epoch(self) -> float | None:
@@ -93,12 +102,12 @@ class Manager:
 
     @property
     def elapsed_seconds(self) -> float:
-        """Since the run began, with those before a resume."""
-        return time.monotonic() - self._began
+        """The time since the run began, including that before a resume."""
+        return time.monotonic() - self._start_time
 
     @elapsed_seconds.setter
     def elapsed_seconds(self, seconds: float) -> None:
-        self._began = time.monotonic() - seconds
+        self._start_time = time.monotonic() - seconds
 
     @property
     def is_done(self) -> bool:
@@ -107,8 +116,8 @@ class Manager:
 
     @property
     def written_steps(self) -> int:
-        """The steps of which all extensions have been told."""
-        return self.step - (self.unfinished is not None)
+        """The number of steps for which all extensions have run."""
+        return self.step if self.unfinished is None else self.step - 1
 
     @cached_property
     def console(self) -> Console:
@@ -116,11 +125,16 @@ class Manager:
         return Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
     def report(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
-        """Note numbers, or arrays of samples, for this step. The host does not wait for the device."""
-        if self.values.step == self.step and self._running is None:
+        """Report metrics for this step. The host does not wait for the device.
+
+        Args:
+            values: Numbers, text, or arrays of samples, by name.
+            **more: The same, as keywords.
+        """
+        if self.values.step == self.step and self._running_entry is None:
             self.values = Values(self.step + 1)
-        for given in (values or {}, more):
-            for name, value in given.items():
+        for reported in (values or {}, more):
+            for name, value in reported.items():
                 self.values[name] = value
 
     def stop(self) -> None:
@@ -128,33 +142,54 @@ class Manager:
         self._is_stopped = True
 
     def has(self, name: str) -> bool:
-        """Whether this step has reported it. A name that is asked for and never reported gives a warning."""
-        found = name in self.values
-        self._wanted[name] = found or self._wanted.get(name, False)
-        return found
+        """Whether this step has reported a value.
+
+        Args:
+            name: The value's name. One that is asked for and never reported gives a warning at the end.
+        """
+        is_reported = name in self.values
+        self._was_reported[name] = is_reported or self._was_reported.get(name, False)
+        return is_reported
 
     def agreed(self, name: str) -> float | None:
-        """Rank 0's value in this step, in every process, all of which must have reported it or none."""
+        """Broadcast rank 0's value in this step to every process, or return None if it was not reported.
+
+        Args:
+            name: That of a single number, which all processes must have reported, or none.
+        """
         if not self.has(name):
             return None
-        if not isinstance(value := self.values[name], int | float):
+        value = self.values[name]
+        if not isinstance(value, int | float):
             raise UsageError(f"{name} is no single number. Report its mean, or name an Accumulate's result.")
-        return float(self.process_group.broadcast(value) if self.process_group.size > 1 else value)
+        if self.process_group.size > 1:
+            value = self.process_group.broadcast(value)
+        return float(value)
 
     def place(self, name: str, *, local: bool = False) -> Any:
-        """The path or URL of an extension's file, whose name is relative to `out`. With `local`, a URL is refused."""
-        place = name if is_url(name) or Path(name).is_absolute() else self.out and f"{self.out}/{name}"
-        if not place:
+        """The path or URL of an extension's file.
+
+        Args:
+            name: Relative to `out`, unless it is an absolute path or a URL.
+            local: Whether to refuse a URL.
+        """
+        if is_url(name) or Path(name).is_absolute():
+            location = name
+        elif self.out:
+            location = f"{self.out}/{name}"
+        else:
             raise UsageError(f"An extension writes {name}, and the manager has no folder. Give it out.")
-        if local and is_url(place):
-            raise UsageError(f"{place} must be on a disk, and not at a URL. Give that extension an absolute path.")
-        return place if is_url(place) else Path(place)
+        if not is_url(location):
+            return Path(location)
+        if local:
+            raise UsageError(f"{location} must be on a disk, and not at a URL. Give that extension an absolute path.")
+        return location
 
     def __enter__(self) -> Self:
         if self._phase != "new":
             raise UsageError("A manager runs once. Make a new one, which resumes if it has a Snapshot.")
         self._phase = "running"
-        self._began = time.monotonic()
+        self._start_time = time.monotonic()
         self.process_group = current_group()
         self._initialized: list[Entry] = []
         try:
@@ -165,11 +200,11 @@ class Manager:
                     entry.extension.initialize(self)
                     self._initialized.append(entry)
             if self.unfinished is not None:
-                self._finish_step(*self.unfinished)
+                self._run_extensions(*self.unfinished)
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise
-        self._step_began = time.perf_counter()
+        self._step_start_time = time.perf_counter()
         return self
 
     def __iter__(self) -> Iterator[Any]:
@@ -188,33 +223,33 @@ class Manager:
                 self.end_step()
 
     def end_step(self) -> None:
-        """For a loop that does not iterate over the manager: raise the count, and run the extensions."""
+        """Count a step and run the extensions, in a loop that does not iterate over the manager."""
         self._check_running()
         now = time.perf_counter()
         if self.values.step == self.step:
             self.values = Values(self.step + 1)
         self.step += 1
         if "seconds" not in self.values:
-            self.values["seconds"] = now - self._step_began
+            self.values["seconds"] = now - self._step_start_time
         if tracing.listeners:
-            tracing.record("step", self._step_began, now, {"step": self.step})
+            tracing.record("step", self._step_start_time, now, {"step": self.step})
         heartbeat()
-        self._finish_step((), None)
-        self._step_began = time.perf_counter()
+        self._run_extensions((), None)
+        self._step_start_time = time.perf_counter()
 
     def mark(self) -> None:
-        """For an extension that is about to do something long: should it fail, a snapshot keeps this step."""
-        if self._running is None:
+        """Have a snapshot keep this step, should the calling extension fail in the long task that it now begins."""
+        if self._running_entry is None:
             raise UsageError("mark is for an extension, while the manager calls it. A loop's own steps need none.")
-        former = self.unfinished
-        name = self._running.name
-        self.unfinished = [done for done in self._done if done != name], name
+        previous = self.unfinished
+        caller = self._running_entry.name
+        self.unfinished = ([name for name in self._done_names if name != caller], caller)
         try:
             for entry in self.entries:
                 if (mark := getattr(entry.extension, "mark", None)) is not None:
                     mark(self)
         finally:
-            self.unfinished = former
+            self.unfinished = previous
 
     def flush(self) -> None:
         """Have every extension finish what it has put off, as before a snapshot."""
@@ -222,60 +257,76 @@ class Manager:
             if entry.runs_here:
                 entry.extension.flush(self)
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+    def __exit__(self, error_type: Any, error: BaseException | None, traceback: Any) -> None:
         self._phase = "ended"
-        self._running = None
+        self._running_entry = None
         heartbeat_state.is_watched = False
-        first = error
-        extensions = [entry.extension for entry in self.entries if any(entry is each for each in self._initialized)]
-        for method in ("on_error", "finalize") if error is not None else ("finalize",):
+        self._finalize_extensions(error)
+        never_reported = [name for name, was_reported in self._was_reported.items() if not was_reported]
+        if never_reported and error is None and not self.process_group.rank:
+            _log.warning("An extension or a trigger looked for %s, which no step reported.", listing(never_reported))
+
+    def _finalize_extensions(self, error: BaseException | None) -> None:
+        """Call every extension, even if one fails. The first failure is raised, unless `error` ended the run."""
+        initialized = {id(entry) for entry in self._initialized}
+        extensions = [entry.extension for entry in self.entries if id(entry) in initialized]
+        calls = {"finalize": ()} if error is None else {"on_error": (error,), "finalize": ()}
+        first_failure = None
+        for method, arguments in calls.items():
             for extension in extensions:
                 try:
-                    getattr(extension, method)(self, *[error] * (method == "on_error"))
+                    getattr(extension, method)(self, *arguments)
                 except BaseException as failure:
-                    if first is not None:  # It must not hide the error that ended the run.
+                    if error is None and first_failure is None:
+                        first_failure = failure
+                    else:  # It must not hide the error that ended the run.
                         _log.warning("%s.%s failed too: %s", type(extension).__name__, method, summary(failure))
-                    first = first or failure
-        if first is not error and first is not None:
-            raise first
-        unseen = [name for name, seen in self._wanted.items() if not seen]
-        if unseen and error is None and not self.process_group.rank:
-            _log.warning("An extension or a trigger looked for %s, which no step reported.", listing(unseen))
+        if first_failure is not None:
+            raise first_failure
 
-    def _run(self, entry: Entry, *, is_due: bool) -> bool:
-        extension = entry.extension
-        self._running = entry
-        is_due = is_due or entry.trigger(self) or (extension.at_end and self.is_done)
-        if entry.runs_here and not is_due:
-            extension.passed(self)
-        elif entry.runs_here and (tracing.listeners or tracing.annotators):
-            with tracing.span(entry.name):
-                extension(self)
-        elif entry.runs_here:
-            extension(self)
-        self._running = None
-        return is_due
-
-    def _finish_step(self, done: Iterable[str], due: str | None) -> None:
+    def _run_extensions(self, already_done: Iterable[str], due_name: str | None) -> None:
+        """Run this step's extensions. A resume in their midst passes `unfinished` as the arguments."""
         self.unfinished = None
-        self._done = list(done)
-        passed = list[Entry]()
+        self._done_names = list(already_done)
+        owed_at_end: list[Entry] = []
         for entry in self.entries:
-            if done and entry.name in self._done:
+            if already_done and entry.name in self._done_names:
                 continue
-            if not self._run(entry, is_due=entry.name == due) and entry.extension.at_end:
-                passed.append(entry)
-            self._done.append(entry.name)
-            while passed and self._is_stopped:  # An extension has made this step the last.
-                self._run(passed.pop(0), is_due=True)
+            has_fired = self._run_entry(entry, is_due=entry.name == due_name)
+            if not has_fired and entry.extension.at_end:
+                owed_at_end.append(entry)
+            self._done_names.append(entry.name)
+            while owed_at_end and self._is_stopped:  # An extension has made this step the last.
+                self._run_entry(owed_at_end.pop(0), is_due=True)
+
+    def _run_entry(self, entry: Entry, *, is_due: bool) -> bool:
+        """Call the extension if it is due or its trigger fires, and return whether that was so."""
+        extension = entry.extension
+        self._running_entry = entry
+        is_due = is_due or entry.trigger(self) or (extension.at_end and self.is_done)
+        if entry.runs_here:
+            if not is_due:
+                extension.passed(self)
+            elif tracing.listeners or tracing.annotators:
+                with tracing.span(entry.name):
+                    extension(self)
+            else:
+                extension(self)
+        self._running_entry = None
+        return is_due
 
     def _check_running(self) -> None:
         if self._phase != "running":
             raise UsageError("Use the manager in a `with` block.")
 
 
+def _resolve_out(out: str | os.PathLike[str]) -> str | Path:
+    return str(out).rstrip("/") if is_url(str(out)) else locate(Path(out))
+
+
 def count_steps(steps: int | None, epochs: float | None, steps_per_epoch: int | None) -> int | None:
-    """
+    """The run's length in steps, or None if it has none. Fractions of an epoch are computed exactly.
+
     >>> count_steps(None, 0.07, 100)
     7
     """
@@ -287,4 +338,5 @@ def count_steps(steps: int | None, epochs: float | None, steps_per_epoch: int | 
         return steps_per_epoch
     if steps_per_epoch is None:
         raise UsageError("epochs needs the length of one. Pass batches that have a length, or steps_per_epoch.")
-    return math.ceil(Fraction(str(check_amount("epochs", epochs))) * steps_per_epoch)
+    check_amount("epochs", epochs)
+    return math.ceil(Fraction(str(epochs)) * steps_per_epoch)

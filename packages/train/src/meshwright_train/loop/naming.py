@@ -1,4 +1,4 @@
-"""The extensions that a plan names in `train.extensions`."""
+"""Builds the extensions that a plan names in `train.extensions`."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -19,51 +19,66 @@ class _Arguments(Options):
     model_config = ConfigDict(arbitrary_types_allowed=True)
 
 
-def check(label: str, settings: Mapping[str, Any]) -> None:
-    """One that is given only a trigger may be meant for an extension that the loop has already."""
+def check_extension(label: str, settings: Mapping[str, Any]) -> None:
+    """Validate a table of `train.extensions`.
+
+    One that has only a trigger is not built, since it may be meant for an extension that the loop has already.
+    """
     if settings.keys() - {"trigger"}:
-        create(label, settings)
+        create_extension(label, settings)
     else:
-        _kind(label, settings)
+        _find_class(label, settings)
     as_trigger(settings.get("trigger"))
 
 
-def create(label: str, settings: Mapping[str, Any]) -> Extension:
-    kind = _kind(label, settings)
-    hints = get_type_hints(kind.__init__, include_extras=True)
-    fields: dict[str, Any] = {
-        name: (hints.get(name, Any), ... if each.default is each.empty else None)
-        for name, each in inspect.signature(kind).parameters.items()
-        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-    }
-    given = {key: value for key, value in settings.items() if key != "name" and (key != "trigger" or key in fields)}
-    options = validate(create_model(label, __base__=_Arguments, **fields), given, f"train.extensions.{label}")
-    made = kind(**{key: getattr(options, key) for key in given})
-    made.name = label
+def create_extension(label: str, settings: Mapping[str, Any]) -> Extension:
+    """Build an extension from its table, whose keys are validated against the constructor's annotations."""
+    extension_class = _find_class(label, settings)
+    fields = _constructor_fields(extension_class)
+    arguments = {key: value for key, value in settings.items() if key != "name"}
+    if "trigger" not in fields:
+        arguments.pop("trigger", None)
+    options_class = create_model(label, __base__=_Arguments, **fields)
+    options = validate(options_class, arguments, f"train.extensions.{label}")
+    extension = extension_class(**{key: getattr(options, key) for key in arguments})
+    extension.name = label
     if "trigger" in settings:
-        made.trigger = settings["trigger"]
-    return made
+        extension.trigger = settings["trigger"]
+    return extension
 
 
-def merged(given: Sequence[Extension], named: Mapping[str, Mapping[str, Any]]) -> list[Extension]:
-    """Where both have a name, the plan sets the trigger of the one that is given."""
-    own = {each.name: each for each in reversed(given)}
-    found = list(given)
-    for label, settings in named.items():
-        if label not in own:
-            found.append(create(label, settings))
-        elif others := settings.keys() - {"trigger"}:
+def merge_extensions(given: Sequence[Extension], tables: Mapping[str, Mapping[str, Any]]) -> list[Extension]:
+    """Add a plan's extensions to those given. Where both have a name, the plan sets the given one's trigger."""
+    first_by_name = {extension.name: extension for extension in reversed(given)}
+    extensions = list(given)
+    for label, settings in tables.items():
+        if label not in first_by_name:
+            extensions.append(create_extension(label, settings))
+        elif other_keys := settings.keys() - {"trigger"}:
             raise UsageError(
                 f"This loop has its own {label}, of which a plan can set only the trigger. Remove "
-                f'train.extensions.{label}.{min(others)}, or add another under a new key, with name = "{label}".'
+                f'train.extensions.{label}.{min(other_keys)}, or add another under a new key, with name = "{label}".'
             )
         elif settings:
-            own[label].trigger = settings["trigger"]
-    return found
+            first_by_name[label].trigger = settings["trigger"]
+    return extensions
 
 
-def _kind(label: str, settings: Mapping[str, Any]) -> type[Extension]:
+def _find_class(label: str, settings: Mapping[str, Any]) -> type[Extension]:
     entry = registry().find("extensions", str(settings.get("name", label)))
-    if not (isinstance(kind := entry.load(), type) and issubclass(kind, Extension)):
+    loaded = entry.load()
+    if not (isinstance(loaded, type) and issubclass(loaded, Extension)):
         raise PluginError(f"In the plugin {entry.plugin}, {entry.description.name} is not a subclass of Extension.")
-    return kind
+    return loaded
+
+
+def _constructor_fields(extension_class: type[Extension]) -> dict[str, Any]:
+    """Its arguments as pydantic's fields. The annotations of `__init__` must therefore resolve at run time."""
+    annotations = get_type_hints(extension_class.__init__, include_extras=True)
+    fields = {}
+    for name, parameter in inspect.signature(extension_class).parameters.items():
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        is_required = parameter.default is parameter.empty
+        fields[name] = (annotations.get(name, Any), ... if is_required else None)
+    return fields

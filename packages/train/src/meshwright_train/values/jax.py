@@ -10,19 +10,24 @@ from meshwright import UsageError
 from meshwright_train.values import Arriving
 
 
-def hold(x: Any) -> Any:
-    """Of an array that is split between processes, each keeps its own samples."""
+def start_transfer(x: Any) -> Arriving:
+    """Of an array that is sharded over processes, each keeps its own samples."""
     if isinstance(x, jax.core.Tracer):
         raise UsageError("A value cannot be reported under jit. Return it from the step, and report it outside.")
     if x.is_fully_addressable:
-        return _arriving(x, is_shared=False)
+        return _copy_async(x, is_shared=False)
     if x.is_fully_replicated:
-        return _arriving(x.addressable_data(0), is_shared=True)
-    parts = [shard.data for shard in x.addressable_shards if shard.replica_id == 0]
-    return Arriving(x.is_ready, lambda: np.concatenate([np.zeros(0), *(np.ravel(_wait(part)) for part in parts)]))
+        return _copy_async(x.addressable_data(0), is_shared=True)
+    shards = [shard.data for shard in x.addressable_shards if shard.replica_id == 0]
+
+    def wait() -> Any:
+        samples = [np.ravel(_wait(shard)) for shard in shards]
+        return np.concatenate([np.zeros(0), *samples])  # A process may have no shard of its own.
+
+    return Arriving(x.is_ready, wait)
 
 
-def _arriving(x: Any, *, is_shared: bool) -> Arriving:
+def _copy_async(x: Any, *, is_shared: bool) -> Arriving:
     x.copy_to_host_async()
     return Arriving(lambda: x.is_deleted() or x.is_ready(), partial(_wait, x), is_shared)
 

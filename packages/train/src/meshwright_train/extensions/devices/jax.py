@@ -1,4 +1,4 @@
-"""JAX's devices."""
+"""What extensions ask of JAX's devices."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +13,7 @@ NAME = "jax"
 annotate = jax.profiler.TraceAnnotation
 
 
-def whole(x: Any) -> Any:
+def full_array(x: Any) -> Any:
     return x
 
 
@@ -22,15 +22,15 @@ def device_of(x: Any) -> Any:
 
 
 def peak_memory(device: Any) -> int | None:
-    peak: int | None = (device.memory_stats() or {}).get("peak_bytes_in_use")
-    return peak
+    statistics: dict[str, int] = device.memory_stats() or {}
+    return statistics.get("peak_bytes_in_use")
 
 
-def squaring(device: Any, size: int) -> Callable[[], Any]:
-    """Multiplies two such matrices in the fastest float, and waits."""
-    x = jnp.ones((size, size), jnp.bfloat16 if has_bf16(device) else jnp.float32, device=device)
+def matmul_benchmark(device: Any, size: int) -> Callable[[], Any]:
+    dtype = jnp.bfloat16 if has_bf16(device) else jnp.float32
+    x = jnp.ones((size, size), dtype, device=device)
     return lambda: jnp.matmul(x, x, preferred_element_type=jnp.float32).block_until_ready()
 
 
-def profiling(folder: Path, name: str) -> Any:
+def profile(folder: Path, name: str) -> Any:
     return jax.profiler.trace(folder / name, create_perfetto_trace=True)

@@ -1,4 +1,4 @@
-"""PyTorch's devices."""
+"""What extensions ask of PyTorch's devices."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ NAME = "torch"
 annotate = torch.profiler.record_function
 
 
-def whole(x: Any) -> Any:
+def full_array(x: Any) -> Any:
     return gathered(x.detach())
 
 
@@ -25,14 +25,14 @@ def peak_memory(device: Any) -> int | None:
     return None if device.type == "cpu" else int(torch.accelerator.max_memory_allocated(device))
 
 
-def squaring(device: Any, size: int) -> Callable[[], Any]:
-    """Multiplies two such matrices in the fastest float, and waits."""
-    x = torch.ones(size, size, dtype=torch.bfloat16 if has_bf16(device) else torch.float32, device=device)
+def matmul_benchmark(device: Any, size: int) -> Callable[[], Any]:
+    dtype = torch.bfloat16 if has_bf16(device) else torch.float32
+    x = torch.ones(size, size, dtype=dtype, device=device)
     return lambda: float((x @ x)[0, 0])
 
 
 @contextmanager
-def profiling(folder: Path, name: str) -> Iterator[None]:
+def profile(folder: Path, name: str) -> Iterator[None]:
     with torch.profiler.profile(record_shapes=True) as profiler:
         yield
     profiler.export_chrome_trace(str(folder / f"{name}.pt.trace.json"))

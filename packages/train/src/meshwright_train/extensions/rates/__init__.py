@@ -3,8 +3,7 @@
 import sys
 from collections.abc import Callable, MutableMapping
 from dataclasses import KW_ONLY, dataclass
-from importlib import import_module
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from meshwright import UsageError
 from meshwright.errors import suggest
@@ -12,12 +11,55 @@ from meshwright_train.extensions.base import Extension
 from meshwright_train.optimizers.factory import RATE
 from meshwright_train.triggers import NoImprovement, When
 
+if TYPE_CHECKING:
+    from meshwright_train.loop.manager import Manager
+
+
+class Watcher(Protocol):
+    """Tells an optimizer's real updates from the steps that loss scaling skips, or that only accumulate."""
+
+    def has_updated(self) -> bool:
+        """Whether there was one since it was last asked."""
+
+    def close(self) -> None: ...
+
+
+class Backend(Protocol):
+    """How the learning rate of a framework's optimizers is set."""
+
+    def has_rate(self, optimizer: Any, /) -> bool:
+        """Whether this is an optimizer whose rate can be set."""
+
+    def change_rate(self, optimizer: Any, change: Callable[[float], float], /) -> Any:
+        """Map each rate through `change`. Returns the optimizer, or in optax its new state."""
+
+    @property
+    def UpdateWatcher(self) -> Callable[[Callable[[], Any]], Watcher]:
+        """Takes a function that gives the optimizer, since an optax state is replaced at each step."""
+
+
+def backend(framework: str) -> Backend:
+    if framework == "torch":
+        from . import torch
+
+        return torch
+    from . import jax
+
+    return jax
+
 
 @dataclass(eq=False)
 class Plateau(Extension):
-    """Multiplies the rate by `factor`, down to `min_lr`, after `patience` reports of `key` without improvement.
+    """Reduces the learning rate when a metric has stopped improving, like torch's `ReduceLROnPlateau`.
 
-    It changes every optimizer in the state, or the one under the key `optimizer`.
+    Args:
+        key: The name of the reported value.
+        factor: Multiplies the rate.
+        patience: How many reports in a row must fail to beat the best.
+        mode: Whether the least or the greatest value is the best.
+        min_delta: A value beats the best only by more than this.
+        min_lr: The rate is not reduced below this.
+        optimizer: The key in the state of the optimizer to change. By default, all are changed.
     """
 
     name = "plateau"
@@ -37,20 +79,31 @@ class Plateau(Extension):
             )
         self.trigger = NoImprovement(self.key, self.patience, mode=self.mode, min_delta=self.min_delta)
 
-    def initialize(self, manager: Any) -> None:
-        self._keys = _optimizers(manager.state, self.optimizer)
+    def initialize(self, manager: "Manager") -> None:
+        self._optimizer_keys = _optimizer_keys(manager.state, self.optimizer)
 
-    def __call__(self, manager: Any) -> None:
-        for key in self._keys:
-            _change(manager.state, key, lambda rate: min(rate, max(rate * self.factor, self.min_lr)))
+    def __call__(self, manager: "Manager") -> None:
+        for key in self._optimizer_keys:
+            _change_rate(manager.state, key, self._reduce)
+
+    def _reduce(self, rate: float) -> float:
+        """A rate that is below `min_lr` already is not raised to it."""
+        return min(rate, max(rate * self.factor, self.min_lr))
 
 
 @dataclass(eq=False)
 class Scheduler(Extension):
-    """Steps a torch scheduler, or sets the rate to a function of the times that it has stepped, from 0.
+    """Steps a learning-rate scheduler.
 
-    It stands still unless the optimizer has really updated since, as loss scaling and accumulation may keep it from
-    doing. With `key`, it steps only when that is reported, and a torch scheduler is given the value.
+    It stands still unless the optimizer has really updated since, which loss scaling and gradient accumulation may
+    keep it from doing.
+
+    Args:
+        scheduler: One of torch's, or a function from the times that it has stepped, from 0, to the rate.
+        key: The name of a reported value. It then steps only when that is reported, and a torch scheduler is given
+            the value.
+        optimizer: For a function, the key in the state of the optimizer to change. By default, all are changed.
+        trigger: When it steps.
     """
 
     name = "scheduler"
@@ -62,48 +115,52 @@ class Scheduler(Extension):
 
     def __post_init__(self) -> None:
         self._is_function = not hasattr(self.scheduler, "step")
-        self._count = 0
         if self._is_function and not callable(self.scheduler):
             raise UsageError("Scheduler takes one of torch's, or a function. In a plan, use [schedule] or plateau.")
         if not self._is_function and self.optimizer is not None:
             raise UsageError("A torch scheduler has its own optimizer, so naming one has no effect. Remove optimizer.")
         if type(self.scheduler).__name__ == "ReduceLROnPlateau" and self.key is None:
             raise UsageError('ReduceLROnPlateau needs a value to watch. Name it, as with key="eval_loss".')
+        self._count = 0
+        #: Whether the optimizer has updated since the scheduler last stepped.
         self._is_owed = False
-        self._watch = None
 
-    def initialize(self, manager: Any) -> None:
+    def initialize(self, manager: "Manager") -> None:
         if self._is_function:
-            self._keys = _optimizers(manager.state, self.optimizer)
-            first = self._keys[0]
-            self._watch = _half(manager.state[first]).Watch(lambda: manager.state[first])
+            self._optimizer_keys = _optimizer_keys(manager.state, self.optimizer)
+            first_key = self._optimizer_keys[0]
+            self._watcher = _watch_updates(lambda: manager.state[first_key])
             self._set_rates(manager)
         else:
-            self._watch = _half(self.scheduler.optimizer).Watch(lambda: self.scheduler.optimizer)
+            self._watcher = _watch_updates(lambda: self.scheduler.optimizer)
 
-    def passed(self, manager: Any) -> None:
-        assert self._watch is not None
-        self._is_owed |= self._watch.has_updated()
+    def passed(self, manager: "Manager") -> None:
+        if self._watcher.has_updated():
+            self._is_owed = True
 
-    def __call__(self, manager: Any) -> None:
+    def __call__(self, manager: "Manager") -> None:
         self.passed(manager)
-        value = None if self.key is None else manager.agreed(self.key)
-        if not self._is_owed or (self.key is not None and value is None):
+        metric = None if self.key is None else manager.agreed(self.key)
+        lacks_metric = self.key is not None and metric is None
+        if lacks_metric or not self._is_owed:
             return
         self._is_owed = False
-        self._count = self._count + 1
+        self._count += 1
         if self._is_function:
             self._set_rates(manager)
+        elif self.key is None:
+            self.scheduler.step()
         else:
-            self.scheduler.step(*[value] * (self.key is not None))
+            self.scheduler.step(metric)
 
-    def finalize(self, manager: Any) -> None:
-        assert self._watch is not None
-        self._watch.close()
+    def finalize(self, manager: "Manager") -> None:
+        self._watcher.close()
 
     def state_dict(self) -> dict[str, Any]:
-        own = {} if self._is_function else {"scheduler": self.scheduler.state_dict()}
-        return {"count": self._count, "is_owed": self._is_owed} | own
+        state: dict[str, Any] = {"count": self._count, "is_owed": self._is_owed}
+        if not self._is_function:
+            state["scheduler"] = self.scheduler.state_dict()
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._count = state["count"]
@@ -111,37 +168,50 @@ class Scheduler(Extension):
         if not self._is_function:
             self.scheduler.load_state_dict(state["scheduler"])
 
-    def _set_rates(self, manager: Any) -> None:
-        for key in self._keys:
-            _change(manager.state, key, lambda rate: float(self.scheduler(self._count)))
+    def _set_rates(self, manager: "Manager") -> None:
+        for key in self._optimizer_keys:
+            _change_rate(manager.state, key, lambda rate: float(self.scheduler(self._count)))
 
 
-def _half(optimizer: Any) -> Any:
-    """None unless its rate can be set."""
+def _backend_of(optimizer: Any) -> Backend | None:
+    """None unless it is an optimizer whose rate can be set. No framework is imported to find out."""
     for framework in ("torch", "jax"):
-        if framework in sys.modules and (half := import_module(f"{__name__}.{framework}")).has_rate(optimizer):
-            return half
+        if framework in sys.modules and backend(framework).has_rate(optimizer):
+            return backend(framework)
     return None
 
 
-def _holds_rate(x: Any) -> bool:
-    return isinstance(x, dict) and isinstance(x.get(RATE), float)
+def _watch_updates(get_optimizer: Callable[[], Any]) -> Watcher:
+    optimizer_backend = _backend_of(get_optimizer())
+    assert optimizer_backend is not None
+    return optimizer_backend.UpdateWatcher(get_optimizer)
 
 
-def _optimizers(state: MutableMapping[str, Any], name: str | None) -> list[str]:
-    keys = [key for key, x in state.items() if _holds_rate(x) or _half(x)]
+def _is_dict_with_rate(value: Any) -> bool:
+    """`meshwright train` keeps its rate in a plain dict."""
+    return isinstance(value, dict) and isinstance(value.get(RATE), float)
+
+
+def _optimizer_keys(state: MutableMapping[str, Any], name: str | None) -> list[str]:
+    """The keys in the state of all that has a rate, or only `name`."""
+    keys = [key for key, value in state.items() if _is_dict_with_rate(value) or _backend_of(value) is not None]
     if not keys:
         raise UsageError(
             "The manager's state has no optimizer whose rate can be set. Put one there: torch's, one of "
             "make_optimizer, or in optax one made by inject_hyperparams with a constant learning_rate."
         )
-    if name is not None and name not in keys:
+    if name is None:
+        return keys
+    if name not in keys:
         raise UsageError(f"The state has no optimizer {name!r} whose rate can be set. {suggest(name, keys)}")
-    return keys if name is None else [name]
+    return [name]
 
 
-def _change(state: MutableMapping[str, Any], key: str, change: Callable[[float], float]) -> None:
-    if _holds_rate(state[key]):
-        state[key][RATE] = change(state[key][RATE])
-    else:
-        state[key] = _half(state[key]).change_rate(state[key], change)
+def _change_rate(state: MutableMapping[str, Any], key: str, change: Callable[[float], float]) -> None:
+    optimizer = state[key]
+    if _is_dict_with_rate(optimizer):
+        optimizer[RATE] = change(optimizer[RATE])
+        return
+    optimizer_backend = _backend_of(optimizer)
+    assert optimizer_backend is not None
+    state[key] = optimizer_backend.change_rate(optimizer, change)

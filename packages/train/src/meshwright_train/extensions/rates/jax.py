@@ -1,61 +1,64 @@
-"""The rate in an optax state, or in an `nnx.Optimizer`."""
+"""Sets the learning rate in an optax state, or in an `nnx.Optimizer`."""
 
 from collections.abc import Callable
 from typing import Any
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from meshwright import trees
 from meshwright_train.optimizers.factory import CALLS, RATE
-from meshwright_train.optimizers.jax.rates import RATE_PATHS, state_leaves
+from meshwright_train.optimizers.jax.rates import INJECTED_RATE_PATH, SCHEDULED_RATE_PATH, state_leaves
+
+_RATE_PATHS = (INJECTED_RATE_PATH, SCHEDULED_RATE_PATH)
 
 
-def has_rate(x: Any) -> bool:
-    """One that follows a schedule of optax's would be overwritten."""
-    paths = state_leaves(x)
-    return any(path.endswith(RATE_PATHS) for path in paths) and not any(
-        f"hyperparams_states.{RATE}" in p for p in paths
-    )
+def has_rate(optimizer: Any) -> bool:
+    paths = state_leaves(optimizer)
+    if any(f"hyperparams_states.{RATE}" in path for path in paths):
+        return False  # It follows a schedule of optax's, which would overwrite ours.
+    return any(path.endswith(_RATE_PATHS) for path in paths)
 
 
 def change_rate(optimizer: Any, change: Callable[[float], float]) -> Any:
-    def changed(path: str, x: Any) -> Any:
-        if not path.endswith(RATE_PATHS):
-            return x
-        rate = change(_number(x))
-        return jax.numpy.full_like(x, rate) if x.is_fully_addressable else x * 0 + rate
+    def change_leaf(path: str, leaf: Any) -> Any:
+        if not path.endswith(_RATE_PATHS):
+            return leaf
+        rate = change(_to_float(leaf))
+        return jnp.full_like(leaf, rate) if leaf.is_fully_addressable else leaf * 0 + rate
 
     if not isinstance(optimizer, nnx.Optimizer):
-        return trees.map_arrays(changed, optimizer)
-    nnx.update(optimizer, trees.map_arrays(changed, nnx.state(optimizer)))
+        return trees.map_arrays(change_leaf, optimizer)
+    nnx.update(optimizer, trees.map_arrays(change_leaf, nnx.state(optimizer)))
     return optimizer
 
 
-def _number(x: Any) -> float:
-    return float(np.asarray(x.addressable_data(0)).item())
+class UpdateWatcher:
+    """Reads the counter in the optimizer's state, and so waits for the step."""
 
-
-class Watch:
-    """It reads the state's counter, and so waits for the step."""
-
-    def __init__(self, find: Callable[[], Any]) -> None:
-        self._find = find
-        self._updates = self._count()
+    def __init__(self, get_optimizer: Callable[[], Any]) -> None:
+        self._get_optimizer = get_optimizer
+        self._updates = self._count_updates()
 
     def has_updated(self) -> bool:
-        former = self._updates
-        self._updates = self._count()
-        return self._updates > former
+        previous = self._updates
+        self._updates = self._count_updates()
+        return self._updates > previous
 
     def close(self) -> None:
-        """It has no hook."""
+        """There is no hook to remove."""
 
-    def _count(self) -> float:
-        leaves = state_leaves(self._find())
-        own = next(path for path in leaves if path.endswith(RATE_PATHS))
-        if own.endswith(RATE_PATHS[0]):
-            return _number(leaves[own.removesuffix(RATE_PATHS[0]) + "count"])
-        start = own.removesuffix(RATE_PATHS[1])
-        return _number(leaves[f"{start}stacks.{CALLS}.value"]) // _number(leaves[f"{start}accumulate"])
+    def _count_updates(self) -> float:
+        leaves = state_leaves(self._get_optimizer())
+        rate_path = next(path for path in leaves if path.endswith(_RATE_PATHS))
+        if rate_path.endswith(INJECTED_RATE_PATH):
+            prefix = rate_path.removesuffix(INJECTED_RATE_PATH)
+            return _to_float(leaves[f"{prefix}count"])
+        prefix = rate_path.removesuffix(SCHEDULED_RATE_PATH)
+        calls = _to_float(leaves[f"{prefix}stacks.{CALLS}.value"])
+        return calls // _to_float(leaves[f"{prefix}accumulate"])
+
+
+def _to_float(x: Any) -> float:
+    return float(np.asarray(x.addressable_data(0)).item())

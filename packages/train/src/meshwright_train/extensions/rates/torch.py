@@ -1,4 +1,4 @@
-"""The rates of a torch optimizer."""
+"""Sets the learning rates of a torch optimizer."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,27 +6,38 @@ from typing import Any
 import torch
 
 
-def has_rate(x: Any) -> bool:
-    return isinstance(x, torch.optim.Optimizer)
+def has_rate(optimizer: Any) -> bool:
+    return isinstance(optimizer, torch.optim.Optimizer)
 
 
 def change_rate(optimizer: Any, change: Callable[[float], float]) -> Any:
     for group in optimizer.param_groups:
         rate = change(float(group["lr"]))
-        group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], torch.Tensor) else rate
+        if isinstance(group["lr"], torch.Tensor):
+            group["lr"].fill_(rate)
+        else:
+            group["lr"] = rate
     return optimizer
 
 
-class Watch:
-    def __init__(self, find: Callable[[], Any]) -> None:
-        self._has_updated, self.close = False, find().register_step_post_hook(self._note).remove
+class UpdateWatcher:
+    """Hooks into the optimizer's step."""
+
+    def __init__(self, get_optimizer: Callable[[], Any]) -> None:
+        self._has_updated = False
+        self._hook = get_optimizer().register_step_post_hook(self._after_step)
 
     def has_updated(self) -> bool:
-        """Since it was last asked."""
-        found = self._has_updated
+        has_updated = self._has_updated
         self._has_updated = False
-        return found
+        return has_updated
 
-    def _note(self, optimizer: Any, *unused: Any) -> None:
-        # torch's GradScaler calls a fused optimizer even if it must skip.
-        self._has_updated |= not (getattr(optimizer, "is_accumulating", False) or getattr(optimizer, "found_inf", None))
+    def close(self) -> None:
+        self._hook.remove()
+
+    def _after_step(self, optimizer: Any, *unused: Any) -> None:
+        if getattr(optimizer, "is_accumulating", False):
+            return
+        if getattr(optimizer, "found_inf", None):  # torch's GradScaler calls a fused optimizer even if it must skip.
+            return
+        self._has_updated = True

@@ -16,22 +16,23 @@ from meshwright_train.remote_sync import compile_cache
 
 
 def test_the_log_is_written_at_most_once_a_second_and_is_never_behind_a_snapshot(tmp_path, monkeypatch):
-    write, moments = FsspecStorage.write, []
+    write = FsspecStorage.write
+    write_times = []
     log = f"/{tmp_path.name}/log.jsonl"
 
-    def timed(storage, name, chunks):
+    def timed_write(storage, name, chunks):
         if name == "log.jsonl":
-            moments.append(time.monotonic())
+            write_times.append(time.monotonic())
         write(storage, name, chunks)
 
-    monkeypatch.setattr(FsspecStorage, "write", timed)
+    monkeypatch.setattr(FsspecStorage, "write", timed_write)
     with Manager(out=f"memory://{tmp_path.name}", steps=40, extensions=[Snapshot([30])]) as manager:
         for finished in manager:
             time.sleep(0.01)
             if finished == 30:
                 assert len(fsspec.filesystem("memory").cat(log).splitlines()) == 30
     assert len(fsspec.filesystem("memory").cat(log).splitlines()) == 40
-    assert min(later - former for former, later in itertools.pairwise(moments)) >= 1
+    assert min(later - earlier for earlier, later in itertools.pairwise(write_times)) >= 1
 
 
 def test_the_compile_cache_reaches_the_next_start_and_only_ours_is_removed(tmp_path, monkeypatch):
