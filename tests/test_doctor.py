@@ -104,7 +104,7 @@ def test_it_names_a_missing_compiler(tmp_path, monkeypatch):
 )
 def test_a_crash_or_a_hang_is_a_failed_check(command, monkeypatch, worker, words):
     monkeypatch.setattr(doctor, "_WORKER", worker)
-    monkeypatch.setattr(doctor, "SECONDS", 1)
+    monkeypatch.setattr(doctor, "TIMEOUT_SECONDS", 1)
     assert command("doctor", status=1).stdout.count(words) == 6
 
 
@@ -113,10 +113,10 @@ def test_a_gpu_that_the_framework_misses_is_named(monkeypatch, framework, advice
     monkeypatch.setattr(accelerators, "has_nvidia_driver", lambda: True)
     monkeypatch.setenv("JAX_PLATFORMS", "")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert advice in accelerators.missed_gpu(framework, "cpu")
-    assert accelerators.missed_gpu(framework, "cuda") is None
+    assert advice in accelerators.unused_gpu_warning(framework, "cpu")
+    assert accelerators.unused_gpu_warning(framework, "cuda") is None
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert accelerators.missed_gpu(framework, "cpu") is None
+    assert accelerators.unused_gpu_warning(framework, "cpu") is None
 
 
 @pytest.mark.slow

@@ -48,7 +48,7 @@ def assert_same(got, wanted, tolerance=2e-5):
 @pytest.fixture(params=["as on a CPU", "as on a GPU"])
 def joins(monkeypatch, request):
     """How many layers each joined op had."""
-    monkeypatch.setattr(fused_projections, "takes_one_product", lambda x: request.param == "as on a CPU")
+    monkeypatch.setattr(fused_projections, "uses_one_matmul", lambda x: request.param == "as on a CPU")
     counts, forward = [], fused_projections.forward
     monkeypatch.setattr(
         fused_projections, "forward", lambda half, x, each: counts.append(len(each)) or forward(half, x, each)

@@ -13,8 +13,8 @@ from choosing import slow
 from commands import assert_same_log, log_of
 from meshwright_checkpoint import Store
 from meshwright_layers import Pretrained
+from meshwright_train.finetune.data.batches import PackedSequences
 from meshwright_train.finetune.data.documents import Document
-from meshwright_train.finetune.data.rows import Rows
 from meshwright_train.finetune.engine import Engine
 from meshwright_train.finetune.training import trainer_for
 
@@ -45,7 +45,7 @@ def final_loss(tmp_path_factory):
     def train(framework, settings):
         pretrained = Pretrained(mw.Plan(framework=framework).replace(base).replace(settings))
         engine = Engine.create(pretrained.load(), pretrained.plan)
-        losses, rows = [], Rows.of(documents, 64, 0, pack=False, shuffle_seed=0)
+        losses, rows = [], PackedSequences.of(documents, 64, 0, pack=False, shuffle_seed=0)
         trainer_for(engine, rows, None, None, lambda manager: losses.append(manager.values["loss"])).run()
         return np.mean(losses[-20:])
 

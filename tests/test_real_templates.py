@@ -19,8 +19,8 @@ from transformers.utils import chat_template_utils
 import meshwright as mw
 from meshwright_train.finetune.data.columns import Columns
 from meshwright_train.finetune.data.documents import Encoder
-from meshwright_train.finetune.data.forms import records_of
-from meshwright_train.finetune.data.records import Notes, Place, Row
+from meshwright_train.finetune.data.records import Example, Notes, Place
+from meshwright_train.finetune.data.row_formats import records_of
 from meshwright_train.finetune.data.templates import read_template
 
 # trl is not imported, which would take seconds.
@@ -85,12 +85,12 @@ def tokenizer_for(name, *, sentencepiece=False):
 
 def trained_turns(tokenizer, row):
     """The tokens before each trained reply, the reply's text, and the tokens that are said to end replies."""
-    records = list(records_of(Row(Place("row"), copy.deepcopy(row)), Columns({}), Notes()))
+    records = list(records_of(Example(Place("row"), copy.deepcopy(row)), Columns({}), Notes()))
     (encoded,) = Encoder(tokenizer, None, len(tokenizer)).encode(records, Notes())
     turns = [
         (document.tokens[:start].tolist(), document.tokens[start:end].tolist())
         for document in encoded.documents
-        for start, end in np.flatnonzero(np.diff(document.trained, prepend=False, append=False)).reshape(-1, 2)
+        for start, end in np.flatnonzero(np.diff(document.loss_mask, prepend=False, append=False)).reshape(-1, 2)
     ]
     assert {ids[-1] for _, ids in turns} == encoded.prompting.end_tokens
     return [(before, tokenizer.decode(ids)) for before, ids in turns]

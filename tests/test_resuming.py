@@ -26,7 +26,7 @@ from meshwright.testing import installed
 from meshwright_checkpoint import Store
 from meshwright_checkpoint.storage.local import LocalStorage
 from meshwright_train.finetune.engine import Engine
-from meshwright_train.finetune.engine.held_out import HeldOut
+from meshwright_train.finetune.engine.held_out import HeldOutEvaluator
 from oracles import dequantized, loss_on, stock
 
 # An epoch has 7 steps, of which the last is short.
@@ -87,7 +87,7 @@ def test_failures_in_the_second_epoch_with_dropout_lose_nothing(train, files, tm
     settings = {"framework": framework, "model__dropout": 0.2, "lora__dropout": 0.2, "lora__rank": 2}
     settings |= {"data__eval": files[1], "train__eval_every": 11}
     result = train("whole", 12, **settings).stdout.splitlines()[-1]
-    for owner, method, survives, kept in ((Engine, "accumulate", 9, [9]), (HeldOut, "evaluate", 0, [9, 11])):
+    for owner, method, survives, kept in ((Engine, "accumulate", 9, [9]), (HeldOutEvaluator, "evaluate", 0, [9, 11])):
         with monkeypatch.context() as patch:
             patch.setattr(owner, method, failing(getattr(owner, method), survives))
             with pytest.raises(ZeroDivisionError):

@@ -31,7 +31,7 @@ _ONLY = {
     **dict.fromkeys(("At", "Best", "Every", "Once"), ""),
 }
 # Bases whose members are between a class and the library.
-_INTERNAL = ("Options", "Part", "_Tracker")
+_INTERNAL = ("Options", "Part", "Tracker")
 _SPECIAL = ("__call__", "__iter__")
 
 

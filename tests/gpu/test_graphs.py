@@ -12,7 +12,7 @@ import tiny
 from meshwright.modules.torch import find_device
 from meshwright.runtime.graphs.torch import has_graphs
 from meshwright_layers.generation import start_decoding
-from meshwright_train.finetune.data.rows import IGNORE, Batch
+from meshwright_train.finetune.data.batches import IGNORE_INDEX, Batch
 from meshwright_train.finetune.engine import Engine
 from meshwright_train.step.torch import graphs
 
@@ -25,7 +25,7 @@ QLORA = {"quant.name": "nf4", "lora.rank": 8}
 
 @pytest.fixture
 def opened(tmp_path, monkeypatch):
-    monkeypatch.setattr(graphs, "_LARGEST_BACKLOG", float("inf"))  # Other tests may keep the GPU busy.
+    monkeypatch.setattr(graphs, "_MAX_BACKLOG", float("inf"))  # Other tests may keep the GPU busy.
 
     def load(family, settings, trains=True):
         if not (tmp_path / family).exists():
@@ -46,8 +46,8 @@ def batches():
         ids = rng.integers(4, tiny.VOCAB, (6, 128), np.int32)
         segments = 1 + (np.arange(128) >= rng.integers(10, 100, (6, 1)))
         segments[4:] = 1
-        labels = np.where(np.diff(segments, prepend=0) == 0, ids, IGNORE)
-        labels[:2, 40:] = IGNORE
+        labels = np.where(np.diff(segments, prepend=0) == 0, ids, IGNORE_INDEX)
+        labels[:2, 40:] = IGNORE_INDEX
         yield Batch(ids, labels, segments)
 
 
@@ -74,7 +74,7 @@ def test_training_is_replayed_and_ends_the_same(opened, family, settings, caplog
     eager, wanted = trained(opened(family, settings | {"train.cuda_graphs": False}))
     assert found == wanted
     assert all(map(torch.equal, engine.trained.values(), eager.trained.values()))
-    assert len(engine._take.graphs.captured) == 3, caplog.text
+    assert len(engine._stepper.graphs.captured) == 3, caplog.text
 
 
 @pytest.mark.parametrize(
@@ -95,16 +95,18 @@ def test_a_model_that_needs_the_host_trains_eagerly(opened, need):
 
     settings = {"lora.dropout": 0.1}
     engine, found = trained(opened("llama", settings), change)
-    assert not engine._take.graphs.captured
+    assert not engine._stepper.graphs.captured
     assert found == trained(opened("llama", settings | {"train.cuda_graphs": False}), change)[1]
 
 
 @pytest.mark.skipif(not IS_REHEARSED, reason="On a GPU, a failed assertion ends the process.")
 def test_a_value_that_is_not_as_foretold_never_passes_in_silence(opened):
     engine, _ = trained(opened("llama", {}))
-    packed, whole_documents = next(iter(engine._take.graphs.captured)), next(batches()).split(2)[2]
+    packed, whole_documents = next(iter(engine._stepper.graphs.captured)), next(batches()).split(2)[2]
     with pytest.raises(RuntimeError, match="a step of another kind"):
-        engine._take.accumulate(engine.phases[0], [replace(engine._part(whole_documents), kind=packed)], 1)
+        engine._stepper.accumulate(
+            engine.phases[0], [replace(engine._shard_micro_batch(whole_documents), kind=packed)], 1
+        )
 
 
 def test_a_hook_that_comes_later_sees_every_pass(opened):
@@ -132,6 +134,6 @@ def test_decoding_is_replayed_and_gives_the_same_logits(opened, family, settings
         return decoding, torch.cat([decoding.feed(rng.integers(4, 262, (2, 1)), it).cpu()[it > 0] for it in counts])
 
     decoding, replayed = logits()
-    assert decoding._replayed.graph is not None, caplog.text
+    assert decoding._captured_step.graph is not None, caplog.text
     pretrained.model.register_forward_hook(lambda *_: None)
     assert torch.equal(replayed, logits()[1])

@@ -19,8 +19,8 @@ from meshwright.testing import KernelCase, check_kernel
 from meshwright_checkpoint import Store
 from meshwright_layers.kernels.torch import attention as portable_attention
 from meshwright_train.finetune import training as fine_tuning
+from meshwright_train.finetune.data.batches import PackedSequences
 from meshwright_train.finetune.data.documents import Document
-from meshwright_train.finetune.data.rows import Rows
 from meshwright_train.finetune.engine import Engine
 
 SETTINGS = {"precision__name": "32-true", "data__seq_len": 64, "data__batch_size": 2, "train__steps": 3}
@@ -114,7 +114,9 @@ def counting(monkeypatch):
         own = {key.replace("__", "."): it for key, it in METHODS[method].items()}
         pretrained = ml.Pretrained(plan.replace(own | settings))
         ids = np.random.default_rng(0).integers(4, tiny.VOCAB, (8, 32), np.int32)
-        rows = Rows.of([Document(row, np.arange(32) > 15) for row in ids], 64, 0, pack=True, shuffle_seed=None)
+        rows = PackedSequences.of(
+            [Document(row, np.arange(32) > 15) for row in ids], 64, 0, pack=True, shuffle_seed=None
+        )
         return Engine.create(pretrained.load(), pretrained.plan), rows
 
     return start

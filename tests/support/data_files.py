@@ -27,9 +27,9 @@ def marked(dataset, tokenizer=None):
     return [
         "".join(
             ("[{}]" if trained else "{}").format(decode([int(token) for _, token in group]))
-            for trained, group in itertools.groupby(zip(d.trained, d.tokens, strict=True), key=lambda pair: pair[0])
+            for trained, group in itertools.groupby(zip(d.loss_mask, d.tokens, strict=True), key=lambda pair: pair[0])
         )
-        for row in dataset.rows.rows
+        for row in dataset.sequences.documents
         for d in row
     ]
 

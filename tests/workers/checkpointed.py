@@ -157,7 +157,7 @@ def case_one_ranks_full_disk_fails_the_save_in_all(plan, folder):
 
 
 def case_a_folder_that_is_not_shared_and_a_rank_that_does_not_save_are_named(plan, folder):
-    with mw.start(plan) as run, mock.patch.multiple(saving, TO_APPEAR=0.3, PATIENCE=0.3):
+    with mw.start(plan) as run, mock.patch.multiple(saving, PROBE_TIMEOUT_SECONDS=0.3, SAVE_TIMEOUT_SECONDS=0.3):
         with pytest.raises(mw.UsageError, match="Rank 1 does not see rank 0's files"):
             Store(folder / str(run.rank)).save(1, {})
         with Store(folder) as store:

@@ -58,7 +58,7 @@ def recorded(framework, model, name):
             half = backend("torch")
             for path, x in model.named_parameters():
                 x.grad = x.detach().clone()
-                half.local(x.grad).copy_(half.from_numpy(drawn[path][half.share(x)], "cpu"))
+                half.local(x.grad).copy_(half.from_numpy(drawn[path][half.shard_index(x)], "cpu"))
             optimizer.step()
         else:
             gradients = mw.trees.map_arrays(lambda path, _: drawn[path.replace("kernel", "weight")].T, nnx.state(model))  # noqa: B023

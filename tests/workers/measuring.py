@@ -8,7 +8,7 @@ import numpy as np
 import meshwright as mw
 from meshwright.modules import backend_of
 from meshwright_layers import Pretrained
-from meshwright_train.finetune.data.rows import Batch
+from meshwright_train.finetune.data.batches import Batch
 from meshwright_train.finetune.engine import Engine
 from sharded import held
 
@@ -20,7 +20,7 @@ def measure_all(_, plans):
             pretrained = Pretrained(plan)
             engine = Engine.create(pretrained.load(), pretrained.plan)
             ids = np.random.default_rng(0).integers(
-                0, pretrained.config.vocab_size, (engine.rows_at_once, plan.data.seq_len), np.int32
+                0, pretrained.config.vocab_size, (engine.global_micro_batch_size, plan.data.seq_len), np.int32
             )
             batch = Batch(ids, ids, np.ones_like(ids))
             results.append({"torch": in_torch, "jax": in_jax}[plan.framework](engine, batch))
@@ -41,7 +41,7 @@ def in_torch(engine, batch):
     import torch
 
     def add_gradients():
-        engine.model(**engine._part(batch).batch).sum().backward()
+        engine.model(**engine._shard_micro_batch(batch).batch).sum().backward()
 
     before = written_bytes()
     engine.step(batch, 1e-4)

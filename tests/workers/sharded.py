@@ -15,8 +15,8 @@ from meshwright.modules import backend_of, linear_sites, named_state
 from meshwright.runtime.seeds import generator
 from meshwright_layers import Pretrained
 from meshwright_layers.hf.files.tensors import TensorFiles
+from meshwright_train.finetune.data.batches import PackedSequences
 from meshwright_train.finetune.data.documents import Document
-from meshwright_train.finetune.data.rows import Rows
 from meshwright_train.finetune.engine import Engine
 from meshwright_train.step.batches import mean
 
@@ -55,7 +55,7 @@ def batch(plan, vocab):
     rows = [[Document(rng.integers(0, vocab, n).astype(np.int32), np.arange(n) > 0) for n in row] for row in lengths]
     if plan.model.name.endswith("bloom"):  # It cannot be packed.
         rows = [row[-1:] for row in rows]
-    return Rows(rows, plan.data.seq_len, 0, None).batch(range(plan.data.batch_size))
+    return PackedSequences(rows, plan.data.seq_len, 0, None).batch(range(plan.data.batch_size))
 
 
 def load(plan):

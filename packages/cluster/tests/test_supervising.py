@@ -12,7 +12,7 @@ import pytest
 
 import meshwright as mw
 from meshwright.errors import StoppedError
-from meshwright.files.cache import make_own
+from meshwright.files.cache import make_cache_folder
 from meshwright_cluster import LocalExecutor, PreemptionError
 
 
@@ -139,7 +139,7 @@ def test_only_our_own_compile_caches_are_removed(tmp_path, monkeypatch):
     monkeypatch.setenv("MESHWRIGHT_CACHE", str(tmp_path))
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
     for name in ("abandoned", "recent"):
-        make_own(tmp_path / "jax" / name)
+        make_cache_folder(tmp_path / "jax" / name)
     for name in ("abandoned", "checkout", "0123456789abcdef"):
         (tmp_path / "jax" / name).mkdir(exist_ok=True)
         (tmp_path / "jax" / name / "jit_f-cache").touch()

@@ -19,7 +19,7 @@ from choosing import slow
 from meshwright.modules import named_state
 from meshwright.testing import assert_close
 from meshwright_layers import Pretrained, Rotary
-from meshwright_layers.nn.attention_op import Attending
+from meshwright_layers.nn.attention_op import AttentionOp
 from parts import FRAMEWORKS, arrays, assert_same, layers, normal, numpy, passes, shaken
 
 both = pytest.mark.parametrize("framework", FRAMEWORKS)
@@ -216,7 +216,7 @@ def test_no_array_is_length_by_length_and_chunks_bound_the_mlp(folders, framewor
 
 def test_forgetting_drops_pairs_at_one_ratio_a_sequence_and_keeps_first_keys():
     length = 300
-    op = Attending(forget=(0.1, 0.5))
+    op = AttentionOp(forget=(0.1, 0.5))
     q = np.zeros((40, length, 1, 2), np.float32)
     v = np.eye(length, dtype=np.float32)[None, :, None].repeat(40, 0)
     segments = np.int32(np.arange(length) >= 20)[None].repeat(40, 0)
@@ -258,9 +258,9 @@ def test_attentions_dtypes_round_what_they_name(folders, framework):
         return numpy((scores.softmax(-1) @ rounded[2]).transpose(1, 2))
 
     for kernel in ("portable", "reference"):
-        narrow = Attending(kernel, softmax_dtype="bfloat16")(*arrays(framework, (q, k, v)))
+        narrow = AttentionOp(kernel, softmax_dtype="bfloat16")(*arrays(framework, (q, k, v)))
         assert_close(narrow, dense(torch.float32, torch.bfloat16), 1e-4)
-        wide = Attending(kernel, dtype="bfloat16", softmax_dtype="float32")(*arrays(framework, (q, k, v)))
+        wide = AttentionOp(kernel, dtype="bfloat16", softmax_dtype="float32")(*arrays(framework, (q, k, v)))
         assert_close(wide, dense(torch.bfloat16, torch.float32), 3e-3)
     assert np.abs(dense(torch.float32, torch.bfloat16) - dense(torch.float32, torch.float32)).max() > 0.05
     wanted = logits_of(tiny.torch_model("llama"), ROWS["input_ids"])

@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
+from meshwright_train.finetune.data.batches import PackedSequences
 from meshwright_train.finetune.data.documents import Document
-from meshwright_train.finetune.data.rows import Rows
 
 
 def documents(lengths):
@@ -15,7 +15,7 @@ def documents(lengths):
 
 
 def test_no_label_crosses_a_boundary_and_padding_is_not_trained():
-    (batch,) = Rows.of(documents([5, 7]), 14, pad_id=2, pack=True, shuffle_seed=None).epoch(0, 1)
+    (batch,) = PackedSequences.of(documents([5, 7]), 14, pad_id=2, pack=True, shuffle_seed=None).epoch(0, 1)
     assert batch.input_ids.tolist() == [[1] * 5 + [2] * 9]
     assert batch.segment_ids.tolist() == [[1] * 5 + [2] * 7 + [0] * 2]
     # The pad token is a real one too.
@@ -27,7 +27,7 @@ def test_no_label_crosses_a_boundary_and_padding_is_not_trained():
 @pytest.mark.parametrize("seed", range(5))
 def test_an_epoch_has_every_document_once_and_whole(seed, pack, shuffle):
     lengths = np.random.default_rng(seed).integers(2, 33, 200)
-    sequences = Rows.of(documents(lengths), 32, 0, pack=pack, shuffle_seed=seed if shuffle else None)
+    sequences = PackedSequences.of(documents(lengths), 32, 0, pack=pack, shuffle_seed=seed if shuffle else None)
 
     def input_ids(epoch, batch_size):
         return np.concatenate([batch.input_ids for batch in sequences.epoch(epoch, batch_size)])

@@ -13,12 +13,12 @@ import transformers
 import meshwright as mw
 import tiny
 from data_files import dataset_of, marked, usual_tokenizer
-from meshwright.files.cache import make_own
+from meshwright.files.cache import make_cache_folder
 from meshwright_train.finetune.data import corpus, parallel, pieces
+from meshwright_train.finetune.data.batches import PackedSequences
 from meshwright_train.finetune.data.documents import Document
 from meshwright_train.finetune.data.formats import plain
 from meshwright_train.finetune.data.pieces import Share
-from meshwright_train.finetune.data.rows import Rows
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def write_texts(path, letter, count, length=1):
 
 
 def ids_of(dataset):
-    return [document.tokens.tolist() for sequence in dataset.rows.rows for document in sequence]
+    return [document.tokens.tolist() for sequence in dataset.sequences.documents for document in sequence]
 
 
 def test_a_source_is_tokenized_again_only_when_its_tokens_could_differ(tmp_path, cache, monkeypatch):
@@ -62,7 +62,7 @@ def test_unused_and_unfinished_entries_are_evicted(tmp_path, cache):
     old, used = (dataset_of(write_texts(tmp_path / f"{name}.jsonl", name, 2)).corpora[0].folder for name in "ab")
     for path in cache.glob(f"{old.name}*"):
         os.utime(path, (0, time.time() - 31 * 24 * 3600))
-    make_own(cache / "killed.partial")
+    make_cache_folder(cache / "killed.partial")
     (tmp_path / "bad.jsonl").write_text('{"text": "a"}\n{')
     with pytest.raises(mw.UsageError):
         dataset_of(tmp_path / "bad.jsonl")
@@ -86,14 +86,14 @@ def test_only_what_we_wrote_is_removed_from_the_cache(tmp_path, cache):
     assert not (ours / "tokens").exists()
     assert (cache / "link/tokens").exists()
     assert not (cache / "notes.lock").exists()
-    assert len(dataset_of(tmp_path / "a.jsonl").rows) == 2
+    assert len(dataset_of(tmp_path / "a.jsonl").sequences) == 2
     assert (ours / "notes.txt").exists()
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch, caplog):
     file = write_texts(tmp_path / "d.jsonl", "a", 2)
     monkeypatch.setenv("MESHWRIGHT_CACHE", str(file))
-    assert len(dataset_of(file).rows) == 2
+    assert len(dataset_of(file).sequences) == 2
     assert "tokens are not kept" in caplog.text
 
 
@@ -134,10 +134,10 @@ def test_cached_sequences_are_those_made_in_memory(tmp_path, seed):
     tokenized = [np.array([*usual_tokenizer()(text)["input_ids"], 1]) for text in texts]
     piece_ids = [ids[start : start + 32] for ids in tokenized for start in range(0, len(ids) - 1, 32)]
     documents = [Document(ids, np.arange(len(ids)) > 0) for ids in piece_ids]
-    in_memory = Rows.of(documents, 32, 0, pack=True, shuffle_seed=seed)
+    in_memory = PackedSequences.of(documents, 32, 0, pack=True, shuffle_seed=seed)
     file = tiny.write_rows(tmp_path / "d.jsonl", [{"text": text} for text in texts])
     dataset = dataset_of(file, seq_len=32, layout={"pack": True, "shuffle_seed": seed})
-    for cached, wanted in zip(dataset.rows.epoch(1, 5), in_memory.epoch(1, 5), strict=True):
+    for cached, wanted in zip(dataset.sequences.epoch(1, 5), in_memory.epoch(1, 5), strict=True):
         np.testing.assert_equal(vars(cached), vars(wanted))
 
 

@@ -10,8 +10,8 @@ import tiny
 from meshwright.modules import backend_of, named_state
 from meshwright.testing import assert_close
 from meshwright_layers import Pretrained
+from meshwright_train.finetune.data.batches import PackedSequences
 from meshwright_train.finetune.data.documents import Document
-from meshwright_train.finetune.data.rows import Rows
 from meshwright_train.finetune.engine import Engine
 from meshwright_train.finetune.engine.held_out import evaluate_loss
 from meshwright_train.finetune.training import FineTuningStep, planned_steps, trainer_for
@@ -34,7 +34,7 @@ def engine_for(folder, framework, **plan):
 def rows_with(*target_counts):
     """Sequences of the same tokens, of which the last so many are targets."""
     documents = [Document(TOKENS, np.arange(32) >= 32 - count) for count in target_counts]
-    return Rows.of(documents, 32, 0, pack=False, shuffle_seed=None)
+    return PackedSequences.of(documents, 32, 0, pack=False, shuffle_seed=None)
 
 
 def run_steps(engine, rows, held_out):

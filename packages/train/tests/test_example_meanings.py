@@ -99,11 +99,11 @@ def test_a_prompt_keeps_its_tokens_where_one_would_reach_into_the_reply(load):
     )
     example = {"messages": [USER, GOOD | {"content": "xy"}, USER, GOOD]}
     assert load(example, template=template) == ["u: q<end>a: [xy<end>]", "u: q<end>a: xy<end>u: q<end>a: [good<end>]"]
-    for (document,), end in zip(load.dataset.rows.rows, (1, 3), strict=True):
+    for (document,), end in zip(load.dataset.sequences.documents, (1, 3), strict=True):
         wanted = usual_tokenizer().apply_chat_template(
             example["messages"][:end], chat_template=template, add_generation_prompt=True
         )
-        assert document.tokens[~document.trained].tolist() == wanted["input_ids"]
+        assert document.tokens[~document.loss_mask].tolist() == wanted["input_ids"]
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ from meshwright_checkpoint import Store
 from meshwright_train import Evaluator, Extension, Function, Manager, Step, Tracer, Trainer, make_optimizer, span
 from meshwright_train import extensions as ex
 from meshwright_train.triggers import At, Best, Every, Maximum, Minimum, NoImprovement, Once
-from meshwright_train.values import Arriving
+from meshwright_train.values import PendingValue
 from own_models import assert_same_weights, batch, loss, model_in, weights
 
 both_frameworks = pytest.mark.parametrize("framework", ["torch", "jax"])
@@ -131,7 +131,7 @@ def test_reporting_does_not_wait_and_the_log_stays_in_order(tmp_path):
         return x
 
     def value(step):
-        return Arriving(released.is_set, lambda: slow(step))
+        return PendingValue(released.is_set, lambda: slow(step))
 
     extensions = ex.Accumulate("loss", trigger=None), ex.StopOnNonFinite(), ex.Table(), ex.Snapshot()
     with Manager(out=tmp_path, steps=9, extensions=extensions) as manager:

@@ -54,6 +54,6 @@ def test_the_compile_cache_reaches_the_next_start_and_only_ours_is_removed(tmp_p
 def test_the_sign_for_the_workers_takes_no_file_of_the_users(tmp_path):
     (tmp_path / ".taken.seen").write_text("mine")
     for name in ("taken", "free"):
-        with workers._sign_beside(tmp_path / name):
+        with workers._marker_beside(tmp_path / name):
             assert (tmp_path / f".{name}.seen").exists()
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [(".taken.seen", "mine")]

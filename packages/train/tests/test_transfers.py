@@ -6,7 +6,7 @@ import numpy as np
 import meshwright as mw
 import tiny
 from meshwright_layers import Pretrained
-from meshwright_train.finetune.data.rows import Batch
+from meshwright_train.finetune.data.batches import Batch
 from meshwright_train.finetune.engine import Engine
 
 

@@ -15,7 +15,7 @@ from meshwright.arrays import framework_of
 from meshwright.runtime.heartbeats import heartbeat, heartbeat_state
 from meshwright_checkpoint.errors import SaveError, SignalError
 from meshwright_checkpoint.folder import as_step, scan_step
-from meshwright_checkpoint.saving import FAILURE_TIMEOUT_SECONDS, PATIENCE
+from meshwright_checkpoint.saving import FAILURE_TIMEOUT_SECONDS, SAVE_TIMEOUT_SECONDS
 from meshwright_checkpoint.signals import STOP_SIGNALS, SignalRecorder
 from meshwright_checkpoint.state.capture import Snapshot
 from meshwright_checkpoint.state.kinds import check_mutable
@@ -223,7 +223,7 @@ class Autosave:
             except Exception as failure:
                 _log.warning("No step was saved after the error. %s.", reason(failure))
             finally:
-                self._saver.timeout_seconds = PATIENCE
+                self._saver.timeout_seconds = SAVE_TIMEOUT_SECONDS
 
     def _save_after_failure(self, mark: _Mark, *, bypass_queue: bool) -> None:
         try:

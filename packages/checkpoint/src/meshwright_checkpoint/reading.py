@@ -14,7 +14,7 @@ from meshwright.arrays import Array
 from meshwright.errors import suggest
 from meshwright.interfaces import Storage
 from meshwright.runtime.process_group import ProcessGroup
-from meshwright.state_map import Index, extent, whole, within
+from meshwright.state_map import Index, extent, full_index, relative_index
 from meshwright_checkpoint import manifest
 from meshwright_checkpoint.arrays import aligned_empty, as_bytes, copy_into, round_up
 from meshwright_checkpoint.errors import DamageError
@@ -131,8 +131,10 @@ class Saved:
             pairs = zip(piece.index, request.index, strict=True)
             overlap = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
             if min(extent(overlap), default=1) > 0:
-                out = request.out[(*within(overlap, request.index), ...)]
-                yield from self._box_tasks(tensor, piece, within(overlap, piece.index), out, request.verify_only)
+                out = request.out[(*relative_index(overlap, request.index), ...)]
+                yield from self._box_tasks(
+                    tensor, piece, relative_index(overlap, piece.index), out, request.verify_only
+                )
 
     def _box_tasks(self, tensor: Tensor, piece: Piece, box: Index, out: Array, verify_only: bool) -> Iterator[_Task]:
         """Tasks that read a box, given relative to its piece."""
@@ -207,7 +209,7 @@ class Saved:
 
 def _normalize_index(name: str, index: Index, shape: tuple[int, ...]) -> Index:
     """A user's slices as a box: one for each axis, with bounds that lie inside the shape."""
-    padded = (*index, *whole(shape)[len(index) :])
+    padded = (*index, *full_index(shape)[len(index) :])
     are_plain_slices = all(isinstance(span, slice) and span.step in (None, 1) for span in padded)
     if len(padded) > len(shape) or not are_plain_slices:
         raise UsageError(f"{name} has shape {shape}. Give at most one slice for each axis, with no step.")

@@ -27,11 +27,11 @@ from meshwright_checkpoint.storage import reaching, reason
 from meshwright_checkpoint.writing import ShardWriter, StagingBuffer
 
 #: How long a rank waits for the others in a save.
-PATIENCE = 1800.0
+SAVE_TIMEOUT_SECONDS = 1800.0
 #: How long it waits for them after a failure.
 FAILURE_TIMEOUT_SECONDS = 15.0
 #: How long it waits to see the file with which rank 0 tests that the folder is shared.
-TO_APPEAR = 30.0
+PROBE_TIMEOUT_SECONDS = 30.0
 _log = logging.getLogger("meshwright.checkpoint")
 
 
@@ -51,7 +51,7 @@ class Saver:
     ) -> None:
         self.storage = storage
         self.process_group = process_group
-        self.timeout_seconds = PATIENCE
+        self.timeout_seconds = SAVE_TIMEOUT_SECONDS
         #: The newest step that is saved or being saved, once `begin` has looked.
         self.newest_step: int | None = None
         self._retention = retention
@@ -243,7 +243,7 @@ class Saver:
                 self.storage.delete(self._probe_name)
 
     def _await_probe(self) -> None:
-        deadline = time.monotonic() + TO_APPEAR
+        deadline = time.monotonic() + PROBE_TIMEOUT_SECONDS
         while time.monotonic() < deadline:
             with reaching(self.storage), suppress(FileNotFoundError):
                 if self.storage.read(self._probe_name):

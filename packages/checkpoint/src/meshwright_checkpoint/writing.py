@@ -13,7 +13,7 @@ from meshwright import UsageError
 from meshwright.arrays import Array
 from meshwright.files.safetensors_format import header
 from meshwright.interfaces import Storage
-from meshwright.state_map import Index, Overlap, extent, whole
+from meshwright.state_map import Index, Overlap, extent, full_index
 from meshwright_checkpoint.arrays import aligned_empty, as_bytes, backend_of, round_up
 from meshwright_checkpoint.manifest import BLOCK_BYTES, DTYPES, checksum
 from meshwright_checkpoint.state.capture import Snapshot
@@ -153,7 +153,7 @@ class ShardWriter:
                 file["size"] += len(data)
 
     def _safetensors_key(self, name: str, overlap: Overlap) -> str:
-        if overlap.index == whole(self.tensors[name]["shape"]) and name != "__metadata__":
+        if overlap.index == full_index(self.tensors[name]["shape"]) and name != "__metadata__":
             return name
         spans = ",".join(f"{span.start}:{span.stop}" for span in overlap.index)
         return f"{name}[{spans}]"

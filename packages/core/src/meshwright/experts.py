@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 from meshwright.arrays import Array, namespace, widen
 from meshwright.modules.keys import Key
 
-__all__ = ["GROUPED_KERNEL", "ExpertLayer", "balance_loss", "mix", "routing_totals"]
+__all__ = ["GROUPED_KERNEL", "ExpertLayer", "balance_loss", "mix_experts", "routing_totals"]
 
 #: The kernel that the plan names for `ops.grouped_matmul`. It is set on a stack of experts' weights, and on what
 #: wraps it.
@@ -27,7 +27,7 @@ class ExpertLayer(Protocol):
         ...
 
 
-def mix(x: Array, chosen: Array, weights: Array, count: int, experts: Callable[[Array, Array], Array]) -> Array:
+def mix_experts(x: Array, chosen: Array, weights: Array, count: int, experts: Callable[[Array, Array], Array]) -> Array:
     """Dispatch each token to its experts, and combine their outputs in a weighted sum. No token is dropped.
 
     Args:

@@ -48,8 +48,8 @@ class LinearLayout:
         in_shape: Where the input features span several axes, as heads do, their sizes. The layer's input ends with
             them, and its dense weight has them too. A parameter's axis is the first of them.
         out_shape: The same for the output features, which the bias has too.
-        own_product: Whether the layer multiplies with a function of its user's, such as Flax's `dot_general`.
-        own_adapter: Whether the layer adds the result of its child `lora`, as Flax's `LoRALinear` does.
+        has_custom_matmul: Whether the layer multiplies with a function of its user's, such as Flax's `dot_general`.
+        has_builtin_lora: Whether the layer adds the result of its child `lora`, as Flax's `LoRALinear` does.
     """
 
     in_features: int
@@ -62,8 +62,8 @@ class LinearLayout:
     state: tuple[tuple[str, str], ...] = ()
     in_shape: tuple[int, ...] = ()
     out_shape: tuple[int, ...] = ()
-    own_product: bool = False
-    own_adapter: bool = False
+    has_custom_matmul: bool = False
+    has_builtin_lora: bool = False
 
     @property
     def feature_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -73,7 +73,7 @@ class LinearLayout:
     @property
     def is_plain(self) -> bool:
         """Whether the layer is only a matmul of (..., in) with a matrix, and perhaps a bias."""
-        return not (self.in_shape or self.out_shape or self.own_product or self.own_adapter)
+        return not (self.in_shape or self.out_shape or self.has_custom_matmul or self.has_builtin_lora)
 
     def axes_of_features(self, spec: Iterable[Any]) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """The mesh axes that shard the output features, and those that shard the input features.
@@ -154,13 +154,13 @@ class LayerAxes:
 
     Attributes:
         layers: By a linear layer's name, the logical axes of its outputs and of its inputs.
-        takes_parts: Whether tensor parallelism may hand the module only this device's shard of those features.
+        accepts_shards: Whether tensor parallelism may hand the module only this device's shard of those features.
         between: The names of the children that then see such shards too.
         heads: The numbers of query heads and of key heads. Tensor parallelism must not split a head.
     """
 
     layers: Mapping[str, tuple[str | None, str | None]]
-    takes_parts: bool = False
+    accepts_shards: bool = False
     between: tuple[str, ...] = ()
     heads: tuple[int, int] | None = None
 

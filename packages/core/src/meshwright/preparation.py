@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from importlib import import_module
 from typing import Any, TypeVar, cast
 
 from meshwright.descriptions import STAGES
@@ -77,7 +76,7 @@ class Preparation:
         device: Where the model will be.
         has_bf16: Whether that device has bf16 matmuls.
         run: The started run, or None outside `start`.
-        whole_rows: Why the model needs each sequence on one device, so that `sp` cannot work, or None.
+        needs_full_sequence: Why the model needs each sequence on one device, so that `sp` cannot work, or None.
         keep_dense: By path, why a parameter will train in full. A transform adds to it while it checks the plan, so
             that the earlier stages leave those parameters alone.
         stage: The stage that is at work.
@@ -90,18 +89,10 @@ class Preparation:
     device: Any
     has_bf16: bool
     run: Run | None = None
-    whole_rows: str | None = None
+    needs_full_sequence: str | None = None
     keep_dense: dict[str, str] = field(default_factory=dict)
     stage: str = STAGES[0]
     notes: list[Note] = field(default_factory=list)
-
-    def half(self, package: str) -> Any:
-        """The module `torch` or `jax` of a feature's package, whichever this model needs.
-
-        Args:
-            package: The package's name.
-        """
-        return import_module(f"{package}.{self.backend.NAME}")
 
     def changed(self, name: str, detail: str) -> None:
         """Report that the current stage has changed something.

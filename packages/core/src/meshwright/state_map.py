@@ -11,13 +11,13 @@ import numpy as np
 from meshwright.arrays import Array
 from meshwright.errors import UsageError
 
-__all__ = ["Index", "Overlap", "Piece", "StateMap", "extent", "whole", "within"]
+__all__ = ["Index", "Overlap", "Piece", "StateMap", "extent", "full_index", "relative_index"]
 
 #: A box inside an array: one slice for each axis, with explicit bounds.
 Index = tuple[slice, ...]
 
 
-def whole(shape: Iterable[int]) -> Index:
+def full_index(shape: Iterable[int]) -> Index:
     """The `Index` that covers all of an array.
 
     Args:
@@ -38,7 +38,7 @@ def extent(index: Index) -> tuple[int, ...]:
     return tuple(part.stop - part.start for part in index)
 
 
-def within(inner: Index, outer: Index) -> Index:
+def relative_index(inner: Index, outer: Index) -> Index:
     """The `Index` of a box relative to the corner of another that holds it.
 
     Args:
@@ -162,10 +162,10 @@ class StateMap:
             place = _bounded((*in_stack, *piece.region), [part.stop for part in index])
             common = tuple(slice(max(a.start, b.start), a.stop) for a, b in zip(place, index, strict=True))
             if min(extent(common), default=1) > 0:
-                in_piece = within(common, place)[len(piece.at) :]
+                in_piece = relative_index(common, place)[len(piece.at) :]
                 if piece.transposed:
                     in_piece = in_piece[::-1]
-                yield Overlap(piece, _shifted(in_piece, _part_offsets(piece)), within(common, index))
+                yield Overlap(piece, _shifted(in_piece, _part_offsets(piece)), relative_index(common, index))
 
     def shapes(self, live: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         """The shapes of the checkpoint's tensors, by name, as far as a model's array reaches into them.
@@ -176,7 +176,7 @@ class StateMap:
         """
         by_name = {}
         for piece in self.by_live[live]:
-            box = _shifted(whole(_part_shape(piece, shape)), _part_offsets(piece))
+            box = _shifted(full_index(_part_shape(piece, shape)), _part_offsets(piece))
             by_name[piece.name] = tuple(part.stop for part in box)
         return by_name
 

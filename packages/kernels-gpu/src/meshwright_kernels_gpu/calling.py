@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from meshwright import UsageError, namespace
+from meshwright.accelerators import interpreting
 from meshwright.arrays import Array, framework_of
 from meshwright.errors import suggest
-from meshwright.kernels.dispatch import interpreting
 from meshwright_kernels_gpu.launching import Launch, Output, half_of, innermost, is_constant, mode
 
 _OPTIONS = ("num_warps", "num_stages", "num_ctas", "enable_fp_fusion")

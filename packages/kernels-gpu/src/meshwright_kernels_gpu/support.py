@@ -4,9 +4,9 @@ import os
 from importlib.util import find_spec
 from pathlib import Path
 
+from meshwright.accelerators import interpreting
 from meshwright.descriptions import Call
 from meshwright.installing import how_to_install
-from meshwright.kernels.dispatch import interpreting
 from meshwright_kernels_gpu.chips import chip_at
 
 _PRODUCTS = ("attention", "decode_attention", "grouped_matmul", "quantized_matmul")

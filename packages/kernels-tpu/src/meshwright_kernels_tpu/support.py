@@ -2,9 +2,9 @@
 
 from importlib.util import find_spec
 
+from meshwright.accelerators import interpreting
 from meshwright.descriptions import Call
 from meshwright.installing import how_to_install
-from meshwright.kernels.dispatch import interpreting
 
 OPS = ("attention", "decode_attention", "grouped_matmul", "matmul", "quantized_matmul")
 

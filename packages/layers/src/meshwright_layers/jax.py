@@ -15,7 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 from meshwright.runtime.run import active
 from meshwright_layers.initializers import Initializer
 from meshwright_layers.nn import transformer
-from meshwright_layers.nn.fused_projections.jax import WEIGHT_PRODUCT, project
+from meshwright_layers.nn.fused_projections.jax import WEIGHT_MATMUL, project
 from meshwright_layers.nn.transformer import attention, dense, dropout, layer, mlp, norm, relative, softmax
 
 __all__ = [
@@ -83,10 +83,10 @@ class Part(transformer.Part, nnx.Module):
 
     def project(self, layer: Any, *inputs: Array) -> Any:
         y = project([layer], *inputs)[0] if len(inputs) == 1 else layer(*inputs)
-        return checkpoint_name(y, WEIGHT_PRODUCT)
+        return checkpoint_name(y, WEIGHT_MATMUL)
 
     def project_all(self, layers: Sequence[Any], x: Array) -> list[Array]:
-        return [checkpoint_name(y, WEIGHT_PRODUCT) for y in project(layers, x)]
+        return [checkpoint_name(y, WEIGHT_MATMUL) for y in project(layers, x)]
 
     def as_residual(self, x: Array) -> Any:
         return shard_by_token(x)

@@ -25,7 +25,7 @@ def choose_layers(preparation: Preparation, section: str, *, frozen: bool) -> tu
             return f"not in {section}.targets"
         if not frozen and type(site.module).__name__ == "NonDynamicallyQuantizableLinear":
             return "read by its parent, and never called"
-        if not frozen and site.layout.own_product:
+        if not frozen and site.layout.has_custom_matmul:
             return "multiplied by a product of its own, such as a dot_general"
         return None
 

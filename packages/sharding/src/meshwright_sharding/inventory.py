@@ -10,7 +10,7 @@ from functools import cached_property
 from meshwright import UsageError
 from meshwright.arrays import dtype_name
 from meshwright.experts import ExpertLayer
-from meshwright.modules import LinearSite, Module, backend_of, join, linear_sites, named_state, own_map, walk
+from meshwright.modules import LinearSite, Module, backend_of, declared_state_map, join, linear_sites, named_state, walk
 from meshwright_sharding.annotations import annotated_specs
 from meshwright_sharding.logical_axes import DEFAULT_AXES
 from meshwright_sharding.options import ShardingOptions
@@ -96,7 +96,7 @@ class Inventory:
         self._model_preset = preset_for(model)
         self._parameters = backend.parameters(model)
         self._named_state = named_state(model)
-        self._model_map = own_map(model)
+        self._model_map = declared_state_map(model)
         self._rules = self._all_rules()
         self._model_rules = PartitionRules(self._model_preset.rules)
         self._used_rules: set[int | None] = set()

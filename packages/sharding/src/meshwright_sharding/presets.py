@@ -179,7 +179,7 @@ def _from_declared_axes(model: Module) -> Preset:
             else:
                 spec = ("fsdp",)
             paths_by_spec.setdefault(spec, []).append(join(path, name, "weight"))
-        if axes.takes_parts:
+        if axes.accepts_shards:
             keep_split += [join(path, name) for name in axes.layers]
             between += [join(path, name) for name in axes.between]
     rules = [(_one_of(paths), spec) for spec, paths in paths_by_spec.items()]

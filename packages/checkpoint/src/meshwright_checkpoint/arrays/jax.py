@@ -10,7 +10,7 @@ import numpy as np
 
 from meshwright import UsageError
 from meshwright.modules.jax import is_abstract, is_key
-from meshwright.state_map import Index, whole
+from meshwright.state_map import Index, full_index
 from meshwright_checkpoint.arrays import Shard
 
 # An index as (start, stop) pairs, which can be hashed.
@@ -51,7 +51,7 @@ def shards(x: Any) -> list[Shard]:
 def local_boxes(x: Any) -> list[Index]:
     shape, _ = describe(x)
     if not _is_placed(x):
-        return [whole(shape)]
+        return [full_index(shape)]
     indices = x.sharding.addressable_devices_indices_map(x.shape).values()
     distinct = dict.fromkeys(_bounds(index, shape) for index in indices)
     return [_index(bounds) for bounds in distinct]

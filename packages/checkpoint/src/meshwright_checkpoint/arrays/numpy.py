@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from meshwright.state_map import Index, whole
+from meshwright.state_map import Index, full_index
 from meshwright_checkpoint.arrays import Shard
 
 
@@ -18,11 +18,11 @@ def kind(x: Any) -> str:
 
 
 def shards(x: Any) -> list[Shard]:
-    return [Shard(whole(x.shape), x)]
+    return [Shard(full_index(x.shape), x)]
 
 
 def local_boxes(x: Any) -> list[Index]:
-    return [whole(x.shape)]
+    return [full_index(x.shape)]
 
 
 def fetcher(data: Any, *, bypass_queue: bool = False) -> Callable[[], Any]:

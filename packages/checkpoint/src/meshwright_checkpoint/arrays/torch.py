@@ -9,7 +9,7 @@ from torch import Tensor
 
 from meshwright import UsageError
 from meshwright.arrays import dtype_name
-from meshwright.modules.torch import from_numpy, is_sharded, local, share, to_numpy
+from meshwright.modules.torch import from_numpy, is_sharded, local, shard_index, to_numpy
 from meshwright.state_map import Index
 from meshwright_checkpoint.arrays import Shard
 
@@ -33,7 +33,7 @@ def kind(x: Tensor) -> str:
 @torch.no_grad()
 def shards(x: Any) -> list[Shard]:
     if not is_sharded(x):
-        return [Shard(share(x), x.detach())]
+        return [Shard(shard_index(x), x.detach())]
     mesh = x.device_mesh
     position = 0
     count = 1
@@ -43,11 +43,11 @@ def shards(x: Any) -> list[Shard]:
             count *= mesh.size(axis)
     # A submesh has parallel ones, which hold the same tensor. Only the one with rank 0 writes it.
     replica = (position, count) if 0 in mesh.mesh else (-1, 1)
-    return [Shard(share(x), local(x).detach(), replica)]
+    return [Shard(shard_index(x), local(x).detach(), replica)]
 
 
 def local_boxes(x: Tensor) -> list[Index]:
-    return [share(x)]
+    return [shard_index(x)]
 
 
 def stream_for(data: Tensor, *, bypass_queue: bool) -> AbstractContextManager[Any]:

@@ -14,7 +14,7 @@ import numpy as np
 from meshwright import UsageError
 from meshwright.arrays import is_array
 from meshwright.errors import listing
-from meshwright.state_map import whole
+from meshwright.state_map import full_index
 from meshwright_checkpoint import arrays
 from meshwright_checkpoint.nodes import Node, child_path, untag
 from meshwright_checkpoint.reading import Saved
@@ -140,7 +140,7 @@ class Restoration:
         except ImportError:
             return self.mismatches.report(f"{path} is of {framework}, which is not installed")
         self.reads.used_names.add(path)
-        values = self.reads.request(Place(path), [whole(tensor.shape)], tensor.dtype)
+        values = self.reads.request(Place(path), [full_index(tensor.shape)], tensor.dtype)
         return lambda: backend.create(values()[0], array_kind)
 
     def _plan_branch(

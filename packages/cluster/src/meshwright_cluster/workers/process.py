@@ -20,7 +20,7 @@ import cloudpickle
 
 from meshwright import UsageError
 from meshwright.errors import summary
-from meshwright.files.cache import cache_folder, make_own, own_folders, remove_own
+from meshwright.files.cache import cache_folder, list_cache_folders, make_cache_folder, remove_cache_folder
 from meshwright.registry import registry
 from meshwright.runtime.heartbeats import COMPILE_CACHE, Regrouping, heartbeat_state
 from meshwright.world import detect
@@ -73,7 +73,7 @@ def main() -> None:
     # All leave together, since a JAX process that loses its coordinator aborts.
     may_exit.wait()
     if cache is not None and isinstance(ending, Returned):
-        remove_own(cache)
+        remove_cache_folder(cache)
 
 
 def _adopt_driver_settings(assignment: Assignment) -> None:
@@ -94,11 +94,11 @@ def _set_up_compilation_cache(name: str | None) -> Path | None:
     if name is None or "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return None
     cache = cache_folder("jax") / name
-    for abandoned in own_folders(cache.parent, unused_days=_MAX_UNUSED_CACHE_DAYS):
+    for abandoned in list_cache_folders(cache.parent, unused_days=_MAX_UNUSED_CACHE_DAYS):
         if abandoned != cache:
-            remove_own(abandoned)
+            remove_cache_folder(abandoned)
     with suppress(OSError):  # JAX says so if it cannot write there, and compiles all the same.
-        make_own(cache)
+        make_cache_folder(cache)
     os.environ[COMPILE_CACHE] = os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache)
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
     return cache
@@ -147,7 +147,7 @@ def _send_reports(send: Callable[[Event], None]) -> None:
         top_frames = sys._current_frames()
         frames = [frame for top in top_frames.values() for frame, _ in traceback.walk_stack(top)]
         names = (f"{frame.f_globals.get('__name__')}:{frame.f_code.co_name}" for frame in frames)
-        is_excused = bool(heartbeat_state.excuses) or any(name.startswith(_COMPILER_FRAMES) for name in names)
+        is_excused = bool(heartbeat_state.unhurried_blocks) or any(name.startswith(_COMPILER_FRAMES) for name in names)
         main_frame = top_frames[threading.main_thread().ident or 0]
         location = f"{main_frame.f_code.co_name} ({main_frame.f_code.co_filename}:{main_frame.f_lineno})"
         del top_frames, frames, names, main_frame  # They would keep a step's tensors alive.

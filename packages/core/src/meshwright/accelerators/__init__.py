@@ -11,7 +11,7 @@ from meshwright.installing import how_to_install
 from meshwright.registry import registry
 from meshwright.world import World
 
-__all__ = ["TPU", "Accelerator", "accelerator_of", "missed_gpu"]
+__all__ = ["TPU", "Accelerator", "accelerator_of", "interpreting", "unused_gpu_warning"]
 
 
 class Accelerator(ABC):
@@ -190,7 +190,7 @@ def has_nvidia_driver() -> bool:
     return Path("/dev/nvidiactl").exists()
 
 
-def missed_gpu(framework: str, kind: str) -> str | None:
+def unused_gpu_warning(framework: str, kind: str) -> str | None:
     """Explain what to install, if the machine has an NVIDIA GPU that the framework does not find.
 
     Args:
@@ -224,3 +224,8 @@ def _jax_has_cuda_plugin() -> bool:
 def _jax_may_use(kind: str) -> bool:
     platforms = os.environ.get("JAX_PLATFORMS", "")
     return not platforms or kind in platforms.replace("gpu", "cuda")
+
+
+def interpreting() -> bool:
+    """Whether MESHWRIGHT_INTERPRET asks for the accelerators' kernels to run on the CPU, in their interpreters."""
+    return os.environ.get("MESHWRIGHT_INTERPRET", "0") not in ("", "0")

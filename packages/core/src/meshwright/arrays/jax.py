@@ -10,15 +10,15 @@ import jax.numpy as jnp
 from meshwright.accelerators import has_f32_output_matmul
 
 __all__ = [
+    "add_dependency",
+    "bf16_as_bits",
+    "bf16_from_bits",
     "compiler_options",
-    "contract",
-    "depending_on",
     "device_kind",
     "exact",
     "is_bf16_on_a_cpu",
-    "stowed",
-    "unstowed",
-    "varying_alike",
+    "match_varying_axes",
+    "wide_einsum",
 ]
 
 _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
@@ -106,7 +106,7 @@ def is_local(x: Any) -> bool:
     return is_concrete(x) and len(x.devices()) == 1
 
 
-def varying_alike(arrays: Sequence[Any], sources: Sequence[Any]) -> list[Any]:
+def match_varying_axes(arrays: Sequence[Any], sources: Sequence[Any]) -> list[Any]:
     """Inside `shard_map`, mark arrays as varying over every mesh axis that one of the sources varies over.
 
     Args:
@@ -139,7 +139,7 @@ def exact(x: jax.Array) -> Any:
     return jax.default_matmul_precision("highest")
 
 
-def contract(subscripts: str, a: jax.Array, b: jax.Array, dtype: Any = None) -> jax.Array:
+def wide_einsum(subscripts: str, a: jax.Array, b: jax.Array, dtype: Any = None) -> jax.Array:
     """Einsum of two arrays that accumulates in f32 or wider, and multiplies f32 inputs at full precision.
 
     Asking for the f32 result is also what makes XLA use a CPU's bf16 instructions.
@@ -156,14 +156,14 @@ def contract(subscripts: str, a: jax.Array, b: jax.Array, dtype: Any = None) -> 
 
 
 def gemm(a: jax.Array, b: jax.Array, form: str = "nn") -> jax.Array:
-    """Matmul of two matrices on one device, as `contract`. As in BLAS, a "t" in the form transposes that operand.
+    """Matmul of two matrices on one device, as `wide_einsum`. As in BLAS, a "t" in the form transposes that operand.
 
     On a GPU the result has their dtype, since XLA would write a wider one out before it downcast it. On a CPU, XLA
     computes a bf16 matmul in f32 if it follows a `.T`, or if it sums along the first axis of `a`.
     """
     if form != "tn" or not is_bf16_on_a_cpu(a):
         dtype = a.dtype if has_f32_output_matmul(device_kind(a)) else None
-        return contract(_GEMM_SUBSCRIPTS[form], a, b, dtype)
+        return wide_einsum(_GEMM_SUBSCRIPTS[form], a, b, dtype)
     # Flat, the transpose must be written out. The last barrier keeps XLA from folding a later one into the matmul,
     # which it would then fail to run.
     transposed = jax.lax.optimization_barrier(a.T.reshape(-1)).reshape(a.shape[::-1])
@@ -173,7 +173,7 @@ def gemm(a: jax.Array, b: jax.Array, form: str = "nn") -> jax.Array:
 
 def gemm_as(dtype: Any, a: jax.Array, b: jax.Array, form: str = "nn") -> jax.Array:
     if has_f32_output_matmul(device_kind(a)) and dtype != a.dtype:
-        return contract(_GEMM_SUBSCRIPTS[form], a, b).astype(dtype)
+        return wide_einsum(_GEMM_SUBSCRIPTS[form], a, b).astype(dtype)
     return gemm(a, b, form).astype(dtype)
 
 
@@ -190,7 +190,7 @@ def is_bf16_on_a_cpu(x: Any) -> bool:
     return bool(x.dtype == jnp.bfloat16) and device_kind(x) == "cpu"
 
 
-def depending_on(x: jax.Array, array: jax.Array) -> jax.Array:
+def add_dependency(x: jax.Array, array: jax.Array) -> jax.Array:
     """Add a false data dependency, so that on a CPU XLA cannot use an array before it has computed another.
 
     Args:
@@ -220,11 +220,11 @@ class _Bits(NamedTuple):
     value: jax.Array
 
 
-def stowed(tree: Any) -> Any:
+def bf16_as_bits(tree: Any) -> Any:
     """Bitcast bf16 activations or caches to integers on a CPU, for a scan over layers to carry or save.
 
     There XLA rewrites a whole stack of bf16 to change one slice, so that a step would grow with the square of the
-    depth. It writes integers in place. `unstowed` is the inverse.
+    depth. It writes integers in place. `bf16_from_bits` is the inverse.
 
     Args:
         tree: A pytree of arrays. Matrices are left alone: they may be weights, which the scan has already.
@@ -238,11 +238,11 @@ def stowed(tree: Any) -> Any:
     return jax.tree.map(to_bits, tree)
 
 
-def unstowed(tree: Any) -> Any:
-    """Bitcast back to bf16 what `stowed` has turned into integers.
+def bf16_from_bits(tree: Any) -> Any:
+    """Bitcast back to bf16 what `bf16_as_bits` has turned into integers.
 
     Args:
-        tree: A pytree that `stowed` returned.
+        tree: A pytree that `bf16_as_bits` returned.
     """
 
     def from_bits(x: Any) -> Any:

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-__all__ = ["RECORD", "cache_folder", "make_own", "own_folders", "remove_own"]
+__all__ = ["RECORD", "cache_folder", "list_cache_folders", "make_cache_folder", "remove_cache_folder"]
 
 #: The name of the marker file, which says that Meshwright made a folder.
 RECORD = ".made-by-meshwright"
@@ -28,7 +28,7 @@ def cache_folder(name: str) -> Path:
     return Path(root, name).absolute()
 
 
-def make_own(folder: Path) -> None:
+def make_cache_folder(folder: Path) -> None:
     """Make a folder in the cache, with the marker file that lets it be removed later.
 
     Args:
@@ -46,8 +46,8 @@ def _has_marker(folder: Path) -> bool:
     return False
 
 
-def own_folders(root: Path, *, unused_days: float | None = None) -> list[Path]:
-    """List the folders that `make_own` made.
+def list_cache_folders(root: Path, *, unused_days: float | None = None) -> list[Path]:
+    """List the folders that `make_cache_folder` made.
 
     Args:
         root: The folder that holds them.
@@ -62,8 +62,8 @@ def own_folders(root: Path, *, unused_days: float | None = None) -> list[Path]:
     return folders
 
 
-def remove_own(folder: Path, files: Iterable[str] | None = None) -> None:
-    """Remove a folder that `make_own` made. Any other is left alone.
+def remove_cache_folder(folder: Path, files: Iterable[str] | None = None) -> None:
+    """Remove a folder that `make_cache_folder` made. Any other is left alone.
 
     Args:
         folder: Its path.

@@ -9,13 +9,13 @@ from typing import Any
 
 from meshwright.arrays import Array, namespace
 
-__all__ = ["LOW_RANK", "narrowed", "of_each_adapter", "scaled", "stacked", "through_downs"]
+__all__ = ["LOW_RANK", "backward_through_a", "concat_and_cast", "iter_adapters", "scale_and_cast_b", "scaled"]
 
 #: Up to this rank, an adapter's arithmetic takes less time than reading what it is applied to.
 LOW_RANK = 32
 
 
-def of_each_adapter(
+def iter_adapters(
     low: Array, layers: Sequence[Array], scales: Sequence[float]
 ) -> Iterator[tuple[Array, Array, Array, float]]:
     """Iterate over the adapters in the arguments of `ops.adapter_gradients`.
@@ -35,7 +35,7 @@ def of_each_adapter(
         yield grad_output, b, low[:, columns], scale
 
 
-def through_downs(
+def backward_through_a(
     grad_lows: Sequence[Array],
     grad_bs: Sequence[Array],
     x: Array,
@@ -64,7 +64,7 @@ def through_downs(
     if for_input:
         if dx is not None:
             dx = xp.stop_gradient(dx)
-        grad_input = xp.gemm_add(dx, grad_low, stacked(a_matrices, grad_low.dtype))
+        grad_input = xp.gemm_add(dx, grad_low, concat_and_cast(a_matrices, grad_low.dtype))
         results.append(xp.astype(grad_input, x.dtype, copy=False))
     for a, rows, grad_b in zip(a_matrices, _row_ranges(a_matrices), grad_bs, strict=True):
         results += [xp.astype(grad_as[rows], a.dtype, copy=False), grad_b]
@@ -77,7 +77,7 @@ def _row_ranges(matrices: Sequence[Array]) -> list[slice]:
     return [slice(start, stop) for start, stop in pairwise(bounds)]
 
 
-def stacked(matrices: Sequence[Array], dtype: Any, scale: float | None = None) -> Array:
+def concat_and_cast(matrices: Sequence[Array], dtype: Any, scale: float | None = None) -> Array:
     """Concatenate small matrices along their rows, and scale and cast them, in three launches at most.
 
     Args:
@@ -90,7 +90,7 @@ def stacked(matrices: Sequence[Array], dtype: Any, scale: float | None = None) -
     return xp.astype(scaled(xp.stop_gradient(concatenated), scale), dtype, copy=False)
 
 
-def narrowed(b_matrices: Sequence[Array], scales: Sequence[float | None], dtype: Any) -> list[Array]:
+def scale_and_cast_b(b_matrices: Sequence[Array], scales: Sequence[float | None], dtype: Any) -> list[Array]:
     """Multiply each adapter's B matrix by its scale and cast it, in one go where ranks and scales are all equal.
 
     Args:
@@ -100,8 +100,8 @@ def narrowed(b_matrices: Sequence[Array], scales: Sequence[float | None], dtype:
     """
     ranks_and_scales = {(b.shape[1], scale) for b, scale in zip(b_matrices, scales, strict=True)}
     if len(ranks_and_scales) > 1:
-        return [stacked([b], dtype, scale) for b, scale in zip(b_matrices, scales, strict=True)]
-    concatenated = stacked(b_matrices, dtype, scales[0])
+        return [concat_and_cast([b], dtype, scale) for b, scale in zip(b_matrices, scales, strict=True)]
+    concatenated = concat_and_cast(b_matrices, dtype, scales[0])
     return [concatenated[rows] for rows in _row_ranges(b_matrices)]
 
 

@@ -1,13 +1,12 @@
 """Kernel dispatch: chooses the kernel for a call of an op, once for each kind of call."""
 
 import operator
-import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from meshwright.accelerators import accelerator_of
+from meshwright.accelerators import accelerator_of, interpreting
 from meshwright.arrays import Array, dtype_name, framework_of, is_floating, namespace
 from meshwright.descriptions import Call, Kernel
 from meshwright.errors import MeshwrightError, PluginError, UsageError, suggest
@@ -17,7 +16,7 @@ from meshwright.redaction import redacted
 from meshwright.registry import Entry, registry
 from meshwright.runtime.run import shard_op
 
-__all__ = ["deliberate", "find_kernel", "interpreting", "kernels_amiss"]
+__all__ = ["find_kernel", "select_kernel", "why_kernels_unavailable"]
 
 
 class DeclinedError(UsageError):
@@ -99,11 +98,6 @@ class _Chosen:
     """Holds the kernels in use as attributes: torch.compile can call a function only if it can name it."""
 
 
-def interpreting() -> bool:
-    """Whether MESHWRIGHT_INTERPRET asks for the accelerators' kernels to run on the CPU, in their interpreters."""
-    return os.environ.get("MESHWRIGHT_INTERPRET", "0") not in ("", "0")
-
-
 def _choose(
     name: str | None,
     op: str,
@@ -165,13 +159,13 @@ def _named(name: str, call: Call) -> Entry:
 
 
 def _best(call: Call) -> Entry:
-    selection = deliberate(call)
+    selection = select_kernel(call)
     for problem in selection.failures:
         warnings.warn(f"{problem} Another kernel will serve {call.op}.", stacklevel=2)
     return selection.entry
 
 
-def deliberate(call: Call, *, timed: bool = True) -> Selection:
+def select_kernel(call: Call, *, timed: bool = True) -> Selection:
     """Select the kernel for a kind of call: go by priority, run first-use checks, and time kernels of equal priority.
 
     Args:
@@ -228,7 +222,7 @@ def _are_timed_together(kernel: Kernel, other: Kernel) -> bool:
     return kernel.checked and other.checked and kernel.priority == other.priority
 
 
-def kernels_amiss(framework: str, device: str) -> str | None:
+def why_kernels_unavailable(framework: str, device: str) -> str | None:
     """Explain what keeps Meshwright's own kernels for a kind of device from running.
 
     Args:

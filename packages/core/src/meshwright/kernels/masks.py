@@ -6,10 +6,10 @@ backward pass need not store them.
 
 from meshwright.arrays import Array, namespace
 
-__all__ = ["DRAWS", "draws", "keeps", "kept", "query_states", "visible"]
+__all__ = ["DRAW_RANGE", "attention_keep_mask", "dropout_keep_mask", "query_states", "uniform_draws", "visible"]
 
 #: The exclusive upper bound of the hash's random integers.
-DRAWS = 2**24
+DRAW_RANGE = 2**24
 
 
 def visible(
@@ -51,7 +51,9 @@ def visible(
     return combined
 
 
-def kept(seed: int | Array, rate: float, rows: Array, heads: Array, q_positions: Array, k_positions: Array) -> Array:
+def attention_keep_mask(
+    seed: int | Array, rate: float, rows: Array, heads: Array, q_positions: Array, k_positions: Array
+) -> Array:
     """Attention's dropout mask for a tile, (rows, heads, queries, keys). True keeps a probability.
 
     Args:
@@ -64,7 +66,7 @@ def kept(seed: int | Array, rate: float, rows: Array, heads: Array, q_positions:
     """
     xp = namespace(rows)
     keys = xp.astype(k_positions, xp.int32)
-    return keeps(query_states(seed, rows, heads, q_positions)[..., None], keys, rate)
+    return dropout_keep_mask(query_states(seed, rows, heads, q_positions)[..., None], keys, rate)
 
 
 def query_states(seed: int | Array, *indices: Array) -> Array:
@@ -82,7 +84,7 @@ def query_states(seed: int | Array, *indices: Array) -> Array:
     return _murmur(state[0])
 
 
-def keeps(states: Array, k_positions: Array, rate: float) -> Array:
+def dropout_keep_mask(states: Array, k_positions: Array, rate: float) -> Array:
     """A dropout mask from hash states. True keeps an element.
 
     Args:
@@ -90,17 +92,17 @@ def keeps(states: Array, k_positions: Array, rate: float) -> Array:
         k_positions: The int32 indices along the last axis, which broadcast with the states.
         rate: The dropout rate.
     """
-    return draws(states, k_positions) >= round(rate * DRAWS)
+    return uniform_draws(states, k_positions) >= round(rate * DRAW_RANGE)
 
 
-def draws(states: Array, k_positions: Array) -> Array:
-    """Uniform random integers below `DRAWS`, from hash states.
+def uniform_draws(states: Array, k_positions: Array) -> Array:
+    """Uniform random integers below `DRAW_RANGE`, from hash states.
 
     Args:
         states: From `query_states`.
         k_positions: The int32 indices along the last axis, which broadcast with the states.
     """
-    return _murmur(states + k_positions) & (DRAWS - 1)
+    return _murmur(states + k_positions) & (DRAW_RANGE - 1)
 
 
 def _murmur(x: Array) -> Array:

@@ -28,13 +28,13 @@ __all__ = [
     "backend_of",
     "blocks",
     "declared_axes",
+    "declared_state_map",
     "join",
     "layout_of",
     "linear_sites",
     "matrix_paths",
     "named_state",
     "output_head",
-    "own_map",
     "submodule",
     "walk",
 ]
@@ -385,7 +385,7 @@ def linear_sites(model: Module) -> list[LinearSite]:
     Args:
         model: A torch or NNX module.
     """
-    declared = own_map(model)
+    declared = declared_state_map(model)
     children = backend_of(model).children
 
     def visit(path: str, module: Module) -> Iterator[LinearSite]:
@@ -407,7 +407,7 @@ def named_state(model: Module, *, buffers: bool = False) -> StateMap:
         model: A torch or NNX module.
         buffers: Also map the `state` of linear layers.
     """
-    declared = own_map(model)
+    declared = declared_state_map(model)
     paths = list(backend_of(model).parameters(model))
     linear_pieces: dict[str, list[Piece]] = {}
     for site in linear_sites(model):
@@ -467,7 +467,7 @@ def output_head(model: Module) -> Module | None:
     return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
 
 
-def own_map(model: Module) -> StateMap:
+def declared_state_map(model: Module) -> StateMap:
     """The `StateMap` that a model declares, from a checkpoint's names to its paths before `prepare`.
 
     Args:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from meshwright.arrays import Array, dtype_name, namespace
 from meshwright.descriptions import Call
-from meshwright.kernels.adapters import LOW_RANK, narrowed, of_each_adapter, scaled, through_downs
+from meshwright.kernels.adapters import LOW_RANK, backward_through_a, iter_adapters, scale_and_cast_b, scaled
 from meshwright.kernels.comparison import Sample
 from meshwright.kernels.dispatch import Op
 from meshwright.kernels.first_use import LENGTH, Normal, checked_on
@@ -85,15 +85,15 @@ def reference(
     low, x, *detached = map(xp.stop_gradient, (low, x, *layers))
     grad_outputs = detached[::3]
     a_matrices = detached[1::3]
-    scaled_bs = narrowed(detached[2::3], scales, low.dtype)
+    scaled_bs = scale_and_cast_b(detached[2::3], scales, low.dtype)
     grad_lows = [xp.gemm_as(low.dtype, dy, b) for dy, b in zip(grad_outputs, scaled_bs, strict=True)]
     grad_bs = []
-    for dy, b, columns, scale in of_each_adapter(low, detached, scales):
+    for dy, b, columns, scale in iter_adapters(low, detached, scales):
         if xp.device_kind(dy) == "cpu":  # There the narrow operand is the faster one to transpose.
             grad_bs.append(scaled(xp.gemm_as(b.dtype, columns, dy, "tn").T, scale))
         else:
             grad_bs.append(scaled(xp.gemm_as(b.dtype, dy, columns, "tn"), scale))
-    return through_downs(grad_lows, grad_bs, x, dx, a_matrices, for_input=for_input)
+    return backward_through_a(grad_lows, grad_bs, x, dx, a_matrices, for_input=for_input)
 
 
 @checked_on(OP.name)

@@ -11,7 +11,7 @@ from meshwright.descriptions import Call
 from meshwright.kernels.comparison import Sample
 from meshwright.kernels.dispatch import Op
 from meshwright.kernels.first_use import LENGTH, Normal, checked_on, in_use, timed_on
-from meshwright.kernels.masks import kept, visible
+from meshwright.kernels.masks import attention_keep_mask, visible
 from meshwright.runtime.run import shard_op
 
 OP = Op(
@@ -223,7 +223,7 @@ def reference(
     total = xp.where(sees_nothing, 1.0, xp.sum(weights, axis=-1, keepdims=True))
     weights = weights / total
     if dropout:
-        weights = xp.where(kept(seed, dropout, rows, heads, queries, keys), weights / (1 - dropout), 0.0)
+        weights = xp.where(attention_keep_mask(seed, dropout, rows, heads, queries, keys), weights / (1 - dropout), 0.0)
     output = xp.astype(xp.permute_dims(weights @ v[:, kv_head], (0, 2, 1, 3)), dtype)
     lse = (row_max + xp.log(total))[..., 0]
     return output, xp.permute_dims(lse, (0, 2, 1))

@@ -5,13 +5,13 @@ from typing import Any
 
 import jax
 
-from meshwright.arrays.jax import depending_on
+from meshwright.arrays.jax import add_dependency
 from meshwright.quantized import QuantizedArray
 
-__all__ = ["not_before"]
+__all__ = ["delay_dequantization"]
 
 
-def not_before(x: jax.Array, weight: Any) -> Any:
+def delay_dequantization(x: jax.Array, weight: Any) -> Any:
     """Delay a weight's dequantization until XLA has computed another array. The values stay the same.
 
     On a CPU, XLA removes barriers before it orders the work, and then starts all that is ready: it would dequantize
@@ -24,5 +24,5 @@ def not_before(x: jax.Array, weight: Any) -> Any:
     if not isinstance(weight, QuantizedArray):
         return weight
     if weight.scale_table is None:
-        return replace(weight, scales=depending_on(x, weight.scales))
-    return replace(weight, scale_table=depending_on(x, weight.scale_table))
+        return replace(weight, scales=add_dependency(x, weight.scales))
+    return replace(weight, scale_table=add_dependency(x, weight.scale_table))

@@ -36,7 +36,7 @@ class HeartbeatState:
         #: Whether this worker has saved a checkpoint.
         self.has_saved = False
         #: One item for each `unhurried` block that any thread is in.
-        self.excuses: list[None] = []
+        self.unhurried_blocks: list[None] = []
         #: Whether the group is smaller than planned, which all its workers know alike.
         self.is_short = False
         #: Set when such a group could now grow.
@@ -59,11 +59,11 @@ def heartbeat() -> None:
 @contextmanager
 def unhurried() -> Iterator[None]:
     """A context that suspends hang detection, for work that may take any time without a heartbeat."""
-    heartbeat_state.excuses.append(None)
+    heartbeat_state.unhurried_blocks.append(None)
     try:
         yield
     finally:
-        heartbeat_state.excuses.pop()
+        heartbeat_state.unhurried_blocks.pop()
 
 
 def is_supervised() -> bool:

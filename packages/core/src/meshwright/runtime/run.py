@@ -117,7 +117,7 @@ class Run(ABC):
         """All-gather sequences that are sharded along their length, and say where this rank's shard lies in them."""
         return x, slice(None)
 
-    def own_features(self, x: Array, axis: int) -> Array:
+    def feature_shard(self, x: Array, axis: int) -> Array:
         """This rank's shard of `x` along an axis, in a module whose features tp shards.
 
         An axis of size 1 serves all ranks.

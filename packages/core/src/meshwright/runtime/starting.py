@@ -13,7 +13,7 @@ from meshwright.runtime.heartbeats import is_supervised
 from meshwright.runtime.run import Run, active
 from meshwright.world import World, detect
 
-__all__ = ["MeshSection", "current"]
+__all__ = ["MeshSection", "current_run"]
 
 _T = TypeVar("_T")
 _log = logging.getLogger("meshwright")
@@ -74,7 +74,7 @@ def start(plan: Plan) -> Run:
     return active.run
 
 
-def current(framework: str, device: Any = None) -> Any:
+def current_run(framework: str, device: Any = None) -> Any:
     """The active run. If none has been started, a `TorchRun` or `JaxRun` on one device, which stays inactive.
 
     Args:

@@ -17,7 +17,7 @@ from meshwright.plan import Plan
 from meshwright.preparation import prepare
 from meshwright.registry import registry
 from meshwright.runtime.run import Run, outside_run
-from meshwright.runtime.starting import current, launch, start
+from meshwright.runtime.starting import current_run, launch, start
 from meshwright.testing import model as tiny
 
 
@@ -118,7 +118,7 @@ def _is_done_by_xla(strategy: Strategy, sharding: Sharding) -> bool:
 
 @cache
 def _on_one_device(framework: str, device: Any) -> dict[str, Array]:
-    return _train(current(framework, device), None)
+    return _train(current_run(framework, device), None)
 
 
 def _train(run: Run, plan: Plan | None) -> dict[str, Array]:

@@ -8,7 +8,7 @@ import click
 from meshwright import UsageError
 from meshwright.cli.plan_flags import json_flag
 from meshwright.installing import require
-from meshwright.testing.benchmarks import print_times, show
+from meshwright.testing.benchmarks import print_report, print_times
 from meshwright_kernels_cpu import library
 from meshwright_kernels_cpu.support import OPS
 
@@ -22,4 +22,4 @@ def kernels(ops: tuple[str, ...], as_json: bool) -> None:
     if obstacle := library.obstacle("torch"):
         raise UsageError(f"The CPU kernels cannot run: {obstacle}.")
     report = {"versions": {name: version(name) for name in ("torch", "bitsandbytes")}}
-    show(report | import_module(f"{__name__}.torch.timing").measure(ops or OPS["torch"]), as_json, print_times)
+    print_report(report | import_module(f"{__name__}.torch.timing").measure(ops or OPS["torch"]), as_json, print_times)

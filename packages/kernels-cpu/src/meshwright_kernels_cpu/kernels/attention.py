@@ -5,7 +5,7 @@ from typing import Any
 from meshwright.arrays import Array, namespace
 from meshwright.kernels.custom_vjp import CustomVJP
 from meshwright.kernels.custom_vjp.attention import AttentionOptions, attention_options
-from meshwright.kernels.masks import DRAWS, query_states
+from meshwright.kernels.masks import DRAW_RANGE, query_states
 from meshwright_kernels_cpu.kernels.inputs import in_dtype
 from meshwright_kernels_cpu.launching import Output, launch
 
@@ -45,7 +45,7 @@ def _forward(options: AttentionOptions, q: Array, k: Array, v: Array, *others: A
     wide = namespace(q).float32
     outputs = [Output((batch, length, heads, v.shape[3]), q.dtype), Output((batch, length, heads), wide)]
     outputs.append(Output((batch, heads, length, 2), wide))
-    return launch("attention", (q, k, v, *others), outputs, *options, round(options.dropout * DRAWS))
+    return launch("attention", (q, k, v, *others), outputs, *options, round(options.dropout * DRAW_RANGE))
 
 
 def _backward(options: AttentionOptions, wanted: tuple[bool, ...], dy: Array, d_lse: Array, *kept: Array) -> Any:
@@ -55,7 +55,9 @@ def _backward(options: AttentionOptions, wanted: tuple[bool, ...], dy: Array, d_
     if wanted[3]:
         rows = q.shape[1] if bias.shape[2] > 1 else -(-q.shape[1] // 16)
         outputs[3] = Output((q.shape[0], q.shape[2], rows, k.shape[1]), xp.float32)
-    *found, d_bias = launch("attention_backward", (*kept, dy, d_lse), outputs, *options, round(options.dropout * DRAWS))
+    *found, d_bias = launch(
+        "attention_backward", (*kept, dy, d_lse), outputs, *options, round(options.dropout * DRAW_RANGE)
+    )
     if wanted[3] and (axes := tuple(axis for axis, size in enumerate(bias.shape) if size == 1)):
         d_bias = xp.sum(d_bias, axis=axes, keepdims=True)
     return [*found, d_bias]
@@ -65,4 +67,4 @@ def _keep(wanted: tuple[bool, ...], results: Any, arrays: Any) -> tuple[Array, .
     return (*arrays, results[0], results[2])
 
 
-_ATTENTION = CustomVJP("cpu_attention", AttentionOptions, _forward, _backward, _keep, shown=2)
+_ATTENTION = CustomVJP("cpu_attention", AttentionOptions, _forward, _backward, _keep, num_outputs=2)

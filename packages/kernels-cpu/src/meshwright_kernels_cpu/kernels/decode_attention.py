@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from meshwright.arrays import Array
 from meshwright.kernels.custom_vjp import CustomVJP
-from meshwright.kernels.custom_vjp.attention import FAR
+from meshwright.kernels.custom_vjp.attention import MAX_WINDOW
 from meshwright_kernels_cpu.kernels.inputs import in_dtype
 from meshwright_kernels_cpu.launching import Output, launch
 
@@ -18,7 +18,7 @@ class _Options(NamedTuple):
 def decode_attention(
     q: Array, k: Array, v: Array, lengths: Array, pages: Array, *, window: int | None, softcap: Any, scale: float
 ) -> Array:
-    options = _Options(min(window or 0, FAR), float(scale), float(softcap or 0))
+    options = _Options(min(window or 0, MAX_WINDOW), float(scale), float(softcap or 0))
     heads = q.reshape(*q.shape[:2], q.shape[2] * q.shape[3], q.shape[4])
     (output,) = _DECODE(options, heads, k, v, in_dtype(lengths, "int32"), in_dtype(pages, "int32"))
     return output.reshape(*q.shape[:4], v.shape[3])

@@ -121,4 +121,4 @@ def _keep(wanted: tuple[bool, ...], results: Any, arrays: Any) -> tuple[Array, .
     return (*results[1:], arrays[0] if wanted[1] or wanted[2] else None, *arrays[1:])
 
 
-_LOSS = CustomVJP("cpu_linear_cross_entropy", _Options, _forward, _backward, _keep, _for_gradients, shown=2)
+_LOSS = CustomVJP("cpu_linear_cross_entropy", _Options, _forward, _backward, _keep, _for_gradients, num_outputs=2)

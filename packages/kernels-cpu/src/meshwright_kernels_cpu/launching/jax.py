@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from meshwright.arrays.jax import depending_on, varying_alike
+from meshwright.arrays.jax import add_dependency, match_varying_axes
 from meshwright_kernels_cpu.launching import Output, rows_of
 from meshwright_kernels_cpu.library import instruction_set, library
 
@@ -26,7 +26,7 @@ def run(kernel: str, inputs: Sequence[Any], outputs: Sequence[Output | None], nu
     shapes = [jax.ShapeDtypeStruct(seen(it.shape), it.dtype) for it in wanted]
     function = jax.ffi.ffi_call("meshwright_cpu", shapes, vmap_method="sequential", input_output_aliases=aliases)
     attributes = {"kernel": kernel, "numbers": np.array([instruction_set(), present, *numbers], np.float64)}
-    results = iter(varying_alike(function(*varying_alike(given, given), **attributes), given))
+    results = iter(match_varying_axes(function(*match_varying_axes(given, given), **attributes), given))
     return [it and next(results).reshape(it.shape) for it in outputs]
 
 
@@ -72,4 +72,4 @@ def _varying_as(tree: Any, shapes: Any) -> Any:
 def after(x: Array, arrays: Any) -> Any:
     """Otherwise XLA would keep the dense weight of the forward pass, or expand every weight early."""
     codes, scales, table = lax.optimization_barrier((x, arrays))[1]
-    return (codes, depending_on(x, scales), None) if table is None else (codes, scales, depending_on(x, table))
+    return (codes, add_dependency(x, scales), None) if table is None else (codes, scales, add_dependency(x, table))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from meshwright import UsageError
-from meshwright.arrays.torch import recording
+from meshwright.arrays.torch import launch_recorder
 from meshwright_kernels_cpu.launching import ABSENT, address, layout, prepared, rows_of
 
 
@@ -60,8 +60,8 @@ def run(kernel: str, inputs: Sequence[Any], outputs: Sequence[Any], numbers: Any
         used.append(x)
         tensors += address(x.data_ptr()), fields or b""
     (again := prepared(kernel, tensors, numbers, torch.get_num_threads(), _OPENMP))()
-    if recording.launched:
-        recording.launched(again, used)
+    if launch_recorder.on_launch:
+        launch_recorder.on_launch(again, used)
     return results
 
 

@@ -9,7 +9,7 @@ import click
 from meshwright import UsageError
 from meshwright.cli.plan_flags import json_flag
 from meshwright.installing import require
-from meshwright.testing.benchmarks import print_times, show
+from meshwright.testing.benchmarks import print_report, print_times
 from meshwright_kernels_gpu.chips import SHARED_KIB
 from meshwright_kernels_gpu.support import INNER_OPS, OPS
 
@@ -36,7 +36,7 @@ def kernels(ops: tuple[str, ...], offline: bool, arch: tuple[str, ...], as_json:
         ]
     else:
         report |= import_module(f"{__name__}.torch.timing").measure(ops or OPS)
-    show(report, as_json, _print_binaries if offline else print_times)
+    print_report(report, as_json, _print_binaries if offline else print_times)
 
 
 def _print_binaries(report: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from meshwright.arrays import Array, namespace
-from meshwright.kernels.adapters import of_each_adapter, through_downs
+from meshwright.kernels.adapters import backward_through_a, iter_adapters
 from meshwright_kernels_gpu.kernels.grids import ceil_div
 from meshwright_kernels_gpu.kernels.primitives import Value, dot, load_rows, padded, wide
 from meshwright_kernels_gpu.launching import Output, chip_of, launch, strided
@@ -21,9 +21,9 @@ def adapter_gradients(
 ) -> tuple[Array, ...]:
     xp = namespace(low)
     low, x, *given = map(xp.stop_gradient, (low, x, *layers))
-    pairs = [_through_up(*adapter) for adapter in of_each_adapter(low, given, scales)]
+    pairs = [_through_up(*adapter) for adapter in iter_adapters(low, given, scales)]
     d_lows, d_ups = zip(*pairs, strict=True)
-    return through_downs(d_lows, d_ups, x, dx, given[1::3], for_input=for_input)
+    return backward_through_a(d_lows, d_ups, x, dx, given[1::3], for_input=for_input)
 
 
 def _through_up(dy: Array, b: Array, own_low: Array, scale: float) -> list[Array]:

@@ -12,7 +12,7 @@ import triton.language as tl
 from meshwright import QuantizedArray
 from meshwright.arrays import Array
 from meshwright.kernels.custom_vjp import CustomVJP
-from meshwright.kernels.custom_vjp.attention import FAR
+from meshwright.kernels.custom_vjp.attention import MAX_WINDOW
 from meshwright.quantized import parts_of
 from meshwright_kernels_gpu.kernels.grids import ceil_div, power_of_two
 from meshwright_kernels_gpu.kernels.matrices import describe, load_matrix
@@ -58,7 +58,7 @@ def decode_attention(
 ) -> Array:
     kind, keys = parts_of(k)
     _, values = parts_of(v)
-    options = _Options(*kind, v.shape[3], min(window or 0, FAR), float(scale), float(softcap or 0))
+    options = _Options(*kind, v.shape[3], min(window or 0, MAX_WINDOW), float(scale), float(softcap or 0))
     return _DECODE(options, q, *keys[:2], *values[:2], lengths, pages)[0]
 
 

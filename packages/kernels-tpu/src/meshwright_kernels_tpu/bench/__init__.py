@@ -11,7 +11,7 @@ from meshwright import UsageError
 from meshwright.accelerators.topologies import GENERATIONS, compile_offline
 from meshwright.cli.plan_flags import json_flag
 from meshwright.installing import require
-from meshwright.testing.benchmarks import print_times, show
+from meshwright.testing.benchmarks import print_report, print_times
 from meshwright_kernels_tpu.support import OPS
 
 
@@ -42,7 +42,7 @@ def kernels(ops: tuple[str, ...], offline: bool, bundles: bool, generation: tupl
         report = import_module(f"{__name__}.jax.timing").measure(ops or OPS)
         print_it = print_times
     versions = {name: version(name) for name in ("jax", "libtpu") if find_spec(name)}
-    show(report | {"versions": versions}, as_json, print_it)
+    print_report(report | {"versions": versions}, as_json, print_it)
 
 
 def _print_programs(report: dict[str, Any]) -> None:

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from meshwright.arrays.jax import device_kind, varying_alike
+from meshwright.arrays.jax import device_kind, match_varying_axes
 from meshwright_kernels_tpu.blocks import rounded_up
 
 _MIB = 2**20
@@ -54,7 +54,7 @@ def launch(
     kept = {key: x for key, (x, _) in made.items() if isinstance(x, Array)}
     names = [*scalars, *given, *(f"former_{key}" for key in kept), *made, *scratch]
     arrays = [*scalars.values(), *(x for x, _ in given.values()), *kept.values()]
-    arrays = varying_alike(arrays, arrays)
+    arrays = match_varying_axes(arrays, arrays)
     first = next(iter(given.values()))[0]
     varying = jax.typeof(arrays[0]).manual_axis_type
     shapes: list[Any] = [jax.ShapeDtypeStruct(x.shape, x.dtype, manual_axis_type=varying) for x, _ in made.values()]

@@ -10,7 +10,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from meshwright import QuantizedArray
-from meshwright.arrays.jax import varying_alike
+from meshwright.arrays.jax import match_varying_axes
 from meshwright_kernels_tpu import blocks
 from meshwright_kernels_tpu.blocks import LANES, ceil_div, fitted, rounded_up
 from meshwright_kernels_tpu.jax.groups import group_and_block, own_rows, visits
@@ -50,7 +50,7 @@ def _of_rows(product: _Product, x: Array, weight: Array, scales: Array | None, s
     if not x.size or not weight.size:
         return jnp.zeros(shape, x.dtype)
     arrays = [x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), weight, scales, sizes]
-    return _differentiable(product, *varying_alike(arrays, arrays)).reshape(shape)
+    return _differentiable(product, *match_varying_axes(arrays, arrays)).reshape(shape)
 
 
 def _blocks(product: _Product, x: Array) -> tuple[int, int, int]:

@@ -54,13 +54,13 @@ class Written:
     Attributes:
         bytes_before: The size of all tensors in the original files.
         bytes_after: Their size in the new files.
-        why_ours: Why transformers cannot load the files. None if it can, with bitsandbytes.
+        why_not_bitsandbytes: Why transformers cannot load the files. None if it can, with bitsandbytes.
         tensors: The statistics of each quantized weight.
     """
 
     bytes_before: int
     bytes_after: int
-    why_ours: str | None
+    why_not_bitsandbytes: str | None
     tensors: list[TensorStatistics] = field(default_factory=list)
 
 

@@ -65,15 +65,15 @@ class _WithOurCaches:
         self.caches = Caches(capacities, options)
         self._lengths = np.zeros(len(capacities), np.int64)
         self._capacity = max(capacities)
-        self._replayed = _graph_capture(model, device)
+        self._captured_step = _graph_capture(model, device)
 
     def feed(self, input_ids: Array, counts: Array) -> Tensor:
         inputs = [torch.from_numpy(x.astype(np.int64)).to(self._device) for x in (input_ids, counts, self._lengths)]
         # The step that allocates the caches takes another course, and so does one with a sequence that fills its own.
         is_usual_step = input_ids.shape[1] == 1 and 0 < self._lengths.max() < self._capacity
         self._lengths += counts
-        if self._replayed is not None and is_usual_step:
-            return self._replayed(self._step, *inputs)
+        if self._captured_step is not None and is_usual_step:
+            return self._captured_step(self._step, *inputs)
         return self._step(*inputs)
 
     def _step(self, input_ids: Tensor, counts: Tensor, lengths: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from meshwright.arrays import Array
 from meshwright.modules import Module, backend_of, named_state
 from meshwright.runtime.run import active
-from meshwright.state_map import Index, whole
+from meshwright.state_map import Index, full_index
 
 #: `read(path, at)` gives `parameter[at]`, where `at` is a position in a stack of layers.
 Reader = Callable[[str, tuple[int, ...]], Array]
@@ -51,7 +51,7 @@ def _named_reader(model: Module, read: ByName) -> Reader:
 
     def read_path(path: str, at: tuple[int, ...]) -> Array:
         parameter = parameters[path]
-        index = stacked_index(at, whole(parameter.value.shape[len(at) :]))
+        index = stacked_index(at, full_index(parameter.value.shape[len(at) :]))
         return unstacked(state.read_live(first_paths[parameter.identity], index, read), at)
 
     return read_path

@@ -12,7 +12,7 @@ import numpy as np
 from meshwright.arrays import Array
 from meshwright.runtime.process_group import ProcessGroup
 from meshwright.runtime.seeds import generator
-from meshwright.state_map import Index, whole
+from meshwright.state_map import Index, full_index
 from meshwright_layers.hf.files.tensors import TensorFiles
 from meshwright_layers.models.random_init import RandomInit
 
@@ -29,7 +29,7 @@ class RandomFiles(TensorFiles):
 
     def read(self, name: str, index: Index | None = None) -> Array:
         init = self._tensors[name]
-        index = whole(init.shape) if index is None else index
+        index = full_index(init.shape) if index is None else index
         values = np.array(np.broadcast_to(init.mean, init.shape)[index], np.float32, order="C")
         if (init.std or init.bound) and values.size:
             self._add_noise(values, name, index)

@@ -14,7 +14,7 @@ from meshwright import QuantizedArray, StateMap, UsageError, quantize
 from meshwright.arrays import Array, is_floating
 from meshwright.errors import listing
 from meshwright.modules import LinearSite, Module, backend_of, join, linear_sites
-from meshwright.state_map import Index, extent, whole
+from meshwright.state_map import Index, extent, full_index
 from meshwright_layers.hf.files.resizing import ResizedFiles
 from meshwright_layers.hf.files.tensors import TensorFiles, as_finite, write_weights
 from meshwright_layers.hf.gathering import Reader, stacked_index, unstacked
@@ -96,7 +96,7 @@ class Checkpoint:
     def read(self, tensor: str, at: tuple[int, ...] = ()) -> Array:
         """A tensor, or one layer of a stack."""
         layer_shape = self.blueprint.shapes[tensor][len(at) :]
-        return self._read_in_layer(tensor, at, whole(layer_shape))
+        return self._read_in_layer(tensor, at, full_index(layer_shape))
 
     def read_rows(self, table: str, ids: Sequence[int]) -> Array:
         """Some rows of the embeddings or the head. The files may have a tied one under its other name."""

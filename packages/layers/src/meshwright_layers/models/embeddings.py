@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from meshwright.modules import Module, join, output_head, own_map, walk
+from meshwright.modules import Module, declared_state_map, join, output_head, walk
 
 EMBEDDING = "embedding"
 HEAD = "head"
@@ -20,7 +20,7 @@ def tables_of(model: Module) -> dict[str, Table]:
     """The embeddings under `EMBEDDING`, and the head under `HEAD` if it is a module."""
     embeddings = model.get_input_embeddings() if hasattr(model, "get_input_embeddings") else None
     by_role = {EMBEDDING: embeddings, HEAD: output_head(model)}
-    stored = own_map(model).by_live
+    stored = declared_state_map(model).by_live
     tables: dict[str, Table] = {}
     for path, module in walk(model):
         for role, table_module in by_role.items():

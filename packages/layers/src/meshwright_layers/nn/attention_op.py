@@ -11,7 +11,7 @@ from typing import Any
 
 from meshwright import UsageError, namespace, ops
 from meshwright.arrays import Array
-from meshwright.kernels.masks import DRAWS, draws, query_states
+from meshwright.kernels.masks import DRAW_RANGE, query_states, uniform_draws
 from meshwright.runtime.run import active
 from meshwright_layers.nn.chunks import by_slices
 from meshwright_layers.nn.documents import starts
@@ -24,7 +24,7 @@ Relative = Callable[[Array], Array]
 
 
 @dataclass(frozen=True)
-class Attending:
+class AttentionOp:
     """`ops.attention`, with the plan's kernels and its [attention] section.
 
     Attributes:
@@ -118,11 +118,11 @@ class Attending:
         least, most = self.forget
         sequences = xp.arange(batch, device=xp.device_of(keys))
         keys = xp.astype(keys, xp.int32)
-        sequence_draws = xp.astype(draws(query_states(seed, sequences), keys[:1]), xp.float32)
-        ratios = least + (most - least) * sequence_draws / DRAWS
-        thresholds = xp.astype(ratios * DRAWS, xp.int32)[:, None, None]
+        sequence_draws = xp.astype(uniform_draws(query_states(seed, sequences), keys[:1]), xp.float32)
+        ratios = least + (most - least) * sequence_draws / DRAW_RANGE
+        thresholds = xp.astype(ratios * DRAW_RANGE, xp.int32)[:, None, None]
         is_first = keys == 0 if segment_ids is None else starts(segment_ids)[:, None]
-        is_kept = draws(query_states(seed, sequences, queries)[..., None], keys) >= thresholds
+        is_kept = uniform_draws(query_states(seed, sequences, queries)[..., None], keys) >= thresholds
         return (is_kept | is_first)[:, None]
 
 

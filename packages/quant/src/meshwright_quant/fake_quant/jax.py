@@ -11,12 +11,12 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from meshwright import UsageError, ops
-from meshwright.arrays.jax import contract, device_kind, exact
+from meshwright.arrays.jax import device_kind, exact, wide_einsum
 from meshwright.experts import GROUPED_KERNEL
 from meshwright.linear import LinearLayout
 from meshwright.modules import LAYOUT
 from meshwright.modules.jax import Observed, wrap_call
-from meshwright.modules.jax.stock_layers import call_arguments, with_product
+from meshwright.modules.jax.stock_layers import call_arguments, call_with_matmul
 from meshwright.runtime.run import active
 from meshwright_quant.fake_quant import AMAX, SCALE, SCHEME, LayerContext, Rounded, Scheme, emulated_matmul, rescale
 
@@ -70,7 +70,7 @@ def _call(layer: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
         y = _linear(scheme, context, rows, weight, scale, amax)
         return y.reshape(*x.shape[:-1], weight.shape[0])
 
-    return with_product(layer, layout, matmul, jnp.asarray(x), out_sharding)
+    return call_with_matmul(layer, layout, matmul, jnp.asarray(x), out_sharding)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -117,7 +117,7 @@ def _max_over_devices(amax: Array) -> Any:
 
 
 def _dense_matmul(a: Array, b: Array) -> Array:
-    return contract("ik,jk->ij", a, b)
+    return wide_einsum("ik,jk->ij", a, b)
 
 
 def _int8_matmul(a: Array, b: Array) -> Array:

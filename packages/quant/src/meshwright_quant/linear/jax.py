@@ -10,9 +10,9 @@ from flax import nnx
 from meshwright import QuantizedArray, ops
 from meshwright.experts import GROUPED_KERNEL
 from meshwright.linear import LinearLayout, LinearParameter
-from meshwright.modules.jax import Frozen, is_abstract, is_sharded, own_spec
-from meshwright.modules.jax.stock_layers import PRODUCT_OPTIONS, call_arguments, with_kernel, with_product
-from meshwright.quantized.jax import not_before
+from meshwright.modules.jax import Frozen, annotated_spec, is_abstract, is_sharded
+from meshwright.modules.jax.stock_layers import MATMUL_OPTIONS, call_arguments, call_with_kernel, call_with_matmul
+from meshwright.quantized.jax import delay_dequantization
 
 
 class QuantizedLinear(nnx.Module):
@@ -29,10 +29,10 @@ class QuantizedLinear(nnx.Module):
         for role, part in parts.items():
             setattr(self, role, _frozen_part(part, layout.parameters[role], dense_kernel, layout))
         self.bias = nnx.data(dense.bias)
-        if layout.own_product:
-            for name in (*PRODUCT_OPTIONS, "precision"):
+        if layout.has_custom_matmul:
+            for name in (*MATMUL_OPTIONS, "precision"):
                 setattr(self, name, getattr(dense, name, None))
-        if layout.own_adapter:
+        if layout.has_builtin_lora:
             self.lora = dense.lora
 
     def linear_layout(self) -> LinearLayout:
@@ -67,10 +67,10 @@ class QuantizedLinear(nnx.Module):
             return ops.grouped_matmul(
                 self._in_compute_dtype(x), self.quantized(), *group_sizes, implementation=GROUPED_KERNEL.get(self)
             )
-        if self.layout.own_product:
-            kernel = self._dense_kernel(not_before(x, self.quantized())).astype(self.kernel_dtype)
-            return with_kernel(self, self.layout, kernel, x, out_sharding)
-        return with_product(self, self.layout, self._matmul, x, out_sharding)
+        if self.layout.has_custom_matmul:
+            kernel = self._dense_kernel(delay_dequantization(x, self.quantized())).astype(self.kernel_dtype)
+            return call_with_kernel(self, self.layout, kernel, x, out_sharding)
+        return call_with_matmul(self, self.layout, self._matmul, x, out_sharding)
 
     def _in_compute_dtype(self, x: jax.Array) -> jax.Array:
         """With no `dtype`, Flax's layers promote their input and kernel to one."""
@@ -84,7 +84,7 @@ class QuantizedLinear(nnx.Module):
 
 def _frozen_part(part: Any, parameter: LinearParameter, kernel: Any, layout: LinearLayout) -> Frozen:
     """A part of a quantized kernel, with the partitioning that the dense one was annotated with."""
-    spec = None if kernel is None else own_spec(kernel)
+    spec = None if kernel is None else annotated_spec(kernel)
     if spec is None:
         return Frozen(part)
     out_axes, in_axes = layout.axes_of_features(spec)

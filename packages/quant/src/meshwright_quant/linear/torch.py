@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from meshwright import QuantizedArray, ops
 from meshwright.arrays.torch import autocast, is_transformed
-from meshwright.arrays.torch.second_derivatives import like_product
+from meshwright.arrays.torch.second_derivatives import matmul_double_backward
 from meshwright.experts import GROUPED_KERNEL
 from meshwright.linear import LinearLayout
 
@@ -63,7 +63,7 @@ class QuantizedLinear(nn.Module):
             y = ops.quantized_matmul(x, weight, implementation="reference")
         else:
             y = ops.quantized_matmul(x, weight, implementation=self.implementation)
-            y = like_product(y, x, weight.dequantize)
+            y = matmul_double_backward(y, x, weight.dequantize)
         bias: Any = self.bias
         return y if bias is None else y + bias.to(y.dtype)
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from meshwright import UsageError
-from meshwright.modules.jax import is_sharded, own_spec, variables
+from meshwright.modules.jax import annotated_spec, is_sharded, variables
 from meshwright_sharding.logical_axes import is_known_axis
 from meshwright_sharding.mesh.jax import named_sharding
 from meshwright_sharding.specs import Spec, as_spec, axes_in, even_spec, with_ndim
@@ -18,7 +18,7 @@ def annotated_specs(model: Any) -> dict[str, Spec]:
     specs = {}
     for path, owner, key in variables(model):
         variable = vars(owner)[key]
-        annotation = own_spec(variable)
+        annotation = annotated_spec(variable)
         if annotation is None:
             continue
         spec = as_spec(annotation)

@@ -126,7 +126,7 @@ class TorchMeshRun(TorchRun):
         group = self.length_group
         return group.differentiable_all_gather(x, 1), group.local_slice(x.shape[1] * self.length_shards)
 
-    def own_features(self, x: Tensor, axis: int) -> Tensor:
+    def feature_shard(self, x: Tensor, axis: int) -> Tensor:
         return self.tp_group.copy_to_region(x) if x.shape[axis] == 1 else self.tp_group.scatter_to_region(x, axis)
 
     @contextmanager

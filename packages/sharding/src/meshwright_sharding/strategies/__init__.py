@@ -132,7 +132,7 @@ def shard_model(preparation: Preparation) -> Callable[[], None]:
         _check_without_mesh(plan, run)
         return lambda: None
     _check_plan_of_run(plan, cast("TorchMeshRun | JaxMeshRun", run))
-    job = Job(preparation.model, plan, run.mesh, run, preparation.whole_rows)
+    job = Job(preparation.model, plan, run.mesh, run, preparation.needs_full_sequence)
     steps = job.check()
     job.check_rules()
     job.inventory.warn_of_unused_rules()

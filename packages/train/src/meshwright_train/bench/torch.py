@@ -14,7 +14,7 @@ from meshwright.modules import blocks
 from meshwright.modules.torch import find_device, has_bf16
 from meshwright_layers.nn.documents import positions_in
 from meshwright_train.bench.processes import Config
-from meshwright_train.finetune.data.rows import Batch
+from meshwright_train.finetune.data.batches import Batch
 
 
 def baseline_step(config: Config, lora_rank: int, lr: float) -> Callable[[Batch], Array]:

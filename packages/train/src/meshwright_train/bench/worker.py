@@ -21,7 +21,7 @@ from meshwright_train.bench.needs import read_tokens
 from meshwright_train.bench.processes import BASELINE, SETUP, Config
 from meshwright_train.bench.profiles import totals_by_kernel
 from meshwright_train.finetune.allocator import keep_freed_memory
-from meshwright_train.finetune.data.rows import IGNORE, Batch
+from meshwright_train.finetune.data.batches import IGNORE_INDEX, Batch
 
 if TYPE_CHECKING:
     from meshwright_layers import Pretrained
@@ -95,7 +95,7 @@ def _batches(config: Config) -> Iterator[Batch]:
         if config.get("packed"):
             cuts = rng.integers(length, size=(batch_size, _PACKED_DOCUMENTS - 1))
             np.put_along_axis(starts_document, cuts, True, axis=1)
-        labels = np.where(starts_document, IGNORE, tokens)
+        labels = np.where(starts_document, IGNORE_INDEX, tokens)
         yield Batch(tokens, labels, starts_document.cumsum(axis=1, dtype=np.int32))
 
 

@@ -9,7 +9,7 @@ from meshwright.options import Names
 from meshwright_train.extensions.accumulators import check_statistics
 from meshwright_train.extensions.base import Extension, as_names
 from meshwright_train.extensions.devices import backend_for, models_in
-from meshwright_train.optimizers.layout import Layout, TensorGroup, trained
+from meshwright_train.optimizers.layout import Layout, TensorGroup, trainable_parameters
 from meshwright_train.triggers import When
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class ParameterStatistics(Extension):
 
     def __call__(self, manager: "Manager") -> None:
         for model_key, selected in self._selected.items():
-            parameters = trained(manager.state[model_key])
+            parameters = trainable_parameters(manager.state[model_key])
             for path, groups in selected.items():
                 parameter = parameters[path]
                 self._report(manager, model_key, groups, parameter, prefix="")

@@ -9,10 +9,10 @@ import numpy as np
 from meshwright import Plan, UsageError
 from meshwright.errors import listing
 from meshwright_layers import Pretrained
+from meshwright_train.finetune.data.batches import padded_length
 from meshwright_train.finetune.data.corpus import Corpus
 from meshwright_train.finetune.data.pieces import example_lengths
-from meshwright_train.finetune.data.records import inert
-from meshwright_train.finetune.data.rows import padded_length
+from meshwright_train.finetune.data.records import escape_controls
 
 _DEFAULT_SEQ_LEN = 512
 # The longest sequence length that is chosen for packing.
@@ -116,7 +116,7 @@ def train_unlearnt_end_tokens(pretrained: Pretrained, end_tokens: Collection[int
     if "targets" in plan.lora.model_fields_set:  # A wrong name is refused before any weights are fetched.
         pretrained.outline(has_bf16=True)
     if tokens := pretrained.untrained(sorted(end_tokens)):
-        names = inert(listing(pretrained.tokenizer.convert_ids_to_tokens(list(tokens))))
+        names = escape_controls(listing(pretrained.tokenizer.convert_ids_to_tokens(list(tokens))))
         _log.info("The base has not learnt %s, which ends a reply, so its embeddings train too.", names)
         pretrained.plan = plan.replace({"lora.train_tokens": [*plan.lora.train_tokens, *tokens]})
 

@@ -6,8 +6,8 @@ from meshwright import Plan
 from meshwright.accelerators import accelerator_of
 from meshwright.modules import Module
 from meshwright.registry import registry
-from meshwright_train.finetune.data.rows import Rows
-from meshwright_train.finetune.engine.held_out import HeldOut
+from meshwright_train.finetune.data.batches import PackedSequences
+from meshwright_train.finetune.engine.held_out import HeldOutEvaluator
 
 F16_MIXED = "16-mixed"
 _SEQUENCES_TRIED = 8
@@ -26,10 +26,10 @@ def prefers_f16(device_kind: str, *, has_bf16: bool) -> bool:
     return accelerator_of(device_kind).has_fast_f16 and not has_bf16
 
 
-def overflows(model: Module, plan: Plan, rows: Rows) -> bool:
+def overflows(model: Module, plan: Plan, rows: PackedSequences) -> bool:
     """Whether the loss on the first sequences is not finite.
 
     Some models that were trained in bf16 have activations beyond f16's range.
     """
-    evaluator = HeldOut(model, rows, lambda: plan, max_sequences=_SEQUENCES_TRIED)
+    evaluator = HeldOutEvaluator(model, rows, lambda: plan, max_sequences=_SEQUENCES_TRIED)
     return not math.isfinite(evaluator.evaluate()["loss"])

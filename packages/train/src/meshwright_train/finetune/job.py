@@ -18,7 +18,7 @@ from meshwright_train.finetune.data.corpus import RULES, Corpus
 from meshwright_train.finetune.data.dataset import Dataset, Layout
 from meshwright_train.finetune.data.documents import Encoder
 from meshwright_train.finetune.data.pieces import Share
-from meshwright_train.finetune.data.records import inert
+from meshwright_train.finetune.data.records import escape_controls
 from meshwright_train.finetune.data.templates import read_template
 from meshwright_train.finetune.fitting import MESH, MICRO_BATCH, find_open_keys, fit_to_memory, restart_on_mesh
 from meshwright_train.finetune.sources import open_checked_readers, origin_of, origins_of, with_validation_split
@@ -98,7 +98,7 @@ class Job:
             self.datasets[key] = Dataset(corpora[origin], layout)
             if key == origin or origin not in origins:  # Sources that serve two keys are warned of once.
                 _warn_about_data(self.datasets[key])
-        self.rows = {key: dataset.rows for key, dataset in self.datasets.items()}
+        self.rows = {key: dataset.sequences for key, dataset in self.datasets.items()}
 
     def agreed_inputs(self, run: Run) -> dict[str, str]:
         """The digests of what the plan only names: the weights and the data. Every process must call it.
@@ -194,12 +194,14 @@ def _warn_about_data(dataset: Dataset) -> None:
     """Log what the readers have noted, and the examples that were truncated or dropped."""
 
     def warn(problem: str, count: int, total: int, first_place: str) -> None:
-        _log.warning("%s %s: %d of %d rows. The first is %s.", problem, dataset.limit, count, total, inert(first_place))
+        _log.warning(
+            "%s %s: %d of %d rows. The first is %s.", problem, dataset.limit, count, total, escape_controls(first_place)
+        )
 
     for corpus, tally in zip(dataset.corpora, dataset.tallies, strict=True):
         for sentence in corpus.notes.sentences():
             without_name = sentence.replace(f"{corpus.name}, ", "")
-            _log.warning("%s", inert(f"{corpus.name}: {without_name}"))
+            _log.warning("%s", escape_controls(f"{corpus.name}: {without_name}"))
         if tally.cut:
             warn("Cut short at", tally.cut, tally.records, tally.first_cut[0])
         if tally.dropped:

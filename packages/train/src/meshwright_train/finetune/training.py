@@ -11,15 +11,15 @@ from meshwright import MeshwrightError, Plan
 from meshwright_checkpoint import Store
 from meshwright_train.extensions import Log, ProgressBar, Snapshot
 from meshwright_train.extensions.base import Extension, Function
-from meshwright_train.finetune.data.rows import Batch, Rows
+from meshwright_train.finetune.data.batches import Batch, PackedSequences
 from meshwright_train.finetune.engine import Engine
-from meshwright_train.finetune.engine.held_out import HeldOut
+from meshwright_train.finetune.engine.held_out import HeldOutEvaluator
 from meshwright_train.finetune.fitting import PRECISION
 from meshwright_train.loop.manager import Manager, count_steps
 from meshwright_train.loop.trainer import Trainer
-from meshwright_train.optimizers.factory import RATE
+from meshwright_train.optimizers.factory import LEARNING_RATE
 from meshwright_train.triggers import Every
-from meshwright_train.values import Arriving, Values
+from meshwright_train.values import PendingValue, Values
 
 # A run stops after so many steps in a row that were skipped with a loss scale that could not fall.
 _MAX_STUCK_STEPS = 10
@@ -27,20 +27,20 @@ _SECONDS_BETWEEN_LINES = 10
 _log = logging.getLogger("meshwright.train")
 
 
-def planned_steps(plan: Plan, rows: Rows) -> int:
+def planned_steps(plan: Plan, rows: PackedSequences) -> int:
     """The optimizer steps of a run on these sequences, by `train.steps` or `train.epochs`."""
     steps = count_steps(plan.train.steps, plan.train.epochs, _steps_per_epoch(plan, rows))
     assert steps is not None
     return steps
 
 
-def _steps_per_epoch(plan: Plan, rows: Rows) -> int:
+def _steps_per_epoch(plan: Plan, rows: PackedSequences) -> int:
     batch_size: int = plan.data.batch_size
     return math.ceil(len(rows) / batch_size)
 
 
 def trainer_for(
-    engine: Engine, rows: Rows, held_out: Rows | None, store: Store | None, *extra_extensions: Any
+    engine: Engine, rows: PackedSequences, held_out: PackedSequences | None, store: Store | None, *extra_extensions: Any
 ) -> Trainer:
     """The trainer of a fine-tuning run. With `out` in the engine's plan it also logs, and shows its progress.
 
@@ -100,9 +100,9 @@ class _PendingValues:
         self.end_time = time.perf_counter()
         return scalars | {"seconds": self.end_time - self._start_time}
 
-    def deferred(self, name: str) -> Arriving:
+    def deferred(self, name: str) -> PendingValue:
         """One value, which waits for the device only when it is read."""
-        return Arriving(lambda: self.end_time is not None, lambda: self.on_host[name])
+        return PendingValue(lambda: self.end_time is not None, lambda: self.on_host[name])
 
 
 class FineTuningStep:
@@ -123,10 +123,10 @@ class FineTuningStep:
         progress: How far the data have been read, the base learning rate, and what else a resumed run needs.
     """
 
-    def __init__(self, engine: Engine, rows: Rows) -> None:
+    def __init__(self, engine: Engine, rows: PackedSequences) -> None:
         self.engine = engine
         self.steps = planned_steps(engine.plan, rows)
-        self.progress: dict[str, Any] = {"rows_taken": 0, RATE: float(engine.plan.optimizer.lr)}
+        self.progress: dict[str, Any] = {"rows_taken": 0, LEARNING_RATE: float(engine.plan.optimizer.lr)}
         self.state = engine.state
         self.state["progress"] = self.progress
         self._rows = rows
@@ -147,7 +147,7 @@ class FineTuningStep:
         loss_scale = engine.loss_scale
         start_time = time.perf_counter()
         skipped_steps = int(loss_scale.skipped) if loss_scale else 0  # They do not advance the schedule.
-        lr = self.progress[RATE] * engine.plan.schedule.factor(self._step - skipped_steps, self.steps)
+        lr = self.progress[LEARNING_RATE] * engine.plan.schedule.factor(self._step - skipped_steps, self.steps)
 
         accumulated = engine.accumulate(batch)
         if self._previous is not None:
@@ -194,7 +194,7 @@ class FineTuningStep:
         return {"loss_scale": used_scale, "skipped": True}
 
 
-class _FiniteEvaluator(HeldOut):
+class _FiniteEvaluator(HeldOutEvaluator):
     """Stops the run if the held-out loss is not finite."""
 
     def __call__(self, manager: Manager) -> None:
@@ -220,13 +220,13 @@ class _BeforeFirstStep(Extension):
     priority = Extension.WRITER + 10
     trigger = None
 
-    def __init__(self, step: FineTuningStep, evaluator: HeldOut | None) -> None:
+    def __init__(self, step: FineTuningStep, evaluator: HeldOutEvaluator | None) -> None:
         self._step = step
         self._evaluator = evaluator
 
     def initialize(self, manager: Manager) -> None:
         progress = self._step.progress
-        progress.setdefault(RATE, float(self._step.engine.plan.optimizer.lr))
+        progress.setdefault(LEARNING_RATE, float(self._step.engine.plan.optimizer.lr))
         if manager.step:
             self._resume(manager)
         elif self._evaluator is not None:

@@ -8,13 +8,13 @@ import numpy as np
 from meshwright import Plan, UsageError
 from meshwright.interfaces import Optimizer, Schedule
 from meshwright_train.optimizers import backend
-from meshwright_train.optimizers.layout import Layout, trained
+from meshwright_train.optimizers.layout import Layout, trainable_parameters
 from meshwright_train.schedules import Constant
 
 #: The name in a checkpoint of the number of calls, those that only accumulated included.
 CALLS = "calls"
 #: The name in a checkpoint of the full learning rate, which the schedule multiplies.
-RATE = "learning_rate"
+LEARNING_RATE = "learning_rate"
 #: The name in a checkpoint of the gradients that have been accumulated since the last update.
 ACCUMULATED = "accumulated"
 
@@ -63,7 +63,7 @@ def make_optimizer(
 
 def torch_groups(model: Any, options: Optimizer, layout: Layout) -> list[dict[str, Any]]:
     """torch's parameter groups: those with weight decay, and those without. An empty one is left out."""
-    parameters = trained(model)
+    parameters = trainable_parameters(model)
     decaying = layout.decaying(options)
     groups = [
         {"params": [x for path, x in parameters.items() if path in decaying], "weight_decay": options.weight_decay},

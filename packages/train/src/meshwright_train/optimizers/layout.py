@@ -89,7 +89,7 @@ class Layout:
     @classmethod
     def of(cls, model: Any) -> "Layout":
         """That of a module, or of a tree of parameters."""
-        parameters = trained(model)
+        parameters = trainable_parameters(model)
         state_map = StateMap(())
         embeddings: frozenset[str] = frozenset()
         kind = kind_of(model)
@@ -121,7 +121,7 @@ class Layout:
         return paths
 
 
-def trained(model: Any) -> dict[str, Array]:
+def trainable_parameters(model: Any) -> dict[str, Array]:
     """The trainable parameters of a module, with a tied one once, or the arrays of a tree. They are by path."""
     kind = kind_of(model)
     if isinstance(kind, Model):

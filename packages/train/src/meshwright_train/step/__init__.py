@@ -11,14 +11,14 @@ from meshwright.errors import listing
 from meshwright.interfaces import LossScale
 from meshwright.modules import Module, backend_of
 from meshwright.preparation import is_prepared
-from meshwright.runtime.starting import current
-from meshwright_train.step.batches import Part, Sums, split_batch
+from meshwright.runtime.starting import current_run
+from meshwright_train.step.batches import MicroBatch, Sums, split_batch
 from meshwright_train.triggers import check_amount
 
 #: A function of the model, or the dict of models, and a batch.
 Loss = Callable[[Any, Any], Any]
 #: Gives a context in evaluation mode, whose value is the function from a micro-batch to its sums.
-EvaluationContext = Callable[[], AbstractContextManager[Callable[[Part], Sums]]]
+EvaluationContext = Callable[[], AbstractContextManager[Callable[[MicroBatch], Sums]]]
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Models:
             raise UsageError("Give at least one model, and all of one framework.")
         self.framework = frameworks.pop()
         first_model = next(iter(self.by_name.values()))
-        self.run: Run = current(self.framework, _device_of(first_model))
+        self.run: Run = current_run(self.framework, _device_of(first_model))
         self.backend = backend(self.framework)
 
     def end_step(self, by_name: Mapping[str, Module]) -> None:
@@ -162,7 +162,7 @@ class Step:
         for phase in self.phases:
             if (loss_scale := _initial_loss_scale(models)) is not None:
                 self.state[phase.scale_key] = loss_scale
-        self._take = models.backend.Stepper(self, None)
+        self._stepper = models.backend.Stepper(self, None)
 
     def _adopt(self, model: Module, optimizer: Any) -> Any:
         return self.models.backend.adopt_optimizer(model, optimizer)
@@ -173,7 +173,7 @@ class Step:
         Args:
             batch: A tree of arrays. Every process passes the whole global batch.
         """
-        values: dict[str, Any] = self._take(split_batch(self.models.run, batch, self.micro_batches))
+        values: dict[str, Any] = self._stepper(split_batch(self.models.run, batch, self.micro_batches))
         return values
 
 
@@ -211,7 +211,7 @@ def compile_step(
         forward = models.backend.compile_forward(models, loss, compilation)
         return lambda batch: forward(models.run.shard_batch(batch))
     step = Step(model, optimizer, loss, **options)
-    step._take = models.backend.Stepper(step, compilation)
+    step._stepper = models.backend.Stepper(step, compilation)
     return step
 
 

@@ -13,7 +13,7 @@ Sums = dict[str, Array]
 
 
 @dataclass(frozen=True)
-class Part:
+class MicroBatch:
     """This process's shard of a micro-batch.
 
     Attributes:
@@ -41,7 +41,7 @@ class Accumulated(NamedTuple):
     gradients: Any = None
 
 
-def split_batch(run: Run, batch: Any, count: int) -> list[Part]:
+def split_batch(run: Run, batch: Any, count: int) -> list[MicroBatch]:
     """Split a batch along its first axis into at most `count` micro-batches, and shard each over the devices."""
     batch_size = _batch_size(batch)
     count = max(1, min(count, batch_size))
@@ -52,7 +52,7 @@ def split_batch(run: Run, batch: Any, count: int) -> list[Part]:
         arrays = batch if count == 1 else _slice_batch(batch, batch_size, start, stop)
         is_replicated = run.framework == "torch" and stop - start < run.batch_shards
         copies = run.batch_shards if is_replicated else 1
-        micro_batches.append(Part(run.shard_batch(arrays), copies))
+        micro_batches.append(MicroBatch(run.shard_batch(arrays), copies))
     return micro_batches
 
 
@@ -70,7 +70,7 @@ def _slice_batch(batch: Any, batch_size: int, start: int, stop: int) -> Any:
     return trees.map_arrays(slice_array, batch)
 
 
-def weigh(run: Run, result: Any, micro_batch: Part) -> Sums:
+def sums_and_counts(run: Run, result: Any, micro_batch: MicroBatch) -> Sums:
     """Reduce what a loss function returned to each metric's sum and count, all-reduced over the devices."""
     metrics = result if isinstance(result, Mapping) else {"loss": result}
     sums = {}
@@ -79,7 +79,7 @@ def weigh(run: Run, result: Any, micro_batch: Part) -> Sums:
     return sums
 
 
-def _local_sum_and_count(name: str, metric: Any, micro_batch: Part) -> Array:
+def _local_sum_and_count(name: str, metric: Any, micro_batch: MicroBatch) -> Array:
     has_mask = isinstance(metric, tuple) and len(metric) == 2
     values, mask = metric if has_mask else (metric, None)
     if not is_array(values):

@@ -18,7 +18,7 @@ class Backend(Protocol):
     """How a framework's arrays reach the host."""
 
     def start_transfer(self, x: Any, /) -> Any:
-        """The value if it is on the host already. Otherwise its type is `Arriving`."""
+        """The value if it is on the host already. Otherwise its type is `PendingValue`."""
 
 
 def backend(framework: str) -> Backend:
@@ -32,7 +32,7 @@ def backend(framework: str) -> Backend:
 
 
 @dataclass(slots=True)
-class Arriving:
+class PendingValue:
     """A value on its way from a device to the host.
 
     Attributes:
@@ -59,14 +59,14 @@ class Values(MutableMapping[str, Any]):
     def __init__(self, step: int) -> None:
         self.step = step
         self._items: dict[str, Any] = {}
-        self._pending: dict[str, Arriving] = {}
+        self._pending: dict[str, PendingValue] = {}
         self.shared: set[str] = set()
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if type(value) not in _PLAIN_TYPES and type(value) is not Arriving:
+        if type(value) not in _PLAIN_TYPES and type(value) is not PendingValue:
             start_transfer = _TRANSFERS.get(type(value)) or _find_transfer(name, value)
             value = start_transfer(value)
-        if type(value) is Arriving:
+        if type(value) is PendingValue:
             self._pending[name] = value
             if value.is_shared:
                 self.shared.add(name)

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from meshwright import UsageError
-from meshwright_train.values import Arriving
+from meshwright_train.values import PendingValue
 
 
-def start_transfer(x: Any) -> Arriving:
+def start_transfer(x: Any) -> PendingValue:
     """Of an array that is sharded over processes, each keeps its own samples."""
     if isinstance(x, jax.core.Tracer):
         raise UsageError("A value cannot be reported under jit. Return it from the step, and report it outside.")
@@ -24,12 +24,12 @@ def start_transfer(x: Any) -> Arriving:
         samples = [np.ravel(_wait(shard)) for shard in shards]
         return np.concatenate([np.zeros(0), *samples])  # A process may have no shard of its own.
 
-    return Arriving(x.is_ready, wait)
+    return PendingValue(x.is_ready, wait)
 
 
-def _copy_async(x: Any, *, is_shared: bool) -> Arriving:
+def _copy_async(x: Any, *, is_shared: bool) -> PendingValue:
     x.copy_to_host_async()
-    return Arriving(lambda: x.is_deleted() or x.is_ready(), partial(_wait, x), is_shared)
+    return PendingValue(lambda: x.is_deleted() or x.is_ready(), partial(_wait, x), is_shared)
 
 
 def _wait(x: Any) -> Any:

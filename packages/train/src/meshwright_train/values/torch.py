@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from meshwright.modules.torch import gathered
-from meshwright_train.values import Arriving, as_host_value
+from meshwright_train.values import PendingValue, as_host_value
 
 
 def start_transfer(x: Tensor) -> Any:
@@ -26,4 +26,4 @@ def start_transfer(x: Tensor) -> Any:
         event.synchronize()
         return host_copy.numpy()
 
-    return Arriving(event.query, wait)
+    return PendingValue(event.query, wait)

@@ -9,7 +9,7 @@ from flax import nnx
 
 from meshwright import StateMap, UsageError
 from meshwright.arrays import is_array
-from meshwright.modules import BASE, join, named_state, own_map, walk
+from meshwright.modules import BASE, declared_state_map, join, named_state, walk
 from meshwright.modules.jax import Frozen, variable
 from meshwright.state_map import Piece
 from meshwright_checkpoint.changes.jax import digests
@@ -96,7 +96,7 @@ def _layout(module: Any) -> StateMap:
         pieces = named_state(module, buffers=True).pieces
     except UsageError:  # It has parameters that only `prepare` could not reach.
         return StateMap(())
-    mapped_by_model = own_map(module).by_name
+    mapped_by_model = declared_state_map(module).by_name
     stock_weights = {
         join(path, name): name
         for path, layer in walk(module)

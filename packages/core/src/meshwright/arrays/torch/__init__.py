@@ -13,7 +13,15 @@ from meshwright.accelerators import has_f32_output_matmul
 from meshwright.arrays.torch.host_copies import derived as derived
 from meshwright.arrays.torch.host_copies import host_value as host_value
 
-__all__ = ["are_plain", "autocast", "exact", "is_concrete", "is_transformed", "recording", "selecting"]
+__all__ = [
+    "are_plain",
+    "autocast",
+    "exact",
+    "is_concrete",
+    "is_transformed",
+    "launch_recorder",
+    "selective_checkpointing",
+]
 
 clip = torch.clamp  # The standard one is made of masks and copies.
 # Each layer calls these two, and `__getattr__` is slow.
@@ -26,15 +34,15 @@ class _SelectiveCheckpointing(threading.local):
 
 
 class _LaunchRecorder(threading.local):
-    launched: Any = None
+    on_launch: Any = None
 
 
 #: Its `is_on` is true under selective gradient checkpointing, in a block that saves only some results. A kernel should
 #: then run as one custom op, whose result can be saved as a whole.
-selecting = _SelectiveCheckpointing()
-#: While a step is recorded for replay on a CPU, its `launched` is a callback. A native kernel passes it a function
+selective_checkpointing = _SelectiveCheckpointing()
+#: While a step is recorded for replay on a CPU, its `on_launch` is a callback. A native kernel passes it a function
 #: that repeats the launch, and the launch's tensors.
-recording = _LaunchRecorder()
+launch_recorder = _LaunchRecorder()
 
 
 def __getattr__(name: str) -> Any:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-__all__ = ["like_product", "like_reference"]
+__all__ = ["matmul_double_backward", "reference_double_backward"]
 
 
-def like_reference(y: Tensor, reference: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
+def reference_double_backward(y: Tensor, reference: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
     """Give a kernel's result a second derivative, by way of the op's reference.
 
     Args:
@@ -24,7 +24,7 @@ def like_reference(y: Tensor, reference: Callable[..., Tensor], *inputs: Tensor 
     return _with_double_backward(y, partial(_reference_gradients, reference), inputs, saved=inputs)
 
 
-def like_product(y: Tensor, x: Tensor, weight: Callable[[torch.dtype], Tensor]) -> Tensor:
+def matmul_double_backward(y: Tensor, x: Tensor, weight: Callable[[torch.dtype], Tensor]) -> Tensor:
     """Give a kernel's matmul with a frozen weight a second derivative, without saving its input.
 
     Args:

@@ -6,7 +6,7 @@ from typing import Any
 
 from meshwright.arrays import Array, framework_of
 
-__all__ = ["CustomVJP", "keep_both"]
+__all__ = ["CustomVJP", "save_results_and_inputs"]
 
 #: Every instance that has been made, for `torch.define_ops`.
 ALL: list["CustomVJP"] = []
@@ -16,7 +16,7 @@ def _save_inputs(wanted: tuple[bool, ...], results: Any, arrays: Any) -> tuple[A
     return tuple(arrays)
 
 
-def keep_both(wanted: tuple[bool, ...], results: Any, arrays: Any) -> tuple[Array, ...]:
+def save_results_and_inputs(wanted: tuple[bool, ...], results: Any, arrays: Any) -> tuple[Array, ...]:
     """A `CustomVJP.keep` that saves the results and then the inputs for the backward pass.
 
     Args:
@@ -43,7 +43,7 @@ class CustomVJP:
             inputs.
         for_gradients: If gradients are wanted, both passes get the options that `for_gradients(options, wanted)`
             returns.
-        shown: How many of the results the caller gets, by default all. The others are only there to be saved, and
+        num_outputs: How many of the results the caller gets, by default all. The others are only there to be saved, and
             have no `grad_output`.
     """
 
@@ -53,7 +53,7 @@ class CustomVJP:
     backward: Callable[..., list[Array]] | None = None
     keep: Callable[..., tuple[Array, ...]] = _save_inputs
     for_gradients: Callable[[Any, tuple[bool, ...]], Any] = lambda options, wanted: options
-    shown: int | None = None
+    num_outputs: int | None = None
 
     def __post_init__(self) -> None:
         ALL.append(self)

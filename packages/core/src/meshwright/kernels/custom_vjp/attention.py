@@ -6,10 +6,10 @@ import numpy as np
 
 from meshwright.arrays import Array, framework_of, is_array, namespace
 
-__all__ = ["FAR", "AttentionOptions", "attention_options"]
+__all__ = ["MAX_WINDOW", "AttentionOptions", "attention_options"]
 
 #: The largest window. No position comes near it, and sums of two stay below 2^31.
-FAR = 2**29
+MAX_WINDOW = 2**29
 
 
 class AttentionOptions(NamedTuple):
@@ -56,7 +56,7 @@ def attention_options(
         q_offset = 0
     options = AttentionOptions(
         causal=causal,
-        window=min(_as_int(window or 0), FAR),
+        window=min(_as_int(window or 0), MAX_WINDOW),
         offset=_as_int(q_offset),
         scale=float(scale),
         softcap=float(softcap or 0),

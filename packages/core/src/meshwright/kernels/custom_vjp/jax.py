@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
-from meshwright.arrays.jax import exact, stowed, unstowed, varying_alike
+from meshwright.arrays.jax import bf16_as_bits, bf16_from_bits, exact, match_varying_axes
 from meshwright.kernels.custom_vjp import CustomVJP
 
 
@@ -21,12 +21,12 @@ def apply(vjp: CustomVJP, options: Any, arrays: tuple[Any, ...]) -> Any:
     arrays = tuple(None if x is None else jnp.asarray(x) for x in arrays)
     if vjp.backward is None:
         return vjp.forward(options, *jax.lax.stop_gradient(arrays))
-    return _call(vjp, options, *varying_alike(arrays, arrays))
+    return _call(vjp, options, *match_varying_axes(arrays, arrays))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _call(vjp: CustomVJP, options: Any, *arrays: Any) -> Any:
-    return vjp.forward(options, *arrays)[: vjp.shown]
+    return vjp.forward(options, *arrays)[: vjp.num_outputs]
 
 
 def _forward(vjp: CustomVJP, options: Any, *primals: Any) -> Any:
@@ -34,12 +34,12 @@ def _forward(vjp: CustomVJP, options: Any, *primals: Any) -> Any:
     wanted = _Wanted(x is not None and x.perturbed and jnp.issubdtype(x.value.dtype, jnp.floating) for x in primals)
     results = vjp.forward(vjp.for_gradients(options, wanted), *arrays)
     results = [checkpoint_name(y, vjp.name) for y in results]
-    residuals = (wanted, stowed(vjp.keep(wanted, results, arrays)))
-    return results[: vjp.shown], residuals
+    residuals = (wanted, bf16_as_bits(vjp.keep(wanted, results, arrays)))
+    return results[: vjp.num_outputs], residuals
 
 
 def _backward(vjp: CustomVJP, options: Any, residuals: Any, grad_outputs: Any) -> Any:
-    wanted, saved = unstowed(residuals)
+    wanted, saved = bf16_from_bits(residuals)
     grad_outputs = [jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x for x in grad_outputs]
     with exact(grad_outputs[0]):
         gradients = iter(vjp.gradients(vjp.for_gradients(options, wanted), wanted, *grad_outputs, *saved))

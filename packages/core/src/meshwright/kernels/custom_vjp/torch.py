@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from meshwright.arrays.torch import exact, selecting
+from meshwright.arrays.torch import exact, selective_checkpointing
 from meshwright.kernels.custom_vjp import ALL, CustomVJP
 
 __all__ = ["define_ops"]
@@ -31,7 +31,7 @@ def apply(vjp: CustomVJP, options: Any, arrays: tuple[Any, ...]) -> Any:
 
 
 def _forward(vjp: CustomVJP, options: Any, arrays: tuple[Any, ...]) -> Any:
-    if torch.compiler.is_compiling() or selecting.is_on or _JIT.is_tracing():
+    if torch.compiler.is_compiling() or selective_checkpointing.is_on or _JIT.is_tracing():
         return getattr(torch.ops.meshwright, vjp.name)(list(arrays), *options)
     return vjp.forward(options, *arrays)
 
@@ -44,7 +44,7 @@ class _Function(torch.autograd.Function):
         ctx.options = options
         ctx.wanted = wanted
         ctx.save_for_backward(*vjp.keep(wanted, results, arrays))
-        return results[: vjp.shown]
+        return results[: vjp.num_outputs]
 
     @staticmethod
     @once_differentiable

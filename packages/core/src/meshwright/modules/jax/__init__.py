@@ -13,18 +13,18 @@ from meshwright.accelerators import cpu, host_memory
 from meshwright.errors import UsageError
 from meshwright.modules import Parameter, join, submodule
 from meshwright.modules.jax.stock_layers import stock_layout as stock_layout
-from meshwright.state_map import Index, whole
+from meshwright.state_map import Index, full_index
 
 __all__ = [
     "Frozen",
     "Observed",
+    "annotated_spec",
     "find_device",
     "has_bf16",
-    "is_absent",
     "is_abstract",
+    "is_compile_only",
     "is_key",
     "is_sharded",
-    "own_spec",
     "parameters",
     "to_numpy",
     "variable",
@@ -136,7 +136,7 @@ def fill(module: Any, path: str, read: Callable[[Index], Any], device: Any) -> N
     if is_sharded(target):
         assign(module, path, jax.make_array_from_callback(target.shape, target.sharding, read_shard))
     else:
-        assign(module, path, from_numpy(read_shard(whole(target.shape)), device))
+        assign(module, path, from_numpy(read_shard(full_index(target.shape)), device))
     read_bounds.cache_clear()
 
 
@@ -174,7 +174,7 @@ def set_trainable(module: Any, paths: set[str]) -> None:
             set_child(owner, str(key), changed.setdefault(id(old), new))  # Tied paths share one new variable.
 
 
-def own_spec(parameter: Any) -> Any:
+def annotated_spec(parameter: Any) -> Any:
     """The `PartitionSpec` that a variable was annotated with, as by `nnx.with_partitioning`, or None.
 
     Args:
@@ -204,7 +204,7 @@ def is_abstract(value: Any) -> bool:
     return isinstance(value, jax.ShapeDtypeStruct)
 
 
-def is_absent(device: Any) -> bool:
+def is_compile_only(device: Any) -> bool:
     """Whether a device is compile-only: it belongs to a topology that this machine does not have.
 
     Args:
@@ -304,7 +304,7 @@ def has_bf16(device: Any) -> bool:
 def move(module: Any, device: Any) -> None:
     """Move what has values. Abstract arrays stay abstract, and a model on a mesh stays there."""
     state = nnx.state(module)
-    if not any(map(is_sharded, jax.tree.leaves(state))) and not is_absent(device):
+    if not any(map(is_sharded, jax.tree.leaves(state))) and not is_compile_only(device):
         nnx.update(module, jax.tree.map(lambda x: x if is_abstract(x) else jax.device_put(x, device), state))
 
 

@@ -11,10 +11,10 @@ from flax import nnx
 
 from meshwright.linear import LinearLayout, kernel_layout
 
-__all__ = ["PRODUCT_OPTIONS", "call_arguments", "stock_layout", "with_kernel", "with_product"]
+__all__ = ["MATMUL_OPTIONS", "call_arguments", "call_with_kernel", "call_with_matmul", "stock_layout"]
 
 #: The attributes by which a user changes a layer's matmul.
-PRODUCT_OPTIONS = ("dot_general", "dot_general_cls", "promote_dtype", "preferred_element_type")
+MATMUL_OPTIONS = ("dot_general", "dot_general_cls", "promote_dtype", "preferred_element_type")
 
 _DEFAULTS = inspect.signature(nnx.Linear.__init__).parameters
 
@@ -44,7 +44,9 @@ def stock_layout(module: Any) -> LinearLayout | None:
     layout = kernel_layout(
         shape[:stack_axes], shape[stack_axes:-out_axes], shape[-out_axes:], bias=module.bias is not None
     )
-    return replace(layout, own_product=_has_custom_matmul(module), own_adapter=call is nnx.LoRALinear.__call__)
+    return replace(
+        layout, has_custom_matmul=_has_custom_matmul(module), has_builtin_lora=call is nnx.LoRALinear.__call__
+    )
 
 
 def _sums_last_axes(layer: Any) -> bool:
@@ -58,10 +60,10 @@ def _has_custom_matmul(layer: Any) -> bool:
     def is_default(value: Any) -> bool:
         return any(value is default for default in defaults)
 
-    return not all(is_default(getattr(layer, name, None)) for name in PRODUCT_OPTIONS)
+    return not all(is_default(getattr(layer, name, None)) for name in MATMUL_OPTIONS)
 
 
-def with_product(
+def call_with_matmul(
     layer: Any, layout: LinearLayout, matmul: Callable[[Any], Any], x: Any, out_sharding: Any = None
 ) -> Any:
     """Run a Flax layer's forward pass, with another function in the place of its matmul.
@@ -80,7 +82,7 @@ def with_product(
     return _add_bias_and_adapter(layer, layout, x, y, bias)
 
 
-def with_kernel(layer: Any, layout: LinearLayout, kernel: Any, x: Any, out_sharding: Any = None) -> Any:
+def call_with_kernel(layer: Any, layout: LinearLayout, kernel: Any, x: Any, out_sharding: Any = None) -> Any:
     """Run the forward pass of a Flax layer that has a custom matmul, with another weight.
 
     Args:
@@ -107,7 +109,7 @@ def with_kernel(layer: Any, layout: LinearLayout, kernel: Any, x: Any, out_shard
 def _add_bias_and_adapter(layer: Any, layout: LinearLayout, x: Any, y: Any, bias: Any) -> Any:
     if bias is not None:
         y = y + jax.lax.expand_dims(bias, range(y.ndim - bias.ndim))
-    return y + layer.lora(x) if layout.own_adapter else y
+    return y + layer.lora(x) if layout.has_builtin_lora else y
 
 
 def call_arguments(*args: Any, out_sharding: Any = None, **kwargs: Any) -> tuple[Any, tuple[Any, ...], Any]:

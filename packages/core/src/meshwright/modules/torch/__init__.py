@@ -13,7 +13,7 @@ from meshwright.accelerators import cpu, host_memory
 from meshwright.arrays import dtype_name
 from meshwright.errors import UsageError
 from meshwright.modules import Parameter
-from meshwright.modules.torch.dtensors import gathered, is_sharded, local, share
+from meshwright.modules.torch.dtensors import gathered, is_sharded, local, shard_index
 from meshwright.modules.torch.dtensors import spec_of as spec_of
 from meshwright.modules.torch.stock_layers import fingerprint
 from meshwright.modules.torch.stock_layers import stock_layout as stock_layout
@@ -29,7 +29,7 @@ __all__ = [
     "has_hooks",
     "is_sharded",
     "local",
-    "share",
+    "shard_index",
     "to_numpy",
     "wrap_forward",
 ]
@@ -90,11 +90,11 @@ def fill(module: nn.Module, path: str, read: Callable[[Index], Any], device: tor
     """Load a parameter's values. `read` is asked only for this rank's shard."""
     target = module.get_parameter(path)
     if not is_sharded(target):
-        assign(module, path, from_numpy(read(share(target)), device).to(target.dtype))
+        assign(module, path, from_numpy(read(shard_index(target)), device).to(target.dtype))
         return
     if target.is_meta:
         assign(module, path, torch.empty_like(target, device=getattr(target, "offloaded_to", device)))
-    local(target).copy_(from_numpy(read(share(target)), torch.device("cpu")))
+    local(target).copy_(from_numpy(read(shard_index(target)), torch.device("cpu")))
 
 
 def set_trainable(module: nn.Module, paths: set[str]) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from meshwright.state_map import Index, whole
+from meshwright.state_map import Index, full_index
 
 
 def is_sharded(value: Tensor) -> bool:
@@ -34,13 +34,13 @@ def _sharding_axes(value: Any) -> list[int]:
     return sorted(axes, key=lambda axis: hasattr(value.placements[axis], "split_factor"))
 
 
-def share(value: Any) -> Index:
+def shard_index(value: Any) -> Index:
     """The index of this rank's local shard in the full tensor: a slice for each axis.
 
     Args:
         value: A DTensor. Of a plain tensor, the index takes everything.
     """
-    index = list(whole(value.shape))
+    index = list(full_index(value.shape))
     for mesh_axis in _sharding_axes(value):
         dimension = value.placements[mesh_axis].dim
         start = index[dimension].start

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from meshwright.arrays.torch.host_copies import host_reads
 from meshwright.errors import summary
 
-__all__ = ["Graph", "Watch", "capture", "has_graphs", "rehearsal"]
+__all__ = ["Graph", "GraphGuard", "capture", "has_graphs", "record_host_values"]
 
 _log = logging.getLogger("meshwright.graphs")
 _ATEN: Any = torch.ops.aten
@@ -40,7 +40,7 @@ def has_graphs(device: torch.device) -> bool:
     return hasattr(torch.get_device_module(device), "CUDAGraph")
 
 
-class Watch:
+class GraphGuard:
     """Checks cheaply, before each replay, what a CUDA graph of a model takes for constant.
 
     Args:
@@ -89,7 +89,7 @@ class Graph:
 
 
 @contextmanager
-def rehearsal() -> Iterator[list[int]]:
+def record_host_values() -> Iterator[list[int]]:
     """A context for a step's warm-up. It gives the list of the values that the step reads, for `capture`."""
     values: list[int] = []
     host_reads.recorded = values
@@ -105,7 +105,7 @@ def capture(step: Callable[..., Tensor], inputs: Sequence[Tensor], values: list[
     Args:
         step: The function, which has been warmed up.
         inputs: Its arguments, which are copied.
-        values: What `rehearsal` recorded in the warm-up.
+        values: What `record_host_values` recorded in the warm-up.
         pool: Another graph's memory pool to share. By default it gets its own.
 
     Returns:

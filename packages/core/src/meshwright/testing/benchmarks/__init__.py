@@ -11,7 +11,7 @@ from meshwright.errors import MeshwrightError, summary
 from meshwright.testing.cases import KernelCase, kernel_cases
 from meshwright.testing.kernels import check_kernel
 
-__all__ = ["Workload", "check_all", "print_times", "race", "show"]
+__all__ = ["Workload", "check_ops", "print_report", "print_times", "time_workloads"]
 
 Work = Callable[[], Any]
 
@@ -22,19 +22,19 @@ class Workload(NamedTuple):
     Attributes:
         name: Its label in the report.
         ours: Does the work with our kernel.
-        peers: By name, other ways to do the same work, to compare with.
+        baselines: By name, other ways to do the same work, to compare with.
         operations: The fewest floating-point operations that it needs.
         bytes: The fewest bytes that it must read and write.
     """
 
     name: str
     ours: Work
-    peers: dict[str, Work]
+    baselines: dict[str, Work]
     operations: float = 0
     bytes: float = 0
 
 
-def check_all(
+def check_ops(
     ops: Sequence[str], kernel: str, framework: str, serves: Callable[[KernelCase], bool] | None = None
 ) -> dict[str, Any]:
     """Check a kernel in bf16 on the shared cases of several ops, and go on after a failure.
@@ -61,7 +61,7 @@ def check_all(
     return {"checked": checked, "failures": failures}
 
 
-def race(
+def time_workloads(
     workloads: Iterable[Workload], ceilings: dict[str, float], seconds: Callable[[Work], float], rounds: int = 1
 ) -> dict[str, Any]:
     """Time our kernel and its baselines on each workload.
@@ -80,12 +80,12 @@ def race(
     for workload in workloads:
         click.echo(f"Timing {workload.name}", err=True)
         times: list[float] = []
-        speedups: dict[str, list[float]] = {name: [] for name in workload.peers}
+        speedups: dict[str, list[float]] = {name: [] for name in workload.baselines}
         for _ in range(rounds):
             times.append(seconds(workload.ours))
             for name in list(speedups):
                 try:
-                    speedups[name].append(seconds(workload.peers[name]) / times[-1])
+                    speedups[name].append(seconds(workload.baselines[name]) / times[-1])
                 except (RuntimeError, ValueError) as error:
                     notes.append(f"{name} did not run {workload.name} ({summary(error)}).")
                     del speedups[name]
@@ -100,7 +100,7 @@ def print_times(report: dict[str, Any]) -> None:
     """Print a benchmark's times as a table.
 
     Args:
-        report: The results of `check_all` and `race`, with the `device`'s name and perhaps a `dtype`.
+        report: The results of `check_ops` and `time_workloads`, with the `device`'s name and perhaps a `dtype`.
     """
     gigaflops = report["ceilings"]["operations"] / 1e9
     gigabytes = report["ceilings"]["bytes"] / 1e9
@@ -115,7 +115,7 @@ def print_times(report: dict[str, Any]) -> None:
         click.echo(note)
 
 
-def show(report: dict[str, Any], as_json: bool, print_text: Callable[[dict[str, Any]], None]) -> None:
+def print_report(report: dict[str, Any], as_json: bool, print_text: Callable[[dict[str, Any]], None]) -> None:
     """Print a benchmark's whole report, and then raise its failures as an error.
 
     Args:

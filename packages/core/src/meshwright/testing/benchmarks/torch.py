@@ -8,10 +8,10 @@ import torch
 
 from meshwright.testing.benchmarks import Work, Workload
 
-__all__ = ["both_passes"]
+__all__ = ["forward_backward_workloads"]
 
 
-def both_passes(
+def forward_backward_workloads(
     name: str, ours: Any, baselines: dict[str, Any], inputs: list[torch.Tensor], **costs: tuple[float, float]
 ) -> Iterator[Workload]:
     """Two workloads for a differentiable function: its forward pass, and its forward and backward passes.

@@ -8,7 +8,7 @@ import numpy as np
 
 from meshwright import ops
 from meshwright.arrays import Array, namespace
-from meshwright.experts import mix
+from meshwright.experts import mix_experts
 from meshwright.linear import LayerAxes, LinearLayout, dense_layout
 from meshwright.runtime.run import Run
 from meshwright.runtime.seeds import generator
@@ -60,7 +60,7 @@ class Attention:
 
     def layer_axes(self) -> LayerAxes:
         layers = {"q": ("heads", None), "k": ("kv_heads", None), "v": ("kv_heads", None), "o": (None, "heads")}
-        return LayerAxes(layers, takes_parts=True, heads=(_HEADS, _HEADS))
+        return LayerAxes(layers, accepts_shards=True, heads=(_HEADS, _HEADS))
 
     def forward(self, x: Array, tokens: Array) -> Array:
         q, k, v = (layer(x).reshape(*x.shape[:2], -1, _WIDTH // _HEADS) for layer in (self.q, self.k, self.v))
@@ -74,7 +74,7 @@ class MLP:
         self.down = framework.linear(_random_weight("down", _WIDTH, _HIDDEN), _random_weight("down bias", _WIDTH))
 
     def layer_axes(self) -> LayerAxes:
-        return LayerAxes({"up": ("mlp", None), "down": (None, "mlp")}, takes_parts=True)
+        return LayerAxes({"up": ("mlp", None), "down": (None, "mlp")}, accepts_shards=True)
 
     def forward(self, x: Array, tokens: Array) -> Array:
         return self.down(namespace(x).tanh(self.up(x)))
@@ -110,7 +110,7 @@ class Experts:
         def experts(rows: Array, sizes: Array) -> Array:
             return self.down(ops.gated_activation(self.gate(rows, sizes), self.up(rows, sizes)), sizes)
 
-        return mix(x, chosen, weights, self.gate.weight[...].shape[0], experts)
+        return mix_experts(x, chosen, weights, self.gate.weight[...].shape[0], experts)
 
 
 class Mixture:

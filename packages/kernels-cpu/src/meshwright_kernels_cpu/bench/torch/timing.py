@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from meshwright.accelerators.cpu import has_bf16, model_name
-from meshwright.testing.benchmarks import check_all, race
+from meshwright.testing.benchmarks import check_ops, time_workloads
 from meshwright_kernels_cpu.bench.torch.workloads import COLD_BYTES, normal, workloads
 from meshwright_kernels_cpu.library import INSTRUCTION_SETS, instruction_set
 
@@ -20,9 +20,9 @@ _ROUNDS = 7
 
 def measure(names: Sequence[str]) -> dict[str, Any]:
     device = f"{model_name()}, {INSTRUCTION_SETS[instruction_set()]}, {torch.get_num_threads()} threads"
-    checks = check_all(names, "cpu", "torch", lambda case: not (case.op == "decode_attention" and case.quantized))
+    checks = check_ops(names, "cpu", "torch", lambda case: not (case.op == "decode_attention" and case.quantized))
     found = {"device": device, "dtype": "bf16" if has_bf16() else "f32"}
-    return found | checks | race(workloads(names), _ceilings(), partial(_seconds, least=0.2), _ROUNDS)
+    return found | checks | time_workloads(workloads(names), _ceilings(), partial(_seconds, least=0.2), _ROUNDS)
 
 
 def _ceilings() -> dict[str, float]:

@@ -14,7 +14,7 @@ from meshwright import ops, quantize
 from meshwright.accelerators.cpu import has_bf16
 from meshwright.ops import adapter_gradients
 from meshwright.testing.benchmarks import Workload
-from meshwright.testing.benchmarks.torch import both_passes
+from meshwright.testing.benchmarks.torch import forward_backward_workloads
 
 _DTYPE = torch.bfloat16 if has_bf16() else torch.float32
 _SIDE = 4096
@@ -57,7 +57,7 @@ def _attention() -> Iterator[Workload]:
         name = f"causal {batch} x {length}, 9/{kv_heads} heads of 64"
         forward = 2 * batch * 9 * length**2 * 64
         ours = partial(ops.attention, causal=True, implementation="cpu")
-        yield from both_passes(name, ours, {"SDPA": _sdpa}, inputs, operations=(forward, 3.5 * forward))
+        yield from forward_backward_workloads(name, ours, {"SDPA": _sdpa}, inputs, operations=(forward, 3.5 * forward))
 
 
 def _decode_attention() -> Iterator[Workload]:
@@ -121,7 +121,7 @@ def _peer_layers(weight: Tensor, count: int) -> Iterator[Any]:
 
 def _beside_others(name: str, op: Any, eager: Any, inputs: list[Tensor], passes: tuple[int, int]) -> Iterator[Workload]:
     sizes = (passes[0] * inputs[0].nbytes, passes[1] * inputs[0].nbytes)
-    return both_passes(name, partial(op, implementation="cpu"), {"eager": eager}, inputs, bytes=sizes)
+    return forward_backward_workloads(name, partial(op, implementation="cpu"), {"eager": eager}, inputs, bytes=sizes)
 
 
 def _norm() -> Iterator[Workload]:
@@ -147,7 +147,7 @@ def _linear_cross_entropy() -> Iterator[Workload]:
     ours = partial(ops.linear_cross_entropy, weight=head, targets=targets, implementation="cpu")
     peers = {"eager": lambda x: functional.cross_entropy((x @ head.T).float(), targets, reduction="none")}
     count = 2 * _TOKENS * head.numel()
-    return both_passes(
+    return forward_backward_workloads(
         "loss over a frozen 49152", ours, peers, [normal(_TOKENS, _WIDTH)], operations=(count, 2 * count)
     )
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from meshwright import UsageError
-from meshwright.testing.benchmarks import check_all, race
+from meshwright.testing.benchmarks import check_ops, time_workloads
 from meshwright_kernels_gpu.bench.torch.workloads import normal, workloads
 from meshwright_kernels_gpu.chips import chip_at
 from meshwright_kernels_gpu.launching import torch as launching
@@ -19,7 +19,9 @@ def measure(ops: Sequence[str]) -> dict[str, Any]:
     if chip.obstacle:
         raise UsageError(f"The kernels cannot run here: {chip.obstacle}. With --compile, they are compiled for others.")
     ops = [op for op in ops if op != "scaled_matmul" or chip.has_fp8]
-    return {"device": chip.model} | check_all(ops, "triton", "torch") | race(workloads(ops), ceilings(), seconds)
+    return (
+        {"device": chip.model} | check_ops(ops, "triton", "torch") | time_workloads(workloads(ops), ceilings(), seconds)
+    )
 
 
 def ceilings() -> dict[str, float]:

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from meshwright import ops, quantize
 from meshwright.testing.benchmarks import Workload
-from meshwright.testing.benchmarks.torch import both_passes
+from meshwright.testing.benchmarks.torch import forward_backward_workloads
 
 _TOKENS = 8192
 _WIDTH = 4096
@@ -47,7 +47,9 @@ def _attention(op: Any) -> Iterator[Workload]:
         inputs = [normal(2, 4096, heads, width) for heads in (32, kv_heads, kv_heads)]
         forward = 2 * 2 * 32 * 4096**2 * width
         name = f"causal 4096, 32/{kv_heads} heads of {width}"
-        yield from both_passes(name, partial(op, causal=True), peers, inputs, operations=(forward, 3.5 * forward))
+        yield from forward_backward_workloads(
+            name, partial(op, causal=True), peers, inputs, operations=(forward, 3.5 * forward)
+        )
     lengths = torch.tensor([300, 900, 148, 700, 1200, 64, 500, 284], device="cuda")
     segment_ids = torch.repeat_interleave(lengths).int().view(2, 2048)
     seen = (segment_ids[:, None, :, None] == segment_ids[:, None, None]).tril()
@@ -62,7 +64,7 @@ def _attention(op: Any) -> Iterator[Workload]:
         ours = partial(op, causal=True, segment_ids=segment_ids)
         name = f"packed 2048, 32/8 heads of {width}"
         others = {"SDPA with a mask": with_a_mask}
-        yield from both_passes(name, ours, others, inputs, operations=(forward, 3.5 * forward))
+        yield from forward_backward_workloads(name, ours, others, inputs, operations=(forward, 3.5 * forward))
 
 
 def _decode_attention(op: Any) -> Iterator[Workload]:
@@ -90,7 +92,7 @@ def _quantized_matmul(op: Any) -> Iterator[Workload]:
             size = weight.codes.nbytes + weight.scales.nbytes
             yield Workload(f"{name} {2 * _MLP} x {_WIDTH}, {len(x)} row(s)", partial(op, x, weight), others, bytes=size)
         count = 2 * 4096 * dense.numel()
-        yield from both_passes(
+        yield from forward_backward_workloads(
             f"{name}, 4096 rows",
             partial(op, weight=weight),
             peers,
@@ -114,7 +116,7 @@ def _grouped_matmul(op: Any) -> Iterator[Workload]:
         "cuBLAS for each": each_alone,
         "Triton": partial(ours, implementation="triton"),
     }
-    yield from both_passes("8 experts", ours, peers, inputs, operations=(count, 3 * count))
+    yield from forward_backward_workloads("8 experts", ours, peers, inputs, operations=(count, 3 * count))
 
 
 def _scaled_matmul(op: Any) -> Iterator[Workload]:
@@ -130,12 +132,14 @@ def _linear_cross_entropy(op: Any) -> Iterator[Workload]:
     count = 2 * 4096 * _WIDTH * 128256
     peers = _compiled(lambda x, weight: functional.cross_entropy((x @ weight.T).float(), targets, reduction="none"))
     inputs = [normal(4096, _WIDTH), normal(128256, _WIDTH) / 64]
-    yield from both_passes(
+    yield from forward_backward_workloads(
         "loss over 128256", partial(op, targets=targets), peers, inputs, operations=(count, 3 * count)
     )
     frozen = {name: partial(peer, weight=inputs[1]) for name, peer in peers.items()}
     ours = partial(op, weight=inputs[1], targets=targets)
-    yield list(both_passes("the same, frozen", ours, frozen, inputs[:1], operations=(count, 2 * count)))[1]
+    yield list(forward_backward_workloads("the same, frozen", ours, frozen, inputs[:1], operations=(count, 2 * count)))[
+        1
+    ]
 
 
 def _norm(op: Any) -> Iterator[Workload]:
@@ -144,15 +148,19 @@ def _norm(op: Any) -> Iterator[Workload]:
     bias = normal(_WIDTH)
     sizes = 2 * x.nbytes, 5 * x.nbytes
     peers = _compiled(lambda x, weight: functional.rms_norm(x, (_WIDTH,), weight, 1e-6))
-    yield from both_passes("RMSNorm", op, peers, [x, weight], bytes=sizes)
+    yield from forward_backward_workloads("RMSNorm", op, peers, [x, weight], bytes=sizes)
     peers = _compiled(lambda x, weight, bias: functional.layer_norm(x, (_WIDTH,), weight, bias, 1e-6))
-    yield from both_passes("LayerNorm", partial(op, kind="layernorm"), peers, [x, weight, bias], bytes=sizes)
+    yield from forward_backward_workloads(
+        "LayerNorm", partial(op, kind="layernorm"), peers, [x, weight, bias], bytes=sizes
+    )
 
 
 def _gated_activation(op: Any) -> Iterator[Workload]:
     inputs = [normal(_TOKENS, _MLP), normal(_TOKENS, _MLP)]
     peers = _compiled(lambda gate, up: functional.silu(gate) * up)
-    yield from both_passes("SwiGLU", op, peers, inputs, bytes=(3 * inputs[0].nbytes, 8 * inputs[0].nbytes))
+    yield from forward_backward_workloads(
+        "SwiGLU", op, peers, inputs, bytes=(3 * inputs[0].nbytes, 8 * inputs[0].nbytes)
+    )
 
 
 def _rotary(op: Any) -> Iterator[Workload]:
@@ -166,7 +174,7 @@ def _rotary(op: Any) -> Iterator[Workload]:
         s = sin[:, None]
         return torch.cat([a * c - b * s, b * c + a * s], -1).to(x.dtype)
 
-    yield from both_passes(
+    yield from forward_backward_workloads(
         "rotary", partial(op, cos=cos, sin=sin), _compiled(turn), [x], bytes=(2 * x.nbytes, 4 * x.nbytes)
     )
 
@@ -175,7 +183,7 @@ def _softmax(op: Any) -> Iterator[Workload]:
     x = normal(1, 32, 2048, 2048)
     seen = torch.ones(2048, 2048, dtype=torch.bool, device="cuda").tril()
     peers = _compiled(lambda x: torch.softmax(torch.where(seen, 0.1 * x, -torch.inf), -1))
-    yield from both_passes(
+    yield from forward_backward_workloads(
         "causal softmax", partial(op, scale=0.1, causal=True), peers, [x], bytes=(2 * x.nbytes, 5 * x.nbytes)
     )
 

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from meshwright.arrays import Array, namespace
-from meshwright.kernels.custom_vjp import CustomVJP, keep_both
+from meshwright.kernels.custom_vjp import CustomVJP, save_results_and_inputs
 from meshwright.kernels.custom_vjp.attention import AttentionOptions, attention_options
-from meshwright.kernels.masks import DRAWS
+from meshwright.kernels.masks import DRAW_RANGE
 from meshwright_kernels_gpu.kernels.attention.backward import attention_dkv, attention_dq
 from meshwright_kernels_gpu.kernels.attention.forward import attention_forward
 from meshwright_kernels_gpu.kernels.attention.pairs import Form
@@ -83,7 +83,7 @@ def _run(
             outputs,
             (batch * blocks,),
             strides=tuple(strides),
-            sizes=(*sizes, options.offset, options.window, round(options.dropout * DRAWS)),
+            sizes=(*sizes, options.offset, options.window, round(options.dropout * DRAW_RANGE)),
             factors=(options.scale, options.softcap, 1 / (1 - options.dropout)),
             F=form,
             ROWS=tile.rows,
@@ -128,4 +128,4 @@ def _backward(
     return [dq, dk, dv, d_bias]
 
 
-_ATTENTION = CustomVJP("attention", AttentionOptions, _forward, _backward, keep_both)
+_ATTENTION = CustomVJP("attention", AttentionOptions, _forward, _backward, save_results_and_inputs)

@@ -204,7 +204,7 @@ def weights_of(scores: Value, level: Value, factors: Value, F: tl.constexpr) -> 
 def dropped(
     x: Value, queries: Value, keys: Value, pairs: Value, sizes: Value, factors: Value, F: tl.constexpr
 ) -> Value:
-    """By the hash of `meshwright.kernels.masks.kept`."""
+    """By the hash of `meshwright.kernels.masks.attention_keep_mask`."""
     if F.dropout:
         drawn = (_hash(_hash(pairs.hashed, queries + pairs.offset), keys) & 0xFFFFFF).to(tl.int32)
         x = tl.where(drawn >= sizes[6], x * factors[2], 0.0)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshwright import UsageError
-from meshwright.arrays.jax import compiler_options, device_kind, varying_alike
+from meshwright.arrays.jax import compiler_options, device_kind, match_varying_axes
 from meshwright.errors import summary
 from meshwright.installing import how_to_install
 from meshwright.kernels.timing import on_new_thread, wall_seconds
@@ -45,7 +45,7 @@ def with_strides(x: jax.Array) -> tuple[jax.Array, tuple[int, ...]]:
 
 def run(call: Launch, first: jax.Array) -> list[jax.Array]:
     inputs = [x.array if isinstance(x, Strided) else x for x in call.inputs]
-    return varying_alike(_run(call, inputs, first), inputs)
+    return match_varying_axes(_run(call, inputs, first), inputs)
 
 
 def _run(call: Launch, inputs: list[Any], first: jax.Array) -> list[jax.Array]:

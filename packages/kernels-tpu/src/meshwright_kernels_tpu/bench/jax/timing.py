@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from meshwright import UsageError
 from meshwright.kernels.timing import wall_seconds
-from meshwright.testing.benchmarks import Workload, check_all, race
+from meshwright.testing.benchmarks import Workload, check_ops, time_workloads
 from meshwright_kernels_tpu.bench.jax.programs import Sizes, programs
 
 _PEERS = {"attention": ("splash", "portable"), "decode_attention": ("reference",)}
@@ -19,7 +19,7 @@ _seconds = partial(wall_seconds, wait=jax.block_until_ready)
 def measure(ops: Sequence[str]) -> dict[str, Any]:
     if jax.default_backend() != "tpu":
         raise UsageError("JAX finds no TPU to time the kernels on. With --compile, they are compiled without one.")
-    return {"device": jax.devices()[0].device_kind} | check_all(ops, "pallas", "jax") | times(ops, Sizes())
+    return {"device": jax.devices()[0].device_kind} | check_ops(ops, "pallas", "jax") | times(ops, Sizes())
 
 
 def times(ops: Sequence[str], sizes: Sizes) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def times(ops: Sequence[str], sizes: Sizes) -> dict[str, Any]:
         "operations": 2 * sizes.width**3 / _seconds(lambda: product(square, square)),
         "bytes": 2 * square.nbytes / _seconds(lambda: copy(square)),
     }
-    return race(_workloads(ops, sizes), ceilings, _seconds)
+    return time_workloads(_workloads(ops, sizes), ceilings, _seconds)
 
 
 def _workloads(ops: Sequence[str], sizes: Sizes) -> Iterator[Workload]:

@@ -9,7 +9,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
-from meshwright.arrays.jax import varying_alike
+from meshwright.arrays.jax import match_varying_axes
 from meshwright.kernels.masks import query_states
 from meshwright_kernels_tpu import blocks
 from meshwright_kernels_tpu.jax.attention.backward import backward
@@ -57,7 +57,7 @@ def attention(
     marks = Marks(offset, segments[0], segments[1], None if mask is None else mask.mT, states)
     arrays = [q.transpose(0, 2, 3, 1), k.swapaxes(1, 2), v.swapaxes(1, 2), bias]
     rules = Rules(causal, window and min(window, 2**30), softcap, scale, dropout)
-    output, lse = _attend(rules, tuple(varying_alike(arrays, [*arrays, *marks])), marks)
+    output, lse = _attend(rules, tuple(match_varying_axes(arrays, [*arrays, *marks])), marks)
     return output.transpose(0, 3, 1, 2), lse[:, :, 0].mT
 
 

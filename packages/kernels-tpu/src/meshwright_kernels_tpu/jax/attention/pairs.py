@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from meshwright.kernels.masks import keeps
+from meshwright.kernels.masks import dropout_keep_mask
 from meshwright_kernels_tpu.blocks import LANES
 from meshwright_kernels_tpu.jax.launching import Refs, iota, padded
 
@@ -140,5 +140,5 @@ def power(x: Array, exponent: float) -> Array:
 def dropped(x: Array, refs: Refs, rules: Rules, j: Array) -> Array:
     if not rules.dropout:
         return x
-    kept = keeps(refs.dropout_states[...], iota(x.shape, 0) + j * x.shape[0], rules.dropout)
+    kept = dropout_keep_mask(refs.dropout_states[...], iota(x.shape, 0) + j * x.shape[0], rules.dropout)
     return jnp.where(kept, x * (1 / (1 - rules.dropout)), 0.0)

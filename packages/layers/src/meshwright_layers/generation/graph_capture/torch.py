@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from meshwright.arrays.torch import are_plain, exact, recording
-from meshwright.runtime.graphs.torch import Graph, Watch, capture, rehearsal
+from meshwright.arrays.torch import are_plain, exact, launch_recorder
+from meshwright.runtime.graphs.torch import Graph, GraphGuard, capture, record_host_values
 
 # A step whose tensors are larger spends little of its time in Python.
 _MOST_BYTES = 2**28
@@ -31,7 +31,7 @@ class CudaGraphStep:
     """Calls a step of `model` on a GPU, whose arguments keep their shapes. Once warm, it is a CUDA graph."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._watch = Watch(model)
+        self._watch = GraphGuard(model)
         self._calls = 0
         # The numbers that the step's Python read from tensors when it last ran.
         self._values: list[int] = []
@@ -45,7 +45,7 @@ class CudaGraphStep:
             self.graph = capture(step, inputs, self._values)
         if self.graph is not None:
             return self.graph.replay(*inputs)
-        with rehearsal() as self._values:
+        with record_host_values() as self._values:
             return step(*inputs)
 
 
@@ -58,7 +58,7 @@ class CpuGraphStep:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._watch = Watch(model)
+        self._watch = GraphGuard(model)
         self._tape: _Tape | None = None
         self._is_warm = False
         self._is_trusted = False
@@ -113,12 +113,12 @@ class _Tape(TorchDispatchMode):
 
     def record(self, step: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
         self._inputs = [x.clone() for x in inputs]
-        recording.launched = self._record_launch
+        launch_recorder.on_launch = self._record_launch
         try:
             with self._peeks, self:
                 self._result = step(*self._inputs)
         finally:
-            recording.launched = None
+            launch_recorder.on_launch = None
         if self._peeks.tensor_ids:  # Something other than a native launch read their memory.
             self.is_replayable = False
         return self._result.clone()
@@ -146,11 +146,11 @@ class _Tape(TorchDispatchMode):
         if op is _ATEN.lift_fresh.default:  # A tensor made of Python's numbers must start from them each time.
             op = _ATEN.clone.default
         call = partial(op, *args, **kwargs or {})
-        recording.launched = None  # A custom op repeats its own launches.
+        launch_recorder.on_launch = None  # A custom op repeats its own launches.
         try:
             result = call()
         finally:
-            recording.launched = self._record_launch
+            launch_recorder.on_launch = self._record_launch
         if self.is_replayable and not self._record_op(call, result):
             self.is_replayable = False
             self._calls.clear()

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from meshwright.arrays import Array
-from meshwright.state_map import Index, extent, whole
+from meshwright.state_map import Index, extent, full_index
 from meshwright_layers.hf.files.tensors import TensorFiles
 
 _ROWS_AT_ONCE = 4096
@@ -36,7 +36,7 @@ class ResizedFiles(TensorFiles):
     def read(self, name: str, index: Index | None = None) -> Array:
         if name not in self._tables:
             return self._files.read(name, index)
-        rows, *columns = index or whole(self.shapes[name])
+        rows, *columns = index or full_index(self.shapes[name])
         values = np.empty(extent((rows, *columns)), self.dtypes[name])
         stored_rows = self._files.shapes[name][0]
         if rows.start < stored_rows:
@@ -54,5 +54,5 @@ class ResizedFiles(TensorFiles):
         total: Array = 0
         for start in range(0, count, _ROWS_AT_ONCE):
             rows = slice(start, min(start + _ROWS_AT_ONCE, count))
-            total = total + self._files.read(name, (rows, *whole(row_shape))).astype(np.float64).sum(0)
+            total = total + self._files.read(name, (rows, *full_index(row_shape))).astype(np.float64).sum(0)
         return total / count

@@ -15,7 +15,7 @@ from meshwright import MeshwrightError, UsageError
 from meshwright.arrays import Array
 from meshwright.files.safetensors_format import CODES, Specs, header
 from meshwright.runtime.process_group import ProcessGroup
-from meshwright.state_map import Index, whole
+from meshwright.state_map import Index, full_index
 from meshwright_layers.hf.files.source import INDEX, WEIGHTS, write_json
 
 # The library's NumPy reader cannot slice fp8.
@@ -45,7 +45,9 @@ class TensorFiles:
         """A tensor, or only a slice of it."""
         # Mapped anew each time, so that the pages read do not add up in the process's memory.
         with _open_file(self._paths[name]) as file:
-            return file.get_tensor(name) if index in (None, whole(self.shapes[name])) else file.get_slice(name)[index]
+            return (
+                file.get_tensor(name) if index in (None, full_index(self.shapes[name])) else file.get_slice(name)[index]
+            )
 
     def fingerprint(self) -> str:
         """A digest of every tensor's name, shape and first values. It tells models apart, and reads little."""
@@ -76,7 +78,7 @@ def _row_chunks(shape: tuple[int, ...]) -> list[Index | None]:
         return [None]
     rows, *row_shape = shape
     step = max(1, _VALUES_DIGESTED_AT_ONCE // math.prod(row_shape))
-    return [(slice(start, min(start + step, rows)), *whole(row_shape)) for start in range(0, rows, step)]
+    return [(slice(start, min(start + step, rows)), *full_index(row_shape)) for start in range(0, rows, step)]
 
 
 def as_finite(name: str, value: Array, dtype: str) -> Array:

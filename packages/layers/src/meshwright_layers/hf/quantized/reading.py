@@ -15,7 +15,7 @@ from meshwright.errors import listing, summary
 from meshwright.interfaces import Quantizer
 from meshwright.quantized import four_bit_levels
 from meshwright.runtime.process_group import ProcessGroup
-from meshwright.state_map import Index, whole
+from meshwright.state_map import Index, full_index
 from meshwright_layers.hf.files.tensors import TensorFiles
 from meshwright_layers.hf.quantized import QUANT_STATE, format_family
 
@@ -74,7 +74,7 @@ class QuantizedFiles(TensorFiles):
         matrix = self.matrices.get(name)
         if matrix is None:
             return self._stored.read(name, index)
-        rows, columns = index or whole(self.shapes[name])
+        rows, columns = index or full_index(self.shapes[name])
         if matrix.transposed:
             rows, columns = columns, rows
         scales, scale_table = self.scales(name)

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from meshwright.arrays.jax import contract, device_kind, varying_alike
-from meshwright.kernels.masks import kept, visible
+from meshwright.arrays.jax import device_kind, match_varying_axes, wide_einsum
+from meshwright.kernels.masks import attention_keep_mask, visible
 from meshwright_layers.kernels import settings
 
 # The queries, and the keys, in a tile.
@@ -82,7 +82,7 @@ def attention(q: Array, k: Array, v: Array, *, bias: Any, return_lse: bool, **ar
     k = to_tiles(k, key_block)
     v = to_tiles(v, key_block)
     bias = _pad(bias, query_block, key_block)
-    q, k, v, bias = varying_alike((q, k, v, bias), (q, k, v, bias, *jax.tree.leaves(rules)))
+    q, k, v, bias = match_varying_axes((q, k, v, bias), (q, k, v, bias, *jax.tree.leaves(rules)))
     output, lse = _flash(q, k, v, bias, rules)
     return from_tiles(output), from_tiles(lse)[..., 0]
 
@@ -141,7 +141,7 @@ def _by_head(scores: Array, rules: _Rules) -> Array:
 
 def _scores(q: Array, k: Array, bias: Any, rules: _Rules, i: Array, j: Array) -> tuple[Array, Any, Any]:
     """Tile (i, j)'s masked scores, the soft cap's derivative, and dropout's factors. Those two are 1 where unused."""
-    scores = contract("bhqd,bhkd->bhqk", q, k) * rules.scale
+    scores = wide_einsum("bhqd,bhkd->bhqk", q, k) * rules.scale
     grouped_shape = scores.shape
     softcap_grad: Any = 1.0
     if rules.softcap is not None:
@@ -172,7 +172,7 @@ def _scores(q: Array, k: Array, bias: Any, rules: _Rules, i: Array, j: Array) ->
     if rules.dropout:
         sequences = jnp.arange(scores.shape[0])
         heads = jnp.arange(scores.shape[1])
-        is_kept = kept(rules.seed, rules.dropout, sequences, heads, queries, keys)
+        is_kept = attention_keep_mask(rules.seed, rules.dropout, sequences, heads, queries, keys)
         dropout_factors = is_kept.reshape(grouped_shape).astype(scores.dtype) / (1 - rules.dropout)
     return scores.reshape(grouped_shape), softcap_grad, dropout_factors
 
@@ -199,13 +199,13 @@ def _forward(q: Array, k: Array, v: Array, bias: Any, rules: _Rules) -> Any:
             peak = jnp.maximum(former_peak, scores.max(-1, keepdims=True))
             weights = jnp.exp(scores - _finite(peak))
             decay = jnp.exp(former_peak - _finite(peak))
-            update = contract("bhqk,bhkd->bhqd", (weights * dropout_factors).astype(v.dtype), v[j])
+            update = wide_einsum("bhqk,bhkd->bhqd", (weights * dropout_factors).astype(v.dtype), v[j])
             return output * decay + update, total * decay + weights.sum(-1, keepdims=True), peak
 
         column = jnp.zeros((*queries.shape[:-1], 1), wide)
         initial = jnp.zeros((*queries.shape[:-1], v.shape[-1]), wide), column, column - jnp.inf
         first, stop = _key_range(rules, i, k.shape[0])
-        output, total, peak = lax.fori_loop(first, stop, key_tile, tuple(varying_alike(initial, [q])))
+        output, total, peak = lax.fori_loop(first, stop, key_tile, tuple(match_varying_axes(initial, [q])))
         total = jnp.where(total == 0, 1, total)
         return (output / total).astype(q.dtype), peak, jnp.log(total)
 
@@ -228,14 +228,16 @@ def _backward(saved: Any, grad_outputs: tuple[Array, Array]) -> Any:
             dq, dk, dv, d_bias = carry
             scores, softcap_grad, dropout_factors = _scores(queries, k[j], bias, rules, i, j)
             weights = jnp.exp(jnp.minimum(scores - peak, 0) - log_total)
-            d_weights = contract("bhqd,bhkd->bhqk", d_tile, v[j]) * dropout_factors
+            d_weights = wide_einsum("bhqd,bhkd->bhqk", d_tile, v[j]) * dropout_factors
             d_scores = weights * (d_weights + tile_shift)
             if bias is not None:
                 d_bias = _add_to_tile(d_bias, d_scores, rules, i, j)
             d_scores = (d_scores * softcap_grad * rules.scale).astype(q.dtype)
-            dv = dv.at[j].set(dv[j] + contract("bhqd,bhqk->bhdk", d_tile, (weights * dropout_factors).astype(q.dtype)))
-            dk = dk.at[j].set(dk[j] + contract("bhqd,bhqk->bhdk", queries, d_scores))
-            return dq + contract("bhqk,bhkd->bhqd", d_scores, k[j]), dk, dv, d_bias
+            dv = dv.at[j].set(
+                dv[j] + wide_einsum("bhqd,bhqk->bhdk", d_tile, (weights * dropout_factors).astype(q.dtype))
+            )
+            dk = dk.at[j].set(dk[j] + wide_einsum("bhqd,bhqk->bhdk", queries, d_scores))
+            return dq + wide_einsum("bhqk,bhkd->bhqd", d_scores, k[j]), dk, dv, d_bias
 
         initial = jnp.zeros_like(queries, wide), *sums
         first, stop = _key_range(rules, i, k.shape[0])

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from meshwright.arrays.jax import contract, is_bf16_on_a_cpu
+from meshwright.arrays.jax import is_bf16_on_a_cpu, wide_einsum
 
 
 def linear(x: Array, weight: Array) -> Array:
@@ -24,9 +24,9 @@ def _matmul(x: Array, weight: Array) -> Array:
     rows = x.reshape(-1, x.shape[-1])
     y: Array
     if len(rows) == 1 and is_bf16_on_a_cpu(x):  # For one row, XLA would first copy the whole weight to f32.
-        y = lax.optimization_barrier(contract("ti,oi->to", jnp.pad(rows, ((0, 1), (0, 0))), weight))[:1]
+        y = lax.optimization_barrier(wide_einsum("ti,oi->to", jnp.pad(rows, ((0, 1), (0, 0))), weight))[:1]
     else:
-        y = contract("ti,oi->to", rows, weight)
+        y = wide_einsum("ti,oi->to", rows, weight)
     return y.astype(x.dtype).reshape(*x.shape[:-1], weight.shape[0])
 
 
@@ -38,8 +38,8 @@ def _backward(saved: tuple[Array, Array], dy: Array) -> Any:
     x, weight = saved
     rows = x.reshape(-1, x.shape[-1])
     dy = dy.reshape(-1, dy.shape[-1])
-    dx = contract("to,oi->ti", dy, weight).reshape(x.shape).astype(x.dtype)
-    d_weight = contract("to,ti->oi", dy, rows).astype(x.dtype)
+    dx = wide_einsum("to,oi->ti", dy, weight).reshape(x.shape).astype(x.dtype)
+    d_weight = wide_einsum("to,ti->oi", dy, rows).astype(x.dtype)
     return dx, d_weight
 
 

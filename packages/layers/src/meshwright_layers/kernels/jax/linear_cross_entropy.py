@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from meshwright.arrays import widen
-from meshwright.arrays.jax import contract, device_kind, varying_alike
+from meshwright.arrays.jax import device_kind, match_varying_axes, wide_einsum
 from meshwright.kernels.targets import UNUSED
 from meshwright_layers.kernels import settings
 
@@ -43,7 +43,7 @@ def _chunk_count(x: Array, vocab: int) -> int:
 
 
 def _logits(x: Array, transposed: Array, bias: Any, scale: float, softcap: float | None) -> Array:
-    logits = contract("te,ev->tv", x, transposed)
+    logits = wide_einsum("te,ev->tv", x, transposed)
     if bias is not None:
         logits = logits + bias.astype(logits.dtype)
     logits = logits * scale
@@ -71,7 +71,7 @@ def _loss(x: Array, weight: Array, bias: Any, targets: Array, scale: float, soft
 
     def skip(chunk: tuple[Array, Array]) -> Any:
         zeros = jnp.zeros(targets.shape[1], widen(x).dtype)
-        return tuple(varying_alike([zeros, zeros], (x, weight, bias, targets)))
+        return tuple(match_varying_axes([zeros, zeros], (x, weight, bias, targets)))
 
     def step(chunk: tuple[Array, Array]) -> Any:
         _, chunk_targets = chunk
@@ -98,9 +98,9 @@ def _backward(scale: float, softcap: float | None, saved: Any, grad_outputs: tup
         d_logits *= scale if softcap is None else scale * (1 - (logits / softcap) ** 2)
         narrow = d_logits.astype(x.dtype)
         # XLA removes these two sums when the head is frozen.
-        d_weight = d_weight + contract("te,tv->ev", tokens, narrow)
+        d_weight = d_weight + wide_einsum("te,tv->ev", tokens, narrow)
         d_bias = d_bias + d_logits.sum(0)
-        return (d_weight, d_bias), contract("tv,ve->te", narrow, weight).astype(x.dtype)
+        return (d_weight, d_bias), wide_einsum("tv,ve->te", narrow, weight).astype(x.dtype)
 
     def skip(sums: tuple[Array, Array], chunk: Any) -> Any:
         tokens, *_ = chunk

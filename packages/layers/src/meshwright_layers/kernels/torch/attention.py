@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from meshwright.arrays import widen
-from meshwright.arrays.torch import exact, is_concrete, selecting
+from meshwright.arrays.torch import exact, is_concrete, selective_checkpointing
 from meshwright.arrays.torch.host_copies import host_copy
 from meshwright_layers.kernels import settings
 from meshwright_layers.kernels.torch.attention_tiles import Rules, Tile, tile_mask, tile_softmax
@@ -33,7 +33,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, bias: Tensor | None, **argumen
     if not q.is_cpu and bias is None and _sdpa_can_serve(rules, q):
         if _needs_no_mask(rules, q, k):
             return _sdpa(q, k, v, rules), None
-        is_eager = not (torch.compiler.is_compiling() or selecting.is_on)
+        is_eager = not (torch.compiler.is_compiling() or selective_checkpointing.is_on)
         if is_eager and _each_query_sees_itself(rules, q, k):
             mask_of = partial(tile_mask, rules, q.device)
             return tiled_sdpa(q, k, v, list(_tiles(q, k, rules)), mask_of, rules.scale), None
@@ -174,7 +174,7 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, rules: Rules) -> tuple[Tensor, Tensor]:
         ctx.rules = rules
         ctx.tiles = list(_tiles(q, k, rules))
-        if not torch.compiler.is_dynamo_compiling() and selecting.is_on:
+        if not torch.compiler.is_dynamo_compiling() and selective_checkpointing.is_on:
             seed = None if rules.seed is None else torch.as_tensor(rules.seed)
             fields = vars(rules) | {"seed": seed}
             output, lse = torch.ops.meshwright.portable_attention(q, k, v, bias, *fields.values())

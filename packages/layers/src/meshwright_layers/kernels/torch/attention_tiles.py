@@ -9,7 +9,7 @@ from torch import Tensor
 
 from meshwright.arrays import widen
 from meshwright.arrays.torch import is_concrete
-from meshwright.kernels.masks import kept, visible
+from meshwright.kernels.masks import attention_keep_mask, visible
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,9 @@ def tile_softmax(q: Tensor, k: Tensor, bias: Tensor | None, rules: Rules, tile: 
         sequences = _indices(tile.sequences, q.device)
         heads = _indices(slice(0, scores.shape[1]), q.device)
         queries = _indices(tile.queries, q.device) + rules.q_offset
-        is_kept = kept(rules.seed, rules.dropout, sequences, heads, queries, _indices(tile.keys, q.device))
+        is_kept = attention_keep_mask(
+            rules.seed, rules.dropout, sequences, heads, queries, _indices(tile.keys, q.device)
+        )
         dropout_factors = is_kept.view(grouped_shape).to(widen(q[:0]).dtype) / (1 - rules.dropout)
     return Softmax(probabilities.to(q.dtype).view(grouped_shape), dropout_factors, softcap_grad, lse)
 

@@ -12,7 +12,7 @@ from jax import Array
 
 from meshwright import StateMap, UsageError, ops
 from meshwright.accelerators import accelerator_of
-from meshwright.arrays.jax import device_kind, stowed, unstowed
+from meshwright.arrays.jax import bf16_as_bits, bf16_from_bits, device_kind
 from meshwright.experts import balance_loss
 from meshwright.runtime.run import active
 from meshwright.state_map import Piece
@@ -117,7 +117,7 @@ class Decoder(nnx.Module):
             segment_ids = starts(jnp.asarray(segment_ids)).cumsum(axis=1)
             positions = positions_in(segment_ids)
         x = self._embed(input_ids, positions)
-        forget_seed = self.dropout.next_seed(x) if self.layers.attention.attending.forget else None
+        forget_seed = self.dropout.next_seed(x) if self.layers.attention.attention_op.forget else None
         places = Places(rotary_tables(config.rotary, config.head_dim, x, segment_ids), forget_seed)
         x, _, routing_totals = self._run_layers(x, {}, counted, segment_ids=segment_ids, positions=places)
         result = self._logits_or_losses(x, targets)
@@ -138,7 +138,7 @@ class Decoder(nnx.Module):
         positions = any_cache.taken(counts)[:, None] + jnp.arange(input_ids.shape[1])
         x = self._embed(input_ids, positions)
         rotation = rotary_tables(config.rotary, config.head_dim, x, cache=any_cache, counts=counts)
-        dtype = self.layers.attention.attending.dtype or self.dtype or x.dtype
+        dtype = self.layers.attention.attention_op.dtype or self.dtype or x.dtype
         sample = jnp.zeros((1, 1, config.kv_heads, config.head_dim), dtype)
         caches = {window: cache.allocated(sample, sample, window or None) for window, cache in caches.items()}
         x, caches, _ = self._run_layers(x, caches, None, positions=Places(rotation, None), counts=counts)
@@ -192,7 +192,7 @@ class Decoder(nnx.Module):
         def one_layer(window: int | None, carry: Any, inputs: Any) -> Any:
             nonlocal uses_rng
             x, stowed_caches = carry
-            caches = unstowed(stowed_caches)
+            caches = bf16_from_bits(stowed_caches)
             cache_index, counts_before, layer_state = inputs
             block = nnx.merge(graph, counts_before, layer_state, copy=True)
             block.attention.window = window
@@ -201,7 +201,7 @@ class Decoder(nnx.Module):
             counts_after = nnx.state(block, nnx.RngCount)
             has_drawn = rng_advanced(counts_before, counts_after)
             uses_rng |= has_drawn
-            return (x, stowed(caches)), (routing_totals, counts_after if has_drawn else None)
+            return (x, bf16_as_bits(caches)), (routing_totals, counts_after if has_drawn else None)
 
         def checkpointed_layer(window: int | None, carry: Any, inputs: Any) -> Any:
             layer: Callable[..., Any] = partial(one_layer, window)
@@ -215,11 +215,11 @@ class Decoder(nnx.Module):
             cache_indices = jnp.asarray([windows[:i].count(window) for i, window in enumerate(windows)])
         unroll = self._should_unroll(x) and not caches
         (x, stowed_caches), (routing_totals, rng_counts) = scan_layers(
-            checkpointed_layer, windows, (x, stowed(caches)), (cache_indices, rng_counts, state), unroll=unroll
+            checkpointed_layer, windows, (x, bf16_as_bits(caches)), (cache_indices, rng_counts, state), unroll=unroll
         )
         if uses_rng:
             nnx.update(self.layers, rng_counts)
-        return x, unstowed(stowed_caches), routing_totals
+        return x, bf16_from_bits(stowed_caches), routing_totals
 
     def _should_unroll(self, x: Array) -> bool:
         """A loop copies all that a layer saves into a stack and out again, which is a sixth of a step on a GPU.

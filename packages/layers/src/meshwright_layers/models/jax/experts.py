@@ -10,8 +10,8 @@ from flax import nnx
 from jax import Array
 
 from meshwright import ops
-from meshwright.arrays.jax import contract
-from meshwright.experts import GROUPED_KERNEL, mix, routing_totals
+from meshwright.arrays.jax import wide_einsum
+from meshwright.experts import GROUPED_KERNEL, mix_experts, routing_totals
 from meshwright.linear import LinearLayout
 from meshwright.modules.jax import parameters
 from meshwright_layers.jax import Dense, Part, Stacked, shard_by_token
@@ -57,7 +57,7 @@ class Experts(Part):
 
         # The layer may be quantized or adapted, but each of its parameters has this device's experts first.
         any_parameter = next(iter(parameters(self.gate).values()))
-        return mix(jnp.asarray(x, self.dtype), chosen, weights, any_parameter.value.shape[0], experts)
+        return mix_experts(jnp.asarray(x, self.dtype), chosen, weights, any_parameter.value.shape[0], experts)
 
 
 class SparseMLP(nnx.Module):
@@ -74,7 +74,7 @@ class SparseMLP(nnx.Module):
         """The output, the normalized input, and for the balance loss the router's totals over the `counted` tokens."""
         x = self.norm(x)
         dtype = self.experts.dtype
-        logits = contract("...i,ei->...e", jnp.asarray(x, dtype), jnp.asarray(self.router.weight[...], dtype))
+        logits = wide_einsum("...i,ei->...e", jnp.asarray(x, dtype), jnp.asarray(self.router.weight[...], dtype))
         probabilities = jax.nn.softmax(shard_by_token(logits))
         weights, chosen = jax.lax.top_k(probabilities, self.top_k)
         totals = None if counted is None else routing_totals(probabilities, chosen, counted)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from meshwright import StateMap, ops
 from meshwright.arrays.torch import autocast
-from meshwright.experts import GROUPED_KERNEL, mix
+from meshwright.experts import GROUPED_KERNEL, mix_experts
 from meshwright.linear import LinearLayout, dense_layout
 from meshwright.modules import layout_of
 from meshwright.state_map import Piece
@@ -62,7 +62,7 @@ class Experts(nn.Module):
             hidden = self.act_fn(gate(tokens, sizes)) * up(tokens, sizes)
             return down(hidden, sizes)
 
-        return mix(autocast(hidden_states), top_k_index, top_k_weights, count, experts).to(hidden_states.dtype)
+        return mix_experts(autocast(hidden_states), top_k_index, top_k_weights, count, experts).to(hidden_states.dtype)
 
 
 def unfuse(model: Any) -> list[str]:

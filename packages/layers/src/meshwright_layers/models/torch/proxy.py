@@ -49,7 +49,7 @@ def probing() -> Iterator[None]:
         yield
 
 
-def twin_of(module: _M) -> _M:
+def proxy_of(module: _M) -> _M:
     """A proxy of the module: a deep copy on the CPU, with synthetic weights and without the user's hooks."""
     # What `deepcopy` finds in its memo, it takes as the copy.
     memo: dict[int, Any] = {}

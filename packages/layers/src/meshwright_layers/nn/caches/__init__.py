@@ -15,7 +15,7 @@ from meshwright.arrays import Array, framework_of, widen
 from meshwright.interfaces import Quantizer
 from meshwright.options import validate
 from meshwright.runtime.run import Run, active
-from meshwright_layers.nn.attention_op import QUERIES_AT_ONCE, Attending, Relative
+from meshwright_layers.nn.attention_op import QUERIES_AT_ONCE, AttentionOp, Relative
 from meshwright_layers.nn.caches.storage import Stored, bytes_of, dequantized, map_stored, page_table, slot_shards
 from meshwright_layers.options import CacheOptions
 
@@ -136,7 +136,7 @@ class KVCache(Record, frozen=True, eq=False):
 
     def attend(
         self,
-        op: Attending,
+        op: AttentionOp,
         q: Array,
         k: Array,
         v: Array,
@@ -244,7 +244,7 @@ class KVCache(Record, frozen=True, eq=False):
         lengths = writer.write_lengths(self.lengths, self._layer, new_lengths)
         return self.replace(keys=keys, values=values, lengths=lengths, is_empty=False)._sharded()
 
-    def _decode(self, op: Attending, q: Array, window: int | None, scoring: dict[str, Any]) -> Array:
+    def _decode(self, op: AttentionOp, q: Array, window: int | None, scoring: dict[str, Any]) -> Array:
         """Keys are rotated before they are stored, so their order in a ring buffer does not matter."""
         lengths = self.taken(q)
         kernel = op.decode
@@ -264,7 +264,7 @@ class KVCache(Record, frozen=True, eq=False):
         return ops.decode_attention(q, k, v, lengths, pages=self.pages, window=window, implementation=kernel, **scoring)
 
     def _attend_to_cached_and_new(
-        self, op: Attending, q: Array, k: Array, v: Array, window: int | None, relative: Any, scoring: dict[str, Any]
+        self, op: AttentionOp, q: Array, k: Array, v: Array, window: int | None, relative: Any, scoring: dict[str, Any]
     ) -> Array:
         """Attend to the slots and the new tokens, by their positions. A rank that has some of the slots does those."""
         xp = namespace(q)

@@ -3,14 +3,14 @@
 import jax.numpy as jnp
 from jax import Array, tree
 
-from meshwright.arrays.jax import stowed, unstowed
+from meshwright.arrays.jax import bf16_as_bits, bf16_from_bits
 
 
 def write_slots(stored: Array, layer: Array, page: Array, slot: Array, is_written: Array, x: Array) -> Array:
     # A slot beyond the page is dropped.
     index = layer, page, jnp.where(is_written, slot, stored.shape[2])
-    operands = stowed((stored, x.astype(stored.dtype)))
-    written: Array = unstowed(tree.map(lambda old, new: old.at[index].set(new, mode="drop"), *operands))
+    operands = bf16_as_bits((stored, x.astype(stored.dtype)))
+    written: Array = bf16_from_bits(tree.map(lambda old, new: old.at[index].set(new, mode="drop"), *operands))
     return written
 
 

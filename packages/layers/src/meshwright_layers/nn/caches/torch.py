@@ -7,7 +7,7 @@ from torch import Tensor
 
 from meshwright import ops
 from meshwright.runtime.run import active
-from meshwright_layers.nn.attention_op import Attending
+from meshwright_layers.nn.attention_op import AttentionOp
 from meshwright_layers.nn.caches import KVCache
 
 
@@ -39,7 +39,7 @@ def is_plain(cache: KVCache) -> bool:
 
 def take_step(
     cache: Any,
-    op: Attending,
+    op: AttentionOp,
     q: Tensor,
     k: Tensor,
     v: Tensor,

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from meshwright import QuantizedArray
 from meshwright.arrays import Array, namespace
-from meshwright.kernels.adapters import LOW_RANK, narrowed, scaled, stacked
+from meshwright.kernels.adapters import LOW_RANK, concat_and_cast, scale_and_cast_b, scaled
 from meshwright.ops import adapter_gradients
 from meshwright.quantized import dequantize
 
@@ -40,7 +40,7 @@ def has_many_rows(x: Array) -> bool:
     return rows >= _FEWEST_ROWS
 
 
-def takes_one_product(x: Array) -> bool:
+def uses_one_matmul(x: Array) -> bool:
     """Whether the weights are concatenated for a single matmul, as on a CPU."""
     return bool(namespace(x).device_kind(x) == "cpu")
 
@@ -65,7 +65,7 @@ def forward(save: Save, x: Array, projections: Sequence[Projection]) -> tuple[li
         Each layer's output, and the low-rank activations: `x @ a.T` of all adapters side by side, after `save`.
     """
     xp = namespace(x)
-    multiply = _one_matmul if takes_one_product(x) else _separate_matmuls
+    multiply = _one_matmul if uses_one_matmul(x) else _separate_matmuls
     unbiased, low_rank = multiply(save, x, projections)
     outputs = []
     for y, layer in zip(unbiased, projections, strict=True):
@@ -94,13 +94,13 @@ def _one_matmul(save: Save, x: Array, projections: Sequence[Projection]) -> tupl
 def _separate_matmuls(save: Save, x: Array, projections: Sequence[Projection]) -> tuple[list[Array], Array]:
     xp = namespace(x)
     adapted = [layer for layer in projections if layer.a is not None]
-    low_rank = xp.gemm(x, stacked([layer.a for layer in adapted], x.dtype), "nt") if adapted else x[:, :0]
+    low_rank = xp.gemm(x, concat_and_cast([layer.a for layer in adapted], x.dtype), "nt") if adapted else x[:, :0]
     low_rank = save(low_rank, x.dtype)
     if _merges_adapters(x, projections):
         return [xp.gemm(x, _merged_weight(layer, x.dtype), "nt") for layer in projections], low_rank
     b_matrices = []
     if adapted:
-        b_matrices = narrowed([layer.b for layer in adapted], [layer.scale for layer in adapted], x.dtype)
+        b_matrices = scale_and_cast_b([layer.b for layer in adapted], [layer.scale for layer in adapted], x.dtype)
     outputs = []
     for x_a, layer in zip(_split_by_adapter(low_rank, projections), projections, strict=True):
         update = None if layer.b is None else xp.gemm(x_a, b_matrices.pop(0), "nt")
@@ -129,7 +129,7 @@ def backward(
         return dx
 
     # The narrow matmul is bound by memory. Where it comes first it only writes, and the wide ones hide the sums.
-    weights_come_first = takes_one_product(low_rank)
+    weights_come_first = uses_one_matmul(low_rank)
     dx = add_through_weights(None) if weights_come_first else None
     adapted = [(dy, layer) for dy, layer in zip(grad_outputs, projections, strict=True) if layer.a is not None]
     adapter_grads: list[Array] = []
@@ -153,7 +153,7 @@ def backward(
 
 def _merges_adapters(x: Array, projections: Sequence[Projection]) -> bool:
     """Whether every adapter is merged into its quantized weight as that is dequantized."""
-    if takes_one_product(x):
+    if uses_one_matmul(x):
         return False
     return all(
         isinstance(layer.weight, QuantizedArray) and layer.a.shape[0] <= LOW_RANK

@@ -9,21 +9,21 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from meshwright import QuantizedArray, UsageError
-from meshwright.arrays.jax import is_bf16_on_a_cpu, stowed, unstowed, varying_alike
-from meshwright.quantized.jax import not_before
+from meshwright.arrays.jax import bf16_as_bits, bf16_from_bits, is_bf16_on_a_cpu, match_varying_axes
+from meshwright.quantized.jax import delay_dequantization
 from meshwright.runtime.run import active
 from meshwright_layers.nn import fused_projections
 from meshwright_layers.nn.fused_projections import Projection
 
 #: The name by which gradient checkpointing knows the result of a matmul with a weight.
-WEIGHT_PRODUCT = "weight_matmul"
+WEIGHT_MATMUL = "weight_matmul"
 
 
 def project(layers: Sequence[Any], x: Array) -> list[Array]:
     """Each layer's output, from one fused op where that is possible and faster."""
     dtypes = {_matmul_dtype(layer) for layer in layers}
     if len(dtypes) == 1 and is_large(x):
-        outputs = try_joined([projection_of(layer) for layer in layers], x, dtypes.pop())
+        outputs = try_fused([projection_of(layer) for layer in layers], x, dtypes.pop())
         if outputs:
             return outputs
     return [layer(x) for layer in layers]
@@ -51,21 +51,21 @@ def projection_of(layer: Any) -> Projection | None:
     return Projection(*fields) if fields else None
 
 
-def try_joined(projections: list[Any], x: Array, dtype: Any) -> list[Array] | None:
+def try_fused(projections: list[Any], x: Array, dtype: Any) -> list[Array] | None:
     """The outputs of the fused op, or None if the layers should be called one by one."""
     x = jnp.asarray(x, dtype)
     # In bf16 on a CPU, a lone layer's own backward pass would save its cast weight, and take one matmul in f32.
     if not fused_projections.is_worth_fusing(x, projections, even_alone=is_bf16_on_a_cpu(x)):
         return None
     leaves, structure = jax.tree.flatten((x, projections))
-    x, projections = jax.tree.unflatten(structure, varying_alike(leaves, leaves))
+    x, projections = jax.tree.unflatten(structure, match_varying_axes(leaves, leaves))
     outputs: list[Array] = _fused(x, projections)
     return outputs
 
 
 def _named(x: Array, dtype: Any) -> Any:
     """Named, so that gradient checkpointing saves it, and not the wider matmul that it is a part of."""
-    return checkpoint_name(x.astype(dtype), WEIGHT_PRODUCT)
+    return checkpoint_name(x.astype(dtype), WEIGHT_MATMUL)
 
 
 @jax.custom_vjp
@@ -75,7 +75,7 @@ def _fused(x: Array, projections: list[Projection]) -> list[Array]:
 
 
 def _outputs_and_low_rank(x: Array, projections: list[Projection]) -> tuple[list[Array], Array]:
-    projections = [layer._replace(weight=not_before(x, layer.weight)) for layer in projections]
+    projections = [layer._replace(weight=delay_dequantization(x, layer.weight)) for layer in projections]
     outputs, low_rank = fused_projections.forward(_named, _as_matrix(x), projections)
     return [y.reshape(*x.shape[:-1], y.shape[1]) for y in outputs], low_rank
 
@@ -86,7 +86,7 @@ def _as_matrix(x: Array) -> Array:
 
 def _forward(x: Array, projections: list[Projection]) -> Any:
     outputs, low_rank = _once_differentiable(_outputs_and_low_rank(x, projections), (x, projections))
-    return outputs, (stowed((x, low_rank[None])), projections)
+    return outputs, (bf16_as_bits((x, low_rank[None])), projections)
 
 
 @jax.custom_jvp
@@ -106,11 +106,11 @@ def _refuse(primals: Any, tangents: Any) -> Any:
 def _backward(saved: Any, grad_outputs: list[Array]) -> Any:
     """It computes every gradient, and XLA removes those of frozen weights."""
     activations, projections = saved
-    x, low_rank = unstowed(activations)
+    x, low_rank = bf16_from_bits(activations)
     # Without the barrier, XLA would see the forward pass's dequantization, and keep its result.
     weights, grad_outputs = lax.optimization_barrier(([layer.weight for layer in projections], grad_outputs))
     projections = [
-        layer._replace(weight=not_before(dy, weight))
+        layer._replace(weight=delay_dequantization(dy, weight))
         for layer, weight, dy in zip(projections, weights, grad_outputs, strict=True)
     ]
     needs_grad = [Projection(*map(_is_differentiable, layer)) for layer in projections]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from meshwright import QuantizedArray
-from meshwright.arrays.torch import are_plain, autocast, exact, is_transformed, selecting
+from meshwright.arrays.torch import are_plain, autocast, exact, is_transformed, selective_checkpointing
 from meshwright.modules.torch import has_hooks
 from meshwright_layers.nn import fused_projections
 from meshwright_layers.nn.fused_projections import Projection
@@ -22,24 +22,24 @@ _RECIPE = "meshwright_recipe"
 def project(layers: Sequence[Any], x: Tensor) -> list[Tensor]:
     """Each layer's output, from one fused op where that is possible and faster. They may be views of one array."""
     if is_large(x):
-        outputs = try_joined([projection_of(layer) for layer in layers], x)
+        outputs = try_fused([projection_of(layer) for layer in layers], x)
         if outputs:
             return outputs
     return [layer(x) for layer in layers]
 
 
-def project_made(layer: Any, make: Callable[..., Tensor], *sources: Tensor) -> Tensor:
+def project_recomputing_input(layer: Any, make: Callable[..., Tensor], *sources: Tensor) -> Tensor:
     """`layer(make(*sources))`, for a cheap function that saves its sources anyway. An adapter then saves no input."""
     x = make(*sources)
     if is_large(x):
-        outputs = try_joined([projection_of(layer)], x, (make, sources))
+        outputs = try_fused([projection_of(layer)], x, (make, sources))
         if outputs:
             return outputs[0].contiguous()
     y: Tensor = layer(x)
     return y
 
 
-def remade(make: Callable[..., Tensor], *sources: Tensor | None) -> Tensor:
+def recompute_in_backward(make: Callable[..., Tensor], *sources: Tensor | None) -> Tensor:
     """`make(*sources)`, for a cheap function that saves its sources anyway.
 
     On an accelerator, the layers that read the result compute it again for their backward pass, and do not save it.
@@ -56,7 +56,7 @@ def is_large(x: Tensor) -> bool:
     It never has under a compiler, a transform or selective gradient checkpointing, which must see each matmul. On an
     accelerator, any pass that trains counts as large: it would otherwise save a cast copy of every weight.
     """
-    if torch.compiler.is_compiling() or selecting.is_on or is_transformed():
+    if torch.compiler.is_compiling() or selective_checkpointing.is_on or is_transformed():
         return False
     if fused_projections.has_many_rows(x):
         return True
@@ -76,7 +76,7 @@ def projection_of(layer: Any) -> Projection | None:
     return Projection(*fields) if fields else None
 
 
-def try_joined(projections: list[Any], x: Tensor, recipe: Any = None) -> list[Tensor] | None:
+def try_fused(projections: list[Any], x: Tensor, recipe: Any = None) -> list[Tensor] | None:
     """The outputs of the fused op, or None if the layers should be called one by one."""
     if not fused_projections.is_worth_fusing(x, projections):
         return None

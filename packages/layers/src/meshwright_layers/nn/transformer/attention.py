@@ -8,7 +8,7 @@ from meshwright.arrays import Array
 from meshwright.linear import LayerAxes
 from meshwright.runtime.run import active
 from meshwright_layers.initializers import Initializer, lecun_normal, zeros
-from meshwright_layers.nn.attention_op import Attending
+from meshwright_layers.nn.attention_op import AttentionOp
 from meshwright_layers.nn.caches import KVCache
 from meshwright_layers.nn.documents import lengths_in, positions_in
 from meshwright_layers.nn.rotary import Rotary
@@ -110,7 +110,7 @@ class MultiHeadAttention(Part):
         self.fused_qkv = fused_qkv
         self.qk_norm = qk_norm
         self.kernels = KernelOptions()
-        self.attending = Attending()
+        self.attention_op = AttentionOp()
 
         seeds = self.seeds(rngs)
         dense = self.layer_class("Dense")
@@ -137,7 +137,7 @@ class MultiHeadAttention(Part):
             return LayerAxes({"qkv": ("heads", None), "o": (None, "heads")}, heads=heads)
         layers = {"q": ("heads", None), "k": ("kv_heads", None), "v": ("kv_heads", None), "o": (None, "heads")}
         norms = ("q_norm", "k_norm") if self.qk_norm else ()
-        return LayerAxes(layers, takes_parts=True, between=norms, heads=heads)
+        return LayerAxes(layers, accepts_shards=True, between=norms, heads=heads)
 
     def forward(
         self,
@@ -179,7 +179,7 @@ class MultiHeadAttention(Part):
             forget_seed = positions.forget_seed
         else:
             rotation = rotary_tables(self.rotary, self.head_dim, x, segment_ids, positions, cache, counts)
-            forgets = self.attending.forget is not None and self.causal and memory is None and cache is None
+            forgets = self.attention_op.forget is not None and self.causal and memory is None and cache is None
             forget_seed = self.dropout.next_seed(x) if forgets else None
         if self.rotary is not None and rotation is not None:
             options: Any = {"interleaved": self.rotary.interleaved, "implementation": self.kernels.rotary}
@@ -190,12 +190,12 @@ class MultiHeadAttention(Part):
         arguments: dict[str, Any] = {"window": self.window, "scale": self.scale, "softcap": self.softcap}
         arguments["relative"] = None if self.relative_bias is None else self.relative_bias.lookup(local_heads)
         if cache is not None:
-            attended, cache = cache.attend(self.attending, q, k, v, counts, **arguments)
+            attended, cache = cache.attend(self.attention_op, q, k, v, counts, **arguments)
         else:
             dropout_seed = self.dropout.next_seed(x) if self.dropout.rate else None
             if dropout_seed is not None:
                 arguments |= {"dropout": self.dropout.rate, "seed": dropout_seed}
-            attended = self.attending(
+            attended = self.attention_op(
                 q,
                 k,
                 v,
@@ -237,7 +237,7 @@ class MultiHeadAttention(Part):
         x = mask_or_bias.reshape((1,) * (4 - mask_or_bias.ndim) + tuple(mask_or_bias.shape))
         if local_heads == self.heads or active.run is None:
             return x
-        return active.run.own_features(x, 1)
+        return active.run.feature_shard(x, 1)
 
     def _check_inputs(self, x: Array, memory: Any, positions: Any, segment_ids: Any, memory_segment_ids: Any) -> None:
         self.check_input(x, self.features, 3)

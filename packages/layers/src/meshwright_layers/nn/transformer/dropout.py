@@ -4,7 +4,7 @@ from typing import Any
 
 from meshwright import UsageError, namespace
 from meshwright.arrays import Array
-from meshwright.kernels.masks import keeps, query_states
+from meshwright.kernels.masks import dropout_keep_mask, query_states
 from meshwright.runtime.run import active
 
 
@@ -24,9 +24,9 @@ class Dropout:
             return x
         *leading, columns = (_indices(size, x) for size in (1, *x.shape))
         if features is not None and features != x.shape[-1] and active.run is not None:
-            columns = active.run.own_features(_indices(features, x), 0)
+            columns = active.run.feature_shard(_indices(features, x), 0)
         states = query_states(seed, *leading)[0][..., None]
-        return _dropped(x, keeps(states, columns, self.rate), self.rate)
+        return _dropped(x, dropout_keep_mask(states, columns, self.rate), self.rate)
 
     def drop_path(self, x: Array, rate: float) -> Array:
         """Stochastic depth: drop whole samples (Huang et al., 2016, arXiv:1603.09382)."""
@@ -34,7 +34,7 @@ class Dropout:
         if seed is None:
             return x
         samples = _indices(x.shape[0], x)
-        is_kept = keeps(query_states(seed, samples), samples, rate)
+        is_kept = dropout_keep_mask(query_states(seed, samples), samples, rate)
         is_kept = namespace(x).reshape(is_kept, (-1, *[1] * (x.ndim - 1)))
         return _dropped(x, is_kept, rate)
 

@@ -84,7 +84,7 @@ class LayerNormMLP(Part):
 
     def layer_axes(self) -> LayerAxes:
         """The logical axes of its linear layers, for sharding."""
-        return LayerAxes({**dict.fromkeys(self.up_names, ("mlp", None)), "down": (None, "mlp")}, takes_parts=True)
+        return LayerAxes({**dict.fromkeys(self.up_names, ("mlp", None)), "down": (None, "mlp")}, accepts_shards=True)
 
     @property
     def is_gated(self) -> bool:

@@ -75,7 +75,7 @@ class RelativePositionBiases(Part):
         """The bias as a function of distances, for a rank that computes so many of the heads."""
         table: Array = self.value(self.weight)
         if heads != self.heads and active.run is not None:
-            table = active.run.own_features(table, 1)
+            table = active.run.feature_shard(table, 1)
         return lambda ahead: namespace(ahead).moveaxis(table[self.buckets(ahead)], -1, -3)
 
 

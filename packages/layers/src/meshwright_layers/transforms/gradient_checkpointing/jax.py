@@ -10,7 +10,7 @@ from flax import nnx
 from meshwright.modules.jax import wrap_call
 from meshwright.modules.keys import Key
 from meshwright_layers.models.jax.decoder import Decoder
-from meshwright_layers.nn.fused_projections.jax import WEIGHT_PRODUCT
+from meshwright_layers.nn.fused_projections.jax import WEIGHT_MATMUL
 
 _Path = tuple[Any, ...]
 
@@ -20,10 +20,10 @@ _policies = jax.checkpoint_policies
 # Quantized matmuls and fused attention are no dots to JAX, so they name their results.
 _POLICIES = {
     "dots": _policies.save_from_both_policies(
-        _policies.save_only_these_names(WEIGHT_PRODUCT, "attention", "cpu_attention"), _policies.dots_saveable
+        _policies.save_only_these_names(WEIGHT_MATMUL, "attention", "cpu_attention"), _policies.dots_saveable
     ),
     "dots_no_batch": _policies.save_from_both_policies(
-        _policies.save_only_these_names(WEIGHT_PRODUCT), _policies.dots_with_no_batch_dims_saveable
+        _policies.save_only_these_names(WEIGHT_MATMUL), _policies.dots_with_no_batch_dims_saveable
     ),
     "full": None,
 }

@@ -11,7 +11,7 @@ from meshwright.experts import GROUPED_KERNEL
 from meshwright.linear import LinearLayout
 from meshwright_layers.kernels.jax.linear import linear
 from meshwright_layers.nn.fused_projections import Projection
-from meshwright_layers.nn.fused_projections.jax import is_large, projection_of, try_joined
+from meshwright_layers.nn.fused_projections.jax import is_large, projection_of, try_fused
 from meshwright_layers.options import LoraOptions
 
 
@@ -55,7 +55,7 @@ class LoraLinear(nnx.Module):
         may_fuse = not group_sizes and options.get("out_sharding") is None and is_large(x)
         projection = self.as_projection() if may_fuse else None
         if projection is not None:
-            outputs = try_joined([projection], x, self.base.dtype)
+            outputs = try_fused([projection], x, self.base.dtype)
             if outputs:
                 return outputs[0]
         y: jax.Array = self.base(x, *group_sizes, **options)

@@ -11,7 +11,7 @@ from meshwright.arrays.torch import autocast
 from meshwright.experts import GROUPED_KERNEL
 from meshwright.linear import LinearLayout
 from meshwright_layers.nn.fused_projections import Projection
-from meshwright_layers.nn.fused_projections.torch import is_large, projection_of, try_joined
+from meshwright_layers.nn.fused_projections.torch import is_large, projection_of, try_fused
 from meshwright_layers.options import LoraOptions
 
 
@@ -57,7 +57,7 @@ class LoraLinear(nn.Module):
     def forward(self, x: Tensor, *group_sizes: Tensor) -> Tensor:
         """A stack of experts also takes `group_sizes`, the number of tokens for each."""
         if not group_sizes and is_large(x):
-            outputs = try_joined([self.as_projection()], x)
+            outputs = try_fused([self.as_projection()], x)
             if outputs:
                 return outputs[0].contiguous()
         x = autocast(x)

@@ -35,9 +35,9 @@ def _layer_swaps(path: str, module: Module, plan: Plan, rotary_options: RotaryOp
     ops = [op for layer_class, op in _OP_OF_LAYER.items() if isinstance(module, layer_class)]
     if isinstance(module, MultiHeadAttention):
         attention = attention_settings(plan)
-        yield setting("attention", "the attention op", "attending", attention)
+        yield setting("attention", "the attention op", "attention_op", attention)
         if module.causal and attention.forget:
-            yield setting("attention.forget", "forgetful causal masking", "attending", attention)
+            yield setting("attention.forget", "forgetful causal masking", "attention_op", attention)
         if module.rotary is not None:
             ops.append("rotary")
             if rotary_options is not None:

@@ -6,7 +6,7 @@ from typing import Any
 from meshwright import Plan, UsageError, ops
 from meshwright.modules import Module, linear_sites
 from meshwright.modules.jax import wrap_call
-from meshwright.modules.jax.stock_layers import call_arguments, stock_layout, with_product
+from meshwright.modules.jax.stock_layers import call_arguments, call_with_matmul, stock_layout
 from meshwright.modules.keys import Key
 from meshwright.preparation import Preparation
 from meshwright_layers.models.jax.decoder import Decoder
@@ -55,7 +55,7 @@ def _linear_swaps(model: Module, kernel: str) -> list[Swap]:
     for site in linear_sites(model):
         if not stock_layout(site.module):
             continue
-        if site.layout.own_product:
+        if site.layout.has_custom_matmul:
             swaps.append(Swap(site.path, None, "multiplied by a product of its own, such as a dot_general"))
         else:
             swaps.append(Swap(site.path, "matmul", "the matmul op", partial(_use_matmul_op, site.module, kernel)))
@@ -79,4 +79,4 @@ def _call_with_matmul_op(layer: Any, call: Any, /, *args: Any, **kwargs: Any) ->
         x, weight, _ = layer.promote_dtype((x, weight, bias), dtype=layer.dtype)
         return ops.matmul(x, layout.as_matrix(weight).mT, transposed=True, implementation=_MATMUL_KERNEL.of(layer))
 
-    return with_product(layer, layout, matmul, inputs, out_sharding)
+    return call_with_matmul(layer, layout, matmul, inputs, out_sharding)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from meshwright import Plan, UsageError
-from meshwright_layers.nn.attention_op import Attending
+from meshwright_layers.nn.attention_op import AttentionOp
 from meshwright_layers.options import KernelOptions, PortableOptions
 
 
@@ -45,8 +45,8 @@ def portable_keys(plan: Plan) -> dict[str, str]:
     return {} if portable is None else portable.keys_by_op()
 
 
-def attention_settings(plan: Plan) -> Attending:
+def attention_settings(plan: Plan) -> AttentionOp:
     """The plan's kernels for attention, and its [attention]."""
     kernels = kernels_of(plan)
     options = dict(plan.attention or ())
-    return Attending(kernels.attention, kernels.attention_backward, kernels.decode_attention, **options)
+    return AttentionOp(kernels.attention, kernels.attention_backward, kernels.decode_attention, **options)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.arrays.torch import autocast
-from meshwright.experts import mix
+from meshwright.experts import mix_experts
 from meshwright.modules import join
 from meshwright.modules.torch import local, wrap_forward
 from meshwright_sharding.collectives.torch import TorchGroup, scale_gradient
@@ -51,7 +51,7 @@ def _call_experts(
         if ep.size == 1:
             y = forward(x, chosen, weights)
         else:
-            y = mix(autocast(x), chosen, weights, expert_count, partial(_dispatch_and_combine, ep, forward))
+            y = mix_experts(autocast(x), chosen, weights, expert_count, partial(_dispatch_and_combine, ep, forward))
     if tp is not None:
         y = tp.reduce_from_region(y)
     result: Tensor = y.to(x.dtype)

@@ -16,8 +16,8 @@ from torchao.prototype.quantized_training import Int8MixedPrecisionTrainingConfi
 from meshwright import Plan, UsageError
 from meshwright.arrays import Array
 from meshwright_layers import Pretrained
+from meshwright_train.finetune.data.batches import PackedSequences
 from meshwright_train.finetune.data.documents import Document
-from meshwright_train.finetune.data.rows import Rows
 from meshwright_train.finetune.engine.held_out import evaluate_loss
 
 bnb: Any = bitsandbytes.functional
@@ -121,7 +121,7 @@ class Comparison:
         length = self._tokens.shape[1]
         model = pretrained.load()
         documents = [Document(sequence, np.arange(length) > 0) for sequence in self._tokens]
-        rows = Rows.of(documents, length, 0, pack=False, shuffle_seed=None)
+        rows = PackedSequences.of(documents, length, 0, pack=False, shuffle_seed=None)
         evaluation = evaluate_loss(model, pretrained.plan, rows)
         return self._measurement(_model_bytes(model) - self._unquantized_bytes, evaluation.perplexity)
 

@@ -15,7 +15,7 @@ from meshwright.modules.torch import has_bf16
 from meshwright.runtime.run import outside_run
 from meshwright.runtime.seeds import generator
 from meshwright_layers import Pretrained
-from meshwright_train.finetune.data.rows import IGNORE, Batch
+from meshwright_train.finetune.data.batches import IGNORE_INDEX, Batch
 from meshwright_train.finetune.engine import Engine
 from meshwright_train.finetune.engine.micro_batches import INPUT_NAMES
 
@@ -30,7 +30,7 @@ def measure(plan: Plan, run: Run, steps: int) -> dict[str, Any]:
     engine = Engine.create(pretrained.load(), pretrained.plan)
     shape = (plan.data.batch_size, plan.data.seq_len)
     input_ids = generator(0, "bench").integers(pretrained.config.vocab_size, size=shape)
-    labels = np.where(np.arange(plan.data.seq_len) > 0, input_ids, IGNORE)
+    labels = np.where(np.arange(plan.data.seq_len) > 0, input_ids, IGNORE_INDEX)
     batch = Batch(input_ids, labels, np.ones_like(input_ids))
     variants = {
         "meshwright": lambda: engine.step(batch, _LR)[0],

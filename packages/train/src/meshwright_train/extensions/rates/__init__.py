@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 from meshwright import UsageError
 from meshwright.errors import suggest
 from meshwright_train.extensions.base import Extension
-from meshwright_train.optimizers.factory import RATE
+from meshwright_train.optimizers.factory import LEARNING_RATE
 from meshwright_train.triggers import NoImprovement, When
 
 if TYPE_CHECKING:
@@ -189,7 +189,7 @@ def _watch_updates(get_optimizer: Callable[[], Any]) -> Watcher:
 
 def _is_dict_with_rate(value: Any) -> bool:
     """`meshwright train` keeps its rate in a plain dict."""
-    return isinstance(value, dict) and isinstance(value.get(RATE), float)
+    return isinstance(value, dict) and isinstance(value.get(LEARNING_RATE), float)
 
 
 def _optimizer_keys(state: MutableMapping[str, Any], name: str | None) -> list[str]:
@@ -210,7 +210,7 @@ def _optimizer_keys(state: MutableMapping[str, Any], name: str | None) -> list[s
 def _change_rate(state: MutableMapping[str, Any], key: str, change: Callable[[float], float]) -> None:
     optimizer = state[key]
     if _is_dict_with_rate(optimizer):
-        optimizer[RATE] = change(optimizer[RATE])
+        optimizer[LEARNING_RATE] = change(optimizer[LEARNING_RATE])
         return
     optimizer_backend = _backend_of(optimizer)
     assert optimizer_backend is not None

@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 
 from meshwright import trees
-from meshwright_train.optimizers.factory import CALLS, RATE
+from meshwright_train.optimizers.factory import CALLS, LEARNING_RATE
 from meshwright_train.optimizers.jax.rates import INJECTED_RATE_PATH, SCHEDULED_RATE_PATH, state_leaves
 
 _RATE_PATHS = (INJECTED_RATE_PATH, SCHEDULED_RATE_PATH)
@@ -16,7 +16,7 @@ _RATE_PATHS = (INJECTED_RATE_PATH, SCHEDULED_RATE_PATH)
 
 def has_rate(optimizer: Any) -> bool:
     paths = state_leaves(optimizer)
-    if any(f"hyperparams_states.{RATE}" in path for path in paths):
+    if any(f"hyperparams_states.{LEARNING_RATE}" in path for path in paths):
         return False  # It follows a schedule of optax's, which would overwrite ours.
     return any(path.endswith(_RATE_PATHS) for path in paths)
 

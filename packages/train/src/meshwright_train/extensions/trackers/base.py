@@ -18,7 +18,7 @@ DEFAULT_PROJECT = "meshwright"
 
 
 @dataclass(eq=False, kw_only=True)
-class _Tracker(Reader):
+class Tracker(Reader):
     """A reader that logs only numbers."""
 
     keys: Names | None = None
@@ -28,7 +28,7 @@ class _Tracker(Reader):
         return {key: float(value) for key, value in self.chosen(values).items() if isinstance(value, int | float)}
 
 
-class ServiceTracker(_Tracker):
+class ServiceTracker(Tracker):
     """A tracker whose service has an id for this run, which snapshots save."""
 
     run_id: str | None = None

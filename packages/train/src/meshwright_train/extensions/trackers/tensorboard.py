@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from meshwright.installing import require
-from meshwright_train.extensions.trackers.base import _Tracker
+from meshwright_train.extensions.trackers.base import Tracker
 from meshwright_train.values import Values
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(eq=False)
-class TensorBoard(_Tracker):
+class TensorBoard(Tracker):
     """Logs scalars for TensorBoard, which hides the steps that a resume takes again.
 
     Args:

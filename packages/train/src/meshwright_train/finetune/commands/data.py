@@ -16,10 +16,10 @@ from rich.text import Text
 from meshwright import Plan, UsageError
 from meshwright.cli.plan_flags import json_flag, plan_flags
 from meshwright_train.finetune.commands import quieten_libraries
+from meshwright_train.finetune.data.batches import PackedSequences
 from meshwright_train.finetune.data.dataset import Dataset
 from meshwright_train.finetune.data.documents import Document
-from meshwright_train.finetune.data.records import inert
-from meshwright_train.finetune.data.rows import Rows
+from meshwright_train.finetune.data.records import escape_controls
 from meshwright_train.finetune.job import Job
 
 _SHOWN_CHARACTERS = 600
@@ -42,7 +42,7 @@ def data(plan: Plan, samples: int | None, as_json: bool) -> None:
     job = Job(plan.replace({"mesh": None, "sharding": None}), "train")
     dataset = job.datasets["train"]
     if as_json:
-        _print_json(dataset.rows)
+        _print_json(dataset.sequences)
         return
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
     _show_samples(console, dataset, job.pretrained.tokenizer, _SHOWN_DOCUMENTS if samples is None else samples)
@@ -51,7 +51,7 @@ def data(plan: Plan, samples: int | None, as_json: bool) -> None:
     _show_epoch(console, dataset)
 
 
-def _print_json(rows: Rows) -> None:
+def _print_json(rows: PackedSequences) -> None:
     """A list of the first epoch's sequences, printed one at a time."""
     for index, batch in enumerate(rows.epoch(0, 1)):
         sequence = {name: array[0].tolist() for name, array in vars(batch).items()}
@@ -61,15 +61,15 @@ def _print_json(rows: Rows) -> None:
 
 
 def _show_samples(console: Console, dataset: Dataset, tokenizer: Any, count: int) -> None:
-    for number, document in enumerate(_sample_documents(dataset.rows, count), 1):
-        heading = f"Sample {number}: {len(document.tokens):,} tokens, of which the {document.trained.sum():,} in ⟦ ⟧"
+    for number, document in enumerate(_sample_documents(dataset.sequences, count), 1):
+        heading = f"Sample {number}: {len(document.tokens):,} tokens, of which the {document.loss_mask.sum():,} in ⟦ ⟧"
         console.print(f"{heading} are trained", style="bold")
         console.print(_with_loss_mask(document, tokenizer), end="\n\n")
 
 
-def _sample_documents(rows: Rows, count: int) -> Iterator[Document]:
+def _sample_documents(rows: PackedSequences, count: int) -> Iterator[Document]:
     """The first document of sequences at even distances. If there are too few sequences, the first documents of all."""
-    sequences = rows.rows
+    sequences = rows.documents
     if count > len(sequences):
         documents = (document for index in range(len(sequences)) for document in sequences[index])
         return itertools.islice(documents, count)
@@ -79,15 +79,15 @@ def _sample_documents(rows: Rows, count: int) -> Iterator[Document]:
 def _with_loss_mask(document: Document, tokenizer: Any) -> Text:
     """The decoded text, with the tokens that are trained in brackets and in green."""
     shown = Text()
-    masked_tokens = zip(document.trained, document.tokens, strict=True)
+    masked_tokens = zip(document.loss_mask, document.tokens, strict=True)
     for is_trained, span in itertools.groupby(masked_tokens, key=lambda pair: pair[0]):
         text = tokenizer.decode([int(token) for _, token in span], clean_up_tokenization_spaces=False)
         if len(text) > _SHOWN_CHARACTERS:
             text = f"{text[: _SHOWN_CHARACTERS * 2 // 3]} … {text[-_SHOWN_CHARACTERS // 3 :]}"
         if is_trained:
-            shown.append(f"⟦{inert(text)}⟧", "green")
+            shown.append(f"⟦{escape_controls(text)}⟧", "green")
         else:
-            shown.append(inert(text), "dim")
+            shown.append(escape_controls(text), "dim")
     return shown
 
 
@@ -100,7 +100,7 @@ def _show_lengths(console: Console, dataset: Dataset) -> None:
 
     figures = f"least {lengths[0]:,}, median {quantile(0.5):,}, 99% up to {quantile(0.99):,}, most {lengths[-1]:,}"
     console.print(f"Tokens in a document, before it is cut or split: {figures}", style="bold")
-    console.print(_bar_chart(histogram, dataset.rows.seq_len))
+    console.print(_bar_chart(histogram, dataset.sequences.seq_len))
 
 
 def _bar_chart(histogram: Counter[int], seq_len: int) -> Table:
@@ -122,7 +122,7 @@ def _bar_chart(histogram: Counter[int], seq_len: int) -> Table:
 def _show_sources(console: Console, dataset: Dataset) -> None:
     epoch_tokens = sum(tally.tokens * tally.repeats for tally in dataset.tallies)
     for tally in dataset.tallies:
-        console.print(f"\n{inert(tally.name)}", style="bold")
+        console.print(f"\n{escape_controls(tally.name)}", style="bold")
         console.print(f"  read     {tally.records:,}")
         kept = f"  kept     {tally.documents:,} documents with {tally.tokens:,} tokens"
         if round(tally.repeats, 2) > 1:
@@ -145,15 +145,15 @@ def _show_sources(console: Console, dataset: Dataset) -> None:
 def _show_with_places(console: Console, line: str, places: Sequence[str], source_name: str) -> None:
     """A line about some examples, and where in their source the first of them are."""
     if not places:
-        console.print(inert(line))
+        console.print(escape_controls(line))
         return
     folder = Path(source_name).parent
     short_places = (place.removeprefix(f"{source_name}, ").removeprefix(f"{folder}/") for place in places)
-    console.print(inert(f"{line} (first: {'; '.join(short_places)})"), style="yellow")
+    console.print(escape_controls(f"{line} (first: {'; '.join(short_places)})"), style="yellow")
 
 
 def _show_epoch(console: Console, dataset: Dataset) -> None:
-    rows = dataset.rows
+    rows = dataset.sequences
     padding = max(0.0, 1 - dataset.tokens / (len(rows) * rows.seq_len))
     console.print(
         f"\nAn epoch has {len(rows):,} rows of {rows.seq_len} tokens: {dataset.tokens:,} tokens, "

@@ -22,7 +22,7 @@ from meshwright_layers import Pretrained
 from meshwright_train.finetune.checkpoints import hub_commit, model_identity, open_store
 from meshwright_train.finetune.commands import quieten_libraries
 from meshwright_train.finetune.run_record import has_finished_model, read_record
-from meshwright_train.optimizers.layout import trained as trained_weights
+from meshwright_train.optimizers.layout import trainable_parameters as trained_weights
 
 _ON_THE_HOST: dict[str, Any] = {"device": "cpu", "precision": {"name": "32-true"}}
 _log = logging.getLogger("meshwright.train")

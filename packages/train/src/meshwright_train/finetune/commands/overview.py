@@ -5,8 +5,8 @@ import math
 from collections import Counter
 
 from meshwright import Run, report
-from meshwright.accelerators import missed_gpu
-from meshwright.kernels.dispatch import kernels_amiss
+from meshwright.accelerators import unused_gpu_warning
+from meshwright.kernels.dispatch import why_kernels_unavailable
 from meshwright.modules import Module, backend_of, linear_sites, named_state
 from meshwright_train.finetune.job import Job
 
@@ -44,10 +44,10 @@ def _log_model_and_device(job: Job, model: Module) -> None:
     _log.info("%s on %s (%s), %s", plan.model.origin, plan.framework, device_kind, formats)
 
     framework = plan.choose_framework()
-    gpu_warning = missed_gpu(framework, device_kind) if plan.device == "auto" else None
+    gpu_warning = unused_gpu_warning(framework, device_kind) if plan.device == "auto" else None
     if gpu_warning:
         _log.warning("%s", gpu_warning)
-    kernel_warning = kernels_amiss(framework, device_kind) if device_kind != "cpu" else None
+    kernel_warning = why_kernels_unavailable(framework, device_kind) if device_kind != "cpu" else None
     if kernel_warning:
         _log.warning("%s", kernel_warning)
 

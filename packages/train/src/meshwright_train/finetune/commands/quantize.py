@@ -41,7 +41,7 @@ def quantize(plan: Plan, as_json: bool) -> None:
     report = {
         "model": str(plan.out),
         "format": quant["name"],
-        "loads_in_transformers": written.why_ours is None,
+        "loads_in_transformers": written.why_not_bitsandbytes is None,
         "bytes_before": written.bytes_before,
         "bytes_after": written.bytes_after,
         "bits_per_weight": 8 * total_bytes / total_weights,
@@ -58,8 +58,8 @@ def quantize(plan: Plan, as_json: bool) -> None:
         f"Error, as a share of the norm: {report['relative_error']:.2%}, and at most {errors[worst]:.2%} in {worst}\n"
         f"The model is in {plan.out}"
     )
-    if written.why_ours:
-        click.echo(f"It loads only in Meshwright: {written.why_ours}.")
+    if written.why_not_bitsandbytes:
+        click.echo(f"It loads only in Meshwright: {written.why_not_bitsandbytes}.")
     else:
         click.echo("It also loads in transformers, with bitsandbytes.")
 

@@ -17,7 +17,7 @@ from meshwright import MeshwrightError, Plan, Run, UsageError, unhurried
 from meshwright.cli.plan_flags import json_flag, plan_flags
 from meshwright.errors import StoppedError
 from meshwright.modules import BASE, backend
-from meshwright.runtime.starting import current
+from meshwright.runtime.starting import current_run
 from meshwright.world import detect
 from meshwright_checkpoint import DamageError, Store
 from meshwright_layers import stream
@@ -120,7 +120,7 @@ def _rank_zero_prefers_f16(run: Run) -> bool:
 def _train_and_save(plan: Plan, run: Run, stored: StoredRun | None = None, *, auto_f16: bool = False) -> dict[str, Any]:
     """The whole run. Rank 0 alone locks the run's folder and writes to it, but for the checkpoints."""
     job = _make_job(plan, stored, auto_f16=auto_f16)
-    run = current(run.framework)  # Fitting may have started a run on another mesh.
+    run = current_run(run.framework)  # Fitting may have started a run on another mesh.
     plan = _with_worker_count(job.plan, run)
     check_trainable(plan)
     steps = planned_steps(plan, job.rows["train"])

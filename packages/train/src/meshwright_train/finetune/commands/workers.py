@@ -81,7 +81,7 @@ def on_workers(
     with ExitStack() as stack:
         marker = None
         if is_remote and "train" in data_keys and isinstance(plan.out, Path):
-            marker = stack.enter_context(_sign_beside(plan.out))
+            marker = stack.enter_context(_marker_beside(plan.out))
         copies: _StreamCopies = dict.fromkeys(piped)
         if not is_launched:
             for path in piped:
@@ -156,7 +156,7 @@ def _serving_streams(copies: _StreamCopies, run: Run) -> Iterator[None]:
     with ExitStack() as stack:
         served = {}
         for path, copy in copies.items():
-            served[path] = copy or stack.enter_context(streams.copied(streams.first_ranks_chunks(path, run)))
+            served[path] = copy or stack.enter_context(streams.copied(streams.broadcast_chunks(path, run)))
         with streams.serving(served):
             yield
 
@@ -180,7 +180,7 @@ def _logging_a_long_wait(world: World | None) -> Iterator[None]:
 
 
 @contextmanager
-def _sign_beside(out: Path) -> Iterator[str]:
+def _marker_beside(out: Path) -> Iterator[str]:
     """Gives the path of a marker file, by which workers can tell that they see this host's folder."""
     marker = out.parent / f".{out.name}.seen"
     with suppress(OSError):

@@ -22,7 +22,7 @@ from filelock import FileLock, Timeout
 
 from meshwright import MeshwrightError, unhurried
 from meshwright.arrays import Array
-from meshwright.files.cache import RECORD, cache_folder, make_own, own_folders, remove_own
+from meshwright.files.cache import RECORD, cache_folder, list_cache_folders, make_cache_folder, remove_cache_folder
 from meshwright_checkpoint.storage.local import sync
 
 _METADATA_FILE = "about.json"
@@ -113,10 +113,10 @@ def _build_entry(folder: Path, build: Callable[[Path], Metadata]) -> Metadata:
     """The entry counts as complete once it has its metadata file, which is therefore moved in last."""
     _evict(folder.parent)
     partial = folder.with_suffix(".partial")
-    remove_own(partial)
+    remove_cache_folder(partial)
     try:
-        make_own(folder)
-        make_own(partial)
+        make_cache_folder(folder)
+        make_cache_folder(partial)
         metadata = build(partial)
         files = [file for file in partial.iterdir() if file.name != RECORD]
         sizes = {file.name: file.stat().st_size for file in files}
@@ -126,20 +126,20 @@ def _build_entry(folder: Path, build: Callable[[Path], Metadata]) -> Metadata:
             sync(file)
             file.replace(folder / file.name)
     finally:
-        remove_own(partial)
+        remove_cache_folder(partial)
     return dict(json.loads(text))
 
 
 def _evict(root: Path) -> None:
     """Of our own folders, remove those that a kill has left unfinished, and those that no run has used for a month."""
-    for folder in own_folders(root):
+    for folder in list_cache_folders(root):
         if folder.suffix == ".partial":
             with suppress(OSError, Timeout), FileLock(folder.with_suffix(".lock"), blocking=False):
-                remove_own(folder)
-    for folder in own_folders(root, unused_days=_UNUSED_DAYS):
+                remove_cache_folder(folder)
+    for folder in list_cache_folders(root, unused_days=_UNUSED_DAYS):
         lock = folder.with_suffix(".lock")
         with suppress(OSError, Timeout), FileLock(lock, blocking=False):
-            remove_own(folder, _recorded_files(folder))
+            remove_cache_folder(folder, _recorded_files(folder))
             lock.unlink()
 
 

@@ -5,7 +5,7 @@ import re
 import shlex
 from typing import Any
 
-from meshwright_train.finetune.data.records import inert, normalize_name
+from meshwright_train.finetune.data.records import escape_controls, normalize_name
 
 _QUESTION_NAMES = ("question", "query", "problem", "input", "prompt", "instruction", "source", "text", "sentence")
 #: Names of columns that may hold an answer, the likeliest first. Beside one, a text may be a question.
@@ -24,7 +24,7 @@ def suggest_mapping(example: dict[str, Any]) -> str:
     mapping = _guess_mapping(example)
     table = ", ".join(f"{column} = {json.dumps(key, ensure_ascii=False)}" for column, key in mapping.items())
     flags = " ".join("--set " + shlex.quote(f"data.columns.{column}={key}") for column, key in mapping.items())
-    return inert(f"pass {flags} (in a plan, data.columns = {{ {table} }}).")
+    return escape_controls(f"pass {flags} (in a plan, data.columns = {{ {table} }}).")
 
 
 def _guess_mapping(example: dict[str, Any]) -> dict[str, str]:

@@ -14,7 +14,7 @@ from meshwright import UsageError
 from meshwright.errors import listing, suggest
 from meshwright_train.finetune.data import extra_columns
 from meshwright_train.finetune.data.column_hints import ANSWER_NAMES, suggest_mapping
-from meshwright_train.finetune.data.records import Notes, Place, inert, normalize_name
+from meshwright_train.finetune.data.records import Notes, Place, escape_controls, normalize_name
 
 
 class RowFormat(NamedTuple):
@@ -217,7 +217,7 @@ def _refuse_second_spelling(where: Place, match: _Match) -> None:
 def _refuse_text_with_answer(where: Place, example: dict[str, Any], text_key: str, filled_keys: Iterable[str]) -> None:
     for key in filled_keys:
         if normalize_name(key) in ANSWER_NAMES:
-            text_alone = inert(shlex.quote(f"data.columns.text={text_key}"))
+            text_alone = escape_controls(shlex.quote(f"data.columns.text={text_key}"))
             raise UsageError(
                 f"{where}: this row has a text and {key!r}. Is the model to answer the one with the other? "
                 f"Then {suggest_mapping(example)} To train the text alone, pass --set {text_alone}."
@@ -228,7 +228,7 @@ def _no_row_format_error(where: Place, example: dict[str, Any], *, is_blank: boo
     if match := _match_row_format(tuple(example)):
         required_keys = (match.key_by_column[column] for column in ROW_FORMATS[match.row_format].required)
         null_key = next(key for key in required_keys if example[key] is None)
-        return UsageError(f"{where}: {inert(null_key)} is empty (null). Fill it, or remove the row.")
+        return UsageError(f"{where}: {escape_controls(null_key)} is empty (null). Fill it, or remove the row.")
     keys = listing((repr(key[:40]) for key in example), 12) or "no columns"
     remedy = "Fill the row, or remove it." if is_blank else f"To say what is trained, {suggest_mapping(example)}"
     if any(len(key) > 40 or "?" in key for key in example):
@@ -261,7 +261,7 @@ def _look_up(where: Place, container: Any, path: str) -> Any:
             if not rest:
                 return value
             return _look_up(where, value if isinstance(value, dict | list) else {}, rest)
-    hint = inert(suggest(path, keys))
+    hint = escape_controls(suggest(path, keys))
     raise UsageError(f"{where}: data.columns names {path!r}, which this row lacks. {hint}")
 
 

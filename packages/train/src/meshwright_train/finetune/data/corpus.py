@@ -18,7 +18,7 @@ from meshwright_train.finetune.data import cache, parallel
 from meshwright_train.finetune.data.documents import Document, Encoded, Encoder
 from meshwright_train.finetune.data.prompting import Prompting
 from meshwright_train.finetune.data.reading import Reader
-from meshwright_train.finetune.data.records import Chat, Notes, Place, Record, Text, inert
+from meshwright_train.finetune.data.records import Chat, Notes, Place, Record, Text, escape_controls
 
 #: The version of the rules that turn files into tokens. Raise it when the same file would give other tokens.
 RULES = 2
@@ -157,7 +157,7 @@ def tokenize(reader: Reader, encoder: Encoder, processes: int | None, folder: Pa
         if file.has_changed():
             raise UsageError(f"{file.name} changed while it was read. Wait until it is written, and try again.")
     if skipped_count and not writer.token_count:
-        first_place = inert(str(first_skipped[0]))
+        first_place = escape_controls(str(first_skipped[0]))
         raise UsageError(
             f"No row of {reader.source.path} has anything to train: each has {_SKIP_REASON}. "
             f"The first is {first_place}. Check that the rows have completions or assistant turns."
@@ -219,15 +219,15 @@ def _encode_batch(encoder: Encoder, records: list[Record]) -> _EncodedBatch:
 def _has_target(encoded: Encoded) -> bool:
     """A splittable document may be the last chunk of a longer one, and so counts even with a single token."""
     start = 0 if encoded.is_splittable else 1
-    return encoded.continues or any(document.trained[start:].any() for document in encoded.documents)
+    return encoded.continues or any(document.loss_mask[start:].any() for document in encoded.documents)
 
 
 def _stored_tokens(document: Document) -> Array:
-    return document.tokens.astype(_TOKEN) | (document.trained * _TOKEN.type(_LOSS_MASK_BIT))
+    return document.tokens.astype(_TOKEN) | (document.loss_mask * _TOKEN.type(_LOSS_MASK_BIT))
 
 
 def _target_range(document: Document) -> tuple[int, int]:
-    targets = document.trained[1:].nonzero()[0]
+    targets = document.loss_mask[1:].nonzero()[0]
     return (targets[0] + 1, targets[-1] + 1) if len(targets) else (_NO_TARGET, 0)
 
 

@@ -12,11 +12,11 @@ import numpy as np
 from meshwright import UsageError
 from meshwright.runtime.seeds import generator
 from meshwright_train.finetune.data import cache, mixing
+from meshwright_train.finetune.data.batches import PackedSequences
 from meshwright_train.finetune.data.corpus import Corpus
 from meshwright_train.finetune.data.documents import Document
 from meshwright_train.finetune.data.packing import group_documents
 from meshwright_train.finetune.data.pieces import PIECE, LengthLimits, Share, Tally, write_pieces
-from meshwright_train.finetune.data.rows import Rows
 
 _READS_BETWEEN_RELEASES = 64
 _SECONDS_BETWEEN_TOUCHES = 3600
@@ -65,7 +65,7 @@ class Dataset:
         self._layout = layout
         corpus_keys = [(corpus.folder.name, corpus.digest) for corpus in corpora]
         folder, metadata = cache.entry((corpus_keys, layout), self._build)
-        self.rows = self._open(folder)
+        self.sequences = self._open(folder)
         self.tallies = [Tally(**fields) for fields in metadata["tallies"]]
         self.digest = metadata["digest"]
         self.tokens = metadata["tokens"]
@@ -79,10 +79,10 @@ class Dataset:
             return f"data.seq_len = {layout.seq_len}"
         return f"data.longest = {layout.longest}"
 
-    def _open(self, folder: Path) -> Rows:
+    def _open(self, folder: Path) -> PackedSequences:
         layout = self._layout
         stored = _StoredSequences(self.corpora, folder)
-        return Rows(stored, layout.seq_len, layout.pad_id, layout.shuffle_seed, layout.longest)
+        return PackedSequences(stored, layout.seq_len, layout.pad_id, layout.shuffle_seed, layout.longest)
 
     def _build(self, folder: Path) -> cache.Metadata:
         layout = self._layout

@@ -29,7 +29,7 @@ class Document:
     """
 
     tokens: Array
-    trained: Array
+    loss_mask: Array
 
 
 class Encoded(NamedTuple):
@@ -148,7 +148,7 @@ class Encoder:
         prompt_ids, end_id = self._marker_ids
         if not any(prompt_id in document.tokens for document in encoded.documents for prompt_id in prompt_ids):
             return encoded
-        trains_end = any(end_id in document.tokens[document.trained] for document in encoded.documents)
+        trains_end = any(end_id in document.tokens[document.loss_mask] for document in encoded.documents)
         end_ids = frozenset([end_id] if trains_end else [])
         return encoded._replace(prompting=Prompting(has_chats=True, variables=self.variables, end_tokens=end_ids))
 
@@ -203,7 +203,7 @@ class Encoder:
         if document.tokens[: len(self._bos_ids)].tolist() == self._bos_ids:
             return document
         tokens = np.append(np.array(self._bos_ids, np.int32), document.tokens)
-        loss_mask = np.append(np.zeros(len(self._bos_ids), bool), document.trained)
+        loss_mask = np.append(np.zeros(len(self._bos_ids), bool), document.loss_mask)
         return Document(tokens, loss_mask)
 
     def _split_at_eos(self, chunk: TokenStream) -> Iterator[Encoded]:

@@ -10,7 +10,7 @@ from meshwright.errors import summary
 from meshwright.installing import require
 from meshwright_train.finetune.data import files
 from meshwright_train.finetune.data.options import Source
-from meshwright_train.finetune.data.records import Row
+from meshwright_train.finetune.data.records import Example
 
 
 class HubDataset:
@@ -47,7 +47,7 @@ class HubDataset:
         paths = [Path(cache_file["filename"]) for cache_file in self._dataset.cache_files]
         self.files = [file for path in paths for file in files.find(path)]
 
-    def examples(self) -> Iterator[Row]:
+    def examples(self) -> Iterator[Example]:
         from meshwright_train.finetune.data.formats import columnar
 
         batches = self._dataset.with_format("arrow").iter(columnar.EXAMPLES_PER_BATCH)

@@ -10,10 +10,10 @@ from meshwright.redaction import redacted
 from meshwright_train.finetune.data import files, formats
 from meshwright_train.finetune.data.columns import Columns
 from meshwright_train.finetune.data.files import DataFile
-from meshwright_train.finetune.data.forms import records_of
 from meshwright_train.finetune.data.hub import HubDataset
 from meshwright_train.finetune.data.options import Source
-from meshwright_train.finetune.data.records import Notes, Record, Row
+from meshwright_train.finetune.data.records import Example, Notes, Record
+from meshwright_train.finetune.data.row_formats import records_of
 from meshwright_train.finetune.data.selection import Split, split_of, without_outputs
 
 _METADATA_FILE = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict)(\.\w+)?|state\.json", re.IGNORECASE)
@@ -69,7 +69,7 @@ class Reader:
             is_file_empty = True
             for item in items:
                 is_file_empty = False
-                if isinstance(item, Row):
+                if isinstance(item, Example):
                     has_examples = True
                     yield from records_of(item, columns, notes)
                 else:
@@ -87,7 +87,7 @@ class Reader:
                 "the source that it is for, or if this is a table, set data.format."
             )
 
-    def _read_files(self, columns: Columns, notes: Notes) -> Iterator[tuple[str, Iterator[Row | Record]]]:
+    def _read_files(self, columns: Columns, notes: Notes) -> Iterator[tuple[str, Iterator[Example | Record]]]:
         """Each file's name and content. A Hub dataset counts as one file."""
         if self._hub:
             yield self.name, self._hub.examples()

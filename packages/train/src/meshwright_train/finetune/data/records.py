@@ -30,7 +30,7 @@ class Place(NamedTuple):
         return f"{self.file}, {self.unit} {self.number}" if self.unit else self.file
 
 
-class Row(NamedTuple):
+class Example(NamedTuple):
     """An example as a table or a JSON file holds it, whose row format is still to be recognised."""
 
     where: Place
@@ -138,7 +138,7 @@ def normalize_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip(" \t\n\xa0\ufeff\u200b").casefold())
 
 
-def inert(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Escape control characters, so that data which a message quotes cannot drive the terminal.
 
     Args:

@@ -11,7 +11,7 @@ from typing import Any
 
 from meshwright import UsageError
 from meshwright.errors import summary
-from meshwright_train.finetune.data.records import Chat, Message, Place, WrittenObject, inert
+from meshwright_train.finetune.data.records import Chat, Message, Place, WrittenObject, escape_controls
 
 #: Stands for a text, to see where a template puts it. It is in capitals, which is what some templates make of names.
 MARK = "MESHWRIGHTMARKX"
@@ -101,7 +101,7 @@ class Template:
                 **chat.variables,
             )
         except Exception as error:  # A template is a program, and can raise anything.
-            reason = inert(summary(error))
+            reason = escape_controls(summary(error))
             raise UsageError(
                 f"{chat.where}: the chat template fails on this row ({reason}). "
                 "Mend the row, or set data.chat_template."

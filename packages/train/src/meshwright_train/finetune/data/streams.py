@@ -83,7 +83,7 @@ def chunks_of(path: Path) -> Iterator[bytes]:
         yield from iter(partial(file.read, _CHUNK_BYTES), b"")
 
 
-def first_ranks_chunks(path: Path, run: Run) -> Iterator[bytes]:
+def broadcast_chunks(path: Path, run: Run) -> Iterator[bytes]:
     """Read a stream on rank 0, and broadcast its chunks.
 
     It is for a launcher's processes, which would each get a part of the data if all read one pipe.

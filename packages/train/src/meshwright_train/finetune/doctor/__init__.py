@@ -23,7 +23,7 @@ from meshwright_train.finetune.commands.answers import printable
 from meshwright_train.finetune.doctor.check import Check
 
 #: How long one group of checks may take.
-SECONDS = 55
+TIMEOUT_SECONDS = 55
 _REQUIRED_MODULES = {"torch": ("torch",), "jax": ("jax", "flax", "optax")}
 # Each runs in a process of its own, for each framework.
 _GROUPS = ("devices", "kernels", "step")
@@ -85,14 +85,14 @@ def _check_in_subprocess(framework: str, group: str) -> list[Check]:
     with tempfile.NamedTemporaryFile("r", encoding="utf-8") as results, tempfile.TemporaryFile() as log:
         command = [sys.executable, "-c", _WORKER, framework, group, results.name]
         try:
-            status = subprocess.run(command, stdout=log, stderr=log, timeout=SECONDS, check=False).returncode
+            status = subprocess.run(command, stdout=log, stderr=log, timeout=TIMEOUT_SECONDS, check=False).returncode
         except subprocess.TimeoutExpired:
             status = None
         checks = [Check(**json.loads(line)) for line in results]
         log.seek(0)
         log_lines = log.read().decode(errors="replace").splitlines()
     if status is None:
-        detail = f"It did not end in {SECONDS} s. Run it again while the machine has no other work."
+        detail = f"It did not end in {TIMEOUT_SECONDS} s. Run it again while the machine has no other work."
         checks.append(Check(f"{framework} {group}", "failed", detail))
     elif status:
         log_tail = " ".join(log_lines[-3:])

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from meshwright import Plan, launch, modules, start
-from meshwright.accelerators import missed_gpu
+from meshwright.accelerators import unused_gpu_warning
 from meshwright.registry import registry
 from meshwright_train.finetune.doctor.check import Check
 
@@ -15,7 +15,7 @@ def checks(framework: str) -> Iterator[Check]:
     backend = modules.backend(framework)
     devices = backend.local_devices()
     lines = [f"{backend.name_of(device)}, with {backend.free_bytes(device) / 1e9:.1f} GB free" for device in devices]
-    if gpu_warning := missed_gpu(framework, backend.kind_of(devices[0])):
+    if gpu_warning := unused_gpu_warning(framework, backend.kind_of(devices[0])):
         lines.append(gpu_warning)
     yield Check(f"{framework} devices", "warning" if gpu_warning else "ok", "\n".join(lines))
     if len(devices) > 1:

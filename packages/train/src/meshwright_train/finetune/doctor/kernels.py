@@ -7,7 +7,7 @@ from functools import partial
 
 from meshwright import modules
 from meshwright.descriptions import Call
-from meshwright.kernels.dispatch import deliberate, kernels_amiss
+from meshwright.kernels.dispatch import select_kernel, why_kernels_unavailable
 from meshwright_train.finetune.doctor.check import Check
 
 # Calls as QLoRA and generation make them: a label, the op and its features.
@@ -37,7 +37,7 @@ def checks(framework: str) -> Iterator[Check]:
     calls = [Call(op, framework, device_kind, dtype, _WIDTH, frozenset(features.split())) for _, op, features in _CALLS]
     # On a GPU, most of the time is the compilers', which let other threads run.
     with ThreadPoolExecutor(1 if device_kind == "cpu" else _THREADS) as threads:
-        verdicts = list(threads.map(partial(deliberate, timed=False), calls))
+        verdicts = list(threads.map(partial(select_kernel, timed=False), calls))
 
     served: dict[str, list[str]] = defaultdict(list)
     declined: dict[tuple[str, str], list[str]] = defaultdict(list)
@@ -48,7 +48,7 @@ def checks(framework: str) -> Iterator[Check]:
         for failure in verdict.failures:
             yield Check(f"{framework} {label}", "failed", f"{failure} Update or uninstall its package.")
 
-    warning = kernels_amiss(framework, device_kind)
+    warning = why_kernels_unavailable(framework, device_kind)
     lines = [warning] if warning else []
     lines += [f"{kernel} serves {', '.join(labels)}." for kernel, labels in served.items()]
     for (kernel, reason), labels in declined.items():

@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 from meshwright import Plan
 from meshwright_layers import Pretrained
-from meshwright_train.finetune.data.rows import IGNORE, Batch
+from meshwright_train.finetune.data.batches import IGNORE_INDEX, Batch
 from meshwright_train.finetune.doctor.check import Check
 from meshwright_train.finetune.engine import Engine
 
@@ -48,7 +48,7 @@ def _losses_and_norms(plan: Plan) -> np.ndarray:
     input_ids = np.random.default_rng(0).integers(_VOCAB, size=(1, _LENGTH), dtype=np.int32)
     segment_ids = np.where(np.arange(_LENGTH)[None] < _FIRST_DOCUMENT_LENGTH, 1, 2)
     starts_document = np.diff(segment_ids, prepend=0) != 0
-    batch = Batch(input_ids, np.where(starts_document, IGNORE, input_ids), segment_ids)
+    batch = Batch(input_ids, np.where(starts_document, IGNORE_INDEX, input_ids), segment_ids)
     return np.array([engine.step(batch, 1e-3) for _ in range(2)])
 
 

@@ -15,7 +15,7 @@ from meshwright.interfaces import LossScale, Policy
 from meshwright.modules import Module
 from meshwright.runtime.heartbeats import heartbeat, heartbeat_state
 from meshwright_layers.transforms.gradient_checkpointing import recompute_from_now
-from meshwright_train.finetune.data.rows import Batch
+from meshwright_train.finetune.data.batches import Batch
 from meshwright_train.finetune.engine.micro_batches import global_micro_batch_size, split_batch, token_losses
 from meshwright_train.finetune.fitting import MICRO_BATCH, REMAT, describe_memory_settings
 from meshwright_train.finetune.out_of_memory import MEMORY_ERRORS, is_out_of_memory, out_of_memory_error
@@ -78,7 +78,7 @@ class Engine(Step, ABC):
         return engine
 
     @property
-    def rows_at_once(self) -> int:
+    def global_micro_batch_size(self) -> int:
         """The sequences in a micro-batch, over all devices."""
         return global_micro_batch_size(self.plan, self.run)
 
@@ -125,7 +125,7 @@ class Engine(Step, ABC):
         """
         if self.run.size > 1:  # The other processes would be waiting in a collective.
             return False
-        micro_batch_size = self.rows_at_once // self.run.batch_shards
+        micro_batch_size = self.global_micro_batch_size // self.run.batch_shards
         if MICRO_BATCH in self.open_keys and micro_batch_size > 1:
             self.plan = self.plan.replace({MICRO_BATCH: micro_batch_size // 2})
         elif REMAT in self.open_keys and self.plan.model.remat == "none" and recompute_from_now(self.model):

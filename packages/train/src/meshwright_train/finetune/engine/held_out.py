@@ -9,7 +9,7 @@ from meshwright.arrays import Array
 from meshwright.modules import Module
 from meshwright.runtime.heartbeats import heartbeat
 from meshwright_train.extensions import Evaluator
-from meshwright_train.finetune.data.rows import Rows
+from meshwright_train.finetune.data.batches import PackedSequences
 from meshwright_train.finetune.engine.micro_batches import global_micro_batch_size, inputs_of, split_batch, token_losses
 
 # Not much beyond this, `math.exp` overflows.
@@ -33,7 +33,7 @@ class Evaluation:
         return math.exp(min(self.loss, _MAX_EXPONENT))
 
 
-class HeldOut(Evaluator):
+class HeldOutEvaluator(Evaluator):
     """An `Evaluator` of a language model's loss. It is its own iterable of micro-batches.
 
     Args:
@@ -47,7 +47,7 @@ class HeldOut(Evaluator):
     """
 
     def __init__(
-        self, model: Module, rows: Rows, current_plan: Callable[[], Plan], max_sequences: float = math.inf
+        self, model: Module, rows: PackedSequences, current_plan: Callable[[], Plan], max_sequences: float = math.inf
     ) -> None:
         super().__init__(model, token_losses, self)
         self._rows = rows
@@ -69,8 +69,8 @@ class HeldOut(Evaluator):
                 heartbeat()
 
 
-def evaluate_loss(model: Module, plan: Plan, rows: Rows) -> Evaluation:
+def evaluate_loss(model: Module, plan: Plan, rows: PackedSequences) -> Evaluation:
     """A loaded model's mean loss over all targets of these sequences. Every process must call it."""
-    evaluator = HeldOut(model, rows, lambda: plan)
+    evaluator = HeldOutEvaluator(model, rows, lambda: plan)
     loss = evaluator.evaluate()["loss"]
     return Evaluation(loss, evaluator.tokens)

@@ -20,11 +20,11 @@ from meshwright.interfaces import Policy
 from meshwright.modules.jax import Observed
 from meshwright.runtime.jax import JaxRun
 from meshwright.runtime.run import active
-from meshwright_train.finetune.data.rows import Batch
+from meshwright_train.finetune.data.batches import Batch
 from meshwright_train.finetune.engine import Engine
 from meshwright_train.finetune.engine.micro_batches import INPUT_NAMES, inputs_of
 from meshwright_train.optimizers.layout import Layout
-from meshwright_train.step.batches import Accumulated, Part, Sums, weigh
+from meshwright_train.step.batches import Accumulated, MicroBatch, Sums, sums_and_counts
 from meshwright_train.step.jax.passes import accumulate, apply, widened
 
 _log = logging.getLogger("meshwright.train")
@@ -107,7 +107,7 @@ class JaxEngine(Engine):
 
     def compile_ahead(self) -> dict[str, Program]:
         """Compile the step's programs, "accumulate" and "update", without running them. It needs no weights."""
-        token_array: Any = jax.ShapeDtypeStruct((self.rows_at_once, self.plan.data.seq_len), jnp.int32)
+        token_array: Any = jax.ShapeDtypeStruct((self.global_micro_batch_size, self.plan.data.seq_len), jnp.int32)
         if self.run.mesh is not None:
             token_array = self.run.place(token_array)
         inputs = dict.fromkeys(INPUT_NAMES, token_array)
@@ -200,7 +200,7 @@ class JaxEngine(Engine):
         def forward(params: Any, observed: Any) -> tuple[Sums, Any]:
             model = nnx.merge(graph, self._as_nnx_state(params), observed, rngs, frozen, copy=True)
             losses = self.phases[0].loss(model, inputs)
-            return weigh(self.run, losses, Part(inputs)), nnx.state(model, nnx.RngState)
+            return sums_and_counts(self.run, losses, MicroBatch(inputs)), nnx.state(model, nnx.RngState)
 
         earlier_sums, gradients = totals
         gradients, observed, sums, rngs = accumulate(forward, params, observed, gradients, lambda _: loss_weight)

@@ -7,7 +7,7 @@ import numpy as np
 
 from meshwright import Plan, Run
 from meshwright.arrays import Array
-from meshwright_train.finetune.data.rows import Batch, padded_length
+from meshwright_train.finetune.data.batches import Batch, padded_length
 
 #: The model's arguments, which are also attributes of a `Batch`.
 INPUT_NAMES = ("input_ids", "segment_ids", "targets")

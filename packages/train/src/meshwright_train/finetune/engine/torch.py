@@ -12,13 +12,13 @@ from meshwright.runtime.graphs.torch import has_graphs
 from meshwright.runtime.run import active
 from meshwright.runtime.torch import TorchRun
 from meshwright_layers.nn.documents import document_numbers, has_several
-from meshwright_train.finetune.data.rows import Batch
+from meshwright_train.finetune.data.batches import Batch
 from meshwright_train.finetune.engine import Engine
 from meshwright_train.finetune.engine.micro_batches import inputs_of
 from meshwright_train.optimizers.factory import torch_groups
 from meshwright_train.optimizers.layout import Layout
 from meshwright_train.step import Compilation
-from meshwright_train.step.batches import Accumulated, Part
+from meshwright_train.step.batches import Accumulated, MicroBatch
 from meshwright_train.step.torch import Stepper
 from meshwright_train.step.torch.graphs import GraphedBackward
 
@@ -36,13 +36,13 @@ class TorchEngine(Engine):
         torch.manual_seed(plan.seed + run.token_shard)  # For dropout, which must agree where the tokens do.
         if plan.train.compile:
             compiler_backend = None if plan.train.compile is True else plan.train.compile
-            self._take = Stepper(self, Compilation(compiler_backend, by_blocks=True))
+            self._stepper = Stepper(self, Compilation(compiler_backend, by_blocks=True))
         elif plan.train.cuda_graphs and has_graphs(run.device) and run.mesh is None:
-            self._take.graphs = GraphedBackward(model, list(self.trained.values()))
+            self._stepper.graphs = GraphedBackward(model, list(self.trained.values()))
 
     @property
     def runs_ahead(self) -> bool:
-        return bool(self._take.skips_on_device(self.phases[0]))
+        return bool(self._stepper.skips_on_device(self.phases[0]))
 
     def new_optimizer(self) -> Any:
         options = self.plan.optimizer.for_model(self.model)
@@ -53,9 +53,9 @@ class TorchEngine(Engine):
         """First of all it gives up the CUDA graphs, which hold memory of their own."""
         if self.run.mesh is not None:  # FSDP cannot go on from an unfinished pass.
             return False
-        self._take.forget_gradients()
-        graphs = self._take.graphs
-        self._take.graphs = None
+        self._stepper.clear_gradients()
+        graphs = self._stepper.graphs
+        self._stepper.graphs = None
         if graphs and graphs.captured:
             return True
         return super().reduce_memory()
@@ -63,29 +63,29 @@ class TorchEngine(Engine):
     def _accumulate(self, micro_batches: list[Batch], target_count: int) -> Accumulated:
         if not self.model.training:
             self.model.train()
-        on_device = [self._part(micro_batch) for micro_batch in micro_batches]
-        accumulated: Accumulated = self._take.accumulate(self.phases[0], on_device, target_count)
+        on_device = [self._shard_micro_batch(micro_batch) for micro_batch in micro_batches]
+        accumulated: Accumulated = self._stepper.accumulate(self.phases[0], on_device, target_count)
         return accumulated
 
     def _apply(self, accumulated: Accumulated, lr: float) -> dict[str, Any]:
         for group in self.state["optimizer"].param_groups:
             group["lr"] = lr
-        values: dict[str, Any] = self._take.apply(self.phases[0], accumulated)
-        self._take.forget_gradients()
+        values: dict[str, Any] = self._stepper.apply(self.phases[0], accumulated)
+        self._stepper.clear_gradients()
         self.models.end_step(self.models.by_name)
         return values
 
-    def _part(self, micro_batch: Batch) -> Part:
+    def _shard_micro_batch(self, micro_batch: Batch) -> MicroBatch:
         """This process's share of a micro-batch on its device, with all that decides which CUDA graph can replay it."""
         inputs = inputs_of(micro_batch, self.plan, self.run)
         graph_key = None
-        if self._take.graphs is not None:
+        if self._stepper.graphs is not None:
             targets = inputs["targets"]
             is_packed = bool(has_several(document_numbers(inputs["segment_ids"])))
             target_count = int((targets >= 0).sum())
             loss_tokens = tokens_to_compute(target_count, targets.size, self.run.device.type)
             graph_key = (targets.shape, is_packed, loss_tokens)
-        return Part(self.run.shard_batch(inputs), kind=graph_key)
+        return MicroBatch(self.run.shard_batch(inputs), kind=graph_key)
 
 
 def create_engine(model: torch.nn.Module, plan: Plan) -> Engine:

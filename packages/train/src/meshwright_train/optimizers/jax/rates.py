@@ -5,12 +5,12 @@ from typing import Any
 from flax import nnx
 
 from meshwright import trees
-from meshwright_train.optimizers.factory import RATE
+from meshwright_train.optimizers.factory import LEARNING_RATE
 
 #: How the rate's path ends in the state of `optax.inject_hyperparams`.
-INJECTED_RATE_PATH = f"hyperparams.{RATE}"
+INJECTED_RATE_PATH = f"hyperparams.{LEARNING_RATE}"
 #: How the full rate's path ends in the state of `make_optimizer`'s transformation.
-SCHEDULED_RATE_PATH = f"stacks.{RATE}.value"
+SCHEDULED_RATE_PATH = f"stacks.{LEARNING_RATE}.value"
 
 
 def state_leaves(optimizer: Any) -> dict[str, Any]:

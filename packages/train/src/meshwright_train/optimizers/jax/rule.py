@@ -10,7 +10,7 @@ import optax
 from meshwright import trees
 from meshwright.arrays import widen
 from meshwright_checkpoint.state.stacks import Stack
-from meshwright_train.optimizers.layout import Layout, TensorGroup, trained
+from meshwright_train.optimizers.layout import Layout, TensorGroup, trainable_parameters
 
 if TYPE_CHECKING:
     from meshwright_train.optimizers.rule import Rule
@@ -41,7 +41,7 @@ def _init(rule: "Rule", layout: Layout | None, params: Any) -> RuleState:
     layout = layout or Layout.of(params)
     tensorwise_paths = rule.tensorwise_paths(layout)
     state = RuleState({"count": jnp.zeros((), jnp.int32)}, {})
-    for path, parameter in trained(params).items():
+    for path, parameter in trainable_parameters(params).items():
         dtype = jnp.promote_types(parameter.dtype, jnp.float32)
         groups = layout.tensors[path]
         for name in rule.slot_names(groups, path in tensorwise_paths):

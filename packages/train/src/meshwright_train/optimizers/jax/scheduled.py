@@ -9,10 +9,10 @@ import optax
 from meshwright import UsageError, trees
 from meshwright.arrays import widen
 from meshwright.interfaces import Optimizer
-from meshwright.runtime.starting import current
+from meshwright.runtime.starting import current_run
 from meshwright_checkpoint.state.stacks import Stack
-from meshwright_train.optimizers.factory import CALLS, RATE
-from meshwright_train.optimizers.layout import Layout, trained
+from meshwright_train.optimizers.factory import CALLS, LEARNING_RATE
+from meshwright_train.optimizers.layout import Layout, trainable_parameters
 
 
 class ScheduledState(NamedTuple):
@@ -36,11 +36,11 @@ class ScheduledState(NamedTuple):
 def make_scheduled(model: Any, options: Optimizer, layout: Layout, factors: Any, accumulate: int) -> Any:
     decaying = layout.decaying(options)
     decays = {path: path in decaying for path in layout.tensors}
-    run = current("jax")
+    run = current_run("jax")
 
     def flatten_and_widen(tree: Any) -> dict[str, Any]:
         """A plain dictionary, which any transformation and mask can take."""
-        arrays = trained(tree)
+        arrays = trainable_parameters(tree)
         if differing := arrays.keys() ^ decays.keys():
             raise UsageError(
                 f"This optimizer was made for other parameters: they differ in {min(differing)}. Make another."
@@ -50,7 +50,7 @@ def make_scheduled(model: Any, options: Optimizer, layout: Layout, factors: Any,
     def init(params: Any) -> ScheduledState:
         stacks = {
             CALLS: Stack(jnp.zeros(1, jnp.int32), (CALLS,)),
-            RATE: Stack(jnp.full(1, options.lr, jnp.float32), (RATE,)),
+            LEARNING_RATE: Stack(jnp.full(1, options.lr, jnp.float32), (LEARNING_RATE,)),
         }
         return ScheduledState(
             stacks=stacks,
@@ -66,7 +66,7 @@ def make_scheduled(model: Any, options: Optimizer, layout: Layout, factors: Any,
         calls = state.stacks[CALLS].value
         flat_gradients = flatten_and_widen(gradients)
         factor = jnp.asarray(factors)[jnp.minimum(calls[0] // accumulate, len(factors) - 1)]
-        rate = (state.stacks[RATE].value[0] * factor).astype(jnp.float32)
+        rate = (state.stacks[LEARNING_RATE].value[0] * factor).astype(jnp.float32)
 
         # Both return the updates, the inner state, and the accumulated gradients.
         def apply(mean: Any) -> Any:

@@ -12,7 +12,7 @@ from meshwright import UsageError
 from meshwright.adam.torch import load_uncast
 from meshwright.arrays import widen
 from meshwright.arrays.torch.foreach import Arrays, is_small, update_together
-from meshwright.modules.torch import gathered, is_sharded, local, share
+from meshwright.modules.torch import gathered, is_sharded, local, shard_index
 from meshwright_train.optimizers.layout import Layout, TensorGroup
 from meshwright_train.optimizers.torch import state_dtype
 
@@ -157,7 +157,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         direction, next_statistics = self._rule.step_groups(self._layout.tensors[path], direction, statistics, step)
         for targets, values in zip(statistics, next_statistics, strict=True):
             _assign(targets, values)
-        return direction[share(parameter)] if is_sharded(parameter) else direction
+        return direction[shard_index(parameter)] if is_sharded(parameter) else direction
 
     def _stacks(self) -> list[dict[str, Any]]:
         """The statistics, as a checkpoint holds them."""

@@ -9,8 +9,8 @@ import torch
 
 from meshwright.interfaces import Optimizer
 from meshwright.modules.torch import local
-from meshwright.runtime.starting import current
-from meshwright_train.optimizers.factory import ACCUMULATED, CALLS, RATE, torch_groups
+from meshwright.runtime.starting import current_run
+from meshwright_train.optimizers.factory import ACCUMULATED, CALLS, LEARNING_RATE, torch_groups
 from meshwright_train.optimizers.layout import Layout
 from meshwright_train.optimizers.torch import state_dtype
 
@@ -54,7 +54,7 @@ class Scheduled(torch.optim.Optimizer):
         self.own_slots = (ACCUMULATED,) if accumulate > 1 else ()
         self._clip_norm = options.clip_norm
         self._factors = factors
-        self._run = current("torch", local(parameters[0]).device)
+        self._run = current_run("torch", local(parameters[0]).device)
         self._calls = 0
         #: By parameter, its gradients since the last update. Empty without gradient accumulation.
         self._accumulators = self._zero_accumulators(parameters)
@@ -109,7 +109,7 @@ class Scheduled(torch.optim.Optimizer):
         rate = float(self.param_groups[0]["lr"])
         stacks = [
             {"value": torch.tensor([self._calls], dtype=torch.int32), "names": (CALLS,)},
-            {"value": torch.tensor([rate], dtype=torch.float32), "names": (RATE,)},
+            {"value": torch.tensor([rate], dtype=torch.float32), "names": (LEARNING_RATE,)},
             *state_dict.get("stacks", ()),
         ]
         return state_dict | {"stacks": stacks}

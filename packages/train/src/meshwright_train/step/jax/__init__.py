@@ -14,7 +14,7 @@ from meshwright import UsageError
 from meshwright.arrays.jax import compiler_options
 from meshwright.modules.jax import Frozen
 from meshwright_train.step import Compilation, EvaluationContext, Loss, Models, Step
-from meshwright_train.step.batches import Part, weigh
+from meshwright_train.step.batches import MicroBatch, sums_and_counts
 from meshwright_train.step.jax.phases import train_phase
 
 
@@ -38,7 +38,7 @@ class Stepper:
         # The graph goes in as a pytree, whose static parts need no hash.
         self._program = jax.jit(self._train_step, static_argnums=1, donate_argnums=(2,) if self._donates else ())
 
-    def __call__(self, micro_batches: list[Part]) -> dict[str, Any]:
+    def __call__(self, micro_batches: list[MicroBatch]) -> dict[str, Any]:
         step = self._step
         objects = {"models": self._models.by_name, "optimizers": step.optimizers}
         graph, frozen, state = cast(Any, nnx.split(objects, Frozen, ...))
@@ -108,7 +108,7 @@ def evaluation_context(models: Models, function: Loss) -> EvaluationContext:
         for model in copies.values():
             model.eval()
         result = function(models.as_given(copies), batch)
-        return weigh(models.run, result, Part(batch))
+        return sums_and_counts(models.run, result, MicroBatch(batch))
 
     def evaluating() -> Any:
         graph, state = nnx.split(models.by_name)

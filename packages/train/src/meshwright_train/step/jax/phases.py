@@ -13,7 +13,7 @@ from flax import nnx
 from meshwright.modules.jax import Frozen, Observed
 from meshwright_train.optimizers.jax.rates import last_rate
 from meshwright_train.step import Models, Phase, Step
-from meshwright_train.step.batches import Accumulated, Part, Sums, at_least_one, loss_pair, mean, weigh
+from meshwright_train.step.batches import Accumulated, MicroBatch, Sums, at_least_one, loss_pair, mean, sums_and_counts
 from meshwright_train.step.jax.passes import accumulate, apply, widened
 
 
@@ -107,7 +107,7 @@ class _PhaseLoss:
         """A micro-batch's sums, and the next `rest`."""
         copies = nnx.merge(self._graph, params, observed, self._frozen, rest, copy=True)
         result = self._phase.loss(self._models.as_given(copies), batch)
-        sums = weigh(self._models.run, result, Part(batch))
+        sums = sums_and_counts(self._models.run, result, MicroBatch(batch))
         states: Any = nnx.state(copies, self._trains, Observed, Frozen, ...)
         return sums, states[-1]
 

@@ -16,7 +16,7 @@ from meshwright.runtime.run import clip_factor
 from meshwright.runtime.torch import TorchRun
 from meshwright_train.optimizers.torch.scheduled import parameters_of
 from meshwright_train.step import Compilation, Phase, Step
-from meshwright_train.step.batches import Accumulated, Part, Sums, at_least_one, loss_pair, means
+from meshwright_train.step.batches import Accumulated, MicroBatch, Sums, at_least_one, loss_pair, means
 from meshwright_train.step.torch.compiling import CompiledUpdate, Traced, bare_update, compile_blocks, run_as_step
 from meshwright_train.step.torch.forward import compile_forward, evaluation_context, forward_pass
 from meshwright_train.step.torch.graphs import GraphedBackward, backward
@@ -57,7 +57,7 @@ class Stepper:
         if compilation is not None:
             self._compile(compilation)
 
-    def __call__(self, micro_batches: list[Part]) -> dict[str, Any]:
+    def __call__(self, micro_batches: list[MicroBatch]) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for phase in self._step.phases:
             optimizer = self._optimizers(phase)[0]
@@ -67,7 +67,7 @@ class Stepper:
         self._models.end_step(self._models.by_name)
         return values
 
-    def accumulate(self, phase: Phase, micro_batches: list[Part], count: int | None = None) -> Accumulated:
+    def accumulate(self, phase: Phase, micro_batches: list[MicroBatch], count: int | None = None) -> Accumulated:
         """Replace the gradients by those of these micro-batches. `count` is that of the loss's terms, if known."""
         loss_scale = self._step.state.get(phase.scale_key)
         scale = 1.0 if loss_scale is None else float(loss_scale.value)
@@ -100,7 +100,7 @@ class Stepper:
             return False
         return all(_is_fused_adam(optimizer) for optimizer in self._optimizers(phase))
 
-    def forget_gradients(self) -> None:
+    def clear_gradients(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
         for optimizer in self._step.optimizers.values():
@@ -121,11 +121,11 @@ class Stepper:
                 whole_step = partial(self._traced_step, phase)
                 self._compiled_steps[phase] = Traced(whole_step, compilation, modules, self._optimizers(phase))
 
-    def _train_phase(self, phase: Phase, micro_batches: list[Part]) -> dict[str, Any]:
+    def _train_phase(self, phase: Phase, micro_batches: list[MicroBatch]) -> dict[str, Any]:
         optimizers = self._optimizers(phase)
         batches = [micro_batch.batch for micro_batch in micro_batches]
         if phase in self._compiled_steps:
-            self.forget_gradients()
+            self.clear_gradients()
             values: dict[str, Any] = run_as_step(optimizers, partial(self._compiled_steps[phase], batches))
             return values
         if _needs_closure(optimizers[0]):
@@ -134,7 +134,7 @@ class Stepper:
             return self.apply(phase, self._accumulate_compiled(phase, batches))
         return self.apply(phase, self.accumulate(phase, micro_batches))
 
-    def _step_with_closure(self, phase: Phase, optimizer: Any, micro_batches: list[Part]) -> dict[str, Any]:
+    def _step_with_closure(self, phase: Phase, optimizer: Any, micro_batches: list[MicroBatch]) -> dict[str, Any]:
         """The optimizer may evaluate the loss several times. The values of the first are reported."""
         evaluations: list[dict[str, Any]] = []
 
@@ -146,9 +146,11 @@ class Stepper:
         optimizer.step(closure)
         return evaluations[0]
 
-    def _accumulate(self, phase: Phase, micro_batches: list[Part], scale: Any, count: int | None = None) -> Accumulated:
+    def _accumulate(
+        self, phase: Phase, micro_batches: list[MicroBatch], scale: Any, count: int | None = None
+    ) -> Accumulated:
         """Without the count, each micro-batch is divided by the first one's, which the factor then corrects."""
-        self.forget_gradients()
+        self.clear_gradients()
         forward = partial(forward_pass, self._models, phase.loss)
         all_sums: list[Sums] = []
 
@@ -224,15 +226,15 @@ class Stepper:
             self._updates[name]()
 
     def _traced_passes(self, phase: Phase, batches: list[Any], scale: Tensor) -> Any:
-        accumulated = self._accumulate(phase, [Part(batch) for batch in batches], scale)
+        accumulated = self._accumulate(phase, [MicroBatch(batch) for batch in batches], scale)
         return accumulated.sums, accumulated.factor, [parameter.grad for parameter in self._parameters]
 
     def _traced_step(self, phase: Phase, batches: list[Any]) -> dict[str, Any]:
-        accumulated = self.accumulate(phase, [Part(batch) for batch in batches])
+        accumulated = self.accumulate(phase, [MicroBatch(batch) for batch in batches])
         values = self._unscale_and_clip(phase, accumulated)
         for optimizer in self._optimizers(phase):
             bare_update(optimizer, clips=True)
-        self.forget_gradients()
+        self.clear_gradients()
         return values
 
     def _optimizers(self, phase: Phase) -> list[Any]:

@@ -9,14 +9,14 @@ import torch
 
 from meshwright.modules.torch import has_bf16
 from meshwright_train.step import Compilation, EvaluationContext, Loss, Models
-from meshwright_train.step.batches import Part, Sums, weigh
+from meshwright_train.step.batches import MicroBatch, Sums, sums_and_counts
 from meshwright_train.step.torch.compiling import Traced, compile_blocks
 
 
-def forward_pass(models: Models, function: Loss, micro_batch: Part) -> Sums:
+def forward_pass(models: Models, function: Loss, micro_batch: MicroBatch) -> Sums:
     with _autocast(models):
         result = function(models.as_given(models.by_name), micro_batch.batch)
-    return weigh(models.run, result, micro_batch)
+    return sums_and_counts(models.run, result, micro_batch)
 
 
 def compile_forward(models: Models, function: Loss, compilation: Compilation) -> Callable[[Any], Any]:
@@ -33,7 +33,7 @@ def compile_forward(models: Models, function: Loss, compilation: Compilation) ->
 
 def evaluation_context(models: Models, function: Loss) -> EvaluationContext:
     @contextmanager
-    def evaluating() -> Iterator[Callable[[Part], Sums]]:
+    def evaluating() -> Iterator[Callable[[MicroBatch], Sums]]:
         modes = [(module, module.training) for model in models.by_name.values() for module in model.modules()]
         try:
             for model in models.by_name.values():

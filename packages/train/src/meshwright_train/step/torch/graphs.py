@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from meshwright.runtime.graphs.torch import Graph, Watch, capture, rehearsal
-from meshwright_train.step.batches import Part, Sums, loss_pair
+from meshwright.runtime.graphs.torch import Graph, GraphGuard, capture, record_host_values
+from meshwright_train.step.batches import MicroBatch, Sums, loss_pair
 
-Forward = Callable[[Part], Sums]
+Forward = Callable[[MicroBatch], Sums]
 
 _MAX_GRAPHS = 32
 # If the GPU ends a pass within this fraction of the time that the host took, it was waiting for the host.
-_LARGEST_BACKLOG = 0.2
+_MAX_BACKLOG = 0.2
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class GraphedBackward:
     """
 
     def __init__(self, model: nn.Module, parameters: list[Tensor]) -> None:
-        self._watch = Watch(model)
+        self._watch = GraphGuard(model)
         self._parameters = parameters
         self._device_module = torch.get_device_module(parameters[0].device)
         self._addresses: list[int] = []
@@ -54,7 +54,7 @@ class GraphedBackward:
         # Every graph adds to these, which then serve as the parameters' gradients.
         self._gradient_buffers: list[Tensor] = []
 
-    def __call__(self, forward: Forward, micro_batch: Part, weight: float) -> Sums:
+    def __call__(self, forward: Forward, micro_batch: MicroBatch, weight: float) -> Sums:
         if self._has_hooks():
             return _run_eagerly(forward, micro_batch, weight)
         self._drop_stale_graphs()
@@ -79,17 +79,17 @@ class GraphedBackward:
             self._call_counts.clear()
             self.captured.clear()
 
-    def _time_and_capture(self, forward: Forward, micro_batch: Part, weight: float) -> Sums:
+    def _time_and_capture(self, forward: Forward, micro_batch: MicroBatch, weight: float) -> Sums:
         """Run eagerly, and capture a graph for later calls if that would be faster and fits."""
         device = next(iter(micro_batch.batch.values())).device
         self._device_module.synchronize(device)
         start = time.perf_counter()
-        with rehearsal() as host_values:
+        with record_host_values() as host_values:
             sums = _run_eagerly(forward, micro_batch, weight)
         launched = time.perf_counter()
         self._device_module.synchronize(device)
         backlog_seconds = time.perf_counter() - launched
-        is_host_bound = backlog_seconds < _LARGEST_BACKLOG * (launched - start)
+        is_host_bound = backlog_seconds < _MAX_BACKLOG * (launched - start)
         if is_host_bound and self._has_room(device):
             self._capture(forward, micro_batch, host_values, list(sums))
         return sums
@@ -102,7 +102,9 @@ class GraphedBackward:
         free_bytes = self._device_module.mem_get_info(device)[0]
         return bool(free_bytes > 1.25 * working_bytes + gradient_bytes)
 
-    def _capture(self, forward: Forward, micro_batch: Part, host_values: list[int], metric_names: list[str]) -> None:
+    def _capture(
+        self, forward: Forward, micro_batch: MicroBatch, host_values: list[int], metric_names: list[str]
+    ) -> None:
         if not self._gradient_buffers:
             self._gradient_buffers = [torch.empty_like(parameter) for parameter in self._parameters]
         memory_pool = next((captured.graph.graph.pool() for captured in self.captured.values()), None)
@@ -114,7 +116,7 @@ class GraphedBackward:
             self.captured[micro_batch.kind] = _Captured(graph, used_parameters, metric_names)
 
     def _add_to_buffers(
-        self, forward: Forward, micro_batch: Part, used_parameters: list[int], weight: Tensor, *inputs: Tensor
+        self, forward: Forward, micro_batch: MicroBatch, used_parameters: list[int], weight: Tensor, *inputs: Tensor
     ) -> Tensor:
         """What a graph does. It fills `used_parameters`, and returns the sums, stacked."""
         batch = dict(zip(micro_batch.batch, inputs, strict=True))
@@ -147,7 +149,7 @@ class GraphedBackward:
             torch._foreach_zero_(to_zero)
 
 
-def _run_eagerly(forward: Forward, micro_batch: Part, weight: float) -> Sums:
+def _run_eagerly(forward: Forward, micro_batch: MicroBatch, weight: float) -> Sums:
     return backward(forward(micro_batch), lambda _: weight)
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from meshwright import trees
-from meshwright.arrays.torch import selecting
+from meshwright.arrays.torch import selective_checkpointing
 
 _WEIGHT_MATMULS = r"aten::(mm|addmm|_int_mm|_scaled_mm|_grouped_mm)|meshwright::\w*matmul"
 _SAVED_OPS = {
@@ -46,12 +46,12 @@ class _Pass(TorchDispatchMode):
 
     def __enter__(self) -> Any:
         self._calls.clear()
-        self._was_selecting = selecting.is_on
-        selecting.is_on = True
+        self._was_selecting = selective_checkpointing.is_on
+        selective_checkpointing.is_on = True
         return super().__enter__()  # type: ignore[no-untyped-call]
 
     def __exit__(self, *error: Any) -> None:
-        selecting.is_on = self._was_selecting
+        selective_checkpointing.is_on = self._was_selecting
         super().__exit__(*error)  # type: ignore[no-untyped-call]
 
     def next_key(self, op: Any) -> tuple[Any, int]:

@@ -16,11 +16,11 @@ from meshwright.arrays.torch import autocast
 from meshwright.errors import summary
 from meshwright.modules.keys import Key
 from meshwright_layers.models.torch.proxy import is_close
-from meshwright_layers.nn.attention_op import Attending
+from meshwright_layers.nn.attention_op import AttentionOp
 from meshwright_layers.transforms.swapping.torch.masks import CausalRule, make_mask
 
 #: The settings of the attention op, on a model that uses it.
-ATTENTION_SETTINGS = Key[Attending]("attending")
+ATTENTION_SETTINGS = Key[AttentionOp]("attention_op")
 
 _OP_ARGUMENTS = {"query", "key", "value", "attention_mask", "dropout", "scaling", "softcap", "is_causal"}
 # Arguments that say again what the mask says, or do not concern the result.
@@ -31,7 +31,7 @@ _PROBE_NAME = "meshwright_probe"
 _RULE_FIELDS = tuple(field.name for field in fields(CausalRule))  # torch 2.11 cannot compile `vars`.
 
 
-def use_op(model: Any, settings: Attending) -> None:
+def use_op(model: Any, settings: AttentionOp) -> None:
     """Switch the model to the op. transformers knows an attention by its name, so each set of settings has its own."""
     labels = [f"{key}_{value}" for key, value in vars(settings).items() if value is not None and key != "kernel"]
     name = "_".join(["meshwright", settings.kernel or "auto", *labels])
@@ -72,7 +72,7 @@ def _set_implementation(model: Any, name: str, attend: Callable[..., Any]) -> No
 
 
 def _attend(
-    settings: Attending,
+    settings: AttentionOp,
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -110,7 +110,7 @@ def _attend_and_record(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Te
     given = {name for name, value in kwargs.items() if value is not None and value is not False}
     unknown = _CALLERS.get({}).setdefault(module, set())
     unknown |= given - _OP_ARGUMENTS - _HARMLESS_ARGUMENTS
-    return _attend(Attending("reference", decode="reference"), module, *args, **kwargs)
+    return _attend(AttentionOp("reference", decode="reference"), module, *args, **kwargs)
 
 
 @torch.no_grad()

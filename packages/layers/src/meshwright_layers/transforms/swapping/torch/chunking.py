@@ -14,7 +14,7 @@ from meshwright.arrays.torch import is_transformed
 from meshwright.modules import join
 from meshwright.modules.torch import fingerprint, has_hooks, wrap_forward
 from meshwright.preparation import Preparation
-from meshwright_layers.models.torch.proxy import is_close, takes_one_input, twin_of
+from meshwright_layers.models.torch.proxy import is_close, proxy_of, takes_one_input
 from meshwright_layers.nn.chunks import by_tokens
 from meshwright_layers.nn.transformer import Part
 from meshwright_layers.transforms.swapping.swap import Swap
@@ -61,7 +61,7 @@ def _candidates(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]
 @torch.no_grad()
 def _obstacle(module: nn.Module) -> str | None:
     """Why it cannot take a chunk of tokens at a time. None if it can."""
-    proxy = twin_of(module).eval()
+    proxy = proxy_of(module).eval()
     for submodule in proxy.modules():
         config: Any = getattr(submodule, "config", None)
         if hasattr(config, "_experts_implementation_internal"):

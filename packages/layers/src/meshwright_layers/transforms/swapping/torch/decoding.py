@@ -9,7 +9,7 @@ from torch import Tensor
 from meshwright.arrays.torch.host_copies import host_value
 from meshwright.errors import summary
 from meshwright_layers.models.torch.proxy import same_states
-from meshwright_layers.nn.attention_op import Attending
+from meshwright_layers.nn.attention_op import AttentionOp
 from meshwright_layers.nn.caches import KVCache
 from meshwright_layers.nn.caches.torch import is_plain, take_step
 from meshwright_layers.options import CacheOptions
@@ -58,7 +58,7 @@ class Caches:
         with with_extras(caches=self):
             return model(input_ids=input_ids, position_ids=positions, use_cache=False, **options)
 
-    def attend(self, settings: Attending, q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Any:
+    def attend(self, settings: AttentionOp, q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Any:
         """The next layer's attention, over its cache and the new keys and values."""
         layer = self._next_layer
         if layer == len(self.layers):

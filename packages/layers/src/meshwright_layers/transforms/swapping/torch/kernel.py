@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from meshwright.arrays.torch.second_derivatives import like_reference
+from meshwright.arrays.torch.second_derivatives import reference_double_backward
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Kernel:
         y = op(*inputs, implementation=self.name)
         if not self.has_second_derivative:
             return y
-        return like_reference(y, partial(op, implementation="reference"), *inputs)
+        return reference_double_backward(y, partial(op, implementation="reference"), *inputs)
 
 
 REFERENCE = Kernel("reference")

@@ -13,8 +13,8 @@ from transformers.utils import logging
 from meshwright.errors import summary
 from meshwright.modules import output_head
 from meshwright.preparation import Preparation
-from meshwright_layers.models.torch.proxy import twin_of
-from meshwright_layers.nn.attention_op import Attending
+from meshwright_layers.models.torch.proxy import proxy_of
+from meshwright_layers.nn.attention_op import AttentionOp
 from meshwright_layers.transforms.swapping.swap import Swap, attention_settings, kernels_of
 from meshwright_layers.transforms.swapping.torch import attention, decoding, documents, head, projections, rotary
 from meshwright_layers.transforms.swapping.torch.root import Findings, install
@@ -49,10 +49,10 @@ def find_swaps(preparation: Preparation) -> list[Swap]:
         results = _probe(preparation)
     findings = results.findings
     if obstacle := results.attention_obstacle or findings.cannot_pack:
-        preparation.whole_rows = f"it needs the attention op and packed rows, and {obstacle}"
+        preparation.needs_full_sequence = f"it needs the attention op and packed rows, and {obstacle}"
     if any(getattr(model.config.get_text_config(), key, None) for key in _POSITION_DEPENDENT_KEYS):
-        preparation.whole_rows = "it cuts attention into chunks, or scales queries, by their place in the row"
-        findings = replace(findings, cannot_cache=preparation.whole_rows)
+        preparation.needs_full_sequence = "it cuts attention into chunks, or scales queries, by their place in the row"
+        findings = replace(findings, cannot_cache=preparation.needs_full_sequence)
 
     swaps = _attention_swaps(model, settings, results.attention_obstacle)
     swaps += results.inner_swaps
@@ -79,7 +79,7 @@ def find_swaps(preparation: Preparation) -> list[Swap]:
     return swaps
 
 
-def _attention_swaps(model: Any, settings: Attending, obstacle: str | None) -> list[Swap]:
+def _attention_swaps(model: Any, settings: AttentionOp, obstacle: str | None) -> list[Swap]:
     features = {"attention": "the attention op"}
     if settings.forget:
         features["attention.forget"] = "forgetful causal masking"
@@ -114,7 +114,7 @@ def _probe(preparation: Preparation) -> _ProbeResults:
     is_sequence_parallel = getattr(preparation.run, "length_shards", 1) > 1
     if is_sequence_parallel and not (attention_obstacle or cannot_pack):
         attention.keep_tokens_apart(proxy)
-        preparation.whole_rows = documents.probe_mixing(proxy, input_ids)
+        preparation.needs_full_sequence = documents.probe_mixing(proxy, input_ids)
     findings = Findings(cannot_pack, sees_future, cannot_cache, has_window)
     return _ProbeResults(attention_obstacle, fused_head, findings, inner_swaps if may_swap else [])
 
@@ -137,7 +137,7 @@ def _random_tokens(model: Any) -> Tensor:
 
 
 def _eager_proxy(model: Any) -> Any:
-    proxy = twin_of(model).eval()
+    proxy = proxy_of(model).eval()
     if proxy.config._attn_implementation not in ("eager", "sdpa"):
         proxy.set_attn_implementation("eager")
     proxy.set_experts_implementation("eager")  # The grouped matmuls need real strides.

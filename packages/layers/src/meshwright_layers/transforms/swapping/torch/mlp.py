@@ -13,8 +13,8 @@ from meshwright import ops
 from meshwright.kernels.activations import ACTIVATIONS
 from meshwright.linear import LinearLayout
 from meshwright.modules import layout_of
-from meshwright_layers.models.torch.proxy import same_function, takes_one_input, twin_of
-from meshwright_layers.nn.fused_projections.torch import project, project_made
+from meshwright_layers.models.torch.proxy import proxy_of, same_function, takes_one_input
+from meshwright_layers.nn.fused_projections.torch import project, project_recomputing_input
 from meshwright_layers.transforms.swapping.torch.kernel import REFERENCE, Kernel
 
 
@@ -44,7 +44,7 @@ class GatedMLP:
         else:
             gate, up = project([getattr(module, self.gate), getattr(module, self.up)], x)
         activate = partial(ops.gated_activation, activation=self.activation)
-        return project_made(getattr(module, self.down), partial(kernel.run, activate), gate, up)
+        return project_recomputing_input(getattr(module, self.down), partial(kernel.run, activate), gate, up)
 
     def __str__(self) -> str:
         return f"the gated_activation op: {self.activation}"
@@ -61,7 +61,7 @@ def is_candidate(module: nn.Module) -> bool:
 
 def probe(module: nn.Module) -> GatedMLP | None:
     """The gated MLP that the module computes, if it computes one."""
-    proxy = twin_of(module)
+    proxy = proxy_of(module)
     layers = _linear_layers(module)
     for wiring, activation in itertools.product(_wirings(layers), ACTIVATIONS):
         mlp = GatedMLP(*wiring, activation)

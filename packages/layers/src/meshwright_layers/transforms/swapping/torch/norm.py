@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from meshwright import ops
-from meshwright_layers.models.torch.proxy import same_function, takes_one_input, twin_of
-from meshwright_layers.nn.fused_projections.torch import remade
+from meshwright_layers.models.torch.proxy import proxy_of, same_function, takes_one_input
+from meshwright_layers.nn.fused_projections.torch import recompute_in_backward
 from meshwright_layers.transforms.swapping.torch.kernel import REFERENCE, Kernel
 
 
@@ -25,7 +25,7 @@ class Norm:
 
     def forward(self, kernel: Kernel, module: Any, x: Tensor) -> Tensor:
         norm = partial(ops.norm, kind=self.kind, eps=self.eps, zero_centered=self.zero_centered)
-        return remade(partial(kernel.run, norm), x, module.weight, getattr(module, "bias", None))
+        return recompute_in_backward(partial(kernel.run, norm), x, module.weight, getattr(module, "bias", None))
 
     def __str__(self) -> str:
         kind = f"zero-centred {self.kind}" if self.zero_centered else self.kind
@@ -44,7 +44,7 @@ def probe(module: nn.Module) -> Norm | None:
     """The norm that the module computes, if it computes one."""
     if not takes_one_input(module):
         return None
-    proxy: Any = twin_of(module)
+    proxy: Any = proxy_of(module)
     width = proxy.weight.shape[0]
     epsilons = [value for value in vars(module).values() if isinstance(value, float) and 0 < value < 1]
     for eps, kind, zero_centered in itertools.product(epsilons, ("rmsnorm", "layernorm"), (False, True)):

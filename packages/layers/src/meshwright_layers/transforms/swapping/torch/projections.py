@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from meshwright.modules import layout_of
 from meshwright.modules.torch import wrap_forward
-from meshwright_layers.nn.fused_projections.torch import is_large, projection_of, try_joined
+from meshwright_layers.nn.fused_projections.torch import is_large, projection_of, try_fused
 from meshwright_layers.transforms.swapping.torch import mlp
 
 
@@ -66,7 +66,7 @@ def _fused_forward(
     if x is None or not is_large(x):
         return forward(*args, **kwargs)
     layers = [getattr(module, name) for name in names]
-    outputs = try_joined(list(map(projection_of, layers)), x)
+    outputs = try_fused(list(map(projection_of, layers)), x)
     if outputs is None:
         return forward(*args, **kwargs)
     for layer in layers:

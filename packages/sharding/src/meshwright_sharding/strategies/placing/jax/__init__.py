@@ -35,7 +35,7 @@ def place(job: Job) -> None:
         layer = submodule(job.model, path)
         prefix = f"{path}." if path else ""
         layout = layout_of(layer)
-        runs_users_code = layout is not None and (layout.own_product or layout.own_adapter)
+        runs_users_code = layout is not None and (layout.has_custom_matmul or layout.has_builtin_lora)
         if runs_users_code or any(name.startswith(prefix) for name in on_other_meshes):
             continue  # The user's own code must see whole arrays, so XLA partitions it.
         if LAYER_SHARDING.get(layer) is not None:  # A shared layer comes twice.

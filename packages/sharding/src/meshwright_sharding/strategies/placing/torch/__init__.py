@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from meshwright.modules.torch import assign, gathered, is_sharded, local, share
+from meshwright.modules.torch import assign, gathered, is_sharded, local, shard_index
 from meshwright_sharding.placement import IN, OUT
 from meshwright_sharding.specs import Axes, Spec, axes_in
 from meshwright_sharding.strategies import Job
@@ -85,7 +85,7 @@ def _shard_state_dict(device: torch.device, model: nn.Module, state: dict[str, A
         if is_sharded(target):
             target_device = getattr(target, "offloaded_to", device) if target.is_meta else target.device
             state[key] = torch.empty_like(target.detach(), device=target_device)
-            local(state[key]).copy_(full[share(target)])
+            local(state[key]).copy_(full[shard_index(target)])
 
 
 def _layout(value: Any) -> Any:

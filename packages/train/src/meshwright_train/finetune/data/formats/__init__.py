@@ -8,7 +8,7 @@ from meshwright import UsageError
 from meshwright_train.finetune.data.columns import Columns
 from meshwright_train.finetune.data.files import DataFile
 from meshwright_train.finetune.data.formats import delimited, json_stream, plain, shards
-from meshwright_train.finetune.data.records import Notes, Place, Record, Row
+from meshwright_train.finetune.data.records import Example, Notes, Place, Record
 
 #: The file format that each extension stands for.
 BY_SUFFIX = {
@@ -25,7 +25,7 @@ _BY_MAGIC = {b"PAR1": "parquet", b"\x93NUM": "npy"}
 _JSON_START = re.compile(r'\s*\[?\s*\{\s*"[^"\n]*"\s*:')
 
 
-def read(file: DataFile, file_format: str | None, columns: Columns, notes: Notes) -> Iterator[Row | Record]:
+def read(file: DataFile, file_format: str | None, columns: Columns, notes: Notes) -> Iterator[Example | Record]:
     """Read a file. A table or JSON gives examples, which are still to be parsed, and text or a shard gives records.
 
     Args:

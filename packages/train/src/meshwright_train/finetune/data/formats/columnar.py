@@ -14,14 +14,14 @@ from meshwright.errors import summary
 from meshwright_train.finetune.data import limits
 from meshwright_train.finetune.data.files import DataFile
 from meshwright_train.finetune.data.formats.nulls import NullRestorer, Struct
-from meshwright_train.finetune.data.records import Place, Row
+from meshwright_train.finetune.data.records import Example, Place
 
 #: How many examples are turned into Python objects at a time.
 EXAMPLES_PER_BATCH = 64
 _ARROW_FILE_MAGIC = b"ARROW1"
 
 
-def read(file: DataFile, file_format: str) -> Iterator[Row]:
+def read(file: DataFile, file_format: str) -> Iterator[Example]:
     """Read the examples of a Parquet or Arrow file.
 
     Args:
@@ -38,7 +38,7 @@ def read(file: DataFile, file_format: str) -> Iterator[Row]:
             ) from None
 
 
-def examples_of(name: str, batches: Iterable[Any]) -> Iterator[Row]:
+def examples_of(name: str, batches: Iterable[Any]) -> Iterator[Example]:
     """Turn Arrow data into examples of Python values. A class label becomes its name.
 
     Args:
@@ -64,7 +64,7 @@ def examples_of(name: str, batches: Iterable[Any]) -> Iterator[Row]:
                 example = {key: _without_padding(value, types[key], where, depth=1) for key, value in values.items()}
                 null_restorer.restore(example, where)
                 labels = {key: names.get(example[key]) for key, names in class_names.items()}
-                yield Row(where, example | labels)
+                yield Example(where, example | labels)
 
 
 def _parquet_batches(stream: IO[bytes]) -> Iterable[Any]:

@@ -13,7 +13,7 @@ from meshwright import UsageError
 from meshwright_train.finetune.data import limits
 from meshwright_train.finetune.data.columns import Columns
 from meshwright_train.finetune.data.files import DataFile
-from meshwright_train.finetune.data.records import Notes, Place, Row
+from meshwright_train.finetune.data.records import Example, Notes, Place
 
 # The header is looked for among so many lines, and compared with so many of the table's rows.
 _HEADER_SEARCH_LINES = 20
@@ -47,7 +47,7 @@ def begins_with_header(first_block: str, columns: Columns) -> bool:
     return any(len(header) > 1 and columns.are_in(header) for header in headers)
 
 
-def read(file: DataFile, columns: Columns, notes: Notes, *, prefers_tabs: bool) -> Iterator[Row]:
+def read(file: DataFile, columns: Columns, notes: Notes, *, prefers_tabs: bool) -> Iterator[Example]:
     """Read a table's examples. Its delimiter, its header and its quoting are detected.
 
     Args:
@@ -132,7 +132,7 @@ def _has_literal_quotes(file: DataFile, dialect: _Dialect) -> bool:
     return has_needless_quotes or not is_readable(is_quoted=True)
 
 
-def _read_examples(file: DataFile, dialect: _Dialect, notes: Notes) -> Iterator[Row]:
+def _read_examples(file: DataFile, dialect: _Dialect, notes: Notes) -> Iterator[Example]:
     lines = _read_lines(file)
     for number, line in enumerate(itertools.islice(lines, dialect.title_lines), 1):
         if line.strip(f"{dialect.delimiter} \n") and not _SEPARATOR_HINT.fullmatch(line):
@@ -154,7 +154,7 @@ def _read_examples(file: DataFile, dialect: _Dialect, notes: Notes) -> Iterator[
         example = dict(zip(names, cells, strict=False))
         if unnamed:
             example = {name: cell for name, cell in example.items() if cell or name not in unnamed}
-        yield Row(where, example)
+        yield Example(where, example)
 
 
 def _column_names(where: Place, header: list[str]) -> list[str]:

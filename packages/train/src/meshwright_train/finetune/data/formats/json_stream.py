@@ -11,7 +11,7 @@ from meshwright import UsageError
 from meshwright_train.finetune.data import limits
 from meshwright_train.finetune.data.files import DataFile
 from meshwright_train.finetune.data.messages import is_message
-from meshwright_train.finetune.data.records import Notes, Place, Row
+from meshwright_train.finetune.data.records import Example, Notes, Place
 
 # Concatenated files have a byte-order mark in the middle. A comma between examples, or after the last, hides nothing.
 _SEPARATORS = re.compile(r"[\s,\ufeff\x1a]*")
@@ -94,7 +94,7 @@ def parse_cell(value: Any, where: object, name: str) -> Any:
     return parsed
 
 
-def read(file: DataFile, notes: Notes) -> Iterator[Row]:
+def read(file: DataFile, notes: Notes) -> Iterator[Example]:
     """Read the examples of a JSON or JSON Lines file.
 
     Args:
@@ -115,7 +115,7 @@ def read(file: DataFile, notes: Notes) -> Iterator[Row]:
         is_first = False
 
 
-def _read_list(scanner: "_Scanner") -> Iterator[Row]:
+def _read_list(scanner: "_Scanner") -> Iterator[Example]:
     """An example's place is its line if it has one to itself, and else its number in the list."""
     opening = scanner.where
     previous_line = 0
@@ -132,10 +132,10 @@ def _read_list(scanner: "_Scanner") -> Iterator[Row]:
         example = scanner.read_value()
         shares_line = example.where.number in (previous_line, opening.number)
         previous_line = example.where.number
-        yield Row(Place(opening.file, "row", number), example.value) if shares_line else example
+        yield Example(Place(opening.file, "row", number), example.value) if shares_line else example
 
 
-def _unwrap(only_value: Row, notes: Notes) -> list[Row]:
+def _unwrap(only_value: Example, notes: Notes) -> list[Example]:
     """A file of one object, such as {"version": 1, "data": [...]}, has its examples in its only list of objects."""
     fields = only_value.value if isinstance(only_value.value, dict) else {}
     keys = [key for key, value in fields.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
@@ -146,7 +146,7 @@ def _unwrap(only_value: Row, notes: Notes) -> list[Row]:
         return [only_value]
     for key in fields.keys() - keys:
         notes.add("These keys beside the list of rows are not read: {}.", key)
-    return [Row(Place(only_value.where.file, "row", number), item) for number, item in enumerate(items, 1)]
+    return [Example(Place(only_value.where.file, "row", number), item) for number, item in enumerate(items, 1)]
 
 
 class _Scanner:
@@ -173,11 +173,11 @@ class _Scanner:
     def skip_bracket(self) -> None:
         self._position += 1
 
-    def read_value(self) -> Row:
+    def read_value(self) -> Example:
         where = self.where
         value, end = self._peek()
         self._advance_to(end)
-        return Row(where, value)
+        return Example(where, value)
 
     def is_at_chat(self) -> bool:
         """Whether the list that begins here is one chat's messages, and not a list of examples."""

@@ -12,7 +12,7 @@ from meshwright_train.finetune.data.documents import Document
 from meshwright_train.finetune.data.packing import group_documents
 
 #: The label of a token that the loss mask leaves out.
-IGNORE = -100
+IGNORE_INDEX = -100
 
 
 def padded_length(length: int, seq_len: int, longest: int | None) -> int:
@@ -47,12 +47,12 @@ class Batch:
     @property
     def targets(self) -> Array:
         """The shifted labels: the one that each position predicts."""
-        return np.pad(self.labels[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORE)
+        return np.pad(self.labels[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORE_INDEX)
 
     @property
     def target_count(self) -> int:
         """How many tokens are trained."""
-        return int((self.labels != IGNORE).sum())
+        return int((self.labels != IGNORE_INDEX).sum())
 
     @property
     def token_count(self) -> int:
@@ -73,7 +73,9 @@ class Batch:
         def pad(array: Array) -> Array:
             return np.pad(array, padding, "edge" if copies else "constant")
 
-        return Batch(pad(self.input_ids), np.pad(self.labels, padding, constant_values=IGNORE), pad(self.segment_ids))
+        return Batch(
+            pad(self.input_ids), np.pad(self.labels, padding, constant_values=IGNORE_INDEX), pad(self.segment_ids)
+        )
 
     def cut(self, selection: Array | slice, length: int) -> "Batch":
         """Select some sequences, and truncate them.
@@ -98,7 +100,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Rows:
+class PackedSequences:
     """A dataset's sequences. They are packed once, so every epoch has the same ones and the same length.
 
     Attributes:
@@ -109,7 +111,7 @@ class Rows:
     """
 
     #: The documents of each sequence.
-    rows: Sequence[list[Document]]
+    documents: Sequence[list[Document]]
     seq_len: int
     pad_id: int
     shuffle_seed: int | None
@@ -118,7 +120,7 @@ class Rows:
     @classmethod
     def of(
         cls, documents: list[Document], seq_len: int, pad_id: int, *, pack: bool, shuffle_seed: int | None
-    ) -> "Rows":
+    ) -> "PackedSequences":
         """Pack documents in memory, as a dataset does on disk.
 
         Args:
@@ -133,7 +135,7 @@ class Rows:
         return cls([[documents[index] for index in group] for group in groups], seq_len, pad_id, shuffle_seed)
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.documents)
 
     def batch(self, indices: Sequence[int] | Array) -> Batch:
         """Collate some sequences into a batch.
@@ -141,19 +143,19 @@ class Rows:
         Args:
             indices: Which sequences.
         """
-        sequences = [self.rows[index] for index in indices]
+        sequences = [self.documents[index] for index in indices]
         # Only a document that is alone in its sequence can be longer than `seq_len`.
         longest_first = max((len(documents[0].tokens) for documents in sequences), default=0)
         shape = len(sequences), padded_length(longest_first, self.seq_len, self.longest)
         input_ids = np.full(shape, self.pad_id, np.int32)
-        labels = np.full(shape, IGNORE, np.int32)
+        labels = np.full(shape, IGNORE_INDEX, np.int32)
         segment_ids = np.full(shape, 0, np.int32)
         for index, documents in enumerate(sequences):
             start = 0
             for segment_id, document in enumerate(documents, 1):
                 end = start + len(document.tokens)
                 input_ids[index, start:end] = document.tokens
-                labels[index, start:end] = np.where(document.trained, document.tokens, IGNORE)
+                labels[index, start:end] = np.where(document.loss_mask, document.tokens, IGNORE_INDEX)
                 segment_ids[index, start:end] = segment_id
                 start = end
         return Batch(input_ids, labels, segment_ids)

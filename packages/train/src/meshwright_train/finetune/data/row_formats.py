@@ -10,10 +10,10 @@ from meshwright_train.finetune.data import limits, loss_flags, messages, pretoke
 from meshwright_train.finetune.data.columns import Columns, as_text
 from meshwright_train.finetune.data.formats import plain
 from meshwright_train.finetune.data.formats.json_stream import parse_cell
-from meshwright_train.finetune.data.records import Chat, Message, Notes, Place, Record, Row, Text
+from meshwright_train.finetune.data.records import Chat, Example, Message, Notes, Place, Record, Text
 
 
-def records_of(example: Row, columns: Columns, notes: Notes) -> Iterator[Record]:
+def records_of(example: Example, columns: Columns, notes: Notes) -> Iterator[Record]:
     """Parse an example. It gives one record, unless it is a long text, which comes in chunks.
 
     Args:
