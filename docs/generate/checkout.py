@@ -21,7 +21,8 @@ def _registry() -> Registry:
         project = tomllib.loads(path.read_text(encoding="utf-8"))["project"]
         for name, target in project["entry-points"]["meshwright"].items():
             module = resolve_name(target)
-            found.add(plugin := Plugin(name, project["name"], ""), lambda module=module: module)  # type: ignore[misc]
+            plugin = Plugin(name, project["name"], "")
+            found.add(plugin, lambda module=module: module)  # type: ignore[misc]
             if plugin.error:
                 raise plugin.error
     return found
@@ -63,7 +64,8 @@ def source_of(kind: type) -> griffe.Object | None:
 def describe(kind: type, field: str | None = None) -> str:
     """A class's first paragraph, or the docstring that a field has in it or in its nearest base, on one line."""
     if field is None:
-        text = docstring(own).split("\n\n")[0].partition(">>>")[0] if (own := source_of(kind)) else ""
+        source = source_of(kind)
+        text = docstring(source).split("\n\n")[0].partition(">>>")[0] if source else ""
     else:
         members: list[Any] = [base.members.get(field) for base in map(source_of, kind.__mro__) if base]
         text = next(filter(None, (docstring(each) for each in members if each is not None)), "")

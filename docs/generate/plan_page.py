@@ -87,7 +87,8 @@ def _names(section: Section) -> str:
     rows = []
     for options in dict.fromkeys(section.choices.values()):
         names = [name for name, each in section.choices.items() if each is options]
-        rows.append((code(*names) + " (the default)" * (names == [section.default]), prose(describe(options))))
+        mark = " (the default)" if names == [section.default] else ""
+        rows.append((code(*names) + mark, prose(describe(options))))
     return table((code(f"{section.name}.name"), "Meaning"), rows)
 
 

@@ -85,8 +85,10 @@ def _signature(name: str, function: griffe.Function) -> str:
 
 def _text(text: str) -> str:
     """A docstring in Google's style, as Markdown."""
+    if not text:
+        return ""
     parts: list[str] = []
-    for paragraph in re.split(r"\n\n+|\n(?=>>> )", text) if text else ():
+    for paragraph in re.split(r"\n\n+|\n(?=>>> )", text):
         heading, _, body = paragraph.partition("\n")
         if paragraph.startswith(">>> "):
             opening = parts.pop().removesuffix("```") if parts and parts[-1].startswith("```pycon") else "```pycon\n"

@@ -40,7 +40,8 @@ class Section:
         for name, options in self.choices.items():
             if (own := schema_of(options)["properties"].get(key)) is None:
                 continue
-            if own not in (schemas := [schema for schema, _ in found]):
+            schemas = [schema for schema, _ in found]
+            if own not in schemas:
                 found.append((own, [name]))
             else:
                 found[schemas.index(own)][1].append(name)

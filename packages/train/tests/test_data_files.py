@@ -138,6 +138,7 @@ BAD = [
     ("d.json", '[{"text": "a"}, {"text": null}]', "row 2: text is empty"),
     ("d.json", '[\n{"text": "a"},\n{"text": NaN}]', "line 3: text is empty"),
     ("d.jsonl", b'{"text": "a"}\n{"text": "\xe9"}', "line 2: this is not UTF-8"),
+    ("d.jsonl", b'{"text": "a"}\n1.50', "line 2: a row should be an object, such as .*, not float"),
     ("d.jsonl", b'{"text": "a\0"}', "line 1: it has NUL bytes"),
     ("d.jsonl", '{"text": "\\ud800"}', "line 1: .* half of a character"),
     ("d.jsonl", '{"text": "a", "text": "b"}', "line 1: the key 'text' is given twice"),

@@ -14,7 +14,7 @@ from meshwright import UsageError
 from meshwright.errors import listing, suggest
 from meshwright_train.finetune.data import extra_columns
 from meshwright_train.finetune.data.column_hints import ANSWER_NAMES, suggest_mapping
-from meshwright_train.finetune.data.records import Notes, Place, escape_controls, normalize_name
+from meshwright_train.finetune.data.records import Notes, Place, escape_controls, kind_of, normalize_name
 
 
 class RowFormat(NamedTuple):
@@ -88,7 +88,7 @@ def as_text(value: Any, where: object, name: str) -> str:
     if isinstance(value, str):
         return value
     if value is None or isinstance(value, list | dict | bytes):
-        kind = "empty (null)" if value is None else f"a {type(value).__name__}"
+        kind = "empty (null)" if value is None else f"a {kind_of(value)}"
         raise UsageError(f"{where}: {name} should be text, and it is {kind}. Mend the row, or set data.columns.")
     return json.dumps(value) if isinstance(value, bool) else str(value)
 

@@ -182,3 +182,11 @@ class Notes:
                 shown += "; and more"
             sentences.append(sentence.replace("{}", shown, 1))
         return sentences
+
+
+def kind_of(value: Any) -> str:
+    """What an error calls a value's type. The readers have subclasses of their own, which users do not know."""
+    return next(
+        (kind.__name__ for kind in (dict, list, bytes, bool, int, float) if isinstance(value, kind)),
+        type(value).__name__,
+    )

@@ -10,7 +10,7 @@ from meshwright_train.finetune.data import limits, loss_flags, messages, pretoke
 from meshwright_train.finetune.data.columns import Columns, as_text
 from meshwright_train.finetune.data.formats import plain
 from meshwright_train.finetune.data.formats.json_stream import parse_cell
-from meshwright_train.finetune.data.records import Chat, Example, Message, Notes, Place, Record, Text
+from meshwright_train.finetune.data.records import Chat, Example, Message, Notes, Place, Record, Text, kind_of
 
 
 def records_of(example: Example, columns: Columns, notes: Notes) -> Iterator[Record]:
@@ -25,7 +25,7 @@ def records_of(example: Example, columns: Columns, notes: Notes) -> Iterator[Rec
     if not columns.mapping:
         value = _wrap_bare_value(value)
     if not isinstance(value, dict):
-        kind = "null" if value is None else type(value).__name__
+        kind = "null" if value is None else kind_of(value)
         raise UsageError(f'{where}: a row should be an object, such as {{"text": "..."}}, not {kind}.')
     selection = columns.select(where, value, notes)
     if not selection.is_trained:
