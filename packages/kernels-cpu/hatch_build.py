@@ -21,7 +21,7 @@ _FLAGS = "-std=c++17 -O3 -fPIC -pthread -fvisibility=hidden -fno-exceptions -fno
 _FLAGS += " -fno-math-errno -ffp-contract=fast -Wno-psabi"
 _AVX512 = "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma"
 # Each instruction set's lanes, whether it multiplies pairs of bf16, and its flags.
-_SETS = {
+_INSTRUCTION_SETS = {
     "avx512_bf16": (16, 1, f"{_AVX512} -mavx512bf16"),
     "avx512": (16, 0, _AVX512),
     "avx2": (8, 0, "-mavx2 -mfma"),
@@ -30,23 +30,43 @@ _SETS = {
 
 
 def compile_library(target: Path, flags: Sequence[str] = (), *, emulated: bool = False) -> None:
-    """If `emulated`, every set is built with its own widths and tiles, from instructions that any processor has."""
-    compiler, units = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS.split(), *flags], {}
-    for name, (lanes, pairs, own) in _SETS.items():
-        if emulated or name == "portable" or platform.machine() == "x86_64":
-            settings = [f"-DNAME={name}_kernels", f"-DLANES={lanes}", f"-DPAIRS={pairs}"]
-            units[name] = [_SOURCE / "kernels.cpp", *settings, *own.split() * (not emulated)]
-    units["library"] = [_SOURCE / "library.cpp", *["-DEMULATED"] * emulated]
-    if (jaxlib := find_spec("jaxlib")) and jaxlib.origin:
-        units["xla"] = [_SOURCE / "xla.cpp", "-I", Path(jaxlib.origin).with_name("include")]
+    """Compile and link the shared library.
+
+    Args:
+        target: The file to write.
+        flags: More flags for the compiler.
+        emulated: Build every instruction set with its own widths and tiles, from instructions that any processor has.
+    """
+    compiler = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS.split(), *flags]
+    units = _translation_units(emulated=emulated)
 
     def run(*arguments: Any) -> None:
         subprocess.run([*compiler, *arguments], check=True, capture_output=True, text=True, errors="replace")
 
+    def compile_unit(unit: list[Any], path: Path) -> None:
+        run("-c", *unit, "-o", path)
+
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as threads:
         objects = [Path(folder, f"{name}.o") for name in units]
-        list(threads.map(lambda unit, path: run("-c", *unit, "-o", path), units.values(), objects))
+        list(threads.map(compile_unit, units.values(), objects))  # Reading the results raises the first error.
         run("-shared", *objects, "-o", target)
+
+
+def _translation_units(*, emulated: bool) -> dict[str, list[Any]]:
+    """The source file and flags of each object file, by name."""
+    units: dict[str, list[Any]] = {}
+    for name, (lanes, pairs, set_flags) in _INSTRUCTION_SETS.items():
+        if emulated or name == "portable" or platform.machine() == "x86_64":
+            units[name] = [_SOURCE / "kernels.cpp", f"-DNAME={name}_kernels", f"-DLANES={lanes}", f"-DPAIRS={pairs}"]
+            if not emulated:
+                units[name] += set_flags.split()
+    units["library"] = [_SOURCE / "library.cpp"]
+    if emulated:
+        units["library"].append("-DEMULATED")
+    jaxlib = find_spec("jaxlib")
+    if jaxlib and jaxlib.origin:
+        units["xla"] = [_SOURCE / "xla.cpp", "-I", Path(jaxlib.origin).with_name("include")]
+    return units
 
 
 class CustomBuildHook(BuildHookInterface):  # type: ignore[type-arg]
@@ -66,6 +86,7 @@ class CustomBuildHook(BuildHookInterface):  # type: ignore[type-arg]
 
 
 def _failure(target: Path) -> str | None:
+    """Build the library, and return why that failed, if it did."""
     if sys.platform == "win32":
         return "they need GCC or Clang, and POSIX threads"
     try:
@@ -74,5 +95,6 @@ def _failure(target: Path) -> str | None:
         return f"no C++ compiler could be run ({error})"
     except subprocess.CalledProcessError as error:
         lines = error.stderr.splitlines() or [f"status {error.returncode}"]
-        return f"the compiler failed ({next((line for line in lines if 'error' in line), lines[-1])})"
+        first_error = next((line for line in lines if "error" in line), lines[-1])
+        return f"the compiler failed ({first_error})"
     return None

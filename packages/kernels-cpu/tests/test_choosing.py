@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import meshwright as mw
+from meshwright.arrays import framework_of
 from meshwright.testing import check_kernel, kernel_cases
 from meshwright_kernels_cpu import launching, library
 
@@ -22,9 +23,16 @@ def chosen_anew():
 
 @pytest.mark.parametrize("array", [torch.tensor, jnp.asarray], ids=["torch", "jax"])
 def test_they_serve_unasked(array, monkeypatch):
-    half, kernels = launching.half_of(x := array(np.float32([[3, 4]]))), []
-    run = half.run
-    monkeypatch.setattr(half, "run", lambda kernel, *rest: kernels.append(kernel) or run(kernel, *rest))
+    x = array(np.float32([[3, 4]]))
+    backend = launching.backend(framework_of(x))
+    run = backend.run
+    kernels = []
+
+    def recording_run(kernel, *arguments):
+        kernels.append(kernel)
+        return run(kernel, *arguments)
+
+    monkeypatch.setattr(backend, "run", recording_run)
     np.testing.assert_allclose(mw.ops.norm(x, eps=0), np.float32([[3, 4]]) / 12.5**0.5, rtol=1e-6)
     assert kernels == ["norm"]
 

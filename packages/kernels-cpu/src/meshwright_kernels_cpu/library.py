@@ -9,7 +9,9 @@ from pathlib import Path
 from meshwright import UsageError
 from meshwright.errors import suggest
 
+#: From the plainest to the best. The library knows each by its index.
 INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx512-bf16")
+#: The environment variable that chooses one of them.
 VARIABLE = "MESHWRIGHT_CPU_INSTRUCTIONS"
 _REBUILD = (
     "In a clone of Meshwright, run: pip install --force-reinstall --no-deps --no-cache-dir "
@@ -23,33 +25,36 @@ def _folder() -> Path:
 
 @cache
 def library() -> ctypes.CDLL:
-    """MESHWRIGHT_CPU_LIBRARY names another build, such as one with a sanitizer."""
-    found = ctypes.CDLL(os.environ.get("MESHWRIGHT_CPU_LIBRARY") or str(_folder() / "kernels.so"))
-    found.meshwright_run.restype = ctypes.c_char_p
-    return found
+    """Load the library. MESHWRIGHT_CPU_LIBRARY names another build, such as one with a sanitizer."""
+    loaded = ctypes.CDLL(os.environ.get("MESHWRIGHT_CPU_LIBRARY") or str(_folder() / "kernels.so"))
+    loaded.meshwright_run.restype = ctypes.c_char_p
+    return loaded
 
 
 def obstacle(framework: str) -> str | None:
-    again = f"Install a C++ compiler (GCC 11 or Clang 14, or later). {_REBUILD}"
-    if (failure := _folder() / "failure.txt").exists():
-        return f"they were not built, because {failure.read_text(encoding='utf-8')}. {again}"
+    """Why the kernels cannot run in this framework, or None if they can."""
+    remedy = f"Install a C++ compiler (GCC 11 or Clang 14, or later). {_REBUILD}"
+    failure = _folder() / "failure.txt"
+    if failure.exists():
+        return f"they were not built, because {failure.read_text(encoding='utf-8')}. {remedy}"
     try:
-        found = library()
+        loaded = library()
     except OSError as error:
-        return f"their library cannot be loaded ({error}). {again}"
-    if framework == "jax" and not hasattr(found, "meshwright_xla"):
+        return f"their library cannot be loaded ({error}). {remedy}"
+    if framework == "jax" and not hasattr(loaded, "meshwright_xla"):
         return f"they were built without jaxlib's header, which build isolation brings. {_REBUILD}"
-    instruction_set()
+    instruction_set()  # Raises if the variable is wrong.
     return None
 
 
 def available() -> list[str]:
-    """This processor's, from the plainest to the best."""
+    """The instruction sets that this processor has, from the plainest to the best."""
     return [name for number, name in enumerate(INSTRUCTION_SETS) if library().meshwright_has(number)]
 
 
 @cache
 def instruction_set() -> int:
+    """The index of the instruction set to use: the one that the variable names, or else the best."""
     name = os.environ.get(VARIABLE, "").strip().lower() or available()[-1]
     if name not in INSTRUCTION_SETS:
         raise UsageError(f"{VARIABLE} is {name!r}, which is no instruction set. {suggest(name, INSTRUCTION_SETS)}")

@@ -13,11 +13,11 @@ MESHWRIGHT_API = 1
 @hookimpl
 def meshwright_kernels() -> Iterator[Kernel]:
     for framework, ops in support.OPS.items():
-        home = "entries.torch" if framework == "torch" else "entries"
+        module = "entries.torch" if framework == "torch" else "entries"
         for op in ops:
             yield Kernel(
                 "cpu",
-                f"meshwright_kernels_cpu.{home}:{op}",
+                f"meshwright_kernels_cpu.{module}:{op}",
                 op=op,
                 frameworks=(framework,),
                 priority=30,

@@ -2,20 +2,35 @@
 
 from meshwright.descriptions import Call
 
-_IN_BOTH = (
-    *("attention", "decode_attention", "dequantize", "gated_activation", "linear_cross_entropy", "norm", "quantize"),
-    *("quantized_matmul", "rotary"),
+_TORCH_AND_JAX_OPS = (
+    "attention",
+    "decode_attention",
+    "dequantize",
+    "gated_activation",
+    "linear_cross_entropy",
+    "norm",
+    "quantize",
+    "quantized_matmul",
+    "rotary",
 )
-#: For each framework. XLA fuses the adapters' products with their neighbours, which makes a step faster than ours do.
-OPS = {"torch": ("adapter_gradients", *_IN_BOTH), "jax": _IN_BOTH, "numpy": ("quantize", "dequantize")}
+#: The ops of each framework. XLA fuses the adapters' matmuls with their neighbours, which is faster than our kernel.
+OPS = {
+    "torch": ("adapter_gradients", *_TORCH_AND_JAX_OPS),
+    "jax": _TORCH_AND_JAX_OPS,
+    "numpy": ("quantize", "dequantize"),
+}
+#: The float dtypes that the library reads.
 FLOATS = ("float32", "bfloat16")
-#: Each quantizer's `Format` in weights.h.
-FORMATS = {**dict.fromkeys(("nf4", "nf4-dq", "fp4", "fp4-dq"), 1), "int8": 2, "fp8": 3}
-# With more, a library's products are as fast.
-_MOST_RANKS = 96
+#: The `Format` in weights.h of two codes to a byte.
+FOUR_BIT = 1
+#: Each quantizer's `Format` in weights.h. That of a dense weight is 0.
+FORMATS = {**dict.fromkeys(("nf4", "nf4-dq", "fp4", "fp4-dq"), FOUR_BIT), "int8": 2, "fp8": 3}
+# Above this sum of the adapters' ranks, a library's matmuls are as fast.
+_MAX_TOTAL_RANK = 96
 
 
 def cpu_declines(call: Call) -> str | None:
+    """Why the CPU kernel cannot serve this call, or None if it can."""
     if call.device != "cpu":
         return f"the arrays are on a {call.device} device"
     if call.dtype not in FLOATS:
@@ -28,8 +43,10 @@ def cpu_declines(call: Call) -> str | None:
         return "it keeps an adapter apart from its weight"
     if call.op in ("quantized_matmul", "dequantize") and call.features - {*FORMATS, *FLOATS}:
         return f"it reads only {', '.join(FORMATS)}"
-    if call.op == "adapter_gradients" and (call.features - {*FLOATS, "high_rank"} or not 0 < call.width <= _MOST_RANKS):
-        return f"it takes up to 8 adapters in f32 or bf16, of up to {_MOST_RANKS} ranks together"
+    if call.op == "adapter_gradients":
+        unsupported = call.features - {*FLOATS, "high_rank"}
+        if unsupported or not 0 < call.width <= _MAX_TOTAL_RANK:
+            return f"it takes up to 8 adapters in f32 or bf16, of up to {_MAX_TOTAL_RANK} ranks together"
     if call.op == "quantize" and call.features - (FORMATS.keys() - {"fp8"}):
         return "it writes only the 4-bit formats and int8, without `fit`"
     if call.op == "decode_attention" and call.features - {"paged", "window", "softcap", "wider_values"}:

@@ -27,7 +27,8 @@ def test_the_shared_suite_in_jax(op, dtype):
 
 
 def block(x, weight, head, targets, kernel):
-    xp, options = mw.namespace(x), {"implementation": kernel}
+    xp = mw.namespace(x)
+    options = {"implementation": kernel}
     q = ops.quantized_matmul(ops.norm(x, **options), weight, **options).reshape(*x.shape[:2], 2, -1)
     q = ops.rotary(q, xp.cos(x[0, :, :8]), xp.sin(x[0, :, :8]), **options)
     y = ops.gated_activation(ops.attention(q, q, q, causal=True, **options).reshape(x.shape), x, **options)
@@ -58,40 +59,41 @@ def test_jax_skips_tiles_without_a_target(kernel, trained, monkeypatch):
     monkeypatch.setattr("meshwright_layers.kernels.settings.loss_chunk", 300)
     x, _, head, targets = inputs(jnp.asarray, 601)
 
-    def found(kernel, **options):
+    def gradients(kernel, **options):
         def loss(x, head):
             losses = ops.linear_cross_entropy(x, head, targets, implementation=kernel, **options)
             return (jax.tree.leaves(losses)[0] * jnp.arange(601)).sum()
 
         return jax.tree.leaves(jax.jit(jax.value_and_grad(loss, trained))(x, head))
 
-    for got, wanted in zip(found(kernel), found("reference", return_lse=True), strict=True):
+    for got, wanted in zip(gradients(kernel), gradients("reference", return_lse=True), strict=True):
         assert_close(got, wanted, 1e-5)
 
 
 def test_a_head_that_trains_has_the_same_gradients_whether_its_logits_are_kept_or_not(monkeypatch):
-    def found(kernel):
+    def gradients(kernel):
         x, _, head, targets = inputs(torch.tensor, 1400)
         loss = ops.linear_cross_entropy(x.requires_grad_(), head.requires_grad_(), targets, implementation=kernel).sum()
         return [torch.autograd.grad(loss, it, retain_graph=True)[0] for it in (x, head)]
 
-    kept = found("cpu")
-    monkeypatch.setattr("meshwright_kernels_cpu.kernels.linear_cross_entropy._MOST_KEPT", 0)
-    for first, second, wanted in zip(kept, found("cpu"), found("reference"), strict=True):
+    kept = gradients("cpu")
+    monkeypatch.setattr("meshwright_kernels_cpu.kernels.linear_cross_entropy._MAX_SAVED_LOGITS", 0)
+    for first, second, wanted in zip(kept, gradients("cpu"), gradients("reference"), strict=True):
         assert torch.equal(first, second)
         assert_close(first, wanted, 1e-5)
 
 
 def test_jax_maps_them_and_checks_what_varies():
     x, *others = inputs(jnp.asarray)
-    mesh, by_row = jax.sharding.Mesh(jax.devices()[:1], "rows"), jax.P("rows")
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "rows")
+    by_row = jax.P("rows")
 
-    def slope(x, kernel="cpu"):
+    def gradient(x, kernel="cpu"):
         return jax.grad(block)(x, *others, kernel)
 
-    wanted = jax.jit(slope, static_argnums=1)(x, "reference")
-    assert_close(jax.jit(jax.vmap(slope))(jnp.stack([x * 2, x]))[1], wanted, 1e-5)
-    assert_close(jax.jit(jax.shard_map(slope, mesh=mesh, in_specs=by_row, out_specs=by_row))(x), wanted, 1e-5)
+    wanted = jax.jit(gradient, static_argnums=1)(x, "reference")
+    assert_close(jax.jit(jax.vmap(gradient))(jnp.stack([x * 2, x]))[1], wanted, 1e-5)
+    assert_close(jax.jit(jax.shard_map(gradient, mesh=mesh, in_specs=by_row, out_specs=by_row))(x), wanted, 1e-5)
 
 
 def test_a_second_run_gives_the_same_bits():

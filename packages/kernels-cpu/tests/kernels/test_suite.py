@@ -31,7 +31,8 @@ def test_the_shared_suite(op, dtype):
 
 def scattered(rng, dtype, *shape):
     """A view with gaps, its axes in any order, and at any alignment. Its last value is the last of its memory."""
-    order, gaps = rng.permutation(len(shape)), rng.integers(0, 3, len(shape))
+    order = rng.permutation(len(shape))
+    gaps = rng.integers(0, 3, len(shape))
     if rng.random() < 0.7:
         order = np.append(rng.permutation(len(shape) - 1), len(shape) - 1)
     whole = torch.tensor(rng.standard_normal([shape[axis] + gaps[axis] for axis in order])).to(dtype)
@@ -43,10 +44,11 @@ def agree(rng, op, inputs, *others, **options):
     for kernel in ("cpu", "reference"):
         results = op(*inputs, *others, **options, implementation=kernel)
         results = results if isinstance(results, tuple) else (results,)
-        slopes = [scattered(np.random.default_rng(1), y.dtype, *y.shape).detach() for y in results]
-        found.append([*results, *torch.autograd.grad(results, inputs, slopes)])
+        grad_outputs = [scattered(np.random.default_rng(1), y.dtype, *y.shape).detach() for y in results]
+        found.append([*results, *torch.autograd.grad(results, inputs, grad_outputs)])
     for number, (got, wanted) in enumerate(zip(*found, strict=True)):
-        tolerance, label = DTYPES[inputs[0].dtype], f"{op.__name__} {[x.shape for x in inputs]} {options}: {number}"
+        tolerance = DTYPES[inputs[0].dtype]
+        label = f"{op.__name__} {[x.shape for x in inputs]} {options}: {number}"
         floor = 0.1 * tolerance * wanted.numel() ** 0.5  # For what is 0 by cancellation.
         assert_close(got.detach().float(), wanted.detach().float(), tolerance, floor, label=label)
 
@@ -55,12 +57,12 @@ def agree(rng, op, inputs, *others, **options):
 def test_attention_of_any_size_and_stride(dtype):
     for seed in range(25):
         rng = np.random.default_rng(seed)
-        batch, groups, each, length, keys, width, values = map(
+        batch, groups, group_size, length, keys, width, values = map(
             int, rng.integers([1] * 5 + [2, 1], [3, 3, 4, 150, 220, 90, 90])
         )
         q, k, v = (
             scattered(rng, dtype, batch, *shape)
-            for shape in ((length, groups * each, width), (keys, groups, width), (keys, groups, values))
+            for shape in ((length, groups * group_size, width), (keys, groups, width), (keys, groups, values))
         )
         segments = [torch.tensor(np.sort(rng.integers(0, 3, (batch, size)))) for size in (length, keys)]
         choices = [{"causal": True}, {"window": int(rng.integers(1, 130))}, {"softcap": 3.0}, {"scale": -0.1}]
@@ -73,7 +75,8 @@ def test_attention_of_any_size_and_stride(dtype):
 def test_the_others_at_any_size_and_stride(dtype):
     for seed in range(12):
         rng = np.random.default_rng(seed)
-        rows, width, out = int(rng.choice([1, 2, 3, 4, 17, 64, 65, 300])), *map(int, rng.integers(3, [400, 3000]))
+        rows = int(rng.choice([1, 2, 3, 4, 17, 64, 65, 300]))
+        width, out = map(int, rng.integers(3, [400, 3000]))
 
         def some(*shape, rng=rng):
             return scattered(rng, dtype, *shape)
@@ -87,10 +90,12 @@ def test_the_others_at_any_size_and_stride(dtype):
             (some(2, rows, 3, width), tables[0], tables[1].detach().cos().requires_grad_()),
             interleaved=seed % 2 == 1,
         )
-        weight, targets = some(out, width).detach() * width**-0.5, torch.tensor(rng.integers(-out // 3, out, rows))
+        weight = some(out, width).detach() * width**-0.5
+        targets = torch.tensor(rng.integers(-out // 3, out, rows))
         agree(rng, ops.linear_cross_entropy, (some(rows, width),), weight, targets)
         agree(rng, ops.linear_cross_entropy, (some(rows, width), weight.requires_grad_()), targets)
-        name, block = ("nf4", "int8", "fp4-dq")[seed % 3], int(rng.choice([2, 32, 48, 64, 128, 512]))
+        name = ("nf4", "int8", "fp4-dq")[seed % 3]
+        block = int(rng.choice([2, 32, 48, 64, 128, 512]))
         agree(rng, ops.quantized_matmul, (some(rows, width),), mw.quantize(weight, name, block_size=block))
 
 
@@ -98,18 +103,26 @@ def test_the_others_at_any_size_and_stride(dtype):
 def test_adapters_of_any_number_size_and_stride_follow_autograd(dtype):
     for seed in range(16):
         rng = np.random.default_rng(seed)
-        count, (rows, width), kept = 1 + seed % 8, rng.integers(1, [200, 600]), (torch.float32, dtype)[seed % 2]
+        count = 1 + seed % 8
+        (rows, width) = rng.integers(1, [200, 600])
+        kept = (torch.float32, dtype)[seed % 2]
         x, dx = (scattered(rng, dtype, rows, width).detach() for _ in range(2))
-        dx, wide, scales = dx if seed % 3 else None, x.double().requires_grad_(), rng.uniform(-2, 2, count).tolist()
-        layers, lows, trained, loss = [], [], [], 0 if dx is None else (wide * dx).sum()
+        dx = dx if seed % 3 else None
+        wide = x.double().requires_grad_()
+        scales = rng.uniform(-2, 2, count).tolist()
+        layers = []
+        lows = []
+        trained = []
+        loss = 0 if dx is None else (wide * dx).sum()
         for scale in scales:
             out, rank = rng.integers(1, [600, 96 // count + 1])
-            dy = scattered(rng, dtype, rows, out).detach()
+            grad_output = scattered(rng, dtype, rows, out).detach()
             a, b = (scattered(rng, kept, *shape).detach().div_(8) for shape in ((rank, width), (out, rank)))
             trained += [it.double().requires_grad_() for it in (a, b)]
             low = wide @ trained[-2].T
-            loss += scale * (low @ trained[-1].T * dy).sum()
-            layers, lows = [*layers, dy, a, b], [*lows, low.detach().to(dtype)]
+            loss += scale * (low @ trained[-1].T * grad_output).sum()
+            layers += [grad_output, a, b]
+            lows.append(low.detach().to(dtype))
         wanted = torch.autograd.grad(loss, [wide, *trained])
         for kernel in ("cpu", "reference"):  # The second overwrites dx.
             found = adapter_gradients(torch.cat(lows, 1), x, dx, *layers, scales=scales, implementation=kernel)
@@ -129,11 +142,13 @@ def test_few_rows_at_each_way_of_ending_a_row(dtype):
 
 @pytest.mark.parametrize("name", ["nf4", "fp4", "int8"])
 def test_quantizing_gives_the_same_bytes_at_the_edges(name):
-    rng, quantizer = np.random.default_rng(0), mw.quantize(np.ones((1, 2)), name, block_size=64).quantizer
+    rng = np.random.default_rng(0)
+    quantizer = mw.quantize(np.ones((1, 2)), name, block_size=64).quantizer
     weight = np.float32(rng.standard_normal((300, 200)) * 2.0 ** rng.integers(-149, 125, (300, 1)))
     levels = np.sort(mw.quantize(np.linspace(-1, 1, 64, dtype=np.float32)[None], quantizer).dequantize()[0])
     middles = (levels[1:] + levels[:-1]) / 2
-    weight[:3, 0], weight[3, :3] = 1, (3.4e38, -3e38, 1e30)
+    weight[:3, 0] = 1
+    weight[3, :3] = 3.4e38, -3e38, 1e30
     weight[:3, 1:64] = middles, np.nextafter(middles, 2), np.nextafter(middles, -2)
     for x in (weight, torch.tensor(weight), torch.tensor(weight).bfloat16()[:, 3:], weight.T):
         got, wanted = (quantize(x, quantizer, implementation=kernel) for kernel in ("cpu", "reference"))

@@ -1,6 +1,5 @@
 """`meshwright bench kernels cpu`: checks the kernels, and times them beside PyTorch's and bitsandbytes'."""
 
-from importlib import import_module
 from importlib.metadata import version
 
 import click
@@ -17,9 +16,12 @@ from meshwright_kernels_cpu.support import OPS
 @click.option("--op", "ops", type=click.Choice(OPS["torch"]), multiple=True, help="Default: all.")
 @json_flag
 def kernels(ops: tuple[str, ...], as_json: bool) -> None:
-    """Check every CPU kernel against the reference, and time it beside its peers, in bf16 if the CPU has that."""
+    """Check every CPU kernel against the reference, and time it beside its baselines, in bf16 if the CPU has that."""
     require("torch", "bitsandbytes", "meshwright_quant", extras="bench")
     if obstacle := library.obstacle("torch"):
         raise UsageError(f"The CPU kernels cannot run: {obstacle}.")
     report = {"versions": {name: version(name) for name in ("torch", "bitsandbytes")}}
-    show(report | import_module(f"{__name__}.torch.timing").measure(ops or OPS["torch"]), as_json, print_times)
+
+    from meshwright_kernels_cpu.bench.torch.timing import measure
+
+    show(report | measure(ops or OPS["torch"]), as_json, print_times)

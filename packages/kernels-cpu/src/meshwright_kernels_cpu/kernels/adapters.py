@@ -1,4 +1,4 @@
-"""The narrow products in the backward pass of low-rank adapters, which read A and B as they are stored."""
+"""The narrow matmuls in the backward pass of low-rank adapters, which read A and B as they are stored."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,7 @@ from meshwright_kernels_cpu.launching import Output, launch
 
 
 def adapter_gradients(low: Array, x: Array, dx: Array, *layers: Array, scales: Sequence[float]) -> tuple[Array, ...]:
-    parameters = [it for place, it in enumerate(layers) if place % 3]
-    outputs = [Output(it.shape, it.dtype) for it in (x, *parameters)]
+    """`layers` has each adapter's `grad_output`, A and B in turn. Returns the gradients of x, and of each A and B."""
+    parameters = [array for index, array in enumerate(layers) if index % 3]
+    outputs = [Output(array.shape, array.dtype) for array in (x, *parameters)]
     return tuple(launch("adapter_gradients", (low, x, dx, *layers), outputs, len(scales), *scales))

@@ -1,4 +1,4 @@
-"""Flash attention, over whole rows."""
+"""Flash attention, over whole sequences."""
 
 from typing import Any
 
@@ -31,38 +31,52 @@ def attention(
 ) -> tuple[Array, Array]:
     xp = namespace(q)
     options, offset = attention_options(causal, window, q_offset, scale, softcap, dropout)
-    states = None
+    dropout_states = None
     if dropout:
-        rows, queries, heads = (xp.arange(size, device=xp.device_of(q)) for size in q.shape[:3])
-        states = query_states(seed, rows, heads, queries + q_offset)
+        sequences, queries, heads = (xp.arange(size, device=xp.device_of(q)) for size in q.shape[:3])
+        dropout_states = query_states(seed, sequences, heads, queries + q_offset)
     segments = in_dtype(segment_ids, "int32"), in_dtype(kv_segment_ids, "int32")
-    results = _ATTENTION(options, q, k, v, in_dtype(bias, "float32"), mask, *segments, states, offset)
+    results = _ATTENTION(options, q, k, v, in_dtype(bias, "float32"), mask, *segments, dropout_states, offset)
     return results[0], results[1]
 
 
-def _forward(options: AttentionOptions, q: Array, k: Array, v: Array, *others: Array) -> list[Array]:
+def _forward(options: AttentionOptions, q: Array, k: Array, v: Array, *extras: Array) -> list[Array]:
     batch, length, heads, _ = q.shape
-    wide = namespace(q).float32
-    outputs = [Output((batch, length, heads, v.shape[3]), q.dtype), Output((batch, length, heads), wide)]
-    outputs.append(Output((batch, heads, length, 2), wide))
-    return launch("attention", (q, k, v, *others), outputs, *options, round(options.dropout * DRAWS))
+    float32 = namespace(q).float32
+    output = Output((batch, length, heads, v.shape[3]), q.dtype)
+    lse = Output((batch, length, heads), float32)
+    softmax_statistics = Output((batch, heads, length, 2), float32)
+    return launch("attention", (q, k, v, *extras), [output, lse, softmax_statistics], *_numbers(options))
 
 
-def _backward(options: AttentionOptions, wanted: tuple[bool, ...], dy: Array, d_lse: Array, *kept: Array) -> Any:
-    q, k, _, bias = kept[:4]
-    xp = namespace(dy)
-    outputs: list[Output | None] = [*(Output(x.shape, x.dtype) for x in kept[:3]), None]
-    if wanted[3]:
+def _backward(
+    options: AttentionOptions, wanted: tuple[bool, ...], grad_output: Array, d_lse: Array, *saved: Array
+) -> list[Array]:
+    q, k, v, bias = saved[:4]
+    xp = namespace(grad_output)
+    trains_bias = wanted[3]
+    bias_output = None
+    if trains_bias:
+        # For a bias that all queries share, the kernel sums over each 16 of them.
         rows = q.shape[1] if bias.shape[2] > 1 else -(-q.shape[1] // 16)
-        outputs[3] = Output((q.shape[0], q.shape[2], rows, k.shape[1]), xp.float32)
-    *found, d_bias = launch("attention_backward", (*kept, dy, d_lse), outputs, *options, round(options.dropout * DRAWS))
-    if wanted[3] and (axes := tuple(axis for axis, size in enumerate(bias.shape) if size == 1)):
-        d_bias = xp.sum(d_bias, axis=axes, keepdims=True)
-    return [*found, d_bias]
+        bias_output = Output((q.shape[0], q.shape[2], rows, k.shape[1]), xp.float32)
+    outputs = [*(Output(x.shape, x.dtype) for x in (q, k, v)), bias_output]
+    dq, dk, dv, d_bias = launch("attention_backward", (*saved, grad_output, d_lse), outputs, *_numbers(options))
+    if trains_bias:
+        broadcast_axes = tuple(axis for axis, size in enumerate(bias.shape) if size == 1)
+        if broadcast_axes:
+            d_bias = xp.sum(d_bias, axis=broadcast_axes, keepdims=True)
+    return [dq, dk, dv, d_bias]
 
 
-def _keep(wanted: tuple[bool, ...], results: Any, arrays: Any) -> tuple[Array, ...]:
-    return (*arrays, results[0], results[2])
+def _numbers(options: AttentionOptions) -> tuple[float, ...]:
+    dropout_threshold = round(options.dropout * DRAWS)
+    return (*options, dropout_threshold)
 
 
-_ATTENTION = CustomVJP("cpu_attention", AttentionOptions, _forward, _backward, _keep, shown=2)
+def _save_for_backward(wanted: tuple[bool, ...], results: Any, arrays: Any) -> tuple[Array, ...]:
+    output, _, softmax_statistics = results
+    return (*arrays, output, softmax_statistics)
+
+
+_ATTENTION = CustomVJP("cpu_attention", AttentionOptions, _forward, _backward, _save_for_backward, shown=2)

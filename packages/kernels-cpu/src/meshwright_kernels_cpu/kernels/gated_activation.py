@@ -1,4 +1,4 @@
-"""activation(gate) * up, and both gradients in one pass."""
+"""Gated activations such as SwiGLU: activation(gate) * up. One pass gives both gradients."""
 
 from typing import NamedTuple
 
@@ -20,8 +20,8 @@ def _forward(options: _Options, gate: Array, up: Array) -> list[Array]:
     return launch("gate", (gate, up, None), (Output(up.shape, up.dtype), None), *options, as_rows=True)[:1]
 
 
-def _backward(options: _Options, wanted: tuple[bool, ...], dy: Array, gate: Array, up: Array) -> list[Array]:
-    return launch("gate", (gate, up, dy), [Output(up.shape, up.dtype)] * 2, *options, as_rows=True)
+def _backward(options: _Options, wanted: tuple[bool, ...], grad_output: Array, gate: Array, up: Array) -> list[Array]:
+    return launch("gate", (gate, up, grad_output), [Output(up.shape, up.dtype)] * 2, *options, as_rows=True)
 
 
 _GATED = CustomVJP("cpu_gated_activation", _Options, _forward, _backward)

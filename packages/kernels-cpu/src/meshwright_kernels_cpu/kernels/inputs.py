@@ -10,8 +10,13 @@ def as_rows(x: Array) -> Array:
 
 
 def in_dtype(x: Array | None, name: str) -> Array:
-    return x if x is None or dtype_name(x) == name else namespace(x).astype(x, getattr(namespace(x), name))
+    """Cast an optional array to the dtype of that name."""
+    if x is None or dtype_name(x) == name:
+        return x
+    xp = namespace(x)
+    return xp.astype(x, getattr(xp, name))
 
 
-def readable(x: Array | None) -> Array:
+def in_supported_float(x: Array | None) -> Array:
+    """Cast an optional array to f32, unless the library reads its dtype."""
     return x if x is None or dtype_name(x) in FLOATS else in_dtype(x, "float32")

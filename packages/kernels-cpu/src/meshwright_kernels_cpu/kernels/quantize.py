@@ -16,20 +16,27 @@ from meshwright_kernels_cpu.support import FORMATS
 def quantize(weight: Array, quantizer: Quantizer) -> tuple[Array, Array]:
     xp = namespace(weight)
     rows = as_rows(weight)
-    is_int8 = quantizer.name == "int8"
-    block = quantizer.block_size or rows.shape[1]
-    blocks = -(-rows.shape[1] // block)
-    codes = Output((len(rows), blocks * block // (2 - is_int8)), xp.int8 if is_int8 else xp.uint8)
-    numbers = (1 / 127,) if is_int8 else (1, *_steps(quantizer.name))
-    outputs = codes, Output((len(rows), blocks), xp.float32)
-    found = launch("quantize", [rows], outputs, FORMATS[quantizer.name], block, *numbers)
-    return found[0].reshape(*weight.shape[:-1], codes.shape[1]), found[1].reshape(*weight.shape[:-1], blocks)
+    block_size = quantizer.block_size or rows.shape[1]
+    blocks = -(-rows.shape[1] // block_size)
+    if quantizer.name == "int8":
+        codes_output = Output((len(rows), blocks * block_size), xp.int8)
+        numbers: tuple[float, ...] = (1 / 127,)
+    else:
+        codes_output = Output((len(rows), blocks * block_size // 2), xp.uint8)
+        numbers = (1, *_level_boundaries(quantizer.name))
+    outputs = codes_output, Output((len(rows), blocks), xp.float32)
+    codes, scales = launch("quantize", [rows], outputs, FORMATS[quantizer.name], block_size, *numbers)
+    leading_shape = weight.shape[:-1]
+    return codes.reshape(*leading_shape, codes_output.shape[1]), scales.reshape(*leading_shape, blocks)
 
 
 @cache
-def _steps(name: str) -> tuple[float, ...]:
+def _level_boundaries(name: str) -> tuple[float, ...]:
     """The lowest level's code, and then each boundary between levels, with how the code changes there."""
     levels = np.array(four_bit_levels(name), np.float32)
-    order = np.argsort(levels, kind="stable").tolist()
-    steps = [(float((levels[a] + levels[b]) / 2) or 2.0**-126, b - a) for a, b in pairwise(order)]
-    return order[0], *(number for step in steps for number in step)
+    codes = np.argsort(levels, kind="stable").tolist()
+    numbers = [codes[0]]
+    for lower, upper in pairwise(codes):
+        midpoint = float((levels[lower] + levels[upper]) / 2)
+        numbers += [midpoint or 2.0**-126, upper - lower]
+    return tuple(numbers)

@@ -1,11 +1,11 @@
-"""Rotary embedding. The gradient is the opposite turn."""
+"""Rotary embedding. The gradient is the opposite rotation."""
 
 from typing import Any, NamedTuple
 
 from meshwright.arrays import Array
 from meshwright.kernels.custom_vjp import CustomVJP
 from meshwright.kernels.rotary import table_gradients
-from meshwright_kernels_cpu.kernels.inputs import readable
+from meshwright_kernels_cpu.kernels.inputs import in_supported_float
 from meshwright_kernels_cpu.launching import Output, launch
 
 
@@ -14,19 +14,28 @@ class _Options(NamedTuple):
 
 
 def rotary(x: Array, cos: Array, sin: Array, *, interleaved: bool) -> Array:
-    return _ROTARY(_Options(interleaved), x, readable(cos), readable(sin))[0] if cos.shape[2] else x
+    if not cos.shape[2]:
+        return x
+    return _ROTARY(_Options(interleaved), x, in_supported_float(cos), in_supported_float(sin))[0]
 
 
-def _turn(options: _Options, x: Array, cos: Array, sin: Array, sign: int = 1) -> list[Array]:
+def _rotate(options: _Options, x: Array, cos: Array, sin: Array, sign: int = 1) -> list[Array]:
     return launch("rotary", (x, cos, sin), [Output(x.shape, x.dtype)], *options, sign)
 
 
-def _backward(options: _Options, wanted: tuple[bool, ...], dy: Array, x: Array, cos: Array, sin: Array) -> list[Array]:
-    return [*_turn(options, dy, cos, sin, -1), *(table_gradients(x, dy, cos, sin, *options) if any(wanted[1:]) else ())]
+def _backward(
+    options: _Options, wanted: tuple[bool, ...], grad_output: Array, x: Array, cos: Array, sin: Array
+) -> list[Array]:
+    gradients = _rotate(options, grad_output, cos, sin, sign=-1)
+    if any(wanted[1:]):
+        gradients += table_gradients(x, grad_output, cos, sin, options.interleaved)
+    return gradients
 
 
-def _keep(wanted: tuple[bool, ...], results: Any, arrays: Any) -> tuple[Array, ...]:
-    return (arrays[0] if any(wanted[1:]) else None, *arrays[1:])
+def _save_for_backward(wanted: tuple[bool, ...], results: Any, arrays: Any) -> tuple[Array, ...]:
+    """Only tables that train need the input."""
+    x, cos, sin = arrays
+    return (x if any(wanted[1:]) else None, cos, sin)
 
 
-_ROTARY = CustomVJP("cpu_rotary", _Options, _turn, _backward, _keep)
+_ROTARY = CustomVJP("cpu_rotary", _Options, _rotate, _backward, _save_for_backward)

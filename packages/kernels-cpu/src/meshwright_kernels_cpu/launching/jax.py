@@ -1,4 +1,4 @@
-"""Launches through XLA's foreign function interface, in XLA's own threads, and takes the products and loops between."""
+"""The JAX backend. It launches through XLA's foreign function interface, in XLA's own threads."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,47 +16,56 @@ jax.ffi.register_ffi_target("meshwright_cpu", jax.ffi.pycapsule(library().meshwr
 
 
 def run(kernel: str, inputs: Sequence[Any], outputs: Sequence[Output | None], numbers: Any, as_rows: bool) -> list[Any]:
-    seen: Any = rows_of if as_rows else tuple
-    given = [x.reshape(seen(x.shape)) for x in inputs if x is not None]
-    wanted = [it for it in outputs if it]
+    kernel_shape: Any = rows_of if as_rows else tuple
+    operands = [x.reshape(kernel_shape(x.shape)) for x in inputs if x is not None]
     if not inputs[0].size:
-        return [it and jnp.zeros(it.shape, it.dtype) for it in outputs]
-    present = sum(1 << place for place, x in enumerate((*inputs, *outputs)) if x is not None)
-    aliases = {it.over: i for i, it in enumerate(wanted) if it.over is not None and inputs[it.over].dtype == it.dtype}
-    shapes = [jax.ShapeDtypeStruct(seen(it.shape), it.dtype) for it in wanted]
+        return [None if output is None else jnp.zeros(output.shape, output.dtype) for output in outputs]
+    present_outputs = [output for output in outputs if output is not None]
+    presence_bits = sum(1 << index for index, x in enumerate((*inputs, *outputs)) if x is not None)
+    aliases = {
+        output.overwrites: index
+        for index, output in enumerate(present_outputs)
+        if output.overwrites is not None and inputs[output.overwrites].dtype == output.dtype
+    }
+    shapes = [jax.ShapeDtypeStruct(kernel_shape(output.shape), output.dtype) for output in present_outputs]
     function = jax.ffi.ffi_call("meshwright_cpu", shapes, vmap_method="sequential", input_output_aliases=aliases)
-    attributes = {"kernel": kernel, "numbers": np.array([instruction_set(), present, *numbers], np.float64)}
-    results = iter(varying_alike(function(*varying_alike(given, given), **attributes), given))
-    return [it and next(results).reshape(it.shape) for it in outputs]
+    attributes = {"kernel": kernel, "numbers": np.array([instruction_set(), presence_bits, *numbers], np.float64)}
+    results = function(*varying_alike(operands, operands), **attributes)
+    remaining = iter(varying_alike(results, operands))
+    return [None if output is None else next(remaining).reshape(output.shape) for output in outputs]
 
 
-def blended(x: Array, a: Array, y: Array, b: Array) -> Array:
+def weighted_sum(x: Array, a: Array, y: Array, b: Array) -> Array:
     return a * x + b * y
 
 
-def fold(body: Callable[..., Any], carry: Any, arrays: Sequence[Any], size: int) -> tuple[Any, list[Any]]:
-    """Calls `body(carry, start, *slices)` along the arrays, and joins the slices that it returns with its carry."""
-    steps, left = divmod(len(arrays[0]), size)
-    if len(arrays[0]) <= size:
+def scan_chunks(body: Callable[..., Any], carry: Any, arrays: Sequence[Any], size: int) -> tuple[Any, list[Any]]:
+    length = len(arrays[0])
+    if length <= size:
         return body(carry, 0, *arrays)  # type: ignore[no-any-return]
 
-    def sliced(carry: Any, start: Any, size: int = size) -> Any:
-        return body(carry, start, *jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), list(arrays)))
+    def run_chunk(carry: Any, start: Any, chunk_size: int = size) -> Any:
+        chunks = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, chunk_size), list(arrays))
+        return body(carry, start, *chunks)
 
-    def step(number: Any, both: Any, size: int = size, stride: int = size) -> Any:
-        carry, parts = sliced(both[0], start := number * stride, size)
-        return carry, jax.tree.map(lambda x, part: lax.dynamic_update_slice_in_dim(x, part, start, 0), both[1], parts)
+    def step(index: Any, state: Any, chunk_size: int = size) -> Any:
+        carry, outputs = state
+        start = index * size
+        carry, chunks = run_chunk(carry, start, chunk_size)
+        outputs = jax.tree.map(lambda x, chunk: lax.dynamic_update_slice_in_dim(x, chunk, start, 0), outputs, chunks)
+        return carry, outputs
 
-    shapes = jax.eval_shape(sliced, carry, 0)
-    wholes = jax.tree.map(lambda x: jnp.zeros((len(arrays[0]), *x.shape[1:]), x.dtype), shapes[1])
-    both = lax.fori_loop(0, steps, step, _varying_as((carry, wholes), shapes))
-    return step(steps, both, left) if left else both  # type: ignore[no-any-return]
+    steps, remainder = divmod(length, size)
+    shapes = jax.eval_shape(run_chunk, carry, 0)
+    outputs = jax.tree.map(lambda x: jnp.zeros((length, *x.shape[1:]), x.dtype), shapes[1])
+    state = lax.fori_loop(0, steps, step, _varying_as((carry, outputs), shapes))
+    return step(steps, state, remainder) if remainder else state  # type: ignore[no-any-return]
 
 
-def unless(is_idle: Callable[[], Any], work: Callable[[], Any], idle: Any) -> Any:
+def skip_if(is_idle: Callable[[], Any], work: Callable[[], Any], idle_result: Any) -> Any:
     if jax.sharding.get_abstract_mesh().manual_axes:
-        idle = _varying_as(idle, jax.eval_shape(work))
-    return lax.cond(is_idle(), lambda: idle, work)
+        idle_result = _varying_as(idle_result, jax.eval_shape(work))
+    return lax.cond(is_idle(), lambda: idle_result, work)
 
 
 def _varying_as(tree: Any, shapes: Any) -> Any:
@@ -69,7 +78,9 @@ def _varying_as(tree: Any, shapes: Any) -> Any:
     return jax.tree.map(marked, tree, shapes)
 
 
-def after(x: Array, arrays: Any) -> Any:
-    """Otherwise XLA would keep the dense weight of the forward pass, or expand every weight early."""
-    codes, scales, table = lax.optimization_barrier((x, arrays))[1]
-    return (codes, depending_on(x, scales), None) if table is None else (codes, scales, depending_on(x, table))
+def schedule_after(x: Array, weight: Any) -> Any:
+    """Without this, XLA would keep the dense weight of the forward pass, or dequantize every weight early."""
+    codes, scales, table = lax.optimization_barrier((x, weight))[1]
+    if table is None:
+        return codes, depending_on(x, scales), None
+    return codes, scales, depending_on(x, table)

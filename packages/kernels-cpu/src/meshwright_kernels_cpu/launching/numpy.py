@@ -6,26 +6,30 @@ from typing import Any
 
 import numpy as np
 
-from meshwright_kernels_cpu.launching import ABSENT, Output, address, layout, prepared, rows_of
+from meshwright_kernels_cpu.launching import ABSENT, Output, bind_call, pack_address, pack_layout, rows_of
 
 
 def run(kernel: str, inputs: Sequence[Any], outputs: Sequence[Output], numbers: Any, as_rows: bool) -> list[Any]:
-    given = [x if x is None else np.require(x, x.dtype.newbyteorder("="), ["C", "A"]) for x in inputs]
-    results = [np.empty(it.shape, it.dtype) for it in outputs]
+    operands = [x if x is None else np.require(x, x.dtype.newbyteorder("="), ["C", "A"]) for x in inputs]
+    results = [np.empty(output.shape, output.dtype) for output in outputs]
     tensors = list[bytes]()
-    for x in (*given, *results):
+    for x in (*operands, *results):
         if x is None:
             tensors.append(ABSENT)
         else:
             x = x.reshape(rows_of(x.shape)) if as_rows else x
             strides = [stride // x.itemsize for stride in x.strides]
-            tensors += address(x.ctypes.data), layout(x.dtype.name == "bfloat16", x.shape, strides)
+            tensors += pack_address(x.ctypes.data), pack_layout(x.dtype.name == "bfloat16", x.shape, strides)
     if results[0].size:
-        prepared(kernel, tensors, numbers, _threads(), None)()
+        call = bind_call(kernel, tensors, numbers, _threads(), None)
+        call()
     return results
 
 
 def _threads() -> int:
-    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
-        return int(asked)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    requested = os.environ.get("OMP_NUM_THREADS", "")
+    if requested.isdecimal():
+        return int(requested)
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -1,4 +1,4 @@
-"""Launches on torch tensors, in PyTorch's own OpenMP threads, and takes the products and loops between launches."""
+"""The PyTorch backend. It launches in PyTorch's own OpenMP threads."""
 
 import ctypes
 import threading
@@ -14,14 +14,15 @@ from torch import Tensor
 
 from meshwright import UsageError
 from meshwright.arrays.torch import recording
-from meshwright_kernels_cpu.launching import ABSENT, address, layout, prepared, rows_of
+from meshwright_kernels_cpu.launching import ABSENT, bind_call, pack_address, pack_layout, rows_of
 
 
 def _find_openmp() -> ctypes.c_void_p | None:
-    """A symbol is looked up in a library's dependencies too. Without it, each call starts threads of its own."""
+    """The address of PyTorch's `GOMP_parallel`. Without it, each call starts threads of its own."""
     with suppress(OSError, AttributeError):
-        found = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so")).GOMP_parallel
-        return ctypes.cast(found, ctypes.c_void_p)
+        libtorch = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
+        # A symbol is looked up in a library's dependencies too.
+        return ctypes.cast(libtorch.GOMP_parallel, ctypes.c_void_p)
     return None
 
 
@@ -34,78 +35,83 @@ _mode = _Mode()
 
 
 def run(kernel: str, inputs: Sequence[Any], outputs: Sequence[Any], numbers: Any, as_rows: bool) -> list[Any]:
-    """Decoding calls it hundreds of times for a token, so it asks each tensor as little as it can."""
+    """Decoding calls this hundreds of times for a token, so it asks each tensor as little as it can."""
     first = inputs[0]
     results = list[Any]()
-    used = []
-    tensors = list[bytes]()
-    for it in outputs:
-        if it is None or (it.over is not None and inputs[it.over].dtype is it.dtype):
-            results.append(it and inputs[it.over])
+    for output in outputs:
+        if output is None:
+            results.append(None)
+        elif output.overwrites is not None and inputs[output.overwrites].dtype is output.dtype:
+            results.append(inputs[output.overwrites])
         else:
-            results.append(first.new_empty(it.shape, dtype=it.dtype))
+            results.append(first.new_empty(output.shape, dtype=output.dtype))
     if not _mode.runs:
         return results
     if 0 in first.shape:
         return [x if x is None else x.zero_() for x in results]
+    operands = []  # It keeps contiguous copies alive until the kernel has run.
+    tensors = list[bytes]()
     for x in (*inputs, *results):
         if x is None:
             tensors.append(ABSENT)
             continue
         if not x.is_cpu:
             raise UsageError(f"The arrays of {kernel} are on the CPU and on {x.device}. Move them to one device.")
-        if (fields := _layout(x.dtype, x.shape, x.stride(), as_rows)) is None:
+        layout = _layout(x.dtype, x.shape, x.stride(), as_rows)
+        if layout is None:
             x = x.contiguous()
-            fields = _layout(x.dtype, x.shape, x.stride(), as_rows)
-        used.append(x)
-        tensors += address(x.data_ptr()), fields or b""
-    (again := prepared(kernel, tensors, numbers, torch.get_num_threads(), _OPENMP))()
+            layout = _layout(x.dtype, x.shape, x.stride(), as_rows)
+        operands.append(x)
+        tensors += pack_address(x.data_ptr()), layout or b""
+    call = bind_call(kernel, tensors, numbers, torch.get_num_threads(), _OPENMP)
+    call()
     if recording.launched:
-        recording.launched(again, used)
+        recording.launched(call, operands)
     return results
 
 
 @lru_cache(4096)
 def _layout(dtype: torch.dtype, shape: Any, strides: Any, as_rows: bool) -> bytes | None:
-    """None if the kernels cannot read it as it lies."""
+    """The packed layout, or None if the kernels cannot read the tensor without a contiguous copy."""
     if shape[-1] > 1 and strides[-1] != 1 and 0 not in shape:
         return None
     if as_rows and len(shape) > 1:
-        steps = [(size, stride) for size, stride in zip(shape[:-1], strides, strict=False) if size != 1] or [(1, 0)]
-        if any(outer != size * inner for (_, outer), (size, inner) in pairwise(steps)):
+        row_axes = [(size, stride) for size, stride in zip(shape[:-1], strides, strict=False) if size != 1]
+        if any(outer != size * inner for (_, outer), (size, inner) in pairwise(row_axes)):
             return None
-        strides = steps[-1][1], 1
+        row_stride = row_axes[-1][1] if row_axes else 0
+        strides = row_stride, 1
     elif as_rows:
         strides = 0, 1
-    return layout(dtype is torch.bfloat16, rows_of(shape) if as_rows else shape, strides)
+    return pack_layout(dtype is torch.bfloat16, rows_of(shape) if as_rows else shape, strides)
 
 
-def blended(x: Tensor, a: Tensor, y: Tensor, b: Tensor) -> Tensor:
-    """a * x + b * y, in place."""
+def weighted_sum(x: Tensor, a: Tensor, y: Tensor, b: Tensor) -> Tensor:
     return x.mul_(a).addcmul_(y, b)
 
 
-def after(x: Tensor, arrays: Any) -> Any:
-    return arrays
+def schedule_after(x: Tensor, weight: Any) -> Any:
+    return weight
 
 
-def fold(body: Callable[..., Any], carry: Any, arrays: Sequence[Any], size: int) -> tuple[Any, list[Any]]:
-    """Calls `body(carry, start, *slices)` along the arrays, and joins the slices that it returns with its carry."""
-    count = len(arrays[0])
-    wholes = list[Any]()
-    if count <= size:
+def scan_chunks(body: Callable[..., Any], carry: Any, arrays: Sequence[Any], size: int) -> tuple[Any, list[Any]]:
+    length = len(arrays[0])
+    if length <= size:
         return body(carry, 0, *arrays)  # type: ignore[no-any-return]
-    for start in range(0, count, size):
-        carry, parts = body(carry, start, *(x if x is None else x[start : start + size] for x in arrays))
-        wholes = wholes or [x if x is None else x.new_empty((count, *x.shape[1:])) for x in parts]
-        for whole, part in zip(wholes, parts, strict=True):
-            if part is not None:
-                whole[start : start + size] = part
-    return carry, wholes
+    outputs = list[Any]()
+    for start in range(0, length, size):
+        rows = slice(start, start + size)
+        carry, chunks = body(carry, start, *(x if x is None else x[rows] for x in arrays))
+        if not outputs:
+            outputs = [x if x is None else x.new_empty((length, *x.shape[1:])) for x in chunks]
+        for output, chunk in zip(outputs, chunks, strict=True):
+            if chunk is not None:
+                output[rows] = chunk
+    return carry, outputs
 
 
-def unless(is_idle: Callable[[], Any], work: Callable[[], Any], idle: Any) -> Any:
-    """Tokens without a target never get here, unless the step is compiled."""
+def skip_if(is_idle: Callable[[], Any], work: Callable[[], Any], idle_result: Any) -> Any:
+    """Always does the work: tokens without a target never get here, unless the step is compiled."""
     return work()
 
 

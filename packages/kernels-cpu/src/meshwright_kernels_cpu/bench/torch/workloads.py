@@ -1,4 +1,4 @@
-"""What is timed, at SmolLM2-135M's sizes but for the quantized weight, in bf16 if the CPU has that."""
+"""The benchmark's workloads: at SmolLM2-135M's sizes but for the quantized weight, in bf16 if the CPU has that."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -41,23 +41,29 @@ def _sdpa(*inputs: Tensor, causal: bool = True) -> Tensor:
 
 
 def _adapter_gradients() -> Iterator[Workload]:
-    """Of the gate's and the up projection's."""
-    low, x, dx, *slopes = (normal(_TOKENS, width) for width in (2 * _RANK, _WIDTH, _WIDTH, 1536, 1536))
-    layers = [it for dy in slopes for it in (dy, torch.randn(_RANK, _WIDTH) / 24, torch.randn(1536, _RANK) / 1000)]
+    """The adapters are those of the gate projection and the up projection."""
+    low = normal(_TOKENS, 2 * _RANK)
+    x = normal(_TOKENS, _WIDTH)
+    dx = normal(_TOKENS, _WIDTH)
+    grad_outputs = [normal(_TOKENS, 1536), normal(_TOKENS, 1536)]
+    layers = []
+    for grad_output in grad_outputs:
+        layers += [grad_output, torch.randn(_RANK, _WIDTH) / 24, torch.randn(1536, _RANK) / 1000]
     op = partial(adapter_gradients, low, x, dx, *layers, scales=(2.0, 2.0))
-    ours, theirs = (partial(op, implementation=it) for it in ("cpu", "reference"))
-    count = 8 * _RANK * (x.numel() + slopes[0].numel())
-    size = 3 * x.nbytes + 2 * slopes[0].nbytes
-    yield Workload("two adapters' gradients", ours, {"reference": theirs}, count, size)
+    ours = partial(op, implementation="cpu")
+    reference = partial(op, implementation="reference")
+    flops = 8 * _RANK * (x.numel() + grad_outputs[0].numel())
+    nbytes = 3 * x.nbytes + 2 * grad_outputs[0].nbytes
+    yield Workload("two adapters' gradients", ours, {"reference": reference}, flops, nbytes)
 
 
 def _attention() -> Iterator[Workload]:
     for batch, length, kv_heads in ((2, 512, 9), (2, 512, 3), (1, 4096, 9)):
         inputs = [normal(batch, length, heads, 64) for heads in (9, kv_heads, kv_heads)]
         name = f"causal {batch} x {length}, 9/{kv_heads} heads of 64"
-        forward = 2 * batch * 9 * length**2 * 64
+        forward_flops = 2 * batch * 9 * length**2 * 64
         ours = partial(ops.attention, causal=True, implementation="cpu")
-        yield from both_passes(name, ours, {"SDPA": _sdpa}, inputs, operations=(forward, 3.5 * forward))
+        yield from both_passes(name, ours, {"SDPA": _sdpa}, inputs, operations=(forward_flops, 3.5 * forward_flops))
 
 
 def _decode_attention() -> Iterator[Workload]:
@@ -68,58 +74,65 @@ def _decode_attention() -> Iterator[Workload]:
     yield Workload("decoding 8 rows of 2048", ours, {"SDPA": partial(_sdpa, q, k, v, causal=False)}, bytes=2 * k.nbytes)
 
 
-def _packed(weight: Tensor) -> Any:
+def _bitsandbytes_nf4(weight: Tensor) -> Any:
     return _BNB.functional.quantize_4bit(weight, blocksize=64, quant_type="nf4")
 
 
 def _quantize() -> Iterator[Workload]:
     weight = normal(_SIDE, _SIDE)
-    for name, peer in (("nf4", _packed), ("int8", lambda x: _BNB.functional.int8_vectorwise_quant(x.half()))):
-        peers: Any = {"bitsandbytes": partial(peer, weight)}
-        yield Workload(f"{name} quantizing, {_SIDE}²", partial(quantize, weight, name), peers, bytes=weight.nbytes)
+    for name, baseline_op in (
+        ("nf4", _bitsandbytes_nf4),
+        ("int8", lambda x: _BNB.functional.int8_vectorwise_quant(x.half())),
+    ):
+        baselines: Any = {"bitsandbytes": partial(baseline_op, weight)}
+        yield Workload(f"{name} quantizing, {_SIDE}²", partial(quantize, weight, name), baselines, bytes=weight.nbytes)
 
 
 def _dequantize() -> Iterator[Workload]:
     weight = normal(3072, _WIDTH)
-    peers: Any = {"bitsandbytes": partial(_BNB.functional.dequantize_4bit, *_packed(weight))}
+    baselines: Any = {"bitsandbytes": partial(_BNB.functional.dequantize_4bit, *_bitsandbytes_nf4(weight))}
     ours = partial(quantize(weight, "nf4").dequantize, _DTYPE)
-    yield Workload(f"nf4 dequantizing, 3072 x {_WIDTH}", ours, peers, bytes=weight.nbytes)
+    yield Workload(f"nf4 dequantizing, 3072 x {_WIDTH}", ours, baselines, bytes=weight.nbytes)
 
 
 def _quantized_matmul() -> Iterator[Workload]:
     """Each call takes the next of many copies of the weight, so it comes from memory."""
     weight = normal(_SIDE, _SIDE)
     for name in ("nf4", "int8"):
-        first = quantize(weight, name)
-        size = first.codes.nbytes + first.scales.nbytes
-        copies = itertools.cycle([first.converted(torch.clone) for _ in range(COLD_BYTES // size // 2)])
-        layers = itertools.cycle(list(_peer_layers(weight, COLD_BYTES // size // 2)) if name == "nf4" else ())
+        quantized = quantize(weight, name)
+        nbytes = quantized.codes.nbytes + quantized.scales.nbytes
+        count = COLD_BYTES // nbytes // 2
+        copies = itertools.cycle([quantized.converted(torch.clone) for _ in range(count)])
+        has_baseline = name == "nf4"
+        layers = itertools.cycle(list(_bitsandbytes_layers(weight, count)) if has_baseline else ())
 
         def ours(x: Tensor, copies: Any = copies) -> Any:
             return ops.quantized_matmul(x, next(copies), implementation="cpu")
 
-        def theirs(x: Tensor, layers: Any = layers) -> Any:
+        def baseline(x: Tensor, layers: Any = layers) -> Any:
             return next(layers)(x)
 
-        for rows in (1, 16, 512) if name == "nf4" else (1,):
+        row_counts = (1, 16, 512) if has_baseline else (1,)
+        for rows in row_counts:
             x = normal(rows, _SIDE)
-            peers: Any = {"bitsandbytes": partial(theirs, x)} if name == "nf4" else {}
-            yield Workload(f"{name}, {rows} x {_SIDE}²", partial(ours, x), peers, 2 * rows * weight.numel(), size)
+            baselines: Any = {"bitsandbytes": partial(baseline, x)} if has_baseline else {}
+            yield Workload(f"{name}, {rows} x {_SIDE}²", partial(ours, x), baselines, 2 * rows * weight.numel(), nbytes)
 
 
-def _peer_layers(weight: Tensor, count: int) -> Iterator[Any]:
+def _bitsandbytes_layers(weight: Tensor, count: int) -> Iterator[Any]:
     """In evaluation mode and after a first call, at which bitsandbytes repacks a weight for its CPU kernel."""
-    codes, state = _packed(weight)
+    codes, state = _bitsandbytes_nf4(weight)
     for _ in range(count):
         with torch.device("meta"):
             layer = _BNB.nn.Linear4bit(_SIDE, _SIDE, bias=False, compute_dtype=_DTYPE, quant_type="nf4")
-        own = {key: value.clone() for key, value in state.as_dict(packed=True).items()}
-        layer.weight = _BNB.nn.Params4bit.from_prequantized(codes.clone(), own, device="cpu", module=layer)
+        state_copy = {key: value.clone() for key, value in state.as_dict(packed=True).items()}
+        layer.weight = _BNB.nn.Params4bit.from_prequantized(codes.clone(), state_copy, device="cpu", module=layer)
         layer.eval()(normal(1, _SIDE))
         yield layer
 
 
-def _beside_others(name: str, op: Any, eager: Any, inputs: list[Tensor], passes: tuple[int, int]) -> Iterator[Workload]:
+def _beside_eager(name: str, op: Any, eager: Any, inputs: list[Tensor], passes: tuple[int, int]) -> Iterator[Workload]:
+    """`passes` is how often the first input's bytes cross memory: forward, and in both passes together."""
     sizes = (passes[0] * inputs[0].nbytes, passes[1] * inputs[0].nbytes)
     return both_passes(name, partial(op, implementation="cpu"), {"eager": eager}, inputs, bytes=sizes)
 
@@ -128,27 +141,27 @@ def _norm() -> Iterator[Workload]:
     def eager(x: Tensor, weight: Tensor) -> Tensor:
         return functional.rms_norm(x, weight.shape, weight, 1e-6)
 
-    return _beside_others("RMSNorm", ops.norm, eager, [normal(_TOKENS, _WIDTH), normal(_WIDTH)], (2, 5))
+    return _beside_eager("RMSNorm", ops.norm, eager, [normal(_TOKENS, _WIDTH), normal(_WIDTH)], (2, 5))
 
 
 def _gated_activation() -> Iterator[Workload]:
     inputs = [normal(_TOKENS, 1536), normal(_TOKENS, 1536)]
-    return _beside_others("SwiGLU", ops.gated_activation, lambda gate, up: functional.silu(gate) * up, inputs, (3, 8))
+    return _beside_eager("SwiGLU", ops.gated_activation, lambda gate, up: functional.silu(gate) * up, inputs, (3, 8))
 
 
 def _rotary() -> Iterator[Workload]:
     op = partial(ops.rotary, cos=torch.rand(512, 32), sin=torch.rand(512, 32))
-    return _beside_others("rotary", op, partial(op, implementation="reference"), [normal(2, 512, 9, 64)], (2, 4))
+    return _beside_eager("rotary", op, partial(op, implementation="reference"), [normal(2, 512, 9, 64)], (2, 4))
 
 
 def _linear_cross_entropy() -> Iterator[Workload]:
     head = normal(49152, _WIDTH) / 24
     targets = torch.randint(49152, (_TOKENS,))
     ours = partial(ops.linear_cross_entropy, weight=head, targets=targets, implementation="cpu")
-    peers = {"eager": lambda x: functional.cross_entropy((x @ head.T).float(), targets, reduction="none")}
-    count = 2 * _TOKENS * head.numel()
+    baselines = {"eager": lambda x: functional.cross_entropy((x @ head.T).float(), targets, reduction="none")}
+    flops = 2 * _TOKENS * head.numel()
     return both_passes(
-        "loss over a frozen 49152", ours, peers, [normal(_TOKENS, _WIDTH)], operations=(count, 2 * count)
+        "loss over a frozen 49152", ours, baselines, [normal(_TOKENS, _WIDTH)], operations=(flops, 2 * flops)
     )
 
 
