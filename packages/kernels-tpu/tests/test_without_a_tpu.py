@@ -52,7 +52,7 @@ def test_a_plan_sets_blocks_and_the_others_shrink_to_fit(caplog):
 
 def test_a_block_is_of_whole_lanes_within_its_limit_and_wastes_under_a_lane_each():
     for size, most in np.random.default_rng(0).integers(1, [40_000, 17], (500, 2)) * [1, 128]:
-        block = blocks.fitted(int(size), int(most))
+        block = blocks.fit_block(int(size), int(most))
         assert block % 128 == 0
         assert block <= most
         assert -size % block < 128 * blocks.ceil_div(size, block)

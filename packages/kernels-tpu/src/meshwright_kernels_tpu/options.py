@@ -9,7 +9,7 @@ from meshwright.errors import suggest
 from meshwright.kernels.dispatch import find_kernel
 from meshwright.options import Options
 from meshwright.preparation import Preparation
-from meshwright_kernels_tpu.blocks import LANES, USUAL, settings
+from meshwright_kernels_tpu.blocks import DEFAULT_BLOCKS, LANES, settings
 
 _log = logging.getLogger("meshwright.pallas")
 
@@ -26,25 +26,25 @@ class PallasOptions(Options):
     @classmethod
     def _check(cls, blocks: dict[str, dict[str, int]]) -> dict[str, dict[str, int]]:
         for kernel, sizes in blocks.items():
-            if kernel not in USUAL:
-                raise ValueError(f"there is no kernel {kernel!r}. {suggest(kernel, USUAL)}")
+            if kernel not in DEFAULT_BLOCKS:
+                raise ValueError(f"there is no kernel {kernel!r}. {suggest(kernel, DEFAULT_BLOCKS)}")
             for key, size in sizes.items():
-                if key not in USUAL[kernel]:
-                    raise ValueError(f"{kernel} has no size {key!r}. {suggest(key, USUAL[kernel])}")
+                if key not in DEFAULT_BLOCKS[kernel]:
+                    raise ValueError(f"{kernel} has no size {key!r}. {suggest(key, DEFAULT_BLOCKS[kernel])}")
                 if size <= 0 or size % LANES:
                     raise ValueError(f"{kernel}.{key} should be a positive multiple of {LANES}")
         return blocks
 
 
-def adopt(preparation: Preparation) -> Callable[[], None]:
-    """The settings hold for the process, since a kernel does not know which model calls it."""
+def apply_settings(preparation: Preparation) -> Callable[[], None]:
+    """The transform of [pallas]. The settings hold for the process: a kernel does not know which model calls it."""
     if preparation.backend.NAME != "jax":
         _log.warning("[pallas] has no effect here: its kernels are for JAX.")
     elif obstacle := find_kernel("pallas", "attention", "jax").description.obstacle():
         _log.warning("[pallas] has no effect here: %s.", obstacle)
 
-    def work() -> None:
+    def apply() -> None:
         settings.clear()
         settings.update(preparation.plan.pallas.blocks)
 
-    return work
+    return apply

@@ -15,9 +15,9 @@ MESHWRIGHT_API = 1
 def meshwright_kernels() -> Iterator[Kernel]:
     kernel = partial(Kernel, frameworks=("jax",), requires=("jax",), unavailable=support.pallas_obstacle, checked=True)
     for op in support.OPS:
-        home = "matmul" if op.endswith("matmul") else op
-        target = f"meshwright_kernels_tpu.jax.{home}:{op}"
-        # XLA fuses its own dense product with what surrounds it, so that one ranks above ours.
+        module = "matmul" if op.endswith("matmul") else op
+        target = f"meshwright_kernels_tpu.jax.{module}:{op}"
+        # XLA fuses its own dense matmul with what surrounds it, so that one ranks above ours.
         priority = -50 if op == "matmul" else 45
         yield kernel("pallas", target, op=op, priority=priority, declines=support.pallas_declines)
     target = "meshwright_kernels_tpu.jax.splash:attention"
@@ -31,7 +31,7 @@ def meshwright_sections() -> Iterator[Section]:
 
 @hookimpl
 def meshwright_transforms() -> Iterator[Transform]:
-    yield Transform("blocks", "meshwright_kernels_tpu.options:adopt", stage="kernels", section="pallas")
+    yield Transform("blocks", "meshwright_kernels_tpu.options:apply_settings", stage="kernels", section="pallas")
 
 
 @hookimpl

@@ -1,6 +1,6 @@
 """The oracle is each op's reference. The interpreter plays a TPU with two cores, whose unwritten memory holds NaN."""
 
-import importlib
+import sys
 from contextlib import contextmanager
 
 import jax
@@ -20,19 +20,19 @@ from meshwright.testing import KernelCase, check_kernel, kernel_cases
 from meshwright_kernels_tpu import support
 from meshwright_kernels_tpu.bench.jax import timing
 from meshwright_kernels_tpu.bench.jax.programs import Sizes
-from meshwright_kernels_tpu.blocks import USUAL, settings
-from meshwright_kernels_tpu.jax import launching
+from meshwright_kernels_tpu.blocks import DEFAULT_BLOCKS, settings
+from meshwright_kernels_tpu.jax import attention, launching, matmul
 from meshwright_kernels_tpu.jax.attention import pairs, steps
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 CASES = [case for op in support.OPS for case in kernel_cases(op)]
-attention = importlib.import_module("meshwright_kernels_tpu.jax.attention")
 
 
 @contextmanager
 def strictly(monkeypatch):
     """Reads out of bounds raise. Each call has a race detector of its own, so all of them are kept."""
-    detectors, make = [], interpret_pallas_call.RaceDetectionState
+    detectors = []
+    make = interpret_pallas_call.RaceDetectionState
     monkeypatch.setattr(
         interpret_pallas_call, "RaceDetectionState", lambda **given: detectors.append(make(**given)) or detectors[-1]
     )
@@ -47,7 +47,7 @@ def strictly(monkeypatch):
 
 
 def small_blocks():
-    settings.update({kernel: dict.fromkeys(sizes, 128) for kernel, sizes in USUAL.items()})
+    settings.update({kernel: dict.fromkeys(sizes, 128) for kernel, sizes in DEFAULT_BLOCKS.items()})
     for kernel in ("matmul", "quantized_matmul"):
         settings[kernel] |= {"k": 512, "m": 256}
 
@@ -71,7 +71,8 @@ def test_a_faulty_kernel_would_be_caught(index, error, monkeypatch):
     def copy(refs):
         refs.y[...] = refs.x[...]
 
-    x, spec = jnp.ones((16, 128)), pl.BlockSpec((8, 128), index)
+    x = jnp.ones((16, 128))
+    spec = pl.BlockSpec((8, 128), index)
     given = {"inputs": {"x": (x, spec)}, "outputs": {"y": (jax.ShapeDtypeStruct(x.shape, x.dtype), spec)}}
     with pytest.raises(Exception, match=error), strictly(monkeypatch):
         jax.block_until_ready(
@@ -85,8 +86,8 @@ def test_attention_with_any_sizes_rules_and_spans(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     length, kv_length = (int(rng.integers(1 + 300 * (seed % 2), 700)) for _ in range(2))
     if seed % 2:
-        monkeypatch.setattr(attention, "vmem_room", lambda x: 2**20)
-        for module in (attention, importlib.import_module(f"{attention.__name__}.forward")):
+        monkeypatch.setattr(attention, "vmem_budget", lambda x: 2**20)
+        for module in (attention, sys.modules[attention.forward.__module__]):
             monkeypatch.setattr(module, "generation", lambda x: 4)
     ids = [np.int32(np.sort(rng.integers(0, 4, (2, n))) * 7 % 5) for n in (length, kv_length)]
     choices = [
@@ -106,15 +107,18 @@ def test_attention_with_any_sizes_rules_and_spans(seed, monkeypatch):
 
 
 def test_only_blocks_with_a_visible_pair_are_worked_on_or_fetched():
-    place, ids = np.arange(1024), np.repeat([[0, 1, 2, 2]], 256, 1)
+    place = np.arange(1024)
+    ids = np.repeat([[0, 1, 2, 2]], 256, 1)
     mask = np.broadcast_to(place // 128 != 1, (1024, 1024))
-    rules = pairs.Rules(causal=True, window=200, softcap=None, scale=1.0, dropout=0.0)
-    marks = pairs.Marks(jnp.int32([-128]), jnp.int32(ids), jnp.int32(ids), jnp.asarray(mask.T[None, None]), None)
+    rules = pairs.ScoreRules(causal=True, window=200, softcap=None, scale=1.0, dropout=0.0)
+    mask_inputs = pairs.MaskInputs(
+        jnp.int32([-128]), jnp.int32(ids), jnp.int32(ids), jnp.asarray(mask.T[None, None]), None
+    )
     behind = place[:, None] - 128 - place
     wanted = ((behind >= 0) & (behind < 200) & (ids == ids.T) & mask).reshape(8, 128, 8, 128).any((1, 3))
-    words, _, count = steps.steps_of(steps.visible_blocks(rules, marks, (1024, 1024), 128, 128))
+    words, _, count = steps.list_steps(steps.visible_blocks(rules, mask_inputs, (1024, 1024), 128, 128))
     i, j, flags = map(np.asarray, steps.read(words, 0, 0, np.arange(count)))
-    works = flags & steps.WORKS != 0
+    works = flags & steps.ACTIVE != 0
     assert np.column_stack([i, j])[works].tolist() == np.argwhere(wanted).tolist()
     assert sorted(i[flags & steps.LAST != 0]) == list(range(8))
     assert not np.diff(j)[~works[1:]].any()
@@ -136,8 +140,7 @@ def test_splash_passes_the_cases_that_it_takes(case):
 
 
 def test_a_kernel_that_fails_its_first_check_is_set_aside(monkeypatch):
-    products = importlib.import_module("meshwright_kernels_tpu.jax.matmul")
-    monkeypatch.setattr(products, "dot", lambda *both: 1.1 * launching.dot(*both))
+    monkeypatch.setattr(matmul, "dot", lambda *both: 1.1 * launching.dot(*both))
     monkeypatch.setattr(mw.registry.registry(), "cache", {})
     weight = mw.quantize(jnp.eye(64), "nf4")
     with pytest.warns(UserWarning, match="The pallas kernel is set aside"):
@@ -157,7 +160,7 @@ def test_it_follows_vmap():
         np.testing.assert_allclose(gradients("pallas"), gradients("reference"), atol=1e-5)
 
 
-def test_the_benchmark_times_a_kernel_beside_its_peer(command):
+def test_the_benchmark_times_a_kernel_beside_its_baseline(command):
     with skipping_first_use_checks():
         report = timing.times(["matmul"], Sizes(length=16, longest=16, width=128, mlp=128, heads=4))
     assert [list(row["ratios"]) for row in report["results"]] == [["portable"]] * 2

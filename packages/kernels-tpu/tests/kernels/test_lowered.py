@@ -14,8 +14,9 @@ PROGRAMS = [each for op in OPS for each in programs(op, Sizes(), "bfloat16") if 
 @pytest.mark.usefixtures("interpreted")
 @pytest.mark.parametrize("index", range(len(PROGRAMS)), ids=[each.name for each in PROGRAMS])
 def test_each_lowers_at_real_sizes(index):
-    platform = ["tpu"] * (jax.__version_info__ > (0, 10, 0))
-    program, device = PROGRAMS[index], jax.sharding.AbstractDevice(KINDS[index % 4], 1, *platform)
+    platform = ["tpu"] if jax.__version_info__ > (0, 10, 0) else []
+    program = PROGRAMS[index]
+    device = jax.sharding.AbstractDevice(KINDS[index % 4], 1, *platform)
     shapes = jax.eval_shape(program.arrays)
     with (
         jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("chip",), abstract_device=device)),

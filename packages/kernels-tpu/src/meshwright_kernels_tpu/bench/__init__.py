@@ -1,6 +1,5 @@
 """`meshwright bench kernels tpu`: checks and times the kernels on a TPU, or compiles them without one."""
 
-from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
@@ -32,17 +31,22 @@ def kernels(ops: tuple[str, ...], offline: bool, bundles: bool, generation: tupl
         compile_offline()
     generations = generation or tuple(GENERATIONS)
     if bundles:
-        report = import_module(f"{__name__}.jax.bundles").count(generations)
-        print_it = _print_bundles
+        from meshwright_kernels_tpu.bench.jax.bundles import count_bundles
+
+        report = count_bundles(generations)
+        print_report = _print_bundles
     elif offline:
-        compiling = import_module(f"{__name__}.jax.compiling")
-        report = compiling.compile_all(generations, ops or OPS)
-        print_it = _print_programs
+        from meshwright_kernels_tpu.bench.jax.compiling import compile_all
+
+        report = compile_all(generations, ops or OPS)
+        print_report = _print_programs
     else:
-        report = import_module(f"{__name__}.jax.timing").measure(ops or OPS)
-        print_it = print_times
+        from meshwright_kernels_tpu.bench.jax.timing import measure
+
+        report = measure(ops or OPS)
+        print_report = print_times
     versions = {name: version(name) for name in ("jax", "libtpu") if find_spec(name)}
-    show(report | {"versions": versions}, as_json, print_it)
+    show(report | {"versions": versions}, as_json, print_report)
 
 
 def _print_programs(report: dict[str, Any]) -> None:
@@ -51,11 +55,12 @@ def _print_programs(report: dict[str, Any]) -> None:
 
 
 def _print_bundles(report: dict[str, Any]) -> None:
-    """A Markdown table."""
+    """Print a Markdown table."""
     rows = report["bundles"]
     names = [key for key in rows[0] if key not in ("generation", "mask")]
-    click.echo(
-        f"Static bundles, which are not timings:\n\n| | Mask | {' | '.join(names)} |\n|---|---|{'--:|' * len(names)}"
-    )
+    click.echo("Static bundles, which are not timings:\n")
+    click.echo(f"| | Mask | {' | '.join(names)} |")
+    click.echo(f"|---|---|{'--:|' * len(names)}")
     for row in rows:
-        click.echo(f"| {row['generation']} | {row['mask']} | {' | '.join(f'{row[name]:,}' for name in names)} |")
+        counts = [f"{row[name]:,}" for name in names]
+        click.echo(f"| {row['generation']} | {row['mask']} | {' | '.join(counts)} |")

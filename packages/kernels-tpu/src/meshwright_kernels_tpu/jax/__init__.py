@@ -1,1 +1,1 @@
-"""The kernels."""
+"""The Pallas kernels, each with the JAX code that launches it."""

@@ -1,6 +1,6 @@
-"""Attention over a cache, which is read as it lies: a token's heads side by side.
+"""Decode attention over a cache, which is read as it lies: a token's heads side by side.
 
-All query heads meet all key heads in one product, and the pairs that do not belong together are masked. The
+All query heads meet all key heads in one matmul, and the pairs that do not belong together are masked. The
 matrix unit has that time to spare while it waits for memory.
 """
 
@@ -15,12 +15,12 @@ from jax.experimental import pallas as pl
 
 from meshwright import QuantizedArray
 from meshwright_kernels_tpu import blocks
-from meshwright_kernels_tpu.blocks import LANES, ceil_div, fitted, rounded_up
-from meshwright_kernels_tpu.jax.launching import Refs, dot, iota, launch, padded, vmem_room
+from meshwright_kernels_tpu.blocks import LANES, ceil_div, fit_block, rounded_up
+from meshwright_kernels_tpu.jax.launching import Refs, dot, iota, launch, padded, vmem_budget
 from meshwright_kernels_tpu.jax.matrices import Format, block_scales
 
-_MOST_PAGES = 16
-_MOST_QUERIES = 128
+_MAX_PAGES = 16
+_MAX_QUERIES = 128
 _Cache = Array | QuantizedArray
 
 
@@ -41,19 +41,24 @@ def decode_attention(
     if not (batch and capacity and k.shape[0]):
         return jnp.zeros((*q.shape[:4], v_width), q.dtype)
     q, k, v = lax.stop_gradient((q, k, v))
-    kind = Format.of(k) if isinstance(k, QuantizedArray) else None
-    count = queries * kv_heads * group
-    height = fitted(count, _MOST_QUERIES, 16)
-    entry = rounded_up(width, LANES) + rounded_up(v_width, LANES)
+    cache_format = Format.of(k) if isinstance(k, QuantizedArray) else None
+    query_rows = queries * kv_heads * group
+    height = fit_block(query_rows, _MAX_QUERIES, 16)
+    entry_width = rounded_up(width, LANES) + rounded_up(v_width, LANES)
 
-    def needs(keys: int) -> int:
+    def bytes_needed(keys: int) -> int:
         """Dequantizing by blocks makes much code, and many arrays at once."""
-        return keys * kv_heads * ((320 if kind and kind.block else 20) * entry + 16 * height)
+        bytes_per_element = 320 if cache_format and cache_format.block else 20
+        return keys * kv_heads * (bytes_per_element * entry_width + 16 * height)
 
-    most = blocks.choose("decode_attention", vmem_room(q), needs)
+    max_keys = blocks.choose("decode_attention", vmem_budget(q), bytes_needed)["keys"]
     # A step reads several parts of `tokens` each: pages, or one run of a dense cache.
-    tokens = min(k.shape[1], most["keys"]) if pages is None else k.shape[1]
-    parts = 1 if pages is None else max(1, min(_MOST_PAGES, most["keys"] // tokens, pages.shape[1]))
+    if pages is None:
+        tokens = min(k.shape[1], max_keys)
+        parts = 1
+    else:
+        tokens = k.shape[1]
+        parts = max(1, min(_MAX_PAGES, max_keys // tokens, pages.shape[1]))
     ends = jnp.clip(lengths, 0, capacity).astype(jnp.int32)
     reach = min(window or capacity, capacity)
     firsts = jnp.maximum(ends - queries - reach + 1, 0) // tokens
@@ -62,113 +67,128 @@ def decode_attention(
     if pages is not None:
         scalars["pages"] = jnp.clip(pages, 0, k.shape[0] - 1).astype(jnp.int32).ravel()
 
-    def place(part: int, row: Any, _: Any, step: Any, ends: Any, firsts: Any, lasts: Any, *table: Any) -> Any:
-        """After a row's end it stays at the last part, which is not fetched again."""
-        at = jnp.minimum(firsts[row] + step * parts + part, lasts[row])
-        return (table[0][row * (capacity // tokens) + at], 0) if table else (row, at)
+    def locate_part(
+        part: int, sequence: Any, _: Any, step: Any, ends: Any, firsts: Any, lasts: Any, *page_table: Any
+    ) -> Any:
+        """The page or sequence, and the block in it. After a sequence's end it stays, so nothing is fetched again."""
+        part_index = jnp.minimum(firsts[sequence] + step * parts + part, lasts[sequence])
+        return (
+            (page_table[0][sequence * (capacity // tokens) + part_index], 0) if page_table else (sequence, part_index)
+        )
 
     def kernel(refs: Refs) -> None:
-        row = pl.program_id(0)
+        sequence = pl.program_id(0)
         step = pl.program_id(2)
-        start = (refs.firsts[row] + step * parts) * tokens
-        end = refs.ends[row]
+        start = (refs.firsts[sequence] + step * parts) * tokens
+        end = refs.ends[sequence]
 
         @pl.when(step == 0)
         def _() -> None:
             refs.peak[...] = jnp.full(refs.peak.shape, -jnp.inf, jnp.float32)
-            refs.total[...], refs.sums[...] = jnp.zeros_like(refs.total), jnp.zeros_like(refs.sums)
+            zero_total = jnp.zeros_like(refs.total)
+            zero_sums = jnp.zeros_like(refs.sums)
+            refs.total[...] = zero_total
+            refs.sums[...] = zero_sums
 
         @pl.when(start < end)
         def _() -> None:
-            is_own = refs.queries[:, 1:2] == refs.keys[1:2]
-            behind = refs.queries[:, :1] - refs.keys[:1] + (end - queries - start)
+            same_head = refs.queries[:, 1:2] == refs.keys[1:2]
+            distance = refs.queries[:, :1] - refs.keys[:1] + (end - queries - start)
             scores = []
             for part in range(parts):
-                found = _with_keys(refs.q[...], refs, f"k{part}", kind) * scale
-                found = softcap * jnp.tanh(found * (1 / softcap)) if softcap else found
-                seen = is_own & (behind >= part * tokens) & (behind < part * tokens + reach)
-                scores.append(jnp.where(seen, found, -jnp.inf))
+                part_scores = _query_key_matmul(refs.q[...], refs, f"k{part}", cache_format) * scale
+                if softcap:
+                    part_scores = softcap * jnp.tanh(part_scores * (1 / softcap))
+                visible = same_head & (distance >= part * tokens) & (distance < part * tokens + reach)
+                scores.append(jnp.where(visible, part_scores, -jnp.inf))
             peak = jnp.maximum(refs.peak[...], reduce(jnp.maximum, scores).max(1, keepdims=True))
             shift = jnp.where(peak == -jnp.inf, 0.0, peak)
-            fading = jnp.exp(refs.peak[...] - shift)
+            rescale = jnp.exp(refs.peak[...] - shift)
             weights = [jnp.exp(x - shift) for x in scores]
-            refs.total[...] = fading * refs.total[...] + reduce(jnp.add, weights).sum(1, keepdims=True)
-            sums = fading * refs.sums[...]
-            for part, each in enumerate(weights):
+            refs.total[...] = rescale * refs.total[...] + reduce(jnp.add, weights).sum(1, keepdims=True)
+            sums = rescale * refs.sums[...]
+            for part, part_weights in enumerate(weights):
                 filled = jnp.minimum(end - start - part * tokens, tokens) * kv_heads
-                sums += _with_values(each, refs, f"v{part}", kind, filled)
-            refs.peak[...], refs.sums[...] = peak, sums
+                sums += _weighted_values(part_weights, refs, f"v{part}", cache_format, filled)
+            refs.peak[...] = peak
+            refs.sums[...] = sums
 
         @pl.when(step == pl.num_programs(2) - 1)
         def _() -> None:
             total = refs.total[...]
             refs.output[...] = (refs.sums[...] * jnp.where(total == 0, 0.0, 1 / total)).astype(q.dtype)
 
-    def by_query(size: int) -> pl.BlockSpec:
-        return pl.BlockSpec((None, height, size), lambda row, block, *_: (row, block, 0))
+    def query_spec(size: int) -> pl.BlockSpec:
+        return pl.BlockSpec((None, height, size), lambda sequence, block, *_: (sequence, block, 0))
 
     # The token and the key head of each query and of each key of a part.
-    query = np.arange(rounded_up(count, height), dtype=np.int32)
+    query = np.arange(rounded_up(query_rows, height), dtype=np.int32)
     key = np.arange(tokens * kv_heads, dtype=np.int32)
-    of_queries = jnp.asarray(np.stack([query // (kv_heads * group), query // group % kv_heads], 1))
+    query_places = jnp.asarray(np.stack([query // (kv_heads * group), query // group % kv_heads], 1))
     inputs = {
-        "q": (padded(q.reshape(batch, count, width), height, 1), by_query(width)),
-        "queries": (of_queries, pl.BlockSpec((height, 2), lambda row, block, *_: (block, 0))),
+        "q": (padded(q.reshape(batch, query_rows, width), height, 1), query_spec(width)),
+        "queries": (query_places, pl.BlockSpec((height, 2), lambda sequence, block, *_: (block, 0))),
         "keys": (jnp.asarray(np.stack(divmod(key, kv_heads))), pl.BlockSpec((2, len(key)), lambda *_: (0, 0))),
     }
     for name, cache in (("k", k), ("v", v)):
-        inputs |= _cache_inputs(name, cache, kind, len(key), parts, place)
+        inputs |= _cache_inputs(name, cache, cache_format, len(key), parts, locate_part)
     output = launch(
         kernel,
         "decode_attention",
-        parallel=(batch, ceil_div(count, height)),
+        parallel=(batch, ceil_div(query_rows, height)),
         in_order=((lasts - firsts).max() // parts + 1,),
         scalars=scalars,
         inputs=inputs,
-        outputs={"output": (jax.ShapeDtypeStruct((batch, len(query), v_width), q.dtype), by_query(v_width))},
+        outputs={"output": (jax.ShapeDtypeStruct((batch, len(query), v_width), q.dtype), query_spec(v_width))},
         scratch={"peak": (height, 1), "total": (height, 1), "sums": (height, v_width)},
-        operations=2 * batch * count * kv_heads * reach * (width + v_width),
+        operations=2 * batch * query_rows * kv_heads * reach * (width + v_width),
     )["output"]
-    return output[:, :count].reshape(*q.shape[:4], v_width)
+    return output[:, :query_rows].reshape(*q.shape[:4], v_width)
 
 
-def _cache_inputs(name: str, cache: _Cache, kind: Format | None, rows: int, parts: int, place: Any) -> dict[str, Any]:
-    def joined(x: Array) -> Array:
+def _cache_inputs(
+    name: str, cache: _Cache, cache_format: Format | None, rows: int, parts: int, locate_part: Any
+) -> dict[str, Any]:
+    def merge_tokens_and_heads(x: Array) -> Array:
         return x.reshape(len(x), -1, x.shape[3])
 
-    codes = joined(cache.codes if isinstance(cache, QuantizedArray) else cache)
+    codes = merge_tokens_and_heads(cache.codes if isinstance(cache, QuantizedArray) else cache)
     inputs = {}
-    if kind and isinstance(cache, QuantizedArray):
-        scales = kind.scale_rows(joined(block_scales(cache)), codes.shape[2])[:, 0]
+    if cache_format and isinstance(cache, QuantizedArray):
+        scales = cache_format.scale_rows(merge_tokens_and_heads(block_scales(cache)), codes.shape[2])[:, 0]
     for part in range(parts):
-        spec = pl.BlockSpec((None, rows, codes.shape[2]), lambda *at, part=part: (*place(part, *at), 0))
+        spec = pl.BlockSpec((None, rows, codes.shape[2]), lambda *indices, part=part: (*locate_part(part, *indices), 0))
         inputs[f"{name}{part}"] = codes, spec
-        if kind:
+        if cache_format:
             shape = None, scales.shape[1], rows
-            spec = pl.BlockSpec(shape, lambda *at, part=part: (place(part, *at)[0], 0, place(part, *at)[1]))
+            spec = pl.BlockSpec(
+                shape, lambda *indices, part=part: (locate_part(part, *indices)[0], 0, locate_part(part, *indices)[1])
+            )
             inputs[f"{name}{part}_scales"] = scales, spec
     return inputs
 
 
-def _with_keys(q: Array, refs: Refs, name: str, kind: Format | None) -> Array:
+def _query_key_matmul(q: Array, refs: Refs, name: str, cache_format: Format | None) -> Array:
     codes = getattr(refs, name)[...]
-    if kind is None:
+    if cache_format is None:
         return dot(q, codes, (1, 1))
     scales: Array = getattr(refs, f"{name}_scales")[...]
-    if kind.block is None:  # A key's one scale can wait until after the product.
-        return dot(q, kind.of_bytes(codes).astype(q.dtype), (1, 1)) * scales
-    return dot(q, kind.transposed(codes, scales, q.dtype)[: q.shape[1]])
+    if cache_format.block is None:  # A key's one scale can wait until after the matmul.
+        return dot(q, cache_format.byte_levels(codes).astype(q.dtype), (1, 1)) * scales
+    return dot(q, cache_format.dequantize_transposed(codes, scales, q.dtype)[: q.shape[1]])
 
 
-def _with_values(weights: Array, refs: Refs, name: str, kind: Format | None, filled: Array) -> Array:
-    """Entries after the first `filled` may hold anything, NaN too."""
+def _weighted_values(weights: Array, refs: Refs, name: str, cache_format: Format | None, filled: Array) -> Array:
+    """`weights @ values`. Entries after the first `filled` may hold anything, NaN too."""
     codes = getattr(refs, name)[...]
     dtype = refs.q.dtype
-    if kind is None:
+    if cache_format is None:
         values = jnp.where(iota(codes.shape, 0) < filled, codes.astype(jnp.float32), 0.0)
         return dot(weights.astype(dtype), values.astype(dtype))
     scales = getattr(refs, f"{name}_scales")[...]
     scales = jnp.where(iota(scales.shape, 1) < filled, scales, 0.0)
-    if kind.block is None:
-        return dot((weights * scales).astype(dtype), kind.of_bytes(codes).astype(dtype))
-    return dot(weights.astype(dtype), kind.transposed(codes, scales, dtype)[: refs.sums.shape[1]], (1, 1))
+    if cache_format.block is None:
+        return dot((weights * scales).astype(dtype), cache_format.byte_levels(codes).astype(dtype))
+    return dot(
+        weights.astype(dtype), cache_format.dequantize_transposed(codes, scales, dtype)[: refs.sums.shape[1]], (1, 1)
+    )

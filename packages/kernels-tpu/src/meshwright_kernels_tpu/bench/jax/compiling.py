@@ -13,10 +13,10 @@ from meshwright_kernels_tpu.bench.jax.programs import Sizes, programs
 
 
 def compile_for(generation: str, function: Any, *arguments: Any) -> Any:
-    """For one chip. Only the arguments' shapes and dtypes count."""
+    """Compile for one chip of that generation. Only the arguments' shapes and dtypes count."""
     mesh = jax.sharding.Mesh(devices_of(Topology(generation, (1,) * GENERATIONS[generation])), ("chip",))
-    whole = jax.NamedSharding(mesh, jax.P())
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), arguments)
+    replicated = jax.NamedSharding(mesh, jax.P())
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated), arguments)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         return jax.jit(function).lower(*shapes).compile()
 
@@ -24,9 +24,11 @@ def compile_for(generation: str, function: Any, *arguments: Any) -> Any:
 def compile_all(generations: Sequence[str], ops: Sequence[str]) -> dict[str, Any]:
     compiled = {generation: list[str]() for generation in generations}
     failures = []
-    every = [(each, dtype) for op in ops for dtype in ("bfloat16", "float32") for each in programs(op, Sizes(), dtype)]
+    cases = [
+        (program, dtype) for op in ops for dtype in ("bfloat16", "float32") for program in programs(op, Sizes(), dtype)
+    ]
     for generation, names in compiled.items():
-        for program, dtype in every:
+        for program, dtype in cases:
             name = f"{program.name}, {dtype}"
             click.echo(f"Compiling for {generation}: {name}", err=True)
             try:

@@ -1,4 +1,4 @@
-"""Checks the kernels on this TPU, measures its ceilings, and times the kernels beside their peers."""
+"""Checks the kernels on this TPU, measures its ceilings, and times the kernels beside their baselines."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -12,7 +12,7 @@ from meshwright.kernels.timing import wall_seconds
 from meshwright.testing.benchmarks import Workload, check_all, race
 from meshwright_kernels_tpu.bench.jax.programs import Sizes, programs
 
-_PEERS = {"attention": ("splash", "portable"), "decode_attention": ("reference",)}
+_BASELINES = {"attention": ("splash", "portable"), "decode_attention": ("reference",)}
 _seconds = partial(wall_seconds, wait=jax.block_until_ready)
 
 
@@ -24,25 +24,26 @@ def measure(ops: Sequence[str]) -> dict[str, Any]:
 
 def times(ops: Sequence[str], sizes: Sizes) -> dict[str, Any]:
     square = jnp.ones((sizes.width,) * 2, jnp.bfloat16)
-    product = jax.jit(jnp.matmul)
+    matmul = jax.jit(jnp.matmul)
     copy = jax.jit(jnp.negative)
     ceilings = {
-        "operations": 2 * sizes.width**3 / _seconds(lambda: product(square, square)),
+        "operations": 2 * sizes.width**3 / _seconds(lambda: matmul(square, square)),
         "bytes": 2 * square.nbytes / _seconds(lambda: copy(square)),
     }
     return race(_workloads(ops, sizes), ceilings, _seconds)
 
 
 def _workloads(ops: Sequence[str], sizes: Sizes) -> Iterator[Workload]:
-    for program in (each for op in ops for each in programs(op, sizes, "bfloat16") if each.operations):
+    timed = [program for op in ops for program in programs(op, sizes, "bfloat16") if program.operations]
+    for program in timed:
         arrays = jax.jit(program.arrays)()
-        peers = _PEERS.get(program.op, ("portable",))
-        # Attention has two products forward and five backward. A linear layer has one more for each gradient.
-        passes = 3.5 if program.op == "attention" else 1 + len(program.trained)
+        baselines = _BASELINES.get(program.op, ("portable",))
+        # Attention has two matmuls forward and five backward. A linear layer has one more for each gradient.
+        flops_factor = 3.5 if program.op == "attention" else 1 + len(program.trained)
         yield Workload(
-            program.name + ", with backward" * bool(program.trained),
+            f"{program.name}, with backward" if program.trained else program.name,
             partial(program.function("pallas"), arrays),
-            {name: partial(program.function(name), arrays) for name in peers},
-            passes * program.operations,
+            {name: partial(program.function(name), arrays) for name in baselines},
+            flops_factor * program.operations,
             sum(x.nbytes for x in jax.tree.leaves(arrays)),
         )
