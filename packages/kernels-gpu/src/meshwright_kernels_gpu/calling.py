@@ -9,7 +9,7 @@ from meshwright import UsageError, namespace
 from meshwright.arrays import Array, framework_of
 from meshwright.errors import suggest
 from meshwright.kernels.dispatch import interpreting
-from meshwright_kernels_gpu.launching import Launch, Output, half_of, innermost, is_constant, mode
+from meshwright_kernels_gpu.launching import Launch, Output, backend, innermost, is_constant, mode
 
 _OPTIONS = ("num_warps", "num_stages", "num_ctas", "enable_fp_fusion")
 # The parameters of jax-triton's own function, among which a kernel's keywords travel.
@@ -25,24 +25,32 @@ def triton_call(
     """Run a `triton.jit` kernel on torch tensors or on JAX arrays, and return its outputs. They have no gradient.
 
     Args:
-        kernel: its parameters are the inputs, then the outputs, then the keywords.
-        inputs: arrays, which it sees contiguous, and numbers.
-        outputs: an `Output`, or an array that has the wanted shape and dtype, or a list of those.
-        grid: up to three numbers of programs, or a function that gives them from a dictionary with the keywords.
-        keywords: the kernel's other arguments, and Triton's `num_warps`, `num_stages`, `num_ctas` and
+        kernel: The kernel. Its parameters are the inputs, then the outputs, then the keywords.
+        inputs: Arrays, which it sees contiguous, and numbers.
+        outputs: An `Output`, or an array that has the wanted shape and dtype, or a list of those.
+        grid: Up to three numbers of programs, or a function that gives them from a dictionary with the keywords.
+        keywords: The kernel's other arguments, and Triton's `num_warps`, `num_stages`, `num_ctas` and
             `enable_fp_fusion`. In JAX each value compiles a kernel of its own, so pass what varies as an input.
+
+    Returns:
+        The output, or a tuple of them if `outputs` is a list.
+
+    Raises:
+        UsageError: The arguments do not fit the kernel's parameters, or the arrays are not on one GPU.
     """
     if not hasattr(kernel, "arg_names"):
         raise UsageError(f"triton_call needs a function decorated with triton.jit, and this is {kernel!r}.")
-    is_one = isinstance(outputs, Output) or not isinstance(outputs, list | tuple)
-    wanted = [_as_output(output) for output in ([outputs] if is_one else outputs)]
-    sizes = (lambda values: _as_grid(grid(values))) if callable(grid) else _as_grid(grid)
-    call = Launch(kernel, inputs, wanted, sizes, keywords)
+    has_one_output = isinstance(outputs, Output) or not isinstance(outputs, list | tuple)
+    if has_one_output:
+        outputs = [outputs]
+    output_specs = [_as_output(output) for output in outputs]
+    checked_grid = (lambda arguments: _as_grid(grid(arguments))) if callable(grid) else _as_grid(grid)
+    call = Launch(kernel, inputs, output_specs, checked_grid, keywords)
     _check_arguments(call)
     call.keywords.update(_defaults(call))
     first = _first_array(call)
-    results = half_of(first).run(call, first)
-    return results[0] if is_one else tuple(results)
+    results = backend(framework_of(first)).run(call, first)
+    return results[0] if has_one_output else tuple(results)
 
 
 def _as_output(output: Any) -> Output:
@@ -56,7 +64,8 @@ def _as_grid(grid: Any) -> tuple[int, ...]:
         sizes = tuple(map(operator.index, grid if isinstance(grid, list | tuple) else [grid]))
     except TypeError:
         sizes = ()
-    if not 0 < len(sizes) <= 3 or not all(0 <= size <= most for size, most in zip(sizes, _LARGEST_GRID, strict=False)):
+    is_in_range = all(0 <= size <= limit for size, limit in zip(sizes, _LARGEST_GRID, strict=False))
+    if not 0 < len(sizes) <= 3 or not is_in_range:
         raise UsageError(f"The grid must be one to three whole numbers, of at most {_LARGEST_GRID}, not {grid!r}.")
     return sizes
 
@@ -80,27 +89,30 @@ def _check_arguments(call: Launch) -> None:
 
 
 def _defaults(call: Launch) -> dict[str, Any]:
-    """Those that no autotuner or heuristic overrides. jax-triton applies none."""
+    """The defaults of the parameters that no argument, autotuner or heuristic sets. jax-triton applies none itself."""
     kernel = call.kernel
     taken = set(call.keywords)
     while kernel is not innermost(kernel):
-        taken |= (
-            {key for config in kernel.configs for key in config.kwargs}
-            if hasattr(kernel, "configs")
-            else {*kernel.values}
-        )
+        if hasattr(kernel, "configs"):
+            taken.update(key for config in kernel.configs for key in config.kwargs)
+        else:
+            taken.update(kernel.values)
         kernel = kernel.fn
-    rest = list(inspect.signature(kernel.fn).parameters.items())[len(call.inputs) + len(call.outputs) :]
-    return {name: parameter.default for name, parameter in rest if name not in taken}
+    parameters = list(inspect.signature(kernel.fn).parameters.items())
+    keyword_parameters = parameters[len(call.inputs) + len(call.outputs) :]
+    return {name: parameter.default for name, parameter in keyword_parameters if name not in taken}
 
 
 def _first_array(call: Launch) -> Array:
+    """The first array among the inputs, after a check that all are on one device that can run the kernel."""
     arrays = [x for x in call.inputs if not isinstance(x, bool | int | float)]
-    if (frameworks := sorted(set(map(framework_of, arrays)))) not in (["torch"], ["jax"]):
+    frameworks = sorted(set(map(framework_of, arrays)))
+    if frameworks not in (["torch"], ["jax"]):
         given = " and ".join(frameworks) or "no"
         raise UsageError(f"{call.name} was given {given} arrays. Its inputs must hold torch tensors, or JAX arrays.")
     xp = namespace(arrays[0])
-    if len(devices := sorted({str(xp.device_of(x)) for x in arrays})) > 1:
+    devices = sorted({str(xp.device_of(x)) for x in arrays})
+    if len(devices) > 1:
         raise UsageError(f"The inputs of {call.name} are on {' and '.join(devices)}. Move them to one device.")
     kind = xp.device_kind(arrays[0])
     if kind not in ("cuda", "meta") and mode.target is None and not (kind == "cpu" and interpreting()):

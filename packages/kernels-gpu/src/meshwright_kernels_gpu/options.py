@@ -18,7 +18,7 @@ class TritonOptions(Options):
     """The tiles of the Triton kernels. The settings hold for the whole process."""
 
     tune: bool = True
-    """Time a kernel's tiles on its first use, and keep the fastest. Otherwise the first serves."""
+    """Autotune: time a kernel's tiles on its first use, and keep the fastest. Otherwise the first serves."""
     tiles: dict[str, dict[str, int]] = {}  # noqa: RUF012 - pydantic copies it
     """For a kernel, any of its `rows`, `columns`, `depth`, `warps` and `stages`, such as `{ attention_forward = { rows
     = 64 } }`. That kernel is then not tuned.
@@ -34,12 +34,13 @@ class TritonOptions(Options):
             for key, size in sizes.items():
                 if key not in known:
                     raise ValueError(f"{kernel} has no size {key!r}. {suggest(key, known)}")
-                if size not in (allowed := _allowed(kernel, key)):
+                allowed = _allowed_sizes(kernel, key)
+                if size not in allowed:
                     raise ValueError(f"{kernel}.{key} should be one of {', '.join(map(str, allowed))}")
         return tiles
 
 
-def _allowed(kernel: str, key: str) -> list[int]:
+def _allowed_sizes(kernel: str, key: str) -> list[int]:
     if key == "warps":
         return [1, 2, 4, 8, 16]
     if key == "stages":
@@ -50,9 +51,14 @@ def _allowed(kernel: str, key: str) -> list[int]:
     return [0, *sides] if (kernel, key) == ("matmul", "depth") else sides
 
 
-def adopt(preparation: Preparation) -> Callable[[], None]:
-    """The settings hold for the process, since a kernel does not know which model calls it."""
+def apply_settings(preparation: Preparation) -> Callable[[], None]:
+    """The transform of [triton]. The settings hold for the process: a kernel does not know which model calls it."""
     options = preparation.plan.triton
     if obstacle := find_kernel("triton", "attention", preparation.backend.NAME).description.obstacle():
         _log.warning("[triton] has no effect here: %s.", obstacle)
-    return lambda: vars(settings).update(tune=options.tune, tiles=options.tiles)
+
+    def apply() -> None:
+        settings.tune = options.tune
+        settings.tiles = options.tiles
+
+    return apply

@@ -13,12 +13,12 @@ MESHWRIGHT_API = 1
 @hookimpl
 def meshwright_kernels() -> Iterator[Kernel]:
     for framework in ("torch", "jax"):
-        home = "entries.torch" if framework == "torch" else "entries"
+        module = "entries.torch" if framework == "torch" else "entries"
         kernel = partial(Kernel, frameworks=(framework,), priority=50, checked=True)
         for op in (*support.OPS, *support.INNER_OPS):
             yield kernel(
                 "triton",
-                f"meshwright_kernels_gpu.{home}:{op}",
+                f"meshwright_kernels_gpu.{module}:{op}",
                 op=op,
                 requires=(framework, "triton"),
                 unavailable=partial(support.triton_obstacle, framework),
@@ -43,7 +43,7 @@ def meshwright_sections() -> Iterator[Section]:
 
 @hookimpl
 def meshwright_transforms() -> Iterator[Transform]:
-    yield Transform("tiles", "meshwright_kernels_gpu.options:adopt", stage="kernels", section="triton")
+    yield Transform("tiles", "meshwright_kernels_gpu.options:apply_settings", stage="kernels", section="triton")
 
 
 @hookimpl

@@ -9,9 +9,10 @@ from meshwright.installing import how_to_install
 from meshwright.kernels.dispatch import interpreting
 from meshwright_kernels_gpu.chips import chip_at
 
-_PRODUCTS = ("attention", "decode_attention", "grouped_matmul", "quantized_matmul")
-OPS = (*_PRODUCTS, "gated_activation", "linear_cross_entropy", "norm", "rotary", "scaled_matmul", "softmax")
-#: Those that only the layers call, from inside their own passes.
+_TENSOR_CORE_OPS = ("attention", "decode_attention", "grouped_matmul", "quantized_matmul")
+#: The public ops that have a Triton kernel.
+OPS = (*_TENSOR_CORE_OPS, "gated_activation", "linear_cross_entropy", "norm", "rotary", "scaled_matmul", "softmax")
+#: The ops that only the layers call, from inside their own passes.
 INNER_OPS = ("adapter_gradients", "dequantize")
 #: The op of each of NVIDIA's kernels, and the frameworks that offer it.
 VENDORS = {
@@ -22,13 +23,16 @@ VENDORS = {
 
 #: How each quantizer's codes are read.
 CODES = {**dict.fromkeys(("nf4", "nf4-dq", "fp4", "fp4-dq"), "nibbles"), "int8": "int8", "fp8": "fp8"}
-# What a program holds whole.
-_WIDEST = {"attention": 256, "decode_attention": 256, "norm": 2**14, "rotary": 2**10, "softmax": 2**15}
+# A program holds a whole row of these ops.
+_MAX_WIDTHS = {"attention": 256, "decode_attention": 256, "norm": 2**14, "rotary": 2**10, "softmax": 2**15}
 _FLOATS = ("float16", "bfloat16", "float32")
+_WEIGHT_FEATURES = {*CODES, *_FLOATS, "adapter"}
+_DECODE_FEATURES = {"paged", "window", "softcap", "int8", "fp8", "nf4", "fp4"}
 _INTERPRET = "MESHWRIGHT_INTERPRET=1 would interpret it on the CPU"
 
 
 def triton_obstacle(framework: str) -> str | None:
+    """Why no Triton kernel can run on this machine, or None if they can."""
     if interpreting():
         return None
     if not _has_driver("/dev/kfd"):
@@ -39,23 +43,20 @@ def triton_obstacle(framework: str) -> str | None:
 
 
 def triton_declines(call: Call) -> str | None:
+    """Why the Triton kernel cannot serve this call, or None if it can."""
     if call.device != "cuda" and not (call.device == "cpu" and interpreting()):
         return f"the arrays are on a {call.device} device, and not on a GPU"
-    if call.width > _WIDEST.get(call.op, call.width) or "wider_values" in call.features:
-        return f"it takes rows of at most {_WIDEST[call.op]}, and no values wider than the keys"
+    if call.width > _MAX_WIDTHS.get(call.op, call.width) or "wider_values" in call.features:
+        return f"it takes rows of at most {_MAX_WIDTHS[call.op]}, and no values wider than the keys"
     if call.op == "dequantize" and not call.features & CODES.keys():
         return "no weight is quantized"
     if "high_rank" in call.features:
         return "at this rank, a library's products are as fast"
     if "narrow_softmax" in call.features:
         return "it keeps its scores in f32"
-    if call.op in ("quantized_matmul", "grouped_matmul", "dequantize") and call.features - {
-        *CODES,
-        *_FLOATS,
-        "adapter",
-    }:
+    if call.op in ("quantized_matmul", "grouped_matmul", "dequantize") and call.features - _WEIGHT_FEATURES:
         return f"it reads only {', '.join(CODES)}"
-    if call.op == "decode_attention" and call.features - {"paged", "window", "softcap", "int8", "fp8", "nf4", "fp4"}:
+    if call.op == "decode_attention" and call.features - _DECODE_FEATURES:
         return "it reads only dense caches, and those in int8, fp8, nf4 or fp4"
     chip = chip_at(call.framework, call.index) if call.device == "cuda" else None
     if chip is not None and chip.obstacle:
@@ -64,8 +65,8 @@ def triton_declines(call: Call) -> str | None:
         return None if chip is None or chip.has_fp8 else f"{chip.name} has no product of these FP8 formats"
     if call.dtype not in _FLOATS:
         return f"it does not take {call.dtype}"
-    has_products = call.op in (*_PRODUCTS, "adapter_gradients") or "adapter" in call.features
-    if call.dtype == "float32" and has_products and chip is not None:
+    uses_tensor_cores = call.op in (*_TENSOR_CORE_OPS, "adapter_gradients") or "adapter" in call.features
+    if call.dtype == "float32" and uses_tensor_cores and chip is not None:
         return "its products run on tensor cores, which take f16 and bf16 but not f32 in full"
     return None
 
@@ -75,24 +76,26 @@ def vendor_obstacle() -> str | None:
 
 
 def vendor_declines(call: Call) -> str | None:
-    least = {"attention": 80, "scaled_matmul": 89, "grouped_matmul": 90}[call.op]
-    if call.device != "cuda" or (chip := chip_at(call.framework, call.index)).capability < least:
-        return f"it needs arrays on an NVIDIA GPU of compute capability {least / 10} or more"
+    """Why cuDNN, cuBLAS or CUTLASS cannot serve this call, or None if it can."""
+    min_capability = {"attention": 80, "scaled_matmul": 89, "grouped_matmul": 90}[call.op]
+    chip = chip_at(call.framework, call.index) if call.device == "cuda" else None
+    if chip is None or chip.capability < min_capability:
+        return f"it needs arrays on an NVIDIA GPU of compute capability {min_capability / 10} or more"
     if call.op == "scaled_matmul":
-        is_taken = call.features == {"float8_e4m3fn"} and call.width % 16 == 0
-        return None if is_taken else "it takes a second matrix in E4M3, and rows that are multiples of 16 long"
+        is_supported = call.features == {"float8_e4m3fn"} and call.width % 16 == 0
+        return None if is_supported else "it takes a second matrix in E4M3, and rows that are multiples of 16 long"
     if call.op == "grouped_matmul":
         if chip.capability >= 110:
             return f"PyTorch has no such kernel for {chip.name}"
-        is_taken = call.dtype == "bfloat16" and not call.features and call.width % 8 == 0
-        return None if is_taken else "it takes unquantized weights in bf16, with rows that are multiples of 8 long"
-    if others := sorted(call.features - {"causal"}):
-        return f"it takes only plain and causal attention, and this call has {', '.join(others)}"
+        is_supported = call.dtype == "bfloat16" and not call.features and call.width % 8 == 0
+        return None if is_supported else "it takes unquantized weights in bf16, with rows that are multiples of 8 long"
+    if unsupported := sorted(call.features - {"causal"}):
+        return f"it takes only plain and causal attention, and this call has {', '.join(unsupported)}"
     if call.dtype not in ("float16", "bfloat16") or call.width % 8 or call.width > 128:
         return f"on {chip.name} it takes f16 and bf16, with head sizes that are multiples of 8 up to 128"
     return None
 
 
-def _has_driver(*others: str) -> bool:
-    """Linux's device files, or those of WSL. Windows has none to look for."""
-    return os.name == "nt" or any(Path(name).exists() for name in ("/dev/nvidiactl", "/dev/dxg", *others))
+def _has_driver(*other_files: str) -> bool:
+    """Look for a GPU's device files, in Linux or WSL. Windows has none to look for."""
+    return os.name == "nt" or any(Path(name).exists() for name in ("/dev/nvidiactl", "/dev/dxg", *other_files))

@@ -13,7 +13,7 @@ settings = SimpleNamespace(tune=True, tiles={})
 
 
 class Tile(NamedTuple):
-    """`tiles.toml` says what each size means to each kernel."""
+    """A kernel's block sizes and launch options. `tiles.toml` says what each size means to each kernel."""
 
     rows: int = 1
     columns: int = 1
@@ -28,13 +28,16 @@ class Tile(NamedTuple):
 
 @cache
 def table() -> dict[str, Any]:
+    """The contents of `tiles.toml`."""
     return tomllib.loads(files(__package__).joinpath("tiles.toml").read_text("utf-8"))
 
 
 def tiles_for(chip: Chip, kernel: str, variant: str) -> tuple[Tile, ...]:
-    """The first serves without tuning."""
+    """The tiles to choose from, or the one that the plan sets. The first serves without tuning."""
     shipped = _shipped(chip.name, kernel, variant)
-    return (shipped[0]._replace(**settings.tiles[kernel]),) if kernel in settings.tiles else shipped
+    if kernel in settings.tiles:
+        return (shipped[0]._replace(**settings.tiles[kernel]),)
+    return shipped
 
 
 @cache

@@ -31,7 +31,8 @@ def call(x, kernel=scale, **changes):
 
 
 def test_it_serves_both_frameworks_under_their_transforms():
-    x, wanted = np.arange(11, dtype=np.float32), (3 * np.arange(11)).tolist()
+    x = np.arange(11, dtype=np.float32)
+    wanted = (3 * np.arange(11)).tolist()
     assert call(torch.tensor(x).repeat_interleave(2).bfloat16()[::2]).tolist() == wanted
     assert torch.compile(call, backend="eager")(torch.tensor(x)).tolist() == wanted
     assert jax.jit(jax.vmap(call))(jnp.asarray([x, x], jnp.bfloat16)).tolist() == [wanted] * 2
@@ -85,5 +86,6 @@ def test_jax_lowers_it_for_cuda_and_logs_the_compile(caplog):
 
 def test_the_manuals_code_runs(tmp_path):
     page = Path(__file__).parents[4].joinpath("docs/kernels.md").read_text("utf-8")
-    (script := tmp_path / "example.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
+    script = tmp_path / "example.py"
+    script.write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
     assert runpy.run_path(str(script))["y"].tolist() == [2.0] * 1000

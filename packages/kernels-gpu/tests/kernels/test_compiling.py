@@ -15,6 +15,7 @@ from meshwright_kernels_gpu import entries
 from meshwright_kernels_gpu.bench.torch import compiling
 from meshwright_kernels_gpu.chips import SHARED_KIB, Chip
 from meshwright_kernels_gpu.launching import in_mode
+from meshwright_kernels_gpu.launching import jax as jax_backend
 from meshwright_kernels_gpu.support import INNER_OPS, OPS
 
 
@@ -22,8 +23,8 @@ def assert_sound(rows):
     assert rows
     for row in rows:
         assert row["problem"] is None, row
-        is_product = row["kernel"] == "multiply" and "few rows" not in row["label"]
-        if row["arch"] == "sm_90" and (is_product or re.search(r"heads of (64|128)", row["label"])):
+        is_matmul = row["kernel"] == "multiply" and "few rows" not in row["label"]
+        if row["arch"] == "sm_90" and (is_matmul or re.search(r"heads of (64|128)", row["label"])):
             assert {"QGMMA" if "FP8" in row["label"] else "HGMMA", "LDGSTS"} <= set(row["instructions"]), row
             assert row["spilled"] == 0, row
 
@@ -68,14 +69,14 @@ def quantized(name, *shape):
 
 RULE = dict.fromkeys(("window", "segment_ids", "kv_segment_ids", "mask", "bias", "softcap", "seed"))
 RULE |= {"causal": True, "scale": 0.1, "q_offset": 0, "dropout": 0.0, "return_lse": False}
-X, IDS, ANGLES = shaped(1024, 1024), shaped(1024, dtype=jnp.int32), shaped(1, 1024, 64, dtype=jnp.float32)
-HEADS, FP8, SCALES = (
-    shaped(2, 1024, 32, 128),
-    shaped(1024, 1024, dtype=jnp.float8_e4m3fn),
-    shaped(1024, dtype=jnp.float32),
-)
+X = shaped(1024, 1024)
+IDS = shaped(1024, dtype=jnp.int32)
+ANGLES = shaped(1, 1024, 64, dtype=jnp.float32)
+HEADS = shaped(2, 1024, 32, 128)
+FP8 = shaped(1024, 1024, dtype=jnp.float8_e4m3fn)
+SCALES = shaped(1024, dtype=jnp.float32)
 CACHE = quantized("int8", 2, 1024, 4, 128)
-# The arrays, the options, and how many kernels have products.
+# The arrays, the options, and how many kernels have matmuls.
 LOWERED = {
     "attention": ((HEADS,) * 3, RULE, 3),
     "decode_attention": (
@@ -96,11 +97,17 @@ LOWERED = {
 
 @pytest.mark.parametrize("op", LOWERED)
 def test_jax_lowers_it_for_cuda_and_keeps_its_loads(monkeypatch, op):
-    (arrays, options, products), texts = LOWERED[op], []
-    importlib.import_module("meshwright_kernels_gpu.launching.jax")._jax_triton()
+    (arrays, options, matmuls) = LOWERED[op]
+    texts = []
+    jax_backend._jax_triton()
     library = importlib.import_module("jax_triton.triton_lib")
     build = library.compile_ttir_inplace
-    monkeypatch.setattr(library, "compile_ttir_inplace", lambda *args: texts.append(found := build(*args)) or found)
+
+    def recording_build(*args):
+        texts.append(build(*args))
+        return texts[-1]
+
+    monkeypatch.setattr(library, "compile_ttir_inplace", recording_build)
 
     def both(x, *others):
         y, pull_back = jax.vjp(
@@ -110,17 +117,18 @@ def test_jax_lowers_it_for_cuda_and_keeps_its_loads(monkeypatch, op):
 
     with in_mode(target=Chip("sm_90")):
         assert "triton_kernel_call" in jax.jit(both).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
-    with_products = [text.binary for text in texts if "mma" in text.binary]
-    assert len(with_products) == products
-    assert all(re.search(r"cp\.async\.cg.*0x10", ptx) for ptx in with_products)
-    assert products or all("ld.global.v4" in text.binary for text in texts)
+    with_matmuls = [text.binary for text in texts if "mma" in text.binary]
+    assert len(with_matmuls) == matmuls
+    assert all(re.search(r"cp\.async\.cg.*0x10", ptx) for ptx in with_matmuls)
+    assert matmuls or all("ld.global.v4" in text.binary for text in texts)
 
 
 @pytest.mark.parametrize("op", OPS + INNER_OPS)
 def test_the_compiler_accepts_every_shared_case(monkeypatch, op):
     """The interpreter accepts more than Triton's front end does. The rest of the compiler is left out."""
-    importlib.import_module("meshwright_kernels_gpu.launching.jax")._jax_triton()
-    library, built = importlib.import_module("jax_triton.triton_lib"), []
+    jax_backend._jax_triton()
+    library = importlib.import_module("jax_triton.triton_lib")
+    built = []
     monkeypatch.setattr(library, "_COMPILED_KERNEL_CACHE", {})
     nothing = library.CompilationResult("", "kernel", 0, None, None)
     monkeypatch.setattr(library, "compile_ttir_inplace", lambda *_: built.append(op) or nothing)
@@ -132,7 +140,7 @@ def test_the_compiler_accepts_every_shared_case(monkeypatch, op):
 
 def test_an_odd_block_size_fits_a_consumer_card(monkeypatch):
     def work(kernel):
-        return kernel(compiling._new(1, 4096).detach(), compiling._quantized("nf4", 4096, 4096, block_size=96))
+        return kernel(compiling._meta(1, 4096).detach(), compiling._quantized("nf4", 4096, 4096, block_size=96))
 
     monkeypatch.setattr(compiling, "_workloads", lambda: [("quantized_matmul", "", work)])
     assert_sound(compiling.binaries("sm_86", OPS, first_only=True))

@@ -1,6 +1,5 @@
 """The oracle is each op's reference. The interpreter also finds accesses outside an array, and unwritten results."""
 
-import importlib
 from contextlib import suppress
 from functools import partial
 
@@ -20,6 +19,7 @@ from meshwright.modules.torch import find_device
 from meshwright.quantized import dequantize
 from meshwright.testing import KernelCase, assert_close, check_kernel, kernel_cases
 from meshwright_kernels_gpu import tuning
+from meshwright_kernels_gpu.kernels import linear_cross_entropy
 from meshwright_kernels_gpu.launching import torch as launching
 from meshwright_kernels_gpu.support import INNER_OPS, OPS, VENDORS
 from meshwright_kernels_gpu.tiles import settings
@@ -43,7 +43,8 @@ def test_the_shared_cases(case, framework, dtype):
 def test_attention_with_any_sizes_rules_and_tiles(seed):
     rng = np.random.default_rng(seed)
     length, kv_length = (int(rng.integers(1, 90)) for _ in range(2))
-    width, group = (32, 40, 64, 80, 128, 256)[seed % 6], int(rng.integers(1, 3))
+    width = (32, 40, 64, 80, 128, 256)[seed % 6]
+    group = int(rng.integers(1, 3))
     settings.tiles = {
         f"attention_{name}": {key: int(rng.choice([16, 32])) for key in ("rows", "columns")}
         for name in ("forward", "dq", "dkv")
@@ -82,7 +83,8 @@ def test_attention_with_any_sizes_rules_and_tiles(seed):
 )
 def test_hidden_tiles_are_skipped_and_only_edges_are_masked(monkeypatch, rule, tiles, edges):
     settings.tiles = {f"attention_{name}": {"rows": 16, "columns": 16} for name in ("forward", "dq", "dkv")}
-    q, counts = torch.randn(1, 128, 1, 32, requires_grad=True), {"create_dot": 0, "create_select": 0}
+    q = torch.randn(1, 128, 1, 32, requires_grad=True)
+    counts = {"create_dot": 0, "create_select": 0}
     ops.attention(q, q, q, **rule, **TRITON)
 
     def counted(name, method, builder, first, *rest):
@@ -98,7 +100,8 @@ def test_hidden_tiles_are_skipped_and_only_edges_are_masked(monkeypatch, rule, t
 
 def test_offsets_past_2_to_the_31():
     """The memory between the parts that are used is never touched."""
-    space, options = torch.empty(2**31 + 2**23, dtype=torch.bfloat16), {"causal": True}
+    space = torch.empty(2**31 + 2**23, dtype=torch.bfloat16)
+    options = {"causal": True}
     for strides, shape in (((2**30 + 64, 64, 32, 1), (3, 5, 2, 32)), ((0, 2**22, 32, 1), (1, 514, 1, 32))):
         x = space.as_strided(shape, strides).copy_(torch.randn(shape))
         assert launching.with_strides(x)[0] is x
@@ -107,7 +110,8 @@ def test_offsets_past_2_to_the_31():
         )
         angles = torch.randn(2, shape[1], 16)
         assert torch.equal(ops.rotary(x, *angles, **TRITON), ops.rotary(x.contiguous(), *angles, **TRITON))
-    cache, last = space.view(-1, 16, 1, 32), torch.tensor([[len(space) // 512 - 1]])
+    cache = space.view(-1, 16, 1, 32)
+    last = torch.tensor([[len(space) // 512 - 1]])
     cache[-1] = torch.randn(16, 1, 32)
     found = ops.decode_attention(cache[-1:, :1], cache, cache, torch.tensor([16]), pages=last, **TRITON)
     assert_close(found.float(), ops.attention(cache[-1:, :1], cache[-1:], cache[-1:]).float(), 1e-2)
@@ -116,9 +120,8 @@ def test_offsets_past_2_to_the_31():
 @pytest.mark.parametrize("framework", ["torch", "jax"])
 @pytest.mark.parametrize("head", ["frozen", "kept", "kept in part", "computed again"])
 def test_the_loss_in_chunks(monkeypatch, head, framework):
-    kernel = importlib.import_module("meshwright_kernels_gpu.kernels.linear_cross_entropy")
-    monkeypatch.setattr(kernel, "CHUNK", 1200)
-    monkeypatch.setattr(kernel, "MOST_KEPT", {"kept": 3000, "kept in part": 1900}.get(head, 0))
+    monkeypatch.setattr(linear_cross_entropy, "CHUNK_LOGITS", 1200)
+    monkeypatch.setattr(linear_cross_entropy, "MAX_SAVED_LOGITS", {"kept": 3000, "kept in part": 1900}.get(head, 0))
     settings.tiles = {"linear_cross_entropy": {"columns": 128}}
     rng = np.random.default_rng(0)
     shapes = {"x": (5, 16), "weight": (600, 16), "bias": (600,)}
@@ -176,9 +179,11 @@ def test_the_rarer_paths():
 @pytest.mark.parametrize("quantizer", ["nf4", "nf4-dq", "int8"])
 def test_an_update_far_below_a_bf16_step_survives_in_a_folded_weight(quantizer):
     """The checkpoint's weights are bf16, and the update is a thousandth of them, or a sixth of a step."""
-    random, device = torch.Generator().manual_seed(0), find_device("auto")
+    random = torch.Generator().manual_seed(0)
+    device = find_device("auto")
     dense, a, b = (torch.randn(shape, generator=random).to(device) for shape in ((128, 512), (16, 512), (128, 16)))
-    weight, scale = mw.quantize(dense.bfloat16().float(), quantizer), 1e-3 / 4
+    weight = mw.quantize(dense.bfloat16().float(), quantizer)
+    scale = 1e-3 / 4
 
     def folded(scale):
         return dequantize(weight, dtype=torch.bfloat16, a=a, b=b, scale=scale, **TRITON).double()
@@ -190,7 +195,9 @@ def test_an_update_far_below_a_bf16_step_survives_in_a_folded_weight(quantizer):
 
 def calls():
     """Each op on rows of any number. Its first input gets a gradient if the op has one."""
-    weight, stack, angles = mw.quantize(torch.randn(8, 32), "nf4-dq"), torch.randn(2, 8, 32), torch.randn(2, 1, 16)
+    weight = mw.quantize(torch.randn(8, 32), "nf4-dq")
+    stack = torch.randn(2, 8, 32)
+    angles = torch.randn(2, 1, 16)
     one = torch.ones(())
     return {
         "attention": lambda x: ops.attention(
@@ -213,11 +220,13 @@ def calls():
 @pytest.mark.parametrize("op", OPS)
 def test_it_compiles_without_a_graph_break_and_takes_any_rows(op):
     torch.compiler.reset()
-    function, graphs = calls()[op], []
+    function = calls()[op]
+    graphs = []
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
     for rows in (3, 5):
         x = torch.randn(32, rows).T.requires_grad_()
-        found, wanted = compiled(x), function(x)
+        found = compiled(x)
+        wanted = function(x)
         assert torch.equal(found, wanted)
         assert found.requires_grad == (op not in ("decode_attention", "scaled_matmul"))
         if found.requires_grad:
@@ -249,16 +258,18 @@ def test_the_first_use_check_takes_every_feature(op, features):
 
 
 def test_tiles_are_tuned_once_and_kept_on_disk(monkeypatch):
-    timed, used = [], []
+    timed = []
+    used = []
+
+    def seconds(function, arrays):
+        tile = function(*arrays)
+        timed.append(tile)
+        return 1 / tile.columns
+
     monkeypatch.setattr(launching, "can_time", lambda x: True)
-    monkeypatch.setattr(
-        launching, "seconds", lambda function, arrays: timed.append(tile := function(*arrays)) or 1 / tile.columns
-    )
-    for size in (8, 2**20, 2**20 - 5):
+    monkeypatch.setattr(launching, "seconds", seconds)
+    for size in (8, 2**20 + 2**19, 2**20 + 2**19 - 5):
         monkeypatch.setattr(tuning, "_chosen", {})
-        used.append(
-            tuning.tiled(
-                "gated_activation", "all", None, lambda tile, x: tile, torch.empty(size + 2**19 * (size > 8))
-            ).columns
-        )
+        tile = tuning.run_tuned("gated_activation", "all", None, lambda tile, x: tile, torch.empty(size))
+        used.append(tile.columns)
     assert (used, len(timed)) == ([1024, 4096, 4096], 2)

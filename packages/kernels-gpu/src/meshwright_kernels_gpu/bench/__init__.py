@@ -1,6 +1,5 @@
 """`meshwright bench kernels gpu`: checks and times the kernels on a GPU, or compiles them without one."""
 
-from importlib import import_module
 from importlib.metadata import version
 from typing import Any
 
@@ -26,7 +25,8 @@ def kernels(ops: tuple[str, ...], offline: bool, arch: tuple[str, ...], as_json:
         raise UsageError("--arch is for --compile. Add that, or remove it.")
     report: dict[str, Any] = {"versions": {name: version(name) for name in ("torch", "triton")}}
     if offline:
-        compiling = import_module(f"{__name__}.torch.compiling")
+        from meshwright_kernels_gpu.bench.torch import compiling
+
         report["binaries"] = []
         for name in arch or SHARED_KIB:
             click.echo(f"Compiling for {name}", err=True)
@@ -35,24 +35,40 @@ def kernels(ops: tuple[str, ...], offline: bool, arch: tuple[str, ...], as_json:
             f"{row['kernel']} {row['tile']}: {row['problem']}" for row in report["binaries"] if row["problem"]
         ]
     else:
-        report |= import_module(f"{__name__}.torch.timing").measure(ops or OPS)
+        from meshwright_kernels_gpu.bench.torch import timing
+
+        report |= timing.measure(ops or OPS)
     show(report, as_json, _print_binaries if offline else print_times)
 
 
 def _print_binaries(report: dict[str, Any]) -> None:
-    """A Markdown table of the most over each kernel's tiles and variants."""
-    rows = report["binaries"]
-    names = list(dict.fromkeys(row["arch"] for row in rows))
-    click.echo(f"{len(rows)} binaries. KiB of shared memory, and after a + the bytes spilled:\n")
-    click.echo(
-        f"| Kernel | {' | '.join(names)} | Instructions on {(shown := 'sm_90' if 'sm_90' in names else names[0])} |"
-    )
-    click.echo(f"|---|{'--:|' * len(names)}---|")
-    for label in dict.fromkeys(row["label"] for row in rows):
-        cells = []
-        for name in names:
-            own = [row for row in rows if (row["label"], row["arch"]) == (label, name) and "shared" in row]
-            shared, spilled = (max((row[key] for row in own), default=0) for key in ("shared", "spilled"))
-            cells.append(f"{-(-shared // 1024)}{f' +{spilled}' * bool(spilled)}" if own else "")
-        used = [set(row.get("instructions", ())) for row in rows if (row["label"], row["arch"]) == (label, shown)]
-        click.echo(f"| {label} | {' | '.join(cells)} | {', '.join(sorted(set.intersection(*used or [set()])))} |")
+    """Print a Markdown table, with the maximum over each kernel's tiles and variants."""
+    binaries = report["binaries"]
+    architectures = list(dict.fromkeys(binary["arch"] for binary in binaries))
+    shown = "sm_90" if "sm_90" in architectures else architectures[0]
+    click.echo(f"{len(binaries)} binaries. KiB of shared memory, and after a + the bytes spilled:\n")
+    click.echo(f"| Kernel | {' | '.join(architectures)} | Instructions on {shown} |")
+    click.echo(f"|---|{'--:|' * len(architectures)}---|")
+    for label in dict.fromkeys(binary["label"] for binary in binaries):
+        by_architecture: dict[str, list[Any]] = {name: [] for name in architectures}
+        for binary in binaries:
+            if binary["label"] == label:
+                by_architecture[binary["arch"]].append(binary)
+        cells = map(_memory_cell, by_architecture.values())
+        instructions = _common_instructions(by_architecture[shown])
+        click.echo(f"| {label} | {' | '.join(cells)} | {', '.join(instructions)} |")
+
+
+def _memory_cell(binaries: list[dict[str, Any]]) -> str:
+    compiled = [binary for binary in binaries if "shared" in binary]
+    if not compiled:
+        return ""
+    shared = max(binary["shared"] for binary in compiled)
+    spilled = max(binary["spilled"] for binary in compiled)
+    shared_kib = -(-shared // 1024)
+    return f"{shared_kib} +{spilled}" if spilled else str(shared_kib)
+
+
+def _common_instructions(binaries: list[dict[str, Any]]) -> list[str]:
+    used = [set(binary.get("instructions", ())) for binary in binaries]
+    return sorted(set.intersection(*used)) if used else []

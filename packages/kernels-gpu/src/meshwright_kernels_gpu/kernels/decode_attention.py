@@ -1,4 +1,4 @@
-"""Attention of a few queries over a cache. Several programs share each row's keys, and a second kernel joins them.
+"""Decode attention, split along the keys: several programs share a sequence's cache, and a second kernel merges them.
 
 A program takes all the queries and heads of a key head together, so the cache is read once.
 """
@@ -14,14 +14,14 @@ from meshwright.arrays import Array
 from meshwright.kernels.custom_vjp import CustomVJP
 from meshwright.kernels.custom_vjp.attention import FAR
 from meshwright.quantized import parts_of
-from meshwright_kernels_gpu.kernels.grids import ceil_div, power_of_two
-from meshwright_kernels_gpu.kernels.matrices import describe, load_matrix
+from meshwright_kernels_gpu.kernels.grids import ceil_div, next_power_of_two
+from meshwright_kernels_gpu.kernels.matrices import describe_matrix, load_matrix
 from meshwright_kernels_gpu.kernels.primitives import LOG2E, Value, dot, load_part, padded, tanh, wide
 from meshwright_kernels_gpu.launching import Output, chip_of, launch
 from meshwright_kernels_gpu.tiles import Tile
-from meshwright_kernels_gpu.tuning import tiled
+from meshwright_kernels_gpu.tuning import run_tuned
 
-_MOST_SPLITS = 64
+_MAX_SPLITS = 64
 
 
 class _Options(NamedTuple):
@@ -35,7 +35,7 @@ class _Options(NamedTuple):
 
 @dataclass(frozen=True)
 class _Form:
-    """`page` is 0 for a dense cache."""
+    """What is compiled into the kernel. `page` is the page size, or 0 for a dense cache."""
 
     queries: int
     kv_heads: int
@@ -56,9 +56,9 @@ def decode_attention(
     softcap: float | None,
     scale: float,
 ) -> Array:
-    kind, keys = parts_of(k)
+    (quantizer, block_size), keys = parts_of(k)
     _, values = parts_of(v)
-    options = _Options(*kind, v.shape[3], min(window or 0, FAR), float(scale), float(softcap or 0))
+    options = _Options(quantizer, block_size, v.shape[3], min(window or 0, FAR), float(scale), float(softcap or 0))
     return _DECODE(options, q, *keys[:2], *values[:2], lengths, pages)[0]
 
 
@@ -66,29 +66,47 @@ def _forward(options: _Options, *arrays: Array) -> list[Array]:
     q, k, k_scales, v, v_scales, _, pages = arrays
     batch = q.shape[0]
     queries, kv_heads, group, width = map(int, q.shape[1:])
-    form = _Form(
-        queries, kv_heads, group, 0 if pages is None else int(k.shape[1]), options.window > 0, options.softcap > 0
-    )
+    page_size = 0 if pages is None else int(k.shape[1])
+    form = _Form(queries, kv_heads, group, page_size, options.window > 0, options.softcap > 0)
     capacity = k.shape[1] * (1 if pages is None else pages.shape[1])
     rows = batch * queries * kv_heads * group
-    keys = describe(options.quantizer, options.block, width, k, k_scales, q)
-    values = describe(options.quantizer, options.block, options.v_width, v, v_scales, q)
+    keys = describe_matrix(options.quantizer, options.block, width, k, k_scales, q)
+    values = describe_matrix(options.quantizer, options.block, options.v_width, v, v_scales, q)
 
     def run(tile: Tile, *arrays: Array) -> list[Array]:
         blocks = ceil_div(queries * group, tile.rows)
-        wanted = ceil_div(2 * chip_of(q).processors, max(1, batch * kv_heads * blocks))
-        splits = min(wanted, ceil_div(capacity, 2 * tile.columns), _MOST_SPLITS)
-        parts = [Output((rows, splits, options.v_width), "float32"), Output((rows, splits), "float32")]
-        numbers = {"capacity": capacity, "slots": k.shape[0], "window": options.window, "scale": options.scale}
-        constants = {"F": form, "K": keys, "V": values, "ROWS": tile.rows, "COLUMNS": tile.columns} | keys.options(tile)
-        grid = batch * kv_heads, splits, blocks
-        found = launch(decode_split, arrays, parts, grid, **numbers, softcap=options.softcap, **constants)
-        output = Output((*q.shape[:4], options.v_width), q.dtype)
+        # Enough splits to give each processor two programs, if each split then has two steps.
+        target_splits = ceil_div(2 * chip_of(q).processors, max(1, batch * kv_heads * blocks))
+        splits = min(target_splits, ceil_div(capacity, 2 * tile.columns), _MAX_SPLITS)
+        split_results = launch(
+            decode_split,
+            arrays,
+            [Output((rows, splits, options.v_width), "float32"), Output((rows, splits), "float32")],
+            (batch * kv_heads, splits, blocks),
+            capacity=capacity,
+            slots=k.shape[0],
+            window=options.window,
+            scale=options.scale,
+            softcap=options.softcap,
+            F=form,
+            K=keys,
+            V=values,
+            ROWS=tile.rows,
+            COLUMNS=tile.columns,
+            **keys.options(tile),
+        )
         return launch(
-            decode_join, found, [output], (rows,), splits=splits, WIDTH=values.width, SPLITS=power_of_two(splits)
+            decode_join,
+            split_results,
+            [Output((*q.shape[:4], options.v_width), q.dtype)],
+            (rows,),
+            splits=splits,
+            WIDTH=values.width,
+            SPLITS=next_power_of_two(splits),
         )
 
-    return list(tiled("decode_attention", str(power_of_two(width, 128)), form, run, *arrays))
+    variant = str(next_power_of_two(width, 128))
+    return list(run_tuned("decode_attention", variant, form, run, *arrays))
 
 
 _DECODE = CustomVJP("decode_attention", _Options, _forward)
@@ -97,70 +115,71 @@ _DECODE = CustomVJP("decode_attention", _Options, _forward)
 @triton.jit
 def decode_split(
     q: Value, k: Value, k_scales: Value, v: Value, v_scales: Value, lengths: Value, pages: Value,
-    mixed: Value, lse: Value,
+    split_outputs: Value, lse: Value,
     capacity: Value, slots: Value, window: Value, scale: Value, softcap: Value,
     F: tl.constexpr, K: tl.constexpr, V: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Attention over one split of a sequence's keys, with its log-sum-exp in base 2."""
     batch = tl.program_id(0) // F.kv_heads
     kv_head = tl.program_id(0) % F.kv_heads
     length = tl.minimum(tl.load(lengths + batch), capacity).to(tl.int32)
-    own = tl.program_id(2) * ROWS + tl.arange(0, ROWS)
-    query = tl.minimum(own // F.group, F.queries - 1)
-    rows = ((wide(batch) * F.queries + query) * F.kv_heads + kv_head) * F.group + own % F.group
+    tile_rows = tl.program_id(2) * ROWS + tl.arange(0, ROWS)
+    query = tl.minimum(tile_rows // F.group, F.queries - 1)
+    rows = ((wide(batch) * F.queries + query) * F.kv_heads + kv_head) * F.group + tile_rows % F.group
     positions = (length - F.queries + query)[:, None]
-    queries = load_part(q, rows, 0, K.width, padded(K.width))
+    q_tile = load_part(q, rows, 0, K.width, padded(K.width))
     oldest = tl.maximum(length - F.queries + 1 - window, 0) if F.window else 0
-    share = tl.cdiv(tl.maximum(length - oldest, 0), tl.num_programs(1) * COLUMNS) * COLUMNS
-    first = oldest + tl.program_id(1) * share
-    peak = tl.full((ROWS,), float("-inf"), tl.float32)
-    total = tl.zeros((ROWS,), tl.float32)
-    result = tl.zeros((ROWS, padded(V.width)), tl.float32)
-    for start in range(first, tl.minimum(first + share, length), COLUMNS):
+    split_length = tl.cdiv(tl.maximum(length - oldest, 0), tl.num_programs(1) * COLUMNS) * COLUMNS
+    first = oldest + tl.program_id(1) * split_length
+    running_max = tl.full((ROWS,), float("-inf"), tl.float32)
+    running_sum = tl.zeros((ROWS,), tl.float32)
+    accumulator = tl.zeros((ROWS, padded(V.width)), tl.float32)
+    for start in range(first, tl.minimum(first + split_length, length), COLUMNS):
         keys = start + tl.arange(0, COLUMNS)
         # What lies beyond the length may be anything, so it is not read.
         tokens = tl.minimum(keys, length - 1)
         if F.page > 0:
             page = tl.load(pages + wide(batch) * (capacity // F.page) + tokens // F.page)
-            at = wide(tl.minimum(tl.maximum(page, 0), slots - 1)) * F.page + tokens % F.page
+            cache_rows = wide(tl.minimum(tl.maximum(page, 0), slots - 1)) * F.page + tokens % F.page
         else:
-            at = wide(batch) * capacity + tokens
-        at = at * F.kv_heads + kv_head
-        others = load_matrix((k, k_scales, k), at, 0, K, padded(K.width), queries.dtype)
-        scores = dot(queries, tl.trans(others), None) * scale
+            cache_rows = wide(batch) * capacity + tokens
+        cache_rows = cache_rows * F.kv_heads + kv_head
+        k_tile = load_matrix((k, k_scales, k), cache_rows, 0, K, padded(K.width), q_tile.dtype)
+        scores = dot(q_tile, tl.trans(k_tile), None) * scale
         if F.softcap:
             scores = tanh(scores * (1 / softcap)) * softcap
-        seen = keys[None, :] <= positions
+        visible = keys[None, :] <= positions
         if F.window:
-            seen = seen & (keys[None, :] > positions - window)
-        scores = tl.where(seen, scores * LOG2E, float("-inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        level = tl.where(higher == float("-inf"), 0.0, higher)
-        weights = tl.exp2(scores - level[:, None])
-        fading = tl.exp2(peak - level)
-        peak = higher
-        total = total * fading + tl.sum(weights, 1)
-        values = load_matrix((v, v_scales, v), at, 0, V, padded(V.width), queries.dtype)
-        result = dot(weights.to(values.dtype), values, result * fading[:, None])
+            visible = visible & (keys[None, :] > positions - window)
+        scores = tl.where(visible, scores * LOG2E, float("-inf"))
+        new_max = tl.maximum(running_max, tl.max(scores, 1))
+        shift = tl.where(new_max == float("-inf"), 0.0, new_max)
+        weights = tl.exp2(scores - shift[:, None])
+        rescale = tl.exp2(running_max - shift)
+        running_max = new_max
+        running_sum = running_sum * rescale + tl.sum(weights, 1)
+        v_tile = load_matrix((v, v_scales, v), cache_rows, 0, V, padded(V.width), q_tile.dtype)
+        accumulator = dot(weights.to(v_tile.dtype), v_tile, accumulator * rescale[:, None])
     rows = rows * tl.num_programs(1) + tl.program_id(1)
-    present = own < F.queries * F.group
+    present = tile_rows < F.queries * F.group
     columns = tl.arange(0, padded(V.width))[None, :]
-    result *= (1 / tl.where(total == 0, 1.0, total))[:, None]
-    tl.store(mixed + rows[:, None] * V.width + columns, result, present[:, None] & (columns < V.width))
-    tl.store(lse + rows, peak + tl.log2(total), present)
+    accumulator *= (1 / tl.where(running_sum == 0, 1.0, running_sum))[:, None]
+    tl.store(split_outputs + rows[:, None] * V.width + columns, accumulator, present[:, None] & (columns < V.width))
+    tl.store(lse + rows, running_max + tl.log2(running_sum), present)
 
 
 @triton.jit
 def decode_join(
-    mixed: Value, lse: Value, output: Value, splits: Value, WIDTH: tl.constexpr, SPLITS: tl.constexpr
+    split_outputs: Value, lse: Value, output: Value, splits: Value, WIDTH: tl.constexpr, SPLITS: tl.constexpr
 ) -> None:
-    """`lse` is in bits."""
+    """Merge the splits of one query and head, weighted by their `lse`, which is in base 2."""
     row = wide(tl.program_id(0))
-    own = tl.arange(0, SPLITS)
+    split_ids = tl.arange(0, SPLITS)
     columns = tl.arange(0, padded(WIDTH))
-    levels = tl.load(lse + row * splits + own, own < splits, float("-inf"))
-    peak = tl.max(levels, 0)
-    weights = tl.exp2(levels - tl.where(peak == float("-inf"), 0.0, peak))
-    inside = (own[:, None] < splits) & (columns[None, :] < WIDTH)
-    parts = tl.load(mixed + (row * splits + own[:, None]) * WIDTH + columns[None, :], inside, 0.0)
+    split_lse = tl.load(lse + row * splits + split_ids, split_ids < splits, float("-inf"))
+    max_lse = tl.max(split_lse, 0)
+    weights = tl.exp2(split_lse - tl.where(max_lse == float("-inf"), 0.0, max_lse))
+    inside = (split_ids[:, None] < splits) & (columns[None, :] < WIDTH)
+    parts = tl.load(split_outputs + (row * splits + split_ids[:, None]) * WIDTH + columns[None, :], inside, 0.0)
     result = tl.sum(parts * weights[:, None], 0) / tl.maximum(tl.sum(weights, 0), 1.0)
     tl.store(output + row * WIDTH + columns, result, columns < WIDTH)

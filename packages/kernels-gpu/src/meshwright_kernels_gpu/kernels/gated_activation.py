@@ -1,4 +1,4 @@
-"""activation(gate) * up, and both gradients in one pass."""
+"""Gated activations such as SwiGLU: activation(gate) * up. One pass gives both gradients."""
 
 import math
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from meshwright_kernels_gpu.kernels.grids import ceil_div
 from meshwright_kernels_gpu.kernels.primitives import LOG2E, Value, wide
 from meshwright_kernels_gpu.launching import Output, launch
 from meshwright_kernels_gpu.tiles import Tile
-from meshwright_kernels_gpu.tuning import tiled
+from meshwright_kernels_gpu.tuning import run_tuned
 
 
 class _Options(NamedTuple):
@@ -31,7 +31,7 @@ def _elementwise(kernel: Any, options: _Options, *arrays: Array) -> list[Array]:
         constants = {"KIND": options.activation, "BLOCK": tile.columns} | tile.options
         return launch(kernel, inputs, outputs, (ceil_div(size, tile.columns),), size=size, **constants)
 
-    return list(tiled("gated_activation", "all", options, run, *arrays))
+    return list(run_tuned("gated_activation", "all", options, run, *arrays))
 
 
 def _forward(options: _Options, *arrays: Array) -> list[Array]:
@@ -47,35 +47,48 @@ _GATED = CustomVJP("gated_activation", _Options, _forward, _backward)
 
 @triton.jit
 def _activate(x: Value, KIND: tl.constexpr) -> Value:
-    """Each activation is x times a share. Returns the value and the slope."""
+    """The activation and its derivative. Each activation is x times a factor between 0 and 1."""
     if KIND == "relu":
-        share = tl.where(x <= 0, 0.0, 1.0)
-        slope = share
+        factor = tl.where(x <= 0, 0.0, 1.0)
+        derivative = factor
     elif KIND == "gelu":
-        share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-        slope = share + x * 0.3989422804014327 * tl.exp2(x * x * (-0.5 * LOG2E))
+        factor = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        derivative = factor + x * 0.3989422804014327 * tl.exp2(x * x * (-0.5 * LOG2E))
     else:
         # (1 + tanh(u)) / 2 is the sigmoid of 2u.
         inner = x if KIND == "silu" else 1.5957691216057308 * (x + 0.044715 * x * x * x)
-        share = 1 / (1 + tl.exp2(inner * -LOG2E))
-        growth = x * share * (1 - share)
-        slope = share + (growth if KIND == "silu" else growth * 1.5957691216057308 * (1 + 0.134145 * x * x))
-    return x * share, slope
+        factor = 1 / (1 + tl.exp2(inner * -LOG2E))
+        sigmoid_term = x * factor * (1 - factor)
+        derivative = factor + (
+            sigmoid_term if KIND == "silu" else sigmoid_term * 1.5957691216057308 * (1 + 0.134145 * x * x)
+        )
+    return x * factor, derivative
 
 
 @triton.jit
 def gated_forward(gate: Value, up: Value, y: Value, size: Value, KIND: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    at = wide(tl.program_id(0)) * BLOCK + tl.arange(0, BLOCK)
-    value = _activate(tl.load(gate + at, at < size).to(tl.float32), KIND)[0]
-    tl.store(y + at, value * tl.load(up + at, at < size).to(tl.float32), at < size)
+    offsets = wide(tl.program_id(0)) * BLOCK + tl.arange(0, BLOCK)
+    gates = tl.load(gate + offsets, offsets < size).to(tl.float32)
+    activated = _activate(gates, KIND)[0]
+    tl.store(y + offsets, activated * tl.load(up + offsets, offsets < size).to(tl.float32), offsets < size)
 
 
 @triton.jit
 def gated_backward(
-    dy: Value, gate: Value, up: Value, d_gate: Value, d_up: Value, size: Value, KIND: tl.constexpr, BLOCK: tl.constexpr
+    grad_output: Value,
+    gate: Value,
+    up: Value,
+    d_gate: Value,
+    d_up: Value,
+    size: Value,
+    KIND: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    at = wide(tl.program_id(0)) * BLOCK + tl.arange(0, BLOCK)
-    value, slope = _activate(tl.load(gate + at, at < size).to(tl.float32), KIND)
-    outer = tl.load(dy + at, at < size).to(tl.float32)
-    tl.store(d_gate + at, outer * slope * tl.load(up + at, at < size).to(tl.float32), at < size)
-    tl.store(d_up + at, outer * value, at < size)
+    offsets = wide(tl.program_id(0)) * BLOCK + tl.arange(0, BLOCK)
+    gates = tl.load(gate + offsets, offsets < size).to(tl.float32)
+    activated, derivative = _activate(gates, KIND)
+    grads = tl.load(grad_output + offsets, offsets < size).to(tl.float32)
+    tl.store(
+        d_gate + offsets, grads * derivative * tl.load(up + offsets, offsets < size).to(tl.float32), offsets < size
+    )
+    tl.store(d_up + offsets, grads * activated, offsets < size)

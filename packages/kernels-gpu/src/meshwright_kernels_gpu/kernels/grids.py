@@ -7,12 +7,13 @@ def ceil_div(size: int, step: int) -> int:
     return (size + step - 1) // step
 
 
-def power_of_two(size: int, least: int = 16) -> int:
-    return max(least, 1 << (int(size) - 1).bit_length())
+def next_power_of_two(size: int, minimum: int = 16) -> int:
+    return max(minimum, 1 << (int(size) - 1).bit_length())
 
 
-def whole_rows(tile: Tile, width: int) -> tuple[int, dict[str, int]]:
-    """For a kernel that holds whole rows: how many a program takes, and its options. A wide row gets more warps."""
-    columns = power_of_two(width)
+def row_tiling(tile: Tile, width: int) -> tuple[int, dict[str, int]]:
+    """For a kernel that holds whole rows: the rows of a program, and the launch options. A wide row gets more warps."""
+    columns = next_power_of_two(width)
+    rows_per_program = max(1, tile.columns // columns)
     warps = min(16, tile.warps * max(1, columns // tile.columns))
-    return max(1, tile.columns // columns), {"num_warps": warps, "num_stages": 1}
+    return rows_per_program, {"num_warps": warps, "num_stages": 1}

@@ -18,7 +18,18 @@ from meshwright_kernels_gpu.tiles import Tile
 
 @dataclass(frozen=True)
 class Matrix:
-    """`stored` and `scales` count a row's bytes and scales. A `block` of 0 is the whole row."""
+    """How a matrix is stored. It is compiled into a kernel.
+
+    Attributes:
+        codes: "dense", "nibbles", "int8" or "fp8".
+        width: The number of columns.
+        stored: The bytes of codes in a row.
+        scales: The scales in a row.
+        block: The columns that share a scale, or 0 for the whole row.
+        tabled: The scales are indices into a table (double quantization).
+        levels: The values of the 16 codes of a 4-bit format.
+        lookup: PTX that looks those up, or "" to use selects.
+    """
 
     codes: str
     width: int
@@ -30,36 +41,48 @@ class Matrix:
     lookup: str = ""
 
     def options(self, tile: Tile) -> dict[str, int]:
-        """Small or odd blocks load so many scales that shared memory has no room for several steps' worth."""
+        """A tile's launch options.
+
+        Small or odd blocks load so many scales that shared memory has no room for several pipeline stages.
+        """
         is_usual = self.block == 0 or (self.block >= 16 and self.block.bit_count() == 1)
         return (tile if is_usual else tile._replace(stages=1)).options
 
 
-def describe(name: str, block: int, width: int, codes: Array, scales: Array, like: Array) -> Matrix:
-    """For tiles in the dtype of `like`."""
-    if not name:
+def describe_matrix(quantizer: str, block_size: int, width: int, codes: Array, scales: Array, like: Array) -> Matrix:
+    """For tiles in the dtype of `like`, on its device. The `quantizer` of a dense matrix is empty."""
+    if not quantizer:
         return Matrix("dense", int(width))
-    sizes = int(width), int(codes.shape[-1]), int(scales.shape[-1]), int(block)
-    levels = four_bit_levels(name) if CODES[name] == "nibbles" else ()
-    has_permute = levels and chip_of(like).capability and dtype_name(like) != "float32"
-    lookup = _lookup(levels, dtype_name(like)) if has_permute else ""
-    return Matrix(CODES[name], *sizes, dtype_name(scales) == "uint8", levels, lookup)
+    levels = four_bit_levels(quantizer) if CODES[quantizer] == "nibbles" else ()
+    uses_ptx = levels and chip_of(like).capability and dtype_name(like) != "float32"
+    return Matrix(
+        codes=CODES[quantizer],
+        width=int(width),
+        stored=int(codes.shape[-1]),
+        scales=int(scales.shape[-1]),
+        block=int(block_size),
+        tabled=dtype_name(scales) == "uint8",
+        levels=levels,
+        lookup=_lookup_ptx(levels, dtype_name(like)) if uses_ptx else "",
+    )
 
 
 @cache
-def _lookup(levels: tuple[float, ...], dtype: str) -> str:
+def _lookup_ptx(levels: tuple[float, ...], dtype: str) -> str:
     """PTX that turns four bytes of codes into four words, each with a byte's two 16-bit levels.
 
     `prmt` looks up four bytes at once in a table of eight. So the levels' low bytes, and then their high bytes,
     take two look-ups by a code's low three bits, and a third that chooses between those by its fourth. That is
     2.6 instructions for a weight, where a tree of selects has 19.
     """
-    planes = np.array(levels).astype(getattr(ml_dtypes, dtype, np.float16)).view(np.uint8).reshape(16, 2).T
+    rounded_levels = np.array(levels).astype(getattr(ml_dtypes, dtype, np.float16))
+    planes = rounded_levels.view(np.uint8).reshape(16, 2).T
     tables = [[hex(word) for word in np.ascontiguousarray(plane).view("<u4")] for plane in planes]
     lines = [".reg .b32 index, half, a, b, plane0, plane1", "and.b32 index, $4, 0x77777777", "shr.u32 half, $4, 1"]
     lines += ["and.b32 half, half, 0x44444444", "or.b32 half, half, 0x32103210"]
     for first in (0, 2):
-        lines += ["shr.u32 index, index, 16", "shr.u32 half, half, 16"] if first else []
+        if first:
+            lines += ["shr.u32 index, index, 16", "shr.u32 half, half, 16"]
         for plane, words in enumerate(tables):
             lines += [f"prmt.b32 a, {words[0]}, {words[1]}, index", f"prmt.b32 b, {words[2]}, {words[3]}, index"]
             lines += [f"prmt.b32 plane{plane}, a, b, half"]
@@ -72,9 +95,10 @@ def load_matrix(
     arrays: Value, rows: Value, first: Value,
     M: tl.constexpr, COLUMNS: tl.constexpr, DTYPE: tl.constexpr, UNROUNDED: tl.constexpr = False,
 ) -> Value:  # fmt: skip
-    """Of (codes, scales, table). All these rows must exist. Columns beyond the matrix are finite, but not zero.
+    """Load and dequantize a tile of `arrays`, which are (codes, scales, table).
 
-    `UNROUNDED`, the levels' products with their scales stay in f32.
+    All these rows must exist. Columns beyond the matrix are finite, but not zero. With `UNROUNDED`, a level times its
+    scale stays in f32.
     """
     if M.codes == "dense":
         tile = load_part(arrays[0], rows, first, M.width, COLUMNS)
@@ -92,9 +116,8 @@ def load_matrix(
             blocks = tl.reshape(values, (values.shape[0], COLUMNS // M.block, M.block))
             values = tl.reshape(blocks * scales.to(values.dtype)[:, :, None], values.shape)
         else:
-            values *= _scales(starts, (first + tl.arange(0, COLUMNS)[None, :]) // M.block, arrays[2], M).to(
-                values.dtype
-            )
+            column_blocks = (first + tl.arange(0, COLUMNS)[None, :]) // M.block
+            values *= _scales(starts, column_blocks, arrays[2], M).to(values.dtype)
         tile = values if UNROUNDED else values.to(DTYPE)
     return tile
 
@@ -102,18 +125,18 @@ def load_matrix(
 @triton.jit
 def _scales(starts: Value, blocks: Value, table: Value, M: tl.constexpr) -> Value:
     blocks += tl.zeros(starts.shape, tl.int32)
-    found = tl.load(starts + blocks, blocks < M.scales, 0)
-    return tl.load(table + found.to(tl.int32)) if M.tabled else found
+    stored = tl.load(starts + blocks, blocks < M.scales, 0)
+    return tl.load(table + stored.to(tl.int32)) if M.tabled else stored
 
 
 @triton.jit
 def _levels_at(
     codes: Value, rows: Value, first: Value, M: tl.constexpr, COLUMNS: tl.constexpr, DTYPE: tl.constexpr
 ) -> Value:
+    """The values of a tile's codes, before their scales."""
     if M.codes == "nibbles":
-        packed = load_part(
-            codes, rows, tl.multiple_of(tl.cast(first, tl.int32) // 2, COLUMNS // 2), M.stored, COLUMNS // 2
-        )
+        first_byte = tl.multiple_of(tl.cast(first, tl.int32) // 2, COLUMNS // 2)
+        packed = load_part(codes, rows, first_byte, M.stored, COLUMNS // 2)
         if M.lookup == "":
             even = _pick(packed >> 4, M, 0, 16)
             odd = _pick(packed, M, 0, 16)
@@ -127,7 +150,8 @@ def _levels_at(
     elif M.codes == "fp8":
         # By way of f16, whose exponent's bias is 8 more: not every GPU converts E4M3.
         bits = load_part(codes, rows, first, M.stored, COLUMNS).to(tl.uint16)
-        levels = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True).to(tl.float32) * 256
+        f16_bits = (bits & 0x80) << 8 | (bits & 0x7F) << 7
+        levels = f16_bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
     else:
         levels = load_part(codes, rows, first, M.stored, COLUMNS).to(tl.float32)
     return levels

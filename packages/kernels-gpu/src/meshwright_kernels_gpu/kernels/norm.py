@@ -9,11 +9,11 @@ import triton.language as tl
 
 from meshwright.arrays import Array, namespace
 from meshwright.kernels.custom_vjp import CustomVJP
-from meshwright_kernels_gpu.kernels.grids import ceil_div, whole_rows
+from meshwright_kernels_gpu.kernels.grids import ceil_div, row_tiling
 from meshwright_kernels_gpu.kernels.primitives import Value, load_rows, padded, store_rows
 from meshwright_kernels_gpu.launching import Output, chip_of, launch
 from meshwright_kernels_gpu.tiles import Tile
-from meshwright_kernels_gpu.tuning import tiled
+from meshwright_kernels_gpu.tuning import run_tuned
 
 
 class _Options(NamedTuple):
@@ -33,7 +33,8 @@ class _Form:
 
 def norm(x: Array, weight: Array | None, bias: Array | None, *, kind: str, eps: float, zero_centered: bool) -> Array:
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    return _NORM(_Options(kind == "layernorm", float(eps), zero_centered), rows, weight, bias)[0].reshape(x.shape)
+    options = _Options(kind == "layernorm", float(eps), zero_centered)
+    return _NORM(options, rows, weight, bias)[0].reshape(x.shape)
 
 
 def _form(options: _Options, x: Array, weight: Array, bias: Array) -> _Form:
@@ -45,34 +46,35 @@ def _forward(options: _Options, x: Array, weight: Array, bias: Array) -> list[Ar
     rows = x.shape[0]
 
     def run(tile: Tile, *inputs: Array) -> list[Array]:
-        each, threads = whole_rows(tile, form.width)
-        outputs = [Output(x.shape, x.dtype)]
-        grid = (ceil_div(rows, each),)
-        return launch(norm_forward, inputs, outputs, grid, rows=rows, eps=options.eps, F=form, ROWS=each, **threads)
+        rows_per_program, launch_options = row_tiling(tile, form.width)
+        grid = (ceil_div(rows, rows_per_program),)
+        constants = {"F": form, "ROWS": rows_per_program} | launch_options
+        return launch(norm_forward, inputs, [Output(x.shape, x.dtype)], grid, rows=rows, eps=options.eps, **constants)
 
-    return list(tiled("norm", "all", form, run, x, weight, bias))
+    return list(run_tuned("norm", "all", form, run, x, weight, bias))
 
 
-def _backward(options: _Options, wanted: tuple[bool, ...], dy: Array, x: Array, *vectors: Array) -> list[Array]:
+def _backward(
+    options: _Options, wanted: tuple[bool, ...], grad_output: Array, x: Array, weight: Array, bias: Array
+) -> list[Array]:
     xp = namespace(x)
-    form = _form(options, x, *vectors)
+    form = _form(options, x, weight, bias)
     rows = x.shape[0]
 
     def run(tile: Tile, *inputs: Array) -> list[Array]:
-        each, threads = whole_rows(tile, form.width)
-        programs = ceil_div(rows, each)
-        if any(wanted[1:]):  # Each program sums the vectors' gradients over its rows.
+        rows_per_program, launch_options = row_tiling(tile, form.width)
+        programs = ceil_div(rows, rows_per_program)
+        if any(wanted[1:]):  # Each program sums the gradients of the weight and the bias over its rows.
             programs = min(programs, 4 * chip_of(x).processors)
-        sums = [Output((programs, form.width), "float32") if needed else None for needed in wanted[1:]]
-        constants = {"F": form, "ROWS": each, "D_WEIGHT": wanted[1], "D_BIAS": wanted[2]} | threads
+        sums = [Output((programs, form.width), "float32") if is_wanted else None for is_wanted in wanted[1:]]
+        constants = {"F": form, "ROWS": rows_per_program, "D_WEIGHT": wanted[1], "D_BIAS": wanted[2]} | launch_options
         outputs = [Output(x.shape, x.dtype), *sums]
         return launch(norm_backward, inputs, outputs, (programs,), rows=rows, eps=options.eps, **constants)
 
-    dx, *sums = tiled("norm_backward", "all", (form, wanted), run, x, vectors[0], dy)
-    return [
-        dx,
-        *(s if s is None else xp.astype(xp.sum(s, axis=0), v.dtype) for s, v in zip(sums, vectors, strict=True)),
-    ]
+    dx, weight_sums, bias_sums = run_tuned("norm_backward", "all", (form, wanted), run, x, weight, grad_output)
+    d_weight = xp.astype(xp.sum(weight_sums, axis=0), weight.dtype) if wanted[1] else None
+    d_bias = xp.astype(xp.sum(bias_sums, axis=0), bias.dtype) if wanted[2] else None
+    return [dx, d_weight, d_bias]
 
 
 _NORM = CustomVJP("norm", _Options, _forward, _backward)
@@ -80,13 +82,14 @@ _NORM = CustomVJP("norm", _Options, _forward, _backward)
 
 @triton.jit
 def _normalized(x: Value, first: Value, rows: Value, eps: Value, F: tl.constexpr, ROWS: tl.constexpr) -> Value:
+    """The normalized rows, and their reciprocal standard deviations, which are 0 beyond the last row."""
     values = load_rows(x, F.width, first, rows, ROWS, F.width, True).to(tl.float32)
     if F.centered:
         inside = tl.arange(0, padded(F.width))[None, :] < F.width
         values = tl.where(inside, values - _mean(values, F), 0.0)
-    inverse = tl.rsqrt(_mean(values * values, F) + eps)
-    inverse = tl.where(tl.arange(0, ROWS)[:, None] < rows - first, inverse, 0.0)
-    return values * inverse, inverse
+    rstd = tl.rsqrt(_mean(values * values, F) + eps)
+    rstd = tl.where(tl.arange(0, ROWS)[:, None] < rows - first, rstd, 0.0)
+    return values * rstd, rstd
 
 
 @triton.jit
@@ -111,7 +114,8 @@ def norm_forward(
     x: Value, weight: Value, bias: Value, y: Value, rows: Value, eps: Value, F: tl.constexpr, ROWS: tl.constexpr
 ) -> None:
     first = tl.program_id(0) * ROWS
-    values = _times_weight(_normalized(x, first, rows, eps, F, ROWS)[0], weight, F)
+    values = _normalized(x, first, rows, eps, F, ROWS)[0]
+    values = _times_weight(values, weight, F)
     if F.bias:
         values += _vector(bias, F)
     store_rows(y, F.width, first, rows, values, F.width)
@@ -121,7 +125,7 @@ def norm_forward(
 def norm_backward(
     x: Value,
     weight: Value,
-    dy: Value,
+    grad_output: Value,
     dx: Value,
     d_weight: Value,
     d_bias: Value,
@@ -133,19 +137,19 @@ def norm_backward(
     D_BIAS: tl.constexpr,
 ) -> None:
     program = tl.program_id(0)
-    for_weight = tl.zeros((ROWS, padded(F.width)), tl.float32)
-    for_bias = tl.zeros((ROWS, padded(F.width)), tl.float32)
+    weight_sums = tl.zeros((ROWS, padded(F.width)), tl.float32)
+    bias_sums = tl.zeros((ROWS, padded(F.width)), tl.float32)
     for first in range(program * ROWS, rows, tl.num_programs(0) * ROWS):
-        slopes = load_rows(dy, F.width, first, rows, ROWS, F.width, True).to(tl.float32)
-        values, inverse = _normalized(x, first, rows, eps, F, ROWS)
-        for_weight += slopes * values
-        for_bias += slopes
-        slopes = _times_weight(slopes, weight, F)
-        result = slopes - values * _mean(slopes * values, F)
+        grads = load_rows(grad_output, F.width, first, rows, ROWS, F.width, True).to(tl.float32)
+        normalized, rstd = _normalized(x, first, rows, eps, F, ROWS)
+        weight_sums += grads * normalized
+        bias_sums += grads
+        grads = _times_weight(grads, weight, F)
+        result = grads - normalized * _mean(grads * normalized, F)
         if F.centered:
-            result -= _mean(slopes, F)
-        store_rows(dx, F.width, first, rows, result * inverse, F.width)
+            result -= _mean(grads, F)
+        store_rows(dx, F.width, first, rows, result * rstd, F.width)
     if D_WEIGHT:
-        store_rows(d_weight, F.width, program, program + 1, tl.sum(for_weight, 0)[None, :], F.width)
+        store_rows(d_weight, F.width, program, program + 1, tl.sum(weight_sums, 0)[None, :], F.width)
     if D_BIAS:
-        store_rows(d_bias, F.width, program, program + 1, tl.sum(for_bias, 0)[None, :], F.width)
+        store_rows(d_bias, F.width, program, program + 1, tl.sum(bias_sums, 0)[None, :], F.width)

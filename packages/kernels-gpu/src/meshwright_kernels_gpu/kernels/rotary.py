@@ -1,4 +1,4 @@
-"""Rotary embedding. A program turns the heads of one token, and the gradient is the opposite turn."""
+"""Rotary embedding. A program rotates the heads of one token, and the gradient is the opposite rotation."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,11 +9,11 @@ import triton.language as tl
 from meshwright.arrays import Array
 from meshwright.kernels.custom_vjp import CustomVJP
 from meshwright.kernels.rotary import table_gradients
-from meshwright_kernels_gpu.kernels.grids import ceil_div, power_of_two
+from meshwright_kernels_gpu.kernels.grids import ceil_div, next_power_of_two
 from meshwright_kernels_gpu.kernels.primitives import Value, load_rows, padded, wide
 from meshwright_kernels_gpu.launching import Output, launch, strided
 from meshwright_kernels_gpu.tiles import Tile
-from meshwright_kernels_gpu.tuning import tiled
+from meshwright_kernels_gpu.tuning import run_tuned
 
 
 class _Options(NamedTuple):
@@ -30,34 +30,49 @@ class _Form:
 
 
 def rotary(x: Array, cos: Array, sin: Array, *, interleaved: bool) -> Array:
-    return _ROTARY(_Options(interleaved), x, cos, sin)[0] if cos.shape[2] else x
+    if not cos.shape[2]:
+        return x
+    return _ROTARY(_Options(interleaved), x, cos, sin)[0]
 
 
-def _turn(options: _Options, x: Array, cos: Array, sin: Array, backward: bool = False) -> list[Array]:
+def _rotate(options: _Options, x: Array, cos: Array, sin: Array, backward: bool = False) -> list[Array]:
     form = _Form(int(x.shape[2]), int(x.shape[3]), int(cos.shape[2]), options.interleaved, backward)
 
-    def run(tile: Tile, x: Array, *tables: Array) -> list[Array]:
-        heads = min(power_of_two(form.heads, 1), max(1, tile.columns // power_of_two(form.width)))
-        given = strided(x)
-        grid = x.shape[0] * x.shape[1], ceil_div(form.heads, heads)
-        angles = [strided(table) for table in tables]
-        sizes = {"strides": (*given.strides[:3], *angles[0].strides[:2], *angles[1].strides[:2]), "length": x.shape[1]}
-        outputs = [Output(x.shape, x.dtype)]
-        return launch(turn, [given, *angles], outputs, grid, **sizes, F=form, HEADS=heads, **tile.options)
+    def run(tile: Tile, x: Array, cos: Array, sin: Array) -> list[Array]:
+        heads_per_tile = max(1, tile.columns // next_power_of_two(form.width))
+        heads_per_program = min(next_power_of_two(form.heads, 1), heads_per_tile)
+        strided_x, strided_cos, strided_sin = map(strided, (x, cos, sin))
+        return launch(
+            turn,
+            [strided_x, strided_cos, strided_sin],
+            [Output(x.shape, x.dtype)],
+            (x.shape[0] * x.shape[1], ceil_div(form.heads, heads_per_program)),
+            strides=(*strided_x.strides[:3], *strided_cos.strides[:2], *strided_sin.strides[:2]),
+            length=x.shape[1],
+            F=form,
+            HEADS=heads_per_program,
+            **tile.options,
+        )
 
-    return list(tiled("rotary", "all", form, run, x, cos, sin))
-
-
-def _backward(options: _Options, wanted: tuple[bool, ...], dy: Array, x: Array, cos: Array, sin: Array) -> list[Array]:
-    gradients = _turn(options, dy, cos, sin, backward=True)
-    return [*gradients, *(table_gradients(x, dy, cos, sin, options.interleaved) if any(wanted[1:]) else ())]
-
-
-def _keep(wanted: tuple[bool, ...], results: Any, arrays: Any) -> tuple[Array, ...]:
-    return (arrays[0] if any(wanted[1:]) else None, *arrays[1:])
+    return list(run_tuned("rotary", "all", form, run, x, cos, sin))
 
 
-_ROTARY = CustomVJP("rotary", _Options, _turn, _backward, _keep)
+def _backward(
+    options: _Options, wanted: tuple[bool, ...], grad_output: Array, x: Array, cos: Array, sin: Array
+) -> list[Array]:
+    gradients = _rotate(options, grad_output, cos, sin, backward=True)
+    if any(wanted[1:]):
+        gradients += table_gradients(x, grad_output, cos, sin, options.interleaved)
+    return gradients
+
+
+def _save_for_backward(wanted: tuple[bool, ...], results: Any, arrays: Any) -> tuple[Array, ...]:
+    """Only tables that train need the input."""
+    x, cos, sin = arrays
+    return (x if any(wanted[1:]) else None, cos, sin)
+
+
+_ROTARY = CustomVJP("rotary", _Options, _rotate, _backward, _save_for_backward)
 
 
 @triton.jit
@@ -71,6 +86,7 @@ def turn(
     F: tl.constexpr,
     HEADS: tl.constexpr,
 ) -> None:
+    """Rotate the first `F.pairs` pairs of some heads of one token, and copy the rest."""
     token = tl.program_id(0)
     first = tl.program_id(1) * HEADS
     batch = wide(token // length)
@@ -88,9 +104,10 @@ def turn(
     if F.interleaved:
         columns = tl.arange(0, 2 * padded(F.pairs))[None, :]
         inside = (heads < F.heads) & (columns < 2 * F.pairs)
-        a, b = tl.split(tl.reshape(tl.load(source + columns, inside).to(tl.float32), (HEADS, padded(F.pairs), 2)))
-        turned = tl.reshape(tl.join(a * c - b * s, b * c + a * s), (HEADS, 2 * padded(F.pairs)))
-        tl.store(target + columns, turned, inside)
+        values = tl.load(source + columns, inside).to(tl.float32)
+        a, b = tl.split(tl.reshape(values, (HEADS, padded(F.pairs), 2)))
+        rotated = tl.reshape(tl.join(a * c - b * s, b * c + a * s), (HEADS, 2 * padded(F.pairs)))
+        tl.store(target + columns, rotated, inside)
     else:
         inside = (heads < F.heads) & (pairs < F.pairs)
         a = tl.load(source + pairs, inside).to(tl.float32)
@@ -98,6 +115,6 @@ def turn(
         tl.store(target + pairs, a * c - b * s, inside)
         tl.store(target + F.pairs + pairs, b * c + a * s, inside)
     if F.width > 2 * F.pairs:
-        rest = 2 * F.pairs + tl.arange(0, padded(F.width - 2 * F.pairs))[None, :]
-        kept = (heads < F.heads) & (rest < F.width)
-        tl.store(target + rest, tl.load(source + rest, kept), kept)
+        unrotated = 2 * F.pairs + tl.arange(0, padded(F.width - 2 * F.pairs))[None, :]
+        is_copied = (heads < F.heads) & (unrotated < F.width)
+        tl.store(target + unrotated, tl.load(source + unrotated, is_copied), is_copied)

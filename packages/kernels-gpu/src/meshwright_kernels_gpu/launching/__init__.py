@@ -10,14 +10,20 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from inspect import Parameter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from meshwright.arrays import Array, framework_of
 from meshwright_kernels_gpu.chips import Chip
 
 
 class Output(NamedTuple):
-    """An array for a kernel to fill. Unless it is `zeroed`, what the kernel does not write is undefined."""
+    """An array for a kernel to fill.
+
+    Attributes:
+        shape: Its shape.
+        dtype: Its dtype, as the framework's own object or by name.
+        zeroed: Fill it with zeros first. Otherwise what the kernel does not write is undefined.
+    """
 
     shape: Sequence[int]
     dtype: Any
@@ -33,12 +39,14 @@ class Strided(NamedTuple):
 
 @dataclass(frozen=True)
 class Launch:
+    """One call of a kernel, in either framework."""
+
     kernel: Any
     inputs: Sequence[Any]
     outputs: Sequence[Output]
     grid: Any
     keywords: dict[str, Any]
-    #: From an output's place to that of an input of its shape and dtype, whose memory it may take.
+    #: From an output's index to that of an input of its shape and dtype, whose memory it may take.
     reused: Mapping[int, int] = field(default_factory=dict)
 
     @property
@@ -60,12 +68,48 @@ mode = _Mode()
 
 @contextmanager
 def in_mode(**changes: Any) -> Iterator[None]:
-    former = {key: getattr(mode, key) for key in changes}
+    """Set attributes of this thread's `mode` for a while."""
+    previous = {key: getattr(mode, key) for key in changes}
     vars(mode).update(changes)
     try:
         yield
     finally:
-        vars(mode).update(former)
+        vars(mode).update(previous)
+
+
+class Backend(Protocol):
+    """How a framework launches and times kernels."""
+
+    def run(self, call: Launch, first: Any) -> list[Any]:
+        """Launch on the device of the array `first`, and return the outputs."""
+
+    def describe_chip(self, index: int) -> Chip:
+        """The GPU with this local index."""
+
+    def chip_of(self, x: Any) -> Chip:
+        """The GPU that holds the array, or the one that the interpreter plays."""
+
+    def with_strides(self, x: Any) -> tuple[Any, tuple[int, ...]]:
+        """The array, copied if a kernel could not read it as it lies, and its strides in elements."""
+
+    def as_constant(self, number: int, /) -> Any:
+        """The number, marked to be compiled in."""
+
+    def can_time(self, x: Any) -> bool:
+        """Whether kernels on this array may be timed now."""
+
+    def seconds(self, function: Callable[..., Any], arrays: tuple[Any, ...]) -> float:
+        """The time of `function(*arrays)`."""
+
+
+def backend(framework: str) -> Backend:
+    if framework == "torch":
+        import meshwright_kernels_gpu.launching.torch as torch_backend
+
+        return torch_backend
+    import meshwright_kernels_gpu.launching.jax as jax_backend
+
+    return jax_backend
 
 
 def launch(
@@ -77,40 +121,40 @@ def launch(
     /,
     **keywords: Any,
 ) -> list[Array]:
-    """The outputs. Where an input or output is None, the kernel is given a pointer that it must not use."""
-    arrays = [x.array if isinstance(x, Strided) else x for x in inputs]
-    given = [inputs[0] if x is None else x for x in inputs]
-    wanted = [Output((1,), arrays[0].dtype) if output is None else output for output in outputs]
+    """Launch one of our kernels, and return its outputs.
+
+    Where an input or output is None, the kernel is given a pointer that it must not use.
+
+    Args:
+        kernel: A `triton.jit` function.
+        inputs: Arrays, which may be `Strided`. The first is not None.
+        outputs: What to allocate. Where one is None, so is the result.
+        grid: The numbers of programs.
+        reused: As `Launch.reused`.
+        keywords: The kernel's other arguments, and Triton's options.
+    """
+    first = inputs[0].array if isinstance(inputs[0], Strided) else inputs[0]
+    all_inputs = [inputs[0] if x is None else x for x in inputs]
+    all_outputs = [Output((1,), first.dtype) if output is None else output for output in outputs]
     keywords["enable_fp_fusion"] = True
-    results = half_of(arrays[0]).run(Launch(kernel, given, wanted, grid, keywords, reused or {}), arrays[0])
+    call = Launch(kernel, all_inputs, all_outputs, grid, keywords, reused or {})
+    results = backend(framework_of(first)).run(call, first)
     return [None if output is None else result for output, result in zip(outputs, results, strict=True)]
 
 
 def strided(x: Array) -> Strided:
-    """With its last axis contiguous, and the stride 0 along an axis of size 1, which then broadcasts."""
-    x, strides = half_of(x).with_strides(x)
+    """The array with its strides. The last axis is contiguous, and one of size 1 has the stride 0, so it broadcasts."""
+    x, strides = backend(framework_of(x)).with_strides(x)
     return Strided(x, tuple(0 if size == 1 else stride for size, stride in zip(x.shape, strides, strict=True)))
 
 
-def fixed(number: int, like: Array) -> Any:
-    """A keyword, or a part of one, that is compiled in. Each value of it then has a binary of its own."""
-    return half_of(like).fixed(int(number))
+def as_constant(number: int, like: Array) -> Any:
+    """Mark a keyword, or a part of one, to be compiled in. Each value of it then has a binary of its own."""
+    return backend(framework_of(like)).as_constant(int(number))
 
 
 def chip_of(x: Array) -> Chip:
-    chip: Chip = mode.target or half_of(x).chip_of(x)
-    return chip
-
-
-def half_of(x: Array) -> Any:
-    # Import statements, because torch.compile cannot trace importlib.
-    if framework_of(x) == "torch":
-        import meshwright_kernels_gpu.launching.torch as for_torch
-
-        return for_torch
-    import meshwright_kernels_gpu.launching.jax as for_jax
-
-    return for_jax
+    return mode.target or backend(framework_of(x)).chip_of(x)
 
 
 def is_constant(parameter: Parameter) -> bool:

@@ -29,44 +29,49 @@ from triton.runtime import interpreter as stock
 from meshwright import MeshwrightError
 from meshwright_kernels_gpu.launching import Launch, innermost, is_constant, ptx
 
-_NARROW = {tl.bfloat16: ml_dtypes.bfloat16, tl.float8e4nv: ml_dtypes.float8_e4m3fn, tl.float8e5: ml_dtypes.float8_e5m2}
-_TYPES = {"bool": "int1", "float8_e4m3fn": "float8e4nv", "float8_e5m2": "float8e5"}
+_NARROW_FLOATS = {
+    tl.bfloat16: ml_dtypes.bfloat16,
+    tl.float8e4nv: ml_dtypes.float8_e4m3fn,
+    tl.float8e5: ml_dtypes.float8_e5m2,
+}
+_TRITON_TYPE_NAMES = {"bool": "int1", "float8_e4m3fn": "float8e4nv", "float8_e5m2": "float8e5"}
 _lock = threading.Lock()
 
 
 class Memory(NamedTuple):
+    """An array on the host. `size` is in bytes."""
+
     address: int
     size: int
     dtype: str
 
 
 def interpret(call: Launch, inputs: list[Any], outputs: list[Memory], *, constants: bool = False) -> None:
-    """With `constants`, every keyword is one, as in JAX."""
+    """Run every program of a launch on this memory. With `constants`, every keyword is a constant, as in JAX."""
     for memory, output in zip(outputs, call.outputs, strict=True):
         if memory.size and not output.zeroed:
             ctypes.memset(memory.address, 0xFF, memory.size)
     function = innermost(call.kernel).fn
     signature = inspect.signature(function)
-    given = _settled(call, dict(zip(signature.parameters, (*inputs, *outputs), strict=False)))
-    bound = signature.bind(**{name: x for name, x in given.items() if name in signature.parameters})
+    by_name = _with_tuned_arguments(call, dict(zip(signature.parameters, (*inputs, *outputs), strict=False)))
+    bound = signature.bind(**{name: x for name, x in by_name.items() if name in signature.parameters})
     bound.apply_defaults()
-    grid = (*(call.grid(bound.arguments) if callable(call.grid) else call.grid), 1, 1)[:3]
+    grid = call.grid(bound.arguments) if callable(call.grid) else call.grid
+    grid = (*grid, 1, 1)[:3]
     readable = [x for x in (*inputs, *outputs) if isinstance(x, Memory)]
+    constant_names = {name for name, parameter in signature.parameters.items() if is_constant(parameter)}
+    if constants:
+        constant_names.update(call.keywords)
     with _lock, _patched(function, _Builder(call.name, readable, outputs)), np.errstate(all="ignore"):
-        arguments = {
-            name: x
-            if is_constant(signature.parameters[name]) or (constants and name in call.keywords)
-            else _as_value(x)
-            for name, x in bound.arguments.items()
-        }
+        arguments = {name: x if name in constant_names else _as_value(x) for name, x in bound.arguments.items()}
         stock.interpreter_builder.set_grid_dim(*grid)
         for index in itertools.product(*map(range, grid)):
             stock.interpreter_builder.set_grid_idx(*index)
             _rewritten(function)(**arguments)
 
 
-def _settled(call: Launch, arguments: dict[str, Any]) -> dict[str, Any]:
-    """With an autotuner's first configuration, and what the heuristics give."""
+def _with_tuned_arguments(call: Launch, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Add the keywords, an autotuner's first configuration, and what the heuristics give."""
     kernel = call.kernel
     arguments = arguments | call.keywords
     while kernel is not innermost(kernel):
@@ -80,7 +85,7 @@ def _settled(call: Launch, arguments: dict[str, Any]) -> dict[str, Any]:
 
 def _as_value(x: Any) -> Any:
     if isinstance(x, Memory):
-        pointer = tl.pointer_type(getattr(tl, _TYPES.get(x.dtype, x.dtype)))
+        pointer = tl.pointer_type(getattr(tl, _TRITON_TYPE_NAMES.get(x.dtype, x.dtype)))
         return tl.tensor(stock.TensorHandle(np.array([x.address], np.uint64), pointer), pointer)
     if isinstance(x, tl.constexpr):
         return x.value
@@ -97,20 +102,20 @@ def _patched(function: Any, builder: "_Builder") -> Iterator[None]:
     def call_inside(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         return _rewritten(kernel.fn)(*args, **kwargs)
 
-    own = {name: getattr(builder, name) for name in vars(_Builder) if not name.startswith("_")}
-    own["options"] = replace(stock.interpreter_builder.options, sanitize_overflow=False)
+    overrides = {name: getattr(builder, name) for name in vars(_Builder) if not name.startswith("_")}
+    overrides["options"] = replace(stock.interpreter_builder.options, sanitize_overflow=False)
     with ExitStack() as stack:
         stack.callback(stock._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core})).restore)
-        stack.enter_context(patch.multiple(stock.interpreter_builder, create=True, **own))
+        stack.enter_context(patch.multiple(stock.interpreter_builder, create=True, **overrides))
         # That of Triton 3.6 fails with NumPy 2.4.
         stack.enter_context(patch.object(tl.tensor, "__index__", lambda x: int(x.handle.data.item())))
-        for kind in (triton.JITFunction, stock.InterpretedFunction):
-            stack.enter_context(patch.object(kind, "__call__", call_inside))
+        for function_class in (triton.JITFunction, stock.InterpretedFunction):
+            stack.enter_context(patch.object(function_class, "__call__", call_inside))
         yield
 
 
 class _Builder:
-    """Methods in the place of those of the interpreter's builder."""
+    """Overrides of the methods of the interpreter's builder."""
 
     def __init__(self, name: str, readable: list[Memory], writable: list[Memory]) -> None:
         self._name = name
@@ -120,14 +125,14 @@ class _Builder:
     def _stock(self, method: str, *args: Any) -> Any:
         return getattr(stock.InterpreterBuilder, method)(stock.interpreter_builder, *args)
 
-    def _check(self, pointers: Any, mask: Any, allowed: list[Memory], what: str) -> None:
+    def _check(self, pointers: Any, mask: Any, allowed: list[Memory], violation: str) -> None:
         used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
         if used.size:
             low = int(used.min())
             high = int(used.max())
             if not any(address <= low and high < address + size for address, size, _ in allowed):
                 program = stock.interpreter_builder.grid_idx
-                raise MeshwrightError(f"Program {program} of {self._name} {what}. Check its offsets and its mask.")
+                raise MeshwrightError(f"Program {program} of {self._name} {violation}. Check its offsets and its mask.")
 
     def create_masked_load(self, pointers: Any, mask: Any, *rest: Any) -> Any:
         self._check(pointers, mask, self._readable, "loads from outside its arrays")
@@ -146,7 +151,7 @@ class _Builder:
         return self._stock("create_atomic_cas", pointers, *rest)
 
     def cast_impl(self, x: Any, dtype: Any) -> Any:
-        if x.dtype.scalar not in _NARROW and dtype.scalar not in _NARROW:
+        if x.dtype.scalar not in _NARROW_FLOATS and dtype.scalar not in _NARROW_FLOATS:
             return self._stock("cast_impl", x, dtype)
         return _narrowed(_widened(x).data, dtype.scalar)
 
@@ -157,32 +162,32 @@ class _Builder:
         return _narrowed(np.array([value], np.float32), tl.bfloat16)
 
     def binary_op(self, a: Any, b: Any, op: Any) -> Any:
-        if a.dtype.scalar not in _NARROW:
+        if a.dtype.scalar not in _NARROW_FLOATS:
             return self._stock("binary_op", a, b, op)
         result = op(_widened(a).data, _widened(b).data)
         return stock.TensorHandle(result, tl.int1) if result.dtype == bool else _narrowed(result, a.dtype.scalar)
 
     def unary_op(self, x: Any, op: Any) -> Any:
-        return (
-            _narrowed(op(_widened(x).data), x.dtype.scalar)
-            if x.dtype.scalar in _NARROW
-            else self._stock("unary_op", x, op)
-        )
+        if x.dtype.scalar not in _NARROW_FLOATS:
+            return self._stock("unary_op", x, op)
+        return _narrowed(op(_widened(x).data), x.dtype.scalar)
 
     def create_dot(self, a: Any, b: Any, *rest: Any) -> Any:
         return self._stock("create_dot", _widened(a), _widened(b), *rest)
 
     def create_inline_asm(self, text: str, constraints: str, values: Any, types: Any, pure: bool, pack: int) -> Any:
-        dtypes = [np.dtype(stock._get_np_dtype(each.scalar)) for each in types]
+        dtypes = [np.dtype(stock._get_np_dtype(result_type.scalar)) for result_type in types]
         results = ptx.run(text, [value.data for value in values], dtypes, pack)
-        return SimpleNamespace(get_result=lambda place: stock.TensorHandle(results[place], types[place].scalar))
+        return SimpleNamespace(
+            get_result=lambda result_index: stock.TensorHandle(results[result_index], types[result_index].scalar)
+        )
 
 
 def _widened(x: Any) -> Any:
-    narrow = _NARROW.get(x.dtype.scalar)
+    narrow = _NARROW_FLOATS.get(x.dtype.scalar)
     return x if narrow is None else stock.TensorHandle(x.data.view(narrow).astype(np.float32), tl.float32)
 
 
 def _narrowed(values: Any, dtype: Any) -> Any:
     stored = stock._get_np_dtype(dtype)
-    return stock.TensorHandle(values.astype(_NARROW.get(dtype, stored)).view(stored), dtype)
+    return stock.TensorHandle(values.astype(_NARROW_FLOATS.get(dtype, stored)).view(stored), dtype)

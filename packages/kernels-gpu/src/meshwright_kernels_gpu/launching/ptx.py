@@ -10,13 +10,14 @@ from meshwright.arrays import Array
 
 
 def _permute(a: Array, b: Array, selector: Array) -> Array:
-    """Each nibble picks one of the eight bytes. With its high bit, it takes that byte's sign in all bits."""
-    both = np.uint64(b) << 32 | np.uint64(a)
+    """`prmt`: each nibble picks one of the eight bytes. With its high bit, it takes that byte's sign in all bits."""
+    source_bytes = np.uint64(b) << 32 | np.uint64(a)
     result: Array = np.uint64(0)
-    for place in range(4):
-        nibble = np.uint64(selector) >> 4 * place
-        byte = both >> 8 * (nibble & 7) & 0xFF
-        result = result | np.where(nibble & 8, (byte >> 7) * 0xFF, byte) << 8 * place
+    for index in range(4):
+        nibble = np.uint64(selector) >> 4 * index
+        byte = source_bytes >> 8 * (nibble & 7) & 0xFF
+        byte = np.where(nibble & 8, (byte >> 7) * 0xFF, byte)
+        result = result | byte << 8 * index
     return result.astype(np.uint32)
 
 
@@ -29,7 +30,10 @@ _INSTRUCTIONS: dict[str, Any] = {
 
 
 def run(text: str, inputs: list[Array], dtypes: list[Any], pack: int) -> list[Array]:
-    """Each `pack` elements of an input or a result share 32-bit registers. The results' are numbered first."""
+    """Run the PTX `text` on the inputs, and return a result of each of the `dtypes`.
+
+    Each `pack` elements of an input or a result share 32-bit registers. Those of the results are numbered first.
+    """
     counts = [max(1, pack * dtype.itemsize // 4) for dtype in dtypes]
     words = [word for x in inputs for word in np.ascontiguousarray(x).reshape(-1, pack).view(np.uint32).T]
     registers: dict[str, Array] = {f"${number}": word for number, word in enumerate(words, sum(counts))}
@@ -37,14 +41,17 @@ def run(text: str, inputs: list[Array], dtypes: list[Any], pack: int) -> list[Ar
         name, *operands = re.findall(r"[^\s,{}]+", statement)
         if name == "mov.b32" and re.match(r"\s*mov.b32\s*{", statement):
             word = registers[operands[2]]
-            registers[operands[0]], registers[operands[1]] = np.uint16(word), np.uint16(word >> 16)
+            registers[operands[0]] = np.uint16(word)
+            registers[operands[1]] = np.uint16(word >> 16)
         elif name in _INSTRUCTIONS:
             values = (np.uint32(int(x, 0)) if x[0].isdigit() else registers[x] for x in operands[1:])
             registers[operands[0]] = _INSTRUCTIONS[name](*values)
         elif name != ".reg":
             raise MeshwrightError(f"The interpreter cannot run the instruction {name}. Run this kernel on a GPU.")
-    numbers = iter(range(sum(counts)))
-    return [
-        np.stack([registers[f"${next(numbers)}"] for _ in range(count)], -1).view(dtype).reshape(inputs[0].shape)
-        for count, dtype in zip(counts, dtypes, strict=True)
-    ]
+    results = []
+    first = 0
+    for count, dtype in zip(counts, dtypes, strict=True):
+        result_words = [registers[f"${number}"] for number in range(first, first + count)]
+        results.append(np.stack(result_words, -1).view(dtype).reshape(inputs[0].shape))
+        first += count
+    return results

@@ -1,4 +1,4 @@
-"""Checks the kernels on this GPU, measures its ceilings, and times the kernels beside their peers."""
+"""Checks the kernels on this GPU, measures its ceilings, and times the kernels beside their baselines."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,16 +13,20 @@ from meshwright_kernels_gpu.launching import torch as launching
 
 
 def measure(ops: Sequence[str]) -> dict[str, Any]:
+    """Check and time the kernels of these ops, and return the report."""
     if not torch.cuda.is_available():
         raise UsageError("PyTorch finds no GPU to time the kernels on. With --compile, they are compiled without one.")
     chip = chip_at("torch", torch.cuda.current_device())
     if chip.obstacle:
         raise UsageError(f"The kernels cannot run here: {chip.obstacle}. With --compile, they are compiled for others.")
     ops = [op for op in ops if op != "scaled_matmul" or chip.has_fp8]
-    return {"device": chip.model} | check_all(ops, "triton", "torch") | race(workloads(ops), ceilings(), seconds)
+    checks = check_all(ops, "triton", "torch")
+    times = race(workloads(ops), ceilings(), seconds)
+    return {"device": chip.model} | checks | times
 
 
 def ceilings() -> dict[str, float]:
+    """The peak FLOP/s and memory bandwidth of this GPU."""
     square = normal(8192, 8192)
     copy = torch.empty(2, 2**28, dtype=torch.uint8, device="cuda")
     return {

@@ -1,4 +1,4 @@
-"""What is timed, at the sizes of an 8B model, in bf16."""
+"""The benchmark's workloads, at the sizes of an 8B model, in bf16."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -24,12 +24,12 @@ def normal(*shape: int) -> Tensor:
 
 
 def workloads(names: Sequence[str]) -> Iterator[Workload]:
-    """Each times the kernel that dispatch chooses. Where that may be a vendor's, ours is among the peers."""
+    """Each times the kernel that dispatch chooses. Where that may be a vendor's, ours is among the baselines."""
     for name in names:
         yield from _BY_OP[name](getattr(ops, name))
 
 
-def _compiled(function: Any) -> dict[str, Any]:
+def _eager_and_compiled(function: Any) -> dict[str, Any]:
     return {"eager": function, "torch.compile": torch.compile(function, dynamic=False)}
 
 
@@ -41,28 +41,30 @@ def _sdpa(backend: SDPBackend, causal: bool, *inputs: Tensor) -> Tensor:
 
 def _attention(op: Any) -> Iterator[Workload]:
     backends = {"flash": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
-    peers = {name: partial(_sdpa, backend, True) for name, backend in backends.items()}
-    peers["Triton"] = partial(op, causal=True, implementation="triton")
+    baselines = {name: partial(_sdpa, backend, True) for name, backend in backends.items()}
+    baselines["Triton"] = partial(op, causal=True, implementation="triton")
     for width, kv_heads in ((128, 32), (128, 8), (64, 8)):
         inputs = [normal(2, 4096, heads, width) for heads in (32, kv_heads, kv_heads)]
-        forward = 2 * 2 * 32 * 4096**2 * width
+        forward_flops = 2 * 2 * 32 * 4096**2 * width
         name = f"causal 4096, 32/{kv_heads} heads of {width}"
-        yield from both_passes(name, partial(op, causal=True), peers, inputs, operations=(forward, 3.5 * forward))
+        yield from both_passes(
+            name, partial(op, causal=True), baselines, inputs, operations=(forward_flops, 3.5 * forward_flops)
+        )
     lengths = torch.tensor([300, 900, 148, 700, 1200, 64, 500, 284], device="cuda")
     segment_ids = torch.repeat_interleave(lengths).int().view(2, 2048)
-    seen = (segment_ids[:, None, :, None] == segment_ids[:, None, None]).tril()
+    visible = (segment_ids[:, None, :, None] == segment_ids[:, None, None]).tril()
 
     def with_a_mask(*inputs: Tensor) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in inputs)
-        return functional.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True).transpose(1, 2)
+        return functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True).transpose(1, 2)
 
     for width in (128, 64):
         inputs = [normal(2, 2048, heads, width) for heads in (32, 8, 8)]
-        forward = 2 * 32 * int(lengths.square().sum()) * width
+        forward_flops = 2 * 32 * int(lengths.square().sum()) * width
         ours = partial(op, causal=True, segment_ids=segment_ids)
         name = f"packed 2048, 32/8 heads of {width}"
-        others = {"SDPA with a mask": with_a_mask}
-        yield from both_passes(name, ours, others, inputs, operations=(forward, 3.5 * forward))
+        masked_baselines = {"SDPA with a mask": with_a_mask}
+        yield from both_passes(name, ours, masked_baselines, inputs, operations=(forward_flops, 3.5 * forward_flops))
 
 
 def _decode_attention(op: Any) -> Iterator[Workload]:
@@ -70,72 +72,79 @@ def _decode_attention(op: Any) -> Iterator[Workload]:
     k = normal(8, 8192, 8, 128)
     v = normal(8, 8192, 8, 128)
     lengths = torch.full((8,), 8192).cuda()
-    peers: dict[str, _Call] = {"flash in bf16": partial(_sdpa, SDPBackend.FLASH_ATTENTION, False, q, k, v)}
-    yield Workload("decode 8 x 8192", partial(op, q, k, v, lengths), peers, bytes=2 * k.nbytes)
+    baselines: dict[str, _Call] = {"flash in bf16": partial(_sdpa, SDPBackend.FLASH_ATTENTION, False, q, k, v)}
+    yield Workload("decode 8 x 8192", partial(op, q, k, v, lengths), baselines, bytes=2 * k.nbytes)
     yield Workload(
         "decode 8 x 8192, int8",
         partial(op, q, quantize(k, "int8"), quantize(v, "int8"), lengths),
-        peers,
+        baselines,
         bytes=k.nbytes,
     )
 
 
 def _quantized_matmul(op: Any) -> Iterator[Workload]:
     dense = normal(2 * _MLP, _WIDTH)
-    peers = {"cuBLAS in bf16": partial(functional.linear, weight=dense)}
+    baselines = {"cuBLAS in bf16": partial(functional.linear, weight=dense)}
     for name in ("nf4", "int8"):
         weight = quantize(dense, name)
         for x in (normal(1, _WIDTH), normal(16, _WIDTH)):
-            others: dict[str, _Call] = {peer: partial(each, x) for peer, each in peers.items()}
-            size = weight.codes.nbytes + weight.scales.nbytes
-            yield Workload(f"{name} {2 * _MLP} x {_WIDTH}, {len(x)} row(s)", partial(op, x, weight), others, bytes=size)
-        count = 2 * 4096 * dense.numel()
+            bound_baselines: dict[str, _Call] = {label: partial(baseline, x) for label, baseline in baselines.items()}
+            nbytes = weight.codes.nbytes + weight.scales.nbytes
+            yield Workload(
+                f"{name} {2 * _MLP} x {_WIDTH}, {len(x)} row(s)", partial(op, x, weight), bound_baselines, bytes=nbytes
+            )
+        flops = 2 * 4096 * dense.numel()
         yield from both_passes(
             f"{name}, 4096 rows",
             partial(op, weight=weight),
-            peers,
+            baselines,
             [normal(4096, _WIDTH)],
-            operations=(count, 2 * count),
+            operations=(flops, 2 * flops),
         )
 
 
 def _grouped_matmul(op: Any) -> Iterator[Workload]:
     sizes = [300, 1700, 1024, 0, 2100, 900, 1168, 1000]
-    count = 2 * _TOKENS * _WIDTH**2
+    flops = 2 * _TOKENS * _WIDTH**2
 
-    def each_alone(x: Tensor, stack: Tensor) -> Tensor:
+    def one_matmul_per_expert(x: Tensor, stack: Tensor) -> Tensor:
         return torch.cat([rows @ weight.T for rows, weight in zip(x.split(sizes), stack, strict=True)])
 
     ours = partial(op, sizes=torch.tensor(sizes).cuda())
     inputs = [normal(_TOKENS, _WIDTH), normal(8, _WIDTH, _WIDTH)]
     ends = torch.tensor(sizes).cumsum(0).to("cuda", torch.int32)
-    peers: dict[str, Any] = {
+    baselines: dict[str, Any] = {
         "grouped_mm": lambda x, stack: functional.grouped_mm(x, stack.mT, offs=ends),
-        "cuBLAS for each": each_alone,
+        "cuBLAS for each": one_matmul_per_expert,
         "Triton": partial(ours, implementation="triton"),
     }
-    yield from both_passes("8 experts", ours, peers, inputs, operations=(count, 3 * count))
+    yield from both_passes("8 experts", ours, baselines, inputs, operations=(flops, 3 * flops))
 
 
 def _scaled_matmul(op: Any) -> Iterator[Workload]:
     a, b = normal(2, 8192, 8192).to(torch.float8_e4m3fn)
     one = torch.ones((), device="cuda")
-    peers: dict[str, _Call] = {"cuBLAS": partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16)}
-    peers["Triton"] = partial(op, a, b, one, one, implementation="triton")
-    yield Workload("FP8 8192^3", partial(op, a, b, one, one), peers, operations=8192**3)  # At twice the rate of bf16.
+    baselines: dict[str, _Call] = {"cuBLAS": partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16)}
+    baselines["Triton"] = partial(op, a, b, one, one, implementation="triton")
+    yield Workload(
+        "FP8 8192^3", partial(op, a, b, one, one), baselines, operations=8192**3
+    )  # At twice the rate of bf16.
 
 
 def _linear_cross_entropy(op: Any) -> Iterator[Workload]:
     targets = torch.randint(128256, (4096,), device="cuda")
-    count = 2 * 4096 * _WIDTH * 128256
-    peers = _compiled(lambda x, weight: functional.cross_entropy((x @ weight.T).float(), targets, reduction="none"))
+    flops = 2 * 4096 * _WIDTH * 128256
+    baselines = _eager_and_compiled(
+        lambda x, weight: functional.cross_entropy((x @ weight.T).float(), targets, reduction="none")
+    )
     inputs = [normal(4096, _WIDTH), normal(128256, _WIDTH) / 64]
     yield from both_passes(
-        "loss over 128256", partial(op, targets=targets), peers, inputs, operations=(count, 3 * count)
+        "loss over 128256", partial(op, targets=targets), baselines, inputs, operations=(flops, 3 * flops)
     )
-    frozen = {name: partial(peer, weight=inputs[1]) for name, peer in peers.items()}
+    frozen = {name: partial(baseline, weight=inputs[1]) for name, baseline in baselines.items()}
     ours = partial(op, weight=inputs[1], targets=targets)
-    yield list(both_passes("the same, frozen", ours, frozen, inputs[:1], operations=(count, 2 * count)))[1]
+    _, with_backward = both_passes("the same, frozen", ours, frozen, inputs[:1], operations=(flops, 2 * flops))
+    yield with_backward
 
 
 def _norm(op: Any) -> Iterator[Workload]:
@@ -143,23 +152,23 @@ def _norm(op: Any) -> Iterator[Workload]:
     weight = normal(_WIDTH)
     bias = normal(_WIDTH)
     sizes = 2 * x.nbytes, 5 * x.nbytes
-    peers = _compiled(lambda x, weight: functional.rms_norm(x, (_WIDTH,), weight, 1e-6))
-    yield from both_passes("RMSNorm", op, peers, [x, weight], bytes=sizes)
-    peers = _compiled(lambda x, weight, bias: functional.layer_norm(x, (_WIDTH,), weight, bias, 1e-6))
-    yield from both_passes("LayerNorm", partial(op, kind="layernorm"), peers, [x, weight, bias], bytes=sizes)
+    baselines = _eager_and_compiled(lambda x, weight: functional.rms_norm(x, (_WIDTH,), weight, 1e-6))
+    yield from both_passes("RMSNorm", op, baselines, [x, weight], bytes=sizes)
+    baselines = _eager_and_compiled(lambda x, weight, bias: functional.layer_norm(x, (_WIDTH,), weight, bias, 1e-6))
+    yield from both_passes("LayerNorm", partial(op, kind="layernorm"), baselines, [x, weight, bias], bytes=sizes)
 
 
 def _gated_activation(op: Any) -> Iterator[Workload]:
     inputs = [normal(_TOKENS, _MLP), normal(_TOKENS, _MLP)]
-    peers = _compiled(lambda gate, up: functional.silu(gate) * up)
-    yield from both_passes("SwiGLU", op, peers, inputs, bytes=(3 * inputs[0].nbytes, 8 * inputs[0].nbytes))
+    baselines = _eager_and_compiled(lambda gate, up: functional.silu(gate) * up)
+    yield from both_passes("SwiGLU", op, baselines, inputs, bytes=(3 * inputs[0].nbytes, 8 * inputs[0].nbytes))
 
 
 def _rotary(op: Any) -> Iterator[Workload]:
     x = normal(4, 4096, 32, 128)
     cos, sin = normal(2, 4096, 64).float()
 
-    def turn(x: Tensor) -> Tensor:
+    def rotate(x: Tensor) -> Tensor:
         a = x[..., :64]
         b = x[..., 64:]
         c = cos[:, None]
@@ -167,16 +176,16 @@ def _rotary(op: Any) -> Iterator[Workload]:
         return torch.cat([a * c - b * s, b * c + a * s], -1).to(x.dtype)
 
     yield from both_passes(
-        "rotary", partial(op, cos=cos, sin=sin), _compiled(turn), [x], bytes=(2 * x.nbytes, 4 * x.nbytes)
+        "rotary", partial(op, cos=cos, sin=sin), _eager_and_compiled(rotate), [x], bytes=(2 * x.nbytes, 4 * x.nbytes)
     )
 
 
 def _softmax(op: Any) -> Iterator[Workload]:
     x = normal(1, 32, 2048, 2048)
-    seen = torch.ones(2048, 2048, dtype=torch.bool, device="cuda").tril()
-    peers = _compiled(lambda x: torch.softmax(torch.where(seen, 0.1 * x, -torch.inf), -1))
+    visible = torch.ones(2048, 2048, dtype=torch.bool, device="cuda").tril()
+    baselines = _eager_and_compiled(lambda x: torch.softmax(torch.where(visible, 0.1 * x, -torch.inf), -1))
     yield from both_passes(
-        "causal softmax", partial(op, scale=0.1, causal=True), peers, [x], bytes=(2 * x.nbytes, 5 * x.nbytes)
+        "causal softmax", partial(op, scale=0.1, causal=True), baselines, [x], bytes=(2 * x.nbytes, 5 * x.nbytes)
     )
 
 

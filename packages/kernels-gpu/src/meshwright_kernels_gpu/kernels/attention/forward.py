@@ -1,4 +1,4 @@
-"""Attention's forward kernel. A program has a block of queries of one head."""
+"""Attention's forward kernel: an online softmax. A program has a block of queries of one head."""
 
 import triton
 import triton.language as tl
@@ -34,32 +34,38 @@ def attention_forward(
     pairs = pairs_of((bias, mask, q_ids, k_ids, offset, seed), strides, sizes, batch, head, F)
     span = span_of(pairs, sizes, first, F, ROWS, COLUMNS, False)
     queries = first + tl.arange(0, ROWS)
-    own = load_rows(head_of(q, batch, strides[0], head, strides[2]), strides[1], first, length, ROWS, F.width, True)
-    peak = tl.full((ROWS,), float("-inf"), tl.float32)
-    total = tl.zeros((ROWS,), tl.float32)
-    mixed = tl.zeros((ROWS, padded(F.v_width)), tl.float32)
+    q_head = head_of(q, batch, strides[0], head, strides[2])
+    q_tile = load_rows(q_head, strides[1], first, length, ROWS, F.width, True)
+    running_max = tl.full((ROWS,), float("-inf"), tl.float32)
+    running_sum = tl.zeros((ROWS,), tl.float32)
+    accumulator = tl.zeros((ROWS, padded(F.v_width)), tl.float32)
     for EDGE in tl.static_range(2):
         for n in range(count_tiles(span, EDGE)):
             start = nth_tile(span, n, EDGE) * COLUMNS
             keys = start + tl.arange(0, COLUMNS)[None, :]
-            raw = dot(own, tl.trans(load_rows(k, strides[5], start, kv_length, COLUMNS, F.width, EDGE)), None)
-            scores = scores_of(raw, start, queries[:, None], keys, pairs, strides, sizes, factors, F, EDGE)[0]
-            higher = tl.maximum(peak, tl.max(scores, 1))
-            level = as_level(higher, factors, F)
+            k_tile = load_rows(k, strides[5], start, kv_length, COLUMNS, F.width, EDGE)
+            raw_scores = dot(q_tile, tl.trans(k_tile), None)
+            scores = scores_of(raw_scores, start, queries[:, None], keys, pairs, strides, sizes, factors, F, EDGE)[0]
+            new_max = tl.maximum(running_max, tl.max(scores, 1))
+            shift = as_level(new_max, factors, F)
             if EDGE or F.bias:
-                level = tl.where(higher == float("-inf"), 0.0, level)
-            weights = weights_of(scores, level[:, None], factors, F)
-            fading = weights_of(peak, level, factors, F)
-            peak = higher
-            total = total * fading + tl.sum(weights, 1)
+                shift = tl.where(new_max == float("-inf"), 0.0, shift)
+            weights = weights_of(scores, shift[:, None], factors, F)
+            rescale = weights_of(running_max, shift, factors, F)
+            running_max = new_max
+            running_sum = running_sum * rescale + tl.sum(weights, 1)
             weights = dropped(weights, queries[:, None], keys, pairs, sizes, factors, F)
-            values = load_rows(v, strides[9], start, kv_length, COLUMNS, F.v_width, EDGE)
-            mixed = dot(weights.to(values.dtype), values, mixed * fading[:, None])
-    mixed *= (1 / tl.where(total == 0, 1.0, total))[:, None]
+            v_tile = load_rows(v, strides[9], start, kv_length, COLUMNS, F.v_width, EDGE)
+            accumulator = dot(weights.to(v_tile.dtype), v_tile, accumulator * rescale[:, None])
+    accumulator *= (1 / tl.where(running_sum == 0, 1.0, running_sum))[:, None]
     output += (wide(batch) * length * heads + head) * F.v_width
-    store_rows(output, heads * F.v_width, first, length, mixed, F.v_width)
-    at = (wide(batch) * heads + head) * length + queries
-    rounded = (peak * factors[0] if F.plain else peak) + tl.log(total)
-    tl.store(lse + at, rounded, queries < length)
-    if F.bias:  # Beside a huge bias, log(total) is lost in the rounding. This is the factor that makes up for it.
-        tl.store(gains + at, tl.where(total == 0, 1.0, tl.exp(rounded - peak) / total), queries < length)
+    store_rows(output, heads * F.v_width, first, length, accumulator, F.v_width)
+    offsets = (wide(batch) * heads + head) * length + queries
+    rounded_lse = (running_max * factors[0] if F.plain else running_max) + tl.log(running_sum)
+    tl.store(lse + offsets, rounded_lse, queries < length)
+    if F.bias:  # Beside a huge bias, the sum's logarithm is lost in the rounding. This factor makes up for it.
+        tl.store(
+            gains + offsets,
+            tl.where(running_sum == 0, 1.0, tl.exp(rounded_lse - running_max) / running_sum),
+            queries < length,
+        )

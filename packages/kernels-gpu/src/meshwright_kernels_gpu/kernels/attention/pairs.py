@@ -12,13 +12,16 @@ import triton.language as tl
 
 from meshwright_kernels_gpu.kernels.primitives import LOG2E, Value, place_of, tanh, wide
 
-_SCANNED = tl.constexpr(1024)
-_KEY_HEADS_IN_A_BAND = tl.constexpr(16)
+_SCAN_BLOCK = tl.constexpr(1024)
+_KV_HEADS_PER_BAND = tl.constexpr(16)
 
 
 @dataclass(frozen=True)
 class Form:
-    """What is compiled in. `plain` scores stay unscaled until the exponential, which saves a product for each."""
+    """What is compiled into a kernel: the head sizes, and which features the call has.
+
+    `plain` scores stay unscaled until the exponential, which saves a multiplication for each.
+    """
 
     width: int
     v_width: int
@@ -34,7 +37,7 @@ class Form:
 
 
 class Pairs(NamedTuple):
-    """Of one head of one row of the batch."""
+    """What masks, biases and drops the query-key pairs of one head of one sequence. `hashed` is dropout's state."""
 
     bias: Value
     mask: Value
@@ -61,56 +64,65 @@ def pairs_of(extras: Value, strides: Value, sizes: Value, batch: Value, head: Va
 
 @triton.jit
 def head_of(base: Value, batch: Value, batch_stride: Value, head: Value, head_stride: Value) -> Value:
+    """The pointer to one head of one sequence."""
     return base + wide(batch) * batch_stride + wide(head) * head_stride
 
 
 @triton.jit
 def block_of(heads: Value, length: Value, BLOCK: tl.constexpr, LAST_FIRST: tl.constexpr, group: Value) -> Value:
-    """This program's row of the batch, head and first position.
+    """This program's sequence, head and first position.
 
     Under a causal mask, the blocks that may be longest start first, so that no long one is left for the end. That
     holds within a band of heads, whose keys then share the cache. A `group` of heads has the same keys.
     """
     blocks = tl.cdiv(length, BLOCK)
-    row_and_head, block = place_of(tl.program_id(0), tl.num_programs(0) // blocks, blocks, _KEY_HEADS_IN_A_BAND * group)
-    return row_and_head // heads, row_and_head % heads, (blocks - 1 - block if LAST_FIRST else block) * BLOCK
+    program = tl.program_id(0)
+    batch_and_head, block = place_of(program, tl.num_programs(0) // blocks, blocks, _KV_HEADS_PER_BAND * group)
+    batch = batch_and_head // heads
+    head = batch_and_head % heads
+    if LAST_FIRST:
+        block = blocks - 1 - block
+    return batch, head, block * BLOCK
 
 
 @triton.jit
 def span_of(
     pairs: Value, sizes: Value, first: Value, F: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr, KEYS: tl.constexpr
 ) -> Value:
-    """The tiles that a block of queries, or of `KEYS`, meets: from, all seen from, all seen to, and to."""
+    """The tiles that a block of `OWN` queries, or with `KEYS` of keys, meets in steps of `STEP`.
+
+    Returns four indices of tiles: the first, the start and end of those that need no mask, and the end.
+    """
     if KEYS:
-        count = sizes[3]
-        others = sizes[2]
+        own_length = sizes[3]
+        other_length = sizes[2]
         own_ids = pairs.k_ids
         other_ids = pairs.q_ids
         below = -pairs.offset
         above = sizes[5] - 1 - pairs.offset
     else:
-        count = sizes[2]
-        others = sizes[3]
+        own_length = sizes[2]
+        other_length = sizes[3]
         own_ids = pairs.q_ids
         other_ids = pairs.k_ids
         below = pairs.offset - sizes[5] + 1
         above = pairs.offset
-    last = tl.minimum(first + OWN, count) - 1
+    last = tl.minimum(first + OWN, own_length) - 1
     start = 0
     full_start = 0
-    full_end = others
-    end = others
+    full_end = other_length
+    end = other_length
     if F.causal if KEYS else F.window:
         start = tl.maximum(first + below, 0)
         full_start = tl.maximum(last + below, 0)
     if F.window if KEYS else F.causal:
-        full_end = tl.minimum(first + above + 1, others)
-        end = tl.minimum(last + above + 1, others)
+        full_end = tl.minimum(first + above + 1, other_length)
+        end = tl.minimum(last + above + 1, other_length)
     if F.segments:
         ids = tl.load(own_ids + tl.minimum(first + tl.arange(0, OWN), last))
-        start, end, is_solid = _among(other_ids, start, end, tl.min(ids, 0), tl.max(ids, 0))
+        start, end, is_one_segment = _among(other_ids, start, end, tl.min(ids, 0), tl.max(ids, 0))
         full_start = tl.maximum(full_start, start)
-        full_end = tl.where(is_solid, tl.minimum(full_end, end), 0)
+        full_end = tl.where(is_one_segment, tl.minimum(full_end, end), 0)
     start_tile = start // STEP
     end_tile = tl.where(end > start, tl.cdiv(end, STEP), start_tile)
     full_from = tl.minimum(tl.cdiv(full_start, STEP), end_tile)
@@ -119,35 +131,38 @@ def span_of(
 
 
 @triton.jit
-def _among(ids: Value, start: Value, end: Value, least: Value, most: Value) -> Value:
-    """The range that holds all ids from `least` to `most`, and whether it is one id with no gap."""
+def _among(ids: Value, start: Value, end: Value, min_id: Value, max_id: Value) -> Value:
+    """The range that holds all ids from `min_id` to `max_id`, and whether it is one id with no gap."""
     low = tl.cast(end, tl.int32)
     high = tl.cast(start, tl.int32)
     hits = 0
-    for first in range(start, end, _SCANNED):
-        at = first + tl.arange(0, _SCANNED)
-        found = tl.load(ids + at, at < end, 0)
-        hit = (at < end) & (found >= least) & (found <= most)
-        low = tl.minimum(low, tl.min(tl.where(hit, at, end), 0))
-        high = tl.maximum(high, tl.max(tl.where(hit, at + 1, 0), 0))
+    for first in range(start, end, _SCAN_BLOCK):
+        offsets = first + tl.arange(0, _SCAN_BLOCK)
+        block_ids = tl.load(ids + offsets, offsets < end, 0)
+        hit = (offsets < end) & (block_ids >= min_id) & (block_ids <= max_id)
+        low = tl.minimum(low, tl.min(tl.where(hit, offsets, end), 0))
+        high = tl.maximum(high, tl.max(tl.where(hit, offsets + 1, 0), 0))
         hits += tl.sum(hit.to(tl.int32), 0)
-    return tl.maximum(low, start), high, (least == most) & (hits == high - low)
+    return tl.maximum(low, start), high, (min_id == max_id) & (hits == high - low)
 
 
 @triton.jit
 def count_tiles(span: Value, EDGE: tl.constexpr) -> Value:
-    """Those at an `EDGE` need the mask, and the others do not."""
-    return span[1] - span[0] + span[3] - span[2] if EDGE else span[2] - span[1]
+    """The number of a span's tiles that are at an `EDGE`, and so need the mask, or else of those that are not."""
+    start, full_start, full_end, end = span
+    return full_start - start + end - full_end if EDGE else full_end - full_start
 
 
 @triton.jit
 def nth_tile(span: Value, n: Value, EDGE: tl.constexpr) -> Value:
-    return span[0] + n + tl.where(n < span[1] - span[0], 0, span[2] - span[1]) if EDGE else span[1] + n
+    """The index of the n-th of the tiles that `count_tiles` counts."""
+    start, full_start, full_end, _ = span
+    return start + n + tl.where(n < full_start - start, 0, full_end - full_start) if EDGE else full_start + n
 
 
 @triton.jit
 def scores_of(
-    raw: Value,
+    raw_scores: Value,
     start: Value,
     queries: Value,
     keys: Value,
@@ -158,56 +173,56 @@ def scores_of(
     F: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> Value:
-    """The scores, and the slope of their soft-cap. `queries` and `keys` broadcast to the tile, either way round."""
+    """The masked scores, and the soft cap's derivative. `queries` and `keys` broadcast to the tile, in any order."""
     inside = (queries < sizes[2]) & (keys < sizes[3])
-    scores = raw if F.plain else raw * factors[0]
-    slope = 1.0
+    scores = raw_scores if F.plain else raw_scores * factors[0]
+    cap_derivative = 1.0
     if F.softcap:
-        bent = tanh(scores * (1 / factors[1]))
-        scores = bent * factors[1]
-        slope = 1 - bent * bent
+        capped = tanh(scores * (1 / factors[1]))
+        scores = capped * factors[1]
+        cap_derivative = 1 - capped * capped
     if F.bias:
         scores += tl.load(pairs.bias + wide(queries) * strides[14] + keys * strides[15], inside, 0.0).to(tl.float32)
     if EDGE:
         # A row beyond the end is never stored, and needs no mask. Counted from the tile's start, columns are constants.
         if keys.shape[0] == 1:
             last = tl.minimum(queries + pairs.offset, sizes[3] - 1) if F.causal else sizes[3] - 1
-            seen = tl.arange(0, raw.shape[1])[None, :] <= last - start
+            visible = tl.arange(0, raw_scores.shape[1])[None, :] <= last - start
         else:
-            seen = tl.arange(0, raw.shape[1])[None, :] < sizes[2] - start
+            visible = tl.arange(0, raw_scores.shape[1])[None, :] < sizes[2] - start
             if F.causal:
-                seen = seen & (tl.arange(0, raw.shape[1])[None, :] >= keys - pairs.offset - start)
+                visible = visible & (tl.arange(0, raw_scores.shape[1])[None, :] >= keys - pairs.offset - start)
         if F.window:
-            seen = seen & (keys > queries + pairs.offset - sizes[5])
+            visible = visible & (keys > queries + pairs.offset - sizes[5])
         if F.segments:
-            own = tl.load(pairs.q_ids + queries, queries < sizes[2], 0)
-            seen = seen & (own == tl.load(pairs.k_ids + keys, keys < sizes[3], 0))
+            query_ids = tl.load(pairs.q_ids + queries, queries < sizes[2], 0)
+            visible = visible & (query_ids == tl.load(pairs.k_ids + keys, keys < sizes[3], 0))
         if F.mask:
-            seen = seen & (tl.load(pairs.mask + wide(queries) * strides[18] + keys * strides[19], inside, 0) != 0)
-        scores = tl.where(seen, scores, float("-inf"))
-    return scores, slope
+            visible = visible & (tl.load(pairs.mask + wide(queries) * strides[18] + keys * strides[19], inside, 0) != 0)
+        scores = tl.where(visible, scores, float("-inf"))
+    return scores, cap_derivative
 
 
 @triton.jit
 def as_level(score: Value, factors: Value, F: tl.constexpr) -> Value:
-    """In the unit in which `weights_of` subtracts it."""
+    """Convert a score to the unit in which `weights_of` subtracts it as a shift."""
     return score * (factors[0] * LOG2E) if F.plain else score
 
 
 @triton.jit
-def weights_of(scores: Value, level: Value, factors: Value, F: tl.constexpr) -> Value:
-    """exp(score - level). A bias can be so large that it must be subtracted before it is multiplied."""
-    return tl.exp2(scores * (factors[0] * LOG2E) - level if F.plain else (scores - level) * LOG2E)
+def weights_of(scores: Value, shift: Value, factors: Value, F: tl.constexpr) -> Value:
+    """exp(score - shift). A bias can be so large that it must be subtracted before it is multiplied."""
+    return tl.exp2(scores * (factors[0] * LOG2E) - shift if F.plain else (scores - shift) * LOG2E)
 
 
 @triton.jit
 def dropped(
     x: Value, queries: Value, keys: Value, pairs: Value, sizes: Value, factors: Value, F: tl.constexpr
 ) -> Value:
-    """By the hash of `meshwright.kernels.masks.kept`."""
+    """Apply dropout, with the hash that `meshwright.kernels.masks` uses."""
     if F.dropout:
-        drawn = (_hash(_hash(pairs.hashed, queries + pairs.offset), keys) & 0xFFFFFF).to(tl.int32)
-        x = tl.where(drawn >= sizes[6], x * factors[2], 0.0)
+        draws = (_hash(_hash(pairs.hashed, queries + pairs.offset), keys) & 0xFFFFFF).to(tl.int32)
+        x = tl.where(draws >= sizes[6], x * factors[2], 0.0)
     return x
 
 

@@ -1,4 +1,4 @@
-"""Launches in JAX: through jax-triton on a GPU, and through a callback into the interpreter on a CPU."""
+"""The JAX backend. It launches through jax-triton on a GPU, and through a callback into the interpreter on a CPU."""
 
 import logging
 import math
@@ -19,16 +19,16 @@ from meshwright.installing import how_to_install
 from meshwright.kernels.timing import on_new_thread, wall_seconds
 from meshwright_kernels_gpu.chips import INTERPRETED, Chip, chip_at
 from meshwright_kernels_gpu.launching import Launch, Strided, mode
-from meshwright_kernels_gpu.launching.jax.ffi import replayable
+from meshwright_kernels_gpu.launching.jax.ffi import capturable
 
 _log = logging.getLogger("meshwright.triton")
 _logged: set[str] = set()
 _REPEATS = 8
 
-fixed = int  # Every keyword is a constant.
+as_constant = int  # Every keyword is a constant.
 
 
-def describe(index: int) -> Chip:
+def describe_chip(index: int) -> Chip:
     device = jax.local_devices(backend="gpu")[index]
     version = str(device.compute_capability)
     name = version.partition(":")[0] if version.startswith("gfx") else f"sm_{version.replace('.', '')}"
@@ -52,61 +52,73 @@ def _run(call: Launch, inputs: list[Any], first: jax.Array) -> list[jax.Array]:
     outputs = [jax.ShapeDtypeStruct(tuple(shape), jnp.dtype(dtype)) for shape, dtype, _ in call.outputs]
     if not callable(call.grid) and 0 in call.grid:
         return [jnp.zeros(output.shape, output.dtype) for output in outputs]
+    arrays = [x for x in inputs if isinstance(x, jax.Array)]
     if mode.target is None and device_kind(first) != "cuda":
-        arrays = [x for x in inputs if isinstance(x, jax.Array)]
         numbers = [None if isinstance(x, jax.Array) else x for x in inputs]
-        bare = Launch(call.kernel, numbers, call.outputs, call.grid, call.keywords)
-        return list(jax.pure_callback(partial(_interpret, bare, outputs), outputs, *arrays, vmap_method="sequential"))
+        call_without_arrays = Launch(call.kernel, numbers, call.outputs, call.grid, call.keywords)
+        callback = partial(_interpret, call_without_arrays, outputs)
+        return list(jax.pure_callback(callback, outputs, *arrays, vmap_method="sequential"))
     chip = mode.target or chip_of(first)
-    if _log.isEnabledFor(logging.DEBUG) and (key := f"{call.name} for {chip.name} with {call.keywords}") not in _logged:
-        _logged.add(key)
-        _log.debug("Compiling %s.", key)
+    if _log.isEnabledFor(logging.DEBUG):
+        _log_once(f"{call.name} for {chip.name} with {call.keywords}")
 
     def on_gpu(*arrays: jax.Array) -> Any:
-        rest = iter(arrays)
+        remaining = iter(arrays)
+        arguments = [next(remaining) if isinstance(x, jax.Array) else _as_scalar(x) for x in inputs]
         return _jax_triton().triton_call(
-            # It would pass a Python float as an f64.
-            *(next(rest) if isinstance(x, jax.Array) else np.float32(x) if type(x) is float else x for x in inputs),
+            *arguments,
             kernel=call.kernel,
             out_shape=outputs,
             grid=call.grid,
             name=call.name,
-            zeroed_outputs=tuple(place for place, output in enumerate(call.outputs) if output.zeroed),
-            input_output_aliases={source: place for place, source in call.reused.items()},
+            zeroed_outputs=tuple(output_index for output_index, output in enumerate(call.outputs) if output.zeroed),
+            input_output_aliases={source: output_index for output_index, source in call.reused.items()},
             compute_capability=chip.capability or None,
             **call.keywords,
         )
 
-    launch = partial(replayable, on_gpu, outputs) if chip.capability else on_gpu
-    return list(jax.custom_batching.sequential_vmap(launch)(*(x for x in inputs if isinstance(x, jax.Array))))
+    launch = partial(capturable, on_gpu, outputs) if chip.capability else on_gpu
+    return list(jax.custom_batching.sequential_vmap(launch)(*arrays))
+
+
+def _as_scalar(x: Any) -> Any:
+    """jax-triton would pass a Python float as an f64."""
+    return np.float32(x) if type(x) is float else x
+
+
+def _log_once(description: str) -> None:
+    if description not in _logged:
+        _logged.add(description)
+        _log.debug("Compiling %s.", description)
 
 
 def can_time(x: jax.Array) -> bool:
-    """Processes that measured differently would compile different programs, and wait for one another forever."""
+    """Only in one process: several that measured differently would compile different programs, and deadlock."""
     return mode.target is None and device_kind(x) == "cuda" and jax.process_count() == 1
 
 
 def seconds(function: Callable[..., Any], arrays: tuple[Any, ...]) -> float:
-    """On arrays of the same shapes, since these may be tracers: floats are random, and integers zero."""
-    kinds = [None if x is None else (x.shape, x.dtype) for x in arrays]
+    """Time it on arrays of the same shapes, since these may be tracers: floats are random, and integers zero."""
+    specs = [None if x is None else (x.shape, x.dtype) for x in arrays]
 
-    def like(shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    def make_input(shape: tuple[int, ...], dtype: Any) -> jax.Array:
         if jnp.issubdtype(dtype, jnp.floating):
             return jax.random.normal(jax.random.key(0), shape, jnp.bfloat16).astype(dtype)
         return jnp.zeros(shape, dtype)
 
     def repeatedly(*inputs: Any) -> list[Any]:
         """To start a program takes the host longer than many a kernel runs."""
-        found = []
+        samples = []
         for _ in range(_REPEATS):
             # The barrier keeps XLA from merging the calls.
             inputs, results = jax.lax.optimization_barrier((inputs, function(*inputs)))
-            found += [x.ravel()[:1] for x in jax.tree.leaves(results)]
-        return found
+            samples += [x.ravel()[:1] for x in jax.tree.leaves(results)]
+        return samples
 
     def measure() -> float:
         program = jax.jit(repeatedly, compiler_options=compiler_options(jax.default_backend()))
-        call = partial(program, *(kind and like(*kind) for kind in kinds))
+        inputs = [None if spec is None else make_input(*spec) for spec in specs]
+        call = partial(program, *inputs)
         return wall_seconds(call, jax.block_until_ready, calls=3) / _REPEATS
 
     return on_new_thread(measure)
@@ -114,7 +126,7 @@ def seconds(function: Callable[..., Any], arrays: tuple[Any, ...]) -> float:
 
 @cache
 def _jax_triton() -> Any:
-    former = os.environ.get("TRITON_CACHE_DIR")
+    cache_folder = os.environ.get("TRITON_CACHE_DIR")
     try:
         return import_module("jax_triton")
     except ImportError as error:
@@ -124,7 +136,8 @@ def _jax_triton() -> Any:
         ) from error
     finally:  # It blanks the variable, and PyTorch's kernels would lose their cache.
         os.environ.pop("TRITON_CACHE_DIR", None)
-        os.environ.update({} if former is None else {"TRITON_CACHE_DIR": former})
+        if cache_folder is not None:
+            os.environ["TRITON_CACHE_DIR"] = cache_folder
 
 
 def _interpret(call: Launch, shapes: list[Any], *arrays: Any) -> list[Any]:
@@ -133,10 +146,9 @@ def _interpret(call: Launch, shapes: list[Any], *arrays: Any) -> list[Any]:
     def memory(x: Any) -> Memory:
         return Memory(x.ctypes.data, x.nbytes, x.dtype.name)
 
-    held = [np.asarray(x, order="C") for x in arrays]
+    host_arrays = [np.asarray(x, order="C") for x in arrays]
     results = [np.zeros(output.shape, output.dtype) for output in shapes]
-    rest = iter(held)
-    interpret(
-        call, [memory(next(rest)) if x is None else x for x in call.inputs], list(map(memory, results)), constants=True
-    )
+    remaining = iter(host_arrays)
+    inputs = [memory(next(remaining)) if x is None else x for x in call.inputs]
+    interpret(call, inputs, list(map(memory, results)), constants=True)
     return results

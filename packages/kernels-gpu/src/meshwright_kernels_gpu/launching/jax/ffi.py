@@ -13,12 +13,12 @@ from jax.interpreters import mlir
 
 _UNTYPED = "triton_kernel_call"
 _TYPED = "triton_kernel_call_ffi"
-_FIRST_JAX_WITH_IT = 0, 11, 2
+_FIRST_JAX_WITH_TYPED_HANDLER = 0, 11, 2
 
 
-def replayable(call: Callable[..., Any], outputs: Sequence[jax.ShapeDtypeStruct], *arrays: jax.Array) -> Any:
-    """`call(*arrays)`, which is one `triton_call` that gives these outputs."""
-    if jax.__version_info__ < _FIRST_JAX_WITH_IT:
+def capturable(call: Callable[..., Any], outputs: Sequence[jax.ShapeDtypeStruct], *arrays: jax.Array) -> Any:
+    """Return `call(*arrays)`, which is one `triton_call` with these outputs, in a form that graph capture can take."""
+    if jax.__version_info__ < _FIRST_JAX_WITH_TYPED_HANDLER:
         return call(*arrays)
     return _LAUNCH.bind(*arrays, call=call, outputs=tuple((output.shape, output.dtype) for output in outputs))
 
