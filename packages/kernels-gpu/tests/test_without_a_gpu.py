@@ -10,7 +10,7 @@ import torch
 
 import meshwright as mw
 from meshwright.descriptions import Call
-from meshwright_kernels_gpu import support
+from meshwright_kernels_gpu import launching, support
 from meshwright_kernels_gpu.chips import Chip
 from meshwright_kernels_gpu.tiles import Tile, settings, tiles_for
 
@@ -48,7 +48,7 @@ def test_listing_it_imports_neither_triton_nor_a_framework():
     ],
 )
 def test_what_a_gpu_cannot_serve_is_declined(monkeypatch, chip, changes, reason):
-    monkeypatch.setattr(support, "chip_at", lambda *_: Chip(chip))
+    monkeypatch.setattr(launching, "chip_at", lambda *_: Chip(chip))
     found = support.triton_declines(
         replace(Call("attention", "torch", "cuda", "bfloat16", 128, frozenset()), **changes)
     )

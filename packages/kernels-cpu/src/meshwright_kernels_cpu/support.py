@@ -3,16 +3,9 @@
 from meshwright.descriptions import Call
 
 _TORCH_AND_JAX_OPS = (
-    "attention",
-    "decode_attention",
-    "dequantize",
-    "gated_activation",
-    "linear_cross_entropy",
-    "norm",
-    "quantize",
-    "quantized_matmul",
-    "rotary",
-)
+    "attention", "decode_attention", "dequantize", "gated_activation", "linear_cross_entropy", "norm", "quantize",
+    "quantized_matmul", "rotary",
+)  # fmt: skip
 #: The ops of each framework. XLA fuses the adapters' matmuls with their neighbours, which is faster than our kernel.
 OPS = {
     "torch": ("adapter_gradients", *_TORCH_AND_JAX_OPS),

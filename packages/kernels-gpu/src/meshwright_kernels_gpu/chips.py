@@ -1,7 +1,6 @@
 """The GPU architectures."""
 
 from dataclasses import dataclass
-from functools import cache
 
 #: The most shared memory that a program can have, in KiB, on the architectures for which there are tiles.
 SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64}
@@ -41,11 +40,3 @@ class Chip:
 
 #: The GPU whose tiles and instructions the interpreter takes.
 INTERPRETED = Chip("sm_90", "interpreter", 4)
-
-
-@cache
-def chip_at(framework: str, index: int) -> Chip:
-    """The GPU that has this local index in this framework."""
-    from meshwright_kernels_gpu.launching import backend  # That module imports this one.
-
-    return backend(framework).describe_chip(index)

@@ -53,7 +53,8 @@ def _allowed_sizes(kernel: str, key: str) -> list[int]:
 
 def apply_settings(preparation: Preparation) -> Callable[[], None]:
     """The transform of [triton]. The settings hold for the process: a kernel does not know which model calls it."""
-    options = preparation.plan.triton
+    options = preparation.plan.section(TritonOptions)
+    assert options is not None
     if obstacle := find_kernel("triton", "attention", preparation.backend.NAME).description.obstacle():
         _log.warning("[triton] has no effect here: %s.", obstacle)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from meshwright.descriptions import Call
 from meshwright.installing import how_to_install
 from meshwright.kernels.dispatch import interpreting
-from meshwright_kernels_gpu.chips import chip_at
+from meshwright_kernels_gpu.chips import Chip
 
 _TENSOR_CORE_OPS = ("attention", "decode_attention", "grouped_matmul", "quantized_matmul")
 #: The public ops that have a Triton kernel.
@@ -58,7 +58,7 @@ def triton_declines(call: Call) -> str | None:
         return f"it reads only {', '.join(CODES)}"
     if call.op == "decode_attention" and call.features - _DECODE_FEATURES:
         return "it reads only dense caches, and those in int8, fp8, nf4 or fp4"
-    chip = chip_at(call.framework, call.index) if call.device == "cuda" else None
+    chip = _gpu_of(call)
     if chip is not None and chip.obstacle:
         return chip.obstacle
     if call.op == "scaled_matmul":
@@ -78,7 +78,7 @@ def vendor_obstacle() -> str | None:
 def vendor_declines(call: Call) -> str | None:
     """Why cuDNN, cuBLAS or CUTLASS cannot serve this call, or None if it can."""
     min_capability = {"attention": 80, "scaled_matmul": 89, "grouped_matmul": 90}[call.op]
-    chip = chip_at(call.framework, call.index) if call.device == "cuda" else None
+    chip = _gpu_of(call)
     if chip is None or chip.capability < min_capability:
         return f"it needs arrays on an NVIDIA GPU of compute capability {min_capability / 10} or more"
     if call.op == "scaled_matmul":
@@ -94,6 +94,14 @@ def vendor_declines(call: Call) -> str | None:
     if call.dtype not in ("float16", "bfloat16") or call.width % 8 or call.width > 128:
         return f"on {chip.name} it takes f16 and bf16, with head sizes that are multiples of 8 up to 128"
     return None
+
+
+def _gpu_of(call: Call) -> Chip | None:
+    if call.device != "cuda":
+        return None
+    from meshwright_kernels_gpu.launching import chip_at
+
+    return chip_at(call.framework, call.index)
 
 
 def _has_driver(*other_files: str) -> bool:

@@ -38,6 +38,8 @@ class PallasOptions(Options):
 
 def apply_settings(preparation: Preparation) -> Callable[[], None]:
     """The transform of [pallas]. The settings hold for the process: a kernel does not know which model calls it."""
+    options = preparation.plan.section(PallasOptions)
+    assert options is not None
     if preparation.backend.NAME != "jax":
         _log.warning("[pallas] has no effect here: its kernels are for JAX.")
     elif obstacle := find_kernel("pallas", "attention", "jax").description.obstacle():
@@ -45,6 +47,6 @@ def apply_settings(preparation: Preparation) -> Callable[[], None]:
 
     def apply() -> None:
         settings.clear()
-        settings.update(preparation.plan.pallas.blocks)
+        settings.update(options.blocks)
 
     return apply

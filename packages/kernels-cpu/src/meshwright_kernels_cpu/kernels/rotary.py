@@ -26,10 +26,11 @@ def _rotate(options: _Options, x: Array, cos: Array, sin: Array, sign: int = 1) 
 def _backward(
     options: _Options, wanted: tuple[bool, ...], grad_output: Array, x: Array, cos: Array, sin: Array
 ) -> list[Array]:
-    gradients = _rotate(options, grad_output, cos, sin, sign=-1)
-    if any(wanted[1:]):
-        gradients += table_gradients(x, grad_output, cos, sin, options.interleaved)
-    return gradients
+    (dx,) = _rotate(options, grad_output, cos, sin, sign=-1)
+    if not any(wanted[1:]):
+        return [dx]
+    d_cos, d_sin = table_gradients(x, grad_output, cos, sin, options.interleaved)
+    return [dx, d_cos, d_sin]
 
 
 def _save_for_backward(wanted: tuple[bool, ...], results: Any, arrays: Any) -> tuple[Array, ...]:

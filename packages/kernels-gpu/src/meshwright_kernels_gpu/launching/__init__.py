@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from inspect import Parameter
 from typing import Any, NamedTuple, Protocol
 
@@ -151,6 +152,12 @@ def strided(x: Array) -> Strided:
 def as_constant(number: int, like: Array) -> Any:
     """Mark a keyword, or a part of one, to be compiled in. Each value of it then has a binary of its own."""
     return backend(framework_of(like)).as_constant(int(number))
+
+
+@cache
+def chip_at(framework: str, index: int) -> Chip:
+    """The GPU that has this local index in this framework."""
+    return backend(framework).describe_chip(index)
 
 
 def chip_of(x: Array) -> Chip:

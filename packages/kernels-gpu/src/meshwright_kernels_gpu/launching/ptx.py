@@ -16,8 +16,8 @@ def _permute(a: Array, b: Array, selector: Array) -> Array:
     for index in range(4):
         nibble = np.uint64(selector) >> 4 * index
         byte = source_bytes >> 8 * (nibble & 7) & 0xFF
-        byte = np.where(nibble & 8, (byte >> 7) * 0xFF, byte)
-        result = result | byte << 8 * index
+        picked = np.where(nibble & 8, (byte >> 7) * 0xFF, byte)
+        result = result | picked << 8 * index
     return result.astype(np.uint32)
 
 

@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from meshwright.arrays import dtype_name
-from meshwright_kernels_gpu.chips import INTERPRETED, Chip, chip_at
-from meshwright_kernels_gpu.launching import Launch, Output, Strided, mode
+from meshwright_kernels_gpu.chips import INTERPRETED, Chip
+from meshwright_kernels_gpu.launching import Launch, Output, Strided, chip_at, mode
 
 _log = logging.getLogger("meshwright.triton")
 _logged: set[str] = set()

@@ -8,7 +8,7 @@ import torch
 from meshwright import UsageError
 from meshwright.testing.benchmarks import check_all, race
 from meshwright_kernels_gpu.bench.torch.workloads import normal, workloads
-from meshwright_kernels_gpu.chips import chip_at
+from meshwright_kernels_gpu.launching import chip_at
 from meshwright_kernels_gpu.launching import torch as launching
 
 

@@ -126,9 +126,8 @@ def _scaled_matmul(op: Any) -> Iterator[Workload]:
     one = torch.ones((), device="cuda")
     baselines: dict[str, _Call] = {"cuBLAS": partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16)}
     baselines["Triton"] = partial(op, a, b, one, one, implementation="triton")
-    yield Workload(
-        "FP8 8192^3", partial(op, a, b, one, one), baselines, operations=8192**3
-    )  # At twice the rate of bf16.
+    flops = 8192**3  # Half of the true count, since the ceiling is that of bf16 and FP8 has twice its rate.
+    yield Workload("FP8 8192^3", partial(op, a, b, one, one), baselines, operations=flops)
 
 
 def _linear_cross_entropy(op: Any) -> Iterator[Workload]:

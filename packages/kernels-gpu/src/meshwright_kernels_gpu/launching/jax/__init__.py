@@ -17,8 +17,8 @@ from meshwright.arrays.jax import compiler_options, device_kind, varying_alike
 from meshwright.errors import summary
 from meshwright.installing import how_to_install
 from meshwright.kernels.timing import on_new_thread, wall_seconds
-from meshwright_kernels_gpu.chips import INTERPRETED, Chip, chip_at
-from meshwright_kernels_gpu.launching import Launch, Strided, mode
+from meshwright_kernels_gpu.chips import INTERPRETED, Chip
+from meshwright_kernels_gpu.launching import Launch, Strided, chip_at, mode
 from meshwright_kernels_gpu.launching.jax.ffi import capturable
 
 _log = logging.getLogger("meshwright.triton")

@@ -28,7 +28,7 @@ _BLOCK = 512
 
 
 def count_bundles(generations: Sequence[str]) -> dict[str, Any]:
-    """The report. libtpu must not have started yet, since it reads its flags once."""
+    """Compile, and report the counts. libtpu must not have started yet, since it reads its flags once."""
     settings.update({f"attention_{name}": {"queries": _BLOCK, "keys": _BLOCK} for name in ("forward", "backward")})
     with tempfile.TemporaryDirectory() as folder:
         os.environ["LIBTPU_INIT_ARGS"] = f"--xla_jf_dump_to={folder} --xla_jf_dump_llo_text=true"
