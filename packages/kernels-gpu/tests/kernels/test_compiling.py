@@ -5,12 +5,16 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import meshwright as mw
 from choosing import slow
+from meshwright.cli import main
+from meshwright.kernels.comparison import skipping_first_use_checks
+from meshwright.quantized import dequantize
 from meshwright.testing import kernel_cases
-from meshwright.testing.kernels import _running
 from meshwright_kernels_gpu import entries
 from meshwright_kernels_gpu.bench.torch import compiling
 from meshwright_kernels_gpu.chips import SHARED_KIB, Chip
@@ -52,11 +56,15 @@ def test_a_sample_does(monkeypatch, architecture, label):
     assert_sound(compiling.binaries(architecture, OPS + INNER_OPS, first_only=True))
 
 
-def test_the_command_prints_the_table_and_fails_on_a_tile_that_is_too_large(command, monkeypatch):
+def test_the_command_prints_the_table_and_fails_on_a_tile_that_is_too_large(monkeypatch):
     flags = "bench", "kernels", "--compile", "--arch=sm_86", "--op=softmax"
-    assert "| `softmax_backward` | " in command(*flags).stdout
+    result = CliRunner().invoke(main, flags, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    assert "| `softmax_backward` | " in result.stdout
     monkeypatch.setitem(SHARED_KIB, "sm_86", 0)
-    assert "more than sm_86 can share" in command(*flags, status=1).stderr
+    result = CliRunner().invoke(main, flags, catch_exceptions=False)
+    assert result.exit_code == 1, result.output
+    assert "more than sm_86 can share" in result.stderr
 
 
 def shaped(*shape, dtype=jnp.bfloat16):
@@ -123,6 +131,20 @@ def test_jax_lowers_it_for_cuda_and_keeps_its_loads(monkeypatch, op):
     assert matmuls or all("ld.global.v4" in text.binary for text in texts)
 
 
+def lower_for_cuda(case):
+    op = dequantize if case.op == "dequantize" else getattr(mw.ops, case.op)
+    arguments = {name: jnp.asarray(x) if isinstance(x, np.ndarray) else x for name, x in case.arguments.items()}
+    for name, options in case.quantized.items():
+        arguments[name] = mw.quantize(case.arguments[name], **options).converted(jnp.asarray)
+
+    def forward_backward(inputs):
+        results, pull_back = jax.vjp(lambda inputs: op(**inputs, **arguments, implementation="triton"), inputs)
+        return results, pull_back(results)
+
+    inputs = {name: shaped(*x.shape) for name, x in case.inputs.items()}
+    jax.jit(forward_backward).trace(inputs).lower(lowering_platforms=("cuda",))
+
+
 @pytest.mark.parametrize("op", OPS + INNER_OPS)
 def test_the_compiler_accepts_every_shared_case(monkeypatch, op):
     """The interpreter accepts more than Triton's front end does. The rest of the compiler is left out."""
@@ -133,8 +155,8 @@ def test_the_compiler_accepts_every_shared_case(monkeypatch, op):
     nothing = library.CompilationResult("", "kernel", 0, None, None)
     monkeypatch.setattr(library, "compile_ttir_inplace", lambda *_: built.append(op) or nothing)
     for case in kernel_cases(op)[5 * (op == "attention") :]:
-        with in_mode(target=Chip("sm_90")), _running(case, "triton", "jax", "bfloat16", "cpu") as (_, both):
-            both.func.trace(*both.args).lower(lowering_platforms=("cuda",))
+        with in_mode(target=Chip("sm_90")), skipping_first_use_checks():
+            lower_for_cuda(case)
     assert built
 
 

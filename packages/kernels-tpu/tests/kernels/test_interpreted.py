@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
@@ -14,6 +15,7 @@ from jax.experimental.pallas import tpu as pltpu
 import meshwright as mw
 from choosing import slow
 from meshwright import ops
+from meshwright.cli import main
 from meshwright.descriptions import Call
 from meshwright.kernels.comparison import skipping_first_use_checks
 from meshwright.testing import KernelCase, check_kernel, kernel_cases
@@ -160,9 +162,11 @@ def test_it_follows_vmap():
         np.testing.assert_allclose(gradients("pallas"), gradients("reference"), atol=1e-5)
 
 
-def test_the_benchmark_times_a_kernel_beside_its_baseline(command):
+def test_the_benchmark_times_a_kernel_beside_its_baseline():
     with skipping_first_use_checks():
         report = timing.times(["matmul"], Sizes(length=16, longest=16, width=128, mlp=128, heads=4))
     assert [list(row["ratios"]) for row in report["results"]] == [["portable"]] * 2
     assert all(row["seconds"] > 0 and row["share_of_ceiling"] > 0 for row in report["results"])
-    assert "JAX finds no TPU" in command("bench", "kernels", "tpu", status=2).stderr
+    result = CliRunner().invoke(main, ["bench", "kernels", "tpu"], catch_exceptions=False)
+    assert result.exit_code == 2, result.output
+    assert "JAX finds no TPU" in result.stderr
