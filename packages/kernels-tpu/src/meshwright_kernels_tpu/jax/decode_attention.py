@@ -72,9 +72,10 @@ def decode_attention(
     ) -> Any:
         """The page or sequence, and the block in it. After a sequence's end it stays, so nothing is fetched again."""
         part_index = jnp.minimum(firsts[sequence] + step * parts + part, lasts[sequence])
-        return (
-            (page_table[0][sequence * (capacity // tokens) + part_index], 0) if page_table else (sequence, part_index)
-        )
+        if not page_table:
+            return sequence, part_index
+        page = page_table[0][sequence * (capacity // tokens) + part_index]
+        return page, 0
 
     def kernel(refs: Refs) -> None:
         sequence = pl.program_id(0)

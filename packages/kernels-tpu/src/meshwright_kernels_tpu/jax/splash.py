@@ -52,6 +52,7 @@ def attention(
         segments = splash.SegmentIds(*ids)
     q = (q.astype(jnp.float32) * scale).astype(q.dtype)
     arrays = [padded(x.swapaxes(1, 2), padded_length, 1) for x in (q, k, v)]
+    del q  # The scaled copy.
     output = _with_precision(jax.vmap(kernel), *arrays, segments)
     output = output[:, :, :length].swapaxes(1, 2)
     return jnp.where(sees_a_key[:, :, None, None], output, 0), None
