@@ -34,19 +34,19 @@ def kernels(ops: tuple[str, ...], offline: bool, bundles: bool, generation: tupl
         from meshwright_kernels_tpu.bench.jax.bundles import count_bundles
 
         report = count_bundles(generations)
-        print_report = _print_bundles
+        print_results = _print_bundles
     elif offline:
         from meshwright_kernels_tpu.bench.jax.compiling import compile_all
 
         report = compile_all(generations, ops or OPS)
-        print_report = _print_programs
+        print_results = _print_programs
     else:
         from meshwright_kernels_tpu.bench.jax.timing import measure
 
         report = measure(ops or OPS)
-        print_report = print_times
+        print_results = print_times
     versions = {name: version(name) for name in ("jax", "libtpu") if find_spec(name)}
-    print_report(report | {"versions": versions}, as_json, print_report)
+    print_report(report | {"versions": versions}, as_json, print_results)
 
 
 def _print_programs(report: dict[str, Any]) -> None:
