@@ -96,10 +96,28 @@ def install(session: nox.Session, packages: list[str], group: str, of: Path = Pa
         (folder / "collect_rarely.pth").write_text(COLLECT_RARELY, encoding="utf-8")
 
 
-def pytest(session: nox.Session, marks: str, *arguments: str | Path, exact: bool = False, jailed: bool = False) -> None:
-    """Run the tests with these marks: with XLA's usual code if `exact`, and with only loopback if `jailed`."""
+def pytest(
+    session: nox.Session,
+    marks: str,
+    *arguments: str | Path,
+    exact: bool = False,
+    jailed: bool = False,
+    threads: bool = False,
+) -> None:
+    """Run the tests with these marks.
+
+    Args:
+        session: Whose environment runs them.
+        marks: An expression for pytest's `-m`.
+        *arguments: For pytest.
+        exact: Let XLA generate its usual code.
+        jailed: Leave the tests only loopback.
+        threads: Let PyTorch use every core.
+    """
     command = [Path(session.bin, "pytest"), "-m", marks, *arguments, *session.posargs]
     environment = {"PATH": f"{session.bin}:{SYSTEM_PATH}"} if jailed else {}
+    if not threads:  # Each of the two sessions has one core.
+        environment |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
     if marks == "slow":  # That session runs alone. A file's tests share groups of processes.
         command += ["-n2", "--dist=loadfile"]
     elif not exact:
@@ -150,7 +168,7 @@ def lint(session: nox.Session) -> None:
 def integration(session: nox.Session, marks: str = "not slow") -> None:
     """What crosses packages, and the commands end to end."""
     install(session, list(PACKAGES), "test")
-    fetch = "import meshwright as mw, meshwright_layers as ml; ml.Pretrained(mw.Plan(model={{'name': {!r}}})).load()"
+    fetch = "import meshwright as mw, meshwright_layers as ml; ml.Pretrained.download(mw.Plan(model={{'name': {!r}}}))"
     session.run("python", "-c", "; ".join(map(fetch.format, MODELS)))
     fetch = "import huggingface_hub as hub; [hub.hf_hub_download('google-t5/t5-small', file) for file in {!r}]"
     session.run("python", "-c", fetch.format(["config.json", "model.safetensors"]))
@@ -174,14 +192,14 @@ def package(session: nox.Session, name: str, marks: str = "not slow") -> None:
     install(session, [*PACKAGES[name], name], "test", of=folder)
     examples = [path for path in folder.glob("src/**/*.py") if ">>> " in path.read_text(encoding="utf-8")]
     tests = sorted(folder.glob("tests/test_*.py"))
-    pytest(session, marks, "--doctest-modules", *tests, *examples, exact=name == "quant")
+    pytest(session, marks, "--doctest-modules", *tests, *examples, exact=name == "quant", threads=name == "cluster")
 
 
 @nox.session
 def cpu(session: nox.Session, marks: str = "not slow") -> None:
     """The CPU kernels, on each instruction set that this machine has, emulated, and under AddressSanitizer."""
     install(session, ["core", "quant", "layers", "kernels-cpu"], "cpu")
-    pytest(session, marks, "packages/kernels-cpu/tests/kernels")
+    pytest(session, marks, "packages/kernels-cpu/tests/kernels", threads=True)
 
 
 @nox.session

@@ -30,6 +30,7 @@ WRITTEN = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glo
 PAGES = [*WRITTEN, *sorted(REFERENCE.glob("*.md")), *sorted(ROOT.glob("examples/*/README.md"))]
 # The sessions gpu and ray run the blocks that have these.
 ELSEWHERE = ("import triton", "RayExecutor")
+LOGGERS = ("meshwright.triton", "meshwright.graphs")
 # These need the example plugin, so a page's excerpts of them are left to `nox -s plugin`.
 OUTSIDE = sorted(ROOT.glob("examples/plugin/*.toml"))
 
@@ -188,7 +189,7 @@ def test_the_keys_and_names_exist(page):
             continue
         if first in ("mw", "run") or first.startswith("meshwright"):
             owner = {"mw": "meshwright", "run": "meshwright.Run"}.get(first, first)
-            if span not in ("meshwright.triton", "run.rank", "run.size"):  # A logger, and attributes of an instance.
+            if span not in (*LOGGERS, "run.rank", "run.size"):  # The last two are attributes of an instance.
                 resolve_name(owner + rest)
         elif first in sections and not call:
             assert has_key(first + rest), span
@@ -210,7 +211,8 @@ def test_every_key_of_an_extension_is_described():
     for name, own in schema()["properties"]["train"]["properties"]["extensions"]["properties"].items():
         text = rows[name] + resolve_name(registry().find("extensions", name).description.target).__doc__
         keys = set(own["else"]["propertyNames"]["enum"]) - {"name", "trigger"}
-        assert keys <= set(re.findall(r"\w+", " ".join(re.findall("`(.*?)`", text)))), name
+        named = re.findall("`(.*?)`", text) + re.findall(r"^ +(\w+): ", text, re.MULTILINE)
+        assert keys <= set(re.findall(r"\w+", " ".join(named))), name
 
 
 def test_the_layers_arguments_that_replace_transformer_engines_exist():

@@ -84,5 +84,7 @@ def test_a_module_leads_to_its_extra(monkeypatch, tmp_path):
     for description in (Choice("a", "x:y", requires=("ray",)), Choice("b", "with_ray.inner:y")):
         with pytest.raises(mw.UsageError, match=r'pip install "\.\[ray\]"'):
             Entry(registry().plugins[0], description).load()
+    (tmp_path / "with_ray/__init__.pyi").write_text("from .inner import y as y")
+    load, _, _ = lazy.attach_stub("with_ray", str(tmp_path / "with_ray/__init__.py"))
     with pytest.raises(ModuleNotFoundError, match=r'pip install "\.\[ray\]"'):
-        lazy.exports("with_ray", {"y": "inner"})[1]("y")
+        load("y")

@@ -55,7 +55,8 @@ def _declaration(name: str, item: Any) -> str:
     if bases:
         source += f". It extends {code(bases[0])}"
         if exports.is_options(item):
-            source += f", and its arguments are keys of [`[{bases[0].lower()}]`](plan.md{anchor(bases[0])})"
+            section = bases[-1].lower()
+            source += f", and its arguments are keys of [`[{section}]`](plan.md{anchor(section)})"
         source += "."
     return f"```py\nclass {text}\n```\n\n{source}"
 

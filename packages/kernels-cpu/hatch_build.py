@@ -29,16 +29,21 @@ _INSTRUCTION_SETS = {
 }
 
 
-def compile_library(target: Path, flags: Sequence[str] = (), *, emulated: bool = False) -> None:
+def compile_library(
+    target: Path, flags: Sequence[str] = (), *, emulated: bool = False, unused: Sequence[str] = ()
+) -> None:
     """Compile and link the shared library.
 
     Args:
         target: The file to write.
         flags: More flags for the compiler.
         emulated: Build every instruction set with its own widths and tiles, from instructions that any processor has.
+        unused: Instruction sets that will not be run, and so are built in the quickest way.
     """
     compiler = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS.split(), *flags]
     units = _translation_units(emulated=emulated)
+    for name in units.keys() & unused:
+        units[name] += ["-O0", "-fno-sanitize=all"]
 
     def run(*arguments: Any) -> None:
         subprocess.run([*compiler, *arguments], check=True, capture_output=True, text=True, errors="replace")

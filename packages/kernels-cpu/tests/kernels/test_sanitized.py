@@ -20,11 +20,16 @@ def runtime(name):
 
 
 @pytest.mark.parametrize(
-    ("emulated", "sets"),
-    [(False, "not portable"), (True, "avx512-bf16 and bfloat16"), slow(False, "portable"), slow(True, "avx")],
+    ("emulated", "sets", "unused"),
+    [
+        (False, "not portable", ["portable"]),
+        (True, "avx512-bf16 and bfloat16", ["avx512", "avx2", "portable"]),
+        slow(False, "portable", []),
+        slow(True, "avx", []),
+    ],
 )
-def test_no_access_is_out_of_bounds(tmp_path, emulated, sets):
-    runpy.run_path(str(HOOK))["compile_library"](tmp_path / "kernels.so", SANITIZED, emulated=emulated)
+def test_no_access_is_out_of_bounds(tmp_path, emulated, sets, unused):
+    runpy.run_path(str(HOOK))["compile_library"](tmp_path / "kernels.so", SANITIZED, emulated=emulated, unused=unused)
     # The sanitizer must come first, and find the C++ library whose exceptions it intercepts.
     environment = {"LD_PRELOAD": f"{runtime('libasan.so')} {runtime('libstdc++.so')}", "ASAN_OPTIONS": "detect_leaks=0"}
     environment["MESHWRIGHT_CPU_LIBRARY"] = str(tmp_path / "kernels.so")
