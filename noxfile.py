@@ -76,7 +76,7 @@ QUICK = [
     "packages/cluster/tests/test_environments.py",
     *(f"packages/quant/tests/test_{name}.py" for name in ("adamw", "precision")),
     *(f"packages/layers/tests/test_{name}.py" for name in ("experts", "own_adapters", "stopping", "swapping")),
-    *(f"packages/train/tests/test_{name}.py" for name in ("labels", "loop", "row_meanings")),
+    *(f"packages/train/tests/test_{name}.py" for name in ("labels", "loop", "example_meanings")),
     *(f"tests/test_{name}.py" for name in ("borders", "data_commands")),
     "tests/test_docs.py::test_the_references_are_current_and_describe_everything",
     "tests/test_fine_tuning.py::test_an_adapter_trains_on_in_the_other_framework",

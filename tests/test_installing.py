@@ -195,7 +195,7 @@ def test_a_package_declares_what_it_imports(name):
     imported = set()
     for path in (ROOT / "packages" / name).glob("src/**/*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
+            if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
                 modules = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
                 imported |= {module.partition(".")[0] for module in modules}
     assert set(map(distribution, imported - sys.stdlib_module_names)) - declared(name, extras=True) == set()

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from pydantic_core import to_jsonable_python
+from pydantic import TypeAdapter
 
 from meshwright import Plan
 from meshwright.descriptions import Section
@@ -14,6 +14,7 @@ from meshwright_layers import Pretrained
 
 #: The key of the base weights' commit or digest in an identity.
 WEIGHTS_KEY = "the model's weights"
+_ANY: TypeAdapter[Any] = TypeAdapter(Any)
 
 
 def model_identity(pretrained: Pretrained) -> dict[str, Any]:
@@ -52,7 +53,7 @@ def default_identity(plan: Plan) -> dict[str, Any]:
             continue
         for key, field in type(section).model_fields.items():
             if not field.is_required():
-                identity[f"{name}.{key}"] = to_jsonable_python(field.get_default(call_default_factory=True))
+                identity[f"{name}.{key}"] = _ANY.dump_python(field.get_default(call_default_factory=True), mode="json")
         if description.choices:
             identity[f"{name}.name"] = description.default
     return identity

@@ -215,7 +215,10 @@ class JaxEngine(Engine):
             updates, new_optimizer_state = optimizer.update(gradients, optimizer_state, widened(params))
             return optax.apply_updates(params, updates), new_optimizer_state
 
-        return apply(self.run, accumulated, update, old_state, clip_norm=self.clip_norm, may_skip=True)
+        is_cpu = self.run.device.platform == "cpu"
+        return apply(
+            self.run, accumulated, update, old_state, clip_norm=self.clip_norm, may_skip=True, skips_by_branch=is_cpu
+        )
 
 
 def _bytes_per_device(tree: Any) -> int:

@@ -11,6 +11,7 @@ import optax
 
 from meshwright import Run
 from meshwright.arrays import widen
+from meshwright.runtime.run import clip_factor
 from meshwright_train.step.batches import Accumulated, Sums, loss_pair, means
 
 
@@ -53,6 +54,7 @@ def apply(
     *,
     clip_norm: float | None,
     may_skip: bool,
+    skips_by_branch: bool = False,
 ) -> tuple[Any, dict[str, Any]]:
     """Unscale and clip the gradients, and update.
 
@@ -63,20 +65,33 @@ def apply(
         previous: The state before.
         clip_norm: The largest norm, or None.
         may_skip: Whether the state stays as it was if the loss or a gradient is not finite. `skipped` then says so.
+        skips_by_branch: Skip with a conditional, which needs a pure `update`. Otherwise each array is selected, for
+            which XLA on a CPU copies the optimizer's state. On a GPU, a conditional would make the host wait.
 
     Returns:
         The state, and the values to report.
     """
     values = means(accumulated.sums)
-    gradients = optax.tree.scale(accumulated.factor, widened(accumulated.gradients))
+
+    def unscaled_gradients() -> Any:
+        return optax.tree.scale(accumulated.factor, widened(accumulated.gradients))
+
+    gradients = unscaled_gradients()
     if clip_norm is not None or may_skip:
         gradients, values["grad_norm"] = run.clip_gradients(gradients, clip_norm or math.inf)
-    state = update(gradients, values["loss"])
-    if may_skip:
-        is_finite = jnp.isfinite(values["loss"]) & jnp.isfinite(values["grad_norm"])
-        state = jax.tree.map(partial(_select, is_finite), state, previous)
-        values["skipped"] = ~is_finite
-    return state, values
+    if not may_skip:
+        return update(gradients, values["loss"]), values
+    is_finite = jnp.isfinite(values["loss"]) & jnp.isfinite(values["grad_norm"])
+    values["skipped"] = ~is_finite
+    if not skips_by_branch:
+        return jax.tree.map(partial(_select, is_finite), update(gradients, values["loss"]), previous), values
+
+    def clip_and_update() -> Any:
+        """It scales the gradients itself, since what enters a branch must be written to memory."""
+        factor = clip_factor(values["grad_norm"], clip_norm or math.inf)
+        return update(optax.tree.scale(factor, unscaled_gradients()), values["loss"])
+
+    return jax.lax.cond(is_finite, clip_and_update, lambda: previous), values
 
 
 def widened(tree: Any) -> Any:
