@@ -191,7 +191,9 @@ class Kernel(Description):
 
     Attributes:
         name: What `implementation=` and the plan's [kernels] call it.
-        target: A function with the arguments and results of the op's reference, or its address.
+        target: A function with the arguments and results of the op's reference, or its address. Attention's
+            `branch_ids` and `positions`, each with its `kv_` counterpart, are passed only when they are in use. A
+            function that does not name them among its parameters declines those calls.
         requires: As in `Description`.
         unavailable: As in `Description`.
         op: The op's name.

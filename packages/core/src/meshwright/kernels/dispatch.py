@@ -1,5 +1,6 @@
 """Kernel dispatch: chooses the kernel for a call of an op, once for each kind of call."""
 
+import inspect
 import operator
 import warnings
 from collections.abc import Mapping
@@ -17,6 +18,10 @@ from meshwright.registry import Entry, registry
 from meshwright.runtime.run import shard_op
 
 __all__ = ["find_kernel", "select_kernel", "why_kernels_unavailable"]
+
+# By op, the arguments that a kernel is given only when they are in use, and only if its signature names them. So a
+# kernel that was written without them neither fails on them nor drops them into its `**kwargs`.
+_OPT_IN_ARGUMENTS = {"attention": ("branch_ids", "positions")}
 
 
 class DeclinedError(UsageError):
@@ -153,7 +158,7 @@ def find_kernel(name: str, op: str, framework: str) -> Entry:
 
 def _named(name: str, call: Call) -> Entry:
     entry = find_kernel(name, call.op, call.framework)
-    if reason := _declines(entry, call) or _fails(entry, call):
+    if reason := _declines(entry, call) or _lacks_arguments(entry, call) or _fails(entry, call):
         raise DeclinedError(f"The {name} kernel cannot serve this call of {call.op}: {reason}. Name another, or none.")
     return entry
 
@@ -190,6 +195,9 @@ def select_kernel(call: Call, *, timed: bool = True) -> Selection:
             passed_over[kernel.name] = reason
             continue
         try:
+            if reason := _lacks_arguments(entry, call):
+                passed_over[kernel.name] = reason
+                continue
             reason = _fails(entry, call)
         except PluginError as error:
             failures.append(str(error))
@@ -249,6 +257,20 @@ def _fails(entry: Entry, call: Call) -> str | None:
     if not entry.description.checked or first_use_checks.are_skipped:
         return None
     return failure(entry, call)
+
+
+def _lacks_arguments(entry: Entry, call: Call) -> str | None:
+    """Say which opt-in arguments of the call a kernel's signature does not name, if any. It may load the kernel."""
+    in_use = [name for name in _OPT_IN_ARGUMENTS.get(call.op, ()) if name in call.features]
+    if not in_use:
+        return None
+    kernel = entry.load()
+    try:
+        parameters = set(inspect.signature(kernel).parameters)
+    except ValueError:  # A compiled function may have no signature.
+        parameters = set()
+    missing = [name for name in in_use if name not in parameters]
+    return f"it does not take {' or '.join(missing)}" if missing else None
 
 
 def _declines(entry: Entry, call: Call) -> str | None:

@@ -10,6 +10,7 @@ __all__ = ["DRAW_RANGE", "attention_keep_mask", "dropout_keep_mask", "query_stat
 
 #: The exclusive upper bound of the hash's random integers.
 DRAW_RANGE = 2**24
+_MAX_INT32 = 2**31 - 1
 
 
 def visible(
@@ -21,17 +22,25 @@ def visible(
     segment_ids: Array | None,
     kv_segment_ids: Array | None,
     mask: Array | None,
+    branch_ids: Array | None = None,
+    kv_branch_ids: Array | None = None,
+    positions: Array | None = None,
+    kv_positions: Array | None = None,
 ) -> Array | None:
     """The attention mask of a tile: which keys each query sees.
 
     Args:
-        q_positions: The queries' positions among the keys, (queries,).
-        k_positions: The keys' positions, (keys,).
+        q_positions: The queries' indices among the keys, (queries,).
+        k_positions: The keys' indices, (keys,).
         causal: Whether a query sees no later key.
         window: A query sees no key that is this far behind it, or farther. None for no sliding window.
         segment_ids: The queries' segments, (batch, queries), or None.
         kv_segment_ids: The keys' segments, (batch, keys), or None.
         mask: Another mask for the tile, or None.
+        branch_ids: The queries' branches, (batch, queries), or None.
+        kv_branch_ids: The keys' branches, (batch, keys), or None. The queries of every branch see branch 0.
+        positions: What the window counts in place of the queries' indices, (batch, queries), or None.
+        kv_positions: The same for the keys, (batch, keys), or None.
 
     Returns:
         Booleans that broadcast to (batch, heads, queries, keys), or None if every query sees every key.
@@ -41,10 +50,15 @@ def visible(
     conditions = [] if mask is None else [mask]
     if causal:
         conditions.append(k <= q)
-    if window is not None:
+    if window is not None and positions is not None and kv_positions is not None:
+        conditions.append(positions[:, None, :, None] - kv_positions[:, None, None, :] < min(window, _MAX_INT32))
+    elif window is not None:
         conditions.append(k > q - window)
     if segment_ids is not None and kv_segment_ids is not None:
         conditions.append(segment_ids[:, None, :, None] == kv_segment_ids[:, None, None, :])
+    if branch_ids is not None and kv_branch_ids is not None:
+        key_branches = kv_branch_ids[:, None, None, :]
+        conditions.append((key_branches == 0) | (key_branches == branch_ids[:, None, :, None]))
     combined = None
     for condition in conditions:
         combined = condition if combined is None else combined & condition

@@ -22,6 +22,10 @@ OP = Op(
         "v": ("batch", "kv_length", "kv_heads", "head_dim"),
         "segment_ids": ("batch", "length"),
         "kv_segment_ids": ("batch", "kv_length"),
+        "branch_ids": ("batch", "length"),
+        "kv_branch_ids": ("batch", "kv_length"),
+        "positions": ("batch", "length"),
+        "kv_positions": ("batch", "kv_length"),
         "mask": ("batch", "heads", "length", "kv_length"),
         "bias": ("batch", "heads", "length", "kv_length"),
         "output": ("batch", "length", "heads", "head_dim"),
@@ -40,6 +44,10 @@ def attention(
     window: int | None = None,
     segment_ids: Array | None = None,
     kv_segment_ids: Array | None = None,
+    branch_ids: Array | None = None,
+    kv_branch_ids: Array | None = None,
+    positions: Array | None = None,
+    kv_positions: Array | None = None,
     mask: Array | None = None,
     bias: Array | None = None,
     softcap: float | None = None,
@@ -64,6 +72,14 @@ def attention(
         window: A sliding window: a query sees itself and the `window - 1` keys before it. It implies `causal`.
         segment_ids: (batch, length) integers, for packing: a query sees only keys of its own segment.
         kv_segment_ids: (batch, kv_length), if the keys' segments are not the queries'.
+        branch_ids: (batch, length) integers, for a prefix that several continuations share, as in
+            [prompt][answer 1][answer 2]. The prefix has 0, and the branches 1, 2, ... in each segment. Besides the
+            other rules, a query sees only keys of branch 0 and of its own.
+        kv_branch_ids: (batch, kv_length), if the keys' branches are not the queries'.
+        positions: (batch, length) integers, with `branch_ids`. A `window` then needs them, and counts them in place
+            of indices: a query sees a key only if its position less the key's is under `window`. Each branch goes on
+            from the end of its prefix. Causality stays by index. Without a window they are accepted and not used.
+        kv_positions: (batch, kv_length), if the keys' positions are not the queries'.
         mask: Booleans that broadcast to (batch, heads, length, kv_length); True may attend.
         bias: Floats that broadcast likewise, added after scaling and soft-capping.
         softcap: Scores become `softcap * tanh(scores / softcap)`.
@@ -81,15 +97,26 @@ def attention(
     >>> q = np.zeros((1, 3, 1, 1), np.float32)
     >>> attention(q, q, np.float32([2, 4, 9]).reshape(q.shape), window=2).ravel().tolist()
     [2.0, 3.0, 6.5]
+    >>> branch_ids = np.array([[0, 1, 2]])
+    >>> attention(q, q, np.float32([2, 4, 9]).reshape(q.shape), causal=True, branch_ids=branch_ids).ravel().tolist()
+    [2.0, 3.0, 5.5]
     """
-    OP.check_arrays(q, k, v, segment_ids, kv_segment_ids, mask, bias)
+    OP.check_arrays(
+        q, k, v, segment_ids, kv_segment_ids, branch_ids, kv_branch_ids, positions, kv_positions, mask, bias
+    )
     _check_shapes(q, k, v)
     batch, length, heads, width = q.shape
     kv_length = k.shape[1]
-    if segment_ids is not None:
-        _check_segments(segment_ids, kv_segment_ids, batch, length, kv_length)
-    elif kv_segment_ids is not None:
-        raise OP.error("kv_segment_ids needs segment_ids for the queries.")
+    # Kernels always get the segments, and the branches and positions only when those are in use.
+    per_token: dict[str, Any] = {"segment_ids": None, "kv_segment_ids": None}
+    per_token |= _per_token("segment_ids", segment_ids, kv_segment_ids, q, k)
+    per_token |= _per_token("branch_ids", branch_ids, kv_branch_ids, q, k)
+    if branch_ids is None and (positions is not None or kv_positions is not None):
+        raise OP.error("positions are for a window over branches. Pass branch_ids too, or leave them out.")
+    if branch_ids is not None and window is not None:
+        if positions is None:
+            raise OP.error("a window with branch_ids needs positions, since a branch may lie far from its prefix.")
+        per_token |= _per_token("positions", positions, kv_positions, q, k)
     if mask is not None and dtype_name(mask) != "bool":
         raise OP.error(f"mask must be boolean, not {dtype_name(mask)}. Pass an additive mask as bias.")
     if bias is not None and not is_floating(bias):
@@ -112,8 +139,7 @@ def attention(
         v,
         causal=causal,
         window=window,
-        segment_ids=segment_ids,
-        kv_segment_ids=segment_ids if kv_segment_ids is None else kv_segment_ids,
+        **per_token,
         mask=None if mask is None else OP.broadcastable("mask", mask, scores_shape),
         bias=None if bias is None else OP.broadcastable("bias", bias, scores_shape),
         softcap=softcap,
@@ -135,6 +161,7 @@ def _on_shard(
     features = {
         name: arguments[name] is not None for name in ("window", "segment_ids", "mask", "bias", "softcap", "q_offset")
     }
+    features |= {name: name in arguments for name in ("branch_ids", "positions")}
     features |= {name: bool(arguments[name]) for name in ("causal", "dropout", "return_lse")}
     features |= {"wider_values": v.shape[3] > q.shape[3], "narrower_values": v.shape[3] < q.shape[3]}
     features["unequal_lengths"] = q.shape[1] != k.shape[1]
@@ -160,12 +187,19 @@ def _with_gradient(value: Array, source: Array) -> Array:
     return value + (finite - xp.stop_gradient(finite))
 
 
-def _check_segments(segment_ids: Array, kv_segment_ids: Array | None, batch: int, length: int, kv_length: int) -> None:
-    for name, ids, size in (("segment_ids", segment_ids, length), ("kv_segment_ids", kv_segment_ids, kv_length)):
-        if ids is not None and (tuple(ids.shape) != (batch, size) or is_floating(ids)):
-            raise OP.error(f"{name} must be integers of shape {(batch, size)}, not {ids.dtype} {tuple(ids.shape)}.")
-    if kv_segment_ids is None and length != kv_length:
-        raise OP.error(f"with {length} queries and {kv_length} keys, segment_ids needs kv_segment_ids too.")
+def _per_token(name: str, of_queries: Array | None, of_keys: Array | None, q: Array, k: Array) -> dict[str, Array]:
+    """Check an argument that has an integer for each token, and its `kv_` counterpart. Return both by name, or none."""
+    if of_queries is None:
+        if of_keys is not None:
+            raise OP.error(f"kv_{name} needs {name} for the queries.")
+        return {}
+    for label, x, tokens in ((name, of_queries, q), (f"kv_{name}", of_keys, k)):
+        shape = tuple(tokens.shape[:2])
+        if x is not None and (tuple(x.shape) != shape or is_floating(x)):
+            raise OP.error(f"{label} must be integers of shape {shape}, not {x.dtype} {tuple(x.shape)}.")
+    if of_keys is None and q.shape[1] != k.shape[1]:
+        raise OP.error(f"with {q.shape[1]} queries and {k.shape[1]} keys, {name} needs kv_{name} too.")
+    return {name: of_queries, f"kv_{name}": of_queries if of_keys is None else of_keys}
 
 
 def _check_shapes(q: Array, k: Array, v: Array) -> None:
@@ -197,6 +231,8 @@ def reference(
     seed: int | Array,
     return_lse: bool,
     softmax_dtype: str | None = None,
+    branch_ids: Array | None = None,
+    positions: Array | None = None,
     **visibility: Any,
 ) -> tuple[Array, Array | None]:
     """The output and the log-sum-exp, which a kernel may leave as None unless `return_lse`."""
@@ -215,7 +251,8 @@ def reference(
     if softmax_dtype is not None:
         rounded = xp.astype(xp.astype(scores, getattr(xp, softmax_dtype)), scores.dtype)
         scores = _with_gradient(xp.stop_gradient(rounded), scores)
-    if (seen := visible(queries, keys, **visibility)) is not None:
+    seen = visible(queries, keys, branch_ids=branch_ids, positions=positions, **visibility)
+    if seen is not None:
         scores = xp.where(seen, scores, -math.inf)
     row_max = xp.stop_gradient(xp.max(scores, axis=-1, keepdims=True))
     sees_nothing = row_max == -math.inf
@@ -260,4 +297,14 @@ def _sample(call: Call, normal: Normal, length: int, *, heads: int, kv_heads: in
     if "segment_ids" in call.features:
         arguments["segment_ids"] = np.array([np.arange(length) > 9], np.int32)
         arguments["kv_segment_ids"] = np.array([np.arange(keys) > 9], np.int32)
+    if "branch_ids" in call.features:
+        arguments["branch_ids"], arguments["positions"] = _three_branches(length)
+        arguments["kv_branch_ids"], arguments["kv_positions"] = _three_branches(keys)
     return Sample(attention, inputs, arguments | {"seed": 1})
+
+
+def _three_branches(length: int) -> tuple[Array, Array]:
+    """The branch ids and positions of a prefix of 50 tokens, and of branches of 40 tokens after it."""
+    index = np.arange(length, dtype=np.int32)[None]
+    branch_ids = np.clip((index - 10) // 40, 0, 3)
+    return branch_ids, index - 40 * np.maximum(branch_ids - 1, 0)

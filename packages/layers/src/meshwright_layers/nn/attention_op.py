@@ -22,6 +22,9 @@ QUERIES_AT_ONCE = 256
 #: From each key's position less its query's, (..., queries, keys), to a bias of (..., heads, queries, keys).
 Relative = Callable[[Array], Array]
 
+# The op's arguments that have an integer for each query, and a `kv_` counterpart for each key.
+_PER_TOKEN = ("segment_ids", "branch_ids", "positions")
+
 
 @dataclass(frozen=True)
 class AttentionOp:
@@ -65,9 +68,12 @@ class AttentionOp:
         dtype = v.dtype
         length = q.shape[1]
         q, k, v = self.cast(q, k, v)
-        arguments = {"segment_ids": None, "mask": None, "bias": None} | arguments
-        if arguments.get("kv_segment_ids") is None:
-            arguments["kv_segment_ids"] = arguments["segment_ids"]
+        arguments = dict.fromkeys((*_PER_TOKEN, "mask", "bias")) | arguments
+        for name in _PER_TOKEN:
+            if arguments.get(f"kv_{name}") is None:
+                arguments[f"kv_{name}"] = arguments[name]
+        if relative is not None and arguments["branch_ids"] is not None and arguments["positions"] is None:
+            raise UsageError("A relative bias over branches counts their positions. Pass positions with branch_ids.")
         if self.forget is None:
             forget_seed = None
 
@@ -89,24 +95,29 @@ class AttentionOp:
             with scope():
                 return ops.attention(q, k, v, softmax_dtype=self.softmax_dtype, **kernels, **arguments | overrides)
 
-        def attend_chunk(start: Any, q: Array, segment_ids: Any, chunk_mask: Any, chunk_bias: Any) -> Array:
+        def attend_chunk(start: Any, q: Array, chunk_mask: Any, chunk_bias: Any, *chunk_ids: Any) -> Array:
+            per_token = dict(zip(_PER_TOKEN, chunk_ids, strict=True))
             q_offset = arguments.get("q_offset", k.shape[1] - length) + start
             queries = xp.arange(q.shape[1], device=xp.device_of(q))
             keys = xp.arange(k.shape[1], device=xp.device_of(q))
             mask = arguments["mask"] if chunk_mask is None else _swap_heads_and_queries(chunk_mask)
             bias = arguments["bias"] if chunk_bias is None else _swap_heads_and_queries(chunk_bias)
             if relative is not None:
-                relative_bias = relative(keys - (queries + q_offset)[:, None])[None]
+                if per_token["positions"] is None:
+                    relative_bias = relative(keys - (queries + q_offset)[:, None])[None]
+                else:
+                    relative_bias = relative(arguments["kv_positions"][:, None] - per_token["positions"][..., None])
                 bias = relative_bias if bias is None else bias + relative_bias
             if forget_seed is not None:
                 key_segments = arguments["kv_segment_ids"]
                 remembered = self._forgetful_mask(forget_seed, q.shape[0], queries + q_offset, keys, key_segments)
                 mask = remembered if mask is None else mask & remembered
-            return attend(q, segment_ids=segment_ids, mask=mask, bias=bias, q_offset=q_offset)
+            return attend(q, mask=mask, bias=bias, q_offset=q_offset, **per_token)
 
         if not builds_pair_arrays:
             return xp.astype(attend(q), dtype, copy=False)
-        per_query = q, arguments["segment_ids"], _by_query(arguments["mask"]), _by_query(arguments["bias"])
+        per_query = [q, _by_query(arguments["mask"]), _by_query(arguments["bias"])]
+        per_query += [arguments[name] for name in _PER_TOKEN]
         if length <= QUERIES_AT_ONCE:
             return xp.astype(attend_chunk(0, *per_query), dtype, copy=False)
         return xp.astype(by_slices(attend_chunk, QUERIES_AT_ONCE, *per_query), dtype, copy=False)
@@ -148,8 +159,9 @@ def _gather_keys(q: Array, k: Array, v: Array, arguments: dict[str, Any]) -> tup
     v, _ = gather(v)
     full_length = q.shape[1] * active.run.length_shards
     arguments["q_offset"] = local_queries.start + k.shape[1] - full_length
-    if arguments["kv_segment_ids"] is not None:
-        arguments["kv_segment_ids"], _ = gather(arguments["kv_segment_ids"])
+    for name in _PER_TOKEN:
+        if arguments[f"kv_{name}"] is not None:
+            arguments[f"kv_{name}"], _ = gather(arguments[f"kv_{name}"])
     for name in ("mask", "bias"):
         x = arguments[name]
         if x is None:

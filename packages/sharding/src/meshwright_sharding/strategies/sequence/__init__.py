@@ -9,7 +9,7 @@ from meshwright.arrays import Array, namespace
 from meshwright_sharding.collectives import Group
 from meshwright_sharding.mesh.sizes import check_length, choices, divisors
 from meshwright_sharding.strategies import Job, Work
-from meshwright_sharding.strategies.sequence.ring import ring_attention
+from meshwright_sharding.strategies.sequence.ring import KEY_IDS, QUERY_IDS, ring_attention
 
 
 def split_sequences(job: Job) -> Work:
@@ -61,8 +61,8 @@ def attend_across_shards(
     if kv_copies > 1:
         k = namespace(k).repeat(k, kv_copies, axis=2)
         v = namespace(v).repeat(v, kv_copies, axis=2)
-    for name in ("segment_ids", "kv_segment_ids"):
-        if arguments[name] is not None:
+    for name in (*QUERY_IDS, *KEY_IDS):
+        if arguments.get(name) is not None:
             arguments[name] = group.all_gather(arguments[name], 1)
     by_heads = (group.all_to_all(x, split_axis=2, concat_axis=1) for x in (q, k, v))
     output, _ = on_shard(*by_heads, **arguments)

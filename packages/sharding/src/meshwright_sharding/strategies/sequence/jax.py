@@ -11,7 +11,7 @@ from meshwright_sharding.collectives.jax import JaxGroup
 from meshwright_sharding.mesh.jax import jit_shard_map
 from meshwright_sharding.specs import Axes, Spec, axes_in, shard_count
 from meshwright_sharding.strategies.sequence import attend_across_shards, is_plain_self_attention
-from meshwright_sharding.strategies.sequence.ring import reseed
+from meshwright_sharding.strategies.sequence.ring import KEY_IDS, QUERY_IDS, reseed
 
 if TYPE_CHECKING:
     from meshwright_sharding.runtime.jax import JaxMeshRun
@@ -41,14 +41,10 @@ def attention(run: "JaxMeshRun", on_shard: Callable[..., Any], q: Array, k: Arra
 
 def _specs_of_array_arguments(arguments: dict[str, Any], batch: Axes, length: Axes, heads: Axes) -> dict[str, Spec]:
     """By name, for those that are given."""
-    specs: dict[str, Spec] = {
-        "segment_ids": (batch, length),
-        "kv_segment_ids": (batch, length),
-        "q_offset": (),
-        "seed": (),
-    }
+    specs: dict[str, Spec] = dict.fromkeys((*QUERY_IDS, *KEY_IDS), (batch, length))
+    specs |= {"q_offset": (), "seed": ()}
     for name in ("mask", "bias"):
         x = arguments[name]
         if x is not None:  # A dimension of size 1 is broadcast.
             specs[name] = (batch if x.shape[0] > 1 else (), heads if x.shape[1] > 1 else ())
-    return {name: spec for name, spec in specs.items() if arguments[name] is not None}
+    return {name: spec for name, spec in specs.items() if arguments.get(name) is not None}

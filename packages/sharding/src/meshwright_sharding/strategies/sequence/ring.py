@@ -20,13 +20,21 @@ _IsLate = Any
 _EARLY = False
 _LATE = True
 
+#: The op's arguments that have an integer for each query. They are split like the queries.
+QUERY_IDS = ("segment_ids", "branch_ids", "positions")
+#: Their counterparts for the keys, which travel with those.
+KEY_IDS = tuple(f"kv_{name}" for name in QUERY_IDS)
+
 
 def ring_attention(group: Group, on_shard: Callable[..., Any], q: Array, k: Array, v: Array, **arguments: Any) -> Array:
     """This device's shard of the output. `on_shard` is the attention op on one device."""
-    extras = tuple(arguments.pop(name) for name in ("segment_ids", "kv_segment_ids", "seed"))
+    query_ids = [name for name in QUERY_IDS if arguments.get(name) is not None]
+    key_ids = [name for name in KEY_IDS if arguments.get(name) is not None]
+    extras = tuple(arguments.pop(name) for name in ("seed", *query_ids, *key_ids))
     is_balanced = arguments["causal"] and q.shape[1] % 2 == 0
     chunk_count = 2 if is_balanced else 1
-    ring = _Ring(group, on_shard, arguments | {"return_lse": True}, chunk_count, q.shape[1] // chunk_count)
+    arguments["return_lse"] = True
+    ring = _Ring(group, on_shard, arguments, query_ids, key_ids, chunk_count, q.shape[1] // chunk_count)
     return group.custom_vjp(ring.forward, ring.backward, (q, k, v), extras)
 
 
@@ -37,21 +45,27 @@ def reseed(seed: Any, salt: Any) -> Any:
 
 @dataclass(frozen=True)
 class _Ring:
+    """Its passes' `extras` are dropout's seed, and then the arrays that `query_ids` and `key_ids` name."""
+
     group: Group
     on_shard: Callable[..., Any]
     arguments: dict[str, Any]
+    query_ids: list[str]
+    key_ids: list[str]
     chunk_count: int
     chunk_length: int
 
     def forward(self, arrays: Any, extras: Any) -> tuple[Array, list[Array]]:
-        segment_ids, kv_segment_ids, seed = extras
-        q, k, v, segments, kv_segments = self._to_zigzag([*arrays, segment_ids, kv_segment_ids])
+        seed, *ids = extras
+        q, k, v, *ids = self._to_zigzag([*arrays, *ids])
+        query_ids = ids[: len(self.query_ids)]
+        key_ids = ids[len(self.query_ids) :]
         xp = namespace(q[0])
 
         def visit(source: Any, q_late: _IsLate, kv_late: _IsLate, visiting: Any, state: Any) -> Any:
-            keys, values, key_segments = visiting
+            keys, values, *visiting_ids = visiting
             outputs, lses = state
-            attend = self._attention(source, q_late, kv_late, segments, key_segments, seed)
+            attend = self._attention(source, q_late, kv_late, query_ids, visiting_ids, seed)
             part, part_lse = attend(_pick(q, q_late), _pick(keys, kv_late), _pick(values, kv_late))
             output = _pick(outputs, q_late)
             lse = _pick(lses, q_late)
@@ -65,20 +79,22 @@ class _Ring:
         first_output = xp.full((*lse_shape, v[0].shape[3]), 0.0, dtype=wide_dtype, device=device)
         first_lse = xp.full(lse_shape, -math.inf, dtype=wide_dtype, device=device)
         first_state = [[first_output] * self.chunk_count, [first_lse] * self.chunk_count]
-        (output, lse), _ = self._go_round(visit, [k, v, kv_segments], first_state, [])
+        (output, lse), _ = self._go_round(visit, [k, v, *key_ids], first_state, [])
         output = [xp.astype(chunk, q[0].dtype) for chunk in output]
         (result,) = self._from_zigzag([output])
         return result, [*q, *k, *v, *output, *lse]
 
     def backward(self, saved: Any, extras: Any, grad_output: Array) -> list[Array]:
-        segment_ids, kv_segment_ids, seed = extras
+        seed, *ids = extras
         q, k, v, output, lse = self._unflatten(saved)
-        grad_chunks, segments, kv_segments = self._to_zigzag([grad_output, segment_ids, kv_segment_ids])
+        grad_chunks, *ids = self._to_zigzag([grad_output, *ids])
+        query_ids = ids[: len(self.query_ids)]
+        key_ids = ids[len(self.query_ids) :]
         xp = namespace(grad_output)
 
         def visit(source: Any, q_late: _IsLate, kv_late: _IsLate, visiting: Any, grad_q: _Chunks) -> Any:
-            keys, values, key_segments = visiting
-            attend = self._attention(source, q_late, kv_late, segments, key_segments, seed)
+            keys, values, *visiting_ids = visiting
+            attend = self._attention(source, q_late, kv_late, query_ids, visiting_ids, seed)
             (part, part_lse), pull_back = self.group.vjp(
                 attend, _pick(q, q_late), _pick(keys, kv_late), _pick(values, kv_late)
             )
@@ -88,7 +104,7 @@ class _Ring:
             return _add(grad_q, q_late, grad_queries), grad_visiting
 
         grad_q, grad_k, grad_v = ([xp.zeros_like(widen(chunk)) for chunk in chunks] for chunks in (q, k, v))
-        grad_q, (grad_k, grad_v) = self._go_round(visit, [k, v, kv_segments], grad_q, [grad_k, grad_v])
+        grad_q, (grad_k, grad_v) = self._go_round(visit, [k, v, *key_ids], grad_q, [grad_k, grad_v])
         gradients = [[xp.astype(chunk, grad_output.dtype) for chunk in chunks] for chunks in (grad_q, grad_k, grad_v)]
         return self._from_zigzag(gradients)
 
@@ -133,17 +149,25 @@ class _Ring:
         return [(_LATE, _EARLY), (is_higher, is_higher)]
 
     def _attention(
-        self, source: Any, q_late: _IsLate, kv_late: _IsLate, segments: _Chunks, kv_segments: _Chunks, seed: Any
+        self,
+        source: Any,
+        q_late: _IsLate,
+        kv_late: _IsLate,
+        query_ids: list[_Chunks],
+        key_ids: list[_Chunks],
+        seed: Any,
     ) -> Callable[..., Any]:
         """The function of q, k and v that gives the output and the log-sum-exp for one pair of chunks."""
         q_chunk = self._chunk_index(self.group.rank, q_late)
         kv_chunk = self._chunk_index(source, kv_late)
         arguments = self.arguments | {
-            "segment_ids": _pick(segments, q_late),
-            "kv_segment_ids": _pick(kv_segments, kv_late),
             "q_offset": (q_chunk - kv_chunk) * self.chunk_length,
             "seed": reseed(seed, (q_chunk * 2 * self.group.size + kv_chunk) * 1021),
         }
+        for name, chunks in zip(self.query_ids, query_ids, strict=True):
+            arguments[name] = _pick(chunks, q_late)
+        for name, chunks in zip(self.key_ids, key_ids, strict=True):
+            arguments[name] = _pick(chunks, kv_late)
         return lambda q, k, v: tuple(self.on_shard(q, k, v, **arguments))
 
     def _chunk_index(self, rank: Any, late: _IsLate) -> Any:
@@ -166,7 +190,7 @@ class _Ring:
         by_parity = []
         for parity in (0, 1):
             tokens = slice(parity * self.chunk_length, (parity + 1) * self.chunk_length)
-            chunks = [None if x is None else x[:, tokens] for x in arrays]
+            chunks = [x[:, tokens] for x in arrays]
             wait = self.group.permute(chunks, self._zigzag_owners(parity).__getitem__)
             by_parity.append(wait())
         return [self._swap_if_odd_rank([even, odd]) for even, odd in zip(*by_parity, strict=True)]
@@ -196,8 +220,6 @@ class _Ring:
 def _pick(chunks: _Chunks, late: _IsLate) -> Any:
     if isinstance(late, bool):
         return chunks[1] if late else chunks[0]
-    if chunks[0] is None:
-        return None
     return namespace(chunks[0]).where(late, chunks[1], chunks[0])
 
 

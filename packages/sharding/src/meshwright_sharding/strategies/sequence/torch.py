@@ -45,7 +45,7 @@ def attention(
     if not is_plain_self_attention(q, k, arguments):
         raise UsageError(
             "Under mesh.sp, attention takes as many keys as queries, and no mask, bias, q_offset or return_lse. "
-            "Use causal, window and segment_ids, or set mesh.sp = 1."
+            "Use causal, window, segment_ids and branch_ids, or set mesh.sp = 1."
         )
     run.attention_calls += 1
     if run.options.sp_method != "ring":
