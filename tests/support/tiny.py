@@ -122,6 +122,27 @@ def packed_rows():
     return input_ids, segment_ids, targets
 
 
+def branched_rows():
+    """Two rows of 40 tokens with shared prefixes, and the row and the places of each prompt with one of its answers."""
+    # Each segment's lengths: its prefix's, and then its answers'.
+    rows = [[(9, 7, 8, 1), (0, 4, 3), (5,)], [(1, 2, 9), (11, 8, 9)]]
+    arrays = {name: np.zeros((2, 40), np.int64) for name in ("segment_ids", "branch_ids", "positions")}
+    sequences = []
+    for row, segments in enumerate(rows):
+        end = 0
+        for segment, lengths in enumerate(segments, 1):
+            prefix = np.arange(end, end + lengths[0])
+            for branch, length in enumerate(lengths):
+                places = np.arange(end, end + length)
+                end += length
+                arrays["segment_ids"][row, places] = segment
+                arrays["branch_ids"][row, places] = branch
+                arrays["positions"][row, places] = np.arange(length) + (len(prefix) if branch else 0)
+                if branch or len(lengths) == 1:
+                    sequences.append((row, np.union1d(prefix, places)))
+    return {"input_ids": packed_rows()[0], **arrays}, sequences
+
+
 def summed_loss(model, input_ids, segment_ids, labels=None):
     """The oracle: a stock transformers model is given each document alone. Returns the sum and the count."""
     import torch

@@ -6,7 +6,7 @@ from meshwright.modules.keys import Key
 
 if TYPE_CHECKING:
     from meshwright_layers.options import LoraOptions
-    from meshwright_layers.transforms.swapping.torch.root import Findings
+    from meshwright_layers.transforms.swapping.torch.findings import Findings
 
 #: What the probes have found out about a transformers language model.
 FINDINGS: "Key[Findings]" = Key("findings")

@@ -1,5 +1,6 @@
 """`Pretrained`: opens, builds, loads and saves the model that a plan names, the cheap steps first."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -24,6 +25,7 @@ from meshwright_layers.hf.save_pretrained import ONLY_AS_ADAPTER, holds_codes
 from meshwright_layers.hf.stored_model import StoredModel, find_sources
 from meshwright_layers.hf.untrained import untrained_tokens
 from meshwright_layers.hf.weights import Checkpoint
+from meshwright_layers.models.calls import rotary_obstacle
 from meshwright_layers.transforms.lora import initialize_adapters
 from meshwright_layers.transforms.lora.tokens import row_paths
 
@@ -186,6 +188,23 @@ class Pretrained:
     def cannot_pack(self) -> str | None:
         """Why this model cannot keep apart the documents of a packed sequence. None if it can."""
         return self._stored.model_backend.cannot_pack(self.model)
+
+    def cannot_share_prefix(self, longest: int | None = None) -> str | None:
+        """Why this model cannot take `branch_ids`, by which several answers share one prompt. None if it can.
+
+        Args:
+            longest: The most tokens of a prompt with one answer. By default, the model's context. It matters only
+                where the rotary frequencies follow the length.
+        """
+        if reason := self._stored.model_backend.cannot_share_prefix(self.model):
+            return reason
+        if (longest or self.context or math.inf) > self.fixed_rotary_length:
+            return rotary_obstacle(self.fixed_rotary_length)
+        return None
+
+    def cannot_read_out(self) -> str | None:
+        """Why this model cannot take `readout`, which needs a dense head and plain logits. None if it can."""
+        return self._stored.model_backend.cannot_read_out(self.model)
 
     def load(self) -> Module:
         """Load the weights into `model`, on the plan's device, and return it in evaluation mode."""

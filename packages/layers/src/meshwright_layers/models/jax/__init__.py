@@ -64,5 +64,13 @@ def cannot_pack(model: Decoder) -> None:
     return None
 
 
+def cannot_share_prefix(model: Decoder) -> None:
+    return None
+
+
+def cannot_read_out(model: Decoder) -> str | None:
+    return model.cannot_read_out()
+
+
 def sees_future(model: Decoder) -> bool:
     return False

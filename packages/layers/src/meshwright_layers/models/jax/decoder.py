@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from meshwright import StateMap, UsageError, ops
+from meshwright import StateMap, ops
 from meshwright.accelerators import accelerator_of
 from meshwright.arrays.jax import bf16_as_bits, bf16_from_bits, device_kind
 from meshwright.experts import balance_loss
@@ -18,13 +18,16 @@ from meshwright.runtime.run import active
 from meshwright.state_map import Piece
 from meshwright_layers.jax import Dense, Dropout, LayerNorm, Stacked, TransformerLayer, shard_by_token
 from meshwright_layers.kernels.jax.linear import linear
+from meshwright_layers.models import calls
 from meshwright_layers.models.jax.experts import SparseMLP
 from meshwright_layers.models.jax.families import DecoderConfig
+from meshwright_layers.models.jax.positions import branched_rotary_tables, check_learned_positions, default_positions
 from meshwright_layers.models.jax.stacks import scan_layers
 from meshwright_layers.models.jax.tables import Embedding
 from meshwright_layers.nn.caches import KVCache
 from meshwright_layers.nn.chunks.jax import rng_advanced
-from meshwright_layers.nn.documents import positions_in, starts
+from meshwright_layers.nn.documents import starts
+from meshwright_layers.nn.heads import Head, Readout
 from meshwright_layers.nn.token_rows import losses_with_columns
 from meshwright_layers.nn.transformer import Streams
 from meshwright_layers.nn.transformer.attention import Places, rotary_tables
@@ -96,34 +99,49 @@ class Decoder(nnx.Module):
             for path, value in nnx.to_flat_state(nnx.state(self, nnx.Param))
         )
 
-    def __call__(self, input_ids: Array, *, segment_ids: Array | None = None, targets: Array | None = None) -> Any:
-        """The logits, or with `targets` each position's loss.
+    def __call__(
+        self,
+        input_ids: Array,
+        *,
+        segment_ids: Array | None = None,
+        branch_ids: Array | None = None,
+        positions: Array | None = None,
+        targets: Array | None = None,
+        readout: Readout | None = None,
+        return_balance_loss: bool = False,
+    ) -> Any:
+        """The logits, or what `targets` or `readout` asks for.
 
         Args:
             input_ids: Token ids, (batch, length).
             segment_ids: Marks packed documents: each has its own positions, and sees no other.
-            targets: The token that should follow each position, or -100 where the loss is masked.
+            branch_ids: Within a segment, 0 for a shared prefix and 1, 2 and so on for its answers. An answer sees the
+                prefix and itself.
+            positions: With `branch_ids`, each token's position. Every answer goes on from the prefix's end.
+            targets: The token that should follow each position, or -100 where the loss is masked. The result is each
+                position's loss.
+            readout: The result is `readout(final hidden states, head)`, and no logits are computed.
+            return_balance_loss: Return the result and the experts' weighted balance loss, or None if there is none.
+                Otherwise that is added to each target's loss.
         """
-        config = self.config
-        length = input_ids.shape[1]
-        if config.learned_positions and length > config.learned_positions:
-            raise UsageError(f"This model has {config.learned_positions} positions, and rows have {length}.")
+        calls.check_branches(segment_ids, branch_ids, positions)
+        calls.check_outputs(targets, readout, return_balance_loss=return_balance_loss)
         counted = None  # The tokens that count in the balance loss.
-        if self.balance and targets is not None and not self.deterministic:
+        if self.balance and not self.deterministic and (targets is not None or return_balance_loss):
             counted = jnp.ones(input_ids.shape, bool) if segment_ids is None else segment_ids != 0
-        if segment_ids is None:
-            positions = jnp.arange(length)[None]
+        x, routing_totals = self._residual_stream(input_ids, segment_ids, branch_ids, positions, counted)
+        if readout is not None:
+            result = readout(jnp.asarray(self.norm(x), self.dtype), self._plain_head())
         else:
-            segment_ids = starts(jnp.asarray(segment_ids)).cumsum(axis=1)
-            positions = positions_in(segment_ids)
-        x = self._embed(input_ids, positions)
-        forget_seed = self.dropout.next_seed(x) if self.layers.attention.attention_op.forget else None
-        places = Places(rotary_tables(config.rotary, config.head_dim, x, segment_ids), forget_seed)
-        x, _, routing_totals = self._run_layers(x, {}, counted, segment_ids=segment_ids, positions=places)
-        result = self._logits_or_losses(x, targets)
-        if routing_totals is None or targets is None:
-            return result
-        return result + (targets >= 0) * self.balance * balance_loss(routing_totals.sum(0))
+            result = self._logits_or_losses(x, targets)
+        balance = None if routing_totals is None else self.balance * balance_loss(routing_totals.sum(0))
+        if return_balance_loss:
+            return result, balance
+        return result if balance is None or targets is None else result + (targets >= 0) * balance
+
+    def cannot_read_out(self) -> str | None:
+        """Why it has no plain head to give a `readout`. None if it has."""
+        return None if self.head is None or isinstance(self.head, Dense) else calls.REPLACED_HEAD
 
     def new_caches(self, capacities: Sequence[int], options: CacheOptions) -> Caches:
         """Empty KV caches, with room for so many tokens in each sequence."""
@@ -136,6 +154,8 @@ class Decoder(nnx.Module):
         config = self.config
         any_cache = next(iter(caches.values()))
         positions = any_cache.taken(counts)[:, None] + jnp.arange(input_ids.shape[1])
+        if config.learned_positions:  # Only padding can be beyond the table.
+            positions = jnp.minimum(positions, config.learned_positions - 1)
         x = self._embed(input_ids, positions)
         rotation = rotary_tables(config.rotary, config.head_dim, x, cache=any_cache, counts=counts)
         dtype = self.layers.attention.attention_op.dtype or self.dtype or x.dtype
@@ -146,15 +166,45 @@ class Decoder(nnx.Module):
         logits = self._logits_or_losses(last, None)[:, 0]
         return logits, {window: cache.replace(is_empty=False) for window, cache in caches.items()}
 
+    def _residual_stream(
+        self, input_ids: Array, segment_ids: Any, branch_ids: Any, positions: Any, counted: Array | None
+    ) -> tuple[Array, Any]:
+        """The residual stream after all layers, and each router's totals for the balance loss."""
+        config = self.config
+        if positions is None:
+            positions = default_positions(input_ids.shape[1], segment_ids)
+        positions = jnp.asarray(positions)
+        check_learned_positions(config, positions, is_packed=segment_ids is not None)
+        if segment_ids is not None:
+            segment_ids = starts(jnp.asarray(segment_ids)).cumsum(axis=1)
+        x = self._embed(input_ids, positions)
+        forget_seed = self.dropout.next_seed(x) if self.layers.attention.attention_op.forget else None
+        if branch_ids is None:
+            places = Places(rotary_tables(config.rotary, config.head_dim, x, segment_ids), forget_seed)
+        else:
+            branch_ids = jnp.asarray(branch_ids)
+            rotation = branched_rotary_tables(config, segment_ids, branch_ids, positions)
+            places = Places(rotation, forget_seed, branch_ids, positions)
+        x, _, routing_totals = self._run_layers(x, {}, counted, segment_ids=segment_ids, positions=places)
+        return x, routing_totals
+
     def _embed(self, input_ids: Array, positions: Array) -> Array:
         config = self.config
         x = self.embed(input_ids, config.padding_id, self.token_rows)
         if config.embedding_scale is not None:
             x *= jnp.asarray(config.embedding_scale, x.dtype)
-        if self.positions is not None and config.learned_positions:  # Only padding can be beyond the table.
-            x += self.positions(jnp.minimum(positions, config.learned_positions - 1))
+        if self.positions is not None:
+            x += self.positions(positions)
         embedded: Array = shard_by_token(self.dropout(x))
         return embedded
+
+    def _plain_head(self) -> Head:
+        if reason := self.cannot_read_out():
+            raise calls.readout_error(reason)
+        weight = (self.embed if self.head is None else self.head).weight[...]
+        if self.token_rows is not None and self.token_rows.head_role:
+            weight = self.token_rows.in_head(weight)
+        return Head(weight, softcap=self.config.logit_softcap)
 
     def _logits_or_losses(self, x: Array, targets: Array | None) -> Any:
         x = jnp.asarray(self.norm(x), self.dtype)

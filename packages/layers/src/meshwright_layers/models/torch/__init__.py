@@ -60,6 +60,14 @@ def cannot_pack(model: Any) -> str | None:
     return reason
 
 
+def cannot_share_prefix(model: Any) -> str | None:
+    return FINDINGS.of(model).cannot_share_prefix
+
+
+def cannot_read_out(model: Any) -> str | None:
+    return FINDINGS.of(model).cannot_read_out(model)
+
+
 def sees_future(model: Any) -> bool:
     return bool(FINDINGS.of(model).sees_future)
 

@@ -139,6 +139,15 @@ def same_states(sequence: Tensor, full_output: Any, span_output: Any, span: slic
     )
 
 
+def same_in_two_places(rows: Tensor, output: Any, one: tuple[int, slice], other: tuple[int, slice]) -> bool:
+    """Whether a language model's output for some rows is, in every layer, the same in two spans of them."""
+    return all(
+        is_close(states[one], states[other], 1e-3)
+        for states in _states(output)
+        if isinstance(states, Tensor) and states.shape[:2] == rows.shape
+    )
+
+
 def _states(output: Any) -> list[Any]:
     hidden_states = getattr(output, "hidden_states", None) or ()
     return [output.logits, *hidden_states]

@@ -5,6 +5,8 @@ from typing import Any, Protocol
 
 from meshwright.arrays import Array, framework_of
 
+__all__ = ["by_slices", "checkpointed"]
+
 
 class Backend(Protocol):
     """A framework's versions of this module's functions."""
@@ -25,12 +27,23 @@ def backend(framework: str) -> Backend:
 
 
 def checkpointed(function: Callable[..., Array], *arrays: Array) -> Array:
-    """`function(*arrays)` under gradient checkpointing: only the arrays are saved for the backward pass."""
+    """`function(*arrays)` under gradient checkpointing: only the arrays are saved for the backward pass.
+
+    Args:
+        function: It is called again in the backward pass.
+        *arrays: Its arguments.
+    """
     return backend(framework_of(arrays[0])).checkpointed(function, *arrays)
 
 
 def by_slices(function: Callable[..., Array], size: int, *arrays: Array | None) -> Array:
-    """`function(start, *slices)` for contiguous slices of the arrays' second axis, concatenated along it."""
+    """`function(start, *slices)` for contiguous slices of the arrays' second axis, concatenated along it.
+
+    Args:
+        function: Takes a slice's first index and each array's slice, and returns one array. It is checkpointed.
+        size: The length of a slice. In JAX the last one is padded to it, with copies of its last token.
+        *arrays: Each is (batch, length, ...). Any but the first may be None.
+    """
     return backend(framework_of(arrays[0])).by_slices(function, size, *arrays)
 
 

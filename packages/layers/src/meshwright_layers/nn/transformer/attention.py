@@ -23,10 +23,14 @@ class Places:
     Attributes:
         rotation: The rotary `cos` and `sin` tables.
         forget_seed: The seed of forgetful causal masking.
+        branch_ids: With shared prefixes, 0 in a prefix and 1, 2 and so on in its answers.
+        positions: With shared prefixes, each token's position, which a window counts.
     """
 
     rotation: tuple[Array, Array] | None
     forget_seed: Array | None
+    branch_ids: Array | None = None
+    positions: Array | None = None
 
 
 class MultiHeadAttention(Part):
@@ -195,6 +199,8 @@ class MultiHeadAttention(Part):
             dropout_seed = self.dropout.next_seed(x) if self.dropout.rate else None
             if dropout_seed is not None:
                 arguments |= {"dropout": self.dropout.rate, "seed": dropout_seed}
+            if isinstance(positions, Places) and positions.branch_ids is not None:
+                arguments |= {"branch_ids": positions.branch_ids, "positions": positions.positions}
             attended = self.attention_op(
                 q,
                 k,

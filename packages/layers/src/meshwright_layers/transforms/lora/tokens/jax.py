@@ -34,6 +34,12 @@ class TrainedEmbeddings(nnx.Module):
         rows = getattr(self, EMBEDDING)[...][slots]
         return jnp.where(is_trained[..., None], rows.astype(looked_up.dtype), looked_up)
 
+    def in_head(self, weight: Array) -> Array:
+        """The head's frozen weight, with the trained rows in their places."""
+        assert self.head_role is not None
+        rows = getattr(self, self.head_role)[...]
+        return weight.at[self.tokens].set(rows.astype(weight.dtype))
+
     def columns(self, x: Array) -> Array:
         """The head's logits for these tokens."""
         assert self.head_role is not None

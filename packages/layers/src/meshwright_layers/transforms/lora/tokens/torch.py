@@ -36,6 +36,10 @@ class TrainedEmbeddings(nn.Module):
         rows: Tensor = getattr(self, role)
         return rows
 
+    def in_head(self, weight: Tensor) -> Tensor:
+        """The head's frozen weight, with the trained rows in their places."""
+        return weight.index_copy(0, self.tokens, self(self.head_role).to(weight.dtype))
+
     def columns(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """The head's logits for these tokens."""
         rows = self(self.head_role).to(x.dtype)

@@ -90,6 +90,9 @@ def _attend(
     masking: dict[str, Any]
     if isinstance(attention_mask, CausalRule):
         masking = {"causal": True} | {name: getattr(attention_mask, name) for name in _RULE_FIELDS}
+        branches = masking.pop("branches")
+        if branches is not None:
+            masking |= {"branch_ids": branches.branch_ids, "positions": branches.positions}
         caches = masking.pop("caches")
         if caches is not None:
             output = caches.attend(settings, q, k, v, window=masking["window"], scale=scaling, softcap=softcap)

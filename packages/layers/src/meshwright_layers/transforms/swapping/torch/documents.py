@@ -10,12 +10,14 @@ from torch import Tensor
 from meshwright.arrays.torch.host_copies import derived
 from meshwright.errors import summary
 from meshwright.runtime.run import active
-from meshwright_layers.models.torch.proxy import same_states
+from meshwright_layers.models.torch.proxy import same_in_two_places, same_states
 from meshwright_layers.nn.documents import document_numbers, positions_in
-from meshwright_layers.transforms.swapping.torch.masks import DOCUMENTS
+from meshwright_layers.transforms.swapping.torch.masks import DOCUMENTS, Branches, with_extras
 
 
-def call_packed(model: Any, forward: Callable[..., Any], segment_ids: Tensor, **kwargs: Any) -> Any:
+def call_packed(
+    model: Any, forward: Callable[..., Any], segment_ids: Tensor, branches: Branches | None = None, /, **kwargs: Any
+) -> Any:
     """Call a model with positions that restart at each document, and masks that end there."""
     if model.config._attn_implementation.startswith("meshwright"):
         # With no mask, transformers would look for the documents in the positions, and wait for the device to do so.
@@ -23,10 +25,13 @@ def call_packed(model: Any, forward: Callable[..., Any], segment_ids: Tensor, **
     shard = slice(None)
     if active.run is not None and active.run.length_shards > 1:
         segment_ids, shard = active.run.gather_sequence(segment_ids)
-    # Padding stays at 0, since some kinds of rotary embedding follow the largest position.
-    positions = positions_in(segment_ids) * (segment_ids != 0)
     token = DOCUMENTS.set((derived(document_numbers, segment_ids), shard))
     try:
+        if branches is not None:
+            with with_extras(branches=branches):
+                return forward(**kwargs, position_ids=branches.positions.long())
+        # Padding stays at 0, since some kinds of rotary embedding follow the largest position.
+        positions = positions_in(segment_ids) * (segment_ids != 0)
         return forward(**kwargs, position_ids=positions[:, shard])
     finally:
         DOCUMENTS.reset(token)
@@ -53,6 +58,27 @@ def probe_packing(proxy: Any, input_ids: Tensor) -> str | None:
     # This also sees positions, and what is looked up by token id, through which no gradient flows.
     if not same_states(sequence, packed, alone, second):
         return "a document's logits depend on its place in the row"
+    return None
+
+
+@torch.no_grad()
+def probe_shared_prefix(proxy: Any, input_ids: Tensor) -> str | None:
+    """Why answers cannot share a prompt, given a proxy model that packs and uses the op. None if they can.
+
+    It takes one pass. The first row has a prompt and two answers, and the second that prompt and the last answer.
+    """
+    third = input_ids.shape[1] // 3
+    prompt, first, second = input_ids[0, : 3 * third].split(third)
+    rows = torch.stack([torch.cat([prompt, first, second]), torch.cat([prompt, second, first])])
+    branch_ids = torch.tensor([[0, 1, 2], [0, 0, 0]]).repeat_interleave(third, 1)
+    positions = torch.arange(3 * third) - third * (branch_ids == 2)
+    options = {"input_ids": rows, "use_cache": False, "output_hidden_states": True}
+    try:
+        output = call_packed(proxy, proxy, torch.ones_like(rows), Branches(branch_ids, positions), **options)
+    except Exception as error:
+        return f"it fails on a row with a shared prefix ({summary(error)})"
+    if not same_in_two_places(rows, output, (0, slice(2 * third, None)), (1, slice(third, 2 * third))):
+        return "an answer depends on the answers before it in the row"
     return None
 
 

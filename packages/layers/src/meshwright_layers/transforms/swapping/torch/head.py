@@ -1,9 +1,9 @@
-"""Fuses a model's output head and its loss into the `linear_cross_entropy` op."""
+"""Fuses a model's output head and its loss into the `linear_cross_entropy` op, or hands the head to a readout."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from meshwright.errors import summary
 from meshwright.modules import layout_of, output_head
 from meshwright.modules.torch import gathered, wrap_forward
 from meshwright_layers.models.torch.proxy import is_close
+from meshwright_layers.nn.heads import Head, Readout
 from meshwright_layers.nn.token_rows import losses_with_columns
 from meshwright_layers.transforms.lora.tokens.torch import head_rows
 
@@ -49,13 +50,52 @@ class FusedHead:
         columns = rows.columns(x, bias)
         return output, losses_with_columns(x, head.weight, targets, rows.tokens, columns, bias=bias, **options)
 
+    def read_out(self, model: Any, run: Callable[[], Any], readout: Readout) -> tuple[Any, Any]:
+        """The output of `run`, in which the head is skipped, and the readout's result."""
+        output, hidden = _run_without_head(run)
+        head: Any = output_head(model)
+        weight = _whole(model, head.weight)
+        bias = None if head.bias is None else _whole(model, head.bias)
+        rows = head_rows(model)
+        if rows is not None:
+            weight = rows.in_head(weight)
+        return output, readout(autocast(hidden), Head(weight, bias, self.scale, self.softcap))
+
+
+class HeadProbe(NamedTuple):
+    """For each use of a head, how it serves, or why it does not."""
+
+    for_readout: FusedHead | str
+    for_loss: FusedHead | str
+
+
+def _whole(model: Any, parameter: Tensor) -> Tensor:
+    """All of a parameter. Without gradients it outlives the forward pass, after which FSDP2 frees what it gathered."""
+    whole = gathered(parameter)
+    if torch.is_grad_enabled():
+        return whole
+    is_fully_sharded = hasattr(model, "reshard")
+    return whole.clone() if is_fully_sharded else whole.detach()
+
 
 def make_skippable(head: nn.Module) -> None:
     wrap_forward(head, _skippable_forward)
 
 
-def probe(proxy: Any, input_ids: Tensor) -> FusedHead | str:
-    """How to fuse the head, or why not. The head's output is replaced by values that we choose."""
+def probe(proxy: Any, input_ids: Tensor) -> HeadProbe:
+    """The head's output is replaced by values that we choose, to see what the model makes of them."""
+    found = _probe_logits(proxy, input_ids)
+    if isinstance(found, str):
+        return HeadProbe(found, found)
+    head, output = found
+    plain_loss = nn.functional.cross_entropy(output.logits[:, :-1].flatten(0, 1).float(), input_ids[:, 1:].flatten())
+    if not is_close(output.loss, plain_loss, 1e-6):
+        return HeadProbe(head, "its loss is not the next token's cross-entropy alone")
+    return HeadProbe(head, head)
+
+
+def _probe_logits(proxy: Any, input_ids: Tensor) -> tuple[FusedHead, Any] | str:
+    """The head and the model's output for the planted logits, or why the head is not plain."""
     head: Any = output_head(proxy)
     layout = None if head is None else layout_of(head)
     if layout is None or layout.transposed or set(layout.parameters) - {"weight", "bias"}:
@@ -79,10 +119,7 @@ def probe(proxy: Any, input_ids: Tensor) -> FusedHead | str:
     expected = planted * scale if softcap is None else softcap * torch.tanh(planted * scale / softcap)
     if not is_close(expected[:, :-1], output.logits[:, :-1], 1e-5):
         return "the model does more to its logits than scale and soft-cap them"
-    plain_loss = nn.functional.cross_entropy(output.logits[:, :-1].flatten(0, 1).float(), input_ids[:, 1:].flatten())
-    if not is_close(output.loss, plain_loss, 1e-6):
-        return "its loss is not the next token's cross-entropy alone"
-    return FusedHead(scale, softcap)
+    return FusedHead(scale, softcap), output
 
 
 def _scale_and_softcap(logits: Tensor) -> tuple[float, float | None]:

@@ -17,7 +17,8 @@ from meshwright_layers.models.torch.proxy import proxy_of
 from meshwright_layers.nn.attention_op import AttentionOp
 from meshwright_layers.transforms.swapping.swap import Swap, attention_settings, kernels_of
 from meshwright_layers.transforms.swapping.torch import attention, decoding, documents, head, projections, rotary
-from meshwright_layers.transforms.swapping.torch.root import Findings, install
+from meshwright_layers.transforms.swapping.torch.findings import Findings
+from meshwright_layers.transforms.swapping.torch.root import install
 
 _PROBE_SHAPE = (2, 16)
 _FIRST_ORDINARY_TOKEN = 3  # Past the usual special tokens.
@@ -53,6 +54,7 @@ def find_swaps(preparation: Preparation) -> list[Swap]:
     if any(getattr(model.config.get_text_config(), key, None) for key in _POSITION_DEPENDENT_KEYS):
         preparation.needs_full_sequence = "it cuts attention into chunks, or scales queries, by their place in the row"
         findings = replace(findings, cannot_cache=preparation.needs_full_sequence)
+        findings = replace(findings, cannot_share_prefix=preparation.needs_full_sequence)
 
     swaps = _attention_swaps(model, settings, results.attention_obstacle)
     swaps += results.inner_swaps
@@ -60,13 +62,15 @@ def find_swaps(preparation: Preparation) -> list[Swap]:
 
     head_module: Any = output_head(model)
     head_path = next((path for path, module in model.named_modules() if module is head_module), "")
+    findings = replace(findings, head_module=head_module)
     if isinstance(results.fused_head, str):
         swaps.append(Swap(head_path, "linear_cross_entropy", results.fused_head))
+        if not isinstance(findings.plain_head, str):
+            swaps.append(Swap("", None, "forward takes readout", partial(head.make_skippable, head_module)))
     else:
         findings = replace(
             findings,
             fused_head=results.fused_head,
-            head_module=head_module,
             loss_function=model.loss_function,
             loss_kernel=kernels_of(preparation.plan).linear_cross_entropy,
         )
@@ -104,18 +108,28 @@ def _probe(preparation: Preparation) -> _ProbeResults:
         inner_swaps = _probe_inner_swaps(preparation, proxy, input_ids)
     except Exception as error:
         reason = f"it does not run on synthetic weights ({summary(error)})"
-        return _ProbeResults(reason, reason, Findings(cannot_pack=reason, cannot_cache=reason), [])
+        findings = Findings(cannot_pack=reason, cannot_share_prefix=reason, plain_head=reason, cannot_cache=reason)
+        return _ProbeResults(reason, reason, findings, [])
     may_swap = preparation.plan.kernels.swap
     attention_obstacle = attention.probe(proxy, input_ids) if may_swap else "kernels.swap is off"
-    fused_head = head.probe(proxy, input_ids) if may_swap else "kernels.swap is off"
+    probed_head = head.probe(proxy, input_ids)
+    fused_head = probed_head.for_loss if may_swap else "kernels.swap is off"
     cannot_pack = documents.probe_packing(proxy, input_ids)
+    cannot_share_prefix = cannot_pack or attention_obstacle or documents.probe_shared_prefix(proxy, input_ids)
     sees_future = documents.sees_future(proxy, input_ids)
     cannot_cache, has_window = (attention_obstacle, False) if attention_obstacle else decoding.probe(proxy, input_ids)
     is_sequence_parallel = getattr(preparation.run, "length_shards", 1) > 1
     if is_sequence_parallel and not (attention_obstacle or cannot_pack):
         attention.keep_tokens_apart(proxy)
         preparation.needs_full_sequence = documents.probe_mixing(proxy, input_ids)
-    findings = Findings(cannot_pack, sees_future, cannot_cache, has_window)
+    findings = Findings(
+        cannot_pack=cannot_pack,
+        cannot_share_prefix=cannot_share_prefix,
+        plain_head=probed_head.for_readout,
+        sees_future=sees_future,
+        cannot_cache=cannot_cache,
+        has_window=has_window,
+    )
     return _ProbeResults(attention_obstacle, fused_head, findings, inner_swaps if may_swap else [])
 
 

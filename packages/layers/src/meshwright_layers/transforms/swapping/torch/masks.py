@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,13 +19,14 @@ from transformers.masking_utils import and_masks, remap_positions_for_packed_seq
 from meshwright import UsageError
 from meshwright.arrays.torch.host_copies import host_value
 from meshwright.kernels.masks import visible
+from meshwright_layers.models.calls import prefix_error
 from meshwright_layers.nn.documents import has_several, positions_in
 
 # The document numbers of the sequences in the running forward pass. They travel on inside the mask, which every model
 # hands to its attention, while some drop any other argument. They are of whole sequences, and come with the shard of
 # each sequence that this process has.
 DOCUMENTS: ContextVar[tuple[Tensor | None, slice]] = ContextVar("documents", default=(None, slice(None)))
-# What else the running forward pass has for its attention: a `forget_seed`, or the `caches` of a generation.
+# What else the running forward pass has for its attention: a `forget_seed`, `branches`, or a generation's `caches`.
 EXTRAS: ContextVar[dict[str, Any] | None] = ContextVar("extras", default=None)
 
 # How many queries' masks are compared at once.
@@ -33,6 +34,13 @@ _CPU_QUERIES_AT_ONCE = 128
 _GPU_QUERIES_AT_ONCE = 512
 # By a mask function's key, the window and the length.
 _IS_ALWAYS_CAUSAL: dict[Hashable, bool] = {}
+
+
+class Branches(NamedTuple):
+    """Shared prefixes, for this process's shard of each sequence."""
+
+    branch_ids: Tensor
+    positions: Tensor
 
 
 @dataclass(frozen=True)
@@ -44,12 +52,13 @@ class CausalRule:
     kv_segment_ids: Tensor | None
     forget_seed: int | None = None
     caches: Any = None
+    branches: Branches | None = None
 
 
 @contextmanager
 def with_extras(**extras: Any) -> Iterator[None]:
     """Inside, each `CausalRule` carries these fields too."""
-    token = EXTRAS.set(extras)
+    token = EXTRAS.set((EXTRAS.get() or {}) | extras)
     try:
         yield
     finally:
@@ -83,6 +92,13 @@ def make_mask(
     padding_fits = attention_mask is None or attention_mask.shape == (batch_size, kv_length)
     may_be_a_rule = padding_fits and not (is_shifted or arguments.get("use_vmap") or device.type == "meta")
 
+    if "branches" in extras:
+        assert documents is not None
+        # A position is never above its token's index in the document, so a rule that holds for indices covers them.
+        if not (may_be_a_rule and _is_causal_in_documents(mask_function, documents, shard, window, arguments)):
+            raise prefix_error("its mask is not causal with a window")
+        return CausalRule(window, documents[:, shard] if is_sharded else documents, None, **extras)
+
     if may_be_a_rule and attention_mask is None and _is_always_causal(mask_function, window, device, arguments):
         if documents is None or not host_value(has_several, documents):
             return CausalRule(window, None, None, **extras)
@@ -115,6 +131,18 @@ def _within_documents(mask_function: Callable[..., Tensor], documents: Tensor) -
 
     from_document_start = remap_positions_for_packed_sequence(mask_function, positions_in(documents))
     return and_masks(from_document_start, is_same_document)
+
+
+def _is_causal_in_documents(
+    mask_function: Any, documents: Tensor, shard: slice, window: int | None, arguments: dict[str, Any]
+) -> bool:
+    if _is_always_causal(mask_function, window, documents.device, arguments):
+        return True
+    batch_size, length = documents.shape
+    mask_function = _within_documents(mask_function, documents)
+    dense_mask: Any = partial(sdpa_mask, batch_size=batch_size, mask_function=mask_function, **arguments)
+    indices = torch.arange(length, device=documents.device)
+    return not host_value(torch.any, _differs(dense_mask, indices, shard, documents, window))
 
 
 def _guess_segments(mask_function: Callable[..., Tensor], batch_size: int, positions: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
-"""The forward of a prepared transformers language model: packed documents, and a fused loss."""
+"""The forward of a prepared transformers language model: packed documents, shared prefixes, and its outputs."""
 
 import inspect
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,13 +15,18 @@ from meshwright.modules import output_head
 from meshwright.modules.torch import wrap_forward
 from meshwright.runtime.run import active
 from meshwright_layers.keys import FINDINGS
+from meshwright_layers.models import calls
+from meshwright_layers.models.context import fixed_rotary_length
 from meshwright_layers.nn.documents import starts
+from meshwright_layers.nn.heads import Readout
 from meshwright_layers.transforms.balance_loss.torch import BALANCE_WEIGHT, weighted_balance_loss
 from meshwright_layers.transforms.swapping.torch import documents, head
 from meshwright_layers.transforms.swapping.torch.attention import ATTENTION_SETTINGS
-from meshwright_layers.transforms.swapping.torch.masks import with_extras
+from meshwright_layers.transforms.swapping.torch.findings import Findings
+from meshwright_layers.transforms.swapping.torch.masks import Branches, with_extras
 
 _IGNORE_INDEX = -100
+_COLUMNS = "segment_ids", "branch_ids", "positions"
 # With any other argument the loss may be another one, so the model computes it itself.
 _FUSABLE_ARGUMENTS = {
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache", "output_hidden_states"),
@@ -29,38 +34,14 @@ _FUSABLE_ARGUMENTS = {
 }
 
 
-@dataclass(frozen=True)
-class Findings:
-    """What the probes showed. The prepared model keeps it under the key `FINDINGS`.
-
-    Attributes:
-        cannot_pack: Why documents cannot share a sequence. None if they can.
-        sees_future: Whether a token's logits depend on later tokens.
-        cannot_cache: Why our KV caches cannot serve. None if they can.
-        has_window: Whether a layer has a sliding window.
-        fused_head: How to fuse the head and the loss. None if they cannot be.
-        head_module: The head that was probed.
-        loss_kernel: The plan's `kernels.linear_cross_entropy`.
-        loss_function: The model's loss function that was probed.
-    """
-
-    cannot_pack: str | None
-    sees_future: bool = False
-    cannot_cache: str | None = None
-    has_window: bool = False
-    fused_head: head.FusedHead | None = None
-    head_module: nn.Module | None = None
-    loss_kernel: str | None = None
-    loss_function: Any = None
-
-
 def install(model: Any, findings: Findings) -> None:
     FINDINGS.set(model, findings)
     wrap_forward(model, _forward)
     # transformers' Trainer drops any column that the signature does not name.
     signature = inspect.signature(model.forward)
-    segment_ids = inspect.Parameter("segment_ids", inspect.Parameter.KEYWORD_ONLY, default=None)
-    parameters = sorted([*signature.parameters.values(), segment_ids], key=lambda parameter: parameter.kind)
+    columns = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in _COLUMNS]
+    added = [column for column in columns if column.name not in signature.parameters]
+    parameters = sorted([*signature.parameters.values(), *added], key=lambda parameter: parameter.kind)
     model.forward.__signature__ = signature.replace(parameters=parameters)
 
 
@@ -70,15 +51,19 @@ def _forward(
     /,
     *args: Any,
     segment_ids: Tensor | None = None,
+    branch_ids: Tensor | None = None,
+    positions: Tensor | None = None,
     targets: Tensor | None = None,
+    readout: Readout | None = None,
+    return_balance_loss: bool = False,
     **kwargs: Any,
 ) -> Any:
-    """The model's own forward, with two more arguments.
+    """The model's own forward, with the arguments of the JAX decoder, whose `__call__` describes them.
 
-    `segment_ids` marks packed documents, with 0 for the padding after them. With `targets`, the token
-    that should follow each position or -100, the result is each position's loss. With `labels`, in
-    training mode, the output has a loss but no logits.
+    With `labels`, in training mode, the output has a loss but no logits.
     """
+    calls.check_branches(segment_ids, branch_ids, positions)
+    calls.check_outputs(targets, readout, return_balance_loss=return_balance_loss)
     if args:
         kwargs = dict(zip(inspect.signature(forward).parameters, args, strict=False), **kwargs)
     if active.run is not None and active.run.length_shards > 1:
@@ -88,33 +73,50 @@ def _forward(
     if _adds_balance_loss(model):
         kwargs["output_router_logits"] = True
     if segment_ids is not None:
-        forward = _packed_forward(model, forward, segment_ids, kwargs)
+        branches = _checked_branches(model, branch_ids, positions, kwargs)
+        forward = _packed_forward(model, forward, segment_ids, branches, kwargs)
     if kwargs.get("output_attentions") and model.config._attn_implementation.startswith("meshwright"):
         raise UsageError("The attention op has no weights to output. Prepare the model with kernels.swap = false.")
-    if targets is not None:
-        return _token_losses(model, forward, targets, segment_ids, kwargs)
-    if model.training and kwargs.get("labels") is not None:
-        return _output_with_training_loss(model, forward, kwargs)
-    return forward(**kwargs)
+    if targets is None and readout is None:
+        if model.training and kwargs.get("labels") is not None:
+            return _output_with_training_loss(model, forward, kwargs)
+        return forward(**kwargs)
 
-
-def _token_losses(
-    model: Any, forward: Callable[..., Any], targets: Tensor, segment_ids: Tensor | None, kwargs: dict[str, Any]
-) -> Any:
     if kwargs.get("labels") is not None:
-        raise UsageError("Pass either labels or targets, not both.")
+        raise UsageError(f"Pass either labels or {'readout' if targets is None else 'targets'}, not both.")
     run = partial(forward, **{"use_cache": False, **kwargs})
+    output, result = _token_losses(model, run, targets) if readout is None else _read_out(model, run, readout)
+    if return_balance_loss:
+        return result, _balance_loss(model, output, segment_ids)
+    if targets is None or not _adds_balance_loss(model):
+        return result
+    return result + (targets >= 0) * _balance_loss(model, output, segment_ids)
+
+
+def _token_losses(model: Any, run: Callable[[], Any], targets: Any) -> tuple[Any, Tensor]:
+    """The output of `run`, and each token's loss."""
     fused_head = _usable_fused_head(model)
     if fused_head is not None:
-        output, losses = fused_head.losses(model, run, targets, FINDINGS.of(model).loss_kernel)
-    else:
-        output = run()
-        logits = output.logits.float().flatten(0, 1)
-        losses = nn.functional.cross_entropy(logits, targets.flatten().long(), reduction="none").view(targets.shape)
+        return fused_head.losses(model, run, targets, FINDINGS.of(model).loss_kernel)
+    output = run()
+    logits = output.logits.float().flatten(0, 1)
+    return output, nn.functional.cross_entropy(logits, targets.flatten().long(), reduction="none").view(targets.shape)
+
+
+def _read_out(model: Any, run: Callable[[], Any], readout: Readout) -> tuple[Any, Any]:
+    findings = FINDINGS.of(model)
+    if reason := findings.cannot_read_out(model):
+        raise calls.readout_error(reason)
+    assert not isinstance(findings.plain_head, str)
+    return findings.plain_head.read_out(model, run, readout)
+
+
+def _balance_loss(model: Any, output: Any, segment_ids: Tensor | None) -> Any:
+    """The experts' weighted balance loss, or None."""
     if not _adds_balance_loss(model):
-        return losses
-    is_counted = torch.ones_like(targets, dtype=torch.bool) if segment_ids is None else segment_ids != 0
-    return losses + (targets >= 0) * weighted_balance_loss(model, output.router_logits, is_counted)
+        return None
+    is_counted = torch.ones_like(output.logits[..., 0], dtype=torch.bool) if segment_ids is None else segment_ids != 0
+    return weighted_balance_loss(model, output.router_logits, is_counted)
 
 
 def _output_with_training_loss(model: Any, forward: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
@@ -203,7 +205,24 @@ def _sequence_parallel_segments(segment_ids: Tensor | None, kwargs: dict[str, An
     return inputs.new_ones(inputs.shape[:2], dtype=torch.long) if segment_ids is None else segment_ids
 
 
-def _packed_forward(model: Any, forward: Callable[..., Any], segment_ids: Tensor, kwargs: dict[str, Any]) -> Any:
+def _checked_branches(
+    model: Any, branch_ids: Tensor | None, positions: Tensor | None, kwargs: dict[str, Any]
+) -> Branches | None:
+    if branch_ids is None or positions is None:
+        return None
+    if reason := FINDINGS.of(model).cannot_share_prefix:
+        raise calls.prefix_error(reason)
+    if kwargs.get("labels") is not None:
+        raise UsageError("labels are shifted along the row, and would cross from one answer to the next. Pass targets.")
+    limit = fixed_rotary_length(model.config.get_text_config())
+    if limit < math.inf and host_value(torch.any, calls.answers_beyond(limit, branch_ids, positions)):
+        raise calls.prefix_error(calls.rotary_obstacle(limit))
+    return Branches(branch_ids, positions)
+
+
+def _packed_forward(
+    model: Any, forward: Callable[..., Any], segment_ids: Tensor, branches: Branches | None, kwargs: dict[str, Any]
+) -> Any:
     """The forward that honours these segments. It also edits `kwargs` to suit."""
     for name in ("attention_mask", "position_ids", "use_cache"):
         if _is_given(kwargs.pop(name, None)):
@@ -213,7 +232,7 @@ def _packed_forward(model: Any, forward: Callable[..., Any], segment_ids: Tensor
         kwargs["labels"] = kwargs["labels"].masked_fill(starts(segment_ids) | (segment_ids == 0), _IGNORE_INDEX)
     cannot_pack = FINDINGS.of(model).cannot_pack
     if cannot_pack is None:
-        return partial(documents.call_packed, model, forward, segment_ids)
+        return partial(documents.call_packed, model, forward, segment_ids, branches)
     if host_value(_has_a_later_document, segment_ids):
         raise UsageError(f"This model cannot take packed rows, because {cannot_pack}. Give each document its own row.")
     return forward  # Padding after the only document cannot reach it.

@@ -1,0 +1,48 @@
+"""A language model's head as plain arrays, for a loss that makes the logits itself, a chunk of tokens at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from meshwright import namespace, ops
+from meshwright.arrays import Array, widen
+
+__all__ = ["Head", "Readout"]
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    """A dense head, whose logits are `softcap * tanh(scale * (x @ weight.T + bias) / softcap)`.
+
+    Attributes:
+        weight: (vocab, width), with the rows of `lora.train_tokens` in their places. Each PyTorch rank has it all.
+        bias: (vocab,), or None.
+        scale: Multiplies the logits.
+        softcap: The soft cap on the logits, or None.
+    """
+
+    weight: Array
+    bias: Array | None = None
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def logits(self, x: Array) -> Array:
+        """The logits, (..., vocab), in f32 or wider.
+
+        Args:
+            x: Final hidden states, (..., width). The matmul is in their dtype.
+        """
+        xp = namespace(x)
+        with xp.exact(x):
+            logits = widen(ops.matmul(x, self.weight))
+        if self.bias is not None:
+            logits = logits + xp.astype(self.bias, logits.dtype)
+        if self.scale != 1:
+            logits = logits * self.scale
+        if self.softcap is not None:
+            logits = self.softcap * xp.tanh(logits / self.softcap)
+        return logits
+
+
+Readout = Callable[[Array, Head], Any]
+"""A model's `readout`: from the final hidden states and the head to an array, or a tuple or dict of arrays."""
