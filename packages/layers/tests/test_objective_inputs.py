@@ -36,7 +36,7 @@ def losses_alone(stock):
     ("family", "changes", "remat"),
     [
         ("gemma2", {}, "full"),
-        ("gpt2", {"n_positions": 20}, "none"),
+        slow("gpt2", {"n_positions": 20}, "none"),
         slow("mistral", {}, "dots"),
         slow("llama", {**DYNAMIC, "max_position_embeddings": 20}, "none"),
     ],
@@ -67,7 +67,7 @@ def test_a_model_that_cannot_share_a_prefix_says_why(tmp_path, family, changes, 
     assert pretrained.cannot_share_prefix() in str(refusal.value)
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", ["torch", slow("jax")])
 def test_no_prefix_is_shared_where_its_rotation_follows_the_answer(tmp_path, framework):
     pretrained = opened(tiny.save(tmp_path, "llama", **DYNAMIC, max_position_embeddings=12), framework)
     assert "beyond 12 tokens" in pretrained.cannot_share_prefix()
@@ -113,7 +113,7 @@ def test_a_readout_makes_the_models_logits(tmp_path, framework, family, settings
     assert_same_gradients(gradients, stock)
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", ["torch", slow("jax")])
 def test_a_readouts_head_has_the_trained_rows(tmp_path, framework):
     stock = tiny.torch_model("mistral")
     stock(torch.asarray(ROWS["input_ids"])).logits.square().mean(-1).sum().backward()

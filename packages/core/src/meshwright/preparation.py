@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 from meshwright.descriptions import STAGES
 from meshwright.errors import UsageError
-from meshwright.modules import Backend, LinearSite, Module, backend_of, linear_sites, output_head, submodule
+from meshwright.modules import LABELS, Backend, LinearSite, Module, backend_of, linear_sites, output_head, submodule
 from meshwright.modules.keys import Key
 from meshwright.plan import Plan
 from meshwright.registry import registry
@@ -129,14 +129,14 @@ class Preparation:
         """The linear layers to quantize or adapt by default: all but the head, tied ones and those in `keep_dense`.
 
         Args:
-            head: Count the output head too, unless it is tied.
+            head: Count the output head too, unless it is tied or a scorer's.
 
         Returns:
             Those layers, and by path why each other parameter is left out.
         """
         parameters = self.backend.parameters(self.model)
         sites = linear_sites(self.model)
-        excluded = None if head else output_head(self.model)
+        excluded = None if head and LABELS.own(self.model) is None else output_head(self.model)
         owners = {path: id(site.module) for site in sites for path in site.parameter_paths()}
         # By a parameter's identity, the linear layers that use it, and None for any other module.
         users: dict[int, set[int | None]] = {}

@@ -14,3 +14,5 @@ FINDINGS: "Key[Findings]" = Key("findings")
 LORA: "Key[LoraOptions]" = Key("lora")
 #: What the plan changed in the config and tokenizer, as JSON. Only a model that `Pretrained` built has this key.
 DESCRIBED = Key[str]("described")
+#: The token that a saved scorer names as its padding.
+SCORING_PAD_ID = Key[int | None]("scoring_pad_id")

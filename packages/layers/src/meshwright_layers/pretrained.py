@@ -16,15 +16,17 @@ from meshwright.runtime.process_group import current_group
 from meshwright.runtime.run import active
 from meshwright_layers.exporters.merged import merged_reader
 from meshwright_layers.exporters.quantized import Written, write_quantized
-from meshwright_layers.exporters.trained import write_adapter_files, write_model_files
+from meshwright_layers.exporters.trained import finish_model_folder, write_adapter_files, write_model_files
 from meshwright_layers.hf.files.source import Source
 from meshwright_layers.hf.gathering import ByName, Reader, write_once
-from meshwright_layers.hf.plan_completion import completed_plan
+from meshwright_layers.hf.plan_completion import completed_plan, without_modules
 from meshwright_layers.hf.prompting import GenerationDefaults, Prompting, token_ids
 from meshwright_layers.hf.save_pretrained import ONLY_AS_ADAPTER, holds_codes
+from meshwright_layers.hf.scoring import checked_labels
 from meshwright_layers.hf.stored_model import StoredModel, find_sources
 from meshwright_layers.hf.untrained import untrained_tokens
 from meshwright_layers.hf.weights import Checkpoint
+from meshwright_layers.keys import SCORING_PAD_ID
 from meshwright_layers.models.calls import rotary_obstacle
 from meshwright_layers.transforms.lora import initialize_adapters
 from meshwright_layers.transforms.lora.tokens import row_paths
@@ -40,6 +42,8 @@ class Pretrained:
         model = pretrained.load()
         ...
         pretrained.save("adapter")
+
+    With `use_score_head`, or from the files of one, the model is a *scorer*: a reward model or a classifier.
 
     Args:
         plan: Its `[model]` says which model to open, and its other sections how to prepare it.
@@ -94,6 +98,41 @@ class Pretrained:
         if self._is_prepared and plan.lora != self._plan.lora:
             raise UsageError("This model is prepared already. Change [lora] before the first use of model or load.")
         self._plan = plan
+
+    @property
+    def labels(self) -> tuple[str, ...] | None:
+        """The names of a scorer's scores. None for a language model."""
+        return self._stored.labels
+
+    @property
+    def scoring_pad_id(self) -> int | None:
+        """The padding token that a scorer is saved with. transformers scores a text's last token that is not this.
+
+        It is a token that ends no document, if the tokenizer has one. A stored head keeps the one that it came with.
+        None for a language model, and for a scorer with no such token.
+        """
+        return SCORING_PAD_ID.get(self._stored.blueprint.model)
+
+    def use_score_head(self, labels: Sequence[str]) -> None:
+        """Make the model a scorer: a linear layer `score` takes the place of its head, and always trains in full.
+
+        Call it before the first use of `model` or `load`. A stored scorer keeps its head if it has the same labels, or
+        if both have only one.
+
+        Args:
+            labels: The classes of a classifier, or one name for a reward model.
+        """
+        names = checked_labels(labels)
+        if names == self.labels:
+            return
+        if self._is_prepared:
+            raise UsageError(
+                "This model is prepared already. Call use_score_head before the first use of model or load."
+            )
+        gone = self._stored.use_score_head(names, self.plan)
+        self._description = self._stored.description
+        self.config = self._description.config
+        self._plan = without_modules(self.plan, gone)
 
     @property
     def commit(self) -> str | None:
@@ -165,7 +204,7 @@ class Pretrained:
         if self._is_frozen:
             backend(self.framework).set_trainable(unprepared, set())
         model = prepare(unprepared, self.plan)
-        if hasattr(model, "generation_config"):  # As from_pretrained leaves a transformers model.
+        if hasattr(model, "name_or_path"):  # As from_pretrained leaves a transformers model.
             model.name_or_path = self._name
         self._set_generation_config(model)
         if self._stored.model_backend.sees_future(model):
@@ -178,7 +217,7 @@ class Pretrained:
         Args:
             has_bf16: Whether the device that is planned for computes in bf16.
         """
-        blueprint = self._stored.model_backend.build(self.config, self.plan.seed, self.plan.model.trust_remote_code)
+        blueprint = self._stored.new_blueprint(self._description, self.plan)
         return apply_stages(blueprint.model, self.plan, ("quantization", "adapters", "precision"), has_bf16=has_bf16)
 
     def fetch(self) -> None:
@@ -315,7 +354,7 @@ class Pretrained:
                     checkpoint, read, scale, as_quantized=base == "trained", has_all_trained=trained is not None
                 )
                 checkpoint.write(scratch, read_merged, dtype)
-                self._description.write_generation_defaults(scratch)
+                finish_model_folder(self._stored, self.plan, scratch)
 
         write_once(self.model, write, trained)
 
@@ -329,7 +368,10 @@ class Pretrained:
         adapter = self._stored.adapter
         new_ids = () if description.is_random_init else description.new_ids
         is_resized = adapter is not None and "vocab_size" in adapter.changes.get("config", {})
-        checkpoint = Checkpoint(self._name, self._stored.files, self._stored.blueprint, self.model, new_ids, is_resized)
+        for_model = self._stored.tensors(self.plan.seed)
+        checkpoint = Checkpoint(
+            self._name, self._stored.files, for_model, self._stored.blueprint, self.model, new_ids, is_resized
+        )
         checkpoint.check()
         if adapter is not None:
             adapter.check_base(checkpoint.files)
@@ -351,7 +393,7 @@ class Pretrained:
         return ids
 
     def _set_generation_config(self, model: Module) -> None:
-        if not hasattr(model, "generation_config"):
+        if getattr(model, "generation_config", None) is None:
             return
         settings = self.generation_settings
         if settings is not None:

@@ -18,7 +18,9 @@ from meshwright.state_map import Index, Piece, StateMap
 
 __all__ = [
     "BASE",
+    "LABELS",
     "LAYOUT",
+    "SCORE",
     "Backend",
     "Base",
     "LinearSite",
@@ -79,6 +81,10 @@ class Base:
 BASE = Key[Base]("base")
 #: The layout of a linear layer that was changed in place, and kept its class.
 LAYOUT = Key[LinearLayout]("layout")
+#: The names of the scores of a *scorer*: a reward model or classifier. A language model has no such key.
+LABELS = Key[tuple[str, ...]]("labels")
+#: The path and name of a scorer's head, a linear layer that is never quantized or adapted.
+SCORE = "score"
 
 
 class Backend(Protocol):
@@ -459,11 +465,13 @@ def matrix_paths(model: Module) -> set[str]:
 
 
 def output_head(model: Module) -> Module | None:
-    """A language model's head, or None if it offers none.
+    """A language model's head or a scorer's, or None if it offers none.
 
     Args:
         model: A module. It offers its head by `get_output_embeddings()`, as transformers' models do.
     """
+    if LABELS.own(model) is not None:
+        return getattr(model, SCORE)
     return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from meshwright import Plan
 from meshwright_layers.hf.files.adapter_writing import write_adapter
-from meshwright_layers.hf.files.readme import write_readme
+from meshwright_layers.hf.files.readme import write_readme, write_scorer_readme
 from meshwright_layers.hf.files.record import write_record
 from meshwright_layers.hf.gathering import Reader
 from meshwright_layers.hf.stored_model import StoredModel
@@ -18,7 +18,15 @@ def write_model_files(stored: StoredModel, checkpoint: Checkpoint, plan: Plan, r
     quantizer = plan.section("quant")
     if quantizer is not None:
         write_record(folder, quantizer)
+    finish_model_folder(stored, plan, folder)
+
+
+def finish_model_folder(stored: StoredModel, plan: Plan, folder: Path) -> None:
+    """Add the generation defaults to a whole model's files, and to a scorer's its card."""
     stored.description.write_generation_defaults(folder)
+    if stored.labels is not None:
+        name = stored.description.name
+        write_scorer_readme(folder, stored.blueprint.model, name, trust_remote_code=plan.model.trust_remote_code)
 
 
 def write_adapter_files(stored: StoredModel, checkpoint: Checkpoint, plan: Plan, read: Reader, folder: Path) -> None:

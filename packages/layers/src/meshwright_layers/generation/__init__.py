@@ -17,6 +17,7 @@ from meshwright_layers.generation.sampling import next_tokens
 from meshwright_layers.generation.stopping import StopStrings
 from meshwright_layers.generation.texts import Prompt, TextStream, as_prompts, encode
 from meshwright_layers.hf.prompting import EOS, token_ids
+from meshwright_layers.models.calls import SCORER
 from meshwright_layers.options import GenerateOptions
 
 if TYPE_CHECKING:
@@ -125,6 +126,8 @@ def stream(
     Returns:
         The tokens as they are generated. Those of a batch's answers are interleaved.
     """
+    if pretrained.labels is not None:
+        raise UsageError(f"This model cannot generate, because {SCORER}. Name a language model.")
     planned = pretrained.plan.generate.model_dump(exclude_unset=True)
     options = validate(GenerateOptions, planned | settings, "generate")
     encoded = []

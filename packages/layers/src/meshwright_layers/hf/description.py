@@ -1,5 +1,6 @@
 """A model's config and tokenizer: those of its files, as the plan changes them."""
 
+import copy
 import json
 import shutil
 from functools import cached_property
@@ -13,6 +14,7 @@ from meshwright_layers.hf.files.copying import copy_config, copy_tokenizer
 from meshwright_layers.hf.files.record import add_to_record, read_record
 from meshwright_layers.hf.files.source import TOKENIZER_FILES, Source, read_json, write_json
 from meshwright_layers.hf.prompting import EOS, GenerationDefaults, token_ids, with_stop_tokens, write_eos_token
+from meshwright_layers.hf.scoring import ScoreHead, choose_pad_id, classifier_class, pad_id_of, write_pad_token
 from meshwright_layers.hf.stored_config import StoredConfig
 from meshwright_layers.models.context import context_of, fixed_rotary_length, lengthened
 from meshwright_layers.nn.rotary import Rotary
@@ -33,6 +35,7 @@ class Description:
         changes: The keys of config.json that differ from the base's.
         new_ids: The tokens that the base's weights do not know.
         generation_defaults: The stop tokens and prompt format of the adapter, or else of the base.
+        score_head: The head of a scorer. None for a language model.
     """
 
     def __init__(
@@ -45,6 +48,7 @@ class Description:
         self.is_random_init = plan.model.name is None
         self.stored_config = StoredConfig(self.name, base, plan.model.trust_remote_code)
         self.generation_defaults = self._read_generation_defaults()
+        self.score_head: ScoreHead | None = None
 
         recorded = adapter_changes or {}
         self.changes: dict[str, Any] = dict(recorded.get("config", {}))
@@ -67,6 +71,33 @@ class Description:
         set_dropout_rates(text, plan.model.dropout or 0.0)
         if getattr(text, "output_router_logits", False):
             text.output_router_logits = False  # The balance loss would depend on the micro-batch.
+
+    def as_scorer(self, head: ScoreHead) -> "Description":
+        """The description of this model with a score head. It raises if the family has no sequence classifier."""
+        classifier_class(self.config)
+        scorer = copy.copy(self)
+        scorer.score_head = head
+        scorer.config = copy.deepcopy(self.config)
+        scorer.config.update(head.label_keys())
+        return scorer
+
+    @property
+    def scoring_pad_id(self) -> int | None:
+        """The padding token that a scorer is saved with. Only files decide it, so all processes and commands agree."""
+        if self.score_head is None:
+            return None
+        if self.score_head.stored_pad_id is not None:
+            return self.score_head.stored_pad_id
+        if not self.has_tokenizer:
+            return pad_id_of(self.config)
+        text = self.config.get_text_config()
+        trained_stop_tokens = self._read_generation_defaults().stop_tokens
+        stop_tokens = token_ids(
+            self.base_stop_tokens, getattr(text, EOS, None), self._tokenizer_eos, trained_stop_tokens
+        )
+        pad_id = choose_pad_id(self.tokenizer, stop_tokens, text.vocab_size)
+        # A stored head that has no padding token scores a final EOS, and must go on doing so.
+        return pad_id if self.score_head.is_new or pad_id not in stop_tokens else None
 
     def changes_as_json(self) -> str:
         """What it takes to change the base in this way again. Empty if it is unchanged."""
@@ -127,9 +158,23 @@ class Description:
         stop_tokens = self.generation_defaults.stop_tokens
         if stop_tokens and self.has_tokenizer:
             write_eos_token(folder, self.tokenizer, stop_tokens, chat_template)
+        if self.score_head is not None and self.has_tokenizer:
+            write_pad_token(folder, self.tokenizer, self.scoring_pad_id)
 
     def write_config(self, folder: Path, dtype: str | None) -> None:
         """Write config.json for dense weights of `dtype`, or with None for the weights as they are stored."""
+        self._write_base_config(folder, dtype)
+        if self.score_head is None:
+            return
+        path = folder / "config.json"
+        values = self.stored_config.with_changes(read_json(path), {"pad_token_id": self.scoring_pad_id})
+        values |= self.score_head.label_keys() | {"architectures": [classifier_class(self.config)]}
+        values.pop("num_labels", None)  # transformers would prefer it to the labels.
+        if self.score_head.is_new or not values.get("problem_type"):
+            values["problem_type"] = self.score_head.problem_type
+        write_json(path, values)
+
+    def _write_base_config(self, folder: Path, dtype: str | None) -> None:
         path = folder / "config.json"
         if self._base is not None and not self.is_random_init:
             copy_config(self._base, folder, dtype)

@@ -1,14 +1,20 @@
 """Completes a plan with the defaults of a loaded model, and with what the model's files were made with."""
 
+import logging
+from collections.abc import Collection
 from typing import Any
 
 from meshwright import Plan, UsageError
+from meshwright.errors import listing
 from meshwright.registry import registry
 from meshwright_layers.hf.files.record import read_record
 from meshwright_layers.hf.quantized.planning import quant_section_for
 from meshwright_layers.hf.quantized.reading import QuantizedFiles
 from meshwright_layers.hf.save_pretrained import holds_codes
 from meshwright_layers.hf.stored_model import StoredModel
+
+_log = logging.getLogger("meshwright.layers")
+_KEYS_THAT_NAME_MODULES = ("lora", "targets"), ("lora", "train_modules"), ("quant", "targets"), ("quant", "ignore")
 
 
 def completed_plan(plan: Plan, stored: StoredModel) -> Plan:
@@ -57,3 +63,16 @@ def _recorded_quant(stored: StoredModel) -> dict[str, Any] | None:
     if stored.base is None or stored.description.is_random_init:
         return None
     return read_record(stored.base).get("quant")
+
+
+def without_modules(plan: Plan, gone: Collection[str]) -> Plan:
+    """The plan for a model that has lost these children, as a scorer has the language model's head."""
+    settings = {}
+    for section, key in _KEYS_THAT_NAME_MODULES:
+        patterns = getattr(plan.section(section), key, None) or ()
+        kept = [pattern for pattern in patterns if pattern.partition(".")[0] not in gone]
+        # With no targets, all layers would be chosen. So those stay, and are refused for matching nothing.
+        if len(kept) < len(patterns) and (kept or key != "targets"):
+            _log.info("%s.%s no longer names %s, which a scorer does not have.", section, key, listing(sorted(gone)))
+            settings[f"{section}.{key}"] = kept
+    return plan.replace(settings)

@@ -62,7 +62,12 @@ def write_eos_token(folder: Path, tokenizer: Any, stop_tokens: Sequence[int], te
         return
     if "eos_token" in str(template or tokenizer.chat_template):
         return
-    change = {"eos_token": tokenizer.added_tokens_decoder[candidates[0]].content}
+    write_special_token(folder, "eos_token", tokenizer.added_tokens_decoder[candidates[0]].content)
+
+
+def write_special_token(folder: Path, role: str, token: str) -> None:
+    """Give a token a role, such as "eos_token", in the files of a saved tokenizer."""
+    change = {role: token}
     config_path = folder / "tokenizer_config.json"
     config = read_json(config_path) if config_path.exists() else {}
     write_json(config_path, config | change)

@@ -1,23 +1,28 @@
 """Finds the files of the model that a plan names, and builds that model from them, without weights."""
 
 import logging
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from meshwright import Plan, UsageError
-from meshwright.modules import Module
+from meshwright.modules import SCORE, Module, named_state
 from meshwright_layers.hf.description import Description
 from meshwright_layers.hf.files.adapter import Adapter
+from meshwright_layers.hf.files.adapter_tensors import SCORE_WEIGHT
 from meshwright_layers.hf.files.record import read_record
 from meshwright_layers.hf.files.source import Source
 from meshwright_layers.hf.files.tensors import TensorFiles
 from meshwright_layers.hf.quantized.planning import is_stored_quantized
 from meshwright_layers.hf.quantized.reading import QuantizedFiles
 from meshwright_layers.hf.random_files import RandomFiles
-from meshwright_layers.keys import DESCRIBED
+from meshwright_layers.hf.scorer_files import ScorerFiles
+from meshwright_layers.hf.scoring import ScoreHead, head_of_adapter, head_of_config
+from meshwright_layers.keys import DESCRIBED, SCORING_PAD_ID
 from meshwright_layers.models import Blueprint
 from meshwright_layers.models.random_init import RandomInit
+from meshwright_layers.transforms.lora import tied_names
 
 _log = logging.getLogger("meshwright.layers")
 
@@ -25,7 +30,9 @@ _log = logging.getLogger("meshwright.layers")
 class Backend(Protocol):
     """How a framework builds a language model, and what it knows of a prepared one."""
 
-    def build(self, config: Any, seed: int, trust_remote_code: bool, /) -> Blueprint: ...
+    def build(
+        self, config: Any, seed: int, trust_remote_code: bool, labels: tuple[str, ...] | None, /
+    ) -> Blueprint: ...
     def initial_values(self, model: Module, seed: int, /) -> dict[str, RandomInit]: ...
     def cannot_pack(self, model: Module, /) -> str | None: ...
     def cannot_share_prefix(self, model: Module, /) -> str | None: ...
@@ -98,7 +105,12 @@ class StoredModel:
         self.is_quantized = not self.description.is_random_init and is_stored_quantized(
             self.description.name, self.description.stored_config.values
         )
-        DESCRIBED.set(self.blueprint.model, self.description.changes_as_json())
+        self._mark_model()
+
+    @property
+    def labels(self) -> tuple[str, ...] | None:
+        head = self.description.score_head
+        return None if head is None else head.labels
 
     @property
     def commit(self) -> str | None:
@@ -117,12 +129,80 @@ class StoredModel:
         """Make `files` give random initial values. Call it before `prepare` changes the model."""
         self.files = RandomFiles(self.model_backend.initial_values(self.blueprint.model, seed), seed)
 
+    def use_score_head(self, labels: tuple[str, ...], plan: Plan) -> set[str]:
+        """Make the model a scorer of these labels. Returns the names of the model's children that it no longer has."""
+        old = self.description.score_head
+        head = ScoreHead(labels, is_new=True)
+        if old is not None and (old.labels == labels or len(old.labels) == len(labels) == 1):
+            head = replace(old, labels=labels)
+        elif old is not None:
+            _log.warning("The model's head scores %s, so a new one is started for %s.", list(old.labels), list(labels))
+        description = self.description.as_scorer(head)
+        blueprint = self.new_blueprint(description, plan)
+        gone = _children(self.blueprint.model) - _children(blueprint.model)
+        self.description = description
+        self.blueprint = blueprint
+        if self.adapter is not None:
+            self.adapter = self.adapter.without({*gone, SCORE} if head.is_new else gone)
+        if description.is_random_init:
+            self.use_random_init(plan.seed)
+        self._mark_model()
+        return gone
+
+    def new_blueprint(self, description: Description, plan: Plan) -> Blueprint:
+        labels = None if description.score_head is None else description.score_head.labels
+        return self.model_backend.build(description.config, plan.seed, plan.model.trust_remote_code, labels)
+
+    def tensors(self, seed: int) -> TensorFiles:
+        """The base's weights as the model takes them. A scorer's have its head, and not the language model's."""
+        head = self.description.score_head
+        files = self.files
+        if head is None:
+            return files
+        vocab = self.description.stored_config.config.get_text_config().vocab_size
+        used = self.blueprint.map_files(files.shapes).by_name
+        dropped = {name for name, shape in files.shapes.items() if name not in used and shape[:1] == (vocab,)}
+        new = {}
+        is_in_adapter = self.adapter is not None and SCORE_WEIGHT in self.adapter.tensors.shapes
+        if head.is_new or is_in_adapter:  # The adapter's head then replaces these values.
+            new[SCORE_WEIGHT] = RandomInit(
+                self.blueprint.shapes[SCORE_WEIGHT], std=_initial_std(self.description.config)
+            )
+        return ScorerFiles(files, dropped, RandomFiles(new, seed))
+
+    def _mark_model(self) -> None:
+        DESCRIBED.set(self.blueprint.model, self.description.changes_as_json())
+        if self.labels is not None:
+            SCORING_PAD_ID.set(self.blueprint.model, self.description.scoring_pad_id)
+
+    def _stored_head(self, description: Description) -> ScoreHead | None:
+        if description.is_random_init:
+            return None
+        if self.adapter is not None and SCORE_WEIGHT in self.adapter.tensors.shapes:
+            count, _ = self.adapter.tensors.shapes[SCORE_WEIGHT]
+            return head_of_adapter(count, self.adapter.scorer, description.config)
+        return head_of_config(description.config)
+
     def _build(self, plan: Plan) -> tuple[Description, Blueprint]:
         adapter_changes = None if self.adapter is None else self.adapter.changes
         description = Description(plan, self._named, self.base, adapter_changes)
-        return description, self.model_backend.build(description.config, plan.seed, plan.model.trust_remote_code)
+        head = self._stored_head(description)
+        if head is not None:
+            description = description.as_scorer(head)
+        return description, self.new_blueprint(description, plan)
 
     def _table_rows(self) -> dict[str, int]:
         """The number of rows of the embeddings and of the head, by their names."""
         shapes = self.blueprint.shapes
         return {name: shapes[f"{path}.weight"][0] for path, name in self.blueprint.by_token.items()}
+
+
+def _children(model: Module) -> set[str]:
+    """The first parts of the names of a model's weights."""
+    return {name.partition(".")[0] for name in (*named_state(model).by_name, *tied_names(model))}
+
+
+def _initial_std(config: Any) -> float:
+    """The standard deviation with which transformers initializes a linear layer."""
+    text = config.get_text_config()
+    return float(getattr(text, "initializer_range", None) or getattr(text, "init_std", None) or 0.02)

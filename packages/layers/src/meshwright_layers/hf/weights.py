@@ -36,6 +36,7 @@ class Checkpoint:
     Attributes:
         name: What errors call the model.
         files: The stored weights.
+        for_model: Those weights as the model takes them, which for a scorer have another head.
         blueprint: The model as it was before `prepare`.
         model: The prepared model.
         new_ids: The tokens that the stored weights do not know.
@@ -44,6 +45,7 @@ class Checkpoint:
 
     name: str
     files: TensorFiles
+    for_model: TensorFiles
     blueprint: Blueprint
     model: Module
     new_ids: Sequence[int] = ()
@@ -53,15 +55,15 @@ class Checkpoint:
     def tensors(self) -> TensorFiles:
         """The files' tensors, with rows for the new tokens."""
         if not (self.new_ids or self.is_resized):
-            return self.files
+            return self.for_model
         tables = [tensor for tensor in self.state_map.by_live if tensor.rpartition(".")[0] in self.blueprint.by_token]
         names = [piece.name for table in tables for piece in self.state_map.by_live[table]]
         vocab = self.blueprint.shapes[tables[0]][0]
-        return ResizedFiles(self.files, names, vocab, self.new_ids)
+        return ResizedFiles(self.for_model, names, vocab, self.new_ids)
 
     @cached_property
     def state_map(self) -> StateMap:
-        return self.blueprint.map_files(self.files.shapes)
+        return self.blueprint.map_files(self.for_model.shapes)
 
     @cached_property
     def layers(self) -> dict[str, LinearSite]:

@@ -2,10 +2,13 @@
 
 from meshwright import UsageError, namespace
 from meshwright.arrays import Array
+from meshwright.modules import LABELS, Module
 from meshwright_layers.nn.heads import Readout
 
 #: Why a model has no plain head, once `prepare` has replaced that layer.
 REPLACED_HEAD = "its head is quantized, or has an adapter"
+#: Why a scorer predicts no tokens.
+SCORER = "it is a reward model or classifier, which has a score head in place of a language model's"
 
 
 def check_branches(segment_ids: Array | None, branch_ids: Array | None, positions: Array | None) -> None:
@@ -18,11 +21,20 @@ def check_branches(segment_ids: Array | None, branch_ids: Array | None, position
         raise UsageError(f"segment_ids, branch_ids and positions must all be (batch, length), not {shapes}.")
 
 
-def check_outputs(targets: Array | None, readout: Readout | None, *, return_balance_loss: bool) -> None:
+def check_outputs(
+    model: Module, targets: Array | None, readout: Readout | None, *, scores: bool, return_balance_loss: bool
+) -> None:
+    is_scorer = LABELS.get(model) is not None
+    if is_scorer and (targets is not None or readout is not None or not scores):
+        raise UsageError(
+            f"This model gives no logits and takes neither targets nor readout, because {SCORER}. Pass scores=True."
+        )
+    if scores and not is_scorer:
+        raise UsageError("A language model has no scores. Call Pretrained's use_score_head before its model is used.")
     if targets is not None and readout is not None:
         raise UsageError("Pass either targets or readout, not both.")
-    if return_balance_loss and targets is None and readout is None:
-        raise UsageError("return_balance_loss goes with targets or readout. Give one of them.")
+    if return_balance_loss and targets is None and readout is None and not scores:
+        raise UsageError("return_balance_loss goes with targets, readout or scores. Give one of them.")
 
 
 def answers_beyond(length: float, branch_ids: Array, positions: Array) -> Array:

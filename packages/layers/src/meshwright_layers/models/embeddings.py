@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from meshwright.modules import Module, declared_state_map, join, output_head, walk
+from meshwright.modules import LABELS, Module, declared_state_map, join, output_head, walk
 
 EMBEDDING = "embedding"
 HEAD = "head"
@@ -17,9 +17,9 @@ class Table:
 
 
 def tables_of(model: Module) -> dict[str, Table]:
-    """The embeddings under `EMBEDDING`, and the head under `HEAD` if it is a module."""
+    """The embeddings under `EMBEDDING`, and the head under `HEAD` if it is a module and not a scorer's."""
     embeddings = model.get_input_embeddings() if hasattr(model, "get_input_embeddings") else None
-    by_role = {EMBEDDING: embeddings, HEAD: output_head(model)}
+    by_role = {EMBEDDING: embeddings, HEAD: output_head(model) if LABELS.own(model) is None else None}
     stored = declared_state_map(model).by_live
     tables: dict[str, Table] = {}
     for path, module in walk(model):

@@ -1,4 +1,4 @@
-"""A language model's head as plain arrays, for a loss that makes the logits itself, a chunk of tokens at a time."""
+"""Heads as plain arrays: a language model's, for a loss that makes its logits a chunk at a time, and a scorer's."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -46,3 +46,11 @@ class Head:
 
 Readout = Callable[[Array, Head], Any]
 """A model's `readout`: from the final hidden states and the head to an array, or a tuple or dict of arrays."""
+
+
+def token_scores(hidden: Array, weight: Array) -> Array:
+    """Each token's scores. The matmul is in f32 or wider, since bf16 would round close rewards to one value."""
+    hidden = widen(hidden)
+    xp = namespace(hidden)
+    with xp.exact(hidden):
+        return hidden @ xp.astype(weight, hidden.dtype).T

@@ -1,5 +1,6 @@
 """Reads a LoRA adapter in PEFT's format, with `meshwright.json` beside it to say how the base was quantized."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -10,10 +11,11 @@ import numpy as np
 from meshwright import UsageError
 from meshwright.arrays import Array
 from meshwright.errors import listing
-from meshwright.modules import Module, backend_of, named_state
+from meshwright.modules import LABELS, Module, backend_of, named_state
 from meshwright_layers.hf.files.adapter_tensors import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
+    SCORE_WEIGHT,
     AdapterTensors,
     TensorPlace,
     fully_trained_modules,
@@ -53,6 +55,7 @@ class Adapter:
         tensors: Its weights.
         base_fingerprint: The fingerprint of the base's weights, if the base was a folder.
         changes: How its plan changed the base's config and tokens.
+        scorer: The labels and the padding token of its score head, if we saved one.
     """
 
     source: Source
@@ -63,6 +66,7 @@ class Adapter:
     tensors: AdapterTensors
     base_fingerprint: str | None
     changes: dict[str, Any]
+    scorer: dict[str, Any]
 
     @classmethod
     def find(cls, source: Source) -> "Adapter | None":
@@ -96,6 +100,7 @@ class Adapter:
             tensors=tensors,
             base_fingerprint=record.get("base_fingerprint"),
             changes=record.get("model") or {},
+            scorer=record.get("scorer") or {},
         )
 
     def lora_section(self, requested: LoraOptions | None) -> dict[str, Any]:
@@ -131,6 +136,10 @@ class Adapter:
                 return replace(self, changes={"config": config, "new_ids": list(range(rows, vocab))})
         return self
 
+    def without(self, modules: Collection[str]) -> "Adapter":
+        """The adapter without what it has for these children of the model, such as a head that is replaced."""
+        return replace(self, tensors=self.tensors.without(modules))
+
     def check_names(self, model: Module) -> None:
         """Every tensor must belong to a module of this model, which has no adapter yet."""
         modules = {name.rpartition(".")[0] for name in (*named_state(model).by_name, *tied_names(model))}
@@ -151,9 +160,11 @@ class Adapter:
             )
 
     def load_into(self, model: Module, device: Any) -> None:
-        """Fill the trainable parameters. A row of `lora.train_tokens` that the adapter lacks stays as it is."""
+        """Fill the trainable parameters. A score head or a row of `lora.train_tokens` that it lacks stays as it is."""
         backend = backend_of(model)
         places = trained_tensors(model)
+        if LABELS.own(model) is not None and SCORE_WEIGHT not in self.tensors.shapes:
+            del places[SCORE_WEIGHT]
         state = named_state(model)
         parameters = backend.parameters(model)
         if mismatched := sorted(places.keys() ^ self.tensors.shapes.keys()):

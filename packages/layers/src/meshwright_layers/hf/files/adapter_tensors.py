@@ -1,6 +1,7 @@
 """The tensors of a PEFT adapter, by the names that they have in the model."""
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,13 +9,15 @@ import numpy as np
 
 from meshwright import UsageError
 from meshwright.arrays import Array
-from meshwright.modules import Module, backend_of, named_state
+from meshwright.modules import SCORE, Module, backend_of, named_state
 from meshwright_layers.hf.files.tensors import TensorFiles
 from meshwright_layers.transforms.lora import LORA_A, LORA_B, tied_names
 from meshwright_layers.transforms.lora.tokens import row_paths
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+#: The name of a scorer's head, in an adapter and in a whole model.
+SCORE_WEIGHT = f"{SCORE}.weight"
 PEFT_PREFIX = "base_model.model."
 #: The end of the name of a table's trained rows. Despite the word "delta", they replace the base's rows.
 TOKEN_ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"
@@ -52,6 +55,13 @@ class AdapterTensors:
                     f"In {path}, the rows of {table} do not fit trainable_token_indices. Restore the adapter."
                 )
         self.tokens = {table: ids for table, ids in self._all_tokens.items() if f"{table}.weight" not in self.shapes}
+
+    def without(self, modules: Collection[str]) -> "AdapterTensors":
+        """The tensors that are not inside these children of the model."""
+        kept = copy.copy(self)
+        kept.shapes = {name: shape for name, shape in self.shapes.items() if name.partition(".")[0] not in modules}
+        kept.tokens = {table: ids for table, ids in self.tokens.items() if table.partition(".")[0] not in modules}
+        return kept
 
     def read(self, name: str) -> Array:
         """A parameter. A whole table has its trained rows in their places."""

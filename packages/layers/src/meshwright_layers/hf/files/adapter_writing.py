@@ -8,7 +8,7 @@ import numpy as np
 
 from meshwright.arrays import Array
 from meshwright.interfaces import Quantizer
-from meshwright.modules import LinearSite, Module, backend_of, linear_sites, named_state, submodule
+from meshwright.modules import LABELS, LinearSite, Module, backend_of, linear_sites, named_state, submodule
 from meshwright_layers.hf.files.adapter_tensors import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -21,7 +21,7 @@ from meshwright_layers.hf.files.record import write_record
 from meshwright_layers.hf.files.source import write_json
 from meshwright_layers.hf.files.tensors import as_finite, write_tensors
 from meshwright_layers.hf.gathering import Reader
-from meshwright_layers.keys import DESCRIBED, LORA
+from meshwright_layers.keys import DESCRIBED, LORA, SCORING_PAD_ID
 from meshwright_layers.options import LoraOptions
 from meshwright_layers.transforms.lora import LORA_A, LORA_B, has_adapter, tied_names
 from meshwright_layers.transforms.lora.tokens import row_paths
@@ -54,6 +54,8 @@ def write_adapter(
     entries: dict[str, Any] = {"base_fingerprint": fingerprint}
     if changes := DESCRIBED.get(model):
         entries["model"] = json.loads(changes)
+    if labels := LABELS.own(model):
+        entries["scorer"] = {"labels": list(labels), "pad_token_id": SCORING_PAD_ID.get(model)}
     dropout = LORA.of(model).dropout
     if config["lora_dropout"] != dropout:
         entries["dropout"] = dropout
@@ -89,7 +91,7 @@ def _peft_config(model: Module, base: str | None, commit: str | None) -> dict[st
     is_in_out = any(site.layout.transposed for site in adapted) or any(piece.transposed for piece in stored_pieces)
     config: dict[str, Any] = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM" if hasattr(model, "get_input_embeddings") else None,
+        "task_type": _task_type(model),
         "base_model_name_or_path": base,
         "revision": commit,
         "r": lora.rank,
@@ -105,6 +107,12 @@ def _peft_config(model: Module, base: str | None, commit: str | None) -> dict[st
     if tables := row_paths(model).values():
         config["trainable_token_indices"] = {table.name: list(lora.train_tokens) for table in tables}
     return config | _experts_config(model, lora, adapted)
+
+
+def _task_type(model: Module) -> str | None:
+    if LABELS.own(model) is not None:
+        return "SEQ_CLS"
+    return "CAUSAL_LM" if hasattr(model, "get_input_embeddings") else None
 
 
 def _target_modules(model: Module, adapted: list[LinearSite]) -> list[str]:

@@ -1,14 +1,14 @@
-"""Writes an adapter's model card, README.md, with code that loads it onto its base as that was in training."""
+"""Writes the model card of an adapter or a scorer, README.md, with code that loads it as it was in training."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 from meshwright.interfaces import Quantizer
-from meshwright.modules import Module, linear_sites
+from meshwright.modules import LABELS, Module, linear_sites
 from meshwright_layers.hf.files.record import RECORD
 from meshwright_layers.hf.files.source import read_json
-from meshwright_layers.keys import DESCRIBED
+from meshwright_layers.keys import DESCRIBED, SCORING_PAD_ID
 from meshwright_layers.transforms.lora import tied_names
 
 _BEGIN = "<!-- Meshwright: begin -->"
@@ -16,7 +16,7 @@ _END = "<!-- Meshwright: end -->"
 _BITSANDBYTES_BLOCK_SIZE = 64
 
 _PAGE = """\
-# LoRA adapter for {base}
+# {title}
 
 {caution}Run the code in this folder, or put the folder's path in the place of `"."`.
 
@@ -41,12 +41,17 @@ _CAUTION = """\
 the published base, and gives other answers.
 
 """
+_SCORER_CAUTION = """\
+**`adapter_config.json` cannot say the labels or the padding token.** Pass `id2label` and `pad_token_id` as below, or
+loading fails, or another token is scored.
+
+"""
 _WITH_PEFT = """\
 import torch
 import transformers
 from peft import PeftModel
 
-base = transformers.AutoModelForCausalLM.from_pretrained(
+base = transformers.{auto}.from_pretrained(
 {arguments}
 ){resize}
 model = PeftModel.from_pretrained(base, ".").eval()"""
@@ -63,7 +68,16 @@ from meshwright_layers import Pretrained
 
 # Stock libraries cannot make this base, so write it once, with the adapter merged in.
 Pretrained(mw.Plan(model={{"name": "."{trust}}})).export_merged("merged")
-model = transformers.AutoModelForCausalLM.from_pretrained("merged"{trust_argument})"""
+model = transformers.{auto}.from_pretrained("merged"{trust_argument})"""
+_WHOLE = """\
+import transformers
+
+model = transformers.{auto}.from_pretrained("."{trust_argument})"""
+_TOKENIZER = '\ntokenizer = transformers.AutoTokenizer.from_pretrained(".")'
+_SCORING = """
+`model(**tokenizer(texts, padding=True, return_tensors="pt")).logits` has each text's scores for {labels}.
+They are those of its last token that is not padding, so end a text as the texts in training ended.
+"""
 
 
 def write_readme(
@@ -78,26 +92,55 @@ def write_readme(
 ) -> None:
     """Write it last, since it describes the folder's other files. Any text but our own section stays."""
     changes = json.loads(DESCRIBED.get(model) or "{}").get("config", {})
-    trust = ', "trust_remote_code": True' if trust_remote_code else ""
+    fields = _code_fields(model, trust_remote_code)
     peft_can_quantize = quantizer is None or (not is_stored_quantized and _matches_bitsandbytes(model, quantizer))
     if peft_can_quantize and changes.keys() <= {"vocab_size"}:
         code = _peft_code(model, base, commit, quantizer, changes, trust_remote_code)
-        if (folder / "generation_config.json").exists():
+        if (folder / "generation_config.json").exists() and LABELS.own(model) is None:
             code += (
                 '\nmodel.generation_config.update(**transformers.GenerationConfig.from_pretrained(".").to_diff_dict())'
             )
     else:
-        code = _MERGED.format(trust=trust, trust_argument=", trust_remote_code=True" if trust_remote_code else "")
-    if (folder / "tokenizer_config.json").exists():
-        code += '\ntokenizer = transformers.AutoTokenizer.from_pretrained(".")'
+        code = _MERGED.format(**fields)
     caution = ""
     if quantizer or changes:
         caution = _CAUTION.format(kind="quantized" if quantizer else "changed")
-    advice = _prompting_advice(folder)
-    section = _PAGE.format(base=base, caution=caution, transformers_code=code, prompting=advice, trust=trust)
+    elif LABELS.own(model) is not None:
+        caution = _SCORER_CAUTION
+    section = _page(folder, model, f"LoRA adapter for {base}", caution, code, fields)
     # The Hub refuses a base_model that is not one of its own.
     base_model = f"base_model: {base}\n" if commit else ""
     _replace_section(folder / "README.md", section, header=f"---\nlibrary_name: peft\n{base_model}---\n\n")
+
+
+def write_scorer_readme(folder: Path, model: Module, base: str, *, trust_remote_code: bool) -> None:
+    """The card of a whole reward model or classifier. Write it last, since it describes the folder's other files."""
+    fields = _code_fields(model, trust_remote_code)
+    kind = "Reward model" if len(LABELS.of(model)) == 1 else "Classifier"
+    section = _page(folder, model, f"{kind} from {base}", "", _WHOLE.format(**fields), fields)
+    header = "---\nlibrary_name: transformers\npipeline_tag: text-classification\n---\n\n"
+    _replace_section(folder / "README.md", section, header=header)
+
+
+def _code_fields(model: Module, trust_remote_code: bool) -> dict[str, str]:
+    return {
+        "auto": _auto_class(model),
+        "trust": ', "trust_remote_code": True' if trust_remote_code else "",
+        "trust_argument": ", trust_remote_code=True" if trust_remote_code else "",
+    }
+
+
+def _auto_class(model: Module) -> str:
+    return "AutoModelForCausalLM" if LABELS.own(model) is None else "AutoModelForSequenceClassification"
+
+
+def _page(folder: Path, model: Module, title: str, caution: str, code: str, fields: dict[str, str]) -> str:
+    if (folder / "tokenizer_config.json").exists():
+        code += _TOKENIZER
+    advice = _prompting_advice(folder) if (folder / RECORD).exists() else ""
+    if labels := LABELS.own(model):
+        advice = _SCORING.format(labels=json.dumps(labels, ensure_ascii=False)) + advice
+    return _PAGE.format(title=title, caution=caution, transformers_code=code, prompting=advice, **fields)
 
 
 def _replace_section(path: Path, section: str, *, header: str) -> None:
@@ -132,12 +175,16 @@ def _peft_code(
         arguments.append(f'revision="{commit}"')
     if trust_remote_code:
         arguments.append("trust_remote_code=True")
+    if labels := LABELS.own(model):  # PEFT's files have no place for these.
+        arguments.append(f"id2label={dict(enumerate(labels))!r}")
+        arguments.append(f"pad_token_id={SCORING_PAD_ID.get(model)}")
     if quantizer is not None:
         dense = {name for site in linear_sites(model) if site.layout.quantizer is None for name in site.names}
         dense |= {name.removesuffix(".weight") for name in tied_names(model)}
         arguments.append(_BITSANDBYTES.format(name=quantizer.name, dense=json.dumps(sorted(dense))))
     resize = f"\nbase.resize_token_embeddings({changes['vocab_size']})" if changes else ""
-    return _WITH_PEFT.format(arguments="\n".join(f"    {argument}," for argument in arguments), resize=resize)
+    lines = "\n".join(f"    {argument}," for argument in arguments)
+    return _WITH_PEFT.format(auto=_auto_class(model), arguments=lines, resize=resize)
 
 
 def _prompting_advice(folder: Path) -> str:

@@ -13,9 +13,9 @@ from meshwright_layers.models.jax.families import DecoderConfig, read_config
 from meshwright_layers.models.random_init import RandomInit
 
 
-def build(config: Any, seed: int, trust_remote_code: bool) -> Blueprint:
+def build(config: Any, seed: int, trust_remote_code: bool, labels: tuple[str, ...] | None = None) -> Blueprint:
     """The decoder that a transformers config describes, without weights."""
-    model = Decoder(read_config(config), seed)
+    model = Decoder(read_config(config), seed, labels)
     shapes = {path: parameter.value.shape for path, parameter in parameters(model).items()}
     return Blueprint(model, shapes, partial(_map_files, model.state_map(), model.config.tied))
 

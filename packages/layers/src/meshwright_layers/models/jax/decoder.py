@@ -1,6 +1,7 @@
 """One configurable decoder for Flax NNX. It scans its layers, so each kind is traced once."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from meshwright import StateMap, ops
 from meshwright.accelerators import accelerator_of
 from meshwright.arrays.jax import bf16_as_bits, bf16_from_bits, device_kind
 from meshwright.experts import balance_loss
+from meshwright.modules import LABELS, SCORE
 from meshwright.runtime.run import active
 from meshwright.state_map import Piece
 from meshwright_layers.jax import Dense, Dropout, LayerNorm, Stacked, TransformerLayer, shard_by_token
@@ -27,7 +29,7 @@ from meshwright_layers.models.jax.tables import Embedding
 from meshwright_layers.nn.caches import KVCache
 from meshwright_layers.nn.chunks.jax import rng_advanced
 from meshwright_layers.nn.documents import starts
-from meshwright_layers.nn.heads import Head, Readout
+from meshwright_layers.nn.heads import Head, Readout, token_scores
 from meshwright_layers.nn.token_rows import losses_with_columns
 from meshwright_layers.nn.transformer import Streams
 from meshwright_layers.nn.transformer.attention import Places, rotary_tables
@@ -70,9 +72,15 @@ def _stacked_block(config: DecoderConfig, layers: Stacked, norm: dict[str, Any])
 
 
 class Decoder(nnx.Module):
-    """A causal language model: one stacked `TransformerLayer`. It is built without weights; `Pretrained` fills them."""
+    """A causal language model, or with `labels` a scorer: one stacked `TransformerLayer`.
 
-    def __init__(self, config: DecoderConfig, seed: int = 0) -> None:
+    It is built without weights; `Pretrained` fills them.
+    """
+
+    def __init__(self, config: DecoderConfig, seed: int = 0, labels: tuple[str, ...] | None = None) -> None:
+        if labels is not None:
+            LABELS.set(self, labels)
+            config = replace(config, tied=False, names=(*config.names, (SCORE, SCORE)))
         self.config = config
         self.kernels = KernelOptions()
         self.dtype: Any = None
@@ -90,8 +98,10 @@ class Decoder(nnx.Module):
         self.dropout.is_fixed = config.residual_dropout is None
         self.layers = _stacked_block(config, Stacked(unstacked.seeds, (config.depth,)), norm)
         self.norm = LayerNorm(config.width, **norm, rngs=unstacked)
-        head = None if config.tied else Dense(config.width, config.vocab, use_bias=False, rngs=unstacked)
+        head = None if config.tied or labels else Dense(config.width, config.vocab, use_bias=False, rngs=unstacked)
         self.head = nnx.data(head)
+        if labels is not None:
+            self.score = Dense(config.width, len(labels), use_bias=False, rngs=unstacked)
         self.token_rows: Any = nnx.data(None)  # For `lora.train_tokens`.
         #: Each parameter's path and number of axes, as they are before `prepare`.
         self.tensors = tuple(
@@ -108,9 +118,10 @@ class Decoder(nnx.Module):
         positions: Array | None = None,
         targets: Array | None = None,
         readout: Readout | None = None,
+        scores: bool = False,
         return_balance_loss: bool = False,
     ) -> Any:
-        """The logits, or what `targets` or `readout` asks for.
+        """The logits, or what `targets`, `readout` or `scores` asks for.
 
         Args:
             input_ids: Token ids, (batch, length).
@@ -121,16 +132,19 @@ class Decoder(nnx.Module):
             targets: The token that should follow each position, or -100 where the loss is masked. The result is each
                 position's loss.
             readout: The result is `readout(final hidden states, head)`, and no logits are computed.
+            scores: For a scorer, which takes nothing else: the result is f32 scores, (batch, length, labels).
             return_balance_loss: Return the result and the experts' weighted balance loss, or None if there is none.
                 Otherwise that is added to each target's loss.
         """
         calls.check_branches(segment_ids, branch_ids, positions)
-        calls.check_outputs(targets, readout, return_balance_loss=return_balance_loss)
+        calls.check_outputs(self, targets, readout, scores=scores, return_balance_loss=return_balance_loss)
         counted = None  # The tokens that count in the balance loss.
         if self.balance and not self.deterministic and (targets is not None or return_balance_loss):
             counted = jnp.ones(input_ids.shape, bool) if segment_ids is None else segment_ids != 0
         x, routing_totals = self._residual_stream(input_ids, segment_ids, branch_ids, positions, counted)
-        if readout is not None:
+        if scores:
+            result = token_scores(self.norm(x), self.score.weight[...])
+        elif readout is not None:
             result = readout(jnp.asarray(self.norm(x), self.dtype), self._plain_head())
         else:
             result = self._logits_or_losses(x, targets)
@@ -141,6 +155,8 @@ class Decoder(nnx.Module):
 
     def cannot_read_out(self) -> str | None:
         """Why it has no plain head to give a `readout`. None if it has."""
+        if LABELS.get(self) is not None:
+            return calls.SCORER
         return None if self.head is None or isinstance(self.head, Dense) else calls.REPLACED_HEAD
 
     def new_caches(self, capacities: Sequence[int], options: CacheOptions) -> Caches:
@@ -283,7 +299,7 @@ class Decoder(nnx.Module):
         return self.embed
 
     def get_output_embeddings(self) -> nnx.Module | None:
-        """The head, or None if it is the embedding table."""
+        """The head, or None if it is the embedding table or the model is a scorer."""
         head: nnx.Module | None = self.head
         return head
 

@@ -4,11 +4,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from meshwright import UsageError
 from meshwright.errors import summary
+from meshwright.modules import LABELS
 from meshwright.modules.torch import assign
 from meshwright_layers.keys import FINDINGS
 from meshwright_layers.models import Blueprint, Shapes
@@ -16,19 +17,24 @@ from meshwright_layers.models.random_init import RandomInit
 from meshwright_layers.models.torch.conversions import map_files
 from meshwright_layers.models.torch.experts import unfuse, unfuse_pieces
 from meshwright_layers.models.torch.initializers import trace_initializers
+from meshwright_layers.models.torch.scorer import score_every_token
 
 
-def build(config: Any, seed: int, trust_remote_code: bool) -> Blueprint:
-    """The causal language model that a transformers config describes, on the meta device."""
-    auto: Any = AutoModelForCausalLM
+def build(config: Any, seed: int, trust_remote_code: bool, labels: tuple[str, ...] | None = None) -> Blueprint:
+    """The causal language model that a config describes, or with `labels` its scorer, on the meta device."""
+    auto: Any = AutoModelForCausalLM if labels is None else AutoModelForSequenceClassification
+    kind = "causal language model" if labels is None else "sequence classifier"
     try:
         with torch.device("meta"):
             model = auto.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
     except (ValueError, ImportError) as error:
         raise UsageError(
-            f"transformers cannot build a causal language model of type {config.model_type!r} "
+            f"transformers cannot build a {kind} of type {config.model_type!r} "
             f"({summary(error)}). Name a decoder-only model."
         ) from error
+    if labels is not None:
+        score_every_token(model)
+        LABELS.set(model, labels)
     _compute_buffers(model)
     map_to_fused = partial(map_files, get_model_conversion_mapping(model), model.base_model_prefix, _shapes(model))
     unfuse(model)

@@ -12,6 +12,8 @@ from meshwright.arrays import Array
 from meshwright.linear import LinearLayout, LinearParameter
 from meshwright.modules import (
     BASE,
+    LABELS,
+    SCORE,
     Base,
     LinearSite,
     Module,
@@ -169,7 +171,7 @@ def _unadapted_matrices(preparation: Preparation, targets: set[str]) -> dict[str
 
 
 def _fully_trained_paths(preparation: Preparation) -> set[str]:
-    """The parameters inside `lora.train_modules`, and those tied to them."""
+    """The parameters inside `lora.train_modules`, those tied to them, and a scorer's head."""
     parameters = preparation.backend.parameters(preparation.model)
     first_names = tied_names(preparation.model)
 
@@ -182,6 +184,8 @@ def _fully_trained_paths(preparation: Preparation) -> set[str]:
         for path, pieces in named_state(preparation.model).by_live.items()
     }
     selected = select("lora.train_modules", preparation.plan.lora.train_modules, candidates, "module with weights")
+    if LABELS.own(preparation.model) is not None:
+        selected.add(join(SCORE, "weight"))
     identities = {parameters[path].identity for path in selected}
     return {path for path, parameter in parameters.items() if parameter.identity in identities}
 
@@ -208,6 +212,8 @@ def _target_paths(preparation: Preparation, fully_trained: set[str]) -> set[str]
             continue
         if site.layout.grouped:
             _check_gate_and_up(model, site, targets)
+        if site.path == SCORE and LABELS.own(model) is not None:
+            raise UsageError(f"lora.targets selects {SCORE}, a scorer's head, which trains in full. Leave it out.")
         if fully_trained.intersection(site.parameter_paths()):
             raise UsageError(f"{site.names[0]} is in both lora.targets and lora.train_modules. Keep one.")
         _check_untied(site, sites, identities)

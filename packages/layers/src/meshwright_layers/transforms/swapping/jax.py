@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from meshwright import Plan, UsageError, ops
-from meshwright.modules import Module, linear_sites
+from meshwright.modules import LABELS, Module, linear_sites
 from meshwright.modules.jax import wrap_call
 from meshwright.modules.jax.stock_layers import call_arguments, call_with_matmul, stock_layout
 from meshwright.modules.keys import Key
@@ -39,7 +39,9 @@ def _decoder_swaps(decoder: Decoder, plan: Plan, kernels: KernelOptions) -> list
             'kernels.swap = false cannot apply to the JAX decoder, which is made of ops. Name "reference" kernels.'
         )
     set_kernels = partial(setattr, decoder, "kernels", kernels)
-    swaps = [Swap("", "linear_cross_entropy", "the linear_cross_entropy op", set_kernels)]
+    swaps = []
+    if LABELS.get(decoder) is None:
+        swaps.append(Swap("", "linear_cross_entropy", "the linear_cross_entropy op", set_kernels))
     mlp = decoder.layers.mlp
     if isinstance(mlp, SparseMLP):
         set_kernels = partial(setattr, mlp.experts, "kernels", kernels)

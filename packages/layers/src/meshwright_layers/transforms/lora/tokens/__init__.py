@@ -11,7 +11,7 @@ import numpy as np
 
 from meshwright import UsageError
 from meshwright.arrays import Array, widen
-from meshwright.modules import Module, backend_of, join, layout_of, output_head
+from meshwright.modules import LABELS, Module, backend_of, join, layout_of, output_head
 from meshwright.preparation import Preparation
 from meshwright_layers.models.embeddings import EMBEDDING, HEAD, Table, tables_of
 
@@ -77,7 +77,8 @@ def add_token_rows(preparation: Preparation, fully_trained: set[str], targets: s
     vocab = min(weight.value.shape[0] for weight in weights.values())
     if max(tokens) >= vocab:
         raise UsageError(f"lora.train_tokens has {max(tokens)}, and this model has {vocab} tokens. Use ids below that.")
-    is_tied = HEAD not in weights or weights[HEAD].identity == weights[EMBEDDING].identity
+    predicts_tokens = LABELS.own(model) is None
+    is_tied = predicts_tokens and weights.get(HEAD, weights[EMBEDDING]).identity == weights[EMBEDDING].identity
     # A table that trains in full, or has an adapter, can learn these tokens already.
     frozen_roles = [
         role

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from meshwright.arrays.torch import is_transformed
+from meshwright.modules import LABELS
 from meshwright.modules.torch import fingerprint, wrap_forward
 from meshwright.preparation import Preparation
 from meshwright_layers.models.torch.proxy import probing
@@ -40,6 +41,8 @@ def find_swaps(preparation: Preparation) -> list[Swap]:
 def _is_language_model(model: Any) -> bool:
     if "transformers" not in sys.modules or not isinstance(model, sys.modules["transformers"].PreTrainedModel):
         return False
+    if LABELS.own(model) is not None:  # A scorer is probed as one.
+        return True
     predicts_tokens = model.can_generate() or type(model).__name__.endswith(("CausalLM", "LMHeadModel"))
     return bool(predicts_tokens and not getattr(model.config, "is_encoder_decoder", False))
 

@@ -11,8 +11,9 @@ from torch import Tensor
 from transformers.utils import logging
 
 from meshwright.errors import summary
-from meshwright.modules import output_head
+from meshwright.modules import LABELS, output_head
 from meshwright.preparation import Preparation
+from meshwright_layers.models.calls import SCORER
 from meshwright_layers.models.torch.proxy import proxy_of
 from meshwright_layers.nn.attention_op import AttentionOp
 from meshwright_layers.transforms.swapping.swap import Swap, attention_settings, kernels_of
@@ -112,12 +113,14 @@ def _probe(preparation: Preparation) -> _ProbeResults:
         return _ProbeResults(reason, reason, findings, [])
     may_swap = preparation.plan.kernels.swap
     attention_obstacle = attention.probe(proxy, input_ids) if may_swap else "kernels.swap is off"
-    probed_head = head.probe(proxy, input_ids)
+    is_scorer = LABELS.own(proxy) is not None
+    probed_head = head.HeadProbe(SCORER, SCORER) if is_scorer else head.probe(proxy, input_ids)
     fused_head = probed_head.for_loss if may_swap else "kernels.swap is off"
     cannot_pack = documents.probe_packing(proxy, input_ids)
     cannot_share_prefix = cannot_pack or attention_obstacle or documents.probe_shared_prefix(proxy, input_ids)
     sees_future = documents.sees_future(proxy, input_ids)
-    cannot_cache, has_window = (attention_obstacle, False) if attention_obstacle else decoding.probe(proxy, input_ids)
+    cache_obstacle = SCORER if is_scorer else attention_obstacle
+    cannot_cache, has_window = (cache_obstacle, False) if cache_obstacle else decoding.probe(proxy, input_ids)
     is_sequence_parallel = getattr(preparation.run, "length_shards", 1) > 1
     if is_sequence_parallel and not (attention_obstacle or cannot_pack):
         attention.keep_tokens_apart(proxy)

@@ -55,6 +55,7 @@ def _forward(
     positions: Tensor | None = None,
     targets: Tensor | None = None,
     readout: Readout | None = None,
+    scores: bool = False,
     return_balance_loss: bool = False,
     **kwargs: Any,
 ) -> Any:
@@ -63,7 +64,7 @@ def _forward(
     With `labels`, in training mode, the output has a loss but no logits.
     """
     calls.check_branches(segment_ids, branch_ids, positions)
-    calls.check_outputs(targets, readout, return_balance_loss=return_balance_loss)
+    calls.check_outputs(model, targets, readout, scores=scores, return_balance_loss=return_balance_loss)
     if args:
         kwargs = dict(zip(inspect.signature(forward).parameters, args, strict=False), **kwargs)
     if active.run is not None and active.run.length_shards > 1:
@@ -77,15 +78,21 @@ def _forward(
         forward = _packed_forward(model, forward, segment_ids, branches, kwargs)
     if kwargs.get("output_attentions") and model.config._attn_implementation.startswith("meshwright"):
         raise UsageError("The attention op has no weights to output. Prepare the model with kernels.swap = false.")
-    if targets is None and readout is None:
+    if targets is None and readout is None and not scores:
         if model.training and kwargs.get("labels") is not None:
             return _output_with_training_loss(model, forward, kwargs)
         return forward(**kwargs)
 
     if kwargs.get("labels") is not None:
-        raise UsageError(f"Pass either labels or {'readout' if targets is None else 'targets'}, not both.")
+        raise UsageError("Pass either labels or targets, not both. Nor do labels go with readout or scores.")
     run = partial(forward, **{"use_cache": False, **kwargs})
-    output, result = _token_losses(model, run, targets) if readout is None else _read_out(model, run, readout)
+    if scores:
+        output = run()
+        result = output.logits
+    elif readout is not None:
+        output, result = _read_out(model, run, readout)
+    else:
+        output, result = _token_losses(model, run, targets)
     if return_balance_loss:
         return result, _balance_loss(model, output, segment_ids)
     if targets is None or not _adds_balance_loss(model):
