@@ -42,7 +42,6 @@ class Findings:
         """Why the model, as it is now, has no plain head. None if it has."""
         if isinstance(self.plain_head, str):
             return self.plain_head
-        head_module = output_head(model)
-        if head_module is None or head_module is not self.head_module:
+        if self.head_module is None or output_head(model) is not self.head_module:
             return REPLACED_HEAD
-        return "a hook reads its head's output" if head_module._forward_hooks else None
+        return "a hook reads its head's output" if self.head_module._forward_hooks else None
