@@ -42,6 +42,7 @@ class Findings:
         """Why the model, as it is now, has no plain head. None if it has."""
         if isinstance(self.plain_head, str):
             return self.plain_head
-        if self.head_module is None or output_head(model) is not self.head_module:
+        if output_head(model) is not self.head_module:
             return REPLACED_HEAD
+        assert self.head_module is not None
         return "a hook reads its head's output" if self.head_module._forward_hooks else None
