@@ -152,7 +152,7 @@ def test_an_outside_quantizer_works_in_every_framework(garden, array):
     [
         c
         for op in ("attention", "norm", "gated_activation", "rotary", "linear_cross_entropy")
-        for c in kernel_cases(op)[-3:]
+        for c in kernel_cases(op)[-5 if op == "attention" else -3 :]
     ],
     ids=str,
 )

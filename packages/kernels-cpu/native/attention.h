@@ -52,8 +52,8 @@ template <bool Paired> struct Flash : Attention {
     Size columns = padded(block.count, W);
     Floats peaks[kQueries / W], totals[kQueries / W] = {};
     for (Floats& peak : peaks) peak = splat(-INFINITY);
-    for (Size key = block.begin; key < block.end; key += kKeys) {
-      Size count = padded(least(kKeys, block.end - key), 2);
+    for (Keys next = block.tile_from(block.begin); next.count; next = block.tile_from(next.first + next.count)) {
+      Size key = next.first, count = next.count;
       product<Paired>({packed_keys + key * key_row, key_row, 1, queries, kQueries, tile, kQueries, key_depth, false},
                       count, columns);
       bool is_plain = scale > 0 && block.is_plain(key, count);
@@ -180,8 +180,8 @@ template <bool Paired> struct Flash : Attention {
     }
     Size columns = padded(block.count, W), depth = words<Paired>(block.count), tile_row = words<Paired>(kQueries);
     for (Size i = block.count; i < kQueries; i++) peaks[i] = INFINITY;
-    for (Size key = block.begin; key < block.end; key += kKeys) {
-      Size count = padded(least(kKeys, block.end - key), 2);
+    for (Keys next = block.tile_from(block.begin); next.count; next = block.tile_from(next.first + next.count)) {
+      Size key = next.first, count = next.count;
       product<Paired>({keys_along + key * key_row, key_row, 1, queries, kQueries, tile, kQueries, key_depth, false},
                       count, columns);
       product<Paired>({values + key * value_row, value_row, 1, slopes, kQueries, d_tile, kQueries, value_depth, false},

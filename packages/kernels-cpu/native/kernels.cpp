@@ -31,6 +31,7 @@ extern const Kernel NAME[] = {
     {"gate", gate},
     {"decode_attention", decode_attention},
     {"attention", attention},
+    {"attention_with_branches", attention},  // A build that would not read the branches lacks this name, and so fails.
     {"attention_backward", attention_backward},
     {"norm_backward", norm_backward},
     {"logits", logits},

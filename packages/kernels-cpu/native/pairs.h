@@ -3,11 +3,14 @@
 
 constexpr Size kQueries = W == 4 ? 16 : 4 * W, kKeys = 96;
 
+// What `segments` and `key_segments` hold along their third axis. A call has the first one, two or three.
+enum Id { kSegment, kBranch, kPosition };
+
 // The tensors and numbers that both passes begin with. Positions are far from overflowing an int32.
 struct Attention {
   const Tensor &q, &k, &v, &bias, &mask, &segments, &key_segments, &states;
-  bool causal;
-  Size window, shift;
+  bool causal, has_branches, has_positions;
+  Size window, position_window, shift;  // A window counts either indices or positions. The other is 0.
   float scale, softcap, dropout;
   int32_t least_draw;
   Size batch = q.shape[0], length = q.shape[1], heads = q.shape[2], keys = k.shape[1], key_heads = k.shape[2];
@@ -24,7 +27,10 @@ struct Attention {
         key_segments(t[6]),
         states(t[7]),
         causal(n[0]),
-        window(n[1]),
+        has_branches(segments.shape[2] > kBranch),
+        has_positions(segments.shape[2] > kPosition),
+        window(has_positions ? 0 : n[1]),
+        position_window(has_positions ? n[1] : 0),
         shift(t[8].data ? *cell<int32_t>(t[8]) : Size(n[2])),
         scale(n[3]),
         softcap(n[4]),
@@ -36,11 +42,17 @@ struct Attention {
   }
 };
 
+// The keys of a tile. Both numbers are even, and a count of 0 means that no tile is left.
+struct Keys {
+  Size first, count;
+};
+
 struct Block {
   const Attention& a;
   Size b, h, first, count;
   Size begin = 0, end = a.keys;  // No other key is seen. `begin` is even.
   int32_t segments[kQueries] = {}, states[kQueries] = {};
+  int32_t branches[kQueries], positions[kQueries];  // Set only if the call has branches.
 
   Block(const Attention& a, Size b, Size h, Size block)
       : a(a), b(b), h(h), first(block * kQueries), count(least(kQueries, a.length - first)) {
@@ -52,16 +64,65 @@ struct Block {
       for (Size start = begin; begin < end && ((begin > start && same(begin, begin - 1)) || !has(begin));) begin++;
       for (Size stop = end; begin < end && ((end < stop && same(end - 1, end)) || !has(end - 1));) end--;
     }
+    for (Size i = 0; i < kQueries && a.has_branches; i++) {
+      Size query = first + least(i, count - 1);
+      branches[i] = *cell<int32_t>(a.segments, b, query, kBranch);
+      positions[i] = a.has_positions ? *cell<int32_t>(a.segments, b, query, kPosition) : 0;
+    }
     begin = begin < end ? begin & ~1 : end;
   }
 
   int32_t segment(Size key) const { return *cell<int32_t>(a.key_segments, b, key); }
+  int32_t branch(Size key) const { return *cell<int32_t>(a.key_segments, b, key, kBranch); }
+  int32_t position(Size key) const { return *cell<int32_t>(a.key_segments, b, key, kPosition); }
   bool same(Size key, Size other) const { return segment(key) == segment(other); }
 
   bool has(Size key) const {
     bool found = false;
     for (Size i = 0; i < count; i++) found |= segments[i] == segment(key);
     return found;
+  }
+
+  // The next tile, from an even key on.
+  INLINE Keys tile_from(Size key) const {
+    if (key >= end) return {key, 0};
+    return a.has_branches ? tile_among_branches(key) : Keys{key, padded(least(kKeys, end - key), 2)};
+  }
+
+  // It begins and ends at keys that some query may see, so the other branches between them and the prefix are skipped.
+  __attribute__((noinline)) Keys tile_among_branches(Size from) const {
+    Size known = -1;
+    int32_t nearest = 0;  // What `least_position` gives for the key `known`, and for all of its segment and branch.
+    auto is_seen = [&](Size key) INLINED {
+      if (known < 0 || !same(key, known) || branch(key) != branch(known)) known = key, nearest = least_position(key);
+      return nearest != INT32_MAX && (!a.has_positions || Size(nearest) - position(key) < a.position_window);
+    };
+    while (from < end && !is_seen(from)) from++;
+    if (from == end) return {end, 0};
+    Size start = from & ~1, stop = least(start + kKeys, end);
+    while (!is_seen(stop - 1)) stop--;
+    return {start, padded(stop - start, 2)};
+  }
+
+  // Among the queries whose segment and branch let them see this key. INT32_MAX if there is none.
+  int32_t least_position(Size key) const {
+    int32_t found = INT32_MAX, its_segment = segment(key), its_branch = branch(key);
+    for (Size i = 0; i < kQueries; i++) {
+      bool sees = (segments[i] == its_segment) & ((its_branch == 0) | (branches[i] == its_branch));
+      found = least(found, sees ? positions[i] : INT32_MAX);
+    }
+    return found;
+  }
+
+  // Whether the branches, and the window over their positions, hide none of these keys from any query.
+  __attribute__((noinline)) bool branches_hide_none(Size key, Size keys) const {
+    int32_t differs = 0, farthest = positions[0];
+    for (Size i = 0; i < kQueries; i++) differs |= branches[i] ^ branches[0], farthest = most(farthest, positions[i]);
+    for (Size j = key; j < key + keys; j++) {
+      if (branch(j) && (differs || branch(j) != branches[0])) return false;
+      if (a.has_positions && Size(farthest) - position(j) >= a.position_window) return false;
+    }
+    return true;
   }
 
   // Whether every query sees each of these keys, and scores are only scaled.
@@ -72,7 +133,7 @@ struct Block {
     int32_t differs = 0;
     for (Size i = 0; i < count && a.segments.data; i++) differs |= segments[i] ^ segments[0];
     for (Size i = 0; i < keys && a.segments.data; i++) differs |= segment(key + i) ^ segments[0];
-    return !differs;
+    return !differs && (!a.has_branches || branches_hide_none(key, keys));
   }
 
   // Turns the products of one key with the queries from `at` into scores, and returns their slope.
@@ -83,7 +144,13 @@ struct Block {
     Ints ahead = lanes() + int32_t(first + at + a.shift - key), seen = ~Ints{};
     if (a.causal) seen &= ahead >= 0;
     if (a.window) seen &= ahead < int32_t(a.window);
-    if (a.segments.data) seen &= load<Ints>(segments + at) == segment(key);
+    if (a.segments.data) {
+      seen &= load<Ints>(segments + at) == segment(key);
+      if (a.has_branches) {
+        if (branch(key)) seen &= load<Ints>(branches + at) == branch(key);
+        if (a.has_positions) seen &= load<Ints>(positions + at) - position(key) < int32_t(a.position_window);
+      }
+    }
     if (a.bias.data || a.mask.data) x = with_arrays(x, key, at);
     return x = seen ? x : splat(-INFINITY), slope;
   }

@@ -12,6 +12,7 @@ CASES = [case for op in OPS for case in kernel_cases(op) if not case.quantized]
 IN_16_BITS = (
     "causal-129",
     "packed-window-softcap",
+    "branches-window",
     "far-apart",
     "bias",
     "dropout",
@@ -90,6 +91,9 @@ def test_jax_attention_skips_masked_tiles():
     assert jnp.isfinite(ops.attention(q, q, last, causal=True)[:, :384]).all()
     assert jnp.isfinite(ops.attention(q, q, first, window=64)[:, 256:]).all()
     assert jnp.isfinite(ops.attention(q, q, first, segment_ids=jnp.arange(512)[None] // 128)[:, 128:]).all()
+    second = q.at[:, 128:256].set(jnp.nan)
+    branch_ids = jnp.arange(512)[None] // 128
+    assert jnp.isfinite(ops.attention(q, q, second, branch_ids=branch_ids, implementation="portable")[:, 256:]).all()
 
 
 @pytest.mark.parametrize("head_trains", [False, True])

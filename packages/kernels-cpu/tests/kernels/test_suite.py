@@ -71,6 +71,17 @@ def test_attention_of_any_size_and_stride(dtype):
         agree(rng, ops.attention, (q, k, v), return_lse=True, **options)
 
 
+def test_attention_skips_the_branches_that_a_block_cannot_see():
+    """A tile that is computed and then masked would let NaN through, as 0 * NaN."""
+    branch_ids = torch.tensor([0] * 50 + [1] * 142 + [2] * 70)[None]
+    q = torch.randn(1, 262, 1, 16, requires_grad=True)
+    spoilt = q.detach().masked_fill((branch_ids == 1)[..., None, None], torch.nan)
+    output = ops.attention(q, spoilt, spoilt, causal=True, branch_ids=branch_ids, implementation="cpu")[:, 192:]
+    (dq,) = torch.autograd.grad(output.sum(), q)
+    assert output.isfinite().all()
+    assert dq[:, 192:].isfinite().all()
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_the_others_at_any_size_and_stride(dtype):
     for seed in range(12):

@@ -9,6 +9,7 @@ import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
 import meshwright as mw
+from branching import random_branches
 from choosing import slow
 from meshwright import ops
 from meshwright.descriptions import Call
@@ -72,16 +73,25 @@ def test_attention_with_any_sizes_rules_and_tiles(seed):
     )
 
 
+@pytest.mark.parametrize("seed", [slow(seed, when=seed != 3) for seed in range(12)])
+def test_attention_with_any_branches(seed):
+    tile = {"rows": 16, "columns": 16 * (1 + seed // 6)}
+    settings.tiles = {f"attention_{name}": tile for name in ("forward", "dq", "dkv")}
+    check_kernel(random_branches(seed, 120), "triton", "torch", "float32", "cpu")
+
+
 @pytest.mark.parametrize(
-    ("rule", "tiles", "edges"),
+    ("rule", "tiles", "masked"),
     [
         ({}, 64, 0),
-        ({"causal": True}, 36, 8),
-        ({"window": 32}, 21, 14),
+        ({"causal": True}, 36, 3 * 8),
+        ({"window": 32}, 21, 3 * 14),
         ({"segment_ids": torch.arange(128)[None] // 32}, 16, 0),
+        # A prefix and three branches, of two tiles each. A block of queries masks the shorter of its two ranges.
+        ({"causal": True, "branch_ids": torch.arange(128)[None] // 32}, 24, 11 + 11 + 8),
     ],
 )
-def test_hidden_tiles_are_skipped_and_only_edges_are_masked(monkeypatch, rule, tiles, edges):
+def test_hidden_tiles_are_skipped_and_only_edges_are_masked(monkeypatch, rule, tiles, masked):
     settings.tiles = {f"attention_{name}": {"rows": 16, "columns": 16} for name in ("forward", "dq", "dkv")}
     q = torch.randn(1, 128, 1, 32, requires_grad=True)
     counts = {"create_dot": 0, "create_select": 0}
@@ -95,7 +105,8 @@ def test_hidden_tiles_are_skipped_and_only_edges_are_masked(monkeypatch, rule, t
         method = partial(counted, name, getattr(InterpreterBuilder, name))
         monkeypatch.setattr(InterpreterBuilder, name, lambda *args, method=method: method(*args))
     ops.attention(q, q, q, **rule, **TRITON).sum().backward()
-    assert counts == {"create_dot": (2 + 3 + 4) * tiles, "create_select": 3 * edges}
+    assert counts["create_dot"] == (2 + 3 + 4) * tiles
+    assert counts["create_select"] == masked
 
 
 def test_offsets_past_2_to_the_31():
@@ -243,6 +254,7 @@ def test_it_compiles_without_a_graph_break_and_takes_any_rows(op):
             "attention",
             "causal window segment_ids mask bias softcap q_offset dropout return_lse unequal_lengths narrower_values",
         ),
+        ("attention", "causal window segment_ids branch_ids positions unequal_lengths"),
         ("decode_attention", "paged window softcap int8"),
         ("linear_cross_entropy", "bias scale softcap"),
         ("norm", "layernorm weight bias zero_centered"),

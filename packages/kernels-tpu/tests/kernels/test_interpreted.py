@@ -13,6 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 import meshwright as mw
+from branching import random_branches
 from choosing import slow
 from meshwright import ops
 from meshwright.cli import main
@@ -108,6 +109,13 @@ def test_attention_with_any_sizes_rules_and_spans(seed, monkeypatch):
     check_kernel(KernelCase("attention", str(seed), inputs, arguments | {"return_lse": True}), "pallas", "jax")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_attention_with_any_branches(seed):
+    settings.update({f"attention_{name}": {"queries": 128, "keys": 256} for name in ("forward", "backward")})
+    check_kernel(random_branches(seed, 900), "pallas", "jax")
+
+
 def test_only_blocks_with_a_visible_pair_are_worked_on_or_fetched():
     place = np.arange(1024)
     ids = np.repeat([[0, 1, 2, 2]], 256, 1)
@@ -124,6 +132,18 @@ def test_only_blocks_with_a_visible_pair_are_worked_on_or_fetched():
     assert np.column_stack([i, j])[works].tolist() == np.argwhere(wanted).tolist()
     assert sorted(i[flags & steps.LAST != 0]) == list(range(8))
     assert not np.diff(j)[~works[1:]].any()
+
+
+def test_the_blocks_of_other_branches_are_skipped_and_a_window_counts_positions():
+    branch_ids = np.arange(1024) // 256
+    positions = np.arange(1024) - 256 * np.maximum(branch_ids - 1, 0)
+    rules = pairs.ScoreRules(causal=True, window=100, softcap=None, scale=1.0, dropout=0.0)
+    ids = [jnp.int32(x[None]) for x in (branch_ids, branch_ids, positions, positions)]
+    mask_inputs = pairs.MaskInputs(jnp.int32([0]), None, None, None, None, *ids)
+    seen = np.tri(1024, dtype=bool) & (positions[:, None] - positions < 100)
+    seen &= (branch_ids == 0) | (branch_ids == branch_ids[:, None])
+    found = steps.visible_blocks(rules, mask_inputs, (1024, 1024), 128, 128)
+    assert found[0].tolist() == seen.reshape(8, 128, 8, 128).any((1, 3)).tolist()
 
 
 def splash_takes(case):

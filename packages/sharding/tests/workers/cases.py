@@ -13,7 +13,13 @@ import meshwright as mw
 
 PATTERNS = np.arange(2**16, dtype="<u2").view(np.uint8).reshape(256, 512)
 SEGMENTS = np.int32([[1] * 5 + [2] * 14 + [3] * 3 + [0] * 2, [1] * 24])
+BRANCHES = {
+    "segment_ids": np.int32([[1] * 5 + [2] * 19, [1] * 24]),
+    "branch_ids": np.int32([[0, 0, 1, 2, 2] + [0] * 4 + [1] * 7 + [2] * 5 + [3] * 3, [0] * 3 + [1] * 14 + [2] * 7]),
+    "positions": np.int32([[0, 1, 2, 2, 3, *range(11), *range(4, 9), *range(4, 7)], [*range(17), *range(3, 10)]]),
+}
 ATTENTIONS = [
+    {"window": 4} | BRANCHES,
     {"causal": True, "segment_ids": SEGMENTS},
     {"window": 8, "softcap": 2.0},
     {"segment_ids": SEGMENTS},

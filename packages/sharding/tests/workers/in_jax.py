@@ -142,7 +142,7 @@ def case_attention_across_the_length():
 
     for mesh, method, calls in (
         ("sp:4", "ring", ATTENTIONS),
-        ("sp:4", "all_to_all", ATTENTIONS[:1]),
+        ("sp:4", "all_to_all", ATTENTIONS[:2]),
         ("dp:2,tp:2", "ring", [{"bias": np.float32(np.tri(24)), "causal": True}]),
     ):
         for arguments in calls:

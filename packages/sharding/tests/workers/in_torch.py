@@ -7,7 +7,7 @@ from unittest import TestCase
 
 import numpy as np
 import torch
-from cases import ATTENTIONS, PATTERNS, attention_inputs, refused, run_all
+from cases import ATTENTIONS, BRANCHES, PATTERNS, attention_inputs, refused, run_all
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -358,6 +358,15 @@ def case_attention_across_the_length():
                     results.append([output.detach(), *torch.autograd.grad(output, inputs, weights)])
             for wanted, found in zip(*results, strict=True):
                 assert_close(found, wanted.chunk(4, 1)[RANK], 1e-5, 1e-6)
+
+
+def case_branches_without_segments_or_a_window():
+    arguments = {"causal": True, "branch_ids": BRANCHES["branch_ids"], "positions": BRANCHES["positions"]}
+    outputs = []
+    for mesh in ("tp:4", "sp:4"):
+        with mw.start(mw.Plan(mesh=mesh)) as run:
+            outputs.append(mw.ops.attention(*run.shard_batch(attention_inputs({})[:3]), **run.shard_batch(arguments)))
+    assert_close(outputs[1], outputs[0].chunk(4, 1)[RANK], 1e-5, 1e-6)
 
 
 def case_the_causal_ring_is_balanced():

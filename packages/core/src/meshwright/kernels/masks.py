@@ -6,7 +6,15 @@ backward pass need not store them.
 
 from meshwright.arrays import Array, namespace
 
-__all__ = ["DRAW_RANGE", "attention_keep_mask", "dropout_keep_mask", "query_states", "uniform_draws", "visible"]
+__all__ = [
+    "DRAW_RANGE",
+    "attention_keep_mask",
+    "dropout_keep_mask",
+    "query_states",
+    "tiles_in_reach",
+    "uniform_draws",
+    "visible",
+]
 
 #: The exclusive upper bound of the hash's random integers.
 DRAW_RANGE = 2**24
@@ -63,6 +71,31 @@ def visible(
     for condition in conditions:
         combined = condition if combined is None else combined & condition
     return combined
+
+
+def tiles_in_reach(
+    branch_ids: Array, kv_branch_ids: Array, positions: Array | None, kv_positions: Array | None, window: int | None
+) -> Array:
+    """Which tiles the branches, and a window over their positions, may leave a visible pair in.
+
+    Args:
+        branch_ids: The queries' branches, (batch, blocks of queries, queries in a block).
+        kv_branch_ids: The keys' branches, (batch, blocks of keys, keys in a block).
+        positions: The queries' positions, in the same blocks, or None.
+        kv_positions: The keys' positions, or None.
+        window: The window that counts them, or None.
+
+    Returns:
+        Booleans of shape (batch, blocks of queries, blocks of keys). A tile with False is wholly hidden.
+    """
+    xp = namespace(branch_ids)
+    in_reach = xp.min(branch_ids, axis=2)[:, :, None] <= xp.max(kv_branch_ids, axis=2)[:, None]
+    in_reach = in_reach & (xp.max(branch_ids, axis=2)[:, :, None] >= xp.min(kv_branch_ids, axis=2)[:, None])
+    in_reach = in_reach | xp.any(kv_branch_ids == 0, axis=2)[:, None]
+    if window is None or positions is None or kv_positions is None:
+        return in_reach
+    least_distance = xp.min(positions, axis=2)[:, :, None] - xp.max(kv_positions, axis=2)[:, None]
+    return in_reach & (least_distance < min(window, _MAX_INT32))
 
 
 def attention_keep_mask(

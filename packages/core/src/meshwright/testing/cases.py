@@ -103,6 +103,27 @@ def _attention(rng: np.random.Generator) -> _Cases:
     one = (1, 1, 1, 64)
     yield "far-apart", {"q": np.full(one, 4.0), "k": np.full(one, -4.0), "v": rng.standard_normal(one)}, {}
 
+    def one_group(length: int, kv_length: int) -> dict[str, Array]:
+        return {name: x[:, :, : 2 if name == "q" else 1] for name, x in qkv(length, kv_length).items()}
+
+    # The first row's second answer is near its prompt by position, and more than a tile away from it by index.
+    ids = _shared_prefixes([[[37, 221, 30, 11]], [[3, 1, 20], [140, 9, 50, 41], [0, 4, 6], [25]]])
+    yield "branches-window", one_group(299, 299), {"window": 45} | ids
+    later_queries = {"branch_ids": ids["branch_ids"][:, 228:], "kv_branch_ids": ids["branch_ids"], "causal": True}
+    yield "branches-fewer-queries", one_group(71, 299), later_queries | {"return_lse": True}
+
+
+def _shared_prefixes(rows: list[list[list[int]]]) -> dict[str, Array]:
+    """Attention's ids for rows of segments. A segment is the length of its prefix, and then those of its branches."""
+    tokens = []
+    for row in rows:
+        for segment, lengths in enumerate(row, 1):
+            for branch, length in enumerate(lengths):
+                start = lengths[0] if branch else 0
+                tokens += [(segment, branch, start + offset) for offset in range(length)]
+    arrays = _int32(tokens).T.reshape(3, len(rows), -1).copy()
+    return dict(zip(("segment_ids", "branch_ids", "positions"), arrays, strict=True))
+
 
 def _norm(rng: np.random.Generator) -> _Cases:
     for kind in ("rmsnorm", "layernorm"):

@@ -4,7 +4,7 @@ from typing import Any
 
 from meshwright.arrays import Array, namespace
 from meshwright.kernels.custom_vjp import CustomVJP
-from meshwright.kernels.custom_vjp.attention import AttentionOptions, attention_options
+from meshwright.kernels.custom_vjp.attention import AttentionOptions, attention_options, stack_ids
 from meshwright.kernels.masks import DRAW_RANGE, query_states
 from meshwright_kernels_cpu.kernels.inputs import in_dtype
 from meshwright_kernels_cpu.launching import Output, launch
@@ -28,6 +28,10 @@ def attention(
     seed: Any,
     return_lse: bool,
     softmax_dtype: str | None = None,
+    branch_ids: Array | None = None,
+    kv_branch_ids: Array | None = None,
+    positions: Array | None = None,
+    kv_positions: Array | None = None,
 ) -> tuple[Array, Array]:
     xp = namespace(q)
     options, offset = attention_options(causal, window, q_offset, scale, softcap, dropout)
@@ -35,8 +39,9 @@ def attention(
     if dropout:
         sequences, queries, heads = (xp.arange(size, device=xp.device_of(q)) for size in q.shape[:3])
         dropout_states = query_states(seed, sequences, heads, queries + q_offset)
-    segments = in_dtype(segment_ids, "int32"), in_dtype(kv_segment_ids, "int32")
-    results = _ATTENTION(options, q, k, v, in_dtype(bias, "float32"), mask, *segments, dropout_states, offset)
+    query_ids = in_dtype(stack_ids(segment_ids, branch_ids, positions, axis=2), "int32")
+    key_ids = in_dtype(stack_ids(kv_segment_ids, kv_branch_ids, kv_positions, axis=2), "int32")
+    results = _ATTENTION(options, q, k, v, in_dtype(bias, "float32"), mask, query_ids, key_ids, dropout_states, offset)
     return results[0], results[1]
 
 
@@ -46,7 +51,9 @@ def _forward(options: AttentionOptions, q: Array, k: Array, v: Array, *extras: A
     output = Output((batch, length, heads, v.shape[3]), q.dtype)
     lse = Output((batch, length, heads), float32)
     softmax_statistics = Output((batch, heads, length, 2), float32)
-    return launch("attention", (q, k, v, *extras), [output, lse, softmax_statistics], *_numbers(options))
+    query_ids = extras[2]
+    kernel = "attention" if query_ids is None or query_ids.ndim == 2 else "attention_with_branches"
+    return launch(kernel, (q, k, v, *extras), [output, lse, softmax_statistics], *_numbers(options))
 
 
 def _backward(

@@ -6,7 +6,7 @@ import numpy as np
 
 from meshwright.arrays import Array, framework_of, is_array, namespace
 
-__all__ = ["MAX_WINDOW", "AttentionOptions", "attention_options"]
+__all__ = ["MAX_WINDOW", "AttentionOptions", "attention_options", "stack_ids"]
 
 #: The largest window. No position comes near it, and sums of two stay below 2^31.
 MAX_WINDOW = 2**29
@@ -63,6 +63,28 @@ def attention_options(
         dropout=float(dropout),
     )
     return options, offset
+
+
+def stack_ids(segment_ids: Array | None, branch_ids: Array | None, positions: Array | None, axis: int) -> Array | None:
+    """Join the ids of the queries, or those of the keys, into one argument of a kernel.
+
+    Args:
+        segment_ids: (batch, length), or None.
+        branch_ids: (batch, length), or None.
+        positions: (batch, length), or None.
+        axis: Where the new axis goes.
+
+    Returns:
+        Without branches, `segment_ids` as they are. With them, an int32 stack of the segments (zeros if there are
+        none), the branches, and the positions if there are any.
+    """
+    if branch_ids is None:
+        return segment_ids
+    xp = namespace(branch_ids)
+    if segment_ids is None:
+        segment_ids = xp.zeros_like(branch_ids)
+    present = [xp.astype(x, xp.int32, copy=False) for x in (segment_ids, branch_ids, positions) if x is not None]
+    return xp.stack(present, axis=axis)
 
 
 def _as_int(number: Any) -> Any:

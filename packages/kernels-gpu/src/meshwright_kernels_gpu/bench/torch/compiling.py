@@ -123,6 +123,10 @@ def _workloads() -> Iterator[tuple[str, str, Callable[[Any], Any]]]:
     for width in (64, 128, 256):
         for extras in ({}, packed):
             yield "attention", f", heads of {width}", partial(_attend, width, extras)
+    branched = packed | {"branch_ids": ids, "kv_branch_ids": ids}
+    windowed = branched | {"positions": ids, "kv_positions": ids, "window": 512}
+    yield "attention", ", 128 with branches", partial(_attend, 128, branched)
+    yield "attention", ", 128 with branches", partial(_attend, 128, windowed)
     everything = {"bias": _meta(*scores, dtype=torch.float32), "mask": _meta(*scores, dtype=torch.bool), "window": 512}
     everything |= packed | {"softcap": 9, "dropout": 0.1}
     yield "attention", ", 256 with every option", partial(_attend, 256, everything)

@@ -8,7 +8,7 @@ from typing import Any
 
 from meshwright.arrays import Array, namespace
 from meshwright.kernels.custom_vjp import CustomVJP, save_results_and_inputs
-from meshwright.kernels.custom_vjp.attention import AttentionOptions, attention_options
+from meshwright.kernels.custom_vjp.attention import AttentionOptions, attention_options, stack_ids
 from meshwright.kernels.masks import DRAW_RANGE
 from meshwright_kernels_gpu.kernels.attention.backward import attention_dkv, attention_dq
 from meshwright_kernels_gpu.kernels.attention.forward import attention_forward
@@ -18,7 +18,7 @@ from meshwright_kernels_gpu.launching import Output, as_constant, launch, stride
 from meshwright_kernels_gpu.tiles import Tile
 from meshwright_kernels_gpu.tuning import run_tuned
 
-# q, k, v, the bias, the mask, the segment ids of queries and of keys, the queries' offset, and dropout's seed.
+# q, k, v, the bias, the mask, the ids of queries and of keys, the queries' offset, and dropout's seed.
 _FORWARD_INPUTS = 9
 
 
@@ -40,6 +40,10 @@ def attention(
     seed: Any,
     return_lse: bool,
     softmax_dtype: str | None = None,
+    branch_ids: Array | None = None,
+    kv_branch_ids: Array | None = None,
+    positions: Array | None = None,
+    kv_positions: Array | None = None,
 ) -> tuple[Array, Array]:
     xp = namespace(q)
     options, offset = attention_options(causal, window, q_offset, scale, softcap, dropout)
@@ -49,18 +53,24 @@ def attention(
 
     offset = None if offset is None else as_int32_array(offset)
     seed = as_int32_array(seed) if dropout else None
-    results = _ATTENTION(options, q, k, v, bias, mask, segment_ids, kv_segment_ids, offset, seed)
+    q_ids = stack_ids(segment_ids, branch_ids, positions, axis=1)
+    k_ids = stack_ids(kv_segment_ids, kv_branch_ids, kv_positions, axis=1)
+    results = _ATTENTION(options, q, k, v, bias, mask, q_ids, k_ids, offset, seed)
     return results[0], xp.permute_dims(results[1], (0, 2, 1))
 
 
 def _form(options: AttentionOptions, q: Array, k: Array, v: Array, *extras: Array) -> Form:
-    bias, mask, segment_ids, _, offset, _ = extras
+    bias, mask, q_ids, _, offset, _ = extras
+    id_rows = 1 if q_ids is None or q_ids.ndim == 2 else int(q_ids.shape[1])
     return Form(
         width=int(q.shape[3]),
         v_width=int(v.shape[3]),
         causal=bool(options.causal),
-        window=bool(options.window > 0),
-        segments=segment_ids is not None,
+        window=bool(options.window > 0) and id_rows < 3,
+        segments=q_ids is not None,
+        branches=id_rows >= 2,
+        positions=id_rows == 3,
+        id_rows=id_rows,
         mask=mask is not None,
         bias=bias is not None,
         softcap=bool(options.softcap > 0),

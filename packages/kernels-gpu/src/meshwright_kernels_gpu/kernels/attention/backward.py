@@ -55,7 +55,7 @@ def attention_dq(
     dq_tile = tl.zeros((ROWS, padded(F.width)), tl.float32)
     for EDGE in tl.static_range(2):
         for n in range(count_tiles(span, EDGE)):
-            start = nth_tile(span, n, EDGE) * COLUMNS
+            start = nth_tile(span, n, F, EDGE) * COLUMNS
             keys = start + tl.arange(0, COLUMNS)[None, :]
             k_tile = load_rows(k, strides[5], start, kv_length, COLUMNS, F.width, EDGE)
             v_tile = load_rows(v, strides[9], start, kv_length, COLUMNS, F.v_width, EDGE)
@@ -100,7 +100,7 @@ def attention_dkv(
         # One loop over tiles and heads, so that its pipeline fills once.
         for n in range(count_tiles(span, EDGE) * group):
             head = kv_head * group + n % group
-            start = nth_tile(span, n // group, EDGE) * ROWS
+            start = nth_tile(span, n // group, F, EDGE) * ROWS
             pairs = pairs_of(extras, strides, sizes, batch, head, F)
             queries = start + tl.arange(0, ROWS)
             q_head = head_of(q, batch, strides[0], head, strides[2])

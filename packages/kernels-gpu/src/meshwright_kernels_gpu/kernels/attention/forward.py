@@ -41,7 +41,7 @@ def attention_forward(
     accumulator = tl.zeros((ROWS, padded(F.v_width)), tl.float32)
     for EDGE in tl.static_range(2):
         for n in range(count_tiles(span, EDGE)):
-            start = nth_tile(span, n, EDGE) * COLUMNS
+            start = nth_tile(span, n, F, EDGE) * COLUMNS
             keys = start + tl.arange(0, COLUMNS)[None, :]
             k_tile = load_rows(k, strides[5], start, kv_length, COLUMNS, F.width, EDGE)
             raw_scores = dot(q_tile, tl.trans(k_tile), None)

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from meshwright_kernels_gpu.kernels.attention.branches import SCAN_BLOCK, reach_of, seen_across_branches
 from meshwright_kernels_gpu.kernels.primitives import LOG2E, Value, place_of, tanh, wide
 
-_SCAN_BLOCK = tl.constexpr(1024)
 _KV_HEADS_PER_BAND = tl.constexpr(16)
 
 
@@ -20,7 +20,9 @@ _KV_HEADS_PER_BAND = tl.constexpr(16)
 class Form:
     """What is compiled into a kernel: the head sizes, and which features the call has.
 
-    `plain` scores stay unscaled until the exponential, which saves a multiplication for each.
+    `plain` scores stay unscaled until the exponential, which saves a multiplication for each. A sequence has
+    `id_rows` rows of ids: its segments, and then its branches and its positions if the call has those. `window` is one
+    that counts indices, and `positions` one that counts positions.
     """
 
     width: int
@@ -28,6 +30,9 @@ class Form:
     causal: bool
     window: bool
     segments: bool
+    branches: bool
+    positions: bool
+    id_rows: int
     mask: bool
     bias: bool
     softcap: bool
@@ -55,8 +60,8 @@ def pairs_of(extras: Value, strides: Value, sizes: Value, batch: Value, head: Va
     return Pairs(
         head_of(bias, batch, strides[12], head, strides[13]),
         head_of(mask, batch, strides[16], head, strides[17]),
-        q_ids + wide(batch) * sizes[2],
-        k_ids + wide(batch) * sizes[3],
+        q_ids + wide(batch) * sizes[2] * F.id_rows,
+        k_ids + wide(batch) * sizes[3] * F.id_rows,
         offset,
         hashed,
     )
@@ -91,7 +96,8 @@ def span_of(
 ) -> Value:
     """The tiles that a block of `OWN` queries, or with `KEYS` of keys, meets in steps of `STEP`.
 
-    Returns four indices of tiles: the first, the start and end of those that need no mask, and the end.
+    Returns four indices of tiles: the first, the start and end of those that need no mask, and the end. Then
+    the first tile and the size of a gap, where other branches lie. The four are counted as if the gap were not there.
     """
     if KEYS:
         own_length = sizes[3]
@@ -118,7 +124,12 @@ def span_of(
     if F.window if KEYS else F.causal:
         full_end = tl.minimum(first + above + 1, other_length)
         end = tl.minimum(last + above + 1, other_length)
-    if F.segments:
+    if F.branches:
+        own = own_ids + tl.minimum(first + tl.arange(0, OWN), last)
+        start, end, unmasked, gap = reach_of(own, own_length, other_ids, other_length, start, end, sizes[5], F, KEYS)
+        full_start = tl.maximum(tl.maximum(full_start, unmasked[0]), start)
+        full_end = tl.minimum(full_end, unmasked[1])
+    elif F.segments:
         ids = tl.load(own_ids + tl.minimum(first + tl.arange(0, OWN), last))
         start, end, is_one_segment = _among(other_ids, start, end, tl.min(ids, 0), tl.max(ids, 0))
         full_start = tl.maximum(full_start, start)
@@ -127,7 +138,21 @@ def span_of(
     end_tile = tl.where(end > start, tl.cdiv(end, STEP), start_tile)
     full_from = tl.minimum(tl.cdiv(full_start, STEP), end_tile)
     full_to = full_from if F.mask else tl.maximum(tl.maximum(full_end, 0) // STEP, full_from)
-    return start_tile, full_from, full_to, end_tile
+    gap_from = 0
+    gap_size = 0
+    if F.branches:
+        gap_from = tl.cdiv(gap[0], STEP)
+        gap_size = tl.maximum(gap[1] // STEP - gap_from, 0)
+        start_tile = _without_gap(start_tile, gap_from, gap_size)
+        full_from = _without_gap(full_from, gap_from, gap_size)
+        full_to = _without_gap(full_to, gap_from, gap_size)
+        end_tile = _without_gap(end_tile, gap_from, gap_size)
+    return start_tile, full_from, full_to, end_tile, gap_from, gap_size
+
+
+@triton.jit
+def _without_gap(tile: Value, gap_from: Value, gap_size: Value) -> Value:
+    return tile - tl.minimum(tl.maximum(tile - gap_from, 0), gap_size)
 
 
 @triton.jit
@@ -136,8 +161,8 @@ def _among(ids: Value, start: Value, end: Value, min_id: Value, max_id: Value) -
     low = tl.cast(end, tl.int32)
     high = tl.cast(start, tl.int32)
     hits = 0
-    for first in range(start, end, _SCAN_BLOCK):
-        offsets = first + tl.arange(0, _SCAN_BLOCK)
+    for first in range(start, end, SCAN_BLOCK):
+        offsets = first + tl.arange(0, SCAN_BLOCK)
         block_ids = tl.load(ids + offsets, offsets < end, 0)
         hit = (offsets < end) & (block_ids >= min_id) & (block_ids <= max_id)
         low = tl.minimum(low, tl.min(tl.where(hit, offsets, end), 0))
@@ -149,15 +174,18 @@ def _among(ids: Value, start: Value, end: Value, min_id: Value, max_id: Value) -
 @triton.jit
 def count_tiles(span: Value, EDGE: tl.constexpr) -> Value:
     """The number of a span's tiles that are at an `EDGE`, and so need the mask, or else of those that are not."""
-    start, full_start, full_end, end = span
+    start, full_start, full_end, end, _, _ = span
     return full_start - start + end - full_end if EDGE else full_end - full_start
 
 
 @triton.jit
-def nth_tile(span: Value, n: Value, EDGE: tl.constexpr) -> Value:
+def nth_tile(span: Value, n: Value, F: tl.constexpr, EDGE: tl.constexpr) -> Value:
     """The index of the n-th of the tiles that `count_tiles` counts."""
-    start, full_start, full_end, _ = span
-    return start + n + tl.where(n < full_start - start, 0, full_end - full_start) if EDGE else full_start + n
+    start, full_start, full_end, _, gap_from, gap_size = span
+    tile = start + n + tl.where(n < full_start - start, 0, full_end - full_start) if EDGE else full_start + n
+    if F.branches:
+        tile += tl.where(tile >= gap_from, gap_size, 0)
+    return tile
 
 
 @triton.jit
@@ -197,6 +225,8 @@ def scores_of(
         if F.segments:
             query_ids = tl.load(pairs.q_ids + queries, queries < sizes[2], 0)
             visible = visible & (query_ids == tl.load(pairs.k_ids + keys, keys < sizes[3], 0))
+        if F.branches:
+            visible = visible & seen_across_branches(queries, keys, pairs, sizes, F)
         if F.mask:
             visible = visible & (tl.load(pairs.mask + wide(queries) * strides[18] + keys * strides[19], inside, 0) != 0)
         scores = tl.where(visible, scores, float("-inf"))

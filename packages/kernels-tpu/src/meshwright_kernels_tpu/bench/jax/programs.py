@@ -89,6 +89,11 @@ def _attention(normal: Any, sizes: Sizes, width: int) -> Iterator[Program]:
     def packed() -> dict[str, Any]:
         return {"segment_ids": jnp.arange(sizes.longest)[None] // 1000}
 
+    def branched() -> dict[str, Any]:
+        index = jnp.arange(sizes.longest)[None] % 1000
+        branch_ids = index // 250
+        return packed() | {"branch_ids": branch_ids, "positions": index - 250 * jnp.maximum(branch_ids - 1, 0)}
+
     def biased() -> dict[str, Any]:
         return {
             "bias": normal(sizes.heads, odd_length, odd_length),
@@ -99,6 +104,7 @@ def _attention(normal: Any, sizes: Sizes, width: int) -> Iterator[Program]:
     yield program("causal", sizes.length, visible_share=0.5, causal=True)
     yield program("causal", sizes.longest, visible_share=0.5, causal=True)
     yield program("packed, window, soft cap", sizes.longest, packed, window=4096, softcap=50.0, return_lse=True)
+    yield program("packed, branches, window", sizes.longest, branched, window=300)
     yield program("bias, mask, dropout", odd_length, biased, causal=True, dropout=0.1, seed=1)
     yield program("splash, packed", sizes.longest, packed, "splash", causal=True)
 

@@ -36,6 +36,10 @@ def attention(
     seed: int | Array,
     return_lse: bool,
     softmax_dtype: str | None = None,
+    branch_ids: Array | None = None,
+    kv_branch_ids: Array | None = None,
+    positions: Array | None = None,
+    kv_positions: Array | None = None,
 ) -> tuple[Array, Array]:
     batch, length, heads, _ = q.shape
     if not batch:
@@ -53,12 +57,19 @@ def attention(
     dropout_states = None
     if dropout:
         dropout_states = query_states(seed, jnp.arange(batch), jnp.arange(heads), offset + jnp.arange(length))
-    segments = [None if ids is None else ids.astype(jnp.int32) for ids in (segment_ids, kv_segment_ids)]
-    mask_inputs = MaskInputs(offset, segments[0], segments[1], None if mask is None else mask.mT, dropout_states)
+    segments = _as_int32(segment_ids, kv_segment_ids)
+    branches = _as_int32(branch_ids, kv_branch_ids, positions, kv_positions)
+    mask_inputs = MaskInputs(
+        offset, segments[0], segments[1], None if mask is None else mask.mT, dropout_states, *branches
+    )
     arrays = [q.transpose(0, 2, 3, 1), k.swapaxes(1, 2), v.swapaxes(1, 2), bias]
     rules = ScoreRules(causal, window and min(window, 2**30), softcap, scale, dropout)
     output, lse = _attend(rules, tuple(match_varying_axes(arrays, [*arrays, *mask_inputs])), mask_inputs)
     return output.transpose(0, 3, 1, 2), lse[:, :, 0].mT
+
+
+def _as_int32(*arrays: Array | None) -> list[Array | None]:
+    return [None if x is None else x.astype(jnp.int32) for x in arrays]
 
 
 def _block_sizes(kernel: str, rules: ScoreRules, arrays: Any, mask_inputs: MaskInputs, budget: int) -> tuple[int, int]:
@@ -74,9 +85,13 @@ def _block_sizes(kernel: str, rules: ScoreRules, arrays: Any, mask_inputs: MaskI
         words += 4
     if mask_inputs.mask is not None:
         words += 1
+    # The keys' branches and positions each fill every lane, in two buffers.
+    id_bytes = 8 * blocks.LANES * sum(ids is not None for ids in (mask_inputs.k_branches, mask_inputs.k_positions))
+    if mask_inputs.k_branches is not None:
+        words += 1
 
     def bytes_needed(queries: int, keys: int) -> int:
-        return 4 * words * queries * keys + 16 * width * (queries + keys)
+        return 4 * words * queries * keys + 16 * width * (queries + keys) + id_bytes * keys
 
     sizes = blocks.choose(kernel, budget, bytes_needed)
     return blocks.fit_block(q.shape[3], sizes["queries"]), blocks.fit_block(k.shape[2], sizes["keys"])

@@ -20,6 +20,9 @@ from meshwright_kernels_tpu.jax.launching import Refs, iota, padded
 LOG2E = math.log2(math.e)
 #: From the grid's indices and the scalars, a step's sequence, head, block of queries and block of keys.
 Place = Callable[..., tuple[Any, Any, Any, Any]]
+# The inputs that have an integer for each query, and their counterparts for the keys.
+_QUERY_IDS = ("q_segments", "q_branches", "q_positions")
+_KEY_IDS = ("k_segments", "k_branches", "k_positions")
 
 
 @dataclass(frozen=True)
@@ -40,13 +43,20 @@ class ScoreRules:
 
 
 class MaskInputs(NamedTuple):
-    """The arrays that have no gradient. `mask` is (batch, heads, keys, queries), or broadcasts to that."""
+    """The arrays that have no gradient. `mask` is (batch, heads, keys, queries), or broadcasts to that.
+
+    Where there are positions, the window counts them and not indices.
+    """
 
     offset: Array
     q_segments: Array | None
     k_segments: Array | None
     mask: Array | None
     dropout_states: Array | None
+    q_branches: Array | None = None
+    k_branches: Array | None = None
+    q_positions: Array | None = None
+    k_positions: Array | None = None
 
 
 def query_input(x: Array, size: int, place: Place) -> tuple[Array, pl.BlockSpec]:
@@ -90,16 +100,19 @@ def shared_inputs(
     """The inputs of both passes, with their blocks."""
     q, k, v, bias = arrays
     heads = q.shape[1]
-    inputs = dict.fromkeys(("bias", "mask", "q_segments", "k_segments", "dropout_states"))
+    inputs = dict.fromkeys(("bias", "mask", *_QUERY_IDS, *_KEY_IDS, "dropout_states"))
     inputs |= {name: key_input(x, keys, place, heads) for name, x in (("k", k), ("v", v))}
     if bias is not None:
         inputs["bias"] = pair_input(bias, queries, keys, place)
     if mask_inputs.mask is not None:
         inputs["mask"] = pair_input(mask_inputs.mask.astype(jnp.int8), queries, keys, place)
-    if mask_inputs.q_segments is not None and mask_inputs.k_segments is not None:
-        in_every_lane = jnp.broadcast_to(mask_inputs.k_segments[:, None, :, None], (k.shape[0], 1, k.shape[2], LANES))
-        inputs["q_segments"] = query_input(mask_inputs.q_segments[:, None, None], queries, place)
-        inputs["k_segments"] = key_input(in_every_lane, keys, place, heads)
+    for q_name, k_name in zip(_QUERY_IDS, _KEY_IDS, strict=True):
+        q_ids = getattr(mask_inputs, q_name)
+        k_ids = getattr(mask_inputs, k_name)
+        if q_ids is not None:
+            in_every_lane = jnp.broadcast_to(k_ids[:, None, :, None], (k.shape[0], 1, k.shape[2], LANES))
+            inputs[q_name] = query_input(q_ids[:, None, None], queries, place)
+            inputs[k_name] = key_input(in_every_lane, keys, place, heads)
     if mask_inputs.dropout_states is not None:
         inputs["dropout_states"] = query_input(mask_inputs.dropout_states[:, :, None], queries, place)
     return {"q": query_input(q, queries, place)} | inputs
@@ -109,7 +122,7 @@ def parts(refs: Refs, j: Array, max_keys: int) -> Iterator[tuple[Refs, Array]]:
     """Split a block into parts of at most `max_keys` keys, each with its index among all such parts."""
     keys = math.gcd(refs.k.shape[0], max_keys)
     count = refs.k.shape[0] // keys
-    by_key = {name: getattr(refs, name) for name in ("k", "v", "k_segments", "bias", "mask")}
+    by_key = {name: getattr(refs, name) for name in ("k", "v", *_KEY_IDS, "bias", "mask")}
     by_key = {name: ref for name, ref in by_key.items() if ref is not None and ref.shape[0] > 1}
     for part in range(count):
         views = {name: ref.at[pl.ds(part * keys, keys)] for name, ref in by_key.items()}
@@ -132,12 +145,17 @@ def masked_scores(
     if rules.causal:
         latest = iota((1, width), 1) + (refs.offset[0] + i * width - j * height)
         conditions.append(rows <= latest)
-        if rules.window:
+        if rules.window and refs.q_positions is None:
             conditions.append(rows > latest - rules.window)
     if kv_length % height:
         conditions.append(rows < kv_length - j * height)
     if refs.q_segments is not None:
         conditions.append(jnp.tile(refs.k_segments[...], (1, width // LANES)) == refs.q_segments[...])
+    if refs.q_branches is not None:
+        k_branches = jnp.tile(refs.k_branches[...], (1, width // LANES))
+        conditions.append((k_branches == 0) | (k_branches == refs.q_branches[...]))
+    if refs.q_positions is not None:
+        conditions.append(jnp.tile(refs.k_positions[...], (1, width // LANES)) > refs.q_positions[...] - rules.window)
     if refs.mask is not None:
         conditions.append(jnp.broadcast_to(refs.mask[...].astype(jnp.int32), scores.shape) != 0)
     for condition in conditions:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from meshwright import UsageError
+from meshwright.kernels.masks import tiles_in_reach
 from meshwright_kernels_tpu.blocks import ceil_div
 from meshwright_kernels_tpu.jax.attention.pairs import MaskInputs, ScoreRules
 from meshwright_kernels_tpu.jax.launching import padded
@@ -48,7 +49,7 @@ def visible_blocks(
     distance = mask_inputs.offset + queries * jnp.arange(counts[0])[:, None] - keys * jnp.arange(counts[1])
     if rules.causal:
         visible &= distance + queries > 0
-    if rules.window:
+    if rules.window and mask_inputs.q_positions is None:
         visible &= distance - keys + 1 < rules.window
     if mask_inputs.q_segments is not None and mask_inputs.k_segments is not None:
         q_ids = _in_blocks(mask_inputs.q_segments, queries)
@@ -56,14 +57,18 @@ def visible_blocks(
         visible &= (q_ids.min(2)[:, :, None] <= k_ids.max(2)[:, None]) & (
             q_ids.max(2)[:, :, None] >= k_ids.min(2)[:, None]
         )
+    if mask_inputs.q_branches is not None:
+        branches = _in_blocks(mask_inputs.q_branches, queries), _in_blocks(mask_inputs.k_branches, keys)
+        positions = _in_blocks(mask_inputs.q_positions, queries), _in_blocks(mask_inputs.k_positions, keys)
+        visible &= tiles_in_reach(*branches, *positions, rules.window)
     if mask_inputs.mask is not None:
         mask = padded(mask_inputs.mask.any(1), keys, queries)
         visible &= mask.reshape(len(mask), -1, keys, mask.shape[2] // queries, queries).any((2, 4)).mT
     return visible if visible.size <= _MAX_STEPS else visible.any(0, keepdims=True)
 
 
-def _in_blocks(segment_ids: Array, block_size: int) -> Array:
-    return padded(segment_ids, block_size, mode="edge").reshape(len(segment_ids), -1, block_size)
+def _in_blocks(ids: Array | None, block_size: int) -> Any:
+    return None if ids is None else padded(ids, block_size, mode="edge").reshape(len(ids), -1, block_size)
 
 
 def list_steps(visible: Array, first_key_block: Any = 0) -> Steps:

@@ -1,8 +1,9 @@
 """Flash attention (Dao, 2023, arXiv:2307.08691) as loops over tiles that XLA compiles once.
 
-Each tile of queries visits only the range of key tiles that it can see.
+Each tile of queries visits only the key tiles that it can see.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from meshwright.arrays.jax import device_kind, match_varying_axes, wide_einsum
-from meshwright.kernels.masks import attention_keep_mask, visible
+from meshwright.kernels.masks import attention_keep_mask, tiles_in_reach, visible
 from meshwright_layers.kernels import settings
 
 # The queries, and the keys, in a tile.
@@ -24,7 +25,17 @@ _BITS = {"float32": (8, 23), "bfloat16": (8, 7), "float16": (5, 10)}  # Of the e
 
 @partial(
     jax.tree_util.register_dataclass,
-    data_fields=["segment_ids", "kv_segment_ids", "mask", "q_offset", "seed"],
+    data_fields=[
+        "segment_ids",
+        "kv_segment_ids",
+        "branch_ids",
+        "kv_branch_ids",
+        "positions",
+        "kv_positions",
+        "mask",
+        "q_offset",
+        "seed",
+    ],
     meta_fields=[
         "causal",
         "window",
@@ -43,6 +54,10 @@ class _Rules:
 
     segment_ids: Any
     kv_segment_ids: Any
+    branch_ids: Any
+    kv_branch_ids: Any
+    positions: Any
+    kv_positions: Any
     mask: Any
     q_offset: Any
     seed: Any
@@ -57,7 +72,17 @@ class _Rules:
     key_block: int
 
 
-def attention(q: Array, k: Array, v: Array, *, bias: Any, return_lse: bool, **arguments: Any) -> tuple[Array, Array]:
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    bias: Any,
+    return_lse: bool,
+    branch_ids: Any = None,
+    positions: Any = None,
+    **arguments: Any,
+) -> tuple[Array, Array]:
     batch, length, heads, _ = q.shape
     kv_length, kv_heads = k.shape[1:3]
     tile = _CPU_TILE if device_kind(q) == "cpu" else _ACCELERATOR_TILE
@@ -74,8 +99,10 @@ def attention(q: Array, k: Array, v: Array, *, bias: Any, return_lse: bool, **ar
         x = x.reshape(x.shape[0], batch, heads, query_block, x.shape[-1]).transpose(1, 0, 3, 2, 4)
         return x.reshape(batch, x.shape[1] * query_block, heads, x.shape[-1])[:, :length]
 
-    arguments["segment_ids"] = _pad(arguments["segment_ids"], query_block)
-    arguments["kv_segment_ids"] = _pad(arguments["kv_segment_ids"], key_block)
+    arguments |= {"branch_ids": branch_ids, "positions": positions}
+    for name in ("segment_ids", "branch_ids", "positions"):
+        arguments[name] = _pad(arguments[name], query_block)
+        arguments[f"kv_{name}"] = _pad(arguments.get(f"kv_{name}"), key_block)
     arguments["mask"] = _pad(arguments["mask"], query_block, key_block)
     rules = _Rules(**arguments, kv_length=kv_length, query_block=query_block, key_block=key_block)
     q = to_tiles(q, query_block)
@@ -97,28 +124,47 @@ def _pad(x: Any, *blocks: int) -> Any:
     return jnp.pad(x, padding, mode="edge")
 
 
-def _key_range(rules: _Rules, i: Array, key_tiles: int) -> tuple[Array, Array]:
-    """The first key tile that query tile `i` can see, and the one after its last."""
+def _over_key_tiles(rules: _Rules, i: Array, key_tiles: int, body: Callable[[Array, Any], Any], carry: Any) -> Any:
+    """Run `carry = body(j, carry)` for the key tiles `j` that query tile `i` can see."""
+    is_visible = _visible_key_tiles(rules, i, key_tiles)
+    if rules.branch_ids is not None:  # Other branches lie between a query and its prefix, so the tiles are no range.
+        (listed,) = jnp.nonzero(is_visible, size=key_tiles)
+        return lax.fori_loop(0, is_visible.sum(), lambda n, carry: body(listed[n], carry), carry)
+    first = jnp.argmax(is_visible)
+    stop = jnp.where(is_visible.any(), key_tiles - jnp.argmax(is_visible[::-1]), 0)
+    return lax.fori_loop(first, stop, body, carry)
+
+
+def _visible_key_tiles(rules: _Rules, i: Array, key_tiles: int) -> Array:
+    """For each key tile, whether query tile `i` may see some of it, in any sequence."""
+
+    def of_queries(ids: Any) -> Any:
+        return None if ids is None else _ids_of_tile(ids, i, rules.query_block)[:, None]
+
+    def of_keys(ids: Any) -> Any:
+        return None if ids is None else ids.reshape(ids.shape[0], key_tiles, rules.key_block)
+
     key_starts = jnp.arange(key_tiles) * rules.key_block
     query_start = i * rules.query_block + rules.q_offset
     is_visible = jnp.ones(key_tiles, bool)
     if rules.causal:
         is_visible &= key_starts < query_start + rules.query_block
-    if rules.window is not None:
+    if rules.window is not None and rules.positions is None:
         is_visible &= key_starts + rules.key_block - 1 > query_start - rules.window
+    by_sequence = is_visible[None]
     if rules.segment_ids is not None:
-        query_ids = _segment_tile(rules.segment_ids, i, rules.query_block)
-        key_ids = rules.kv_segment_ids.reshape(query_ids.shape[0], key_tiles, rules.key_block)
-        overlaps = key_ids.max(2) >= query_ids.min(1, keepdims=True)
-        overlaps &= key_ids.min(2) <= query_ids.max(1, keepdims=True)
-        is_visible &= overlaps.any(0)
-    first = jnp.argmax(is_visible)
-    stop = jnp.where(is_visible.any(), key_tiles - jnp.argmax(is_visible[::-1]), 0)
-    return first, stop
+        query_ids = of_queries(rules.segment_ids)
+        key_ids = of_keys(rules.kv_segment_ids)
+        by_sequence &= (key_ids.max(2) >= query_ids.min(2)) & (key_ids.min(2) <= query_ids.max(2))
+    if rules.branch_ids is not None:
+        branch_ids = of_queries(rules.branch_ids), of_keys(rules.kv_branch_ids)
+        positions = of_queries(rules.positions), of_keys(rules.kv_positions)
+        by_sequence &= tiles_in_reach(*branch_ids, *positions, rules.window)[:, 0]
+    return by_sequence.any(0)
 
 
-def _segment_tile(segment_ids: Any, tile: Array, block: int) -> Any:
-    return None if segment_ids is None else lax.dynamic_slice_in_dim(segment_ids, tile * block, block, 1)
+def _ids_of_tile(ids: Any, tile: Array, block: int) -> Any:
+    return None if ids is None else lax.dynamic_slice_in_dim(ids, tile * block, block, 1)
 
 
 def _tile_start(x: Array, rules: _Rules, i: Array, j: Array) -> list[Array]:
@@ -161,8 +207,12 @@ def _scores(q: Array, k: Array, bias: Any, rules: _Rules, i: Array, j: Array) ->
         keys,
         causal=rules.causal,
         window=rules.window,
-        segment_ids=_segment_tile(rules.segment_ids, i, rules.query_block),
-        kv_segment_ids=_segment_tile(rules.kv_segment_ids, j, rules.key_block),
+        segment_ids=_ids_of_tile(rules.segment_ids, i, rules.query_block),
+        kv_segment_ids=_ids_of_tile(rules.kv_segment_ids, j, rules.key_block),
+        branch_ids=_ids_of_tile(rules.branch_ids, i, rules.query_block),
+        kv_branch_ids=_ids_of_tile(rules.kv_branch_ids, j, rules.key_block),
+        positions=_ids_of_tile(rules.positions, i, rules.query_block),
+        kv_positions=_ids_of_tile(rules.kv_positions, j, rules.key_block),
         mask=None if rules.mask is None else _tile_of(rules.mask, rules, i, j),
     )
     is_real = keys < rules.kv_length
@@ -204,8 +254,7 @@ def _forward(q: Array, k: Array, v: Array, bias: Any, rules: _Rules) -> Any:
 
         column = jnp.zeros((*queries.shape[:-1], 1), wide)
         initial = jnp.zeros((*queries.shape[:-1], v.shape[-1]), wide), column, column - jnp.inf
-        first, stop = _key_range(rules, i, k.shape[0])
-        output, total, peak = lax.fori_loop(first, stop, key_tile, tuple(match_varying_axes(initial, [q])))
+        output, total, peak = _over_key_tiles(rules, i, k.shape[0], key_tile, tuple(match_varying_axes(initial, [q])))
         total = jnp.where(total == 0, 1, total)
         return (output / total).astype(q.dtype), peak, jnp.log(total)
 
@@ -240,8 +289,7 @@ def _backward(saved: Any, grad_outputs: tuple[Array, Array]) -> Any:
             return dq + wide_einsum("bhqk,bhkd->bhqd", d_scores, k[j]), dk, dv, d_bias
 
         initial = jnp.zeros_like(queries, wide), *sums
-        first, stop = _key_range(rules, i, k.shape[0])
-        dq, dk, dv, d_bias = lax.fori_loop(first, stop, key_tile, initial)
+        dq, dk, dv, d_bias = _over_key_tiles(rules, i, k.shape[0], key_tile, initial)
         return (dk, dv, d_bias), dq.astype(q.dtype)
 
     # dk and dv are summed transposed, so that XLA transposes the small operand and not the scores.

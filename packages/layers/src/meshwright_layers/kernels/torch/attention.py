@@ -26,10 +26,19 @@ _GPU_TILE = (512, 2**26)
 _KEY_STEP = 64
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, *, bias: Tensor | None, **arguments: Any) -> tuple[Tensor, Any]:
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    bias: Tensor | None,
+    branch_ids: Tensor | None = None,
+    positions: Tensor | None = None,
+    **arguments: Any,
+) -> tuple[Tensor, Any]:
     """The output, and the log-sum-exp if it is asked for."""
     arguments["q_offset"] = int(arguments["q_offset"])
-    rules = Rules(**arguments)
+    rules = Rules(**arguments, branch_ids=branch_ids, positions=positions)
     if not q.is_cpu and bias is None and _sdpa_can_serve(rules, q):
         if _needs_no_mask(rules, q, k):
             return _sdpa(q, k, v, rules), None
@@ -60,12 +69,14 @@ def _sdpa_can_serve(rules: Rules, q: Tensor) -> bool:
 
 def _needs_no_mask(rules: Rules, q: Tensor, k: Tensor) -> bool:
     is_aligned = not rules.causal or (rules.q_offset == 0 and q.shape[1] == k.shape[1])
-    return is_aligned and rules.window is None and rules.segment_ids is None
+    return is_aligned and rules.window is None and rules.segment_ids is None and rules.branch_ids is None
 
 
 def _each_query_sees_itself(rules: Rules, q: Tensor, k: Tensor) -> bool:
     """No mask then hides all the keys of a query."""
-    return rules.q_offset == 0 and q.shape[1] == k.shape[1] and rules.kv_segment_ids is rules.segment_ids
+    has_same_branches = rules.kv_branch_ids is rules.branch_ids and rules.kv_positions is rules.positions
+    has_same_ids = has_same_branches and rules.kv_segment_ids is rules.segment_ids
+    return rules.q_offset == 0 and q.shape[1] == k.shape[1] and has_same_ids
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
@@ -89,14 +100,24 @@ def _tiles(q: Tensor, k: Tensor, rules: Rules) -> Iterator[Tile]:
     if rules.segment_ids is not None and rules.kv_segment_ids is not None and is_concrete(q):
         query_ids = _on_host(rules.segment_ids)
         key_ids = _on_host(rules.kv_segment_ids)
+    query_positions = key_positions = None
+    if rules.positions is not None and rules.kv_positions is not None and is_concrete(q):
+        query_positions = _on_host(rules.positions)
+        key_positions = _on_host(rules.kv_positions)
+    index_window = rules.window if rules.positions is None else None
     for batch_start in range(0, batch, batch_step):
         sequences = slice(batch_start, min(batch_start + batch_step, batch))
         for start in range(0, length, query_block):
             queries = slice(start, min(start + query_block, length))
-            first = 0 if rules.window is None else max(0, start + rules.q_offset - rules.window + 1)
+            first = 0 if index_window is None else max(0, start + rules.q_offset - index_window + 1)
             stop = min(kv_length, queries.stop + rules.q_offset) if rules.causal else kv_length
             if query_ids is not None and key_ids is not None and first < stop:
                 first, stop = _narrow_to_segments(query_ids[sequences, queries], key_ids[sequences], first, stop)
+            if query_positions is not None and key_positions is not None and first < stop:
+                distances = (
+                    query_positions[sequences, queries].min(1, keepdims=True) - key_positions[sequences, first:stop]
+                )
+                first, stop = _narrow_to(distances < rules.window, first)
             if first < stop:
                 keys = slice(first - first % key_step, min(kv_length, stop + -stop % key_step))
                 yield Tile(sequences, queries, keys)
@@ -106,6 +127,11 @@ def _narrow_to_segments(query_ids: Any, key_ids: Any, first: int, stop: int) -> 
     """Narrow a range of keys to those whose segment ids lie between the queries' least and greatest."""
     key_ids = key_ids[:, first:stop]
     may_match = (key_ids >= query_ids.min(1, keepdims=True)) & (key_ids <= query_ids.max(1, keepdims=True))
+    return _narrow_to(may_match, first)
+
+
+def _narrow_to(may_match: Any, first: int) -> tuple[int, int]:
+    """The range of the keys that have True in some sequence. `may_match` is (sequences, keys from `first` on)."""
     (offsets,) = may_match.any(0).nonzero()
     if not offsets.size:
         return 0, 0
@@ -163,7 +189,8 @@ torch.library.define(
     "meshwright::portable_attention",
     "(Tensor q, Tensor k, Tensor v, Tensor? bias, bool causal, int? window, Tensor? segment_ids, "
     "Tensor? kv_segment_ids, Tensor? mask, float? softcap, float scale, int q_offset, float dropout, Tensor? seed, "
-    "bool return_lse, str? softmax_dtype) -> (Tensor, Tensor)",
+    "bool return_lse, str? softmax_dtype, Tensor? branch_ids, Tensor? kv_branch_ids, Tensor? positions, "
+    "Tensor? kv_positions) -> (Tensor, Tensor)",
 )
 torch.library.impl("meshwright::portable_attention", "default", _as_one_op)
 torch.library.register_fake("meshwright::portable_attention", lambda q, k, v, *rest: _empty(q, v))

@@ -28,6 +28,10 @@ class Rules:
     seed: Any
     return_lse: bool
     softmax_dtype: str | None
+    branch_ids: Tensor | None = None
+    kv_branch_ids: Tensor | None = None
+    positions: Tensor | None = None
+    kv_positions: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -99,13 +103,21 @@ def tile_softmax(q: Tensor, k: Tensor, bias: Tensor | None, rules: Rules, tile: 
 
 def tile_mask(rules: Rules, device: torch.device, tile: Tile) -> Any:
     """True where a query of the tile may see a key."""
+
+    def part(ids: Tensor | None, tokens: slice) -> Tensor | None:
+        return None if ids is None else ids[tile.sequences, tokens]
+
     return visible(
         _indices(tile.queries, device) + rules.q_offset,
         _indices(tile.keys, device),
         causal=rules.causal,
         window=rules.window,
-        segment_ids=None if rules.segment_ids is None else rules.segment_ids[tile.sequences, tile.queries],
-        kv_segment_ids=None if rules.kv_segment_ids is None else rules.kv_segment_ids[tile.sequences, tile.keys],
+        segment_ids=part(rules.segment_ids, tile.queries),
+        kv_segment_ids=part(rules.kv_segment_ids, tile.keys),
+        branch_ids=part(rules.branch_ids, tile.queries),
+        kv_branch_ids=part(rules.kv_branch_ids, tile.keys),
+        positions=part(rules.positions, tile.queries),
+        kv_positions=part(rules.kv_positions, tile.keys),
         mask=None if rules.mask is None else tile.of(rules.mask),
     )
 
@@ -122,7 +134,7 @@ def _mask_in_place(scores: Tensor, rules: Rules, tile: Tile) -> None:
 
 
 def _needs_dense_mask(rules: Rules) -> bool:
-    return rules.window is not None or rules.segment_ids is not None or rules.mask is not None
+    return any(rule is not None for rule in (rules.window, rules.segment_ids, rules.branch_ids, rules.mask))
 
 
 def _may_hide_all_keys(rules: Rules) -> bool:
