@@ -1,5 +1,8 @@
+import math
+
 import pytest
 
+import preferences
 import tiny
 from oracles import stock
 
@@ -25,6 +28,15 @@ def test_all_weights_train_alike_too(command, tmp_path):
     flags = "--model", tiny.save(tmp_path, "llama"), "--seq-len=64", "--steps=2", "--full", "--json"
     peer, *ours = command("bench", "finetune", *flags)["results"]
     assert [result["losses"] for result in ours] == [pytest.approx(peer["losses"], rel=0.01)] * 2
+
+
+@pytest.mark.slow
+def test_the_dpo_contenders_train_on_the_same_pairs(command, tmp_path):
+    data = preferences.write(tmp_path / "pairs.jsonl", "dpo", 9)
+    flags = "--model", tiny.save(tmp_path / "base", "llama"), "--data", data, "--pairs=7", "--rows=4", "--seq-len=128"
+    results = command("bench", "dpo", *flags, "--tuned", "--json")["results"]
+    assert [result["pairs"] for result in results] == [7] * 4
+    assert [result["mean_loss"] for result in results] == pytest.approx([math.log(2)] * 4, abs=0.03)
 
 
 @pytest.mark.slow

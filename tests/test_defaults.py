@@ -20,8 +20,8 @@ from commands import assert_same_log, log_of
 from meshwright_checkpoint import Store
 from meshwright_train.finetune.data.files import DataFile
 from meshwright_train.finetune.data.selection import split_of
-from meshwright_train.finetune.engine import micro_batches
-from meshwright_train.finetune.engine import torch as torch_engine
+from meshwright_train.finetune.engine import micro_batches, tasks
+
 
 QUICK = {"data__seq_len": 64, "data__batch_size": 2, "train__steps": 2, "precision__name": "32-true"}
 
@@ -76,10 +76,10 @@ class TestLongExamples:
             return micro_batches.inputs_of(batch, *rest)
 
         train(out="wide", data=rows, **settings, data__seq_len=2048)
-        monkeypatch.setattr(torch_engine, "inputs_of", noting)
+        monkeypatch.setattr(tasks, "inputs_of", noting)
         train(data=rows, **settings, data__seq_len="null")
         assert_same_log(log_of(tmp_path / "run"), log_of(tmp_path / "wide"))
-        assert {shape for shape in shapes if shape[1] != 512} == ({(1, 2048)} if framework == "torch" else set())
+        assert {shape for shape in shapes if shape[1] != 512} == {(1, 2048)}
         assert "Resuming" in train(data=rows, **settings, data__seq_len="null", train__steps=3).stderr
 
 

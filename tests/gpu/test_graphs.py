@@ -103,10 +103,9 @@ def test_a_model_that_needs_the_host_trains_eagerly(opened, need):
 def test_a_value_that_is_not_as_foretold_never_passes_in_silence(opened):
     engine, _ = trained(opened("llama", {}))
     packed, whole_documents = next(iter(engine._stepper.graphs.captured)), next(batches()).split(2)[2]
+    (inputs,) = engine.task.split(whole_documents, engine.plan, engine.run)
     with pytest.raises(RuntimeError, match="a step of another kind"):
-        engine._stepper.accumulate(
-            engine.phases[0], [replace(engine._shard_micro_batch(whole_documents), kind=packed)], 1
-        )
+        engine._stepper.accumulate(engine.phases[0], [replace(engine._shard_micro_batch(inputs), kind=packed)], 1)
 
 
 def test_a_hook_that_comes_later_sees_every_pass(opened):

@@ -41,7 +41,8 @@ def in_torch(engine, batch):
     import torch
 
     def add_gradients():
-        engine.model(**engine._shard_micro_batch(batch).batch).sum().backward()
+        (inputs,) = engine.task.split(batch, engine.plan, engine.run)
+        engine.model(**engine.task.place(inputs, engine.run)).sum().backward()
 
     before = written_bytes()
     engine.step(batch, 1e-4)

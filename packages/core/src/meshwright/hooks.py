@@ -45,6 +45,14 @@ class Hooks(Protocol):
         """Subclasses of `interfaces.Schedule`, chosen by `schedule.name`."""
 
     @_hookspec
+    def meshwright_objectives(self) -> Iterable[Choice]:
+        """Subclasses of `meshwright_train.Objective`, chosen by `objective.name`."""
+
+    @_hookspec
+    def meshwright_row_formats(self) -> Iterable[Candidate]:
+        """Subclasses of `meshwright_train.RowFormat`. Of those that fit an example, the highest priority serves."""
+
+    @_hookspec
     def meshwright_extensions(self) -> Iterable[Choice]:
         """Extensions of a training loop, named in `train.extensions`. Their typed arguments are their keys."""
 

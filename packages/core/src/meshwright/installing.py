@@ -6,11 +6,11 @@ from meshwright.errors import UsageError
 
 __all__ = ["how_to_install", "needs_package", "require"]
 
-_BENCHES = ("context", "data", "finetune", "formats", "fsdp", "generate", "loop", "random-model")
+_BENCHES = ("context", "data", "dpo", "finetune", "formats", "fsdp", "generate", "loop", "random-model")
 #: By package and kind, the names that a user can ask for without having that package.
 PROVIDED: dict[str, dict[str, tuple[str, ...]]] = {
     "train": {
-        "sections": ("data", "optimizer", "schedule", "train"),
+        "sections": ("data", "objective", "optimizer", "schedule", "train"),
         "commands": (
             "train",
             "eval",

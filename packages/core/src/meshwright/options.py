@@ -7,13 +7,14 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from meshwright.errors import UsageError, suggest
 
 __all__ = [
     "MAY_CHANGE_ON_RESUME",
     "FileText",
+    "ModelName",
     "Names",
     "Options",
     "PlanPath",
@@ -120,6 +121,20 @@ def _to_names(value: Any) -> Any:
     return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
 
+def _to_model_name(name: Any) -> Any:
+    """A name is a folder if there is one, or if it is written as a path."""
+    if hasattr(name, "__fspath__"):
+        return str(locate(name))
+    if not isinstance(name, str):
+        return name
+    is_written_as_path = name.startswith((".", "/", "~"))
+    if is_written_as_path or (name and os.path.lexists(locate(name))):
+        return str(locate(name).resolve())
+    return str(name) if isinstance(name, FileText) else name
+
+
+#: The type of a key that names a model on the Hub, or a folder, which is relative to the plan's file.
+ModelName = Annotated[str, Field(min_length=1), BeforeValidator(_to_model_name)]
 #: The type of a key that holds a local path, which is relative to the plan's file.
 PlanPath = Annotated[Path, BeforeValidator(_to_path)]
 #: The type of a key that holds such a path or, as text, a URL.

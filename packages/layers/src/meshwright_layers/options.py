@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
@@ -10,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, field_va
 
 from meshwright.arrays import float_name
 from meshwright.interfaces import Quantizer
-from meshwright.options import MAY_CHANGE_ON_RESUME, FileText, Names, Options, PlanPath, locate
+from meshwright.options import MAY_CHANGE_ON_RESUME, FileText, ModelName, Names, Options, PlanPath
 from meshwright.plan import choose
 
 
@@ -67,7 +66,7 @@ _Factors = Annotated[tuple[Annotated[float, Field(gt=0)], ...], BeforeValidator(
 class ModelOptions(Options):
     """Which model to load or to train from scratch, and how it runs."""
 
-    name: str | None = Field(None, min_length=1, json_schema_extra=MAY_CHANGE_ON_RESUME)
+    name: ModelName | None = Field(None, json_schema_extra=MAY_CHANGE_ON_RESUME)
     """A pretrained model or a LoRA adapter: its name on the Hugging Face Hub, or a folder."""
     revision: str = Field("main", min_length=1, json_schema_extra=MAY_CHANGE_ON_RESUME)
     """A branch, tag or commit on the Hub."""
@@ -81,13 +80,13 @@ class ModelOptions(Options):
     """Offline mode: use only the cache, as `HF_HUB_OFFLINE=1` does."""
     trust_remote_code: bool = Field(False, json_schema_extra=MAY_CHANGE_ON_RESUME)
     """Run the custom Python code that comes with the model."""
-    from_config: str | None = Field(None, min_length=1, json_schema_extra=MAY_CHANGE_ON_RESUME)
+    from_config: ModelName | None = Field(None, json_schema_extra=MAY_CHANGE_ON_RESUME)
     """Train from scratch, with random init, in place of `name`. It is a model family's name, a config file, or a folder
     or a model on the Hub whose config to use.
     """
     config: Annotated[dict[str, Any], BeforeValidator(_as_json)] = Field(default_factory=dict)
     """Overrides of keys in the model's config, such as `{ num_hidden_layers = 4 }`."""
-    tokenizer: str | None = Field(None, min_length=1, json_schema_extra=MAY_CHANGE_ON_RESUME)
+    tokenizer: ModelName | None = Field(None, json_schema_extra=MAY_CHANGE_ON_RESUME)
     """A model on the Hub, or a folder, whose tokenizer to use. Left out, it is the model's own."""
     add_tokens: Names = ()
     """New tokens to add to the tokenizer's vocabulary. The embeddings are resized to hold them."""
@@ -118,19 +117,6 @@ class ModelOptions(Options):
     def origin(self) -> str | None:
         """`name`, or else `from_config`."""
         return self.name or self.from_config
-
-    @field_validator("name", "from_config", "tokenizer", mode="before")
-    @classmethod
-    def _locate_folder(cls, name: Any) -> Any:
-        """A name is a folder if there is one, or if it is written as a path."""
-        if hasattr(name, "__fspath__"):
-            return str(locate(name))
-        if not isinstance(name, str):
-            return name
-        is_written_as_path = name.startswith((".", "/", "~"))
-        if is_written_as_path or (name and os.path.lexists(locate(name))):
-            return str(locate(name).resolve())
-        return str(name) if isinstance(name, FileText) else name
 
     @field_validator("add_tokens")
     @classmethod

@@ -10,7 +10,7 @@ from functools import cached_property
 from meshwright import UsageError
 from meshwright.arrays import dtype_name
 from meshwright.experts import ExpertLayer
-from meshwright.modules import LinearSite, Module, backend_of, declared_state_map, join, linear_sites, named_state, walk
+from meshwright.modules import LABELS, SCORE, LinearSite, Module, backend_of, declared_state_map, join, linear_sites, named_state, walk
 from meshwright_sharding.annotations import annotated_specs
 from meshwright_sharding.logical_axes import DEFAULT_AXES
 from meshwright_sharding.options import ShardingOptions
@@ -94,6 +94,7 @@ class Inventory:
         self.framework = backend.NAME
         self._options = options
         self._model_preset = preset_for(model)
+        self._is_scorer = LABELS.own(model) is not None
         self._parameters = backend.parameters(model)
         self._named_state = named_state(model)
         self._model_map = declared_state_map(model)
@@ -127,6 +128,8 @@ class Inventory:
         options = self._options
         rules = list(options.rules)
         preset = options.preset or ("none" if options.rules else "auto")
+        if self._is_scorer:  # Its head has a row for each label, which is too few to split.
+            rules.append((rf"^{SCORE}\.weight$", ()))
         if preset == "auto":
             rules += self._model_preset.rules
         elif preset != "none":

@@ -4,6 +4,13 @@ from .extensions.base import Extension as Extension
 from .extensions.base import Function as Function
 from .extensions.base import Reader as Reader
 from .extensions.evaluation import Evaluator as Evaluator
+from .finetune.data.examples import ExampleBatch as ExampleBatch
+from .finetune.data.row_formats import RowFormat as RowFormat
+from .finetune.objectives import Inference as Inference
+from .finetune.objectives import Objective as Objective
+from .finetune.objectives import Outputs as Outputs
+from .finetune.objectives import ReferenceObjective as ReferenceObjective
+from .finetune.objectives import TeacherObjective as TeacherObjective
 from .loop.manager import Manager as Manager
 from .loop.trainer import Trainer as Trainer
 from .onnx.torch import export_onnx as export_onnx

@@ -24,7 +24,7 @@ class TrainOptions(Options):
     compile: bool | Annotated[str, Field(min_length=1)] = False
     """In PyTorch, true or a `torch.compile` backend compiles the blocks and the optimizer. JAX always compiles."""
     cuda_graphs: bool = True
-    """In PyTorch on one GPU, replay micro-batches as CUDA graphs where that is faster. The results are the same."""
+    """In PyTorch on one GPU, replay SFT's micro-batches as CUDA graphs where that is faster. Results are the same."""
     extensions: Annotated[dict[str, dict[str, Any]], BeforeValidator(as_tables)] = Field(default_factory=dict)
     """The loop's extensions (callbacks), as names or as tables of their keys."""
 

@@ -1,9 +1,9 @@
-"""The optimizers, schedules, extensions, plan sections and commands that this package registers."""
+"""What this package registers: objectives, row formats, optimizers, schedules, extensions, sections and commands."""
 
 from collections.abc import Iterator
 
 from meshwright import hookimpl
-from meshwright.descriptions import Choice, Command, Section
+from meshwright.descriptions import Candidate, Choice, Command, Section
 
 MESHWRIGHT_API = 1
 
@@ -31,9 +31,38 @@ _EXTENSIONS: dict[str, tuple[str, tuple[str, ...]]] = {
     "wandb": ("trackers:WandB", ("wandb",)),
 }
 
+# By name in a plan: the class, inside `finetune.objectives`. A message suggests the first that suits some data.
+_OBJECTIVES = {
+    "sft": "imitation:SFT",
+    "distill": "imitation:Distill",
+    "dpo": "preference:DPO",
+    "simpo": "preference:SimPO",
+    "orpo": "preference:ORPO",
+    "kto": "preference:KTO",
+    "reward": "scoring:Reward",
+    "classify": "scoring:Classify",
+}
+# By name: the class, inside `finetune.data.parsers`. An example has the first whose columns it has.
+_ROW_FORMATS = {
+    "openai-pair": "pairs:OpenAIPair",
+    "alpaca-pair": "pairs:AlpacaPair",
+    "prompt-pair": "pairs:PromptPair",
+    "chat-pair": "pairs:ChatPair",
+    "whole-pair": "pairs:WholePair",
+    "tokens": "sft:TokenIds",
+    "labelled-chat": "labelled:LabelledChat",
+    "labelled-completion": "labelled:LabelledCompletion",
+    "labelled-alpaca": "labelled:LabelledAlpaca",
+    "chat": "sft:Messages",
+    "completion": "sft:Completion",
+    "alpaca": "sft:Alpaca",
+    "exchange": "sft:Exchange",
+    "labelled-text": "labelled:ClassifiedText",
+    "text": "sft:PlainText",
+}
 # By name: the click command, inside this package, and its line in `meshwright --help`.
 _COMMANDS = {
-    "train": ("finetune.commands.train:train", "Fine-tune a Hugging Face model: SFT, LoRA, QLoRA."),
+    "train": ("finetune.commands.train:train", "Fine-tune a Hugging Face model: SFT, DPO and more."),
     "eval": ("finetune.commands.evaluate:evaluate", "Measure a model's loss and perplexity on a file."),
     "generate": ("finetune.commands.generate:generate", "Generate a model's answers to prompts."),
     "data": ("finetune.commands.data:data", "Show the tokenized examples and their loss mask."),
@@ -48,8 +77,21 @@ _COMMANDS = {
     "bench loop": ("bench.loop:loop", "time the manager beside its baselines."),
     "bench fsdp": ("bench.fsdp:fsdp", "time FSDP beside fully_shard by hand."),
     "bench random-model": ("bench.random_model:random_model", "write a model of random weights to time."),
+    "bench dpo": ("bench.dpo:dpo", "time DPO beside TRL."),
     "bench finetune": ("bench:finetune", "time QLoRA beside transformers + peft."),
 }
+
+
+@hookimpl
+def meshwright_objectives() -> Iterator[Choice]:
+    for name, target in _OBJECTIVES.items():
+        yield Choice(name, f"meshwright_train.finetune.objectives.{target}")
+
+
+@hookimpl
+def meshwright_row_formats() -> Iterator[Candidate]:
+    for place, (name, target) in enumerate(_ROW_FORMATS.items(), 1):  # Below 0, so that other plugins' come first.
+        yield Candidate(name, f"meshwright_train.finetune.data.parsers.{target}", priority=-place)
 
 
 @hookimpl
@@ -74,6 +116,7 @@ def meshwright_extensions() -> Iterator[Choice]:
 @hookimpl
 def meshwright_sections() -> Iterator[Section]:
     yield Section("data", "meshwright_train.finetune.data.options:DataOptions")
+    yield Section("objective", "meshwright_train.finetune.objectives:Objective", choices="objectives", default="sft")
     yield Section("optimizer", "meshwright.interfaces:Optimizer", choices="optimizers", default="adamw")
     yield Section("schedule", "meshwright.interfaces:Schedule", choices="schedules", default="constant")
     yield Section("train", "meshwright_train.options:TrainOptions", affects_result=False)

@@ -37,6 +37,10 @@ class JaxRun(Run):
 
         return jax.tree.map(place, dict(batch) if isinstance(batch, UserDict) else batch)
 
+    def replicate(self, tree: Any) -> Any:
+        sharding = self.replicated()
+        return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree)
+
     def place(self, x: Any) -> jax.Array:
         """Put one array of a batch on the run's devices.
 

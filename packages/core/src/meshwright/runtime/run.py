@@ -44,6 +44,14 @@ class Run(ABC):
             That tree on the devices. PyTorch gets this process's shard, and JAX global arrays.
         """
 
+    @abstractmethod
+    def replicate(self, tree: _T) -> _T:
+        """Put arrays on the devices whole, such as a batch's values for each example of packed sequences.
+
+        Args:
+            tree: A tree of arrays, which every process passes.
+        """
+
     def mean(self, values: Array, where: Array | None = None) -> Array:
         """The mean over the global batch, such as that of the tokens' losses.
 

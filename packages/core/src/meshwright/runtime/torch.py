@@ -68,7 +68,10 @@ class TorchRun(Run):
         self.device = find_device(plan.device)
 
     def shard_batch(self, batch: Any) -> Any:
-        return map_tensors(lambda _, x: uploaded(x, self.device), batch)
+        return self.replicate(batch)
+
+    def replicate(self, tree: Any) -> Any:
+        return map_tensors(lambda _, x: uploaded(x, self.device), tree)
 
     def clip_gradients(self, holder: nn.Module, most: float) -> Tensor:
         if not isinstance(holder, nn.Module):

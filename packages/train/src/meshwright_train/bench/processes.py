@@ -23,6 +23,7 @@ from meshwright_train.finetune.commands import quieten_libraries
 #: - "model", "rows", "seq_len", "steps", "nf4" and "lora", and optionally "remat" and "packed": the workload.
 #: - "untimed_in_a_turn" and "timed_in_a_turn": how many training steps a turn takes, after the first.
 #: - "new_tokens", if generation is timed, and not training.
+#: - "pairs", if DPO is timed: how many, or None for all.
 #: - "environment", optionally: more variables for its process.
 Config = dict[str, Any]
 #: The role that fetches the model, tokenizes the text and measures the machine, before anything is timed.
@@ -156,6 +157,7 @@ class _Worker:
         needs_hub = role == SETUP or (role == BASELINE and self._config["has_gpu"])
         if not needs_hub:
             environment["HF_HUB_OFFLINE"] = "1"
+        environment["HF_HUB_DISABLE_TELEMETRY"] = "1"
         # JAX would take three quarters of a GPU at once, and leave the others too little.
         environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
         environment.update(self._config.get("environment", {}))

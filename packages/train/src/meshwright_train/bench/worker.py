@@ -17,6 +17,7 @@ import numpy as np
 from meshwright import Plan, UsageError
 from meshwright.accelerators.host_memory import peak_resident_bytes
 from meshwright.arrays import Array
+from meshwright_train.bench.dpo import roles
 from meshwright_train.bench.needs import read_tokens
 from meshwright_train.bench.processes import BASELINE, SETUP, Config
 from meshwright_train.bench.profiles import totals_by_kernel
@@ -63,7 +64,9 @@ def main(config_json: str) -> None:
     """Do what a `Config` says, and write the result to its "result_file"."""
     config = json.loads(config_json)
     try:
-        if config["role"] == SETUP:
+        if "pairs" in config:
+            result = _run_dpo(config)
+        elif config["role"] == SETUP:
             result = _set_up(config)
         elif "new_tokens" in config:
             result = _time_generation(config)
@@ -72,6 +75,14 @@ def main(config_json: str) -> None:
     except UsageError as error:
         result = {"usage_error": str(error)}
     Path(config["result_file"]).write_text(json.dumps(result))
+
+
+def _run_dpo(config: Config) -> dict[str, Any]:
+    if config["role"] == SETUP:
+        return roles.set_up(config)
+    train = roles.train_with_trl if config["role"] == BASELINE else roles.train_with_meshwright
+    result = train(config)
+    return result | {"peak_bytes": backend(config["role"]).peak_device_bytes() or peak_resident_bytes()}
 
 
 def _plan(config: Config, framework: str) -> Plan:

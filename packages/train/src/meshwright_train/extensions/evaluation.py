@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from meshwright.runtime.heartbeats import heartbeat, heartbeat_state
 from meshwright.runtime.process_group import current_group
 from meshwright_train.extensions.base import Extension
 from meshwright_train.step import Loss, Models
-from meshwright_train.step.batches import split_batch
+from meshwright_train.step.batches import MicroBatch, split_batch, sums_and_counts
 from meshwright_train.triggers import When
 from meshwright_train.values import Values
 
@@ -49,7 +48,7 @@ class Evaluator(Extension):
         self._batches = batches
         self.trigger = trigger
         self.prefix = prefix
-        self._evaluating = self._models.backend.evaluation_context(self._models, function)
+        self._evaluating = self._models.backend.evaluation_context(self._models, function, sums_and_counts)
 
     def __call__(self, manager: "Manager") -> None:
         manager.mark()
@@ -61,33 +60,34 @@ class Evaluator(Extension):
         Returns:
             The means by name, without the prefix.
         """
+        return {name: float(total / count) if count else math.nan for name, (total, count) in self._totals().items()}
+
+    def _totals(self) -> dict[str, Any]:
+        """By name, the sum and the count over all processes' batches."""
         pairs_by_name = defaultdict(list)
         for sums in self._gather_sums(self._sum_batches()):
             for name, pair in sums.items():
                 pairs_by_name[name].append(pair)
         if not pairs_by_name:
             raise UsageError("There are no batches to evaluate. Check the data, and the loader's drop_last.")
-        means = {}
-        for name, pairs in pairs_by_name.items():
-            total, count = np.sum(pairs, 0)
-            means[name] = float(total / count) if count else math.nan
-        return means
+        return {name: np.sum(pairs, 0) for name, pairs in pairs_by_name.items()}
 
     def _sum_batches(self) -> dict[str, list[float]]:
         """By name, the sum and the count over this process's batches."""
         sums: dict[str, Any] = {}
-        with ExitStack() as stack:
-            for precision in self._models.precisions.values():
-                stack.enter_context(precision.evaluating())
-            forward = stack.enter_context(self._evaluating())
+        with self._models.evaluating(self._evaluating) as forward:
             for batch in self._batches:
                 batch_sums = Values(0)  # It brings them to the host.
-                batch_sums.update(forward(*split_batch(self._models.run, batch, 1)))
+                batch_sums.update(forward(self._place(batch)))
                 for name, pair in batch_sums.items():
                     sums[name] = sums.get(name, 0) + pair
                 if heartbeat_state.is_watched:
                     heartbeat()
         return {name: pair.tolist() for name, pair in sums.items()}
+
+    def _place(self, batch: Any) -> MicroBatch:
+        (micro_batch,) = split_batch(self._models.run, batch, 1)
+        return micro_batch
 
     def _gather_sums(self, sums: dict[str, list[float]]) -> list[dict[str, list[float]]]:
         """Those of every process. On a mesh, the sums are over all devices already."""

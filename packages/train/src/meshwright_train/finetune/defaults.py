@@ -11,6 +11,7 @@ from meshwright.errors import listing
 from meshwright_layers import Pretrained
 from meshwright_train.finetune.data.batches import padded_length
 from meshwright_train.finetune.data.corpus import Corpus
+from meshwright_train.finetune.data.example_dataset import longest_example
 from meshwright_train.finetune.data.pieces import example_lengths
 from meshwright_train.finetune.data.records import escape_controls
 
@@ -53,7 +54,7 @@ def choose_lengths(pretrained: Pretrained, user_plan: Plan, corpora: list[Corpus
     """The model's plan with `data.seq_len` and `data.longest` filled in.
 
     Unless the user sets a length, a sequence holds nine in ten examples, and no example is cut that the model's context
-    holds.
+    holds. Pairs and labelled examples are packed into whole micro-batches, so their sequence length does not grow.
 
     Args:
         pretrained: Its plan has the length that `choose_seq_len` gave.
@@ -64,7 +65,7 @@ def choose_lengths(pretrained: Pretrained, user_plan: Plan, corpora: list[Corpus
     longest = user_plan.data.longest
     if user_plan.data.seq_len is None:
         longest = longest or min(pretrained.context or _MAX_EXAMPLE_LENGTH, _MAX_EXAMPLE_LENGTH)
-        usual_length = _length_at_90th_percentile(corpora)
+        usual_length = _length_at_90th_percentile(corpora) if user_plan.objective.example == "text" else 1
         seq_len = padded_length(usual_length, min(seq_len, longest), min(longest, _MAX_PACKED_LENGTH))
     elif longest is not None and longest < seq_len:
         raise UsageError(f"data.longest = {longest} is less than data.seq_len = {seq_len}. Raise it, or remove it.")
@@ -84,10 +85,21 @@ def _length_at_90th_percentile(corpora: list[Corpus]) -> int:
 
 def max_padded_length(plan: Plan, corpora: list[Corpus]) -> int:
     """The padded length of the longest sequence that these examples give, under a plan from `choose_lengths`."""
-    longest_example = 0
-    if plan.data.longest:
-        longest_example = max((length for corpus in corpora for length in example_lengths(corpus)), default=0)
-    return padded_length(longest_example, plan.data.seq_len, plan.data.longest)
+    if plan.objective.example == "text":
+        return longest_document(plan, corpora)
+    token_count = max(longest_example(corpus, plan.data.longest or plan.data.seq_len) for corpus in corpora)
+    return padded_length(token_count, plan.data.seq_len, 2 * max(token_count, plan.data.seq_len))
+
+
+def longest_document(plan: Plan, corpora: list[Corpus]) -> int:
+    """How far a position may get under such a plan: for texts a padded length, and else a document's own."""
+    is_text = plan.objective.example == "text"
+    if is_text and not plan.data.longest:
+        return int(plan.data.seq_len)
+    length = max((length for corpus in corpora for length in example_lengths(corpus)), default=0)
+    if is_text:
+        return padded_length(length, plan.data.seq_len, plan.data.longest)
+    return min(length, int(plan.data.longest or plan.data.seq_len))
 
 
 def choose_micro_batch_size(plan: Plan, batch_shards: int, length_shards: int, *, on_cpu: bool) -> int:
@@ -121,9 +133,13 @@ def train_unlearnt_end_tokens(pretrained: Pretrained, end_tokens: Collection[int
         pretrained.plan = plan.replace({"lora.train_tokens": [*plan.lora.train_tokens, *tokens]})
 
 
-def lower_lr_for_full_fine_tuning(pretrained: Pretrained) -> None:
-    """Take a tenth of the default learning rate, in the model's plan, if all weights of a trained model train."""
+def lower_default_lr(pretrained: Pretrained) -> None:
+    """Unless the model's plan sets a learning rate, divide the optimizer's as the objective says.
+
+    If all weights of a trained model train, a tenth of that is taken.
+    """
     plan = pretrained.plan
     is_full_fine_tuning = plan.lora is None and plan.model.from_config is None
-    if is_full_fine_tuning and "lr" not in plan.optimizer.model_fields_set:
-        pretrained.plan = plan.replace({"optimizer.lr": plan.optimizer.lr / 10})
+    divisor = plan.objective.lr_divisor * (10 if is_full_fine_tuning else 1)
+    if divisor != 1 and "lr" not in plan.optimizer.model_fields_set:
+        pretrained.plan = plan.replace({"optimizer.lr": plan.optimizer.lr / divisor})

@@ -18,6 +18,8 @@ from meshwright.runtime.starting import MeshSection
 from meshwright.world import World, detect
 from meshwright_layers import Pretrained
 from meshwright_train.finetune.allocator import return_large_blocks
+from meshwright_train.finetune.objectives import TeacherObjective
+from meshwright_train.finetune.other_models import teacher_bytes
 
 # The keys that may be open. The precision is chosen in `half_precision`.
 MICRO_BATCH = "data.micro_batch_size"
@@ -45,7 +47,9 @@ def find_open_keys(plan: Plan, run: Run | None) -> list[str]:
         open_keys.append(REMAT)
     has_mesh = run is not None and run.mesh is not None
     # A key of [sharding] is meant for the default mesh.
-    if has_mesh and not plan.mesh.model_fields_set and not plan.sharding.changed():
+    # A teacher is sharded too, which the choice of a mesh does not reckon with.
+    has_teacher = isinstance(plan.objective, TeacherObjective)
+    if has_mesh and not plan.mesh.model_fields_set and not plan.sharding.changed() and not has_teacher:
         open_keys.append(MESH)
     return open_keys
 
@@ -67,7 +71,12 @@ def describe_memory_settings(plan: Plan) -> str:
 
 
 def fit_to_memory(
-    pretrained: Pretrained, run: Run, open_keys: list[str], recorded: Mapping[str, Any], max_length: int
+    pretrained: Pretrained,
+    run: Run,
+    open_keys: list[str],
+    recorded: Mapping[str, Any],
+    max_length: int,
+    teacher: Pretrained | None = None,
 ) -> Plan:
     """The model's plan with the fastest values of the open keys that fit. Every process must call it.
 
@@ -77,12 +86,16 @@ def fit_to_memory(
         open_keys: What `find_open_keys` gave for the user's plan.
         recorded: What an earlier start of this run chose, which is kept if it fits.
         max_length: The padded length of the longest sequence, which must fit too.
+        teacher: A model whose weights must fit beside the step.
     """
     plan = pretrained.plan
     if not open_keys:
         return plan
     process_group = current_group(run.framework)
     free_bytes = min(process_group.exchange(_free_bytes(run)))
+    if teacher is not None:
+        has_bf16 = backend(run.framework).has_bf16(run.device)
+        free_bytes -= teacher_bytes(teacher, {} if run.mesh is None else run.mesh.sizes, has_bf16=has_bf16)
     linked_devices = min(process_group.exchange(_linked_device_count(run)))
     meshes = _mesh_settings(_device_count(run), linked_devices) if MESH in open_keys else [{}]
 

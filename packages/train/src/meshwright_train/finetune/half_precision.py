@@ -1,13 +1,15 @@
 """f16 mixed precision, which `auto` takes on a GPU without bf16: its matmuls are several times as fast as f32's."""
 
 import math
+from typing import Any
 
 from meshwright import Plan
 from meshwright.accelerators import accelerator_of
 from meshwright.modules import Module
 from meshwright.registry import registry
-from meshwright_train.finetune.data.batches import PackedSequences
+from meshwright_train.finetune.data.batches import Epochs
 from meshwright_train.finetune.engine.held_out import HeldOutEvaluator
+from meshwright_train.finetune.engine.tasks import Task
 
 F16_MIXED = "16-mixed"
 _SEQUENCES_TRIED = 8
@@ -26,10 +28,11 @@ def prefers_f16(device_kind: str, *, has_bf16: bool) -> bool:
     return accelerator_of(device_kind).has_fast_f16 and not has_bf16
 
 
-def overflows(model: Module, plan: Plan, rows: PackedSequences) -> bool:
-    """Whether the loss on the first sequences is not finite.
+def overflows(model: Module, task: Task, plan: Plan, rows: Epochs[Any]) -> bool:
+    """Whether the loss on the first sequences, or the first batch of examples, is not finite.
 
     Some models that were trained in bf16 have activations beyond f16's range.
     """
-    evaluator = HeldOutEvaluator(model, rows, lambda: plan, max_sequences=_SEQUENCES_TRIED)
+    max_rows = _SEQUENCES_TRIED if plan.objective.example == "text" else 1
+    evaluator = HeldOutEvaluator(model, task, rows, lambda: plan, max_rows)
     return not math.isfinite(evaluator.evaluate()["loss"])

@@ -4,7 +4,7 @@ import itertools
 import logging
 import operator
 from collections.abc import Mapping
-from functools import reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 from meshwright import Plan, Run, UsageError
@@ -17,10 +17,14 @@ from meshwright_train.finetune.checkpoints import WEIGHTS_KEY
 from meshwright_train.finetune.data.corpus import RULES, Corpus
 from meshwright_train.finetune.data.dataset import Dataset, Layout
 from meshwright_train.finetune.data.documents import Encoder
+from meshwright_train.finetune.data.example_dataset import ExampleDataset
 from meshwright_train.finetune.data.pieces import Share
 from meshwright_train.finetune.data.records import escape_controls
 from meshwright_train.finetune.data.templates import read_template
 from meshwright_train.finetune.fitting import MESH, MICRO_BATCH, find_open_keys, fit_to_memory, restart_on_mesh
+from meshwright_train.finetune.objective_choice import label_names, set_up_head, with_objective
+from meshwright_train.finetune.objectives import ReferenceObjective
+from meshwright_train.finetune.other_models import check_same_tokens, download_models, open_teacher, plan_for
 from meshwright_train.finetune.sources import open_checked_readers, origin_of, origins_of, with_validation_split
 
 _log = logging.getLogger("meshwright.train")
@@ -35,22 +39,36 @@ class Job:
         chosen: What an earlier start of the run chose for its open keys, which may be nothing. Unless it is None, the
             open keys are fitted to the free memory. If that takes another mesh, another run becomes the active one.
         is_new: Whether the run has stored nothing yet. Only then is it chosen which tokens' embeddings train.
+        reference: For a model that has been trained, the sections of the plan that its run began with.
 
     Attributes:
         plan: The plan with everything filled in that the model, the data or the machine decided.
         pretrained: The model.
+        teacher: The objective's teacher, if it has one.
         chat_template: The template that replaces the model's own, if the plan names one.
         open_keys: The keys that the user's plan left to the command.
         habits: How the training data are prompted, which the trained model remembers. Only if "train" is the first key.
         readers: By key, the readers of its sources.
         datasets: By key, its dataset.
-        rows: By key, the dataset's sequences.
+        rows: By key, the dataset's sequences or examples.
+        packs: Whether documents may share a sequence.
+        pad_id: The padding token.
+        longest_document: No position reaches this.
     """
 
-    def __init__(self, plan: Plan, *keys: str, chosen: Mapping[str, Any] | None = None, is_new: bool = False) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        *keys: str,
+        chosen: Mapping[str, Any] | None = None,
+        is_new: bool = False,
+        reference: Mapping[str, Any] | None = None,
+    ) -> None:
         main_origin = origin_of(plan, keys[0])
         if main_origin is None:
             raise UsageError(f"No data is named. Pass --data, or set data.{keys[0]} in the plan.")
+        open_model = cache(partial(Pretrained, plan))
+        plan = with_objective(plan, main_origin, lambda: open_model().labels)
         readers = {main_origin: open_checked_readers(plan, main_origin)}
         if "eval" in keys and origin_of(plan, "eval") is None:
             plan = with_validation_split(plan, readers["train"])
@@ -61,44 +79,72 @@ class Job:
         self.readers = {key: readers[origin] for key, origin in origins.items()}
         self.chat_template = read_template(plan)
 
-        self.pretrained = pretrained = Pretrained(plan)
+        self.pretrained = pretrained = open_model()
+        self.teacher = open_teacher(plan, pretrained)
+        self._reference = reference
         config = pretrained.config.get_text_config()
-        tokenizer = pretrained.tokenizer
         seq_len = defaults.choose_seq_len(plan.data.seq_len, pretrained)
-        pretrained.plan = pretrained.plan.replace({"data.seq_len": seq_len})
+        found = {"objective.name": plan.objective.name, "data.eval": plan.data.eval, "data.seq_len": seq_len}
+        pretrained.plan = pretrained.plan.replace(found)
         run = active.run
-        if run is not None and run.size > 1:  # Before any collective, which a long download would time out.
-            pretrained.fetch()
+        # Before any collective, which a long download would time out.
+        if run is not None and run.size > 1:
+            download_models(plan)
 
-        encoder = Encoder(tokenizer, self.chat_template, config.vocab_size, plan.data)
+        encoder = Encoder(pretrained.tokenizer, self.chat_template, config.vocab_size, plan.data)
         corpora = {
             origin: [Corpus(reader, encoder, plan.data.processes) for reader in readers[origin]] for origin in readers
         }
+        all_corpora = list(itertools.chain(*corpora.values()))
+        self.pad_id = _pad_id(pretrained.tokenizer, config.vocab_size)
+        set_up_head(pretrained, plan.objective, corpora["train"] if keys[0] == "train" else None)
+        labels = label_names(pretrained, plan.objective, all_corpora)
         pretrained.plan = defaults.choose_lengths(pretrained, plan, corpora[main_origin])
-        max_length = defaults.max_padded_length(pretrained.plan, list(itertools.chain(*corpora.values())))
+        max_length = defaults.max_padded_length(pretrained.plan, all_corpora)
         if keys[0] == "train":
             self._set_up_training(plan, corpora["train"], is_new=is_new)
 
         self.open_keys = find_open_keys(plan, run)
-        self._choose_micro_batch_size(max_length, run)
-        rotary_obstacle = self._rotary_obstacle(pretrained.plan.data.seq_len)
+        self.longest_document = defaults.longest_document(pretrained.plan, all_corpora)
+        self._choose_micro_batch_size(self.longest_document, run)
+        is_text = plan.objective.example == "text"
+        rotary_obstacle = self._rotary_obstacle(pretrained.plan.data.seq_len if is_text else self.longest_document)
         if chosen is not None and run is not None:
-            pretrained.plan = fit_to_memory(pretrained, run, self.open_keys, chosen, max_length)
+            pretrained.plan = fit_to_memory(pretrained, run, self.open_keys, chosen, max_length, self.teacher)
             if MESH in self.open_keys:
                 restart_on_mesh(run, pretrained.plan)
         self.plan = pretrained.plan
 
-        why_no_packing = rotary_obstacle or pretrained.cannot_pack()
-        if self.plan.data.pack and why_no_packing:
-            _log.warning("Each document gets its own row: this model cannot be packed, because %s.", why_no_packing)
-        pad_id = _pad_id(tokenizer, config.vocab_size)
+        self.packs = self._can_pack(rotary_obstacle)
         self.datasets: dict[str, Dataset] = {}
         for key, origin in origins.items():
-            layout = _layout(self.plan, key, origin, pad_id, can_pack=not why_no_packing)
-            self.datasets[key] = Dataset(corpora[origin], layout)
+            layout = _layout(self.plan, key, origin, self.pad_id, pack=self.packs and is_text)
+            if is_text:
+                self.datasets[key] = Dataset(corpora[origin], layout)
+            else:
+                self.datasets[key] = ExampleDataset(corpora[origin], layout, key, labels)
             if key == origin or origin not in origins:  # Sources that serve two keys are warned of once.
                 _warn_about_data(self.datasets[key])
         self.rows = {key: dataset.sequences for key, dataset in self.datasets.items()}
+
+    def open_reference(self) -> Pretrained | None:
+        """The objective's reference, still without weights. None if that is the model itself, or if it has none."""
+        plan = self._reference_plan(self.plan)
+        if plan is None:
+            return None
+        # Its weights are then kept in the dtype that the model's own are.
+        reference = Pretrained(plan, trains=self.plan.lora is None)
+        check_same_tokens(reference, self.pretrained, "The reference")
+        return reference
+
+    def other_identities(self) -> dict[str, Any]:
+        """What a run's identity has of the teacher and the reference, which the plan only names."""
+        if self.teacher is not None:
+            return {"the teacher's weights": self.teacher.digests()["weights"]}
+        if not isinstance(self.plan.objective, ReferenceObjective):
+            return {}
+        reference = self.open_reference()
+        return {"the reference's weights": reference and reference.digests()["weights"]}
 
     def agreed_inputs(self, run: Run) -> dict[str, str]:
         """The digests of what the plan only names: the weights and the data. Every process must call it.
@@ -115,13 +161,41 @@ class Job:
             )
         return digests
 
+    def _reference_plan(self, plan: Plan) -> Plan | None:
+        if not isinstance(plan.objective, ReferenceObjective):
+            return None
+        if plan.objective.reference is not None:
+            return plan_for(plan, {"name": plan.objective.reference})
+        if self._reference is not None:
+            others = {name: section for name, section in self._reference.items() if name != "model"}
+            return plan_for(plan, self._reference["model"]).replace(others)
+        return None
+
+    def _can_pack(self, rotary_obstacle: str | None) -> bool:
+        """It prepares the models, and says what they cannot do."""
+        why_not = rotary_obstacle or self.pretrained.cannot_pack()
+        subject = "this model"
+        if why_not is None and self.teacher is not None:
+            why_not = self.teacher.cannot_pack()
+            subject = "the teacher"
+        if not self.plan.data.pack:
+            return False
+        if why_not:
+            _log.warning("Each document gets its own row: %s cannot be packed, because %s.", subject, why_not)
+            return False
+        if self.plan.objective.example == "preference":
+            reason = self.pretrained.cannot_share_prefix(self.longest_document)
+            if reason:
+                _log.warning("A pair's prompt is computed twice: this model cannot share it, because %s.", reason)
+        return True
+
     def _set_up_training(self, user_plan: Plan, corpora: list[Corpus], *, is_new: bool) -> None:
         prompting = reduce(operator.or_, (corpus.prompting for corpus in corpora))
         self.habits = prompting.habits()
         names_train_tokens = user_plan.lora is not None and "train_tokens" in user_plan.lora.model_fields_set
-        if is_new and not names_train_tokens:
+        if is_new and not names_train_tokens and self.pretrained.labels is None:
             defaults.train_unlearnt_end_tokens(self.pretrained, prompting.end_tokens)
-        defaults.lower_lr_for_full_fine_tuning(self.pretrained)
+        defaults.lower_default_lr(self.pretrained)
         self.pretrained.remember(**self.habits)
 
     def _choose_micro_batch_size(self, max_length: int, run: Run | None) -> None:
@@ -132,8 +206,10 @@ class Job:
         length_shards = 1 if run is None else run.length_shards
         size = defaults.choose_micro_batch_size(pretrained.plan, batch_shards, length_shards, on_cpu=on_cpu)
         if reason := self._rotary_obstacle(max_length):
+            limit = self._fixed_rotary_length
+            if pretrained.plan.objective.example == "preference":
+                raise UsageError(f"This model cannot take long pairs: {reason}. Set data.longest = {limit}.")
             if length_shards > 1:
-                limit = pretrained.fixed_rotary_length
                 raise UsageError(
                     f"mesh.sp cannot split this model's rows: {reason}. Use 1, or a data.seq_len of {limit}."
                 )
@@ -143,9 +219,13 @@ class Job:
             self.open_keys = [key for key in self.open_keys if key != MICRO_BATCH]
         pretrained.plan = pretrained.plan.replace({MICRO_BATCH: size})
 
+    @property
+    def _fixed_rotary_length(self) -> float:
+        return min(model.fixed_rotary_length for model in (self.pretrained, self.teacher) if model is not None)
+
     def _rotary_obstacle(self, length: int) -> str | None:
         """Why the rotary embedding forbids to pack, batch or split sequences of this length, if it does."""
-        limit = self.pretrained.fixed_rotary_length
+        limit = self._fixed_rotary_length
         if limit >= length:
             return None
         return f"beyond {limit} tokens its rotary frequencies follow the longest document in a batch"
@@ -176,13 +256,13 @@ def _pad_id(tokenizer: Any, vocab_size: int) -> int:
     return next(token for token in candidates if token is not None and token < vocab_size)
 
 
-def _layout(plan: Plan, key: str, origin: str, pad_id: int, *, can_pack: bool) -> Layout:
+def _layout(plan: Plan, key: str, origin: str, pad_id: int, *, pack: bool) -> Layout:
     weights = tuple(source.weight for source in plan.data.sources(key) if source.weight)
     is_split = origin == "train" and plan.data.held_out is not None
     return Layout(
         plan.data.seq_len,
         pad_id,
-        pack=plan.data.pack and can_pack,
+        pack=pack,
         shuffle_seed=plan.seed if plan.data.shuffle and key == "train" else None,
         weights=weights or None,
         share=Share(plan.data.held_out, is_held=key == "eval") if is_split else None,
@@ -206,3 +286,5 @@ def _warn_about_data(dataset: Dataset) -> None:
             warn("Cut short at", tally.cut, tally.records, tally.first_cut[0])
         if tally.dropped:
             warn("Dropped for having no target within", tally.dropped, tally.records, tally.first_dropped[0])
+        if tally.equal:
+            warn("Dropped for having two equal answers within", tally.equal, tally.records, tally.first_equal[0])

@@ -34,7 +34,8 @@ from meshwright_train.remote_sync import upload
 _LIBRARIES = ("torch", "jax", "jaxlib", "flax", "optax", "numpy", "transformers", "tokenizers", "safetensors")
 _LOG = "log.jsonl"
 _MODEL_CARD = "README.md"
-_OUTPUTS = ("plan.json", "run.json", _LOG, "model")
+_REFERENCE = "reference.safetensors"
+_OUTPUTS = ("plan.json", "run.json", _LOG, _REFERENCE, "model")
 _ELSEWHERE = "Choose another --out, or remove that folder."
 _OR_RESTART = "Choose another --out, or pass --restart to set that run aside."
 _log = logging.getLogger("meshwright.train")
@@ -172,6 +173,17 @@ class RunFolder(ABC):
         self._record["chosen"] = chosen
         with self._explaining_write_errors():
             self._write_json("run.json", self._record)
+
+    def read_reference(self) -> bytes:
+        """The file of the reference's log-probabilities, or no bytes. Any process may call it."""
+        with reaching(self._storage), suppress(FileNotFoundError):
+            return self._storage.read(_REFERENCE)
+        return b""
+
+    def write_reference(self, content: bytes) -> None:
+        """Replace that file. Call `begin` first, so that the folder is known to be a run's."""
+        with self._explaining_write_errors():
+            self._storage.write(_REFERENCE, [content])
 
     def finish(self, result: dict[str, Any]) -> None:
         """Put `staged_model` in its place. Until the result is recorded, the same command would write it again."""

@@ -39,7 +39,12 @@ def open_reader(plan: Plan, key: str, source: Source) -> Reader:
     excluded = [path for path in (plan.out, plan.checkpoint.folder) if path is not None]
     if key == "train":
         excluded += [held_out.path for held_out in plan.data.sources("eval")]
-    return Reader(source, excluded, for_evaluation=key == "eval")
+    return Reader(source, excluded, for_evaluation=key == "eval", example=plan.objective.example)
+
+
+def suggested_example(plan: Plan, key: str) -> str:
+    """The kind of example that the first source of "train" or "eval" looks like."""
+    return open_reader(plan, key, plan.data.sources(key)[0]).suggested_example()
 
 
 def open_checked_readers(plan: Plan, key: str) -> list[Reader]:

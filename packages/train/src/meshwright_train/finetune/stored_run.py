@@ -24,7 +24,7 @@ from meshwright_train.finetune.run_record import read_record
 # The default keeps so many checkpoints at most, if one is the best.
 _DEFAULT_KEPT_STEPS = 3
 # These are set even where they equal the default, so that nothing chooses them anew.
-_ALWAYS_RESTORED = ("optimizer.lr", "data.seq_len")
+_ALWAYS_RESTORED = ("objective.name", "optimizer.lr", "data.seq_len")
 _log = logging.getLogger("meshwright.train")
 
 
@@ -61,6 +61,7 @@ class StoredRun:
         """The plan, in which each omitted key that decides the result, or which steps stay, has this run's value."""
         checkpoint = self.plan.get("checkpoint", {})
         stored = self.identity | {f"checkpoint.{key}": checkpoint[key] for key in ("keep", "best") if key in checkpoint}
+        stored.setdefault("objective.name", "sft")  # The data must not choose another for a run that had no choice.
         if not checkpoint and self.kept_steps > _DEFAULT_KEPT_STEPS:
             stored["checkpoint.keep"] = "all"
         # A section's name says which other keys it has, so the names come first.

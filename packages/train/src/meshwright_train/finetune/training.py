@@ -11,36 +11,40 @@ from meshwright import MeshwrightError, Plan
 from meshwright_checkpoint import Store
 from meshwright_train.extensions import Log, ProgressBar, Snapshot
 from meshwright_train.extensions.base import Extension, Function
-from meshwright_train.finetune.data.batches import Batch, PackedSequences
+from meshwright_train.finetune.data.batches import Epochs
 from meshwright_train.finetune.engine import Engine
 from meshwright_train.finetune.engine.held_out import HeldOutEvaluator
+from meshwright_train.finetune.engine.tasks import Task
 from meshwright_train.finetune.fitting import PRECISION
 from meshwright_train.loop.manager import Manager, count_steps
 from meshwright_train.loop.trainer import Trainer
 from meshwright_train.optimizers.factory import LEARNING_RATE
+from meshwright_train.step.batches import Sums
 from meshwright_train.triggers import Every
 from meshwright_train.values import PendingValue, Values
 
 # A run stops after so many steps in a row that were skipped with a loss scale that could not fall.
 _MAX_STUCK_STEPS = 10
 _SECONDS_BETWEEN_LINES = 10
+#: The metrics that are printed, where an objective has them. The log has all.
+HEADLINE_METRICS = ("reward_accuracy", "reward_margin", "accuracy", "macro_f1")
 _log = logging.getLogger("meshwright.train")
 
 
-def planned_steps(plan: Plan, rows: PackedSequences) -> int:
+def planned_steps(plan: Plan, rows: Epochs[Any]) -> int:
     """The optimizer steps of a run on these sequences, by `train.steps` or `train.epochs`."""
     steps = count_steps(plan.train.steps, plan.train.epochs, _steps_per_epoch(plan, rows))
     assert steps is not None
     return steps
 
 
-def _steps_per_epoch(plan: Plan, rows: PackedSequences) -> int:
+def _steps_per_epoch(plan: Plan, rows: Epochs[Any]) -> int:
     batch_size: int = plan.data.batch_size
     return math.ceil(len(rows) / batch_size)
 
 
 def trainer_for(
-    engine: Engine, rows: PackedSequences, held_out: PackedSequences | None, store: Store | None, *extra_extensions: Any
+    engine: Engine, rows: Epochs[Any], held_out: Epochs[Any] | None, store: Store | None, *extra_extensions: Any
 ) -> Trainer:
     """The trainer of a fine-tuning run. With `out` in the engine's plan it also logs, and shows its progress.
 
@@ -53,12 +57,15 @@ def trainer_for(
     """
     plan = engine.plan
     step = FineTuningStep(engine, rows)
-    evaluator = None if held_out is None else _FiniteEvaluator(engine.model, held_out, lambda: engine.plan)
+    evaluator = None if held_out is None else _FiniteEvaluator(engine.model, engine.task, held_out, lambda: engine.plan)
     extensions = [_BeforeFirstStep(step, evaluator), *extra_extensions, Function(_print_notes, name="notes")]
     if evaluator is not None:
         extensions.append(evaluator)
     if plan.out is not None:
-        extensions += [Log(in_snapshot=True), ProgressBar(("loss",), piped_seconds=_SECONDS_BETWEEN_LINES)]
+        extensions += [
+            Log(in_snapshot=True),
+            ProgressBar(("loss", *HEADLINE_METRICS), piped_seconds=_SECONDS_BETWEEN_LINES),
+        ]
     if store is not None:
         options = plan.checkpoint
         trigger = Every(options.every) if options.every else None
@@ -84,21 +91,30 @@ class _Trainer(Trainer):
 
 
 class _PendingValues:
-    """A step's loss and gradient norm on their way to the host. Its `seconds` end when they are first read."""
+    """A step's loss, metrics and gradient norm on their way to the host. Its `seconds` end when they are first read."""
 
-    def __init__(self, step: int, values: dict[str, Any], start_time: float) -> None:
+    def __init__(self, step: int, values: dict[str, Any], sums: Sums, task: Task, start_time: float) -> None:
         self.step = step
         self.end_time: float | None = None
         self._start_time = start_time
+        self._task = task
         self._values = Values(step)
         self._values.update(values)
+        self._sums = Values(step)
+        self._sums.update({name: pair for name, pair in sums.items() if name != "loss"})
 
     @cached_property
     def on_host(self) -> dict[str, float]:
         """Waits for the device."""
         scalars = self._values.scalars()
+        metrics = self._task.metrics({"loss": (scalars["loss"], 1), **self._sums})
         self.end_time = time.perf_counter()
-        return scalars | {"seconds": self.end_time - self._start_time}
+        return metrics | scalars | {"seconds": self.end_time - self._start_time}
+
+    @property
+    def has_metrics(self) -> bool:
+        """Whether the objective reports more than its loss."""
+        return bool(self._sums)
 
     def deferred(self, name: str) -> PendingValue:
         """One value, which waits for the device only when it is read."""
@@ -123,25 +139,26 @@ class FineTuningStep:
         progress: How far the data have been read, the base learning rate, and what else a resumed run needs.
     """
 
-    def __init__(self, engine: Engine, rows: PackedSequences) -> None:
+    def __init__(self, engine: Engine, rows: Epochs[Any]) -> None:
         self.engine = engine
         self.steps = planned_steps(engine.plan, rows)
         self.progress: dict[str, Any] = {"rows_taken": 0, LEARNING_RATE: float(engine.plan.optimizer.lr)}
         self.state = engine.state
         self.state["progress"] = self.progress
         self._rows = rows
-        self._batches: Iterator[Batch] | None = None
+        self._batches: Iterator[Any] | None = None
         self._previous: _PendingValues | None = None
+        self._metric_names: list[str] = []
         self._stuck_steps = 0
 
-    def next_batch(self, finished_steps: int) -> Batch:
+    def next_batch(self, finished_steps: int) -> Any:
         """The next global batch. The first call finds its place in the data, which a checkpoint may have restored."""
         self._step = finished_steps + 1
         if self._batches is None:
             self._batches = self._rows.batches(self.engine.plan.data.batch_size, self.progress["rows_taken"])
         return next(self._batches)
 
-    def __call__(self, batch: Batch) -> dict[str, Any]:
+    def __call__(self, batch: Any) -> dict[str, Any]:
         """Train on a global batch, and return the values to report."""
         engine = self.engine
         loss_scale = engine.loss_scale
@@ -153,7 +170,7 @@ class FineTuningStep:
         if self._previous is not None:
             _check_step_values(self._previous.on_host, self._previous.step, engine)
             start_time = max(start_time, self._previous.end_time or start_time)
-        pending = _PendingValues(self._step, engine.apply(accumulated, lr), start_time)
+        pending = _PendingValues(self._step, engine.apply(accumulated, lr), accumulated.sums, engine.task, start_time)
         self._previous = pending
 
         read = pending.deferred if engine.runs_ahead else pending.on_host.get
@@ -165,11 +182,14 @@ class FineTuningStep:
             "_tokens": batch.token_count,
             "seconds": read("seconds"),
         }
+        if pending.has_metrics and not self._metric_names:
+            self._metric_names = [name for name in pending.on_host if name not in values]
+        values |= {name: read(name) for name in self._metric_names}
         if loss_scale is not None:
             values |= self._check_scaled_step(values["loss"], values["grad_norm"], float(loss_scale.value))
         elif not engine.runs_ahead:
             _check_step_values(values, self._step, engine)
-        self.progress["rows_taken"] += len(batch.labels)
+        self.progress["rows_taken"] += len(batch)
         return values
 
     def _check_scaled_step(self, loss: float, grad_norm: float, used_scale: float) -> dict[str, Any]:
@@ -230,8 +250,10 @@ class _BeforeFirstStep(Extension):
         if manager.step:
             self._resume(manager)
         elif self._evaluator is not None:
-            progress["eval_loss_before"] = self._evaluator.evaluate()["loss"]
-            _log.info("Held-out loss before training: %.4f", progress["eval_loss_before"])
+            metrics = self._evaluator.evaluate()
+            progress |= {f"eval_{name}_before": value for name, value in metrics.items() if not math.isnan(value)}
+            progress["eval_loss_before"] = metrics["loss"]
+            _log.info("Held-out loss before training: %.4f%s", metrics["loss"], _headlines(metrics, ""))
         progress["planned_steps"] = self._step.steps
 
     def _resume(self, manager: Manager) -> None:
@@ -263,7 +285,12 @@ def _print_notes(manager: Manager) -> None:
     if "skipped" in values:
         manager.console.print(f"{prefix}  skipped: it overflowed at a loss scale of {values['loss_scale']:g}")
     if "eval_loss" in values and not manager.is_done:
-        manager.console.print(f"{prefix}  held-out loss {values['eval_loss']:.4f}")
+        manager.console.print(f"{prefix}  held-out loss {values['eval_loss']:.4f}{_headlines(values, 'eval_')}")
+
+
+def _headlines(values: Mapping[str, Any], prefix: str) -> str:
+    names = [name for name in HEADLINE_METRICS if prefix + name in values]
+    return "".join(f"  {name.replace('_', ' ')} {values[prefix + name]:.4f}" for name in names)
 
 
 def _check_step_values(values: Mapping[str, Any], step: int, engine: Engine) -> None:

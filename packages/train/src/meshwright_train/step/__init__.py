@@ -1,8 +1,8 @@
 """One training step of a user's models, in either framework."""
 
 import math
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -12,13 +12,15 @@ from meshwright.interfaces import LossScale
 from meshwright.modules import Module, backend_of
 from meshwright.preparation import is_prepared
 from meshwright.runtime.starting import current_run
-from meshwright_train.step.batches import MicroBatch, Sums, split_batch
+from meshwright_train.step.batches import MicroBatch, split_batch
 from meshwright_train.triggers import check_amount
 
 #: A function of the model, or the dict of models, and a batch.
 Loss = Callable[[Any, Any], Any]
 #: Gives a context in evaluation mode, whose value is the function from a micro-batch to its sums.
-EvaluationContext = Callable[[], AbstractContextManager[Callable[[MicroBatch], Sums]]]
+EvaluationContext = Callable[[], AbstractContextManager[Callable[[MicroBatch], Any]]]
+#: Turns what a `Loss` returned for a micro-batch into its sums, as `sums_and_counts` does.
+Reduce = Callable[[Run, Any, MicroBatch], Any]
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class Backend(Protocol):
     def compile_forward(self, models: "Models", function: Loss, compilation: Compilation, /) -> Callable[[Any], Any]:
         """`function` as a compiled function of a batch, with no gradient."""
 
-    def evaluation_context(self, models: "Models", function: Loss, /) -> EvaluationContext:
+    def evaluation_context(self, models: "Models", function: Loss, reduce: Reduce, /) -> EvaluationContext:
         """How to evaluate `function`, leaving the models' modes as they were."""
 
 
@@ -101,6 +103,14 @@ class Models:
         """Tell each model's precision that a step has ended. `by_name` has the models, or their traced copies."""
         for name, precision in self.precisions.items():
             precision.end_step(by_name[name])
+
+    @contextmanager
+    def evaluating(self, context: EvaluationContext) -> Iterator[Callable[[MicroBatch], Any]]:
+        """Enter a backend's evaluation context, in which no precision updates its statistics."""
+        with ExitStack() as stack:
+            for precision in self.precisions.values():
+                stack.enter_context(precision.evaluating())
+            yield stack.enter_context(context())
 
     def as_given(self, by_name: Mapping[str, Module]) -> Any:
         """The models as the loss function takes them: a dict, or the single one."""

@@ -41,6 +41,17 @@ class Accumulated(NamedTuple):
     gradients: Any = None
 
 
+@dataclass(frozen=True)
+class LocalSums:
+    """A metric that the loss function has reduced itself.
+
+    Attributes:
+        pair: Along its first axis, the sum of this process's terms and their count. They may be vectors.
+    """
+
+    pair: Array
+
+
 def split_batch(run: Run, batch: Any, count: int) -> list[MicroBatch]:
     """Split a batch along its first axis into at most `count` micro-batches, and shard each over the devices."""
     batch_size = _batch_size(batch)
@@ -80,6 +91,8 @@ def sums_and_counts(run: Run, result: Any, micro_batch: MicroBatch) -> Sums:
 
 
 def _local_sum_and_count(name: str, metric: Any, micro_batch: MicroBatch) -> Array:
+    if isinstance(metric, LocalSums):
+        return metric.pair
     has_mask = isinstance(metric, tuple) and len(metric) == 2
     values, mask = metric if has_mask else (metric, None)
     if not is_array(values):

@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,18 @@ from rich.text import Text
 from meshwright import Plan, UsageError
 from meshwright.cli.plan_flags import json_flag, plan_flags
 from meshwright_train.finetune.commands import quieten_libraries
-from meshwright_train.finetune.data.batches import PackedSequences
+from meshwright_train.finetune.data.batches import Epochs, PackedSequences
 from meshwright_train.finetune.data.dataset import Dataset
 from meshwright_train.finetune.data.documents import Document
+from meshwright_train.finetune.data.example_dataset import ExampleDataset
+from meshwright_train.finetune.data.examples import Examples, prompt_length
 from meshwright_train.finetune.data.records import escape_controls
 from meshwright_train.finetune.job import Job
 
 _SHOWN_CHARACTERS = 600
 _SHOWN_DOCUMENTS = 3
+# Of the commonest, and of the rarest.
+_SHOWN_LABELS = 3
 _BAR_WIDTH = 40
 
 
@@ -41,30 +45,77 @@ def data(plan: Plan, samples: int | None, as_json: bool) -> None:
     quieten_libraries()
     job = Job(plan.replace({"mesh": None, "sharding": None}), "train")
     dataset = job.datasets["train"]
+    rows = dataset.sequences
     if as_json:
-        _print_json(dataset.sequences)
+        _print_json(_examples_as_json(rows) if isinstance(rows, Examples) else _sequences_as_json(rows))
         return
+
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
-    _show_samples(console, dataset, job.pretrained.tokenizer, _SHOWN_DOCUMENTS if samples is None else samples)
-    _show_lengths(console, dataset)
+    count = _SHOWN_DOCUMENTS if samples is None else samples
+    if isinstance(dataset, ExampleDataset):
+        _show_examples(console, dataset, job.pretrained.tokenizer, count)
+    else:
+        assert isinstance(rows, PackedSequences)
+        _show_samples(console, rows, job.pretrained.tokenizer, count)
+    _show_lengths(console, dataset, job.plan.data.seq_len)
     _show_sources(console, dataset)
-    _show_epoch(console, dataset)
+    _show_epoch(console, dataset, job.plan.data.seq_len)
 
 
-def _print_json(rows: PackedSequences) -> None:
-    """A list of the first epoch's sequences, printed one at a time."""
-    for index, batch in enumerate(rows.epoch(0, 1)):
-        sequence = {name: array[0].tolist() for name, array in vars(batch).items()}
+def _print_json(items: Iterable[dict[str, Any]]) -> None:
+    """A list, printed an item at a time."""
+    for index, item in enumerate(items):
         separator = "," if index else "["
-        click.echo(separator + json.dumps(sequence))
+        click.echo(separator + json.dumps(item))
     click.echo("]")
 
 
-def _show_samples(console: Console, dataset: Dataset, tokenizer: Any, count: int) -> None:
-    for number, document in enumerate(_sample_documents(dataset.sequences, count), 1):
+def _sequences_as_json(rows: Epochs[Any]) -> Iterator[dict[str, Any]]:
+    for batch in rows.epoch(0, 1):
+        yield {name: array[0].tolist() for name, array in vars(batch).items()}
+
+
+def _examples_as_json(rows: Examples) -> Iterator[dict[str, Any]]:
+    """Each example as one sequence of its documents, with the answer that each is of, and the label's number."""
+    for batch in rows.epoch(0, 1):
+        (example,) = batch.examples
+        (item,) = _sequences_as_json(PackedSequences([example.documents], example.token_count, 0, None))
+        item["answers"] = [index for index, documents in enumerate(example.answers) for _ in documents]
+        yield item if example.label < 0 else item | {"label": example.label}
+
+
+def _show_samples(console: Console, rows: PackedSequences, tokenizer: Any, count: int) -> None:
+    for number, document in enumerate(_sample_documents(rows, count), 1):
         heading = f"Sample {number}: {len(document.tokens):,} tokens, of which the {document.loss_mask.sum():,} in ⟦ ⟧"
         console.print(f"{heading} are trained", style="bold")
         console.print(_with_loss_mask(document, tokenizer), end="\n\n")
+
+
+def _show_examples(console: Console, dataset: ExampleDataset, tokenizer: Any, count: int) -> None:
+    """Those at even distances. A prompt that both answers of a pair begin with is shown once."""
+    examples = dataset.sequences.examples
+    count = min(count, len(examples))
+    for number in range(count):
+        example = examples[len(examples) * number // count]
+        if len(example.answers) == 1:
+            label = escape_controls(dataset.labels[example.label])
+            console.print(f"Sample {number + 1}: {example.token_count:,} tokens, labelled {label}", style="bold")
+            console.print(
+                *(_with_loss_mask(document, tokenizer) for document in example.documents), sep="\n", end="\n\n"
+            )
+            continue
+
+        prompt = example.documents[0].tokens[: min(map(prompt_length, example.documents))]
+        if any(not np.array_equal(document.tokens[: len(prompt)], prompt) for document in example.documents):
+            prompt = prompt[:0]
+        console.print(f"Sample {number + 1}: a prompt of {len(prompt):,} tokens", style="bold")
+        console.print(_with_loss_mask(Document(prompt, np.zeros(len(prompt), bool)), tokenizer))
+        for side, documents, length in zip(("Chosen", "Rejected"), example.answers, example.lengths, strict=True):
+            console.print(f"{side}: the {length:,} tokens in ⟦ ⟧", style="bold")
+            for document in documents:
+                answer = Document(document.tokens[len(prompt) :], document.loss_mask[len(prompt) :])
+                console.print(_with_loss_mask(answer, tokenizer))
+        console.print()
 
 
 def _sample_documents(rows: PackedSequences, count: int) -> Iterator[Document]:
@@ -91,7 +142,7 @@ def _with_loss_mask(document: Document, tokenizer: Any) -> Text:
     return shown
 
 
-def _show_lengths(console: Console, dataset: Dataset) -> None:
+def _show_lengths(console: Console, dataset: Dataset, seq_len: int) -> None:
     histogram = sum((Counter(dict(tally.lengths)) for tally in dataset.tallies), Counter[int]())
     lengths, counts = np.array(sorted(histogram.items())).T
 
@@ -100,7 +151,7 @@ def _show_lengths(console: Console, dataset: Dataset) -> None:
 
     figures = f"least {lengths[0]:,}, median {quantile(0.5):,}, 99% up to {quantile(0.99):,}, most {lengths[-1]:,}"
     console.print(f"Tokens in a document, before it is cut or split: {figures}", style="bold")
-    console.print(_bar_chart(histogram, dataset.sequences.seq_len))
+    console.print(_bar_chart(histogram, seq_len))
 
 
 def _bar_chart(histogram: Counter[int], seq_len: int) -> Table:
@@ -120,18 +171,19 @@ def _bar_chart(histogram: Counter[int], seq_len: int) -> Table:
 
 
 def _show_sources(console: Console, dataset: Dataset) -> None:
+    unit = "examples" if isinstance(dataset, ExampleDataset) else "documents"
     epoch_tokens = sum(tally.tokens * tally.repeats for tally in dataset.tallies)
-    for tally in dataset.tallies:
+    for corpus, tally in zip(dataset.corpora, dataset.tallies, strict=True):
         console.print(f"\n{escape_controls(tally.name)}", style="bold")
         console.print(f"  read     {tally.records:,}")
-        kept = f"  kept     {tally.documents:,} documents with {tally.tokens:,} tokens"
+        kept = f"  kept     {tally.documents:,} {unit} with {tally.tokens:,} tokens"
         if round(tally.repeats, 2) > 1:
             kept += f", taken {tally.repeats:.2f} times"
         if len(dataset.tallies) > 1:
             kept += f", {tally.tokens * tally.repeats / epoch_tokens:.1%} of an epoch"
         console.print(kept)
         if tally.held_out:
-            console.print(f"  held out {tally.held_out:,} documents")
+            console.print(f"  held out {tally.held_out:,} {unit}")
         cut = f"  cut      {tally.cut:,}"
         if tally.cut:
             cut += f", by {tally.cut_tokens:,} tokens in all"
@@ -140,6 +192,20 @@ def _show_sources(console: Console, dataset: Dataset) -> None:
         if tally.dropped:
             dropped += ", with nothing to train"
         _show_with_places(console, dropped, tally.first_dropped, tally.name)
+        if corpus.skipped:
+            console.print(f"  empty    {corpus.skipped:,}, which are not among those read", style="yellow")
+        if tally.equal:
+            equal = f"  dropped  {tally.equal:,}, with two equal answers"
+            _show_with_places(console, equal, tally.first_equal, tally.name)
+        if tally.labels:
+            console.print(escape_controls(f"  labels   {_describe_labels(tally.labels)}"))
+
+
+def _describe_labels(counts: dict[str, int]) -> str:
+    described = [f"{label} ({count:,})" for label, count in Counter(counts).most_common()]
+    if len(described) > 2 * _SHOWN_LABELS:
+        described[_SHOWN_LABELS:-_SHOWN_LABELS] = ["…"]
+    return f"{len(counts):,}: {', '.join(described)}"
 
 
 def _show_with_places(console: Console, line: str, places: Sequence[str], source_name: str) -> None:
@@ -152,11 +218,14 @@ def _show_with_places(console: Console, line: str, places: Sequence[str], source
     console.print(escape_controls(f"{line} (first: {'; '.join(short_places)})"), style="yellow")
 
 
-def _show_epoch(console: Console, dataset: Dataset) -> None:
+def _show_epoch(console: Console, dataset: Dataset, seq_len: int) -> None:
     rows = dataset.sequences
-    padding = max(0.0, 1 - dataset.tokens / (len(rows) * rows.seq_len))
+    if isinstance(rows, Examples):
+        console.print(f"\nAn epoch has {len(rows):,} examples with {dataset.tokens:,} tokens.", style="bold")
+        return
+    padding = max(0.0, 1 - dataset.tokens / (len(rows) * seq_len))
     console.print(
-        f"\nAn epoch has {len(rows):,} rows of {rows.seq_len} tokens: {dataset.tokens:,} tokens, "
+        f"\nAn epoch has {len(rows):,} rows of {seq_len} tokens: {dataset.tokens:,} tokens, "
         f"{dataset.targets:,} of them trained, and {padding:.0%} padding.",
         style="bold",
     )

@@ -1,18 +1,28 @@
-"""`meshwright eval`: a model's loss and perplexity on a file."""
+"""`meshwright eval`: a model's loss and metrics on a file."""
 
 import json
+import logging
 import math
+from pathlib import Path
 from typing import Any
 
 import click
 
-from meshwright import MeshwrightError, Plan, Run
+from meshwright import MeshwrightError, Plan, Run, UsageError
 from meshwright.cli.plan_flags import json_flag, plan_flags
+from meshwright_train.finetune import loading
+from meshwright_train.finetune.checkpoints import WEIGHTS_KEY, hub_commit
 from meshwright_train.finetune.commands.results import with_trained_model
 from meshwright_train.finetune.commands.workers import dry_run_flag, on_workers
 from meshwright_train.finetune.engine.held_out import evaluate_loss
 from meshwright_train.finetune.job import Job
+from meshwright_train.finetune.objectives import Objective, ReferenceObjective
 from meshwright_train.finetune.out_of_memory import explaining_out_of_memory
+from meshwright_train.finetune.reference import ReferenceLogProbs
+from meshwright_train.finetune.run_record import read_record
+from meshwright_train.finetune.sources import origin_of, suggested_example
+
+_log = logging.getLogger("meshwright.train")
 
 
 @click.command("eval")
@@ -20,29 +30,98 @@ from meshwright_train.finetune.out_of_memory import explaining_out_of_memory
 @json_flag
 @dry_run_flag
 def evaluate(plan: Plan, as_json: bool, dry_run: bool) -> None:
-    """Evaluate a model: its mean loss and perplexity over the targets of a file.
+    """Evaluate a model on a file: its loss and perplexity, or its objective's metrics, such as reward accuracy.
 
     Without --model it takes the plan's result, if there is one. --model also takes a run's folder or a kept step.
     """
-    with with_trained_model(plan) as plan:
-        result = on_workers(_evaluate, plan, "eval", dry_run=dry_run)
+    with with_trained_model(plan) as (plan, run_dir):
+        result = on_workers(_evaluate, plan, "eval", dry_run=dry_run, arguments=(_beginning_of(run_dir),))
     if result is None:
         return
     if as_json:
         click.echo(json.dumps(result))
-    else:
-        click.echo("loss {loss:.4f}  perplexity {perplexity:.2f}  over {tokens:,} tokens".format(**result))
+        return
+
+    figures = []
+    for name, value in result.items():
+        if name != "tokens" and name != "examples" and value is not None:
+            figures.append(f"{name.replace('_', ' ')} {value:.{2 if name == 'perplexity' else 4}f}")
+    unit = "examples" if "examples" in result else "tokens"
+    click.echo(f"{'  '.join(figures)}  over {result[unit]:,} {unit}")
 
 
-def _evaluate(plan: Plan, run: Run) -> dict[str, Any]:
+def _beginning_of(run_dir: Path | None) -> dict[str, Any] | None:
+    """A run's "objective", and the "sections" and "weights" of the model that it began with. None for SFT."""
+    if run_dir is None or not (run_dir / "plan.json").is_file():
+        return None
+    identity = (read_record(run_dir) or {}).get("identity", {})
+    if identity.get("objective.name", "sft") == "sft":
+        return None
+    settings = {"model.revision": hub_commit(identity), "mesh": None, "sharding": None, "executor": None}
+    stored = Plan.load(run_dir / "plan.json", settings).to_dict()
+    sections = {name: stored.get(name) for name in ("model", "seed", "lora", "quant", "rotary")}
+    return {"objective": stored["objective"], "sections": sections, "weights": identity.get(WEIGHTS_KEY)}
+
+
+def _evaluate(plan: Plan, run: Run, beginning: dict[str, Any] | None) -> dict[str, Any]:
     """In every process."""
-    job = Job(plan, "eval")
+    job = _make_job(plan, beginning)
     if run.size > 1:
         job.agreed_inputs(run)
     with explaining_out_of_memory(job.plan, training=False):
-        result = evaluate_loss(job.pretrained.load(), job.plan, job.rows["eval"])
-    if not math.isfinite(result.loss):
+        model, task = loading.load(job, ReferenceLogProbs({}))
+        evaluation = evaluate_loss(model, job.plan, job.rows["eval"], task)
+    if not math.isfinite(evaluation.loss):
         raise MeshwrightError(
-            f'The loss is not finite ({result.loss}). Check the model\'s weights, or try precision.name = "32-true".'
+            f"The loss is not finite ({evaluation.loss}). Check the model's weights, or try precision.name = "
+            '"32-true".'
         )
-    return {"loss": result.loss, "perplexity": result.perplexity, "tokens": result.tokens}
+
+    result: dict[str, Any] = {
+        name: value if math.isfinite(value) else None for name, value in evaluation.metrics.items()
+    }
+    if job.plan.objective.name == "sft":
+        result["perplexity"] = evaluation.perplexity
+    if job.plan.objective.example != "text":
+        result["examples"] = len(job.rows["eval"])
+    return result | {"tokens": evaluation.tokens}
+
+
+def _make_job(plan: Plan, beginning: dict[str, Any] | None) -> Job:
+    """A trained model is judged by its run's objective, if the data suit that, and against its run's reference."""
+    reference = None
+    expected_weights = None
+    if beginning is not None:
+        trained_with = plan.replace({"objective": beginning["objective"]}).objective
+        if _suits_data(trained_with, plan):
+            plan = plan.replace({"objective": beginning["objective"]})
+        if getattr(trained_with, "reference", None):
+            reference = {"model": {"name": trained_with.reference}}
+        elif isinstance(trained_with, ReferenceObjective):
+            reference = beginning["sections"]
+            expected_weights = beginning["weights"]
+
+    job = Job(plan, "eval", reference=reference)
+    objective = job.plan.objective
+    if isinstance(objective, ReferenceObjective):
+        _check_reference(job, None if objective.reference else expected_weights)
+    return job
+
+
+def _suits_data(objective: Objective, plan: Plan) -> bool:
+    """Never for texts, whose perplexity is wanted whatever trained the model."""
+    origin = origin_of(plan, "eval")
+    if origin is None or "name" in plan.objective.model_fields_set or objective.example == "text":
+        return False
+    return suggested_example(plan, origin) == objective.example
+
+
+def _check_reference(job: Job, expected_weights: str | None) -> None:
+    reference = job.open_reference()
+    if reference is None:
+        _log.warning("The model is its own reference, so every reward is 0. To compare, set objective.reference.")
+        return
+    name = reference.plan.model.origin
+    if expected_weights is not None and expected_weights != reference.digests()["weights"]:
+        raise UsageError(f"{name} has changed since the run began with it. Name the reference in objective.reference.")
+    _log.info("The reference is %s", name)

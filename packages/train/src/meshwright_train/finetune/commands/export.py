@@ -166,6 +166,8 @@ def _open_kept_step(run_dir: Path, step: str | None, record: dict[str, Any], sec
         model=plan.model, seed=plan.seed, lora=plan.lora, quant=plan.section("quant"), rotary=plan.rotary, **sections
     )
     pretrained = Pretrained(model_plan.replace({"model.mlp_chunk": None}))
+    if "labels" in record:
+        pretrained.use_score_head(record["labels"])
     if "habits" in record:
         pretrained.remember(**record["habits"])
     checkpoint = open_store(plan, model_identity(pretrained)).open(number)  # This checks that the base is the same.

@@ -48,7 +48,7 @@ def generate(plan: Plan, prompts: tuple[str, ...], files: tuple[Path, ...], as_j
     if not texts:
         raise UsageError("There is no prompt. Pass --prompt or --prompt-file.")
     plan = plan.replace({f"generate.{key}": value for key, value in flags.items() if value is not None})
-    with with_trained_model(plan) as plan:
+    with with_trained_model(plan) as (plan, _):
         result = on_workers(_generate, plan, arguments=(texts, not as_json))
     if result is None:
         return

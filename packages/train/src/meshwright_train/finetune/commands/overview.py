@@ -64,14 +64,15 @@ def _log_run_size(job: Job, model: Module, steps: int) -> None:
     parameters = backend_of(model).parameters(model).values()
     # By identity, so that tied weights count once.
     sizes = {parameter.identity: math.prod(parameter.value.shape) for parameter in parameters if parameter.trainable}
-    _log.info(
-        "Training %s parameters for %d steps of %d rows, from %d rows of %d tokens",
-        f"{sum(sizes.values()):,}",
-        steps,
-        min(job.plan.data.batch_size, len(rows)),
-        len(rows),
-        rows.seq_len,
-    )
+    objective = job.plan.objective
+    batch_size = min(job.plan.data.batch_size, len(rows))
+    if objective.example == "text":
+        run_size = f"{steps} steps of {batch_size} rows, from {len(rows)} rows of {job.plan.data.seq_len} tokens"
+    else:
+        unit = "pairs" if objective.example == "preference" else "examples"
+        run_size = f"{steps} steps of {batch_size} {unit}, from {len(rows)}"
+    method = "" if objective.name == "sft" else f" with {objective.name}"
+    _log.info("Training %s parameters%s for %s", f"{sum(sizes.values()):,}", method, run_size)
     if job.plan.schedule.warmup_steps > steps:
         _log.warning("schedule.warmup_steps is more than the run's %d steps, so optimizer.lr is never reached.", steps)
 

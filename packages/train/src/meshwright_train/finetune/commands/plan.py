@@ -21,6 +21,7 @@ from meshwright_train.finetune.defaults import choose_micro_batch_size, choose_s
 from meshwright_train.finetune.engine import global_settings
 from meshwright_train.finetune.fitting import MICRO_BATCH, PRECISION
 from meshwright_train.finetune.job import check_trainable
+from meshwright_train.finetune.other_models import open_teacher, teacher_bytes
 
 
 @click.command("plan")
@@ -109,7 +110,13 @@ def forecast(
     pretrained = Pretrained(_plan_for_device(plan, device))
     plan = pretrained.plan.replace({"data.seq_len": choose_seq_len(plan.data.seq_len, pretrained)})
     check_trainable(plan)
+    if compiles and plan.objective.name != "sft":
+        raise UsageError(f"--compile knows only the step of sft, and not that of {plan.objective.name}. Remove it.")
+    if plan.objective.output == "scores":  # The labels are in the data, and so few that their count hardly matters.
+        pretrained.use_score_head(pretrained.labels or ["score"])
     with global_settings(plan):
+        other_bytes = _teacher_bytes(pretrained, device, devices)
+        device = replace(device, memory=device.memory - other_bytes)
         planner = planning.Planner(pretrained.outline(has_bf16=device.has_bf16), plan, device, devices)
 
     extras: dict[str, Any] = {}
@@ -126,19 +133,31 @@ def forecast(
     micro_batch_size = choose_micro_batch_size(plan, shares.batch_shards, shares.length_shards, on_cpu=on_cpu)
     if compiles and isinstance(hardware, Topology):
         extras["compiled"] = compiler_report(plan.replace({MICRO_BATCH: micro_batch_size}), hardware)
+    prediction = asdict(planner.forecast(shares, micro_batch_size, plan.model.remat))
+    if other_bytes:
+        for memory_use in (each["bytes_per_device"] for each in (prediction, *extras.get("candidates", ()))):
+            memory_use |= {"teacher": other_bytes, "total": memory_use.pop("total") + other_bytes}
     return {
         "model": plan.model.origin,
         "framework": plan.framework,
         "hardware": device.name,
         "devices": devices,
-        "memory_bytes": round(device.memory),
+        "memory_bytes": round(device.memory + other_bytes),
         "seq_len": plan.data.seq_len,
         "batch_size": plan.data.batch_size,
         "batch_shards": shares.batch_shards,
-        **asdict(planner.forecast(shares, micro_batch_size, plan.model.remat)),
+        **prediction,
         "parameters": planner.splits(shares),
         **extras,
     }
+
+
+def _teacher_bytes(student: Pretrained, device: Any, devices: int) -> int:
+    plan = student.plan
+    teacher = open_teacher(plan, student)
+    if teacher is None:
+        return 0
+    return teacher_bytes(teacher, plan.mesh.lay_out(plan, devices).sizes, has_bf16=device.has_bf16)
 
 
 def _plan_for_device(plan: Plan, device: Any) -> Plan:

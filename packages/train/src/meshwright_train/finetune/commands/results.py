@@ -14,10 +14,11 @@ from meshwright.options import is_url
 from meshwright_train.finetune.checkpoints import open_store
 from meshwright_train.finetune.commands import quieten_libraries
 from meshwright_train.finetune.commands.export import write_kept_step
+from meshwright_train.finetune.other_models import ACCESS_KEYS
 from meshwright_train.finetune.run_record import default_out, has_finished_model, read_record
 
 # The keys of [model] that still apply to a trained model. It already holds what the others did.
-_STILL_NEEDED = ("token", "cache_dir", "offline", "trust_remote_code", "remat", "mlp_chunk")
+_STILL_NEEDED = (*ACCESS_KEYS, "remat", "mlp_chunk")
 _log = logging.getLogger("meshwright.train")
 
 
@@ -33,8 +34,8 @@ def with_out(plan: Plan) -> Plan:
 
 
 @contextmanager
-def with_trained_model(plan: Plan) -> Iterator[Plan]:
-    """Gives the plan for the model that the user means, and names that model on standard error.
+def with_trained_model(plan: Plan) -> Iterator[tuple[Plan, Path | None]]:
+    """Gives the plan for the model that the user means, and the run that made it, and names it on standard error.
 
     A checkpoint is exported to a scratch folder, which lasts as long as the context.
     """
@@ -42,10 +43,12 @@ def with_trained_model(plan: Plan) -> Iterator[Plan]:
     if run_dir is None:
         if plan.model.origin is not None:
             _log.info("Using the model %s", plan.model.origin)
-        yield plan
+        folder = Path(plan.model.name or "")
+        is_result = folder.is_absolute() and folder.name == "model" and read_record(folder.parent) is not None
+        yield plan, folder.parent if is_result else None
     elif step is None and has_finished_model(run_dir, read_record(run_dir) or {}):
         _log.info("Using the trained model in %s", run_dir / "model")
-        yield _with_model_folder(plan, run_dir / "model")
+        yield _with_model_folder(plan, run_dir / "model"), run_dir
     else:
         executor = plan.section("executor")
         if executor is not None and executor.is_remote:
@@ -54,7 +57,7 @@ def with_trained_model(plan: Plan) -> Iterator[Plan]:
         with TemporaryDirectory(prefix="meshwright-") as scratch:
             number = write_kept_step(run_dir, step, Path(scratch, "model"))
             _log.info("Using step %d of the run in %s", number, run_dir)
-            yield _with_model_folder(plan, Path(scratch, "model"))
+            yield _with_model_folder(plan, Path(scratch, "model")), run_dir
 
 
 def _is_set_by_flag(flag: str, key: str) -> bool:

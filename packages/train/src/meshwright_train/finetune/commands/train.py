@@ -1,4 +1,4 @@
-"""`meshwright train`: supervised fine-tuning (SFT) of all weights, or of a LoRA or QLoRA adapter."""
+"""`meshwright train`: fine-tunes all weights, or a LoRA or QLoRA adapter, on any objective."""
 
 import gc
 import json
@@ -17,13 +17,14 @@ from meshwright import MeshwrightError, Plan, Run, UsageError, unhurried
 from meshwright.cli.plan_flags import json_flag, plan_flags
 from meshwright.errors import StoppedError
 from meshwright.modules import BASE, backend
+from meshwright.runtime.process_group import current_group
 from meshwright.runtime.starting import current_run
 from meshwright.world import detect
 from meshwright_checkpoint import DamageError, Store
 from meshwright_layers import stream
 from meshwright_layers.generation import Delta
 from meshwright_train.extensions.base import Extension, Function
-from meshwright_train.finetune import half_precision
+from meshwright_train.finetune import half_precision, loading
 from meshwright_train.finetune.checkpoints import WEIGHTS_KEY, model_identity, open_store, plan_identity
 from meshwright_train.finetune.commands.answers import printable
 from meshwright_train.finetune.commands.overview import log_overview
@@ -33,10 +34,12 @@ from meshwright_train.finetune.engine import Engine
 from meshwright_train.finetune.fitting import PRECISION, chosen_values
 from meshwright_train.finetune.job import Job, check_trainable, data_digest_key
 from meshwright_train.finetune.loop_options import check_loop_options
+from meshwright_train.finetune.objectives import ReferenceObjective
 from meshwright_train.finetune.out_of_memory import explaining_out_of_memory
+from meshwright_train.finetune.reference import ReferenceLogProbs
 from meshwright_train.finetune.run_folder import RunFolder, lock_folder, open_folder, set_aside
 from meshwright_train.finetune.stored_run import StoredRun, data_record
-from meshwright_train.finetune.training import planned_steps, trainer_for
+from meshwright_train.finetune.training import HEADLINE_METRICS, planned_steps, trainer_for
 from meshwright_train.loop.manager import Manager
 from meshwright_train.remote_sync import compile_cache
 
@@ -49,7 +52,10 @@ _log = logging.getLogger("meshwright.train")
 @dry_run_flag
 @click.option("--restart", is_flag=True, help="Do not resume: set the run in --out aside, into a folder there.")
 def train(plan: Plan, as_json: bool, dry_run: bool, restart: bool) -> None:
-    """Supervised fine-tuning (SFT) of a Hugging Face model: all its weights, or with [lora] a LoRA or QLoRA adapter.
+    """Fine-tune a Hugging Face model: all its weights, or with [lora] a LoRA or QLoRA adapter.
+
+    Texts and chats train with SFT, preference pairs with DPO, and answers labelled true or false with KTO.
+    objective.name chooses these or SimPO, ORPO, a reward model, a classifier or distillation.
 
     data.batch_size is the global batch size. If it does not fit at once, gradient accumulation splits it into
     micro-batches. The same command resumes a run from its newest checkpoint.
@@ -85,8 +91,11 @@ def _is_one_of_several_processes() -> bool:
 
 def _print_result(result: dict[str, Any]) -> None:
     click.echo(f"Trained {result['steps']} steps. The model is in {result['model']}")
-    if result["eval_loss"] is not None:
-        click.echo(f"Held-out loss: {result['eval_loss_before']:.4f} before, {result['eval_loss']:.4f} after")
+    for name in ("loss", *HEADLINE_METRICS):
+        before = result.get(f"eval_{name}_before")
+        after = result.get(f"eval_{name}")
+        if before is not None and after is not None:
+            click.echo(f"Held-out {name.replace('_', ' ')}: {before:.4f} before, {after:.4f} after")
     for label, key in (("Prompt:", "prompt"), ("Before:", "answer_before"), ("After: ", "answer")):
         if key in result:
             text = printable(result[key].strip()).replace("\n", "\n        ")
@@ -127,6 +136,7 @@ def _train_and_save(plan: Plan, run: Run, stored: StoredRun | None = None, *, au
     with ExitStack() as stack:
         run.on_rank_zero(lambda: stack.enter_context(lock_folder(plan.out)))
         inputs = {data_digest_key("eval"): None} | job.agreed_inputs(run) | model_identity(job.pretrained)
+        inputs |= job.other_identities()
         recorded_plan = plan.replace({PRECISION: "auto"}) if auto_f16 else plan
         identity = plan_identity(recorded_plan) | inputs
         folder = open_folder(recorded_plan, identity, job.chat_template)
@@ -146,14 +156,18 @@ def _train_and_save(plan: Plan, run: Run, stored: StoredRun | None = None, *, au
         with explaining_out_of_memory(plan, training=True):
             log_overview(job, steps, run)
             deltas_before = _stream_shown_prompt(job)
-            model = job.pretrained.load()
-            if auto_f16 and stored is None and half_precision.overflows(model, plan, job.rows["train"]):
+            reference = _stored_reference(plan, identity, folder, run)
+            model, task = loading.load(job, reference, steps)
+            if auto_f16 and stored is None and half_precision.overflows(model, task, plan, job.rows["train"]):
                 raise _F16OverflowError
             answer_before = _answer_text(deltas_before)
             if plan.lora is not None:
                 BASE.set(model, replace(BASE.of(model), fingerprint=inputs[WEIGHTS_KEY]))
-            # The engine gets no name here, so that it can be freed before the weights are copied out.
-            result = _run_loop(Engine.create(model, plan, job.open_keys), job, folder, store, steps, sync_compile_cache)
+            engine = Engine.create(model, plan, job.open_keys, task)
+            result = _run_loop(
+                engine, job, _RecordRun(folder, engine, job, reference), store, steps, sync_compile_cache
+            )
+            del engine, task  # They are freed before the weights are copied out.
 
             stack.enter_context(unhurried())
             stack.enter_context(_handling_signal("SIGTERM", _stop_while_writing))
@@ -164,6 +178,16 @@ def _train_and_save(plan: Plan, run: Run, stored: StoredRun | None = None, *, au
             job.pretrained.save(folder.staged_model, chat_template=job.chat_template)
         run.on_rank_zero(partial(folder.finish, result))
         return result | {"model": folder.model}
+
+
+def _stored_reference(plan: Plan, identity: dict[str, Any], folder: RunFolder, run: Run) -> ReferenceLogProbs:
+    """What an earlier start of the run has computed, unless a process cannot see it. Then all compute it again."""
+    reference = ReferenceLogProbs(identity)
+    if isinstance(plan.objective, ReferenceObjective):
+        reference.restore(folder.read_reference())
+        if run.size > 1 and len(set(current_group(run.framework).exchange(reference.batch_count))) > 1:
+            return ReferenceLogProbs(identity)
+    return reference
 
 
 def _make_job(plan: Plan, stored: StoredRun | None, *, auto_f16: bool) -> Job:
@@ -206,7 +230,7 @@ def _check_earlier_run(plan: Plan, folder: RunFolder, store: Store, steps: int) 
 
 
 def _run_loop(
-    engine: Engine, job: Job, folder: RunFolder, store: Store, steps: int, sync_compile_cache: Callable[[], None]
+    engine: Engine, job: Job, record_run: Extension, store: Store, steps: int, sync_compile_cache: Callable[[], None]
 ) -> dict[str, Any]:
     """Take all remaining steps, and return the run's result."""
     is_rank_zero = engine.run.rank == 0
@@ -215,7 +239,7 @@ def _run_loop(
         job.rows["train"],
         job.rows.get("eval"),
         store if engine.plan.checkpoint.enabled else None,
-        _RecordRun(folder, engine, job),
+        record_run,
         Function(lambda _: sync_compile_cache() if is_rank_zero else None, name="compile_cache"),
     )
     last_values = trainer.run()
@@ -230,17 +254,22 @@ def _run_loop(
     result["loss"] = last_values["loss"] if math.isfinite(last_values["loss"]) else None
     result["eval_loss_before"] = engine.state["progress"].get("eval_loss_before")
     result["eval_loss"] = last_values.get("eval_loss")
+    for name, before in engine.state["progress"].items():
+        metric = name.removesuffix("_before")
+        if metric.startswith("eval_") and metric not in result:
+            result |= {name: before, metric: last_values.get(metric)}
     return result
 
 
 class _RecordRun(Extension):
-    """Writes plan.json and run.json, but only when the checkpoint, if there is one, has been accepted."""
+    """Writes plan.json, run.json and the reference, but only when any checkpoint has been accepted."""
 
     name = "folder"
     priority = Extension.WRITER + 20
     trigger = None
 
-    def __init__(self, folder: RunFolder, engine: Engine, job: Job) -> None:
+    def __init__(self, folder: RunFolder, engine: Engine, job: Job, reference: ReferenceLogProbs) -> None:
+        self._reference = reference
         self._folder = folder
         self._engine = engine
         self._job = job
@@ -248,8 +277,12 @@ class _RecordRun(Extension):
 
     def initialize(self, manager: Manager) -> None:
         def begin() -> None:
-            extra_fields = {"data": data_record(self._job), "habits": self._job.habits}
+            extra_fields: dict[str, Any] = {"data": data_record(self._job), "habits": self._job.habits}
+            if self._job.pretrained.labels is not None:
+                extra_fields["labels"] = list(self._job.pretrained.labels)
             self._folder.begin(self._chosen, extra_fields, is_resumed=manager.step > 0)
+            if self._reference.is_new:
+                self._folder.write_reference(self._reference.to_bytes())
 
         self._engine.run.on_rank_zero(begin)
 

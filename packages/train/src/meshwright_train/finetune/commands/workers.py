@@ -18,13 +18,13 @@ from meshwright.installing import needs_package
 from meshwright.modules import backend
 from meshwright.runtime.heartbeats import is_supervised
 from meshwright.world import World, detect
-from meshwright_layers import Pretrained
 from meshwright_train.finetune.allocator import keep_freed_memory
 from meshwright_train.finetune.commands import quieten_libraries
 from meshwright_train.finetune.data import streams
 from meshwright_train.finetune.data.options import is_template
 from meshwright_train.finetune.data.templates import read_template
 from meshwright_train.finetune.engine import global_settings
+from meshwright_train.finetune.other_models import download_models
 from meshwright_train.finetune.sources import open_reader, origins_of
 
 #: What a command does in each process: `work(plan, run, *arguments)`. Its result must be JSON values.
@@ -72,10 +72,10 @@ def on_workers(
         digests = _data_digests(plan, data_keys)
         if getattr(executor, "offline", False):
             if not dry_run:
-                Pretrained.download(plan)
+                download_models(plan)
             plan = plan.replace({"model.offline": True, "model.token": None})
     if dry_run:
-        _print_script(executor, plan, work, digests)
+        _print_script(executor, plan, work, digests, arguments)
         return None
 
     with ExitStack() as stack:
@@ -90,12 +90,12 @@ def on_workers(
         return next(filter(None, results), None)
 
 
-def _print_script(executor: Any, plan: Plan, work: Work, digests: _Digests) -> None:
+def _print_script(executor: Any, plan: Plan, work: Work, digests: _Digests, arguments: tuple[Any, ...]) -> None:
     if click.get_current_context().params["as_json"]:
         raise UsageError("--dry-run prints a script, and no JSON. Remove --json.")
     if executor is None:
         raise UsageError(needs_package("--dry-run", "cluster"))
-    click.echo(executor.script(_in_worker, plan, work, digests, None, {}), nl=False)
+    click.echo(executor.script(_in_worker, plan, work, digests, None, {}, *arguments), nl=False)
 
 
 def _in_worker(

@@ -1,8 +1,10 @@
 """Packed sequences of documents, and the batches that a run takes from them."""
 
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from meshwright_train.finetune.data.packing import group_documents
 
 #: The label of a token that the loss mask leaves out.
 IGNORE_INDEX = -100
+_B = TypeVar("_B", covariant=True)
 
 
 def padded_length(length: int, seq_len: int, longest: int | None) -> int:
@@ -43,6 +46,9 @@ class Batch:
     input_ids: Array
     labels: Array
     segment_ids: Array
+
+    def __len__(self) -> int:
+        return len(self.labels)
 
     @property
     def targets(self) -> Array:
@@ -99,8 +105,49 @@ class Batch:
         return Batch(self.input_ids[index], self.labels[index], self.segment_ids[index])
 
 
+class Epochs(ABC, Generic[_B]):
+    """What a run takes its batches from: a dataset's sequences or its examples, in each epoch's order."""
+
+    shuffle_seed: int | None
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def batch(self, indices: Sequence[int] | Array) -> _B:
+        """Collate a batch."""
+
+    def epoch(self, number: int, batch_size: int, start: int = 0) -> Iterator[_B]:
+        """The batches of one epoch, in an order that depends only on the seed and the epoch.
+
+        Args:
+            number: Which epoch, counted from 0.
+            batch_size: How many sequences or examples a batch has. The last may have fewer.
+            start: How many of those to skip.
+        """
+        if self.shuffle_seed is None:
+            order = np.arange(len(self))
+        else:
+            order = generator(self.shuffle_seed, f"epoch {number}").permutation(len(self))
+        return (self.batch(order[first : first + batch_size]) for first in range(start, len(order), batch_size))
+
+    def batches(self, batch_size: int, taken: int = 0) -> Iterator[_B]:
+        """The batches of one epoch after another, without end.
+
+        Args:
+            batch_size: How many sequences or examples a batch has. An epoch's last may have fewer.
+            taken: How many of those to skip, counted over all epochs, as on a resume.
+        """
+        first_epoch, start = divmod(taken, len(self))
+        epochs = (
+            self.epoch(number, batch_size, start if number == first_epoch else 0)
+            for number in itertools.count(first_epoch)
+        )
+        return itertools.chain.from_iterable(epochs)
+
+
 @dataclass(frozen=True)
-class PackedSequences:
+class PackedSequences(Epochs[Batch]):
     """A dataset's sequences. They are packed once, so every epoch has the same ones and the same length.
 
     Attributes:
@@ -159,31 +206,3 @@ class PackedSequences:
                 segment_ids[index, start:end] = segment_id
                 start = end
         return Batch(input_ids, labels, segment_ids)
-
-    def epoch(self, number: int, batch_size: int, start: int = 0) -> Iterator[Batch]:
-        """The batches of one epoch, in an order that depends only on the seed and the epoch.
-
-        Args:
-            number: Which epoch, counted from 0.
-            batch_size: How many sequences a batch has. The last may have fewer.
-            start: How many of the epoch's sequences to skip.
-        """
-        if self.shuffle_seed is None:
-            order = np.arange(len(self))
-        else:
-            order = generator(self.shuffle_seed, f"epoch {number}").permutation(len(self))
-        return (self.batch(order[first : first + batch_size]) for first in range(start, len(order), batch_size))
-
-    def batches(self, batch_size: int, taken: int = 0) -> Iterator[Batch]:
-        """The batches of one epoch after another, without end.
-
-        Args:
-            batch_size: How many sequences a batch has. An epoch's last may have fewer.
-            taken: How many sequences to skip, counted over all epochs, as on a resume.
-        """
-        first_epoch, start = divmod(taken, len(self))
-        epochs = (
-            self.epoch(number, batch_size, start if number == first_epoch else 0)
-            for number in itertools.count(first_epoch)
-        )
-        return itertools.chain.from_iterable(epochs)

@@ -15,10 +15,19 @@ import numpy as np
 from meshwright import UsageError
 from meshwright.arrays import Array
 from meshwright_train.finetune.data import cache, parallel
-from meshwright_train.finetune.data.documents import Document, Encoded, Encoder
+from meshwright_train.finetune.data.documents import Document, Encoder
 from meshwright_train.finetune.data.prompting import Prompting
 from meshwright_train.finetune.data.reading import Reader
-from meshwright_train.finetune.data.records import Chat, Notes, Place, Record, Text, escape_controls
+from meshwright_train.finetune.data.records import (
+    Answers,
+    Chat,
+    LabelledText,
+    Notes,
+    Place,
+    Record,
+    Text,
+    escape_controls,
+)
 
 #: The version of the rules that turn files into tokens. Raise it when the same file would give other tokens.
 RULES = 2
@@ -37,6 +46,8 @@ _DOCUMENT = np.dtype(
         ("number", "<i8"),  # Of its line, row or token in the file.
         ("hash", "<u8"),  # Of all its record's tokens.
         ("file", "<i4"),  # An index into the corpus's files.
+        ("label", "<i4"),  # An index into the corpus's labels, or -1.
+        ("answer", "i1"),  # 1 for a pair's rejected answer, and else 0.
         ("is_splittable", "?"),
         ("continues", "?"),
     ]
@@ -45,7 +56,7 @@ _DOCUMENT = np.dtype(
 _NO_TARGET = 2**62
 
 _MAX_PLACES_SHOWN = 5
-_SKIP_REASON = "a reply that is missing, empty or marked as not trained"
+_MAX_LABELS = 10_000
 _CHARACTERS_PER_BATCH = 2**18
 _RECORDS_PER_BATCH = 1024
 _SECONDS_BETWEEN_LOGS = 10
@@ -66,18 +77,22 @@ class Corpus:
         notes: What was skipped in the source.
         digest: A hash of the tokens and of the table of documents.
         prompting: How to prompt a model that is trained on it, and where that should stop.
+        labels: The names of its examples' labels, each with the place of the first example that has it.
+        skipped: How many examples were left out for having nothing to train.
         tokens: All documents' tokens, one document after another.
         documents: A table with an entry for each document.
     """
 
     def __init__(self, reader: Reader, encoder: Encoder, processes: int | None = None) -> None:
         versions = [version(name) for name in ("meshwright-train", "transformers", "tokenizers")]
-        inputs = RULES, versions, reader.stamp, encoder.stamp()
+        inputs = RULES, _DOCUMENT, versions, reader.stamp, encoder.stamp()
         self.folder, metadata = cache.entry(inputs, partial(tokenize, reader, encoder, processes))
         self.name = reader.name
         self.notes = Notes(metadata["notes"])
         self.digest = metadata["content"]
         self.prompting = Prompting(**metadata["prompting"], end_tokens=frozenset(metadata["end_tokens"]))
+        self.labels: dict[str, str] = metadata["labels"]
+        self.skipped: int = metadata["skipped"]
         self._files = [Place(*file) for file in metadata["files"]]
         self.tokens = cache.MappedArray(self.folder / "tokens", _TOKEN)
         self.documents = cache.MappedArray(self.folder / "documents", _DOCUMENT)
@@ -117,8 +132,10 @@ class _EncodedBatch(NamedTuple):
 
     tokens: Array
     #: In this table `start` is not set, `example` is 1 where a new one begins, and `file` is an index into `files`.
+    #: Likewise, `label` is one into `labels`.
     documents: Array
     files: list[Place]
+    labels: dict[str, str]
     notes: Notes
     prompting: Prompting
     #: The examples that have nothing to train, whatever the sequence length.
@@ -156,17 +173,22 @@ def tokenize(reader: Reader, encoder: Encoder, processes: int | None, folder: Pa
     for file in reader.files:
         if file.has_changed():
             raise UsageError(f"{file.name} changed while it was read. Wait until it is written, and try again.")
+    skip_reason = "a reply that is missing, empty or marked as not trained"
+    if reader.example == "labelled_text":
+        skip_reason = "a text that is empty or marked as not trained"
     if skipped_count and not writer.token_count:
         first_place = escape_controls(str(first_skipped[0]))
         raise UsageError(
-            f"No row of {reader.source.path} has anything to train: each has {_SKIP_REASON}. "
+            f"No row of {reader.source.path} has anything to train: each has {skip_reason}. "
             f"The first is {first_place}. Check that the rows have completions or assistant turns."
         )
     for where in first_skipped:
-        notes.add(f"Left out for {_SKIP_REASON}: {skipped_count:,} of the rows, such as {{}}.", where)
+        notes.add(f"Left out for {skip_reason}: {skipped_count:,} of the rows, such as {{}}.", where)
     variables = json.loads(json.dumps(encoder.variables | prompting.variables, default=str))
     return {
         "files": list(writer.file_indices),
+        "labels": writer.labels,
+        "skipped": skipped_count,
         "notes": notes.cases,
         "content": writer.digest.hexdigest(),
         "end_tokens": sorted(prompting.end_tokens),
@@ -179,10 +201,7 @@ def _batch_records(records: Iterable[Record]) -> Iterator[list[Record]]:
     size = 0
     for record in records:
         batch.append(record)
-        if isinstance(record, Chat):
-            size += sum(len(message["content"]) for message in record.messages)
-        else:
-            size += len(record.text if isinstance(record, Text) else record.ids)
+        size += _size_of(record)
         if size >= _CHARACTERS_PER_BATCH or len(batch) == _RECORDS_PER_BATCH:
             yield batch
             batch = []
@@ -191,15 +210,25 @@ def _batch_records(records: Iterable[Record]) -> Iterator[list[Record]]:
         yield batch
 
 
+def _size_of(record: Record) -> int:
+    """In characters or tokens."""
+    if isinstance(record, Answers):
+        return sum(map(_size_of, record.answers))
+    if isinstance(record, Chat):
+        return sum(len(message["content"]) for message in record.messages)
+    return len(record.text if isinstance(record, Text | LabelledText) else record.ids)
+
+
 def _encode_batch(encoder: Encoder, records: list[Record]) -> _EncodedBatch:
     tokens = [np.zeros(0, _TOKEN)]
     table = []
     file_indices: dict[Place, int] = {}
+    labels: dict[str, str] = {}
     notes = Notes()
     prompting = Prompting()
     skipped = []
     for encoded in encoder.encode(records, notes):
-        if not _has_target(encoded):
+        if not encoded.has_target:
             skipped.append(encoded.where)
             continue
         prompting |= encoded.prompting
@@ -207,19 +236,19 @@ def _encode_batch(encoder: Encoder, records: list[Record]) -> _EncodedBatch:
         tokens += stored
         token_hash = int.from_bytes(hashlib.blake2b(b"".join(stored), digest_size=8).digest(), "little")
         file_index = file_indices.setdefault(Place(encoded.where.file, encoded.where.unit), len(file_indices))
-        record_fields = encoded.where.number, token_hash, file_index, encoded.is_splittable, encoded.continues
+        label_index = -1
+        if encoded.label is not None:
+            labels.setdefault(encoded.label, str(encoded.where))
+            label_index = list(labels).index(encoded.label)
+        record_fields = encoded.where.number, token_hash, file_index, label_index
         for index, document in enumerate(encoded.documents):
             first_target, last_target = _target_range(document)
             begins_example = index == 0
-            table.append((0, len(document.tokens), first_target, last_target, begins_example, *record_fields))
+            answer = encoded.answers[index] if encoded.answers else 0
+            document_fields = 0, len(document.tokens), first_target, last_target, begins_example
+            table.append((*document_fields, *record_fields, answer, encoded.is_splittable, encoded.continues))
     documents = np.array(table, _DOCUMENT)
-    return _EncodedBatch(np.concatenate(tokens), documents, list(file_indices), notes, prompting, skipped)
-
-
-def _has_target(encoded: Encoded) -> bool:
-    """A splittable document may be the last chunk of a longer one, and so counts even with a single token."""
-    start = 0 if encoded.is_splittable else 1
-    return encoded.continues or any(document.loss_mask[start:].any() for document in encoded.documents)
+    return _EncodedBatch(np.concatenate(tokens), documents, list(file_indices), labels, notes, prompting, skipped)
 
 
 def _stored_tokens(document: Document) -> Array:
@@ -238,6 +267,7 @@ class _Writer:
         self._tokens_file = tokens_file
         self._documents_file = documents_file
         self.file_indices: dict[Place, int] = {}
+        self.labels: dict[str, str] = {}
         self.digest = hashlib.sha256()
         self.token_count = 0
         # The entry of a document that continues in the next batch, if there is one.
@@ -251,11 +281,25 @@ class _Writer:
         self.token_count += len(batch.tokens)
         file_indices = np.array([self.file_indices.setdefault(file, len(self.file_indices)) for file in batch.files])
         batch.documents["file"] = file_indices[batch.documents["file"]]
+        if batch.labels:
+            self._number_labels(batch)
         documents = _merge_chunks(np.concatenate([self._unfinished, batch.documents]))
         self._unfinished = documents[documents["continues"]]
         finished = documents[~documents["continues"]]
         if len(finished):
             self._write_documents(finished)
+
+    def _number_labels(self, batch: _EncodedBatch) -> None:
+        for label, place in batch.labels.items():
+            self.labels.setdefault(label, place)
+            if len(self.labels) > _MAX_LABELS:
+                raise UsageError(
+                    f"{escape_controls(place)}: by this row there are more than {_MAX_LABELS:,} different labels. "
+                    "Name the column that holds the classes in data.columns."
+                )
+        numbers = {label: number for number, label in enumerate(self.labels)}
+        batch.documents["label"] = np.array([numbers[label] for label in batch.labels])[batch.documents["label"]]
+        self.digest.update(json.dumps(list(batch.labels)).encode())
 
     def _write_documents(self, documents: Array) -> None:
         ends = self._next_start + documents["length"].cumsum()

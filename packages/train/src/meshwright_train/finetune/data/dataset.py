@@ -2,19 +2,18 @@
 
 import hashlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from meshwright import UsageError
 from meshwright.runtime.seeds import generator
 from meshwright_train.finetune.data import cache, mixing
-from meshwright_train.finetune.data.batches import PackedSequences
+from meshwright_train.finetune.data.batches import Epochs, PackedSequences
 from meshwright_train.finetune.data.corpus import Corpus
-from meshwright_train.finetune.data.documents import Document
 from meshwright_train.finetune.data.packing import group_documents
 from meshwright_train.finetune.data.pieces import PIECE, LengthLimits, Share, Tally, write_pieces
 
@@ -64,7 +63,7 @@ class Dataset:
         self.corpora = corpora
         self._layout = layout
         corpus_keys = [(corpus.folder.name, corpus.digest) for corpus in corpora]
-        folder, metadata = cache.entry((corpus_keys, layout), self._build)
+        folder, metadata = cache.entry((corpus_keys, layout, self._cache_key()), self._build)
         self.sequences = self._open(folder)
         self.tallies = [Tally(**fields) for fields in metadata["tallies"]]
         self.digest = metadata["digest"]
@@ -79,9 +78,16 @@ class Dataset:
             return f"data.seq_len = {layout.seq_len}"
         return f"data.longest = {layout.longest}"
 
-    def _open(self, folder: Path) -> PackedSequences:
+    def _cache_key(self) -> object:
+        """Whatever else decides the content."""
+        return None
+
+    def _write_source(self, source: int, limits: LengthLimits, file: IO[bytes]) -> Tally:
+        return write_pieces(self.corpora[source], source, limits, self._layout.share, file)
+
+    def _open(self, folder: Path) -> Epochs[Any]:
         layout = self._layout
-        stored = _StoredSequences(self.corpora, folder)
+        stored = StoredSequences(self.corpora, folder, Corpus.read_piece)
         return PackedSequences(stored, layout.seq_len, layout.pad_id, layout.shuffle_seed, layout.longest)
 
     def _build(self, folder: Path) -> cache.Metadata:
@@ -89,9 +95,7 @@ class Dataset:
         limits = LengthLimits(layout.seq_len, layout.longest or layout.seq_len)
         unordered = folder / "unordered"
         with unordered.open("wb") as file:
-            tallies = [
-                write_pieces(corpus, source, limits, layout.share, file) for source, corpus in enumerate(self.corpora)
-            ]
+            tallies = [self._write_source(source, limits, file) for source in range(len(self.corpora))]
         self._check_not_empty(tallies)
         if layout.weights is not None:
             mixing.set_repeats(tallies, layout.weights)
@@ -101,6 +105,11 @@ class Dataset:
 
     def _check_not_empty(self, tallies: list[Tally]) -> None:
         for tally in tallies:
+            if tally.equal and tally.equal + tally.dropped == tally.records:
+                raise UsageError(
+                    f"No pair of {tally.name} has two answers that differ within {self.limit}. "
+                    "Raise that, and check that chosen and rejected are different columns."
+                )
             if tally.dropped == tally.records:
                 raise UsageError(
                     f"No row of {tally.name} has anything to train within {self.limit}. "
@@ -137,10 +146,11 @@ class Dataset:
         return {"digest": digest.hexdigest(), "tokens": token_count, "targets": target_count}
 
 
-class _StoredSequences(Sequence[list[Document]]):
-    """Reads each sequence's documents from the cache when they are asked for."""
+class StoredSequences(Sequence[list[Any]]):
+    """Reads each sequence's pieces from the cache when they are asked for, by `read(corpus, start, length)`."""
 
-    def __init__(self, corpora: Sequence[Corpus], folder: Path) -> None:
+    def __init__(self, corpora: Sequence[Corpus], folder: Path, read: Callable[[Corpus, int, int], Any]) -> None:
+        self._read = read
         self._corpora = corpora
         self._folder = folder
         self._pieces = cache.MappedArray(folder / "pieces", PIECE)
@@ -154,7 +164,7 @@ class _StoredSequences(Sequence[list[Document]]):
     def __getitem__(self, index: Any) -> Any:
         bounds = self._bounds.array
         pieces = self._pieces.array[bounds[index] : bounds[index + 1]].tolist()
-        documents = [self._corpora[source].read_piece(start, length) for start, length, source in pieces]
+        documents = [self._read(self._corpora[source], start, length) for start, length, source in pieces]
         self._reads += len(pieces)
         if self._reads >= _READS_BETWEEN_RELEASES:
             self._release_pages()
@@ -167,6 +177,7 @@ class _StoredSequences(Sequence[list[Document]]):
         self._bounds.release()
         for corpus in self._corpora:
             corpus.tokens.release()
+            corpus.documents.release()
 
     def _mark_used(self) -> None:
         """A long run touches its cache entries now and then, so that no other run evicts them."""

@@ -17,7 +17,17 @@ from meshwright_train.finetune.data.chat_tokens import TokenRun, tokenize_turns
 from meshwright_train.finetune.data.chats import ChatRenderer
 from meshwright_train.finetune.data.options import DataOptions
 from meshwright_train.finetune.data.prompting import Prompting
-from meshwright_train.finetune.data.records import Chat, Notes, Place, Record, Text, Tokens, TokenStream
+from meshwright_train.finetune.data.records import (
+    Answers,
+    Chat,
+    LabelledText,
+    Notes,
+    Place,
+    Record,
+    Text,
+    Tokens,
+    TokenStream,
+)
 from meshwright_train.finetune.data.tokenizing import IdsWithSpans, TextWithSpans
 
 
@@ -41,6 +51,8 @@ class Encoded(NamedTuple):
         is_splittable: Whether a long one is split over several sequences, and not truncated.
         continues: Whether the last one goes on in the next record.
         prompting: How to prompt a model that is trained on them.
+        answers: For a pair, which answer each document is of. A template may make several documents of one.
+        label: The record's label, if it has one.
     """
 
     where: Place
@@ -48,6 +60,15 @@ class Encoded(NamedTuple):
     is_splittable: bool
     continues: bool = False
     prompting: Prompting = Prompting()
+    answers: tuple[int, ...] = ()
+    label: str | None = None
+
+    @property
+    def has_target(self) -> bool:
+        """A splittable document may be the last chunk of a longer one, and so counts even with a single token."""
+        start = 0 if self.is_splittable else 1
+        is_classified = self.label is not None and bool(self.documents)
+        return self.continues or is_classified or any(document.loss_mask[start:].any() for document in self.documents)
 
 
 class Encoder:
@@ -129,6 +150,10 @@ class Encoder:
             yield self._detect_prerendered_chat(_split_at_starts(record))
         elif isinstance(record, Chat):
             yield self._encode_chat(record, notes)
+        elif isinstance(record, Answers):
+            yield self._encode_answers(record, notes)
+        elif isinstance(record, LabelledText):
+            yield self._encode_labelled_text(record)
         elif record.is_splittable:
             yield self._encode_text(record, tokenized)
         else:
@@ -164,6 +189,35 @@ class Encoder:
             documents = [_concatenate(runs) for runs in document_runs]
         prompting = Prompting.of_chat(chat, end_ids) if documents else Prompting()
         return Encoded(chat.where, documents, is_splittable=False, prompting=prompting)
+
+    def _encode_answers(self, record: Answers, notes: Notes) -> Encoded:
+        """Each answer has the tokens and targets that SFT would give it. If one has none, there are no documents."""
+        documents: list[Document] = []
+        answers: list[int] = []
+        prompting = Prompting()
+        for index, answer in enumerate(record.answers):
+            (encoded,) = self._encode_record(self._resolve(answer), None, notes)
+            if not encoded.has_target:
+                return Encoded(record.where, [], is_splittable=False)
+            documents += encoded.documents
+            answers += [index] * len(encoded.documents)
+            prompting |= encoded.prompting
+        return Encoded(
+            record.where,
+            documents,
+            is_splittable=False,
+            prompting=prompting,
+            answers=tuple(answers),
+            label=record.label,
+        )
+
+    def _encode_labelled_text(self, record: LabelledText) -> Encoded:
+        """With the special tokens that the tokenizer adds by itself, as it does when the classifier is used."""
+        documents = []
+        if record.text.strip():
+            tokens = np.array(self._tokenizer(record.text, verbose=False)["input_ids"], np.int32)
+            documents.append(Document(tokens, np.zeros(len(tokens), bool)))
+        return Encoded(record.where, documents, is_splittable=False, label=record.label)
 
     def _encode_completion(self, record: Text) -> Encoded:
         """The prompt has the tokens that it has alone, as at inference."""

@@ -7,9 +7,10 @@ from typing import Any
 from meshwright import UsageError
 from meshwright_train.finetune.data import loss_flags
 from meshwright_train.finetune.data.records import normalize_name
+from meshwright_train.finetune.data.row_formats import suited_objectives
 
-# These say whether an answer is a good one, as in KTO's data.
-_LABEL_COLUMNS = ("label", "kto_tag", "desirable", "is_desirable")
+#: These say whether an answer is a good one, as in KTO's data.
+LABEL_COLUMNS = ("label", "kto_tag", "desirable", "is_desirable")
 _PREFERENCE_COLUMN = re.compile(
     r"(chosen|rejected)(_(response|messages|completion|output|answer|input_ids))?|(non_)?preferred_output"
 )
@@ -34,7 +35,7 @@ def refuse_media(fields: Mapping[str, Any], where: object) -> None:
 
 
 def refuse_preferences(example: Mapping[str, Any], where: object) -> None:
-    """Refuse a preference pair, since nothing says that one of its answers alone is to be imitated.
+    """Refuse a preference pair where another kind is wanted: nothing says that one answer alone is to be imitated.
 
     Args:
         example: An example for which `data.columns` is not set.
@@ -42,8 +43,8 @@ def refuse_preferences(example: Mapping[str, Any], where: object) -> None:
     """
     if keys := _filled_keys(example, _PREFERENCE_COLUMN):
         raise UsageError(
-            f"{where}: this row is a preference pair ({' and '.join(map(repr, keys))}), and preferences cannot be "
-            "trained. To imitate the better answer, name it in data.columns, as in "
+            f"{where}: this row is a preference pair ({' and '.join(map(repr, keys))}), which suits "
+            f"{suited_objectives('preference')}. To imitate the better answer alone, name it in data.columns, as in "
             '{ prompt = "prompt", completion = "chosen" }.'
         )
 
@@ -64,9 +65,9 @@ def is_trained(extra: Mapping[str, Any], columns: Mapping[str, Any], where: obje
         return True
     if not is_mapped or _refers_to_media(extra, columns):
         refuse_media(extra, where)
-    if "text" not in columns and "input_ids" not in columns:
+    if columns.keys().isdisjoint(("text", "input_ids", "label", "chosen")):
         _refuse_bad_answer(extra, where, is_mapped=is_mapped)
-    ignored = (*_LABEL_COLUMNS, *_AMBIGUOUS_FLAGS) if is_mapped else _LABEL_COLUMNS
+    ignored = (*LABEL_COLUMNS, *_AMBIGUOUS_FLAGS) if is_mapped else LABEL_COLUMNS
     candidates = {key: value for key, value in extra.items() if normalize_name(key) not in ignored}
     return all(loss_flags.read(candidates, where).values())
 
@@ -86,9 +87,10 @@ def _refers_to_media(extra: Mapping[str, Any], columns: Mapping[str, Any]) -> bo
 
 def _refuse_bad_answer(extra: Mapping[str, Any], where: object, *, is_mapped: bool) -> None:
     for key, value in extra.items():
-        is_negative = normalize_name(key) in _LABEL_COLUMNS and loss_flags.parse_bool(value) is False
+        is_negative = normalize_name(key) in LABEL_COLUMNS and loss_flags.parse_bool(value) is False
         if is_negative and (not is_mapped or str(value).lower() == "false"):
             raise UsageError(
                 f"{where}: {key!r} marks this answer as a bad one, and training would teach the model to give it. "
-                "Remove such rows, or the column if it means something else."
+                f"Such rows suit {suited_objectives('labelled_answer')}, with that column as their label. Otherwise "
+                "remove them, or the column if it means something else."
             )

@@ -17,7 +17,7 @@ from pydantic import (
 
 from meshwright.errors import suggest
 from meshwright.options import MAY_CHANGE_ON_RESUME, Options, PlanPlace, explain, locate, to_place
-from meshwright_train.finetune.data.columns import ROW_FORMATS, RowFormat, row_format_of
+from meshwright_train.finetune.data.row_formats import RowFormat, row_format_of, row_formats
 
 #: The name of the template that comes with the package.
 CHATML = "chatml"
@@ -41,11 +41,12 @@ def is_template(text: str) -> bool:
 def _check_columns(columns: dict[str, str]) -> dict[str, str]:
     if not columns or row_format_of(columns) is not None:
         return columns
-    known = {column for required, optional in ROW_FORMATS.values() for column in required + optional}
+    known = {column for row_format in row_formats() for column in row_format.required + row_format.optional}
     if unknown := sorted(columns.keys() - known):
         raise ValueError(f"{unknown[0]} is no part of a row. {suggest(unknown[0], known)[:-1]}")
-    choices = "; or ".join(map(_describe_row_format, ROW_FORMATS.values()))
-    raise ValueError(f"it should have {choices}")
+    related = [row_format for row_format in row_formats() if columns.keys() & set(row_format.required)]
+    nearest_first = sorted(related or row_formats("text"), key=lambda row_format: len(row_format.required))
+    raise ValueError(f"it should have {'; or '.join(map(_describe_row_format, nearest_first))}")
 
 
 def _describe_row_format(row_format: RowFormat) -> str:
@@ -144,12 +145,13 @@ class DataOptions(Options):
     """The maximum length of an example. One that is longer than `seq_len` gets a sequence of its own, and is truncated
     only at this length. Absent, it is the model's context length, or `seq_len` if that is set."""
     batch_size: int = Field(8, gt=0)
-    """The global batch size: sequences in one optimizer step, over all devices. If they do not fit at once, gradient
-    accumulation splits them into micro-batches. An epoch's last batch may be smaller."""
+    """The global batch size: sequences in one optimizer step, over all devices, or examples for an objective that
+    trains on pairs or labels. If they do not fit at once, gradient accumulation splits them into micro-batches. An
+    epoch's last batch may be smaller."""
     micro_batch_size: int | None = Field(None, gt=0, json_schema_extra=MAY_CHANGE_ON_RESUME)
     """The micro-batch size per device: the most sequences that it computes at a time. Gradient accumulation makes up
     the global batch, so this does not change the result. Absent, it is about 1,024 tokens' worth on a CPU, and 4,096
-    elsewhere, or as many as fit."""
+    elsewhere, or as many as fit. Pairs and labelled examples are packed into so many times `seq_len` tokens."""
     pack: bool = True
     """Sequence packing: let several documents share a sequence."""
     shuffle: bool = True

@@ -2,7 +2,7 @@
 
 import bisect
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import IO, NamedTuple
 
@@ -15,7 +15,7 @@ from meshwright_train.finetune.data.corpus import Corpus
 PIECE = np.dtype([("start", "<i8"), ("length", "<i4"), ("source", "<i4")])
 #: Tables are worked through this many entries at a time, so that the memory does not grow with them.
 WINDOW = 2**17
-_MAX_PLACES_SHOWN = 5
+MAX_PLACES_SHOWN = 5
 # 2**64 over the golden ratio, whose multiples lie evenly among the hashes.
 _HASH_STRIDE = np.uint64(0x9E3779B97F4A7C15)
 
@@ -54,8 +54,11 @@ class Tally:
         cut: The examples that lost targets to truncation.
         cut_tokens: The tokens that those lost.
         dropped: The examples that have no target within the length limit.
+        equal: The pairs that were dropped because their answers are equal, as they are or once they are truncated.
         first_cut: The places of the first few truncated examples.
         first_dropped: The places of the first few dropped examples.
+        first_equal: The places of the first few pairs with equal answers.
+        labels: How many of the examples that are kept have each label.
         lengths: Each length that documents had in the file, and how many had it.
     """
 
@@ -68,8 +71,11 @@ class Tally:
     cut: int = 0
     cut_tokens: int = 0
     dropped: int = 0
+    equal: int = 0
     first_cut: list[str] = field(default_factory=list)
     first_dropped: list[str] = field(default_factory=list)
+    first_equal: list[str] = field(default_factory=list)
+    labels: dict[str, int] = field(default_factory=dict)
     lengths: list[tuple[int, int]] = field(default_factory=list)
 
 
@@ -85,8 +91,9 @@ def write_pieces(corpus: Corpus, source: int, limits: LengthLimits, share: Share
     """
     tally = Tally(corpus.name)
     lengths = Counter[int]()
-    threshold = _held_out_threshold(corpus, limits, share.held_out) if share else 0
-    for documents in _windows(corpus):
+    all_hashes = (hashes for window in windows(corpus) for _, hashes in _cut_into_pieces(corpus, window, limits))
+    threshold = held_out_threshold(all_hashes, share.held_out) if share else 0
+    for documents in windows(corpus):
         _count_examples(corpus, documents, limits, tally)
         lengths.update(_histogram(documents["length"]))
         for pieces, hashes in _cut_into_pieces(corpus, documents, limits):
@@ -109,7 +116,7 @@ def example_lengths(corpus: Corpus) -> Counter[int]:
         corpus: A source's tokens.
     """
     lengths = Counter[int]()
-    for documents in _windows(corpus):
+    for documents in windows(corpus):
         lengths.update(_histogram(documents["length"][~documents["is_splittable"]]))
     return lengths
 
@@ -119,7 +126,7 @@ def _histogram(lengths: Array) -> dict[int, int]:
     return dict(zip(values.tolist(), counts.tolist(), strict=True))
 
 
-def _windows(corpus: Corpus) -> Iterator[Array]:
+def windows(corpus: Corpus) -> Iterator[Array]:
     """The table of documents, a window at a time. An example's documents stay together."""
     table = corpus.documents.array
     start = 0
@@ -150,7 +157,7 @@ def _count_examples(corpus: Corpus, documents: Array, limits: LengthLimits, tall
     tally.dropped += len(dropped)
     tally.cut_tokens += int((documents["length"] - limits.longest)[loses_targets & has_target].sum())
     for places, indices in ((tally.first_cut, truncated), (tally.first_dropped, dropped)):
-        room = _MAX_PLACES_SHOWN - len(places)
+        room = MAX_PLACES_SHOWN - len(places)
         places.extend(str(corpus.place(documents[index])) for index in indices[:room])
 
 
@@ -178,14 +185,13 @@ def _cut_into_pieces(corpus: Corpus, documents: Array, limits: LengthLimits) -> 
         yield pieces[has_target], hashes[has_target]
 
 
-def _held_out_threshold(corpus: Corpus, limits: LengthLimits, fraction: float) -> int:
+def held_out_threshold(all_hashes: Iterable[Array], fraction: float) -> int:
     """The hashes below it are held out. They are uniform, so only a small source needs its own counted."""
     distinct = np.zeros(0, np.uint64)
-    for documents in _windows(corpus):
-        for _, hashes in _cut_into_pieces(corpus, documents, limits):
-            distinct = np.union1d(distinct, hashes)
-            if len(distinct) > WINDOW:
-                return int(fraction * 2**64)
+    for hashes in all_hashes:
+        distinct = np.union1d(distinct, hashes)
+        if len(distinct) > WINDOW:
+            return int(fraction * 2**64)
     if not len(distinct):
         return 0
     # Each side gets at least one, if there are two.

@@ -7,13 +7,14 @@ from pathlib import Path, PurePath
 
 from meshwright import UsageError
 from meshwright.redaction import redacted
-from meshwright_train.finetune.data import files, formats
+from meshwright_train.finetune.data import files, formats, row_formats
 from meshwright_train.finetune.data.columns import Columns
 from meshwright_train.finetune.data.files import DataFile
 from meshwright_train.finetune.data.hub import HubDataset
+from meshwright_train.finetune.data.matching import kind_of_example
 from meshwright_train.finetune.data.options import Source
+from meshwright_train.finetune.data.parsers import records_of
 from meshwright_train.finetune.data.records import Example, Notes, Record
-from meshwright_train.finetune.data.row_formats import records_of
 from meshwright_train.finetune.data.selection import Split, split_of, without_outputs
 
 _METADATA_FILE = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict)(\.\w+)?|state\.json", re.IGNORECASE)
@@ -26,6 +27,7 @@ class Reader:
         source: The source.
         excluded: Paths and globs. A folder or a glob leaves out the files that are at or under them.
         for_evaluation: Of files that are named as splits, take the held-out ones, and not those for training.
+        example: The kind of example that the objective trains on.
 
     Attributes:
         name: The source's name, without credentials.
@@ -33,7 +35,15 @@ class Reader:
         has_validation: Whether files were left out for being named as a validation split.
     """
 
-    def __init__(self, source: Source, excluded: Collection[Path | str] = (), *, for_evaluation: bool = False) -> None:
+    def __init__(
+        self,
+        source: Source,
+        excluded: Collection[Path | str] = (),
+        *,
+        for_evaluation: bool = False,
+        example: str = "text",
+    ) -> None:
+        self.example = example
         self.source = source
         self.name = redacted(str(source.path))
         self.has_validation = False
@@ -53,7 +63,24 @@ class Reader:
     def stamp(self) -> tuple[object, ...]:
         """A fingerprint for the cache key, which changes whenever the records could."""
         options = self.source.model_dump(mode="json", exclude={"weight"})
-        return options, [(file.name, file.stamp) for file in self.files], self._notes.cases
+        return (
+            options,
+            [(file.name, file.stamp) for file in self.files],
+            self._notes.cases,
+            self.example,
+            row_formats.stamp(),
+        )
+
+    def suggested_example(self) -> str:
+        """The kind of example that the mapped columns make, or else that the first example looks like."""
+        if row_format := row_formats.row_format_of(self.source.columns):
+            return row_format.example
+        for _, items in self._read_files(Columns({}), Notes()):
+            for item in items:
+                if isinstance(item, Example) and isinstance(item.value, dict):
+                    return kind_of_example(item.value)
+                return "text"
+        return "text"
 
     def records(self, notes: Notes) -> Iterator[Record]:
         """Read the records of all the files, in order.
@@ -62,7 +89,7 @@ class Reader:
             notes: Told of the files, lines and columns that are skipped.
         """
         notes.update(self._notes)
-        columns = Columns(self.source.columns)
+        columns = Columns(self.source.columns, self.example)
         is_source_empty = True
         has_examples = False
         for name, items in self._read_files(columns, notes):
@@ -72,8 +99,13 @@ class Reader:
                 if isinstance(item, Example):
                     has_examples = True
                     yield from records_of(item, columns, notes)
-                else:
+                elif self.example == "text":
                     yield item
+                else:
+                    raise UsageError(
+                        f"{name} is plain text or token ids, and this objective needs rows, each "
+                        f"{row_formats.KIND_NAMES[self.example]}. It suits {row_formats.suited_objectives('text')}."
+                    )
             if is_file_empty:
                 notes.add("These files are empty: {}.", name)
             else:

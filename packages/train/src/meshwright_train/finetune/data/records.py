@@ -121,8 +121,34 @@ class TokenStream:
     is_last: bool
 
 
+@dataclass(frozen=True)
+class Answers:
+    """A record of answers to one prompt: a pair's chosen and rejected one, or a single one with a label.
+
+    Attributes:
+        where: Its place.
+        answers: Each answer, with the prompt before it.
+        label: One of `ANSWER_LABELS`, for a single answer.
+    """
+
+    where: Place
+    answers: tuple[Text | Chat, ...]
+    label: str | None = None
+
+
+@dataclass(frozen=True)
+class LabelledText:
+    """A record of a text to classify, with the name of its class."""
+
+    where: Place
+    text: str
+    label: str
+
+
+#: The labels of a bad answer and of a good one.
+ANSWER_LABELS = ("bad", "good")
 #: A parsed example, or a chunk of a long one.
-Record = Text | Chat | Tokens | TokenStream
+Record = Text | Chat | Tokens | TokenStream | Answers | LabelledText
 
 
 @lru_cache(maxsize=1024)

@@ -1,6 +1,6 @@
-"""The engine: the `Step` of supervised fine-tuning, with gradient accumulation and retries after running out of memory.
+"""The engine: the `Step` of fine-tuning, with gradient accumulation and retries after running out of memory.
 
-Its loss is a language model's, on batches whose count of targets is known beforehand.
+Its loss is a `Task`'s, on batches whose count of targets or examples is known beforehand.
 """
 
 import gc
@@ -15,8 +15,8 @@ from meshwright.interfaces import LossScale, Policy
 from meshwright.modules import Module
 from meshwright.runtime.heartbeats import heartbeat, heartbeat_state
 from meshwright_layers.transforms.gradient_checkpointing import recompute_from_now
-from meshwright_train.finetune.data.batches import Batch
-from meshwright_train.finetune.engine.micro_batches import global_micro_batch_size, split_batch, token_losses
+from meshwright_train.finetune.engine.micro_batches import global_micro_batch_size
+from meshwright_train.finetune.engine.tasks import Inputs, Task, TokenTask
 from meshwright_train.finetune.fitting import MICRO_BATCH, REMAT, describe_memory_settings
 from meshwright_train.finetune.out_of_memory import MEMORY_ERRORS, is_out_of_memory, out_of_memory_error
 from meshwright_train.step import Step
@@ -29,7 +29,7 @@ _log = logging.getLogger("meshwright.train")
 class Backend(Protocol):
     """What `torch.py` and `jax.py` each provide."""
 
-    def create_engine(self, model: Any, plan: Plan) -> "Engine": ...
+    def create_engine(self, model: Any, plan: Plan, task: Task) -> "Engine": ...
     def global_settings(self, policy: Policy | None) -> AbstractContextManager[Any]: ...
 
 
@@ -46,10 +46,11 @@ def backend(framework: str) -> Backend:
 class Engine(Step, ABC):
     """Trains a loaded model in place. Make one with `create`.
 
-    The loss is the sum over all of a global batch's targets divided by their count, however the batch is split.
+    The loss is the sum over all of a global batch's targets, or examples, divided by their count, however it is split.
 
     Attributes:
-        model: It maps `input_ids`, `segment_ids` and `targets` to each position's loss.
+        model: The model that trains.
+        task: Splits a batch, and gives a micro-batch's loss.
         plan: The plan as it is now. `reduce_memory` changes it.
         run: The run that the model is part of.
         open_keys: The keys of the plan that the command chose, and that `reduce_memory` may therefore change.
@@ -57,23 +58,25 @@ class Engine(Step, ABC):
 
     always_checks_finite = True
 
-    def __init__(self, model: Module, plan: Plan, run: Run) -> None:
+    def __init__(self, model: Module, plan: Plan, run: Run, task: Task) -> None:
         self.model = model
+        self.task = task
         self.plan = plan
         self.run = run
         self.open_keys: list[str] = []
-        super().__init__(model, self.new_optimizer(), token_losses, clip_norm=plan.optimizer.clip_norm or None)
+        super().__init__(model, self.new_optimizer(), self._loss, clip_norm=plan.optimizer.clip_norm or None)
 
     @staticmethod
-    def create(model: Module, plan: Plan, open_keys: Sequence[str] = ()) -> "Engine":
+    def create(model: Module, plan: Plan, open_keys: Sequence[str] = (), task: Task | None = None) -> "Engine":
         """The engine of the plan's framework, for the started run, or else for one device.
 
         Args:
             model: A prepared model.
             plan: The plan that it was prepared with.
             open_keys: The keys that may be changed if a step runs out of memory.
+            task: By default, that of an objective on texts, such as SFT.
         """
-        engine = backend(plan.choose_framework()).create_engine(model, plan)
+        engine = backend(plan.choose_framework()).create_engine(model, plan, task or TokenTask(plan.objective))
         engine.open_keys = list(open_keys)
         return engine
 
@@ -86,16 +89,16 @@ class Engine(Step, ABC):
     def loss_scale(self) -> LossScale | None:
         return self.state.get("loss_scale")
 
-    def __call__(self, batch: Batch) -> dict[str, Any]:
+    def __call__(self, batch: Any) -> dict[str, Any]:
         return self.apply(self.accumulate(batch), self.plan.optimizer.lr)
 
-    def step(self, batch: Batch, lr: float) -> tuple[float, float]:
+    def step(self, batch: Any, lr: float) -> tuple[float, float]:
         """Take one step, and wait for the loss and the gradient's norm before clipping."""
         values = Values(0)
         values.update(self.apply(self.accumulate(batch), lr))
         return values["loss"], values["grad_norm"]
 
-    def accumulate(self, batch: Batch) -> Accumulated:
+    def accumulate(self, batch: Any) -> Accumulated:
         """Gradient accumulation: the forward and backward passes of a global batch, which change no weight.
 
         If they run out of memory, they are repeated for as long as `reduce_memory` finds a way.
@@ -103,7 +106,7 @@ class Engine(Step, ABC):
         heartbeat_state.is_watched = True
         while True:
             try:
-                return self._accumulate(split_batch(batch, self.plan, self.run), batch.target_count)
+                return self._accumulate(self.task.split(batch, self.plan, self.run), self.task.unit_count(batch))
             except MEMORY_ERRORS as error:
                 if not is_out_of_memory(error):
                     raise
@@ -138,6 +141,9 @@ class Engine(Step, ABC):
     def reload(self) -> None:
         """Go on from what has been restored into `state`."""
 
+    def _loss(self, model: Module, inputs: Inputs) -> Any:
+        return self.task.loss(model, inputs)
+
     @property
     @abstractmethod
     def runs_ahead(self) -> bool:
@@ -148,7 +154,7 @@ class Engine(Step, ABC):
         """The optimizer, or in JAX its state."""
 
     @abstractmethod
-    def _accumulate(self, micro_batches: list[Batch], target_count: int) -> Accumulated: ...
+    def _accumulate(self, micro_batches: list[Inputs], unit_count: int) -> Accumulated: ...
 
     @abstractmethod
     def _apply(self, accumulated: Accumulated, lr: float) -> dict[str, Any]: ...

@@ -1,16 +1,17 @@
-"""Evaluation of a language model: its mean loss over the targets of some sequences."""
+"""Evaluation: the means of an objective's loss and metrics over some sequences or examples."""
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from meshwright import Plan, Run
-from meshwright.arrays import Array
 from meshwright.modules import Module
 from meshwright.runtime.heartbeats import heartbeat
 from meshwright_train.extensions import Evaluator
-from meshwright_train.finetune.data.batches import PackedSequences
-from meshwright_train.finetune.engine.micro_batches import global_micro_batch_size, inputs_of, split_batch, token_losses
+from meshwright_train.finetune.data.batches import Epochs
+from meshwright_train.finetune.engine.tasks import Inputs, Task, TokenTask
+from meshwright_train.step.batches import MicroBatch
 
 # Not much beyond this, `math.exp` overflows.
 _MAX_EXPONENT = 700
@@ -21,12 +22,16 @@ class Evaluation:
     """The result of `evaluate_loss`.
 
     Attributes:
-        loss: The mean cross-entropy.
-        tokens: How many targets it is the mean of.
+        metrics: The mean "loss", and the objective's other metrics.
+        tokens: How many targets there were.
     """
 
-    loss: float
+    metrics: dict[str, float]
     tokens: int
+
+    @property
+    def loss(self) -> float:
+        return self.metrics["loss"]
 
     @property
     def perplexity(self) -> float:
@@ -34,43 +39,51 @@ class Evaluation:
 
 
 class HeldOutEvaluator(Evaluator):
-    """An `Evaluator` of a language model's loss. It is its own iterable of micro-batches.
+    """An `Evaluator` of a task. It is its own iterable of micro-batches.
 
     Args:
         model: A loaded model.
-        rows: The sequences to evaluate on.
+        task: Gives the loss.
+        rows: The sequences or examples to evaluate on.
         current_plan: Gives the plan, whose micro-batch size may shrink during a run.
-        max_sequences: Sequences beyond so many may be left out.
+        max_rows: Those beyond so many may be left out.
 
     Attributes:
         tokens: How many targets the last evaluation had.
     """
 
     def __init__(
-        self, model: Module, rows: PackedSequences, current_plan: Callable[[], Plan], max_sequences: float = math.inf
+        self, model: Module, task: Task, rows: Epochs[Any], current_plan: Callable[[], Plan], max_rows: float = math.inf
     ) -> None:
-        super().__init__(model, token_losses, self)
+        super().__init__(model, task.loss, self)
+        self._task = task
         self._rows = rows
         self._current_plan = current_plan
-        self._max_sequences = max_sequences
+        self._max_rows = max_rows
         self.tokens = 0
 
-    def __iter__(self) -> Iterator[dict[str, Array]]:
+    def __iter__(self) -> Iterator[Inputs]:
         plan = self._current_plan()
         run: Run = self._models.run
         self.tokens = 0
-        batch_size = global_micro_batch_size(plan, run)
+        batch_size = self._task.evaluation_batch_size(plan, run)
         for index, batch in enumerate(self._rows.epoch(0, batch_size)):
-            if index * batch_size >= self._max_sequences:
+            if index * batch_size >= self._max_rows:
                 return
             self.tokens += batch.target_count
-            for micro_batch in split_batch(batch, plan, run):
-                yield inputs_of(micro_batch, plan, run)
+            for inputs in self._task.split(batch, plan, run):
+                yield inputs
                 heartbeat()
 
+    def evaluate(self) -> dict[str, float]:
+        return self._task.metrics(self._totals())
 
-def evaluate_loss(model: Module, plan: Plan, rows: PackedSequences) -> Evaluation:
-    """A loaded model's mean loss over all targets of these sequences. Every process must call it."""
-    evaluator = HeldOutEvaluator(model, rows, lambda: plan)
-    loss = evaluator.evaluate()["loss"]
-    return Evaluation(loss, evaluator.tokens)
+    def _place(self, batch: Inputs) -> MicroBatch:
+        return MicroBatch(self._task.with_teacher(self._task.place(batch, self._models.run)))
+
+
+def evaluate_loss(model: Module, plan: Plan, rows: Epochs[Any], task: Task | None = None) -> Evaluation:
+    """A loaded model's mean loss over these rows, by default as SFT has it. Every process must call it."""
+    evaluator = HeldOutEvaluator(model, task or TokenTask(plan.objective), rows, lambda: plan)
+    metrics = evaluator.evaluate()
+    return Evaluation(metrics, evaluator.tokens)

@@ -20,9 +20,9 @@ from meshwright.interfaces import Policy
 from meshwright.modules.jax import Observed
 from meshwright.runtime.jax import JaxRun
 from meshwright.runtime.run import active
-from meshwright_train.finetune.data.batches import Batch
 from meshwright_train.finetune.engine import Engine
-from meshwright_train.finetune.engine.micro_batches import INPUT_NAMES, inputs_of
+from meshwright_train.finetune.engine.micro_batches import INPUT_NAMES
+from meshwright_train.finetune.engine.tasks import Inputs, Task
 from meshwright_train.optimizers.layout import Layout
 from meshwright_train.step.batches import Accumulated, MicroBatch, Sums, sums_and_counts
 from meshwright_train.step.jax.passes import accumulate, apply, widened
@@ -54,8 +54,8 @@ class JaxEngine(Engine):
 
     run: JaxRun
 
-    def __init__(self, model: nnx.Module, plan: Plan, run: JaxRun) -> None:
-        super().__init__(model, plan, run)
+    def __init__(self, model: nnx.Module, plan: Plan, run: JaxRun, task: Task) -> None:
+        super().__init__(model, plan, run, task)
         if isinstance(plan.train.compile, str):
             _log.warning("train.compile names a back end of PyTorch's, which has no effect: XLA compiles JAX's steps.")
         if not plan.train.cuda_graphs:
@@ -145,28 +145,32 @@ class JaxEngine(Engine):
         self._jitted_add = jax.jit(
             partial(self._add_micro_batch, nnx.graphdef(self.model)),
             donate_argnums=0,
-            out_shardings=(totals_shardings, run.replicated(), run.replicated()),
+            out_shardings=(totals_shardings, run.replicated(), run.replicated(), run.replicated()),
             compiler_options=compiler_options(run.device.platform),
         )
         self._is_known_to_fit = False
 
-    def _accumulate(self, micro_batches: list[Batch], target_count: int) -> Accumulated:
+    def _accumulate(self, micro_batches: list[Inputs], unit_count: int) -> Accumulated:
         scale = 1.0 if self.loss_scale is None else float(self.loss_scale.value)
-        loss_weight, inverse_scale = self._put_scalars((scale / target_count, 1 / scale))
+        loss_weight, inverse_scale = self._put_scalars((scale / unit_count, 1 / scale))
         params = self.params if self.run.mesh is None else jax.device_put(self.params, self._step_shardings)
         totals = self._zeros(self.params)
         observed = self.observed
         rngs = self.rngs
-        for micro_batch in micro_batches:
-            inputs = self.run.shard_batch(inputs_of(micro_batch, self.plan, self.run))
-            totals, observed, rngs = self._jitted_add(totals, loss_weight, params, observed, rngs, self.frozen, inputs)
+        metrics: Sums = {}
+        for inputs in micro_batches:
+            inputs = self.task.with_teacher(self.task.place(inputs, self.run))
+            totals, new_metrics, observed, rngs = self._jitted_add(
+                totals, loss_weight, params, observed, rngs, self.frozen, inputs
+            )
+            metrics = optax.tree.add(metrics, new_metrics) if metrics else new_metrics
         if not (self._is_known_to_fit and self.runs_ahead):
             jax.block_until_ready(totals)  # A lack of memory must be known before the update is given the weights.
         self.observed = observed
         self.rngs = rngs
         self._is_known_to_fit = True
         sums, gradients = totals
-        return Accumulated(sums, inverse_scale, gradients)
+        return Accumulated(sums | metrics, inverse_scale, gradients)
 
     def _apply(self, accumulated: Accumulated, lr: float) -> dict[str, Any]:
         old_state = (self.params, self.state["optimizer"])
@@ -195,7 +199,11 @@ class JaxEngine(Engine):
     def _add_micro_batch(
         self, graph: Any, totals: Any, loss_weight: Any, params: Any, observed: Any, rngs: Any, frozen: Any, inputs: Any
     ) -> Any:
-        """Under jit: add a micro-batch's summed loss and gradients to `totals`, which is a pair of those."""
+        """Under jit: add a micro-batch's summed loss and gradients to `totals`, which is a pair of those.
+
+        Returns:
+            The totals, this micro-batch's sums of the other metrics, and the model's changed state.
+        """
 
         def forward(params: Any, observed: Any) -> tuple[Sums, Any]:
             model = nnx.merge(graph, self._as_nnx_state(params), observed, rngs, frozen, copy=True)
@@ -204,7 +212,8 @@ class JaxEngine(Engine):
 
         earlier_sums, gradients = totals
         gradients, observed, sums, rngs = accumulate(forward, params, observed, gradients, lambda _: loss_weight)
-        return (optax.tree.add(earlier_sums, sums), gradients), observed, rngs
+        loss_sums = {"loss": earlier_sums["loss"] + sums.pop("loss")}
+        return (loss_sums, gradients), sums, observed, rngs
 
     def _update(self, old_state: Any, accumulated: Accumulated, lr: Any) -> Any:
         """Under jit: the new pair of parameters and optimizer state, and the values to report."""
@@ -225,9 +234,9 @@ def _bytes_per_device(tree: Any) -> int:
     return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def create_engine(model: nnx.Module, plan: Plan) -> Engine:
+def create_engine(model: nnx.Module, plan: Plan, task: Task) -> Engine:
     run = active.run or JaxRun(plan)
-    return JaxEngine(model, plan, cast(JaxRun, run))
+    return JaxEngine(model, plan, cast(JaxRun, run), task)
 
 
 def global_settings(policy: Policy | None) -> AbstractContextManager[Any]:

@@ -1,7 +1,6 @@
 """Splits a global batch into micro-batches for gradient accumulation, and turns each into the model's inputs."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -11,8 +10,8 @@ from meshwright_train.finetune.data.batches import Batch, padded_length
 
 #: The model's arguments, which are also attributes of a `Batch`.
 INPUT_NAMES = ("input_ids", "segment_ids", "targets")
-# In PyTorch, padding is trimmed to a multiple of this, which keeps the shapes few.
-_LENGTH_MULTIPLE = 64
+#: In PyTorch, padding is trimmed to a multiple of this, which keeps the shapes few.
+LENGTH_MULTIPLE = 64
 
 
 def global_micro_batch_size(plan: Plan, run: Run, length: int = 0) -> int:
@@ -57,22 +56,17 @@ def inputs_of(batch: Batch, plan: Plan, run: Run) -> dict[str, Array]:
         batch = batch.padded(global_micro_batch_size(plan, run, length), copies=pads_with_copies)
         dtype = "int32"
     else:
-        batch = batch.padded(_round_up(size, run.batch_shards), copies=pads_with_copies)
+        batch = batch.padded(round_up(size, run.batch_shards), copies=pads_with_copies)
         used_length = int(_unpadded_lengths(batch).max())
-        multiple = math.lcm(_LENGTH_MULTIPLE, 2 * run.length_shards)
-        batch = batch.cut(slice(None), _round_up(used_length, multiple))
+        multiple = math.lcm(LENGTH_MULTIPLE, 2 * run.length_shards)
+        batch = batch.cut(slice(None), round_up(used_length, multiple))
         dtype = "int64"
     return {name: getattr(batch, name).astype(dtype) for name in INPUT_NAMES}
-
-
-def token_losses(model: Any, inputs: dict[str, Array]) -> tuple[Array, Array]:
-    """Each position's loss, and the loss mask: whether the position has a target."""
-    return model(**inputs), inputs["targets"] >= 0
 
 
 def _unpadded_lengths(batch: Batch) -> Array:
     return (batch.segment_ids != 0).sum(axis=1)
 
 
-def _round_up(count: int, multiple: int) -> int:
+def round_up(count: int, multiple: int) -> int:
     return count + -count % multiple

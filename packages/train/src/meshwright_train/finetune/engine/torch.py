@@ -12,9 +12,8 @@ from meshwright.runtime.graphs.torch import has_graphs
 from meshwright.runtime.run import active
 from meshwright.runtime.torch import TorchRun
 from meshwright_layers.nn.documents import document_numbers, has_several
-from meshwright_train.finetune.data.batches import Batch
 from meshwright_train.finetune.engine import Engine
-from meshwright_train.finetune.engine.micro_batches import inputs_of
+from meshwright_train.finetune.engine.tasks import Inputs, Task
 from meshwright_train.optimizers.factory import torch_groups
 from meshwright_train.optimizers.layout import Layout
 from meshwright_train.step import Compilation
@@ -30,14 +29,14 @@ class TorchEngine(Engine):
         trained: The trainable parameters, by path.
     """
 
-    def __init__(self, model: torch.nn.Module, plan: Plan, run: Run) -> None:
-        super().__init__(model, plan, run)
+    def __init__(self, model: torch.nn.Module, plan: Plan, run: Run, task: Task) -> None:
+        super().__init__(model, plan, run, task)
         self.trained = {path: parameter for path, parameter in model.named_parameters() if parameter.requires_grad}
         torch.manual_seed(plan.seed + run.token_shard)  # For dropout, which must agree where the tokens do.
         if plan.train.compile:
             compiler_backend = None if plan.train.compile is True else plan.train.compile
             self._stepper = Stepper(self, Compilation(compiler_backend, by_blocks=True))
-        elif plan.train.cuda_graphs and has_graphs(run.device) and run.mesh is None:
+        elif plan.train.cuda_graphs and has_graphs(run.device) and run.mesh is None and plan.objective.name == "sft":
             self._stepper.graphs = GraphedBackward(model, list(self.trained.values()))
 
     @property
@@ -60,11 +59,14 @@ class TorchEngine(Engine):
             return True
         return super().reduce_memory()
 
-    def _accumulate(self, micro_batches: list[Batch], target_count: int) -> Accumulated:
+    def _loss(self, model: torch.nn.Module, inputs: Inputs) -> Any:
+        return self.task.loss(model, self.task.with_teacher(inputs))
+
+    def _accumulate(self, micro_batches: list[Inputs], unit_count: int) -> Accumulated:
         if not self.model.training:
             self.model.train()
-        on_device = [self._shard_micro_batch(micro_batch) for micro_batch in micro_batches]
-        accumulated: Accumulated = self._stepper.accumulate(self.phases[0], on_device, target_count)
+        on_device = [self._shard_micro_batch(inputs) for inputs in micro_batches]
+        accumulated: Accumulated = self._stepper.accumulate(self.phases[0], on_device, unit_count)
         return accumulated
 
     def _apply(self, accumulated: Accumulated, lr: float) -> dict[str, Any]:
@@ -75,9 +77,8 @@ class TorchEngine(Engine):
         self.models.end_step(self.models.by_name)
         return values
 
-    def _shard_micro_batch(self, micro_batch: Batch) -> MicroBatch:
+    def _shard_micro_batch(self, inputs: Inputs) -> MicroBatch:
         """This process's share of a micro-batch on its device, with all that decides which CUDA graph can replay it."""
-        inputs = inputs_of(micro_batch, self.plan, self.run)
         graph_key = None
         if self._stepper.graphs is not None:
             targets = inputs["targets"]
@@ -85,11 +86,11 @@ class TorchEngine(Engine):
             target_count = int((targets >= 0).sum())
             loss_tokens = tokens_to_compute(target_count, targets.size, self.run.device.type)
             graph_key = (targets.shape, is_packed, loss_tokens)
-        return MicroBatch(self.run.shard_batch(inputs), kind=graph_key)
+        return MicroBatch(self.task.place(inputs, self.run), kind=graph_key)
 
 
-def create_engine(model: torch.nn.Module, plan: Plan) -> Engine:
-    return TorchEngine(model, plan, active.run or TorchRun(plan))
+def create_engine(model: torch.nn.Module, plan: Plan, task: Task) -> Engine:
+    return TorchEngine(model, plan, active.run or TorchRun(plan), task)
 
 
 def global_settings(policy: Policy | None) -> AbstractContextManager[Any]:

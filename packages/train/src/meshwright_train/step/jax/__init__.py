@@ -13,8 +13,8 @@ from flax import nnx
 from meshwright import UsageError
 from meshwright.arrays.jax import compiler_options
 from meshwright.modules.jax import Frozen
-from meshwright_train.step import Compilation, EvaluationContext, Loss, Models, Step
-from meshwright_train.step.batches import MicroBatch, sums_and_counts
+from meshwright_train.step import Compilation, EvaluationContext, Loss, Models, Reduce, Step
+from meshwright_train.step.batches import MicroBatch
 from meshwright_train.step.jax.phases import train_phase
 
 
@@ -99,7 +99,7 @@ def compile_forward(models: Models, function: Loss, compilation: Compilation) ->
     return partial(program, models.by_name)
 
 
-def evaluation_context(models: Models, function: Loss) -> EvaluationContext:
+def evaluation_context(models: Models, function: Loss, reduce: Reduce) -> EvaluationContext:
     """Only traced copies are put into evaluation mode, so there is none to restore."""
 
     @partial(jax.jit, compiler_options=compiler_options(models.run.device.platform))
@@ -108,7 +108,7 @@ def evaluation_context(models: Models, function: Loss) -> EvaluationContext:
         for model in copies.values():
             model.eval()
         result = function(models.as_given(copies), batch)
-        return sums_and_counts(models.run, result, MicroBatch(batch))
+        return reduce(models.run, result, MicroBatch(batch))
 
     def evaluating() -> Any:
         graph, state = nnx.split(models.by_name)

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from meshwright.modules.torch import has_bf16
-from meshwright_train.step import Compilation, EvaluationContext, Loss, Models
-from meshwright_train.step.batches import MicroBatch, Sums, sums_and_counts
+from meshwright_train.step import Compilation, EvaluationContext, Loss, Models, Reduce
+from meshwright_train.step.batches import MicroBatch, sums_and_counts
 from meshwright_train.step.torch.compiling import Traced, compile_blocks
 
 
-def forward_pass(models: Models, function: Loss, micro_batch: MicroBatch) -> Sums:
+def forward_pass(models: Models, function: Loss, micro_batch: MicroBatch, reduce: Reduce = sums_and_counts) -> Any:
     with _autocast(models):
         result = function(models.as_given(models.by_name), micro_batch.batch)
-    return sums_and_counts(models.run, result, micro_batch)
+    return reduce(models.run, result, micro_batch)
 
 
 def compile_forward(models: Models, function: Loss, compilation: Compilation) -> Callable[[Any], Any]:
@@ -31,15 +31,15 @@ def compile_forward(models: Models, function: Loss, compilation: Compilation) ->
     return forward
 
 
-def evaluation_context(models: Models, function: Loss) -> EvaluationContext:
+def evaluation_context(models: Models, function: Loss, reduce: Reduce) -> EvaluationContext:
     @contextmanager
-    def evaluating() -> Iterator[Callable[[MicroBatch], Sums]]:
+    def evaluating() -> Iterator[Callable[[MicroBatch], Any]]:
         modes = [(module, module.training) for model in models.by_name.values() for module in model.modules()]
         try:
             for model in models.by_name.values():
                 model.eval()
             with torch.no_grad():
-                yield partial(forward_pass, models, function)
+                yield partial(forward_pass, models, function, reduce=reduce)
         finally:
             for module, was_training in modes:  # Parents first, since each sets all below it.
                 module.train(was_training)
