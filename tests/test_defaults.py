@@ -22,7 +22,6 @@ from meshwright_train.finetune.data.files import DataFile
 from meshwright_train.finetune.data.selection import split_of
 from meshwright_train.finetune.engine import micro_batches, tasks
 
-
 QUICK = {"data__seq_len": 64, "data__batch_size": 2, "train__steps": 2, "precision__name": "32-true"}
 
 

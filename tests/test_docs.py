@@ -320,6 +320,7 @@ def test_the_schema_takes_the_examples_and_a_plan_with_everything_filled_in():
 
 def test_the_schema_takes_the_defaults_of_every_section_and_choice():
     required = {"custom": {"precision": {"dtypes": "c=bf16"}, "schedule": {"points": [[0, 1]]}}}
+    required["distill"] = {"objective": {"teacher": "a/teacher"}}
     for section, own in schema()["properties"].items():
         if "properties" in own:
             for name in own["properties"]["name"]["enum"] if "allOf" in own else [None]:

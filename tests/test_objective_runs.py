@@ -3,8 +3,11 @@
 import gc
 import json
 import math
+import re
 import shutil
+import types
 import weakref
+from pathlib import Path
 
 import numpy as np
 import peft
@@ -19,6 +22,7 @@ import tiny
 from choosing import slow
 from commands import flags, log_of
 from dying import killed_in_step_three
+from meshwright.testing import installed
 from meshwright_layers import Pretrained
 from meshwright_train.finetune.engine.example_task import ExampleTask
 
@@ -324,3 +328,23 @@ def test_a_teacher_is_checked_and_counted(command, train, models):
     teacher = transformers.AutoModelForCausalLM.from_pretrained(models / "teacher")
     assert memory["teacher"] == 4 * teacher.num_parameters()
     assert memory.pop("total") == pytest.approx(sum(memory.values()), abs=len(memory))
+
+
+@pytest.mark.parametrize("framework", ["torch", slow("jax")])
+def test_the_guides_objective_and_row_format_train(command, models, tmp_path, framework):
+    guide = (Path(__file__).parent.parent / "docs/plugins.md").read_text("utf-8").partition("## An objective")[2]
+    objective, row_format = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)[:2]
+    assert len(objective.splitlines()) <= 30
+    plugin = types.ModuleType("guide")
+    exec(objective + row_format + "MESHWRIGHT_API = 1", vars(plugin))
+
+    rows = [{"prompt": "q", "answer_a": "yes", "answer_b": "not at all", "winner": winner} for winner in "abb"]
+    arguments = "train", "--model", models / "mistral", "--out", tmp_path / "run", "--framework", framework, "--data"
+    settings = SETTINGS | {"objective__name": "short-dpo", "objective__alpha": 0.1}
+    with installed(plugin):
+        draw = tiny.write_rows(tmp_path / "draw.jsonl", [*rows, rows[0] | {"winner": "none"}])
+        assert "line 4: winner should be a or b" in command(*arguments, draw, status=2, **settings).stderr
+        command(*arguments, tiny.write_rows(tmp_path / "duels.jsonl", rows), **settings)
+    log = log_of(tmp_path / "run")
+    assert log[0]["loss"] == pytest.approx(np.logaddexp(0, [0.7, -0.7, -0.7]).mean(), rel=1e-5)
+    assert log[0]["reward_accuracy"] == pytest.approx(2 / 3)

@@ -19,8 +19,8 @@ from transformers.utils import chat_template_utils
 import meshwright as mw
 from meshwright_train.finetune.data.columns import Columns
 from meshwright_train.finetune.data.documents import Encoder
-from meshwright_train.finetune.data.records import Example, Notes, Place
 from meshwright_train.finetune.data.parsers import records_of
+from meshwright_train.finetune.data.records import Example, Notes, Place
 from meshwright_train.finetune.data.templates import read_template
 
 # trl is not imported, which would take seconds.

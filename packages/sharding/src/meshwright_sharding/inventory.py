@@ -10,7 +10,18 @@ from functools import cached_property
 from meshwright import UsageError
 from meshwright.arrays import dtype_name
 from meshwright.experts import ExpertLayer
-from meshwright.modules import LABELS, SCORE, LinearSite, Module, backend_of, declared_state_map, join, linear_sites, named_state, walk
+from meshwright.modules import (
+    LABELS,
+    SCORE,
+    LinearSite,
+    Module,
+    backend_of,
+    declared_state_map,
+    join,
+    linear_sites,
+    named_state,
+    walk,
+)
 from meshwright_sharding.annotations import annotated_specs
 from meshwright_sharding.logical_axes import DEFAULT_AXES
 from meshwright_sharding.options import ShardingOptions

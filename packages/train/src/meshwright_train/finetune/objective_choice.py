@@ -105,12 +105,11 @@ def _class_names(corpora: list[Corpus], stored: Sequence[str] | None) -> Sequenc
 def _check_declarations(objective: Objective) -> None:
     outputs = {"text": ("log_probs", "logits"), "labelled_text": ("scores",)}
     allowed = outputs.get(objective.example, ("log_probs", "scores"))
-    annotates = type(objective).annotate is not Objective.annotate
     if objective.example not in KIND_NAMES:
         problem = f"its example should be one of {listing(KIND_NAMES)}"
     elif objective.output not in allowed:
         problem = f"with the example {objective.example!r}, its output should be {' or '.join(allowed)}"
-    elif objective.example == "text" and annotates:
+    elif objective.example == "text" and objective.annotates():
         problem = "texts have no reference, and cannot be annotated"
     elif isinstance(objective, ReferenceObjective) and objective.output != "log_probs":
         problem = "a reference gives only log_probs"

@@ -179,7 +179,7 @@ class FineTuningStep:
             "grad_norm": read("grad_norm"),
             "lr": lr,
             "tokens": batch.target_count,
-            "_tokens": batch.token_count,
+            "_tokens": engine.task.token_count(batch),
             "seconds": read("seconds"),
         }
         if pending.has_metrics and not self._metric_names:

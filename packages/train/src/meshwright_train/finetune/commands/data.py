@@ -188,10 +188,11 @@ def _show_sources(console: Console, dataset: Dataset) -> None:
         if tally.cut:
             cut += f", by {tally.cut_tokens:,} tokens in all"
         _show_with_places(console, cut, tally.first_cut, tally.name)
-        dropped = f"  dropped  {tally.dropped:,}"
         if tally.dropped:
-            dropped += ", with nothing to train"
-        _show_with_places(console, dropped, tally.first_dropped, tally.name)
+            dropped = f"  dropped  {tally.dropped:,}, with nothing to train"
+            _show_with_places(console, dropped, tally.first_dropped, tally.name)
+        elif not tally.equal:
+            console.print("  dropped  0")
         if corpus.skipped:
             console.print(f"  empty    {corpus.skipped:,}, which are not among those read", style="yellow")
         if tally.equal:

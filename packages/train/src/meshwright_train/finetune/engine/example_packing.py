@@ -81,7 +81,8 @@ class PackedMicroBatch:
 
 def max_examples(plan: Plan, run: Run) -> int:
     """The most examples that a micro-batch has."""
-    return int(min(plan.data.batch_size, _MAX_EXAMPLES_PER_SHARD * run.batch_shards))
+    largest_batch = max(plan.data.batch_size, _MAX_EXAMPLES_PER_SHARD)  # Evaluation may take more than training.
+    return int(min(largest_batch, _MAX_EXAMPLES_PER_SHARD * run.batch_shards))
 
 
 def pack(examples: list[TokenizedExample], packing: Packing, plan: Plan, run: Run) -> list[PackedMicroBatch]:

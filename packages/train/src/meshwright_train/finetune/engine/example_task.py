@@ -58,9 +58,17 @@ class ExampleTask(Task):
     def unit_count(self, batch: ExampleBatch) -> int:
         return len(batch)
 
+    def token_count(self, batch: ExampleBatch) -> int:
+        segments = (
+            segment for example in batch.examples for segment in example_packing.segments_of(example, self._packing)
+        )
+        return sum(len(segment.input_ids) for segment in segments)
+
     def evaluation_batch_size(self, plan: Plan, run: Run) -> int:
-        """That of training, since `annotate` may depend on it."""
-        return int(plan.data.batch_size)
+        """That of training if the objective annotates, since what it adds may depend on the batch."""
+        if self.objective.annotates():
+            return int(plan.data.batch_size)
+        return max(int(plan.data.batch_size), example_packing.max_examples(plan, run))
 
     def loss(self, model: Module, inputs: Inputs) -> dict[str, LocalSums]:
         batch = dict(inputs[PER_EXAMPLE])

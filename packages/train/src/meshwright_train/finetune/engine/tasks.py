@@ -35,6 +35,10 @@ class Task(ABC):
         """What a global batch's summed loss is divided by."""
 
     @abstractmethod
+    def token_count(self, batch: Any) -> int:
+        """How many tokens the model computes for a global batch, without padding."""
+
+    @abstractmethod
     def evaluation_batch_size(self, plan: Plan, run: Run) -> int:
         """The size of the batches in which held-out data are taken."""
 
@@ -91,6 +95,9 @@ class TokenTask(Task):
 
     def unit_count(self, batch: Batch) -> int:
         return batch.target_count
+
+    def token_count(self, batch: Batch) -> int:
+        return batch.token_count
 
     def evaluation_batch_size(self, plan: Plan, run: Run) -> int:
         return global_micro_batch_size(plan, run)

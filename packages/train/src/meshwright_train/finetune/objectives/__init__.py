@@ -87,6 +87,11 @@ class Objective(Options):
         """
         return {}
 
+    @classmethod
+    def annotates(cls) -> bool:
+        """Whether it overrides `annotate`."""
+        return cls.annotate is not Objective.annotate
+
     @abstractmethod
     def compute_loss(self, outputs: Outputs, batch: Mapping[str, Array]) -> Mapping[str, Any]:
         """The loss of each target token of a text, or else of each example. Write it with `meshwright.namespace`.
