@@ -1,10 +1,12 @@
 """`meshwright train` with less memory than its defaults need. The oracle is the same run with plenty."""
 
 import json
+import math
 import os
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 from click.testing import CliRunner
@@ -15,8 +17,11 @@ from choosing import slow
 from commands import assert_same_log, flags, log_of
 from meshwright.accelerators import host_memory
 from meshwright.cli import main
+from meshwright.modules import backend_of
+from meshwright_train.finetune.engine import Engine
 from meshwright_train.finetune.engine.jax import JaxEngine
 from meshwright_train.finetune.engine.torch import TorchEngine
+from sharded import held
 
 SETTINGS = {"precision__name": "32-true", "data__seq_len": 128, "train__steps": 3, "optimizer__eps": 1e-4}
 BOTH = pytest.mark.parametrize("framework", ["torch", "jax"])
@@ -69,13 +74,20 @@ def test_workers_copy_the_weights_that_fit_and_shard_those_that_do_not(command, 
 
     def in_worker(arguments, free):
         host_memory.free_bytes = lambda: int(free)
-        done = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+        with mock.patch.object(Engine, "create", wraps=Engine.create) as create:
+            done = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
         assert done.exit_code == 0, done.stderr
-        return done.stderr
+        model = create.call_args.args[0]
+        parameters = [parameter.value for parameter in backend_of(model).parameters(model).values()]
+        is_sharded = sum(map(held, parameters)) < sum(4 * math.prod(value.shape) for value in parameters)
+        return done.stderr, is_sharded
 
     def mesh_of(out, free, **more):
         arguments = "train", *job, "--out", tmp_path / out, *flags(**settings | more, executor__workers=2)
-        return re.search(r"Mesh (\S+), over 2", forked.run(2, in_worker, arguments, free)[0])[1]
+        errors, is_sharded = forked.run(2, in_worker, arguments, free)[0]
+        mesh = re.search(r"Mesh (\S+), over 2", errors)[1]
+        assert is_sharded == (mesh == "fsdp:2")
+        return mesh
 
     assert mesh_of("plenty", just_enough + 100) == "dp:2"
     assert mesh_of("less", just_enough - 100, train__steps=2) == "fsdp:2"

@@ -3,8 +3,10 @@
 import gc
 import json
 import math
+import os
 import re
 import shutil
+import threading
 import types
 import weakref
 from pathlib import Path
@@ -25,6 +27,7 @@ from dying import killed_in_step_three
 from meshwright.testing import installed
 from meshwright_layers import Pretrained
 from meshwright_train.finetune.engine.example_task import ExampleTask
+from meshwright_train.triggers import NoImprovement
 
 pytestmark = pytest.mark.usefixtures("forked_workers")
 
@@ -93,7 +96,7 @@ LEGS = [
     ("dpo", LORA, [workers("sp:2"), JAX, {"data__micro_batch_size": 1}, workers("fsdp:2")]),
     ("classify", QLORA, [{"data__micro_batch_size": 1}, workers("tp:2"), JAX, {}]),
     ("kto", {}, [workers("dp:2"), {}, {"model__remat": "full"}, {}]),
-    ("distill", LORA, [workers("fsdp:2"), {}, {}, {}]),
+    slow("distill", LORA, [workers("fsdp:2"), {}, {}, {}]),
 ]
 EVERY_WAY = [
     slow(name, method, [framework | workers(mesh) for mesh in meshes])
@@ -263,10 +266,45 @@ def test_a_named_reference_is_gone_before_the_model_is_loaded(train, models, tmp
     assert "the reference's weights" in train("run", "dpo", status=2, train__steps=2).stderr
 
 
+def test_eval_repeats_a_runs_own_figures_unless_its_reference_has_changed(command, train, tmp_path):
+    reference = tiny.save(tmp_path / "reference", "llama")
+    rows = [row | {"label": int(row["label"])} for row in preferences.labelled_answers(12, seed=3)]
+    held_out = tiny.write_rows(tmp_path / "numbers.jsonl", rows)
+    train("run", "kto", objective__reference=reference, objective__beta=0.01, data__eval=held_out, train__steps=1)
+    arguments = "eval", "--model", tmp_path / "run", "--data", held_out, "--set=precision.name=32-true"
+    found = command(*arguments, "--json")
+    for key in ("loss", "kl", "reward_margin"):
+        assert found[key] == pytest.approx(log_of(tmp_path / "run")[-1][f"eval_{key}"], rel=1e-4)
+    tiny.save(reference, "llama", initializer_range=0.1)
+    assert "has changed since the run began" in command(*arguments, status=2).stderr
+
+
+def test_data_shows_piped_pairs_and_counts_the_equal_ones(command, models, tmp_path):
+    rows = [{"prompt": "why", "chosen": "so", "rejected": answer} for answer in ("[red]no", "so")]
+    text = tiny.write_rows(tmp_path / "pairs.jsonl", rows).read_text()
+    os.mkfifo(tmp_path / "pipe")
+    threading.Thread(target=(tmp_path / "pipe").write_text, args=(text,), daemon=True).start()
+    shown = command("data", "--model", models / "mistral", "--data", tmp_path / "pipe").stdout
+    assert shown.count("why") == 1
+    assert re.search(r"Chosen.*\n⟦so<end>⟧\s+Rejected.*\n⟦\[red\]no<end>⟧", shown)
+    assert "dropped  1, with two equal answers (first: line 2)" in shown
+
+
+def test_early_stopping_wants_an_accuracy_to_rise():
+    manager = types.SimpleNamespace(agreed=lambda key: values.pop(0))
+    for key, fires in (("eval_reward_accuracy", [False, False, True]), ("eval_loss", [False, True, False])):
+        values = [0.5, 0.6, 0.4]
+        trigger = NoImprovement(key, 1)
+        assert [trigger(manager) for _ in range(3)] == fires
+
+
 @pytest.mark.parametrize("method", [LORA, slow({}), slow(LORA | JAX)], ids=describe)
 def test_a_classifier_gives_its_metrics_and_the_same_answers_in_transformers(command, train, tmp_path, method):
-    train("run", "classify", **method, checkpoint__every=2, checkpoint__keep="all", optimizer__lr=0.2)
+    train(
+        "run", "classify", **method, checkpoint__every=2, checkpoint__keep="all", optimizer__lr=0.2 if method else 0.01
+    )
     command("export", tmp_path / "run", "--to=merged", "--step=4", "--out", tmp_path / "merged")
+    assert str(tmp_path.parent) not in (tmp_path / "merged/README.md").read_text()
     rows = preferences.labelled_texts(40, seed=2)
     data = tiny.write_rows(tmp_path / "test.jsonl", rows)
     found = command("eval", "--model", tmp_path / "run", "--data", data, "--json", precision__name="32-true")
@@ -322,6 +360,10 @@ def test_a_teacher_is_checked_and_counted(command, train, models):
     tokenizer.save_pretrained(other)
     errors = train("run", "distill", model="other", status=2).stderr
     assert "objective.teacher has another tokenizer than the model" in errors
+    short = tiny.save(models / "short", "gpt2", max_position_embeddings=24)
+    assert "has only 24 positions" in train("run", "distill", objective__teacher=short, status=2).stderr
+    assert "has only 24 positions" in train("run", "dpo", objective__reference=short, status=2).stderr
+    assert "teacher_quant cannot be 'nf5'" in train("run", "distill", objective__teacher_quant="nf5", status=2).stderr
 
     settings = {"objective__name": "distill", "objective__teacher": models / "teacher", "precision__name": "32-true"}
     memory = command("plan", "--model", models / "mistral", "--json", **settings)["bytes_per_device"]

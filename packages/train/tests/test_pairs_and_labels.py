@@ -16,6 +16,7 @@ from meshwright_train.finetune.data.dataset import Layout
 from meshwright_train.finetune.data.documents import Document, Encoder
 from meshwright_train.finetune.data.example_dataset import ExampleDataset
 from meshwright_train.finetune.data.examples import TokenizedExample
+from meshwright_train.finetune.data.matching import suggested_kind
 from meshwright_train.finetune.data.options import DataOptions
 from meshwright_train.finetune.data.pieces import Share
 from meshwright_train.finetune.data.reading import Reader
@@ -39,7 +40,7 @@ def load(tmp_path):
         options = DataOptions(train=path or tiny.write_rows(next(names), rows), **options)
         tokenizer = tokenizer or usual_tokenizer()
         readers = [Reader(source, example=kind) for source in options.sources("train")]
-        read.suggested = readers[0].suggested_example()
+        read.suggested = suggested_kind(readers[0].raw_examples())
         corpora = [Corpus(reader, Encoder(tokenizer, None, 999, options)) for reader in readers]
         labels = sorted({label for corpus in corpora for label in corpus.labels})
         weights = tuple(source.weight for source in options.sources("train") if source.weight) or None
@@ -95,9 +96,10 @@ def test_replies_in_the_prompt_are_not_trained(load):
     rows = [
         {"chosen": [*start, GOOD], "rejected": [*start, BAD]},
         {"prompt": start, **PAIR},
+        {"prompt": [USER], "chosen": [*start, GOOD], "rejected": [*start, BAD]},
         {"instruction": "q", "system": "s", "history": [["q", "no"]], **PAIR},
     ]
-    assert load(*rows) == [[earlier + answer for answer in ANSWERS]] * 3
+    assert load(*rows) == [[earlier + answer for answer in ANSWERS]] * 4
     chat = {"messages": [*start, GOOD], "label": False}
     assert load(chat, kind="labelled_answer") == [[earlier + ANSWERS[0], "bad"]]
 
@@ -108,6 +110,15 @@ def test_plain_texts_are_trained_as_completions(load):
     assert load(whole) == [["Q: why? A:[ it is</s>]", "Q: why? A:[ is it</s>]"]]
     mapped = {"prompt": "{a}", "chosen": "b.0", "rejected": "b.1"}
     assert load({"a": "q", "b": ["yes", "no"]}, columns=mapped) == [ANSWERS]
+
+
+def test_a_pair_that_lost_its_prompt_is_refused_and_one_that_lost_an_answer_is_dropped(load):
+    lost = {"chosen": "it is", "rejected": "it is not"}
+    for rows, line in (([lost, {"prompt": "q", **PAIR}], 1), ([{"prompt": "q", **PAIR}, lost], 2)):
+        with pytest.raises(mw.UsageError, match=f"line {line}: this pair has no prompt, and others do"):
+            load(*rows)
+    assert load({"prompt": "q", "chosen": "", "rejected": "no"}, {"prompt": "q", **PAIR}) == [ANSWERS]
+    assert load.suggested == "preference"
 
 
 def test_a_cut_never_leaves_two_equal_answers(load):
@@ -141,8 +152,9 @@ def test_labels_as_files_spell_them(load):
     answers = [{"prompt": "q", "completion": "yes", "label": label} for label in (True, "FALSE", 1, "0.0")]
     assert [label for _, label in load(*answers, kind="labelled_answer")] == ["good", "bad"] * 2
     assert load.suggested == "labelled_answer"
-    load(answers[2], kind="labelled_answer")
-    assert load.suggested == "text"
+    for rows in (answers[2:], answers[:1] * 3):  # They may be classes, or what was left for SFT.
+        load(*rows, kind="labelled_answer")
+        assert load.suggested == "text"
 
     texts = [{"text": "a", "label": label} for label in (7, 7.0, " 7 ", "7.00", "007")]
     assert [label for _, label in load(*texts, kind="labelled_text")] == ["7"] * 4 + ["007"]
@@ -169,6 +181,9 @@ def test_labels_as_files_spell_them(load):
         ("preference", {"input": "q", "preferred_output": [GOOD], "non_preferred_output": [BAD]}, "input should be"),
         ("preference", {"prompt": "q", **PAIR, "images": ["a.png"]}, "only text"),
         ("labelled_answer", {"prompt": "q", "completion": "a", "label": 3}, "true for a good answer"),
+        ("preference", PAIR, "do not begin with one"),
+        ("preference", {"prompt": "r", "chosen": [USER, GOOD], "rejected": [USER, BAD]}, "begin with another"),
+        ("labelled_text", {"text": "q", "label": 1, "label_text": None}, "label_text is empty"),
         ("labelled_text", {"text": "q", "label": 0.73}, "a measurement"),
         ("labelled_text", {"text": "q", "labels": [1, 2]}, "one class"),
         ("labelled_text", {"text": "q", "label": ""}, "should be a class"),

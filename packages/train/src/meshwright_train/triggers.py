@@ -187,7 +187,8 @@ class NoImprovement(Best):
     Args:
         key: The name of the reported value.
         patience: How many reports in a row must fail to beat the best.
-        mode: Whether the least or the greatest value is the best.
+        mode: Whether the least or the greatest value is the best. By default it is the greatest of an accuracy, an F1
+            score or a margin, as the key names them, and else the least.
         min_delta: A value beats the best only by more than this.
     """
 
@@ -195,8 +196,10 @@ class NoImprovement(Best):
     waited = 0
 
     def __init__(
-        self, key: str, patience: int = 3, *, mode: Literal["min", "max"] = "min", min_delta: float = 0.0
+        self, key: str, patience: int = 3, *, mode: Literal["min", "max"] | None = None, min_delta: float = 0.0
     ) -> None:
+        if mode is None:
+            mode = "max" if re.search(r"(^|[_/])(accuracy|acc|f1|margin)$", key) else "min"
         if mode not in ("min", "max") or not min_delta >= 0:
             raise UsageError(f'mode must be "min" or "max", and min_delta 0 or more, not {mode!r} and {min_delta!r}.')
         self._patience = check_amount("patience", patience)

@@ -60,14 +60,19 @@ class EarlyStopping(Stop):
     Args:
         key: The name of the reported value.
         patience: How many reports in a row must fail to beat the best.
-        mode: Whether the least or the greatest value is the best.
+        mode: Whether the least or the greatest value is the best. By default, as in `triggers.NoImprovement`.
         min_delta: A value beats the best only by more than this.
     """
 
     name = "early_stopping"
 
     def __init__(
-        self, key: str = "eval_loss", patience: int = 3, *, mode: Literal["min", "max"] = "min", min_delta: float = 0.0
+        self,
+        key: str = "eval_loss",
+        patience: int = 3,
+        *,
+        mode: Literal["min", "max"] | None = None,
+        min_delta: float = 0.0,
     ) -> None:
         super().__init__(NoImprovement(key, patience, mode=mode, min_delta=min_delta))
 

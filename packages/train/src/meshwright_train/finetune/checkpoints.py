@@ -14,6 +14,8 @@ from meshwright_layers import Pretrained
 
 #: The key of the base weights' commit or digest in an identity.
 WEIGHTS_KEY = "the model's weights"
+#: Likewise for a reference that the plan names. It is None for one that it does not.
+REFERENCE_KEY = "the reference's weights"
 _ANY: TypeAdapter[Any] = TypeAdapter(Any)
 
 

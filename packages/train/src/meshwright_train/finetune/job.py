@@ -3,7 +3,7 @@
 import itertools
 import logging
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache, partial, reduce
 from typing import Any
 
@@ -13,19 +13,26 @@ from meshwright.modules import backend
 from meshwright.runtime.run import active
 from meshwright_layers import Pretrained
 from meshwright_train.finetune import defaults
-from meshwright_train.finetune.checkpoints import WEIGHTS_KEY
+from meshwright_train.finetune.checkpoints import REFERENCE_KEY, WEIGHTS_KEY
 from meshwright_train.finetune.data.corpus import RULES, Corpus
 from meshwright_train.finetune.data.dataset import Dataset, Layout
 from meshwright_train.finetune.data.documents import Encoder
 from meshwright_train.finetune.data.example_dataset import ExampleDataset
 from meshwright_train.finetune.data.pieces import Share
+from meshwright_train.finetune.data.reading import Reader
 from meshwright_train.finetune.data.records import escape_controls
 from meshwright_train.finetune.data.templates import read_template
 from meshwright_train.finetune.fitting import MESH, MICRO_BATCH, find_open_keys, fit_to_memory, restart_on_mesh
 from meshwright_train.finetune.objective_choice import label_names, set_up_head, with_objective
 from meshwright_train.finetune.objectives import ReferenceObjective
-from meshwright_train.finetune.other_models import check_same_tokens, download_models, open_teacher, plan_for
-from meshwright_train.finetune.sources import open_checked_readers, origin_of, origins_of, with_validation_split
+from meshwright_train.finetune.other_models import (
+    check_context,
+    check_same_tokens,
+    download_models,
+    open_teacher,
+    plan_for,
+)
+from meshwright_train.finetune.sources import checked_sources, open_readers, origin_of, origins_of
 
 _log = logging.getLogger("meshwright.train")
 
@@ -39,7 +46,8 @@ class Job:
         chosen: What an earlier start of the run chose for its open keys, which may be nothing. Unless it is None, the
             open keys are fitted to the free memory. If that takes another mesh, another run becomes the active one.
         is_new: Whether the run has stored nothing yet. Only then is it chosen which tokens' embeddings train.
-        reference: For a model that has been trained, the sections of the plan that its run began with.
+        trained_with: For a model that has been trained, its run's [objective].
+        reference: For such a model, the sections of a plan for its run's reference.
 
     Attributes:
         plan: The plan with everything filled in that the model, the data or the machine decided.
@@ -62,67 +70,39 @@ class Job:
         *keys: str,
         chosen: Mapping[str, Any] | None = None,
         is_new: bool = False,
+        trained_with: Mapping[str, Any] | None = None,
         reference: Mapping[str, Any] | None = None,
     ) -> None:
         main_origin = origin_of(plan, keys[0])
         if main_origin is None:
             raise UsageError(f"No data is named. Pass --data, or set data.{keys[0]} in the plan.")
         open_model = cache(partial(Pretrained, plan))
-        plan = with_objective(plan, main_origin, lambda: open_model().labels)
-        readers = {main_origin: open_checked_readers(plan, main_origin)}
-        if "eval" in keys and origin_of(plan, "eval") is None:
-            plan = with_validation_split(plan, readers["train"])
+        main_readers = open_readers(plan, main_origin)
+        plan = with_objective(plan, main_readers, lambda: open_model().labels, trained_with)
+        plan, readers = checked_sources(plan, keys, main_readers)
         origins = origins_of(plan, keys)
-        for origin in origins.values():
-            if origin not in readers:
-                readers[origin] = open_checked_readers(plan, origin)
         self.readers = {key: readers[origin] for key, origin in origins.items()}
         self.chat_template = read_template(plan)
 
-        self.pretrained = pretrained = open_model()
-        self.teacher = open_teacher(plan, pretrained)
+        self.pretrained = open_model()
+        self.teacher = open_teacher(plan, self.pretrained)
         self._reference = reference
-        config = pretrained.config.get_text_config()
-        seq_len = defaults.choose_seq_len(plan.data.seq_len, pretrained)
-        found = {"objective.name": plan.objective.name, "data.eval": plan.data.eval, "data.seq_len": seq_len}
-        pretrained.plan = pretrained.plan.replace(found)
-        run = active.run
-        # Before any collective, which a long download would time out.
-        if run is not None and run.size > 1:
-            download_models(plan)
-
-        encoder = Encoder(pretrained.tokenizer, self.chat_template, config.vocab_size, plan.data)
-        corpora = {
-            origin: [Corpus(reader, encoder, plan.data.processes) for reader in readers[origin]] for origin in readers
-        }
+        corpora = self._tokenize(plan, readers)
         all_corpora = list(itertools.chain(*corpora.values()))
-        self.pad_id = _pad_id(pretrained.tokenizer, config.vocab_size)
-        set_up_head(pretrained, plan.objective, corpora["train"] if keys[0] == "train" else None)
-        labels = label_names(pretrained, plan.objective, all_corpora)
-        pretrained.plan = defaults.choose_lengths(pretrained, plan, corpora[main_origin])
-        max_length = defaults.max_padded_length(pretrained.plan, all_corpora)
-        if keys[0] == "train":
+
+        is_training = keys[0] == "train"
+        set_up_head(self.pretrained, plan.objective, corpora["train"] if is_training else None)
+        labels = label_names(self.pretrained, plan.objective, all_corpora)
+        self.pretrained.plan = defaults.choose_lengths(self.pretrained, plan, corpora[main_origin])
+        if is_training:
             self._set_up_training(plan, corpora["train"], is_new=is_new)
+        self._fit(plan, all_corpora, chosen)
+        self.plan = self.pretrained.plan
+        self.packs = self._can_pack()
 
-        self.open_keys = find_open_keys(plan, run)
-        self.longest_document = defaults.longest_document(pretrained.plan, all_corpora)
-        self._choose_micro_batch_size(self.longest_document, run)
-        is_text = plan.objective.example == "text"
-        rotary_obstacle = self._rotary_obstacle(pretrained.plan.data.seq_len if is_text else self.longest_document)
-        if chosen is not None and run is not None:
-            pretrained.plan = fit_to_memory(pretrained, run, self.open_keys, chosen, max_length, self.teacher)
-            if MESH in self.open_keys:
-                restart_on_mesh(run, pretrained.plan)
-        self.plan = pretrained.plan
-
-        self.packs = self._can_pack(rotary_obstacle)
         self.datasets: dict[str, Dataset] = {}
         for key, origin in origins.items():
-            layout = _layout(self.plan, key, origin, self.pad_id, pack=self.packs and is_text)
-            if is_text:
-                self.datasets[key] = Dataset(corpora[origin], layout)
-            else:
-                self.datasets[key] = ExampleDataset(corpora[origin], layout, key, labels)
+            self.datasets[key] = self._dataset(key, origin, corpora[origin], labels)
             if key == origin or origin not in origins:  # Sources that serve two keys are warned of once.
                 _warn_about_data(self.datasets[key])
         self.rows = {key: dataset.sequences for key, dataset in self.datasets.items()}
@@ -135,6 +115,7 @@ class Job:
         # Its weights are then kept in the dtype that the model's own are.
         reference = Pretrained(plan, trains=self.plan.lora is None)
         check_same_tokens(reference, self.pretrained, "The reference")
+        check_context(reference, self.longest_document, "The reference")
         return reference
 
     def other_identities(self) -> dict[str, Any]:
@@ -144,7 +125,7 @@ class Job:
         if not isinstance(self.plan.objective, ReferenceObjective):
             return {}
         reference = self.open_reference()
-        return {"the reference's weights": reference and reference.digests()["weights"]}
+        return {REFERENCE_KEY: reference and reference.digests()["weights"]}
 
     def agreed_inputs(self, run: Run) -> dict[str, str]:
         """The digests of what the plan only names: the weights and the data. Every process must call it.
@@ -161,6 +142,48 @@ class Job:
             )
         return digests
 
+    def _tokenize(self, plan: Plan, readers: Mapping[str, list[Reader]]) -> dict[str, list[Corpus]]:
+        """What can fail sooner comes first: the sequence length, and with several processes the download."""
+        pretrained = self.pretrained
+        seq_len = defaults.choose_seq_len(plan.data.seq_len, pretrained)
+        found = {
+            "objective": plan.objective.model_dump(exclude_unset=True),
+            "data.eval": plan.data.eval,
+            "data.seq_len": seq_len,
+        }
+        pretrained.plan = pretrained.plan.replace(found)
+        # Before any collective, which a long download would time out. The model must not be prepared yet.
+        if active.run is not None and active.run.size > 1:
+            download_models(plan)
+
+        vocab_size = pretrained.config.get_text_config().vocab_size
+        self.pad_id = _pad_id(pretrained.tokenizer, vocab_size)
+        encoder = Encoder(pretrained.tokenizer, self.chat_template, vocab_size, plan.data)
+        return {
+            origin: [Corpus(reader, encoder, plan.data.processes) for reader in readers[origin]] for origin in readers
+        }
+
+    def _fit(self, user_plan: Plan, corpora: list[Corpus], chosen: Mapping[str, Any] | None) -> None:
+        """Fill in the open keys of the model's plan."""
+        pretrained = self.pretrained
+        run = active.run
+        self.open_keys = find_open_keys(user_plan, run)
+        self.longest_document = defaults.longest_document(pretrained.plan, corpora)
+        if self.teacher is not None:
+            check_context(self.teacher, self.longest_document, "objective.teacher")
+        self._choose_micro_batch_size(self.longest_document, run)
+        if chosen is None or run is None:
+            return
+        max_length = defaults.max_padded_length(pretrained.plan, corpora)
+        pretrained.plan = fit_to_memory(pretrained, run, self.open_keys, chosen, max_length, self.teacher)
+        if MESH in self.open_keys:
+            restart_on_mesh(run, pretrained.plan)
+
+    def _dataset(self, key: str, origin: str, corpora: list[Corpus], labels: Sequence[str]) -> Dataset:
+        if self.plan.objective.example == "text":
+            return Dataset(corpora, _layout(self.plan, key, origin, self.pad_id, pack=self.packs))
+        return ExampleDataset(corpora, _layout(self.plan, key, origin, self.pad_id, pack=False), key, labels)
+
     def _reference_plan(self, plan: Plan) -> Plan | None:
         if not isinstance(plan.objective, ReferenceObjective):
             return None
@@ -171,9 +194,13 @@ class Job:
             return plan_for(plan, self._reference["model"]).replace(others)
         return None
 
-    def _can_pack(self, rotary_obstacle: str | None) -> bool:
+    def _can_pack(self) -> bool:
         """It prepares the models, and says what they cannot do."""
-        why_not = rotary_obstacle or self.pretrained.cannot_pack()
+        is_text = self.plan.objective.example == "text"
+        why_not = (
+            self._rotary_obstacle(self.plan.data.seq_len if is_text else self.longest_document)
+            or self.pretrained.cannot_pack()
+        )
         subject = "this model"
         if why_not is None and self.teacher is not None:
             why_not = self.teacher.cannot_pack()

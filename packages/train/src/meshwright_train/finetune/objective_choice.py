@@ -1,42 +1,60 @@
 """Chooses the objective that the data suggest, and the labels of a model that scores."""
 
+import itertools
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from meshwright import Plan, UsageError
 from meshwright.errors import PluginError, listing, suggest
 from meshwright_layers import Pretrained
 from meshwright_train.finetune.data.corpus import Corpus
+from meshwright_train.finetune.data.matching import suggested_kind
+from meshwright_train.finetune.data.reading import Reader
 from meshwright_train.finetune.data.records import ANSWER_LABELS, escape_controls
-from meshwright_train.finetune.data.row_formats import KIND_NAMES
+from meshwright_train.finetune.data.row_formats import KIND_NAMES, row_format_of
 from meshwright_train.finetune.objectives import Objective, ReferenceObjective, TeacherObjective
-from meshwright_train.finetune.sources import suggested_example
 
 _USUAL_OBJECTIVES = {"text": "sft", "preference": "dpo", "labelled_answer": "kto", "labelled_text": "classify"}
 _REWARD_LABELS = ("reward",)
 _log = logging.getLogger("meshwright.train")
 
 
-def with_objective(plan: Plan, origin: str, stored_labels: Callable[[], Sequence[str] | None]) -> Plan:
+def with_objective(
+    plan: Plan,
+    readers: list[Reader],
+    stored_labels: Callable[[], Sequence[str] | None],
+    trained_with: Mapping[str, Any] | None = None,
+) -> Plan:
     """The plan with the objective that its data suggest, unless it names one.
 
     Args:
         plan: The user's plan.
-        origin: The key of [data] whose first example decides.
+        readers: Those of the data that decide.
         stored_labels: Gives the labels that the model has, if it scores. It is called only if that matters.
+        trained_with: The [objective] of the model's own run. It is taken if it suits the data, unless they are texts,
+            whose perplexity is wanted whatever trained the model.
     """
     if "name" in plan.objective.model_fields_set:
         _check_declarations(plan.objective)
         return plan
 
-    example = suggested_example(plan, origin)
+    inherited = plan if trained_with is None else plan.replace({"objective": trained_with})
+    preferred = None if inherited.objective.example == "text" else inherited.objective.example
+    mapped_format = row_format_of(readers[0].source.columns)
+    if mapped_format is None:
+        example = suggested_kind(itertools.chain.from_iterable(map(Reader.raw_examples, readers)), preferred)
+    else:
+        example = mapped_format.example
+    if example == preferred:
+        return inherited
+
     name = _USUAL_OBJECTIVES[example]
     if example == "preference" and stored_labels() is not None:
         name = "reward"
     # A text with a label may as well be meant as a prompt with its completion, so reading it as a text asks.
-    is_mapped = bool(plan.data.sources(origin)[0].columns)
-    if example == "labelled_text" and not is_mapped and stored_labels() is None:
+    if example == "labelled_text" and mapped_format is None and stored_labels() is None:
         name = "sft"
     if name != "sft":
         _log.info("Each row is %s, so the objective is %s. objective.name sets another.", KIND_NAMES[example], name)

@@ -10,6 +10,7 @@ import numpy as np
 from meshwright import Plan, UsageError
 from meshwright.arrays import is_floating
 from meshwright.modules import backend_of
+from meshwright.registry import registry
 from meshwright_layers import Pretrained
 from meshwright_train.finetune.data.records import escape_controls
 from meshwright_train.finetune.objectives import TeacherObjective
@@ -48,6 +49,10 @@ def open_teacher(plan: Plan, student: Pretrained) -> Pretrained | None:
         return None
     settings: dict[str, Any] = {"quant": None, "kernels.quantized_matmul": None}
     if objective.teacher_quant is not None:
+        try:
+            registry().find("quantizers", objective.teacher_quant)
+        except UsageError as error:
+            raise UsageError(f"objective.teacher_quant cannot be {objective.teacher_quant!r}. {error}") from None
         settings = {"quant": {"name": objective.teacher_quant}}
     teacher = Pretrained(plan_for(plan, {"name": objective.teacher}).replace(settings), trains=False)
     check_same_tokens(teacher, student, "objective.teacher")
@@ -65,6 +70,16 @@ def check_same_tokens(other: Pretrained, own: Pretrained, key: str) -> None:
                 f"{key} has another tokenizer than the model: its id {token_id} is not {escape_controls(repr(token))}. "
                 "Name a model of the same family."
             )
+
+
+def check_context(other: Pretrained, length: int, key: str) -> None:
+    """Refuse a model whose table of positions is too short. Rotary ones have no such end."""
+    has_rotary = getattr(other.config.get_text_config(), "rope_parameters", None)
+    if other.context is not None and other.context < length and not has_rotary:
+        raise UsageError(
+            f"{key} has only {other.context} positions, and documents may have {length} tokens. Set data.seq_len = "
+            f"{other.context}."
+        )
 
 
 def teacher_bytes(teacher: Pretrained, mesh_sizes: Mapping[str, int], *, has_bf16: bool) -> int:

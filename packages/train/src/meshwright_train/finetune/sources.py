@@ -1,7 +1,7 @@
 """Finds and opens the sources of a plan's training and held-out data."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from meshwright import Plan
 from meshwright_train.finetune.data.options import Source
@@ -42,23 +42,44 @@ def open_reader(plan: Plan, key: str, source: Source) -> Reader:
     return Reader(source, excluded, for_evaluation=key == "eval", example=plan.objective.example)
 
 
-def suggested_example(plan: Plan, key: str) -> str:
-    """The kind of example that the first source of "train" or "eval" looks like."""
-    return open_reader(plan, key, plan.data.sources(key)[0]).suggested_example()
+def open_readers(plan: Plan, key: str) -> list[Reader]:
+    """The readers of a key's sources. A pipe can be opened only once."""
+    return [open_reader(plan, key, source) for source in plan.data.sources(key)]
 
 
-def open_checked_readers(plan: Plan, key: str) -> list[Reader]:
-    """The readers of a key's sources. Small files are read at once, since a mistake there is the quickest to find."""
-    readers = [open_reader(plan, key, source) for source in plan.data.sources(key)]
+def checked_sources(
+    plan: Plan, keys: Sequence[str], main_readers: list[Reader]
+) -> tuple[Plan, dict[str, list[Reader]]]:
+    """The plan with any validation split that its training data have, and the readers by each key's `origin_of`.
+
+    Args:
+        plan: It has its objective.
+        keys: "train", "eval" or both.
+        main_readers: Those of the first key, which may have been opened before the objective was chosen.
+    """
+    for reader in main_readers:
+        reader.example = plan.objective.example
+    _check_small_files(main_readers)
+    readers = {origins_of(plan, keys)[keys[0]]: main_readers}
+    if "eval" in keys and origin_of(plan, "eval") is None:
+        plan = _with_validation_split(plan, readers["train"])
+    for origin in origins_of(plan, keys).values():
+        if origin not in readers:
+            readers[origin] = open_readers(plan, origin)
+            _check_small_files(readers[origin])
+    return plan, readers
+
+
+def _check_small_files(readers: list[Reader]) -> None:
+    """They are read at once, since a mistake there is the quickest to find."""
     total_bytes = sum(file.size for reader in readers for file in reader.files)
     if total_bytes < _EARLY_CHECK_BYTES:
         for reader in readers:
             for _ in itertools.islice(reader.records(Notes()), _EARLY_CHECK_EXAMPLES):
                 pass
-    return readers
 
 
-def with_validation_split(plan: Plan, train_readers: list[Reader]) -> Plan:
+def _with_validation_split(plan: Plan, train_readers: list[Reader]) -> Plan:
     """The plan with the validation files among the training data as `data.eval`, if there are any."""
     sources = [reader.source.model_copy(update={"weight": None}) for reader in train_readers if reader.has_validation]
     return plan.replace({"data.eval": sources}) if sources else plan

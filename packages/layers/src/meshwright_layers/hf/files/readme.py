@@ -117,7 +117,8 @@ def write_scorer_readme(folder: Path, model: Module, base: str, *, trust_remote_
     """The card of a whole reward model or classifier. Write it last, since it describes the folder's other files."""
     fields = _code_fields(model, trust_remote_code)
     kind = "Reward model" if len(LABELS.of(model)) == 1 else "Classifier"
-    section = _page(folder, model, f"{kind} from {base}", "", _WHOLE.format(**fields), fields)
+    name = Path(base).name if Path(base).is_absolute() else base  # A card is published, and needs no local path.
+    section = _page(folder, model, f"{kind} from {name}", "", _WHOLE.format(**fields), fields)
     header = "---\nlibrary_name: transformers\npipeline_tag: text-classification\n---\n\n"
     _replace_section(folder / "README.md", section, header=header)
 

@@ -56,7 +56,7 @@ class Plateau(Extension):
         key: The name of the reported value.
         factor: Multiplies the rate.
         patience: How many reports in a row must fail to beat the best.
-        mode: Whether the least or the greatest value is the best.
+        mode: Whether the least or the greatest value is the best. By default, as in `triggers.NoImprovement`.
         min_delta: A value beats the best only by more than this.
         min_lr: The rate is not reduced below this.
         optimizer: The key in the state of the optimizer to change. By default, all are changed.
@@ -67,7 +67,7 @@ class Plateau(Extension):
     _: KW_ONLY
     factor: float = 0.1
     patience: int = 3
-    mode: Literal["min", "max"] = "min"
+    mode: Literal["min", "max"] | None = None
     min_delta: float = 0.0
     min_lr: float = 0.0
     optimizer: str | None = None

@@ -11,16 +11,15 @@ import click
 from meshwright import MeshwrightError, Plan, Run, UsageError
 from meshwright.cli.plan_flags import json_flag, plan_flags
 from meshwright_train.finetune import loading
-from meshwright_train.finetune.checkpoints import WEIGHTS_KEY, hub_commit
+from meshwright_train.finetune.checkpoints import REFERENCE_KEY, WEIGHTS_KEY, hub_commit
 from meshwright_train.finetune.commands.results import with_trained_model
 from meshwright_train.finetune.commands.workers import dry_run_flag, on_workers
 from meshwright_train.finetune.engine.held_out import evaluate_loss
 from meshwright_train.finetune.job import Job
-from meshwright_train.finetune.objectives import Objective, ReferenceObjective
+from meshwright_train.finetune.objectives import ReferenceObjective
 from meshwright_train.finetune.out_of_memory import explaining_out_of_memory
 from meshwright_train.finetune.reference import ReferenceLogProbs
 from meshwright_train.finetune.run_record import read_record
-from meshwright_train.finetune.sources import origin_of, suggested_example
 
 _log = logging.getLogger("meshwright.train")
 
@@ -35,7 +34,7 @@ def evaluate(plan: Plan, as_json: bool, dry_run: bool) -> None:
     Without --model it takes the plan's result, if there is one. --model also takes a run's folder or a kept step.
     """
     with with_trained_model(plan) as (plan, run_dir):
-        result = on_workers(_evaluate, plan, "eval", dry_run=dry_run, arguments=(_beginning_of(run_dir),))
+        result = on_workers(_evaluate, plan, "eval", dry_run=dry_run, arguments=(_describe_run(run_dir),))
     if result is None:
         return
     if as_json:
@@ -50,22 +49,36 @@ def evaluate(plan: Plan, as_json: bool, dry_run: bool) -> None:
     click.echo(f"{'  '.join(figures)}  over {result[unit]:,} {unit}")
 
 
-def _beginning_of(run_dir: Path | None) -> dict[str, Any] | None:
-    """A run's "objective", and the "sections" and "weights" of the model that it began with. None for SFT."""
+def _describe_run(run_dir: Path | None) -> dict[str, Any] | None:
+    """What evaluation takes over from a run, as JSON values. None for SFT.
+
+    That is its "objective" and "batch_size", and the plan's sections and the digest of its reference, if it has one.
+    """
     if run_dir is None or not (run_dir / "plan.json").is_file():
         return None
     identity = (read_record(run_dir) or {}).get("identity", {})
     if identity.get("objective.name", "sft") == "sft":
         return None
     settings = {"model.revision": hub_commit(identity), "mesh": None, "sharding": None, "executor": None}
-    stored = Plan.load(run_dir / "plan.json", settings).to_dict()
-    sections = {name: stored.get(name) for name in ("model", "seed", "lora", "quant", "rotary")}
-    return {"objective": stored["objective"], "sections": sections, "weights": identity.get(WEIGHTS_KEY)}
+    plan = Plan.load(run_dir / "plan.json", settings)
+    stored = plan.to_dict()
+
+    reference = None
+    if isinstance(plan.objective, ReferenceObjective):
+        reference = {name: stored.get(name) for name in ("model", "seed", "lora", "quant", "rotary")}
+    if reference_name := stored["objective"].pop("reference", None):
+        reference = {"model": {"name": reference_name}}
+    return {
+        "objective": stored["objective"],
+        "batch_size": plan.data.batch_size,
+        "reference": reference,
+        "reference_digest": identity.get(REFERENCE_KEY) or identity.get(WEIGHTS_KEY),
+    }
 
 
-def _evaluate(plan: Plan, run: Run, beginning: dict[str, Any] | None) -> dict[str, Any]:
+def _evaluate(plan: Plan, run: Run, trained_by: dict[str, Any] | None) -> dict[str, Any]:
     """In every process."""
-    job = _make_job(plan, beginning)
+    job = _make_job(plan, trained_by)
     if run.size > 1:
         job.agreed_inputs(run)
     with explaining_out_of_memory(job.plan, training=False):
@@ -87,41 +100,29 @@ def _evaluate(plan: Plan, run: Run, beginning: dict[str, Any] | None) -> dict[st
     return result | {"tokens": evaluation.tokens}
 
 
-def _make_job(plan: Plan, beginning: dict[str, Any] | None) -> Job:
+def _make_job(plan: Plan, trained_by: dict[str, Any] | None) -> Job:
     """A trained model is judged by its run's objective, if the data suit that, and against its run's reference."""
-    reference = None
-    expected_weights = None
-    if beginning is not None:
-        trained_with = plan.replace({"objective": beginning["objective"]}).objective
-        if _suits_data(trained_with, plan):
-            plan = plan.replace({"objective": beginning["objective"]})
-        if getattr(trained_with, "reference", None):
-            reference = {"model": {"name": trained_with.reference}}
-        elif isinstance(trained_with, ReferenceObjective):
-            reference = beginning["sections"]
-            expected_weights = beginning["weights"]
+    expected_digest = None
+    if trained_by is None:
+        job = Job(plan, "eval")
+    else:
+        if "batch_size" not in plan.data.model_fields_set:  # KTO's loss depends on it.
+            plan = plan.replace({"data.batch_size": trained_by["batch_size"]})
+        job = Job(plan, "eval", trained_with=trained_by["objective"], reference=trained_by["reference"])
+        expected_digest = trained_by["reference_digest"]
 
-    job = Job(plan, "eval", reference=reference)
     objective = job.plan.objective
     if isinstance(objective, ReferenceObjective):
-        _check_reference(job, None if objective.reference else expected_weights)
+        _check_reference(job, None if objective.reference else expected_digest)
     return job
 
 
-def _suits_data(objective: Objective, plan: Plan) -> bool:
-    """Never for texts, whose perplexity is wanted whatever trained the model."""
-    origin = origin_of(plan, "eval")
-    if origin is None or "name" in plan.objective.model_fields_set or objective.example == "text":
-        return False
-    return suggested_example(plan, origin) == objective.example
-
-
-def _check_reference(job: Job, expected_weights: str | None) -> None:
+def _check_reference(job: Job, expected_digest: str | None) -> None:
     reference = job.open_reference()
     if reference is None:
         _log.warning("The model is its own reference, so every reward is 0. To compare, set objective.reference.")
         return
     name = reference.plan.model.origin
-    if expected_weights is not None and expected_weights != reference.digests()["weights"]:
+    if expected_digest is not None and expected_digest != reference.digests()["weights"]:
         raise UsageError(f"{name} has changed since the run began with it. Name the reference in objective.reference.")
     _log.info("The reference is %s", name)

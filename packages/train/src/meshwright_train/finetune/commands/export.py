@@ -130,6 +130,10 @@ def _write_onnx(
     """The adapter stays beside its base, whose quantized codes merging would lose."""
     from meshwright_train.onnx.torch import write_language_model
 
+    if pretrained.labels is not None:
+        raise UsageError(
+            "Only a language model is exported to ONNX. For a classifier or a reward model, use --to merged."
+        )
     with atomic_folder(out) as scratch:
         model = pretrained.load()
         state = named_state(model)

@@ -11,7 +11,13 @@ from typing import Any
 from meshwright import UsageError
 from meshwright.errors import suggest
 from meshwright_train.finetune.data import extra_columns
-from meshwright_train.finetune.data.matching import Selection, match_row_format, select_by_name, spellings_of
+from meshwright_train.finetune.data.matching import (
+    Selection,
+    is_pair_of_whole_texts,
+    match_row_format,
+    select_by_name,
+    spellings_of,
+)
 from meshwright_train.finetune.data.records import Notes, Place, escape_controls, kind_of, normalize_name
 from meshwright_train.finetune.data.row_formats import KIND_NAMES, RowFormat, row_format_of, suited_objectives
 
@@ -51,6 +57,8 @@ class Columns:
     def __init__(self, mapping: Mapping[str, str], example: str = "text") -> None:
         self.mapping = mapping
         self._example = example
+        # By whether it is a pair of whole texts, the place of the first such example.
+        self._first_places: dict[bool, Place] = {}
         self._row_format = row_format_of(mapping)
         if self._row_format is not None and self._row_format.example != example:
             mapped_kind = self._row_format.example
@@ -90,13 +98,22 @@ class Columns:
             notes: Told of the keys that are not trained on.
         """
         if self._row_format is None:
-            return select_by_name(where, example, self._example, notes)
+            selection = select_by_name(where, example, self._example, notes)
+            self._refuse_lost_prompt(where, selection)
+            return selection
         columns = {column: _mapped_value(where, example, column, setting) for column, setting in self.mapping.items()}
         extra = {key: value for key, value in example.items() if normalize_name(key) not in self._mapped_names}
         for column in self._row_format.optional:
             if column in _IMPLICIT_COLUMNS:
                 _adopt_column(self._row_format, column, extra, columns)
         return Selection(self._row_format, columns, extra_columns.is_trained(extra, columns, where, is_mapped=True))
+
+    def _refuse_lost_prompt(self, where: Place, selection: Selection) -> None:
+        self._first_places.setdefault(is_pair_of_whole_texts(selection.row_format, selection.columns), where)
+        if len(self._first_places) > 1:
+            raise UsageError(
+                f"{self._first_places[True]}: this pair has no prompt, and others do. Add it, or remove the row."
+            )
 
 
 def _adopt_column(row_format: RowFormat, column: str, extra: dict[str, Any], columns: dict[str, Any]) -> None:

@@ -51,16 +51,39 @@ def _first_match(keys: tuple[str, ...], candidates: tuple[RowFormat, ...]) -> Ma
     return None
 
 
-def kind_of_example(example: dict[str, Any]) -> str:
-    """The kind of example that some columns suggest, when no objective says which is wanted."""
-    match = match_row_format(tuple(key for key, value in example.items() if value not in (None, "")), None)
-    if match is None:
-        return "text"
-    if match.row_format.example == "labelled_answer" and "label" in match.key_by_column:
-        # A label of 0 or 1 may as well be a class's number.
-        label = example[match.key_by_column["label"]]
-        return "labelled_answer" if str(label).strip().lower() in ("true", "false") else "text"
-    return match.row_format.example
+def suggested_kind(examples: Iterable[Any], preferred: str | None = None) -> str:
+    """The kind of example that some data look like, when no objective says which is wanted.
+
+    The first example decides, but for answers that are all labelled good: those are a file for SFT.
+
+    Args:
+        examples: The values that the files hold. They are read only as far as is needed.
+        preferred: The kind to take if the first example fits it at all.
+    """
+    for number, example in enumerate(examples):
+        if not isinstance(example, dict):
+            break
+        present_keys = tuple(key for key, value in example.items() if value is not None)
+        if preferred is not None and match_row_format(present_keys, preferred):
+            return preferred
+        filled_keys = tuple(key for key in present_keys if example[key] != "")
+        match = match_row_format(filled_keys, None) or match_row_format(present_keys, None)
+        if match is None:
+            break
+        if match.row_format.example != "labelled_answer" or "label" not in match.key_by_column:
+            return "text" if number else match.row_format.example
+
+        label = str(example[match.key_by_column["label"]]).strip().lower()
+        if label != "true":  # A label of 0 or 1 may as well be a class's number.
+            return "labelled_answer" if label == "false" else "text"
+    return "text"
+
+
+def is_pair_of_whole_texts(row_format: RowFormat, columns: dict[str, Any]) -> bool:
+    """Whether an example is two texts with no prompt beside them, which is also what a pair that lost it looks like."""
+    if row_format.required != ("chosen", "rejected"):
+        return False
+    return isinstance(columns["chosen"], str) and not columns["chosen"].lstrip().startswith("[{")
 
 
 def select_by_name(where: Place, example: dict[str, Any], kind: str, notes: Notes) -> Selection:
@@ -81,13 +104,20 @@ def select_by_name(where: Place, example: dict[str, Any], kind: str, notes: Note
     extra = {key: example[key] for key in match.extra_keys}
     if match.row_format.required == ("text",):
         _refuse_text_with_answer(where, example, match.key_by_column["text"], filled_keys)
-    if match.row_format.required == ("chosen", "rejected"):
+    if kind == "labelled_text" and _has_null_label(example):
+        raise _no_row_format_error(where, example, kind, is_blank=False)  # A null name must not give way to a number.
+    if is_pair_of_whole_texts(match.row_format, columns):
         _refuse_unknown_prompt(where, example, match, columns)
 
     is_trained = extra_columns.is_trained(extra, columns, where, is_mapped=False)
     for key in match.extra_keys:
         notes.add("These columns are not trained on: {}.", key)
     return Selection(match.row_format, columns, is_trained)
+
+
+def _has_null_label(example: dict[str, Any]) -> bool:
+    match = match_row_format(tuple(example), "labelled_text")
+    return match is not None and any(example[match.key_by_column[name]] is None for name in match.row_format.required)
 
 
 def _refuse_second_spelling(where: Place, match: Match) -> None:
@@ -112,8 +142,6 @@ def _refuse_text_with_answer(where: Place, example: dict[str, Any], text_key: st
 
 def _refuse_unknown_prompt(where: Place, example: dict[str, Any], match: Match, columns: dict[str, Any]) -> None:
     """Two texts are taken to begin with their prompt. Beside a third text or a null prompt, they likelier do not."""
-    if not isinstance(columns["chosen"], str) or columns["chosen"].lstrip().startswith("[{"):
-        return
     with_nulls = match_row_format(tuple(example), "preference")
     if with_nulls is not None and with_nulls.row_format is not match.row_format:
         raise _no_row_format_error(where, example, "preference", is_blank=False)

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path, PurePath
+from typing import Any
 
 from meshwright import UsageError
 from meshwright.redaction import redacted
@@ -11,7 +12,6 @@ from meshwright_train.finetune.data import files, formats, row_formats
 from meshwright_train.finetune.data.columns import Columns
 from meshwright_train.finetune.data.files import DataFile
 from meshwright_train.finetune.data.hub import HubDataset
-from meshwright_train.finetune.data.matching import kind_of_example
 from meshwright_train.finetune.data.options import Source
 from meshwright_train.finetune.data.parsers import records_of
 from meshwright_train.finetune.data.records import Example, Notes, Record
@@ -32,6 +32,7 @@ class Reader:
     Attributes:
         name: The source's name, without credentials.
         files: The selected files.
+        example: As given. It may be changed until records are read.
         has_validation: Whether files were left out for being named as a validation split.
     """
 
@@ -71,16 +72,11 @@ class Reader:
             row_formats.stamp(),
         )
 
-    def suggested_example(self) -> str:
-        """The kind of example that the mapped columns make, or else that the first example looks like."""
-        if row_format := row_formats.row_format_of(self.source.columns):
-            return row_format.example
+    def raw_examples(self) -> Iterator[Any]:
+        """The examples as the files hold them. Plain text and token ids give None."""
         for _, items in self._read_files(Columns({}), Notes()):
             for item in items:
-                if isinstance(item, Example) and isinstance(item.value, dict):
-                    return kind_of_example(item.value)
-                return "text"
-        return "text"
+                yield item.value if isinstance(item, Example) else None
 
     def records(self, notes: Notes) -> Iterator[Record]:
         """Read the records of all the files, in order.

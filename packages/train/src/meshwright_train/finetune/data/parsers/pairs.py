@@ -46,7 +46,7 @@ class PromptPair(_Pair):
 
     def parse_side(self, where: Place, columns: dict[str, Any], side: str, notes: Notes) -> Chat:
         answer = _checked_answer(where, columns, side)
-        if _repeats_prompt(answer, columns["prompt"]):
+        if _is_whole_chat(where, answer, columns["prompt"]):
             return sft.parse_chat(where, columns | {"messages": answer}, notes)
         return sft.parse_completion(where, columns | {"completion": answer}, notes)
 
@@ -61,9 +61,9 @@ class AlpacaPair(_Pair):
         answer = _checked_answer(where, columns, side)
         if isinstance(answer, str):
             return sft.parse_alpaca(where, columns | {"output": answer}, notes)
-        if _repeats_prompt(answer, columns["instruction"]):
-            return sft.parse_chat(where, columns | {"messages": answer}, notes)
         prompt = sft.parse_alpaca(where, columns | {"output": ""}, notes).messages[:-1]
+        if _is_whole_chat(where, answer, prompt[-1:]):
+            return sft.parse_chat(where, columns | {"messages": answer}, notes)
         return sft.parse_completion(where, columns | {"prompt": prompt, "completion": answer, "system": None}, notes)
 
 
@@ -95,6 +95,11 @@ class WholePair(_Pair):
             )
         # The answers begin with a whole word and its space, as their tokens do.
         prompt = os.path.commonprefix(texts).rstrip(string.ascii_letters + string.digits).rstrip()
+        if not prompt:
+            raise UsageError(
+                f"{where}: this pair has no prompt, and chosen and rejected do not begin with one. Add it, or name its "
+                "column in data.columns."
+            )
         yield Answers(where, tuple(Text(where, text, len(prompt), is_splittable=False) for text in texts))
 
     def parse_side(self, where: Place, columns: dict[str, Any], side: str, notes: Notes) -> Chat:
@@ -135,14 +140,26 @@ def _checked_answer(where: Place, columns: dict[str, Any], side: str) -> str | l
     return answer if isinstance(answer, list) else as_text(answer, where, side)
 
 
-def _repeats_prompt(answer: str | list[Any], prompt: Any) -> bool:
-    if not isinstance(answer, list):
+def _is_whole_chat(where: Place, answer: str | list[Any], prompt: Any) -> bool:
+    """Whether an answer repeats its prompt. One that brings another prompt is refused."""
+    if not isinstance(answer, list) or not answer:
         return False
-    if isinstance(prompt, list):
-        return answer[: len(prompt)] == prompt
-    earlier = [message for message in answer[:-1] if isinstance(message, dict)]
-    texts = [value.strip() for message in earlier for value in message.values() if isinstance(value, str)]
-    return prompt in earlier or str(prompt).strip() in texts
+    prompt_messages = sft.as_messages(where, {"prompt": prompt}, "prompt", role="user")
+    if answer[: len(prompt_messages)] == prompt_messages:
+        return bool(prompt_messages)
+    asked, answered = (
+        sft.parse_chat(where, {"messages": each}, Notes()).messages for each in (prompt_messages, answer)
+    )
+    if not (asked and answered) or asked[-1]["role"] != "user" or answered[0]["role"] == "assistant":
+        return False
+
+    repeated = {" ".join(message["content"].split()) for message in answered}
+    if not all(" ".join(message["content"].split()) in repeated for message in asked):
+        raise UsageError(
+            f"{where}: this pair has a prompt, and its answers begin with another. Remove one, or name only chosen "
+            "and rejected in data.columns."
+        )
+    return True
 
 
 def _after_common_start(chosen: Chat, rejected: Chat) -> tuple[Chat, Chat]:

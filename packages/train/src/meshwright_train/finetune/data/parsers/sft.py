@@ -92,8 +92,8 @@ class PlainText(BuiltIn):
 
 
 def parse_completion(where: Place, columns: dict[str, Any], notes: Notes) -> Chat:
-    prompt = _as_messages(where, columns, "prompt", role="user")
-    completion = _as_messages(where, columns, "completion", role="assistant")
+    prompt = as_messages(where, columns, "prompt", role="user")
+    completion = as_messages(where, columns, "completion", role="assistant")
     chat = parse_chat(where, columns | {"messages": prompt + completion}, notes, first_trained=len(prompt))
     has_messages = any(isinstance(columns[name], list | dict) for name in ("prompt", "completion"))
     if has_messages or chat.tools or columns.get("system"):
@@ -164,7 +164,7 @@ def _paragraphs(*texts: str) -> str:
     return "\n\n".join(text for text in texts if text)
 
 
-def _as_messages(where: Place, columns: dict[str, Any], name: str, role: str) -> list[Any]:
+def as_messages(where: Place, columns: dict[str, Any], name: str, role: str) -> list[Any]:
     value = columns[name]
     if isinstance(value, list):
         return value
