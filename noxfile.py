@@ -12,8 +12,8 @@ import nox
 
 nox.needs_version = ">=2026.12.24"
 nox.options.default_venv_backend = "uv"
-# Three sessions keep two cores busy, since a quarter of their time goes to waiting for installs and daemons.
-nox.options.parallel = 3
+# Two sessions at a time, since many tests start processes of their own.
+nox.options.parallel = 2
 nox.options.allow_parallel = True
 
 # Otherwise every process that a test starts compiles torch and transformers again.
@@ -116,7 +116,7 @@ def pytest(
     """
     command = [Path(session.bin, "pytest"), "-m", marks, *arguments, *session.posargs]
     environment = {"PATH": f"{session.bin}:{SYSTEM_PATH}"} if jailed else {}
-    if not threads:  # A session has at most one core.
+    if not threads:  # Each of the two sessions has one core.
         environment |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
     if marks == "slow":  # That session runs alone. A file's tests share groups of processes.
         command += ["-n2", "--dist=loadfile"]
@@ -163,28 +163,17 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "format", "--check", ".")
 
 
-# The longest start early, and the others pass beside them.
+# The longest starts early, and the others pass beside it.
 @nox.session
-@nox.parametrize("half", [0, 1], ids=["first", "second"])
-def integration(session: nox.Session, half: int | None, marks: str = "not slow") -> None:
-    """What crosses packages, and the commands end to end. A half has every other file."""
+def integration(session: nox.Session, marks: str = "not slow") -> None:
+    """What crosses packages, and the commands end to end."""
     install(session, list(PACKAGES), "test")
     fetch = "import meshwright as mw, meshwright_layers as ml; ml.Pretrained.download(mw.Plan(model={{'name': {!r}}}))"
     session.run("python", "-c", "; ".join(map(fetch.format, MODELS)))
     fetch = "import huggingface_hub as hub; [hub.hf_hub_download('google-t5/t5-small', file) for file in {!r}]"
     session.run("python", "-c", fetch.format(["config.json", "model.safetensors"]))
-    files = sorted(set(Path("tests").glob("test_*.py")) - {Path("tests/test_installing.py")})
-    pytest(session, marks, *(files if half is None else files[half::2]))
-
-
-@nox.session
-def gpu(session: nox.Session, marks: str = "not slow") -> None:
-    """The Triton kernels, interpreted and compiled, and the commands on a stand-in for a GPU."""
-    if sys.platform != "linux":
-        session.skip("Triton exists only for Linux.")
-    install(session, list(PACKAGES), "gpu")
-    pytest(session, marks, "packages/kernels-gpu/tests/kernels", "tests/gpu")
-    pytest(session, marks, "-p", "rehearsal", "tests/rehearsed", "tests/gpu/test_graphs.py")
+    others = [f"--ignore=tests/{name}" for name in ("test_installing.py", "clusters", "gpu", "rehearsed", "tpu")]
+    pytest(session, marks, "tests", *others)
 
 
 @nox.session
@@ -208,9 +197,19 @@ def package(session: nox.Session, name: str, marks: str = "not slow") -> None:
 
 @nox.session
 def cpu(session: nox.Session, marks: str = "not slow") -> None:
-    """The CPU kernels, on each instruction set that this machine has, emulated, and under AddressSanitizer."""
+    """The CPU kernels, on each instruction set that this machine has, and under AddressSanitizer."""
     install(session, ["core", "quant", "layers", "kernels-cpu"], "cpu")
     pytest(session, marks, "packages/kernels-cpu/tests/kernels", threads=True)
+
+
+@nox.session
+def gpu(session: nox.Session, marks: str = "not slow") -> None:
+    """The Triton kernels, interpreted and compiled, and the commands on a stand-in for a GPU."""
+    if sys.platform != "linux":
+        session.skip("Triton exists only for Linux.")
+    install(session, list(PACKAGES), "gpu")
+    pytest(session, marks, "packages/kernels-gpu/tests/kernels", "tests/gpu")
+    pytest(session, marks, "-p", "rehearsal", "tests/rehearsed", "tests/gpu/test_graphs.py")
 
 
 @nox.session
@@ -273,7 +272,7 @@ def slow(session: nox.Session) -> None:
     for name in ("quant", "layers", "train"):
         package(session, name, "slow")
     session.install("--group=peers")
-    integration(session, None, "slow")
+    integration(session, "slow")
     installing(session, "slow")
     plugin(session, "slow")
     cpu(session, "slow")

@@ -134,6 +134,7 @@ main()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux counts mapped memory as data.")
+@pytest.mark.slow
 def test_under_a_real_cap_it_finishes_with_no_setting_changed(tmp_path):
     sizes = {"hidden_size": 16, "intermediate_size": 8192, "num_hidden_layers": 10, "max_position_embeddings": 1024}
     base = tiny.save(tmp_path / "base", "llama", **sizes, initializer_range=0.02)

@@ -150,7 +150,8 @@ def test_the_main_job_runs_with_one_framework(clone, wheel, environment, files, 
     assert f'pip install ".[{other}]"' in run(command, "train", *job, "--framework", other, cwd=tmp_path, status=2)
 
 
-@pytest.mark.parametrize("framework", ["torch", slow("jax")])
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["torch", "jax"])
 def test_an_own_loop_runs_on_two_processes_and_resumes_on_three(clone, environment, tmp_path, framework):
     install(environment, "uv", *{"torch": ["torch"], "jax": ["jax", "flax"]}[framework])  # Which pip does slowly.
     names = {"core": f"[{framework}]", "sharding": "", "checkpoint": ""}

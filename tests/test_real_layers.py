@@ -9,7 +9,6 @@ import torch
 import transformers
 
 import meshwright as mw
-from choosing import slow
 from meshwright.modules import backend
 from meshwright.testing import assert_close
 from meshwright_layers import Pretrained, generate
@@ -70,7 +69,9 @@ def stock_tokens():
     return [tuple(model.float().generate(**row, max_new_tokens=64, do_sample=False)[0, -64:].tolist()) for row in rows]
 
 
-@pytest.mark.parametrize(("framework", "batch_size"), [("torch", 2), slow("torch", 1), slow("jax", 1), slow("jax", 2)])
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+@pytest.mark.parametrize("batch_size", [1, 2])
 def test_greedy_generation_equals_transformers(framework, batch_size):
     pretrained = Pretrained(mw.Plan(framework=framework, model={"name": INSTRUCT}, precision={"name": "32-true"}))
     answers = generate(pretrained, PROMPTS, max_new_tokens=64, batch_size=batch_size)

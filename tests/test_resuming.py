@@ -300,40 +300,40 @@ def test_a_run_of_version_0_1_does_not_go_on_with_other_data(command, tmp_path):
     assert "differs in the rows of data.train" in command("train", kept / "plan.toml", *flags, status=2).stderr
 
 
-class Objective(Options):
+class Penalty(Options):
     beta: float = 0.1
 
 
-class LaterObjective(Objective):
+class LaterPenalty(Penalty):
     margin: float = 0.0
     threads: int = Field(1, json_schema_extra={"affects_result": False})
 
 
 def with_section(options, **description):
-    hook = mw.hookimpl(lambda: [Section("objective", options, **description)])
+    hook = mw.hookimpl(lambda: [Section("penalty", options, **description)])
     return installed(SimpleNamespace(MESHWRIGHT_API=1, meshwright_sections=hook))
 
 
-@pytest.mark.parametrize(("optional", "beta", "named"), [(True, 0.1, "[objective] (was not set"), (False, 0.5, "beta")])
+@pytest.mark.parametrize(("optional", "beta", "named"), [(True, 0.1, "[penalty] (was not set"), (False, 0.5, "beta")])
 def test_a_section_that_a_run_did_not_know_cannot_change_it(train, optional, beta, named):
     train("out", 1)
-    with with_section(Objective, optional=optional):
-        assert named in train("out", 2, status=2, objective__beta=beta).stderr
+    with with_section(Penalty, optional=optional):
+        assert named in train("out", 2, status=2, penalty__beta=beta).stderr
         assert "Resuming after step 1" in train("out", 2).stderr
 
 
 def test_a_new_key_keeps_its_default_on_a_resume_unless_it_affects_no_result(train):
-    with with_section(Objective):
-        train("out", 1, objective__beta=0.3)
+    with with_section(Penalty):
+        train("out", 1, penalty__beta=0.3)
     assert "no installed plugin has that section" in train("out", 2, status=2).stderr
-    with with_section(LaterObjective):
-        assert "objective.margin (was 0.0, is 1.0)" in train("out", 2, status=2, objective__margin=1).stderr
-        assert "Resuming after step 1" in train("out", 2, objective__margin=0, objective__threads=2).stderr
-        assert "Resuming after step 2" in train("out", 3, objective__threads=4).stderr
+    with with_section(LaterPenalty):
+        assert "penalty.margin (was 0.0, is 1.0)" in train("out", 2, status=2, penalty__margin=1).stderr
+        assert "Resuming after step 1" in train("out", 2, penalty__margin=0, penalty__threads=2).stderr
+        assert "Resuming after step 2" in train("out", 3, penalty__threads=4).stderr
 
 
 def test_a_section_that_affects_no_result_may_change_or_go(train):
-    with with_section(Objective, affects_result=False):
-        train("out", 1, objective__beta=0.3)
-        assert "Resuming after step 1" in train("out", 2, objective__beta=0.7).stderr
+    with with_section(Penalty, affects_result=False):
+        train("out", 1, penalty__beta=0.3)
+        assert "Resuming after step 1" in train("out", 2, penalty__beta=0.7).stderr
     assert "Resuming after step 2" in train("out", 3).stderr

@@ -162,6 +162,7 @@ def test_the_manuals_code_runs():
     assert found["results"] == [3.0, 3.0]
 
 
+@pytest.mark.slow
 def test_two_tpu_slices_get_their_variables_and_restart_together(tmp_path):
     def work():
         names = [name for name in os.environ if name.startswith(("MEGASCALE_", "TPU_"))]

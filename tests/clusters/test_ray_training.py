@@ -11,14 +11,13 @@ import pytest
 from safetensors.numpy import load_file
 
 import servers
-from choosing import slow
 from clusters.jobs import assert_gone
 from clusters.nodes import Nodes
 
 
-@pytest.mark.parametrize(
-    ("framework", "disk"), [("torch", "none"), slow("jax", "none"), slow("torch", "shared"), slow("jax", "shared")]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+@pytest.mark.parametrize("disk", ["none", "shared"])
 def test_a_run_outlives_two_nodes_and_its_driver(training, framework, disk, tmp_path):
     with ExitStack() as stack:
         if disk == "none":

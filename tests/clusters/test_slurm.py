@@ -238,6 +238,7 @@ def test_a_shell_under_srun_is_one_process_and_its_own_srun_is_several(tmp_path)
     assert [(tmp_path / name).read_text().split() for name in ("typed", "started")] == [["1"], ["4"] * 4]
 
 
+@pytest.mark.slow
 def test_ray_starts_inside_an_allocation():
     work = "import os, meshwright_cluster as c; node = lambda: os.environ['SLURMD_NODENAME']; "
     work += "print(sorted(c.RayExecutor(address='default', workers=4).run(node)))"

@@ -9,6 +9,7 @@ import torch
 import meshwright as mw
 import meshwright_layers as ml
 import tiny
+from choosing import slow
 from meshwright.modules.torch import find_device
 from meshwright.runtime.graphs.torch import has_graphs
 from meshwright_layers.generation import start_decoding
@@ -81,9 +82,9 @@ def test_training_is_replayed_and_ends_the_same(opened, family, settings, caplog
     "need",
     [
         lambda x: x * (1 + float(x.detach().mean())),
-        lambda x: x + x[x > 0].mean(),
-        lambda x: x * torch.tensor([1.5], device=x.device),
-        lambda x: x * (1 + float(torch.rand(()))),
+        slow(lambda x: x + x[x > 0].mean()),
+        slow(lambda x: x * torch.tensor([1.5], device=x.device)),
+        slow(lambda x: x * (1 + float(torch.rand(())))),
         lambda x: torch.get_device_module(x.device).synchronize() or x,
     ],
     ids=["a value", "a shape", "an upload", "a random number", "a wait"],

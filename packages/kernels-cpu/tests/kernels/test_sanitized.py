@@ -23,7 +23,7 @@ def runtime(name):
     ("emulated", "sets", "unused"),
     [
         (False, "not portable", ["portable"]),
-        (True, "avx512-bf16 and bfloat16", ["avx512", "avx2", "portable"]),
+        slow(True, "avx512-bf16 and bfloat16", ["avx512", "avx2", "portable"]),
         slow(False, "portable", []),
         slow(True, "avx", []),
     ],

@@ -40,7 +40,7 @@ def test_the_shared_cases(case, framework, dtype):
     check_kernel(case, "triton", framework, dtype, "cpu" if dtype == "float32" else "auto")
 
 
-@pytest.mark.parametrize("seed", [slow(seed, when=seed >= 12) for seed in range(24)])
+@pytest.mark.parametrize("seed", [slow(seed, when=seed >= 6) for seed in range(24)])
 def test_attention_with_any_sizes_rules_and_tiles(seed):
     rng = np.random.default_rng(seed)
     length, kv_length = (int(rng.integers(1, 90)) for _ in range(2))
