@@ -21,7 +21,7 @@ __all__ = ["find_kernel", "select_kernel", "why_kernels_unavailable"]
 
 # By op, the arguments that a kernel is given only when they are in use, and only if its signature names them. So a
 # kernel that was written without them neither fails on them nor drops them into its `**kwargs`.
-_OPT_IN_ARGUMENTS = {"attention": ("branch_ids", "positions")}
+_OPT_IN_ARGUMENTS = {"attention": ("branch_ids", "positions"), "decode_attention": ("sinks",)}
 
 
 class DeclinedError(UsageError):
@@ -53,6 +53,16 @@ class Op:
                 raise self.error(f"it was given {framework} and {framework_of(other)} arrays. Use one kind.")
         if not is_floating(x):
             raise self.error(f"its input must be floating, not {dtype_name(x)}.")
+
+    def check_integers(self, name: str, x: Array | None, shape: tuple[int, ...]) -> None:
+        """`x` must be None, or integers of this shape."""
+        if x is not None and (tuple(x.shape) != shape or is_floating(x)):
+            raise self.error(f"{name} must be integers of shape {shape}, not {x.dtype} {tuple(x.shape)}.")
+
+    def check_floats(self, name: str, x: Array | None, shape: tuple[int, ...]) -> None:
+        """`x` must be None, or floats of this shape."""
+        if x is not None and (tuple(x.shape) != shape or not is_floating(x)):
+            raise self.error(f"{name} must be floats of shape {shape}, not {x.dtype} {tuple(x.shape)}.")
 
     def broadcastable(self, name: str, x: Array, shape: tuple[int, ...]) -> Array:
         """Give `x` as many axes as the shape to which it must broadcast."""

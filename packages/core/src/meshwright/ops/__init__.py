@@ -9,6 +9,7 @@ from meshwright.ops._adapter_gradients import adapter_gradients
 from meshwright.ops._attention import attention
 from meshwright.ops._decode_attention import decode_attention
 from meshwright.ops._gated_activation import gated_activation
+from meshwright.ops._gated_delta_rule import gated_delta_rule
 from meshwright.ops._grouped_matmul import grouped_matmul
 from meshwright.ops._linear_cross_entropy import linear_cross_entropy
 from meshwright.ops._matmul import matmul
@@ -16,6 +17,7 @@ from meshwright.ops._norm import norm
 from meshwright.ops._quantized_matmul import quantized_matmul
 from meshwright.ops._rotary import rotary
 from meshwright.ops._scaled_matmul import scaled_matmul
+from meshwright.ops._short_convolution import short_convolution
 from meshwright.ops._softmax import softmax
 
 __all__ = [
@@ -23,6 +25,7 @@ __all__ = [
     "attention",
     "decode_attention",
     "gated_activation",
+    "gated_delta_rule",
     "grouped_matmul",
     "linear_cross_entropy",
     "matmul",
@@ -30,5 +33,6 @@ __all__ = [
     "quantized_matmul",
     "rotary",
     "scaled_matmul",
+    "short_convolution",
     "softmax",
 ]

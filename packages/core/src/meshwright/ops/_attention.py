@@ -12,6 +12,7 @@ from meshwright.kernels.comparison import Sample
 from meshwright.kernels.dispatch import Op
 from meshwright.kernels.first_use import LENGTH, Normal, checked_on, in_use, timed_on
 from meshwright.kernels.masks import attention_keep_mask, visible
+from meshwright.kernels.sinks import with_sinks
 from meshwright.runtime.run import shard_op
 
 OP = Op(
@@ -28,6 +29,7 @@ OP = Op(
         "kv_positions": ("batch", "kv_length"),
         "mask": ("batch", "heads", "length", "kv_length"),
         "bias": ("batch", "heads", "length", "kv_length"),
+        "sinks": ("heads",),
         "output": ("batch", "length", "heads", "head_dim"),
         "lse": ("batch", "length", "heads"),
     },
@@ -50,6 +52,7 @@ def attention(
     kv_positions: Array | None = None,
     mask: Array | None = None,
     bias: Array | None = None,
+    sinks: Array | None = None,
     softcap: float | None = None,
     scale: float | None = None,
     q_offset: int | Array | None = None,
@@ -62,7 +65,7 @@ def attention(
 ) -> Any:
     """Scaled dot-product attention: softmax(softcap(scale * q kᵀ) + bias) v, over the keys that a query may see.
 
-    A query that sees no key gives zeros, zero gradients and a log-sum-exp of -inf.
+    A query that sees no key gives zeros, zero gradients and a log-sum-exp of -inf, or of its sink.
 
     Args:
         q: (batch, length, heads, head_dim).
@@ -82,6 +85,7 @@ def attention(
         kv_positions: (batch, kv_length), if the keys' positions are not the queries'.
         mask: Booleans that broadcast to (batch, heads, length, kv_length); True may attend.
         bias: Floats that broadcast likewise, added after scaling and soft-capping.
+        sinks: Attention sinks, (heads,): a logit that joins each softmax as it is, and has no value.
         softcap: Scores become `softcap * tanh(scores / softcap)`.
         scale: 1 / sqrt(head_dim) by default.
         q_offset: The first query's position among the keys. By default the last ones align.
@@ -102,11 +106,12 @@ def attention(
     [2.0, 3.0, 5.5]
     """
     OP.check_arrays(
-        q, k, v, segment_ids, kv_segment_ids, branch_ids, kv_branch_ids, positions, kv_positions, mask, bias
+        q, k, v, segment_ids, kv_segment_ids, branch_ids, kv_branch_ids, positions, kv_positions, mask, bias, sinks
     )
     _check_shapes(q, k, v)
     batch, length, heads, width = q.shape
     kv_length = k.shape[1]
+    OP.check_floats("sinks", sinks, (heads,))
     # Kernels always get the segments, and the branches and positions only when those are in use.
     per_token: dict[str, Any] = {"segment_ids": None, "kv_segment_ids": None}
     per_token |= _per_token("segment_ids", segment_ids, kv_segment_ids, q, k)
@@ -142,6 +147,7 @@ def attention(
         **per_token,
         mask=None if mask is None else OP.broadcastable("mask", mask, scores_shape),
         bias=None if bias is None else OP.broadcastable("bias", bias, scores_shape),
+        sinks=sinks,
         softcap=softcap,
         scale=1 / math.sqrt(width) if scale is None else scale,
         q_offset=q_offset,
@@ -155,7 +161,15 @@ def attention(
     return (output, lse) if return_lse else output
 
 
-def _on_shard(
+def _on_shard(q: Array, k: Array, v: Array, *, sinks: Array | None = None, **arguments: Any) -> Any:
+    """Sinks only rescale the output, so any kernel that gives the log-sum-exp serves them."""
+    if sinks is None:
+        return _run_kernels(q, k, v, **arguments)
+    output, lse = _run_kernels(q, k, v, **arguments | {"return_lse": True})
+    return with_sinks(output, lse, sinks)
+
+
+def _run_kernels(
     q: Array, k: Array, v: Array, *, implementation: str | None, backward_implementation: str | None, **arguments: Any
 ) -> Any:
     features = {
@@ -193,10 +207,8 @@ def _per_token(name: str, of_queries: Array | None, of_keys: Array | None, q: Ar
         if of_keys is not None:
             raise OP.error(f"kv_{name} needs {name} for the queries.")
         return {}
-    for label, x, tokens in ((name, of_queries, q), (f"kv_{name}", of_keys, k)):
-        shape = tuple(tokens.shape[:2])
-        if x is not None and (tuple(x.shape) != shape or is_floating(x)):
-            raise OP.error(f"{label} must be integers of shape {shape}, not {x.dtype} {tuple(x.shape)}.")
+    OP.check_integers(name, of_queries, tuple(q.shape[:2]))
+    OP.check_integers(f"kv_{name}", of_keys, tuple(k.shape[:2]))
     if of_keys is None and q.shape[1] != k.shape[1]:
         raise OP.error(f"with {q.shape[1]} queries and {k.shape[1]} keys, {name} needs kv_{name} too.")
     return {name: of_queries, f"kv_{name}": of_queries if of_keys is None else of_keys}

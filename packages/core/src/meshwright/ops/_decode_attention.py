@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from meshwright.arrays import Array, dtype_name, namespace
+from meshwright.arrays import Array, dtype_name, namespace, widen
 from meshwright.descriptions import Call
 from meshwright.kernels.comparison import Sample
 from meshwright.kernels.dispatch import Op
 from meshwright.kernels.first_use import LENGTH, Normal, checked_on, in_use
+from meshwright.kernels.sinks import with_sinks
 from meshwright.ops import _attention
 from meshwright.quantized import QuantizedArray, in_format_of
 
@@ -17,7 +18,15 @@ _CACHE = ("batch", "kv_length", "kv_heads", "head_dim")
 _QUERIES = ("batch", "length", "heads", "head_dim")
 OP = Op(
     "decode_attention",
-    {"q": _QUERIES, "k": _CACHE, "v": _CACHE, "lengths": ("batch",), "pages": ("batch", "pages"), "output": _QUERIES},
+    {
+        "q": _QUERIES,
+        "k": _CACHE,
+        "v": _CACHE,
+        "lengths": ("batch",),
+        "pages": ("batch", "pages"),
+        "sinks": ("heads",),
+        "output": _QUERIES,
+    },
 )
 
 
@@ -29,6 +38,7 @@ def decode_attention(
     *,
     pages: Array | None = None,
     window: int | None = None,
+    sinks: Array | None = None,
     softcap: float | None = None,
     scale: float | None = None,
     implementation: str | None = None,
@@ -42,6 +52,7 @@ def decode_attention(
         lengths: (batch,) integers: how many entries of each sequence's cache count, whatever the others hold.
         pages: The page table of a paged cache, (batch, pages of a sequence): which page holds each part.
         window: A sliding window: a query sees itself and the `window - 1` keys before it.
+        sinks: Attention sinks, (heads,): a logit that joins each softmax as it is, and has no value.
         softcap: Scores become `softcap * tanh(scores / softcap)`.
         scale: 1 / sqrt(head_dim) by default.
         implementation: A kernel's name. By default, the best that can serve the call.
@@ -52,7 +63,7 @@ def decode_attention(
     3.0
     """
     k_format, v_format = [x.quantizer if isinstance(x, QuantizedArray) else None for x in (k, v)]
-    OP.check_arrays(q, *(x.codes if isinstance(x, QuantizedArray) else x for x in (k, v)), lengths, pages)
+    OP.check_arrays(q, *(x.codes if isinstance(x, QuantizedArray) else x for x in (k, v)), lengths, pages, sinks)
     if k_format != v_format or not (k_format or q.dtype == k.dtype == v.dtype):  # type: ignore[union-attr]
         raise OP.error("k and v must both have the dtype of q, or both be quantized in one format.")
     shapes = (tuple(q.shape), tuple(k.shape), tuple(v.shape))
@@ -71,13 +82,18 @@ def decode_attention(
     features = {"paged": pages is not None, "window": window is not None, "softcap": softcap is not None}
     batch, queries, heads, width = q_shape
     kv_heads, v_width = v_shape[2:]
+    OP.check_floats("sinks", sinks, (heads,))
     features["wider_values"] = v_width > width
+    features["sinks"] = sinks is not None
     if k_format:
         features[k_format.name] = True
     if scale is None:
         scale = 1 / math.sqrt(width)
     q = q.reshape(batch, queries, kv_heads, heads // kv_heads, width)
-    output = OP.run(implementation, features, q, k, v, lengths, pages, window=window, softcap=softcap, scale=scale)
+    arrays = [q, k, v, lengths, pages]
+    if sinks is not None:  # Kernels get them only when they are in use.
+        arrays.append(widen(sinks).reshape(kv_heads, heads // kv_heads))
+    output = OP.run(implementation, features, *arrays, window=window, softcap=softcap, scale=scale)
     return output.reshape(batch, queries, heads, v_width)
 
 
@@ -87,12 +103,16 @@ def reference(
     v: Array | QuantizedArray,
     lengths: Array,
     pages: Array | None,
+    sinks: Array | None = None,
     *,
     window: int | None,
     softcap: float | None,
     scale: float,
 ) -> Array:
-    """`q` and the result are (batch, queries, kv_heads, query heads per key head, head_dim)."""
+    """`q` and the result are (batch, queries, kv_heads, query heads per key head, head_dim).
+
+    `sinks` has the two axes of those heads, and is in f32 or wider.
+    """
     xp = namespace(q)
     batch, queries, kv_heads, group, width = q.shape
     caches = [x.dequantize(q.dtype) if isinstance(x, QuantizedArray) else x for x in (k, v)]
@@ -104,7 +124,7 @@ def reference(
     ends = xp.clip(lengths, 0, keys.shape[0])[:, None]
     q_positions = ends - queries + xp.arange(queries, device=xp.device_of(q))
     distances = q_positions[:, None, :, None] - keys
-    output, _ = _attention.reference(
+    output, lse = _attention.reference(
         xp.reshape(q, (batch, queries, kv_heads * group, width)),
         *(xp.where((keys < ends)[..., None, None], x, xp.zeros_like(x)) for x in caches),
         bias=None,
@@ -118,8 +138,10 @@ def reference(
         q_offset=0,
         dropout=0.0,
         seed=0,
-        return_lse=False,
+        return_lse=True,
     )
+    if sinks is not None:
+        output, _ = with_sinks(output, lse, xp.reshape(sinks, (-1,)))
     return xp.stop_gradient(xp.reshape(output, (*q.shape[:4], v.shape[3])))
 
 
@@ -127,6 +149,8 @@ def reference(
 def _samples(call: Call, normal: Normal) -> Iterator[Sample]:
     inputs = {"q": normal(2, 1, 2, call.width)}
     arguments = in_use(call, window=70, softcap=3.0) | {"lengths": np.array([131, 5], np.int32)}
+    if "sinks" in call.features:
+        arguments["sinks"] = 2 + normal(2)
     if "paged" in call.features:
         arguments["pages"] = np.array([[1], [0]], np.int32)
     for name in ("k", "v"):

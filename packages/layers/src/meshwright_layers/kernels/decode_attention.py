@@ -18,6 +18,7 @@ def decode_attention(
     v: Array | QuantizedArray,
     lengths: Array,
     pages: Array | None,
+    sinks: Array | None = None,
     *,
     window: int | None,
     softcap: float | None,
@@ -56,8 +57,11 @@ def decode_attention(
     scores = xp.where((distance >= 0) & (distance < reach), scores, -math.inf)
 
     peak = xp.max(scores, axis=(2, 4), keepdims=True)
-    weights = xp.exp(scores - xp.where(peak == -math.inf, 0.0, peak))
+    shift = xp.where(peak == -math.inf, 0.0, peak)
+    weights = xp.exp(scores - shift)
     total = xp.sum(weights, axis=(2, 4))[..., None]
+    if sinks is not None:  # If this overflows, the output is 0, as it should be.
+        total = total + xp.exp(xp.tile(sinks, (1, queries))[..., None] - shift[:, :, 0])
     values = xp.where(xp.matrix_transpose(key_positions < ends), values, 0.0)  # An empty slot may hold NaN.
     output = xp.sum(weights @ values, axis=2)
     output = output / xp.where(total == 0, 1.0, total)

@@ -61,14 +61,19 @@ class AttentionOp:
         is_cross: bool = False,
         relative: Relative | None = None,
         forget_seed: int | Array | None = None,
+        sinks: Array | None = None,
         **arguments: Any,
     ) -> Array:
-        """Attend. `arguments` are the op's others. Under `mesh.sp`, a mask or bias may be for whole sequences."""
+        """Attend. `arguments` are the op's others. Under `mesh.sp`, a mask or bias may be for whole sequences.
+
+        Under `mesh.tp`, `sinks` may be those of all heads.
+        """
         xp = namespace(q)
         dtype = v.dtype
         length = q.shape[1]
         q, k, v = self.cast(q, k, v)
         arguments = dict.fromkeys((*_PER_TOKEN, "mask", "bias")) | arguments
+        arguments["sinks"] = local_sinks(sinks, q)
         for name in _PER_TOKEN:
             if arguments.get(f"kv_{name}") is None:
                 arguments[f"kv_{name}"] = arguments[name]
@@ -135,6 +140,13 @@ class AttentionOp:
         is_first = keys == 0 if segment_ids is None else starts(segment_ids)[:, None]
         is_kept = uniform_draws(query_states(seed, sequences, queries)[..., None], keys) >= thresholds
         return (is_kept | is_first)[:, None]
+
+
+def local_sinks(sinks: Array | None, q: Array) -> Array | None:
+    """The attention sinks of the heads that `q` has, which under `mesh.tp` in PyTorch may be only this rank's."""
+    if sinks is None or active.run is None or sinks.shape[0] == q.shape[2]:
+        return sinks
+    return active.run.feature_shard(sinks, 0)
 
 
 def _swap_heads_and_queries(x: Array) -> Array:

@@ -24,6 +24,8 @@ class KernelOptions(Options):
     """The kernel for attention over a KV cache, in decoding."""
     gated_activation: str | None = None
     """The kernel for a gated MLP's activation, such as SwiGLU or GeGLU."""
+    gated_delta_rule: str | None = None
+    """The kernel for the linear attention of Gated DeltaNet layers, as in Qwen3.5."""
     grouped_matmul: str | None = None
     """The grouped matmul kernel for a mixture of experts (MoE), dense or quantized, and for its LoRA adapters."""
     linear_cross_entropy: str | None = None
@@ -38,6 +40,8 @@ class KernelOptions(Options):
     """The kernel for quantized linear layers."""
     rotary: str | None = None
     """The kernel for rotary position embedding (RoPE)."""
+    short_convolution: str | None = None
+    """The kernel for the causal depthwise convolution of hybrid models, such as Qwen3.5 and LFM2."""
     softmax: str | None = None
     """The kernel for the `Softmax` layer."""
 

@@ -15,7 +15,7 @@ from meshwright.arrays import Array, framework_of, widen
 from meshwright.interfaces import Quantizer
 from meshwright.options import validate
 from meshwright.runtime.run import Run, active
-from meshwright_layers.nn.attention_op import QUERIES_AT_ONCE, AttentionOp, Relative
+from meshwright_layers.nn.attention_op import QUERIES_AT_ONCE, AttentionOp, Relative, local_sinks
 from meshwright_layers.nn.caches.storage import Stored, bytes_of, dequantized, map_stored, page_table, slot_shards
 from meshwright_layers.options import CacheOptions
 
@@ -144,6 +144,7 @@ class KVCache(Record, frozen=True, eq=False):
         *,
         window: int | None = None,
         relative: Relative | None = None,
+        sinks: Array | None = None,
         **scoring: Any,
     ) -> tuple[Array, Self]:
         """Causal attention of new tokens, and the cache that has them too.
@@ -155,6 +156,8 @@ class KVCache(Record, frozen=True, eq=False):
         dtype = v.dtype
         self._check_batch(q, counts)
         q, k, v = op.cast(*(xp.stop_gradient(x) for x in (q, k, v)))
+        if sinks is not None:
+            scoring["sinks"] = local_sinks(xp.stop_gradient(sinks), q)
         cache = self.allocated(k, v, window)
         window = self.window(window)
         old_lengths = cache.taken(q)
@@ -274,6 +277,8 @@ class KVCache(Record, frozen=True, eq=False):
         k = self._cached_and_new(self.keys, k, q)
         v = self._cached_and_new(self.values, v, q)
         scoring = scoring | {"return_lse": True, "softmax_dtype": op.softmax_dtype, "implementation": op.kernel}
+        if shard:  # The first rank alone counts the sinks, as it does the new tokens.
+            scoring["sinks"] = None
         outputs = []
         for start in range(0, q.shape[1], QUERIES_AT_ONCE):
             chunk = slice(start, start + QUERIES_AT_ONCE)

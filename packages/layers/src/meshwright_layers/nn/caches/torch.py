@@ -7,7 +7,7 @@ from torch import Tensor
 
 from meshwright import ops
 from meshwright.runtime.run import active
-from meshwright_layers.nn.attention_op import AttentionOp
+from meshwright_layers.nn.attention_op import AttentionOp, local_sinks
 from meshwright_layers.nn.caches import KVCache
 
 
@@ -46,6 +46,8 @@ def take_step(
     sequences: Tensor,
     slots: Tensor,
     lengths: Tensor,
+    *,
+    sinks: Tensor | None = None,
     **arguments: Any,
 ) -> Tensor:
     """A fast `KVCache.attend`, for a plain cache with room for one more token in each sequence.
@@ -56,6 +58,7 @@ def take_step(
     keys = cache.keys[0]
     values = cache.values[0]
     arguments["window"] = cache.window(arguments["window"])
+    arguments["sinks"] = local_sinks(sinks, q)
     if not q.dtype == k.dtype == dtype == keys.dtype:
         q, k, v = op.cast(q, k, v)
     keys[sequences, slots] = k[:, 0].detach()

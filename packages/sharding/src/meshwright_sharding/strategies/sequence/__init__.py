@@ -64,6 +64,8 @@ def attend_across_shards(
     for name in (*QUERY_IDS, *KEY_IDS):
         if arguments.get(name) is not None:
             arguments[name] = group.all_gather(arguments[name], 1)
+    if arguments["sinks"] is not None:
+        arguments["sinks"] = arguments["sinks"].reshape(group.size, -1)[group.rank]
     by_heads = (group.all_to_all(x, split_axis=2, concat_axis=1) for x in (q, k, v))
     output, _ = on_shard(*by_heads, **arguments)
     return group.all_to_all(output, split_axis=1, concat_axis=2)

@@ -42,7 +42,7 @@ def attention(run: "JaxMeshRun", on_shard: Callable[..., Any], q: Array, k: Arra
 def _specs_of_array_arguments(arguments: dict[str, Any], batch: Axes, length: Axes, heads: Axes) -> dict[str, Spec]:
     """By name, for those that are given."""
     specs: dict[str, Spec] = dict.fromkeys((*QUERY_IDS, *KEY_IDS), (batch, length))
-    specs |= {"q_offset": (), "seed": ()}
+    specs |= {"q_offset": (), "seed": (), "sinks": (heads,)}
     for name in ("mask", "bias"):
         x = arguments[name]
         if x is not None:  # A dimension of size 1 is broadcast.

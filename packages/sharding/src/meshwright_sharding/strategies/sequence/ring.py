@@ -31,11 +31,13 @@ def ring_attention(group: Group, on_shard: Callable[..., Any], q: Array, k: Arra
     query_ids = [name for name in QUERY_IDS if arguments.get(name) is not None]
     key_ids = [name for name in KEY_IDS if arguments.get(name) is not None]
     extras = tuple(arguments.pop(name) for name in ("seed", *query_ids, *key_ids))
+    sinks = arguments.pop("sinks")
     is_balanced = arguments["causal"] and q.shape[1] % 2 == 0
     chunk_count = 2 if is_balanced else 1
     arguments["return_lse"] = True
     ring = _Ring(group, on_shard, arguments, query_ids, key_ids, chunk_count, q.shape[1] // chunk_count)
-    return group.custom_vjp(ring.forward, ring.backward, (q, k, v), extras)
+    arrays = (q, k, v) if sinks is None else (q, k, v, widen(sinks))
+    return group.custom_vjp(ring.forward, ring.backward, arrays, extras)
 
 
 def reseed(seed: Any, salt: Any) -> Any:
@@ -45,7 +47,11 @@ def reseed(seed: Any, salt: Any) -> Any:
 
 @dataclass(frozen=True)
 class _Ring:
-    """Its passes' `extras` are dropout's seed, and then the arrays that `query_ids` and `key_ids` name."""
+    """The two passes of ring attention.
+
+    Their `arrays` are q, k, v and perhaps the sinks, which count as a first part of the keys whose values are zeros.
+    Their `extras` are dropout's seed, and then the arrays that `query_ids` and `key_ids` name.
+    """
 
     group: Group
     on_shard: Callable[..., Any]
@@ -57,7 +63,8 @@ class _Ring:
 
     def forward(self, arrays: Any, extras: Any) -> tuple[Array, list[Array]]:
         seed, *ids = extras
-        q, k, v, *ids = self._to_zigzag([*arrays, *ids])
+        q, k, v, *ids = self._to_zigzag([*arrays[:3], *ids])
+        sinks = arrays[3:]
         query_ids = ids[: len(self.query_ids)]
         key_ids = ids[len(self.query_ids) :]
         xp = namespace(q[0])
@@ -78,15 +85,18 @@ class _Ring:
         lse_shape = q[0].shape[:3]
         first_output = xp.full((*lse_shape, v[0].shape[3]), 0.0, dtype=wide_dtype, device=device)
         first_lse = xp.full(lse_shape, -math.inf, dtype=wide_dtype, device=device)
+        if sinks:
+            first_lse = xp.broadcast_to(xp.astype(sinks[0], wide_dtype), lse_shape)
         first_state = [[first_output] * self.chunk_count, [first_lse] * self.chunk_count]
         (output, lse), _ = self._go_round(visit, [k, v, *key_ids], first_state, [])
         output = [xp.astype(chunk, q[0].dtype) for chunk in output]
         (result,) = self._from_zigzag([output])
-        return result, [*q, *k, *v, *output, *lse]
+        return result, [*q, *k, *v, *output, *lse, *sinks]
 
     def backward(self, saved: Any, extras: Any, grad_output: Array) -> list[Array]:
         seed, *ids = extras
-        q, k, v, output, lse = self._unflatten(saved)
+        q, k, v, output, lse = self._unflatten(saved[: 5 * self.chunk_count])
+        sinks = saved[5 * self.chunk_count :]
         grad_chunks, *ids = self._to_zigzag([grad_output, *ids])
         query_ids = ids[: len(self.query_ids)]
         key_ids = ids[len(self.query_ids) :]
@@ -106,7 +116,8 @@ class _Ring:
         grad_q, grad_k, grad_v = ([xp.zeros_like(widen(chunk)) for chunk in chunks] for chunks in (q, k, v))
         grad_q, (grad_k, grad_v) = self._go_round(visit, [k, v, *key_ids], grad_q, [grad_k, grad_v])
         gradients = [[xp.astype(chunk, grad_output.dtype) for chunk in chunks] for chunks in (grad_q, grad_k, grad_v)]
-        return self._from_zigzag(gradients)
+        grad_sinks = [_sink_gradient(x, output, lse, grad_chunks) for x in sinks]
+        return [*self._from_zigzag(gradients), *grad_sinks]
 
     def _go_round(self, visit: Callable[..., Any], visiting: list[_Chunks], state: Any, sums: list[_Chunks]) -> Any:
         """Visit every pair of chunks that can attend, and return the last state and the sums.
@@ -233,6 +244,16 @@ def _put(chunks: _Chunks, late: _IsLate, value: Array) -> _Chunks:
 
 def _add(chunks: _Chunks, late: _IsLate, term: Array) -> _Chunks:
     return _put(chunks, late, _pick(chunks, late) + term)
+
+
+def _sink_gradient(sinks: Array, output: _Chunks, lse: _Chunks, grad_output: _Chunks) -> Array:
+    """What this device's queries add to the gradient of the sinks."""
+    xp = namespace(sinks)
+    total = xp.zeros_like(sinks)
+    for chunk, chunk_lse, grad_chunk in zip(output, lse, grad_output, strict=True):
+        terms = widen(grad_chunk) * chunk * _softmax_share(sinks, chunk_lse)
+        total = total - xp.astype(xp.sum(terms, axis=(0, 1, 3)), sinks.dtype)
+    return total
 
 
 def _softmax_share(part_lse: Array, lse: Array) -> Array:
