@@ -153,19 +153,21 @@ def _states(output: Any) -> list[Any]:
     return [output.logits, *hidden_states]
 
 
-def takes_one_input(module: nn.Module) -> bool:
-    """Whether the module's own forward has one argument: a probe cannot know what others would do."""
-    kinds = [parameter.kind for parameter in inspect.signature(module.forward).parameters.values()]
-    return "forward" not in vars(module) and kinds == [inspect.Parameter.POSITIONAL_OR_KEYWORD]
+def input_count(module: nn.Module) -> int:
+    """How many inputs the module's own forward takes. 0 if it has options, whose effect a probe cannot know."""
+    parameters = list(inspect.signature(module.forward).parameters.values())
+    are_plain = all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
+    has_options = any(parameter.default is not parameter.empty for parameter in parameters[1:])
+    return len(parameters) if are_plain and not has_options and "forward" not in vars(module) else 0
 
 
-def same_function(proxy: nn.Module, candidate: Callable[[Tensor], Tensor], inputs: Sequence[Tensor]) -> bool:
-    """Whether a candidate has the proxy's values and gradients, in training and in evaluation."""
+def same_function(proxy: nn.Module, candidate: Callable[..., Tensor], calls: Sequence[Sequence[Tensor]]) -> bool:
+    """Whether a candidate has the proxy's values and gradients for each call's inputs, in training and evaluation."""
     parameters = [parameter.requires_grad_() for parameter in proxy.parameters(recurse=False)]
     for training in (True, False):
         proxy.train(training)
         try:
-            if not all(_agrees_on(x, proxy, candidate, parameters) for x in inputs):
+            if not all(_agrees_on(inputs, proxy, candidate, parameters) for inputs in calls):
                 return False
         except Exception:  # It needs other shapes or another device, so it is not this op.
             return False
@@ -173,13 +175,13 @@ def same_function(proxy: nn.Module, candidate: Callable[[Tensor], Tensor], input
 
 
 def _agrees_on(
-    x: Tensor, proxy: nn.Module, candidate: Callable[[Tensor], Tensor], parameters: Sequence[Tensor]
+    inputs: Sequence[Tensor], proxy: nn.Module, candidate: Callable[..., Tensor], parameters: Sequence[Tensor]
 ) -> bool:
-    expected = proxy(x.requires_grad_())
-    got = candidate(x)
+    expected = proxy(*(x.requires_grad_() for x in inputs))
+    got = candidate(*inputs)
     if not is_close(got, expected, 1e-5):
         return False
     grad_output = torch.randn_like(got)
-    our_grads = torch.autograd.grad(got, [x, *parameters], grad_output)
-    their_grads = torch.autograd.grad(expected, [x, *parameters], grad_output)
+    our_grads = torch.autograd.grad(got, [*inputs, *parameters], grad_output)
+    their_grads = torch.autograd.grad(expected, [*inputs, *parameters], grad_output)
     return all(is_close(ours, theirs, 1e-4) for ours, theirs in zip(our_grads, their_grads, strict=True))

@@ -84,7 +84,9 @@ def _guarded_forward(
     **kwargs: Any,
 ) -> Any:
     """Calls the op for as long as the module is as it was probed."""
-    (x,) = (*args, *kwargs.values())
-    if isinstance(x, Tensor) and not (x.is_nested or is_transformed()) and assumptions.hold(module):
-        return op_forward(module, x)
+    inputs = (*args, *kwargs.values())
+    are_in_order = len(kwargs) < 2
+    are_dense = all(isinstance(x, Tensor) and not x.is_nested for x in inputs)
+    if are_in_order and are_dense and not is_transformed() and assumptions.hold(module):
+        return op_forward(module, *inputs)
     return original_forward(*args, **kwargs)

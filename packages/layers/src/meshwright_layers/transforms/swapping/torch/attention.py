@@ -22,7 +22,7 @@ from meshwright_layers.transforms.swapping.torch.masks import CausalRule, make_m
 #: The settings of the attention op, on a model that uses it.
 ATTENTION_SETTINGS = Key[AttentionOp]("attention_op")
 
-_OP_ARGUMENTS = {"query", "key", "value", "attention_mask", "dropout", "scaling", "softcap", "is_causal"}
+_OP_ARGUMENTS = {"query", "key", "value", "attention_mask", "dropout", "scaling", "softcap", "s_aux", "is_causal"}
 # Arguments that say again what the mask says, or do not concern the result.
 _HARMLESS_ARGUMENTS = {"sliding_window", "position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep"}
 # While probing: each module that reaches the op, with the arguments that the op knows nothing of.
@@ -82,11 +82,13 @@ def _attend(
     scaling: float | None = None,
     softcap: float | None = None,
     is_causal: bool | None = None,
+    s_aux: Tensor | None = None,
     **unused: Any,
 ) -> tuple[Tensor, None]:
-    """transformers' attention interface. The second result would be the attention weights."""
+    """transformers' attention interface. `s_aux` are the sinks, and the second result would be the weights."""
     value = autocast(value)
     q, k, v = (x.to(value.dtype).transpose(1, 2) for x in (query, key, value))
+    scoring: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
     masking: dict[str, Any]
     if isinstance(attention_mask, CausalRule):
         masking = {"causal": True} | {name: getattr(attention_mask, name) for name in _RULE_FIELDS}
@@ -95,8 +97,7 @@ def _attend(
             masking |= {"branch_ids": branches.branch_ids, "positions": branches.positions}
         caches = masking.pop("caches")
         if caches is not None:
-            output = caches.attend(settings, q, k, v, window=masking["window"], scale=scaling, softcap=softcap)
-            return output.contiguous(), None
+            return caches.attend(settings, q, k, v, window=masking["window"], **scoring).contiguous(), None
     elif attention_mask is None:
         masking = {"causal": getattr(module, "is_causal", True) if is_causal is None else is_causal}
     else:
@@ -106,7 +107,7 @@ def _attend(
         masking |= {"dropout": dropout, "seed": int(torch.randint(2**31, (), device="cpu"))}
     if settings.forget and module.training and "forget_seed" not in masking:
         raise UsageError("attention.forget needs a causal mask, and this model's is another. Remove the key.")
-    return settings(q, k, v, scale=scaling, softcap=softcap, **masking).contiguous(), None
+    return settings(q, k, v, **scoring, **masking).contiguous(), None
 
 
 def _attend_and_record(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:

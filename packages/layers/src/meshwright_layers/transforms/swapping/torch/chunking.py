@@ -14,7 +14,7 @@ from meshwright.arrays.torch import is_transformed
 from meshwright.modules import join
 from meshwright.modules.torch import fingerprint, has_hooks, wrap_forward
 from meshwright.preparation import Preparation
-from meshwright_layers.models.torch.proxy import is_close, proxy_of, takes_one_input
+from meshwright_layers.models.torch.proxy import input_count, is_close, proxy_of
 from meshwright_layers.nn.chunks import by_tokens
 from meshwright_layers.nn.transformer import Part
 from meshwright_layers.transforms.swapping.swap import Swap
@@ -51,7 +51,7 @@ def _candidates(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]
         return
     names = f"{type(module).__name__} {path.rpartition('.')[2]}"
     is_called_mlp = _MLP_NAME.search(names) and any(module.children())
-    if (is_called_mlp and takes_one_input(module)) or mlp.is_candidate(module):
+    if (is_called_mlp and input_count(module) == 1) or mlp.is_candidate(module):
         yield path, module
     else:
         for name, child in module.named_children():

@@ -7,25 +7,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshwright.arrays.torch.host_copies import derived
+from meshwright.arrays.torch.host_copies import derived, host_value
 from meshwright.errors import summary
+from meshwright.modules.keys import Key
 from meshwright.runtime.run import active
 from meshwright_layers.models.torch.proxy import same_in_two_places, same_states
-from meshwright_layers.nn.documents import document_numbers, positions_in
+from meshwright_layers.nn.documents import document_numbers, has_several, positions_in
 from meshwright_layers.transforms.swapping.torch.masks import DOCUMENTS, Branches, with_extras
+
+#: Set on a hybrid whose convolutions or recurrent layers use our ops, and take the documents as `seq_idx`.
+TAKES_SEQ_IDX = Key[bool]("takes_seq_idx")
+
+_INFLUENCES_ANOTHER = "one document influences another in the same row"
+# What transformers' own recurrent layers say of `seq_idx`. The package that they then ask for would not help a probe.
+_REFUSES_SEQ_IDX = "can't keep packed sequences apart"
 
 
 def call_packed(
     model: Any, forward: Callable[..., Any], segment_ids: Tensor, branches: Branches | None = None, /, **kwargs: Any
 ) -> Any:
-    """Call a model with positions that restart at each document, and masks that end there."""
+    """Call a model with positions and recurrent states that restart at each document, and masks that end there."""
     if model.config._attn_implementation.startswith("meshwright"):
         # With no mask, transformers would look for the documents in the positions, and wait for the device to do so.
         kwargs["attention_mask"] = torch.ones_like(segment_ids)
     shard = slice(None)
     if active.run is not None and active.run.length_shards > 1:
         segment_ids, shard = active.run.gather_sequence(segment_ids)
-    token = DOCUMENTS.set((derived(document_numbers, segment_ids), shard))
+    numbers = derived(document_numbers, segment_ids)
+    if TAKES_SEQ_IDX.get(model) and host_value(has_several, numbers):
+        kwargs["seq_idx"] = numbers[:, shard]
+    token = DOCUMENTS.set((numbers, shard))
     try:
         if branches is not None:
             with with_extras(branches=branches):
@@ -50,11 +61,11 @@ def probe_packing(proxy: Any, input_ids: Tensor) -> str | None:
         run_packed = partial(call_packed, proxy, proxy, segment_ids, input_ids=sequence, **options)
         packed, influence_on = _trace_influence(proxy, run_packed)
         if influence_on(second)[first].any() or influence_on(first)[second].any():
-            return "one document influences another in the same row"
+            return _INFLUENCES_ANOTHER
         with torch.no_grad():
             alone = proxy(input_ids=sequence[:, second], **options)
     except Exception as error:
-        return f"it fails on a packed row ({summary(error)})"
+        return _INFLUENCES_ANOTHER if _REFUSES_SEQ_IDX in str(error) else f"it fails on a packed row ({summary(error)})"
     # This also sees positions, and what is looked up by token id, through which no gradient flows.
     if not same_states(sequence, packed, alone, second):
         return "a document's logits depend on its place in the row"
@@ -67,6 +78,8 @@ def probe_shared_prefix(proxy: Any, input_ids: Tensor) -> str | None:
 
     It takes one pass. The first row has a prompt and two answers, and the second that prompt and the last answer.
     """
+    if TAKES_SEQ_IDX.get(proxy):
+        return "its convolutions or recurrent states would run on from one answer into the next"
     third = input_ids.shape[1] // 3
     prompt, first, second = input_ids[0, : 3 * third].split(third)
     rows = torch.stack([torch.cat([prompt, first, second]), torch.cat([prompt, second, first])])
@@ -83,7 +96,7 @@ def probe_shared_prefix(proxy: Any, input_ids: Tensor) -> str | None:
 
 
 def probe_mixing(proxy: Any, input_ids: Tensor) -> str | None:
-    """Why sequence parallelism cannot serve, given a proxy model whose attention keeps tokens apart. None if it can."""
+    """Why sequence parallelism cannot serve, given a proxy model whose ops keep tokens apart. None if it can."""
     split = input_ids.shape[1] // 2
     try:
         influence = _influence_on(proxy, input_ids[:1], slice(split, None))

@@ -10,6 +10,7 @@ import dis
 import inspect
 import itertools
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, partial
@@ -166,7 +167,7 @@ class _Reader:
             self._visit_callable(label, value.func)
         elif isinstance(value, MethodType) and self._has_reached(value.__self__):
             self._visit_function(value.__func__)
-        elif _is_pure_library_name(value):
+        elif _is_pure_library_name(value) or _is_table_of_activations(value):
             return
         elif isinstance(value, FunctionType):
             self._visit_function(value)
@@ -215,6 +216,11 @@ def _is_pure_library_name(value: Any) -> bool:
         return False
     library, *names = dotted_name.split(".")
     return library in _LIBRARIES and not any(map(_IMPURE_NAMES.fullmatch, names))
+
+
+def _is_table_of_activations(value: Any) -> bool:
+    """transformers' `ACT2FN`, in which a forward may look up the name that the module holds."""
+    return value is getattr(sys.modules.get("transformers.activations"), "ACT2FN", _MISSING)
 
 
 @cache

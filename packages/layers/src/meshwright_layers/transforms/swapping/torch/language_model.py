@@ -17,7 +17,16 @@ from meshwright_layers.models.calls import SCORER
 from meshwright_layers.models.torch.proxy import proxy_of
 from meshwright_layers.nn.attention_op import AttentionOp
 from meshwright_layers.transforms.swapping.swap import Swap, attention_settings, kernels_of
-from meshwright_layers.transforms.swapping.torch import attention, decoding, documents, head, projections, rotary
+from meshwright_layers.transforms.swapping.torch import (
+    attention,
+    decoding,
+    documents,
+    head,
+    hybrids,
+    projections,
+    rotary,
+    stand_ins,
+)
 from meshwright_layers.transforms.swapping.torch.findings import Findings
 from meshwright_layers.transforms.swapping.torch.root import install
 
@@ -35,7 +44,7 @@ class _ProbeResults:
         attention_obstacle: Why the attention op cannot serve. None if it can.
         fused_head: How to fuse the head and the loss, or why not.
         findings: What the prepared model keeps.
-        inner_swaps: The swaps inside attention modules: rotary embedding and fused projections.
+        inner_swaps: The swaps inside the modules that mix tokens: their functions, and fused projections.
     """
 
     attention_obstacle: str | None
@@ -117,6 +126,9 @@ def _probe(preparation: Preparation) -> _ProbeResults:
     probed_head = head.HeadProbe(SCORER, SCORER) if is_scorer else head.probe(proxy, input_ids)
     fused_head = probed_head.for_loss if may_swap else "kernels.swap is off"
     cannot_pack = documents.probe_packing(proxy, input_ids)
+    if documents.TAKES_SEQ_IDX.get(proxy) and not cannot_pack:
+        pass_documents = partial(documents.TAKES_SEQ_IDX.set, preparation.model, True)
+        inner_swaps.append(Swap("", None, "convolutions and recurrent states restart at each document", pass_documents))
     cannot_share_prefix = cannot_pack or attention_obstacle or documents.probe_shared_prefix(proxy, input_ids)
     sees_future = documents.sees_future(proxy, input_ids)
     cache_obstacle = SCORER if is_scorer else attention_obstacle
@@ -124,6 +136,7 @@ def _probe(preparation: Preparation) -> _ProbeResults:
     is_sequence_parallel = getattr(preparation.run, "length_shards", 1) > 1
     if is_sequence_parallel and not (attention_obstacle or cannot_pack):
         attention.keep_tokens_apart(proxy)
+        hybrids.keep_tokens_apart(proxy)
         preparation.needs_full_sequence = documents.probe_mixing(proxy, input_ids)
     findings = Findings(
         cannot_pack=cannot_pack,
@@ -133,7 +146,7 @@ def _probe(preparation: Preparation) -> _ProbeResults:
         cannot_cache=cannot_cache,
         has_window=has_window,
     )
-    return _ProbeResults(attention_obstacle, fused_head, findings, inner_swaps if may_swap else [])
+    return _ProbeResults(attention_obstacle, fused_head, findings, inner_swaps)
 
 
 @contextmanager
@@ -162,15 +175,25 @@ def _eager_proxy(model: Any) -> Any:
 
 
 def _probe_inner_swaps(preparation: Preparation, proxy: Any, input_ids: Tensor) -> list[Swap]:
-    """Run the proxy model once, which must work, and watch its projections and its rotary embedding."""
-    with torch.no_grad(), projections.watching(proxy) as fusable, rotary.watching(proxy) as rotary_paths:
+    """Run the proxy model once, which must work, and watch its projections and the functions that have an op.
+
+    A hybrid's proxy then uses the ops too, so that the later probes judge the model as it will be.
+    """
+    candidates = rotary.STAND_INS + hybrids.STAND_INS
+    with torch.no_grad(), projections.watching(proxy) as fusable, stand_ins.watching(proxy, candidates) as matches:
         if not proxy(input_ids=input_ids, use_cache=False).logits.isfinite().all():
             raise FloatingPointError("its logits are not finite")
+    kernels = preparation.plan.kernels
+    if not kernels.swap:
+        return []
     model = preparation.model
-    swaps = []
-    for path in rotary_paths:
-        use_rotary_op = partial(rotary.install, model.get_submodule(path), preparation.plan.kernels.rotary)
-        swaps.append(Swap(path, "rotary", "the rotary op", use_rotary_op))
+    swaps = hybrids.mask_swaps(model)
+    for path, stand_in in matches:
+        use_op = partial(stand_in.install, model.get_submodule(path), getattr(kernels, stand_in.op))
+        swaps.append(Swap(path, stand_in.op, f"the {stand_in.op} op", use_op))
+        if stand_in in hybrids.STAND_INS:
+            stand_in.install(proxy.get_submodule(path), stand_in.probed_kernel)
+            documents.TAKES_SEQ_IDX.set(proxy, True)
     for path, siblings in fusable.items():
         swaps.append(Swap(path, None, str(siblings), partial(siblings.install, model.get_submodule(path))))
     return swaps

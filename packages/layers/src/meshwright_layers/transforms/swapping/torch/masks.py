@@ -7,7 +7,7 @@ rule with a window and segments is proposed, and used only if it equals the mask
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -29,6 +29,7 @@ DOCUMENTS: ContextVar[tuple[Tensor | None, slice]] = ContextVar("documents", def
 # What else the running forward pass has for its attention: a `forget_seed`, `branches`, or a generation's `caches`.
 EXTRAS: ContextVar[dict[str, Any] | None] = ContextVar("extras", default=None)
 
+_ALL = slice(None)
 # How many queries' masks are compared at once.
 _CPU_QUERIES_AT_ONCE = 128
 _GPU_QUERIES_AT_ONCE = 512
@@ -54,6 +55,23 @@ class CausalRule:
     caches: Any = None
     branches: Branches | None = None
 
+    def __getitem__(self, index: Any) -> "CausalRule":
+        """The rule for the last queries, as `mask[:, :, -n:, :]`. Gemma 4's later layers keep only those."""
+        match index:
+            case (batch, heads, slice(stop=None, step=None) as queries, keys) if batch == heads == keys == _ALL:
+                if not queries.start:
+                    return self
+                if self.forget_seed is None and self.caches is None and self.branches is None:
+                    return self._for_queries(queries)
+        raise UsageError("This call cuts the attention op's mask. Remove logits_to_keep, or set kernels.swap = false.")
+
+    def _for_queries(self, queries: slice) -> "CausalRule":
+        """The op takes fewer queries than keys for the last ones."""
+        if self.segment_ids is None:
+            return self
+        kv_segment_ids = self.segment_ids if self.kv_segment_ids is None else self.kv_segment_ids
+        return replace(self, segment_ids=self.segment_ids[:, queries], kv_segment_ids=kv_segment_ids)
+
 
 @contextmanager
 def with_extras(**extras: Any) -> Iterator[None]:
@@ -63,6 +81,13 @@ def with_extras(**extras: Any) -> Iterator[None]:
         yield
     finally:
         EXTRAS.reset(token)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def is_padding_mask_ours() -> bool:
+    """Whether the running pass has segment ids or our caches. Its `attention_mask` is then all ones."""
+    documents, _ = DOCUMENTS.get()
+    return documents is not None or "caches" in (EXTRAS.get() or {})
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -79,8 +104,8 @@ def make_mask(
     extras = EXTRAS.get() or {}
     has_caches = "caches" in extras
     is_sharded = shard != slice(None)
-    if documents is not None or has_caches:
-        attention_mask = None  # It is our own, and hides nothing.
+    if is_padding_mask_ours():
+        attention_mask = None
     if documents is not None and is_sharded:
         q_length = kv_length = documents.shape[1]
     arguments |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False, "kv_length": kv_length}

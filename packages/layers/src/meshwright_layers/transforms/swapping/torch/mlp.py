@@ -13,7 +13,7 @@ from meshwright import ops
 from meshwright.kernels.activations import ACTIVATIONS
 from meshwright.linear import LinearLayout
 from meshwright.modules import layout_of
-from meshwright_layers.models.torch.proxy import proxy_of, same_function, takes_one_input
+from meshwright_layers.models.torch.proxy import input_count, proxy_of, same_function
 from meshwright_layers.nn.fused_projections.torch import project, project_recomputing_input
 from meshwright_layers.transforms.swapping.torch.kernel import REFERENCE, Kernel
 
@@ -53,7 +53,7 @@ class GatedMLP:
 def is_candidate(module: nn.Module) -> bool:
     """Whether it has the linear layers of a gated MLP, and no other state."""
     layers = _linear_layers(module)
-    if not any(_wirings(layers)) or not takes_one_input(module):
+    if not any(_wirings(layers)) or input_count(module) != 1:
         return False
     state = itertools.chain(module.named_parameters(), module.named_buffers())
     return all(name.partition(".")[0] in layers for name, _ in state)
@@ -67,8 +67,8 @@ def probe(module: nn.Module) -> GatedMLP | None:
         mlp = GatedMLP(*wiring, activation)
         width = layers[mlp.gate].in_features
         # Large inputs show a clamp, which some families put on the gate.
-        inputs = [size * torch.randn((2, 3, width), dtype=torch.float32) for size in (1, 30, 1e4)]
-        if same_function(proxy, partial(mlp.forward, REFERENCE, proxy), inputs):
+        calls = [[size * torch.randn((2, 3, width), dtype=torch.float32)] for size in (1, 30, 1e4)]
+        if same_function(proxy, partial(mlp.forward, REFERENCE, proxy), calls):
             return mlp
     return None
 
