@@ -13,9 +13,12 @@ from meshwright.plan import Plan
 from meshwright.registry import registry
 from meshwright.runtime.run import Run, active, outside_run
 
-__all__ = ["Note", "Preparation", "Report", "apply_stages", "is_prepared", "prepare", "report"]
+__all__ = ["IS_CONDITIONAL", "Note", "Preparation", "Report", "apply_stages", "is_prepared", "prepare", "report"]
 
 _M = TypeVar("_M")
+
+#: Marks a module that a pass may skip on some ranks, or call several times, as it does a vision tower.
+IS_CONDITIONAL = Key[bool]("is_conditional")
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,10 @@ class Preparation:
         needs_full_sequence: Why the model needs each sequence on one device, so that `sp` cannot work, or None.
         keep_dense: By path, why a parameter will train in full. A transform adds to it while it checks the plan, so
             that the earlier stages leave those parameters alone.
-        stage: The stage that is at work.
+        exempt: By stage and then by path, why that stage must leave a parameter alone, whatever its patterns match.
+        train_in_full: The paths of parameters that train in full beside an adapter, though [lora] does not name them.
+        absent: The paths of the model's parts that are only in its files. A pattern may name one, to leave it out.
+        stage: The stage that is checking the plan, or is at work.
         notes: The report so far.
     """
 
@@ -91,6 +97,9 @@ class Preparation:
     run: Run | None = None
     needs_full_sequence: str | None = None
     keep_dense: dict[str, str] = field(default_factory=dict)
+    exempt: dict[str, dict[str, str]] = field(default_factory=dict)
+    train_in_full: set[str] = field(default_factory=set)
+    absent: set[str] = field(default_factory=set)
     stage: str = STAGES[0]
     notes: list[Note] = field(default_factory=list)
 
@@ -125,8 +134,17 @@ class Preparation:
         else:
             self.model = module
 
+    def exempt_paths(self) -> dict[str, str]:
+        """By path, why the current stage must leave a parameter alone."""
+        return self.exempt.get(self.stage, {})
+
+    def linear_sites(self) -> list[LinearSite]:
+        """The linear layers that the current stage's patterns may select."""
+        left_out = self.exempt_paths().keys() | self.train_in_full
+        return [site for site in linear_sites(self.model) if left_out.isdisjoint(site.parameter_paths())]
+
     def body_layers(self, *, head: bool = False) -> tuple[list[LinearSite], dict[str, str]]:
-        """The linear layers to quantize or adapt by default: all but the head, tied ones and those in `keep_dense`.
+        """The linear layers to quantize or adapt by default: not the head, nor tied, exempt or `keep_dense` ones.
 
         Args:
             head: Count the output head too, unless it is tied or a scorer's.
@@ -143,10 +161,11 @@ class Preparation:
         for path, parameter in parameters.items():
             users.setdefault(parameter.identity, set()).add(owners.get(path))
         reasons = dict.fromkeys(parameters.keys() - owners.keys(), "not the weight of a linear layer")
+        left_out = self.keep_dense | self.exempt_paths()
         body = []
         for site in sites:
             paths = site.parameter_paths()
-            reason = next((self.keep_dense[path] for path in paths if path in self.keep_dense), None)
+            reason = next((left_out[path] for path in paths if path in left_out), None)
             if site.module is excluded:
                 reason = "the output head"
             elif any(len(users[parameters[path].identity]) > 1 for path in paths):
@@ -179,7 +198,7 @@ def apply_stages(model: _M, plan: Plan, stages: Collection[str], *, has_bf16: bo
     Args:
         model: As in `prepare`.
         plan: As in `prepare`.
-        stages: The names of the stages to run, as `descriptions.Transform` lists them.
+        stages: The names of the stages to run, as `descriptions.Transform` lists them, or of single transforms.
         has_bf16: Whether to take the device to have bf16 matmuls. By default it is asked.
     """
     backend = backend_of(model)
@@ -221,7 +240,8 @@ def _check_transforms(preparation: Preparation, stages: Collection[str]) -> list
     steps = []
     for entry in entries:
         transform = entry.description
-        if transform.stage in stages and plan.section(transform.section) is not None:
+        if not {transform.stage, transform.name}.isdisjoint(stages) and plan.section(transform.section) is not None:
+            preparation.stage = transform.stage
             check = registry().unique("transforms", entry).load()
             steps.append((transform.stage, check(preparation)))
     return steps

@@ -17,6 +17,7 @@ from meshwright.runtime.run import active
 from meshwright_layers.exporters.merged import merged_reader
 from meshwright_layers.exporters.quantized import Written, write_quantized
 from meshwright_layers.exporters.trained import finish_model_folder, write_adapter_files, write_model_files
+from meshwright_layers.hf.files.converted import ConvertedFiles
 from meshwright_layers.hf.files.source import Source
 from meshwright_layers.hf.gathering import ByName, Reader, write_once
 from meshwright_layers.hf.plan_completion import completed_plan, without_modules
@@ -30,6 +31,7 @@ from meshwright_layers.keys import SCORING_PAD_ID
 from meshwright_layers.models.calls import rotary_obstacle
 from meshwright_layers.transforms.lora import initialize_adapters
 from meshwright_layers.transforms.lora.tokens import row_paths
+from meshwright_layers.transforms.towers import why_no_images
 
 
 class Pretrained:
@@ -43,7 +45,8 @@ class Pretrained:
         ...
         pretrained.save("adapter")
 
-    With `use_score_head`, or from the files of one, the model is a *scorer*: a reward model or a classifier.
+    With `use_score_head`, or from the files of one, the model is a *scorer*: a reward model or a classifier. An
+    image-text model is opened without its vision tower, unless `model.vision` or `use_images` asks for that.
 
     Args:
         plan: Its `[model]` says which model to open, and its other sections how to prepare it.
@@ -61,9 +64,11 @@ class Pretrained:
         self.fixed_rotary_length = self._description.fixed_rotary_length
         self.device = backend(self.framework).find_device(plan.device) if active.run is None else active.run.device
         self.is_loaded = False
+        if self._stored.vision != plan.model.vision:
+            plan = plan.replace({"model.vision": self._stored.vision})
         self._plan = completed_plan(plan, self._stored)
         if self._description.is_random_init:
-            self._stored.use_random_init(plan.seed)
+            self._stored.use_random_init(plan)
         # An adapter freezes its base anyway. Weights that are rounded at each use must not be rounded twice.
         is_fake_quantized = self.plan.section("quant") is not None and not holds_codes(self.plan)
         self._is_frozen = not trains and not is_fake_quantized and self.plan.lora is None
@@ -97,6 +102,10 @@ class Pretrained:
             plan = plan.replace({"lora.train_tokens": [*adapter.lora["train_tokens"], *plan.lora.train_tokens]})
         if self._is_prepared and plan.lora != self._plan.lora:
             raise UsageError("This model is prepared already. Change [lora] before the first use of model or load.")
+        if plan.model.vision is None and self._stored.vision is not None:
+            plan = plan.replace({"model.vision": self._stored.vision})
+        if plan.model.vision != self._stored.vision:
+            raise UsageError("model.vision cannot change once the model is opened. Call use_images, or open it anew.")
         self._plan = plan
 
     @property
@@ -134,6 +143,23 @@ class Pretrained:
         self.config = self._description.config
         self._plan = without_modules(self.plan, gone)
 
+    def use_images(self) -> None:
+        """Let the model take images. If the plan leaves `model.vision` out, the tower is loaded, and frozen.
+
+        Call it before the first use of `model` or `load`. The model then takes the outputs of `processor`.
+        """
+        options = self.plan.model
+        if options.loads_towers:
+            return
+        if reason := why_no_images(options, self.framework, is_wrapper=self._stored.has_towers):
+            raise UsageError(f"Images need a vision tower, and {reason}")
+        if options.vision == "off":
+            raise UsageError('Images need the vision tower, which model.vision = "off" leaves out. Remove the key.')
+        if self._is_prepared:
+            raise UsageError("This model is prepared already. Call use_images before the first use of model or load.")
+        self._stored.use_images(self.plan)
+        self._plan = self.plan.replace({"model.vision": self._stored.vision})
+
     @property
     def commit(self) -> str | None:
         """The commit of the base model on the Hub. None for a folder, and for a model that starts from a config."""
@@ -142,6 +168,8 @@ class Pretrained:
     def identity(self) -> str:
         """A cheap identifier of the weights: the base's commit or its folder's fingerprint, and then the adapter's."""
         identity = self.commit or self._checkpoint.files.fingerprint()
+        if self._stored.base is not None and self._stored.base.subfolder is not None:
+            identity += f"/{self._stored.base.subfolder}"
         if self._stored.adapter is not None:
             identity += f"+{self._stored.adapter.tensors.files.fingerprint()}"
         return identity
@@ -161,6 +189,11 @@ class Pretrained:
     def tokenizer(self) -> Any:
         """transformers' tokenizer, with the plan's `model.tokenizer` and `model.add_tokens` applied."""
         return self._description.tokenizer
+
+    @property
+    def processor(self) -> Any:
+        """transformers' processor of an image-text model, around `tokenizer`."""
+        return self._description.processor
 
     @property
     def generation_settings(self) -> dict[str, Any] | None:
@@ -218,7 +251,8 @@ class Pretrained:
             has_bf16: Whether the device that is planned for computes in bf16.
         """
         blueprint = self._stored.new_blueprint(self._description, self.plan)
-        return apply_stages(blueprint.model, self.plan, ("quantization", "adapters", "precision"), has_bf16=has_bf16)
+        stages = ("towers", "quantization", "adapters", "precision")
+        return apply_stages(blueprint.model, self.plan, stages, has_bf16=has_bf16)
 
     def fetch(self) -> None:
         """Download the weights, if they are not at hand, and check them against the model."""
@@ -309,6 +343,11 @@ class Pretrained:
             raise UsageError(f"{self._name} is quantized already. Name the original model.")
         if not holds_codes(self.plan):
             raise UsageError("save_quantized needs a plan with [quant], in which train is false.")
+        if isinstance(self._checkpoint.for_model, ConvertedFiles):
+            raise UsageError(
+                f"The files of {self._name} have a layout that cannot be stored quantized. Quantize it as it loads, "
+                "with [quant] in the plan."
+            )
         with atomic_folder(Path(folder)) as scratch:
             self._description.write_tokenizer(scratch, None)
             self._description.write_config(scratch, None)

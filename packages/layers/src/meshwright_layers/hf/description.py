@@ -11,12 +11,16 @@ from meshwright import Plan, UsageError
 from meshwright.errors import summary
 from meshwright.options import validate
 from meshwright_layers.hf.files.copying import copy_config, copy_tokenizer
+from meshwright_layers.hf.files.processor import copy_processor, processor_template, remove_processor_template
 from meshwright_layers.hf.files.record import add_to_record, read_record
-from meshwright_layers.hf.files.source import TOKENIZER_FILES, Source, read_json, write_json
+from meshwright_layers.hf.files.source import PROCESSOR_FILES, TOKENIZER_FILES, Source, read_json, write_json
+from meshwright_layers.hf.image_processor import load_processor
 from meshwright_layers.hf.prompting import EOS, GenerationDefaults, token_ids, with_stop_tokens, write_eos_token
+from meshwright_layers.hf.quantized import CONFIG_KEYS
 from meshwright_layers.hf.scoring import ScoreHead, choose_pad_id, classifier_class, pad_id_of, write_pad_token
 from meshwright_layers.hf.stored_config import StoredConfig
 from meshwright_layers.models.context import context_of, fixed_rotary_length, lengthened
+from meshwright_layers.models.towers import wrapper_class
 from meshwright_layers.nn.rotary import Rotary
 from meshwright_layers.transforms.dropout import set_dropout_rates
 
@@ -36,6 +40,7 @@ class Description:
         new_ids: The tokens that the base's weights do not know.
         generation_defaults: The stop tokens and prompt format of the adapter, or else of the base.
         score_head: The head of a scorer. None for a language model.
+        wrapper_class: The name of the image-text class that it is opened as. None for a plain language model.
     """
 
     def __init__(
@@ -47,6 +52,7 @@ class Description:
         self.name = base.name if base else str(plan.model.from_config)
         self.is_random_init = plan.model.name is None
         self.stored_config = StoredConfig(self.name, base, plan.model.trust_remote_code)
+        self.wrapper_class = wrapper_class(self.stored_config.config) if plan.model.wrapper else None
         self.generation_defaults = self._read_generation_defaults()
         self.score_head: ScoreHead | None = None
 
@@ -66,7 +72,7 @@ class Description:
             head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
             Rotary.of_config(text).frequencies(head_dim)  # It raises if the settings do not fit.
         self.fixed_rotary_length = fixed_rotary_length(text)
-        vars(self.config).pop("quantization_config", None)
+        _forget_quantization(self.config)
         # Before the model is built, since some families leave out a dropout layer whose rate is 0.
         set_dropout_rates(text, plan.model.dropout or 0.0)
         if getattr(text, "output_router_logits", False):
@@ -100,10 +106,13 @@ class Description:
         return pad_id if self.score_head.is_new or pad_id not in stop_tokens else None
 
     def changes_as_json(self) -> str:
-        """What it takes to change the base in this way again. Empty if it is unchanged."""
-        if not (self.changes or self.new_ids):
-            return ""
-        return json.dumps({"config": self.changes, "new_ids": self.new_ids})
+        """What it takes, beside its name, to find the base and change it in this way again. It may be empty."""
+        recorded: dict[str, Any] = {}
+        if self.changes or self.new_ids:
+            recorded |= {"config": self.changes, "new_ids": self.new_ids}
+        if self._base is not None and self._base.subfolder is not None:
+            recorded["subfolder"] = self._base.subfolder
+        return json.dumps(recorded) if recorded else ""
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -117,9 +126,25 @@ class Description:
             raise UsageError(f"{name} has no tokenizer files. {remedy} one as model.tokenizer.")
         config = {} if options.tokenizer else {"config": self.stored_config.config}
         try:
-            return AutoTokenizer.from_pretrained(source.folder, trust_remote_code=options.trust_remote_code, **config)
+            tokenizer = AutoTokenizer.from_pretrained(
+                source.folder, trust_remote_code=options.trust_remote_code, **config
+            )
         except Exception as error:
             raise UsageError(f"The tokenizer of {source.name} cannot be loaded ({summary(error)}).") from error
+        if not tokenizer.chat_template:
+            tokenizer.chat_template = processor_template(source.folder)
+        return tokenizer
+
+    @cached_property
+    def processor(self) -> Any:
+        source = self._processor_source
+        if source is None:
+            raise UsageError(
+                f"{self.name} has no processor's files, such as preprocessor_config.json, so nothing says how to "
+                "prepare an image for it. Save its processor into the same folder."
+            )
+        trust_remote_code = self._options.trust_remote_code
+        return load_processor(source.folder, self.config, self.tokenizer, trust_remote_code=trust_remote_code)
 
     @property
     def has_tokenizer(self) -> bool:
@@ -148,11 +173,18 @@ class Description:
         return token_ids(settings.get(EOS, config_eos), tokenizer_eos)
 
     def write_tokenizer(self, folder: Path, chat_template: str | None) -> None:
-        """Copy its files as they are, unless the plan has changed it or put it beside another model's config."""
+        """Write the tokenizer, and any processor around it.
+
+        Its files are copied as they are, unless the plan has changed it or put it beside another model's config.
+        """
         if self._options.tokenizer or self._options.add_tokens:
             self.tokenizer.save_pretrained(folder)
         elif self._tokenizer_source is not None:
             copy_tokenizer(self._tokenizer_source, folder)
+        if self._processor_source is not None:
+            copy_processor(self._processor_source, folder)
+        if self._options.tokenizer and self.tokenizer.chat_template:
+            remove_processor_template(folder)
         if chat_template is not None:
             _write_chat_template(folder, chat_template)
         stop_tokens = self.generation_defaults.stop_tokens
@@ -184,8 +216,8 @@ class Description:
         from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
         config = self._changed_config()
-        vars(config).pop("quantization_config", None)
-        if architecture := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type):
+        _forget_quantization(config)
+        if architecture := self.wrapper_class or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type):
             config.architectures = [architecture]
         elif self._base is not None:
             copy_config(self._base, folder, dtype)  # For its code.
@@ -212,6 +244,11 @@ class Description:
         if self._options.tokenizer is not None:
             return Source.find(self._options.tokenizer, "main", self._options)
         return self._source if self._source and self._source.files(TOKENIZER_FILES) else self._base
+
+    @cached_property
+    def _processor_source(self) -> Source | None:
+        sources = (self._source, self._base, self._tokenizer_source)
+        return next((source for source in sources if source and source.files(PROCESSOR_FILES)), None)
 
     @property
     def _tokenizer_eos(self) -> int | None:
@@ -277,6 +314,12 @@ class Description:
         self.changes |= lengthened(text, plan.rotary, plan.model.context, in_old_keys=in_old_keys)
 
 
+def _forget_quantization(config: Any) -> None:
+    for part in (config, config.get_text_config()):
+        for key in CONFIG_KEYS:
+            vars(part).pop(key, None)
+
+
 def _special_ids(tokenizer: Any) -> dict[str, int | None]:
     bos = tokenizer.bos_token_id
     eos = tokenizer.eos_token_id
@@ -286,8 +329,8 @@ def _special_ids(tokenizer: Any) -> dict[str, int | None]:
 
 
 def _write_chat_template(folder: Path, chat_template: str) -> None:
-    """Replace every chat template of a saved tokenizer by this one."""
-    (folder / "chat_template.json").unlink(missing_ok=True)
+    """Replace every chat template of a saved tokenizer, and of its processor, by this one."""
+    remove_processor_template(folder)
     (folder / "chat_template.jinja").write_text(chat_template, encoding="utf-8")
     tokenizer_config = folder / "tokenizer_config.json"
     if tokenizer_config.exists():  # Where older readers look.

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ class StoredConfig:
         self._name = name
         self.values = _read_values(name, base)
         self.config = _parse(name, base, self.values, trust_remote_code)
-        self._is_nested = self.config.get_text_config() is not self.config and "text_config" in self.values
+        self._text_key = _text_key(self.config, self.values)
 
     def digest(self) -> str:
         """A hash of the values, but for those that say only who saved the file, and from where."""
@@ -42,40 +43,56 @@ class StoredConfig:
 
     def text_section(self, values: dict[str, Any]) -> dict[str, Any]:
         """The language model's keys, which a multimodal model nests under `text_config`."""
-        text: dict[str, Any] = values["text_config"] if self._is_nested else values
+        if self._text_key is None:
+            return values
+        text: dict[str, Any] = values.get(self._text_key) or self.config.get_text_config().to_dict()
         return text
 
     def checked_overrides(self, overrides: dict[str, Any]) -> dict[str, Any]:
         """The plan's `model.config`, under the names that this family uses."""
         text = self.config.get_text_config()
-        known = {*text.to_dict(), *text.attribute_map, *self.text_section(self.values)} - {"model_type"}
-        changes = {}
+        changes: dict[str, Any] = {}
         for key, value in overrides.items():
-            if key not in known:
-                raise UsageError(f"model.config.{key} is no key of a {text.model_type} config. {suggest(key, known)}")
-            if is_dropout_rate(key):
-                raise UsageError(f"model.config.{key} would be overridden. Set model.dropout instead.")
-            changes[text.attribute_map.get(key, key)] = value
+            part = getattr(self.config, key) if text is not self.config and key in self.config.sub_configs else None
+            if part is None:
+                owner = self.config if key in self._outer_keys - self._text_keys else text
+                changes |= _checked("model.config", {key: value}, owner, self._text_keys | self._outer_keys)
+            elif not isinstance(value, dict):
+                raise UsageError(f"model.config.{key} should be a table of that part's keys.")
+            elif part is text:
+                changes |= _checked(f"model.config.{key}", value, text, self._text_keys)
+            else:
+                changes[key] = _checked(f"model.config.{key}", value, part, _keys_of(part))
         return changes
 
     def with_changes(self, values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         """A copy of the values of a config.json, with some of the language model's keys changed."""
         values = copy.deepcopy(values)
         text = self.text_section(values)
+        if self._text_key is not None:
+            values[self._text_key] = text
         if "rope_parameters" in changes:  # transformers would prefer the older keys.
             text.pop("rope_scaling", None)
             text.pop("rope_theta", None)
         if "num_hidden_layers" in changes and text.get("layer_types"):
             text["layer_types"] = text["layer_types"][: changes["num_hidden_layers"]]
-        text.update(copy.deepcopy(changes))
+        for key, value in copy.deepcopy(changes).items():
+            if self._outer_keys and key in self.config.sub_configs:
+                values[key] = (values.get(key) or getattr(self.config, key).to_dict()) | value
+                continue
+            # Some wrappers repeat a key of their language model, or decide it themselves, as they do the ties.
+            if key in self._outer_keys:
+                values[key] = value
+            if key in self._text_keys or key not in self._outer_keys:
+                text[key] = value
         return values
 
     def with_stop_tokens(self, values: dict[str, Any], stop_tokens: Sequence[int]) -> dict[str, Any]:
         """The values of a config.json, changed to stop at these tokens too."""
         changed = dict(values)
-        if self._is_nested:
-            changed["text_config"] = with_stop_tokens(values["text_config"], stop_tokens)
-        if not self._is_nested or EOS in values:
+        if self._text_key is not None:
+            changed[self._text_key] = with_stop_tokens(self.text_section(values), stop_tokens)
+        if self._text_key is None or EOS in values:
             changed = with_stop_tokens(changed, stop_tokens)
         try:
             type(self.config).from_dict(copy.deepcopy(changed))
@@ -99,11 +116,43 @@ class StoredConfig:
         config.name_or_path = self.config.name_or_path
         return config
 
+    @cached_property
+    def _text_keys(self) -> set[str]:
+        return _keys_of(self.config.get_text_config()) | self.text_section(self.values).keys() - {"model_type"}
+
+    @cached_property
+    def _outer_keys(self) -> set[str]:
+        """A wrapper's own keys. A plain model has none."""
+        return set() if self.config.get_text_config() is self.config else _keys_of(self.config)
+
+
+def _text_key(config: Any, values: dict[str, Any]) -> str | None:
+    """The key under which config.json nests the language model's. None if they are at the top, as in older files."""
+    text = config.get_text_config()
+    keys = [key for key in (*values, *config.sub_configs) if getattr(config, key, None) is text]
+    is_flat = not keys or (not values.get(keys[0]) and "num_hidden_layers" in values)
+    return None if is_flat else str(keys[0])
+
+
+def _keys_of(config: Any) -> set[str]:
+    return {*config.to_dict(), *config.attribute_map} - {"model_type"}
+
+
+def _checked(table: str, overrides: dict[str, Any], config: Any, known: set[str]) -> dict[str, Any]:
+    for key in overrides:
+        if key not in known:
+            raise UsageError(f"{table}.{key} is no key of a {config.model_type} config. {suggest(key, known)}")
+        if is_dropout_rate(key):
+            raise UsageError(f"{table}.{key} would be overridden. Set model.dropout instead.")
+    return {config.attribute_map.get(key, key): value for key, value in overrides.items()}
+
 
 def _read_values(name: str, base: Source | None) -> dict[str, Any]:
     path = Path(name) if base is None else base.folder / "config.json"
     if base is not None and not path.is_file():
         hint = f" Did you mean {base.folder / 'model'}?" if (base.folder / "model").is_dir() else ""
+        if not hint and base.commit is not None and base.subfolder is None:
+            hint = " If its files are in a folder of the repository, set model.subfolder."
         raise UsageError(f"{base.name} has no config.json, so it is not a Hugging Face model.{hint}")
     return read_json(path) if path.is_absolute() else {"model_type": name}
 

@@ -8,21 +8,26 @@ from typing import Any, NamedTuple, Protocol
 
 from meshwright import Plan, UsageError
 from meshwright.modules import SCORE, Module, named_state
+from meshwright.options import validate
 from meshwright_layers.hf.description import Description
 from meshwright_layers.hf.files.adapter import Adapter
 from meshwright_layers.hf.files.adapter_tensors import SCORE_WEIGHT
-from meshwright_layers.hf.files.record import read_record
+from meshwright_layers.hf.files.converted import ConvertedFiles
 from meshwright_layers.hf.files.source import Source
 from meshwright_layers.hf.files.tensors import TensorFiles
-from meshwright_layers.hf.quantized.planning import is_stored_quantized
-from meshwright_layers.hf.quantized.reading import QuantizedFiles
+from meshwright_layers.hf.quantized.config import is_stored_quantized
+from meshwright_layers.hf.quantized.reading import open_weights
 from meshwright_layers.hf.random_files import RandomFiles
 from meshwright_layers.hf.scorer_files import ScorerFiles
 from meshwright_layers.hf.scoring import ScoreHead, head_of_adapter, head_of_config
+from meshwright_layers.hf.wrapper_adapters import for_wrapper, vision_for
 from meshwright_layers.keys import DESCRIBED, SCORING_PAD_ID
 from meshwright_layers.models import Blueprint
 from meshwright_layers.models.random_init import RandomInit
+from meshwright_layers.models.towers import TOWERS, Towers, is_within
+from meshwright_layers.options import ModelOptions
 from meshwright_layers.transforms.lora import tied_names
+from meshwright_layers.transforms.towers import check_wrapper
 
 _log = logging.getLogger("meshwright.layers")
 
@@ -73,29 +78,39 @@ def find_sources(plan: Plan) -> Sources:
     if options.name is None:
         is_family_or_file = options.from_config in CONFIG_MAPPING or Path(options.from_config).is_file()
         if not is_family_or_file:
-            source = Source.find(options.from_config, options.revision, options)
+            source = Source.find(options.from_config, options.revision, options, options.subfolder)
             return Sources(source, None, source)
         if options.revision != "main":
             raise UsageError(
                 f'model.revision = "{options.revision}" is for a model on the Hub, and model.from_config is a family '
                 "or a file. Remove the key."
             )
+        if options.subfolder is not None:
+            raise UsageError("model.subfolder cannot apply to a family or a file as model.from_config. Remove the key.")
         return Sources(None, None, None)
     if options.from_config is not None:
         _log.warning("model.from_config has no effect, since model.name has weights and a config of its own.")
-    source = Source.find(options.name, options.revision, options)
+    source = Source.find(options.name, options.revision, options, options.subfolder)
     adapter = Adapter.find(source)
-    base = source if adapter is None else Source.find(adapter.base, adapter.revision, options)
-    return Sources(source, adapter, base)
+    if adapter is None:
+        return Sources(source, None, source)
+    subfolder = validate(ModelOptions, {"subfolder": adapter.changes.get("subfolder")}, "model").subfolder
+    return Sources(source, adapter, Source.find(adapter.base, adapter.revision, options, subfolder))
 
 
 class StoredModel:
-    """A model as its files have it, before `prepare`. Its weights are fetched only when `files` is first used."""
+    """A model as its files have it, before `prepare`. Its weights are fetched only when `files` is first used.
+
+    Attributes:
+        vision: The plan's `model.vision`. Left out, it becomes "frozen" if images or the adapter need the towers.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self._named, self.adapter, self.base = find_sources(plan)
         self.framework = plan.choose_framework()
         self.model_backend = backend(self.framework)
+        self.vision = plan.model.vision
+        self._towers_by_class: dict[type, Towers] = {}
         self.description, self.blueprint = self._build(plan)
         if self.adapter is not None:
             resized = self.adapter.resized(self._table_rows())
@@ -113,6 +128,12 @@ class StoredModel:
         return None if head is None else head.labels
 
     @property
+    def has_towers(self) -> bool:
+        """In JAX, whether it would have any in PyTorch."""
+        towers = TOWERS.get(self.blueprint.model)
+        return towers is not None and (self.framework != "torch" or towers.paths != towers.for_audio)
+
+    @property
     def commit(self) -> str | None:
         return None if self.base is None or self.description.is_random_init else self.base.commit
 
@@ -120,14 +141,19 @@ class StoredModel:
     def files(self) -> TensorFiles:
         """The base's weights."""
         assert self.base is not None
-        files = TensorFiles(self.base.weight_files())
-        if not self.is_quantized:
-            return files
-        return QuantizedFiles(self.description.name, files, read_record(self.base).get("quant"))
+        return open_weights(self.description.name, self.base, self.description.stored_config.values)
 
-    def use_random_init(self, seed: int) -> None:
+    def use_random_init(self, plan: Plan) -> None:
         """Make `files` give random initial values. Call it before `prepare` changes the model."""
-        self.files = RandomFiles(self.model_backend.initial_values(self.blueprint.model, seed), seed)
+        is_whole = (TOWERS.get(self.blueprint.model) or Towers()).are_loaded
+        blueprint = self.blueprint if is_whole else self._whole_blueprint(self.description, plan)
+        self.files = RandomFiles(self.model_backend.initial_values(blueprint.model, plan.seed), plan.seed)
+
+    def use_images(self, plan: Plan) -> None:
+        """Build the wrapper again, with its vision tower."""
+        self.vision = "frozen"
+        self.blueprint = self.new_blueprint(self.description, plan)
+        self._mark_model()
 
     def use_score_head(self, labels: tuple[str, ...], plan: Plan) -> set[str]:
         """Make the model a scorer of these labels. Returns the names of the model's children that it no longer has."""
@@ -145,16 +171,21 @@ class StoredModel:
         if self.adapter is not None:
             self.adapter = self.adapter.without({*gone, SCORE} if head.is_new else gone)
         if description.is_random_init:
-            self.use_random_init(plan.seed)
+            self.use_random_init(plan)
         self._mark_model()
         return gone
 
     def new_blueprint(self, description: Description, plan: Plan) -> Blueprint:
-        labels = None if description.score_head is None else description.score_head.labels
-        return self.model_backend.build(description.config, plan.seed, plan.model.trust_remote_code, labels)
+        return self._without_towers(self._whole_blueprint(description, plan))
 
     def tensors(self, seed: int) -> TensorFiles:
-        """The base's weights as the model takes them. A scorer's have its head, and not the language model's."""
+        """The base's weights as the model takes them: in its layouts, and with its head."""
+        files = self._with_head(seed)
+        conversions = self.blueprint.conversions(files.shapes)
+        return ConvertedFiles(files, conversions) if conversions else files
+
+    def _with_head(self, seed: int) -> TensorFiles:
+        """A scorer's weights have its head, and not the language model's."""
         head = self.description.score_head
         files = self.files
         if head is None:
@@ -189,7 +220,43 @@ class StoredModel:
         head = self._stored_head(description)
         if head is not None:
             description = description.as_scorer(head)
-        return description, self.new_blueprint(description, plan)
+        check_wrapper(description.stored_config.config, plan.model, self.framework)
+        blueprint = self._whole_blueprint(description, plan)
+        if self.adapter is not None and description.wrapper_class is not None:
+            self.adapter = for_wrapper(self.adapter, blueprint)
+            self.vision = vision_for(self.adapter, TOWERS.of(blueprint.model), plan.model.vision)
+        return description, self._without_towers(blueprint)
+
+    def _whole_blueprint(self, description: Description, plan: Plan) -> Blueprint:
+        """The model with all its parts. A wrapper is marked with its towers."""
+        labels = None if description.score_head is None else description.score_head.labels
+        arguments = (description.config, plan.seed, plan.model.trust_remote_code, labels)
+        if description.wrapper_class is None or self.framework != "torch":
+            blueprint = self.model_backend.build(*arguments)
+            if description.wrapper_class is not None:
+                TOWERS.set(blueprint.model, Towers())
+            return blueprint
+        from meshwright_layers.models.torch import build
+        from meshwright_layers.models.torch.towers import find_towers
+
+        blueprint = build(*arguments, as_wrapper=True)
+        model_class = type(blueprint.model)
+        if model_class not in self._towers_by_class:
+            self._towers_by_class[model_class] = find_towers(blueprint.model)
+        TOWERS.set(blueprint.model, self._towers_by_class[model_class])
+        return blueprint
+
+    def _without_towers(self, blueprint: Blueprint) -> Blueprint:
+        """The model without the towers that `vision` does not ask for."""
+        towers = TOWERS.get(blueprint.model)
+        if towers is None or self.framework != "torch":
+            return blueprint
+        from meshwright_layers.models.torch import without_towers
+
+        absent = towers.paths if self.vision in (None, "off") else towers.for_audio
+        needed = () if self.adapter is None else self.adapter.modules
+        absent = tuple(path for path in absent if not any(is_within(module, [path]) for module in needed))
+        return without_towers(blueprint, replace(towers, absent=absent))
 
     def _table_rows(self) -> dict[str, int]:
         """The number of rows of the embeddings and of the head, by their names."""

@@ -91,7 +91,8 @@ def _changed_rope(
     _check_keys(kind, planned)
     rope: dict[str, Any]
     if is_new_kind:
-        rope = {key: old[key] for key in ("rope_theta", "partial_rotary_factor") if key in old}
+        # A wrapper's "mrope" keys say which features follow an image's rows and columns, whatever the kind.
+        rope = {key: old[key] for key in old if key in ("rope_theta", "partial_rotary_factor") or "mrope" in key}
         if kind == "llama3":
             rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
     else:

@@ -1,11 +1,14 @@
 """The plan's [model], and [rotary], which changes its config."""
 
+from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SecretStr, field_validator
 
 from meshwright.options import MAY_CHANGE_ON_RESUME, ModelName, Names, Options, PlanPath
 from meshwright_layers.options.values import Factors, as_json
+
+Vision = Literal["off", "frozen", "projector", "all"]
 
 
 class ModelOptions(Options):
@@ -15,6 +18,8 @@ class ModelOptions(Options):
     """A pretrained model or a LoRA adapter: its name on the Hugging Face Hub, or a folder."""
     revision: str = Field("main", min_length=1, json_schema_extra=MAY_CHANGE_ON_RESUME)
     """A branch, tag or commit on the Hub."""
+    subfolder: str | None = None
+    """The folder that has the model's files, inside its repository on the Hub or inside its own folder."""
     token: SecretStr | None = Field(None, exclude=True)
     """The Hub's access token, for private and gated models. It is never written out. Left out, it is `HF_TOKEN` or the
     saved login.
@@ -30,7 +35,21 @@ class ModelOptions(Options):
     or a model on the Hub whose config to use.
     """
     config: Annotated[dict[str, Any], BeforeValidator(as_json)] = Field(default_factory=dict)
-    """Overrides of keys in the model's config, such as `{ num_hidden_layers = 4 }`."""
+    """Overrides of keys in the model's config, such as `{ num_hidden_layers = 4 }`. In an image-text model they are the
+    language model's keys, and a table such as `vision_config` holds those of another part.
+    """
+    dequantize: bool = False
+    """Load a model that is stored quantized as if it were dense, so that all its weights can train."""
+    vision: Vision | None = None
+    """For an image-text model in PyTorch: whether its vision tower and projector are left out (`off`) or loaded, and
+    which of them train: neither (`frozen`), the projector (`projector`) or both (`all`). With `[lora]`, the projector
+    trains in full and the tower gets adapters. Left out, it is `frozen` if there are images, and otherwise `off`.
+    """
+    wrapper: bool = True
+    """Open an image-text model as the class that its checkpoint names. With `false`, PyTorch opens it as
+    `AutoModelForCausalLM` does, and treats all its parts alike. Qwen3.5 is then its text model, whose adapter has other
+    keys.
+    """
     tokenizer: ModelName | None = Field(None, json_schema_extra=MAY_CHANGE_ON_RESUME)
     """A model on the Hub, or a folder, whose tokenizer to use. Left out, it is the model's own."""
     add_tokens: Names = ()
@@ -62,6 +81,18 @@ class ModelOptions(Options):
     def origin(self) -> str | None:
         """`name`, or else `from_config`."""
         return self.name or self.from_config
+
+    @property
+    def loads_towers(self) -> bool:
+        return self.vision not in (None, "off")
+
+    @field_validator("subfolder")
+    @classmethod
+    def _check_subfolder(cls, subfolder: str | None) -> str | None:
+        path = PurePosixPath(subfolder or "")
+        if path.is_absolute() or ".." in path.parts:
+            raise ValueError("it should be a relative path that stays inside the model's folder")
+        return path.as_posix() if path.parts else None
 
     @field_validator("add_tokens")
     @classmethod

@@ -26,22 +26,31 @@ _USUAL_NAMES = {
 # Beside a tokenizer.json these are only copied into a result, and transformers may not have fetched them.
 _OPTIONAL_FILES = (
     *("*.model", "tokenizer.model*", "*.tiktoken", "vocab.*", "merges.txt", "tekken.json", "chat_template.json"),
-    *("preprocessor_config.json", "processor_config.json"),
+    *("processor_config.json", "preprocessor_config.json"),
+    *("video_preprocessor_config.json", "audio_tokenizer_config.json"),
 )
 _NOT_CACHED_ERRORS = errors.LocalEntryNotFoundError, errors.RevisionResolutionError
 _log = logging.getLogger("meshwright.layers")
 
 
-def fetch_matching(name: str, revision: str, patterns: Iterable[str], options: ModelOptions) -> Path:
+def inside(subfolder: str | None, file: str) -> str:
+    """A file's path in a repository."""
+    return f"{subfolder}/{file}" if subfolder else file
+
+
+def fetch_matching(
+    name: str, revision: str, patterns: Iterable[str], options: ModelOptions, subfolder: str | None = None
+) -> Path:
     """Fetch the files that match, and any code that is trusted. The result is a folder named for the commit."""
     patterns = list(patterns)
     with _explaining_errors(name, revision, options), warnings.catch_warnings(action="ignore"), disable_progress_bars():
         try:
-            return _snapshot(name, revision, patterns, options)
+            return _snapshot(name, revision, patterns, options, subfolder)
         except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
             if not _is_offline(options) and _is_transient(error):
                 with suppress(*_NOT_CACHED_ERRORS):
-                    folder = _snapshot(name, revision, patterns, options.model_copy(update={"offline": True}))
+                    offline = options.model_copy(update={"offline": True})
+                    folder = _snapshot(name, revision, patterns, offline, subfolder)
                     _log.warning("The Hub is busy or cannot be reached, so %s is taken from the cache.", name)
                     return folder
             raise
@@ -58,22 +67,26 @@ def fetch_file(name: str, commit: str, file: str, options: ModelOptions) -> Path
             raise
 
 
-def _snapshot(name: str, revision: str, patterns: list[str], options: ModelOptions) -> Path:
+def _snapshot(name: str, revision: str, patterns: list[str], options: ModelOptions, subfolder: str | None) -> Path:
     commit = hub.HfApi().resolve_revision(name, revision=revision, **_access(options)).resolved
     if _is_unlisted(name, commit, options):
-        _fetch_usual_files(name, commit, patterns, options)
+        _fetch_usual_files(name, commit, patterns, options, subfolder)
     allowed = [*patterns, "*.py"] if options.trust_remote_code else patterns
     # To the Hub's client, a star matches slashes too.
     ignored = [f"*/{pattern}" if pattern.startswith("*") else f"{pattern}/*" for pattern in patterns]
-    if _is_offline(options) and _is_cached(name, commit, "tokenizer.json", options):
+    if _is_offline(options) and _is_cached(name, commit, inside(subfolder, "tokenizer.json"), options):
         ignored += _OPTIONAL_FILES
+    allowed = [inside(subfolder, pattern) for pattern in allowed]
+    ignored = [inside(subfolder, pattern) for pattern in ignored]
     folder = hub.snapshot_download(
         name, revision=commit, allow_patterns=allowed, ignore_patterns=ignored, **_access(options)
     )
     return Path(str(folder))
 
 
-def _fetch_usual_files(name: str, commit: str, patterns: list[str], options: ModelOptions) -> None:
+def _fetch_usual_files(
+    name: str, commit: str, patterns: list[str], options: ModelOptions, subfolder: str | None
+) -> None:
     if options.trust_remote_code:
         raise UsageError(
             f"{constants.ENDPOINT} does not list the files of {name}, so its code cannot be found. "
@@ -82,7 +95,7 @@ def _fetch_usual_files(name: str, commit: str, patterns: list[str], options: Mod
     for pattern in patterns:
         for file in _USUAL_NAMES.get(pattern, [pattern]):
             if "*" not in file:
-                fetch_file(name, commit, file, options)
+                fetch_file(name, commit, inside(subfolder, file), options)
 
 
 def _is_cached(name: str, commit: str, file: str, options: ModelOptions) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from meshwright import UsageError
 from meshwright.files.text import read_text
-from meshwright_layers.hf.files.hub import fetch_file, fetch_matching
+from meshwright_layers.hf.files.hub import fetch_file, fetch_matching, inside
 from meshwright_layers.options import ModelOptions
 
 __all__ = ["Source", "read_json"]
@@ -17,7 +17,11 @@ TOKENIZER_FILES = (
     *("tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
     *("*.model", "*.tiktoken", "chat_template.*", "additional_chat_templates/*.jinja"),
 )
-CONFIG_FILES = ("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json")
+CONFIG_FILES = ("config.json", "generation_config.json")
+PROCESSOR_FILES = (
+    *("processor_config.json", "preprocessor_config.json"),
+    *("video_preprocessor_config.json", "audio_tokenizer_config.json"),
+)
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
@@ -31,31 +35,38 @@ class Source:
         commit: Its commit on the Hub. None for a local folder.
         folder: Where its small files are.
         options: The plan's `[model]`, for the token, the cache and offline mode.
+        subfolder: Where its files are in its repository on the Hub. A local one is part of `name`.
     """
 
     name: str
     commit: str | None
     folder: Path
     options: ModelOptions
+    subfolder: str | None = None
 
     @classmethod
-    def find(cls, name: str, revision: str, options: ModelOptions) -> "Source":
+    def find(cls, name: str, revision: str, options: ModelOptions, subfolder: str | None = None) -> "Source":
         """Find a model, and download its configs and tokenizer if it is on the Hub.
 
         Args:
             name: A name on the Hub, or a folder's absolute path.
             revision: A branch, tag or commit on the Hub. For a folder it must be "main".
             options: The plan's `[model]`, for the token, the cache and offline mode.
+            subfolder: The folder inside it that has the files.
         """
         if Path(name).is_absolute():
+            name = str(Path(name, subfolder)) if subfolder else name
             if not Path(name).is_dir():
                 raise UsageError(f"The model folder {name} does not exist. Name a folder, or a model on the Hub.")
             if revision != "main":
                 raise UsageError(f'model.revision = "{revision}" cannot apply to the folder {name}. Remove the key.')
             return cls(name, None, Path(name), options)
-        patterns = [*TOKENIZER_FILES, *CONFIG_FILES, INDEX, "adapter_config.json", "meshwright.json"]
-        folder = fetch_matching(name, revision, patterns, options)
-        return cls(name, folder.name, folder, options)
+        patterns = [*TOKENIZER_FILES, *CONFIG_FILES, *PROCESSOR_FILES, INDEX, "adapter_config.json", "meshwright.json"]
+        snapshot = fetch_matching(name, revision, patterns, options, subfolder)
+        folder = snapshot / (subfolder or "")
+        if subfolder and not folder.is_dir():
+            raise UsageError(f"{name} has no model in a folder {subfolder}. Check model.subfolder.")
+        return cls(name, snapshot.name, folder, options, subfolder)
 
     def fetch(self, file: str) -> Path | None:
         """The path of one of the model's files, downloaded if need be. None if it has no such file.
@@ -65,7 +76,9 @@ class Source:
         """
         if (self.folder / file).is_file():
             return self.folder / file
-        return None if self.commit is None else fetch_file(self.name, self.commit, file, self.options)
+        if self.commit is None:
+            return None
+        return fetch_file(self.name, self.commit, inside(self.subfolder, file), self.options)
 
     def weight_files(self) -> list[Path]:
         """The paths of the model's safetensors files, downloaded if need be."""

@@ -1,28 +1,36 @@
 """The PyTorch backend of models. The model is the one that transformers builds."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
-from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSequenceClassification
 
-from meshwright import UsageError
+from meshwright import StateMap, UsageError
 from meshwright.errors import summary
 from meshwright.modules import LABELS
 from meshwright.modules.torch import assign
 from meshwright_layers.keys import FINDINGS
-from meshwright_layers.models import Blueprint, Shapes
+from meshwright_layers.models import Blueprint, Conversion, Shapes
 from meshwright_layers.models.random_init import RandomInit
-from meshwright_layers.models.torch.conversions import map_files
+from meshwright_layers.models.torch.conversions import LoadingRules
 from meshwright_layers.models.torch.experts import unfuse, unfuse_pieces
 from meshwright_layers.models.torch.initializers import trace_initializers
 from meshwright_layers.models.torch.scorer import score_every_token
+from meshwright_layers.models.torch.towers import unload
+from meshwright_layers.models.torch.wrapper_calls import take_text
+from meshwright_layers.models.towers import TOWERS, Towers, is_within
 
 
-def build(config: Any, seed: int, trust_remote_code: bool, labels: tuple[str, ...] | None = None) -> Blueprint:
-    """The causal language model that a config describes, or with `labels` its scorer, on the meta device."""
-    auto: Any = AutoModelForCausalLM if labels is None else AutoModelForSequenceClassification
+def build(
+    config: Any, seed: int, trust_remote_code: bool, labels: tuple[str, ...] | None = None, *, as_wrapper: bool = False
+) -> Blueprint:
+    """The language model or wrapper that a config describes, or with `labels` its scorer, on the meta device."""
+    auto: Any = AutoModelForImageTextToText if as_wrapper else AutoModelForCausalLM
+    if labels is not None:
+        auto = AutoModelForSequenceClassification
     kind = "causal language model" if labels is None else "sequence classifier"
     try:
         with torch.device("meta"):
@@ -36,9 +44,31 @@ def build(config: Any, seed: int, trust_remote_code: bool, labels: tuple[str, ..
         score_every_token(model)
         LABELS.set(model, labels)
     _compute_buffers(model)
-    map_to_fused = partial(map_files, get_model_conversion_mapping(model), model.base_model_prefix, _shapes(model))
+    relate = partial(_relate, model, LoadingRules.of(model), _shapes(model))
     unfuse(model)
-    return Blueprint(model, _shapes(model), lambda files: unfuse_pieces(model, map_to_fused(files)))
+    return Blueprint(
+        model,
+        _shapes(model),
+        map_files=lambda files: unfuse_pieces(model, relate(files)[0]),
+        conversions=lambda files: relate(files)[1],
+    )
+
+
+def without_towers(wrapper: Blueprint, towers: Towers) -> Blueprint:
+    """The same model, changed so that it reads text, and without the towers that are to be absent."""
+    model = wrapper.model
+    unload(model, towers.absent)
+    take_text(model, towers)
+    TOWERS.set(model, towers)
+    return replace(wrapper, shapes=_shapes(model))
+
+
+def _relate(
+    model: Any, rules: LoadingRules, fused_shapes: Shapes, files: Shapes
+) -> tuple[StateMap, Sequence[Conversion]]:
+    absent = (TOWERS.get(model) or Towers()).absent
+    live = {path: shape for path, shape in fused_shapes.items() if not is_within(path, absent)}
+    return rules.relate(live, files)
 
 
 def _compute_buffers(model: Any) -> None:

@@ -1,20 +1,21 @@
 """Reads transformers' own rules for loading a checkpoint as a `StateMap`.
 
-This is the one place that uses transformers' loading internals. The rules are not run but
-translated, so that each tensor can be streamed, in either direction.
+Only this and `rearranging` use transformers' loading internals. The rules are not run but
+translated where they can be, so that each tensor can be streamed, in either direction.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from meshwright import StateMap, UsageError
+from meshwright import StateMap
 from meshwright.state_map import Piece
 from meshwright_layers.models import Shapes
+from meshwright_layers.models.torch.rearranging import CONVERTED, Rearrangement
 
 
 class _Tensor(NamedTuple):
@@ -24,38 +25,60 @@ class _Tensor(NamedTuple):
     pieces: list[Piece]
 
 
-def map_files(rules: list[Any], prefix: str, live: Shapes, files: Shapes) -> StateMap:
-    """Relate a checkpoint's tensors to the model's.
+@dataclass(frozen=True)
+class LoadingRules:
+    """Relates a checkpoint's tensors to a model's.
 
-    Args:
+    Attributes:
         rules: transformers' conversion mapping for the model.
         prefix: The model's `base_model_prefix`.
-        live: The shapes of the model's tensors.
-        files: The shapes of the checkpoint's.
+        config: The model's config.
     """
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    known = dict.fromkeys(live, True)
-    pieces: list[Piece] = []
-    # For each converted tensor of the model, the checkpoint's tensors that match each pattern of its rule.
-    groups: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for name in sorted(files, key=dot_natural_key):
-        target, pattern = rename_source_key(name, renamings, converters, prefix, known)
-        if target not in live and name in live:
-            target = name
-            pattern = None
-        if target not in live:
-            continue
-        if pattern is None:
-            pieces.append(Piece(name, target))
-        else:
-            groups[target][pattern].append(name)
-    for target, sources in groups.items():
-        converter = next(rule for rule in converters if set(sources) <= set(rule.source_patterns))
-        if set(sources) == set(converter.source_patterns):  # Otherwise the tensor is reported as missing.
+
+    rules: list[Any]
+    prefix: str
+    config: Any
+
+    @classmethod
+    def of(cls, model: Any) -> "LoadingRules":
+        return cls(get_model_conversion_mapping(model), model.base_model_prefix, model.config)
+
+    def relate(self, live: Shapes, files: Shapes) -> tuple[StateMap, list[Rearrangement]]:
+        """The map of all that can be streamed, and the rules that must be run for the rest.
+
+        Args:
+            live: The shapes of the model's tensors.
+            files: The shapes of the checkpoint's. They may have the results of those rules in place of their sources.
+        """
+        renamings = [rule for rule in self.rules if isinstance(rule, WeightRenaming)]
+        converters = [rule for rule in self.rules if isinstance(rule, WeightConverter)]
+        known = dict.fromkeys(live, True)
+        pieces: list[Piece] = []
+        # For each converted tensor of the model, the checkpoint's tensors that match each pattern of its rule.
+        groups: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for name in sorted(files, key=dot_natural_key):
+            target, pattern = rename_source_key(name, renamings, converters, self.prefix, known)
+            if name.startswith(CONVERTED) or (target not in live and name in live):
+                target = name.removeprefix(CONVERTED)
+                pattern = None
+            if target not in live:
+                continue
+            if pattern is None:
+                pieces.append(Piece(name, target))
+            else:
+                groups[target][pattern].append(name)
+        rearrangements = []
+        for target, sources in groups.items():
+            converter = next(rule for rule in converters if set(sources) <= set(rule.source_patterns))
+            if set(sources) != set(converter.source_patterns):  # The tensor is then reported as missing.
+                continue
             in_order = [sources[pattern] for pattern in converter.source_patterns]
-            pieces += _translate(converter, target, in_order, live, files)
-    return StateMap(pieces)
+            if translated := _translate(converter, target, in_order, live, files):
+                pieces += translated
+            else:
+                patterns = {name: pattern for pattern in converter.source_patterns for name in sources[pattern]}
+                rearrangements.append(Rearrangement(converter, target, patterns, files, live, self.config))
+        return StateMap(pieces), rearrangements
 
 
 def expert_names(model: Any) -> tuple[tuple[str, str, str], Callable[[str], str]] | None:
@@ -91,7 +114,10 @@ def _layers_fused_into(rules: list[Any], ending: str) -> list[str]:
 
 
 def _translate(converter: Any, target: str, sources: list[list[str]], live: Shapes, files: Shapes) -> list[Piece]:
-    """The pieces that do what a converter's operations would. `sources` has the names that match each pattern."""
+    """The pieces that do what a converter's operations would, or none if no pieces can.
+
+    `sources` has the names that match each pattern.
+    """
     groups = [[_Tensor(files[name], [Piece(name, target)]) for name in names] for names in sources]
     for operation in converter.operations:
         kind = type(operation).__name__
@@ -102,17 +128,14 @@ def _translate(converter: Any, target: str, sources: list[list[str]], live: Shap
             groups = [[_stack(group)] for group in groups]
         elif kind == "Concatenate" and operation.dim >= len(pieces[0].at) and not pieces[0].region:
             groups = [[_concatenate(tensors, operation.dim)]]
+        elif kind == "Transpose" and is_one_untouched and operation.check_dims and shape == live[target]:
+            continue
         elif kind == "Transpose" and is_one_untouched and len(shape) == 2:
-            fits_already = operation.check_dims and shape == live[target]
-            transposed = replace(pieces[0], transposed=not fits_already)
-            groups = [[_Tensor(shape[::-1], [transposed])]]
+            groups = [[_Tensor(shape[::-1], [replace(pieces[0], transposed=True)])]]
         elif kind in ("Chunk", "Split") and is_one_untouched and len(converter.operations) == 1:
-            return list(_split(pieces[0], converter.target_patterns, operation.dim, live))
+            return _split(pieces[0], converter.target_patterns, operation.dim, live)
         else:
-            raise UsageError(
-                f"{sources[0][0]} is stored in a layout ({kind}) that Meshwright cannot stream. Load the model with "
-                "transformers, save it with save_pretrained(folder, save_original_format=False), and name that folder."
-            )
+            return []
     return groups[0][0].pieces
 
 
@@ -132,14 +155,18 @@ def _concatenate(tensors: list[_Tensor], axis: int) -> _Tensor:
     return _Tensor((*shape[:axis], start, *shape[axis + 1 :]), pieces)
 
 
-def _split(fused: Piece, target_patterns: list[str], axis: int, live: Shapes) -> Iterator[Piece]:
+def _split(fused: Piece, target_patterns: list[str], axis: int, live: Shapes) -> list[Piece]:
     before, _, after = fused.live.rpartition(target_patterns[0])
+    targets = [before + pattern + after for pattern in target_patterns]
+    if not live.keys() >= set(targets):  # A part belongs to a tower that is not loaded.
+        return []
+    pieces = []
     start = 0
-    for pattern in target_patterns:
-        target = before + pattern + after
+    for target in targets:
         size = live[target][axis]
-        yield Piece(fused.name, target, part=_span(axis, start, size))
+        pieces.append(Piece(fused.name, target, part=_span(axis, start, size)))
         start += size
+    return pieces
 
 
 def _span(axis: int, start: int, size: int) -> tuple[slice, ...]:

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from meshwright import UsageError
 from meshwright.modules import blocks, join
 from meshwright.modules.torch import has_bf16
+from meshwright.preparation import IS_CONDITIONAL
 from meshwright.runtime.torch import tensors_in
 from meshwright_sharding.specs import axes_in, dimension_of
 from meshwright_sharding.strategies import Job
@@ -80,7 +81,11 @@ def _fully_shard_units(job: Job) -> dict[str, Any]:
 
 
 def _unit_paths(job: Job) -> list[str]:
-    """Inner units first. Experts have a mesh of their own, and a block that shares a weight is left to the root."""
+    """Inner units first. Experts have a mesh of their own, and a block that shares a weight is left to the root.
+
+    So is a module that a pass may skip, such as a vision tower: the ranks that call it would wait for the others.
+    """
+    conditional = tuple(f"{path}." for path, module in job.model.named_modules() if IS_CONDITIONAL.own(module))
     paths_by_identity: dict[int, set[str]] = defaultdict(set)
     for path, identity in job.inventory.identities.items():
         paths_by_identity[identity].add(path)
@@ -95,7 +100,8 @@ def _unit_paths(job: Job) -> list[str]:
         if "ep" in axes_in(job.placement.layers[join(path, names[0])].specs[0])
     ]
     separate_blocks = [block for block in blocks(job.model) if not shares_a_weight(block)]
-    return list(dict.fromkeys([*experts, *separate_blocks, ""]))
+    always_called = [path for path in (*experts, *separate_blocks) if not f"{path}.".startswith(conditional)]
+    return list(dict.fromkeys([*always_called, ""]))
 
 
 def _mixed_precision_policy(job: Job) -> MixedPrecisionPolicy:
