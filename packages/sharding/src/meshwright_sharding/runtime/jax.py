@@ -18,11 +18,16 @@ from meshwright_sharding.mesh.sizes import check_length
 from meshwright_sharding.runtime.tokenwise import argument_axes
 from meshwright_sharding.specs import Spec, as_spec, shard_count, without_axis
 from meshwright_sharding.strategies.sequence.jax import attention
+from meshwright_sharding.strategies.sequence.recurrent.jax import RECURRENT_OPS
 from meshwright_sharding.strategies.tensor.jax import linear_cross_entropy
 from meshwright_sharding.trees.jax import distribute
 
 # The ops that need collectives.
-_COLLECTIVE_OPS: dict[str, Callable[..., Any]] = {"attention": attention, "linear_cross_entropy": linear_cross_entropy}
+_COLLECTIVE_OPS: dict[str, Callable[..., Any]] = {
+    "attention": attention,
+    "linear_cross_entropy": linear_cross_entropy,
+    **RECURRENT_OPS,
+}
 
 
 def start(plan: Plan, world: World) -> "JaxMeshRun | None":

@@ -9,9 +9,10 @@ def argument_axes(op: str, x: Array, *others: Any) -> list[tuple[Any, ...]] | No
     """The axes of the leading dimensions of each array argument. The op's result is laid out like the first, `x`."""
     tokens = ("batch", "length", "heads", *[None] * x.ndim)[: x.ndim - 1]
     if op == "decode_attention":
-        is_paged = others[-1] is not None  # Then any sequence may need any page.
+        _, _, _, pages, *sinks = others
+        is_paged = pages is not None  # Then any sequence may need any page.
         cache = (None if is_paged else "batch", None, "heads")
-        return [("batch", None, "heads"), cache, cache, ("batch",), ("batch",)]
+        return [("batch", None, "heads"), cache, cache, ("batch",), ("batch",), *[("heads",) for _ in sinks]]
     by_op: dict[str, list[tuple[Any, ...]]] = {
         "gated_activation": [(*tokens, "mlp")] * 2,
         "matmul": [tokens, ()],

@@ -28,6 +28,7 @@ from meshwright_sharding.options import warn_of_unused_options
 from meshwright_sharding.specs import Axes, shard_count
 from meshwright_sharding.strategies.placing.torch.optimizer_hooks import OptimizerHooks
 from meshwright_sharding.strategies.placing.torch.sharded_state import SHARDED_STATE, ShardedState
+from meshwright_sharding.strategies.sequence.recurrent.torch import RECURRENT_OPS
 from meshwright_sharding.strategies.sequence.torch import attention
 from meshwright_sharding.strategies.tensor.torch import linear_cross_entropy
 from meshwright_sharding.trees import constrain
@@ -190,6 +191,8 @@ class TorchMeshRun(TorchRun):
     def shard_op(self, op: str, on_shard: Callable[..., Any]) -> Callable[..., Any]:
         if op == "attention" and (self.length_shards > 1 or self.tp_group.size > 1):
             return partial(attention, self, on_shard)
+        if op in RECURRENT_OPS and self.length_shards > 1:
+            return partial(RECURRENT_OPS[op], self.length_group, on_shard)
         if op == "linear_cross_entropy" and self.tp_group.size > 1:
             return partial(linear_cross_entropy, self.tp_group, on_shard)
         return on_shard
