@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -54,6 +54,8 @@ class CausalRule:
     forget_seed: int | None = None
     caches: Any = None
     branches: Branches | None = None
+    #: That of the dense mask. transformers asks for it, to tell a finished mask from padding.
+    ndim: ClassVar[int] = 4
 
     def __getitem__(self, index: Any) -> "CausalRule":
         """The rule for the last queries, as `mask[:, :, -n:, :]`. Gemma 4's later layers keep only those."""
@@ -96,10 +98,12 @@ def make_mask(
     q_length: int,
     kv_length: int,
     mask_function: Callable[..., Tensor],
-    attention_mask: Tensor | None = None,
+    attention_mask: CausalRule | Tensor | None = None,
     **arguments: Any,
 ) -> CausalRule | Tensor:
     """transformers' mask interface: a rule where one fits, and else the dense boolean mask."""
+    if isinstance(attention_mask, CausalRule):  # A wrapper has made it for its language model.
+        return attention_mask
     documents, shard = DOCUMENTS.get()
     extras = EXTRAS.get() or {}
     has_caches = "caches" in extras
