@@ -1,8 +1,8 @@
 // A few queries over a dense or paged cache.
 
-// In place. There must be room for whole vectors.
-void softmax(float* x, Size count, float softcap) {
-  Floats top = splat(-INFINITY), total = {};
+// In place. There must be room for whole vectors. The sink is a further logit, or -inf for none.
+void softmax(float* x, Size count, float softcap, float sink) {
+  Floats top = splat(sink), total = {};
   along(count, [&](Size at, Size n) INLINED {
     Floats score = row(x).get(at, n);
     cap_softly(score, softcap);
@@ -11,13 +11,14 @@ void softmax(float* x, Size count, float softcap) {
   });
   float peak = largest(top);
   for (Size at = 0; at < count; at += W) store(x + at, exponential(load(x + at) - peak)), total += load(x + at);
-  float inverse = 1 / sum(total);
+  float inverse = 1 / (sum(total) + expf(sink - peak));
   for (Size at = 0; at < count; at += W) store(x + at, load(x + at) * inverse);
 }
 
+// `sinks` is (key heads, query heads of each), or absent.
 void decode_attention(const Call& call) {
   const Tensor* t = call.tensors;
-  const Tensor &q = t[0], &k = t[1], &v = t[2], &lengths = t[3], &pages = t[4], &output = t[5];
+  const Tensor &q = t[0], &k = t[1], &v = t[2], &lengths = t[3], &pages = t[4], &sinks = t[5], &output = t[6];
   Size window = call.numbers[0], queries = q.shape[1], heads = q.shape[2], size = k.shape[1];
   Size capacity = pages.data ? pages.shape[1] * size : size, longest = 0;
   float scale = call.numbers[1], softcap = call.numbers[2];
@@ -55,7 +56,8 @@ void decode_attention(const Call& call) {
               if (j + r < keys.count) weights[h * weight_row + place + j + r] = sum(totals[r]) * scale;
           }
       });
-      for (Size h = 0; h < group; h++) softmax(weights + h * weight_row, end - begin, softcap);
+      for (Size h = 0; h < group; h++)
+        softmax(weights + h * weight_row, end - begin, softcap, sinks.data ? *cell<float>(sinks, head, h) : -INFINITY);
       clear(mixed, group * mixed_row);
       each_run(v, [&](Size place, Rows values) {
         for (Size h = 0; h < group; h++)

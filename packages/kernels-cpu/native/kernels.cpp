@@ -22,6 +22,8 @@ namespace {
 #include "weights.h"
 #include "quantize.h"
 #include "adapters.h"
+#include "delta_rule.h"
+#include "short_convolution.h"
 }  // namespace
 
 extern const Kernel NAME[] = {
@@ -29,7 +31,7 @@ extern const Kernel NAME[] = {
     {"norm", norm},
     {"rotary", rotary},
     {"gate", gate},
-    {"decode_attention", decode_attention},
+    {"decode_attention_with_sinks", decode_attention},  // An older build would take the sinks for the output.
     {"attention", attention},
     {"attention_with_branches", attention},  // A build that would not read the branches lacks this name, and so fails.
     {"attention_backward", attention_backward},
@@ -38,5 +40,9 @@ extern const Kernel NAME[] = {
     {"dequantize", dequantize},
     {"quantize", quantize},
     {"adapter_gradients", adapter_gradients},
+    {"gated_delta_rule", gated_delta_rule},
+    {"gated_delta_rule_backward", gated_delta_rule_backward},
+    {"short_convolution", short_convolution},
+    {"short_convolution_backward", short_convolution_backward},
     {},
 };

@@ -3,8 +3,8 @@
 from meshwright.descriptions import Call
 
 _TORCH_AND_JAX_OPS = (
-    "attention", "decode_attention", "dequantize", "gated_activation", "linear_cross_entropy", "norm", "quantize",
-    "quantized_matmul", "rotary",
+    "attention", "decode_attention", "dequantize", "gated_activation", "gated_delta_rule", "linear_cross_entropy",
+    "norm", "quantize", "quantized_matmul", "rotary", "short_convolution",
 )  # fmt: skip
 #: The ops of each framework. XLA fuses the adapters' matmuls with their neighbours, which is faster than our kernel.
 OPS = {
@@ -42,6 +42,6 @@ def cpu_declines(call: Call) -> str | None:
             return f"it takes up to 8 adapters in f32 or bf16, of up to {_MAX_TOTAL_RANK} ranks together"
     if call.op == "quantize" and call.features - (FORMATS.keys() - {"fp8"}):
         return "it writes only the 4-bit formats and int8, without `fit`"
-    if call.op == "decode_attention" and call.features - {"paged", "window", "softcap", "wider_values"}:
+    if call.op == "decode_attention" and call.features - {"paged", "window", "sinks", "softcap", "wider_values"}:
         return "it reads no quantized cache"
     return None

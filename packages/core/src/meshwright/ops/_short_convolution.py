@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from meshwright.arrays import Array, is_floating, namespace, widen
+from meshwright.arrays import Array, is_floating
 from meshwright.descriptions import Call
-from meshwright.kernels.activations import activate
 from meshwright.kernels.comparison import Sample
+from meshwright.kernels.convolution import convolve
 from meshwright.kernels.dispatch import Op
 from meshwright.kernels.first_use import LENGTH, Normal, checked_on, in_use
-from meshwright.kernels.segments import delayed, reaches_back
 from meshwright.runtime.run import shard_op
 
 OP = Op(
@@ -66,33 +65,20 @@ def short_convolution(
 
 
 def _on_shard(*arrays: Any, activation: str | None, implementation: str | None) -> Array:
-    _, weight, bias, segment_ids = arrays
+    _, _, bias, segment_ids = arrays
     features = {"bias": bias is not None, "segment_ids": segment_ids is not None, "silu": activation == "silu"}
-    features["over_8_taps"] = weight.shape[1] > 8
     return OP.run(implementation, features, *arrays, activation=activation)
 
 
 def reference(
     x: Array, weight: Array, bias: Array | None, segment_ids: Array | None, *, activation: str | None
 ) -> Array:
-    xp = namespace(x)
-    wide = widen(x)
-    taps = widen(weight)
-    y = wide * taps[:, -1]
-    for steps in range(1, weight.shape[1]):
-        earlier = delayed(wide, steps)
-        if segment_ids is not None:
-            earlier = xp.where(reaches_back(segment_ids, steps)[..., None], earlier, 0.0)
-        y = y + earlier * taps[:, -1 - steps]
-    if bias is not None:
-        y = y + widen(bias)
-    return xp.astype(y if activation is None else activate(y, activation), x.dtype)
+    return convolve(x, weight, bias, segment_ids, activation=activation)
 
 
 @checked_on(OP.name)
 def _samples(call: Call, normal: Normal) -> Iterator[Sample]:
-    size = 9 if "over_8_taps" in call.features else 4
-    inputs = {"x": normal(1, LENGTH, call.width), "weight": normal(call.width, size)}
+    inputs = {"x": normal(1, LENGTH, call.width), "weight": normal(call.width, 4)}
     inputs |= in_use(call, bias=normal(call.width))
     arguments = in_use(call, segment_ids=np.array([np.arange(LENGTH) > 9], np.int32))
     yield Sample(short_convolution, inputs, arguments | {"activation": "silu" if "silu" in call.features else None})

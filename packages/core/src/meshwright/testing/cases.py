@@ -99,6 +99,9 @@ def _attention(rng: np.random.Generator) -> _Cases:
     visible = (positions[:, None] >= positions) & (positions >= 3)
     additive_mask = np.where(visible, 0, np.finfo(np.float32).min).astype(np.float32)
     yield "left-padding-as-bias", qkv(40), {"bias": additive_mask}
+    sinks = {"sinks": np.array([-30.0, 0.0, 2.0, 5.0])}
+    yield "sinks", qkv(70) | sinks, {"window": 40, "segment_ids": segments[:, :70]}
+    yield "sinks-fewer-keys", qkv(20, 9) | sinks, {"causal": True, "return_lse": True}
     yield "dropout", qkv(140), {"causal": True, "dropout": 0.3, "seed": 7, "return_lse": True}
     one = (1, 1, 1, 64)
     yield "far-apart", {"q": np.full(one, 4.0), "k": np.full(one, -4.0), "v": rng.standard_normal(one)}, {}
@@ -148,6 +151,63 @@ def _rotary(rng: np.random.Generator) -> _Cases:
         angles = rng.uniform(0, 7, shape).astype(np.float32)
         tables = {"cos": np.cos(angles), "sin": np.sin(angles), "interleaved": interleaved}
         yield label, {"x": rng.standard_normal((2, 7, 3, 16))}, tables
+
+
+def _documents(*rows: list[int]) -> Array:
+    """Segment ids for rows of documents of these lengths. Two ids alternate, so that only runs tell them apart."""
+    return _int32([np.repeat(np.arange(len(lengths)) % 2, lengths) for lengths in rows])
+
+
+def _gated_delta_rule(rng: np.random.Generator) -> _Cases:
+    def tokens(length: int, key_heads: int = 1, key_dim: int = 16, value_dim: int = 16) -> dict[str, Array]:
+        return {
+            "q": rng.standard_normal((2, length, key_heads, key_dim)),
+            "k": rng.standard_normal((2, length, key_heads, key_dim)) / math.sqrt(key_dim),
+            "v": rng.standard_normal((2, length, 2, value_dim)),
+            # One head remembers over several chunks, and one forgets within a few tokens.
+            "log_decay": -rng.random((2, length, 2)) * [0.02, 1.0],
+            "beta": rng.random((2, length, 2)),
+        }
+
+    def state(key_dim: int = 16, value_dim: int = 16) -> dict[str, Array]:
+        return {"initial_state": rng.standard_normal((2, 2, key_dim, value_dim))}
+
+    carried = {"normalize": True, "return_state": True}
+    for length in (1, 17, 63, 65, 129):
+        yield f"carried-{length}", tokens(length) | state(), carried
+    yield "plain-odd-widths", tokens(70, key_heads=2, key_dim=21, value_dim=37), {"scale": 0.7}
+    # Boundaries at the edges of chunks, beside them and far from them, and documents of one token.
+    segment_ids = _documents([64, 1, 62, 1, 5, 1, 1, 65], [3, 29, 31, 137])
+    yield "packed", tokens(200, key_dim=32, value_dim=24) | state(32, 24), carried | {"segment_ids": segment_ids}
+    strong = tokens(129)
+    strong["log_decay"][:, ::7] = -3000
+    strong["log_decay"][:, 40] = -np.inf
+    yield "strong-decays", strong | state(), carried
+    # Equal keys make the powers of a chunk's triangular system huge, though its inverse is small.
+    repeated = tokens(129)
+    repeated["k"][:, 20:100] = repeated["k"][:, 20:21]
+    repeated["beta"] = 0.5 + repeated["beta"] / 2
+    yield "repeated-keys", repeated | state(), carried
+    padded = tokens(129)
+    for x in padded.values():
+        x[0, 50:] = 0
+    yield "right-padding", padded | state(), carried
+
+
+def _short_convolution(rng: np.random.Generator) -> _Cases:
+    def inputs(length: int, size: int = 4, channels: int = 67) -> dict[str, Array]:
+        return {"x": rng.standard_normal((2, length, channels)), "weight": rng.standard_normal((channels, size))}
+
+    for length in (1, 17, 63, 65):
+        yield f"silu-{length}", inputs(length), {"activation": "silu"}
+    packed = {"segment_ids": _documents([64, 1, 2, 1, 3, 58], [1, 31, 1, 95, 1])}
+    bias = {"bias": rng.standard_normal(67)}
+    yield "packed", inputs(129) | bias, packed | {"activation": "silu"}
+    yield "packed-3-taps", inputs(129, 3) | bias, packed
+    yield "one-tap", inputs(17, 1), {}
+    yield "more-taps-than-tokens", inputs(3, 9), {"segment_ids": _documents([3], [1, 2])}
+    frozen = inputs(129, channels=600)
+    yield "frozen", {"x": frozen["x"]}, packed | {"weight": np.float32(frozen["weight"]), "activation": "silu"}
 
 
 def _matmul(rng: np.random.Generator) -> _Cases:
@@ -252,6 +312,7 @@ def _decode_attention(rng: np.random.Generator) -> _Cases:
     windowed = {"lengths": lengths, "window": 150, "softcap": 2.0, "scale": 0.3}
     yield "several-window-softcap", several | nan_padded, windowed
     yield "paged", one | paged, table
+    yield "sinks", several | paged, table | {"sinks": np.linspace(-3, 8, 10, dtype=np.float32), "window": 150}
     yield "int8", one, {"k": k, "v": v, "lengths": lengths}, {name: {"quantizer": "int8"} for name in "kv"}
     for quantizer in ("int8", "nf4"):
         quantized = {name: {"quantizer": quantizer, "block_size": 16} for name in "kv"}
@@ -279,6 +340,7 @@ _CASES = {
     "decode_attention": _decode_attention,
     "dequantize": _dequantize,
     "gated_activation": _gated_activation,
+    "gated_delta_rule": _gated_delta_rule,
     "grouped_matmul": _grouped_matmul,
     "linear_cross_entropy": _linear_cross_entropy,
     "matmul": _matmul,
@@ -287,5 +349,6 @@ _CASES = {
     "quantized_matmul": _quantized_matmul,
     "rotary": _rotary,
     "scaled_matmul": _scaled_matmul,
+    "short_convolution": _short_convolution,
     "softmax": _softmax,
 }

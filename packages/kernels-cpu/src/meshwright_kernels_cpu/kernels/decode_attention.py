@@ -16,17 +16,29 @@ class _Options(NamedTuple):
 
 
 def decode_attention(
-    q: Array, k: Array, v: Array, lengths: Array, pages: Array, *, window: int | None, softcap: Any, scale: float
+    q: Array,
+    k: Array,
+    v: Array,
+    lengths: Array,
+    pages: Array,
+    sinks: Array | None = None,
+    *,
+    window: int | None,
+    softcap: Any,
+    scale: float,
 ) -> Array:
     options = _Options(min(window or 0, MAX_WINDOW), float(scale), float(softcap or 0))
     q_by_head = q.reshape(*q.shape[:2], q.shape[2] * q.shape[3], q.shape[4])
-    (output,) = _DECODE(options, q_by_head, k, v, in_dtype(lengths, "int32"), in_dtype(pages, "int32"))
+    others = in_dtype(lengths, "int32"), in_dtype(pages, "int32"), in_dtype(sinks, "float32")
+    (output,) = _DECODE(options, q_by_head, k, v, *others)
     return output.reshape(*q.shape[:4], v.shape[3])
 
 
-def _forward(options: _Options, q: Array, k: Array, v: Array, *lengths_and_pages: Array) -> list[Array]:
+def _forward(
+    options: _Options, q: Array, k: Array, v: Array, lengths: Array, pages: Array, sinks: Array
+) -> list[Array]:
     output = Output((*q.shape[:3], v.shape[3]), q.dtype)
-    return launch("decode_attention", (q, k, v, *lengths_and_pages), [output], *options)
+    return launch("decode_attention_with_sinks", (q, k, v, lengths, pages, sinks), [output], *options)
 
 
 _DECODE = CustomVJP("cpu_decode_attention", _Options, _forward)
