@@ -3,6 +3,8 @@
 // No weight has the last. It is 4 bits, read as pairs of bf16.
 enum Format { kDense, kNibbles, kInt8, kFp8, kPairs };
 constexpr int kChunk = 32, kAhead = 2048;
+// Added to a format whose blocks have zero points.
+constexpr int kZeroPoints = 8;
 
 // The 16 levels of a 4-bit format, in the registers that look them up.
 struct Levels {
@@ -45,13 +47,13 @@ struct Levels {
 #endif
   }
 
-  // For `read_pairs`: the levels times a factor, in bf16, and twice over, since the lookup reads 5 bits.
-  INLINE Words in_bf16(float factor) const {
+  // For `read_pairs`: a block's values in bf16, and twice over, since the lookup reads 5 bits.
+  INLINE Words in_bf16(float factor, float zero = 0) const {
+    Floats scaled = (load(values) - zero) * factor;
 #ifdef __AVX512BF16__
-    __m512 scaled = (__m512)(load(values) * factor);
-    return (Words)_mm512_cvtne2ps_pbh(scaled, scaled);
+    return (Words)_mm512_cvtne2ps_pbh((__m512)scaled, (__m512)scaled);
 #else
-    Halves twice[] = {narrowed(load(values) * factor), narrowed(load(values) * factor)};
+    Halves twice[] = {narrowed(scaled), narrowed(scaled)};
     return load<Words>(twice);
 #endif
   }
@@ -97,23 +99,39 @@ struct Levels {
   }
 };
 
-// Its tensors are the codes, the scales and their table. Its numbers are the format, the block size and the levels.
+// E4M3 codes, each with its sign extended.
+INLINE Floats fp8_levels(Ints codes) {
+  Ints size = codes & 127;
+  Floats subnormal = __builtin_convertvector(size, Floats) * 0x1p-9f, normal = (Floats)((size << 20) + (120 << 23));
+  Floats magnitude = size < 8 ? subnormal : size == 127 ? splat(NAN) : normal;
+  return (Floats)((Ints)magnitude | (codes & INT32_MIN));
+}
+
+// Its tensors are the codes, the scales, and their table or else the zero points. Its numbers are the format, the block
+// size and the levels.
 struct Weight {
-  const Tensor &codes, &scales, &table;
+  const Tensor &codes, &scales, &third;
   int format;
+  bool has_zero_points;
+  const float* scale_table;
   Size block, width;
   Levels levels;
   // The features that are read a chunk at a time.
-  Size chunked = format == kFp8 || (block % kChunk && block < width) ? 0 : width - width % kChunk;
+  Size chunked = block % kChunk && block < width ? 0 : width - width % kChunk;
 
   static constexpr int kTensors = 3, kNumbers = 18;
 
   Weight(const Tensor* t, const double* n, Size width)
-      : codes(t[0]), scales(t[1]), table(t[2]), format(n[0]), block(n[1]), width(width), levels(n + 2) {}
+      : codes(t[0]), scales(t[1]), third(t[2]), format(int(n[0]) % kZeroPoints), has_zero_points(n[0] >= kZeroPoints),
+        scale_table(has_zero_points ? nullptr : cell<float>(third)), block(n[1]), width(width), levels(n + 2) {}
 
   INLINE float scale(Size i, Size j) const {
-    return table.data ? cell<float>(table)[*cell<uint8_t>(scales, i, j)] : *cell<float>(scales, i, j);
+    return scale_table ? scale_table[*cell<uint8_t>(scales, i, j)] : *cell<float>(scales, i, j);
   }
+
+  INLINE float zero_point(Size i, Size j) const { return has_zero_points ? *cell<int8_t>(third, i, j) : 0; }
+
+  template <int Kind> static constexpr Size byte_of(Size at) { return Kind == kInt8 || Kind == kFp8 ? at : at >> 1; }
 
   INLINE float level(const uint8_t* own, Size at) const {
     if (format == kNibbles) return levels.values[own[at / 2] >> (at & 1 ? 0 : 4) & 15];
@@ -124,17 +142,19 @@ struct Weight {
 
   template <int Kind> static INLINE void read(const Levels& levels, const uint8_t* own, Size at, Floats* to) {
     if (Kind == kNibbles) return levels.read(own + (at >> 1), to);
-    UNROLLED for (int v = 0; v < kChunk / W; v++)
-      to[v] = __builtin_convertvector(widened(load<Bytes>(own + at + v * W)), Floats);
+    UNROLLED for (int v = 0; v < kChunk / W; v++) {
+      Ints bytes = widened(load<Bytes>(own + at + v * W));
+      to[v] = Kind == kFp8 ? fp8_levels(bytes) : __builtin_convertvector(bytes, Floats);
+    }
   }
 
   template <int Kind> INLINE void expand_chunks(Size i, Row to, bool in_order) const {
     const uint8_t* own = cell<uint8_t>(codes, i);
     const Levels known = levels;
     for (Size at = 0, j = 0; at < chunked; j++) {
-      float factor = scale(i, j);
-      Words table = Kind == kPairs ? known.in_bf16(factor) : Words{};
-      __builtin_prefetch(own + (Kind == kInt8 ? at : at >> 1) + kAhead);
+      float factor = scale(i, j), zero = zero_point(i, j);
+      Words table = Kind == kPairs ? known.in_bf16(factor, zero) : Words{};
+      __builtin_prefetch(own + byte_of<Kind>(at) + kAhead);
       for (Size end = least(at + block, chunked); at < end; at += kChunk) {
         if (Kind == kPairs) {
           store(to.data + 2 * at, Levels::read_pairs(own + (at >> 1), table));
@@ -144,7 +164,7 @@ struct Weight {
         read<Kind>(known, own, at, x);
         if (Kind == kNibbles && in_order) Levels::put_in_order(x);
         UNROLLED for (int v = 0; v < kChunk / W; v++)
-          to.set(at + v * W, x[v] * factor);
+          to.set(at + v * W, (x[v] - zero) * factor);
       }
     }
   }
@@ -156,34 +176,39 @@ struct Weight {
     if (format == kDense) return copy(row(codes, i), to, width);
     if (in_pairs(to)) expand_chunks<kPairs>(i, to, in_order);
     else if (format == kNibbles) expand_chunks<kNibbles>(i, to, in_order);
+    else if (format == kFp8) expand_chunks<kFp8>(i, to, in_order);
     else expand_chunks<kInt8>(i, to, in_order);
     Size j = chunked / block, end = (j + 1) * block;
     along(width - chunked, [&](Size at, Size n) INLINED {
       Floats x = {};
       for (Size lane = 0; lane < n; lane++) {
         if (chunked + at + lane == end) j++, end += block;
-        x[lane] = level(cell<uint8_t>(codes, i), chunked + at + lane) * scale(i, j);
+        x[lane] = (level(cell<uint8_t>(codes, i), chunked + at + lane) - zero_point(i, j)) * scale(i, j);
       }
       to.set(chunked + at, x, n);
     });
   }
 
   // `Chunks` are read at a time, and divide the blocks. With two sums, neither waits long for the other.
-  template <int Kind, int Chunks> INLINE float dot(Size i, Row input) const {
+  template <int Kind, int Chunks, bool HasZeroPoints = false> INLINE float dot(Size i, Row input) const {
     const float* x = reinterpret_cast<float*>(input.data);
     const uint8_t* own = cell<uint8_t>(codes, i);
     const Levels known = levels;
-    const float* scale_table = cell<float>(table);
-    const char* factors = scales.data + offset(scales, i) * (scale_table ? 1 : 4);
-    Floats total = {}, factor = {};
+    const float* table = scale_table;
+    const char* factors = scales.data + offset(scales, i) * (table ? 1 : 4);
+    Floats total = {}, factor = {}, zero = {};
     for (Size at = 0, j = 0, next = 0, end = chunked, each = block; at < end; at += Chunks * kChunk) {
-      __builtin_prefetch(own + (Kind == kInt8 ? at : at >> 1) + kAhead);
-      if (at == next)
-        factor = splat(scale_table ? scale_table[uint8_t(factors[j])] : load<float>(factors + 4 * j)), j++,
-        next += each;
+      __builtin_prefetch(own + byte_of<Kind>(at) + kAhead);
+      if (at == next) {
+        factor = splat(table ? table[uint8_t(factors[j])] : load<float>(factors + 4 * j));
+        if (HasZeroPoints) zero = splat(zero_point(i, j));
+        j++, next += each;
+      }
       Floats w[Chunks * kChunk / W];
       UNROLLED for (int c = 0; c < Chunks; c++)
         read<Kind>(known, own, at + c * kChunk, w + c * kChunk / W);
+      if (HasZeroPoints) UNROLLED
+        for (int v = 0; v < Chunks * kChunk / W; v++) w[v] -= zero;
       Floats sums[] = {w[0] * load(x + at), w[1] * load(x + at + W)};
       UNROLLED for (int v = 2; v < Chunks * kChunk / W; v++)
         sums[v % 2] += w[v] * load(x + at + v * W);
@@ -194,7 +219,7 @@ struct Weight {
 
   // With the usual blocks, so many features are read two blocks at a time, in the order of `deal`. That halves the
   // shuffles, which bound the loop.
-  Size dealt() const { return block == 2 * kChunk ? chunked - chunked % (4 * kChunk) : 0; }
+  Size dealt() const { return block == 2 * kChunk && !has_zero_points ? chunked - chunked % (4 * kChunk) : 0; }
 
   void deal(Row from, Row to) const {
     memcpy(to.data, from.data, 2 * width);
@@ -206,7 +231,7 @@ struct Weight {
   template <bool HasTable> INLINE float dot_pairs(Size i, Row x) const {
     const uint8_t* own = cell<uint8_t>(codes, i);
     const char* factors = scales.data + offset(scales, i) * (HasTable ? 1 : 4);
-    auto factor = [&, known = cell<float>(table)](Size j)
+    auto factor = [&, known = scale_table](Size j)
                       INLINED { return splat(HasTable ? known[uint8_t(factors[j])] : load<float>(factors + 4 * j)); };
     const Words pairs = levels.in_bf16(1);
     Floats total = {};
@@ -222,8 +247,9 @@ struct Weight {
     }
     for (; at < chunked; j++) {
       Floats some = {};
+      Words table = has_zero_points ? levels.in_bf16(1, zero_point(i, j)) : pairs;
       for (Size end = least(at + block, chunked); at < end; at += kChunk)
-        some = multiply_add<true>(some, Levels::read_pairs(own + (at >> 1), pairs), load<Words>(x.data + 2 * at));
+        some = multiply_add<true>(some, Levels::read_pairs(own + (at >> 1), table), load<Words>(x.data + 2 * at));
       total += some * factor(j);
     }
     return sum(total) + rest(i, x);
@@ -231,13 +257,17 @@ struct Weight {
 
   INLINE float rest(Size i, Row x) const {
     float total = 0;
-    for (Size at = chunked; at < width; at++)
-      total += level(cell<uint8_t>(codes, i), at) * scale(i, at / block) * x.get(at, 1)[0];
+    for (Size at = chunked; at < width; at++) {
+      Size j = at / block;
+      total += (level(cell<uint8_t>(codes, i), at) - zero_point(i, j)) * scale(i, j) * x.get(at, 1)[0];
+    }
     return total;
   }
 
   __attribute__((noinline)) float dot(Size i, Row x) const {
-    if (in_pairs(x)) return table.data ? dot_pairs<true>(i, x) : dot_pairs<false>(i, x);
+    if (in_pairs(x)) return scale_table ? dot_pairs<true>(i, x) : dot_pairs<false>(i, x);
+    if (has_zero_points) return format == kNibbles ? dot<kNibbles, 1, true>(i, x) : dot<kInt8, 1, true>(i, x);
+    if (format == kFp8) return dot<kFp8, 1>(i, x);
     if ((block | chunked) % (2 * kChunk)) return format == kNibbles ? dot<kNibbles, 1>(i, x) : dot<kInt8, 1>(i, x);
     return format == kNibbles ? dot<kNibbles, 2>(i, x) : dot<kInt8, 2>(i, x);
   }

@@ -17,7 +17,14 @@ FLOATS = ("float32", "bfloat16")
 #: The `Format` in weights.h of two codes to a byte.
 FOUR_BIT = 1
 #: Each quantizer's `Format` in weights.h. That of a dense weight is 0.
-FORMATS = {**dict.fromkeys(("nf4", "nf4-dq", "fp4", "fp4-dq"), FOUR_BIT), "int8": 2, "fp8": 3}
+FORMATS = {
+    **dict.fromkeys(("nf4", "nf4-dq", "fp4", "fp4-dq", "mxfp4", "nvfp4", "int4-zp"), FOUR_BIT),
+    **dict.fromkeys(("int8", "int8-zp"), 2),
+    "fp8": 3,
+}
+#: The quantizers that have zero points, and what weights.h adds to their `Format`.
+ZERO_POINTS = dict.fromkeys(("int4-zp", "int8-zp"), 8)
+_WRITTEN_FORMATS = {"nf4", "nf4-dq", "fp4", "fp4-dq", "int8"}
 # Above this sum of the adapters' ranks, a library's matmuls are as fast.
 _MAX_TOTAL_RANK = 96
 
@@ -40,8 +47,8 @@ def cpu_declines(call: Call) -> str | None:
         unsupported = call.features - {*FLOATS, "high_rank"}
         if unsupported or not 0 < call.width <= _MAX_TOTAL_RANK:
             return f"it takes up to 8 adapters in f32 or bf16, of up to {_MAX_TOTAL_RANK} ranks together"
-    if call.op == "quantize" and call.features - (FORMATS.keys() - {"fp8"}):
-        return "it writes only the 4-bit formats and int8, without `fit`"
+    if call.op == "quantize" and call.features - _WRITTEN_FORMATS:
+        return "it writes only nf4, fp4 and int8, without `fit`"
     if call.op == "decode_attention" and call.features - {"paged", "window", "sinks", "softcap", "wider_values"}:
         return "it reads no quantized cache"
     return None

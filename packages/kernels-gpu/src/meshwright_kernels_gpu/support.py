@@ -22,7 +22,13 @@ VENDORS = {
 }
 
 #: How each quantizer's codes are read.
-CODES = {**dict.fromkeys(("nf4", "nf4-dq", "fp4", "fp4-dq"), "nibbles"), "int8": "int8", "fp8": "fp8"}
+CODES = {
+    **dict.fromkeys(("nf4", "nf4-dq", "fp4", "fp4-dq", "mxfp4", "nvfp4", "int4-zp"), "nibbles"),
+    **dict.fromkeys(("int8", "int8-zp"), "int8"),
+    "fp8": "fp8",
+}
+#: The quantizers that have zero points.
+ZERO_POINTS = ("int4-zp", "int8-zp")
 # A program holds a whole row of these ops.
 _MAX_WIDTHS = {"attention": 256, "decode_attention": 256, "norm": 2**14, "rotary": 2**10, "softmax": 2**15}
 _FLOATS = ("float16", "bfloat16", "float32")

@@ -12,7 +12,7 @@ from meshwright.kernels.custom_vjp import CustomVJP
 from meshwright.quantized import four_bit_levels, parts_of
 from meshwright_kernels_cpu.kernels.inputs import as_rows
 from meshwright_kernels_cpu.launching import Output, backend, launch
-from meshwright_kernels_cpu.support import FORMATS, FOUR_BIT
+from meshwright_kernels_cpu.support import FORMATS, FOUR_BIT, ZERO_POINTS
 
 # With more rows, the weight is dequantized for the framework's own matmul.
 _MAX_FUSED_ROWS = 64
@@ -45,7 +45,7 @@ def dequantize(like: Array, *weights: Array | QuantizedArray) -> Array:
 
 
 def _dequantize(options: _Options, *arrays: Array) -> list[Array]:
-    """`arrays` has each weight's codes, scales and scale table in turn."""
+    """`arrays` has each weight's codes, scales, and scale table or zero points, in turn."""
     height = sum(codes.shape[0] for codes in arrays[::3])
     output = Output((height, options.width), getattr(namespace(arrays[0]), options.dtype))
     return launch("dequantize", arrays, [output], len(arrays) // 3, *_weight_numbers(options, *arrays))
@@ -74,7 +74,7 @@ def _checked_weight_numbers(formats: str, width: int, specs: tuple[Any, ...]) ->
             )
         format_code = FORMATS.get(name, 0)
         levels = four_bit_levels(name) if format_code == FOUR_BIT else [0] * 16
-        numbers += [format_code, block_size, *levels]
+        numbers += [format_code + ZERO_POINTS.get(name, 0), block_size, *levels]
     return tuple(numbers)
 
 
@@ -87,7 +87,7 @@ def _plain_spec(spec: Any) -> tuple[tuple[int, ...], str] | None:
 
 
 def _parts_fit(parts: list[Any], quantizer: str, width: int, block_size: int) -> bool:
-    """Whether the shapes and dtypes of the codes, scales and scale table are those of such a weight."""
+    """Whether the shapes and dtypes of its three arrays are those of such a weight."""
     (codes_shape, codes_dtype), scales, table = parts
     height = codes_shape[0]
     blocks = -(-width // block_size)
@@ -96,6 +96,9 @@ def _parts_fit(parts: list[Any], quantizer: str, width: int, block_size: int) ->
         return False
     if not quantizer:
         return True
+    if quantizer in ZERO_POINTS:
+        by_block = [((height, blocks), "float32"), ((height, blocks), "int8")]
+        return [scales, table] == by_block and bool(codes_dtype.endswith("int8"))
     scales_fit = scales == ((height, blocks), "uint8" if table else "float32")
     table_fits = table in (None, ((256,), "float32"))
     return bool(scales_fit and table_fits and codes_dtype.endswith("int8"))
@@ -137,7 +140,8 @@ def _weight_chunks(options: _Options, x: Array, weight: tuple[Array, ...]) -> li
     height = len(codes) or 1
     step = height if framework == "jax" else max(512, _CHUNK_ELEMENTS // int(options.width) // 64 * 64)
     runs = [slice(start, start + step) for start in range(0, height, step)]
-    return [(rows, (codes[rows], scales[rows], table)) for rows in runs]
+    has_zero_points = table is not None and table.ndim == 2
+    return [(rows, (codes[rows], scales[rows], table[rows] if has_zero_points else table)) for rows in runs]
 
 
 def _dense_matmul(x: Array, weight: Array) -> Array:

@@ -12,7 +12,7 @@ from meshwright.arrays import Array, dtype_name
 from meshwright.quantized import four_bit_levels
 from meshwright_kernels_gpu.kernels.primitives import Value, load_part, wide
 from meshwright_kernels_gpu.launching import chip_of
-from meshwright_kernels_gpu.support import CODES
+from meshwright_kernels_gpu.support import CODES, ZERO_POINTS
 from meshwright_kernels_gpu.tiles import Tile
 
 
@@ -29,6 +29,7 @@ class Matrix:
         tabled: The scales are indices into a table (double quantization).
         levels: The values of the 16 codes of a 4-bit format.
         lookup: PTX that looks those up, or "" to use selects.
+        has_zero_points: The third array is no table, but each block's zero point.
     """
 
     codes: str
@@ -39,6 +40,7 @@ class Matrix:
     tabled: bool = False
     levels: tuple[float, ...] = ()
     lookup: str = ""
+    has_zero_points: bool = False
 
     def options(self, tile: Tile) -> dict[str, int]:
         """A tile's launch options.
@@ -64,6 +66,7 @@ def describe_matrix(quantizer: str, block_size: int, width: int, codes: Array, s
         tabled=dtype_name(scales) == "uint8",
         levels=levels,
         lookup=_lookup_ptx(levels, dtype_name(like)) if uses_ptx else "",
+        has_zero_points=quantizer in ZERO_POINTS,
     )
 
 
@@ -95,7 +98,7 @@ def load_matrix(
     arrays: Value, rows: Value, first: Value,
     M: tl.constexpr, COLUMNS: tl.constexpr, DTYPE: tl.constexpr, UNROUNDED: tl.constexpr = False,
 ) -> Value:  # fmt: skip
-    """Load and dequantize a tile of `arrays`, which are (codes, scales, table).
+    """Load and dequantize a tile of `arrays`, which are (codes, scales, table or zero points).
 
     All these rows must exist. Columns beyond the matrix are finite, but not zero. With `UNROUNDED`, a level times its
     scale stays in f32.
@@ -104,6 +107,8 @@ def load_matrix(
         tile = load_part(arrays[0], rows, first, M.width, COLUMNS)
     else:
         values = _levels_at(arrays[0], rows, first, M, COLUMNS, DTYPE)
+        if M.has_zero_points:
+            values = _less_zero_points(values, arrays[2] + wide(rows)[:, None] * M.scales, first, M, COLUMNS)
         if UNROUNDED:
             values = values.to(tl.float32)
         starts = arrays[1] + wide(rows)[:, None] * M.scales
@@ -120,6 +125,22 @@ def load_matrix(
             values *= _scales(starts, column_blocks, arrays[2], M).to(values.dtype)
         tile = values if UNROUNDED else values.to(DTYPE)
     return tile
+
+
+@triton.jit
+def _less_zero_points(levels: Value, starts: Value, first: Value, M: tl.constexpr, COLUMNS: tl.constexpr) -> Value:
+    """The differences are small integers, and so exact in 16 bits too. Zero points are laid out as scales are."""
+    if M.block % COLUMNS == 0:
+        centered = levels - _scales(starts, first // M.block, starts, M).to(levels.dtype)
+    elif COLUMNS % M.block == 0:
+        zero_points = _scales(starts, first // M.block + tl.arange(0, COLUMNS // M.block)[None, :], starts, M)
+        blocks = tl.reshape(levels, (levels.shape[0], COLUMNS // M.block, M.block))
+        centered = tl.reshape(blocks - zero_points.to(levels.dtype)[:, :, None], levels.shape)
+    else:
+        centered = levels - _scales(starts, (first + tl.arange(0, COLUMNS)[None, :]) // M.block, starts, M).to(
+            levels.dtype
+        )
+    return centered
 
 
 @triton.jit

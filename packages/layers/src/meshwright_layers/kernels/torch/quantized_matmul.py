@@ -10,25 +10,33 @@ from meshwright.arrays.torch import exact
 
 
 def quantized_matmul(x: Tensor, weight: QuantizedArray) -> Tensor:
-    y: Tensor = _apply(x.reshape(-1, x.shape[-1]), weight.codes, weight.scales, weight.scale_table, weight.quantizer)
+    extras = [weight.extras[name] for name in weight.quantizer.extra_arrays]
+    rows = x.reshape(-1, x.shape[-1])
+    y: Tensor = _apply(rows, weight.quantizer, weight.codes, weight.scales, weight.scale_table, *extras)
     return y.view(*x.shape[:-1], y.shape[-1])
+
+
+def _dense(quantizer: Any, in_features: int, arrays: Any, dtype: torch.dtype) -> Tensor:
+    codes, scales, table, *extras = arrays
+    by_name = dict(zip(quantizer.extra_arrays, extras, strict=True))
+    dense: Tensor = QuantizedArray(codes, scales, in_features, quantizer, table, by_name).dequantize(dtype)
+    return dense
 
 
 class _QuantizedMatmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, codes: Tensor, scales: Tensor, table: Tensor | None, quantizer: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, quantizer: Any, *arrays: Tensor | None) -> Tensor:
         ctx.quantizer = quantizer
         ctx.in_features = x.shape[1]
-        ctx.save_for_backward(codes, scales, table)
-        dense = QuantizedArray(codes, scales, x.shape[1], quantizer, table).dequantize(x.dtype)
-        return torch.mm(x, dense.T)
+        ctx.save_for_backward(*arrays)
+        return torch.mm(x, _dense(quantizer, x.shape[1], arrays, x.dtype).T)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        codes, scales, table = ctx.saved_tensors
+        arrays = ctx.saved_tensors
         with exact(dy):
-            dense = QuantizedArray(codes, scales, ctx.in_features, ctx.quantizer, table).dequantize(dy.dtype)
-            return dy @ dense, None, None, None, None
+            dx = dy @ _dense(ctx.quantizer, ctx.in_features, arrays, dy.dtype)
+        return dx, None, *(None for _ in arrays)
 
 
 _apply: Any = _QuantizedMatmul.apply
