@@ -147,8 +147,8 @@ def test_mistakes_are_named_and_leave_nothing(command, files, tmp_path):
     save_file({key: x for key, x in tensors.items() if key != f"{name}.absmax"}, out / "model.safetensors")
     assert f"{name} cannot be read" in error("eval", "--model", out, "--data", files[1])
     config = json.loads((out / "config.json").read_text())
-    (out / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "gptq"}}))
-    assert "quantized by gptq" in error("eval", "--model", out, "--data", files[1])
+    (out / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "hqq"}}))
+    assert "quantized by hqq" in error("eval", "--model", out, "--data", files[1])
 
     tensors = load_file(base / "model.safetensors")
     tensors[name][3, 4] = np.inf

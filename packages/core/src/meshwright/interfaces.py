@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
 
 from pydantic import Field, model_validator
 
@@ -44,21 +44,24 @@ class Quantizer(Options):
 
     #: Whether the scales are stored as bytes that index a table of 256, one for each (out, in) matrix.
     has_scale_table: ClassVar[bool] = False
+    #: Further integer arrays, such as zero points, by name. One that has a value for each "block" is (..., out, n). One
+    #: that has a value for each "column" is (..., in), and may refer to any block, so no row of scales is then sharded.
+    extra_arrays: ClassVar[Mapping[str, Literal["block", "column"]]] = {}
 
     @abstractmethod
-    def quantize(self, weight: Array) -> tuple[Array, Array]:
+    def quantize(self, weight: Array) -> tuple[Array, ...]:
         """Quantize a weight.
 
         Args:
             weight: A floating NumPy, torch or JAX array, (..., out, in). It must not be changed.
 
         Returns:
-            The integer codes and the f32 scales.
+            The integer codes, the f32 scales, and then the `extra_arrays` in their order.
         """
 
     @abstractmethod
     def dequantize(self, codes: Array, scales: Array, in_features: int) -> Array:
-        """Dequantize a weight, or a shard of one, to f32.
+        """Dequantize a weight, or a shard of one, to f32. A format with `extra_arrays` is given those too, by name.
 
         Args:
             codes: The integer codes, as `quantize` returns them.

@@ -9,7 +9,7 @@ from typing import Any, Protocol, runtime_checkable
 from meshwright.arrays import Array, namespace
 from meshwright.interfaces import Quantizer
 
-__all__ = ["LayerAxes", "LinearLayer", "LinearLayout", "LinearParameter", "dense_layout"]
+__all__ = ["LayerAxes", "LinearLayer", "LinearLayout", "LinearParameter", "dense_layout", "quantized_parameters"]
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class LinearLayout:
         in_features: The number of input features.
         out_features: The number of output features.
         parameters: By role, which is also the end of the tensor's name in files: "weight" or else "codes", "scales"
-            and perhaps "scale_table"; "bias"; "lora_A.weight" and "lora_B.weight".
+            and the rest of `quantized_parameters`; "bias"; "lora_A.weight" and "lora_B.weight".
         stack: The leading shape of a stack of layers.
         transposed: Whether the dense weight is, or was, (in, out).
         quantizer: The weight's format. A layer that also has a "weight" rounds it in each pass.
@@ -183,6 +183,29 @@ def dense_layout(shape: tuple[int, ...], *, bias: bool, transposed: bool = False
     if bias:
         parameters["bias"] = LinearParameter("bias", -1, None)
     return LinearLayout(shape[in_axis], shape[out_axis], parameters, shape[:-2], transposed)
+
+
+def quantized_parameters(quantizer: Quantizer) -> dict[str, LinearParameter]:
+    """The parameters that hold a quantized weight, by role. They are the `parts` of a `QuantizedArray`.
+
+    Args:
+        quantizer: The weight's format.
+    """
+    block_size = quantizer.block_size or 1
+    are_blocks_runs = quantizer.block_size is not None and "column" not in quantizer.extra_arrays.values()
+    axes: dict[str, tuple[int | None, int | None]] = {
+        "block": (-2, -1 if are_blocks_runs else None),
+        "column": (None, -1),
+    }
+    parameters = {
+        "codes": LinearParameter("codes", -2, -1, block_size),
+        "scales": LinearParameter("scales", *axes["block"], block_size),
+    }
+    if quantizer.has_scale_table:
+        parameters["scale_table"] = LinearParameter("scale_table", out_axis=None, in_axis=None)
+    for name, kind in quantizer.extra_arrays.items():
+        parameters[name] = LinearParameter(name, *axes[kind], block_size)
+    return parameters
 
 
 def kernel_layout(

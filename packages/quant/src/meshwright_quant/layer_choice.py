@@ -1,6 +1,6 @@
 """Which linear layers a section's `targets` and `ignore` select."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from meshwright.modules import LinearSite, linear_sites, matrix_paths, output_head
 from meshwright.modules.selection import select, with_ancestors
@@ -14,9 +14,8 @@ def choose_layers(preparation: Preparation, section: str, *, frozen: bool) -> tu
     whose weight a fused loss reads, the output layer of torch's own attention, and layers with a matmul of their own.
     """
     options = preparation.plan.section(section)
-    all_sites = linear_sites(preparation.model)
-    targeted = _matching_layers(all_sites, f"{section}.targets", options.targets)
-    ignored = _matching_layers(all_sites, f"{section}.ignore", options.ignore)
+    targeted = _matching_layers(preparation.linear_sites(), f"{section}.targets", options.targets)
+    ignored = _matching_layers(linear_sites(preparation.model), f"{section}.ignore", options.ignore, preparation.absent)
 
     def reason_to_skip(site: LinearSite) -> str | None:
         if id(site.module) in ignored:
@@ -41,8 +40,11 @@ def choose_layers(preparation: Preparation, section: str, *, frozen: bool) -> tu
     return chosen, {path: reasons[path] for path in skipped_matrices}
 
 
-def _matching_layers(sites: list[LinearSite], key: str, patterns: Sequence[str] | None) -> set[int]:
+def _matching_layers(
+    sites: list[LinearSite], key: str, patterns: Sequence[str] | None, absent: Collection[str] = ()
+) -> set[int]:
     """The ids of the modules that a key's patterns name. So a shared layer is selected in all its places."""
     names_by_path = {site.path: [with_ancestors(name) for name in site.names] for site in sites}
+    names_by_path |= {path: [with_ancestors(path)] for path in absent}
     paths = select(key, patterns or (), names_by_path, "linear layer")
     return {id(site.module) for site in sites if site.path in paths}

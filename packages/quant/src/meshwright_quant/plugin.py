@@ -15,6 +15,12 @@ _QUANTIZERS = {
     "int8": "eight_bit:Int8",
     "int8-training": "eight_bit:Int8Training",
     "fp8": "eight_bit:FP8",
+    "int4-zp": "zero_points:Int4ZeroPoints",
+    "int8-zp": "zero_points:Int8ZeroPoints",
+    "int4-actorder": "zero_points:Int4ActivationOrder",
+    "int8-actorder": "zero_points:Int8ActivationOrder",
+    "mxfp4": "microscaling:MXFP4",
+    "nvfp4": "microscaling:NVFP4",
 }
 _PRECISIONS = {
     "auto": "precision.choices:Auto",

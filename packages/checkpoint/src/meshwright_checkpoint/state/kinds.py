@@ -124,8 +124,7 @@ def kind_of(x: Any) -> Kind | None:
     if type(x) in (dict, list):
         return _as_container(x)
     if isinstance(x, QuantizedArray):
-        children = {"codes": x.codes, "scales": x.scales, "scale_table": x.scale_table}
-        return Branch("dict", children, lambda new: replace(x, **new), mutable=False)
+        return _as_quantized(x)
     for backend in backends_in_use():
         if (kind := backend.kind_of(x)) is not None:
             return kind
@@ -134,6 +133,13 @@ def kind_of(x: Any) -> Kind | None:
     if callable(getattr(x, "state_dict", None)) and callable(getattr(x, "load_state_dict", None)):
         return Holder(x.state_dict, x.load_state_dict)
     return _as_generator(x) or _as_container(x) or _as_pytree(x) or _as_dataclass(x)
+
+
+def _as_quantized(x: QuantizedArray) -> Branch:
+    children = {"codes": x.codes, "scales": x.scales, "scale_table": x.scale_table}
+    if x.extras:
+        children["extras"] = dict(x.extras)
+    return Branch("dict", children, lambda new: replace(x, **new), mutable=False)
 
 
 def check_mutable(state: Any) -> None:

@@ -1,8 +1,8 @@
 """Quantized arrays: codes and scales, with the format that gives them meaning."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -33,6 +33,7 @@ class QuantizedArray:
         in_features: The length of the dense weight's rows.
         quantizer: The format.
         scale_table: With double quantization, the f32 values of the scales, (..., 256).
+        extras: The quantizer's `extra_arrays`, such as zero points, by name.
     """
 
     codes: Array
@@ -40,14 +41,18 @@ class QuantizedArray:
     in_features: int
     quantizer: Quantizer
     scale_table: Array | None = None
+    extras: Mapping[str, Array] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, codes: Array, scales: Array, in_features: int, quantizer: Quantizer) -> "QuantizedArray":
-        """Build one from f32 scales, which go into a table if the format has one."""
+    def of(
+        cls, codes: Array, scales: Array, in_features: int, quantizer: Quantizer, extras: Sequence[Array] = ()
+    ) -> "QuantizedArray":
+        """Build one from what `Quantizer.quantize` returns. The f32 scales go into a table if the format has one."""
+        by_name = dict(zip(quantizer.extra_arrays, extras, strict=True))
         if not quantizer.has_scale_table:
-            return cls(codes, scales, in_features, quantizer)
+            return cls(codes, scales, in_features, quantizer, None, by_name)
         indices, table = quantizer.tabulate(scales)
-        return cls(codes, indices, in_features, quantizer, table)
+        return cls(codes, indices, in_features, quantizer, table, by_name)
 
     @classmethod
     def from_parts(cls, parts: Mapping[str, Array], in_features: int, quantizer: Quantizer) -> "QuantizedArray":
@@ -55,18 +60,21 @@ class QuantizedArray:
         xp = namespace(parts["codes"])
         floats = "scale_table" if quantizer.has_scale_table else "scales"
         arrays = {**parts, floats: xp.bitcast(parts[floats], xp.float32)}
-        return cls(arrays["codes"], arrays["scales"], in_features, quantizer, arrays.get("scale_table"))
+        extras = {name: parts[name] for name in quantizer.extra_arrays}
+        return cls(arrays["codes"], arrays["scales"], in_features, quantizer, arrays.get("scale_table"), extras)
 
     def parts(self) -> dict[str, Array]:
         """Its arrays by name, with floats as int32 bits, which no cast of a model's floats rounds, not even FSDP2's."""
         xp = namespace(self.codes)
-        arrays = {"codes": self.codes, "scales": self.scales, "scale_table": self.scale_table}
+        arrays = {"codes": self.codes, "scales": self.scales, "scale_table": self.scale_table, **self.extras}
         return {name: xp.bitcast(x, xp.int32) if is_floating(x) else x for name, x in arrays.items() if x is not None}
 
     def converted(self, convert: Callable[[Array], Array]) -> "QuantizedArray":
         """A copy with each of its arrays converted, as to another framework or device."""
         table = None if self.scale_table is None else convert(self.scale_table)
-        return QuantizedArray(convert(self.codes), convert(self.scales), self.in_features, self.quantizer, table)
+        extras = {name: convert(x) for name, x in self.extras.items()}
+        scales = convert(self.scales)
+        return QuantizedArray(convert(self.codes), scales, self.in_features, self.quantizer, table, extras)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -96,12 +104,13 @@ class QuantizedArray:
 
     def dequantize_without_kernel(self, dtype: Any = None) -> Array:
         """`dequantize`, by the quantizer's own arithmetic and no kernel."""
-        dense = self.quantizer.dequantize(self.codes, self.block_scales(), self.in_features)
+        dense = self.quantizer.dequantize(self.codes, self.block_scales(), self.in_features, **self.extras)
         return dense if dtype is None else namespace(dense).astype(dense, dtype, copy=False)
 
 
 def _register_as_pytree(jax: Any) -> None:
-    jax.tree_util.register_dataclass(QuantizedArray, ["codes", "scales", "scale_table"], ["in_features", "quantizer"])
+    arrays = ["codes", "scales", "scale_table", "extras"]
+    jax.tree_util.register_dataclass(QuantizedArray, arrays, ["in_features", "quantizer"])
 
 
 wrapt.register_post_import_hook(_register_as_pytree, "jax")
@@ -126,10 +135,10 @@ def quantize(weight: Array, quantizer: str | Quantizer, **options: Any) -> Quant
     xp = namespace(weight)
     if not is_floating(weight) or weight.ndim == 0 or weight.shape[-1] == 0:
         raise UsageError(f"quantize needs rows of floats, not {weight.dtype} of shape {tuple(weight.shape)}.")
-    codes, scales = _quantize.quantize(weight, chosen)
+    codes, scales, *extras = _quantize.quantize(weight, chosen)
     if xp.is_concrete(scales) and not xp.all(xp.isfinite(scales)):
         raise UsageError("A weight that holds NaN or infinity cannot be quantized. Check where it came from.")
-    return QuantizedArray.of(codes, scales, weight.shape[-1], chosen)
+    return QuantizedArray.of(codes, scales, weight.shape[-1], chosen, extras)
 
 
 def parts_of(matrix: Array | QuantizedArray) -> tuple[tuple[str, int], tuple[Any, Any, Any]]:
@@ -139,13 +148,15 @@ def parts_of(matrix: Array | QuantizedArray) -> tuple[tuple[str, int], tuple[Any
         matrix: A quantized or a dense weight.
 
     Returns:
-        The format's name and its block size, or 0 for whole rows. Then the codes, scales and scale table, which have
-        no gradient. A dense weight gives `("", 0), (matrix, None, None)`.
+        The format's name and its block size, or 0 for whole rows. Then the codes, the scales, and the scale table
+        or else the array `zero_points`, which have no gradient. A dense weight gives `("", 0), (matrix, None, None)`.
+        A kernel must decline a format that has other arrays, as it does every format whose name it does not know.
     """
     if not isinstance(matrix, QuantizedArray):
         return ("", 0), (matrix, None, None)
     quantizer = matrix.quantizer
-    arrays = (matrix.codes, _detached(matrix.scales), _detached(matrix.scale_table))
+    third = matrix.extras.get("zero_points") if matrix.scale_table is None else _detached(matrix.scale_table)
+    arrays = (matrix.codes, _detached(matrix.scales), third)
     return (quantizer.name, quantizer.block_size or 0), arrays
 
 
@@ -158,14 +169,15 @@ def _detached(x: Array | None) -> Array | None:
 
 @cache
 def four_bit_levels(name: str) -> tuple[float, ...]:
-    """The codebook of a 4-bit format: the values that the codes 0 to 15 stand for, at a scale of 1.
+    """The codebook of a 4-bit format: the values of the codes 0 to 15, at a scale of 1 and a zero point of 0.
 
     Args:
         name: The format's name, such as "nf4".
     """
     quantizer = choose("quantizers", {"name": name, "block_size": 16}, Quantizer, "quant")
     codes = 0x22 * np.arange(8, dtype=np.uint8)[None] + 1  # The bytes 0x01, 0x23, ... 0xEF.
-    return tuple(quantizer.dequantize(codes, np.ones((1, 1), np.float32), 16)[0].tolist())
+    extras = {key: np.zeros((1, 1) if kind == "block" else 16, np.int8) for key, kind in quantizer.extra_arrays.items()}
+    return tuple(quantizer.dequantize(codes, np.ones((1, 1), np.float32), 16, **extras)[0].tolist())
 
 
 def in_format_of(call: Call, weight: Array) -> Array | QuantizedArray:

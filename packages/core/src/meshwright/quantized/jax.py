@@ -23,6 +23,8 @@ def delay_dequantization(x: jax.Array, weight: Any) -> Any:
     """
     if not isinstance(weight, QuantizedArray):
         return weight
+    if weight.extras:  # XLA would otherwise subtract zero points, or gather them, before it has the scales.
+        weight = replace(weight, extras={name: add_dependency(x, extra) for name, extra in weight.extras.items()})
     if weight.scale_table is None:
         return replace(weight, scales=add_dependency(x, weight.scales))
     return replace(weight, scale_table=add_dependency(x, weight.scale_table))

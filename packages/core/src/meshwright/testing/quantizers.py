@@ -11,6 +11,7 @@ import numpy as np
 from meshwright.arrays import Array, dtype_name
 from meshwright.interfaces import Quantizer
 from meshwright.kernels.comparison import assert_close, backend, cotangent
+from meshwright.linear import quantized_parameters
 from meshwright.plan import Plan, choose
 from meshwright.preparation import prepare
 from meshwright.quantized import QuantizedArray, quantize
@@ -74,12 +75,25 @@ def _weights(quantizer: Quantizer) -> Iterator[tuple[str, Array]]:
     yield "bf16", weight.astype(ml_dtypes.bfloat16)
 
 
+def _arrays(quantizer: Quantizer, weight: Array) -> tuple[Array, Array, dict[str, Array]]:
+    """The codes, the f32 scales, and the extra arrays by name."""
+    codes, scales, *extras = quantizer.quantize(weight)
+    names = list(quantizer.extra_arrays)
+    assert len(extras) == len(names), f"{quantizer.name}: quantize must return the codes, the scales, and then {names}"
+    return codes, scales, dict(zip(names, extras, strict=True))
+
+
+def _rounded(quantizer: Quantizer, weight: Array) -> Array:
+    codes, scales, extras = _arrays(quantizer, weight)
+    return quantizer.dequantize(codes, scales, weight.shape[-1], **extras)
+
+
 def _check_round_trip(quantizer: Quantizer, weight: Array, error: float, label: str) -> None:
     before = weight.copy()
     block = quantizer.block_size
     width = weight.shape[-1]
     with np.errstate(all="ignore"):
-        codes, scales = quantizer.quantize(weight)
+        codes, scales, extras = _arrays(quantizer, weight)
     assert np.array_equal(weight, before), f"{label}: quantize changed its argument"
     assert codes.dtype.kind in "iu", f"{label}: the codes are {codes.dtype}, and must be integers"
     assert codes.shape[:-1] == weight.shape[:-1], f"{label}: the codes are {codes.shape}, and must be (..., out, n)"
@@ -89,6 +103,11 @@ def _check_round_trip(quantizer: Quantizer, weight: Array, error: float, label: 
         f"{label}: the scales are {scales.dtype} {scales.shape}, and must be float32 {wanted}, one for each block"
     )
     assert np.isfinite(scales).all(), f"{label}: a scale is not finite"
+    shapes = {"block": wanted, "column": (*weight.shape[:-2], width)}
+    for name, kind in quantizer.extra_arrays.items():
+        extra = extras[name]
+        assert extra.dtype.kind in "iu", f"{label}: {name} is {extra.dtype}, and must be integers"
+        assert extra.shape == shapes[kind], f"{label}: {name} is {extra.shape}, and must be {shapes[kind]}"
 
     parts = {role: part.copy() for role, part in quantize(weight, quantizer).parts().items()}
     stored = {role: part.tobytes() for role, part in parts.items()}
@@ -96,7 +115,7 @@ def _check_round_trip(quantizer: Quantizer, weight: Array, error: float, label: 
     assert stored == {role: part.tobytes() for role, part in parts.items()}, (
         f"{label}: dequantize changed its arguments"
     )
-    direct = quantizer.dequantize(codes, scales, width)
+    direct = quantizer.dequantize(codes, scales, width, **extras)
     assert dtype_name(direct) == "float32", f"{label}: dequantize gives {direct.dtype}, not float32"
     assert_close(dense, weight, error, label=f"{label}: the dequantized weight")
     assert not dense[~weight.any(axis=-1)].any(), f"{label}: a row of zeros must stay zero"
@@ -107,15 +126,21 @@ def _check_shards(quantizer: Quantizer) -> None:
     name = quantizer.name
     width = _width(quantizer)
     weight = _normal(6, width) * np.float32(np.geomspace(1, 30, 6)[:, None] * np.geomspace(1, 30, width))
-    codes, scales = quantizer.quantize(weight)
-    dense = quantizer.dequantize(codes, scales, width)
+    codes, scales, extras = _arrays(quantizer, weight)
+    dense = _rounded(quantizer, weight)
+    parameters = quantized_parameters(quantizer)
 
-    shards = {
-        "rows": [x[1:3] for x in (codes, scales, dense)],
-        "columns": [x[:, x.shape[1] // 2 :] for x in (codes, scales, dense)],
-    }
-    for label, (shard_codes, shard_scales, wanted) in shards.items():
-        assert np.array_equal(quantizer.dequantize(shard_codes, shard_scales, wanted.shape[1]), wanted), (
+    def rows_of(role: str, x: Array) -> Array:
+        return x if parameters[role].out_axis is None else x[1:3]
+
+    def columns_of(role: str, x: Array) -> Array:
+        return x if parameters[role].in_axis is None else x[..., x.shape[-1] // 2 :]
+
+    for label, cut in {"rows": rows_of, "columns": columns_of}.items():
+        wanted = cut("codes", dense)
+        shard_extras = {role: cut(role, x) for role, x in extras.items()}
+        shard = quantizer.dequantize(cut("codes", codes), cut("scales", scales), wanted.shape[1], **shard_extras)
+        assert np.array_equal(shard, wanted), (
             f"{name}: some {label} of the codes and scales must stand for those {label} of the weight"
         )
 
@@ -123,7 +148,7 @@ def _check_shards(quantizer: Quantizer) -> None:
     if quantizer.block_size:
         indices["blocks"] = np.s_[:, : width // 2]
     for label, index in indices.items():
-        alone = quantizer.dequantize(*quantizer.quantize(weight[index]), weight[index].shape[1])
+        alone = _rounded(quantizer, weight[index])
         assert np.array_equal(alone, dense[index]), f"{name}: the values of some {label} depend on the other {label}"
 
 

@@ -2,7 +2,8 @@
 
 import json
 import math
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -12,15 +13,16 @@ import numpy as np
 from meshwright import QuantizedArray, UsageError, quantize
 from meshwright.arrays import Array
 from meshwright.interfaces import Quantizer
-from meshwright.linear import LinearLayout
+from meshwright.linear import LinearLayout, dense_layout
 from meshwright.modules import linear_sites
 from meshwright.quantized import four_bit_levels
-from meshwright.state_map import Piece
 from meshwright_layers.hf.files.record import write_record
 from meshwright_layers.hf.files.source import read_json, write_json
 from meshwright_layers.hf.files.tensors import total_bytes, write_weights
 from meshwright_layers.hf.quantized import BITSANDBYTES, MESHWRIGHT, QUANT_STATE, format_family
+from meshwright_layers.hf.quantized.stored_weight import one_row, part_shapes, read_at
 from meshwright_layers.hf.weights import Checkpoint
+from meshwright_layers.models.towers import TOWERS, Towers
 from meshwright_layers.transforms.lora import tied_names
 
 _BITSANDBYTES_BLOCK_SIZES = [2**power for power in range(5, 13)]
@@ -67,8 +69,7 @@ class Written:
 def write_quantized(checkpoint: Checkpoint, quantizer: Quantizer, folder: Path) -> Written:
     """Write the weights, in bitsandbytes' layout where that can hold them, into a folder that has the config."""
     files = checkpoint.tensors
-    pieces = _quantized_pieces(checkpoint)
-    layouts = {name: checkpoint.layers[piece.live].layout for name, piece in pieces.items()}
+    layouts = _stored_layouts(checkpoint)
     config = read_json(folder / "config.json")
     dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
     block_size = math.gcd(quantizer.block_size or 0, *(layout.in_features for layout in layouts.values()))
@@ -83,7 +84,7 @@ def write_quantized(checkpoint: Checkpoint, quantizer: Quantizer, folder: Path) 
     specs = {}
     weight_of_key = {}
     for name in files.shapes:
-        if name not in pieces:
+        if name not in layouts:
             specs[name] = dense_specs[name]
             continue
         for key, array in arrays_of(name, _placeholder(layouts[name], quantizer)).items():
@@ -93,13 +94,10 @@ def write_quantized(checkpoint: Checkpoint, quantizer: Quantizer, folder: Path) 
 
     @lru_cache(1)  # The arrays of one weight are asked for one after another.
     def quantized_arrays(name: str) -> dict[str, Array]:
-        piece = pieces[name]
-        weight = checkpoint.read_quantized(piece.live, piece.at)
-        dense = checkpoint.read(piece.live, piece.at)
+        weight, squared_norm, squared_error = _quantize_stored(checkpoint, name, layouts[name], quantizer)
         arrays = arrays_of(name, weight)
         size = sum(array.nbytes for array in arrays.values())
-        squared_norm, squared_error = _squared_norms(dense.T if layouts[name].transposed else dense, weight)
-        written.tensors.append(TensorStatistics(name, dense.size, size, squared_norm, squared_error))
+        written.tensors.append(TensorStatistics(name, math.prod(weight.shape), size, squared_norm, squared_error))
         return arrays
 
     def read(key: str) -> Array:
@@ -110,21 +108,51 @@ def write_quantized(checkpoint: Checkpoint, quantizer: Quantizer, folder: Path) 
     if obstacle:
         config["quantization_config"] = {"quant_method": MESHWRIGHT}
     else:
-        config["quantization_config"] = _bitsandbytes_config(checkpoint, quantizer, pieces, dtype)
+        config["quantization_config"] = _bitsandbytes_config(checkpoint, quantizer, layouts, dtype)
     write_json(folder / "config.json", config)
     return written
 
 
-def _quantized_pieces(checkpoint: Checkpoint) -> dict[str, Piece]:
-    """The weights to quantize, by their names in the files."""
-    pieces = [piece for piece in checkpoint.state_map.pieces if checkpoint.is_quantized(piece.live)]
-    for piece in pieces:
-        if piece.part or piece.region or len(checkpoint.tensors.shapes[piece.name]) != 2:
+def _stored_layouts(checkpoint: Checkpoint) -> dict[str, LinearLayout]:
+    """The tensors to quantize, by their names in the files: each one's own shape, and whether it is of experts."""
+    layouts = {}
+    for name, pieces in checkpoint.state_map.by_name.items():
+        quantized = [piece for piece in pieces if checkpoint.is_quantized(piece.live)]
+        if not quantized:
+            continue
+        live = checkpoint.layers[quantized[0].live].layout
+        transposed = quantized[0].transposed != live.transposed
+        layout = dense_layout(checkpoint.tensors.shapes[name], bias=False, transposed=transposed)
+        assert live.quantizer is not None
+        # The tensors that the model joins would each have a table, and the layer has one.
+        has_own_table = live.quantizer.has_scale_table and bool(quantized[0].region)
+        if quantized != pieces or layout.in_features != live.in_features or has_own_table:
             raise UsageError(
-                f"In the files of {checkpoint.name}, {piece.name} is not one layer's weight, so it cannot be stored "
+                f"In the files of {checkpoint.name}, {name} is not one layer's weight, so it cannot be stored "
                 "quantized. Name it in quant.ignore, or quantize it as it loads, with [quant] in the plan."
             )
-    return {piece.name: piece for piece in pieces}
+        layouts[name] = replace(layout, grouped=live.grouped)
+    return layouts
+
+
+def _quantize_stored(
+    checkpoint: Checkpoint, name: str, layout: LinearLayout, quantizer: Quantizer
+) -> tuple[QuantizedArray, float, float]:
+    """A tensor, quantized a matrix at a time. Then its squared norm, and that of its quantization error."""
+    files = checkpoint.tensors
+    parts = _placeholder(layout, quantizer).parts()
+    norms = np.zeros(2)
+    for at in np.ndindex(layout.stack):
+        dense = layout.as_matrix(read_at(files, name, at))
+        try:
+            matrix = quantize(dense, quantizer)
+        except UsageError as error:
+            raise UsageError(f"{name} in {checkpoint.name}: {error}") from None
+        norms += _squared_norms(dense, matrix)
+        for role, part in matrix.parts().items():
+            parts[role][at] = part
+    squared_norm, squared_error = norms.tolist()
+    return QuantizedArray.from_parts(parts, layout.in_features, quantizer), squared_norm, squared_error
 
 
 def _bitsandbytes_obstacle(quantizer: Quantizer, block_size: int, layouts: dict[str, LinearLayout]) -> str | None:
@@ -140,22 +168,23 @@ def _bitsandbytes_obstacle(quantizer: Quantizer, block_size: int, layouts: dict[
 
 def _placeholder(layout: LinearLayout, quantizer: Quantizer) -> QuantizedArray:
     """Zeros of the right shapes, for the file's header."""
-    row = quantize(np.zeros((1, layout.in_features), np.float32), quantizer)
-    codes = np.zeros((layout.out_features, row.codes.shape[1]), row.codes.dtype)
-    scales = np.zeros((layout.out_features, row.scales.shape[1]), row.scales.dtype)
-    return QuantizedArray(codes, scales, layout.in_features, quantizer, row.scale_table)
+    row = one_row(quantizer, layout.in_features)
+    shapes = part_shapes(quantizer, (*layout.stack, layout.out_features, layout.in_features))
+    parts = {role: np.zeros(shape, row[role].dtype) for role, shape in shapes.items()}
+    return QuantizedArray.from_parts(parts, layout.in_features, quantizer)
 
 
 def _squared_norms(dense: Array, weight: QuantizedArray) -> tuple[float, float]:
     """The squared norms of the dense weight and of its quantization error."""
     norm = 0.0
     error = 0.0
-    scales = weight.block_scales()
+    parts = weight.parts()
     step = max(1, _WEIGHTS_AT_ONCE // weight.in_features)
     for start in range(0, len(dense), step):
         rows = slice(start, start + step)
         exact = dense[rows].astype(np.float64)
-        rounded = weight.quantizer.dequantize(weight.codes[rows], scales[rows], exact.shape[1])
+        some_rows = {role: part[rows] if part.ndim == 2 else part for role, part in parts.items()}
+        rounded = QuantizedArray.from_parts(some_rows, weight.in_features, weight.quantizer).dequantize()
         norm += float(np.square(exact).sum())
         error += float(np.square(exact - rounded).sum())
     return norm, error
@@ -169,7 +198,7 @@ def _meshwright_arrays(name: str, weight: QuantizedArray) -> dict[str, Array]:
     }
     if weight.scale_table is not None:
         arrays[f"{name}.scale_table"] = weight.scale_table
-    return arrays
+    return arrays | {f"{name}.{role}": extra for role, extra in weight.extras.items()}
 
 
 def _bitsandbytes_arrays(name: str, weight: QuantizedArray, block_size: int, dtype: str) -> dict[str, Array]:
@@ -195,12 +224,13 @@ def _bitsandbytes_arrays(name: str, weight: QuantizedArray, block_size: int, dty
 
 
 def _bitsandbytes_config(
-    checkpoint: Checkpoint, quantizer: Quantizer, pieces: dict[str, Piece], dtype: str
+    checkpoint: Checkpoint, quantizer: Quantizer, quantized: Collection[str], dtype: str
 ) -> dict[str, Any]:
     sites = linear_sites(checkpoint.model)
     dense_modules = {name for site in sites if site.layout.quantizer is None for name in site.names}
-    matrices = [name for name, shape in checkpoint.tensors.shapes.items() if len(shape) == 2 and name not in pieces]
+    matrices = [name for name, shape in checkpoint.tensors.shapes.items() if len(shape) == 2 and name not in quantized]
     dense_modules |= {name.removesuffix(".weight") for name in (*matrices, *tied_names(checkpoint.model))}
+    dense_modules.update((TOWERS.get(checkpoint.model) or Towers()).paths)  # The files may have older names for them.
     return {
         "quant_method": BITSANDBYTES,
         "load_in_4bit": True,

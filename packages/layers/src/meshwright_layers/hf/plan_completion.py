@@ -8,7 +8,8 @@ from meshwright import Plan, UsageError
 from meshwright.errors import listing
 from meshwright.registry import registry
 from meshwright_layers.hf.files.record import read_record
-from meshwright_layers.hf.quantized.planning import quant_section_for
+from meshwright_layers.hf.quantized.keeping import has_same_codes
+from meshwright_layers.hf.quantized.planning import quant_section_for, relate_to_model
 from meshwright_layers.hf.quantized.reading import QuantizedFiles
 from meshwright_layers.hf.save_pretrained import holds_codes
 from meshwright_layers.hf.stored_model import StoredModel
@@ -47,13 +48,26 @@ def _quant_settings(plan: Plan, stored: StoredModel) -> dict[str, Any]:
     requested = plan.section("quant")
     recorded = _recorded_quant(stored)
     if stored.is_quantized:
-        assert isinstance(stored.files, QuantizedFiles)
-        if requested is None and stored.adapter is not None and recorded:
-            requested = Plan(quant=recorded).quant
-        return {"quant": quant_section_for(stored.files, stored.blueprint, requested)}
+        return {"quant": _quant_for_stored(plan, stored, recorded)}
     if recorded and requested is None:
         return {"quant": recorded}
     return {}
+
+
+def _quant_for_stored(plan: Plan, stored: StoredModel, recorded: dict[str, Any] | None) -> Any:
+    """The [quant] of a model that is stored quantized."""
+    files = stored.files
+    assert isinstance(files, QuantizedFiles)
+    requested = plan.section("quant")
+    may_round = files.is_published
+    if stored.adapter is not None and recorded:
+        as_trained = Plan(quant=recorded).quant
+        requested = requested or as_trained
+        may_round = may_round or has_same_codes(requested, as_trained)
+    if plan.model.dequantize:
+        relate_to_model(files, stored.blueprint)
+        return requested
+    return quant_section_for(files, stored.blueprint, requested, may_round=may_round)
 
 
 def _recorded_quant(stored: StoredModel) -> dict[str, Any] | None:

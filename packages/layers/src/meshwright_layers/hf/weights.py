@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,15 +13,18 @@ import numpy as np
 from meshwright import QuantizedArray, StateMap, UsageError, quantize
 from meshwright.arrays import Array, is_floating
 from meshwright.errors import listing
+from meshwright.linear import quantized_parameters
 from meshwright.modules import LinearSite, Module, backend_of, join, linear_sites
 from meshwright.state_map import Index, extent, full_index
+from meshwright_layers.hf.files.converted import ConvertedFiles
 from meshwright_layers.hf.files.resizing import ResizedFiles
 from meshwright_layers.hf.files.tensors import TensorFiles, as_finite, write_weights
 from meshwright_layers.hf.gathering import Reader, stacked_index, unstacked
+from meshwright_layers.hf.quantized.keeping import KeptWeight, has_same_codes, obstacle_to_keeping
+from meshwright_layers.hf.quantized.notices import log_how_it_loads
 from meshwright_layers.hf.quantized.reading import QuantizedFiles
 from meshwright_layers.models import Blueprint
 
-_QUANTIZED_ROLES = "codes", "scales", "scale_table"
 # What has been quantized of one weight, by where it is and then by role. One pass then serves all the roles.
 _QuantizedCache = dict[tuple[int, ...], dict[str, Array]]
 
@@ -41,6 +44,7 @@ class Checkpoint:
         model: The prepared model.
         new_ids: The tokens that the stored weights do not know.
         is_resized: Whether the model may have more or fewer tokens than the files.
+        adjust: Changes a box of a dense tensor as it is read, as PiSSA does: `adjust(tensor, index, values)`.
     """
 
     name: str
@@ -50,6 +54,7 @@ class Checkpoint:
     model: Module
     new_ids: Sequence[int] = ()
     is_resized: bool = False
+    adjust: Callable[[str, Index, Array], Array] | None = None
 
     @cached_property
     def tensors(self) -> TensorFiles:
@@ -69,6 +74,22 @@ class Checkpoint:
     def layers(self) -> dict[str, LinearSite]:
         """The linear layer of each tensor that is a weight or a bias."""
         return {join(site.path, role): site for site in linear_sites(self.model) for role in ("weight", "bias")}
+
+    @cached_property
+    def kept(self) -> dict[str, KeptWeight]:
+        """The quantized weights that take their codes from the files, by tensor. Any other is quantized as it loads."""
+        files = self.files
+        if not isinstance(files, QuantizedFiles) or not files.weights or self.adjust is not None:
+            return {}
+        kept = {}
+        for tensor in filter(self.is_quantized, self.state_map.by_live):
+            layout = self.layers[tensor].layout
+            assert layout.quantizer is not None
+            pieces = self.state_map.by_live[tensor]
+            is_same_format = has_same_codes(layout.quantizer, files.quantizer)
+            if is_same_format and obstacle_to_keeping(files, pieces, layout, layout.quantizer) is None:
+                kept[tensor] = KeptWeight(files, self.state_map, tensor, layout)
+        return kept
 
     def path_of(self, tensor: str) -> str:
         """The tensor's path in the prepared model. For a quantized weight, that is the path of its codes."""
@@ -111,31 +132,31 @@ class Checkpoint:
 
     def read_quantized(self, tensor: str, at: tuple[int, ...]) -> QuantizedArray:
         """One layer's weight in the model's format: as the files store it, or else quantized now."""
-        files = self.files
-        if not isinstance(files, QuantizedFiles):
+        kept = self.kept.get(tensor)
+        if kept is None:
             return self.quantize(tensor, self.read(tensor, at), at)
-        layout = self.layers[tensor].layout
-        assert layout.quantizer is not None
-        name = self._stored_name(tensor, at)
-        scales, scale_table = files.scales(name)
-        codes = files.codes(name, slice(0, len(scales)))
-        stored = QuantizedArray(codes, scales, layout.in_features, files.quantizer, scale_table)
-        if layout.quantizer.name == files.quantizer.name:
-            return stored
-        return QuantizedArray.of(stored.codes, stored.block_scales(), layout.in_features, layout.quantizer)
+        assert kept.layout.quantizer is not None
+        parts = {
+            role: unstacked(kept.read_part(role, stacked_index(at, full_index(shape[len(at) :]))), at)
+            for role, shape in kept.part_shapes().items()
+        }
+        return QuantizedArray.from_parts(parts, kept.layout.in_features, kept.layout.quantizer)
 
     def quantize(self, tensor: str, value: Array, at: tuple[int, ...]) -> QuantizedArray:
         """Quantize values of this tensor with its layer's quantizer. An error names the tensor."""
         layout = self.layers[tensor].layout
         assert layout.quantizer is not None
         try:
-            return quantize(value.T if layout.transposed else value, layout.quantizer)
+            return quantize(value.mT if layout.transposed else value, layout.quantizer)
         except UsageError as error:
             raise UsageError(f"{self._stored_name(tensor, at)} in {self.name}: {error}") from None
 
     def load(self, device: Any, load_buffer: Callable[[Module, str, Array], None]) -> None:
         """Fill the model, reading only this process's shards."""
         backend = backend_of(self.model)
+        if isinstance(self.files, QuantizedFiles):
+            conversions = self.blueprint.conversions(self.files.shapes)
+            log_how_it_loads(self.files, self.state_map, self.layers, self.kept, conversions)
         # Not the parameters themselves, which would keep the values that are replaced alive.
         identities = self._identities()
         shapes = {path: tuple(parameter.value.shape) for path, parameter in backend.parameters(self.model).items()}
@@ -150,11 +171,13 @@ class Checkpoint:
                 filled.add(identities[path])
                 backend.fill(self.model, path, partial(self._read_slice, tensor), device)
 
-    def write(self, folder: Path, read: Reader, dtype: str) -> None:
+    def write(self, folder: Path, read: Reader, dtype: str, extra: Mapping[str, Array] | None = None) -> None:
         """Write the files again, under the same names and layouts, with parameters from `read`.
 
-        Buffers, and tensors that the model does not use, such as a vision tower's, stay as they were.
+        Buffers, and tensors that the model does not use, such as a vision tower's, stay as they were, but for being
+        dequantized. `extra` has whole tensors by their names in the files, to write in place of those or beside them.
         """
+        given = extra or {}
         parameters = backend_of(self.model).parameters(self.model)
 
         def is_weight(tensor: str) -> bool:
@@ -162,17 +185,27 @@ class Checkpoint:
             return parameter is not None and (is_floating(parameter.value) or self.is_quantized(tensor))
 
         weights = {name for name, pieces in self.state_map.by_name.items() if is_weight(pieces[0].live)}
+        dequantized = self.files.weights.keys() if isinstance(self.files, QuantizedFiles) else ()
+        cast = {*weights, *given, *dequantized}
+        shapes = self.tensors.shapes | {name: value.shape for name, value in given.items()}
         specs = {
-            name: (shape, np.dtype(dtype) if name in weights else self.tensors.dtypes[name])
-            for name, shape in self.tensors.shapes.items()
+            name: (shape, np.dtype(dtype) if name in cast else self.tensors.dtypes[name])
+            for name, shape in shapes.items()
         }
 
         def value_of(name: str) -> Array:
-            if name not in weights:
-                return self.tensors.read(name)
-            return as_finite(name, self.state_map.to_checkpoint(name, read), dtype)
+            if name in given:
+                value = given[name]
+            elif name in weights:
+                value = self.state_map.to_checkpoint(name, read)
+            else:
+                value = self.tensors.read(name)
+            return as_finite(name, value, dtype) if name in cast else value
 
-        write_weights(folder, specs, value_of)
+        if isinstance(self.for_model, ConvertedFiles):
+            write_weights(folder, *self.for_model.as_stored(specs, value_of))
+        else:
+            write_weights(folder, specs, value_of)
 
     def _identities(self) -> dict[str, int]:
         """The identity of each parameter, by its path. Tied parameters have the same."""
@@ -205,30 +238,34 @@ class Checkpoint:
         return next(piece.name for piece in pieces if piece.at[: len(at)] == at[: len(piece.at)])
 
     def _read_slice(self, tensor: str, index: Index) -> Array:
-        return self.state_map.read_live(tensor, index, self.tensors.read)
+        values = self.state_map.read_live(tensor, index, self.tensors.read)
+        return values if self.adjust is None else self.adjust(tensor, index, values)
 
     def _read_in_layer(self, tensor: str, at: tuple[int, ...], index: Index) -> Array:
         return unstacked(self._read_slice(tensor, stacked_index(at, index)), at)
 
     def _load_quantized(self, tensor: str, shapes: dict[str, tuple[int, ...]], device: Any) -> None:
-        """Quantize on the host, so that the device never holds the weight dense."""
+        """Take the files' codes, or else quantize on the host, so that the device never holds the weight dense."""
         site = self.layers[tensor]
+        assert site.layout.quantizer is not None
         cache: _QuantizedCache = {}
-        for role in _QUANTIZED_ROLES:
-            if role in site.layout.parameters:
-                path = site.path_of(role)
+        for role in quantized_parameters(site.layout.quantizer):
+            path = site.path_of(role)
+            if tensor in self.kept:
+                read = partial(self.kept[tensor].read_part, role)
+            else:
                 read = partial(self._read_role, tensor, role, shapes[path][-1], cache)
-                backend_of(self.model).fill(self.model, path, read, device)
+            backend_of(self.model).fill(self.model, path, read, device)
 
     def _read_role(self, tensor: str, role: str, width: int, cache: _QuantizedCache, index: Index) -> Array:
-        """A slice of a quantized weight's codes, scales or scale table, whose last axis has the length `width`."""
+        """A slice of one part of a weight that is quantized now. The part's last axis has the length `width`."""
         layout = self.layers[tensor].layout
         assert layout.quantizer is not None
         if 0 in extent(index):
             return np.empty(extent(index), np.uint8)
         stack_index = index[: len(layout.stack)]
         layer_index = index[len(layout.stack) :]
-        needs_whole_layer = layout.quantizer.has_scale_table or isinstance(self.files, QuantizedFiles)
+        needs_whole_layer = any(part.out_axis is None for part in quantized_parameters(layout.quantizer).values())
         slices = []
         for at in itertools.product(*(range(span.start, span.stop) for span in stack_index)):
             if needs_whole_layer:

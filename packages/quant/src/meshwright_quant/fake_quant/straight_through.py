@@ -1,5 +1,6 @@
 """The straight-through estimator: a rounding's gradient is taken to be 1 (Bengio et al., 2013, arXiv:1308.3432)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,26 +19,29 @@ class RoundedWeights(Scheme):
     kernel: str | None
 
     def forward(self, context: LayerContext, x: Array, weight: Array, scale: None) -> tuple[Array, Saved, None]:
-        quantized = self._quantized(weight)
-        y = ops.quantized_matmul(x, quantized, implementation=self.kernel)
-        return y, (x, quantized.codes, quantized.scales), None
+        arrays = self.quantizer.quantize(weight)
+        y = ops.quantized_matmul(x, self._as_weight(arrays, weight.shape[-1]), implementation=self.kernel)
+        return y, (x, *arrays), None
 
     def backward(
         self, context: LayerContext, saved: Any, grad_output: Array, *, needs_grad_x: bool, needs_grad_weight: bool
     ) -> tuple[Any, Any, None]:
-        x, codes, scales = saved
-        weight = QuantizedArray(codes, scales, x.shape[1], self.quantizer)
+        x, *arrays = saved
+        weight = self._as_weight(arrays, x.shape[1])
         grad_x = context.dense_matmul(grad_output, weight.dequantize(grad_output.dtype).T) if needs_grad_x else None
         grad_weight = context.dense_matmul(grad_output.T, x.T) if needs_grad_weight else None
         return grad_x, grad_weight, None
 
     def for_experts(self, context: LayerContext, x: Array, weight: Array) -> tuple[Array, Array]:
-        rounded = self._quantized(namespace(x).stop_gradient(weight)).dequantize()
+        arrays = self.quantizer.quantize(namespace(x).stop_gradient(weight))
+        rounded = self._as_weight(arrays, weight.shape[-1]).dequantize()
         return x, _straight_through(weight, rounded)
 
-    def _quantized(self, weight: Array) -> QuantizedArray:
-        codes, scales = self.quantizer.quantize(weight)
-        return QuantizedArray(codes, scales, weight.shape[-1], self.quantizer)
+    def _as_weight(self, arrays: Sequence[Array], in_features: int) -> QuantizedArray:
+        """With its scales in f32, and in no table."""
+        codes, scales, *extras = arrays
+        by_name = dict(zip(self.quantizer.extra_arrays, extras, strict=True))
+        return QuantizedArray(codes, scales, in_features, self.quantizer, None, by_name)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from meshwright.arrays import Array, framework_of, namespace
 from meshwright.interfaces import Quantizer
-from meshwright_quant.formats.arithmetic import flush_to_zero, in_blocks
+from meshwright_quant.formats.arithmetic import divide_in_place, flush_to_zero, in_blocks
 from meshwright_quant.formats.fitting import fit_blocks
 
 # The most weights quantized at a time. A CPU is fastest inside its cache.
@@ -45,16 +45,31 @@ class Blockwise(Quantizer):
         """The f32 levels of stored rows, as a new array."""
         return self.levels(packed)
 
-    def quantize(self, weight: Array) -> tuple[Array, Array]:
+    def scale_for(self, absmax: Array) -> Array:
+        """The scale of a block with this largest magnitude."""
+        return absmax * (1 / self.LARGEST)
+
+    def quantize(self, weight: Array) -> tuple[Array, ...]:
         xp = namespace(weight)
         *leading, width = weight.shape
         rows = xp.reshape(weight, (math.prod(leading), width))
         rows_per_chunk = _rows_per_chunk(weight, rows.shape[0])
         starts = range(0, rows.shape[0] or 1, rows_per_chunk)
         chunks = [xp.fused(_quantize_rows)(self, rows[start : start + rows_per_chunk]) for start in starts]
-        codes = xp.concat([chunk_codes for chunk_codes, _ in chunks])
-        scales = xp.concat([chunk_scales for _, chunk_scales in chunks])
-        return xp.reshape(codes, (*leading, codes.shape[1])), xp.reshape(scales, (*leading, scales.shape[1]))
+        arrays = [xp.concat(list(parts)) for parts in zip(*chunks, strict=True)]
+        return tuple(xp.reshape(array, (*leading, array.shape[1])) for array in arrays)
+
+    def quantize_blocks(self, blocks: Array) -> tuple[Array, ...]:
+        """The codes of f32 blocks, which may be overwritten. Then the arrays that have one value for each block."""
+        xp = namespace(blocks)
+        absmax = xp.max(xp.abs(blocks), axis=-1, keepdims=True)
+        scales = flush_to_zero(self.scale_for(absmax))
+        blocks = divide_in_place(blocks, scales)
+        if not self.fit:
+            return self.nearest(blocks), scales
+        codes, factors = fit_blocks(blocks, self.STRETCHES, self.nearest, self.levels)
+        fitted = scales * factors
+        return codes, xp.where(xp.isfinite(fitted), flush_to_zero(fitted), scales * xp.sign(factors))
 
     def dequantize(self, codes: Array, scales: Array, in_features: int) -> Array:
         xp = namespace(codes)
@@ -72,22 +87,10 @@ def _rows_per_chunk(weight: Array, all_rows: int) -> int:
     return max(1, chunk // int(weight.shape[-1]))
 
 
-def _quantize_rows(quantizer: Blockwise, rows: Array) -> tuple[Array, Array]:
+def _quantize_rows(quantizer: Blockwise, rows: Array) -> tuple[Array, ...]:
     xp = namespace(rows)
     blocks = flush_to_zero(xp.astype(rows, xp.float32, copy=False))
     blocks = in_blocks(blocks, quantizer.block_size or rows.shape[1])
-    absmax = xp.max(xp.abs(blocks), axis=-1, keepdims=True)
-    scales = flush_to_zero(absmax * (1 / quantizer.LARGEST))
-    # The reciprocal of a huge scale would be subnormal, which a power of two avoids without changing a code.
-    shrink = xp.where(scales > 2.0**125, 0.25, xp.ones_like(scales))
-    blocks *= shrink
-    is_zero = scales == 0
-    reciprocals = xp.divide(xp.ones_like(scales), xp.where(is_zero, 1.0, scales * shrink))
-    blocks *= xp.where(is_zero, 0.0, reciprocals)
-    if quantizer.fit:
-        codes, factors = fit_blocks(blocks, quantizer.STRETCHES, quantizer.nearest, quantizer.levels)
-        scales = xp.where(xp.isfinite(scales * factors), flush_to_zero(scales * factors), scales * xp.sign(factors))
-    else:
-        codes = quantizer.nearest(blocks)
+    codes, *by_block = quantizer.quantize_blocks(blocks)
     codes = xp.reshape(codes, (rows.shape[0], math.prod(codes.shape[1:])))
-    return quantizer.pack(codes), scales[..., 0]
+    return quantizer.pack(codes), *(array[..., 0] for array in by_block)

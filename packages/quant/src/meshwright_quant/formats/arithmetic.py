@@ -14,6 +14,18 @@ def flush_to_zero(x: Array, below: float = SMALLEST_NORMAL) -> Array:
     return xp.where(xp.abs(x) < below, 0.0, x)
 
 
+def divide_in_place(x: Array, scales: Array) -> Array:
+    """`x` times the reciprocals of its scales, or 0 where a scale is 0."""
+    xp = namespace(x)
+    # The reciprocal of a huge scale would be subnormal, which a power of two avoids without changing a code.
+    shrink = xp.where(scales > 2.0**125, 0.25, xp.ones_like(scales))
+    x *= shrink
+    is_zero = scales == 0
+    reciprocals = xp.divide(xp.ones_like(scales), xp.where(is_zero, 1.0, scales * shrink))
+    x *= xp.where(is_zero, 0.0, reciprocals)
+    return x
+
+
 def keep_bits(x: Array, bits: int) -> Array:
     """Truncate to that many significant bits. The product of two numbers of 12 is exact, whether fused or not."""
     xp = namespace(x)

@@ -12,7 +12,7 @@ from meshwright_quant.formats.arithmetic import SMALLEST_NORMAL
 from meshwright_quant.formats.scale_tables import SPLITS_PER_ROUND, tabulate
 
 
-class _Codebook:
+class Codebook:
     """The sixteen levels of a 4-bit format, by code."""
 
     def __init__(self, *levels: float) -> None:
@@ -39,7 +39,7 @@ class FourBit(Blockwise):
     """The weights that share a scale. It must be even."""
 
     LARGEST = 1.0
-    CODEBOOK: ClassVar[_Codebook]
+    CODEBOOK: ClassVar[Codebook]
 
     def nearest(self, scaled: Array) -> Array:
         xp = namespace(scaled)
@@ -70,7 +70,7 @@ class NF4(FourBit):
     """Selects this format."""
 
     STRETCHES = (1.0, -1.0, 1.06, -1.06, 1.13, -1.13, 1.22, -1.22)
-    CODEBOOK = _Codebook(
+    CODEBOOK = Codebook(
         *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
         *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
         *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
@@ -87,10 +87,10 @@ class FP4(FourBit):
     # Clipping more would lower the squared error a little, and raise the perplexity.
     STRETCHES = (1.0, 1.07, 0.94, 0.88, 0.82, 0.77, 0.72, 0.667)
     # Adding 0.0 turns -0.0 into 0.0.
-    CODEBOOK = _Codebook(*(sign * level / 12 + 0.0 for sign in (1, -1) for level in (0, 0.0625, 8, 12, 4, 6, 2, 3)))
+    CODEBOOK = Codebook(*(sign * level / 12 + 0.0 for sign in (1, -1) for level in (0, 0.0625, 8, 12, 4, 6, 2, 3)))
 
 
-class _DoubleQuantized(FourBit):
+class DoubleQuantized(FourBit):
     """Double quantization: the same codes, with each scale in a byte."""
 
     has_scale_table = True
@@ -100,7 +100,7 @@ class _DoubleQuantized(FourBit):
     def _refuse_training(cls, train: bool) -> bool:
         if train:
             raise ValueError(
-                "a scale table is of a whole tensor, which no device has. Train without -dq: the codes are the same"
+                "a scale table is of a whole tensor, which no device has. Train without -dq, or in mxfp4 for nvfp4"
             )
         return train
 
@@ -109,7 +109,7 @@ class _DoubleQuantized(FourBit):
         return indices, table
 
 
-class DoubleNF4(_DoubleQuantized):
+class DoubleNF4(DoubleQuantized):
     """`nf4` with double quantization: each scale is a byte that indexes a matrix's table of 256. It cannot `train`."""
 
     name: Literal["nf4-dq"] = "nf4-dq"
@@ -119,7 +119,7 @@ class DoubleNF4(_DoubleQuantized):
     CODEBOOK = NF4.CODEBOOK
 
 
-class DoubleFP4(_DoubleQuantized):
+class DoubleFP4(DoubleQuantized):
     """`fp4` with double quantization: each scale is a byte that indexes a matrix's table of 256. It cannot `train`."""
 
     name: Literal["fp4-dq"] = "fp4-dq"

@@ -158,6 +158,8 @@ class Structure:
         }
         if self.kind in (tuple, list):
             return self.kind(values.values())
+        if self.kind is dict:
+            return values
         # Not by its constructor, whose checks and conversions are not meant for tracers or gradients.
         value: Any = object.__new__(self.kind)
         for name, field in values.items():
@@ -176,6 +178,8 @@ def flatten(array: QuantizedArray | ImplicitArray) -> tuple[Structure, dict[str,
             children = [(field.name, getattr(value, field.name)) for field in fields(value)]
         elif type(value) in (tuple, list):
             children = [(str(index), item) for index, item in enumerate(value)]
+        elif type(value) is dict and all(isinstance(key, str) for key in value):
+            children = sorted(value.items())
         elif _is_array(value):
             parts[".".join(path)] = value
             return Structure(None)

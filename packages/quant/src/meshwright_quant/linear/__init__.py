@@ -9,7 +9,7 @@ import numpy as np
 from meshwright import UsageError, namespace, quantize
 from meshwright.arrays import Array, dtype_name
 from meshwright.interfaces import Quantizer
-from meshwright.linear import LinearLayout, LinearParameter
+from meshwright.linear import LinearLayout, quantized_parameters
 from meshwright.modules import LinearSite, Module
 from meshwright.preparation import Preparation
 from meshwright_quant import fake_quant
@@ -126,21 +126,13 @@ def _abstract_parts(preparation: Preparation, layout: LinearLayout) -> dict[str,
     one_row = quantize(np.zeros((1, layout.in_features), np.float32), preparation.plan.quant)
     parts = {}
     for role, part in one_row.parts().items():
-        rows = (layout.out_features,) if part.ndim > 1 else ()  # A scale table has none.
+        rows = (layout.out_features,) if part.ndim > 1 else ()  # A scale table has none, nor an array by column.
         parts[role] = preparation.backend.abstract((*layout.stack, *rows, part.shape[-1]), dtype_name(part))
     return parts
 
 
 def _quantized_layout(dense: LinearLayout, quantizer: Quantizer) -> LinearLayout:
-    block_size = quantizer.block_size
-    parameters = {
-        "codes": LinearParameter("codes", out_axis=-2, in_axis=-1, block_size=block_size or 1),
-        "scales": LinearParameter(
-            "scales", out_axis=-2, in_axis=-1 if block_size else None, block_size=block_size or 1
-        ),
-    }
-    if quantizer.has_scale_table:
-        parameters["scale_table"] = LinearParameter("scale_table", out_axis=None, in_axis=None)
+    parameters = quantized_parameters(quantizer)
     if "bias" in dense.parameters:
         parameters["bias"] = replace(dense.parameters["bias"], path="bias")
     return replace(dense, parameters=parameters, quantizer=quantizer)

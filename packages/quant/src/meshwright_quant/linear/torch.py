@@ -39,10 +39,13 @@ class QuantizedLinear(nn.Module):
 
     def quantized(self) -> QuantizedArray:
         assert self.layout.quantizer is not None
-        if not self.layout.quantizer.has_scale_table:  # The usual case, in half the time.
-            return QuantizedArray(self.codes, self.scales.view(torch.float32), self.in_features, self.layout.quantizer)
+        quantizer = self.layout.quantizer
+        if not quantizer.has_scale_table:  # The usual case, in half the time.
+            extras = {name: getattr(self, name) for name in quantizer.extra_arrays}
+            scales = self.scales.view(torch.float32)
+            return QuantizedArray(self.codes, scales, self.in_features, quantizer, None, extras)
         parts = {role: getattr(self, role) for role in self.layout.parameters if role != "bias"}
-        return QuantizedArray.from_parts(parts, self.in_features, self.layout.quantizer)
+        return QuantizedArray.from_parts(parts, self.in_features, quantizer)
 
     def as_projection(self) -> tuple[Any, ...] | None:
         """The weight and bias, for fused projections, or None if it must use its own kernel."""
@@ -52,7 +55,7 @@ class QuantizedLinear(nn.Module):
     def weight(self) -> Tensor:
         """A dense copy, for parents that read a layer's weight and never call it."""
         weight: Tensor = self.quantized().dequantize(self.dense_like.dtype)
-        return weight.T if self.layout.transposed else weight
+        return weight.mT if self.layout.transposed else weight
 
     def forward(self, x: Tensor, *group_sizes: Tensor) -> Any:
         x = autocast(x)

@@ -1,6 +1,7 @@
 """Reads and writes safetensors files as NumPy arrays, one tensor at a time."""
 
 import hashlib
+import json
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -18,44 +20,52 @@ from meshwright.runtime.process_group import ProcessGroup
 from meshwright.state_map import Index, full_index
 from meshwright_layers.hf.files.source import INDEX, WEIGHTS, write_json
 
-# The library's NumPy reader cannot slice fp8.
-_DTYPES = {code: dtype for dtype, code in CODES.items() if not code.startswith("F8")}
+_DTYPES = {code: dtype for dtype, code in CODES.items()} | {"F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu)}
 _SHARD_BYTES = 5 * 10**9
 _VALUES_DIGESTED_AT_ONCE = 2**24
 
 
 class TensorFiles:
-    """The tensors of some safetensors files. Opening reads only the headers."""
+    """The tensors of some safetensors files. Opening reads only the headers.
 
-    def __init__(self, paths: Iterable[Path]) -> None:
+    Args:
+        paths: The files.
+        may_be_fp8: Whether they may have 8-bit floats, which mean nothing without their scales.
+    """
+
+    def __init__(self, paths: Iterable[Path], *, may_be_fp8: bool = False) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, np.dtype[Any]] = {}
-        self._paths: dict[str, Path] = {}
+        self._places: dict[str, tuple[Path, int]] = {}
         for path in paths:
-            with _open_file(path) as file:
-                for name in file.keys():  # noqa: SIM118
-                    view = file.get_slice(name)
-                    if view.get_dtype() not in _DTYPES:
-                        raise UsageError(f"{path} stores {name} as {view.get_dtype()}. Use the unquantized model.")
-                    self.shapes[name] = tuple(view.get_shape())
-                    self.dtypes[name] = _DTYPES[view.get_dtype()]
-                    self._paths[name] = path
+            entries, start = _read_header(path)
+            for name, entry in sorted(entries.items()):
+                dtype = _DTYPES.get(entry["dtype"])
+                if dtype is None or (is_eight_bit_float(dtype) and not may_be_fp8):
+                    raise UsageError(f"{path} stores {name} as {entry['dtype']}. Use the unquantized model.")
+                self.shapes[name] = tuple(entry["shape"])
+                self.dtypes[name] = dtype
+                self._places[name] = path, start + entry["data_offsets"][0]
 
     def read(self, name: str, index: Index | None = None) -> Array:
         """A tensor, or only a slice of it."""
-        # Mapped anew each time, so that the pages read do not add up in the process's memory.
-        with _open_file(self._paths[name]) as file:
-            return (
-                file.get_tensor(name) if index in (None, full_index(self.shapes[name])) else file.get_slice(name)[index]
-            )
+        shape = self.shapes[name]
+        dtype = self.dtypes[name]
+        path, offset = self._places[name]
+        if not math.prod(shape):
+            return np.empty(shape, dtype)[index or ...]
+        # The library's NumPy reader has no FP8, and parses the header at each opening. The file is mapped anew each
+        # time, so that the pages read do not add up in the process's memory.
+        with _explaining_errors(path):
+            data = np.memmap(path, np.uint8, "r", offset, math.prod(shape) * dtype.itemsize)
+        return np.array(data.view(dtype).reshape(shape)[index or ...], order="C")
 
     def fingerprint(self) -> str:
         """A digest of every tensor's name, shape and first values. It tells models apart, and reads little."""
         digest = hashlib.sha256()
         for name, shape in sorted(self.shapes.items()):
             has_rows = len(shape) > 1 and all(shape)
-            with _open_file(self._paths[name]) as file:
-                sample = file.get_slice(name)[:1] if has_rows else file.get_tensor(name)
+            sample = self.read(name, full_index((1, *shape[1:])) if has_rows else None)
             digest.update(f"{name}{shape}".encode())
             digest.update(sample.ravel()[:1024].astype("<f4").tobytes())
         return digest.hexdigest()
@@ -92,12 +102,24 @@ def as_finite(name: str, value: Array, dtype: str) -> Array:
     raise MeshwrightError(f"{name} is not finite, so the model is not saved. Lower optimizer.lr.")
 
 
+def is_eight_bit_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.name.startswith("float8")
+
+
+def _read_header(path: Path) -> tuple[dict[str, Any], int]:
+    """Each tensor's entry, and where the data begin. The library checks that the entries fit the file."""
+    with _explaining_errors(path), safe_open(path, framework="numpy"), path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        entries = json.loads(file.read(length))
+    entries.pop("__metadata__", None)
+    return entries, 8 + length
+
+
 @contextmanager
-def _open_file(path: Path) -> Iterator[Any]:
+def _explaining_errors(path: Path) -> Iterator[None]:
     try:
-        with safe_open(path, framework="numpy") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
+        yield
+    except (SafetensorError, OSError, ValueError) as error:
         raise UsageError(f"{path} is not a whole safetensors file ({error}). Fetch or save it again.") from None
 
 

@@ -1,19 +1,11 @@
-"""Models that are stored quantized: as bitsandbytes stores them, or in our own layout.
+"""Models that are stored quantized. `methods` has a file for each `quant_method` of config.json."""
 
-Every array of a quantized weight W has a name that begins with W's. Its codes are stored as one column, under that
-name itself, so that a reader which does not know the format fails on their shape.
-
-| Layout | Beside the codes |
-|---|---|
-| bitsandbytes, 4 bits | `.absmax`, `.quant_map`, `.quant_state.bitsandbytes__<format>`, and two `.nested_` arrays |
-| bitsandbytes, int8 | `SCB` and `weight_format`, in the layer. Its codes keep their shape. |
-| ours | `.scales`, `.shape`, and for double quantization `.scale_table` |
-"""
-
-# The values of `quant_method` in config.json.
+# The values of `quant_method` that `meshwright quantize` writes.
 BITSANDBYTES = "bitsandbytes"
 MESHWRIGHT = "meshwright"
 
+#: Where config.json has it. Early versions of compressed-tensors used the second.
+CONFIG_KEYS = ("quantization_config", "compression_config")
 QUANT_STATE = ".quant_state.bitsandbytes__"
 
 

@@ -1,95 +1,112 @@
 """Finds the [quant] section under which a model takes its files' quantized weights as they are."""
 
-import logging
 from typing import Any
 
-from meshwright import UsageError
-from meshwright.installing import needs_package
+from meshwright import StateMap, UsageError
 from meshwright.interfaces import Quantizer
 from meshwright.modules import LinearSite, join, linear_sites
 from meshwright.modules.selection import select, with_ancestors
-from meshwright.registry import registry
-from meshwright_layers.hf.quantized import BITSANDBYTES, MESHWRIGHT, format_family
+from meshwright_layers.hf.quantized import format_family
+from meshwright_layers.hf.quantized.keeping import LAYER_KEYS, obstacle_to_keeping
 from meshwright_layers.hf.quantized.reading import QuantizedFiles
 from meshwright_layers.models import Blueprint
+from meshwright_layers.models.towers import TOWERS, Towers
 
-_log = logging.getLogger("meshwright.layers")
-
-
-def is_stored_quantized(name: str, config: dict[str, Any]) -> bool:
-    """Whether a config.json says that the weights are quantized. It raises if they are, and cannot be loaded."""
-    quantization = config.get("quantization_config")
-    if not quantization:
-        return False
-    # Early versions of transformers, which had no other method, named none.
-    method = quantization.get("quant_method", BITSANDBYTES) if isinstance(quantization, dict) else quantization
-    if method not in (BITSANDBYTES, MESHWRIGHT):
-        raise UsageError(
-            f"{name} is stored quantized by {method}, and only what bitsandbytes or Meshwright quantized loads. "
-            "Name the original model, and add [quant] to the plan."
-        )
-    if "quant" not in registry().names("sections"):
-        raise UsageError(needs_package(f"{name}, which is stored quantized,", "quant"))
-    return True
+# The static scales and zero points with which a server quantizes a layer's activations, and the KV cache.
+_ACTIVATION_ARRAYS = (
+    *("input_scale", "input_zero_point", "input_global_scale", "output_scale", "output_zero_point"),
+    *("activation_scale", "qscale_act"),
+)
+_CACHE_ARRAYS = (
+    "q_scale",
+    "k_scale",
+    "v_scale",
+    "kv_scale",
+    "prob_scale",
+    "q_zero_point",
+    "k_zero_point",
+    "v_zero_point",
+)
 
 
-def quant_section_for(files: QuantizedFiles, blueprint: Blueprint, requested: Quantizer | None) -> dict[str, Any]:
-    """The files' own format, with those requested keys that do not contradict it.
+def relate_to_model(files: QuantizedFiles, blueprint: Blueprint) -> StateMap:
+    """Tell the files which weights the model stores transposed, and hide what only their quantization needs."""
+    state_map = blueprint.map_files(files.shapes)
+    for site in linear_sites(blueprint.model):
+        for piece in state_map.by_live.get(join(site.path, "weight"), ()):
+            if piece.name in files.weights:
+                files.orient(piece.name, transposed=piece.transposed != site.layout.transposed)
+    unused = [name for name in files.shapes if name not in state_map.by_name and name not in files.weights]
+    files.drop([name for name in unused if _is_leftover(files, name, state_map)])
+    return state_map
 
-    It also tells the files which of their tensors the model stores transposed.
+
+def _is_leftover(files: QuantizedFiles, name: str, state_map: StateMap) -> bool:
+    layer, _, ending = name.rpartition(".")
+    weight = f"{layer}.weight"
+    if ending == "bias" and weight in files.weights and weight in state_map.by_name:
+        # AutoGPTQ gave every layer a bias of zeros.
+        if files.read(name).any():
+            raise UsageError(f"{files.name} has {name}, and by its config that layer has no bias. Correct the config.")
+        return True
+    is_of_layer = ending in _ACTIVATION_ARRAYS and weight in files.weights
+    is_of_experts = name.removesuffix("_activation_scale") in files.weights
+    return files.is_published and (is_of_layer or is_of_experts or ending in _CACHE_ARRAYS)
+
+
+def quant_section_for(
+    files: QuantizedFiles, blueprint: Blueprint, requested: Quantizer | None, *, may_round: bool
+) -> dict[str, Any] | Quantizer | None:
+    """The files' own format, with those requested keys that do not contradict it. None if no layer can keep its codes.
+
+    Args:
+        files: The stored weights.
+        blueprint: The model.
+        requested: The plan's [quant].
+        may_round: Whether a request may quantize weights again, or dense ones. Otherwise that is refused.
     """
-    sites = linear_sites(blueprint.model)
-    names = _layers_that_stay_quantized(files, blueprint, sites, requested)
+    state_map = relate_to_model(files, blueprint)
+    if not files.weights:
+        return requested
     section = files.quantizer.model_dump(mode="json")
-    section.update(targets=_short_targets(names, sites), ignore=[])
-    if requested is None:
-        return section
-    overrides = requested.model_dump(mode="json", include=requested.model_fields_set - {"targets", "ignore"})
-    for key, value in overrides.items():
-        if key == "train":
-            continue
-        agrees = format_family(value) == format_family(section[key]) if key == "name" else value == section[key]
+    overrides: dict[str, Any] = {}
+    if requested is not None:
+        overrides = requested.model_dump(mode="json", include=requested.model_fields_set - {"targets", "ignore"})
+    for key in sorted(overrides.keys() - LAYER_KEYS):
+        value = overrides[key]
+        agrees = format_family(value) == format_family(section[key]) if key == "name" else value == section.get(key)
+        if not agrees and may_round:
+            return requested
         if not agrees:
             raise _requantizing_error(files, f"quant.{key} = {value}")
-    return section | overrides
 
-
-def _layers_that_stay_quantized(
-    files: QuantizedFiles, blueprint: Blueprint, sites: list[LinearSite], requested: Quantizer | None
-) -> list[str]:
-    pieces_by_path = blueprint.map_files(files.shapes).by_live
-    candidates = {name: [with_ancestors(name)] for site in sites for name in site.names}
-    targets = select("quant.targets", getattr(requested, "targets", None) or (), candidates, "linear layer")
-    ignored = select("quant.ignore", getattr(requested, "ignore", None) or (), candidates, "linear layer")
+    towers = TOWERS.get(blueprint.model) or Towers()
+    sites = [site for site in linear_sites(blueprint.model) if not towers.holds(site.path)]
     names: list[str] = []
-    dequantized: list[str] = []
-    for site in sites:
-        pieces = pieces_by_path.get(join(site.path, "weight"), [])
-        quantized_pieces = [piece for piece in pieces if piece.name in files.matrices]
-        for piece in quantized_pieces:
-            if piece.transposed != site.layout.transposed:
-                files.transpose(piece.name)
-        selected = [name for name in site.names if name not in ignored and (name in targets or not targets)]
-        if targets and selected and not quantized_pieces:
-            raise _requantizing_error(files, f"quant.targets, which selects the dense {selected[0]},")
-        if len(selected) < len(site.names) or not quantized_pieces:
-            continue
-        shares_a_tensor = any(piece.part or piece.region for piece in pieces)
-        if quantized_pieces == pieces and not shares_a_tensor:
+    for site in _selected(sites, requested, towers):
+        pieces = state_map.by_live.get(join(site.path, "weight"), [])
+        if any(piece.name in files.weights for piece in pieces):
+            if obstacle_to_keeping(files, pieces, site.layout, files.quantizer) is None:
+                names += site.names
+        elif requested is not None and requested.targets:
+            if not may_round:
+                raise _requantizing_error(files, f"quant.targets, which selects the dense {site.names[0]},")
             names += site.names
-        else:
-            dequantized.append(quantized_pieces[0].name)
     if not names:
-        raise UsageError(
-            f"No linear layer of {files.name} can keep its quantized weight here. Name the original model."
-        )
-    if dequantized:
-        _log.warning(
-            "%d weights such as %s share a stack or a tensor with others, and load dense.",
-            len(dequantized),
-            dequantized[0],
-        )
-    return names
+        return None
+    return section | overrides | {"targets": _short_targets(names, sites), "ignore": []}
+
+
+def _selected(sites: list[LinearSite], requested: Quantizer | None, towers: Towers) -> list[LinearSite]:
+    """The layers that the request selects, and a stack only if it does all of it."""
+    if requested is None:
+        return sites
+    candidates = {name: [with_ancestors(name)] for site in sites for name in site.names}
+    targets = select("quant.targets", requested.targets or (), candidates, "linear layer")
+    in_towers = {path: [with_ancestors(path)] for path in towers.paths}
+    ignored = select("quant.ignore", requested.ignore, candidates | in_towers, "linear layer")
+    selected = (targets or set(candidates)) - ignored
+    return [site for site in sites if selected.issuperset(site.names)]
 
 
 def _short_targets(names: list[str], sites: list[LinearSite]) -> list[str]:
@@ -102,5 +119,5 @@ def _short_targets(names: list[str], sites: list[LinearSite]) -> list[str]:
 def _requantizing_error(files: QuantizedFiles, setting: str) -> UsageError:
     return UsageError(
         f"{files.name} is stored as {files.quantizer.name}, and {setting} would quantize it again. "
-        "Remove the key, or name the original model."
+        "Remove the key, name the original model, or allow that with model.dequantize = true."
     )
