@@ -49,7 +49,7 @@ def gated_delta_rule(
         return _one_token(options, q[:, 0], k[:, 0], v[:, 0], log_decay[:, 0], beta[:, 0], initial_state)
     if segment_ids is not None:  # A new document is a token that forgets everything.
         log_decay = xp.where(boundaries(segment_ids)[..., None], 2 * MIN_LOG_DECAY, log_decay)
-    output, state = _CHUNKED(options, q, k, v, log_decay, beta, initial_state)
+    output, state = _CHUNKED(options, q, k, v, log_decay, beta, initial_state)[:2]
     return output, state
 
 
