@@ -147,7 +147,7 @@ BAD = [
     ("d.jsonl", "3", "line 1: a row should be an object"),
     ("d.jsonl", '{"messages": [{"role": "asistant", "content": "a"}]}', "message 1: .*Did you mean assistant"),
     ("d.jsonl", '{"messages": [{"role": "user"}]}', "message 1: content should be text"),
-    ("d.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "of type 'image_url'"),
+    ("d.jsonl", '{"messages": [{"role": "user", "content": [{"type": "video_url"}]}]}', "of type 'video_url'"),
     ("d.jsonl", '{"input_ids": [5, 6, 7], "labels": [6, 7, -100]}', "line 1: each label should be its input id"),
     ("d.jsonl", '{"input_ids": [5, -1]}', "line 1 gives the token -1"),
     ("d.jsonl", '{"text": "a", "x": ' + "[" * 64 + "]" * 64 + "}", "line 1: .* nested more than 64"),

@@ -173,8 +173,8 @@ PAIR = {"chosen": {"from": "gpt", "value": "good"}, "rejected": {"from": "gpt", 
         ({"conversations": [USER, BAD, USER], **PAIR}, "preference pair"),
         ({"prompt": "q", **PAIR}, "preference pair"),
         ({"input": CHAT, "preferred_output": [GOOD], "non_preferred_output": [BAD]}, "preference pair"),
-        (CHAT | {"images": ["a.png"]}, "'images', and only text"),
-        ({"messages": [USER | {"audio": "a.wav"}, GOOD]}, "'audio', and only text"),
+        ({"text": "q", "images": ["a.png"]}, "'images', which is not read"),
+        ({"messages": [USER | {"audio": "a.wav"}, GOOD]}, "'audio', which is not read"),
         ({"text": "q", "label": 0}, r"data\.columns\.completion=label.*data\.columns\.text=text"),
         (CHAT | {"chat_template_kwargs": {"tokenize": True}}, "tokenize cannot be a variable"),
     ],
@@ -188,7 +188,8 @@ def test_a_mapping_says_what_is_meant_but_trains_no_bad_answer_or_missing_image(
     columns = {"prompt": "prompt", "completion": "chosen"}
     example = {"prompt": "q", "weight": 72.5, "images": ["a.png"], **PAIR}
     assert load(example, columns=columns) == [TRAINED]
-    for change, words in (({"label": False}, "a bad one"), ({"prompt": "<image>"}, "only text")):
+    assert "the model does not see, as data.columns omits them: images" in notes_of(load.dataset)
+    for change, words in (({"label": False}, "a bad one"), ({"prompt": "<image>"}, "a.png' is not there")):
         with pytest.raises(mw.UsageError, match=words):
             load(example | change, columns=columns)
 

@@ -179,7 +179,7 @@ def test_labels_as_files_spell_them(load):
         ("preference", {"chosen": [USER, GOOD], "rejected": [USER | {"content": "r"}, BAD]}, "replies to one prompt"),
         ("preference", {"chosen": [USER, GOOD], "rejected": "no"}, "both be chats"),
         ("preference", {"input": "q", "preferred_output": [GOOD], "non_preferred_output": [BAD]}, "input should be"),
-        ("preference", {"prompt": "q", **PAIR, "images": ["a.png"]}, "only text"),
+        ("preference", {"prompt": "q", **PAIR, "images": ["a.png"]}, "'images', which is not read"),
         ("labelled_answer", {"prompt": "q", "completion": "a", "label": 3}, "true for a good answer"),
         ("preference", PAIR, "do not begin with one"),
         ("preference", {"prompt": "r", "chosen": [USER, GOOD], "rejected": [USER, BAD]}, "begin with another"),

@@ -13,6 +13,7 @@ from meshwright.arrays import Array
 from meshwright.options import validate
 from meshwright.runtime.run import active
 from meshwright.runtime.seeds import generator
+from meshwright_layers.generation.image_prompts import encode_with_images, has_image_parts, open_image
 from meshwright_layers.generation.sampling import next_tokens
 from meshwright_layers.generation.stopping import StopStrings
 from meshwright_layers.generation.texts import Prompt, TextStream, as_prompts, encode
@@ -94,7 +95,12 @@ def backend(framework: str) -> Backend:
 
 
 def generate(
-    pretrained: "Pretrained", prompts: Prompt | Sequence[Prompt], *, chat_template: str | None = None, **settings: Any
+    pretrained: "Pretrained",
+    prompts: Prompt | Sequence[Prompt],
+    *,
+    images: Any = (),
+    chat_template: str | None = None,
+    **settings: Any,
 ) -> list[Answer]:
     """Generate an answer for each prompt.
 
@@ -103,23 +109,32 @@ def generate(
     Args:
         pretrained: The model and its tokenizer. It is loaded if that is still to do.
         prompts: One prompt or several. Each is a text, a list of chat messages, or token ids.
+        images: One image or several, which each prompt is shown: paths, `data:` URLs, bytes, or images of Pillow's. A
+            chat may instead have its own, as parts such as `{"type": "image", "path": "cat.png"}`.
         chat_template: A Jinja template to use in place of the tokenizer's.
         **settings: Keys of [generate], such as `max_new_tokens` and `temperature`, which override the plan's.
 
     Returns:
         The answers, in the order of the prompts.
     """
-    return collected(stream(pretrained, prompts, chat_template=chat_template, **settings))
+    return collected(stream(pretrained, prompts, images=images, chat_template=chat_template, **settings))
 
 
 def stream(
-    pretrained: "Pretrained", prompts: Prompt | Sequence[Prompt], *, chat_template: str | None = None, **settings: Any
+    pretrained: "Pretrained",
+    prompts: Prompt | Sequence[Prompt],
+    *,
+    images: Any = (),
+    chat_template: str | None = None,
+    **settings: Any,
 ) -> Iterator[Delta]:
     """Stream the answers of `generate`, a token at a time. It checks the prompts at once, before it loads weights.
 
     Args:
         pretrained: The model and its tokenizer. It is loaded if that is still to do.
         prompts: One prompt or several. Each is a text, a list of chat messages, or token ids.
+        images: One image or several, which each prompt is shown: paths, `data:` URLs, bytes, or images of Pillow's. A
+            chat may instead have its own, as parts such as `{"type": "image", "path": "cat.png"}`.
         chat_template: A Jinja template to use in place of the tokenizer's.
         **settings: Keys of [generate], such as `max_new_tokens` and `temperature`, which override the plan's.
 
@@ -130,13 +145,28 @@ def stream(
         raise UsageError(f"This model cannot generate, because {SCORER}. Name a language model.")
     planned = pretrained.plan.generate.model_dump(exclude_unset=True)
     options = validate(GenerateOptions, planned | settings, "generate")
+    given = [open_image(image, "The prompt") for image in (images if isinstance(images, list | tuple) else [images])]
     encoded = []
+    image_arguments = {}
     for index, prompt in enumerate(as_prompts(prompts)):
-        tokens = encode(pretrained.tokenizer, prompt, options, chat_template, pretrained.prompting)
+        if given or has_image_parts(prompt):
+            where = f"Prompt {index + 1}"
+            tokens, image_arguments[index] = encode_with_images(
+                pretrained, prompt, given, options, chat_template, where
+            )
+        else:
+            tokens = encode(pretrained.tokenizer, prompt, options, chat_template, pretrained.prompting)
         _check_prompt(pretrained, index, tokens)
         encoded.append(tokens)
-    backend(pretrained.framework).check(pretrained)
-    return _in_batches(pretrained, encoded, options)
+    if image_arguments:
+        from .torch import refuse_cache_keys
+
+        refuse_cache_keys(pretrained.plan, "the prompt has images")
+    elif options.image_options:
+        raise UsageError("generate.image_options would do nothing, since no prompt has an image. Remove the key.")
+    if len(image_arguments) < len(encoded):
+        backend(pretrained.framework).check(pretrained)
+    return _in_batches(pretrained, _requests(pretrained, encoded, image_arguments, options), options)
 
 
 def collected(deltas: Iterator[Delta]) -> list[Answer]:
@@ -202,6 +232,8 @@ class _Request:
     max_new_tokens: int
     #: Which limit `max_new_tokens` comes from.
     limit: Finish
+    #: If the prompt has images, the other arguments of the model's first call.
+    image_arguments: dict[str, Any] | None
     generated: int = 0
     is_open: bool = True
 
@@ -222,7 +254,9 @@ class _Request:
         return Delta(self.index, token, text, finish)
 
 
-def _requests(pretrained: "Pretrained", prompts: list[list[int]], options: GenerateOptions) -> list[_Request]:
+def _requests(
+    pretrained: "Pretrained", prompts: list[list[int]], image_arguments: dict[int, Any], options: GenerateOptions
+) -> list[_Request]:
     requests = []
     repeats = Counter[str]()
     for index, prompt in enumerate(prompts):
@@ -233,12 +267,18 @@ def _requests(pretrained: "Pretrained", prompts: list[list[int]], options: Gener
         room = min(options.max_new_tokens, (pretrained.context or 2**62) - len(prompt))
         limit: Finish = "length" if room == options.max_new_tokens else "context"
         text = TextStream(pretrained.tokenizer, prompt)
-        requests.append(_Request(index, prompt, random, text, StopStrings(options.stop), room, limit))
+        stop_strings = StopStrings(options.stop)
+        requests.append(_Request(index, prompt, random, text, stop_strings, room, limit, image_arguments.get(index)))
     return requests
 
 
-def _in_batches(pretrained: "Pretrained", prompts: list[list[int]], options: GenerateOptions) -> Iterator[Delta]:
-    requests = _requests(pretrained, prompts, options)
+def _in_batches(pretrained: "Pretrained", requests: list[_Request], options: GenerateOptions) -> Iterator[Delta]:
+    for request in requests:
+        if request.image_arguments is not None:
+            yield from _decode_batch(pretrained, [request], options)
+    requests = [request for request in requests if request.image_arguments is None]
+    if not requests:
+        return
     longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
     batch_size = options.batch_size if backend(pretrained.framework).can_batch(pretrained, longest) else 1
     if len(requests) > batch_size:  # Prompts of like length waste the least on padding.
@@ -247,9 +287,18 @@ def _in_batches(pretrained: "Pretrained", prompts: list[list[int]], options: Gen
         yield from _decode_batch(pretrained, requests[start : start + batch_size], options)
 
 
-def _decode_batch(pretrained: "Pretrained", requests: list[_Request], options: GenerateOptions) -> Iterator[Delta]:
+def _start(pretrained: "Pretrained", requests: list[_Request]) -> Decoding:
+    if requests[0].image_arguments is not None:
+        from .torch import start_with_images
+
+        model = pretrained.model if pretrained.is_loaded else pretrained.load()
+        return start_with_images(model, pretrained.device, requests[0].image_arguments)
     # An answer's last token is never fed.
-    decoding = start_decoding(pretrained, [len(request.prompt) + request.max_new_tokens - 1 for request in requests])
+    return start_decoding(pretrained, [len(request.prompt) + request.max_new_tokens - 1 for request in requests])
+
+
+def _decode_batch(pretrained: "Pretrained", requests: list[_Request], options: GenerateOptions) -> Iterator[Delta]:
+    decoding = _start(pretrained, requests)
     counts = np.array([len(request.prompt) for request in requests], np.int32)
     padded = [np.pad(request.prompt, (0, counts.max() - len(request.prompt)), "edge") for request in requests]
     input_ids = np.array(padded, np.int32)

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ __all__ = ["opening_tokens"]
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 # The earlier tokens that are decoded with each new one.
 _TOKENS_BEFORE = 4
+_MARK = "MESHWRIGHTMARKX"
 
 
 def as_prompts(prompts: Any) -> list[Any]:
@@ -46,7 +48,7 @@ def encode(
         prompt = [{"role": "user", "content": prompt}]
     if _is_token_ids(prompt):
         return list(map(int, prompt))
-    if not _is_chat(prompt):
+    if not is_chat(prompt):
         raise UsageError(f"A prompt is a text, a list of messages with a role each, or token ids, not {prompt!r:.80}.")
     if not has_template:
         raise UsageError(
@@ -54,7 +56,9 @@ def encode(
             "Instruct version, or give plain text with no generate.chat, generate.system or "
             "generate.template_variables."
         )
-    return _encode_chat(tokenizer, list(prompt), options, template, tuned)
+    text = render_chat(tokenizer, list(prompt), options, template, tuned)
+    tokens: list[int] = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    return tokens or _encode_plain(tokenizer, "")
 
 
 def _wants_chat(options: GenerateOptions, tuned: Prompting, has_template: bool) -> bool:
@@ -71,28 +75,47 @@ def _is_token_ids(prompt: Any) -> bool:
     return all(isinstance(token, int | np.integer) for token in prompt)
 
 
-def _is_chat(prompt: Any) -> bool:
+def is_chat(prompt: Any) -> bool:
     if not isinstance(prompt, Sequence) or not prompt:
         return False
     return all(isinstance(message, Mapping) and "role" in message for message in prompt)
 
 
-def _encode_chat(
+def render_chat(
     tokenizer: Any, messages: list[Any], options: GenerateOptions, template: str | None, tuned: Prompting
-) -> list[int]:
+) -> str:
+    """The text that the chat template makes of a prompt's messages."""
     system = _system_prompt(options, tuned)
     if system is not None and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system}, *messages]
     _check_variables(tokenizer, template, options.template_variables)
     variables = tuned.template_variables | options.template_variables
+    if _needs_parts(tokenizer, template):
+        messages = list(map(_with_parts, messages))
     is_prefilled = messages[-1]["role"] == "assistant"
     ending = {"continue_final_message": is_prefilled, "add_generation_prompt": not is_prefilled}
     try:
         text = tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **ending, **variables)
     except Exception as error:  # A template is a program, and can raise anything.
         raise UsageError(f"The chat template fails on this prompt ({summary(error)}). Mend the prompt.") from error
-    tokens: list[int] = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-    return tokens or _encode_plain(tokenizer, "")
+    return str(text)
+
+
+def _needs_parts(tokenizer: Any, template: str | None) -> bool:
+    """Whether the template shows a content only as a list of parts, as those of some vision-language models do."""
+
+    def shows(message: Mapping[str, Any]) -> bool:
+        with suppress(Exception):  # A template is a program, and can raise anything.
+            return _MARK in tokenizer.apply_chat_template([message], chat_template=template, tokenize=False)
+        return False
+
+    question = {"role": "user", "content": _MARK}
+    return not shows(question) and shows(_with_parts(question))
+
+
+def _with_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    content = message.get("content")
+    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 def _system_prompt(options: GenerateOptions, tuned: Prompting) -> str | None:

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from meshwright import UsageError
+from meshwright import Plan, UsageError
 from meshwright.arrays import Array
 from meshwright.modules import output_head
 from meshwright.runtime.graphs.torch import has_graphs
 from meshwright.runtime.run import active
+from meshwright.runtime.torch import map_tensors
 from meshwright_layers.generation import check_window
 from meshwright_layers.generation.graph_capture.torch import CpuGraphStep, CudaGraphStep
 from meshwright_layers.keys import FINDINGS
@@ -29,20 +30,23 @@ _STATES = "cache", "past_key_values", "cache_params", "state"
 
 
 def check(pretrained: "Pretrained") -> None:
-    plan = pretrained.plan
     findings = FINDINGS.of(pretrained.model)
     if findings.cannot_cache is None:
         check_window(pretrained, findings.has_window)
         return
+    refuse_cache_keys(pretrained.plan, findings.cannot_cache)
+    _log.info("Prompts run one at a time, in transformers' own cache, because %s.", findings.cannot_cache)
+
+
+def refuse_cache_keys(plan: Plan, reason: str) -> None:
+    """Refuse the keys that are for our caches, where the model's own will serve."""
     changed = [f"cache.{key}" for key in plan.cache.model_dump(exclude_defaults=True)]
     if plan.kernels.decode_attention:
         changed.append("kernels.decode_attention")
     if changed:
         raise UsageError(
-            f"{changed[0]} would do nothing: this model cannot use our caches, because {findings.cannot_cache}. "
-            "Remove the key."
+            f"{changed[0]} would do nothing: this model cannot use our caches, because {reason}. Remove the key."
         )
-    _log.info("Prompts run one at a time, in transformers' own cache, because %s.", findings.cannot_cache)
 
 
 def can_batch(pretrained: "Pretrained", longest: int) -> bool:
@@ -54,6 +58,11 @@ def start(model: Any, pretrained: "Pretrained", capacities: Sequence[int]) -> "_
     if FINDINGS.of(model).cannot_cache is None:
         return _WithOurCaches(model, pretrained.device, capacities, pretrained.plan.cache)
     return _WithModelCache(model, pretrained.device)
+
+
+def start_with_images(model: Any, device: torch.device, arguments: dict[str, Any]) -> "_WithModelCache":
+    """Images may have positions and masks of their own, which only the model knows."""
+    return _WithModelCache(model, device, map_tensors(lambda _, x: x.to(device), arguments))
 
 
 class _WithOurCaches:
@@ -94,9 +103,16 @@ def _graph_capture(model: Any, device: torch.device) -> CpuGraphStep | CudaGraph
 
 
 class _WithModelCache:
-    """One sequence. A model that returns no state is given all of it again."""
+    """One sequence. A model that returns no state is given all of it again.
 
-    def __init__(self, model: Any, device: torch.device) -> None:
+    `first_arguments` come with the prompt alone.
+    """
+
+    def __init__(self, model: Any, device: torch.device, first_arguments: dict[str, Any] | None = None) -> None:
+        for module in model.modules():
+            if hasattr(module, "rope_deltas"):  # transformers keeps there how far the last images shifted positions.
+                module.rope_deltas = None
+        self._first_arguments = first_arguments or {}
         self._model = model
         self._device = device
         self._state: dict[str, Any] = {}
@@ -107,8 +123,10 @@ class _WithModelCache:
         ids = torch.asarray(input_ids if self._state else self._sequence, device=self._device).long()
         lengths = ids.new_tensor([ids.shape[1]])
         with _decoding(self._model, lengths):
-            output = self._model(input_ids=ids, use_cache=True, **self._state)
+            output = self._model(input_ids=ids, use_cache=True, **(self._state or self._first_arguments))
         self._state = _state_of(output)
+        if self._first_arguments and not self._state:
+            raise UsageError("This model keeps no cache, so it cannot generate after images here. Use it with text.")
         return _last_tokens(output.logits, lengths).float()
 
 

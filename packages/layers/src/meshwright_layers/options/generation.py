@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from meshwright.interfaces import Quantizer
 from meshwright.options import Options
@@ -31,6 +31,8 @@ class GenerateOptions(Options):
     """A system prompt for the chats that have none. Left out, it is the one that the model was fine-tuned with, which
     an empty text removes.
     """
+    image_options: dict[str, JsonValue] | None = None
+    """Keyword arguments of the model's image processor. Left out, they are those that the model was tuned with."""
     template_variables: Annotated[dict[str, Any], BeforeValidator(as_json)] = Field(default_factory=dict)
     """Variables for the chat template, such as `{ enable_thinking = false }`. They override those of the model's
     fine-tuning.
@@ -81,7 +83,7 @@ class CacheOptions(Options):
             if not is_met and getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"cache.{key} needs {requirement}. Set that, or remove the key.")
         quantizer = self.quantizer()
-        if quantizer is not None and (quantizer.has_scale_table or quantizer.train):
+        if quantizer is not None and (quantizer.has_scale_table or quantizer.extra_arrays or quantizer.train):
             raise ValueError(f'cache.quant = "{self.quant}" cannot round a token at a time. Use int8, fp8, nf4 or fp4.')
         return self
 

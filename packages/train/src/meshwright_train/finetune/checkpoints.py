@@ -16,6 +16,8 @@ from meshwright_layers import Pretrained
 WEIGHTS_KEY = "the model's weights"
 #: Likewise for a reference that the plan names. It is None for one that it does not.
 REFERENCE_KEY = "the reference's weights"
+# What the runs did that began before these keys existed, where that is not the key's default.
+_FORMER_VALUES = {"model.wrapper": False, "quant.fused_experts": False}
 _ANY: TypeAdapter[Any] = TypeAdapter(Any)
 
 
@@ -28,6 +30,14 @@ def hub_commit(identity: dict[str, Any]) -> str | None:
     """The commit that a run began with, if its model is a whole one from the Hub."""
     weights = str(identity.get(WEIGHTS_KEY))
     return weights if re.fullmatch("[0-9a-f]{40}", weights) else None
+
+
+def former_settings(identity: dict[str, Any]) -> dict[str, Any]:
+    """The keys that a run with this identity did not know, and that its plan needs to make the same model again."""
+    sections = {key.partition(".")[0] for key in identity}
+    return {
+        key: value for key, value in _FORMER_VALUES.items() if key not in identity and key.partition(".")[0] in sections
+    }
 
 
 def plan_identity(plan: Plan) -> dict[str, Any]:

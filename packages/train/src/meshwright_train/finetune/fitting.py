@@ -18,6 +18,7 @@ from meshwright.runtime.starting import MeshSection
 from meshwright.world import World, detect
 from meshwright_layers import Pretrained
 from meshwright_train.finetune.allocator import return_large_blocks
+from meshwright_train.finetune.images import ImageMemory
 from meshwright_train.finetune.objectives import TeacherObjective
 from meshwright_train.finetune.other_models import teacher_bytes
 
@@ -77,6 +78,7 @@ def fit_to_memory(
     recorded: Mapping[str, Any],
     max_length: int,
     teacher: Pretrained | None = None,
+    pixel_values: int = 0,
 ) -> Plan:
     """The model's plan with the fastest values of the open keys that fit. Every process must call it.
 
@@ -87,6 +89,7 @@ def fit_to_memory(
         recorded: What an earlier start of this run chose, which is kept if it fits.
         max_length: The padded length of the longest sequence, which must fit too.
         teacher: A model whose weights must fit beside the step.
+        pixel_values: The most numbers that one sequence's images have.
     """
     plan = pretrained.plan
     if not open_keys:
@@ -105,11 +108,15 @@ def fit_to_memory(
         candidates.extend(_all_candidates(plan.replace(mesh), open_keys))
 
     forecasts = _forecasts(pretrained, run, candidates, linked_devices, max_length)
+    if forecasts is not None and pixel_values:
+        images = ImageMemory.of(pretrained, pixel_values)
+        compute_dtype = plan.precision.policy(has_bf16=backend(run.framework).has_bf16(run.device)).compute
+        forecasts = [images.added_to(forecast, compute_dtype) for forecast in forecasts]
     best = 0 if forecasts is None else _best_index(candidates, forecasts, len(preferred), free_bytes, open_keys)
     best = int(run.broadcast(best))
     if forecasts is not None and _device_kind(run) == "cpu":
         memory = forecasts[best].bytes_per_device
-        if memory["total"] + _MALLOC_OVERHEAD * memory["activations"] > free_bytes:
+        if memory["total"] + _MALLOC_OVERHEAD * (memory["activations"] + memory.get("images", 0)) > free_bytes:
             return_large_blocks()
     return candidates[best]
 

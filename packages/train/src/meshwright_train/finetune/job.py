@@ -3,7 +3,7 @@
 import itertools
 import logging
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache, partial, reduce
 from typing import Any
 
@@ -12,12 +12,13 @@ from meshwright.errors import listing
 from meshwright.modules import backend
 from meshwright.runtime.run import active
 from meshwright_layers import Pretrained
-from meshwright_train.finetune import defaults
+from meshwright_train.finetune import defaults, images
 from meshwright_train.finetune.checkpoints import REFERENCE_KEY, WEIGHTS_KEY
 from meshwright_train.finetune.data.corpus import RULES, Corpus
 from meshwright_train.finetune.data.dataset import Dataset, Layout
 from meshwright_train.finetune.data.documents import Encoder
 from meshwright_train.finetune.data.example_dataset import ExampleDataset
+from meshwright_train.finetune.data.image_tokens import ImageEncoder, ImagesFoundError
 from meshwright_train.finetune.data.pieces import Share
 from meshwright_train.finetune.data.reading import Reader
 from meshwright_train.finetune.data.records import escape_controls
@@ -48,6 +49,7 @@ class Job:
         is_new: Whether the run has stored nothing yet. Only then is it chosen which tokens' embeddings train.
         trained_with: For a model that has been trained, its run's [objective].
         reference: For such a model, the sections of a plan for its run's reference.
+        stored_digests: For a run that resumes, the digests of its data in its identity.
 
     Attributes:
         plan: The plan with everything filled in that the model, the data or the machine decided.
@@ -59,7 +61,8 @@ class Job:
         readers: By key, the readers of its sources.
         datasets: By key, its dataset.
         rows: By key, the dataset's sequences or examples.
-        packs: Whether documents may share a sequence.
+        packs: Whether documents without images may share a sequence.
+        image_encoder: If the data have images, what prepares them.
         pad_id: The padding token.
         longest_document: No position reaches this.
     """
@@ -72,6 +75,7 @@ class Job:
         is_new: bool = False,
         trained_with: Mapping[str, Any] | None = None,
         reference: Mapping[str, Any] | None = None,
+        stored_digests: Collection[str] = (),
     ) -> None:
         main_origin = origin_of(plan, keys[0])
         if main_origin is None:
@@ -87,10 +91,13 @@ class Job:
         self.pretrained = open_model()
         self.teacher = open_teacher(plan, self.pretrained)
         self._reference = reference
+        self._stored_digests = stored_digests
+        self.image_encoder: ImageEncoder | None = None
         corpora = self._tokenize(plan, readers)
         all_corpora = list(itertools.chain(*corpora.values()))
 
         is_training = keys[0] == "train"
+        images.refuse_unused_keys(plan, corpora["train"] if is_training else None, all_corpora)
         set_up_head(self.pretrained, plan.objective, corpora["train"] if is_training else None)
         labels = label_names(self.pretrained, plan.objective, all_corpora)
         self.pretrained.plan = defaults.choose_lengths(self.pretrained, plan, corpora[main_origin])
@@ -98,7 +105,7 @@ class Job:
             self._set_up_training(plan, corpora["train"], is_new=is_new)
         self._fit(plan, all_corpora, chosen)
         self.plan = self.pretrained.plan
-        self.packs = self._can_pack()
+        self.packs = self._can_pack(corpora.values())
 
         self.datasets: dict[str, Dataset] = {}
         for key, origin in origins.items():
@@ -134,7 +141,7 @@ class Job:
             UsageError: If this process has found other ones than rank 0.
         """
         digests = {WEIGHTS_KEY: self.pretrained.identity()}
-        digests |= {data_digest_key(key): dataset.digest[:16] for key, dataset in self.datasets.items()}
+        digests |= {data_digest_key(key): _short_digest(dataset) for key, dataset in self.datasets.items()}
         on_rank_zero = run.broadcast(digests)
         if differing := [name for name, digest in on_rank_zero.items() if digests.get(name) != digest]:
             raise UsageError(
@@ -158,10 +165,18 @@ class Job:
 
         vocab_size = pretrained.config.get_text_config().vocab_size
         self.pad_id = _pad_id(pretrained.tokenizer, vocab_size)
-        encoder = Encoder(pretrained.tokenizer, self.chat_template, vocab_size, plan.data)
-        return {
-            origin: [Corpus(reader, encoder, plan.data.processes) for reader in readers[origin]] for origin in readers
-        }
+
+        def corpora() -> dict[str, list[Corpus]]:
+            encoder = Encoder(pretrained.tokenizer, self.chat_template, vocab_size, plan.data, self.image_encoder)
+            processes = plan.data.processes
+            return {origin: [Corpus(reader, encoder, processes) for reader in readers[origin]] for origin in readers}
+
+        try:
+            return corpora()
+        except ImagesFoundError as found:
+            first_place = found.args[0]
+        self.image_encoder = images.set_up_images(pretrained, first_place)
+        return corpora()
 
     def _fit(self, user_plan: Plan, corpora: list[Corpus], chosen: Mapping[str, Any] | None) -> None:
         """Fill in the open keys of the model's plan."""
@@ -175,14 +190,27 @@ class Job:
         if chosen is None or run is None:
             return
         max_length = defaults.max_padded_length(pretrained.plan, corpora)
-        pretrained.plan = fit_to_memory(pretrained, run, self.open_keys, chosen, max_length, self.teacher)
+        pixel_values = max(corpus.images.most_pixel_values if corpus.images else 0 for corpus in corpora)
+        pretrained.plan = fit_to_memory(pretrained, run, self.open_keys, chosen, max_length, self.teacher, pixel_values)
         if MESH in self.open_keys:
             restart_on_mesh(run, pretrained.plan)
 
     def _dataset(self, key: str, origin: str, corpora: list[Corpus], labels: Sequence[str]) -> Dataset:
-        if self.plan.objective.example == "text":
-            return Dataset(corpora, _layout(self.plan, key, origin, self.pad_id, pack=self.packs))
-        return ExampleDataset(corpora, _layout(self.plan, key, origin, self.pad_id, pack=False), key, labels)
+        layout = partial(_layout, self.plan, key, origin, self.pad_id)
+        if self.plan.objective.example != "text":
+            return ExampleDataset(corpora, layout(pack=False), key, labels)
+        if not self.packs or images.has_images(corpora):
+            return Dataset(corpora, layout(pack=False))
+        packed = Dataset(corpora, layout(pack=True))
+        if not self._stored_digests or _short_digest(packed) in self._stored_digests:
+            return packed
+        # The run may have begun when its model could not be packed.
+        unpacked = Dataset(corpora, layout(pack=False))
+        if _short_digest(unpacked) not in self._stored_digests:
+            return packed
+        if key == "train":
+            _log.info("This run began with a row for each document, and goes on so.")
+        return unpacked
 
     def _reference_plan(self, plan: Plan) -> Plan | None:
         if not isinstance(plan.objective, ReferenceObjective):
@@ -194,7 +222,7 @@ class Job:
             return plan_for(plan, self._reference["model"]).replace(others)
         return None
 
-    def _can_pack(self) -> bool:
+    def _can_pack(self, corpora: Collection[list[Corpus]]) -> bool:
         """It prepares the models, and says what they cannot do."""
         is_text = self.plan.objective.example == "text"
         why_not = (
@@ -207,6 +235,10 @@ class Job:
             subject = "the teacher"
         if not self.plan.data.pack:
             return False
+        if any(map(images.has_images, corpora)):
+            _log.info("Each document gets its own row: data with images are not packed.")
+            if all(map(images.has_images, corpora)):
+                return False
         if why_not:
             _log.warning("Each document gets its own row: %s cannot be packed, because %s.", subject, why_not)
             return False
@@ -219,6 +251,8 @@ class Job:
     def _set_up_training(self, user_plan: Plan, corpora: list[Corpus], *, is_new: bool) -> None:
         prompting = reduce(operator.or_, (corpus.prompting for corpus in corpora))
         self.habits = prompting.habits()
+        if image_options := self.pretrained.plan.data.image_options:
+            self.habits["prompting"]["image_options"] = image_options
         names_train_tokens = user_plan.lora is not None and "train_tokens" in user_plan.lora.model_fields_set
         if is_new and not names_train_tokens and self.pretrained.labels is None:
             defaults.train_unlearnt_end_tokens(self.pretrained, prompting.end_tokens)
@@ -274,8 +308,13 @@ def check_trainable(plan: Plan) -> None:
     if quant is not None and not quant.train and plan.lora is None:
         raise UsageError(
             "Quantized weights cannot be trained. Add [lora], as with --set lora.rank=16, or keep dense weights that "
-            "are rounded in each pass with --set quant.train=true, or remove [quant]."
+            "are rounded in each pass with --set quant.train=true, or remove [quant]. To train all weights of a model "
+            "that is stored quantized, use --set model.dequantize=true."
         )
+
+
+def _short_digest(dataset: Dataset) -> str:
+    return str(dataset.digest[:16])
 
 
 def _pad_id(tokenizer: Any, vocab_size: int) -> int:

@@ -12,6 +12,7 @@ from meshwright_layers import Pretrained
 from meshwright_train.finetune.data.examples import ExampleBatch
 from meshwright_train.finetune.engine.example_packing import Packing
 from meshwright_train.finetune.engine.example_task import ExampleTask
+from meshwright_train.finetune.engine.image_task import ImageTask
 from meshwright_train.finetune.engine.logits_task import LogitsTask
 from meshwright_train.finetune.engine.tasks import Task, TokenTask
 from meshwright_train.finetune.job import Job
@@ -30,6 +31,8 @@ def load(job: Job, reference: ReferenceLogProbs, steps: int = 0) -> tuple[Module
     objective = job.plan.objective
     if objective.output == "logits":
         return _load_with_teacher(job)
+    if job.image_encoder is not None:
+        return job.pretrained.load(), ImageTask(objective, job.image_encoder.processing)
     if objective.example == "text":
         return job.pretrained.load(), TokenTask(objective)
     if not isinstance(objective, ReferenceObjective):

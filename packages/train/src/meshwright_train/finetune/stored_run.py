@@ -14,7 +14,7 @@ from meshwright.registry import registry
 from meshwright_checkpoint import DamageError
 from meshwright_checkpoint.agreement import differences
 from meshwright_checkpoint.storage import open_storage
-from meshwright_train.finetune.checkpoints import default_identity, open_store, plan_identity
+from meshwright_train.finetune.checkpoints import default_identity, former_settings, open_store, plan_identity
 from meshwright_train.finetune.data import cache
 from meshwright_train.finetune.data.corpus import RULES
 from meshwright_train.finetune.data.reading import Reader
@@ -57,10 +57,17 @@ class StoredRun:
         fields = run.on_rank_zero(read_as_json)
         return None if fields is None else StoredRun(**fields)
 
+    @property
+    def data_digests(self) -> set[str]:
+        """The digests of its training and held-out data, by whichever rules they were tokenized."""
+        names = {data_digest_key(key, rules) for key in ("train", "eval") for rules in range(1, RULES + 1)}
+        return {digest for name, digest in self.identity.items() if name in names and digest}
+
     def fill_in(self, plan: Plan) -> Plan:
         """The plan, in which each omitted key that decides the result, or which steps stay, has this run's value."""
         checkpoint = self.plan.get("checkpoint", {})
         stored = self.identity | {f"checkpoint.{key}": checkpoint[key] for key in ("keep", "best") if key in checkpoint}
+        stored |= former_settings(self.identity)
         stored.setdefault("objective.name", "sft")  # The data must not choose another for a run that had no choice.
         if not checkpoint and self.kept_steps > _DEFAULT_KEPT_STEPS:
             stored["checkpoint.keep"] = "all"
@@ -82,7 +89,7 @@ class StoredRun:
                 f"{plan.out} holds a run that was trained with [{uninstalled[0]}], and no installed plugin has that "
                 "section. Install it again, or choose another --out."
             )
-        trained_with = default_identity(plan) | stored
+        trained_with = default_identity(plan) | former_settings(stored) | stored
         explicit = {key: value for key, value in current.items() if _is_explicit(plan, key)}
         has_new_value = any(key not in stored and trained_with.get(key) != value for key, value in explicit.items())
         if has_new_value:

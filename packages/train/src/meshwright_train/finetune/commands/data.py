@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -29,6 +30,8 @@ _SHOWN_DOCUMENTS = 3
 # Of the commonest, and of the rarest.
 _SHOWN_LABELS = 3
 _BAR_WIDTH = 40
+# A special token, several times in a row, as an image has it.
+_REPEATED_TOKEN = re.compile(r"(<[^<>\s]+>|\[\w+\])\1{2,}")
 
 
 @click.command()
@@ -72,7 +75,10 @@ def _print_json(items: Iterable[dict[str, Any]]) -> None:
 
 def _sequences_as_json(rows: Epochs[Any]) -> Iterator[dict[str, Any]]:
     for batch in rows.epoch(0, 1):
-        yield {name: array[0].tolist() for name, array in vars(batch).items()}
+        item = {name: getattr(batch, name)[0].tolist() for name in ("input_ids", "labels", "segment_ids")}
+        if batch.images is not None:
+            item["images"] = [{"path": image.path or None, "digest": image.digest} for image in batch.images[0].images]
+        yield item
 
 
 def _examples_as_json(rows: Examples) -> Iterator[dict[str, Any]]:
@@ -88,6 +94,9 @@ def _show_samples(console: Console, rows: PackedSequences, tokenizer: Any, count
     for number, document in enumerate(_sample_documents(rows, count), 1):
         heading = f"Sample {number}: {len(document.tokens):,} tokens, of which the {document.loss_mask.sum():,} in ⟦ ⟧"
         console.print(f"{heading} are trained", style="bold")
+        if document.images is not None:
+            names = (image.path or "embedded in the data" for image in document.images.images)
+            console.print(escape_controls(f"Images: {'; '.join(names)}"), style="cyan")
         console.print(_with_loss_mask(document, tokenizer), end="\n\n")
 
 
@@ -133,6 +142,8 @@ def _with_loss_mask(document: Document, tokenizer: Any) -> Text:
     masked_tokens = zip(document.loss_mask, document.tokens, strict=True)
     for is_trained, span in itertools.groupby(masked_tokens, key=lambda pair: pair[0]):
         text = tokenizer.decode([int(token) for _, token in span], clean_up_tokenization_spaces=False)
+        if document.images is not None:
+            text = _REPEATED_TOKEN.sub(lambda run: f"{run[1]}*{len(run[0]) // len(run[1]):,}", text)
         if len(text) > _SHOWN_CHARACTERS:
             text = f"{text[: _SHOWN_CHARACTERS * 2 // 3]} … {text[-_SHOWN_CHARACTERS // 3 :]}"
         if is_trained:
@@ -182,6 +193,8 @@ def _show_sources(console: Console, dataset: Dataset) -> None:
         if len(dataset.tallies) > 1:
             kept += f", {tally.tokens * tally.repeats / epoch_tokens:.1%} of an epoch"
         console.print(kept)
+        if corpus.images is not None:
+            console.print(f"  images   {corpus.images.count:,}")
         if tally.held_out:
             console.print(f"  held out {tally.held_out:,} {unit}")
         cut = f"  cut      {tally.cut:,}"

@@ -11,7 +11,7 @@ import click
 from meshwright import MeshwrightError, Plan, Run, UsageError
 from meshwright.cli.plan_flags import json_flag, plan_flags
 from meshwright_train.finetune import loading
-from meshwright_train.finetune.checkpoints import REFERENCE_KEY, WEIGHTS_KEY, hub_commit
+from meshwright_train.finetune.checkpoints import REFERENCE_KEY, WEIGHTS_KEY, former_settings, hub_commit
 from meshwright_train.finetune.commands.results import with_trained_model
 from meshwright_train.finetune.commands.workers import dry_run_flag, on_workers
 from meshwright_train.finetune.engine.held_out import evaluate_loss
@@ -60,7 +60,7 @@ def _describe_run(run_dir: Path | None) -> dict[str, Any] | None:
     if identity.get("objective.name", "sft") == "sft":
         return None
     settings = {"model.revision": hub_commit(identity), "mesh": None, "sharding": None, "executor": None}
-    plan = Plan.load(run_dir / "plan.json", settings)
+    plan = Plan.load(run_dir / "plan.json", settings | former_settings(identity))
     stored = plan.to_dict()
 
     reference = None

@@ -19,7 +19,7 @@ from meshwright.modules import backend, named_state
 from meshwright.options import is_url
 from meshwright_checkpoint import DamageError, Store
 from meshwright_layers import Pretrained
-from meshwright_train.finetune.checkpoints import hub_commit, model_identity, open_store
+from meshwright_train.finetune.checkpoints import former_settings, hub_commit, model_identity, open_store
 from meshwright_train.finetune.commands import quieten_libraries
 from meshwright_train.finetune.run_record import has_finished_model, read_record
 from meshwright_train.optimizers.layout import trainable_parameters as trained_weights
@@ -161,7 +161,7 @@ def _open_finished_model(run_dir: Path, sections: dict[str, Any]) -> Pretrained:
 def _open_kept_step(run_dir: Path, step: str | None, record: dict[str, Any], sections: dict[str, Any]) -> _KeptStep:
     commit = hub_commit(record["identity"])
     settings = {"out": run_dir, "model.revision": commit, "mesh": None, "sharding": None, "executor": None}
-    plan = Plan.load(run_dir / "plan.json", settings)
+    plan = Plan.load(run_dir / "plan.json", settings | former_settings(record["identity"]))
     store = open_store(plan, {})
     number = _step_number(step, run_dir, plan, store)
     store.open(number)  # A step that is not there is found before the base is read.

@@ -17,6 +17,7 @@ from meshwright.files.text import read_text
 from meshwright.runtime.heartbeats import is_supervised
 from meshwright_layers import Pretrained, stream
 from meshwright_layers.generation import Delta, collected
+from meshwright_layers.generation.images import locate_image
 from meshwright_train.finetune.commands.answers import printable
 from meshwright_train.finetune.commands.results import with_trained_model
 from meshwright_train.finetune.commands.workers import on_workers
@@ -30,6 +31,7 @@ _log = logging.getLogger("meshwright.train")
 @plan_flags(None)
 @click.option("--prompt", "prompts", metavar="TEXT", multiple=True, help="A prompt. Repeat it for a batch.")
 @click.option("--prompt-file", "files", type=Path, metavar="FILE", multiple=True, help="A text file, as one prompt.")
+@click.option("--image", "images", metavar="FILE", multiple=True, help="An image for each prompt. Repeatable.")
 @click.option("--system", metavar="TEXT", help="A system message before each prompt.")
 @click.option("--chat/--no-chat", default=None, help="Default: a chat, if the model has a template.")
 @click.option("--max-new-tokens", type=int, metavar="N", help="Default: 256.")
@@ -37,7 +39,9 @@ _log = logging.getLogger("meshwright.train")
 @click.option("--top-k", type=int, metavar="K", help="Sample from the K likeliest tokens.")
 @click.option("--top-p", type=float, metavar="P", help="Nucleus sampling: from the likeliest tokens that sum to P.")
 @json_flag
-def generate(plan: Plan, prompts: tuple[str, ...], files: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
+def generate(
+    plan: Plan, prompts: tuple[str, ...], files: tuple[Path, ...], images: tuple[str, ...], as_json: bool, **flags: Any
+) -> None:
     """Generate a model's answer to each prompt, and stream it.
 
     Without --model it takes the plan's result, if there is one. --model also takes a run's folder or a kept step.
@@ -47,9 +51,14 @@ def generate(plan: Plan, prompts: tuple[str, ...], files: tuple[Path, ...], as_j
         texts = [plan.train.show]
     if not texts:
         raise UsageError("There is no prompt. Pass --prompt or --prompt-file.")
+    sources = [locate_image(image, Path.cwd(), "--image") for image in images]
+    # They may go to workers, whose arguments are JSON and whose working folder is another.
+    located = [
+        str(source) if isinstance(source, Path) else image for image, source in zip(images, sources, strict=True)
+    ]
     plan = plan.replace({f"generate.{key}": value for key, value in flags.items() if value is not None})
     with with_trained_model(plan) as (plan, _):
-        result = on_workers(_generate, plan, arguments=(texts, not as_json))
+        result = on_workers(_generate, plan, arguments=(texts, located, not as_json))
     if result is None:
         return
     if as_json:
@@ -59,10 +68,10 @@ def generate(plan: Plan, prompts: tuple[str, ...], files: tuple[Path, ...], as_j
             click.echo(_heading(index, len(texts)) + printable(answer["text"]), color=True)
 
 
-def _generate(plan: Plan, run: Run, prompts: list[str], may_stream: bool) -> dict[str, Any]:
+def _generate(plan: Plan, run: Run, prompts: list[str], images: list[str], may_stream: bool) -> dict[str, Any]:
     """In every process."""
     pretrained = Pretrained(plan, trains=False)
-    deltas = stream(pretrained, prompts, chat_template=read_template(plan))
+    deltas = stream(pretrained, prompts, images=images, chat_template=read_template(plan))
     streams = may_stream and run.size == 1 and not is_supervised()  # A worker's output is not the command's.
     with explaining_out_of_memory(pretrained.plan, training=False, generating=True):
         pretrained.load()

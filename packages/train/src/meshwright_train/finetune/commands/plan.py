@@ -17,9 +17,11 @@ from meshwright_train.finetune import half_precision
 from meshwright_train.finetune.commands import quieten_libraries
 from meshwright_train.finetune.commands.forecasts import print_forecast
 from meshwright_train.finetune.compiling import compiler_report
+from meshwright_train.finetune.data.batches import padded_length
 from meshwright_train.finetune.defaults import choose_micro_batch_size, choose_seq_len
 from meshwright_train.finetune.engine import global_settings
 from meshwright_train.finetune.fitting import MICRO_BATCH, PRECISION
+from meshwright_train.finetune.images import ImageMemory, sample_images
 from meshwright_train.finetune.job import check_trainable
 from meshwright_train.finetune.other_models import open_teacher, teacher_bytes
 
@@ -54,7 +56,10 @@ def plan_command(
     compiles: bool,
     as_json: bool,
 ) -> None:
-    """Estimate the memory that training needs on each device, and whether it fits. Only the model's config is read."""
+    """Estimate the memory that training needs on each device, and whether it fits. No weights are read.
+
+    For a vision-language model, the first rows of the data show whether there are images, and how large.
+    """
     topology = Topology.parse(hardware, slices) if ":" in hardware else None
     if topology is None and (compiles or slices > 1):
         flag = "--compile" if compiles else "--slices"
@@ -108,7 +113,11 @@ def forecast(
         device = planning.find_hardware(hardware, devices, memory)
 
     pretrained = Pretrained(_plan_for_device(plan, device))
-    plan = pretrained.plan.replace({"data.seq_len": choose_seq_len(plan.data.seq_len, pretrained)})
+    pixel_values, image_length = sample_images(pretrained)
+    seq_len = choose_seq_len(plan.data.seq_len, pretrained)
+    if plan.data.seq_len is None:
+        seq_len = padded_length(image_length, seq_len, pretrained.context or 2 * image_length)
+    plan = pretrained.plan.replace({"data.seq_len": seq_len})
     check_trainable(plan)
     if compiles and plan.objective.name != "sft":
         raise UsageError(f"--compile knows only the step of sft, and not that of {plan.objective.name}. Remove it.")
@@ -119,9 +128,17 @@ def forecast(
         device = replace(device, memory=device.memory - other_bytes)
         planner = planning.Planner(pretrained.outline(has_bf16=device.has_bf16), plan, device, devices)
 
+    def with_images(forecast: Any) -> Any:
+        if not pixel_values:
+            return forecast
+        compute_dtype = plan.precision.policy(has_bf16=device.has_bf16).compute
+        forecast = ImageMemory.of(pretrained, pixel_values).added_to(forecast, compute_dtype)
+        return replace(forecast, fits=forecast.bytes_per_device["total"] <= device.memory)
+
     extras: dict[str, Any] = {}
     if search:
-        ranked = planner.search()
+        ranked = list(map(with_images, planner.search()))
+        ranked.sort(key=lambda forecast: 0 if forecast.fits else forecast.bytes_per_device["total"])
         if not ranked:
             raise UsageError(
                 f"No mesh of {devices} devices works for this model and plan. Without --search, it says why."
@@ -133,7 +150,7 @@ def forecast(
     micro_batch_size = choose_micro_batch_size(plan, shares.batch_shards, shares.length_shards, on_cpu=on_cpu)
     if compiles and isinstance(hardware, Topology):
         extras["compiled"] = compiler_report(plan.replace({MICRO_BATCH: micro_batch_size}), hardware)
-    prediction = asdict(planner.forecast(shares, micro_batch_size, plan.model.remat))
+    prediction = asdict(with_images(planner.forecast(shares, micro_batch_size, plan.model.remat)))
     if other_bytes:
         for memory_use in (each["bytes_per_device"] for each in (prediction, *extras.get("candidates", ()))):
             memory_use |= {"teacher": other_bytes, "total": memory_use.pop("total") + other_bytes}

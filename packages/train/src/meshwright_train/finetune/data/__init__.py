@@ -9,6 +9,9 @@
    `dataset` runs these three steps, and caches the result.
 6. `batches` shuffles the sequences and collates them.
 
+A chat's images follow the same way: `chat_images` finds them, `image_tokens` puts them through the model's processor
+for their tokens, and `image_store` keeps where they are. They become pixels in each step.
+
 Pairs and labelled examples stay whole: `example_dataset` takes the place of step 5, and `examples` that of step 6.
 
 Messages to the user say "row" both for an example and for a sequence.

@@ -41,11 +41,13 @@ class Batch:
         input_ids: The tokens.
         labels: The same tokens, unshifted, with -100 for those that are not trained.
         segment_ids: Each token's document, counted from 1 in each sequence. Padding is segment 0.
+        images: If any sequence has images, an array of objects with each one's `DocumentImages`, or None.
     """
 
     input_ids: Array
     labels: Array
     segment_ids: Array
+    images: Array | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -79,9 +81,11 @@ class Batch:
         def pad(array: Array) -> Array:
             return np.pad(array, padding, "edge" if copies else "constant")
 
-        return Batch(
-            pad(self.input_ids), np.pad(self.labels, padding, constant_values=IGNORE_INDEX), pad(self.segment_ids)
-        )
+        images = self.images
+        if images is not None:
+            images = np.append(images, [images[-1] if copies else None] * (batch_size - len(images)))
+        labels = np.pad(self.labels, padding, constant_values=IGNORE_INDEX)
+        return Batch(pad(self.input_ids), labels, pad(self.segment_ids), images)
 
     def cut(self, selection: Array | slice, length: int) -> "Batch":
         """Select some sequences, and truncate them.
@@ -90,7 +94,7 @@ class Batch:
             selection: An index into the batch's first axis.
             length: How many tokens of each are kept.
         """
-        return self._index((selection, slice(length)))
+        return self._index(selection, length)
 
     def split(self, micro_batch_size: int) -> list["Batch"]:
         """Split the batch into micro-batches.
@@ -101,8 +105,10 @@ class Batch:
         starts = range(0, len(self.labels), micro_batch_size)
         return [self._index(slice(start, start + micro_batch_size)) for start in starts]
 
-    def _index(self, index: object) -> "Batch":
-        return Batch(self.input_ids[index], self.labels[index], self.segment_ids[index])
+    def _index(self, selection: Array | slice, length: int | None = None) -> "Batch":
+        index = selection, slice(length)
+        images = None if self.images is None else self.images[selection]
+        return Batch(self.input_ids[index], self.labels[index], self.segment_ids[index], images)
 
 
 class Epochs(ABC, Generic[_B]):
@@ -205,4 +211,5 @@ class PackedSequences(Epochs[Batch]):
                 labels[index, start:end] = np.where(document.loss_mask, document.tokens, IGNORE_INDEX)
                 segment_ids[index, start:end] = segment_id
                 start = end
-        return Batch(input_ids, labels, segment_ids)
+        images = [documents[0].images for documents in sequences]  # Such a document has a sequence of its own.
+        return Batch(input_ids, labels, segment_ids, np.array(images, object) if any(images) else None)

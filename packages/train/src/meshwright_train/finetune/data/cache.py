@@ -52,12 +52,15 @@ class MappedArray:
             self._map.madvise(mmap.MADV_DONTNEED)
 
 
-def entry(inputs: object, build: Callable[[Path], Metadata]) -> tuple[Path, Metadata]:
-    """Look up a cache entry, and build it if it is missing or damaged.
+def entry(
+    inputs: object, build: Callable[[Path], Metadata], is_current: Callable[[Path, Metadata], bool] = lambda *_: True
+) -> tuple[Path, Metadata]:
+    """Look up a cache entry, and build it if it is missing, damaged or out of date.
 
     Args:
         inputs: All that the content depends on. The cache key is a hash of its `repr`.
         build: Fills the folder that it is given, and returns the metadata.
+        is_current: Checks what the entry depends on and only the entry knows, such as the files that the data name.
 
     Returns:
         The entry's folder and its metadata.
@@ -65,10 +68,10 @@ def entry(inputs: object, build: Callable[[Path], Metadata]) -> tuple[Path, Meta
     key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
     folder = _writable_root(cache_folder("data")) / key
     try:
-        metadata = _read_metadata(folder)
+        metadata = _read_metadata(folder, is_current)
         if metadata is None:
             with unhurried(), FileLock(folder.with_suffix(".lock")):
-                metadata = _read_metadata(folder) or _build_entry(folder, build)
+                metadata = _read_metadata(folder, is_current) or _build_entry(folder, build)
     except OSError as error:
         raise MeshwrightError(
             f"The tokens cannot be kept in {folder.parent} ({error}). Set MESHWRIGHT_CACHE to a folder with room."
@@ -100,12 +103,12 @@ def _writable_root(root: Path) -> Path:
     return Path(scratch)
 
 
-def _read_metadata(folder: Path) -> Metadata | None:
+def _read_metadata(folder: Path, is_current: Callable[[Path, Metadata], bool]) -> Metadata | None:
     """None unless every file of the entry is there, with its recorded size."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         metadata: Metadata = json.loads((folder / _METADATA_FILE).read_bytes())
         if all((folder / name).stat().st_size == size for name, size in metadata["sizes"].items()):
-            return metadata
+            return metadata if is_current(folder, metadata) else None
     return None
 
 

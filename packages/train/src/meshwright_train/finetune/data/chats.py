@@ -27,12 +27,14 @@ class Turn(NamedTuple):
         reply: The text that is trained.
         end_token: The token with which the reply ends.
         trailer: What the template writes after that token, which is not trained either.
+        image_count: How many images the prompt has.
     """
 
     prompt: str
     reply: str
     end_token: str
     trailer: str = ""
+    image_count: int = 0
 
 
 class TemplateMarkers(NamedTuple):
@@ -56,9 +58,13 @@ class ChatRenderer:
         tokenizer: A tokenizer of transformers.
         template: The Jinja text of `data.chat_template`, if that is set.
         variables: `data.template_variables`.
+        image_template: The template for chats with images, if the model's processor has one.
     """
 
-    def __init__(self, tokenizer: Any, template: str | None, variables: Mapping[str, Any]) -> None:
+    def __init__(
+        self, tokenizer: Any, template: str | None, variables: Mapping[str, Any], image_template: str | None = None
+    ) -> None:
+        self._image_template = image_template
         self._tokenizer = tokenizer
         self._override = template
         self._variables = dict(variables)
@@ -90,6 +96,9 @@ class ChatRenderer:
         indices = [index for index in chat.trained_indices if not dropped_content.is_empty_reply(messages[index])]
         if indices and indices != chat.trained_indices:
             notes.add("These chats have an empty reply, which is not trained: {}.", chat.where)
+        if indices and chat.images_before(indices[-1]) < len(chat.images):
+            notes.add("These chats have an image after their last trained reply, which is left out: {}.", chat.where)
+            messages = messages[: indices[-1] + 1]
         return replace(chat, messages=messages, trained_indices=indices)
 
     def turns(self, chat: Chat) -> Iterator[Turn]:
@@ -102,7 +111,7 @@ class ChatRenderer:
             return
         self._check_nothing_dropped(chat)
         for index in chat.trained_indices:
-            turn = self._render_turn(chat, index)
+            turn = self._render_turn(chat, index)._replace(image_count=chat.images_before(index))
             if index == chat.trained_indices[-1] and index + 1 < len(chat.messages):
                 turn = self._with_later_messages(chat, turn)
             yield turn
@@ -151,7 +160,8 @@ class ChatRenderer:
                 "to a chat model's name or to a Jinja file, or use the model's Instruct version."
             )
         try:
-            text = self._override or self._tokenizer.get_chat_template(None, chat.tools)
+            for_images = self._image_template if chat.images else None
+            text = self._override or for_images or self._tokenizer.get_chat_template(None, chat.tools)
         except ValueError:
             raise UsageError("None of this model's chat templates is its default. Set data.chat_template.") from None
         if text not in self._template_by_text:

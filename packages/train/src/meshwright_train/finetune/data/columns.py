@@ -106,7 +106,13 @@ class Columns:
         for column in self._row_format.optional:
             if column in _IMPLICIT_COLUMNS:
                 _adopt_column(self._row_format, column, extra, columns)
-        return Selection(self._row_format, columns, extra_columns.is_trained(extra, columns, where, is_mapped=True))
+        may_have_images = "images" in self._row_format.optional and "images" not in columns
+        if may_have_images and extra_columns.media_keys(extra) and extra_columns.has_placeholder(columns):
+            _adopt_column(self._row_format, "images", extra, columns)
+        is_trained = extra_columns.is_trained(extra, columns, where, is_mapped=True)
+        for key in extra_columns.media_keys(extra):
+            notes.add("These columns hold media that the model does not see, as data.columns omits them: {}.", key)
+        return Selection(self._row_format, columns, is_trained)
 
     def _refuse_lost_prompt(self, where: Place, selection: Selection) -> None:
         self._first_places.setdefault(is_pair_of_whole_texts(selection.row_format, selection.columns), where)

@@ -5,6 +5,7 @@ import json
 import logging
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -15,9 +16,12 @@ import numpy as np
 from meshwright import UsageError
 from meshwright.arrays import Array
 from meshwright_train.finetune.data import cache, parallel
+from meshwright_train.finetune.data.document_images import DocumentImages
 from meshwright_train.finetune.data.documents import Document, Encoder
+from meshwright_train.finetune.data.image_store import ImageStore, ImageWriter, files_are_unchanged
+from meshwright_train.finetune.data.image_tokens import ImagesFoundError
 from meshwright_train.finetune.data.prompting import Prompting
-from meshwright_train.finetune.data.reading import Reader
+from meshwright_train.finetune.data.reading import UNKNOWN_IMAGES_NOTE, Reader
 from meshwright_train.finetune.data.records import (
     Answers,
     Chat,
@@ -44,7 +48,7 @@ _DOCUMENT = np.dtype(
         ("last_target", "<i8"),
         ("example", "<i8"),  # Numbers the examples, one of which may give several documents.
         ("number", "<i8"),  # Of its line, row or token in the file.
-        ("hash", "<u8"),  # Of all its record's tokens.
+        ("hash", "<u8"),  # Of all its record's tokens and images.
         ("file", "<i4"),  # An index into the corpus's files.
         ("label", "<i4"),  # An index into the corpus's labels, or -1.
         ("answer", "i1"),  # 1 for a pair's rejected answer, and else 0.
@@ -55,10 +59,13 @@ _DOCUMENT = np.dtype(
 # The `first_target` of a document that has none.
 _NO_TARGET = 2**62
 
+_TOKEN_FILES = ("tokens", "documents")
 _MAX_PLACES_SHOWN = 5
 _MAX_LABELS = 10_000
 _CHARACTERS_PER_BATCH = 2**18
 _RECORDS_PER_BATCH = 1024
+# An image takes about as long to process as so many characters do to tokenize.
+_CHARACTERS_PER_IMAGE = 2**14
 _SECONDS_BETWEEN_LOGS = 10
 _log = logging.getLogger("meshwright.train")
 
@@ -75,18 +82,24 @@ class Corpus:
         folder: Its entry in the cache.
         name: The source's name, for messages.
         notes: What was skipped in the source.
-        digest: A hash of the tokens and of the table of documents.
+        digest: A hash of the tokens, the images and the table of documents.
         prompting: How to prompt a model that is trained on it, and where that should stop.
         labels: The names of its examples' labels, each with the place of the first example that has it.
         skipped: How many examples were left out for having nothing to train.
         tokens: All documents' tokens, one document after another.
         documents: A table with an entry for each document.
+        images: The documents' images. None if there are none.
+
+    Raises:
+        ImagesFoundError: The source has images, and the encoder cannot take them.
     """
 
     def __init__(self, reader: Reader, encoder: Encoder, processes: int | None = None) -> None:
         versions = [version(name) for name in ("meshwright-train", "transformers", "tokenizers")]
         inputs = RULES, _DOCUMENT, versions, reader.stamp, encoder.stamp()
-        self.folder, metadata = cache.entry(inputs, partial(tokenize, reader, encoder, processes))
+        self.folder, metadata = cache.entry(inputs, partial(_build, reader, encoder, processes), files_are_unchanged)
+        if "first_image" in metadata:
+            raise ImagesFoundError(metadata["first_image"])
         self.name = reader.name
         self.notes = Notes(metadata["notes"])
         self.digest = metadata["content"]
@@ -96,6 +109,7 @@ class Corpus:
         self._files = [Place(*file) for file in metadata["files"]]
         self.tokens = cache.MappedArray(self.folder / "tokens", _TOKEN)
         self.documents = cache.MappedArray(self.folder / "documents", _DOCUMENT)
+        self.images = ImageStore(self.folder, metadata["images"]) if "images" in metadata else None
 
     def place(self, document: Any) -> Place:
         """The place of a document in its file.
@@ -119,12 +133,15 @@ class Corpus:
 
         Args:
             start: The index of the first, in the corpus.
-            length: How many there are.
+            length: How many there are. The document ends sooner if a prompt with images would be cut.
         """
+        images = None if self.images is None else self.images.find(start)
+        if images is not None:
+            images, length = images.truncated(length)
         stored = self.tokens.array[start : start + length]
         loss_mask = stored >= _LOSS_MASK_BIT
         loss_mask[:1] = False
-        return Document((stored & (_LOSS_MASK_BIT - 1)).astype(np.int32), loss_mask)
+        return Document((stored & (_LOSS_MASK_BIT - 1)).astype(np.int32), loss_mask, images)
 
 
 class _EncodedBatch(NamedTuple):
@@ -140,6 +157,18 @@ class _EncodedBatch(NamedTuple):
     prompting: Prompting
     #: The examples that have nothing to train, whatever the sequence length.
     skipped: list[Place]
+    #: By a document's first token in this batch, its images.
+    images: dict[int, DocumentImages]
+
+
+def _build(reader: Reader, encoder: Encoder, processes: int | None, folder: Path) -> cache.Metadata:
+    """That a source has images is cached too, since the first may come after much text."""
+    try:
+        return tokenize(reader, encoder, processes, folder)
+    except ImagesFoundError as error:
+        for name in _TOKEN_FILES:
+            (folder / name).unlink()
+        return {"first_image": error.args[0]}
 
 
 def tokenize(reader: Reader, encoder: Encoder, processes: int | None, folder: Path) -> cache.Metadata:
@@ -156,10 +185,16 @@ def tokenize(reader: Reader, encoder: Encoder, processes: int | None, folder: Pa
     skipped_count = 0
     first_skipped: list[Place] = []
     logged_at = time.monotonic()
-    with (folder / "tokens").open("wb") as tokens_file, (folder / "documents").open("wb") as documents_file:
+    image_writer = None
+    with ExitStack() as stack:
+        tokens_file, documents_file = (stack.enter_context((folder / name).open("wb")) for name in _TOKEN_FILES)
         writer = _Writer(tokens_file, documents_file)
         record_batches = _batch_records(reader.records(notes))
         for batch in parallel.ordered_map(partial(_encode_batch, encoder), record_batches, processes):
+            for start, images in batch.images.items():
+                image_writer = image_writer or stack.enter_context(ImageWriter(folder))
+                image_writer.add(writer.token_count + start, images)
+                writer.digest.update(images.digest)
             if len(batch.documents):
                 writer.add(batch)
             prompting |= batch.prompting
@@ -185,7 +220,7 @@ def tokenize(reader: Reader, encoder: Encoder, processes: int | None, folder: Pa
     for where in first_skipped:
         notes.add(f"Left out for {skip_reason}: {skipped_count:,} of the rows, such as {{}}.", where)
     variables = json.loads(json.dumps(encoder.variables | prompting.variables, default=str))
-    return {
+    metadata = {
         "files": list(writer.file_indices),
         "labels": writer.labels,
         "skipped": skipped_count,
@@ -194,6 +229,10 @@ def tokenize(reader: Reader, encoder: Encoder, processes: int | None, folder: Pa
         "end_tokens": sorted(prompting.end_tokens),
         "prompting": {"has_chats": prompting.has_chats, "system": prompting.system, "variables": variables},
     }
+    if image_writer is None:
+        return metadata
+    notes.cases.pop(UNKNOWN_IMAGES_NOTE, None)
+    return metadata | {"images": image_writer.metadata()}
 
 
 def _batch_records(records: Iterable[Record]) -> Iterator[list[Record]]:
@@ -215,7 +254,7 @@ def _size_of(record: Record) -> int:
     if isinstance(record, Answers):
         return sum(map(_size_of, record.answers))
     if isinstance(record, Chat):
-        return sum(len(message["content"]) for message in record.messages)
+        return sum(len(message["content"]) for message in record.messages) + _CHARACTERS_PER_IMAGE * len(record.images)
     return len(record.text if isinstance(record, Text | LabelledText) else record.ids)
 
 
@@ -227,6 +266,8 @@ def _encode_batch(encoder: Encoder, records: list[Record]) -> _EncodedBatch:
     notes = Notes()
     prompting = Prompting()
     skipped = []
+    images = {}
+    token_count = 0
     for encoded in encoder.encode(records, notes):
         if not encoded.has_target:
             skipped.append(encoded.where)
@@ -234,7 +275,8 @@ def _encode_batch(encoder: Encoder, records: list[Record]) -> _EncodedBatch:
         prompting |= encoded.prompting
         stored = list(map(_stored_tokens, encoded.documents))
         tokens += stored
-        token_hash = int.from_bytes(hashlib.blake2b(b"".join(stored), digest_size=8).digest(), "little")
+        image_digests = [document.images.digest for document in encoded.documents if document.images is not None]
+        token_hash = int.from_bytes(hashlib.blake2b(b"".join(stored + image_digests), digest_size=8).digest(), "little")
         file_index = file_indices.setdefault(Place(encoded.where.file, encoded.where.unit), len(file_indices))
         label_index = -1
         if encoded.label is not None:
@@ -242,13 +284,18 @@ def _encode_batch(encoder: Encoder, records: list[Record]) -> _EncodedBatch:
             label_index = list(labels).index(encoded.label)
         record_fields = encoded.where.number, token_hash, file_index, label_index
         for index, document in enumerate(encoded.documents):
+            if document.images is not None:
+                images[token_count] = document.images
+            token_count += len(document.tokens)
             first_target, last_target = _target_range(document)
             begins_example = index == 0
             answer = encoded.answers[index] if encoded.answers else 0
             document_fields = 0, len(document.tokens), first_target, last_target, begins_example
             table.append((*document_fields, *record_fields, answer, encoded.is_splittable, encoded.continues))
     documents = np.array(table, _DOCUMENT)
-    return _EncodedBatch(np.concatenate(tokens), documents, list(file_indices), labels, notes, prompting, skipped)
+    return _EncodedBatch(
+        np.concatenate(tokens), documents, list(file_indices), labels, notes, prompting, skipped, images
+    )
 
 
 def _stored_tokens(document: Document) -> Array:

@@ -54,7 +54,7 @@ class Dataset:
 
     Attributes:
         tallies: Each source's statistics.
-        digest: A hash that changes if any token, label or boundary does.
+        digest: A hash that changes if any token, label, boundary or image does.
         tokens: How many tokens an epoch has, without padding.
         targets: How many of those are trained.
     """
@@ -141,6 +141,8 @@ class Dataset:
         for batch in self._open(folder).epoch(0, batch_size):
             arrays = [batch.input_ids, batch.labels, batch.segment_ids]
             digest.update(np.stack(arrays, axis=1).astype("<i4", copy=False).data)
+            for images in filter(None, () if batch.images is None else batch.images):
+                digest.update(images.digest)
             token_count += batch.token_count
             target_count += batch.target_count
         return {"digest": digest.hexdigest(), "tokens": token_count, "targets": target_count}
@@ -178,6 +180,8 @@ class StoredSequences(Sequence[list[Any]]):
         for corpus in self._corpora:
             corpus.tokens.release()
             corpus.documents.release()
+            if corpus.images is not None:
+                corpus.images.release()
 
     def _mark_used(self) -> None:
         """A long run touches its cache entries now and then, so that no other run evicts them."""

@@ -13,8 +13,11 @@ from meshwright import UsageError
 from meshwright.arrays import Array
 from meshwright_layers.generation.texts import opening_tokens
 from meshwright_train.finetune.data import tokenizing
+from meshwright_train.finetune.data.chat_images import PLACEHOLDER
 from meshwright_train.finetune.data.chat_tokens import TokenRun, tokenize_turns
 from meshwright_train.finetune.data.chats import ChatRenderer
+from meshwright_train.finetune.data.document_images import DocumentImages
+from meshwright_train.finetune.data.image_tokens import ChatImages, ImageEncoder, ImagesFoundError
 from meshwright_train.finetune.data.options import DataOptions
 from meshwright_train.finetune.data.prompting import Prompting
 from meshwright_train.finetune.data.records import (
@@ -33,13 +36,14 @@ from meshwright_train.finetune.data.tokenizing import IdsWithSpans, TextWithSpan
 
 @dataclass(frozen=True)
 class Document:
-    """Token ids that attend to one another, and their loss mask.
+    """Token ids that attend to one another, their loss mask, and the images that some of them stand for.
 
     In a sequence, the first token is never trained: nothing of its own document comes before it.
     """
 
     tokens: Array
     loss_mask: Array
+    images: DocumentImages | None = None
 
 
 class Encoded(NamedTuple):
@@ -79,10 +83,16 @@ class Encoder:
         template: The chat template that replaces the tokenizer's own, if any.
         vocab_size: How many embeddings the model has.
         options: The plan's [data], for `chat` and `template_variables`.
+        images: Without it, a record that has images raises `ImagesFoundError`.
     """
 
     def __init__(
-        self, tokenizer: Any, template: str | None, vocab_size: int, options: DataOptions | None = None
+        self,
+        tokenizer: Any,
+        template: str | None,
+        vocab_size: int,
+        options: DataOptions | None = None,
+        images: ImageEncoder | None = None,
     ) -> None:
         options = options or DataOptions()
         self._tokenizer = tokenizer
@@ -90,7 +100,9 @@ class Encoder:
         self._vocab_size = vocab_size
         self._wants_chat = options.chat
         self.variables = dict(options.template_variables)
-        self._renderer = ChatRenderer(tokenizer, template, self.variables)
+        self.images = images
+        image_template = None if images is None else images.processing.template
+        self._renderer = ChatRenderer(tokenizer, template, self.variables, image_template)
         self._bos_ids = opening_tokens(tokenizer)
         self._eos_id = tokenizer.eos_token_id
 
@@ -100,7 +112,8 @@ class Encoder:
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
         settings = type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.split_special_tokens, self._bos_ids
         templates = tokenizer.chat_template, self._template, self._wants_chat, self.variables
-        return hashlib.sha256(repr((rules, settings, templates, self._vocab_size)).encode()).hexdigest()
+        images = None if self.images is None else (self.images.processing.stamp(), self.images.image_token)
+        return hashlib.sha256(repr((rules, settings, templates, self._vocab_size, images)).encode()).hexdigest()
 
     def encode(self, records: Sequence[Record], notes: Notes) -> Iterator[Encoded]:
         """Encode records, in their order.
@@ -120,6 +133,10 @@ class Encoder:
 
     def _resolve(self, record: Record) -> Record:
         """Decide between a chat and plain text, empty a text without a completion, and trim one after its own EOS."""
+        if isinstance(record, Chat) and self.images is not None:
+            self.images.refuse_placeholder(record)
+        if isinstance(record, Chat) and record.images:
+            return self._as_chat(record)
         uses_template = self._renderer.has_template if self._wants_chat is None else self._wants_chat
         if isinstance(record, Chat) and record.plain_text and not uses_template:
             record = record.plain_text
@@ -133,9 +150,26 @@ class Encoder:
             return replace(record, text=trimmed)
         return record
 
+    def _as_chat(self, chat: Chat) -> Chat:
+        """A record with images is never plain text, since it is the chat template that places them."""
+        if self.images is None:
+            raise ImagesFoundError(str(chat.where))
+        if chat.plain_text and self._wants_chat is False:
+            raise UsageError(f"{chat.where}: it has images, which the chat template places. Remove data.chat = false.")
+        if chat.plain_text and chat.is_completion and self._wants_chat is None:
+            prompt = chat.plain_text.prompt.replace(PLACEHOLDER, "")
+            if self._renderer.is_rendered(prompt):
+                raise UsageError(
+                    f"{chat.where}: its prompt has been through the chat template, which has to place its images. "
+                    "Give the user's words alone."
+                )
+        return replace(chat, plain_text=None)
+
     def _check_vocabulary(self, encoded: Encoded) -> None:
         for document in encoded.documents:
             tokens = document.tokens
+            if self.images is not None:
+                self.images.refuse_stray_token(encoded.where, tokens, document.images)
             if len(tokens) and not 0 <= tokens.min() <= tokens.max() < self._vocab_size:
                 unknown = tokens.min() if tokens.min() < 0 else tokens.max()
                 raise UsageError(
@@ -183,6 +217,11 @@ class Encoder:
             document_runs, end_ids = tokenize_turns(self._tokenizer, self._renderer.prerendered_turns(plain_text))
             documents = [self._with_bos(_concatenate(runs)) for runs in document_runs]
             chat = replace(chat, variables=self.variables)
+        elif chat.images and self.images is not None:
+            chat = self._renderer.clean(chat, notes)
+            images = ChatImages(self.images, chat)
+            document_runs, end_ids = tokenize_turns(self._tokenizer, self._renderer.turns(chat), images.tokenize_prompt)
+            documents = [replace(_concatenate(runs), images=images.of_document(runs)) for runs in document_runs]
         else:  # It gets no BOS but the template's, as at inference.
             chat = self._renderer.clean(chat, notes)
             document_runs, end_ids = tokenize_turns(self._tokenizer, self._renderer.turns(chat))

@@ -15,23 +15,44 @@ _PREFERENCE_COLUMN = re.compile(
     r"(chosen|rejected)(_(response|messages|completion|output|answer|input_ids))?|(non_)?preferred_output"
 )
 _MEDIA_COLUMN = re.compile(r"(image|video|audio)s?(_(url|path|file)s?)?|pixel_values")
-_MEDIA_PLACEHOLDER = re.compile(r"<\|?(image|video|audio)\w*\|?>")
+_MEDIA_PLACEHOLDER = re.compile(r"""<\|?(image|video|audio)\w*\|?>|["']type["']: ?["']image["']""")
+_IMAGES_IN_CHATS = "Images are trained with sft, from one column of a chat or of a prompt and a completion"
 # Under `data.columns` these may as well be facts about the example, such as a parcel's weight.
 _AMBIGUOUS_FLAGS = ("mask", "weight", "loss", "training", "learn", "masked")
 
 
-def refuse_media(fields: Mapping[str, Any], where: object) -> None:
-    """Refuse images, video and audio, since the model would be trained without them.
+def refuse_media(fields: Mapping[str, Any], where: object, remedy: str = _IMAGES_IN_CHATS) -> None:
+    """Refuse images, video and audio that would not be read, since the model would be trained without them.
 
     Args:
-        fields: An example's columns, or a message.
+        fields: An example's extra columns, a message, or a part of its content.
         where: Its place.
+        remedy: How an image is given instead.
     """
-    if keys := _filled_keys(fields, _MEDIA_COLUMN):
+    if keys := media_keys(fields):
+        advice = f"{remedy}. Otherwise remove" if normalize_name(keys[0]).startswith("image") else "Remove"
         raise UsageError(
-            f"{where}: it has {keys[0]!r}, and only text is trained, so the model would not see that. "
-            "Remove such rows, or the key if the text stands without it."
+            f"{where}: it has {keys[0]!r}, which is not read, so the model would not see that. "
+            f"{advice} such rows, or the key if the text stands without it."
         )
+
+
+def media_keys(fields: Mapping[str, Any]) -> list[str]:
+    """The keys that hold images, video or audio.
+
+    Args:
+        fields: Some of an example's columns.
+    """
+    return _filled_keys(fields, _MEDIA_COLUMN)
+
+
+def has_placeholder(columns: Mapping[str, Any]) -> bool:
+    """Whether an example's text refers to media, as with `<image>` or a part of that type.
+
+    Args:
+        columns: Those of its row format.
+    """
+    return _MEDIA_PLACEHOLDER.search(str(columns)) is not None
 
 
 def refuse_preferences(example: Mapping[str, Any], where: object) -> None:
@@ -82,7 +103,7 @@ def _is_filled(value: Any) -> bool:
 
 def _refers_to_media(extra: Mapping[str, Any], columns: Mapping[str, Any]) -> bool:
     has_media = any(_MEDIA_COLUMN.fullmatch(normalize_name(key)) for key in extra)
-    return has_media and _MEDIA_PLACEHOLDER.search(str(columns)) is not None
+    return has_media and has_placeholder(columns)
 
 
 def _refuse_bad_answer(extra: Mapping[str, Any], where: object, *, is_mapped: bool) -> None:

@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 from meshwright import UsageError
 from meshwright.errors import suggest
+from meshwright_layers.generation.images import image_of_part, is_image_part
 from meshwright_train.finetune.data import extra_columns, loss_flags, thinking
+from meshwright_train.finetune.data.chat_images import PARTS_KEY, ImagePart
 from meshwright_train.finetune.data.columns import as_text
-from meshwright_train.finetune.data.records import Message, WrittenObject, normalize_name
+from meshwright_train.finetune.data.records import IMAGE_MARK, Message, WrittenObject, normalize_name
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _ROLE_ALIASES = {
@@ -34,6 +36,8 @@ class _ContentParts(NamedTuple):
     tool_results: list[Message]
     #: Whether the parts are to be trained, with None for a part that has no loss flag.
     flags: set[bool | None]
+    #: One for each `IMAGE_MARK` that the text was given.
+    images: list[ImagePart]
 
 
 def is_message(value: Any) -> bool:
@@ -68,7 +72,8 @@ def normalize(where: str, raw_message: Message, parse_json: ParseJson) -> Iterat
     if role not in _ROLES:
         problem = f"the role {message['role']!r} is not known" if raw_role else "it has no role"
         raise UsageError(f"{where}: {problem}. {suggest(raw_role, _ROLES)}")
-    extra_columns.refuse_media(message, where)
+    extra_columns.refuse_media(message, where, remedy="Give an image as a part of the content")
+    message.pop(PARTS_KEY, None)
     flags = loss_flags.read(message, where)
     message = {key: value for key, value in message.items() if normalize_name(key) not in flags}
     content, tool_calls = _pop_content_and_calls(where, message, raw_role, parse_json)
@@ -77,6 +82,8 @@ def normalize(where: str, raw_message: Message, parse_json: ParseJson) -> Iterat
         parts = _parse_content_parts(where, content)
         content = parts.text
         tool_calls += parts.tool_calls
+        if parts.images:
+            message[PARTS_KEY] = parts.images
         if parts.reasoning:
             message.setdefault("reasoning_content", parts.reasoning)
         if False in parts.flags:
@@ -145,6 +152,7 @@ def _parse_content_parts(where: str, raw_parts: list[Any]) -> _ContentParts:
     thoughts = []
     tool_calls = []
     tool_results = []
+    images = []
     flags: set[bool | None] = set()
     for raw_part in raw_parts:
         if isinstance(raw_part, dict):
@@ -159,18 +167,24 @@ def _parse_content_parts(where: str, raw_parts: list[Any]) -> _ContentParts:
             tool_calls.append({"id": part.get("id"), "type": "function", "function": function})
         elif part_type == "tool_result":
             tool_results.append(_tool_result_message(where, part))
+        elif is_image_part(part):
+            position = part.get("index")
+            images.append(ImagePart(image_of_part(part), position if isinstance(position, int) else None))
+            texts.append(IMAGE_MARK)
         elif part_type not in _TEXT_PART_TYPES:
             raise UsageError(
-                f"{where}: a part of its content is of type {part_type!r}. Only text is trained, so remove such rows."
+                f"{where}: a part of its content is of type {part_type!r}. Only text and images are read, so remove "
+                "such rows."
             )
         elif part_type in thinking.KEYS:
             thoughts.append(_text_of_part(where, part))
         else:
             texts.append(_text_of_part(where, part))
-    return _ContentParts("".join(texts), "".join(thoughts), tool_calls, tool_results, flags)
+    return _ContentParts("".join(texts), "".join(thoughts), tool_calls, tool_results, flags, images)
 
 
 def _text_of_part(where: str, part: dict[str, Any]) -> str:
+    extra_columns.refuse_media(part, where, remedy="Give an image a part of its own")
     for key in _TEXT_PART_KEYS:
         text = part.get(key)
         if isinstance(text, str):
@@ -180,11 +194,11 @@ def _text_of_part(where: str, part: dict[str, Any]) -> str:
 
 def _tool_result_message(where: str, part: dict[str, Any]) -> Message:
     content = part.get("content") or ""
-    if isinstance(content, list):
-        text = _parse_content_parts(where, content).text
-    else:
-        text = as_text(content, where, "a tool's result")
-    return {"role": "tool", "tool_call_id": part.get("tool_use_id"), "content": text}
+    message = {"role": "tool", "tool_call_id": part.get("tool_use_id")}
+    if not isinstance(content, list):
+        return message | {"content": as_text(content, where, "a tool's result")}
+    parts = _parse_content_parts(where, content)
+    return message | {"content": parts.text, PARTS_KEY: parts.images}
 
 
 def _normalize_tool_call(where: str, call: Any, parse_json: ParseJson) -> dict[str, Any]:

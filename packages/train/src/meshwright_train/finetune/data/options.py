@@ -153,7 +153,7 @@ class DataOptions(Options):
     the global batch, so this does not change the result. Absent, it is about 1,024 tokens' worth on a CPU, and 4,096
     elsewhere, or as many as fit. Pairs and labelled examples are packed into so many times `seq_len` tokens."""
     pack: bool = True
-    """Sequence packing: let several documents share a sequence."""
+    """Sequence packing: let several documents share a sequence. Data with images are not packed."""
     shuffle: bool = True
     """Shuffle the sequences in each epoch, and pack the documents in a seeded order."""
     chat_template: str | None = Field(None, min_length=1, json_schema_extra=MAY_CHANGE_ON_RESUME)
@@ -165,6 +165,9 @@ class DataOptions(Options):
     chat: bool | None = Field(None, json_schema_extra=MAY_CHANGE_ON_RESUME)
     """Whether the chat template is applied to a prompt-completion or Alpaca example, which is otherwise plain text.
     Absent, it is applied if there is one and the prompt has not been through it."""
+    image_options: dict[str, JsonValue] = Field(default_factory=dict)
+    """Keyword arguments of the model's image processor, such as `{ do_image_splitting = false }` or a `size`. They
+    decide how many tokens an image takes. Absent, they are those that the model was tuned with, if any."""
     processes: int | None = Field(None, gt=0, json_schema_extra=MAY_CHANGE_ON_RESUME)
     """How many processes tokenize a large source. Absent, one for each core, up to 16."""
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from meshwright_train.finetune.data.records import Chat
+from meshwright_train.finetune.data.records import IMAGE_MARK, Chat
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Prompting:
         """
         first_message = chat.messages[0]
         system = first_message["content"] if first_message["role"] in ("system", "developer") else None
+        if chat.images and system is not None and IMAGE_MARK in system:
+            system = None
         return cls(has_chats=True, system=system, variables=chat.variables, end_tokens=end_tokens)
 
     def habits(self) -> dict[str, Any]:

@@ -18,6 +18,9 @@ from meshwright_train.finetune.data.records import Example, Notes, Record
 from meshwright_train.finetune.data.selection import Split, split_of, without_outputs
 
 _METADATA_FILE = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict)(\.\w+)?|state\.json", re.IGNORECASE)
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm")
+#: The warning about a folder's image files, which is withdrawn if its examples have images.
+UNKNOWN_IMAGES_NOTE = "These files are images that no row names, and are not trained: {}."
 
 
 class Reader:
@@ -141,6 +144,9 @@ class Reader:
             return False
         if _METADATA_FILE.fullmatch(PurePath(file.name).name):
             self._notes.add("These files describe the data, and are not trained: {}.", file.name)
+            return False
+        if file.suffix in _IMAGE_SUFFIXES:
+            self._notes.add(UNKNOWN_IMAGES_NOTE, file.name)
             return False
         if self.source.format is None and file.suffix not in formats.BY_SUFFIX:
             self._notes.add("These files are of no known kind, and are not trained: {}.", file.name)

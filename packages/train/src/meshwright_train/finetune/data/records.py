@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from meshwright.arrays import Array
@@ -11,6 +12,8 @@ _MAX_CASES_SHOWN = 5
 
 #: A chat's message, with at least a role and a content once it is normalized.
 Message = dict[str, Any]
+#: Stands for an image in a message's content. Unicode keeps this code point for programs' own use.
+IMAGE_MARK = "\ufdd0"
 
 
 class Place(NamedTuple):
@@ -78,6 +81,7 @@ class Chat:
         plain_text: The same example as plain text, if it can be one.
         variables: Given to the chat template.
         is_completion: Whether it is a prompt and a completion, which may have been through the template already.
+        images: For each `IMAGE_MARK` in the messages, the image's file or that file's content.
     """
 
     where: Place
@@ -87,6 +91,11 @@ class Chat:
     plain_text: Text | None = None
     variables: dict[str, Any] = field(default_factory=dict)
     is_completion: bool = False
+    images: tuple[Path | bytes, ...] = ()
+
+    def images_before(self, index: int) -> int:
+        """How many images the messages before an index have."""
+        return sum(message["content"].count(IMAGE_MARK) for message in self.messages[:index]) if self.images else 0
 
 
 class WrittenObject(dict[str, Any]):

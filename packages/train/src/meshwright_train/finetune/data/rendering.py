@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from typing import Any
 
 from meshwright import UsageError
 from meshwright.errors import summary
-from meshwright_train.finetune.data.records import Chat, Message, Place, WrittenObject, escape_controls
+from meshwright_train.finetune.data.records import IMAGE_MARK, Chat, Message, Place, WrittenObject, escape_controls
 
 #: Stands for a text, to see where a template puts it. It is in capitals, which is what some templates make of names.
 MARK = "MESHWRIGHTMARKX"
@@ -57,11 +58,13 @@ class _MessageStyle:
     arguments_as_text: bool = False
     null_beside_calls: bool = False
 
-    def convert(self, message: Message) -> Message:
+    def convert(self, message: Message, *, has_images: bool) -> Message:
         message = dict(message)
         if self.arguments_as_text and "tool_calls" in message:
             message["tool_calls"] = list(map(_with_text_arguments, message["tool_calls"]))
-        if self.content_in_parts:
+        if has_images and IMAGE_MARK in message["content"]:
+            message["content"] = _parts_of(message["content"])
+        elif self.content_in_parts:
             message["content"] = [{"type": "text", "text": message["content"]}]
         return message
 
@@ -93,7 +96,7 @@ class Template:
         _refuse_reserved_names(type(self._tokenizer).apply_chat_template, chat.variables, chat.where)
         try:
             text: str = self._tokenizer.apply_chat_template(
-                list(map(style.convert, messages)),
+                [style.convert(message, has_images=bool(chat.images)) for message in messages],
                 tools=chat.tools,
                 chat_template=_NULL_CONTENT_PREAMBLE + self._program if style.null_beside_calls else self._program,
                 add_generation_prompt=add_generation_prompt,
@@ -127,6 +130,11 @@ class Template:
             text = self._apply(style, PROBE_CHAT, messages, add_generation_prompt=False)
             return MARK in text and f"'{MARK}'" not in text and f'\\"{MARK}' not in text
         return False
+
+
+def _parts_of(content: str) -> list[dict[str, str]]:
+    pieces = filter(None, re.split(f"({IMAGE_MARK})", content))
+    return [{"type": "image"} if piece == IMAGE_MARK else {"type": "text", "text": piece} for piece in pieces]
 
 
 def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:

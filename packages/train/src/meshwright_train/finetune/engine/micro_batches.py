@@ -10,6 +10,8 @@ from meshwright_train.finetune.data.batches import Batch, padded_length
 
 #: The model's arguments, which are also attributes of a `Batch`.
 INPUT_NAMES = ("input_ids", "segment_ids", "targets")
+#: The key under which a micro-batch's inputs have its `Batch.images`, if it has any.
+IMAGES = "images"
 #: In PyTorch, padding is trimmed to a multiple of this, which keeps the shapes few.
 LENGTH_MULTIPLE = 64
 
@@ -61,7 +63,8 @@ def inputs_of(batch: Batch, plan: Plan, run: Run) -> dict[str, Array]:
         multiple = math.lcm(LENGTH_MULTIPLE, 2 * run.length_shards)
         batch = batch.cut(slice(None), round_up(used_length, multiple))
         dtype = "int64"
-    return {name: getattr(batch, name).astype(dtype) for name in INPUT_NAMES}
+    inputs = {name: getattr(batch, name).astype(dtype) for name in INPUT_NAMES}
+    return inputs if batch.images is None else inputs | {IMAGES: batch.images}
 
 
 def _unpadded_lengths(batch: Batch) -> Array:

@@ -13,6 +13,7 @@ from meshwright.runtime.run import active
 from meshwright.runtime.torch import TorchRun
 from meshwright_layers.nn.documents import document_numbers, has_several
 from meshwright_train.finetune.engine import Engine
+from meshwright_train.finetune.engine.image_task import ImageTask
 from meshwright_train.finetune.engine.tasks import Inputs, Task
 from meshwright_train.optimizers.factory import torch_groups
 from meshwright_train.optimizers.layout import Layout
@@ -36,7 +37,7 @@ class TorchEngine(Engine):
         if plan.train.compile:
             compiler_backend = None if plan.train.compile is True else plan.train.compile
             self._stepper = Stepper(self, Compilation(compiler_backend, by_blocks=True))
-        elif plan.train.cuda_graphs and has_graphs(run.device) and run.mesh is None and plan.objective.name == "sft":
+        elif plan.train.cuda_graphs and has_graphs(run.device) and run.mesh is None and _has_steady_shapes(plan, task):
             self._stepper.graphs = GraphedBackward(model, list(self.trained.values()))
 
     @property
@@ -87,6 +88,10 @@ class TorchEngine(Engine):
             loss_tokens = tokens_to_compute(target_count, targets.size, self.run.device.type)
             graph_key = (targets.shape, is_packed, loss_tokens)
         return MicroBatch(self.task.place(inputs, self.run), kind=graph_key)
+
+
+def _has_steady_shapes(plan: Plan, task: Task) -> bool:
+    return plan.objective.name == "sft" and not isinstance(task, ImageTask)
 
 
 def create_engine(model: torch.nn.Module, plan: Plan, task: Task) -> Engine:

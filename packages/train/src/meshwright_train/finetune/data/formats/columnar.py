@@ -59,8 +59,10 @@ def examples_of(name: str, batches: Iterable[Any]) -> Iterator[Example]:
             for index, values in enumerate(chunk.to_pylist(maps_as_pydicts="strict")):
                 number += 1
                 where = Place(name, "row", number)
-                if chunk.nbytes > limits.MAX_CHARACTERS and _own_bytes(chunk.slice(index, 1)) > limits.MAX_CHARACTERS:
-                    raise limits.too_long_error(where)
+                if chunk.nbytes > limits.MAX_CHARACTERS:
+                    text_bytes = _own_bytes(chunk.slice(index, 1)) - _binary_bytes(values)
+                    if text_bytes > limits.MAX_CHARACTERS:
+                        raise limits.too_long_error(where)
                 example = {key: _without_padding(value, types[key], where, depth=1) for key, value in values.items()}
                 null_restorer.restore(example, where)
                 labels = {key: names.get(example[key]) for key, names in class_names.items()}
@@ -87,6 +89,15 @@ def _arrow_batches(stream: IO[bytes]) -> Iterable[Any]:
 def _own_bytes(example: Any) -> int:
     """The size of a slice of one example, without any dictionary that all examples share."""
     return sum(column.nbytes for column in example.columns if not pa.types.is_dictionary(column.type))
+
+
+def _binary_bytes(value: Any) -> int:
+    """The size of the files that a value embeds, such as images."""
+    if isinstance(value, dict):
+        return _binary_bytes(list(value.values()))
+    if isinstance(value, list) and value and not isinstance(value[0], int | float):
+        return sum(map(_binary_bytes, value))
+    return len(value) if isinstance(value, bytes) else 0
 
 
 def _class_names(schema: Any) -> dict[str, dict[int, str]]:

@@ -5,10 +5,20 @@ from typing import Any
 
 from meshwright import UsageError
 from meshwright.errors import PluginError, listing
-from meshwright_train.finetune.data import messages
+from meshwright_train.finetune.data import extra_columns, messages
 from meshwright_train.finetune.data.columns import Columns
 from meshwright_train.finetune.data.parsers.sft import BuiltIn
-from meshwright_train.finetune.data.records import Example, Notes, Place, Record, Text, escape_controls, kind_of
+from meshwright_train.finetune.data.records import (
+    Answers,
+    Chat,
+    Example,
+    Notes,
+    Place,
+    Record,
+    Text,
+    escape_controls,
+    kind_of,
+)
 from meshwright_train.finetune.data.row_formats import RowFormat, row_format_of
 
 
@@ -31,10 +41,23 @@ def records_of(example: Example, columns: Columns, notes: Notes) -> Iterator[Rec
     if not selection.is_trained:
         yield Text(where, "")
     elif isinstance(selection.row_format, BuiltIn):
-        yield from selection.row_format.records(where, selection.columns, notes)
+        yield from _parse(where, selection.row_format, selection.columns, notes)
     else:
         row_format, rewritten = _rewrite(where, selection.row_format, selection.columns)
-        yield from row_format.records(where, dict(rewritten), notes)
+        yield from _parse(where, row_format, dict(rewritten), notes)
+
+
+def _parse(where: Place, row_format: BuiltIn, columns: dict[str, Any], notes: Notes) -> Iterator[Record]:
+    if row_format.example != "text":
+        extra_columns.refuse_media(columns, where)
+    for record in row_format.records(where, columns, notes):
+        answers = record.answers if isinstance(record, Answers) else ()
+        if any(isinstance(answer, Chat) and answer.images for answer in answers):
+            raise UsageError(
+                f"{where}: it has an image, and pairs and labelled answers are trained on text only. Remove such "
+                "rows, or train on the better answers with sft."
+            )
+        yield record
 
 
 def _rewrite(where: Place, row_format: RowFormat, columns: dict[str, Any]) -> tuple[BuiltIn, Mapping[str, Any]]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from meshwright import UsageError
-from meshwright_train.finetune.data import limits, loss_flags, messages, pretokenized
+from meshwright_train.finetune.data import chat_images, limits, loss_flags, messages, pretokenized
 from meshwright_train.finetune.data.columns import LOSS_MASK_COLUMNS, as_text
 from meshwright_train.finetune.data.formats import plain
 from meshwright_train.finetune.data.formats.json_stream import parse_cell
@@ -23,6 +23,10 @@ SPELLINGS: dict[str, tuple[str, ...]] = {
     "input": ("input", "context"),
     "system": ("system", "system_prompt"),
     "tools": ("tools", "functions"),
+    "images": (
+        *("images", "image", "image_paths", "image_path"),
+        *("image_files", "image_file", "image_urls", "image_url"),
+    ),
     "assistant_masks": ("assistant_masks", "assistant_mask", "assistant_tokens_mask"),
     "loss_mask": (
         *("loss_mask", "loss_masks", "loss_weights", "loss_weight"),
@@ -51,7 +55,7 @@ class TokenIds(BuiltIn):
 
 class Messages(BuiltIn):
     required = ("messages",)
-    optional = CHAT_COLUMNS
+    optional = (*CHAT_COLUMNS, "images")
 
     def records(self, where: Place, columns: dict[str, Any], notes: Notes) -> Iterable[Record]:
         return [parse_chat(where, columns, notes)]
@@ -59,7 +63,7 @@ class Messages(BuiltIn):
 
 class Completion(BuiltIn):
     required = ("prompt", "completion")
-    optional = CHAT_COLUMNS
+    optional = (*CHAT_COLUMNS, "images")
 
     def records(self, where: Place, columns: dict[str, Any], notes: Notes) -> Iterable[Record]:
         return [parse_completion(where, columns, notes)]
@@ -67,7 +71,7 @@ class Completion(BuiltIn):
 
 class Alpaca(BuiltIn):
     required = ("instruction", "output")
-    optional = ("input", "history", *CHAT_COLUMNS)
+    optional = ("input", "history", *CHAT_COLUMNS, "images")
 
     def records(self, where: Place, columns: dict[str, Any], notes: Notes) -> Iterable[Record]:
         return [parse_alpaca(where, columns, notes)]
@@ -75,7 +79,7 @@ class Alpaca(BuiltIn):
 
 class Exchange(BuiltIn):
     required = ("user", "assistant")
-    optional = CHAT_COLUMNS
+    optional = (*CHAT_COLUMNS, "images")
 
     def records(self, where: Place, columns: dict[str, Any], notes: Notes) -> Iterable[Record]:
         question = _prompt_text(where, columns, "user", notes)
@@ -145,7 +149,19 @@ def parse_chat(where: Place, columns: dict[str, Any], notes: Notes, first_traine
                 trained_indices.append(len(normalized))
             normalized.append(message)
     tools = [_normalize_tool(tool) for tool in tools]
-    return Chat(where, normalized, trained_indices, tools or None, variables=_template_variables(where, columns))
+    images = chat_images.attach(where, normalized, _image_column(where, columns))
+    variables = _template_variables(where, columns)
+    return Chat(where, normalized, trained_indices, tools or None, variables=variables, images=images)
+
+
+def _image_column(where: Place, columns: dict[str, Any]) -> list[Any]:
+    """It has one image or a list, which in a table's cell is JSON."""
+    images = columns.get("images")
+    if isinstance(images, str) and images.lstrip().startswith(('["', "[{", "[]", "{")):
+        images = parse_cell(images, where, "images")
+    if images in (None, "", {}):
+        return []
+    return images if isinstance(images, list) else [images]
 
 
 def _prompt_text(where: Place, columns: dict[str, Any], name: str, notes: Notes) -> str:
