@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 from meshwright.arrays import Array, namespace, widen
 from meshwright.modules.keys import Key
 
-__all__ = ["GROUPED_KERNEL", "ExpertLayer", "balance_loss", "mix_experts", "routing_totals"]
+__all__ = ["GROUPED_KERNEL", "ExpertLayer", "add_group_bias", "balance_loss", "mix_experts", "routing_totals"]
 
 #: The kernel that the plan names for `ops.grouped_matmul`. It is set on a stack of experts' weights, and on what
 #: wraps it.
@@ -22,8 +22,8 @@ class ExpertLayer(Protocol):
     and a choice outside their range adds nothing.
     """
 
-    def expert_layers(self) -> tuple[str, str, str]:
-        """The names of the gate, up and down layers."""
+    def expert_layers(self) -> tuple[str, ...]:
+        """The names of the gate, up and down layers, or of one fused layer for the first two, and the down layer."""
         ...
 
 
@@ -48,6 +48,25 @@ def mix_experts(x: Array, chosen: Array, weights: Array, count: int, experts: Ca
     outputs = outputs[xp.argsort(order)]
     weighted = xp.reshape(outputs, (*chosen.shape, width)) * widen(weights)[..., None]
     return xp.astype(xp.sum(weighted, axis=-2), outputs.dtype)
+
+
+def add_group_bias(y: Array, bias: Array | None, sizes: Array) -> Array:
+    """Add each expert's bias to its rows of a grouped matmul's result. Rows after the last group get none.
+
+    Args:
+        y: The result of `ops.grouped_matmul`, (rows, out).
+        bias: (experts, out), or None.
+        sizes: The number of rows of each expert.
+    """
+    if bias is None:
+        return y
+    xp = namespace(y)
+    rows = xp.arange(y.shape[0], device=xp.device_of(y))[:, None]
+    ends = xp.cumulative_sum(sizes)
+    in_group = (rows >= ends - sizes) & (rows < ends)
+    # The gradient of a lookup would be a scatter, which adds in another order in each run on a GPU.
+    with xp.exact(y):
+        return y + xp.astype(in_group, y.dtype) @ xp.astype(bias, y.dtype)
 
 
 def routing_totals(probabilities: Array, chosen: Array, counted: Array) -> Array:

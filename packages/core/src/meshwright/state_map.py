@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, repeat
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from meshwright.arrays import Array
 from meshwright.errors import UsageError
 
 __all__ = ["Index", "Overlap", "Piece", "StateMap", "extent", "full_index", "relative_index"]
+
+_T = TypeVar("_T")
 
 #: A box inside an array: one slice for each axis, with explicit bounds.
 Index = tuple[slice, ...]
@@ -60,7 +63,7 @@ class Piece:
         at: A position in a stack, such as a layer's or an expert's index.
         region: The slices of the model's array, after `at`. By default, all of it.
         part: The slices of the checkpoint's tensor. By default, all of it.
-        transposed: Whether the two have their axes in reverse order.
+        transposed: Whether the two have their last two axes the other way round.
     """
 
     name: str
@@ -93,7 +96,7 @@ class Overlap:
         """
         stack_axes = (0,) * len(self.piece.at)
         view = box[(*self.place, ...)][(*stack_axes, ...)]
-        return view.T if self.piece.transposed else view
+        return _oriented(self.piece, view)
 
 
 class StateMap:
@@ -128,8 +131,7 @@ class StateMap:
         pieces = [piece for piece in self.by_live[live] if piece.at[: len(at)] == at]
 
         def value(piece: Piece) -> Array:
-            tensor = read(piece.name)[(*piece.part, ...)]
-            return tensor.T if piece.transposed else tensor
+            return _oriented(piece, read(piece.name)[(*piece.part, ...)])
 
         return _assemble([((*piece.at[len(at) :], *piece.region), piece) for piece in pieces], value)
 
@@ -164,7 +166,7 @@ class StateMap:
             if min(extent(common), default=1) > 0:
                 in_piece = relative_index(common, place)[len(piece.at) :]
                 if piece.transposed:
-                    in_piece = in_piece[::-1]
+                    in_piece = _swap_last_two(in_piece)
                 yield Overlap(piece, _shifted(in_piece, _part_offsets(piece)), relative_index(common, index))
 
     def shapes(self, live: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
@@ -192,7 +194,7 @@ class StateMap:
         for overlap in self.overlaps(live, index):
             value = read(overlap.piece.name, overlap.index)
             if extent(overlap.place) == result.shape:
-                return (value.T if overlap.piece.transposed else value).reshape(result.shape)
+                return _oriented(overlap.piece, value).reshape(result.shape)
             if value.dtype.itemsize > result.dtype.itemsize:
                 result = result.astype(value.dtype)
             overlap.of(result)[...] = value
@@ -207,16 +209,24 @@ class StateMap:
         """
 
         def value(piece: Piece) -> Array:
-            tensor = read(piece.live, piece.at)[(*piece.region, ...)]
-            return tensor.T if piece.transposed else tensor
+            return _oriented(piece, read(piece.live, piece.at)[(*piece.region, ...)])
 
         return _assemble([(piece.part, piece) for piece in self.by_name[name]], value)
+
+
+def _oriented(piece: Piece, value: Array) -> Array:
+    """A piece's values in the model's layout, given them in the checkpoint's, or the other way round."""
+    return value.swapaxes(-1, -2) if piece.transposed and value.ndim > 1 else value
+
+
+def _swap_last_two(items: tuple[_T, ...]) -> tuple[_T, ...]:
+    return (*items[:-2], *reversed(items[-2:]))
 
 
 def _part_shape(piece: Piece, live_shape: tuple[int, ...]) -> tuple[int, ...]:
     """The shape that a piece must have in the checkpoint, to fill its region of an array of this shape."""
     shape = extent(_bounded(piece.region, live_shape[len(piece.at) :]))
-    return shape[::-1] if piece.transposed else shape
+    return _swap_last_two(shape) if piece.transposed else shape
 
 
 def _part_offsets(piece: Piece) -> list[int]:

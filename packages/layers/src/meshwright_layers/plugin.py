@@ -10,11 +10,13 @@ MESHWRIGHT_API = 1
 _PORTABLE_OPS = (
     "attention",
     "gated_activation",
+    "gated_delta_rule",
     "grouped_matmul",
     "linear_cross_entropy",
     "matmul",
     "norm",
     "quantized_matmul",
+    "short_convolution",
 )
 
 
@@ -48,6 +50,7 @@ def meshwright_transforms() -> Iterator[Transform]:
     )
     yield Transform("experts", "meshwright_layers.transforms.experts:unfuse_experts", stage="kernels", section="model")
     yield Transform("swap", "meshwright_layers.transforms.swapping:swap_modules", stage="kernels", section="kernels")
+    yield Transform("towers", "meshwright_layers.transforms.towers:set_up_towers", stage="kernels", section="model")
     yield Transform("portable", "meshwright_layers.kernels:adopt", stage="kernels", section="kernels")
     yield Transform("lora", "meshwright_layers.transforms.lora:add_adapters", stage="adapters", section="lora")
     yield Transform(

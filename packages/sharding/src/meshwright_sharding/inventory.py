@@ -94,7 +94,7 @@ class Inventory:
     Attributes:
         weights: The linear layers, and then all other parameters.
         kinds: Like weights, keyed by their first. The second use of a tied weight is left out.
-        experts: By the path of each expert layer, the names of its gate, up and down layers.
+        experts: By the path of each expert layer, the names of its linear layers. The down layer is the last.
         between: The paths of the modules between tp's layers, which see split activations.
         annotated: By path, the specs that parameters carry themselves.
         identities: By path, a number that tied parameters share.
@@ -190,11 +190,11 @@ class Inventory:
         return spec and transposed_if(self._is_in_out(site), spec)
 
     def _block_sizes(self, site: LinearSite) -> tuple[int, int]:
-        """The three layers of the experts are cut alike, so the down layer's blocks bind them all."""
+        """The experts' layers are cut alike, so the down layer's blocks bind them all."""
         parent = site.path.rpartition(".")[0]
         binding = site
         if parent in self.experts:
-            _, _, down = self.experts[parent]
+            down = self.experts[parent][-1]
             binding = self._sites[join(parent, down)]
         block_size = max(parameter.block_size for parameter in binding.layout.parameters.values())
         return (1, block_size) if binding is site else (block_size, 1)

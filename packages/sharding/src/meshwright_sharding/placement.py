@@ -96,9 +96,17 @@ class Placement:
                 )
 
     def _check_experts(self) -> None:
-        for path, (gate, up, down) in self.inventory.experts.items():
-            tp_dims = [self.layers[join(path, name)].tp_dim for name in (gate, up, down)]
-            if tp_dims not in ([OUT, OUT, IN], [None, None, None]):
+        for path, names in self.inventory.experts.items():
+            tp_dims = [self.layers[join(path, name)].tp_dim for name in names]
+            if all(dimension is None for dimension in tp_dims):
+                continue
+            if len(names) == 2:
+                raise UsageError(
+                    f"In {path}, tp cannot split the experts, whose gate and up layers are one tensor. Change "
+                    "sharding.rules, and split them with mesh.ep or mesh.fsdp."
+                )
+            gate, up, down = names
+            if tp_dims != [OUT, OUT, IN]:
                 raise UsageError(
                     f"In {path}, tp must split the outputs of {gate} and {up} and the input of {down}, "
                     "or none of them. Change sharding.rules."

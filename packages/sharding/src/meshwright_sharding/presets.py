@@ -1,12 +1,13 @@
 """Partition rules for known families, and for any transformers model that has a plan for tensor parallelism."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from meshwright import UsageError
 from meshwright.errors import suggest
-from meshwright.modules import Module, backend_of, declared_axes, join, layout_of, walk
+from meshwright.modules import Module, backend_of, declared_axes, declared_state_map, join, layout_of, walk
 from meshwright_sharding.partition_rules import PartitionRules
 from meshwright_sharding.specs import transposed_if
 
@@ -42,6 +43,7 @@ def _rowwise(axis: str) -> Any:
 
 
 _EXPERTS: _Rules = [
+    (r"experts\.(gate_up_proj|down_proj)\.weight$", ("fsdp",)),  # tp would part a fused layer's gate from its up.
     (r"experts\.\d+\.(w1|w3|gate_proj|up_proj)\.weight$", _colwise("mlp")),
     (r"experts\.\d+\.(w2|down_proj)\.weight$", _rowwise("mlp")),
 ]
@@ -142,7 +144,8 @@ def _from_tp_plan(model: Module) -> Preset:
             spec = _colwise(TP_WHERE_EVEN)
         # Rules on `weight` see Flax's kernels as (out, in).
         specs[path] = transposed_if(layout.transposed and backend_of(model).NAME == "torch", spec)
-    rules = {_in_any_layer([join(path, "weight")]): spec for path, spec in specs.items()}
+    names = _names_by_path(model)
+    rules = {_in_any_layer([join(names(path)[0], "weight")]): spec for path, spec in specs.items()}
 
     doubtful = {starred(path) for path in planned if not _siblings_are_planned(path, modules, styles)}
     keep_split = [path for path in planned if styles[path] in _KEEP_SPLIT_STYLES and starred(path) not in doubtful]
@@ -167,9 +170,10 @@ def _siblings_are_planned(path: str, modules: dict[str, Module], styles: dict[st
 
 def _from_declared_axes(model: Module) -> Preset:
     """Rules from the logical axes that modules give their layers. What tp does not split is stored over fsdp."""
-    paths_by_spec: dict[Any, list[str]] = {}
+    names_by_spec: dict[Any, list[str]] = {}
     keep_split: list[str] = []
     between: list[str] = []
+    names = _names_by_path(model)
     for path, axes in declared_axes(model).items():
         for name, (out_axis, in_axis) in axes.layers.items():
             if out_axis:
@@ -178,12 +182,23 @@ def _from_declared_axes(model: Module) -> Preset:
                 spec = _rowwise(in_axis)
             else:
                 spec = ("fsdp",)
-            paths_by_spec.setdefault(spec, []).append(join(path, name, "weight"))
+            names_by_spec.setdefault(spec, []).extend(join(layer, "weight") for layer in names(join(path, name)))
         if axes.accepts_shards:
-            keep_split += [join(path, name) for name in axes.layers]
+            keep_split += [names(join(path, name))[0] for name in axes.layers]
             between += [join(path, name) for name in axes.between]
-    rules = [(_one_of(paths), spec) for spec, paths in paths_by_spec.items()]
+    rules = [(_one_of(weights), spec) for spec, weights in names_by_spec.items()]
     return Preset(rules, _one_of(keep_split), _one_of(between))
+
+
+def _names_by_path(model: Module) -> Callable[[str], list[str]]:
+    """From a module's path to its names, which rules match. A stack has a name for each layer."""
+    declared = declared_state_map(model).by_live
+
+    def names(path: str) -> list[str]:
+        pieces = declared.get(join(path, "weight"), ())
+        return [piece.name.removesuffix(".weight") for piece in pieces] or [path]
+
+    return names
 
 
 def _parent(path: str) -> str:

@@ -437,7 +437,7 @@ def _pieces_of_role(declared: StateMap, site: LinearSite, role: str, path: str) 
     if pieces := declared.by_live.get(name):
         return [replace(piece, live=path) for piece in pieces]
     if pieces := declared.by_live.get(join(site.path, "weight")):
-        return [Piece(piece.name.removesuffix("weight") + role, path, piece.at) for piece in pieces]
+        return [Piece(join(piece.name.removesuffix(".weight"), role), path, piece.at) for piece in pieces]
     return [Piece(name, path)]
 
 

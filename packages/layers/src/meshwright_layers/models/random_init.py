@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from meshwright.arrays import Array
 
+#: The stream that parameters draw from, in the order of the layers, if they are more than a mean and noise.
+COMPUTED = "computed parameters"
+
 
 @dataclass(frozen=True, eq=False)
 class RandomInit:

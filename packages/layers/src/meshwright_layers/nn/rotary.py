@@ -8,7 +8,7 @@ from meshwright import UsageError, namespace
 from meshwright.arrays import Array
 from meshwright.errors import suggest
 
-Kind = Literal["default", "linear", "dynamic", "yarn", "longrope", "llama3"]
+Kind = Literal["default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional"]
 #: The keys that only some kinds have.
 KEYS: dict[str, tuple[str, ...]] = {
     "default": (),
@@ -17,6 +17,7 @@ KEYS: dict[str, tuple[str, ...]] = {
     "yarn": ("factor", "trained", "attention_factor", "beta_fast", "beta_slow", "truncate"),
     "longrope": ("factor", "trained", "attention_factor", "short_factor", "long_factor"),
     "llama3": ("factor", "trained", "low_freq_factor", "high_freq_factor"),
+    "proportional": ("factor",),
 }
 
 
@@ -29,10 +30,11 @@ class Rotary:
     Args:
         kind: The RoPE scaling: how the frequencies are stretched for a context `factor` times the `trained` one.
         theta: The base of the frequencies.
-        share: The fraction of each head that is rotated.
+        share: The fraction of each head that is rotated. "proportional" pairs the features as for a whole head, and
+            rotates that fraction of the pairs, the fastest ones.
         interleaved: Pair each feature with its neighbour, and not with the one half a head on.
         factor: How many times longer the context becomes. For every kind but "default".
-        trained: The context length that the model was trained with. Every kind but "default" and "linear" needs it.
+        trained: The context length of the trained model. For "dynamic", "yarn", "longrope" and "llama3".
         attention_factor: For "yarn" and "longrope": multiplies `cos` and `sin`. By default it follows from `factor`.
         beta_fast: For "yarn": a pair that makes more rotations than this within `trained` tokens keeps its frequency.
         beta_slow: For "yarn": a pair that makes fewer rotations than this is slowed by the whole `factor`.
@@ -79,13 +81,15 @@ class Rotary:
             raise UsageError("A rotary embedding's low_freq_factor must be below its high_freq_factor. Change one.")
 
     @classmethod
-    def of_config(cls, config: Any) -> Self:
+    def of_config(cls, config: Any, layer_type: str | None = None) -> Self:
         """The rotary embedding that a transformers config describes.
 
         Args:
             config: A transformers config that has `rope_parameters` and `max_position_embeddings`.
+            layer_type: Which of its `layer_types`, if it has a rotary embedding for each.
         """
-        rope = {key: value for key, value in config.rope_parameters.items() if value is not None}
+        parameters = config.rope_parameters.get(layer_type, config.rope_parameters)
+        rope = {key: value for key, value in parameters.items() if value is not None}
         kind = rope["rope_type"]
         context = config.max_position_embeddings
         trained = context if kind == "dynamic" else rope.get("original_max_position_embeddings", context)
@@ -109,6 +113,11 @@ class Rotary:
             head_dim: The features of a head.
             is_long: For "longrope": give the frequencies of a document beyond `trained` tokens.
         """
+        if self.kind == "proportional":
+            rotated = int(self.share * head_dim // 2)
+            return [
+                self.theta ** (-2 * i / head_dim) / self.factor if i < rotated else 0.0 for i in range(head_dim // 2)
+            ]
         width = int(head_dim * self.share)
         if width < 2 or width % 2:
             raise UsageError(f"A rotary embedding turns pairs, and {self.share} of {head_dim} features is {width}.")

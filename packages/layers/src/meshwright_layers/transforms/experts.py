@@ -23,7 +23,7 @@ def unfuse_experts(preparation: Preparation) -> Callable[[], None]:
         from meshwright_layers.models.torch.experts import unfuse
 
         for path in unfuse(preparation.model):
-            preparation.changed(path, "gate, up and down as stacks of linear layers")
+            preparation.changed(path, "the experts as stacks of linear layers")
     return lambda: None
 
 

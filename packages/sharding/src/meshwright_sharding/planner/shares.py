@@ -147,6 +147,8 @@ class Shares:
             for shard in self.parameters
             if self.dims.vocab in shard.weight.shape and shard.is_matrix and not shard.in_block
         ]
+        # Gemma 4 has a second table, which has embeddings for each layer.
+        tables = [shard for shard in tables if self.dims.width in shard.weight.shape] or tables
         return max(reversed(tables or self.parameters), key=lambda shard: shard.compute_numel)
 
     def gathered_itemsize(self, shard: ParameterShard) -> int:

@@ -1,7 +1,12 @@
-"""Replaces transformers' fused experts by three stacks of linear layers, named as in the checkpoint."""
+"""Replaces transformers' fused experts by stacks of linear layers, named as in the checkpoint.
+
+Where transformers knows checkpoints with a gate, an up and a down layer for each expert, there are three stacks.
+Otherwise there are two, which have the layout of the fused tensors.
+"""
 
 import copy
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -12,7 +17,7 @@ from torch import Tensor, nn
 
 from meshwright import StateMap, ops
 from meshwright.arrays.torch import autocast
-from meshwright.experts import GROUPED_KERNEL, mix_experts
+from meshwright.experts import GROUPED_KERNEL, add_group_bias, mix_experts
 from meshwright.linear import LinearLayout, dense_layout
 from meshwright.modules import layout_of
 from meshwright.state_map import Piece
@@ -24,23 +29,52 @@ DOWN = "down_proj"
 
 
 class GroupedLinear(nn.Module):
-    """A stack of experts' weights, (experts, out, in)."""
+    """A stack of experts' weights: (experts, out, in), or if `transposed` (experts, in, out)."""
 
-    bias = None
-
-    def __init__(self, weight: Tensor, trains: bool) -> None:
+    def __init__(self, weight: Tensor, trains: bool, bias: Tensor | None = None, *, transposed: bool = False) -> None:
         super().__init__()
+        self.transposed = transposed
         self.weight = nn.Parameter(weight.detach().contiguous(), trains)
+        self.bias = None if bias is None else nn.Parameter(bias.detach(), bias.requires_grad)
 
     def linear_layout(self) -> LinearLayout:
-        return replace(dense_layout(tuple(self.weight.shape), bias=False), grouped=True)
+        layout = dense_layout(tuple(self.weight.shape), bias=self.bias is not None, transposed=self.transposed)
+        return replace(layout, grouped=True)
 
     def forward(self, x: Tensor, sizes: Tensor) -> Any:
-        return ops.grouped_matmul(autocast(x), self.weight, sizes, implementation=GROUPED_KERNEL.get(self))
+        weight = self.weight.mT if self.transposed else self.weight
+        y = ops.grouped_matmul(autocast(x), weight, sizes, implementation=GROUPED_KERNEL.get(self))
+        return add_group_bias(y, self.bias, sizes)
 
 
 class Experts(nn.Module):
-    """The experts' gated MLPs, as three grouped matmuls. `names` has those of the gate, up and down layers."""
+    """The experts' gated MLPs, as grouped matmuls. `names` has those of its layers, the down layer's last."""
+
+    names: tuple[str, ...]
+
+    def expert_layers(self) -> tuple[str, ...]:
+        return self.names
+
+    def hidden(self, tokens: Tensor, sizes: Tensor) -> Any:
+        """The down layer's input."""
+        raise NotImplementedError
+
+    def stock_names(self) -> dict[str, str]:
+        """For each of its parameters, the one of transformers' module that holds it."""
+        raise NotImplementedError
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+        down = getattr(self, self.names[-1])
+        count = next(down.parameters()).shape[0]
+
+        def experts(tokens: Tensor, sizes: Tensor) -> Any:
+            return down(self.hidden(tokens, sizes), sizes)
+
+        return mix_experts(autocast(hidden_states), top_k_index, top_k_weights, count, experts).to(hidden_states.dtype)
+
+
+class SplitExperts(Experts):
+    """Experts with a gate, an up and a down layer."""
 
     def __init__(self, fused: Any, names: tuple[str, str, str]) -> None:
         super().__init__()
@@ -51,22 +85,42 @@ class Experts(nn.Module):
         for name, weight in zip(names, (gate, up, fused.down_proj), strict=True):
             self.add_module(name, GroupedLinear(weight, fused.down_proj.requires_grad))
 
-    def expert_layers(self) -> tuple[str, str, str]:
-        return self.names
+    def hidden(self, tokens: Tensor, sizes: Tensor) -> Any:
+        gate, up, _ = (getattr(self, name) for name in self.names)
+        return self.act_fn(gate(tokens, sizes)) * up(tokens, sizes)
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
-        gate, up, down = (getattr(self, name) for name in self.names)
-        count = next(gate.parameters()).shape[0]
+    def stock_names(self) -> dict[str, str]:
+        return {f"{name}.weight": stock for name, stock in zip(self.names, (FUSED, FUSED, DOWN), strict=True)}
 
-        def experts(tokens: Tensor, sizes: Tensor) -> Any:
-            hidden = self.act_fn(gate(tokens, sizes)) * up(tokens, sizes)
-            return down(hidden, sizes)
 
-        return mix_experts(autocast(hidden_states), top_k_index, top_k_weights, count, experts).to(hidden_states.dtype)
+class FusedExperts(Experts):
+    """Experts with one layer for the gate and the up projection, perhaps with biases, and the model's own gating."""
+
+    names = (FUSED, DOWN)
+
+    def __init__(self, fused: Any) -> None:
+        super().__init__()
+        self.num_experts = fused.down_proj.shape[0]
+        self.has_bias = fused.has_bias
+        for name in self.names:
+            weight = getattr(fused, name)
+            bias = getattr(fused, f"{name}_bias") if self.has_bias else None
+            self.add_module(name, GroupedLinear(weight, weight.requires_grad, bias, transposed=fused.is_transposed))
+        without_weights = copy.copy(fused)
+        vars(without_weights)["_parameters"] = {}
+        self._apply_gate = without_weights._apply_gate
+
+    def hidden(self, tokens: Tensor, sizes: Tensor) -> Any:
+        return self._apply_gate(getattr(self, FUSED)(tokens, sizes))
+
+    def stock_names(self) -> dict[str, str]:
+        weights = {f"{name}.weight": name for name in self.names}
+        biases = {f"{name}.bias": f"{name}_bias" for name in self.names}
+        return weights | biases if self.has_bias else weights
 
 
 def unfuse(model: Any) -> list[str]:
-    """Replace the experts that compute a plain gated MLP, and return their paths."""
+    """Replace the experts for which a probe shows that ours compute the same, and return their paths."""
     if "transformers" not in sys.modules or not isinstance(model, sys.modules["transformers"].PreTrainedModel):
         return []
     candidates = [path for path, module in model.named_modules() if _is_fused_experts(module)]
@@ -75,19 +129,21 @@ def unfuse(model: Any) -> list[str]:
     from meshwright_layers.models.torch.conversions import expert_names
 
     naming = expert_names(model)
-    if naming is None:
-        return []
-    names, stored_name = naming
-    paths = [path for path in candidates if _is_gated_mlp(model.get_submodule(path), names)]
+    replacement: Callable[[Any], Experts] = FusedExperts if naming is None else partial(SplitExperts, names=naming[0])
+    paths = [path for path in candidates if _computes_the_same(model.get_submodule(path), replacement)]
     pieces = []
     for path in paths:
         fused = model.get_submodule(path)
-        experts = Experts(fused, names).train(fused.training)
+        experts = replacement(fused).train(fused.training)
         model.set_submodule(path, experts)
+        if naming is None:
+            pieces += [Piece(f"{path}.{stock}", f"{path}.{own}") for own, stock in experts.stock_names().items()]
+            continue
+        names, stored_name = naming
         pieces += [
             Piece(f"{stored_name(path)}.{i}.{name}.weight", f"{path}.{name}.weight", at=(i,))
             for name in names
-            for i in range(experts.num_experts)
+            for i in range(fused.down_proj.shape[0])
         ]
         pieces += _router_pieces(model, path.rpartition(".")[0], stored_name)
     if paths:
@@ -96,7 +152,7 @@ def unfuse(model: Any) -> list[str]:
 
 
 def _is_fused_experts(module: nn.Module) -> bool:
-    return {name for name, _ in module.named_parameters()} == {FUSED, DOWN}
+    return {name.removesuffix("_bias") for name, _ in module.named_parameters()} == {FUSED, DOWN}
 
 
 def _router_pieces(model: nn.Module, parent: str, stored_name: Callable[[str], str]) -> list[Piece]:
@@ -109,20 +165,23 @@ def _router_pieces(model: nn.Module, parent: str, stored_name: Callable[[str], s
     return pieces
 
 
-def _is_gated_mlp(fused: Any, names: tuple[str, str, str]) -> bool:
-    """Probe whether `Experts` computes what the fused module does, on a proxy with small weights."""
+def _computes_the_same(fused: Any, replacement: Callable[[Any], Experts]) -> bool:
+    """Probe whether the replacement computes what the fused module does, on a proxy with small weights."""
     with probing():
         try:
             proxy = copy.copy(fused)
             count = fused.down_proj.shape[0]
             weights = {FUSED: torch.randn(count, 6, 5), DOWN: torch.randn(count, 5, 3)}
-            vars(proxy)["_parameters"] = {name: nn.Parameter(value) for name, value in weights.items()}
+            if getattr(fused, "is_transposed", False):
+                weights = {name: value.mT.contiguous() for name, value in weights.items()}
+            weights |= {f"{FUSED}_bias": torch.randn(count, 6), f"{DOWN}_bias": torch.randn(count, 5)}
+            vars(proxy)["_parameters"] = {name: nn.Parameter(weights[name]) for name, _ in fused.named_parameters()}
             proxy.config = copy.copy(fused.config)
             proxy.config._experts_implementation_internal = "eager"
             tokens = torch.randn(8, 5) * torch.logspace(0, 2, 8)[:, None]  # The large ones show a clamp.
             chosen = torch.randint(count, (8, 1))
             routing_weights = torch.rand(8, 1)
-            ours = Experts(proxy, names).forward(tokens, chosen, routing_weights)
+            ours = replacement(proxy).forward(tokens, chosen, routing_weights)
             theirs = proxy.forward(tokens, chosen, routing_weights)
             return all(is_close(got, expected, 1e-4) for got, expected in zip(ours, theirs, strict=True))
         except Exception:  # It has another signature or layout, so it is not this function.
@@ -138,6 +197,10 @@ def unfuse_pieces(model: nn.Module, fused: StateMap) -> StateMap:
         experts = modules.get(path)
         if experts is None:
             pieces.append(piece)
+            continue
+        if not isinstance(experts, SplitExperts):
+            own = next(own for own, stock in experts.stock_names().items() if stock == role)
+            pieces.append(replace(piece, live=f"{path}.{own}"))
             continue
         gate, up, down = (f"{path}.{name}.weight" for name in experts.names)
         if role == DOWN:
@@ -157,6 +220,8 @@ def fuse_state(model: nn.Module, state: dict[str, Tensor]) -> None:
     """Edit a state dict so that it has the fused tensors that transformers expects."""
     for path, module in model.named_modules():
         if isinstance(module, Experts):
-            gate, up, down = (state.pop(f"{path}.{name}.weight") for name in module.names)
-            state[f"{path}.{FUSED}"] = torch.cat([gate, up], 1)
-            state[f"{path}.{DOWN}"] = down
+            parts = defaultdict(list)
+            for own, stock in module.stock_names().items():
+                parts[stock].append(state.pop(f"{path}.{own}"))
+            for stock, tensors in parts.items():
+                state[f"{path}.{stock}"] = torch.cat(tensors, 1) if len(tensors) > 1 else tensors[0]

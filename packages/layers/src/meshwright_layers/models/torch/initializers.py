@@ -4,6 +4,7 @@ import copy
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -12,8 +13,8 @@ from meshwright import UsageError
 from meshwright.errors import listing
 from meshwright.modules import named_state
 from meshwright.runtime.seeds import generator
-from meshwright_layers.models.random_init import RandomInit
-from meshwright_layers.models.torch.experts import DOWN, FUSED, Experts
+from meshwright_layers.models.random_init import COMPUTED, RandomInit
+from meshwright_layers.models.torch.experts import Experts
 
 # The in-place functions whose effect a `RandomInit` can describe, with their arguments in order, and the defaults.
 _DEFAULTS = {"normal_": {"mean": 0.0, "std": 1.0}, "uniform_": {"a": 0.0, "b": 1.0}, "fill_": {"value": 0.0}}
@@ -47,6 +48,20 @@ class _Recorder(TorchFunctionMode):
         if name != "zero_" or before is None or not is_one_row:
             return None
         return replace(before, zero_row=int(target.storage_offset()) // parameter.shape[1])
+
+
+class _NumpyUniform(TorchFunctionMode):
+    """Draws uniform values with NumPy, as the JAX decoder does for the same parameters."""
+
+    def __init__(self, random: np.random.Generator) -> None:
+        super().__init__()
+        self._random = random
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.uniform_ and not kwargs and not args[0].is_meta:
+            target, *bounds = args
+            return target.copy_(torch.from_numpy(self._random.uniform(*bounds, size=tuple(target.shape))))
+        return func(*args, **(kwargs or {}))
 
 
 def _is_in_place(name: str) -> bool:
@@ -84,9 +99,9 @@ def trace_initializers(model: Any, seed: int) -> dict[str, RandomInit]:
     inits = _stock_inits(model, seed)
     for path, module in model.named_modules():
         if isinstance(module, Experts):
-            gate, up, down = (f"{path}.{name}.weight" for name in module.names)
-            inits[gate] = inits[up] = inits.pop(f"{path}.{FUSED}")
-            inits[down] = inits.pop(f"{path}.{DOWN}")
+            names = module.stock_names()
+            fused = {stock: inits.pop(f"{path}.{stock}") for stock in set(names.values())}
+            inits |= {f"{path}.{own}": fused[stock] for own, stock in names.items()}
     state = named_state(model)
     tensors = {}
     for path, init in inits.items():
@@ -125,8 +140,8 @@ def _computed(stock: Any, paths: list[str], seed: int) -> dict[str, RandomInit]:
         old = stock.get_parameter(path)
         torch.utils.swap_tensors(old, nn.Parameter(torch.full(old.shape, torch.nan, device="cpu")))
     _clear_initialized_flags(stock)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(int(generator(seed, "computed parameters").integers(2**62)))
+    with torch.random.fork_rng(devices=[]), _NumpyUniform(generator(seed, COMPUTED)):
+        torch.default_generator.manual_seed(int(generator(seed, COMPUTED).integers(2**62)))
         stock.initialize_weights()
     values = {path: stock.get_parameter(path).detach() for path in paths}
     if unset := [path for path, value in values.items() if value.isnan().any()]:

@@ -9,7 +9,7 @@ def split_experts(job: Job) -> Work:
     ep = job.sizes["ep"]
     if ep > 1 and not job.inventory.experts:
         raise UsageError(
-            f"mesh.ep = {ep} needs Mixtral-style experts, and this model has none. Use 1, and shard with mesh.fsdp."
+            f"mesh.ep = {ep} needs a mixture of experts, and this model has none. Use 1, and shard with mesh.fsdp."
         )
     expert_counts = {weight.stack[-1] for weight in job.inventory.kinds if weight.grouped}
     for count in expert_counts:

@@ -44,8 +44,7 @@ def _call_experts(
         x = tp.copy_to_region(x)
         weights = tp.copy_to_region(weights)
     expert_count = next(layer.parameters()).shape[0]
-    _, _, down_name = layer.expert_layers()
-    down = getattr(layer, down_name)
+    down = getattr(layer, layer.expert_layers()[-1])
     down_features = down.linear_layout().in_features // (tp.size if tp else 1)
     with substituted_parameters(layer, local_weight), local_features(down, IN, down_features):
         if ep.size == 1:

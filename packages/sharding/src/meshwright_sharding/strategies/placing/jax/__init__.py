@@ -64,7 +64,7 @@ def _distribute_state(job: Job, annotated: dict[str, jax.NamedSharding]) -> None
 
 
 def _layer_wrappers(job: Job) -> dict[str, tuple[int | None, Callable[..., Any]]]:
-    """By path, the dimension that tp splits and the wrapper. An expert layer is wrapped in place of its three."""
+    """By path, the dimension that tp splits and the wrapper. An expert layer is wrapped in place of its own layers."""
     wrappers: dict[str, tuple[int | None, Callable[..., Any]]] = {
         path: (placed.tp_dim, call_linear) for path, placed in job.placement.layers.items()
     }
