@@ -133,7 +133,7 @@ def generation_is_the_same(plan, folder, mesh, family, settings):
         (decoding := start_decoding(pretrained, [32] * 4)).feed(np.ones((4, 3), np.int32), np.int32([3] * 4))
         if plan.framework == "torch":
             return answers, sum(cache.nbytes for cache in decoding.caches.layers), decoding
-        stored = mw.trees.flatten([(cache.keys, cache.values) for cache in decoding.caches.values()]).values()
+        stored = mw.trees.flatten([(cache.keys, cache.values) for cache in decoding.caches.by_stack]).values()
         return answers, sum(x.addressable_data(0).nbytes for x in stored if x is not None), decoding
 
     wanted = both(plan)

@@ -98,7 +98,7 @@ def test_dropout_differs_between_calls_and_is_off_in_evaluation(tmp_path, family
     ("family", "changes", "plan", "words"),
     [
         ("bloom", {}, {}, "does not have the bloom family.*--framework torch"),
-        ("llama", {"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, {}, "'proportional'"),
+        ("granitemoehybrid", {"layer_types": ["mamba", "attention"], "mamba_n_heads": 8}, {}, "layer type = 'mamba'"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, {}, "scale_attn_by_inverse_layer_idx"),
         ("llama", {}, {"lora": {"targets": ["layers.0.mlp.up_proj"]}}, "one stack"),
     ],

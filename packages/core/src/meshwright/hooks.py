@@ -45,6 +45,10 @@ class Hooks(Protocol):
         """Subclasses of `interfaces.Schedule`, chosen by `schedule.name`."""
 
     @_hookspec
+    def meshwright_model_families(self) -> Iterable[Choice]:
+        """Families of the JAX decoder, by `model_type`: functions from a transformers config to a `DecoderConfig`."""
+
+    @_hookspec
     def meshwright_objectives(self) -> Iterable[Choice]:
         """Subclasses of `meshwright_train.Objective`, chosen by `objective.name`."""
 

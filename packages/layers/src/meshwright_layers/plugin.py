@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from meshwright import hookimpl
-from meshwright.descriptions import Kernel, Section, Transform
+from meshwright.descriptions import Choice, Kernel, Section, Transform
 
 MESHWRIGHT_API = 1
 
@@ -18,6 +18,53 @@ _PORTABLE_OPS = (
     "quantized_matmul",
     "short_convolution",
 )
+# By transformers' `model_type`, the file in `models.jax.families` and the function that reads its config.
+_FAMILIES = {
+    "gemma2": "gemma2:read",
+    "gemma3": "wrappers:read_gemma3",
+    "gemma3_text": "gemma3:read",
+    "gemma4": "wrappers:read",
+    "gemma4_text": "gemma4:read",
+    "gpt2": "gpt2:read",
+    "gpt_oss": "gpt_oss:read",
+    "granite": "granite:read",
+    "granitemoehybrid": "granite:read_granite_4",
+    "idefics3": "wrappers:read_smolvlm",
+    "lfm2": "lfm2:read",
+    "lfm2_vl": "wrappers:read",
+    "llama": "llama:read",
+    "llava": "wrappers:read",
+    "ministral3": "ministral3:read",
+    "mistral": "mistral:read",
+    "mistral3": "wrappers:read",
+    "mixtral": "mixtral:read",
+    "olmo2": "olmo:read",
+    "olmo3": "olmo:read",
+    "phi3": "phi3:read",
+    "qwen2": "qwen2:read",
+    "qwen2_5_vl": "wrappers:read",
+    "qwen2_5_vl_text": "qwen2:read",
+    "qwen2_vl": "wrappers:read",
+    "qwen2_vl_text": "qwen2:read",
+    "qwen3": "qwen3:read",
+    "qwen3_5": "wrappers:read",
+    "qwen3_5_moe": "wrappers:read",
+    "qwen3_5_moe_text": "qwen3_5:read_moe",
+    "qwen3_5_text": "qwen3_5:read",
+    "qwen3_moe": "qwen3_moe:read",
+    "qwen3_vl": "wrappers:read",
+    "qwen3_vl_moe": "wrappers:read",
+    "qwen3_vl_moe_text": "qwen3_moe:read_vl",
+    "qwen3_vl_text": "qwen3:read_vl",
+    "smollm3": "smollm3:read",
+    "smolvlm": "wrappers:read_smolvlm",
+}
+
+
+@hookimpl
+def meshwright_model_families() -> Iterator[Choice]:
+    for model_type, function in _FAMILIES.items():
+        yield Choice(model_type, f"meshwright_layers.models.jax.families.{function}", requires=("jax",))
 
 
 @hookimpl

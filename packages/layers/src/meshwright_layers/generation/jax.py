@@ -22,7 +22,7 @@ _READING_WEIGHTS_IN_PLACE = {"xla_gpu_enable_dynamic_slice_fusion": True, "xla_g
 
 
 def check(pretrained: "Pretrained") -> None:
-    check_window(pretrained, any(pretrained.model.config.windows))
+    check_window(pretrained, any(attention.window for attention in pretrained.model.config.attentions))
 
 
 def can_batch(pretrained: "Pretrained", longest: int) -> bool:

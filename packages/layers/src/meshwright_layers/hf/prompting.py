@@ -13,11 +13,13 @@ EOS = "eos_token_id"
 
 
 class Prompting(Options):
-    """The prompt format of the training data: chats or plain text, the system prompt, and the template's variables."""
+    """The prompt format of the training data: chats or plain text, the system prompt, and what shaped its prompts."""
 
     form: Literal["chat", "text"] | None = None
     system: str | None = None
     template_variables: dict[str, JsonValue] = Field(default_factory=dict)
+    # Left out of the file while it is empty, so that earlier versions can read a model that was tuned on text.
+    image_options: dict[str, JsonValue] = Field(default_factory=dict, exclude_if=lambda options: not options)
 
 
 class GenerationDefaults(Options):

@@ -1,87 +1,69 @@
 """One configurable decoder for Flax NNX. It scans its layers, so each kind is traced once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
 
-from meshwright import StateMap, ops
+from meshwright import Record, StateMap, UsageError
 from meshwright.accelerators import accelerator_of
-from meshwright.arrays.jax import bf16_as_bits, bf16_from_bits, device_kind
+from meshwright.arrays.jax import device_kind
 from meshwright.experts import balance_loss
 from meshwright.modules import LABELS, SCORE
+from meshwright.modules.jax import parameters
 from meshwright.runtime.run import active
 from meshwright.state_map import Piece
-from meshwright_layers.jax import Dense, Dropout, LayerNorm, Stacked, TransformerLayer, shard_by_token
-from meshwright_layers.kernels.jax.linear import linear
+from meshwright_layers.jax import Dense, Dropout, Stacked, shard_by_token
 from meshwright_layers.models import calls
-from meshwright_layers.models.jax.experts import SparseMLP
-from meshwright_layers.models.jax.families import DecoderConfig
-from meshwright_layers.models.jax.positions import branched_rotary_tables, check_learned_positions, default_positions
-from meshwright_layers.models.jax.stacks import scan_layers
+from meshwright_layers.models.jax import head
+from meshwright_layers.models.jax.config import DecoderConfig
+from meshwright_layers.models.jax.parts import Tokens, prefixed
+from meshwright_layers.models.jax.parts.attention import Attention
+from meshwright_layers.models.jax.positions import check_learned_positions, default_positions, rotary_tables, rotations
+from meshwright_layers.models.jax.stacks import Pass, run_spans, spans
 from meshwright_layers.models.jax.tables import Embedding
 from meshwright_layers.nn.caches import KVCache
-from meshwright_layers.nn.chunks.jax import rng_advanced
 from meshwright_layers.nn.documents import starts
-from meshwright_layers.nn.heads import Head, Readout, token_scores
-from meshwright_layers.nn.token_rows import losses_with_columns
+from meshwright_layers.nn.heads import Readout, token_scores
 from meshwright_layers.nn.transformer import Streams
-from meshwright_layers.nn.transformer.attention import Places, rotary_tables
 from meshwright_layers.options import CacheOptions, KernelOptions
 
-#: A cache for each window that the layers have, under that window or 0.
-Caches = dict[int, KVCache]
+#: The name of the head in checkpoints.
+HEAD_NAME = "lm_head"
+_NAMES = {"embed": "embed_tokens", "norm": "norm", "layers": "layers.{}"}
 
 
-def _stacked_block(config: DecoderConfig, layers: Stacked, norm: dict[str, Any]) -> Any:
-    """One `TransformerLayer` that has the parameters of all layers."""
-    block: Any = TransformerLayer(
-        config.width,
-        config.heads,
-        config.mlp_width,
-        layer_type="decoder",
-        kv_heads=config.kv_heads,
-        head_dim=config.head_dim,
-        fused_qkv=config.fused_qkv,
-        scale=config.attention_scale,
-        softcap=config.attention_softcap,
-        rotary=config.rotary,
-        qk_norm=config.qk_norm,
-        activations=(config.activation, "linear") if config.gated else (config.activation,),
-        norm_position="sandwich" if config.sandwich else "pre",
-        dropout=config.residual_dropout or 0.0,
-        attention_dropout=config.attention_dropout,
-        use_bias=config.output_bias,
-        use_qkv_bias=config.qkv_bias,
-        use_mlp_bias=config.mlp_bias,
-        rngs=layers,
-        **norm,
-    )
-    # `model.dropout` is the rate of the dropout that a family has, and adds none.
-    block.mlp.dropout.is_fixed = True
-    block.dropout.is_fixed = config.residual_dropout is None
-    if config.experts:
-        block.mlp = SparseMLP(config, layers, block.mlp.norm)
-    return block
+class Caches(Record, frozen=True, eq=False):
+    """What decoding keeps of the tokens so far.
+
+    Attributes:
+        empty: Before the first tokens, a KV cache with no arrays, which has the capacities and the options.
+        lengths: After them, how many tokens each sequence has been given.
+        by_stack: And each stack's cache: a `KVCache`, or the arrays of a recurrent state by name.
+    """
+
+    empty: KVCache | None = None
+    lengths: Any = None
+    by_stack: tuple[Any, ...] = ()
 
 
 class Decoder(nnx.Module):
-    """A causal language model, or with `labels` a scorer: one stacked `TransformerLayer`.
+    """A causal language model, or with `labels` a scorer.
 
-    It is built without weights; `Pretrained` fills them.
+    Its stacks of layers are `layers`, `layers_1` and so on. It is built without weights; `Pretrained` fills them.
     """
 
     def __init__(self, config: DecoderConfig, seed: int = 0, labels: tuple[str, ...] | None = None) -> None:
         if labels is not None:
             LABELS.set(self, labels)
-            config = replace(config, tied=False, names=(*config.names, (SCORE, SCORE)))
+            config = replace(config, tied=False)
         self.config = config
+        self.seed = seed
         self.kernels = KernelOptions()
         self.dtype: Any = None
         #: With gradient checkpointing, what wraps a layer's function.
@@ -90,24 +72,25 @@ class Decoder(nnx.Module):
         self.balance = 0.0
         self.deterministic = True
         unstacked = Stacked(Streams(seed))
-        norm: Any = {"norm": config.norm, "eps": config.eps, "zero_centered": config.zero_centered}
         self.embed = Embedding(config.vocab, config.width)
         positions = Embedding(config.learned_positions, config.width) if config.learned_positions else None
         self.positions = nnx.data(positions)
-        self.dropout = Dropout(config.residual_dropout or 0.0, "dropout", unstacked)
-        self.dropout.is_fixed = config.residual_dropout is None
-        self.layers = _stacked_block(config, Stacked(unstacked.seeds, (config.depth,)), norm)
-        self.norm = LayerNorm(config.width, **norm, rngs=unstacked)
-        head = None if config.tied or labels else Dense(config.width, config.vocab, use_bias=False, rngs=unstacked)
-        self.head = nnx.data(head)
+        self.dropout = Dropout(config.embedding_dropout or 0.0, "dropout", unstacked)
+        self.dropout.is_fixed = config.embedding_dropout is None
+        self.layer_inputs = nnx.data(config.layer_inputs and config.layer_inputs.build(config, unstacked))
+        self.spans = spans(config.layers)
+        for path, numbers in self._stack_paths():
+            setattr(self, path, config.layers[numbers[0]].build(config, Stacked(unstacked.seeds, (len(numbers),))))
+        self.norm = config.new_norm(unstacked)
+        has_head = not (config.tied or labels)
+        self.head: Any = nnx.data(
+            Dense(config.width, config.vocab, use_bias=False, rngs=unstacked) if has_head else None
+        )
         if labels is not None:
             self.score = Dense(config.width, len(labels), use_bias=False, rngs=unstacked)
         self.token_rows: Any = nnx.data(None)  # For `lora.train_tokens`.
-        #: Each parameter's path and number of axes, as they are before `prepare`.
-        self.tensors = tuple(
-            (".".join(map(str, path)), len(value.get_value().shape))
-            for path, value in nnx.to_flat_state(nnx.state(self, nnx.Param))
-        )
+        #: Each parameter's path and shape, as they are before `prepare`.
+        self.tensors = tuple(sorted((path, parameter.value.shape) for path, parameter in parameters(self).items()))
 
     def __call__(
         self,
@@ -138,154 +121,105 @@ class Decoder(nnx.Module):
         """
         calls.check_branches(segment_ids, branch_ids, positions)
         calls.check_outputs(self, targets, readout, scores=scores, return_balance_loss=return_balance_loss)
-        counted = None  # The tokens that count in the balance loss.
+        tokens = self._tokens(input_ids, segment_ids, branch_ids, positions)
         if self.balance and not self.deterministic and (targets is not None or return_balance_loss):
-            counted = jnp.ones(input_ids.shape, bool) if segment_ids is None else segment_ids != 0
-        x, routing_totals = self._residual_stream(input_ids, segment_ids, branch_ids, positions, counted)
+            tokens = replace(
+                tokens, counted=jnp.ones(input_ids.shape, bool) if segment_ids is None else segment_ids != 0
+            )
+        x, layer_inputs = self._embed(input_ids, tokens.positions)
+        stacks = self.stacks()
+        if any(isinstance(stack.attention, Attention) and stack.attention.attention_op.forget for stack in stacks):
+            tokens = replace(tokens, forget_seed=self.dropout.next_seed(x))
+        run = Pass(tokens, layer_inputs, self.recomputed, self._should_unroll(x))
+        x, _, routing_totals = run_spans(self.spans, stacks, x, None, run)
         if scores:
             result = token_scores(self.norm(x), self.score.weight[...])
         elif readout is not None:
-            result = readout(jnp.asarray(self.norm(x), self.dtype), self._plain_head())
+            result = readout(self._final_states(x), head.plain_head(self))
+        elif targets is not None:
+            result = head.losses(self, self._final_states(x), jnp.asarray(targets))
         else:
-            result = self._logits_or_losses(x, targets)
-        balance = None if routing_totals is None else self.balance * balance_loss(routing_totals.sum(0))
+            result = head.logits(self, self._final_states(x))
+        balance = None if routing_totals is None else self.balance * balance_loss(routing_totals)
         if return_balance_loss:
             return result, balance
         return result if balance is None or targets is None else result + (targets >= 0) * balance
 
-    def cannot_read_out(self) -> str | None:
-        """Why it has no plain head to give a `readout`. None if it has."""
-        if LABELS.get(self) is not None:
-            return calls.SCORER
-        return None if self.head is None or isinstance(self.head, Dense) else calls.REPLACED_HEAD
+    def stacks(self) -> list[Any]:
+        """The stacks of layers, in the order of their first layers."""
+        return [getattr(self, path) for path, _ in self._stack_paths()]
+
+    def cannot_share_prefix(self) -> str | None:
+        """Why it cannot take `branch_ids`. None if it can."""
+        if len(self.config.attentions) < self.config.depth:
+            return "some of its layers carry a state along the row, from one answer into the next"
+        return None
 
     def new_caches(self, capacities: Sequence[int], options: CacheOptions) -> Caches:
-        """Empty KV caches, with room for so many tokens in each sequence."""
-        windows = self.config.windows
-        empty = KVCache.empty(capacities, options)
-        return {window or 0: empty.replace(layers=windows.count(window)) for window in windows}
+        """Empty caches, with room for so many tokens in each sequence."""
+        if not self.config.attentions and options != CacheOptions():
+            raise UsageError("[cache] would do nothing: this model has no attention. Remove the section.")
+        return Caches(KVCache.empty(capacities, options))
 
     def decode(self, input_ids: Array, counts: Array, caches: Caches) -> tuple[Array, Caches]:
         """The logits after the first `counts` of each sequence's new tokens, and the caches that have those too."""
         config = self.config
-        any_cache = next(iter(caches.values()))
-        positions = any_cache.taken(counts)[:, None] + jnp.arange(input_ids.shape[1])
+        counts = jnp.asarray(counts, jnp.int32)
+        old_lengths = jnp.zeros_like(counts) if caches.lengths is None else caches.lengths
+        lengths = old_lengths + counts
+        positions = old_lengths[:, None] + jnp.arange(input_ids.shape[1])
         if config.learned_positions:  # Only padding can be beyond the table.
             positions = jnp.minimum(positions, config.learned_positions - 1)
-        x = self._embed(input_ids, positions)
-        rotation = rotary_tables(config.rotary, config.head_dim, x, cache=any_cache, counts=counts)
-        dtype = self.layers.attention.attention_op.dtype or self.dtype or x.dtype
-        sample = jnp.zeros((1, 1, config.kv_heads, config.head_dim), dtype)
-        caches = {window: cache.allocated(sample, sample, window or None) for window, cache in caches.items()}
-        x, caches, _ = self._run_layers(x, caches, None, positions=Places(rotation, None), counts=counts)
+        x, layer_inputs = self._embed(input_ids, positions)
+        tables = rotations(config, lambda rotary, head_dim: rotary.tables(positions, head_dim, lengths[:, None]))
+        by_stack = caches.by_stack if caches.empty is None else self._allocated(caches.empty, self.dtype or x.dtype)
+        run = Pass(Tokens(positions, tables, counts=counts), layer_inputs)
+        x, updated, _ = run_spans(self.spans, self.stacks(), x, by_stack, run)
         last = jnp.take_along_axis(x, jnp.maximum(counts - 1, 0)[:, None, None], axis=1)
-        logits = self._logits_or_losses(last, None)[:, 0]
-        return logits, {window: cache.replace(is_empty=False) for window, cache in caches.items()}
+        logits = head.logits(self, self._final_states(last))[:, 0]
+        by_stack = tuple(cache.replace(is_empty=False) if isinstance(cache, KVCache) else cache for cache in updated)
+        if active.run is not None:
+            lengths = active.run.constrain(lengths, None)
+        return logits, Caches(None, lengths, by_stack)
 
-    def _residual_stream(
-        self, input_ids: Array, segment_ids: Any, branch_ids: Any, positions: Any, counted: Array | None
-    ) -> tuple[Array, Any]:
-        """The residual stream after all layers, and each router's totals for the balance loss."""
-        config = self.config
+    def _allocated(self, empty: KVCache, dtype: Any) -> tuple[Any, ...]:
+        return tuple(
+            getattr(self, path).attention.new_cache(empty.replace(layers=len(numbers)), dtype)
+            for path, numbers in self._stack_paths()
+        )
+
+    def _tokens(self, input_ids: Array, segment_ids: Any, branch_ids: Any, positions: Any) -> Tokens:
+        if branch_ids is not None:
+            if reason := self.cannot_share_prefix():
+                raise calls.prefix_error(reason)
+            branch_ids = jnp.asarray(branch_ids)
         if positions is None:
             positions = default_positions(input_ids.shape[1], segment_ids)
         positions = jnp.asarray(positions)
-        check_learned_positions(config, positions, is_packed=segment_ids is not None)
+        check_learned_positions(self.config, positions, is_packed=segment_ids is not None)
         if segment_ids is not None:
             segment_ids = starts(jnp.asarray(segment_ids)).cumsum(axis=1)
-        x = self._embed(input_ids, positions)
-        forget_seed = self.dropout.next_seed(x) if self.layers.attention.attention_op.forget else None
-        if branch_ids is None:
-            places = Places(rotary_tables(config.rotary, config.head_dim, x, segment_ids), forget_seed)
-        else:
-            branch_ids = jnp.asarray(branch_ids)
-            rotation = branched_rotary_tables(config, segment_ids, branch_ids, positions)
-            places = Places(rotation, forget_seed, branch_ids, positions)
-        x, _, routing_totals = self._run_layers(x, {}, counted, segment_ids=segment_ids, positions=places)
-        return x, routing_totals
+        tables = rotations(self.config, partial(rotary_tables, positions, segment_ids, branch_ids))
+        return Tokens(positions, tables, segment_ids, branch_ids)
 
-    def _embed(self, input_ids: Array, positions: Array) -> Array:
+    def _embed(self, input_ids: Array, positions: Array) -> tuple[Array, Array | None]:
+        """The first residual stream, and the layers' own inputs if they have any."""
         config = self.config
         x = self.embed(input_ids, config.padding_id, self.token_rows)
         if config.embedding_scale is not None:
             x *= jnp.asarray(config.embedding_scale, x.dtype)
         if self.positions is not None:
             x += self.positions(positions)
-        embedded: Array = shard_by_token(self.dropout(x))
-        return embedded
+        x = shard_by_token(self.dropout(x))
+        return x, None if self.layer_inputs is None else self.layer_inputs(input_ids, x)
 
-    def _plain_head(self) -> Head:
-        if reason := self.cannot_read_out():
-            raise calls.readout_error(reason)
-        weight = (self.embed if self.head is None else self.head).weight[...]
-        if self.token_rows is not None and self.token_rows.head_role:
-            weight = self.token_rows.in_head(weight)
-        return Head(weight, softcap=self.config.logit_softcap)
+    def _final_states(self, x: Array) -> Array:
+        return jnp.asarray(self.norm(x), self.dtype)
 
-    def _logits_or_losses(self, x: Array, targets: Array | None) -> Any:
-        x = jnp.asarray(self.norm(x), self.dtype)
-        softcap = self.config.logit_softcap
-        token_rows = self.token_rows if self.token_rows is not None and self.token_rows.head_role else None
-        if self.head is None or isinstance(self.head, Dense):
-            weight = (self.embed if self.head is None else self.head).weight[...]
-            if targets is not None:
-                return self._fused_losses(x, weight, jnp.asarray(targets), token_rows)
-            logits = linear(x, weight)
-        else:
-            logits = self.head(x)  # It is quantized, or has an adapter.
-        if token_rows is not None:
-            logits = logits.at[..., token_rows.tokens].set(token_rows.columns(x).astype(logits.dtype))
-        if softcap is not None:
-            logits = softcap * jnp.tanh(logits / softcap)
-        return logits if targets is None else _cross_entropy(logits, targets)
-
-    def _fused_losses(self, x: Array, weight: Array, targets: Array, token_rows: Any) -> Any:
-        """The head and its loss as one op, which never holds all the logits."""
-        options: Any = {"softcap": self.config.logit_softcap, "implementation": self.kernels.linear_cross_entropy}
-        if token_rows is None:
-            return ops.linear_cross_entropy(x, weight, targets, **options)
-        return losses_with_columns(x, weight, targets, token_rows.tokens, token_rows.columns(x), **options)
-
-    def _run_layers(
-        self, x: Array, caches: Caches, counted: Array | None, **arguments: Any
-    ) -> tuple[Array, Caches, Any]:
-        """The residual stream after all layers, the caches, and each router's totals for the balance loss."""
-        split: Any = nnx.split(self.layers, nnx.RngCount, ...)
-        graph, rng_counts, state = split
-        windows = self.config.windows
-        uses_rng = False
-
-        def one_layer(window: int | None, carry: Any, inputs: Any) -> Any:
-            nonlocal uses_rng
-            x, stowed_caches = carry
-            caches = bf16_from_bits(stowed_caches)
-            cache_index, counts_before, layer_state = inputs
-            block = nnx.merge(graph, counts_before, layer_state, copy=True)
-            block.attention.window = window
-            x, caches = _attend(block, x, caches, cache_index, arguments)
-            x, routing_totals = _feed_forward(block, x, counted)
-            counts_after = nnx.state(block, nnx.RngCount)
-            has_drawn = rng_advanced(counts_before, counts_after)
-            uses_rng |= has_drawn
-            return (x, bf16_as_bits(caches)), (routing_totals, counts_after if has_drawn else None)
-
-        def checkpointed_layer(window: int | None, carry: Any, inputs: Any) -> Any:
-            layer: Callable[..., Any] = partial(one_layer, window)
-            if self.recomputed is not None and not caches:
-                layer = self.recomputed(layer)
-            return layer(carry, inputs)
-
-        # Each layer's index among the layers that share its window, and so its cache.
-        cache_indices = None
-        if caches:
-            cache_indices = jnp.asarray([windows[:i].count(window) for i, window in enumerate(windows)])
-        unroll = self._should_unroll(x) and not caches
-        (x, stowed_caches), (routing_totals, rng_counts) = scan_layers(
-            checkpointed_layer, windows, (x, bf16_as_bits(caches)), (cache_indices, rng_counts, state), unroll=unroll
-        )
-        if uses_rng:
-            nnx.update(self.layers, rng_counts)
-        return x, bf16_from_bits(stowed_caches), routing_totals
+    def _stack_paths(self) -> Iterator[tuple[str, range]]:
+        """Each stack's path, and the numbers of its layers."""
+        for place, numbers in enumerate(numbers for span in self.spans for numbers in span):
+            yield f"layers_{place}" if place else "layers", numbers
 
     def _should_unroll(self, x: Array) -> bool:
         """A loop copies all that a layer saves into a stack and out again, which is a sixth of a step on a GPU.
@@ -305,49 +239,40 @@ class Decoder(nnx.Module):
 
     def tied_names(self) -> dict[str, str]:
         """The second name that transformers has for each tied weight, and the name that it has here."""
-        names = dict(self.config.names)
-        return {f"{names['head']}.weight": f"{names['embed']}.weight"} if self.config.tied else {}
+        if not self.config.tied or self.head is not None:
+            return {}
+        return {f"{HEAD_NAME}.weight": f"{self._outer_names()['embed']}.weight"}
 
     def state_map(self) -> StateMap:
         """Relates the checkpoint's names to the parameters that the model had before `prepare`."""
-        names = dict(self.config.names)
+        config = self.config
+        outer_names = self._outer_names()
+        stacks = dict(self._stack_paths())
         pieces = []
-        for path, axes in self.tensors:
-            module, _, role = path.rpartition(".")
-            name = f"{names[module]}.{role}"
-            if not module.startswith("layers."):
-                pieces.append(Piece(name, path))
+        for path, shape in self.tensors:
+            stack, _, inner_path = path.partition(".")
+            if stack not in stacks:
+                pieces.append(Piece(_name_of(path, outer_names), path))
                 continue
-            transposed = self.config.transposed and axes == 3
+            numbers = stacks[stack]
+            name = f"{outer_names['layers']}.{_name_of(inner_path, config.layers[numbers[0]].all_names())}"
+            transposed = config.transposed and len(shape) == 3
             # The name has a {} for the layer's number, and perhaps another for the expert's.
-            stack_shape = (self.config.depth, self.config.experts)[: name.count("{}")]
-            pieces += [Piece(name.format(*at), path, at, transposed=transposed) for at in np.ndindex(stack_shape)]
+            for at in np.ndindex(shape[: name.count("{}")]):
+                pieces.append(Piece(name.format(numbers[at[0]], *at[1:]), path, at, transposed=transposed))
+        if config.tied and self.head is not None:  # `prepare` has made a layer of the tied head.
+            pieces.append(Piece(f"{HEAD_NAME}.weight", "head.weight"))
         return StateMap(pieces)
 
-
-def _attend(block: Any, x: Array, caches: Caches, cache_index: Any, arguments: dict[str, Any]) -> tuple[Array, Caches]:
-    """One layer's attention branch, with its own layer of the cache for its window."""
-    key = block.attention.window or 0
-    cache = caches.get(key)
-    if cache is None:
-        x, _ = block.attend(x, cache=None, **arguments)
-        return x, caches
-    x, updated = block.attend(x, cache=cache.replace(layer=cache_index), **arguments)
-    # A scan's carry must keep its static fields.
-    return x, caches | {key: updated.replace(layer=None, is_empty=cache.is_empty)}
+    def _outer_names(self) -> dict[str, str]:
+        config = self.config
+        names = _NAMES | dict(config.names)
+        if config.layer_inputs is not None:
+            names |= prefixed("layer_inputs", config.layer_inputs.all_names())
+        return {path: f"{config.prefix}.{name}" for path, name in names.items()} | {"head": HEAD_NAME, SCORE: SCORE}
 
 
-def _feed_forward(block: Any, x: Array, counted: Array | None) -> tuple[Array, Array | None]:
-    """One layer's MLP branch, and its router's totals if it has experts."""
-    routing_totals = None
-    if isinstance(block.mlp, SparseMLP):
-        branch, normed, routing_totals = block.mlp(x, counted)
-    else:
-        branch, normed = block.mlp(x)
-    return block.add_branch("mlp", x, branch, normed), routing_totals
-
-
-def _cross_entropy(logits: Array, targets: Array) -> Array:
-    log_probs = jax.nn.log_softmax(logits.astype(jnp.float32))
-    log_probs = jnp.take_along_axis(log_probs, targets[..., None], -1, mode="clip")
-    return jnp.where(targets < 0, 0, -log_probs[..., 0])
+def _name_of(path: str, names: dict[str, str]) -> str:
+    """A parameter's name, from a table that has its own or else its module's."""
+    module, _, role = path.rpartition(".")
+    return names[path] if path in names else f"{names[module]}.{role}"

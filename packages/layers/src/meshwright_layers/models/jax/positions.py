@@ -3,13 +3,16 @@
 Under `jit` their values cannot be checked. There, a position that the model cannot serve makes the result NaN.
 """
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array
 
 from meshwright import UsageError, namespace
 from meshwright_layers.models import calls
-from meshwright_layers.models.jax.families import DecoderConfig
+from meshwright_layers.models.jax.config import DecoderConfig
 from meshwright_layers.nn.documents import lengths_in, positions_in, starts
+from meshwright_layers.nn.rotary import Rotary
 
 
 def default_positions(length: int, segment_ids: Array | None) -> Array:
@@ -32,19 +35,26 @@ def check_learned_positions(config: DecoderConfig, positions: Array, *, is_packe
         raise UsageError(f"This model has {limit} positions, and a document has {positions.max() + 1}. Shorten it.")
 
 
-def branched_rotary_tables(
-    config: DecoderConfig, segment_ids: Array, branch_ids: Array, positions: Array
-) -> tuple[Array, Array] | None:
-    """The rotary `cos` and `sin` of rows that have shared prefixes."""
-    rotary = config.rotary
-    if rotary is None:
-        return None
-    if not rotary.follows_length:
-        return rotary.tables(positions, config.head_dim)
+def rotations(
+    config: DecoderConfig, tables: Callable[[Rotary, int], tuple[Array, Array]]
+) -> dict[tuple[Rotary, int], tuple[Array, Array]]:
+    """`tables(rotary, head_dim)`, once for each of the model's rotary embeddings."""
+    kinds = dict.fromkeys((attention.rotary, attention.head_dim) for attention in config.attentions)
+    return {(rotary, head_dim): tables(rotary, head_dim) for rotary, head_dim in kinds if rotary is not None}
+
+
+def rotary_tables(
+    positions: Array, segment_ids: Array | None, branch_ids: Array | None, rotary: Rotary, head_dim: int
+) -> tuple[Array, Array]:
+    """The rotary `cos` and `sin` of whole rows, which may be packed, and may have shared prefixes."""
+    if not rotary.follows_length or segment_ids is None:
+        return rotary.tables(positions, head_dim)
+    if branch_ids is None:
+        return rotary.tables(positions, head_dim, lengths_in(segment_ids))
     is_too_long = calls.answers_beyond(rotary.trained, branch_ids, positions)
     if namespace(positions).is_concrete(is_too_long) and is_too_long:
         raise calls.prefix_error(calls.rotary_obstacle(rotary.trained))
     branches = (starts(segment_ids) | starts(branch_ids)).cumsum(axis=1)
     lengths = positions - positions_in(branches) + lengths_in(branches)
-    cos, sin = rotary.tables(positions, config.head_dim, lengths)
+    cos, sin = rotary.tables(positions, head_dim, lengths)
     return jnp.where(is_too_long, jnp.nan, cos), sin

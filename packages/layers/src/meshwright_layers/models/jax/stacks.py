@@ -1,70 +1,125 @@
-"""Scans a stack of layers whose windows differ, in a program whose size does not depend on its depth."""
+"""Scans a decoder's layers, in a program whose size does not depend on its depth.
 
-import itertools
-from collections.abc import Callable
+The layers are split into *spans*, in each of which a pattern repeats. The layers at one place of a span's pattern are
+one *stack*, so a scan takes whole stacks, and never copies a slice of their weights.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
+from jax import Array
 
-#: Each layer's sliding window, or None for full attention.
-Windows = tuple[int | None, ...]
-#: A pattern of windows, and how often it repeats.
-Span = tuple[Windows, int]
-Layer = Callable[[int | None, Any, Any], Any]
-_LONGEST_PATTERN = 8
+from meshwright.arrays.jax import bf16_as_bits, bf16_from_bits
+from meshwright_layers.models.jax.parts import LayerState, Tokens
+from meshwright_layers.nn.chunks.jax import rng_advanced
+
+#: The numbers of the layers in each stack of a span.
+Span = tuple[range, ...]
+
+_LONGEST_PATTERN = 12
 
 
-def spans(windows: Windows) -> list[Span]:
-    """Split the windows into repeated patterns, so that as few layers as possible are traced.
+def spans(kinds: Sequence[Hashable]) -> tuple[Span, ...]:
+    """Split layers of these kinds into spans, with as few stacks as possible.
 
-    >>> spans((4, None) * 3 + (4,)), spans((None,) * 5 + (4,) * 2)
-    ([((4, None), 3), ((4,), 1)], [((None,), 5), ((4,), 2)])
+    >>> [[list(stack) for stack in span] for span in spans("ababacc")]
+    [[[0, 2], [1, 3]], [[4]], [[5, 6]]]
     """
-    runs: list[Span] = [((window,), len(list(run))) for window, run in itertools.groupby(windows)]
-    candidates = [runs]
-    for period in range(2, min(len(windows), _LONGEST_PATTERN) + 1):
-        if windows[period:] == windows[:-period]:
-            repeats, remainder = divmod(len(windows), period)
-            periodic = [(windows[:period], repeats)]
-            if remainder:
-                periodic.append((windows[:remainder], 1))
-            candidates.append(periodic)
-    return min(candidates, key=_traced_layers)
+    depth = len(kinds)
+    best_from: dict[int, tuple[Span, ...]] = {depth: ()}
+    for start in reversed(range(depth)):
+        candidates = []
+        for period in range(1, _LONGEST_PATTERN + 1):
+            # A pattern that comes once is a span for each of its layers.
+            for stop in reversed(range(start + period * min(period, 2), depth + 1, period)):
+                if kinds[start + period : stop] == kinds[start : stop - period]:
+                    span = tuple(range(start + place, stop, period) for place in range(period))
+                    candidates.append((span, *best_from[stop]))
+        best_from[start] = min(candidates, key=lambda split: (sum(map(len, split)), -len(split[0]) * len(split[0][0])))
+    return best_from[0]
 
 
-def _traced_layers(candidate: list[Span]) -> int:
-    return sum(len(pattern) for pattern, _ in candidate)
+@dataclass(frozen=True)
+class Pass:
+    """How the layers are run.
+
+    Attributes:
+        tokens: What the layers are told of the tokens.
+        layer_inputs: Each layer's own input, as (batch, length, layers, features), or None.
+        recomputed: With gradient checkpointing, what wraps a layer's function.
+        unroll: Whether the scans are unrolled.
+    """
+
+    tokens: Tokens
+    layer_inputs: Array | None
+    recomputed: Callable[..., Any] | None = None
+    unroll: bool = False
 
 
-def scan_layers(layer: Layer, windows: Windows, carry: Any, stack: Any, *, unroll: bool) -> Any:
-    """As `lax.scan` of `layer(window, carry, one layer of the stack)`."""
-    outputs = []
-    start = 0
-    for pattern, repeats in spans(windows):
-        stop = start + len(pattern) * repeats
-        span = stack if stop - start == len(windows) else _take(stack, slice(start, stop))
-        carry, output = _scan_pattern(layer, pattern, carry, span, unroll)
-        outputs.append(output)
-        start = stop
-    return carry, jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *outputs)
+def run_spans(
+    all_spans: Sequence[Span], stacks: Sequence[Any], x: Array, caches: Sequence[Any] | None, run: Pass
+) -> tuple[Array, list[Any], Array | None]:
+    """The residual stream after all layers, each stack's cache, and the routers' summed totals."""
+    caches = list(caches or [None] * len(stacks))
+    totals = []
+    first = 0
+    for span in all_spans:
+        own = slice(first, first + len(span))
+        x, caches[own], outputs = _scan(span, stacks[own], x, caches[own], run)
+        for stack, (routing_totals, shared, rng_counts) in zip(stacks[own], outputs, strict=True):
+            if routing_totals is not None:
+                totals.append(routing_totals.sum(0))
+            if rng_counts is not None:
+                nnx.update(stack, rng_counts)
+            from_last_layer = jax.tree.map(lambda stacked: stacked[-1], shared)
+            run = replace(run, tokens=replace(run.tokens, shared={**run.tokens.shared, **from_last_layer}))
+        first = own.stop
+    return x, caches, jnp.stack(totals).sum(0) if totals else None
 
 
-def _scan_pattern(layer: Layer, pattern: Windows, carry: Any, stack: Any, unroll: bool) -> Any:
-    if len(pattern) == 1:
-        return jax.lax.scan(lambda carry, state: layer(pattern[0], carry, state), carry, stack, unroll=unroll)
+def _scan(span: Span, stacks: Sequence[Any], x: Array, caches: list[Any], run: Pass) -> tuple[Array, list[Any], Any]:
+    splits: list[Any] = [nnx.split(stack, nnx.RngCount, ...) for stack in stacks]
+    layers = [partial(_one_layer, graph, run.tokens) for graph, _, _ in splits]
+    if run.recomputed is not None:
+        layers = list(map(run.recomputed, layers))
 
-    def one_period(carry: Any, period: Any) -> Any:
+    def one_period(carry: Any, inputs: Any) -> Any:
+        x, stowed_caches = carry
+        index, of_stacks = inputs
+        stowed_caches = list(stowed_caches)
         outputs = []
-        for i, window in enumerate(pattern):
-            carry, output = layer(window, carry, _take(period, i))
+        for place, layer in enumerate(layers):
+            x, stowed_caches[place], output = layer(x, stowed_caches[place], index, *of_stacks[place])
             outputs.append(output)
-        return carry, jax.tree.map(lambda *arrays: jnp.stack(arrays), *outputs)
+        return (x, stowed_caches), outputs
 
-    periods = jax.tree.map(lambda x: x.reshape(-1, len(pattern), *x.shape[1:]), stack)
-    carry, output = jax.lax.scan(one_period, carry, periods, unroll=unroll)
-    return carry, jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:]), output)
+    of_stacks = [
+        (rng_counts, state, _own_inputs(run.layer_inputs, numbers))
+        for (_, rng_counts, state), numbers in zip(splits, span, strict=True)
+    ]
+    indices = None if caches[0] is None else jnp.arange(len(span[0]))
+    carry = (x, bf16_as_bits(caches))
+    (x, stowed_caches), outputs = jax.lax.scan(one_period, carry, (indices, of_stacks), unroll=run.unroll)
+    return x, bf16_from_bits(stowed_caches), outputs
 
 
-def _take(stack: Any, index: int | slice) -> Any:
-    return jax.tree.map(lambda x: x[index], stack)
+def _one_layer(
+    graph: Any, tokens: Tokens, x: Array, stowed_cache: Any, index: Any, rng_counts: Any, weights: Any, own_input: Any
+) -> Any:
+    layer = nnx.merge(graph, rng_counts, weights, copy=True)
+    state = LayerState(bf16_from_bits(stowed_cache), index)
+    x = layer(x, tokens, state, own_input)
+    counts_after = nnx.state(layer, nnx.RngCount)
+    drawn_counts = counts_after if rng_advanced(rng_counts, counts_after) else None
+    return x, bf16_as_bits(state.cache), (state.routing_totals, state.shared, drawn_counts)
+
+
+def _own_inputs(layer_inputs: Array | None, numbers: range) -> Array | None:
+    if layer_inputs is None:
+        return None
+    return jnp.moveaxis(layer_inputs[:, :, numbers.start : numbers.stop : numbers.step], 2, 0)

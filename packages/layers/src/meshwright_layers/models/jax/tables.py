@@ -8,9 +8,13 @@ from flax import nnx
 from jax import Array
 
 
+def abstract_parameter(*shape: int) -> Any:
+    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32))
+
+
 class Table(nnx.Module):
     def __init__(self, rows: int, width: int, stack: tuple[int, ...] = ()) -> None:
-        self.weight: Any = nnx.Param(jax.ShapeDtypeStruct((*stack, rows, width), jnp.float32))
+        self.weight = abstract_parameter(*stack, rows, width)
 
 
 class Embedding(Table):

@@ -1,6 +1,5 @@
 """Multi-head attention."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from meshwright import UsageError, namespace, ops
@@ -14,23 +13,6 @@ from meshwright_layers.nn.documents import lengths_in, positions_in
 from meshwright_layers.nn.rotary import Rotary
 from meshwright_layers.nn.transformer import Part, Rngs
 from meshwright_layers.options import KernelOptions
-
-
-@dataclass(frozen=True)
-class Places:
-    """In place of `positions`: what a model has computed once for all its layers.
-
-    Attributes:
-        rotation: The rotary `cos` and `sin` tables.
-        forget_seed: The seed of forgetful causal masking.
-        branch_ids: With shared prefixes, 0 in a prefix and 1, 2 and so on in its answers.
-        positions: With shared prefixes, each token's position, which a window counts.
-    """
-
-    rotation: tuple[Array, Array] | None
-    forget_seed: Array | None
-    branch_ids: Array | None = None
-    positions: Array | None = None
 
 
 class MultiHeadAttention(Part):
@@ -152,7 +134,7 @@ class MultiHeadAttention(Part):
         bias: Array | None = None,
         segment_ids: Array | None = None,
         memory_segment_ids: Array | None = None,
-        positions: Array | Places | None = None,
+        positions: Array | None = None,
         cache: KVCache | None = None,
         counts: Array | None = None,
     ) -> Any:
@@ -178,13 +160,9 @@ class MultiHeadAttention(Part):
         self._check_cache(cache, counts, is_cross=memory is not None, has_masking=has_masking)
         q, k, v = self._qkv(x, memory)
 
-        if isinstance(positions, Places):
-            rotation = positions.rotation
-            forget_seed = positions.forget_seed
-        else:
-            rotation = rotary_tables(self.rotary, self.head_dim, x, segment_ids, positions, cache, counts)
-            forgets = self.attention_op.forget is not None and self.causal and memory is None and cache is None
-            forget_seed = self.dropout.next_seed(x) if forgets else None
+        rotation = _rotary_tables(self.rotary, self.head_dim, x, segment_ids, positions, cache, counts)
+        forgets = self.attention_op.forget is not None and self.causal and memory is None and cache is None
+        forget_seed = self.dropout.next_seed(x) if forgets else None
         if self.rotary is not None and rotation is not None:
             options: Any = {"interleaved": self.rotary.interleaved, "implementation": self.kernels.rotary}
             q = ops.rotary(q, *rotation, **options)
@@ -199,8 +177,6 @@ class MultiHeadAttention(Part):
             dropout_seed = self.dropout.next_seed(x) if self.dropout.rate else None
             if dropout_seed is not None:
                 arguments |= {"dropout": self.dropout.rate, "seed": dropout_seed}
-            if isinstance(positions, Places) and positions.branch_ids is not None:
-                arguments |= {"branch_ids": positions.branch_ids, "positions": positions.positions}
             attended = self.attention_op(
                 q,
                 k,
@@ -253,7 +229,7 @@ class MultiHeadAttention(Part):
         needs_memory_ids = memory is not None and segment_ids is not None
         if needs_memory_ids != (memory_segment_ids is not None):
             raise UsageError("memory_segment_ids goes with memory and segment_ids. Give all three.")
-        if positions is not None and self.rotary is None and not isinstance(positions, Places):
+        if positions is not None and self.rotary is None:
             raise UsageError("Only rotary reads positions, and this layer has none. Leave them out.")
 
     def _check_cache(self, cache: KVCache | None, counts: Any, *, is_cross: bool, has_masking: bool) -> None:
@@ -265,7 +241,7 @@ class MultiHeadAttention(Part):
             )
 
 
-def rotary_tables(
+def _rotary_tables(
     rotary: Rotary | None,
     head_dim: int,
     x: Array,

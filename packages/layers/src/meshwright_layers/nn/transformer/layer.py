@@ -193,28 +193,24 @@ class TransformerLayer(Part):
             is_misused = memory is None
         if is_misused:
             raise UsageError("A layer takes a memory if it has cross_attention=True, and otherwise none.")
-        x, cache = self.attend(
-            x, mask=mask, bias=bias, segment_ids=segment_ids, positions=positions, cache=cache, counts=counts
+        normed = self._pre_norm("attention", x)
+        branch = self.attention(
+            normed, mask=mask, bias=bias, segment_ids=segment_ids, positions=positions, cache=cache, counts=counts
         )
+        if cache is not None:
+            branch, cache = branch
+        x = self._add_branch("attention", x, branch, normed)
         if self.cross_attention is not None:
             normed = self._pre_norm("cross_attention", x)
             query_segment_ids = None if memory_segment_ids is None else segment_ids
             branch = self.cross_attention(
                 normed, memory, mask=memory_mask, segment_ids=query_segment_ids, memory_segment_ids=memory_segment_ids
             )
-            x = self.add_branch("cross_attention", x, branch, normed)
-        x = self.add_branch("mlp", x, *self.mlp(x))
+            x = self._add_branch("cross_attention", x, branch, normed)
+        x = self._add_branch("mlp", x, *self.mlp(x))
         return x if cache is None else (x, cache)
 
-    def attend(self, x: Array, *, cache: KVCache | None, **arguments: Any) -> tuple[Array, KVCache | None]:
-        """The residual stream after self-attention alone, and the next cache. It is for a model with another MLP."""
-        normed = self._pre_norm("attention", x)
-        branch = self.attention(normed, cache=cache, **arguments)
-        if cache is not None:
-            branch, cache = branch
-        return self.add_branch("attention", x, branch, normed), cache
-
-    def add_branch(self, name: str, x: Array, branch: Array, normed: Array) -> Array:
+    def _add_branch(self, name: str, x: Array, branch: Array, normed: Array) -> Array:
         """Add the output of the branch `name` to the residual stream `x`. `normed` is what the branch was given."""
         if self.norm_position == "sandwich":
             branch = getattr(self, f"{name}_output_norm")(branch)

@@ -6,7 +6,7 @@ from meshwright_layers.models.jax.decoder import Decoder
 
 
 def has_router(model: Any) -> bool:
-    return isinstance(model, Decoder) and model.config.experts > 0
+    return isinstance(model, Decoder) and model.config.experts_per_token > 0
 
 
 def set_balance_weight(model: Decoder, weight: float) -> None:

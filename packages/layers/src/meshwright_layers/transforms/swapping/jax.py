@@ -1,18 +1,18 @@
-"""Swaps in JAX. The decoder's head and experts need only the plan's settings, and Flax's linear layers a matmul op."""
+"""Swaps in JAX. The decoder's parts need only the plan's settings, and Flax's linear layers a matmul op."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from meshwright import Plan, UsageError, ops
-from meshwright.modules import LABELS, Module, linear_sites
+from meshwright.modules import LABELS, Module, linear_sites, walk
 from meshwright.modules.jax import wrap_call
 from meshwright.modules.jax.stock_layers import call_arguments, call_with_matmul, stock_layout
 from meshwright.modules.keys import Key
 from meshwright.preparation import Preparation
 from meshwright_layers.models.jax.decoder import Decoder
-from meshwright_layers.models.jax.experts import SparseMLP
 from meshwright_layers.options import KernelOptions
-from meshwright_layers.transforms.swapping.swap import Swap, kernels_of
+from meshwright_layers.transforms.swapping.swap import Swap, attention_settings, kernels_of
 
 _MATMUL_KERNEL = Key[str]("matmul")
 
@@ -42,14 +42,26 @@ def _decoder_swaps(decoder: Decoder, plan: Plan, kernels: KernelOptions) -> list
     swaps = []
     if LABELS.get(decoder) is None:
         swaps.append(Swap("", "linear_cross_entropy", "the linear_cross_entropy op", set_kernels))
-    mlp = decoder.layers.mlp
-    if isinstance(mlp, SparseMLP):
-        set_kernels = partial(setattr, mlp.experts, "kernels", kernels)
-        swaps.append(Swap("layers.mlp.experts", "gated_activation", "the gated_activation op", set_kernels))
-        if chunk_size := plan.model.mlp_chunk:
-            set_chunk = partial(setattr, mlp, "chunk", chunk_size)
-            swaps.append(Swap("layers.mlp", "model.mlp_chunk", f"{chunk_size} tokens at a time", set_chunk))
+    for path, module in walk(decoder):
+        for op in module.used_ops() if hasattr(module, "used_ops") else ():
+            swaps += _part_swaps(path, module, op, plan, kernels)
     return swaps
+
+
+def _part_swaps(path: str, part: Module, op: str, plan: Plan, kernels: KernelOptions) -> Iterator[Swap]:
+    """What tells one of the decoder's parts the plan's settings for an op that it uses."""
+    if op == "model.mlp_chunk":
+        if chunk_size := plan.model.mlp_chunk:
+            yield Swap(path, op, f"{chunk_size} tokens at a time", partial(setattr, part, "chunk", chunk_size))
+        return
+    if op != "attention":
+        yield Swap(path, op, f"the {op} op", partial(setattr, part, "kernels", kernels))
+    else:
+        settings = attention_settings(plan)
+        set_op = partial(setattr, part, "attention_op", settings)
+        yield Swap(path, op, "the attention op", set_op)
+        if settings.forget:
+            yield Swap(path, "attention.forget", "forgetful causal masking", set_op)
 
 
 def _linear_swaps(model: Module, kernel: str) -> list[Swap]:

@@ -1,15 +1,10 @@
 """Qwen2: Llama with biases on the queries, keys and values, and perhaps a sliding window in some layers."""
 
-from dataclasses import replace
 from typing import Any
 
-from meshwright_layers.models.jax.families import llama
-from meshwright_layers.models.jax.families.config import DecoderConfig
+from meshwright_layers.models.jax.config import DecoderConfig
+from meshwright_layers.models.jax.families.llama import like_llama, llama_attention, llama_layer
 
 
 def read(config: Any) -> DecoderConfig:
-    return replace(
-        llama.read_common(config, config.hidden_act),
-        windows=llama.windows_by_layer_type(config),
-        qkv_bias=True,
-    )
+    return like_llama(config, lambda number: llama_layer(config, llama_attention(config, number, qkv_bias=True)))

@@ -1,0 +1,82 @@
+"""The decoder's head: from the final hidden states to logits or losses."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from meshwright import ops
+from meshwright.modules import LABELS
+from meshwright_layers.jax import Dense
+from meshwright_layers.kernels.jax.linear import linear
+from meshwright_layers.models import calls
+from meshwright_layers.nn.heads import Head
+from meshwright_layers.nn.token_rows import losses_with_columns
+
+if TYPE_CHECKING:
+    from meshwright_layers.models.jax.decoder import Decoder
+
+
+def cannot_read_out(model: "Decoder") -> str | None:
+    """Why the model has no plain head to give a `readout`. None if it has."""
+    if LABELS.get(model) is not None:
+        return calls.SCORER
+    return None if _is_dense(model) else calls.REPLACED_HEAD
+
+
+def plain_head(model: "Decoder") -> Head:
+    if reason := cannot_read_out(model):
+        raise calls.readout_error(reason)
+    weight = _weight(model)
+    token_rows = _token_rows(model)
+    if token_rows is not None:
+        weight = token_rows.in_head(weight)
+    return Head(weight, scale=model.config.logit_scale, softcap=model.config.logit_softcap)
+
+
+def logits(model: "Decoder", x: Array) -> Any:
+    """The logits, from the final hidden states."""
+    config = model.config
+    y = linear(x, _weight(model)) if _is_dense(model) else model.head(x)
+    token_rows = _token_rows(model)
+    if token_rows is not None:
+        y = y.at[..., token_rows.tokens].set(token_rows.columns(x).astype(y.dtype))
+    if config.logit_scale != 1:
+        y = y * config.logit_scale
+    if config.logit_softcap is not None:
+        y = config.logit_softcap * jnp.tanh(y / config.logit_softcap)
+    return y
+
+
+def losses(model: "Decoder", x: Array, targets: Array) -> Any:
+    """Each target's loss. With a dense head it is one op, which never holds all the logits."""
+    if not _is_dense(model):
+        return _cross_entropy(logits(model, x), targets)
+    config = model.config
+    options: Any = {"scale": config.logit_scale, "softcap": config.logit_softcap}
+    options["implementation"] = model.kernels.linear_cross_entropy
+    token_rows = _token_rows(model)
+    if token_rows is None:
+        return ops.linear_cross_entropy(x, _weight(model), targets, **options)
+    return losses_with_columns(x, _weight(model), targets, token_rows.tokens, token_rows.columns(x), **options)
+
+
+def _is_dense(model: "Decoder") -> bool:
+    """Whether the head is neither quantized nor adapted."""
+    return model.head is None or isinstance(model.head, Dense)
+
+
+def _weight(model: "Decoder") -> Any:
+    return (model.embed if model.head is None else model.head).weight[...]
+
+
+def _token_rows(model: "Decoder") -> Any:
+    token_rows = model.token_rows
+    return token_rows if token_rows is not None and token_rows.head_role else None
+
+
+def _cross_entropy(logits: Array, targets: Array) -> Array:
+    log_probs = jax.nn.log_softmax(logits.astype(jnp.float32))
+    log_probs = jnp.take_along_axis(log_probs, targets[..., None], -1, mode="clip")
+    return jnp.where(targets < 0, 0, -log_probs[..., 0])
