@@ -140,3 +140,37 @@ def stock(folder):
     )
     assert not info["missing_keys"]
     return model.eval()
+
+
+#: Towers that make four tokens of a small image.
+SMALL_IMAGES = {
+    "llava": {"vision": {"image_size": 16, "patch_size": 8}},
+    "gemma3": {"vision": {"image_size": 16, "patch_size": 4, "vision_use_head": False}, "mm_tokens_per_image": 4},
+    "qwen3_vl": {"vision": {"patch_size": 4, "deepstack_visual_indexes": [0], "num_position_embeddings": 16}},
+}
+
+
+def row_with_image(config, length=20):
+    """What the processor of a model from `SMALL_IMAGES` would give for one text with one image."""
+    import torch
+
+    generator = torch.Generator().manual_seed(0)
+    input_ids = torch.randint(4, FIRST_IMAGE_ID, (1, length), generator=generator)
+    input_ids[:, 3:7] = config.image_token_id
+    is_image = (input_ids == config.image_token_id).long()
+    if config.model_type == "qwen3_vl":
+        patches = torch.randn(16, 3 * 2 * 4 * 4, generator=generator)
+        image = {"pixel_values": patches, "image_grid_thw": torch.tensor([[1, 4, 4]]), "mm_token_type_ids": is_image}
+    else:
+        image = {"pixel_values": torch.randn(1, 3, 16, 16, generator=generator)}
+    return {"input_ids": input_ids, **image} | ({"token_type_ids": is_image} if config.model_type == "gemma3" else {})
+
+
+def image_loss(model, row):
+    """A prepared model's loss on the tokens after the image. The row is padded, as a batch would have it."""
+    import torch
+
+    padded = {name: torch.nn.functional.pad(x, (0, 3)) if name.endswith("_ids") else x for name, x in row.items()}
+    segment_ids = torch.nn.functional.pad(torch.ones_like(row["input_ids"]), (0, 3))
+    targets = torch.nn.functional.pad(row["input_ids"][:, 8:], (7, 4), value=-100)
+    return model(**padded, segment_ids=segment_ids, targets=targets).sum()

@@ -202,3 +202,19 @@ def test_a_token_opens_a_gated_model_and_is_never_written_down(hub):
 def test_what_cannot_be_fetched_is_explained(hub, name, options, message):
     with pytest.raises(mw.UsageError, match=message):
         hub.open(name, **options)
+
+
+@pytest.mark.parametrize("repository", ["org/open", "org/mirrored"])
+def test_a_subfolder_holds_the_model_and_its_adapter_remembers_it(hub, tmp_path, repository):
+    tiny.save(tmp_path / COMMITS["v2"] / "sizes" / "deep", "llama", num_hidden_layers=3)
+    pretrained = hub.open(repository, revision="v2", subfolder="sizes/deep/")
+    assert len(pretrained.load().model.layers) == 3
+    assert all("sizes/deep" in unquote(path) for path in hub.paths if "/resolve/" in path)
+    assert pretrained.identity() != hub.open(repository, revision="v2").identity()
+    pretrained.save(tmp_path / "adapter")
+    assert len(hub.open(tmp_path / "adapter", offline=True).load().model.layers) == 3
+    assert len(hub.open(tmp_path / COMMITS["v2"], subfolder="sizes/deep").load().model.layers) == 3
+    with pytest.raises(mw.UsageError, match=r"Check model\.subfolder"):
+        hub.open(repository, revision="v2", subfolder="sizes/wide")
+    with pytest.raises(mw.UsageError, match="stays inside"):
+        hub.open(repository, subfolder="../other")

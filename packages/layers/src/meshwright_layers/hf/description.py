@@ -296,14 +296,24 @@ class Description:
         if not (options.add_tokens or follows_tokenizer):
             return
         needed = max(self.tokenizer.get_vocab().values()) + 1
-        vocab = self._changed_config().get_text_config().vocab_size
+        text = self._changed_config().get_text_config()
+        vocab = text.vocab_size
+        # Gemma 4 has a second table, as large as the rest of the model.
+        other_tables = [key for key, rows in text.to_dict().items() if key.startswith("vocab_size_") and rows == vocab]
         if "vocab_size" in options.config and vocab < needed:
             raise UsageError(
                 f"model.config.vocab_size = {vocab} is less than the tokenizer's {needed}. Remove the key."
             )
         if follows_tokenizer:
-            self.changes = {"vocab_size": needed} | _special_ids(self.tokenizer) | self.changes
+            self.changes = (
+                dict.fromkeys(["vocab_size", *other_tables], needed) | _special_ids(self.tokenizer) | self.changes
+            )
         elif self.new_ids and max(self.new_ids) >= vocab:
+            if other_tables and getattr(text, "hidden_size_per_layer_input", 0):
+                raise UsageError(
+                    f"model.add_tokens would outgrow the embeddings that {self.name} has for each layer, which cannot "
+                    "be resized. Use one of its tokenizer's unused tokens, with lora.train_tokens."
+                )
             self.changes["vocab_size"] = needed
 
     def _extend_context(self, plan: Plan) -> None:

@@ -48,7 +48,7 @@ def vision_for(adapter: Adapter, towers: Towers, requested: Vision | None) -> Vi
             f'{adapter.source.name} has trained {trained[0]}, which model.vision = "off" leaves out. Remove the key.'
         )
     in_projector = [module for module in trained if is_within(module, towers.projectors)]
-    has_tower = not set(towers.paths) <= set(towers.projectors)
+    has_tower = not set(towers.paths) <= {*towers.projectors, *towers.for_audio}
     lacks_projector = requested in ("projector", "all") and towers.projectors and not in_projector
     lacks_tower = requested == "all" and has_tower and trained == in_projector
     if lacks_projector or lacks_tower:

@@ -70,14 +70,14 @@ class LoadingRules:
         rearrangements = []
         for target, sources in groups.items():
             converter = next(rule for rule in converters if set(sources) <= set(rule.source_patterns))
-            if set(sources) != set(converter.source_patterns):  # The tensor is then reported as missing.
-                continue
             in_order = [sources[pattern] for pattern in converter.source_patterns]
-            if translated := _translate(converter, target, in_order, live, files):
-                pieces += translated
-            else:
-                patterns = {name: pattern for pattern in converter.source_patterns for name in sources[pattern]}
-                rearrangements.append(Rearrangement(converter, target, patterns, files, live, self.config))
+            translated = _translate(converter, target, in_order, live, files) if all(in_order) else []
+            pieces += translated
+            patterns = {name: pattern for pattern in converter.source_patterns for name in sources[pattern]}
+            rearrangement = Rearrangement(converter, target, patterns, files, live, self.config)
+            # Some of a rule's sources may be optional. If one that it needs is not there, the tensor is missing.
+            if not translated and (all(in_order) or rearrangement.fills_target()):
+                rearrangements.append(rearrangement)
         return StateMap(pieces), rearrangements
 
 
@@ -130,13 +130,18 @@ def _translate(converter: Any, target: str, sources: list[list[str]], live: Shap
             groups = [[_concatenate(tensors, operation.dim)]]
         elif kind == "Transpose" and is_one_untouched and operation.check_dims and shape == live[target]:
             continue
-        elif kind == "Transpose" and is_one_untouched and len(shape) == 2:
-            groups = [[_Tensor(shape[::-1], [replace(pieces[0], transposed=True)])]]
+        elif kind == "Transpose" and is_one_untouched and _swaps_last_axes(operation, len(shape)):
+            transposed = replace(pieces[0], transposed=True)
+            groups = [[_Tensor((*shape[:-2], shape[-1], shape[-2]), [transposed])]]
         elif kind in ("Chunk", "Split") and is_one_untouched and len(converter.operations) == 1:
             return _split(pieces[0], converter.target_patterns, operation.dim, live)
         else:
             return []
     return groups[0][0].pieces
+
+
+def _swaps_last_axes(transpose: Any, ndim: int) -> bool:
+    return {transpose.dim0 % ndim, transpose.dim1 % ndim} == {ndim - 2, ndim - 1}
 
 
 def _stack(tensors: list[_Tensor]) -> _Tensor:

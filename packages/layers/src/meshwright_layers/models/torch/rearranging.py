@@ -51,6 +51,12 @@ class Rearrangement:
         abstract = {name: torch.empty(self.files[name], device="meta") for name in self.sources}
         return {name: tuple(value.shape) for name, value in self._convert(abstract).items()}
 
+    def fills_target(self) -> bool:
+        try:
+            return self.shapes.get(CONVERTED + self.target) == self.live[self.target]
+        except UsageError:
+            return False
+
     def run(self, read: Callable[[str], Array]) -> dict[str, Array]:
         results = self._convert({name: from_numpy(read(name), "cpu") for name in self.sources})
         return {name: to_numpy(value) for name, value in results.items()}

@@ -40,7 +40,9 @@ def find_towers(model: Any) -> Towers:
         with _Watching() as watch:
             run_on_text(proxy, towers)
     paths = tuple(_unused(proxy, "", _used_kinds(proxy, watch.ids)))
-    return replace(towers, paths=paths, projectors=_projectors(model, paths))
+    towers = replace(towers, paths=paths)
+    for_images = tuple(path for path in paths if path not in towers.for_audio)
+    return replace(towers, projectors=_projectors(model, for_images))
 
 
 def unload(model: nn.Module, paths: tuple[str, ...]) -> None:

@@ -24,21 +24,28 @@ _FLOATS_OF_TEXT = "inputs_embeds", "attention_mask", "num_items_in_batch"
 
 
 def find_text_call(proxy: Any) -> Towers:
-    """The plainest call in which a proxy model reads text, in training too, and no token sees a later one."""
-    reasons = []
+    """The plainest call in which a proxy model reads text, in training too, and if possible no token sees a later one.
+
+    `Pretrained` refuses a model in which one does, by a finer probe.
+    """
+    errors = []
+    not_causal = []
     for call in _candidate_calls(proxy):
         try:
             run_on_text(proxy.train(), call)
             logits = run_on_text(proxy.eval(), call).logits
         except Exception as error:
-            reasons.append(f"it does not run without an image ({summary(error)})")
+            errors.append(error)
             continue
         if is_close(logits[0, :-1], logits[1, :-1], 1e-3):
             return call
-        reasons.append("a token sees later ones")
+        not_causal.append(call)
+    if not_causal:
+        return not_causal[0]
     raise UsageError(
-        f"{type(proxy).__name__} cannot be trained as a causal language model, because {reasons[0]}. Name another."
-    )
+        f"{type(proxy).__name__} does not run on text alone ({summary(errors[0])}). Name a causal language model, or "
+        "an image-text model that does."
+    ) from errors[0]
 
 
 def run_on_text(proxy: Any, call: Towers) -> Any:

@@ -82,7 +82,7 @@ def _frozen_paths(preparation: Preparation, towers: Towers, held: list[str]) -> 
 
 def _projector_paths(preparation: Preparation, towers: Towers, held: list[str]) -> set[str]:
     """The parameters that train in full beside an adapter. PEFT saves whole modules, so lone parameters stay frozen."""
-    modules = [path for path in towers.projectors if path not in held and path not in towers.for_audio]
+    modules = [path for path in towers.projectors if path not in held]
     adapted = preparation.plan.lora.targets or ()
     return {path for path in held if is_within(path, modules) and not is_within(path, adapted)}
 

@@ -32,6 +32,10 @@ def apply(job: Job) -> None:
                 parameter.offloaded_to = torch.device("cpu")
     block_units = [unit for path, unit in units.items() if path and path not in job.inventory.experts]
     _set_prefetch(block_units, options.prefetch)
+    conditional = [module for module in model.modules() if IS_CONDITIONAL.own(module)]
+    if any(parameter.requires_grad for module in conditional for parameter in module.parameters()):
+        for unit in block_units:
+            unit.register_forward_pre_hook(_require_input_gradient, prepend=True, with_kwargs=True)
 
     state = SHARDED_STATE.of(model)
     state.sync_switches.append(partial(_defer_gradient_sync, model, options.zero))
@@ -156,6 +160,19 @@ def _set_prefetch(units: list[Any], ahead: int) -> None:
         if ahead > 1:  # FSDP2 fetches one block ahead by itself, in the order that it saw.
             preceding = units[max(0, index - ahead) : index]
             unit.set_modules_to_backward_prefetch(preceding[::-1])
+
+
+def _require_input_gradient(unit: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """FSDP2 reduces a block's gradients early only if its input needs one, as it does after a tower that trains.
+
+    A rank that skipped the tower would otherwise run its collectives in another order.
+    """
+    floats = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.is_floating_point()]
+    if not torch.is_grad_enabled() or not floats or _has_gradients((args, kwargs)):
+        return None
+    hidden = floats[0].detach().requires_grad_()
+    new_args = tuple(hidden if x is floats[0] else x for x in args)
+    return new_args, {name: hidden if x is floats[0] else x for name, x in kwargs.items()}
 
 
 def _make_output_hookable(unit: nn.Module, args: Any, output: Any) -> Any:
