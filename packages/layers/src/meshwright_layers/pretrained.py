@@ -14,12 +14,14 @@ from meshwright.options import validate
 from meshwright.preparation import apply_stages
 from meshwright.runtime.process_group import current_group
 from meshwright.runtime.run import active
-from meshwright_layers.exporters.merged import merged_reader
+from meshwright_layers.exporters.merged import write_merged
 from meshwright_layers.exporters.quantized import Written, write_quantized
 from meshwright_layers.exporters.trained import finish_model_folder, write_adapter_files, write_model_files
+from meshwright_layers.hf.adapter_loading import fill_adapter, load_weights
 from meshwright_layers.hf.files.converted import ConvertedFiles
 from meshwright_layers.hf.files.source import Source
 from meshwright_layers.hf.gathering import ByName, Reader, write_once
+from meshwright_layers.hf.lora_settings import with_lora_stacks, with_trained_tokens
 from meshwright_layers.hf.plan_completion import completed_plan, without_modules
 from meshwright_layers.hf.prompting import GenerationDefaults, Prompting, token_ids
 from meshwright_layers.hf.save_pretrained import ONLY_AS_ADAPTER, holds_codes
@@ -29,8 +31,6 @@ from meshwright_layers.hf.untrained import untrained_tokens
 from meshwright_layers.hf.weights import Checkpoint
 from meshwright_layers.keys import SCORING_PAD_ID
 from meshwright_layers.models.calls import rotary_obstacle
-from meshwright_layers.transforms.lora import initialize_adapters
-from meshwright_layers.transforms.lora.tokens import row_paths
 from meshwright_layers.transforms.towers import why_no_images
 
 
@@ -97,9 +97,7 @@ class Pretrained:
 
     @plan.setter
     def plan(self, plan: Plan) -> None:
-        adapter = self._stored.adapter
-        if adapter is not None and plan.lora is not None:
-            plan = plan.replace({"lora.train_tokens": [*adapter.lora["train_tokens"], *plan.lora.train_tokens]})
+        plan = with_trained_tokens(plan, self._stored)
         if self._is_prepared and plan.lora != self._plan.lora:
             raise UsageError("This model is prepared already. Change [lora] before the first use of model or load.")
         if plan.model.vision is None and self._stored.vision is not None:
@@ -233,6 +231,7 @@ class Pretrained:
     @cached_property
     def model(self) -> Module:
         """The prepared model. It has no weights until `load`."""
+        self._stored.blueprint = with_lora_stacks(self._stored.blueprint, self.plan)
         unprepared = self._stored.blueprint.model
         if self._is_frozen:
             backend(self.framework).set_trainable(unprepared, set())
@@ -250,7 +249,7 @@ class Pretrained:
         Args:
             has_bf16: Whether the device that is planned for computes in bf16.
         """
-        blueprint = self._stored.new_blueprint(self._description, self.plan)
+        blueprint = with_lora_stacks(self._stored.new_blueprint(self._description, self.plan), self.plan)
         stages = ("towers", "quantization", "adapters", "precision")
         return apply_stages(blueprint.model, self.plan, stages, has_bf16=has_bf16)
 
@@ -285,8 +284,7 @@ class Pretrained:
         model = self.model
         # Only a PyTorch model has buffers to load.
         load_buffer = getattr(self._stored.model_backend, "load_buffer", module_backend.assign)
-        self._checkpoint.load(self.device, load_buffer)
-        self._load_adapter()
+        load_weights(self._checkpoint, self._stored.adapter, self.plan, self.device, load_buffer)
         module_backend.move(model, self.device)
         model.eval()
         if self.plan.lora is not None:
@@ -381,18 +379,21 @@ class Pretrained:
                 f"{self._name} is a whole model and no adapter, so it has no original base. Drop that option."
             )
         if not self.is_loaded and trained is None:
-            self._load_adapter()
+            fill_adapter(self._checkpoint, self._stored.adapter, self.plan, self.device)
         checkpoint = self._unrounded_checkpoint()
-        scale = None if self.plan.lora is None else self.plan.lora.scale
 
         def write(read: Reader) -> None:
             with atomic_folder(Path(folder)) as scratch:
                 self._description.write_tokenizer(scratch, chat_template)
                 self._description.write_config(scratch, dtype)
-                read_merged = merged_reader(
-                    checkpoint, read, scale, as_quantized=base == "trained", has_all_trained=trained is not None
+                write_merged(
+                    checkpoint,
+                    read,
+                    scratch,
+                    dtype,
+                    as_quantized=base == "trained",
+                    has_all_trained=trained is not None,
                 )
-                checkpoint.write(scratch, read_merged, dtype)
                 finish_model_folder(self._stored, self.plan, scratch)
 
         write_once(self.model, write, trained)
@@ -403,13 +404,14 @@ class Pretrained:
 
     @cached_property
     def _checkpoint(self) -> Checkpoint:
+        model = self.model  # First, since preparing it may replace the blueprint.
         description = self._description
         adapter = self._stored.adapter
         new_ids = () if description.is_random_init else description.new_ids
         is_resized = adapter is not None and "vocab_size" in adapter.changes.get("config", {})
         for_model = self._stored.tensors(self.plan.seed)
         checkpoint = Checkpoint(
-            self._name, self._stored.files, for_model, self._stored.blueprint, self.model, new_ids, is_resized
+            self._name, self._stored.files, for_model, self._stored.blueprint, model, new_ids, is_resized
         )
         checkpoint.check()
         if adapter is not None:
@@ -437,15 +439,3 @@ class Pretrained:
         settings = self.generation_settings
         if settings is not None:
             model.generation_config = type(model.generation_config).from_dict(settings)
-
-    def _load_adapter(self) -> None:
-        """Fill the rows of `lora.train_tokens` from the base, and the adapter from its files or with initial values."""
-        model = self.model
-        lora = self.plan.lora
-        for path, table in row_paths(model).items():
-            rows = self._checkpoint.read_rows(f"{table.path}.weight", lora.train_tokens)
-            backend(self.framework).fill(model, path, rows.__getitem__, self.device)
-        if self._stored.adapter is not None:
-            self._stored.adapter.load_into(model, self.device)
-        elif lora is not None:
-            initialize_adapters(model, lora.rank, self.plan.seed, self.device)
