@@ -29,6 +29,7 @@ AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "z
 EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 SIZES = {
     "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 2, "sliding_window": 6},
+    "phi3": {"pad_token_id": 1},
     "qwen3_moe": EXPERTS,
     "qwen3_5_moe_text": EXPERTS
     | {"shared_expert_intermediate_size": 32, "layer_types": ["linear_attention", "full_attention"]}
@@ -58,7 +59,7 @@ def weights(strategy="group", **arguments):
 
 
 def save(folder, write, family="llama", **changes):
-    return write(tiny.save(folder, family, **SIZES.get(family, {}) | changes))
+    return write(published.save_dense(folder, family, **SIZES.get(family, {}) | changes))
 
 
 def opened(folder, framework="torch", **sections):
@@ -79,10 +80,7 @@ def assert_same_logits(pretrained, wanted):
     model = pretrained.load()
     with torch.no_grad():
         expected = wanted.eval()(input_ids=torch.tensor(ids)).logits
-        if pretrained.framework == "torch":
-            logits = model(input_ids=torch.tensor(ids)).logits
-        else:
-            logits = model(ids)
+        logits = model(torch.tensor(ids) if pretrained.framework == "torch" else ids)
     np.testing.assert_allclose(getattr(logits, "logits", logits), expected, atol=1e-4 * float(expected.abs().max()))
 
 
@@ -188,10 +186,22 @@ def test_experts_and_other_layouts_keep_their_codes(tmp_path, caplog, family, wr
 
 @pytest.mark.slow
 @pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_a_fused_tensor_keeps_its_codes_in_the_two_layers_that_share_it(tmp_path, caplog, framework):
+    wanted = save(tmp_path / "base", fp8(block=(16, 32)), "qwen3_moe", fused=True)
+    pretrained = opened(tmp_path / "base", framework)
+    assert_same_logits(pretrained, wanted)
+    assert "dequantized" not in caplog.text
+    assert_same_weights(pretrained, wanted, tmp_path / "merged")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["torch", "jax"])
 def test_a_wrapper_keeps_its_codes_and_exports_its_tower_dense(tmp_path, framework):
     vision = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     vision |= {"model_type": "pixtral", "head_dim": 16, "image_size": 16, "patch_size": 4}
-    config = transformers.Mistral3Config(vision, tiny.config("mistral"), image_token_index=2, tie_word_embeddings=False)
+    config = transformers.Mistral3Config(
+        vision_config=vision, text_config=tiny.config("mistral"), image_token_index=2, tie_word_embeddings=False
+    )
     transformers.Mistral3ForConditionalGeneration(config).save_pretrained(tmp_path / "base")
     wanted = awq()(tmp_path / "base")
     assert any("vision_tower" in key and "qweight" in key for key in load_file(tmp_path / "base/model.safetensors"))
@@ -235,6 +245,23 @@ def test_a_shard_reads_little_more_than_itself(tmp_path, monkeypatch, write):
         assert role != "codes" or sum(sizes) == whole.nbytes / 16
         odd = (slice(3, 13), *quarter[1:])
         assert np.array_equal(kept.read_part(role, odd), whole[odd])
+
+
+def test_compressed_tensors_in_activation_order(tmp_path):
+    """Its library no longer writes `weight_g_idx`, so the columns of one of its files are shuffled."""
+    from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
+
+    wanted = save(tmp_path, compressed(weights(num_bits=4, symmetric=False)), num_hidden_layers=1)
+    name = "model.layers.0.mlp.down_proj.weight"
+    tensors = load_file(tmp_path / "model.safetensors")
+    order = torch.randperm(96)
+    levels = unpack_from_int32(tensors[f"{name}_packed"], 4, (64, 96))
+    tensors |= {f"{name}_packed": pack_to_int32(levels[:, order], 4), f"{name}_g_idx": (order // 32).int()}
+    published.rewrite(tmp_path, tensors, json.loads((tmp_path / "config.json").read_text())["quantization_config"])
+    wanted.get_parameter(name).data = wanted.get_parameter(name).data[:, order]
+    pretrained = opened(tmp_path, kernels={"swap": False})
+    assert list(formats_of(pretrained.model).values()) == ["int4-actorder"] * 7 + [None]
+    assert_same_logits(pretrained, wanted)
 
 
 def test_a_v1_zero_point_of_0_borrows_from_the_next(tmp_path):
@@ -312,7 +339,7 @@ def test_without_lora_or_with_another_format(command, files, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["nf4-dq", "int4-zp", "mxfp4"])
 def test_fused_experts_are_stored_in_our_own_formats(command, files, tmp_path, name):
-    base = tiny.save(tmp_path / "base", "gpt_oss", **SIZES["gpt_oss"])
+    base = published.save_dense(tmp_path / "base", "gpt_oss", **SIZES["gpt_oss"])
     command("quantize", "--model", base, "--out", tmp_path / "out", quant__name=name)
     wanted = stock(base)
     for key, parameter in wanted.named_parameters():
@@ -322,6 +349,11 @@ def test_fused_experts_are_stored_in_our_own_formats(command, files, tmp_path, n
     for framework in ("torch", "jax"):
         assert_same_logits(opened(tmp_path / "out", framework), wanted)
     assert_same_logits(opened(base, quant={"name": name}), wanted)
+    if name == "int4-zp":
+        for framework in ("torch", "jax"):
+            assert_same_logits(opened(base, framework, quant={"name": name, "train": True}), wanted)
+    formats = formats_of(opened(base, quant={"name": name, "fused_experts": False}).model)
+    assert {key for key, kind in formats.items() if kind} == {key for key in formats if "self_attn" in key}
 
 
 def test_what_cannot_be_read_is_refused_with_the_reason(tmp_path):

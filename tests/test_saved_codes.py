@@ -51,6 +51,15 @@ def test_codes_come_back_only_into_their_own_format(tmp_path, kind):
     assert np.array_equal(dense(same["w"]), dense(make("nf4", 0)))
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_further_arrays_come_back_too(tmp_path, kind):
+    make, dense = KINDS[kind]
+    Store(tmp_path).save(1, {"w": make("int4-actorder", 0)})
+    state = {"w": make("int4-actorder", 1)}
+    Store(tmp_path).restore(state)
+    assert np.array_equal(dense(state["w"]), dense(make("int4-actorder", 0)))
+
+
 def test_another_block_size_or_width_is_refused_though_the_shapes_agree(tmp_path):
     Store(tmp_path).save(1, {"w": mw.quantize(weight(0), "nf4")})
     with pytest.raises(mw.UsageError, match="in_features = 128 and is with in_features = 120"):

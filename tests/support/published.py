@@ -16,7 +16,19 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+import tiny
 from oracles import stock
+
+
+def save_dense(folder, family, *, fused=False, **changes):
+    """With random biases for the experts too. `fused` stores those as the model holds them."""
+    model = tiny.torch_model(family, **changes)
+    for name, parameter in model.named_parameters():
+        if name.endswith("_proj_bias"):
+            parameter.data.normal_(0, 0.2)
+    model.save_pretrained(folder, save_original_format=not fused)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
 
 
 def is_projection(name, tensor):
@@ -42,7 +54,7 @@ def read_by_transformers(folder, **options):
 
 
 def fp8(folder, *, block=(32, 32), scale_fmt="float", dense=()):
-    from transformers.integrations.finegrained_fp8 import Fp8Quantize
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
     config = transformers.FineGrainedFP8Config(weight_block_size=block, scale_fmt=scale_fmt)
     writer = Fp8Quantize(SimpleNamespace(quantization_config=config))
@@ -52,7 +64,12 @@ def fp8(folder, *, block=(32, 32), scale_fmt="float", dense=()):
         tensors |= writer.convert({name: tensor}) if is_chosen else {name: tensor}
     rewrite(folder, tensors, config.to_dict())
     config.dequantize = True
-    return read_by_transformers(folder, quantization_config=config)
+    model = read_by_transformers(folder, quantization_config=config)
+    # Loading passes over the scales of experts that are stored fused.
+    for name in (name for name in tensors if name.endswith("_proj") and f"{name}_scale_inv" in tensors):
+        arrays = {"weight": tensors[name], "weight_scale_inv": tensors[f"{name}_scale_inv"]}
+        model.get_parameter(name).data = Fp8Dequantize(None).convert(arrays)["weight"]
+    return model
 
 
 def mxfp4(folder):

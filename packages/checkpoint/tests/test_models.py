@@ -276,3 +276,23 @@ def test_moments_that_widened_and_weak_scalars_keep_their_types(tmp_path, round_
     restored = round_trip(tmp_path, state, make_state())
     assert_same_leaves(restored["adam"], state["adam"])
     assert (restored["scale"] * jnp.ones((), jnp.bfloat16)).dtype == jnp.bfloat16
+
+
+def test_random_streams_that_are_stacked_anew_do_not_stop_a_restore(tmp_path):
+    def model(seed, **stacks):
+        layers = {"linear": nnx.Linear(2, 2, rngs=nnx.Rngs(seed))}
+        for name, depth in stacks.items():
+            layers[name] = nnx.Dropout(0.1)
+            layers[name].rngs = nnx.data(nnx.RngStream(jax.random.split(jax.random.key(seed), depth), tag="dropout"))
+        return nnx.Dict(layers)
+
+    def keys(layer):
+        return jax.random.key_data(layer.rngs.key[...]).tolist()
+
+    saved = model(0, same=2, regrouped=4, gone=1)
+    Store(tmp_path).save(1, {"model": saved})
+    restored = model(1, same=2, regrouped=2, new=2)
+    fresh = keys(restored["regrouped"])
+    Store(tmp_path).restore({"model": restored})
+    assert np.array_equal(restored["linear"].kernel[...], saved["linear"].kernel[...])
+    assert (keys(restored["same"]), keys(restored["regrouped"])) == (keys(saved["same"]), fresh)

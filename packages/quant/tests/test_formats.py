@@ -76,6 +76,33 @@ def test_bytes_are_equal_in_every_framework_for_any_shape_stride_and_size(name, 
             assert (np.abs(dense - strided) <= BOUNDS[name] * largest + 448 * 1.2e-38).all()
 
 
+@pytest.mark.parametrize(
+    ("name", "bound"), [("int4-zp", 0.07), slow("int8-actorder", 0.004), ("mxfp4", 0.25), slow("nvfp4", 0.2)]
+)
+def test_zero_points_and_byte_scales_at_any_magnitude(name, bound):
+    sizes = np.array([0, 1e-42, 2e-38, 1e-35, 1e-20, 1, 1e38])[:, None]
+    weight = np.float32(
+        np.random.default_rng(0).uniform([[[-1]], [[0]], [[-1]]], [[[1]], [[1]], [[0]]], (3, 7, 65)) * sizes
+    )
+    wanted = mw.quantize(weight, name)
+    for array in ARRAYS.values():
+        got = mw.quantize(array(weight), name)
+        for role, part in got.parts().items():
+            assert numpy(part).tobytes() == wanted.parts()[role].tobytes(), role
+        largest = np.abs(weight).max(axis=(1, 2) if name == "nvfp4" else 2, keepdims=True)
+        assert (np.abs(numpy(got.dequantize()) - weight) <= bound * largest + 448 * 1.2e-38).all()
+        for bad in (np.nan, np.inf):
+            with pytest.raises(mw.UsageError, match="NaN or infinity"):
+                mw.quantize(array(np.float32([[1, bad]])), name)
+
+
+def test_mxfp4_rounds_as_e2m1_does():
+    values = np.float32([np.arange(-60, 60) / 8])
+    quantized = mw.quantize(values * 2**-9, "mxfp4", block_size=120)
+    assert quantized.scales.tolist() == [[127 - 9]]
+    assert np.array_equal(quantized.dequantize() * 2**9, values.astype(ml_dtypes.float4_e2m1fn).astype(np.float32))
+
+
 @each_format
 def test_a_fitted_scale_lowers_the_error_at_the_same_size(name):
     weight = normal(64, 256)
@@ -114,6 +141,8 @@ def test_zeros_stay_zero_a_stack_is_its_layers_and_what_is_not_finite_is_refused
     [
         ("nf4", {"block_size": 3}, "multiple of 2"),
         ("nf5", {}, "nf4"),
+        ("int4-zp", {"fit": True}, "no fitted scales"),
+        ("nvfp4", {"fit": True}, "too coarse"),
         ("int8", {"ignore": ["q"]}, "for the layers of a model"),
         ("int8-training", {"block_size": 4}, 'Use the name "int8"'),
     ],

@@ -39,6 +39,8 @@ class Quantizer(Options):
     `mlp`, `*_proj`. Absent, it is every linear layer but the head and tied ones. An untied head can be a target."""
     ignore: Names = ()
     """Layers that stay dense, named as in `targets`."""
+    fused_experts: bool = True
+    """Quantize the experts that checkpoints store as two fused tensors, as gpt-oss's are."""
     train: bool = False
     """Quantization-aware training: keep dense weights that train, and round them in each pass."""
 

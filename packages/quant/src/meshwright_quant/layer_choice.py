@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from meshwright.modules import LinearSite, linear_sites, matrix_paths, output_head
+from meshwright.modules import LinearSite, Module, linear_sites, matrix_paths, output_head, submodule
 from meshwright.modules.selection import select, with_ancestors
 from meshwright.preparation import Preparation
 
@@ -22,6 +22,8 @@ def choose_layers(preparation: Preparation, section: str, *, frozen: bool) -> tu
             return f"in {section}.ignore"
         if options.targets and id(site.module) not in targeted:
             return f"not in {section}.targets"
+        if not getattr(options, "fused_experts", True) and _is_of_fused_experts(preparation.model, site):
+            return f"of fused experts, and {section}.fused_experts is false"
         if not frozen and type(site.module).__name__ == "NonDynamicallyQuantizableLinear":
             return "read by its parent, and never called"
         if not frozen and site.layout.has_custom_matmul:
@@ -38,6 +40,12 @@ def choose_layers(preparation: Preparation, section: str, *, frozen: bool) -> tu
             chosen.append(site)
     skipped_matrices = sorted(reasons.keys() & matrix_paths(preparation.model))
     return chosen, {path: reasons[path] for path in skipped_matrices}
+
+
+def _is_of_fused_experts(model: Module, site: LinearSite) -> bool:
+    """Such experts have two layers, where others have a gate, an up and a down layer."""
+    parent = submodule(model, site.path.rpartition(".")[0])
+    return site.layout.grouped and hasattr(parent, "expert_layers") and len(parent.expert_layers()) == 2
 
 
 def _matching_layers(

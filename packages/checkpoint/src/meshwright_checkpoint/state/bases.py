@@ -1,5 +1,6 @@
 """Decides which frozen base weights a checkpoint leaves out, as under LoRA, and what it records in their place."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,7 +25,8 @@ class FrozenBase:
         self._versions = self._current_versions(model)
         self._digests = _digests(model, self.paths, bypass_queue=False)
         self._rewritten: set[str] = set()
-        self._always_saved: set[str] = set()
+        # One framework's frozen scalar may be the other's buffer, which must then be in the checkpoint.
+        self._always_saved = {live for live in self.paths if _holds_only_scalars(placed, live)}
 
     def changed(self, model: Model) -> set[str]:
         """The weights that have a new version, or that `find_rewritten` has found. This reads no values."""
@@ -65,6 +67,11 @@ class FrozenBase:
             weight = model.arrays[live]
             versions[live] = backend_of(weight).version(weight)
         return versions
+
+
+def _holds_only_scalars(placed: PlacedModel, live: str) -> bool:
+    shapes = placed.place(live).shapes(tuple(placed.model.arrays[live].shape))
+    return all(math.prod(shape) == 1 for shape in shapes.values())
 
 
 def _fingerprint_each(placed: PlacedModel, paths: list[str], process_group: ProcessGroup) -> dict[str, int]:

@@ -10,7 +10,7 @@ from meshwright.modules import Module, linear_sites
 Meaning = dict[str, Any]
 
 # These options choose which layers are quantized or train, and say nothing of the codes.
-_LAYER_SELECTION_OPTIONS = {"targets", "ignore", "train"}
+_LAYER_SELECTION_OPTIONS = {"targets", "ignore", "fused_experts", "train"}
 
 
 def of_layers(model: Module) -> dict[str, Meaning]:

@@ -35,6 +35,12 @@ class ReadPlan:
         #: The names of the tensors that have found a target.
         self.used_names: set[str] = set()
 
+    def has(self, place: Place, target: Array) -> bool:
+        """Whether the checkpoint has this array's tensors, in its shape."""
+        shape, _ = backend_of(target).describe(target)
+        tensors = self._saved.manifest.tensors
+        return all(name in tensors and tensors[name].shape == sizes for name, sizes in place.shapes(shape).items())
+
     def fill(self, place: Place, target: Array, *, any_dtype: bool = False) -> Deferred:
         """Plan to restore an array. The result gives `target`, filled, or a new array if it is immutable.
 

@@ -251,11 +251,15 @@ class Restoration:
             if saved_base:
                 skipped |= left_out
         is_other_framework = content["framework"] != model.framework
-        if is_other_framework:
-            skipped |= model.optional
+        # A stream that was not saved as it is now starts anew, as when a model's layers are stacked in another way.
+        skipped |= {
+            live
+            for live in model.optional
+            if is_other_framework or not self.reads.has(places[live], model.arrays[live])
+        }
         planned = {live: self.reads.fill(places[live], x) for live, x in model.arrays.items() if live not in skipped}
         # JAX keeps random streams in a model, and PyTorch outside it.
-        ignored_suffixes = (".key", ".count") if is_other_framework else ()
+        ignored_suffixes = (".key", ".count") if is_other_framework else ("rngs.key", "rngs.count")
         self.reads.check_all_used(f"{path}/", ignore=lambda name: name.endswith(ignored_suffixes))
         extra = self.plan(content["extra"], model.extra, f"{path}%extra", strict=False)
 

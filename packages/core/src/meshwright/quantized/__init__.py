@@ -124,7 +124,7 @@ def quantize(weight: Array, quantizer: str | Quantizer, **options: Any) -> Quant
         quantizer: A format's name, such as "nf4", or a `Quantizer`.
         **options: With a name, the format's other keys, such as `block_size`.
     """
-    if unused := sorted(options.keys() & {"targets", "ignore", "train"}):
+    if unused := sorted(options.keys() & {"targets", "ignore", "fused_experts", "train"}):
         raise UsageError(f"{unused[0]} is for the layers of a model. Put it into the [quant] of a plan for prepare.")
     if isinstance(quantizer, str):
         chosen = choose("quantizers", {"name": quantizer, **options}, Quantizer, "quant")

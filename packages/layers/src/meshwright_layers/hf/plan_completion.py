@@ -8,6 +8,7 @@ from meshwright import Plan, UsageError
 from meshwright.errors import listing
 from meshwright.registry import registry
 from meshwright_layers.hf.files.record import read_record
+from meshwright_layers.hf.lora_settings import lora_settings
 from meshwright_layers.hf.quantized.keeping import has_same_codes
 from meshwright_layers.hf.quantized.planning import quant_section_for, relate_to_model
 from meshwright_layers.hf.quantized.reading import QuantizedFiles
@@ -28,20 +29,9 @@ def completed_plan(plan: Plan, stored: StoredModel) -> Plan:
     settings: dict[str, Any] = {"framework": stored.framework, "model.dropout": plan.model.dropout or 0.0}
     if "precision" in registry().names("sections") and plan.precision is None:
         settings["precision"] = {}
-    settings |= _lora_settings(plan, stored)
+    settings |= lora_settings(plan, stored)
     settings |= _quant_settings(plan, stored)
     return plan.replace(settings)
-
-
-def _lora_settings(plan: Plan, stored: StoredModel) -> dict[str, Any]:
-    if stored.adapter is not None:
-        stored.adapter.check_names(stored.blueprint.model)
-        return {"lora": stored.adapter.lora_section(plan.lora)}
-    if plan.lora is not None and stored.description.new_ids:
-        # The embeddings and the head train in full, or the new tokens could not be learnt.
-        modules = (*plan.lora.train_modules, *stored.blueprint.by_token.values())
-        return {"lora.train_modules": tuple(dict.fromkeys(modules))}
-    return {}
 
 
 def _quant_settings(plan: Plan, stored: StoredModel) -> dict[str, Any]:
@@ -73,10 +63,13 @@ def _quant_for_stored(plan: Plan, stored: StoredModel, recorded: dict[str, Any] 
 def _recorded_quant(stored: StoredModel) -> dict[str, Any] | None:
     """The [quant] that meshwright.json has: the adapter's, or else the model's."""
     if stored.adapter is not None:
-        return stored.adapter.quant
-    if stored.base is None or stored.description.is_random_init:
+        section = stored.adapter.quant
+    elif stored.base is None or stored.description.is_random_init:
         return None
-    return read_record(stored.base).get("quant")
+    else:
+        section = read_record(stored.base).get("quant")
+    # A record that lacks the key is from before fused experts could be quantized.
+    return {"fused_experts": False} | section if section else None
 
 
 def without_modules(plan: Plan, gone: Collection[str]) -> Plan:

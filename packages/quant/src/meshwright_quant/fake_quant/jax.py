@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from meshwright import UsageError, ops
 from meshwright.arrays.jax import device_kind, exact, wide_einsum
-from meshwright.experts import GROUPED_KERNEL
+from meshwright.experts import GROUPED_KERNEL, add_group_bias
 from meshwright.linear import LinearLayout
 from meshwright.modules import LAYOUT
 from meshwright.modules.jax import Observed, wrap_call
@@ -61,7 +61,8 @@ def _call(layer: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     )
     if group_sizes:
         operands = scheme.for_experts(context, jnp.asarray(x, dtype), weight)
-        return ops.grouped_matmul(*operands, *group_sizes, implementation=GROUPED_KERNEL.get(layer))
+        y = ops.grouped_matmul(*operands, *group_sizes, implementation=GROUPED_KERNEL.get(layer))
+        return add_group_bias(y, None if layer.bias is None else layer.bias[...], *group_sizes)
     scale = getattr(layer, SCALE)[...] if scheme.has_delayed_state else None
     amax = getattr(layer, AMAX)[...] if scheme.has_delayed_state else None
 

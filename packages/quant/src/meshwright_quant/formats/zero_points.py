@@ -68,10 +68,11 @@ class _ActivationOrder(_ZeroPoints):
         def by_column(by_block: Array) -> Array:
             if groups.ndim == 1:
                 return xp.take(by_block, groups, axis=-1)
-            return xp.take_along_axis(by_block, groups[..., None, :], axis=-1)
+            for_each_row = xp.broadcast_to(groups[..., None, :], (*by_block.shape[:-1], in_features))
+            return xp.take_along_axis(by_block, for_each_row, axis=-1)
 
         values = self.unpack(codes)[..., :in_features]
-        values -= xp.astype(by_column(extras["zero_points"]), xp.float32)
+        values -= by_column(xp.astype(extras["zero_points"], xp.float32))
         values *= by_column(scales)
         return values
 

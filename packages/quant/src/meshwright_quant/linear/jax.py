@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from meshwright import QuantizedArray, ops
-from meshwright.experts import GROUPED_KERNEL
+from meshwright.experts import GROUPED_KERNEL, add_group_bias
 from meshwright.linear import LinearLayout, LinearParameter
 from meshwright.modules.jax import Frozen, annotated_spec, is_abstract, is_sharded
 from meshwright.modules.jax.stock_layers import MATMUL_OPTIONS, call_arguments, call_with_kernel, call_with_matmul
@@ -64,9 +64,9 @@ class QuantizedLinear(nnx.Module):
         x, group_sizes, out_sharding = call_arguments(*args, **kwargs)
         x = jnp.asarray(x)
         if group_sizes:
-            return ops.grouped_matmul(
-                self._in_compute_dtype(x), self.quantized(), *group_sizes, implementation=GROUPED_KERNEL.get(self)
-            )
+            x = self._in_compute_dtype(x)
+            y = ops.grouped_matmul(x, self.quantized(), *group_sizes, implementation=GROUPED_KERNEL.get(self))
+            return add_group_bias(y, None if self.bias is None else self.bias[...], *group_sizes)
         if self.layout.has_custom_matmul:
             kernel = self._dense_kernel(delay_dequantization(x, self.quantized())).astype(self.kernel_dtype)
             return call_with_kernel(self, self.layout, kernel, x, out_sharding)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from meshwright import QuantizedArray, ops
 from meshwright.arrays.torch import autocast, is_transformed
 from meshwright.arrays.torch.second_derivatives import matmul_double_backward
-from meshwright.experts import GROUPED_KERNEL
+from meshwright.experts import GROUPED_KERNEL, add_group_bias
 from meshwright.linear import LinearLayout
 
 
@@ -61,7 +61,8 @@ class QuantizedLinear(nn.Module):
         x = autocast(x)
         weight = self.quantized()
         if group_sizes:
-            return ops.grouped_matmul(x, weight, *group_sizes, implementation=GROUPED_KERNEL.get(self))
+            y = ops.grouped_matmul(x, weight, *group_sizes, implementation=GROUPED_KERNEL.get(self))
+            return add_group_bias(y, self.bias, *group_sizes)
         if is_transformed():
             y = ops.quantized_matmul(x, weight, implementation="reference")
         else:

@@ -15,7 +15,7 @@ from meshwright_layers.hf.quantized.reading import QuantizedFiles
 from meshwright_layers.hf.quantized.stored_weight import one_row, part_shapes
 
 #: The keys of [quant] that choose layers, and say nothing of the codes.
-LAYER_KEYS = {"targets", "ignore", "train"}
+LAYER_KEYS = {"targets", "ignore", "fused_experts", "train"}
 
 
 def has_same_codes(first: Quantizer, second: Quantizer) -> bool:

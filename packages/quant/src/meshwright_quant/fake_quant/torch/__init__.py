@@ -10,7 +10,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from meshwright import UsageError, ops
 from meshwright.arrays.torch import autocast, exact
-from meshwright.experts import GROUPED_KERNEL
+from meshwright.experts import GROUPED_KERNEL, add_group_bias
 from meshwright.linear import LinearLayout
 from meshwright.modules import LAYOUT
 from meshwright.modules.keys import Key
@@ -59,7 +59,8 @@ def _forward(layer: Any, /, *args: Tensor, **kwargs: Tensor) -> Any:
     )
     if group_sizes:
         operands = scheme.for_experts(context, x, weight)
-        return ops.grouped_matmul(*operands, *group_sizes, implementation=GROUPED_KERNEL.get(layer))
+        y = ops.grouped_matmul(*operands, *group_sizes, implementation=GROUPED_KERNEL.get(layer))
+        return add_group_bias(y, layer.bias, *group_sizes)
     scale = getattr(layer, SCALE) if scheme.has_delayed_state else None
     amax = getattr(layer, AMAX) if scheme.has_delayed_state else None
     if scale is not None and scale.dtype.itemsize < 4:
