@@ -22,6 +22,8 @@ def test_the_shared_suite_in_jax(op, dtype):
         if op == "decode_attention" and case.quantized:
             with pytest.raises(mw.UsageError, match="reads no quantized cache"):
                 check_kernel(case, "cpu", "jax", dtype)
+        elif op in ("gated_delta_rule", "short_convolution") and dtype == "float32" and case.label != "packed":
+            continue  # Each takes JAX a second to compile. They run in bf16, and in PyTorch in both dtypes.
         elif not is_for_accelerators(case):
             check_kernel(case, "cpu", "jax", dtype)
 

@@ -1,5 +1,6 @@
 """Core's shared suite and odd layouts, on each instruction set. test_sanitized.py runs this file too."""
 
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -108,6 +109,22 @@ def test_the_others_at_any_size_and_stride(dtype):
         name = ("nf4", "int8", "fp4-dq")[seed % 3]
         block = int(rng.choice([2, 32, 48, 64, 128, 512]))
         agree(rng, ops.quantized_matmul, (some(rows, width),), mw.quantize(weight, name, block_size=block))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_recurrent_ops_at_any_size_and_stride(dtype):
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        batch, key_heads, group, length, key_dim, value_dim, size = map(int, rng.integers(1, [3, 3, 3, 80, 70, 70, 7]))
+        some = partial(scattered, rng, dtype, batch, length)
+        segment_ids = torch.tensor(np.cumsum(rng.random((batch, length)) < 0.1, axis=1))
+        heads = key_heads * group
+        gates = [(sign * some(heads).detach().float().sigmoid()).requires_grad_() for sign in (-1, 1)]
+        inputs = some(key_heads, key_dim + 1), some(key_heads, key_dim + 1), some(heads, value_dim), *gates
+        agree(rng, ops.gated_delta_rule, inputs, segment_ids=segment_ids, normalize=True, return_state=seed % 2 == 0)
+        channels = 20 * value_dim + seed
+        inputs = some(channels), scattered(rng, dtype, channels, size), scattered(rng, dtype, channels)
+        agree(rng, ops.short_convolution, inputs, segment_ids=segment_ids, activation=(None, "silu")[seed % 2])
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

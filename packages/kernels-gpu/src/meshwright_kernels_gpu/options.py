@@ -45,7 +45,8 @@ def _allowed_sizes(kernel: str, key: str) -> list[int]:
         return [1, 2, 4, 8, 16]
     if key == "stages":
         return list(range(1, 9))
-    if "rows" not in table()[kernel]["sizes"]:  # Its columns are all the numbers that a program takes.
+    has_rows = "rows" in table()[kernel]["sizes"] or kernel.startswith("delta_")  # A chunk's tokens are fixed.
+    if not has_rows:  # Its columns are all the numbers that a program takes.
         return [2**power for power in range(5, 16)]
     sides = [16, 32, 64, 128, 256]
     return [0, *sides] if (kernel, key) == ("matmul", "depth") else sides

@@ -9,9 +9,18 @@ from meshwright.descriptions import Call
 from meshwright.installing import how_to_install
 from meshwright_kernels_gpu.chips import Chip
 
-_TENSOR_CORE_OPS = ("attention", "decode_attention", "grouped_matmul", "quantized_matmul")
+_TENSOR_CORE_OPS = ("attention", "decode_attention", "gated_delta_rule", "grouped_matmul", "quantized_matmul")
 #: The public ops that have a Triton kernel.
-OPS = (*_TENSOR_CORE_OPS, "gated_activation", "linear_cross_entropy", "norm", "rotary", "scaled_matmul", "softmax")
+OPS = (
+    *_TENSOR_CORE_OPS,
+    "gated_activation",
+    "linear_cross_entropy",
+    "norm",
+    "rotary",
+    "scaled_matmul",
+    "short_convolution",
+    "softmax",
+)
 #: The ops that only the layers call, from inside their own passes.
 INNER_OPS = ("adapter_gradients", "dequantize")
 #: The op of each of NVIDIA's kernels, and the frameworks that offer it.
@@ -31,9 +40,11 @@ CODES = {
 ZERO_POINTS = ("int4-zp", "int8-zp")
 # A program holds a whole row of these ops.
 _MAX_WIDTHS = {"attention": 256, "decode_attention": 256, "norm": 2**14, "rotary": 2**10, "softmax": 2**15}
+# A program of the delta rule holds all the rows of the state, and any number of its columns.
+_MAX_KEY_DIM = 128
 _FLOATS = ("float16", "bfloat16", "float32")
 _WEIGHT_FEATURES = {*CODES, *_FLOATS, "adapter"}
-_DECODE_FEATURES = {"paged", "window", "softcap", "int8", "fp8", "nf4", "fp4"}
+_DECODE_FEATURES = {"paged", "window", "sinks", "softcap", "int8", "fp8", "nf4", "fp4"}
 _INTERPRET = "MESHWRIGHT_INTERPRET=1 would interpret it on the CPU"
 
 
@@ -52,7 +63,10 @@ def triton_declines(call: Call) -> str | None:
     """Why the Triton kernel cannot serve this call, or None if it can."""
     if call.device != "cuda" and not (call.device == "cpu" and interpreting()):
         return f"the arrays are on a {call.device} device, and not on a GPU"
-    if call.width > _MAX_WIDTHS.get(call.op, call.width) or "wider_values" in call.features:
+    if call.op == "gated_delta_rule":
+        if call.width > _MAX_KEY_DIM:
+            return f"it takes keys of at most {_MAX_KEY_DIM}"
+    elif call.width > _MAX_WIDTHS.get(call.op, call.width) or "wider_values" in call.features:
         return f"it takes rows of at most {_MAX_WIDTHS[call.op]}, and no values wider than the keys"
     if call.op == "dequantize" and not call.features & CODES.keys():
         return "no weight is quantized"

@@ -83,6 +83,7 @@ ANGLES = shaped(1, 1024, 64, dtype=jnp.float32)
 HEADS = shaped(2, 1024, 32, 128)
 FP8 = shaped(1024, 1024, dtype=jnp.float8_e4m3fn)
 SCALES = shaped(1024, dtype=jnp.float32)
+GATES = shaped(2, 1024, 32, dtype=jnp.float32)
 CACHE = quantized("int8", 2, 1024, 4, 128)
 # The arrays, the options, and how many kernels have matmuls.
 LOWERED = {
@@ -93,17 +94,23 @@ LOWERED = {
         1,
     ),
     "gated_activation": ((X, X), {"activation": "gelu"}, 0),
+    "gated_delta_rule": (
+        (HEADS, HEADS, HEADS, GATES, GATES, None, None),
+        {"scale": 0.1, "norm_eps": 1e-6, "return_state": False},
+        6,
+    ),
     "grouped_matmul": ((X, shaped(4, 1024, 1024), shaped(4, dtype=jnp.int32)), {}, 2),
     "linear_cross_entropy": ((X, shaped(16384, 1024), IDS), {"bias": None, "scale": 1.0, "softcap": None}, 0),
     "norm": ((X, SCALES, None), {"kind": "rmsnorm", "eps": 1e-6, "zero_centered": False}, 0),
     "quantized_matmul": ((X, quantized("nf4-dq", 1024, 1024)), {}, 2),
     "rotary": ((HEADS, ANGLES, ANGLES), {"interleaved": False}, 0),
     "scaled_matmul": ((FP8, FP8, SCALES, SCALES), {"dtype": "bfloat16"}, 1),
+    "short_convolution": ((shaped(2, 1024, 1024), shaped(1024, 4), None, None), {"activation": "silu"}, 0),
     "softmax": ((HEADS, shaped(1, 1, 32, 128, dtype=bool)), {"scale": 0.1, "causal": True}, 0),
 }
 
 
-@pytest.mark.parametrize("op", LOWERED)
+@pytest.mark.parametrize("op", [slow(op, when=op == "gated_delta_rule") for op in LOWERED])
 def test_jax_lowers_it_for_cuda_and_keeps_its_loads(monkeypatch, op):
     (arrays, options, matmuls) = LOWERED[op]
     texts = []
@@ -127,7 +134,8 @@ def test_jax_lowers_it_for_cuda_and_keeps_its_loads(monkeypatch, op):
         assert "triton_kernel_call" in jax.jit(both).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
     with_matmuls = [text.binary for text in texts if "mma" in text.binary]
     assert len(with_matmuls) == matmuls
-    assert all(re.search(r"cp\.async\.cg.*0x10", ptx) for ptx in with_matmuls)
+    # Loads are asynchronous only in a loop, which one of the delta rule's kernels lacks.
+    assert all(re.search(r"cp\.async\.cg.*0x10", ptx) for ptx in with_matmuls if "delta_chunks" not in ptx)
     assert matmuls or all("ld.global.v4" in text.binary for text in texts)
 
 
@@ -145,7 +153,9 @@ def lower_for_cuda(case):
     jax.jit(forward_backward).trace(inputs).lower(lowering_platforms=("cuda",))
 
 
-@pytest.mark.parametrize("op", OPS + INNER_OPS)
+@pytest.mark.parametrize(
+    "op", [slow(op, when=op in ("gated_delta_rule", "short_convolution")) for op in OPS + INNER_OPS]
+)
 def test_the_compiler_accepts_every_shared_case(monkeypatch, op):
     """The interpreter accepts more than Triton's front end does. The rest of the compiler is left out."""
     jax_backend._jax_triton()

@@ -30,10 +30,15 @@ CASES = [case for op in (*OPS, *INNER_OPS) for case in kernel_cases(op)]
 WAYS = [("torch", "bfloat16"), ("jax", "float16"), ("torch", "float32"), ("jax", "bfloat16")]
 
 
+def is_long(case):
+    """The interpreter takes about a second for a case of the recurrent ops."""
+    return case.op in ("gated_delta_rule", "short_convolution") and case.label != "packed"
+
+
 @pytest.mark.parametrize(
     ("case", "framework", "dtype"),
     # By default the cases take turns in the two frameworks, which run the same kernels.
-    [slow(case, *way, when=way != WAYS[n % 2]) for n, case in enumerate(CASES) for way in WAYS],
+    [slow(case, *way, when=way != WAYS[n % 2] or is_long(case)) for n, case in enumerate(CASES) for way in WAYS],
     ids=str,
 )
 def test_the_shared_cases(case, framework, dtype):
@@ -216,6 +221,9 @@ def calls():
         )[0],
         "decode_attention": lambda x: ops.decode_attention(*[x[:, None, None]] * 3, x[:, 0].long() * 0 + 1, **TRITON),
         "gated_activation": lambda x: ops.gated_activation(x, x, **TRITON),
+        "gated_delta_rule": lambda x: ops.gated_delta_rule(
+            *[x[:, None, None]] * 3, -x[:, :1, None].abs(), x[:, 1:2, None].sigmoid(), normalize=True, **TRITON
+        ),
         "grouped_matmul": lambda x: ops.grouped_matmul(x, stack, torch.tensor([1, 2]), **TRITON),
         "linear_cross_entropy": lambda x: ops.linear_cross_entropy(x, stack[0], x[:, 0].long() * 0, **TRITON),
         "norm": lambda x: ops.norm(x, stack[0, 0], **TRITON),
@@ -224,6 +232,7 @@ def calls():
         "scaled_matmul": lambda x: ops.scaled_matmul(
             x.to(torch.float8_e5m2), stack[0].to(torch.float8_e5m2), one, one, **TRITON
         ),
+        "short_convolution": lambda x: ops.short_convolution(x.unflatten(1, (4, 8)), stack[0, :, :3], **TRITON),
         "softmax": lambda x: ops.softmax(x, causal=True, **TRITON),
     }
 
@@ -255,7 +264,9 @@ def test_it_compiles_without_a_graph_break_and_takes_any_rows(op):
             "causal window segment_ids mask bias softcap q_offset dropout return_lse unequal_lengths narrower_values",
         ),
         ("attention", "causal window segment_ids branch_ids positions unequal_lengths"),
-        ("decode_attention", "paged window softcap int8"),
+        ("decode_attention", "paged window sinks softcap int8"),
+        ("gated_delta_rule", "segment_ids initial_state return_state normalize wider_values"),
+        ("short_convolution", "bias segment_ids silu"),
         ("linear_cross_entropy", "bias scale softcap"),
         ("norm", "layernorm weight bias zero_centered"),
         ("rotary", "interleaved partial"),

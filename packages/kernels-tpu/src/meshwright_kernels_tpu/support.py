@@ -11,7 +11,7 @@ OPS = ("attention", "decode_attention", "grouped_matmul", "matmul", "quantized_m
 
 #: How each quantizer's codes are read.
 CODES = {**dict.fromkeys(("nf4", "nf4-dq", "fp4", "fp4-dq", "mxfp4", "nvfp4"), "nibbles"), "int8": "int8", "fp8": "fp8"}
-_DECODE_FEATURES = {"paged", "window", "softcap", "wider_values"}
+_DECODE_FEATURES = {"paged", "window", "sinks", "softcap", "wider_values"}
 _SPLASH_FEATURES = {"causal", "window", "segment_ids", "softcap", "narrower_values", "wider_values"}
 
 

@@ -51,6 +51,7 @@ def decode_attention(
     v: Array | QuantizedArray,
     lengths: Array,
     pages: Array | None,
+    sinks: Array | None = None,
     *,
     window: int | None,
     softcap: float | None,
@@ -61,11 +62,11 @@ def decode_attention(
     options = _Options(
         quantizer, block_size, v.shape[3], min(window or 0, MAX_WINDOW), float(scale), float(softcap or 0)
     )
-    return _DECODE(options, q, *keys[:2], *values[:2], lengths, pages)[0]
+    return _DECODE(options, q, *keys[:2], *values[:2], lengths, pages, sinks)[0]
 
 
 def _forward(options: _Options, *arrays: Array) -> list[Array]:
-    q, k, k_scales, v, v_scales, _, pages = arrays
+    q, k, k_scales, v, v_scales, _, pages, sinks = arrays
     batch = q.shape[0]
     queries, kv_heads, group, width = map(int, q.shape[1:])
     page_size = 0 if pages is None else int(k.shape[1])
@@ -82,7 +83,7 @@ def _forward(options: _Options, *arrays: Array) -> list[Array]:
         splits = min(target_splits, ceil_div(capacity, 2 * tile.columns), _MAX_SPLITS)
         split_results = launch(
             decode_split,
-            arrays,
+            arrays[:-1],
             [Output((rows, splits, options.v_width), "float32"), Output((rows, splits), "float32")],
             (batch * kv_heads, splits, blocks),
             capacity=capacity,
@@ -99,12 +100,13 @@ def _forward(options: _Options, *arrays: Array) -> list[Array]:
         )
         return launch(
             decode_join,
-            split_results,
+            [*split_results, arrays[-1]],
             [Output((*q.shape[:4], options.v_width), q.dtype)],
             (rows,),
             splits=splits,
             WIDTH=values.width,
             SPLITS=next_power_of_two(splits),
+            SINKS=0 if sinks is None else kv_heads * group,
         )
 
     variant = str(next_power_of_two(width, 128))
@@ -172,16 +174,21 @@ def decode_split(
 
 @triton.jit
 def decode_join(
-    split_outputs: Value, lse: Value, output: Value, splits: Value, WIDTH: tl.constexpr, SPLITS: tl.constexpr
-) -> None:
-    """Merge the splits of one query and head, weighted by their `lse`, which is in base 2."""
+    split_outputs: Value, lse: Value, sinks: Value, output: Value, splits: Value,
+    WIDTH: tl.constexpr, SPLITS: tl.constexpr, SINKS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Merge the splits of one query and head, weighted by their `lse`, which is in base 2. `SINKS` counts those."""
     row = wide(tl.program_id(0))
     split_ids = tl.arange(0, SPLITS)
     columns = tl.arange(0, padded(WIDTH))
     split_lse = tl.load(lse + row * splits + split_ids, split_ids < splits, float("-inf"))
     max_lse = tl.max(split_lse, 0)
-    weights = tl.exp2(split_lse - tl.where(max_lse == float("-inf"), 0.0, max_lse))
+    shift = tl.where(max_lse == float("-inf"), 0.0, max_lse)
+    weights = tl.exp2(split_lse - shift)
+    total = tl.maximum(tl.sum(weights, 0), 1.0)
+    if SINKS > 0:  # If this overflows, the output is 0, as it should be.
+        total += tl.exp2(tl.load(sinks + row % SINKS).to(tl.float32) * LOG2E - shift)
     inside = (split_ids[:, None] < splits) & (columns[None, :] < WIDTH)
     parts = tl.load(split_outputs + (row * splits + split_ids[:, None]) * WIDTH + columns[None, :], inside, 0.0)
-    result = tl.sum(parts * weights[:, None], 0) / tl.maximum(tl.sum(weights, 0), 1.0)
+    result = tl.sum(parts * weights[:, None], 0) / total
     tl.store(output + row * WIDTH + columns, result, columns < WIDTH)

@@ -46,7 +46,7 @@ _GATED = CustomVJP("gated_activation", _Options, _forward, _backward)
 
 
 @triton.jit
-def _activate(x: Value, KIND: tl.constexpr) -> Value:
+def activate(x: Value, KIND: tl.constexpr) -> Value:
     """The activation and its derivative. Each activation is x times a factor between 0 and 1."""
     if KIND == "relu":
         factor = tl.where(x <= 0, 0.0, 1.0)
@@ -69,7 +69,7 @@ def _activate(x: Value, KIND: tl.constexpr) -> Value:
 def gated_forward(gate: Value, up: Value, y: Value, size: Value, KIND: tl.constexpr, BLOCK: tl.constexpr) -> None:
     offsets = wide(tl.program_id(0)) * BLOCK + tl.arange(0, BLOCK)
     gates = tl.load(gate + offsets, offsets < size).to(tl.float32)
-    activated = _activate(gates, KIND)[0]
+    activated = activate(gates, KIND)[0]
     tl.store(y + offsets, activated * tl.load(up + offsets, offsets < size).to(tl.float32), offsets < size)
 
 
@@ -86,7 +86,7 @@ def gated_backward(
 ) -> None:
     offsets = wide(tl.program_id(0)) * BLOCK + tl.arange(0, BLOCK)
     gates = tl.load(gate + offsets, offsets < size).to(tl.float32)
-    activated, derivative = _activate(gates, KIND)
+    activated, derivative = activate(gates, KIND)
     grads = tl.load(grad_output + offsets, offsets < size).to(tl.float32)
     tl.store(
         d_gate + offsets, grads * derivative * tl.load(up + offsets, offsets < size).to(tl.float32), offsets < size

@@ -30,6 +30,7 @@ def decode_attention(
     v: _Cache,
     lengths: Array,
     pages: Array | None,
+    sinks: Array | None = None,
     *,
     window: int | None,
     softcap: float | None,
@@ -117,6 +118,8 @@ def decode_attention(
         @pl.when(step == pl.num_programs(2) - 1)
         def _() -> None:
             total = refs.total[...]
+            if sinks is not None:  # If this overflows, the output is 0, as it should be.
+                total += jnp.exp(refs.sinks[...] - jnp.where(total == 0, 0.0, refs.peak[...]))
             refs.output[...] = (refs.sums[...] * jnp.where(total == 0, 0.0, 1 / total)).astype(q.dtype)
 
     def query_spec(size: int) -> pl.BlockSpec:
@@ -131,6 +134,9 @@ def decode_attention(
         "queries": (query_places, pl.BlockSpec((height, 2), lambda sequence, block, *_: (block, 0))),
         "keys": (jnp.asarray(np.stack(divmod(key, kv_heads))), pl.BlockSpec((2, len(key)), lambda *_: (0, 0))),
     }
+    if sinks is not None:
+        row_sinks = lax.stop_gradient(sinks).astype(jnp.float32).ravel()[query % (kv_heads * group), None]
+        inputs["sinks"] = row_sinks, pl.BlockSpec((height, 1), lambda sequence, block, *_: (block, 0))
     for name, cache in (("k", k), ("v", v)):
         inputs |= _cache_inputs(name, cache, cache_format, len(key), parts, locate_part)
     output = launch(

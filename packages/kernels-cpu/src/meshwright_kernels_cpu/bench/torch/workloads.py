@@ -156,6 +156,32 @@ def _rotary() -> Iterator[Workload]:
     return _beside_eager("rotary", op, partial(op, implementation="reference"), [normal(2, 512, 9, 64)], (2, 4))
 
 
+def _gated_delta_rule() -> Iterator[Workload]:
+    """At Qwen3.5-0.8B's sizes. Its matmuls are in f32, and the recurrence has three of a state's size for a token."""
+    inputs = [normal(1, _TOKENS, 16, 128) for _ in range(3)]
+    inputs += [-torch.rand(1, _TOKENS, 16), torch.rand(1, _TOKENS, 16)]
+    op = partial(ops.gated_delta_rule, segment_ids=torch.arange(_TOKENS)[None] // 300, normalize=True)
+    baselines = {"portable": partial(op, implementation="portable")}
+    flops = 6 * _TOKENS * 16 * 128**2
+    return forward_backward_workloads(
+        "delta rule, 16 heads of 128",
+        partial(op, implementation="cpu"),
+        baselines,
+        inputs,
+        operations=(flops, 3 * flops),
+    )
+
+
+def _short_convolution() -> Iterator[Workload]:
+    weight = normal(6144, 4)
+
+    def eager(x: Tensor) -> Tensor:
+        return functional.silu(functional.conv1d(x.mT, weight[:, None], padding=3, groups=6144)[..., :_TOKENS]).mT
+
+    op = partial(ops.short_convolution, weight=weight, activation="silu")
+    return _beside_eager("short convolution", op, eager, [normal(1, _TOKENS, 6144)], (2, 5))
+
+
 def _linear_cross_entropy() -> Iterator[Workload]:
     head = normal(49152, _WIDTH) / 24
     targets = torch.randint(49152, (_TOKENS,))
@@ -173,9 +199,11 @@ _BY_OP = {
     "decode_attention": _decode_attention,
     "dequantize": _dequantize,
     "gated_activation": _gated_activation,
+    "gated_delta_rule": _gated_delta_rule,
     "linear_cross_entropy": _linear_cross_entropy,
     "norm": _norm,
     "quantize": _quantize,
     "quantized_matmul": _quantized_matmul,
     "rotary": _rotary,
+    "short_convolution": _short_convolution,
 }

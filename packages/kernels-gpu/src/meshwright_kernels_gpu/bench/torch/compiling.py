@@ -134,6 +134,10 @@ def _workloads() -> Iterator[tuple[str, str, Callable[[Any], Any]]]:
         yield "decode_attention", "", partial(_decode, width, _meta(8, 4096, 8, width), None)
         paged_cache = _quantized("int8", 99, 16, 8, width)
         yield "decode_attention", "", partial(_decode, width, paged_cache, _meta(8, 256, dtype=torch.int32))
+    gate = _meta(2, 4096, 32, dtype=torch.float32)
+    delta_rule = _meta(2, 4096, 16, 128), _meta(2, 4096, 16, 128), _meta(2, 4096, 32, 128), gate, gate, ids, None
+    yield "gated_delta_rule", "", calling(*delta_rule, scale=0.1, norm_eps=1e-6, return_state=False)
+    yield "short_convolution", "", calling(_meta(2, 4096, 8192), _meta(8192, 4), None, ids, activation="silu")
     for name in ("nf4", "nf4-dq", "int8", "fp8"):
         for rows, label in ((1, ", few rows"), (64, ", some rows"), (4096, ", many rows")):
             yield "quantized_matmul", label, calling(_meta(rows, 4096), _quantized(name, 4096, 4096))

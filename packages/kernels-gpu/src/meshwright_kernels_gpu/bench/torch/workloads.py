@@ -171,6 +171,27 @@ def _gated_activation(op: Any) -> Iterator[Workload]:
     )
 
 
+def _gated_delta_rule(op: Any) -> Iterator[Workload]:
+    inputs = [normal(2, 4096, heads, 128) for heads in (16, 16, 32)]
+    inputs += [-normal(2, 4096, 32).float().abs(), normal(2, 4096, 32).float().sigmoid()]
+    ours = partial(op, normalize=True, segment_ids=_documents())
+    baselines = {"portable": partial(ours, implementation="portable")}
+    nbytes = sum(x.nbytes for x in inputs)
+    sizes = nbytes + inputs[2].nbytes, 3 * nbytes + 2 * inputs[2].nbytes
+    yield from forward_backward_workloads("delta rule, 16/32 heads of 128", ours, baselines, inputs, bytes=sizes)
+
+
+def _short_convolution(op: Any) -> Iterator[Workload]:
+    x = normal(2, 4096, 8192)
+    ours = partial(op, weight=normal(8192, 4), segment_ids=_documents(), activation="silu")
+    baselines = _eager_and_compiled(partial(ours, implementation="portable"))
+    yield from forward_backward_workloads("short convolution", ours, baselines, [x], bytes=(2 * x.nbytes, 5 * x.nbytes))
+
+
+def _documents() -> Tensor:
+    return torch.arange(2 * 4096, device="cuda", dtype=torch.int32).view(2, 4096) // 700
+
+
 def _rotary(op: Any) -> Iterator[Workload]:
     x = normal(4, 4096, 32, 128)
     cos, sin = normal(2, 4096, 64).float()
@@ -200,11 +221,13 @@ _BY_OP = {
     "attention": _attention,
     "decode_attention": _decode_attention,
     "gated_activation": _gated_activation,
+    "gated_delta_rule": _gated_delta_rule,
     "grouped_matmul": _grouped_matmul,
     "linear_cross_entropy": _linear_cross_entropy,
     "norm": _norm,
     "quantized_matmul": _quantized_matmul,
     "rotary": _rotary,
     "scaled_matmul": _scaled_matmul,
+    "short_convolution": _short_convolution,
     "softmax": _softmax,
 }

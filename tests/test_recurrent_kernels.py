@@ -1,0 +1,242 @@
+"""The gated delta rule, the short convolution and attention sinks, on every kernel and against transformers."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+import torch
+from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
+
+import meshwright as mw
+from choosing import slow
+from meshwright import ops
+from meshwright.descriptions import Call
+from meshwright.kernels.comparison import skipping_first_use_checks
+from meshwright.kernels.dispatch import select_kernel
+from meshwright.testing import KernelCase, assert_close, check_kernel, kernel_cases
+from meshwright_layers.kernels import delta_rule
+from meshwright_layers.nn.attention_op import AttentionOp
+from meshwright_layers.nn.caches import KVCache
+
+KERNELS = ["reference", "portable", "cpu", slow("triton")]
+CASES = kernel_cases("gated_delta_rule") + kernel_cases("short_convolution")
+LENGTHS = [5, 59, 1, 40, 45]
+SEGMENT_IDS = torch.repeat_interleave(torch.tensor(LENGTHS))[None]
+
+
+@pytest.fixture
+def kernel(request, monkeypatch):
+    if request.param in ("triton", "pallas"):
+        monkeypatch.setenv("MESHWRIGHT_INTERPRET", "1")
+    with skipping_first_use_checks():
+        yield request.param
+
+
+on_every_kernel = pytest.mark.parametrize("kernel", KERNELS, indirect=True)
+
+
+def random(*shapes):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator).requires_grad_() for shape in shapes]
+
+
+def delta_inputs(length=150, batch=1):
+    tokens = (batch, length)
+    *qkv, log_decay, beta = random((*tokens, 2, 8), (*tokens, 2, 8), (*tokens, 4, 12), (*tokens, 4), (*tokens, 4))
+    gates = -0.1 * log_decay.exp(), beta.sigmoid()
+    return [*qkv, *(x.detach().requires_grad_() for x in gates)]
+
+
+def assert_same_with_gradients(found, wanted, inputs):
+    grad_outputs = [x.detach() for x in random(*(y.shape for y in wanted))]
+    both = [[*results, *torch.autograd.grad(results, inputs, grad_outputs)] for results in (found, wanted)]
+    for number, (got, right) in enumerate(zip(*both, strict=True)):
+        assert_close(got.detach(), right.detach(), 1e-5, label=f"array {number}")
+
+
+@on_every_kernel
+def test_the_delta_rule_equals_transformers(kernel):
+    inputs = delta_inputs()
+    (state,) = random((1, 4, 8, 12))
+    found = ops.gated_delta_rule(*inputs, initial_state=state, return_state=True, normalize=True, implementation=kernel)
+    options = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    assert_same_with_gradients(found, qwen.torch_chunk_gated_delta_rule(*inputs, **options), [*inputs, state])
+
+
+@on_every_kernel
+def test_a_packed_row_equals_transformers_on_each_document(kernel):
+    inputs = delta_inputs()
+    found = ops.gated_delta_rule(*inputs, segment_ids=SEGMENT_IDS, normalize=True, implementation=kernel)
+    documents = zip(*(x.split(LENGTHS, 1) for x in inputs), strict=True)
+    alone = [qwen.torch_chunk_gated_delta_rule(*each, use_qk_l2norm_in_kernel=True)[0] for each in documents]
+    assert_same_with_gradients([found], [torch.cat(alone, 1)], inputs)
+
+    x, weight, bias = random((1, 150, 20), (20, 4), (20,))
+    found = ops.short_convolution(x, weight, bias, segment_ids=SEGMENT_IDS, activation="silu", implementation=kernel)
+    alone = [qwen.causal_conv1d_fn(each.mT, weight, bias, "silu").mT for each in x.split(LENGTHS, 1)]
+    assert_same_with_gradients([found], [torch.cat(alone, 1)], [x, weight, bias])
+
+
+@on_every_kernel
+def test_no_gradient_at_all_passes_between_documents(kernel):
+    options = {"segment_ids": SEGMENT_IDS, "implementation": kernel}
+    inputs = delta_inputs()
+    x, weight = random((1, 150, 20), (20, 4))
+    is_inside = SEGMENT_IDS == 3
+    for output, tokens in (
+        (ops.gated_delta_rule(*inputs, normalize=True, **options), inputs),
+        (ops.short_convolution(x, weight, activation="silu", **options), [x]),
+    ):
+        for gradient in torch.autograd.grad(output[is_inside].square().sum(), tokens):
+            assert gradient[is_inside].any()
+            assert not gradient[~is_inside].any()
+
+
+@on_every_kernel
+@torch.no_grad()
+def test_decoding_goes_on_from_a_prompt_that_was_padded(kernel):
+    inputs = delta_inputs(12)
+    rule = partial(ops.gated_delta_rule, normalize=True, return_state=True, implementation=kernel)
+    wanted, last_state = rule(*inputs)
+    is_prompt = (torch.arange(12) < 9)[:, None]
+    _, state = rule(*inputs[:3], *(gate * is_prompt for gate in inputs[3:]))
+    for token in range(9, 12):
+        output, state = rule(*(x[:, token, None] for x in inputs), initial_state=state)
+        assert_close(output[:, 0], wanted[:, token], 1e-5)
+    assert_close(state, last_state, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("case", "framework", "dtype"),
+    [
+        slow(case, framework, dtype, when=dtype != "float32" or (framework == "jax" and case.label != "packed"))
+        for case in CASES
+        for framework in ("torch", "jax")
+        for dtype in ("float32", "bfloat16")
+    ],
+    ids=str,
+)
+def test_the_portable_kernels_on_the_shared_cases(case, framework, dtype):
+    check_kernel(case, "portable", framework, dtype)
+
+
+def test_the_portable_delta_rule_as_it_runs_on_an_accelerator(monkeypatch):
+    monkeypatch.setattr(delta_rule, "_layout", lambda q: delta_rule._Layout(64, 3, q.dtype))
+    for case in kernel_cases("gated_delta_rule"):
+        check_kernel(case, "portable", "torch", "bfloat16")
+
+
+def test_the_program_in_jax_does_not_grow_with_the_length():
+    def lines(length):
+        def loss(x, gate):
+            return ops.gated_delta_rule(x, x, x, gate, gate, implementation="portable").sum()
+
+        shapes = [jax.ShapeDtypeStruct(shape, "float32") for shape in ((1, length, 2, 8), (1, length, 2))]
+        return jax.jit(jax.grad(loss)).lower(*shapes).as_text().count("\n")
+
+    assert lines(256) == lines(8192)
+
+
+@pytest.mark.parametrize("kernel", ["portable", "cpu"])
+def test_little_is_saved_for_the_backward_pass(kernel):
+    inputs = delta_inputs(512)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.nbytes) or x, lambda x: x):
+        ops.gated_delta_rule(*inputs, normalize=True, implementation=kernel)
+    state_of_each_chunk = 512 // 64 * 4 * 8 * 12 * 4
+    assert sum(saved) <= sum(x.nbytes for x in inputs) + state_of_each_chunk
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", ["portable", "cpu"])
+@pytest.mark.parametrize("backend", ["aot_eager", "eager"])
+def test_they_compile_without_a_graph_break(kernel, backend):
+    def block(x, weight, log_decay, beta, segment_ids):
+        options = {"segment_ids": segment_ids, "implementation": kernel}
+        q, k, v = ops.short_convolution(x, weight, activation="silu", **options).unflatten(2, (3, 4, 2)).unbind(2)
+        return ops.gated_delta_rule(q, k, v, log_decay, beta, normalize=True, **options)
+
+    torch.compiler.reset()
+    compiled = torch.compile(block, fullgraph=True, backend=backend)
+    for length in (70, 150):  # The second length makes the shapes dynamic.
+        inputs = [*random((1, length, 24), (24, 4)), *delta_inputs(length)[3:]]
+        found, wanted = ([function(*inputs, SEGMENT_IDS[:, :length])] for function in (compiled, block))
+        assert_same_with_gradients(found, wanted, inputs)
+
+
+@pytest.mark.parametrize("kernel", ["reference", "portable", "cpu"])
+def test_an_empty_batch(kernel):
+    inputs = delta_inputs(70, batch=0)
+    x, weight = random((0, 9, 5), (5, 4))
+    outputs = [
+        ops.gated_delta_rule(*inputs, implementation=kernel),
+        ops.short_convolution(x, weight, implementation=kernel),
+    ]
+    assert [y.shape for y in outputs] == [(0, 70, 4, 12), (0, 9, 5)]
+    assert not torch.autograd.grad(sum(y.sum() for y in outputs), [weight, *inputs])[0].any()
+
+
+def test_bad_arguments_are_refused():
+    q, k, v, log_decay, beta = delta_inputs(3)
+    x = v[:, :, 0]
+    for words, call in {
+        "must divide the value heads": lambda: ops.gated_delta_rule(q, k, v[:, :, :3], log_decay, beta),
+        "must have one dtype": lambda: ops.gated_delta_rule(q, k, v.double(), log_decay, beta),
+        "beta must be floats of shape": lambda: ops.gated_delta_rule(q, k, v, log_decay, beta.mT),
+        "initial_state must be": lambda: ops.gated_delta_rule(q, k, v, log_decay, beta, initial_state=v),
+        "segment_ids must be integers": lambda: ops.short_convolution(x, torch.ones(12, 4), segment_ids=x[..., 0]),
+        r"weight must be floats of shape \(12, size\)": lambda: ops.short_convolution(x, torch.ones(12, 1, 4)),
+        'must be "silu" or None': lambda: ops.short_convolution(x, torch.ones(12, 4), activation="relu"),
+        r"sinks must be floats of shape \(2,\)": lambda: ops.attention(q, k, k, sinks=torch.ones(4)),
+    }.items():
+        with pytest.raises(mw.UsageError, match=words):
+            call()
+
+
+def with_a_further_logit(q, k, v, sinks, window):
+    distance = torch.arange(q.shape[1])[:, None] - torch.arange(q.shape[1])
+    k, v = (x.repeat_interleave(2, 2) for x in (k, v))
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / q.shape[3] ** 0.5
+    scores = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf)
+    logits = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
+    return torch.einsum("bhqk,bkhd->bqhd", logits.softmax(-1)[..., :-1], v), logits.logsumexp(-1).mT
+
+
+@on_every_kernel
+def test_a_sink_is_a_further_logit(kernel):
+    *qkv, sinks = inputs = random((2, 20, 4, 8), (2, 20, 2, 8), (2, 20, 2, 8), (4,))
+    found = ops.attention(*qkv, window=7, sinks=sinks, return_lse=True, implementation=kernel)
+    assert_same_with_gradients(found, with_a_further_logit(*inputs, 7), inputs)
+
+
+@pytest.mark.parametrize("name", ["dense", "sliding", "paged"])
+@torch.no_grad()
+def test_a_cache_counts_the_sinks_however_the_tokens_are_fed(name):
+    *qkv, sinks = random((2, 20, 4, 8), (2, 20, 2, 8), (2, 20, 2, 8), (4,))
+    cache = KVCache.empty([20, 20], name=name, **{"window": 7} if name == "sliding" else {})
+    outputs = []
+    for tokens in zip(*(x.split([9, 1, 8, 1, 1], 1) for x in qkv), strict=True):
+        output, cache = cache.attend(AttentionOp(), *tokens, window=7, sinks=sinks)
+        outputs.append(output)
+    assert_close(torch.cat(outputs, 1), with_a_further_logit(*qkv, sinks, 7)[0], 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [256, 512])
+@pytest.mark.parametrize("kernel", ["portable", "cpu", "pallas"], indirect=True)
+def test_heads_as_wide_as_gemma_4s(kernel, width):
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.standard_normal((1, 140, heads, width)) for heads in (2, 1, 1))
+    step = KernelCase("decode_attention", "wide", {"q": q[:, :1], "k": k, "v": v}, {"lengths": np.int32([131])})
+    for case in (KernelCase("attention", "wide", {"q": q, "k": k, "v": v}, {"causal": True}), step):
+        for framework in ("jax",) if kernel == "pallas" else ("torch", "jax"):
+            check_kernel(case, kernel, framework, "bfloat16")
+
+
+@pytest.mark.parametrize("op", ["attention", "decode_attention"])
+@pytest.mark.parametrize("kernel", [slow("triton")], indirect=True)
+def test_what_is_too_wide_for_triton_goes_to_a_tiled_kernel(kernel, op):
+    """In f16, since the CPU's own kernels decline that, as they do a GPU's arrays."""
+    calls = [Call(op, "torch", "cpu", "float16", width, frozenset()) for width in (256, 512)]
+    assert [select_kernel(call).entry.description.name for call in calls] == ["triton", "portable"]
