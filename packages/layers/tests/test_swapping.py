@@ -95,7 +95,7 @@ def test_the_tiny_models_would_show_a_forgotten_feature(family, change):
         ("qwen2_moe", {"sliding_window": 20}, set()),  # Longer than the probe's sequences.
         ("llama4_text", {"attention_chunk_size": 20, "intermediate_size_mlp": 32, "num_local_experts": 2}, set()),
         ("cohere", {"logit_scale": 0.3}, set()),
-        ("gpt_oss", {"sliding_window": 20, "num_local_experts": 4}, {"attention", "gated_activation"}),
+        ("gpt_oss", {"sliding_window": 20, "num_local_experts": 4}, {"gated_activation"}),
     ],
 )
 def test_other_masks_heads_and_attentions(family, changes, missing):
@@ -140,10 +140,8 @@ def test_a_mask_that_is_no_causal_rule_is_honoured(monkeypatch):
             assert_same_training(ours, ours(INPUT_IDS, labels=INPUT_IDS).loss, stock, wanted)
 
 
-@pytest.mark.parametrize("family", ["mamba", "lfm2"])
-def test_a_model_that_mixes_tokens_elsewhere_is_not_packed(family):
-    changes = {"full_attn_idxs": [1]} if family == "lfm2" else {}
-    model = prepared(tiny.torch_model(family, **changes))
+def test_a_model_that_mixes_tokens_elsewhere_is_not_packed():
+    model = prepared(tiny.torch_model("mamba"))
     assert "packing, because one document influences another" in str(mw.report(model))
 
 

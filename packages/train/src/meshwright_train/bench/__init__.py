@@ -4,6 +4,7 @@ A *variant* is what one line of a benchmark's report measures: Meshwright on one
 """
 
 import json
+import operator
 import os
 import statistics
 from pathlib import Path
@@ -15,6 +16,7 @@ from rich.table import Table
 
 from meshwright import UsageError
 from meshwright.cli.plan_flags import json_flag
+from meshwright_train.bench.documents import ONE_AT_A_TIME, PADDED
 from meshwright_train.bench.flags import frameworks_flag, load_together_flag, model_flag, profile_flag, take_turns_flag
 from meshwright_train.bench.needs import format_versions, require_baselines
 from meshwright_train.bench.processes import BASELINE, Config, prepared_config, report_header, run_variants
@@ -47,7 +49,12 @@ _FULL = _Method("all weights", "transformers", nf4=False, lora=False)
 
 @click.command()
 @model_flag
-@click.option("--data", type=Path, metavar="FILE", help="Plain text to train on. Default: Python's own help texts.")
+@click.option(
+    "--data",
+    type=Path,
+    metavar="FILE",
+    help="Plain text to train on, or with --documents a dataset. Default: Python's own help texts.",
+)
 @frameworks_flag
 @click.option("--rows", type=click.IntRange(1), default=2, show_default=True, help="The batch size, in sequences.")
 @click.option("--seq-len", type=click.IntRange(2), default=512, show_default=True, help="The sequence length.")
@@ -60,6 +67,12 @@ _FULL = _Method("all weights", "transformers", nf4=False, lora=False)
     help="Time so many steps in the place of each one, with no wait between them, as a run on a GPU takes them.",
 )
 @click.option("--packed", is_flag=True, help="Pack four documents of random lengths into each sequence.")
+@click.option(
+    "--documents",
+    is_flag=True,
+    help="Pack the examples of --data, a dataset in any row format. The baseline takes each step's examples as a "
+    "padded batch, and again one at a time. Ratios are to the fastest baseline.",
+)
 @click.option("--remat", is_flag=True, help="Use gradient checkpointing, in the baselines too.")
 @click.option("--lora", is_flag=True, help="Train the LoRA adapter on unquantized weights.")
 @click.option("--full", is_flag=True, help="Full fine-tuning: train all weights, unquantized.")
@@ -97,6 +110,10 @@ def finetune(
         raise UsageError("--lora and --full are two ways to train. Give one.")
     if unsloth and full:
         raise UsageError("--unsloth is timed with adapters only. Remove it, or --full.")
+    if settings["documents"] and data is None:
+        raise UsageError("--documents needs a dataset. Name one with --data.")
+    if settings["documents"] and settings["packed"]:
+        raise UsageError("--packed cuts a text into documents, and --documents takes a dataset's own. Give one.")
     require_baselines("torch", "peft", "bitsandbytes")
     if full:
         method = _FULL
@@ -108,7 +125,7 @@ def finetune(
     # after a wait slower.
     untimed = 1 if take_turns else 0
     settings |= {
-        "data": None if data is None else str(data),
+        "data": None if data is None else str(data.absolute()),
         "nf4": method.nf4,
         "lora": method.lora,
         "steps": 1 + steps * (untimed + in_a_row),
@@ -124,8 +141,9 @@ def finetune(
         measurements = run_variants(variants, take_turns, load_together)
 
     report = report_header(config, *libraries)
-    report |= {key: config[key] for key in ("rows", "seq_len", "packed", "remat", "flops_per_token", "product_rate")}
-    report |= {"method": method.name, "results": _results(measurements, config)}
+    report |= {key: config[key] for key in ("rows", "seq_len", "packed", "documents", "remat")}
+    report |= {key: config[key] for key in ("flops_per_token", "product_rate")}
+    report |= {"method": method.name, "results": _results(measurements, variants, config)}
     if as_json:
         click.echo(json.dumps(report, indent=2))
     else:
@@ -133,15 +151,30 @@ def finetune(
 
 
 def _variants(config: Config, baseline_name: str, tuned: bool, unsloth: str | None) -> dict[str, Config]:
-    """By name. The first is the baseline to which all ratios refer."""
-    baseline = config | {"role": BASELINE}
-    variants = {baseline_name: baseline}
+    """By name. The first is the usual baseline."""
+    baseline = config | {"role": BASELINE, "form": PADDED}
+    tunings = {}
     if tuned:
         tunings = _TUNED_ON_A_GPU if config["has_gpu"] else _TUNED_ON_A_CPU
-        variants |= {f"  {name}": baseline | tuning for name, tuning in tunings.items()}
+    if config["documents"]:
+        variants = _unpacked_variants(baseline, baseline_name, tunings)
+    else:
+        variants = {baseline_name: baseline} | {f"  {name}": baseline | tuning for name, tuning in tunings.items()}
     if unsloth:
         variants["Unsloth"] = _with_unsloth(baseline, unsloth)
     return variants | {f"meshwright, {framework}": config | {"role": framework} for framework in config["frameworks"]}
+
+
+def _unpacked_variants(baseline: Config, name: str, tunings: dict[str, dict[str, Any]]) -> dict[str, Config]:
+    """The baseline in each form, and tuned. It is never compiled, since each micro-batch has another shape."""
+    variants = {}
+    for form in (PADDED, ONE_AT_A_TIME):
+        in_form = baseline | {"form": form}
+        variants[f"{name}, {form}"] = in_form
+        for tuning_name, tuning in tunings.items():
+            if not tuning.get("compile"):
+                variants[f"  {form}, {tuning_name}"] = in_form | tuning
+    return variants
 
 
 def _with_unsloth(baseline: Config, folder: str) -> Config:
@@ -155,17 +188,22 @@ def _with_unsloth(baseline: Config, folder: str) -> Config:
     return baseline | {"unsloth": True, "environment": environment}
 
 
-def _results(measurements: dict[str, dict[str, Any]], config: Config) -> list[dict[str, Any]]:
-    """Each variant's measurement, with its throughput and its ratios to the first."""
+def _results(
+    measurements: dict[str, dict[str, Any]], variants: dict[str, Config], config: Config
+) -> list[dict[str, Any]]:
+    """Each variant's measurement, with its throughput and its ratios to the first, or with documents the fastest."""
     results = []
     for name, measurement in measurements.items():
-        step_seconds = statistics.median(measurement["seconds"][1:])  # The first step compiles and warms up.
-        throughput = config["rows"] * config["seq_len"] / step_seconds
+        rates = list(map(operator.truediv, measurement["tokens"], measurement["seconds"]))
+        throughput = statistics.median(rates[1:])  # The first step compiles and warms up.
         utilisation = throughput * config["flops_per_token"] / config["product_rate"]
         results.append(
             {"name": name, "tokens_per_second": throughput, "share_of_product_rate": utilisation, **measurement}
         )
     baseline = results[0]
+    if config["documents"]:
+        baselines = [result for result in results if variants[result["name"]]["role"] == BASELINE]
+        baseline = max(baselines, key=lambda result: result["tokens_per_second"])
     for result in results:
         result["speed_ratio"] = result["tokens_per_second"] / baseline["tokens_per_second"]
         result["memory_ratio"] = result["peak_bytes"] / baseline["peak_bytes"]
@@ -173,8 +211,9 @@ def _results(measurements: dict[str, dict[str, Any]], config: Config) -> list[di
 
 
 def _print(report: dict[str, Any]) -> None:
-    console = Console(highlight=False, markup=False, width=120)
-    batch = f"{report['rows']} {'packed rows' if report['packed'] else 'rows'} of {report['seq_len']} tokens"
+    console = Console(highlight=False, markup=False, width=130)
+    is_packed = report["packed"] or report["documents"]
+    batch = f"{report['rows']} {'packed rows' if is_packed else 'rows'} of {report['seq_len']} tokens"
     remat = ", recomputed" if report["remat"] else ""
     console.print(f"{report['model']}, {report['method']}, {report['dtype']}, {batch}{remat}")
     console.print(

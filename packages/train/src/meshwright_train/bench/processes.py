@@ -21,6 +21,7 @@ from meshwright_train.finetune.commands import quieten_libraries
 #: What a worker is to do, as JSON values:
 #: - "role": `SETUP`, `BASELINE`, or the framework on which Meshwright runs.
 #: - "model", "rows", "seq_len", "steps", "nf4" and "lora", and optionally "remat" and "packed": the workload.
+#: - "documents", optionally: whether "data" is a dataset. A baseline then has the "form" in which it takes a step's.
 #: - "untimed_in_a_turn" and "timed_in_a_turn": how many training steps a turn takes, after the first.
 #: - "new_tokens", if generation is timed, and not training.
 #: - "pairs", if DPO is timed: how many, or None for all.

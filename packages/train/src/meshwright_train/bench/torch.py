@@ -13,6 +13,7 @@ from meshwright.arrays import Array
 from meshwright.modules import blocks
 from meshwright.modules.torch import find_device, has_bf16
 from meshwright_layers.nn.documents import positions_in
+from meshwright_train.bench.documents import unpacked
 from meshwright_train.bench.processes import Config
 from meshwright_train.finetune.data.batches import Batch
 
@@ -36,18 +37,27 @@ def baseline_step(config: Config, lora_rank: int, lr: float) -> Callable[[Batch]
     elif config.get("compile"):
         model.compile()
 
-    def step(batch: Batch) -> Array:
+    def backward(batch: Batch, **options: Any) -> Any:
+        """Padding on the right reaches no target, so it needs no mask, which would only slow the model."""
         arrays = {"input_ids": batch.input_ids, "labels": batch.labels}
         if config.get("packed"):  # transformers finds the documents from positions that start again.
             arrays["position_ids"] = positions_in(batch.segment_ids)
         inputs = {name: torch.from_numpy(array).to(device, torch.long) for name, array in arrays.items()}
         with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-            loss = model(**inputs, use_cache=False).loss
+            loss = model(**inputs, use_cache=False, **options).loss
         loss.backward()
+        return loss.detach()
+
+    def step(batch: Batch) -> Array:
+        if config.get("documents"):
+            micro_batches = unpacked(batch, config["form"])
+            loss = sum(backward(each, num_items_in_batch=batch.target_count) for each in micro_batches)
+        else:
+            loss = backward(batch)
         torch.nn.utils.clip_grad_norm_(trainable, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        return loss.detach()
+        return loss
 
     return step
 
@@ -105,13 +115,14 @@ def baseline_generate(config: Config) -> Callable[[Array, Callable[[int], None]]
     return generate
 
 
-def random_llama(sizes: dict[str, Any]) -> Any:
-    """A Llama with random weights in bf16. `sizes` are arguments of its config."""
+def random_model(settings: dict[str, Any]) -> Any:
+    """A model with random weights in bf16. `settings` are its config's, with the "model_type"."""
     import transformers
 
     torch.manual_seed(0)
     with find_device("auto"):
-        return transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**sizes), dtype=torch.bfloat16)
+        config = transformers.AutoConfig.for_model(**settings)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
 def _from_pretrained(config: Config, dtype: torch.dtype) -> Any:

@@ -5,6 +5,7 @@ Frameworks and models are imported inside the functions, so that a process holds
 
 import json
 import os
+import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +18,7 @@ import numpy as np
 from meshwright import Plan, UsageError
 from meshwright.accelerators.host_memory import peak_resident_bytes
 from meshwright.arrays import Array
+from meshwright_train.bench import documents
 from meshwright_train.bench.dpo import roles
 from meshwright_train.bench.needs import read_tokens
 from meshwright_train.bench.processes import BASELINE, SETUP, Config
@@ -97,7 +99,12 @@ def _plan(config: Config, framework: str) -> Plan:
 
 
 def _batches(config: Config) -> Iterator[Batch]:
-    """One for each step. A packed sequence is cut into documents at random places."""
+    """One for each step."""
+    return documents.read_batches(config) if config.get("documents") else _batches_of_text(config)
+
+
+def _batches_of_text(config: Config) -> Iterator[Batch]:
+    """A packed sequence is cut into documents at random places."""
     rng = np.random.default_rng(0)
     for tokens in np.load(config["tokens_file"])[..., : config["seq_len"]]:
         batch_size, length = tokens.shape
@@ -118,32 +125,52 @@ def _set_up(config: Config) -> dict[str, Any]:
     for framework in set(config["frameworks"]) - {"torch"}:
         Pretrained(_plan(config, framework))  # It refuses a model that the framework does not have.
     pretrained = Pretrained(_plan(config, "torch"))
-    text_file = Path(config["data"]) if config["data"] else None
-    tokens = read_tokens(pretrained.tokenizer, text_file, at_least=config["seq_len"])
-    shape = (config["steps"], config["rows"], config["seq_len"])
-    np.save(config["tokens_file"], np.resize(np.array(tokens, np.int32), shape))
+    Pretrained.download(pretrained.plan)
+    if config.get("documents"):
+        documents.write_batches(config, _plan(config, "torch"))
+    else:
+        text_file = Path(config["data"]) if config["data"] else None
+        tokens = read_tokens(pretrained.tokenizer, text_file, at_least=config["seq_len"])
+        shape = (config["steps"], config["rows"], config["seq_len"])
+        np.save(config["tokens_file"], np.resize(np.array(tokens, np.int32), shape))
     return {"flops_per_token": _flops_per_token(config, pretrained), **describe_machine(pretrained.device)}
 
 
 def _flops_per_token(config: Config, pretrained: "Pretrained") -> float:
-    from meshwright.modules import linear_sites
+    """Those of the linear layers and of attention. A hybrid's other layers add a few percent, which are left out."""
+    from meshwright.modules import linear_sites, output_head
     from meshwright_layers.nn.documents import lengths_in
 
-    model_config = pretrained.config.get_text_config()
+    batches = list(_batches(config))
+    # Only a target needs the head. In plain text nearly every token is one.
+    target_share = 1.0
+    if config.get("documents"):
+        target_share = sum(batch.target_count for batch in batches) / sum(batch.token_count for batch in batches)
     # A frozen weight takes part in two matmuls, and one that trains in three. Each is 2 FLOPs for a weight.
     flops_per_weight = 4 if config["lora"] else 6
     flops = 0.0
-    for site in linear_sites(pretrained.load()):
+    for site in linear_sites(pretrained.model):
         layout = site.layout
-        flops += flops_per_weight * layout.in_features * layout.out_features
+        share = target_share if site.module is output_head(pretrained.model) else 1
+        flops += share * flops_per_weight * layout.in_features * layout.out_features
         if "lora_A.weight" in layout.parameters:
             flops += 6 * _LORA_RANK * (layout.in_features + layout.out_features)
+    lengths = [lengths_in(batch.segment_ids)[batch.segment_ids != 0] for batch in batches]
     # Causal attention is half of 2 matmuls forward and 5 backward.
-    heads = model_config.num_attention_heads
-    head_dim = getattr(model_config, "head_dim", None) or model_config.hidden_size // heads
-    mean_length = float(np.mean([lengths_in(batch.segment_ids) for batch in _batches(config)]))
-    flops += 7 * model_config.num_hidden_layers * heads * head_dim * mean_length
+    flops += 7 * _query_features(pretrained.config.get_text_config()) * np.concatenate(lengths).mean()
     return float(flops)
+
+
+def _query_features(model_config: Any) -> int:
+    """The width of the queries, summed over the layers that have attention."""
+    layer_types = getattr(model_config, "layer_types", None) or ["full_attention"] * model_config.num_hidden_layers
+    features = 0
+    for index, layer_type in enumerate(layer_types):
+        if "attention" in layer_type and layer_type != "linear_attention":
+            layer = model_config.per_layer_config[index]
+            heads = layer.num_attention_heads
+            features += heads * (getattr(layer, "head_dim", None) or layer.hidden_size // heads)
+    return features
 
 
 def _training_step(config: Config) -> Callable[[Batch], Array]:
@@ -162,7 +189,7 @@ def _training_step(config: Config) -> Callable[[Batch], Array]:
 
 
 def _time_training(config: Config) -> dict[str, Any]:
-    """The seconds of the first step, and then of a step in each turn."""
+    """The seconds and the tokens of the first step, and then of a step in each turn. Padding does not count."""
     device = backend(config["role"])
     step = _training_step(config)
     losses: list[Array] = []
@@ -178,6 +205,7 @@ def _time_training(config: Config) -> dict[str, Any]:
         _end_turn(config)
     first_batch, *later_batches = _batches(config)
     seconds = [mean_step_seconds([first_batch])]
+    tokens = [float(first_batch.token_count)]
     seconds_to_first_step = None if config.get("load_together") else time.time() - config["start_time"]
     _end_turn(config)
 
@@ -187,9 +215,11 @@ def _time_training(config: Config) -> dict[str, Any]:
         turn = later_batches[start : start + turn_length]
         mean_step_seconds(turn[:untimed])
         seconds.append(mean_step_seconds(turn[untimed:]))
+        tokens.append(statistics.fmean(batch.token_count for batch in turn[untimed:]))
         _end_turn(config)
     result = {
         "seconds": seconds,
+        "tokens": tokens,
         "seconds_to_first_step": seconds_to_first_step,
         "peak_bytes": device.peak_device_bytes() or peak_resident_bytes(),
         "losses": list(map(float, losses)),

@@ -1,6 +1,7 @@
 """Gives a transformers model our KV caches. The model itself then runs with none, and is told each token's position."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,12 +9,15 @@ from torch import Tensor
 
 from meshwright.arrays.torch.host_copies import host_value
 from meshwright.errors import summary
-from meshwright_layers.models.torch.proxy import same_states
 from meshwright_layers.nn.attention_op import AttentionOp
 from meshwright_layers.nn.caches import KVCache
 from meshwright_layers.nn.caches.torch import is_plain, take_step
 from meshwright_layers.options import CacheOptions
+from meshwright_layers.transforms.swapping.torch.documents import TAKES_SEQ_IDX
 from meshwright_layers.transforms.swapping.torch.masks import with_extras
+from meshwright_layers.transforms.swapping.torch.states import RecordedPass
+
+_HAS_OTHER_STATE = "it has state beside its keys and values"
 
 
 class Caches:
@@ -78,18 +82,22 @@ class Caches:
 def probe(proxy: Any, input_ids: Tensor) -> tuple[str | None, bool]:
     """Why our caches cannot serve, or None, and whether a layer has a sliding window.
 
-    In every layer, the last token must not depend on how the sequence is fed.
+    In every layer, a token must not depend on how the sequence is fed: at once, or with the last one alone.
     """
+    if TAKES_SEQ_IDX.get(proxy):
+        return _HAS_OTHER_STATE, False
     sequence = input_ids[:1]
     length = sequence.shape[1]
-    zero, one, prefix_length = (torch.tensor([count]) for count in (0, 1, length - 1))
     caches = Caches([length], CacheOptions())
     try:
-        at_once = proxy(input_ids=sequence, use_cache=False, output_hidden_states=True)
-        caches.run(proxy, sequence[:, :-1], prefix_length, zero)
-        last_alone = caches.run(proxy, sequence[:, -1:], one, prefix_length, output_hidden_states=True)
+        run_at_once = partial(proxy, input_ids=sequence, use_cache=False, output_hidden_states=True)
+        at_once = RecordedPass(proxy, sequence, run_at_once)
+        for part in (slice(0, length - 1), slice(length - 1, length)):
+            counts = torch.tensor([part.stop - part.start])
+            lengths = torch.tensor([part.start])
+            feed = partial(caches.run, proxy, sequence[:, part], counts, lengths, output_hidden_states=True)
+            if not at_once.agrees_with(feed, part):
+                return _HAS_OTHER_STATE, False
     except Exception as error:
         return f"it fails with our caches ({summary(error)})", False
-    if not same_states(sequence, at_once, last_alone, slice(-1, None)):
-        return "it has state beside its keys and values", False
     return None, any(caches.windows)

@@ -1,6 +1,7 @@
 """Sequence packing: keeps the documents of a packed sequence apart, and probes whether a model does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,9 +12,9 @@ from meshwright.arrays.torch.host_copies import derived, host_value
 from meshwright.errors import summary
 from meshwright.modules.keys import Key
 from meshwright.runtime.run import active
-from meshwright_layers.models.torch.proxy import same_in_two_places, same_states
 from meshwright_layers.nn.documents import document_numbers, has_several, positions_in
 from meshwright_layers.transforms.swapping.torch.masks import DOCUMENTS, Branches, with_extras
+from meshwright_layers.transforms.swapping.torch.states import RecordedPass
 
 #: Set on a hybrid whose convolutions or recurrent layers use our ops, and take the documents as `seq_idx`.
 TAKES_SEQ_IDX = Key[bool]("takes_seq_idx")
@@ -59,40 +60,39 @@ def probe_packing(proxy: Any, input_ids: Tensor) -> str | None:
     options = {"use_cache": False, "output_hidden_states": True}
     try:
         run_packed = partial(call_packed, proxy, proxy, segment_ids, input_ids=sequence, **options)
-        packed, influence_on = _trace_influence(proxy, run_packed)
+        with _embeddings_as_leaves(proxy) as embeddings:
+            packed = RecordedPass(proxy, sequence, run_packed)
+        influence_on = partial(_influence, embeddings[0], packed.output.logits)
         if influence_on(second)[first].any() or influence_on(first)[second].any():
             return _INFLUENCES_ANOTHER
-        with torch.no_grad():
-            alone = proxy(input_ids=sequence[:, second], **options)
+        # This also sees positions, and what is looked up by token id, through which no gradient flows.
+        is_same_alone = packed.agrees_with(partial(proxy, input_ids=sequence[:, second], **options), second)
     except Exception as error:
         return _INFLUENCES_ANOTHER if _REFUSES_SEQ_IDX in str(error) else f"it fails on a packed row ({summary(error)})"
-    # This also sees positions, and what is looked up by token id, through which no gradient flows.
-    if not same_states(sequence, packed, alone, second):
-        return "a document's logits depend on its place in the row"
-    return None
+    return None if is_same_alone else "a document's logits depend on its place in the row"
 
 
 @torch.no_grad()
 def probe_shared_prefix(proxy: Any, input_ids: Tensor) -> str | None:
     """Why answers cannot share a prompt, given a proxy model that packs and uses the op. None if they can.
 
-    It takes one pass. The first row has a prompt and two answers, and the second that prompt and the last answer.
+    A row with a prompt and two answers is compared with that prompt and the last answer alone.
     """
     if TAKES_SEQ_IDX.get(proxy):
         return "its convolutions or recurrent states would run on from one answer into the next"
     third = input_ids.shape[1] // 3
-    prompt, first, second = input_ids[0, : 3 * third].split(third)
-    rows = torch.stack([torch.cat([prompt, first, second]), torch.cat([prompt, second, first])])
-    branch_ids = torch.tensor([[0, 1, 2], [0, 0, 0]]).repeat_interleave(third, 1)
-    positions = torch.arange(3 * third) - third * (branch_ids == 2)
-    options = {"input_ids": rows, "use_cache": False, "output_hidden_states": True}
+    row = input_ids[:1, : 3 * third]
+    branch_ids = torch.arange(3).repeat_interleave(third)[None]
+    branches = Branches(branch_ids, torch.arange(3 * third) - third * (branch_ids == 2))
+    without_first = branch_ids[0] != 1
+    options = {"use_cache": False, "output_hidden_states": True}
     try:
-        output = call_packed(proxy, proxy, torch.ones_like(rows), Branches(branch_ids, positions), **options)
+        run_shared = partial(call_packed, proxy, proxy, torch.ones_like(row), branches, input_ids=row, **options)
+        run_alone = partial(proxy, input_ids=row[:, without_first], **options)
+        is_same_alone = RecordedPass(proxy, row, run_shared).agrees_with(run_alone, without_first)
     except Exception as error:
         return f"it fails on a row with a shared prefix ({summary(error)})"
-    if not same_in_two_places(rows, output, (0, slice(2 * third, None)), (1, slice(third, 2 * third))):
-        return "an answer depends on the answers before it in the row"
-    return None
+    return None if is_same_alone else "an answer depends on the answers before it in the row"
 
 
 def probe_mixing(proxy: Any, input_ids: Tensor) -> str | None:
@@ -117,15 +117,14 @@ def sees_future(proxy: Any, input_ids: Tensor) -> bool:
 
 
 def _influence_on(proxy: Any, sequence: Tensor, span: slice) -> Tensor:
-    _, influence_on = _trace_influence(proxy, partial(proxy, input_ids=sequence, use_cache=False))
-    return influence_on(span)
+    with _embeddings_as_leaves(proxy) as embeddings:
+        logits = proxy(input_ids=sequence, use_cache=False).logits
+    return _influence(embeddings[0], logits, span)
 
 
-def _trace_influence(proxy: Any, run: Callable[[], Any]) -> tuple[Any, Callable[[slice], Tensor]]:
-    """The output of `run`, and a function that gives each token's influence on the logits in a span.
-
-    A token's influence is the size of the gradient at its embedding.
-    """
+@contextmanager
+def _embeddings_as_leaves(proxy: Any) -> Iterator[list[Tensor]]:
+    """The list gets what the input embeddings give inside, as tensors that require a gradient."""
     embeddings: list[Tensor] = []
 
     def make_leaf(module: Any, args: Any, output: Tensor) -> Tensor:
@@ -133,14 +132,13 @@ def _trace_influence(proxy: Any, run: Callable[[], Any]) -> tuple[Any, Callable[
         return embeddings[-1].clone()
 
     with proxy.get_input_embeddings().register_forward_hook(make_leaf):
-        output = run()
-    logits = output.logits
+        yield embeddings
 
-    def influence_on(span: slice) -> Tensor:
-        span_logits = logits[:, span]
-        (gradient,) = torch.autograd.grad(span_logits, embeddings[0], torch.randn_like(span_logits), retain_graph=True)
-        if not gradient.any():
-            raise RuntimeError("no gradient reaches the embeddings")
-        return gradient.reshape(logits.shape[1], -1).abs().sum(1)
 
-    return output, influence_on
+def _influence(embeddings: Tensor, logits: Tensor, span: slice) -> Tensor:
+    """Each token's influence on the logits in a span: the size of the gradient at its embedding."""
+    span_logits = logits[:, span]
+    (gradient,) = torch.autograd.grad(span_logits, embeddings, torch.randn_like(span_logits), retain_graph=True)
+    if not gradient.any():
+        raise RuntimeError("no gradient reaches the embeddings")
+    return gradient.reshape(logits.shape[1], -1).abs().sum(1)

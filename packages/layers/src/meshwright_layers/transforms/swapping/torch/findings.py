@@ -7,6 +7,8 @@ from torch import nn
 
 from meshwright.modules import output_head
 from meshwright_layers.models.calls import REPLACED_HEAD
+from meshwright_layers.models.torch.head_inputs import IS_SKIPPABLE
+from meshwright_layers.transforms.lora.torch import LoraLinear
 from meshwright_layers.transforms.swapping.torch.head import FusedHead
 
 
@@ -42,7 +44,8 @@ class Findings:
         """Why the model, as it is now, has no plain head. None if it has."""
         if isinstance(self.plain_head, str):
             return self.plain_head
-        if output_head(model) is not self.head_module:
+        head: Any = output_head(model)
+        has_our_adapter = isinstance(head, LoraLinear) and IS_SKIPPABLE.own(head)
+        if head is not self.head_module and not has_our_adapter:
             return REPLACED_HEAD
-        assert self.head_module is not None
-        return "a hook reads its head's output" if self.head_module._forward_hooks else None
+        return "a hook reads its head's output" if head._forward_hooks else None

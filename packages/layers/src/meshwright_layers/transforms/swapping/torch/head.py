@@ -1,7 +1,6 @@
 """Fuses a model's output head and its loss into the `linear_cross_entropy` op, or hands the head to a readout."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,14 +11,15 @@ from meshwright import ops
 from meshwright.arrays.torch import autocast
 from meshwright.errors import summary
 from meshwright.modules import layout_of, output_head
-from meshwright.modules.torch import gathered, wrap_forward
+from meshwright.modules.torch import gathered
+from meshwright_layers.models.torch.head_inputs import make_skippable as make_skippable
+from meshwright_layers.models.torch.head_inputs import run_without_head
 from meshwright_layers.models.torch.proxy import is_close
 from meshwright_layers.nn.heads import Head, Readout
 from meshwright_layers.nn.token_rows import losses_with_columns
 from meshwright_layers.transforms.lora.tokens.torch import head_rows
+from meshwright_layers.transforms.lora.torch import LoraLinear
 
-# While the head is skipped, this collects the hidden states that it is given.
-_HEAD_INPUTS: ContextVar[list[Tensor] | None] = ContextVar("head_inputs", default=None)
 # Logits that the probe plants. What the model makes of the small one shows a scale, and of the huge one a soft cap.
 _SMALL_LOGIT = 2.0**-10
 _HUGE_LOGIT = 2.0**30
@@ -39,27 +39,28 @@ class FusedHead:
 
     def losses(self, model: Any, run: Callable[[], Any], targets: Tensor, kernel: str | None) -> tuple[Any, Tensor]:
         """The output of `run`, in which the head is skipped, and each token's loss."""
-        output, hidden = _run_without_head(run)
+        output, hidden = run_without_head(run)
         head: Any = output_head(model)
-        x = autocast(hidden)
+        x, weight = _input_and_weight(head, hidden)
         options: Any = {"scale": self.scale, "softcap": self.softcap, "implementation": kernel}
         rows = head_rows(model)
         if rows is None:
-            return output, ops.linear_cross_entropy(x, head.weight, targets, bias=head.bias, **options)
+            return output, ops.linear_cross_entropy(x, weight, targets, bias=head.bias, **options)
         bias = None if head.bias is None else gathered(head.bias)
         columns = rows.columns(x, bias)
-        return output, losses_with_columns(x, head.weight, targets, rows.tokens, columns, bias=bias, **options)
+        return output, losses_with_columns(x, weight, targets, rows.tokens, columns, bias=bias, **options)
 
     def read_out(self, model: Any, run: Callable[[], Any], readout: Readout) -> tuple[Any, Any]:
         """The output of `run`, in which the head is skipped, and the readout's result."""
-        output, hidden = _run_without_head(run)
+        output, hidden = run_without_head(run)
         head: Any = output_head(model)
-        weight = _whole(model, head.weight)
+        x, weight = _input_and_weight(head, hidden)
+        weight = _whole(model, weight)
         bias = None if head.bias is None else _whole(model, head.bias)
         rows = head_rows(model)
         if rows is not None:
             weight = rows.in_head(weight)
-        return output, readout(autocast(hidden), Head(weight, bias, self.scale, self.softcap))
+        return output, readout(x, Head(weight, bias, self.scale, self.softcap))
 
 
 class HeadProbe(NamedTuple):
@@ -69,6 +70,11 @@ class HeadProbe(NamedTuple):
     for_loss: FusedHead | str
 
 
+def _input_and_weight(head: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    x = autocast(hidden)
+    return head.as_head(x) if isinstance(head, LoraLinear) else (x, head.weight)
+
+
 def _whole(model: Any, parameter: Tensor) -> Tensor:
     """All of a parameter. Without gradients it outlives the forward pass, after which FSDP2 frees what it gathered."""
     whole = gathered(parameter)
@@ -76,10 +82,6 @@ def _whole(model: Any, parameter: Tensor) -> Tensor:
         return whole
     is_fully_sharded = hasattr(model, "reshard")
     return whole.clone() if is_fully_sharded else whole.detach()
-
-
-def make_skippable(head: nn.Module) -> None:
-    wrap_forward(head, _skippable_forward)
 
 
 def probe(proxy: Any, input_ids: Tensor) -> HeadProbe:
@@ -108,7 +110,7 @@ def _probe_logits(proxy: Any, input_ids: Tensor) -> tuple[FusedHead, Any] | str:
             with head.register_forward_hook(lambda *_: planted.clone()):
                 output = proxy(input_ids=input_ids, labels=input_ids, use_cache=False)
             make_skippable(head)
-            _, hidden = _run_without_head(lambda: proxy(input_ids=input_ids, use_cache=False))
+            _, hidden = run_without_head(lambda: proxy(input_ids=input_ids, use_cache=False))
     except Exception as error:
         return f"the model fails without its logits ({summary(error)})"
     finally:
@@ -130,23 +132,3 @@ def _scale_and_softcap(logits: Tensor) -> tuple[float, float | None]:
     if abs(scale - 1) < 1e-6:
         scale = 1.0
     return scale, softcap
-
-
-def _skippable_forward(head: nn.Module, forward: Callable[..., Any], /, x: Tensor) -> Any:
-    inputs = _HEAD_INPUTS.get()
-    if inputs is None:
-        return forward(x)
-    inputs.append(x)
-    return x.new_zeros((*x.shape[:-1], 1))
-
-
-def _run_without_head(run: Callable[[], Any]) -> tuple[Any, Tensor]:
-    """The output of `run`, and the hidden states that the head would have taken."""
-    inputs: list[Tensor] = []
-    token = _HEAD_INPUTS.set(inputs)
-    try:
-        output = run()
-    finally:
-        _HEAD_INPUTS.reset(token)
-    (hidden,) = inputs
-    return output, hidden

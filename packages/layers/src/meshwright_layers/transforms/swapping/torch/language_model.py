@@ -180,7 +180,7 @@ def _probe_inner_swaps(preparation: Preparation, proxy: Any, input_ids: Tensor) 
     A hybrid's proxy then uses the ops too, so that the later probes judge the model as it will be.
     """
     candidates = rotary.STAND_INS + hybrids.STAND_INS
-    with torch.no_grad(), projections.watching(proxy) as fusable, stand_ins.watching(proxy, candidates) as matches:
+    with torch.no_grad(), projections.watching(proxy) as fusable, stand_ins.watching(proxy, candidates) as verdicts:
         if not proxy(input_ids=input_ids, use_cache=False).logits.isfinite().all():
             raise FloatingPointError("its logits are not finite")
     kernels = preparation.plan.kernels
@@ -188,7 +188,10 @@ def _probe_inner_swaps(preparation: Preparation, proxy: Any, input_ids: Tensor) 
         return []
     model = preparation.model
     swaps = hybrids.mask_swaps(model)
-    for path, stand_in in matches:
+    for path, stand_in, obstacle in verdicts:
+        if obstacle:
+            swaps.append(Swap(path, stand_in.op, obstacle))
+            continue
         use_op = partial(stand_in.install, model.get_submodule(path), getattr(kernels, stand_in.op))
         swaps.append(Swap(path, stand_in.op, f"the {stand_in.op} op", use_op))
         if stand_in in hybrids.STAND_INS:

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from meshwright import UsageError
 from meshwright.arrays.torch.host_copies import host_value
-from meshwright.modules import output_head
 from meshwright.modules.torch import wrap_forward
 from meshwright.runtime.run import active
 from meshwright_layers.keys import FINDINGS
@@ -151,16 +150,11 @@ def _is_fusable_call(model: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def _usable_fused_head(model: Any) -> head.FusedHead | None:
-    """An adapter on the head, a hook on its output or another loss function all need the real logits."""
+    """A quantized head, a hook on its output or another loss function all need the real logits."""
     findings = FINDINGS.of(model)
     if findings.fused_head is None:
         return None
-    head_module: Any = output_head(model)
-    is_as_probed = (
-        not head_module._forward_hooks
-        and head_module is findings.head_module
-        and model.loss_function is findings.loss_function
-    )
+    is_as_probed = findings.cannot_read_out(model) is None and model.loss_function is findings.loss_function
     return findings.fused_head if is_as_probed else None
 
 

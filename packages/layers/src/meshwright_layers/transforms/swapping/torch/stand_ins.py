@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from meshwright.errors import summary
 from meshwright.modules.keys import Key
 from meshwright.modules.torch import wrap_forward
 from meshwright_layers.models.torch.proxy import is_close
@@ -48,6 +49,14 @@ class StandIn(NamedTuple):
         replace_function(module, self.name, self.function, kernel)
 
 
+class Verdict(NamedTuple):
+    """Whether a stand-in can serve the module at a path. `obstacle` says why not, and is None if it can."""
+
+    path: str
+    stand_in: StandIn
+    obstacle: str | None
+
+
 def replace_function(module: nn.Module, name: str, function: Callable[..., Any], kernel: str | None = None) -> None:
     """Make a name in the module's `forward` mean a function that is called as a `StandIn`'s."""
     earlier = _REPLACEMENTS.own(module) or ()
@@ -71,20 +80,20 @@ def callers_of(model: nn.Module, name: str) -> dict[str, nn.Module]:
 
 
 @contextmanager
-def watching(proxy: nn.Module, candidates: Sequence[StandIn]) -> Iterator[list[tuple[str, StandIn]]]:
-    """Watch the forward pass inside.
+def watching(proxy: nn.Module, candidates: Sequence[StandIn]) -> Iterator[list[Verdict]]:
+    """Watch the forward pass inside. On exit, the list has a verdict for each function that a module has called.
 
-    On exit, the list has a module's path and a stand-in for each function that one matched in every call. Of several
-    candidates for one name, it has the first that did.
+    Of several candidates for one name, it is that of the first to match in every call.
     """
-    # By a module's path and a function's name, the candidates that have matched all its calls so far.
-    remaining: dict[tuple[str, str], list[StandIn]] = {}
-    matches: list[tuple[str, StandIn]] = []
+    # By a module's path and a function's name, each candidate's obstacle so far.
+    obstacles: dict[tuple[str, str], dict[StandIn, str | None]] = {}
+    verdicts: list[Verdict] = []
 
     def call_and_compare(path: str, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         wanted = original(*args, **kwargs)
-        tried = remaining.get((path, name), [each for each in candidates if each.name == name])
-        remaining[path, name] = [each for each in tried if _agrees(each, wanted, args, kwargs)]
+        so_far = obstacles.setdefault((path, name), {each: None for each in candidates if each.name == name})
+        for stand_in, obstacle in so_far.items():
+            so_far[stand_in] = obstacle or _obstacle(stand_in, wanted, args, kwargs)
         return wanted
 
     watched: dict[nn.Module, dict[str, Callable[..., Any]]] = defaultdict(dict)
@@ -94,20 +103,24 @@ def watching(proxy: nn.Module, candidates: Sequence[StandIn]) -> Iterator[list[t
     for module, functions in watched.items():
         module.forward = partial(_with_globals(type(module).forward, functions), module)
     try:
-        yield matches
+        yield verdicts
     finally:
         for module in watched:
             del module.forward
-    matches += [(path, matching[0]) for (path, _), matching in remaining.items() if matching]
+    for (path, _), by_stand_in in obstacles.items():
+        found = [Verdict(path, stand_in, obstacle) for stand_in, obstacle in by_stand_in.items()]
+        verdicts.append(next((verdict for verdict in found if verdict.obstacle is None), found[0]))
 
 
-def _agrees(stand_in: StandIn, wanted: Any, args: Any, kwargs: Any) -> bool:
+def _obstacle(stand_in: StandIn, wanted: Any, args: Any, kwargs: Any) -> str | None:
     try:
         got = stand_in.function(stand_in.probed_kernel, *args, **kwargs)
         pairs = list(zip(_as_tuple(got), _as_tuple(wanted), strict=True))
-    except Exception:  # It takes other arguments.
-        return False
-    return all(ours is None if theirs is None else is_close(ours, theirs, stand_in.tolerance) for ours, theirs in pairs)
+    except Exception as error:
+        return f"its {stand_in.name} fails as the {stand_in.op} op ({summary(error)})"
+    if all(ours is None if theirs is None else is_close(ours, theirs, stand_in.tolerance) for ours, theirs in pairs):
+        return None
+    return f"its {stand_in.name} does not compute the {stand_in.op} op"
 
 
 def _as_tuple(result: Any) -> tuple[Any, ...]:
