@@ -1,13 +1,15 @@
 """Saves, loads and merges the LoRA adapter of any model that `prepare` gave one."""
 
+import math
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from meshwright import Plan, UsageError, prepare, quantize, report
+from meshwright import Plan, UsageError, prepare, report
 from meshwright.arrays import Array, dtype_name, is_floating, widen
 from meshwright.files.atomic import atomic_folder
 from meshwright.interfaces import Quantizer
-from meshwright.modules import LinearSite, Module, backend_of, linear_sites, submodule, walk
+from meshwright.modules import LinearSite, Module, backend_of, linear_sites, named_state, submodule, walk
 from meshwright.modules.keys import remove_keys
 from meshwright.preparation import is_prepared
 from meshwright.runtime.run import active
@@ -19,7 +21,9 @@ from meshwright_layers.hf.gathering import Reader, write_once
 from meshwright_layers.keys import FINDINGS, LORA
 from meshwright_layers.options import LoraOptions, ModelOptions
 from meshwright_layers.transforms import lora
-from meshwright_layers.transforms.lora import LORA_A, LORA_B, has_adapter
+from meshwright_layers.transforms.lora.dora import merged_weight
+from meshwright_layers.transforms.lora.parts import LORA_A, LORA_B, MAGNITUDE, base_weight, has_adapter
+from meshwright_layers.transforms.lora.targets import tied_head
 
 _M = TypeVar("_M")
 
@@ -59,11 +63,22 @@ def load_adapter(model: _M, folder: str | Path) -> _M:
         raise UsageError(f"{folder} has no adapter_config.json. Name a folder that save_adapter wrote.")
     if _lacks_weights(model):
         raise UsageError("This model has no weights, and an adapter holds only what trained. Load the base first.")
+    if backend.NAME == "torch" and not is_prepared(model):
+        from meshwright_layers.models.torch.experts import unfuse
+
+        unfuse(model)  # Only then have experts the names that an adapter has for them.
+    adapter = adapter.with_experts_of(model)
     saved_plan = Plan(lora=adapter.lora, quant=adapter.quant or None)
     if not is_prepared(model):
         adapter.check_names(model)
-        model = prepare(model, saved_plan)
+        lora.SAVED_START.set(model, adapter.saved_start)
+        try:
+            prepared = prepare(model, saved_plan)
+        finally:
+            lora.SAVED_START.set(model, None)
+        model = prepared
     _check_same_settings(model, saved_plan, folder)
+    adapter.check_frozen_copies(partial(_frozen_tensor, model))
     device = backend.device_of(next(iter(backend.parameters(model).values())).value)
     adapter.load_into(model, device)
     return model
@@ -89,7 +104,7 @@ def merge_adapter(model: _M) -> _M:
         if not (has_adapter(site) or site.layout.quantizer):
             continue
         if id(site.module) not in merged_layers:
-            merged_layers[id(site.module)] = _merged_layer(site, options.scale, dtype)
+            merged_layers[id(site.module)] = _merged_layer(site, dtype)
         if site.path:
             parent, _, name = site.path.rpartition(".")
             backend.set_child(submodule(model, parent), name, merged_layers[id(site.module)])
@@ -102,11 +117,19 @@ def merge_adapter(model: _M) -> _M:
 def _check_same_settings(model: Module, saved_plan: Plan, folder: str | Path) -> None:
     options = _require_lora(model)
     saved = saved_plan.lora
-    if (options.rank, options.scale) != (saved.rank, saved.scale):
-        raise UsageError(
-            f"The adapter {folder} has rank {saved.rank} and scale {saved.scale:g}, and this model has "
-            f"{options.rank} and {options.scale:g}. Pass a model that is not prepared, or one with the same [lora]."
-        )
+    remedy = "Pass a model that is not prepared, or one with the same [lora]."
+    for name in (name for site in linear_sites(model) if has_adapter(site) for name in site.names):
+        has_same_scale = math.isclose(options.scale_of(name), saved.scale_of(name))
+        if options.rank_of(name) != saved.rank_of(name) or not has_same_scale:
+            raise UsageError(
+                f"The adapter {folder} has rank {saved.rank_of(name)} and scale {saved.scale_of(name):g} in {name}, "
+                f"and this model has {options.rank_of(name)} and {options.scale_of(name):g}. {remedy}"
+            )
+    for key in ("dora", "init"):
+        if getattr(options, key) != getattr(saved, key):
+            raise UsageError(
+                f"The adapter {folder} has lora.{key} = {getattr(saved, key)}, and this model not. {remedy}"
+            )
     model_format = _describe_quantization(_quantizer_of(model))
     saved_format = _describe_quantization(saved_plan.section("quant"))
     if model_format != saved_format:
@@ -114,6 +137,16 @@ def _check_same_settings(model: Module, saved_plan: Plan, folder: str | Path) ->
             f"The base of the adapter {folder} was {saved_format}, and this model is "
             f"{model_format}. Pass a model that is not prepared, or one with the same [quant]."
         )
+
+
+def _frozen_tensor(model: Module, name: str) -> Array | None:
+    """One of the model's tensors, by its name. None if it is quantized."""
+    backend = backend_of(model)
+    state = named_state(model)
+    if name not in state.by_name:
+        return None
+    parameters = backend.parameters(model)
+    return state.to_checkpoint(name, lambda path, at: backend.to_numpy(parameters[path].value, at))
 
 
 def _check_mergeable(model: Module, options: LoraOptions, sites: list[LinearSite]) -> None:
@@ -127,6 +160,8 @@ def _check_mergeable(model: Module, options: LoraOptions, sites: list[LinearSite
         raise UsageError("A model on a mesh cannot be merged in place. Use save_adapter, and load it on one device.")
     if _lacks_weights(model):
         raise UsageError("This model has no weights to merge. Load them first.")
+    if (head := tied_head(model)) and has_adapter(head):
+        raise UsageError(f"{head.path} is tied to another weight, which a merge would change. Keep the adapter apart.")
     if stacks := [site for site in sites if site.layout.stack and site.layout.quantizer]:
         raise UsageError(f"{stacks[0].path} is a quantized stack, for which there is no plain layer. Keep the adapter.")
     if special := [site.path for site in sites if "weight" not in site.layout.parameters and not site.layout.is_plain]:
@@ -136,7 +171,7 @@ def _check_mergeable(model: Module, options: LoraOptions, sites: list[LinearSite
         )
 
 
-def _merged_layer(site: LinearSite, scale: float, dtype: str | None) -> Module:
+def _merged_layer(site: LinearSite, dtype: str | None) -> Module:
     """A dense layer with no adapter that computes what this layer does."""
     backend = backend_of(site.module)
     lora_backend = lora.backend(backend.NAME)
@@ -146,14 +181,14 @@ def _merged_layer(site: LinearSite, scale: float, dtype: str | None) -> Module:
     layer = lora_backend.without_adapter(site.module) if has_adapter(site) else site.module
 
     def with_update(weight: Array) -> Array:
-        return weight + scale * widen(values[LORA_B]) @ widen(values[LORA_A]) if has_adapter(site) else weight
+        if not has_adapter(site):
+            return widen(weight)
+        return merged_weight(weight, values[LORA_A], values[LORA_B], site.module.scale, values.get(MAGNITUDE))
 
+    weight = with_update(base_weight(layout, values.__getitem__))
     if "weight" not in values:
-        return lora_backend.dense_layer(layer, with_update(layer.quantized().dequantize()), dtype)
-    weight = layout.as_matrix(values["weight"])
-    dtype = dtype or dtype_name(weight)
-    weight = quantize(weight, layout.quantizer).dequantize() if layout.quantizer else widen(weight)
-    weight = with_update(weight)
+        return lora_backend.dense_layer(layer, weight, dtype)
+    dtype = dtype or dtype_name(values["weight"])
     path = layout.parameters["weight"].path.removeprefix("base.")
     backend.assign(layer, path, backend.cast(layout.as_stored(weight), dtype))
     return layer

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from meshwright.errors import UsageError, suggest
 
-__all__ = ["select", "with_ancestors"]
+__all__ = ["matching", "select", "with_ancestors"]
 
 
 def select(key: str, patterns: Iterable[str], candidates: dict[str, list[list[str]]], noun: str) -> set[str]:
@@ -50,6 +50,22 @@ def select(key: str, patterns: Iterable[str], candidates: dict[str, list[list[st
             )
         selected.add(path)
     return selected
+
+
+def matching(patterns: Iterable[str], names: Iterable[str]) -> set[str]:
+    """Find the names that patterns select. Unlike in `select`, a pattern may match nothing.
+
+    Args:
+        patterns: The patterns.
+        names: Dotted names.
+
+    >>> matching(["*_proj", "gate"], ["mlp.up_proj", "lm_head"])
+    {'mlp.up_proj'}
+    """
+    suffixes = {name: _suffixes(name) for name in names}
+    known = {suffix for own in suffixes.values() for suffix in own}
+    matched = {suffix for pattern in patterns for suffix in _matching(pattern, known)}
+    return {name for name, own in suffixes.items() if not matched.isdisjoint(own)}
 
 
 def with_ancestors(name: str) -> list[str]:

@@ -1,69 +1,132 @@
 """Merges a LoRA adapter into its base, a tensor at a time, without loading the base."""
 
+from pathlib import Path
+
+import numpy as np
+
 from meshwright.arrays import Array, widen
-from meshwright.modules import backend_of
+from meshwright.modules import LinearSite, backend_of, join, linear_sites
+from meshwright_layers.hf.adapter_loading import stored_twin, without_starts
+from meshwright_layers.hf.files.source import read_json, write_json
 from meshwright_layers.hf.gathering import Reader
 from meshwright_layers.hf.weights import Checkpoint
-from meshwright_layers.keys import LORA
-from meshwright_layers.transforms.lora import LORA_A, LORA_B, has_adapter
-from meshwright_layers.transforms.lora.tokens import row_paths
+from meshwright_layers.models.embeddings import EMBEDDING, tables_of
+from meshwright_layers.transforms.lora.dora import merged_weight
+from meshwright_layers.transforms.lora.parts import LORA_A, LORA_B, MAGNITUDE, PISSA_A, PISSA_B, has_adapter
+from meshwright_layers.transforms.lora.pissa import Start
+from meshwright_layers.transforms.lora.targets import tied_head
+from meshwright_layers.transforms.lora.tokens import row_ids, row_paths
+
+_TIE = "tie_word_embeddings"
 
 
-def merged_reader(
-    checkpoint: Checkpoint, read_trained: Reader, scale: float | None, *, as_quantized: bool, has_all_trained: bool
-) -> Reader:
-    """A reader of the merged model's tensors.
+def write_merged(
+    checkpoint: Checkpoint, read_trained: Reader, folder: Path, dtype: str, *, as_quantized: bool, has_all_trained: bool
+) -> None:
+    """Write the merged weights. If that unties the head, the folder's config.json then says so.
 
     Args:
         checkpoint: The base's files.
         read_trained: Reads the trainable parameters.
-        scale: The adapter's scale, or None if there is no adapter.
+        folder: It has the config already.
+        dtype: That of the weights.
         as_quantized: Whether to quantize and dequantize the base's weights, as training saw them.
         has_all_trained: Whether `read_trained` has every trainable parameter. If not, it is asked only for those that
             the model has values of.
     """
-    model = checkpoint.model
-    backend = backend_of(model)
-    parameters = backend.parameters(model)
-    trained_paths = {
-        path
-        for path, parameter in parameters.items()
-        if parameter.trainable and (has_all_trained or not backend.is_abstract(parameter.value))
-    }
+    merger = _Merger(checkpoint, read_trained, as_quantized=as_quantized, has_all_trained=has_all_trained)
+    head = merger.untied_head
+    if head is None:
+        checkpoint.write(folder, merger.read, dtype)
+        return
+    checkpoint.write(folder, merger.read, dtype, _untied_tables(checkpoint, merger.read, head))
+    config = read_json(folder / "config.json")
+    config[_TIE] = False
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"][_TIE] = False
+    write_json(folder / "config.json", config)
 
-    def identity_of(tensor: str) -> int:
-        return parameters[checkpoint.path_of(tensor)].identity
 
-    token_rows_paths = {identity_of(f"{table.path}.weight"): path for path, table in row_paths(model).items()}
+def _untied_tables(checkpoint: Checkpoint, read: Reader, head: LinearSite) -> dict[str, Array]:
+    """By their names in the files, those of the head and the embeddings that the files have no place of their own for."""
+    embeddings = tables_of(checkpoint.model)[EMBEDDING]
+    tables = {}
+    for path, name in ((head.path, head.names[0]), (embeddings.path, embeddings.name)):
+        tensor = join(path, "weight")
+        if tensor not in checkpoint.state_map.by_live:
+            name = join(name, "weight")
+            older_names = [older for older in checkpoint.tensors.shapes if older.endswith(f".{name}")]
+            tables |= dict.fromkeys(older_names or [name], read(tensor, ()))
+    return tables
 
-    def read_dense(tensor: str, at: tuple[int, ...]) -> Array:
-        path = checkpoint.path_of(tensor)
-        return read_trained(path, at) if path in trained_paths else checkpoint.read(tensor, at)
 
-    def read_with_adapter(tensor: str, at: tuple[int, ...]) -> Array:
-        site = checkpoint.layers.get(tensor)
-        if site is None or not tensor.endswith(".weight"):
-            return read_dense(tensor, at)
-        if as_quantized and checkpoint.is_quantized(tensor):
-            weight = checkpoint.read_quantized(tensor, at).dequantize()
-        elif as_quantized and site.layout.quantizer is not None:
-            weight = checkpoint.quantize(tensor, read_dense(tensor, at), at).dequantize()
-        elif site.layout.transposed:
-            weight = widen(read_dense(tensor, at).T)
-        else:
-            weight = widen(read_dense(tensor, at))
-        if scale is not None and has_adapter(site):
-            a = read_trained(site.path_of(LORA_A), at)
-            b = read_trained(site.path_of(LORA_B), at)
-            weight = weight + scale * (b @ a)
-        return weight.T if site.layout.transposed else weight
+class _Merger:
+    """Reads the merged model's tensors. The arguments are those of `write_merged`.
 
-    def read_merged(tensor: str, at: tuple[int, ...]) -> Array:
-        rows_path = token_rows_paths.get(identity_of(tensor))
-        if rows_path is None:
-            return read_with_adapter(tensor, at)
-        table = widen(read_with_adapter(tensor, at)).copy()
-        table[list(LORA.of(model).train_tokens)] = read_trained(rows_path, ())
+    Attributes:
+        untied_head: A tied head that has an adapter, and so will differ from the embeddings.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, read_trained: Reader, *, as_quantized: bool, has_all_trained: bool
+    ) -> None:
+        model = checkpoint.model
+        backend = backend_of(model)
+        self._read_trained = read_trained
+        self._as_quantized = as_quantized
+        self._parameters = backend.parameters(model)
+        self._trained_paths = {
+            path
+            for path, parameter in self._parameters.items()
+            if parameter.trainable and (has_all_trained or not backend.is_abstract(parameter.value))
+        }
+        head = tied_head(model)
+        self.untied_head = head if head is not None and has_adapter(head) else None
+        starts = {site.path: self._start_of(site) for site in linear_sites(model) if PISSA_A in site.layout.parameters}
+        self._base = without_starts(checkpoint, starts)
+        self._rows_paths = {
+            self._identity_of(join(table.path, "weight")): path for path, table in row_paths(model).items()
+        }
+
+    def read(self, tensor: str, at: tuple[int, ...]) -> Array:
+        site = self._base.layers.get(tensor) if tensor.endswith(".weight") else None
+        values = self._read_dense(tensor, at) if site is None else self._read_layer(site, tensor, at)
+        rows_path = self._rows_paths.get(self._identity_of(tensor))
+        if rows_path is None or (site is not None and has_adapter(site)):
+            return values
+        table = widen(values).copy()
+        table[list(row_ids(self._base.model, rows_path))] = self._read_trained(rows_path, ())
         return table
 
-    return read_merged
+    def _identity_of(self, tensor: str) -> int:
+        return self._parameters[self._base.path_of(tensor)].identity
+
+    def _start_of(self, site: LinearSite) -> Start:
+        return Start(*(self._read_trained(site.path_of(role), ()).view(np.float32) for role in (PISSA_A, PISSA_B)))
+
+    def _read_dense(self, tensor: str, at: tuple[int, ...]) -> Array:
+        path = self._base.path_of(tensor)
+        if path in self._trained_paths:
+            return self._read_trained(path, at)
+        return self._base.read(stored_twin(self._base, tensor), at)
+
+    def _read_layer(self, site: LinearSite, tensor: str, at: tuple[int, ...]) -> Array:
+        layout = site.layout
+        if self._as_quantized and self._base.is_quantized(tensor):
+            weight = self._base.read_quantized(tensor, at).dequantize()
+        elif self._as_quantized and layout.quantizer is not None:
+            weight = self._base.quantize(tensor, self._read_dense(tensor, at), at).dequantize()
+        else:
+            weight = widen(layout.as_matrix(self._read_dense(tensor, at)))
+        if has_adapter(site):
+            a = self._read_trained(site.path_of(LORA_A), at)
+            b = self._read_trained(site.path_of(LORA_B), at)
+            # A new adapter has no magnitudes until its base is loaded, and they would change nothing.
+            has_magnitude = MAGNITUDE in layout.parameters and site.path_of(MAGNITUDE) in self._trained_paths
+            magnitude = self._read_trained(site.path_of(MAGNITUDE), at) if has_magnitude else None
+            weight = merged_weight(weight, a, b, site.module.scale, magnitude)
+        return layout.as_stored(weight)
+
+
+def merged_reader(checkpoint: Checkpoint, read: Reader, scale: object, **options: bool) -> Reader:
+    return _Merger(checkpoint, read, **options).read

@@ -3,18 +3,30 @@
 from pathlib import Path
 
 from meshwright import Plan
+from meshwright.arrays import Array
+from meshwright.modules import backend_of
 from meshwright_layers.hf.files.adapter_writing import write_adapter
 from meshwright_layers.hf.files.readme import write_readme, write_scorer_readme
 from meshwright_layers.hf.files.record import write_record
 from meshwright_layers.hf.gathering import Reader
 from meshwright_layers.hf.stored_model import StoredModel
 from meshwright_layers.hf.weights import Checkpoint
+from meshwright_layers.models.towers import TOWERS, Towers
 
 
 def write_model_files(stored: StoredModel, checkpoint: Checkpoint, plan: Plan, read: Reader, folder: Path) -> None:
     """Write the config, and all weights in f32."""
     stored.description.write_config(folder, "float32")
-    checkpoint.write(folder, lambda tensor, at: read(checkpoint.path_of(tensor), at), "float32")
+    model = checkpoint.model
+    towers = TOWERS.get(model) or Towers()
+    parameters = backend_of(model).parameters(model)
+
+    def read_tensor(tensor: str, at: tuple[int, ...]) -> Array:
+        path = checkpoint.path_of(tensor)
+        is_frozen_tower = towers.holds(path) and not parameters[path].trainable  # Mixed precision has rounded it.
+        return checkpoint.read(tensor, at) if is_frozen_tower else read(path, at)
+
+    checkpoint.write(folder, read_tensor, "float32")
     quantizer = plan.section("quant")
     if quantizer is not None:
         write_record(folder, quantizer)

@@ -18,8 +18,17 @@ from meshwright import UsageError
 from meshwright.arrays import Array
 from meshwright.errors import suggest, summary
 from meshwright.installing import require
+from meshwright_layers.options.generation import ImageOptions
 
-__all__ = ["ImageProcessing", "decode_image", "image_of_part", "is_image_part", "locate_image", "read_image"]
+__all__ = [
+    "ImageOptions",
+    "ImageProcessing",
+    "decode_image",
+    "image_of_part",
+    "is_image_part",
+    "locate_image",
+    "read_image",
+]
 
 #: An image's file, or that file's content.
 ImageSource = Path | bytes

@@ -13,6 +13,7 @@ from meshwright.arrays import Array
 from meshwright.arrays.jax import compiler_options
 from meshwright.runtime.run import Run, active
 from meshwright_layers.generation import check_window
+from meshwright_layers.transforms.lora.jax import normalize_dora
 
 if TYPE_CHECKING:
     from meshwright_layers.pretrained import Pretrained
@@ -37,6 +38,7 @@ class _Decoding:
     def __init__(self, model: Any, pretrained: "Pretrained", capacities: Sequence[int]) -> None:
         copy = nnx.merge(*nnx.split(model))
         copy.eval()
+        normalize_dora(copy)
         self._model = nnx.split(copy)
         options = pretrained.plan.cache
         if options.name == "paged":

@@ -19,6 +19,7 @@ from meshwright_layers.generation import check_window
 from meshwright_layers.generation.graph_capture.torch import CpuGraphStep, CudaGraphStep
 from meshwright_layers.keys import FINDINGS
 from meshwright_layers.options import CacheOptions
+from meshwright_layers.transforms.lora.torch import keeping_dora_factors
 from meshwright_layers.transforms.swapping.torch.decoding import Caches
 
 if TYPE_CHECKING:
@@ -74,6 +75,7 @@ class _WithOurCaches:
         self.caches = Caches(capacities, options)
         self._lengths = np.zeros(len(capacities), np.int64)
         self._capacity = max(capacities)
+        self._dora_factors: dict[Any, Tensor] = {}
         self._captured_step = _graph_capture(model, device)
 
     def feed(self, input_ids: Array, counts: Array) -> Tensor:
@@ -86,7 +88,7 @@ class _WithOurCaches:
         return self._step(*inputs)
 
     def _step(self, input_ids: Tensor, counts: Tensor, lengths: Tensor) -> Tensor:
-        with _decoding(self._model, counts):
+        with _decoding(self._model, counts), keeping_dora_factors(self._dora_factors):
             output = self.caches.run(self._model, input_ids, counts, lengths)
             return _last_tokens(output.logits, counts).float()
 
@@ -115,6 +117,7 @@ class _WithModelCache:
         self._first_arguments = first_arguments or {}
         self._model = model
         self._device = device
+        self._dora_factors: dict[Any, Tensor] = {}
         self._state: dict[str, Any] = {}
         self._sequence = np.zeros((1, 0), np.int32)
 
@@ -122,7 +125,7 @@ class _WithModelCache:
         self._sequence = np.concatenate([self._sequence, input_ids], axis=1)
         ids = torch.asarray(input_ids if self._state else self._sequence, device=self._device).long()
         lengths = ids.new_tensor([ids.shape[1]])
-        with _decoding(self._model, lengths):
+        with _decoding(self._model, lengths), keeping_dora_factors(self._dora_factors):
             output = self._model(input_ids=ids, use_cache=True, **(self._state or self._first_arguments))
         self._state = _state_of(output)
         if self._first_arguments and not self._state:

@@ -15,6 +15,7 @@ from meshwright.preparation import Preparation
 from meshwright.runtime.run import active, outside_run
 from meshwright_layers.hf.gathering import Reader, write_once
 from meshwright_layers.keys import FINDINGS
+from meshwright_layers.models.towers import TOWERS
 
 ONLY_AS_ADAPTER = (
     "A quantized model can be saved only as an adapter. Add [lora], or write it with `meshwright quantize`."
@@ -33,7 +34,7 @@ def patch_save_pretrained(preparation: Preparation) -> Callable[[], None]:
             return
         if replaces_layers:
             model.save_pretrained = partial(_save_adapter, model, plan)
-        elif hasattr(model, "state_map") or getattr(preparation.run, "mesh", None):
+        elif hasattr(model, "state_map") or getattr(preparation.run, "mesh", None) or _lacks_towers(model):
             model.save_pretrained = partial(_save_full_model, model)
 
     return apply
@@ -71,6 +72,11 @@ def _save_adapter(model: Module, plan: Plan, save_directory: str | Path, **optio
 
 
 def _save_full_model(model: Module, save_directory: str | Path, **options: Any) -> None:
+    if _lacks_towers(model):
+        raise UsageError(
+            "This model's towers are not loaded, so save_pretrained would lose them. Use Pretrained.save, or set "
+            'model.vision = "frozen".'
+        )
     backend = backend_of(model)
     state = model.state_dict()
     first_paths: dict[int, str] = {}
@@ -88,6 +94,11 @@ def _save_full_model(model: Module, save_directory: str | Path, **options: Any) 
     # transformers meets the other processes itself, and writes only on rank 0.
     state_dict = {name: value for name, value in state.items() if value is not None}
     type(model).save_pretrained(model, save_directory, state_dict=state_dict, **options)
+
+
+def _lacks_towers(model: Module) -> bool:
+    towers = TOWERS.get(model)
+    return towers is not None and not towers.are_loaded
 
 
 def _is_rank_zero() -> bool:

@@ -222,11 +222,11 @@ class StoredModel:
             description = description.as_scorer(head)
         check_wrapper(description.stored_config.config, plan.model, self.framework)
         blueprint = self._whole_blueprint(description, plan)
-        if self.adapter is not None:
-            self.adapter = self.adapter.with_experts_of(blueprint.model)
         if self.adapter is not None and description.wrapper_class is not None:
             self.adapter = for_wrapper(self.adapter, blueprint)
             self.vision = vision_for(self.adapter, TOWERS.of(blueprint.model), plan.model.vision)
+        if self.adapter is not None:
+            self.adapter = self.adapter.with_experts_of(blueprint.model)
         return description, self._without_towers(blueprint)
 
     def _whole_blueprint(self, description: Description, plan: Plan) -> Blueprint:

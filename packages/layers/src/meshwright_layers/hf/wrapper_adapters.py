@@ -1,7 +1,7 @@
 """Fits an adapter to a wrapper, whichever of the family's classes it was made for."""
 
 from meshwright import UsageError
-from meshwright.modules import named_state
+from meshwright.modules import backend_of, named_state
 from meshwright.modules.selection import with_ancestors
 from meshwright_layers.hf.files.adapter import Adapter
 from meshwright_layers.models import Blueprint
@@ -27,17 +27,24 @@ def for_wrapper(adapter: Adapter, blueprint: Blueprint) -> Adapter:
     tensors = (*named_state(model).by_name, *tied_names(model))
     known = {module for tensor in tensors for module in with_ancestors(tensor)}
     unknown = adapter.modules - known
-    newer_names = _from_text_class(unknown, blueprint) | _from_older_files(unknown, blueprint)
-    names: dict[str, str | None] = {}
-    for module in adapter.modules:
-        name = newer_names.get(module, module)
-        name = name if name in known else None
-        if (name is None or towers.holds(name)) and not adapter.changes_module(module):
-            names[module] = None
-        elif name not in (None, module):
-            names[module] = name
-    matches_nothing = all(names.get(module, module) is None for module in adapter.modules)
-    return adapter.renamed(names) if names and not matches_nothing else adapter
+    newer_names = _from_text_class(unknown, known, blueprint) | _from_older_files(unknown, blueprint)
+    text_model = [_decoder_of(blueprint), *blueprint.by_token.values()]
+
+    def is_of_tower(name: str) -> bool:
+        """The JAX decoder does not know its towers, but has nothing else beside the language model."""
+        return towers.holds(name) or not (name in known or is_within(name, text_model))
+
+    of_towers = {module for module in adapter.modules if is_of_tower(newer_names.get(module, module))}
+    if of_towers == adapter.modules:  # It may be another model's, which `check_names` says.
+        of_towers = set()
+    untrained = {module for module in of_towers if not adapter.changes_module(module)}
+    if of_towers - untrained and backend_of(model).NAME != "torch":
+        raise UsageError(
+            f"{adapter.source.name} has trained {min(of_towers - untrained)}, and JAX has only the text model of an "
+            'image-text model. Set framework = "torch".'
+        )
+    names: dict[str, str | None] = {**newer_names, **dict.fromkeys(untrained)}
+    return adapter.renamed(names) if names else adapter
 
 
 def vision_for(adapter: Adapter, towers: Towers, requested: Vision | None) -> Vision | None:
@@ -59,11 +66,19 @@ def vision_for(adapter: Adapter, towers: Towers, requested: Vision | None) -> Vi
     return requested or ("frozen" if trained else None)
 
 
-def _from_text_class(modules: set[str], blueprint: Blueprint) -> dict[str, str]:
+def _decoder_of(blueprint: Blueprint) -> str:
+    return tables_of(blueprint.model)[EMBEDDING].name.rpartition(".")[0]
+
+
+def _from_text_class(modules: set[str], known: set[str], blueprint: Blueprint) -> dict[str, str]:
     tables = tables_of(blueprint.model)
-    decoder = tables[EMBEDDING].name.rpartition(".")[0]
-    names = {module: f"{decoder}.{module.removeprefix(_DECODER)}" for module in modules if module.startswith(_DECODER)}
-    return names | ({_HEAD: tables[HEAD].name} if _HEAD in modules and HEAD in tables else {})
+    decoder = _decoder_of(blueprint)
+    names = {_HEAD: tables[HEAD].name} if _HEAD in modules and HEAD in tables else {}
+    for module in modules:
+        inner = module.removeprefix(_DECODER)
+        if module.startswith(_DECODER) and f"{decoder}.{inner.partition('.')[0]}" in known:
+            names[module] = f"{decoder}.{inner}"
+    return names
 
 
 def _from_older_files(modules: set[str], blueprint: Blueprint) -> dict[str, str]:

@@ -6,7 +6,7 @@ from meshwright.modules import LABELS, Module
 from meshwright_layers.nn.heads import Readout
 
 #: Why a model has no plain head, once `prepare` has replaced that layer.
-REPLACED_HEAD = "its head is quantized, or has an adapter"
+REPLACED_HEAD = "its head is quantized, or was replaced"
 #: Why a scorer predicts no tokens.
 SCORER = "it is a reward model or classifier, which has a score head in place of a language model's"
 

@@ -16,6 +16,7 @@ class Head:
 
     Attributes:
         weight: (vocab, width), with the rows of `lora.train_tokens` in their places. Each PyTorch rank has it all.
+            An adapter on the head adds columns here, and as many features after those of the hidden states.
         bias: (vocab,), or None.
         scale: Multiplies the logits.
         softcap: The soft cap on the logits, or None.

@@ -9,6 +9,9 @@ from meshwright.options import Options
 from meshwright.plan import choose
 from meshwright_layers.options.values import Strings, as_json
 
+#: Keyword arguments of an image processor.
+ImageOptions = Annotated[dict[str, JsonValue], BeforeValidator(as_json)]
+
 
 class GenerateOptions(Options):
     """Text generation and sampling. With no `temperature`, `top_k` or `top_p`, decoding is greedy."""
@@ -31,7 +34,7 @@ class GenerateOptions(Options):
     """A system prompt for the chats that have none. Left out, it is the one that the model was fine-tuned with, which
     an empty text removes.
     """
-    image_options: dict[str, JsonValue] | None = None
+    image_options: ImageOptions | None = None
     """Keyword arguments of the model's image processor. Left out, they are those that the model was tuned with."""
     template_variables: Annotated[dict[str, Any], BeforeValidator(as_json)] = Field(default_factory=dict)
     """Variables for the chat template, such as `{ enable_thinking = false }`. They override those of the model's

@@ -1,8 +1,9 @@
 """Reads a LoRA adapter in PEFT's format, with `meshwright.json` beside it to say how the base was quantized."""
 
-from collections.abc import Collection
+import math
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,13 @@ import numpy as np
 from meshwright import UsageError
 from meshwright.arrays import Array
 from meshwright.errors import listing
-from meshwright.modules import LABELS, Module, backend_of, named_state
+from meshwright.modules import LABELS, LinearSite, Module, backend_of, join, named_state
+from meshwright.modules.selection import matching, with_ancestors
+from meshwright_layers.hf.files.adapter_config import open_tensors, read_options
+from meshwright_layers.hf.files.adapter_experts import by_expert_as_in
+from meshwright_layers.hf.files.adapter_patterns import fitting_patterns
 from meshwright_layers.hf.files.adapter_tensors import (
     ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
     SCORE_WEIGHT,
     AdapterTensors,
     TensorPlace,
@@ -24,22 +28,17 @@ from meshwright_layers.hf.files.adapter_tensors import (
 from meshwright_layers.hf.files.record import RECORD, read_record
 from meshwright_layers.hf.files.source import Source, read_json
 from meshwright_layers.hf.files.tensors import TensorFiles
-from meshwright_layers.keys import LORA
 from meshwright_layers.options import LoraOptions
-from meshwright_layers.transforms.lora import LORA_A, LORA_B, tied_names
-from meshwright_layers.transforms.lora.tokens import row_paths
+from meshwright_layers.transforms.lora.parts import LORA_B, PISSA_A, PISSA_B, split_name
+from meshwright_layers.transforms.lora.pissa import Start
+from meshwright_layers.transforms.lora.targets import tied_names
+from meshwright_layers.transforms.lora.tokens import row_ids, row_paths
 
-# Keys of PEFT's config that we read, or that do not change what a saved adapter computes. Any
-# other that is set stands for a variant, such as DoRA, that we would get wrong.
-_SUPPORTED_KEYS = {
-    *("peft_type", "task_type", "base_model_name_or_path", "revision", "r", "lora_alpha", "lora_dropout"),
-    *("use_rslora", "target_modules", "exclude_modules", "modules_to_save", "layers_to_transform", "layers_pattern"),
-    *("fan_in_fan_out", "inference_mode", "auto_mapping", "peft_version", "megatron_core", "qalora_group_size"),
-    *("ensure_weight_tying", "trainable_token_indices"),
-}
-# In an adapter of ours, these only tell PEFT how to fuse the experts.
-_EXPERT_KEYS = {"target_parameters", "rank_pattern", "alpha_pattern"}
-_HARMLESS_VALUES = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "orthogonal")}
+# A plan may give an adapter other values of these keys.
+_OPEN_KEYS = {"dropout", "fused_experts"}
+_SIZE_KEYS = {"rank", "alpha", "rank_pattern", "alpha_pattern"}
+# PEFT's copy of a frozen weight may have been rounded to bf16.
+_COPY_TOLERANCE = 2.0**-7
 
 
 @dataclass(frozen=True)
@@ -50,23 +49,25 @@ class Adapter:
         source: Its files.
         base: The name or folder of its base model.
         revision: The base's revision on the Hub.
-        lora: The [lora] section that it was made with.
+        options: The keys of [lora] that its config has. `lora` has all.
         quant: The [quant] section of its base in training.
         tensors: Its weights.
         base_fingerprint: The fingerprint of the base's weights, if the base was a folder.
         changes: How its plan changed the base's config and tokens.
         scorer: The labels and the padding token of its score head, if we saved one.
+        has_tokens_by_table: Whether the embeddings and the head each have their own trained tokens.
     """
 
     source: Source
     base: str
     revision: str
-    lora: dict[str, Any]
+    options: LoraOptions
     quant: dict[str, Any] | None
     tensors: AdapterTensors
     base_fingerprint: str | None
     changes: dict[str, Any]
     scorer: dict[str, Any]
+    has_tokens_by_table: bool
 
     @classmethod
     def find(cls, source: Source) -> "Adapter | None":
@@ -89,19 +90,46 @@ class Adapter:
             return None
         config = read_json(source.folder / ADAPTER_CONFIG)
         record = read_record(source)
-        _check_plain_lora(source, config, is_ours=bool(record))
-        tensors = _open_tensors(source, config)
+        options = read_options(source, config, record)
         return cls(
             source=source,
             base=str(config.get("base_model_name_or_path") or ""),
             revision=config.get("revision") or "main",
-            lora=_saved_lora_section(config, record, tensors),
+            options=options,
             quant=record.get("quant"),
-            tensors=tensors,
+            tensors=open_tensors(source, config, record, options),
             base_fingerprint=record.get("base_fingerprint"),
             changes=record.get("model") or {},
             scorer=record.get("scorer") or {},
+            has_tokens_by_table=bool(record.get("tokens_by_table")) or not record,
         )
+
+    @cached_property
+    def lora(self) -> dict[str, Any]:
+        """The [lora] section that it was made with."""
+        options = self.options
+        sizes = self.tensors.sizes
+        ranks = {module: size.rank for module, size in sizes.items()}
+        alphas = {module: size.alpha for module, size in sizes.items()}
+        tokens = {table: tuple(rows.ids) for table, rows in self.tensors.token_rows.items()}
+        return {
+            **options.model_dump(include={"rank", "alpha", "rank_stabilized", "dropout", "dora", "init"}),
+            "rank_pattern": fitting_patterns(ranks, options.rank, options.rank_pattern, options.rank_of),
+            "alpha_pattern": fitting_patterns(alphas, options.effective_alpha, options.alpha_pattern, options.alpha_of),
+            "targets": None if "" in sizes else list(sizes),  # A model that is itself one layer has no name for it.
+            "train_modules": fully_trained_modules(self.tensors.shapes),
+            "train_tokens": tokens if self.has_tokens_by_table else [i for ids in tokens.values() for i in ids],
+        }
+
+    @cached_property
+    def modules(self) -> set[str]:
+        """The base's modules that it has tensors or rows for."""
+        return {split_name(name)[0] for name in self.tensors.shapes} | self.tensors.token_rows.keys()
+
+    def changes_module(self, module: str) -> bool:
+        """False only if the module has plain LoRA matrices, whose B is all zero."""
+        b = self.tensors.by_name.get(join(module, LORA_B))
+        return b is None or self.options.dora or self.options.is_pissa or bool(b.read().any())
 
     def lora_section(self, requested: LoraOptions | None) -> dict[str, Any]:
         """The [lora] to load it with.
@@ -110,17 +138,36 @@ class Adapter:
         """
         if requested is None:
             return self.lora
-        for key in requested.model_fields_set - {"dropout", "train_tokens"}:
+        saved = LoraOptions(**self.lora)
+        for key in sorted(requested.model_fields_set - _OPEN_KEYS - {"train_tokens"}):
             value = getattr(requested, key)
-            if not _agrees(key, value, self.lora[key]):
+            if not self._agrees(saved, key, value):
                 raise UsageError(
                     f"{self.source.name} is an adapter, and lora.{key} = {value} is not what it was made with. Remove "
                     "the key to go on training it, or export it as a merged model to put a new adapter on top."
                 )
-        section = self.lora | {"train_tokens": [*self.lora["train_tokens"], *requested.train_tokens]}
-        if "dropout" in requested.model_fields_set:
-            section["dropout"] = requested.dropout
-        return section
+        chosen = requested.model_dump(include=requested.model_fields_set & _OPEN_KEYS)
+        return self.lora | chosen | {"train_tokens": saved.with_tokens(requested.tokens_by_table)}
+
+    def _agrees(self, saved: LoraOptions, key: str, value: Any) -> bool:
+        """Each of a plan's patterns must select a saved module, and its targets must select them all."""
+        if value is None:
+            return True
+        if key in _SIZE_KEYS:
+            changed = saved.model_copy(update={key: value})
+            return all(
+                changed.rank_of(module) == size.rank and math.isclose(changed.alpha_of(module), size.alpha)
+                for module, size in self.tensors.sizes.items()
+            )
+        if not isinstance(value, tuple):
+            return bool(value == getattr(saved, key))
+        modules = getattr(saved, key) or ()
+        enclosing = {name for module in modules for name in with_ancestors(module)}
+        names = enclosing if key == "train_modules" else set(modules)
+        unusual = set(value) - names  # A stored run's plan may have thousands of full names.
+        if not all(matching([pattern], names) for pattern in unusual):
+            return False
+        return key == "train_modules" or matching(value, names) == names
 
     def resized(self, table_rows: dict[str, int]) -> "Adapter":
         """The adapter with the vocabulary size that its whole embeddings or head show. Itself, if that is the model's.
@@ -138,13 +185,23 @@ class Adapter:
 
     def without(self, modules: Collection[str]) -> "Adapter":
         """The adapter without what it has for these children of the model, such as a head that is replaced."""
-        return replace(self, tensors=self.tensors.without(modules))
+        return self.renamed({module: None for module in self.modules if module.partition(".")[0] in modules})
+
+    def renamed(self, names: Mapping[str, str | None]) -> "Adapter":
+        """The adapter with new names for some of its `modules`. It loses those whose new name is None."""
+        return replace(self, tensors=self.tensors.renamed(lambda module: names.get(module, module)))
+
+    def with_experts_of(self, model: Module) -> "Adapter":
+        """The adapter with its experts fused, or one by one, as this model has them."""
+        tensors = by_expert_as_in(model, self.tensors)
+        return self if tensors.sizes == self.tensors.sizes else replace(self, tensors=tensors)
 
     def check_names(self, model: Module) -> None:
         """Every tensor must belong to a module of this model, which has no adapter yet."""
-        modules = {name.rpartition(".")[0] for name in (*named_state(model).by_name, *tied_names(model))}
-        unmatched = [name for name in self.tensors.shapes if _module_of(name) not in modules]
-        unmatched += [table for table in self.tensors.tokens if table not in modules]
+        tensors = (*named_state(model).by_name, *tied_names(model))
+        known = {"", *(name for tensor in tensors for name in with_ancestors(tensor))}
+        unmatched = [name for name in self.tensors.shapes if split_name(name)[0] not in known]
+        unmatched += [table for table in self.tensors.token_rows if table not in known]
         if unmatched:
             raise UsageError(
                 f"These tensors of the adapter {self.source.name} match nothing in {self.base or 'this model'}: "
@@ -159,6 +216,39 @@ class Adapter:
                 f"Restore them, or to use these, remove base_fingerprint from its {RECORD}."
             )
 
+    def check_frozen_copies(self, read_base: Callable[[str], Array | None]) -> None:
+        """PEFT would load its copies of frozen weights over the base's, so they must be the same.
+
+        Args:
+            read_base: Gives one of the base's tensors by its name, or None if it cannot.
+        """
+        for name, copy in self.tensors.frozen_copies.items():
+            original = read_base(name)
+            if original is None:
+                continue
+            original = original.astype(np.float32)
+            tolerance = _COPY_TOLERANCE * np.abs(original).max()
+            if copy.shape != original.shape or np.abs(copy.read() - original).max() > tolerance:
+                raise UsageError(
+                    f"The adapter {self.source.name} has a {name} of its own under its LoRA matrices, which is not "
+                    "the base's. Merge it with PEFT."
+                )
+
+    def saved_start(self, site: LinearSite) -> Start | None:
+        """What PiSSA took out of a layer. None for an adapter of PEFT's, which does not hold that."""
+        if join(site.names[0], PISSA_A) not in self.tensors.shapes:
+            return None
+        layout = site.layout
+        rank = self.tensors.sizes[site.names[0]].rank
+        shapes = {PISSA_A: (rank, layout.in_features), PISSA_B: (layout.out_features, rank)}
+        matrices = []
+        for role, shape in shapes.items():
+            values = np.stack([self.tensors.read(join(name, role)) for name in site.names])
+            if values.shape[-2:] != shape or values.size != math.prod((*layout.stack, *shape)):
+                raise UsageError(f"The adapter {self.source.name} does not fit {site.names[0]}. Check its base model.")
+            matrices.append(values.reshape(*layout.stack, *shape))
+        return Start(*matrices)
+
     def load_into(self, model: Module, device: Any) -> None:
         """Fill the trainable parameters. A score head or a row of `lora.train_tokens` that it lacks stays as it is."""
         backend = backend_of(model)
@@ -167,7 +257,8 @@ class Adapter:
             del places[SCORE_WEIGHT]
         state = named_state(model)
         parameters = backend.parameters(model)
-        if mismatched := sorted(places.keys() ^ self.tensors.shapes.keys()):
+        trained = {name for name in self.tensors.shapes if split_name(name)[1] not in (PISSA_A, PISSA_B)}
+        if mismatched := sorted(places.keys() ^ trained):
             raise UsageError(
                 f"The adapter {self.source.name} and its base {self.base} do not agree on: {listing(mismatched)}. "
                 "If these are tied weights, the adapter unties them: merge it with PEFT."
@@ -197,10 +288,10 @@ class Adapter:
     def _token_rows(self, model: Module) -> dict[str, Array]:
         """The model's rows of `lora.train_tokens`, by their path, with the saved rows in their places."""
         backend = backend_of(model)
-        train_tokens = LORA.of(model).train_tokens
         paths = {table.name: path for path, table in row_paths(model).items()}
         values = {}
-        for table, ids in self.tensors.tokens.items():
+        for table, (ids, saved) in self.tensors.token_rows.items():
+            train_tokens = row_ids(model, paths[table]) if table in paths else ()
             if table not in paths or not set(ids) <= set(train_tokens):
                 raise UsageError(
                     f"The adapter {self.source.name} has rows of {table} that this model does not train apart. Give "
@@ -208,72 +299,10 @@ class Adapter:
                 )
             path = paths[table]
             rows = backend.to_numpy(backend.parameters(model)[path].value).astype(np.float32)
-            saved_rows = self.tensors.rows(table)
+            saved_rows = saved.read()
             if saved_rows.shape[1] != rows.shape[1]:
                 raise UsageError(f"In the adapter {self.source.name}, {table} has another width. Check its base model.")
             slots = [train_tokens.index(token) for token in ids]
             rows[slots] = saved_rows
             values[path] = rows
         return values
-
-
-def _check_plain_lora(source: Source, config: dict[str, Any], *, is_ours: bool) -> None:
-    supported = _SUPPORTED_KEYS | _EXPERT_KEYS if is_ours else _SUPPORTED_KEYS
-    unsupported = [
-        key
-        for key, value in config.items()
-        if value and key not in supported and value not in _HARMLESS_VALUES.get(key, ())
-    ]
-    is_lora = config.get("peft_type") == "LORA"
-    if unsupported or not is_lora:
-        variant = listing(unsupported) if is_lora else config.get("peft_type")
-        raise UsageError(
-            f"The adapter {source.name} uses {variant}, and only plain LoRA loads here. Merge it with PEFT."
-        )
-
-
-def _open_tensors(source: Source, config: dict[str, Any]) -> AdapterTensors:
-    path = source.fetch(ADAPTER_WEIGHTS)
-    if path is None:
-        raise UsageError(f"The adapter {source.name} has no {ADAPTER_WEIGHTS}. Save it again as safetensors.")
-    tensors = AdapterTensors(path, config.get("trainable_token_indices"))
-    names = list(tensors.shapes)
-    if embeddings := [name for name in names if ".base_layer." in name or ".lora_embedding_" in name]:
-        raise UsageError(
-            f"The adapter {source.name} changes embeddings ({embeddings[0]}), which does not load here. "
-            "Merge it with PEFT."
-        )
-    if not any(name.endswith(LORA_A) for name in names):
-        raise UsageError(f"The adapter {source.name} has no LoRA tensors, only: {listing(names)}.")
-    return tensors
-
-
-def _saved_lora_section(config: dict[str, Any], record: dict[str, Any], tensors: AdapterTensors) -> dict[str, Any]:
-    targets = [_module_of(name) for name in tensors.shapes if name.endswith(f".{LORA_A}")]
-    is_one_layer = LORA_A in tensors.shapes  # A model that is itself one linear layer has no name for it.
-    return {
-        "rank": config.get("r", 8),
-        "alpha": config.get("lora_alpha", 8),
-        "rank_stabilized": bool(config.get("use_rslora")),
-        "dropout": record.get("dropout", config.get("lora_dropout") or 0.0),
-        "targets": None if is_one_layer else targets,
-        "train_modules": fully_trained_modules(tensors.shapes),
-        "train_tokens": [token for tokens in tensors.tokens.values() for token in tokens],
-    }
-
-
-def _agrees(key: str, requested: Any, saved: Any) -> bool:
-    """Each of a plan's patterns must select a saved module, and its targets must select them all."""
-    saved = [] if saved is None else saved
-    if not isinstance(requested, tuple):
-        return requested in (None, saved)
-    matches = [{module for module in saved if fnmatchcase(f".{module}.", f"*.{pattern}.*")} for pattern in requested]
-    if not all(matches):
-        return False
-    return key == "train_modules" or set().union(*matches) == set(saved)
-
-
-def _module_of(name: str) -> str:
-    """The module of the base model that a tensor belongs to."""
-    depth = 2 if name.endswith((LORA_A, LORA_B)) else 1
-    return ".".join(name.split(".")[:-depth])

@@ -1,6 +1,7 @@
 """Writes a LoRA adapter in PEFT's format, with `meshwright.json` beside it to say how the base was quantized."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,26 @@ import numpy as np
 
 from meshwright.arrays import Array
 from meshwright.interfaces import Quantizer
-from meshwright.modules import LABELS, LinearSite, Module, backend_of, linear_sites, named_state, submodule
+from meshwright.modules import (
+    LABELS,
+    LinearSite,
+    Module,
+    backend_of,
+    declared_state_map,
+    join,
+    linear_sites,
+    named_state,
+)
+from meshwright.modules.selection import with_ancestors
+from meshwright_layers.hf.files.adapter_experts import experts_config, in_wrappers, joined, joins_experts
+from meshwright_layers.hf.files.adapter_patterns import alpha_patterns, doubled
+from meshwright_layers.hf.files.adapter_pissa import as_plain_lora
 from meshwright_layers.hf.files.adapter_tensors import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     PEFT_PREFIX,
     TOKEN_ROWS_SUFFIX,
+    LazyTensor,
     fully_trained_modules,
     trained_tensors,
 )
@@ -22,9 +37,10 @@ from meshwright_layers.hf.files.source import write_json
 from meshwright_layers.hf.files.tensors import as_finite, write_tensors
 from meshwright_layers.hf.gathering import Reader
 from meshwright_layers.keys import DESCRIBED, LORA, SCORING_PAD_ID
-from meshwright_layers.options import LoraOptions
-from meshwright_layers.transforms.lora import LORA_A, LORA_B, has_adapter, tied_names
-from meshwright_layers.transforms.lora.tokens import row_paths
+from meshwright_layers.models.towers import TOWERS
+from meshwright_layers.transforms.lora.parts import PISSA_A, PISSA_B, has_adapter, is_fused_experts, split_name
+from meshwright_layers.transforms.lora.targets import tied_names
+from meshwright_layers.transforms.lora.tokens import row_ids, row_paths
 
 
 def write_adapter(
@@ -56,57 +72,91 @@ def write_adapter(
         entries["model"] = json.loads(changes)
     if labels := LABELS.own(model):
         entries["scorer"] = {"labels": list(labels), "pad_token_id": SCORING_PAD_ID.get(model)}
-    dropout = LORA.of(model).dropout
-    if config["lora_dropout"] != dropout:
-        entries["dropout"] = dropout
+    options = LORA.of(model)
+    if config["lora_dropout"] != options.dropout:
+        entries["dropout"] = options.dropout
+    if options.is_pissa:
+        entries["init"] = options.init
+    if isinstance(options.train_tokens, dict):
+        entries["tokens_by_table"] = True
+    if joins_experts(model):
+        entries["joined_experts"] = True
     write_record(folder, quantizer, **entries)
 
 
 def _write_weights(model: Module, file: Path, read: Reader) -> None:
-    state = named_state(model)
-    parameters = backend_of(model).parameters(model)
-    first_names = tied_names(model)
-    token_rows = {table.name + TOKEN_ROWS_SUFFIX: path for path, table in row_paths(model).items()}
-    shapes = {name: tuple(parameters[path].value.shape) for name, path in token_rows.items()}
-    for name, place in trained_tensors(model).items():
-        shape = tuple(parameters[place.path].value.shape[len(place.at) :])
-        is_transposed = state.by_name[first_names.get(name, name)][0].transposed
-        shapes[name] = shape[::-1] if is_transposed else shape
+    tensors = as_plain_lora(_adapter_tensors(model, read))
+    tensors = in_wrappers(joined(tensors) if joins_experts(model) else tensors)
 
     def value_of(key: str) -> Array:
         name = key.removeprefix(PEFT_PREFIX)
-        if name in token_rows:
-            return as_finite(name, read(token_rows[name], ()), "float32")
-        return as_finite(name, state.to_checkpoint(first_names.get(name, name), read), "float32")
+        return as_finite(name, tensors[name].read(), "float32")
 
-    specs = {PEFT_PREFIX + name: (shape, np.dtype(np.float32)) for name, shape in shapes.items()}
+    specs = {PEFT_PREFIX + name: (tensor.shape, np.dtype(np.float32)) for name, tensor in tensors.items()}
     write_tensors(file, specs, value_of)
 
 
+def _adapter_tensors(model: Module, read: Reader) -> dict[str, LazyTensor]:
+    """All that trains, and PiSSA's starts, by name."""
+    state = named_state(model)
+    parameters = backend_of(model).parameters(model)
+    first_names = tied_names(model)
+    tensors = {
+        table.name + TOKEN_ROWS_SUFFIX: LazyTensor(tuple(parameters[path].value.shape), partial(read, path, ()))
+        for path, table in row_paths(model).items()
+    }
+    starts = [name for name in state.by_name if split_name(name)[1] in (PISSA_A, PISSA_B)]
+    for name in (*trained_tensors(model), *starts):
+        first_name = first_names.get(name, name)
+        piece = state.by_name[first_name][0]
+        shape = tuple(parameters[piece.live].value.shape[len(piece.at) :])
+        tensors[name] = LazyTensor(
+            (*shape[:-2], *shape[-2:][::-1]) if piece.transposed else shape,
+            partial(state.to_checkpoint, first_name, read),
+        )
+    return tensors | {name: tensors[name].then(lambda bits: bits.view(np.float32)) for name in starts}
+
+
 def _peft_config(model: Module, base: str | None, commit: str | None) -> dict[str, Any]:
-    lora = LORA.of(model)
-    alpha = lora.effective_alpha
+    options = LORA.of(model)
+    if options.is_pissa:
+        options = doubled(options)
+    alpha = options.effective_alpha
     adapted = [site for site in linear_sites(model) if has_adapter(site)]
-    stored_pieces = model.state_map().pieces if hasattr(model, "state_map") else ()
-    is_in_out = any(site.layout.transposed for site in adapted) or any(piece.transposed for piece in stored_pieces)
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": _task_type(model),
         "base_model_name_or_path": base,
         "revision": commit,
-        "r": lora.rank,
+        "r": options.rank,
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
-        "lora_dropout": lora.dropout,
-        "use_rslora": lora.rank_stabilized,
+        "lora_dropout": options.dropout,
+        "use_rslora": options.rank_stabilized,
         "target_modules": _target_modules(model, adapted),
         "modules_to_save": fully_trained_modules(trained_tensors(model)) or None,
-        "fan_in_fan_out": is_in_out,
+        "fan_in_fan_out": _is_in_out(model, adapted),
         "bias": "none",
         "inference_mode": True,
     }
-    if tables := row_paths(model).values():
-        config["trainable_token_indices"] = {table.name: list(lora.train_tokens) for table in tables}
-    return config | _experts_config(model, lora, adapted)
+    if options.dora:
+        config["use_dora"] = True
+    if tables := row_paths(model):
+        config["trainable_token_indices"] = {table.name: list(row_ids(model, path)) for path, table in tables.items()}
+    config |= experts_config(model, options, adapted)
+    for key, patterns in (("rank_pattern", options.rank_pattern), ("alpha_pattern", alpha_patterns(options))):
+        for pattern, value in patterns.items():
+            config.setdefault(key, {}).setdefault(pattern, value)
+    return config
+
+
+def _is_in_out(model: Module, adapted: list[LinearSite]) -> bool:
+    """Whether files have the adapted weights as (in, out), as GPT-2's. PEFT asks the experts themselves."""
+    pieces = declared_state_map(model).by_live
+    return any(
+        site.layout.transposed or any(piece.transposed for piece in pieces.get(join(site.path, "weight"), ()))
+        for site in adapted
+        if not site.layout.grouped
+    )
 
 
 def _task_type(model: Module) -> str | None:
@@ -117,42 +167,17 @@ def _task_type(model: Module) -> str | None:
 
 def _target_modules(model: Module, adapted: list[LinearSite]) -> list[str]:
     """Names such as q_proj, which all readers know, if they select the same modules. Otherwise the full names."""
-    targets = {name for site in adapted for name in site.names}
+    is_joined = joins_experts(model)
+    modules = [site for site in adapted if not (is_fused_experts(model, site) or (site.layout.grouped and is_joined))]
+    targets = {name for site in modules for name in site.names}
     short_names = {name.rpartition(".")[2] for name in targets}
     selected = {name for name in _module_names(model) if name.rpartition(".")[2] in short_names}
-    return sorted(short_names if selected == targets else targets)
+    # A tower that is not loaded may have modules of the same short names.
+    return sorted(short_names if selected == targets and TOWERS.get(model) is None else targets)
 
 
 def _module_names(model: Module) -> set[str]:
     """The names of the base's modules that have weights, and of their ancestors."""
-    modules = {name.rpartition(".")[0] for name in named_state(model).by_name if not name.endswith((LORA_A, LORA_B))}
-    ancestors = {module.rsplit(".", levels)[0] for module in modules for levels in range(1, module.count(".") + 1)}
-    tied_modules = {name.rpartition(".")[0] for name in tied_names(model)}
-    return modules | ancestors | tied_modules
-
-
-def _experts_config(model: Module, lora: LoraOptions, adapted: list[LinearSite]) -> dict[str, Any]:
-    """PEFT adapts transformers' fused tensors, and joins the gate's and the up layer's adapters at twice the rank.
-
-    It works that out by itself for some families only. On such tensors it takes no dropout.
-    """
-    fused_tensors = {_fused_tensor_of(model, site) for site in adapted if site.layout.grouped}
-    if not fused_tensors:
-        return {}
-    alpha = lora.scale * lora.rank
-    gate_up_pattern = r".*\.experts\.gate_up_proj"
-    config: dict[str, Any] = {
-        "target_parameters": sorted(fused_tensors),
-        "rank_pattern": {gate_up_pattern: 2 * lora.rank},
-        "alpha_pattern": {gate_up_pattern: 2 * alpha},
-        "lora_dropout": 0.0,
-    }
-    if lora.rank_stabilized:
-        config |= {"use_rslora": False, "lora_alpha": alpha}
-    return config
-
-
-def _fused_tensor_of(model: Module, site: LinearSite) -> str:
-    parent, _, name = site.path.rpartition(".")
-    _, _, down = submodule(model, parent).expert_layers()
-    return "experts.down_proj" if name == down else "experts.gate_up_proj"
+    fused = {name for site in linear_sites(model) if is_fused_experts(model, site) for name in site.names}
+    tensors = (*named_state(model).by_name, *tied_names(model))
+    return {name for tensor in tensors for name in with_ancestors(split_name(tensor)[0])} - fused

@@ -8,7 +8,8 @@ from meshwright.interfaces import Quantizer
 from meshwright.modules import LABELS, Module, linear_sites
 from meshwright_layers.hf.files.record import RECORD
 from meshwright_layers.hf.files.source import read_json
-from meshwright_layers.keys import DESCRIBED, SCORING_PAD_ID
+from meshwright_layers.keys import DESCRIBED, LORA, SCORING_PAD_ID
+from meshwright_layers.models.towers import TOWERS
 from meshwright_layers.transforms.lora import tied_names
 
 _BEGIN = "<!-- Meshwright: begin -->"
@@ -132,7 +133,9 @@ def _code_fields(model: Module, trust_remote_code: bool) -> dict[str, str]:
 
 
 def _auto_class(model: Module) -> str:
-    return "AutoModelForCausalLM" if LABELS.own(model) is None else "AutoModelForSequenceClassification"
+    if LABELS.own(model) is not None:
+        return "AutoModelForSequenceClassification"
+    return "AutoModelForCausalLM" if TOWERS.get(model) is None else "AutoModelForImageTextToText"
 
 
 def _page(folder: Path, model: Module, title: str, caution: str, code: str, fields: dict[str, str]) -> str:
@@ -159,6 +162,7 @@ def _matches_bitsandbytes(model: Module, quantizer: Quantizer) -> bool:
         quantizer.name in ("nf4", "fp4")
         and quantizer.block_size == _BITSANDBYTES_BLOCK_SIZE
         and not quantizer.train
+        and not LORA.of(model).is_pissa  # It rounded the residual, and not the weight.
         and not any(layout.grouped or layout.in_features % _BITSANDBYTES_BLOCK_SIZE for layout in layouts)
     )
 
@@ -174,6 +178,8 @@ def _peft_code(
     arguments = [json.dumps(base, ensure_ascii=False), "dtype=torch.float32"]
     if commit:
         arguments.append(f'revision="{commit}"')
+    if subfolder := json.loads(DESCRIBED.get(model) or "{}").get("subfolder"):
+        arguments.append(f"subfolder={json.dumps(subfolder, ensure_ascii=False)}")
     if trust_remote_code:
         arguments.append("trust_remote_code=True")
     if labels := LABELS.own(model):  # PEFT's files have no place for these.

@@ -29,7 +29,7 @@ def log_how_it_loads(
         kept: The paths of the weights that keep their codes.
         conversions: What turns some of the files' tensors into the model's, and needs them dense.
     """
-    names_by_fate = defaultdict(set)
+    names_by_fate: dict[str, set[str]] = defaultdict(set)
     for tensor, pieces in state_map.by_live.items():
         names = {piece.name for piece in pieces} & files.weights.keys()
         if names and tensor not in kept:

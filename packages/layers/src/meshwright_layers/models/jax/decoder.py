@@ -135,7 +135,7 @@ class Decoder(nnx.Module):
         if scores:
             result = token_scores(self.norm(x), self.score.weight[...])
         elif readout is not None:
-            result = readout(self._final_states(x), head.plain_head(self))
+            result = head.read_out(self, self._final_states(x), readout)
         elif targets is not None:
             result = head.losses(self, self._final_states(x), jnp.asarray(targets))
         else:

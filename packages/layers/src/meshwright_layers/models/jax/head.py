@@ -4,15 +4,17 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array
 
 from meshwright import ops
 from meshwright.modules import LABELS
-from meshwright_layers.jax import Dense
+from meshwright_layers.jax import Dense, Stacked
 from meshwright_layers.kernels.jax.linear import linear
 from meshwright_layers.models import calls
-from meshwright_layers.nn.heads import Head
+from meshwright_layers.nn.heads import Head, Readout
 from meshwright_layers.nn.token_rows import losses_with_columns
+from meshwright_layers.nn.transformer import Streams
 
 if TYPE_CHECKING:
     from meshwright_layers.models.jax.decoder import Decoder
@@ -22,7 +24,23 @@ def cannot_read_out(model: "Decoder") -> str | None:
     """Why the model has no plain head to give a `readout`. None if it has."""
     if LABELS.get(model) is not None:
         return calls.SCORER
-    return None if _is_dense(model) else calls.REPLACED_HEAD
+    return None if _is_dense(model) or _has_adapter(model) else calls.REPLACED_HEAD
+
+
+def add_tied_head(model: Any) -> None:
+    """Give a tied head a layer of its own, which shares the embeddings' weight, so that it can take an adapter."""
+    vocab, width = model.embed.weight.get_value().shape
+    head = Dense(width, vocab, use_bias=False, rngs=Stacked(Streams(0)))
+    head.weight = model.embed.weight
+    model.head = nnx.data(head)
+
+
+def read_out(model: "Decoder", x: Array, readout: Readout) -> Any:
+    """The readout's result, from the final hidden states."""
+    if not _has_adapter(model):
+        return readout(x, plain_head(model))
+    x, weight = model.head.as_head(x)
+    return readout(x, Head(weight, scale=model.config.logit_scale, softcap=model.config.logit_softcap))
 
 
 def plain_head(model: "Decoder") -> Head:
@@ -50,12 +68,15 @@ def logits(model: "Decoder", x: Array) -> Any:
 
 
 def losses(model: "Decoder", x: Array, targets: Array) -> Any:
-    """Each target's loss. With a dense head it is one op, which never holds all the logits."""
-    if not _is_dense(model):
+    """Each target's loss. It is one op, which never holds all the logits, unless the head is only quantized."""
+    if not (_is_dense(model) or _has_adapter(model)):
         return _cross_entropy(logits(model, x), targets)
     config = model.config
     options: Any = {"scale": config.logit_scale, "softcap": config.logit_softcap}
     options["implementation"] = model.kernels.linear_cross_entropy
+    if _has_adapter(model):
+        x, weight = model.head.as_head(x)
+        return ops.linear_cross_entropy(x, weight, targets, **options)
     token_rows = _token_rows(model)
     if token_rows is None:
         return ops.linear_cross_entropy(x, _weight(model), targets, **options)
@@ -65,6 +86,10 @@ def losses(model: "Decoder", x: Array, targets: Array) -> Any:
 def _is_dense(model: "Decoder") -> bool:
     """Whether the head is neither quantized nor adapted."""
     return model.head is None or isinstance(model.head, Dense)
+
+
+def _has_adapter(model: "Decoder") -> bool:
+    return hasattr(model.head, "as_head")
 
 
 def _weight(model: "Decoder") -> Any:

@@ -127,32 +127,6 @@ def is_close(got: Any, expected: Any, tolerance: float) -> bool:
     return bool(error <= tolerance * expected.double().norm())
 
 
-def same_states(sequence: Tensor, full_output: Any, span_output: Any, span: slice) -> bool:
-    """Whether a language model's output for a span of one sequence is, in every layer, that for the full sequence.
-
-    The logits would not do alone, since a deep random model can forget its input before them.
-    """
-    return all(
-        is_close(alone, together.detach()[:, span], 1e-3)
-        for together, alone in zip(_states(full_output), _states(span_output), strict=True)
-        if isinstance(together, Tensor) and together.shape[:2] == sequence.shape
-    )
-
-
-def same_in_two_places(rows: Tensor, output: Any, one: tuple[int, slice], other: tuple[int, slice]) -> bool:
-    """Whether a language model's output for some rows is, in every layer, the same in two spans of them."""
-    return all(
-        is_close(states[one], states[other], 1e-3)
-        for states in _states(output)
-        if isinstance(states, Tensor) and states.shape[:2] == rows.shape
-    )
-
-
-def _states(output: Any) -> list[Any]:
-    hidden_states = getattr(output, "hidden_states", None) or ()
-    return [output.logits, *hidden_states]
-
-
 def input_count(module: nn.Module) -> int:
     """How many inputs the module's own forward takes. 0 if it has options, whose effect a probe cannot know."""
     parameters = list(inspect.signature(module.forward).parameters.values())

@@ -1,46 +1,61 @@
-"""LoRA (Hu et al., 2021, arXiv:2106.09685): the adapter stage of `prepare`."""
+"""LoRA (Hu et al., 2021, arXiv:2106.09685), DoRA and PiSSA: the adapter stage of `prepare`."""
 
-import math
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from typing import Protocol
 
 import numpy as np
 
-from meshwright import UsageError
-from meshwright.arrays import Array
-from meshwright.linear import LinearLayout, LinearParameter
-from meshwright.modules import (
-    BASE,
-    LABELS,
-    SCORE,
-    Base,
-    LinearSite,
-    Module,
-    backend_of,
-    join,
-    linear_sites,
-    matrix_paths,
-    named_state,
-    submodule,
-)
-from meshwright.modules.selection import select
+from meshwright import quantize
+from meshwright.arrays import Array, dtype_name
+from meshwright.linear import LinearLayout
+from meshwright.modules import BASE, Base, LinearSite, Module, linear_sites, output_head
+from meshwright.modules.keys import Key
+from meshwright.modules.selection import matching
 from meshwright.preparation import Preparation
 from meshwright.runtime.seeds import generator
 from meshwright_layers.keys import LORA
 from meshwright_layers.options import LoraOptions
+from meshwright_layers.transforms.lora import pissa
+from meshwright_layers.transforms.lora.initial_values import fill_magnitudes, fill_start, pissa_start, random_start
+from meshwright_layers.transforms.lora.parts import (
+    ADAPTER_PARAMETERS,
+    LORA_A,
+    LORA_B,
+    PISSA_A,
+    PISSA_B,
+    TRAINED_ROLES,
+    adapted_layout,
+    adapter_shapes,
+    has_adapter,
+)
+from meshwright_layers.transforms.lora.pissa import Start
+from meshwright_layers.transforms.lora.targets import (
+    fully_trained_paths,
+    target_paths,
+    tied_head,
+    tied_names,
+    unadapted_matrices,
+)
 from meshwright_layers.transforms.lora.tokens import add_token_rows
 
-# The roles of an adapter's two matrices in a `LinearLayout`. They are also their names in PEFT's files.
-LORA_A = "lora_A.weight"
-LORA_B = "lora_B.weight"
+__all__ = ["LORA_A", "LORA_B", "SAVED_START", "add_adapters", "backend", "has_adapter", "tied_names"]
+
+#: On a model that is about to take a saved adapter: gives the start that PiSSA took out of a layer, if that is known.
+SAVED_START = Key[Callable[[LinearSite], Start | None] | None]("saved_start")
+
+#: From the base layer, the new layout, the new arrays by attribute, the scale, the dropout and its seed.
+LayerClass = Callable[[Module, LinearLayout, Mapping[str, Array], float, float, int], Module]
 
 
 class Backend(Protocol):
-    """A framework's LoRA layer, and how to get a plain layer back."""
+    """A framework's adapted layers, and how to get a plain layer back."""
 
     @property
-    def LoraLinear(self) -> Callable[[Module, LinearLayout, Array, Array, LoraOptions, int], Module]: ...
+    def LoraLinear(self) -> LayerClass: ...
+    @property
+    def DoraLinear(self) -> LayerClass: ...
+    def add_tied_head(self, model: Module, /) -> None: ...
+    def mark_head(self, model: Module, layer: Module, /) -> None: ...
     def is_evaluating(self, model: Module, /) -> bool: ...
     def without_adapter(self, layer: Module, /) -> Module: ...
     def dense_layer(self, quantized: Module, weight: Array, dtype: str | None, /) -> Module: ...
@@ -58,20 +73,27 @@ def backend(framework: str) -> Backend:
 
 
 def add_adapters(preparation: Preparation) -> Callable[[], None]:
-    fully_trained = _fully_trained_paths(preparation)
+    options = preparation.plan.lora
+    if matching(options.targets or (), [name.removesuffix(".weight") for name in tied_names(preparation.model)]):
+        backend(preparation.backend.NAME).add_tied_head(preparation.model)
+    fully_trained = fully_trained_paths(preparation)
     preparation.keep_dense |= dict.fromkeys(fully_trained, "trained in full")
-    targets = _target_paths(preparation, fully_trained)
+    targets = target_paths(preparation, fully_trained)
     install_token_rows = add_token_rows(preparation, fully_trained, targets)
+    originals = _weights_to_decompose(preparation, targets) if options.is_pissa else {}
 
     def apply() -> None:
-        unadapted = _unadapted_matrices(preparation, targets)
-        trainable = fully_trained | _install_adapters(preparation, targets)
-        trainable |= install_token_rows()
+        unadapted = unadapted_matrices(preparation, targets)
+        _install_adapters(preparation, targets)
         model = preparation.model
+        sites = list(filter(has_adapter, linear_sites(model)))
+        _initialize(preparation, sites, originals)
+        trainable = fully_trained | _paths_of(sites, TRAINED_ROLES) | install_token_rows()
         preparation.backend.set_trainable(model, trainable)
-        parameters = preparation.backend.parameters(model)
-        BASE.set(model, Base(frozenset(path for path, parameter in parameters.items() if not parameter.trainable)))
-        LORA.set(model, preparation.plan.lora)
+        frozen = {path for path, parameter in preparation.backend.parameters(model).items() if not parameter.trainable}
+        # Checkpoints hold PiSSA's start, so that a step can be exported without an SVD.
+        BASE.set(model, Base(frozenset(frozen - _paths_of(sites, (PISSA_A, PISSA_B)))))
+        LORA.set(model, options)
         for path in sorted(unadapted.keys() - fully_trained):
             preparation.left_alone(path, f"frozen, with no adapter: {unadapted[path]}")
         for path in sorted(fully_trained):
@@ -80,161 +102,109 @@ def add_adapters(preparation: Preparation) -> Callable[[], None]:
     return apply
 
 
-def has_adapter(site: LinearSite) -> bool:
-    return LORA_A in site.layout.parameters
+def _paths_of(sites: list[LinearSite], roles: tuple[str, ...]) -> set[str]:
+    return {site.path_of(role) for site in sites for role in roles if role in site.layout.parameters}
 
 
-def initialize_adapters(model: Module, rank: int, seed: int, device: Any) -> None:
-    """Give their initial values to the adapters of a model that was prepared without weights."""
-    for site in filter(has_adapter, linear_sites(model)):
-        a, b = _initial_values(site, rank, seed)
-        backend_of(model).fill(model, site.path_of(LORA_A), a.__getitem__, device)
-        backend_of(model).fill(model, site.path_of(LORA_B), b.__getitem__, device)
-
-
-def tied_names(model: Module) -> dict[str, str]:
-    """For each tied weight that the model holds only once: from its second name in transformers to its first."""
-    names: dict[str, str] = model.tied_names() if hasattr(model, "tied_names") else {}
-    return names
-
-
-def _install_adapters(preparation: Preparation, targets: set[str]) -> set[str]:
-    """Replace the target layers, and return the paths of the adapters' parameters."""
+def _install_adapters(preparation: Preparation, targets: set[str]) -> None:
+    """Replace the target layers by ones whose adapters have no values yet."""
     options = preparation.plan.lora
-    is_evaluating = backend(preparation.backend.NAME).is_evaluating(preparation.model)
+    lora_backend = backend(preparation.backend.NAME)
+    is_evaluating = lora_backend.is_evaluating(preparation.model)
+    head = output_head(preparation.model)
     layers: dict[int, Module] = {}  # By the base layer's id, so that a shared layer gets one adapter.
-    paths = set()
     for site in linear_sites(preparation.model):
         if site.path not in targets:
             continue
         if id(site.module) not in layers:
-            layers[id(site.module)] = _lora_layer(preparation, site)
+            layer = _adapted_layer(preparation, site)
             if is_evaluating:
-                layers[id(site.module)].eval()
+                layer.eval()
+            if site.module is head:
+                lora_backend.mark_head(preparation.model, layer)
+            layers[id(site.module)] = layer
         preparation.replace(site.path, layers[id(site.module)])
-        paths |= {join(site.path, "lora_A"), join(site.path, "lora_B")}
+        detail = _describe(options, site.names[0])
         for name in site.names:
-            preparation.changed(name, f"LoRA of rank {options.rank}, scaled by {options.scale:g}")
-    return paths
+            preparation.changed(name, detail)
 
 
-def _lora_layer(preparation: Preparation, site: LinearSite) -> Module:
-    module_backend = preparation.backend
+def _describe(options: LoraOptions, name: str) -> str:
+    kind = "DoRA" if options.dora else "LoRA"
+    description = f"{kind} of rank {options.rank_of(name)}, scaled by {options.scale_of(name):g}"
+    return f"{description}, started by PiSSA" if options.is_pissa else description
+
+
+def _adapted_layer(preparation: Preparation, site: LinearSite) -> Module:
     options = preparation.plan.lora
-    seed = preparation.plan.seed
-    base_weight = next(iter(module_backend.parameters(site.module).values())).value
-    if module_backend.is_abstract(base_weight):
-        a, b = (module_backend.abstract(shape, "float32") for shape in _shapes(site.layout, options.rank))
-    else:
-        device = module_backend.device_of(base_weight)
-        a, b = (module_backend.from_numpy(value, device) for value in _initial_values(site, options.rank, seed))
-    dropout_seed = int(generator(seed, f"{site.path} dropout").integers(2**31))
-    layout = _adapted_layout(site.layout)
-    return backend(module_backend.NAME).LoraLinear(site.module, layout, a, b, options, dropout_seed)
-
-
-def _initial_values(site: LinearSite, rank: int, seed: int) -> tuple[Array, Array]:
-    """A, uniform within 1 / sqrt(in) as in PEFT and seeded by its own name, and B, which is zero."""
-    a_shape, b_shape = _shapes(site.layout, rank)
-    bound = 1 / math.sqrt(site.layout.in_features)
-    size_per_layer = math.prod(a_shape) // len(site.names)
-    a = np.stack([generator(seed, join(name, LORA_A)).uniform(-bound, bound, size_per_layer) for name in site.names])
-    return a.reshape(a_shape).astype(np.float32), np.zeros(b_shape, np.float32)
-
-
-def _shapes(layout: LinearLayout, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The shapes of A and B."""
-    return (*layout.stack, rank, layout.in_features), (*layout.stack, layout.out_features, rank)
-
-
-def _adapted_layout(base: LinearLayout) -> LinearLayout:
-    parameters = {
-        role: replace(parameter, path=f"base.{parameter.path}") for role, parameter in base.parameters.items()
+    name = site.names[0]
+    shapes = adapter_shapes(site.layout, options.rank_of(name), options)
+    arrays = {
+        ADAPTER_PARAMETERS[role].path: preparation.backend.abstract(
+            shape, "float32" if role in TRAINED_ROLES else "int32"
+        )
+        for role, shape in shapes.items()
     }
-    parameters[LORA_A] = LinearParameter("lora_A", None, -1)
-    parameters[LORA_B] = LinearParameter("lora_B", -2, None)
-    state = tuple((role, f"base.{path}") for role, path in base.state)
-    return replace(base, parameters=parameters, state=state)
+    dropout_seed = int(generator(preparation.plan.seed, f"{site.path} dropout").integers(2**31))
+    lora_backend = backend(preparation.backend.NAME)
+    layer_class = lora_backend.DoraLinear if options.dora else lora_backend.LoraLinear
+    layout = adapted_layout(site.layout, list(shapes))
+    return layer_class(site.module, layout, arrays, options.scale_of(name), options.dropout, dropout_seed)
 
 
-def _unadapted_matrices(preparation: Preparation, targets: set[str]) -> dict[str, str]:
-    """For the report: why each matrix that gets no adapter does not, by its path."""
-    _, reasons = preparation.body_layers()
-    for site in linear_sites(preparation.model):
-        if site.path in targets:
-            for path in site.parameter_paths():
-                reasons.pop(path, None)
-        else:
-            reasons.setdefault(site.parameter_paths()[0], "not in lora.targets")
-    matrices = matrix_paths(preparation.model)
-    return {path: reason for path, reason in reasons.items() if path in matrices}
-
-
-def _fully_trained_paths(preparation: Preparation) -> set[str]:
-    """The parameters inside `lora.train_modules`, those tied to them, and a scorer's head."""
+def _weights_to_decompose(preparation: Preparation, targets: set[str]) -> dict[str, Array]:
+    """The targets' dense weights by path, taken before they are quantized. The embeddings keep all of a tied head."""
+    head = tied_head(preparation.model)
     parameters = preparation.backend.parameters(preparation.model)
-    first_names = tied_names(preparation.model)
-
-    def enclosing_modules(name: str) -> list[str]:
-        aliases = [name, *(second for second, first in first_names.items() if first == name)]
-        return [alias.rsplit(".", levels)[0] for alias in aliases for levels in range(alias.count("."), 0, -1)]
-
-    candidates = {
-        path: [enclosing_modules(piece.name) for piece in pieces]
-        for path, pieces in named_state(preparation.model).by_live.items()
+    weights = {
+        site.path: parameters[site.path_of("weight")].value
+        for site in linear_sites(preparation.model)
+        if site.path in targets and (head is None or site.path != head.path)
     }
-    selected = select("lora.train_modules", preparation.plan.lora.train_modules, candidates, "module with weights")
-    if LABELS.own(preparation.model) is not None:
-        selected.add(join(SCORE, "weight"))
-    identities = {parameters[path].identity for path in selected}
-    return {path for path, parameter in parameters.items() if parameter.identity in identities}
+    return {path: weight for path, weight in weights.items() if not preparation.backend.is_abstract(weight)}
 
 
-def _target_paths(preparation: Preparation, fully_trained: set[str]) -> set[str]:
-    """The paths of the linear layers to adapt."""
+def _initialize(preparation: Preparation, sites: list[LinearSite], originals: dict[str, Array]) -> None:
+    """Give their initial values to the adapters of the layers that have weights."""
+    modules = preparation.backend
     model = preparation.model
-    patterns = preparation.plan.lora.targets
-    sites = linear_sites(model)
-    if adapted := [site for site in sites if has_adapter(site)]:
-        raise UsageError(f"{adapted[0].names[0]} already has an adapter. Prepare a model that has none.")
-    if patterns is None:
-        body, _ = preparation.body_layers()
-        if not body:
-            raise UsageError("[lora] found no linear layer to adapt in this model. Remove the section.")
-        return {site.path for site in body}
-    candidates = {site.path: [[name] for name in site.names] for site in sites}
-    selected = select("lora.targets", patterns, candidates, "linear layer")
-    layer_ids = {id(site.module) for site in sites if site.path in selected}
-    targets = {site.path for site in sites if id(site.module) in layer_ids}  # A shared layer, in all its places.
-    identities = {path: parameter.identity for path, parameter in preparation.backend.parameters(model).items()}
-    for site in sites:
-        if site.path not in targets:
+    options = preparation.plan.lora
+    first_sites = {id(site.module): site for site in reversed(sites)}
+    for site in first_sites.values():
+        held = modules.parameters(site.module)[next(iter(site.layout.parameters.values())).path].value
+        if modules.is_abstract(held):
             continue
-        if site.layout.grouped:
-            _check_gate_and_up(model, site, targets)
-        if site.path == SCORE and LABELS.own(model) is not None:
-            raise UsageError(f"lora.targets selects {SCORE}, a scorer's head, which trains in full. Leave it out.")
-        if fully_trained.intersection(site.parameter_paths()):
-            raise UsageError(f"{site.names[0]} is in both lora.targets and lora.train_modules. Keep one.")
-        _check_untied(site, sites, identities)
-    return targets
+        device = modules.device_of(held)
+        if site.path in originals:
+            start = _take_principal_part(preparation, site, originals.pop(site.path))
+        else:
+            start = random_start(site, options, preparation.plan.seed)
+        fill_start(model, site, start, device)
+        if options.dora:
+            fill_magnitudes(model, site, options, device)
 
 
-def _check_gate_and_up(model: Module, site: LinearSite, targets: set[str]) -> None:
-    parent = site.path.rpartition(".")[0]
-    gate, up, _ = submodule(model, parent).expert_layers()
-    if (join(parent, gate) in targets) != (join(parent, up) in targets):
-        raise UsageError(
-            f"lora.targets selects only one of the gate and up layers beside {site.names[0]}, which PEFT could "
-            "not load, since transformers fuses them. Name both, or neither."
-        )
+def _take_principal_part(preparation: Preparation, site: LinearSite, original: Array) -> Start:
+    """Leave PiSSA's residual in the layer, and return the rest."""
+    modules = preparation.backend
+    options = preparation.plan.lora
+    layout = site.layout
+    weight = layout.as_matrix(modules.to_numpy(original))
+    saved_start = SAVED_START.own(preparation.model)
+    start = saved_start(site) if saved_start else None
+    if start is None:
+        start = pissa_start(site, options, preparation.plan.seed, lambda _, at: weight[at])
+    residual = pissa.residual(weight, start, options.scale_of(site.names[0]))
+    if "weight" in layout.parameters:
+        values = {"weight": np.ascontiguousarray(layout.as_stored(residual), dtype_name(original))}
+    else:
+        assert layout.quantizer is not None
+        values = quantize(residual, layout.quantizer).parts()
+    for role, value in values.items():
+        modules.fill(preparation.model, site.path_of(role), value.__getitem__, modules.device_of(original))
+    return start
 
 
-def _check_untied(site: LinearSite, sites: list[LinearSite], identities: dict[str, int]) -> None:
-    layer_identities = {identities[path] for path in site.parameter_paths()}
-    layer_paths = {path for other in sites if other.module is site.module for path in other.parameter_paths()}
-    if tied := [path for path in identities.keys() - layer_paths if identities[path] in layer_identities]:
-        raise UsageError(
-            f"lora.targets names {site.names[0]}, whose weight is tied to {tied[0]}, so an adapter "
-            "could not be merged into it. Train it in full, with lora.train_modules."
-        )
+def initialize_adapters(model: Module, rank: int, seed: int, device: object) -> None:
+    for site in filter(has_adapter, linear_sites(model)):
+        fill_start(model, site, random_start(site, LORA.of(model), seed), device)

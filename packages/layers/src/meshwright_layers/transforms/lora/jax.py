@@ -1,33 +1,44 @@
-"""The LoRA layer for Flax NNX."""
+"""The LoRA and DoRA layers for Flax NNX."""
 
+from collections.abc import Mapping
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import jax
 from flax import nnx
 
 from meshwright import ops
+from meshwright.arrays import widen
 from meshwright.experts import GROUPED_KERNEL
 from meshwright.linear import LinearLayout
 from meshwright_layers.kernels.jax.linear import linear
+from meshwright_layers.models.jax.head import add_tied_head as add_tied_head
 from meshwright_layers.nn.fused_projections import Projection
 from meshwright_layers.nn.fused_projections.jax import is_large, projection_of, try_fused
-from meshwright_layers.options import LoraOptions
+from meshwright_layers.transforms.lora import dora
+from meshwright_layers.transforms.lora.heads import extended_input, extended_weight
+from meshwright_layers.transforms.lora.parts import LORA_A, LORA_B, MAGNITUDE, Parts, base_weight
 
 
 class LoraLinear(nnx.Module):
     """A linear layer with a LoRA adapter: base(x) + scale * dropout(x) Aᵀ Bᵀ."""
 
-    def __init__(self, base: Any, layout: LinearLayout, a: Any, b: Any, options: LoraOptions, seed: int) -> None:
+    lora_A: nnx.Param[jax.Array]
+    lora_B: nnx.Param[jax.Array]
+
+    def __init__(
+        self, base: Any, layout: LinearLayout, arrays: Mapping[str, Any], scale: float, dropout: float, seed: int
+    ) -> None:
         self.base = base
         self.layout = layout
-        self.scale = options.scale
+        self.scale = scale
         self.in_features = layout.in_features
         self.out_features = layout.out_features
-        self.lora_A = nnx.Param(a)
-        self.lora_B = nnx.Param(b)
+        for name, array in arrays.items():
+            setattr(self, name, nnx.Param(array))
         layer_stack = layout.stack[:-1] if layout.grouped else layout.stack
-        self.dropout = nnx.data(_stacked_dropout(options.dropout, seed, layer_stack) if options.dropout else None)
+        self.dropout = nnx.data(_stacked_dropout(dropout, seed, layer_stack) if dropout else None)
 
     def linear_layout(self) -> LinearLayout:
         return self.layout
@@ -50,6 +61,12 @@ class LoraLinear(nnx.Module):
             return None
         return Projection(base.weight, base.bias, self.lora_A[...], self.scale * self.lora_B[...])
 
+    def as_head(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """An input and a dense weight whose product is the layer's, without its bias."""
+        factors = self._factors()
+        weight = extended_weight(base_weight(self.layout, self._part), self.lora_B[...], self.scale, factors, x)
+        return extended_input(x, self._dropped(x), self.lora_A[...], is_dora=factors is not None), weight
+
     def __call__(self, x: jax.Array, *group_sizes: jax.Array, **options: Any) -> Any:
         """A stack of experts also takes `group_sizes`, the number of tokens for each."""
         may_fuse = not group_sizes and options.get("out_sharding") is None and is_large(x)
@@ -59,12 +76,85 @@ class LoraLinear(nnx.Module):
             if outputs:
                 return outputs[0]
         y: jax.Array = self.base(x, *group_sizes, **options)
-        x = self.layout.flat_input(x).astype(y.dtype)
-        if self.dropout is not None:
-            x = self.dropout(x)
+        return y + self._update(self._dropped(x.astype(y.dtype)), *group_sizes)
+
+    def _dropped(self, x: jax.Array) -> jax.Array:
+        return x if self.dropout is None else self.dropout(x)
+
+    def _update(self, x: jax.Array, *group_sizes: jax.Array) -> Any:
         matmul: Any = partial(ops.grouped_matmul, implementation=GROUPED_KERNEL.get(self)) if group_sizes else linear
-        low_rank = matmul(x, self.lora_A[...], *group_sizes)
-        return y + self.layout.shaped_output(matmul(low_rank, self.scale * self.lora_B[...], *group_sizes))
+        low_rank = matmul(self.layout.flat_input(x), self.lora_A[...], *group_sizes)
+        return self.layout.shaped_output(matmul(low_rank, self.scale * self.lora_B[...], *group_sizes))
+
+    def _part(self, role: str) -> Any:
+        return attrgetter(self.layout.parameters[role].path)(self)[...]
+
+    def _factors(self) -> jax.Array | None:
+        """What each output is multiplied by, if anything."""
+        return None
+
+
+class DoraLinear(LoraLinear):
+    """A linear layer with a DoRA adapter: LoRA's output, but for the bias, times m / |W + scale * B A| by rows.
+
+    It has no `as_projection` of its own, so it is never fused with its neighbours.
+    """
+
+    #: Whether `lora_magnitude` has been divided by the norms already.
+    is_normalized = False
+
+    @property
+    def kernel(self) -> Any:
+        return super().kernel * self.layout.shaped_output(self._factors())
+
+    def __call__(self, x: jax.Array, *group_sizes: jax.Array, **options: Any) -> Any:
+        if self.dropout is None or self.dropout.deterministic:
+            unscaled = super().__call__(x, **options)
+            y = unscaled
+        else:  # As in PEFT, all that differs from the base sees the input after dropout.
+            y = self.base(x, **options)
+            dropped = self._dropped(x.astype(y.dtype))
+            update = self._update(dropped)
+            unscaled = self.base(dropped, **options) + update
+            y = y + update
+        unbiased = widen(unscaled) if self.bias is None else widen(unscaled) - widen(self.bias[...])
+        return y + (unbiased * self.layout.shaped_output(self._factors() - 1)).astype(y.dtype)
+
+    def _factors(self) -> Any:
+        return self._part(MAGNITUDE) if self.is_normalized else self._factors_of(self._part)
+
+    def _factors_of(self, parts: Parts) -> Any:
+        frozen = base_weight(self.layout, parts, self.in_features)
+        squares = dora.squared_norms(frozen, parts(LORA_A), parts(LORA_B), self.scale)
+        if self.in_features < self.layout.in_features:  # Inside `shard_map`, with a shard of the input features.
+            squares = jax.lax.psum(squares, "tp")
+        return dora.row_factors(parts(MAGNITUDE), squares)
+
+
+def normalize_dora(model: nnx.Module) -> None:
+    """For generation, divide DoRA's magnitudes by their norms once. Those take longer than a step.
+
+    Args:
+        model: A copy that will not train. The variables that it shares with its original are not changed.
+    """
+    for _, layer in list(nnx.iter_modules(model)):
+        if isinstance(layer, DoraLinear):
+            layer.lora_magnitude = nnx.Param(_stacked_factors(nnx.split(layer)))  # type: ignore[attr-defined]
+            layer.is_normalized = True
+
+
+@jax.jit
+def _stacked_factors(split_layer: Any) -> Any:
+    """One layer of the stack at a time, since a quantized stack would not fit dense."""
+    layer = nnx.merge(*split_layer)
+    if not layer.layout.stack:
+        return layer._factors()
+    stacks = {role: layer._part(role) for role in layer.layout.parameters}
+    return jax.lax.map(lambda parts: layer._factors_of(parts.__getitem__), stacks)
+
+
+def mark_head(model: nnx.Module, layer: nnx.Module) -> None:
+    """The decoder asks its head for `as_head` by itself."""
 
 
 def is_evaluating(model: nnx.Module) -> bool:

@@ -1,6 +1,10 @@
-"""The LoRA layer for PyTorch."""
+"""The LoRA and DoRA layers for PyTorch."""
 
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,9 +14,16 @@ from meshwright import ops
 from meshwright.arrays.torch import autocast
 from meshwright.experts import GROUPED_KERNEL
 from meshwright.linear import LinearLayout
+from meshwright.modules.torch import gathered, is_sharded, local
+from meshwright_layers.keys import FINDINGS
+from meshwright_layers.models.torch.head_inputs import make_skippable
 from meshwright_layers.nn.fused_projections import Projection
 from meshwright_layers.nn.fused_projections.torch import is_large, projection_of, try_fused
-from meshwright_layers.options import LoraOptions
+from meshwright_layers.transforms.lora import dora
+from meshwright_layers.transforms.lora.heads import extended_input, extended_weight
+from meshwright_layers.transforms.lora.parts import LORA_A, LORA_B, MAGNITUDE, Parts, base_weight
+
+_KEPT_FACTORS: ContextVar[dict[Any, Tensor] | None] = ContextVar("kept_factors", default=None)
 
 
 class LoraLinear(nn.Module):
@@ -21,16 +32,21 @@ class LoraLinear(nn.Module):
     Dropout draws from torch's generator, not from `seed`.
     """
 
-    def __init__(self, base: Any, layout: LinearLayout, a: Tensor, b: Tensor, options: LoraOptions, seed: int) -> None:
+    lora_A: Tensor
+    lora_B: Tensor
+
+    def __init__(
+        self, base: Any, layout: LinearLayout, arrays: Mapping[str, Tensor], scale: float, dropout: float, seed: int
+    ) -> None:
         super().__init__()
         self.base = base
         self.layout = layout
-        self.scale = options.scale
-        self.rate = options.dropout
+        self.scale = scale
+        self.rate = dropout
         self.in_features = layout.in_features
         self.out_features = layout.out_features
-        self.lora_A = nn.Parameter(a)
-        self.lora_B = nn.Parameter(b)
+        for name, array in arrays.items():
+            self.register_parameter(name, nn.Parameter(array, requires_grad=array.is_floating_point()))
         _exchange_hooks(self, base)  # A hook on the layer must see its whole output.
 
     def linear_layout(self) -> LinearLayout:
@@ -41,7 +57,7 @@ class LoraLinear(nn.Module):
         """The adapted weight, so that a parent that reads it and never calls the layer still trains it."""
         weight: Tensor = self.base.weight
         update = self.scale * self.lora_B @ self.lora_A
-        return weight + (update.T if self.layout.transposed else update).to(weight.dtype)
+        return weight + (update.mT if self.layout.transposed else update).to(weight.dtype)
 
     @property
     def bias(self) -> Any:
@@ -49,10 +65,30 @@ class LoraLinear(nn.Module):
 
     def as_projection(self) -> Projection | None:
         """The layer as a fused projection takes it. None if dropout, or the base layer, rules that out."""
-        base = None if self.rate and self.training else projection_of(self.base)
+        base = None if self._drops else projection_of(self.base)
         if base is None:
             return None
         return Projection(base.weight, base.bias, self.lora_A, self.lora_B, self.scale)
+
+    def as_head(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """An input and a dense weight whose product is the layer's, without its bias.
+
+        Where tp splits the vocabulary, the weight is split alike.
+        """
+        b: Any = self.lora_B
+        splits_vocabulary = is_sharded(b) and b.placements[-1].is_shard(0)
+
+        def parts(role: str) -> Tensor:
+            return (local if splits_vocabulary else gathered)(self._part(role))
+
+        frozen = base_weight(self.layout, parts)
+        factors = self._factors_of(frozen, parts)
+        weight = extended_weight(frozen, parts(LORA_B), self.scale, factors, x)
+        if splits_vocabulary:
+            width = weight.shape[1]
+            shape = torch.Size((self.out_features, width))
+            weight = type(b.data).from_local(weight, b.device_mesh, b.placements, shape=shape, stride=(width, 1))
+        return extended_input(x, self._dropped(x), parts(LORA_A), is_dora=factors is not None), weight
 
     def forward(self, x: Tensor, *group_sizes: Tensor) -> Tensor:
         """A stack of experts also takes `group_sizes`, the number of tokens for each."""
@@ -62,18 +98,109 @@ class LoraLinear(nn.Module):
                 return outputs[0].contiguous()
         x = autocast(x)
         y: Tensor = self.base(x, *group_sizes)
-        dropped = nn.functional.dropout(x, self.rate, self.training) if self.rate else x
-        if group_sizes:
-            kernel = GROUPED_KERNEL.get(self)
-            low_rank = ops.grouped_matmul(dropped, self.lora_A, *group_sizes, implementation=kernel)
-            update = ops.grouped_matmul(low_rank, self.lora_B, *group_sizes, implementation=kernel)
-            return y.add(update, alpha=self.scale)
-        low_rank = dropped.reshape(-1, self.in_features).to(y.dtype) @ self.lora_A.to(y.dtype).T
-        flat = torch.addmm(y.reshape(-1, self.out_features), low_rank, self.lora_B.to(y.dtype).T, alpha=self.scale)
-        return flat.view(y.shape)
+        if not group_sizes:
+            return self._plus_update(y, self._dropped(x))
+        kernel = GROUPED_KERNEL.get(self)
+        low_rank = ops.grouped_matmul(self._dropped(x), self.lora_A, *group_sizes, implementation=kernel)
+        update = ops.grouped_matmul(low_rank, self.lora_B, *group_sizes, implementation=kernel)
+        return y.add(update, alpha=self.scale)
 
     def extra_repr(self) -> str:
         return f"rank={self.lora_A.shape[-2]}, scale={self.scale:g}, dropout={self.rate:g}"
+
+    @property
+    def _drops(self) -> bool:
+        return bool(self.rate) and self.training
+
+    def _dropped(self, x: Tensor) -> Tensor:
+        return nn.functional.dropout(x, self.rate) if self._drops else x
+
+    def _plus_update(self, y: Tensor, x: Tensor) -> Tensor:
+        low_rank = x.reshape(-1, self.in_features).to(y.dtype) @ self.lora_A.to(y.dtype).T
+        flat = torch.addmm(y.reshape(-1, self.out_features), low_rank, self.lora_B.to(y.dtype).T, alpha=self.scale)
+        return flat.view(y.shape)
+
+    def _part(self, role: str) -> Tensor:
+        part: Tensor = attrgetter(self.layout.parameters[role].path)(self)
+        return part
+
+    def _factors_of(self, frozen: Tensor, parts: Parts) -> Tensor | None:
+        """What each output is multiplied by, if anything."""
+        return None
+
+
+class DoraLinear(LoraLinear):
+    """A linear layer with a DoRA adapter: LoRA's output, but for the bias, times m / |W + scale * B A| by rows.
+
+    It has no `as_projection` of its own, so it is never fused with its neighbours.
+    """
+
+    #: Where tp splits the input features, it sets this to the sum over their shards.
+    sum_over_inputs: Callable[[Tensor], Tensor] | None = None
+
+    @property
+    def weight(self) -> Tensor:
+        weight = super().weight
+        factors = self._factors()
+        return (weight * (factors if self.layout.transposed else factors[:, None])).to(weight.dtype)
+
+    def forward(self, x: Tensor, *group_sizes: Tensor) -> Tensor:
+        if self._drops:  # As in PEFT, all that differs from the base sees the input after dropout.
+            x = autocast(x)
+            dropped = self._dropped(x)
+            base_of_dropped = self.base(dropped)
+            unscaled = self._plus_update(base_of_dropped, dropped)
+            y = self.base(x) + (unscaled - base_of_dropped)
+        else:
+            unscaled = super().forward(x)
+            y = unscaled
+        if self.bias is not None:
+            unscaled = unscaled - self.bias.to(y.dtype)
+        # The factors are close to 1, where bf16 would lose what they have learnt.
+        return torch.addcmul(y, unscaled, (self._factors() - 1).to(y.dtype)).to(y.dtype)
+
+    def _factors(self) -> Tensor:
+        may_keep = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        kept = _KEPT_FACTORS.get() if may_keep else None
+        if kept is not None and self in kept:
+            return kept[self]
+        factors = self._factors_of(base_weight(self.layout, self._part, self.in_features), self._part)
+        if kept is not None:
+            kept[self] = factors
+        return factors
+
+    def _factors_of(self, frozen: Tensor, parts: Parts) -> Tensor:
+        squares = dora.squared_norms(frozen, parts(LORA_A), parts(LORA_B), self.scale)
+        if self.in_features < self.layout.in_features:
+            assert self.sum_over_inputs is not None
+            squares = self.sum_over_inputs(squares)
+        factors: Tensor = dora.row_factors(parts(MAGNITUDE), squares)
+        return factors
+
+
+@contextmanager
+def keeping_dora_factors(kept: dict[Any, Tensor]) -> Iterator[None]:
+    """A context for a step of generation. DoRA's norms take longer than the step, so each is found only once.
+
+    Args:
+        kept: Empty at first, and the same for all steps between which no weight changes.
+    """
+    token = _KEPT_FACTORS.set(kept)
+    try:
+        yield
+    finally:
+        _KEPT_FACTORS.reset(token)
+
+
+def add_tied_head(model: nn.Module) -> None:
+    """A PyTorch model has a module for its tied head already."""
+
+
+def mark_head(model: nn.Module, layer: nn.Module) -> None:
+    """Let the chunked loss skip the adapted head, if it would have skipped the plain one."""
+    findings = FINDINGS.get(model)
+    if findings is not None and not isinstance(findings.plain_head, str):
+        make_skippable(layer)
 
 
 def is_evaluating(model: nn.Module) -> bool:

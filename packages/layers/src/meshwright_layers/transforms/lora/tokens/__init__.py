@@ -12,8 +12,10 @@ import numpy as np
 from meshwright import UsageError
 from meshwright.arrays import Array, widen
 from meshwright.modules import LABELS, Module, backend_of, join, layout_of, output_head
+from meshwright.modules.selection import select
 from meshwright.preparation import Preparation
 from meshwright_layers.models.embeddings import EMBEDDING, HEAD, Table, tables_of
+from meshwright_layers.options.lora import LoraOptions, Tokens
 
 #: The model's child that holds the rows, as the parameters `EMBEDDING` and `HEAD`. A tied head has none of its own.
 ROWS = "token_rows"
@@ -24,7 +26,7 @@ class Backend(Protocol):
 
     def supports_token_rows(self, model: Module, /) -> bool: ...
     def install(
-        self, preparation: Preparation, tokens: tuple[int, ...], values: dict[str, Array], /, *, is_tied: bool
+        self, preparation: Preparation, ids: dict[str, tuple[int, ...]], values: dict[str, Array], /, *, is_tied: bool
     ) -> None: ...
 
 
@@ -46,6 +48,26 @@ def row_paths(model: Module) -> dict[str, Table]:
     return {path: tables[role] for role, path in paths.items()}
 
 
+def row_ids(model: Module, path: str) -> tuple[int, ...]:
+    """The tokens whose rows the parameter at one of `row_paths` has, in their order there."""
+    rows, _, role = path.partition(".")
+    ids: tuple[int, ...] = dict(getattr(model, rows).ids)[role]
+    return ids
+
+
+def tokens_by_role(model: Module, options: LoraOptions) -> dict[str, Tokens]:
+    """The tokens that `lora.train_tokens` has for the embeddings and for the head, whether or not it is a module."""
+    names = {role: table.name for role, table in tables_of(model).items()}
+    for tied in model.tied_names() if hasattr(model, "tied_names") else ():
+        names.setdefault(HEAD, tied.removesuffix(".weight"))
+    by_role: dict[str, Tokens] = dict.fromkeys(names, ())
+    for pattern, tokens in options.tokens_by_table.items():
+        candidates = {role: [[name]] for role, name in names.items()}
+        for role in select("lora.train_tokens", [pattern], candidates, "table of embeddings or head"):
+            by_role[role] = tuple(dict.fromkeys((*by_role[role], *tokens)))
+    return by_role
+
+
 def head_rows_role(values: dict[str, Array], *, is_tied: bool) -> str | None:
     """Which of these parameters has the head's rows, if one does."""
     if is_tied:
@@ -62,8 +84,7 @@ def add_token_rows(preparation: Preparation, fully_trained: set[str], targets: s
         targets: The paths of the layers that get an adapter.
     """
     model = preparation.model
-    tokens = preparation.plan.lora.train_tokens
-    if not tokens:
+    if not preparation.plan.lora.train_tokens:
         return lambda: set()
     rows_backend = backend(preparation.backend.NAME)
     tables = tables_of(model)
@@ -75,30 +96,47 @@ def add_token_rows(preparation: Preparation, fully_trained: set[str], targets: s
     parameters = preparation.backend.parameters(model)
     weights = {role: parameters[join(table.path, "weight")] for role, table in tables.items()}
     vocab = min(weight.value.shape[0] for weight in weights.values())
-    if max(tokens) >= vocab:
-        raise UsageError(f"lora.train_tokens has {max(tokens)}, and this model has {vocab} tokens. Use ids below that.")
-    predicts_tokens = LABELS.own(model) is None
-    is_tied = predicts_tokens and weights.get(HEAD, weights[EMBEDDING]).identity == weights[EMBEDDING].identity
+    by_role = tokens_by_role(model, preparation.plan.lora)
+    ids = {role: _checked_ids(tokens, vocab) for role, tokens in by_role.items()}
     # A table that trains in full, or has an adapter, can learn these tokens already.
     frozen_roles = [
         role
         for role, table in tables.items()
         if join(table.path, "weight") not in fully_trained and table.path not in targets
     ]
-    roles_with_rows = [role for role in frozen_roles if role == EMBEDDING or not is_tied]
-    values = {role: _initial_rows(model, weights[role].value, tokens) for role in roles_with_rows}
+    shares_weight = HEAD in ids and weights.get(HEAD, weights[EMBEDDING]).identity == weights[EMBEDDING].identity
+    # As in PEFT, a tied head with an adapter keeps the base's rows.
+    is_tied = shares_weight and not (HEAD in tables and tables[HEAD].path in targets)
+    if is_tied and ids[HEAD] and set(ids[HEAD]) != set(ids[EMBEDDING]):
+        raise UsageError(
+            "lora.train_tokens gives the head other tokens than the embeddings, to which it is tied. Give one list."
+        )
+    ids = {role: ids[role] for role in frozen_roles if ids[role] and (role == EMBEDDING or not is_tied)}
+    values = {role: _initial_rows(model, weights[role].value, tokens) for role, tokens in ids.items()}
 
     def apply() -> set[str]:
         if values:
-            rows_backend.install(preparation, tokens, values, is_tied=is_tied)
+            rows_backend.install(preparation, ids, values, is_tied=is_tied)
         for role, table in tables.items():
-            if role in frozen_roles:
-                preparation.changed(table.name, f"the rows of {len(tokens)} of its tokens train")
-            else:
+            if role not in frozen_roles:
                 preparation.left_alone(table.name, "needs no lora.train_tokens, since all its rows can change")
+            elif tokens := ids.get(EMBEDDING if is_tied else role):
+                preparation.changed(table.name, f"the rows of {len(tokens)} of its tokens train")
         return {join(ROWS, role) for role in values}
 
     return apply
+
+
+def _checked_ids(tokens: Tokens, vocab: int) -> tuple[int, ...]:
+    ids = tuple(token for token in tokens if isinstance(token, int))
+    if texts := [token for token in tokens if isinstance(token, str)]:
+        raise UsageError(
+            f"lora.train_tokens has the text {texts[0]!r}, and prepare has no tokenizer. Give its id, or open the "
+            "model with Pretrained."
+        )
+    if max(ids, default=0) >= vocab:
+        raise UsageError(f"lora.train_tokens has {max(ids)}, and this model has {vocab} tokens. Use ids below that.")
+    return ids
 
 
 def _is_plain_head(head: Module | None) -> bool:

@@ -16,21 +16,26 @@ from meshwright_layers.transforms.lora.tokens import ROWS, head_rows_role
 class TrainedEmbeddings(nnx.Module):
     """The trainable rows of some tokens. Optimizers that treat embeddings apart know this class by its name."""
 
-    def __init__(self, tokens: tuple[int, ...], values: dict[str, Array], *, is_tied: bool) -> None:
+    def __init__(self, ids: dict[str, tuple[int, ...]], values: dict[str, Array], *, is_tied: bool) -> None:
         for role, value in values.items():
             setattr(self, role, nnx.Param(value))
-        self.ids = tokens
+        self.ids = tuple(ids.items())
         self.head_role = head_rows_role(values, is_tied=is_tied)
 
     @property
     def tokens(self) -> Array:
-        return jnp.asarray(self.ids, jnp.int32)
+        """The tokens whose rows of the head train."""
+        assert self.head_role is not None
+        return self._ids_of(self.head_role)
+
+    def _ids_of(self, role: str) -> Array:
+        return jnp.asarray(dict(self.ids)[role], jnp.int32)
 
     def embedded(self, ids: Array, looked_up: Array) -> Array:
         """What the frozen table gave for the ids, with the trained rows in their places."""
         if not hasattr(self, EMBEDDING):
             return looked_up
-        is_trained, slots = slots_of(jnp.asarray(ids), self.tokens)
+        is_trained, slots = slots_of(jnp.asarray(ids), self._ids_of(EMBEDDING))
         rows = getattr(self, EMBEDDING)[...][slots]
         return jnp.where(is_trained[..., None], rows.astype(looked_up.dtype), looked_up)
 
@@ -52,5 +57,7 @@ def supports_token_rows(model: Any) -> bool:
     return hasattr(model, ROWS)
 
 
-def install(preparation: Preparation, tokens: tuple[int, ...], values: dict[str, Array], *, is_tied: bool) -> None:
-    setattr(preparation.model, ROWS, TrainedEmbeddings(tokens, values, is_tied=is_tied))
+def install(
+    preparation: Preparation, ids: dict[str, tuple[int, ...]], values: dict[str, Array], *, is_tied: bool
+) -> None:
+    setattr(preparation.model, ROWS, TrainedEmbeddings(ids, values, is_tied=is_tied))

@@ -19,17 +19,23 @@ from meshwright_layers.transforms.lora.tokens import ROWS, head_rows_role
 class TrainedEmbeddings(nn.Module):
     """The trainable rows of some tokens. Optimizers that treat embeddings apart know this class by its name."""
 
-    tokens: Tensor
+    embedding_tokens: Tensor
 
-    def __init__(self, tokens: tuple[int, ...], values: dict[str, Tensor], *, is_tied: bool) -> None:
+    def __init__(self, ids: dict[str, tuple[int, ...]], values: dict[str, Tensor], *, is_tied: bool) -> None:
         super().__init__()
         for role, value in values.items():
             self.register_parameter(role, nn.Parameter(value))
-        self.ids = tokens
+        self.ids = ids
         self.head_role = head_rows_role(values, is_tied=is_tied)
         any_rows = next(iter(values.values()))
         device = "cpu" if any_rows.is_meta else any_rows.device
-        self.register_buffer("tokens", torch.tensor(tokens, device=device), persistent=False)
+        for role, tokens in ids.items():
+            self.register_buffer(f"{role}_tokens", torch.tensor(tokens, device=device), persistent=False)
+
+    @property
+    def tokens(self) -> Tensor:
+        """The tokens whose rows of the head train."""
+        return self.get_buffer(f"{self.head_role}_tokens")
 
     def forward(self, role: str) -> Tensor:
         """One table's rows. They are read by a call, since tp gathers what it has split around a call."""
@@ -58,9 +64,11 @@ def head_rows(model: nn.Module) -> TrainedEmbeddings | None:
     return rows if isinstance(rows, TrainedEmbeddings) and rows.head_role else None
 
 
-def install(preparation: Preparation, tokens: tuple[int, ...], values: dict[str, Tensor], *, is_tied: bool) -> None:
+def install(
+    preparation: Preparation, ids: dict[str, tuple[int, ...]], values: dict[str, Tensor], *, is_tied: bool
+) -> None:
     model = preparation.model
-    rows = TrainedEmbeddings(tokens, values, is_tied=is_tied).train(model.training)
+    rows = TrainedEmbeddings(ids, values, is_tied=is_tied).train(model.training)
     model.add_module(ROWS, rows)
     if EMBEDDING in values and getattr(preparation.run, "mesh", None) is not None:
         # tp wraps the table's forward later, and hands it other ids. Without a mesh, a hook would rule out CUDA graphs.
@@ -81,11 +89,12 @@ def _embedding_forward(
 def _with_rows(rows: TrainedEmbeddings, table: Any, args: Any, kwargs: Any, output: Tensor) -> Tensor:
     """Put the trained rows into the table's output. They go through its own forward, which may scale them."""
     ids = args[0] if args else next(iter(kwargs.values()))
-    is_trained, slots = slots_of(ids, rows.tokens)
+    is_trained, slots = slots_of(ids, rows.embedding_tokens)
     weight = rows(EMBEDDING).to(table.weight.dtype)
     small_table = copy.copy(table)
     vars(small_table)["_parameters"] = vars(table)["_parameters"] | {"weight": weight}
-    small_table.padding_idx = rows.ids.index(table.padding_idx) if table.padding_idx in rows.ids else None
+    tokens = rows.ids[EMBEDDING]
+    small_table.padding_idx = tokens.index(table.padding_idx) if table.padding_idx in tokens else None
     return torch.where(is_trained[..., None], type(table).forward(small_table, slots), output)
 
 
