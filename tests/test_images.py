@@ -72,7 +72,7 @@ def test_the_loss_and_the_adapters_gradients_are_those_of_transformers(base, cha
     total, count = accumulated.sums["loss"]
     assert float(total / count) == pytest.approx(loss.item(), rel=1e-5)
     wanted = {
-        name.removeprefix("base_model.model.").replace(".default", ""): parameter.grad
+        name.removeprefix("base_model.model.").removesuffix(".default.weight"): parameter.grad
         for name, parameter in stock.named_parameters()
         if parameter.requires_grad
     }
@@ -161,7 +161,7 @@ def test_the_commands_show_images_and_plan_for_them(command, base, chats, tmp_pa
 
 def test_image_options_shape_the_tokens_and_are_remembered(command, base, train, tmp_path):
     size = {"shortest_edge": 64, "longest_edge": 64}
-    train("small", 1, "qwen3_vl", lora__rank=2, data__image_options=json.dumps({"size": size}))
+    train("small", 1, "qwen3_vl", lora__rank=2, **{f"data__image_options__size__{key}": n for key, n in size.items()})
     stock = peft.PeftModel.from_pretrained(tiny_wrappers.stock(base("qwen3_vl")), tmp_path / "small/model")
     prompt = [image_chats.message("user", "pictures/2.png", "pictures/0.png", "What?")]
     processor = image_chats.stock_processor(base("qwen3_vl"))

@@ -56,7 +56,7 @@ REFUSED = {
     Case(
         "llama", "sp:4", settings={"data.seq_len": 10}
     ): "mesh.sp = 4 does not divide data.seq_len, 10. Use 1, 2, 5 or 10",
-    Case("llama", "ep:4"): "needs Mixtral-style experts",
+    Case("llama", "ep:4"): "needs a mixture of experts",
     Case("six_experts", "ep:4"): "mesh.ep = 4 does not divide this model's 6 experts. Use 1, 2, 3 or 6",
     Case("six_experts", "sp:4", settings=ALL_TO_ALL): "does not divide the 2 attention heads",
     Case("llama", "dp:3"): "Set mesh.dp to 1, 2 or 4",

@@ -169,8 +169,9 @@ def test_a_wrapper_starts_from_its_familys_name_and_is_saved_whole(tmp_path):
     ("family", "auto", "targets", "loads_tower"),
     [
         slow("qwen3_5", transformers.AutoModelForCausalLM, ["q_proj", "up_proj"], False),
-        ("gemma3", transformers.AutoModelForImageTextToText, ["q_proj"], False),
+        slow("gemma3", transformers.AutoModelForImageTextToText, ["q_proj"], False),
         slow("gemma3", transformers.AutoModelForImageTextToText, ["q_proj"], True),
+        slow("qwen3_5_moe", transformers.AutoModelForCausalLM, ["q_proj", "up_proj"], False),
     ],
 )
 def test_an_adapter_of_the_text_class_or_with_the_tower_in_it_opens(
@@ -188,7 +189,12 @@ def test_an_adapter_of_the_text_class_or_with_the_tower_in_it_opens(
     assert our_loss(pretrained.model) == stock_loss(
         peft.PeftModel.from_pretrained(stock(saved(family)), tmp_path / "again")
     )
-    if loads_tower:
+    if not loads_tower:
+        in_jax = opened(tmp_path / "adapter", {"framework": "jax"})
+        assert set(in_jax.plan.lora.targets) == set(pretrained.plan.lora.targets)
+    else:
+        with pytest.raises(mw.UsageError, match="JAX has only the text model"):
+            opened(tmp_path / "adapter", {"framework": "jax"})
         pretrained.export_merged(tmp_path / "merged")
         row = row_with_image(base.config)
         assert_close(*(model(**row).logits.detach() for model in (stock(tmp_path / "merged"), theirs)), 1e-4)

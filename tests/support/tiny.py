@@ -61,7 +61,7 @@ def config(family, **changes):
     sizes = {
         kind.attribute_map.get(key, key): value
         for key, value in SIZES.items()
-        if hasattr(default, key) and not isinstance(getattr(kind, key, None), property)
+        if (key in vars(default) or hasattr(default, key)) and not isinstance(getattr(kind, key, None), property)
     }
     return kind(**(sizes | EXTRAS.get(family, {}) | changes))
 

@@ -1,5 +1,6 @@
 """What runs inside the workers of test_sharding.py: one model and batch under a mesh, and on one device."""
 
+import math
 import os
 import traceback
 from contextlib import contextmanager
@@ -64,8 +65,9 @@ def load(plan):
     model = pretrained.load()
     backend = backend_of(model)
     for site in (site for site in linear_sites(model) if "lora_B.weight" in site.layout.parameters):
-        layers = [generator(0, name).normal(0, 0.1, (site.layout.out_features, plan.lora.rank)) for name in site.names]
-        value = np.float32(layers).reshape(*site.layout.stack, *layers[0].shape)
+        shape = backend.parameters(model)[site.path_of("lora_B.weight")].value.shape
+        layers = [generator(0, name).normal(0, 0.1, math.prod(shape) // len(site.names)) for name in site.names]
+        value = np.float32(layers).reshape(shape)
         backend.fill(model, site.path_of("lora_B.weight"), value.__getitem__, pretrained.device)
     return pretrained
 
@@ -95,7 +97,8 @@ def measure(plan):
     with counting_reads() as reads:
         pretrained = load(plan)
     model, backend = pretrained.model, backend_of(pretrained.model)
-    engine, rows = Engine.create(model, pretrained.plan), batch(plan, pretrained.config.vocab_size)
+    vocab = pretrained.config.get_text_config().vocab_size  # A tiny wrapper's last ids stand for images.
+    engine, rows = Engine.create(model, pretrained.plan), batch(plan, min(vocab, 240))
     accumulated = engine.accumulate(rows)
     if plan.framework == "torch":
         found = {path: parameter.grad for path, parameter in engine.trained.items()}

@@ -100,7 +100,6 @@ def test_dropout_differs_between_calls_and_is_off_in_evaluation(tmp_path, family
         ("bloom", {}, {}, "does not have the bloom family.*--framework torch"),
         ("granitemoehybrid", {"layer_types": ["mamba", "attention"], "mamba_n_heads": 8}, {}, "layer type = 'mamba'"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, {}, "scale_attn_by_inverse_layer_idx"),
-        ("llama", {}, {"lora": {"targets": ["layers.0.mlp.up_proj"]}}, "one stack"),
     ],
 )
 def test_what_it_lacks_is_refused_without_weights(tmp_path, family, changes, plan, words):

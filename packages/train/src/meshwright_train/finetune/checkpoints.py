@@ -17,7 +17,7 @@ WEIGHTS_KEY = "the model's weights"
 #: Likewise for a reference that the plan names. It is None for one that it does not.
 REFERENCE_KEY = "the reference's weights"
 # What the runs did that began before these keys existed, where that is not the key's default.
-_FORMER_VALUES = {"model.wrapper": False, "quant.fused_experts": False}
+_FORMER_VALUES = {"model.wrapper": False, "lora.fused_experts": False, "quant.fused_experts": False}
 _ANY: TypeAdapter[Any] = TypeAdapter(Any)
 
 

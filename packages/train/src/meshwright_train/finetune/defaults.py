@@ -130,7 +130,7 @@ def train_unlearnt_end_tokens(pretrained: Pretrained, end_tokens: Collection[int
     if tokens := pretrained.untrained(sorted(end_tokens)):
         names = escape_controls(listing(pretrained.tokenizer.convert_ids_to_tokens(list(tokens))))
         _log.info("The base has not learnt %s, which ends a reply, so its embeddings train too.", names)
-        pretrained.plan = plan.replace({"lora.train_tokens": [*plan.lora.train_tokens, *tokens]})
+        pretrained.plan = plan.replace({"lora.train_tokens": plan.lora.with_tokens(tokens)})
 
 
 def lower_default_lr(pretrained: Pretrained) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cache, partial, reduce
 from typing import Any
 
-from meshwright import Plan, Run, UsageError
+from meshwright import Plan, Run, UsageError, report
 from meshwright.errors import listing
 from meshwright.modules import backend
 from meshwright.runtime.run import active
@@ -35,6 +35,7 @@ from meshwright_train.finetune.other_models import (
 )
 from meshwright_train.finetune.sources import checked_sources, open_readers, origin_of, origins_of
 
+_RECURRENT_OPS = ("gated_delta_rule", "short_convolution")
 _log = logging.getLogger("meshwright.train")
 
 
@@ -49,7 +50,7 @@ class Job:
         is_new: Whether the run has stored nothing yet. Only then is it chosen which tokens' embeddings train.
         trained_with: For a model that has been trained, its run's [objective].
         reference: For such a model, the sections of a plan for its run's reference.
-        stored_digests: For a run that resumes, the digests of its data in its identity.
+        stored_digests: For a run that resumes, the entries of its identity that are digests of its data.
 
     Attributes:
         plan: The plan with everything filled in that the model, the data or the machine decided.
@@ -75,7 +76,7 @@ class Job:
         is_new: bool = False,
         trained_with: Mapping[str, Any] | None = None,
         reference: Mapping[str, Any] | None = None,
-        stored_digests: Collection[str] = (),
+        stored_digests: Mapping[str, str] | None = None,
     ) -> None:
         main_origin = origin_of(plan, keys[0])
         if main_origin is None:
@@ -91,7 +92,7 @@ class Job:
         self.pretrained = open_model()
         self.teacher = open_teacher(plan, self.pretrained)
         self._reference = reference
-        self._stored_digests = stored_digests
+        self._stored_digests = stored_digests or {}
         self.image_encoder: ImageEncoder | None = None
         corpora = self._tokenize(plan, readers)
         all_corpora = list(itertools.chain(*corpora.values()))
@@ -202,15 +203,23 @@ class Job:
         if not self.packs or images.has_images(corpora):
             return Dataset(corpora, layout(pack=False))
         packed = Dataset(corpora, layout(pack=True))
-        if not self._stored_digests or _short_digest(packed) in self._stored_digests:
+        if not self._stored_digests or _short_digest(packed) in self._stored_digests.values():
             return packed
-        # The run may have begun when its model could not be packed.
         unpacked = Dataset(corpora, layout(pack=False))
-        if _short_digest(unpacked) not in self._stored_digests:
+        if not self._began_unpacked(unpacked):
             return packed
         if key == "train":
             _log.info("This run began with a row for each document, and goes on so.")
         return unpacked
+
+    def _began_unpacked(self, unpacked: Dataset) -> bool:
+        """Whether the stored run began when its model could not be packed."""
+        if data_digest_key("train") in self._stored_digests:
+            return _short_digest(unpacked) in self._stored_digests.values()
+        # Under older rules the tokens may have been others. No version that had those could pack a hybrid.
+        details = (note.detail for note in report(self.pretrained.model).notes if note.changed)
+        is_hybrid = any(op in detail for detail in details for op in _RECURRENT_OPS)
+        return is_hybrid or _short_digest(unpacked) in self._stored_digests.values()
 
     def _reference_plan(self, plan: Plan) -> Plan | None:
         if not isinstance(plan.objective, ReferenceObjective):

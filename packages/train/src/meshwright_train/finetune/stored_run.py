@@ -58,10 +58,10 @@ class StoredRun:
         return None if fields is None else StoredRun(**fields)
 
     @property
-    def data_digests(self) -> set[str]:
+    def data_digests(self) -> dict[str, str]:
         """The digests of its training and held-out data, by whichever rules they were tokenized."""
         names = {data_digest_key(key, rules) for key in ("train", "eval") for rules in range(1, RULES + 1)}
-        return {digest for name, digest in self.identity.items() if name in names and digest}
+        return {name: digest for name, digest in self.identity.items() if name in names and digest}
 
     def fill_in(self, plan: Plan) -> Plan:
         """The plan, in which each omitted key that decides the result, or which steps stay, has this run's value."""

@@ -101,6 +101,8 @@ def _wrappers(job: Job, shared_input: _SharedInput) -> dict[nn.Module, Any]:
             if not weight.grouped and (placed.tp_dim is not None or placed.split_in or placed.split_out):
                 layer = model.get_submodule(weight.path)
                 wrappers[layer] = partial(_parallel_linear, shared_input, placed, weight.shape)
+                if placed.tp_dim == IN and hasattr(layer, "sum_over_inputs"):  # DoRA's norms span all the shards.
+                    vars(layer)["sum_over_inputs"] = group.reduce_from_region
         elif "tp" in axes_in(job.specs[weight.path]):
             owner = _parent_of(model, weight.path)
             splits_ids = "tp" in job.specs[weight.path][0]

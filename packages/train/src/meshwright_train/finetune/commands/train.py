@@ -194,7 +194,7 @@ def _make_job(plan: Plan, stored: StoredRun | None, *, auto_f16: bool) -> Job:
     if auto_f16:
         plan = plan.replace({PRECISION: half_precision.F16_MIXED})
     chosen = {} if stored is None else stored.record.get("chosen", {})
-    digests = () if stored is None else stored.data_digests
+    digests = None if stored is None else stored.data_digests
     job = Job(plan, "train", "eval", chosen=chosen, is_new=stored is None, stored_digests=digests)
     if auto_f16:
         job.open_keys.append(PRECISION)

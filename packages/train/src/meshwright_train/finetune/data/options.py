@@ -17,6 +17,7 @@ from pydantic import (
 
 from meshwright.errors import suggest
 from meshwright.options import MAY_CHANGE_ON_RESUME, Options, PlanPlace, explain, locate, to_place
+from meshwright_layers.generation.images import ImageOptions
 from meshwright_train.finetune.data.row_formats import RowFormat, row_format_of, row_formats
 
 #: The name of the template that comes with the package.
@@ -165,7 +166,7 @@ class DataOptions(Options):
     chat: bool | None = Field(None, json_schema_extra=MAY_CHANGE_ON_RESUME)
     """Whether the chat template is applied to a prompt-completion or Alpaca example, which is otherwise plain text.
     Absent, it is applied if there is one and the prompt has not been through it."""
-    image_options: dict[str, JsonValue] = Field(default_factory=dict)
+    image_options: ImageOptions = Field(default_factory=dict)
     """Keyword arguments of the model's image processor, such as `{ do_image_splitting = false }` or a `size`. They
     decide how many tokens an image takes. Absent, they are those that the model was tuned with, if any."""
     processes: int | None = Field(None, gt=0, json_schema_extra=MAY_CHANGE_ON_RESUME)

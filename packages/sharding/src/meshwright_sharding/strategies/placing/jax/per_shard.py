@@ -106,7 +106,7 @@ def call_experts(layer: Any, call: Callable[..., Any], /, x: Array, chosen: Arra
         return y[None]
 
     spec = (*tokens, ())
-    _, _, down = layer.expert_layers()
+    down = layer.expert_layers()[-1]
     partial_axes: Axes = () if sharding.tp_dim is None else ("tp",)
     row_parallel = [down] if partial_axes else []
     partial_sums = _map_over_shards(
