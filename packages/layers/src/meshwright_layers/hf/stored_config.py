@@ -129,7 +129,7 @@ class StoredConfig:
 def _text_key(config: Any, values: dict[str, Any]) -> str | None:
     """The key under which config.json nests the language model's. None if they are at the top, as in older files."""
     text = config.get_text_config()
-    keys = [key for key in (*values, *config.sub_configs) if getattr(config, key, None) is text]
+    keys = [key for key in (*values, *config.sub_configs) if vars(config).get(key) is text]
     is_flat = not keys or (not values.get(keys[0]) and "num_hidden_layers" in values)
     return None if is_flat else str(keys[0])
 
