@@ -84,12 +84,15 @@ class LoadingRules:
 def expert_names(model: Any) -> tuple[tuple[str, str, str], Callable[[str], str]] | None:
     """What checkpoints call an expert's gate, up and down layers, and a function that gives any module's name there.
 
-    None if the experts are fused in checkpoints too.
+    None if the experts are fused in checkpoints too. PEFT converts no names inside a wrapper, so there they are those
+    of transformers' modules.
     """
     rules = get_model_conversion_mapping(model)
     names = _layers_fused_into(rules, "experts.gate_up_proj") + _layers_fused_into(rules, "experts.down_proj")
     if len(names) != 3:
         return None
+    if model.config.get_text_config() is not model.config:
+        return ("gate_proj", "up_proj", "down_proj"), lambda path: path
     gate, up, down = names
     reverse: Any = [rule.reverse_transform() for rule in reversed(rules) if isinstance(rule, WeightRenaming)]
 
