@@ -27,6 +27,16 @@ def assert_same_with_gradients(got, wanted, inputs):
         assert_close(ours, theirs, 1e-10)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_a_wide_matmul_in_f32_equals_the_one_in_f64(mode):
+    a = random(129, 5)
+    b = random(515 * max(2, torch.get_num_threads()), 5)
+    with mode():
+        found = mw.namespace(a).gemm(a.float(), b.float(), "nt")
+        assert found.requires_grad == torch.is_grad_enabled()
+    assert_close(found.detach(), (a @ b.T).detach(), 1e-6)
+
+
 def test_attention_equals_torchs():
     q = random(2, 5, 6, 8)
     k = random(2, 9, 2, 8)

@@ -28,6 +28,9 @@ clip = torch.clamp  # The standard one is made of masks and copies.
 astype = standard.astype
 zeros = torch.zeros
 
+_PANEL_COLUMNS_PER_THREAD = 256
+_FEWEST_PANEL_ROWS = 128
+
 
 class _SelectiveCheckpointing(threading.local):
     is_on = False
@@ -176,7 +179,23 @@ def _autocasts(x: torch.Tensor) -> bool:
 
 
 def gemm(a: torch.Tensor, b: torch.Tensor, form: str = "nn") -> torch.Tensor:
+    if form == "nt" and (panel := _panel_width(a, b)):
+        y = a.new_empty((len(a), len(b)))
+        for rows, columns in zip(b.split(panel), y.split(panel, dim=1), strict=True):
+            torch.mm(a, rows.T, out=columns)
+        return y
     return (a.T if form == "tn" else a) @ (b.T if form == "nt" else b)
+
+
+def _panel_width(a: torch.Tensor, b: torch.Tensor) -> int | None:
+    """How many columns of `a @ b.T` to compute at a time. None for all.
+
+    In f32, MKL is a quarter slower on a wide result than on panels of it.
+    """
+    if not (a.is_cpu and a.dtype == torch.float32) or torch.is_grad_enabled() or not is_local(a) or _autocasts(a):
+        return None
+    width = _PANEL_COLUMNS_PER_THREAD * max(2, torch.get_num_threads())
+    return width if len(a) >= _FEWEST_PANEL_ROWS and len(b) > 2 * width and are_plain(b) else None
 
 
 def gemm_as(dtype: torch.dtype, a: torch.Tensor, b: torch.Tensor, form: str = "nn") -> torch.Tensor:
