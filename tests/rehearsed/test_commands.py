@@ -11,6 +11,7 @@ import meshwright as mw
 import meshwright_layers as ml
 import rehearsal
 import tiny
+import tiny_hybrids
 from commands import assert_same_log, log_of
 from meshwright.arrays.torch.host_copies import derived, host_value, uploaded
 from meshwright.kernels import dispatch
@@ -53,6 +54,16 @@ def test_it_trains_as_the_cpu_does(both, monkeypatch, method, kernels):
     rehearsal.launches.clear()
     both(**METHODS[method], train__cuda_graphs=False, train__steps=2)
     assert ("attention_dkv" in rehearsal.launches) == (kernels == "triton")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernels", ["portable", "triton"])
+def test_a_hybrid_trains_as_on_the_cpu(both, base, monkeypatch, kernels):
+    monkeypatch.setenv("MESHWRIGHT_INTERPRET", str(int(kernels == "triton")))
+    tiny_hybrids.save(base, "qwen3_5_text")
+    rehearsal.launches.clear()
+    both(**METHODS["qlora"], train__cuda_graphs=False, train__steps=2)
+    assert ({"delta_backward", "convolution_backward"} <= set(rehearsal.launches)) == (kernels == "triton")
 
 
 @pytest.mark.parametrize("name", registry().names("quantizers"))
@@ -256,6 +267,20 @@ def test_packed_attention_in_f16_takes_the_devices_own_kernel(monkeypatch, rule)
     inputs = {name: rng.standard_normal((3, 150, heads, 16)) for name, heads in {"q": 4, "k": 2, "v": 2}.items()}
     ids = np.int32(np.sort(rng.integers(0, 4, (3, 150))))
     check_kernel(KernelCase("attention", "packed", inputs, rule | {"segment_ids": ids}), "portable", "torch", "float16")
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_heads_too_wide_for_flash_attention_keep_no_scores(monkeypatch, causal):
+    monkeypatch.delenv("MESHWRIGHT_INTERPRET", raising=False)
+    monkeypatch.setattr(portable_attention, "_GPU_TILE", (16, 2**15))
+    rng = np.random.default_rng(0)
+    inputs = {name: rng.standard_normal((1, 37, heads, 512)) for name, heads in {"q": 2, "k": 1, "v": 1}.items()}
+    check_kernel(KernelCase("attention", "wide", inputs, {"causal": causal}), "portable", "torch", "bfloat16")
+    qkv = [torch.tensor(x).bfloat16().to(rehearsal.DEVICE).requires_grad_() for x in inputs.values()]
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.nbytes) or x, lambda x: x):
+        mw.ops.attention(*qkv, causal=causal)
+    assert saved == [x.nbytes for x in qkv]
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -34,7 +34,7 @@ def torch_model(family, **changes):
     return model
 
 
-def save(folder, family):
-    torch_model(family).save_pretrained(folder)
+def save(folder, family, **changes):
+    torch_model(family, **changes).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return folder

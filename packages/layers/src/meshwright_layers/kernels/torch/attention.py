@@ -24,6 +24,8 @@ _CPU_TILE = (128, 2**20)
 _GPU_TILE = (512, 2**26)
 # Key ranges are rounded to this, since oneDNN builds a kernel for every new shape.
 _KEY_STEP = 64
+# For wider heads PyTorch has no flash kernel. With grouped heads it would then keep all the scores.
+_MAX_FLASH_WIDTH = 256
 
 
 def attention(
@@ -40,7 +42,7 @@ def attention(
     arguments["q_offset"] = int(arguments["q_offset"])
     rules = Rules(**arguments, branch_ids=branch_ids, positions=positions)
     if not q.is_cpu and bias is None and _sdpa_can_serve(rules, q):
-        if _needs_no_mask(rules, q, k):
+        if _needs_no_mask(rules, q, k) and q.shape[3] <= _MAX_FLASH_WIDTH:
             return _sdpa(q, k, v, rules), None
         is_eager = not (torch.compiler.is_compiling() or selective_checkpointing.is_on)
         if is_eager and _each_query_sees_itself(rules, q, k):
