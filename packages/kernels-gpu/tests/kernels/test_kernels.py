@@ -20,10 +20,12 @@ from meshwright.modules.torch import find_device
 from meshwright.quantized import dequantize
 from meshwright.testing import KernelCase, assert_close, check_kernel, kernel_cases
 from meshwright_kernels_gpu import tuning
-from meshwright_kernels_gpu.kernels import linear_cross_entropy
+from meshwright_kernels_gpu.kernels import linear_cross_entropy, matmul
+from meshwright_kernels_gpu.launching import chip_of
 from meshwright_kernels_gpu.launching import torch as launching
 from meshwright_kernels_gpu.support import INNER_OPS, OPS, VENDORS
-from meshwright_kernels_gpu.tiles import settings
+from meshwright_kernels_gpu.tiles import settings, tiles_for
+from meshwright_kernels_gpu.vendor import torch as vendor
 
 TRITON = {"implementation": "triton"}
 CASES = [case for op in (*OPS, *INNER_OPS) for case in kernel_cases(op)]
@@ -31,8 +33,9 @@ WAYS = [("torch", "bfloat16"), ("jax", "float16"), ("torch", "float32"), ("jax",
 
 
 def is_long(case):
-    """The interpreter takes about a second for a case of the recurrent ops."""
-    return case.op in ("gated_delta_rule", "short_convolution") and case.label != "packed"
+    """The interpreter takes about a second for a case of the recurrent ops. A GPU runs them all."""
+    is_recurrent = case.op in ("gated_delta_rule", "short_convolution")
+    return is_recurrent and case.label != "packed" and not torch.cuda.is_available()
 
 
 @pytest.mark.parametrize(
@@ -43,6 +46,42 @@ def is_long(case):
 )
 def test_the_shared_cases(case, framework, dtype):
     check_kernel(case, "triton", framework, dtype, "cpu" if dtype == "float32" else "auto")
+
+
+@pytest.mark.parametrize("framework", [slow(name, when=not torch.cuda.is_available()) for name in ("torch", "jax")])
+@pytest.mark.parametrize("tile", [0, 1])
+def test_the_delta_rule_at_a_real_models_size_with_each_tile(tile, framework):
+    chip = chip_of(torch.empty(0, device=find_device("auto")))
+    for kernel in ("delta_forward", "delta_backward"):
+        tiles = tiles_for(chip, kernel, "all")
+        chosen = tiles[tile % len(tiles)]
+        settings.tiles[kernel] = {"columns": chosen.columns, "warps": chosen.warps, "stages": chosen.stages}
+    rng = np.random.default_rng(0)
+    inputs = {name: rng.standard_normal((1, 150, heads, 128)) for name, heads in {"q": 1, "k": 1, "v": 2}.items()}
+    inputs |= {"log_decay": -0.05 * rng.random((1, 150, 2)), "beta": rng.random((1, 150, 2))}
+    arguments = {"segment_ids": np.int32([np.arange(150) > 20]), "normalize": True}
+    check_kernel(KernelCase("gated_delta_rule", "Qwen3.5", inputs, arguments), "triton", framework, "bfloat16")
+
+
+@pytest.mark.parametrize("kernel", ["triton", "cutlass"])
+def test_experts_that_are_stored_transposed_are_not_kept_twice(monkeypatch, kernel):
+    """As gpt-oss's are. Without a GPU, PyTorch has a stand-in for CUTLASS that takes the same strides."""
+    device = find_device("auto")
+    if kernel == "cutlass" and device.type == "cuda" and torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("PyTorch has no such kernel for this GPU.")
+    if device.type == "cpu":  # The interpreter writes nothing in place, and here every row is in a group.
+        monkeypatch.setattr(matmul, "zero_rows_after", lambda y, ends: y)
+    function = vendor.grouped_matmul if kernel == "cutlass" else partial(ops.grouped_matmul, **TRITON)
+    x, stored = (torch.randn(shape, device=device).bfloat16().requires_grad_() for shape in ((21, 32), (3, 32, 48)))
+    sizes = torch.tensor([5, 0, 16], device=device)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda it: saved.append(it) or it, lambda it: it):
+        found = function(x, stored.mT, sizes)
+    assert [it.data_ptr() for it in saved if it.ndim == 3] == [stored.data_ptr()]
+    wanted = ops.grouped_matmul(x, stored.mT, sizes, implementation="reference")
+    both = [[y, *torch.autograd.grad(y, (x, stored), wanted.detach())] for y in (found, wanted)]
+    for got, right in zip(*both, strict=True):
+        assert_close(got.detach().float().cpu(), right.detach().float().cpu(), 1e-2)
 
 
 @pytest.mark.parametrize("seed", [slow(seed, when=seed >= 6) for seed in range(24)])
