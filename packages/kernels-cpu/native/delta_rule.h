@@ -92,7 +92,8 @@ struct DeltaHead {
     const Size width = x.shape[3], ahead = 8 * x.strides[1] * (x.dtype == kBf16 ? 2 : 4);
     for (Size i = 0; i < count; i++) {
       const Row from = row(x, b, first + i, head);
-      for (Size byte = 0; byte < width * (from.is_bf16 ? 2 : 4); byte += 64) __builtin_prefetch(from.data + ahead + byte);
+      for (Size byte = 0; byte < width * (from.is_bf16 ? 2 : 4); byte += 64)
+        __builtin_prefetch(from.data + ahead + byte);
       along(width, [&](Size at, Size n) INLINED { store(to[i] + at, from.get(at, n)); });
     }
   }
@@ -307,7 +308,8 @@ void gated_delta_rule_backward(const Call& call) {
   const Size chunks = parts(t[0].shape[1], kSteps), heads = t[2].shape[0] * t[2].shape[2];
   const Size state_floats = DeltaHead::floats(t[0].shape[3], t[2].shape[3]);
   const Size chunk_floats = state_floats + DeltaHead::floats(kSteps, t[2].shape[3]);
-  const Size floats = DeltaGradients::floats(t) + chunks * chunk_floats, tasks = least(heads, most<Size>(call.threads, 1));
+  const Size floats = DeltaGradients::floats(t) + chunks * chunk_floats,
+             tasks = least(heads, most<Size>(call.threads, 1));
   Size next_head = 0;
   // A task takes one head after another, so that its memory is mapped and cleared only once.
   in_parallel(call, tasks, [&](Size) {

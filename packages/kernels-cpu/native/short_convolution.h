@@ -18,7 +18,8 @@ struct Convolution {
   Size reach(Size b, Size token, Size direction) const {
     Size limit = least(size, direction < 0 ? token + 1 : length - token), count = 1;
     if (!segments.data) return limit;
-    while (count < limit && *cell<int32_t>(segments, b, token + count * direction) == *cell<int32_t>(segments, b, token))
+    while (count < limit &&
+           *cell<int32_t>(segments, b, token + count * direction) == *cell<int32_t>(segments, b, token))
       count++;
     return count;
   }
@@ -30,7 +31,8 @@ struct Convolution {
     const bool is_activated = has_silu;
     along(channels, [&](Size at, Size n) INLINED {
       Floats value = offsets ? offsets.get(at, n) : Floats{}, slope = splat(1);
-      for (Size s = 0; s < seen; s++) value += input.get(at - s * token_stride, n) * weights.get(at + s * tap_stride, n);
+      for (Size s = 0; s < seen; s++)
+        value += input.get(at - s * token_stride, n) * weights.get(at + s * tap_stride, n);
       if (is_activated) value = activated(0, value, slope);
       visit(at, n, value, slope);
     });

@@ -122,8 +122,15 @@ struct Weight {
   static constexpr int kTensors = 3, kNumbers = 18;
 
   Weight(const Tensor* t, const double* n, Size width)
-      : codes(t[0]), scales(t[1]), third(t[2]), format(int(n[0]) % kZeroPoints), has_zero_points(n[0] >= kZeroPoints),
-        scale_table(has_zero_points ? nullptr : cell<float>(third)), block(n[1]), width(width), levels(n + 2) {}
+      : codes(t[0]),
+        scales(t[1]),
+        third(t[2]),
+        format(int(n[0]) % kZeroPoints),
+        has_zero_points(n[0] >= kZeroPoints),
+        scale_table(has_zero_points ? nullptr : cell<float>(third)),
+        block(n[1]),
+        width(width),
+        levels(n + 2) {}
 
   INLINE float scale(Size i, Size j) const {
     return scale_table ? scale_table[*cell<uint8_t>(scales, i, j)] : *cell<float>(scales, i, j);

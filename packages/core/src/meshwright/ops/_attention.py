@@ -165,7 +165,8 @@ def _on_shard(q: Array, k: Array, v: Array, *, sinks: Array | None = None, **arg
     """Sinks only rescale the output, so any kernel that gives the log-sum-exp serves them."""
     if sinks is None:
         return _run_kernels(q, k, v, **arguments)
-    output, lse = _run_kernels(q, k, v, **arguments | {"return_lse": True})
+    arguments["return_lse"] = True
+    output, lse = _run_kernels(q, k, v, **arguments)
     return with_sinks(output, lse, sinks)
 
 

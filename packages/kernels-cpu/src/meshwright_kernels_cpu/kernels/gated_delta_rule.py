@@ -33,7 +33,8 @@ def _forward(options: _Options, *arrays: Array) -> list[Array]:
 
 
 def _backward(options: _Options, wanted: tuple[bool, ...], grad_output: Array, *arrays: Any) -> list[Array]:
-    grad_state, *inputs = arrays if options.return_state else (None, *arrays)
+    grad_state = arrays[0] if options.return_state else None
+    inputs = arrays[1:] if options.return_state else arrays
     q, _, v, log_decay = inputs[:4]
     xp = namespace(q)
     group = v.shape[2] // q.shape[2]

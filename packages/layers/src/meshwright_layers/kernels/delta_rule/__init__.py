@@ -124,7 +124,9 @@ def _backward(
 _CHUNKED = CustomVJP("portable_gated_delta_rule", _Options, _forward, _backward, _keep, num_outputs=2)
 
 
-def _load(options: _Options, layout: _Layout, q: Array, k: Array, v: Array, *gates: Array) -> tuple[Chunks, Any]:
+def _load(
+    options: _Options, layout: _Layout, q: Array, k: Array, v: Array, log_decay: Array, beta: Array
+) -> tuple[Chunks, Any]:
     """A span's chunks, and the function that turns the gradients of their q and k into those of these."""
     xp = namespace(q)
     key_heads = q.shape[2]
@@ -145,7 +147,8 @@ def _load(options: _Options, layout: _Layout, q: Array, k: Array, v: Array, *gat
     def for_each_head(x: Array) -> Array:
         return xp.repeat(x, group, axis=2) if group > 1 else x
 
-    return Chunks(for_each_head(options.scale * q), for_each_head(k), widen(v), *gates, layout.matmul_dtype), to_inputs
+    chunks = Chunks(for_each_head(options.scale * q), for_each_head(k), widen(v), log_decay, beta, layout.matmul_dtype)
+    return chunks, to_inputs
 
 
 def _normalized(x: Array, eps: float) -> tuple[Array, Array | None]:

@@ -199,7 +199,8 @@ class KVCache(Record, frozen=True, eq=False):
     def _quantized(self, x: Array) -> Stored:
         if self.quantizer is None:
             return x
-        return QuantizedArray(*self.quantizer.quantize(x), x.shape[-1], self.quantizer)
+        codes, scales = self.quantizer.quantize(x)
+        return QuantizedArray(codes, scales, x.shape[-1], self.quantizer)
 
     def _sharded(self) -> Self:
         """In JAX, with the keys and values sharded for decoding, and the small arrays replicated."""

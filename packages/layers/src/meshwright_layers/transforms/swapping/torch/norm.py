@@ -35,7 +35,7 @@ class Norm:
     def forward(self, kernel: Kernel, module: Any, x: Tensor, gate: Tensor | None = None) -> Tensor:
         norm = partial(ops.norm, kind=self.kind, eps=self.eps, zero_centered=self.zero_centered)
         y = recompute_in_backward(partial(kernel.run, norm), x, module.weight, getattr(module, "bias", None))
-        if gate is None:
+        if gate is None or self.gate_activation is None:
             return y
         # The plan's `kernels.norm` need not have this op.
         gate_kernel = kernel if kernel == REFERENCE else replace(kernel, name=None)

@@ -115,6 +115,8 @@ def watching(proxy: nn.Module, candidates: Sequence[StandIn]) -> Iterator[list[V
 def _obstacle(stand_in: StandIn, wanted: Any, args: Any, kwargs: Any) -> str | None:
     try:
         got = stand_in.function(stand_in.probed_kernel, *args, **kwargs)
+        if got is NotImplemented:
+            return f"its {stand_in.name} is given arguments that the {stand_in.op} op does not have"
         pairs = list(zip(_as_tuple(got), _as_tuple(wanted), strict=True))
     except Exception as error:
         return f"its {stand_in.name} fails as the {stand_in.op} op ({summary(error)})"
