@@ -284,7 +284,7 @@ def test_a_missing_docstring_fails_that_check(tmp_path):
         shutil.copytree(ROOT / folder, tmp_path / folder, **copy)
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     for name, pattern in (
-        ("layers/src/meshwright_layers/options.py", r'(\n    rank: .*)\n    """(?s:.*?)"""'),
+        ("layers/src/meshwright_layers/options/lora.py", r'(\n    rank: .*)\n    """(?s:.*?)"""'),
         ("core/src/meshwright/preparation.py", r'(\ndef report\(.*)\n    """(?s:.*?)"""'),
     ):
         path = tmp_path / "packages" / name

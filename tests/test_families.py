@@ -1,21 +1,24 @@
 """Each family that both frameworks have, against transformers and peft. `family_table.py` makes a table of these."""
 
 import re
+import types
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import peft
 import pytest
 import torch
-from flax import nnx
+from safetensors.numpy import load_file
 
 import meshwright as mw
 import sharded
 import tiny
 from choosing import chosen, slow
-from families import FAMILIES
+from families import FAMILIES, Family, loss_of_each_document_alone, packed_loss_and_gradients
 from meshwright.modules import backend_of, linear_sites
-from meshwright.testing import assert_close
+from meshwright.registry import registry
+from meshwright.testing import assert_close, installed
 from meshwright_layers import Pretrained, generate
 from oracles import through_nf4
 
@@ -23,6 +26,12 @@ INPUT_IDS, SEGMENT_IDS, TARGETS = tiny.packed_rows()
 INPUT_IDS %= 236  # Later ids stand for images in the tiny wrappers.
 INPUT_IDS += 4
 TARGETS = np.where(TARGETS < 0, TARGETS, np.roll(INPUT_IDS, -1, 1))
+DOCUMENTS = [
+    ids[segments == n]
+    for ids, segments in zip(INPUT_IDS, SEGMENT_IDS, strict=True)
+    for n in range(1, segments.max() + 1)
+]
+DOCS = Path(__file__).parent.parent / "docs"
 PROMPTS = [INPUT_IDS[1, :19].tolist(), INPUT_IDS[0, :2].tolist()]
 
 
@@ -44,44 +53,22 @@ def plan_for(framework, folder, **sections):
     return mw.Plan(framework=framework, model={"name": folder}, precision={"name": "32-true"}, **sections)
 
 
-def packed_loss_and_gradients(model):
-    if not isinstance(model, torch.nn.Module):
-        step = nnx.value_and_grad(lambda model: model(INPUT_IDS, segment_ids=SEGMENT_IDS, targets=TARGETS).sum())
-        loss, gradients = nnx.jit(step)(model)
-        return float(loss), {".".join(path): np.asarray(value[...]) for path, value in nnx.to_flat_state(gradients)}
-    input_ids, segment_ids, targets = map(torch.asarray, (INPUT_IDS, SEGMENT_IDS, TARGETS))
-    loss = model(input_ids=input_ids, segment_ids=segment_ids, targets=targets).sum()
-    loss.backward()
-    return loss.item(), {path: value.grad.numpy() for path, value in model.named_parameters() if value.requires_grad}
-
-
-def loss_of_each_document_alone(stock):
-    documents = [
-        ids[segments == n]
-        for ids, segments in zip(INPUT_IDS, SEGMENT_IDS, strict=True)
-        for n in range(1, segments.max() + 1)
-    ]
-    documents = list(map(torch.asarray, documents))
-    logits = torch.cat([stock(input_ids=ids[None], use_cache=False).logits[0, :-1] for ids in documents])
-    return torch.nn.functional.cross_entropy(logits, torch.cat([ids[1:] for ids in documents]), reduction="sum")
-
-
 def arrays_of(model):
     backend = backend_of(model)
     return lambda path: backend.to_numpy(backend.parameters(model)[path].value)
 
 
 def check_adapter(family, plan, base, folder):
-    """`base` is transformers' model. The adapters' gradients follow from those of its merged weights, by the chain rule."""
+    """`base` is transformers' model. The chain rule gives the adapters' gradients from its merged weights'."""
     pretrained = sharded.load(plan)
-    loss, gradients = packed_loss_and_gradients(pretrained.model)
+    loss, gradients = packed_loss_and_gradients(pretrained.model, INPUT_IDS, SEGMENT_IDS, TARGETS)
     pretrained.save(folder / "adapter")
     adapted = peft.PeftModel.from_pretrained(base, folder / "adapter")
     with torch.no_grad():
-        assert loss == pytest.approx(loss_of_each_document_alone(adapted).item(), rel=1e-5)
+        assert loss == pytest.approx(loss_of_each_document_alone(adapted, DOCUMENTS).item(), rel=1e-5)
 
     merged = adapted.merge_and_unload().requires_grad_()
-    loss_of_each_document_alone(merged).backward()
+    loss_of_each_document_alone(merged, DOCUMENTS).backward()
     for parameter in merged.parameters():
         parameter.data = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
     merged.save_pretrained(folder / "gradients")
@@ -107,7 +94,8 @@ def test_lora_on_packed_rows_and_its_export(saved, tmp_path, framework, name):
     pretrained, loss = check_adapter(family, plan, family.stock(saved(name)), tmp_path)
     pretrained.export_merged(tmp_path / "merged")
     with torch.no_grad():
-        assert loss == pytest.approx(loss_of_each_document_alone(family.stock(tmp_path / "merged")).item(), rel=1e-5)
+        wanted = loss_of_each_document_alone(family.stock(tmp_path / "merged"), DOCUMENTS)
+    assert loss == pytest.approx(wanted.item(), rel=1e-5)
 
 
 @for_each_family("jax-gpt_oss", "torch-gpt_oss")
@@ -135,6 +123,39 @@ def test_greedy_tokens(saved, framework, name):
         assert answer.tokens == tuple(logits[0, -9:].argmax(-1).tolist())
 
 
+@pytest.mark.parametrize(
+    "name", [slow(name, when=name != "qwen3_5_text") for name, family in FAMILIES.items() if not family.is_wrapper]
+)
+def test_random_init_is_the_same_in_both_frameworks(saved, tmp_path, name):
+    found = []
+    for framework in ("torch", "jax"):
+        pretrained = Pretrained(mw.Plan(framework=framework, model={"from_config": saved(name)}))
+        pretrained.load()
+        pretrained.save(tmp_path / framework)
+        found.append(load_file(tmp_path / framework / "model.safetensors"))
+    assert found[0].keys() == found[1].keys()
+    assert not [key for key, value in found[0].items() if not np.array_equal(found[1][key], value)]
+
+
+def test_the_guides_family_trains_in_jax(tmp_path):
+    guide = (DOCS / "plugins.md").read_text("utf-8").partition("## A model family")[2]
+    plugin = types.ModuleType("guide")
+    exec(re.findall(r"```python\n(.*?)```", guide, re.DOTALL)[0] + "MESHWRIGHT_API = 1", vars(plugin))
+    family = Family("Gemma", "gemma", {"attention_bias": True})
+    plan = plan_for("jax", family.save(tmp_path / "gemma"), lora={"rank": 4})
+    with pytest.raises(mw.UsageError, match="does not have the gemma family"):
+        Pretrained(plan).load()
+    with installed(plugin):
+        check_adapter(family, plan, family.stock(tmp_path / "gemma"), tmp_path)
+
+
+def test_every_family_of_the_decoder_is_checked_and_in_the_manuals_table():
+    checked = {family.model_type for family in FAMILIES.values()}
+    assert {name for name in registry().names("model_families") if name.removesuffix("_text") not in checked} <= checked
+    table = re.findall(r"^\| ([^|]+) \| `(\w+)` \|", (DOCS / "families.md").read_text("utf-8"), re.MULTILINE)
+    assert set(table) - {("Family", "model_type")} == {(each.title, each.model_type) for each in FAMILIES.values()}
+
+
 def mesh_cases(framework, name):
     """JAX takes two axes at a time, on one process with four devices."""
     has_experts = FAMILIES[name].has_experts
@@ -149,7 +170,7 @@ def mesh_cases(framework, name):
 @pytest.fixture(scope="module")
 def on_meshes(request, saved):
     """Gives the measurements of a family's cases. One group of processes serves all of a framework's."""
-    asked = [pair for pair in chosen(request, "framework", "name", "on_a_mesh")]
+    asked = chosen(request, "framework", "name", "on_a_mesh")
 
     @cache
     def run(framework):

@@ -15,7 +15,7 @@ Exports = dict[str, dict[str, griffe.Object]]
 # The modules that users import, beside each package itself.
 _INNER = {
     "meshwright": ("ops", "trees", "hooks", "descriptions", "interfaces", "testing"),
-    "meshwright_layers": ("torch", "initializers"),
+    "meshwright_layers": ("torch", "initializers", "models.jax.families"),
     "meshwright_train": ("extensions", "triggers", "optimizers", "schedules"),
 }
 # Of these classes only some members are public. The others are for Meshwright's own packages.

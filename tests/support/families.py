@@ -3,8 +3,10 @@
 import copy
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 import transformers
+from flax import nnx
 
 import tiny
 import tiny_wrappers
@@ -48,6 +50,24 @@ class Family:
         model, info = auto.from_pretrained(folder, dtype=torch.float32, **options)
         assert not info["missing_keys"]
         return model.eval()
+
+
+def packed_loss_and_gradients(model, input_ids, segment_ids, targets):
+    """Of our model in either framework: the summed loss, and the gradients by their parameters' paths."""
+    if not isinstance(model, torch.nn.Module):
+        step = nnx.value_and_grad(lambda model: model(input_ids, segment_ids=segment_ids, targets=targets).sum())
+        loss, gradients = nnx.jit(step)(model)
+        return float(loss), {".".join(path): np.asarray(value[...]) for path, value in nnx.to_flat_state(gradients)}
+    input_ids, segment_ids, targets = map(torch.asarray, (input_ids, segment_ids, targets))
+    loss = model(input_ids=input_ids, segment_ids=segment_ids, targets=targets).sum()
+    loss.backward()
+    return loss.item(), {path: value.grad.numpy() for path, value in model.named_parameters() if value.requires_grad}
+
+
+def loss_of_each_document_alone(stock, documents):
+    documents = list(map(torch.asarray, documents))
+    logits = torch.cat([stock(input_ids=ids[None], use_cache=False).logits[0, :-1] for ids in documents])
+    return torch.nn.functional.cross_entropy(logits, torch.cat([ids[1:] for ids in documents]), reduction="sum")
 
 
 def _layers(*types):

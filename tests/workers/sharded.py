@@ -59,14 +59,14 @@ def batch(plan, vocab):
     return PackedSequences(rows, plan.data.seq_len, 0, None).batch(range(plan.data.batch_size))
 
 
-def load(plan):
+def load(plan, std=0.1):
     """With a random B: a fresh one is zero, and would hide any mistake in A's gradient."""
     pretrained = Pretrained(plan)
     model = pretrained.load()
     backend = backend_of(model)
     for site in (site for site in linear_sites(model) if "lora_B.weight" in site.layout.parameters):
         shape = backend.parameters(model)[site.path_of("lora_B.weight")].value.shape
-        layers = [generator(0, name).normal(0, 0.1, math.prod(shape) // len(site.names)) for name in site.names]
+        layers = [generator(0, name).normal(0, std, math.prod(shape) // len(site.names)) for name in site.names]
         value = np.float32(layers).reshape(shape)
         backend.fill(model, site.path_of("lora_B.weight"), value.__getitem__, pretrained.device)
     return pretrained

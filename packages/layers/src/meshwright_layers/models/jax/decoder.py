@@ -77,7 +77,8 @@ class Decoder(nnx.Module):
         self.positions = nnx.data(positions)
         self.dropout = Dropout(config.embedding_dropout or 0.0, "dropout", unstacked)
         self.dropout.is_fixed = config.embedding_dropout is None
-        self.layer_inputs = nnx.data(config.layer_inputs and config.layer_inputs.build(config, unstacked))
+        layer_inputs = None if config.layer_inputs is None else config.layer_inputs.build(config, unstacked)
+        self.layer_inputs: Any = nnx.data(layer_inputs)
         self.spans = spans(config.layers)
         for path, numbers in self._stack_paths():
             setattr(self, path, config.layers[numbers[0]].build(config, Stacked(unstacked.seeds, (len(numbers),))))

@@ -46,7 +46,8 @@ def read_config(config: Any) -> DecoderConfig:
     if config.model_type not in families:
         message = (
             f"The JAX decoder does not have the {config.model_type} family; it has {', '.join(families)}. "
-            "Use --framework torch, which trains any causal language model of transformers."
+            "Use --framework torch, which trains any causal language model of transformers, or add the family with "
+            "a plugin: see docs/plugins.md#a-model-family."
         )
         raise registry().missing(config.model_type, message)
     # With "vision", only the tokens of an image see later ones.

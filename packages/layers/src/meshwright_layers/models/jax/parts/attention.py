@@ -163,7 +163,7 @@ class Attention(Part):
         if self.config.qk_norm == "all":
             x = getattr(self, norm)(x)
         x = x.reshape(*x.shape[:2], -1, self.config.head_dim)
-        return getattr(self, norm)(x) if self.config.qk_norm == "head" else x  # type: ignore[no-any-return]
+        return getattr(self, norm)(x) if self.config.qk_norm == "head" else x
 
     def _rotated(self, x: Array, tokens: Tokens) -> Any:
         rotary = self.config.rotary
@@ -180,9 +180,8 @@ class Attention(Part):
         if state.cache is not None:
             cache = state.cache.replace(layer=state.index)
             attended, updated = cache.attend(self.attention_op, q, k, v, tokens.counts, **arguments)
-            state.cache = updated.replace(
-                layer=None, is_empty=cache.is_empty
-            )  # A scan's carry keeps its static fields.
+            # A scan's carry keeps its static fields.
+            state.cache = updated.replace(layer=None, is_empty=cache.is_empty)
             return attended
         dropout_seed = self.dropout.next_seed(q) if self.dropout.rate else None
         if dropout_seed is not None:
