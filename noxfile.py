@@ -307,9 +307,12 @@ def libtpu(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def families(session: nox.Session) -> None:
-    """Every causal language model of transformers that can be made tiny, alone and on meshes. Takes 20 minutes."""
+    """The manual's table of families, real checkpoints, and all models that can be made tiny. Takes an hour."""
     install(session, list(PACKAGES), "test")
-    session.run("pytest", "tests/every_family.py", "tests/every_mesh.py", *session.posargs)
+    environment = {"PYTHONPATH": "tests/support", "XLA_FLAGS": QUICK_COMPILES}
+    session.run("python", "tests/family_table.py", env=environment)
+    sweeps = [f"tests/every_{name}.py" for name in ("family", "mesh", "wrapper")]
+    session.run("pytest", "tests/real_families.py", *sweeps, *session.posargs)
 
 
 @nox.session(default=False)
