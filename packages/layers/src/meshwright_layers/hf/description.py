@@ -69,8 +69,7 @@ class Description:
         text = self.config.get_text_config()
         self.context = plan.model.context or context_of(text)
         if plan.rotary is not None:
-            head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-            Rotary.of_config(text).frequencies(head_dim)  # It raises if the settings do not fit.
+            _check_rotary(text)
         self.fixed_rotary_length = fixed_rotary_length(text)
         _forget_quantization(self.config)
         # Before the model is built, since some families leave out a dropout layer whose rate is 0.
@@ -309,7 +308,8 @@ class Description:
                 dict.fromkeys(["vocab_size", *other_tables], needed) | _special_ids(self.tokenizer) | self.changes
             )
         elif self.new_ids and max(self.new_ids) >= vocab:
-            if other_tables and getattr(text, "hidden_size_per_layer_input", 0):
+            has_layer_inputs = bool(getattr(text, "hidden_size_per_layer_input", None))
+            if other_tables and has_layer_inputs:
                 raise UsageError(
                     f"model.add_tokens would outgrow the embeddings that {self.name} has for each layer, which cannot "
                     "be resized. Use one of its tokenizer's unused tokens, with lora.train_tokens."
@@ -322,6 +322,14 @@ class Description:
         in_old_keys = not self.is_random_init and "rope_parameters" not in stored_text | self.changes
         text = self._changed_config().get_text_config()
         self.changes |= lengthened(text, plan.rotary, plan.model.context, in_old_keys=in_old_keys)
+
+
+def _check_rotary(text: Any) -> None:
+    """It raises if the rotary settings do not fit the heads of some layer."""
+    layers = text.per_layer_config if text.is_heterogeneous else [text]
+    head_dims = {getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads for layer in layers}
+    for head_dim in sorted(head_dims):
+        Rotary.of_config(text).frequencies(head_dim)
 
 
 def _forget_quantization(config: Any) -> None:

@@ -74,8 +74,8 @@ class StoredConfig:
         if "rope_parameters" in changes:  # transformers would prefer the older keys.
             text.pop("rope_scaling", None)
             text.pop("rope_theta", None)
-        if "num_hidden_layers" in changes and text.get("layer_types"):
-            text["layer_types"] = text["layer_types"][: changes["num_hidden_layers"]]
+        if "num_hidden_layers" in changes:
+            _keep_first_layers(text, changes["num_hidden_layers"])
         for key, value in copy.deepcopy(changes).items():
             if self._outer_keys and key in self.config.sub_configs:
                 values[key] = (values.get(key) or getattr(self.config, key).to_dict()) | value
@@ -132,6 +132,14 @@ def _text_key(config: Any, values: dict[str, Any]) -> str | None:
     keys = [key for key in (*values, *config.sub_configs) if vars(config).get(key) is text]
     is_flat = not keys or (not values.get(keys[0]) and "num_hidden_layers" in values)
     return None if is_flat else str(keys[0])
+
+
+def _keep_first_layers(text: dict[str, Any], depth: int) -> None:
+    """Shorten the keys that have an entry for each layer."""
+    if text.get("layer_types"):
+        text["layer_types"] = text["layer_types"][:depth]
+    if by_layer := text.get("per_layer_config"):
+        text["per_layer_config"] = {number: keys for number, keys in by_layer.items() if int(number) < depth}
 
 
 def _keys_of(config: Any) -> set[str]:
