@@ -8,19 +8,16 @@ from pathlib import Path
 from typing import Any, Literal
 
 from meshwright import Plan, UsageError, prepare
-from meshwright.files.atomic import atomic_folder
 from meshwright.modules import BASE, Module, backend
 from meshwright.options import validate
 from meshwright.preparation import apply_stages
 from meshwright.runtime.process_group import current_group
 from meshwright.runtime.run import active
-from meshwright_layers.exporters.merged import write_merged
-from meshwright_layers.exporters.quantized import Written, write_quantized
-from meshwright_layers.exporters.trained import finish_model_folder, write_adapter_files, write_model_files
+from meshwright_layers.exporters import folders
+from meshwright_layers.exporters.quantized import Written
 from meshwright_layers.hf.adapter_loading import fill_adapter, load_weights
-from meshwright_layers.hf.files.converted import ConvertedFiles
 from meshwright_layers.hf.files.source import Source
-from meshwright_layers.hf.gathering import ByName, Reader, write_once
+from meshwright_layers.hf.gathering import ByName
 from meshwright_layers.hf.lora_settings import with_lora_stacks, with_trained_tokens
 from meshwright_layers.hf.plan_completion import completed_plan, without_modules
 from meshwright_layers.hf.prompting import GenerationDefaults, Prompting, token_ids
@@ -306,14 +303,9 @@ class Pretrained:
         if self.plan.lora is None and holds_codes(self.plan):
             raise UsageError(ONLY_AS_ADAPTER)
         checkpoint = self._unrounded_checkpoint()
-        write_files = write_model_files if self.plan.lora is None else write_adapter_files
-
-        def write(read: Reader) -> None:
-            with atomic_folder(Path(folder)) as scratch:
-                self._description.write_tokenizer(scratch, chat_template)
-                write_files(self._stored, checkpoint, self.plan, read, scratch)
-
-        write_once(self.model, write, trained)
+        folders.save_trained(
+            self._stored, checkpoint, self.plan, Path(folder), chat_template=chat_template, trained=trained
+        )
 
     def save_description(self, folder: Path, chat_template: str | None = None) -> None:
         """Save the config and the tokenizer, beside weights of another format.
@@ -341,17 +333,7 @@ class Pretrained:
             raise UsageError(f"{self._name} is quantized already. Name the original model.")
         if not holds_codes(self.plan):
             raise UsageError("save_quantized needs a plan with [quant], in which train is false.")
-        if isinstance(self._checkpoint.for_model, ConvertedFiles):
-            raise UsageError(
-                f"The files of {self._name} have a layout that cannot be stored quantized. Quantize it as it loads, "
-                "with [quant] in the plan."
-            )
-        with atomic_folder(Path(folder)) as scratch:
-            self._description.write_tokenizer(scratch, None)
-            self._description.write_config(scratch, None)
-            written = write_quantized(self._checkpoint, self.plan.quant, scratch)
-            self._description.write_generation_defaults(scratch)
-            return written
+        return folders.save_quantized(self._stored, self._checkpoint, self.plan, Path(folder))
 
     def export_merged(
         self,
@@ -380,23 +362,16 @@ class Pretrained:
             )
         if not self.is_loaded and trained is None:
             fill_adapter(self._checkpoint, self._stored.adapter, self.plan, self.device)
-        checkpoint = self._unrounded_checkpoint()
-
-        def write(read: Reader) -> None:
-            with atomic_folder(Path(folder)) as scratch:
-                self._description.write_tokenizer(scratch, chat_template)
-                self._description.write_config(scratch, dtype)
-                write_merged(
-                    checkpoint,
-                    read,
-                    scratch,
-                    dtype,
-                    as_quantized=base == "trained",
-                    has_all_trained=trained is not None,
-                )
-                finish_model_folder(self._stored, self.plan, scratch)
-
-        write_once(self.model, write, trained)
+        folders.save_merged(
+            self._stored,
+            self._unrounded_checkpoint(),
+            self.plan,
+            Path(folder),
+            dtype=dtype,
+            as_quantized=base == "trained",
+            chat_template=chat_template,
+            trained=trained,
+        )
 
     @property
     def _is_prepared(self) -> bool:
