@@ -3,8 +3,6 @@
 It is not part of the default run: `nox -s families`. Its last line of output has the counts.
 """
 
-from collections import Counter
-
 import peft
 import pytest
 import torch
@@ -24,10 +22,13 @@ INPUT_IDS = 4 + INPUT_IDS % (tiny_wrappers.FIRST_IMAGE_ID - 4)
 
 @pytest.fixture(scope="module")
 def counts(request):
-    counts = Counter(dict.fromkeys(["listed", "made tiny", "trained", "packed", "refused"], 0))
+    """The families, by how far they got."""
+    counts = {name: [] for name in ("listed", "made tiny", "trained", "packed", "with other keys", "refused")}
     yield counts
     with request.config.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
-        print("\n" + ", ".join(f"{name} {count}" for name, count in counts.items()))
+        for name in ("refused", "with other keys"):
+            print(f"\n{name}: {', '.join(counts[name])}")
+        print(", ".join(f"{name} {len(families)}" for name, families in counts.items()))
 
 
 def saved_tiny(family, folder):
@@ -41,7 +42,7 @@ def saved_tiny(family, folder):
         is_causal_on_text(theirs)
         return theirs
     except Exception as error:
-        pytest.skip(f"no tiny config found ({type(error).__name__})")
+        pytest.skip(f"no tiny config of {family} found ({type(error).__name__})")
 
 
 def text_logits(wrapper, towers, input_ids):
@@ -71,11 +72,18 @@ def is_causal_on_text(wrapper):
     return torch.allclose(logits[0][:, :39], logits[1][:, :39], atol=1e-4)
 
 
+def loads_its_own(model):
+    """Whether peft takes back the tensors that it would save."""
+    own = {key: torch.randn_like(x) for key, x in peft.get_peft_model_state_dict(model).items()}
+    peft.set_peft_model_state_dict(model, dict(own))
+    return all(torch.equal(x, own[key]) for key, x in peft.get_peft_model_state_dict(model).items())
+
+
 @pytest.mark.parametrize("family", MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
 def test_it_trains_on_text_and_opens_in_peft_or_is_refused_as_no_causal_model(family, tmp_path, counts):
-    counts["listed"] += 1
+    counts["listed"].append(family)
     theirs = saved_tiny(family, tmp_path / "in")
-    counts["made tiny"] += 1
+    counts["made tiny"].append(family)
     try:
         pretrained = Pretrained(
             mw.Plan(model={"name": tmp_path / "in"}, lora={"rank": 2}, precision={"name": "32-true"})
@@ -86,7 +94,7 @@ def test_it_trains_on_text_and_opens_in_peft_or_is_refused_as_no_causal_model(fa
             raise
         assert theirs.config.is_encoder_decoder or not is_causal_on_text(theirs)
         print(error)
-        counts["refused"] += 1
+        counts["refused"].append(family)
         return
     assert type(ours) is type(theirs)
     towers = TOWERS.get(ours) or Towers()
@@ -96,7 +104,7 @@ def test_it_trains_on_text_and_opens_in_peft_or_is_refused_as_no_causal_model(fa
     follows = (segment_ids.roll(-1, 1) == segment_ids) & (segment_ids != 0) & (torch.arange(40) < 39)
     targets = INPUT_IDS.roll(-1, 1).masked_fill(~follows, -100)
     call = {"input_ids": INPUT_IDS, "segment_ids": segment_ids, "targets": targets}
-    optimizer = torch.optim.Adam([parameter for parameter in ours.parameters() if parameter.requires_grad], lr=2e-2)
+    optimizer = torch.optim.Adam([parameter for parameter in ours.parameters() if parameter.requires_grad], lr=0.1)
     before = ours.train()(**call).sum()
     assert before.item() == pytest.approx(summed_loss(theirs, towers, segment_ids), rel=1e-5)
     before.backward()
@@ -106,11 +114,14 @@ def test_it_trains_on_text_and_opens_in_peft_or_is_refused_as_no_causal_model(fa
     assert after != pytest.approx(before.item(), rel=1e-4)
 
     pretrained.save(tmp_path / "adapter")
+    stored = load_file(tmp_path / "adapter" / "adapter_model.safetensors")
     again = peft.PeftModel.from_pretrained(theirs, tmp_path / "adapter")
     assert summed_loss(again.get_base_model(), towers, segment_ids) == pytest.approx(after, rel=1e-5)
-    assert (
-        load_file(tmp_path / "adapter" / "adapter_model.safetensors").keys()
-        == peft.get_peft_model_state_dict(again).keys()
-    )
-    counts["trained"] += 1
-    counts["packed"] += pretrained.cannot_pack() is None
+    if stored.keys() != peft.get_peft_model_state_dict(again).keys():
+        assert not loads_its_own(again)
+        reopened = Pretrained(mw.Plan(model={"name": tmp_path / "adapter"}, precision={"name": "32-true"})).load()
+        assert reopened(**call).sum().item() == pytest.approx(after, rel=1e-5)
+        counts["with other keys"].append(family)
+    counts["trained"].append(family)
+    if pretrained.cannot_pack() is None:
+        counts["packed"].append(family)

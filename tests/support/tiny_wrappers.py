@@ -27,7 +27,7 @@ _LIMITS = {
     r"feature_layer": 1,
     r"(heads|experts)": 4,
     r"head_dim": 16,
-    r"(hidden_size|intermediate_size|_dims?|width|channels|d_model|_mlp|rank)": 64,
+    r"(hidden_sizes?|intermediate_size|_dims?|width|channels|d_model|_mlp|rank)": 64,
     r"(vocab_size|num_embeddings|codebook_size)": tiny.VOCAB,
 }
 # What a family's default config leaves unset, and its model needs.
@@ -46,6 +46,16 @@ _UNSET_PARTS = {
         "text_config": {"num_hidden_layers": 4, "num_experts_per_tok": 2, "mlp_layer_types": ["dense", *["sparse"] * 3]}
     },
     "step3p7": {"text_config": {"sliding_window": 20}},
+    "qwen4_exp": {
+        "text_config": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 256}
+        | {"indexer_budget": 64, "indexer_compress_ratio": 4}
+    },
+}
+# The language model's keys in which the rules would break a family's own.
+_FITTED_TEXT = {
+    "cohere_compass": {"logit_scale": 0.5, "rope_parameters": {"full_attention": _MROPE}},
+    "glm5_next": {"qk_rope_head_dim": 0},
+    "unlimited_ocr": {"num_key_value_heads": 4, "num_experts_per_tok": 2},
 }
 
 
@@ -105,7 +115,7 @@ def config(family, *, text=None, vision=None, **changes):
     values = _shrunken(default.to_dict(), {})
     text_default = default.get_text_config()
     text_keys = (key for key in values if getattr(default, key, None) is text_default)
-    _fit_text(values.get(next(text_keys, None), values), text_default, text or {})
+    _fit_text(values.get(next(text_keys, None), values), text_default, _FITTED_TEXT.get(family, {}) | (text or {}))
     if vision:
         values["vision_config"] |= vision
     return type(default).from_dict(values | changes)

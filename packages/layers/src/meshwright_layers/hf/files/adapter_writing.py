@@ -87,6 +87,8 @@ def write_adapter(
 def _write_weights(model: Module, file: Path, read: Reader) -> None:
     tensors = as_plain_lora(_adapter_tensors(model, read))
     tensors = in_wrappers(joined(tensors) if joins_experts(model) else tensors)
+    if TOWERS.get(model) is not None and backend_of(model).NAME == "torch":
+        tensors = _with_loadable_names(model, tensors)
 
     def value_of(key: str) -> Array:
         name = key.removeprefix(PEFT_PREFIX)
@@ -94,6 +96,16 @@ def _write_weights(model: Module, file: Path, read: Reader) -> None:
 
     specs = {PEFT_PREFIX + name: (tensor.shape, np.dtype(np.float32)) for name, tensor in tensors.items()}
     write_tensors(file, specs, value_of)
+
+
+def _with_loadable_names(model: Module, tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+    """For the few wrappers whose adapters PEFT cannot load under the names that it writes."""
+    from meshwright_layers.models.torch.peft_names import loadable_names
+
+    parts = {name: split_name(name) for name in tensors if ".lora_" in name}  # PEFT renames no other tensors.
+    modules = loadable_names(model, {module for module, _ in parts.values()})
+    names = {name: join(modules.get(module, module), role) for name, (module, role) in parts.items()}
+    return {names.get(name, name): tensor for name, tensor in tensors.items()}
 
 
 def _adapter_tensors(model: Module, read: Reader) -> dict[str, LazyTensor]:

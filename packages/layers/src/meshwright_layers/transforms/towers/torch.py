@@ -10,6 +10,7 @@ from torch import nn
 from meshwright import UsageError
 from meshwright.modules import linear_sites
 from meshwright.preparation import IS_CONDITIONAL, Preparation
+from meshwright_layers.models.torch.peft_names import unloadable_layers
 from meshwright_layers.models.torch.towers import find_towers
 from meshwright_layers.models.torch.wrapper_calls import take_images
 from meshwright_layers.models.towers import TOWERS, Towers, is_within
@@ -25,6 +26,8 @@ def set_up_towers(preparation: Preparation) -> Callable[[], None]:
     preparation.absent |= set(towers.absent)
     preparation.exempt["quantization"] = dict.fromkeys(held, "part of a tower or a projector")
     preparation.exempt["adapters"] = dict.fromkeys(frozen, "model.vision does not train it")
+    if preparation.plan.lora is not None:
+        preparation.exempt["adapters"] |= dict.fromkeys(_unloadable_paths(model), "PEFT could not load its adapter")
     if preparation.plan.model.loads_towers:
         if not held:
             raise UsageError("model.vision needs a vision tower, and this model has none. Remove the key.")
@@ -78,6 +81,11 @@ def _frozen_paths(preparation: Preparation, towers: Towers, held: list[str]) -> 
     named = [name for name in _named_in_full(preparation) if towers.holds(name)]
     frozen = {path for path in held if not is_within(path, trained) or is_within(path, towers.for_audio)}
     return {path for path in frozen if not is_within(path, named)}
+
+
+def _unloadable_paths(model: nn.Module) -> list[str]:
+    sites = {site.path: site for site in linear_sites(model)}
+    return [path for layer in unloadable_layers(model, sites) for path in sites[layer].parameter_paths()]
 
 
 def _projector_paths(preparation: Preparation, towers: Towers, held: list[str]) -> set[str]:
