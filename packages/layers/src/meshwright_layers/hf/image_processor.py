@@ -55,8 +55,8 @@ def _processor_class(folder: Path, config: Any) -> Any:
 
     for name in _SETTINGS_FILES:
         if (folder / name).is_file() and (class_name := read_json(folder / name).get("processor_class")):
-            return processor_class_from_name(class_name)  # type: ignore[no-untyped-call]
-    return PROCESSOR_MAPPING.get(type(config), None)  # type: ignore[arg-type]
+            return processor_class_from_name(class_name)
+    return PROCESSOR_MAPPING.get(type(config), None)
 
 
 def _without_video(processor_class: Any, folder: Path, tokenizer: Any) -> Any:
@@ -68,7 +68,7 @@ def _without_video(processor_class: Any, folder: Path, tokenizer: Any) -> Any:
     arguments = {key: value for key, value in stored.items() if key in parameters}
     arguments |= dict.fromkeys(processor_class.get_attributes())
     arguments["tokenizer"] = tokenizer
-    arguments["image_processor"] = AutoImageProcessor.from_pretrained(folder)  # type: ignore[no-untyped-call]
+    arguments["image_processor"] = AutoImageProcessor.from_pretrained(folder)
 
     processor = object.__new__(processor_class)
     # The constructor checks each part's class, which None would fail. This hides the check from one instance only.

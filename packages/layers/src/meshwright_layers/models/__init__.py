@@ -28,6 +28,8 @@ class Conversion(Protocol):
     def revert(self, read: Callable[[str], Array], read_result: Callable[[str], Array], /) -> dict[str, Array]:
         """The sources that would give other results."""
 
+    def __hash__(self) -> int: ...
+
 
 @dataclass(frozen=True)
 class Blueprint:

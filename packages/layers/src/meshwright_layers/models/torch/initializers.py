@@ -60,7 +60,9 @@ class _NumpyUniform(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.uniform_ and not kwargs and not args[0].is_meta:
             target, *bounds = args
-            return target.copy_(torch.from_numpy(self._random.uniform(*bounds, size=tuple(target.shape))))
+            defaults = _DEFAULTS["uniform_"]
+            low, high = (defaults | dict(zip(defaults, bounds, strict=False))).values()
+            return target.copy_(torch.from_numpy(self._random.uniform(low, high, tuple(target.shape))))
         return func(*args, **(kwargs or {}))
 
 

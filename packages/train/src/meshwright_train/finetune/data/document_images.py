@@ -73,9 +73,9 @@ class DocumentImages:
     def decode(self) -> list[Any]:
         """Read and decode the images, which must be those that were checked."""
         decoded = []
-        for image in self.images:
+        for index, image in enumerate(self.images):
             content = read_image(Path(image.path), self.where) if image.path else bytes(image.content)
-            name = describe_image(self.where, image.path, len(decoded))
+            name = describe_image(self.where, image.path, index)
             if digest_of(content) != image.digest:
                 raise UsageError(f"{name} has changed since this command began. Put it back, or begin a new run.")
             decoded.append(decode_image(content, name))

@@ -99,7 +99,12 @@ def _attention_swaps(model: Any, settings: AttentionOp, obstacle: str | None) ->
         features["attention.forget"] = "forgetful causal masking"
     if obstacle:
         return [Swap("", op, f"attention, because {obstacle}") for op in features]
-    return [Swap("", op, detail, partial(attention.use_op, model, settings)) for op, detail in features.items()]
+    return [Swap("", op, detail, partial(_use_attention_op, model, settings)) for op, detail in features.items()]
+
+
+def _use_attention_op(model: Any, settings: AttentionOp) -> None:
+    with _without_warnings():  # transformers would warn of each tower that is not loaded.
+        attention.use_op(model, settings)
 
 
 def _dynamic_rotary_swaps(model: Any) -> list[Swap]:
@@ -151,7 +156,7 @@ def _probe(preparation: Preparation) -> _ProbeResults:
 
 @contextmanager
 def _without_warnings() -> Iterator[None]:
-    """transformers' warnings about the proxy model would only confuse."""
+    """transformers' warnings about a proxy model, or one that lacks a part, would only confuse."""
     level = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
