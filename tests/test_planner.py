@@ -26,6 +26,16 @@ SIZES = {
     "initializer_range": 0.02,
 }
 LLAMA = SIZES | {"intermediate_size": 768, "num_key_value_heads": 4, "head_dim": 32}
+QWEN3_5 = LLAMA | {"num_hidden_layers": 12, "head_dim": 64}
+QWEN3_5 |= {f"linear_{key}": 8 for key in ("num_key_heads", "num_value_heads")}
+QWEN3_5 |= {f"linear_{key}": 64 for key in ("key_head_dim", "value_head_dim")}
+FAMILIES = {
+    "llama": LLAMA,
+    "mixtral": LLAMA | {"num_local_experts": 4},
+    "gpt2": SIZES,
+    "qwen3_5_text": QWEN3_5,
+    "lfm2": LLAMA | {"layer_types": 3 * ["conv"] + ["full_attention"]},
+}
 BF16, QLORA, REMAT = {"precision.name": "bf16-mixed"}, {"quant.name": "nf4", "lora.rank": 16}, {"model.remat": "full"}
 RUNS = {
     1: [
@@ -40,6 +50,9 @@ RUNS = {
         ("torch", "llama", {"model.mlp_chunk": 128}),
         ("jax", "llama", {"model.remat": "dots", "lora.rank": 8}),
         ("jax", "llama", {"model.mlp_chunk": 128}),
+        ("torch", "qwen3_5_text", {"lora.rank": 8}),
+        ("jax", "qwen3_5_text", {"lora.rank": 8}),
+        ("torch", "lfm2", {"lora.rank": 8}),
     ],
     2: [
         ("torch", "llama", {"mesh": "fsdp:2"}),
@@ -57,7 +70,7 @@ LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers
 @pytest.fixture(scope="module")
 def measured(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    for family, sizes in {"llama": LLAMA, "mixtral": LLAMA | {"num_local_experts": 4}, "gpt2": SIZES}.items():
+    for family, sizes in FAMILIES.items():
         tiny.save(folder / family, family, **sizes)
     base, found = {"precision.name": "32-true", "data.seq_len": 512, "data.micro_batch_size": 2}, {}
     for workers, runs in RUNS.items():

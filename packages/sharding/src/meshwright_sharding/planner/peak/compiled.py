@@ -16,7 +16,9 @@ def moments(batch: MicroBatch) -> list[Moment]:
 
     at_loss = Moment(saved + _loss_bytes(batch), resident + _head_copy_bytes(batch))
 
-    block_copies = 2 if batch.remat else 1
+    # A step of the scan takes one period of a hybrid's blocks out of the stacks.
+    period = 1 / max(batch.attention_share, 1 / batch.depth)
+    block_copies = 2 if batch.remat else period
     in_mlp = (_ragged_matmul_bytes(batch) + _wide_mlp_bytes(batch)) * batch.mlp_fraction
     head_gradient = batch.head.compute_numel * 4 if batch.head.part.trainable else 0
     in_last_block = Moment(

@@ -20,6 +20,7 @@ _TILE_VOCABULARY = 2048
 _GPU_SAVED_LOGITS = 2**31
 _FEWEST_TOKENS_TO_FUSE = 128
 _ATTENTION_OUTPUT = re.compile(r"\.(o_proj|out_proj|c_proj|dense|wo)\.")
+_DELTA_NET = ".linear_attn."
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class MicroBatch:
         qkv: The layers that read attention's input.
         ups: The layers that read the MLP's input, and `downs` those that give its output.
         experts: Those of `downs` that are stacks of experts.
+        delta_net: The layers of a hybrid's Gated DeltaNet.
+        attention_share: The part of the blocks that have attention in its place.
     """
 
     def __init__(self, shares: Shares, sequences: int, seq_len: int, remat: str, hardware: Hardware) -> None:
@@ -78,6 +81,8 @@ class MicroBatch:
         self.ups = [layer for layer in mlp if layer.weight.shape[IN] == self.width]
         self.downs = [layer for layer in mlp if layer not in self.ups]
         self.experts = [layer for layer in self.downs if layer.weight.grouped]
+        self.delta_net = [layer for layer in attention if _DELTA_NET in layer.weight.name]
+        self.attention_share = 1 - sum(layer.per_block for layer in self.delta_net if layer not in self.qkv)
         self.block_parameters = [shard for shard in shares.parameters if shard.in_block]
 
         splits_heads = not shares.is_torch or any(layer.placed.split_out for layer in attention)
@@ -91,7 +96,7 @@ class MicroBatch:
         norms = [
             shard for shard in self.block_parameters if len(shard.weight.shape) == 1 and "weight" in shard.weight.name
         ]
-        elements = 2 * self.query_width + 2 * self.key_width + total_lora_ranks(self.shares.layers)
+        elements = self._mixer_elements() + total_lora_ranks(self.shares.layers)
         in_mlp = self.residual_bytes if self.chunks_mlp else self.itemsize * self._mlp_elements()
         return sum(map(self._norm_input_bytes, norms)) + self.itemsize * elements + in_mlp
 
@@ -149,6 +154,18 @@ class MicroBatch:
         quantized = [layer for layer in self.shares.layers if layer.weight.parts[0].role == "codes"]
         largest = max((layer.inputs * layer.outputs for layer in quantized), default=0)
         return largest * (self.itemsize if self.has_gpu_kernels else 8)
+
+    def _mixer_elements(self) -> float:
+        """What attention saves of a token. In a hybrid, it is the mean with the Gated DeltaNet layers."""
+        in_attention = 2 * self.query_width + 2 * self.key_width
+        if not self.delta_net:
+            return in_attention
+        in_projections = [layer for layer in self.delta_net if layer in self.qkv]
+        out_projections = [layer for layer in self.delta_net if layer not in self.qkv]
+        # The inputs and results of the convolution, and then the results of the delta rule and of its gated norm.
+        in_delta_net = 2 * total_outputs(in_projections) + 2 * total_inputs(out_projections)
+        gate = 2 * self.query_width  # Beside such layers, attention's output has a gate.
+        return in_delta_net + self.attention_share * (in_attention + gate)
 
     def _mlp_elements(self) -> float:
         """What an MLP saves of a token, for as long as it saves it."""
