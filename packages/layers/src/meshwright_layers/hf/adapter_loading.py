@@ -42,14 +42,23 @@ def load_weights(
 ) -> None:
     """Fill the whole model: its base, and any adapter."""
     model = checkpoint.model
-    fill_adapter(checkpoint, adapter, plan, device).load(device, load_buffer)
-    if plan.lora is not None and plan.lora.dora and adapter is None:
+    _start_adapter(checkpoint, adapter, plan, device).load(device, load_buffer)
+    if adapter is not None:
+        adapter.load_into(model, device)  # After the base, whose values the modules that it trains in full replace.
+    elif plan.lora is not None and plan.lora.dora:
         for site in filter(has_adapter, linear_sites(model)):
             fill_magnitudes(model, site, plan.lora, device)
 
 
-def fill_adapter(checkpoint: Checkpoint, adapter: Adapter | None, plan: Plan, device: Any) -> Checkpoint:
-    """Fill the adapter from its files or with initial values, but for new magnitudes, which need the base.
+def fill_adapter(checkpoint: Checkpoint, adapter: Adapter | None, plan: Plan, device: Any) -> None:
+    """Fill the adapter from its files or with initial values, but for new magnitudes, which need the base."""
+    _start_adapter(checkpoint, adapter, plan, device)
+    if adapter is not None:
+        adapter.load_into(checkpoint.model, device)
+
+
+def _start_adapter(checkpoint: Checkpoint, adapter: Adapter | None, plan: Plan, device: Any) -> Checkpoint:
+    """Give the adapter those initial values that no file of it replaces.
 
     Returns:
         The base that goes with it.
@@ -68,7 +77,6 @@ def fill_adapter(checkpoint: Checkpoint, adapter: Adapter | None, plan: Plan, de
     base = without_starts(checkpoint, starts)
     if adapter is not None:
         adapter.check_frozen_copies(partial(_read_by_name, base))
-        adapter.load_into(model, device)
     return base
 
 
