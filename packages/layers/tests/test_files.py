@@ -149,11 +149,6 @@ def test_an_adapter_that_does_not_fit_is_refused(adapter, framework, tmp_path):
         opened(folder, framework)
 
 
-def test_an_adapter_on_a_tied_head_is_refused(tmp_path):
-    with pytest.raises(mw.UsageError, match=r"tied to .*lora\.train_modules"):
-        opened(tiny.save(tmp_path, "llama"), lora={"targets": ["lm_head"]}).load()
-
-
 @BOTH_FRAMEWORKS
 @pytest.mark.parametrize(
     ("damage", "message"),

@@ -90,9 +90,11 @@ class _Merger:
 
     def read(self, tensor: str, at: tuple[int, ...]) -> Array:
         site = self._base.layers.get(tensor) if tensor.endswith(".weight") else None
-        values = self._read_dense(tensor, at) if site is None else self._read_layer(site, tensor, at)
+        return self._read_dense(tensor, at) if site is None else self._read_layer(site, tensor, at)
+
+    def _with_trained_rows(self, tensor: str, values: Array) -> Array:
         rows_path = self._rows_paths.get(self._identity_of(tensor))
-        if rows_path is None or (site is not None and has_adapter(site)):
+        if rows_path is None:
             return values
         table = widen(values).copy()
         table[list(row_ids(self._base.model, rows_path))] = self._read_trained(rows_path, ())
@@ -108,7 +110,7 @@ class _Merger:
         path = self._base.path_of(tensor)
         if path in self._trained_paths:
             return self._read_trained(path, at)
-        return self._base.read(stored_twin(self._base, tensor), at)
+        return self._with_trained_rows(tensor, self._base.read(stored_twin(self._base, tensor), at))
 
     def _read_layer(self, site: LinearSite, tensor: str, at: tuple[int, ...]) -> Array:
         layout = site.layout
@@ -126,7 +128,3 @@ class _Merger:
             magnitude = self._read_trained(site.path_of(MAGNITUDE), at) if has_magnitude else None
             weight = merged_weight(weight, a, b, site.module.scale, magnitude)
         return layout.as_stored(weight)
-
-
-def merged_reader(checkpoint: Checkpoint, read: Reader, scale: object, **options: bool) -> Reader:
-    return _Merger(checkpoint, read, **options).read

@@ -233,7 +233,7 @@ class StoredModel:
         """The model with all its parts. A wrapper is marked with its towers."""
         labels = None if description.score_head is None else description.score_head.labels
         arguments = (description.config, plan.seed, plan.model.trust_remote_code, labels)
-        if description.wrapper_class is None or self.framework != "torch":
+        if self.framework != "torch":
             blueprint = self.model_backend.build(*arguments)
             if description.wrapper_class is not None:
                 TOWERS.set(blueprint.model, Towers())
@@ -241,6 +241,8 @@ class StoredModel:
         from meshwright_layers.models.torch import build
         from meshwright_layers.models.torch.towers import find_towers
 
+        if description.wrapper_class is None:
+            return build(*arguments, is_text_of_wrapper=not plan.model.wrapper)
         blueprint = build(*arguments, as_wrapper=True)
         model_class = type(blueprint.model)
         if model_class not in self._towers_by_class:

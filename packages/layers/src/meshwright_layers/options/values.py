@@ -30,14 +30,6 @@ def as_json(value: Any) -> Any:
     return str(value) if isinstance(value, FileText) else value
 
 
-def _as_ids(value: Any) -> Any:
-    if isinstance(value, str):
-        return [item for item in split_commas(value) if item.strip()]
-    if isinstance(value, list | tuple) and any(isinstance(item, bool) for item in value):
-        raise ValueError("it should be a list of token ids")
-    return [value] if type(value) is int else value
-
-
 def _as_strings(value: Any) -> Any:
     """Commas and spaces are part of a string, so only JSON makes a list of several."""
     if not isinstance(value, str):
@@ -47,13 +39,6 @@ def _as_strings(value: Any) -> Any:
     return parsed if is_list else [value]
 
 
-def _unique(items: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(dict.fromkeys(items))
-
-
-TokenIds = Annotated[
-    tuple[Annotated[int, Field(ge=0, lt=2**30)], ...], BeforeValidator(_as_ids), AfterValidator(_unique)
-]
 Strings = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_as_strings)]
 Dtype = Annotated[str, AfterValidator(_float_of_32_bits_or_fewer)]
 Ratio = Annotated[float, Field(ge=0, le=1)]

@@ -15,7 +15,7 @@ from meshwright.errors import listing
 from meshwright.modules import LABELS, LinearSite, Module, backend_of, join, named_state
 from meshwright.modules.selection import matching, with_ancestors
 from meshwright_layers.hf.files.adapter_config import open_tensors, read_options
-from meshwright_layers.hf.files.adapter_experts import by_expert_as_in
+from meshwright_layers.hf.files.adapter_experts import by_expert_as_in, expert_names_in
 from meshwright_layers.hf.files.adapter_patterns import fitting_patterns
 from meshwright_layers.hf.files.adapter_tensors import (
     ADAPTER_CONFIG,
@@ -139,7 +139,8 @@ class Adapter:
         if requested is None:
             return self.lora
         saved = LoraOptions(**self.lora)
-        for key in sorted(requested.model_fields_set - _OPEN_KEYS - {"train_tokens"}):
+        keys = requested.model_fields_set - _OPEN_KEYS - {"train_tokens"}
+        for key in sorted(keys - _SIZE_KEYS if self._has_sizes_of(requested) else keys):
             value = getattr(requested, key)
             if not self._agrees(saved, key, value):
                 raise UsageError(
@@ -149,16 +150,18 @@ class Adapter:
         chosen = requested.model_dump(include=requested.model_fields_set & _OPEN_KEYS)
         return self.lora | chosen | {"train_tokens": saved.with_tokens(requested.tokens_by_table)}
 
+    def _has_sizes_of(self, options: LoraOptions) -> bool:
+        return all(
+            options.rank_of(module) == size.rank and math.isclose(options.alpha_of(module), size.alpha)
+            for module, size in self.tensors.sizes.items()
+        )
+
     def _agrees(self, saved: LoraOptions, key: str, value: Any) -> bool:
         """Each of a plan's patterns must select a saved module, and its targets must select them all."""
         if value is None:
             return True
         if key in _SIZE_KEYS:
-            changed = saved.model_copy(update={key: value})
-            return all(
-                changed.rank_of(module) == size.rank and math.isclose(changed.alpha_of(module), size.alpha)
-                for module, size in self.tensors.sizes.items()
-            )
+            return self._has_sizes_of(saved.model_copy(update={key: value}))
         if not isinstance(value, tuple):
             return bool(value == getattr(saved, key))
         modules = getattr(saved, key) or ()
@@ -192,8 +195,9 @@ class Adapter:
         return replace(self, tensors=self.tensors.renamed(lambda module: names.get(module, module)))
 
     def with_experts_of(self, model: Module) -> "Adapter":
-        """The adapter with its experts fused, or one by one, as this model has them."""
-        tensors = by_expert_as_in(model, self.tensors)
+        """The adapter with its experts fused, or one by one, and named as this model has them."""
+        renamed = self.renamed(expert_names_in(model, self.modules))
+        tensors = by_expert_as_in(model, renamed.tensors)
         return self if tensors.sizes == self.tensors.sizes else replace(self, tensors=tensors)
 
     def check_names(self, model: Module) -> None:

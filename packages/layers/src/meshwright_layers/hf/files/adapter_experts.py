@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cache, partial
+from itertools import dropwhile
 from operator import itemgetter
 from typing import Any
 
@@ -119,6 +120,16 @@ def parted(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
     return result
 
 
+def expert_names_in(model: Module, modules: Collection[str]) -> dict[str, str]:
+    """The model's names for those experts' layers among the modules that have another prefix, as a wrapper's."""
+    by_expert = {module for module in modules if _BY_EXPERT.fullmatch(module)}
+    if not by_expert:
+        return {}
+    known = {name for site in linear_sites(model) if site.layout.grouped for name in site.names}
+    by_ending = {_from_layer_number(name): name for name in known}
+    return {module: by_ending.get(_from_layer_number(module), module) for module in by_expert - known}
+
+
 def by_expert_as_in(model: Module, tensors: AdapterTensors) -> AdapterTensors:
     """PEFT's fused adapters, for a model that has its experts one by one. Gate and up each get all of A, and half of B."""
     fused_modules = [match for module in tensors.sizes if (match := _FUSED.fullmatch(module))]
@@ -190,7 +201,8 @@ def _fused_targets(model: Module, adapted: list[LinearSite]) -> list[str]:
     targets = parameters(adapted)
     names = parameters([site for site in linear_sites(model) if site.layout.grouped])
     short_names = {".".join(name.split(".")[-2:]) for name in targets}
-    return sorted(short_names if matching(short_names, names) == targets else targets)
+    # A tower that is not loaded may have experts too.
+    return sorted(short_names if matching(short_names, names) == targets and TOWERS.get(model) is None else targets)
 
 
 def _pattern_of_layer(name: str, parameter: str) -> str:
@@ -200,6 +212,10 @@ def _pattern_of_layer(name: str, parameter: str) -> str:
 
 def _layer_number(name: str) -> str | None:
     return next((part for part in name.split(".") if part.isdigit()), None)
+
+
+def _from_layer_number(name: str) -> tuple[str, ...]:
+    return tuple(dropwhile(lambda part: not part.isdigit(), name.split(".")))
 
 
 def _expert_names(model: Module) -> dict[str | None, tuple[list[str], ...]]:

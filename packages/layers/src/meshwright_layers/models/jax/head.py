@@ -37,20 +37,13 @@ def add_tied_head(model: Any) -> None:
 
 def read_out(model: "Decoder", x: Array, readout: Readout) -> Any:
     """The readout's result, from the final hidden states."""
-    if not _has_adapter(model):
-        return readout(x, plain_head(model))
-    x, weight = model.head.as_head(x)
-    return readout(x, Head(weight, scale=model.config.logit_scale, softcap=model.config.logit_softcap))
-
-
-def plain_head(model: "Decoder") -> Head:
     if reason := cannot_read_out(model):
         raise calls.readout_error(reason)
-    weight = _weight(model)
+    x, weight = _input_and_weight(model, x)
     token_rows = _token_rows(model)
     if token_rows is not None:
-        weight = token_rows.in_head(weight)
-    return Head(weight, scale=model.config.logit_scale, softcap=model.config.logit_softcap)
+        weight = token_rows.in_head(model.head, weight)
+    return readout(x, Head(weight, scale=model.config.logit_scale, softcap=model.config.logit_softcap))
 
 
 def logits(model: "Decoder", x: Array) -> Any:
@@ -59,7 +52,8 @@ def logits(model: "Decoder", x: Array) -> Any:
     y = linear(x, _weight(model)) if _is_dense(model) else model.head(x)
     token_rows = _token_rows(model)
     if token_rows is not None:
-        y = y.at[..., token_rows.tokens].set(token_rows.columns(x).astype(y.dtype))
+        columns = token_rows.columns(model.head, model.head.head_input(x) if _has_adapter(model) else x)
+        y = y.at[..., token_rows.tokens].set(columns.astype(y.dtype))
     if config.logit_scale != 1:
         y = y * config.logit_scale
     if config.logit_softcap is not None:
@@ -74,13 +68,15 @@ def losses(model: "Decoder", x: Array, targets: Array) -> Any:
     config = model.config
     options: Any = {"scale": config.logit_scale, "softcap": config.logit_softcap}
     options["implementation"] = model.kernels.linear_cross_entropy
-    if _has_adapter(model):
-        x, weight = model.head.as_head(x)
-        return ops.linear_cross_entropy(x, weight, targets, **options)
+    x, weight = _input_and_weight(model, x)
     token_rows = _token_rows(model)
     if token_rows is None:
-        return ops.linear_cross_entropy(x, _weight(model), targets, **options)
-    return losses_with_columns(x, _weight(model), targets, token_rows.tokens, token_rows.columns(x), **options)
+        return ops.linear_cross_entropy(x, weight, targets, **options)
+    return losses_with_columns(x, weight, targets, token_rows.tokens, token_rows.columns(model.head, x), **options)
+
+
+def _input_and_weight(model: "Decoder", x: Array) -> Any:
+    return model.head.as_head(x) if _has_adapter(model) else (x, _weight(model))
 
 
 def _is_dense(model: "Decoder") -> bool:

@@ -25,7 +25,13 @@ from meshwright_layers.models.towers import TOWERS, Towers, is_within
 
 
 def build(
-    config: Any, seed: int, trust_remote_code: bool, labels: tuple[str, ...] | None = None, *, as_wrapper: bool = False
+    config: Any,
+    seed: int,
+    trust_remote_code: bool,
+    labels: tuple[str, ...] | None = None,
+    *,
+    as_wrapper: bool = False,
+    is_text_of_wrapper: bool = False,
 ) -> Blueprint:
     """The language model or wrapper that a config describes, or with `labels` its scorer, on the meta device."""
     auto: Any = AutoModelForImageTextToText if as_wrapper else AutoModelForCausalLM
@@ -45,7 +51,7 @@ def build(
         LABELS.set(model, labels)
     _compute_buffers(model)
     relate = partial(_relate, model, LoadingRules.of(model), _shapes(model))
-    unfuse(model)
+    unfuse(model, is_text_of_wrapper=is_text_of_wrapper)
     return Blueprint(
         model,
         _shapes(model),

@@ -10,7 +10,13 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.core_model_loading import (
+    PrefixChange,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
 
 from meshwright import StateMap
 from meshwright.state_map import Piece
@@ -81,11 +87,15 @@ class LoadingRules:
         return StateMap(pieces), rearrangements
 
 
-def expert_names(model: Any) -> tuple[tuple[str, str, str], Callable[[str], str]] | None:
+def expert_names(model: Any, *, is_text_of_wrapper: bool) -> tuple[tuple[str, str, str], Callable[[str], str]] | None:
     """What checkpoints call an expert's gate, up and down layers, and a function that gives any module's name there.
 
     None if the experts are fused in checkpoints too. PEFT converts no names inside a wrapper, so there they are those
     of transformers' modules.
+
+    Args:
+        model: A transformers model.
+        is_text_of_wrapper: Whether a text model's checkpoint may be a wrapper's, with a prefix that loading takes off.
     """
     rules = get_model_conversion_mapping(model)
     names = _layers_fused_into(rules, "experts.gate_up_proj") + _layers_fused_into(rules, "experts.down_proj")
@@ -94,7 +104,10 @@ def expert_names(model: Any) -> tuple[tuple[str, str, str], Callable[[str], str]
     if model.config.get_text_config() is not model.config:
         return ("gate_proj", "up_proj", "down_proj"), lambda path: path
     gate, up, down = names
-    reverse: Any = [rule.reverse_transform() for rule in reversed(rules) if isinstance(rule, WeightRenaming)]
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    if not is_text_of_wrapper:
+        renamings = [rule for rule in renamings if not isinstance(rule, PrefixChange)]
+    reverse: Any = [rule.reverse_transform() for rule in reversed(renamings)]
 
     def stored_name(path: str) -> str:
         name, _ = rename_source_key(f"{path}.0", reverse, [])

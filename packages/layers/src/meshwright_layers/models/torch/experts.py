@@ -119,8 +119,13 @@ class FusedExperts(Experts):
         return weights | biases if self.has_bias else weights
 
 
-def unfuse(model: Any) -> list[str]:
-    """Replace the experts for which a probe shows that ours compute the same, and return their paths."""
+def unfuse(model: Any, *, is_text_of_wrapper: bool = True) -> list[str]:
+    """Replace the experts for which a probe shows that ours compute the same, and return their paths.
+
+    Args:
+        model: Any module. Only a transformers model is changed.
+        is_text_of_wrapper: As in `expert_names`.
+    """
     if "transformers" not in sys.modules or not isinstance(model, sys.modules["transformers"].PreTrainedModel):
         return []
     candidates = [path for path, module in model.named_modules() if _is_fused_experts(module)]
@@ -128,7 +133,7 @@ def unfuse(model: Any) -> list[str]:
         return []
     from meshwright_layers.models.torch.conversions import expert_names
 
-    naming = expert_names(model)
+    naming = expert_names(model, is_text_of_wrapper=is_text_of_wrapper)
     replacement: Callable[[Any], Experts] = FusedExperts if naming is None else partial(SplitExperts, names=naming[0])
     paths = [path for path in candidates if _computes_the_same(model.get_submodule(path), replacement)]
     pieces = []

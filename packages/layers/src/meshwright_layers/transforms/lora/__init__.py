@@ -203,8 +203,3 @@ def _take_principal_part(preparation: Preparation, site: LinearSite, original: A
     for role, value in values.items():
         modules.fill(preparation.model, site.path_of(role), value.__getitem__, modules.device_of(original))
     return start
-
-
-def initialize_adapters(model: Module, rank: int, seed: int, device: object) -> None:
-    for site in filter(has_adapter, linear_sites(model)):
-        fill_start(model, site, random_start(site, LORA.of(model), seed), device)

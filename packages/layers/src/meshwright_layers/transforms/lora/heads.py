@@ -6,6 +6,7 @@ dropout, and loses no small update in bf16. DoRA's factors g make it [x, d, d Aá
 
 from meshwright import namespace, ops
 from meshwright.arrays import Array, widen
+from meshwright_layers.transforms.lora import dora
 
 # Tensor cores need rows that are aligned.
 _WIDTH_MULTIPLE = 8
@@ -23,6 +24,12 @@ def extended_weight(weight: Array, b: Array, scale: float, factors: Array | None
         return _side_by_side([weight, scale * b], like)
     factors = factors[:, None]
     return _side_by_side([weight, (factors - 1) * widen(weight), factors * scale * widen(b)], like)
+
+
+def extended_rows(rows: Array, a: Array, b: Array, scale: float, magnitudes: Array | None, like: Array) -> Array:
+    """`extended_weight` for the trained rows of a tied head. `b` and `magnitudes` are those of their tokens."""
+    factors = None if magnitudes is None else dora.row_factors(magnitudes, dora.squared_norms(rows, a, b, scale))
+    return extended_weight(rows, b, scale, factors, like)
 
 
 def _side_by_side(arrays: list[Array], like: Array) -> Array:

@@ -17,7 +17,7 @@ from meshwright_layers.models.jax.head import add_tied_head as add_tied_head
 from meshwright_layers.nn.fused_projections import Projection
 from meshwright_layers.nn.fused_projections.jax import is_large, projection_of, try_fused
 from meshwright_layers.transforms.lora import dora
-from meshwright_layers.transforms.lora.heads import extended_input, extended_weight
+from meshwright_layers.transforms.lora.heads import extended_input, extended_rows, extended_weight
 from meshwright_layers.transforms.lora.parts import LORA_A, LORA_B, MAGNITUDE, Parts, base_weight
 
 
@@ -65,7 +65,16 @@ class LoraLinear(nnx.Module):
         """An input and a dense weight whose product is the layer's, without its bias."""
         factors = self._factors()
         weight = extended_weight(base_weight(self.layout, self._part), self.lora_B[...], self.scale, factors, x)
-        return extended_input(x, self._dropped(x), self.lora_A[...], is_dora=factors is not None), weight
+        return self.head_input(x), weight
+
+    def head_input(self, x: jax.Array) -> Any:
+        """The input of `as_head`."""
+        return extended_input(x, self._dropped(x), self.lora_A[...], is_dora=MAGNITUDE in self.layout.parameters)
+
+    def head_rows(self, rows: jax.Array, tokens: jax.Array, like: jax.Array) -> Any:
+        """The rows that the weight of `as_head` would have for some tokens, if the base had these."""
+        b = self.lora_B[...][tokens]
+        return extended_rows(rows, self.lora_A[...], b, self.scale, self._magnitudes_of(tokens), like)
 
     def __call__(self, x: jax.Array, *group_sizes: jax.Array, **options: Any) -> Any:
         """A stack of experts also takes `group_sizes`, the number of tokens for each."""
@@ -91,6 +100,9 @@ class LoraLinear(nnx.Module):
 
     def _factors(self) -> jax.Array | None:
         """What each output is multiplied by, if anything."""
+        return None
+
+    def _magnitudes_of(self, outputs: jax.Array) -> jax.Array | None:
         return None
 
 
@@ -122,6 +134,13 @@ class DoraLinear(LoraLinear):
 
     def _factors(self) -> Any:
         return self._part(MAGNITUDE) if self.is_normalized else self._factors_of(self._part)
+
+    def _magnitudes_of(self, outputs: jax.Array) -> Any:
+        magnitudes = self._part(MAGNITUDE)[outputs]
+        if not self.is_normalized:
+            return magnitudes
+        frozen = base_weight(self.layout, self._part)[outputs]
+        return magnitudes * dora.squared_norms(frozen, self.lora_A[...], self.lora_B[...][outputs], self.scale) ** 0.5
 
     def _factors_of(self, parts: Parts) -> Any:
         frozen = base_weight(self.layout, parts, self.in_features)

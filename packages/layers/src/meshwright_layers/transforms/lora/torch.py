@@ -20,7 +20,7 @@ from meshwright_layers.models.torch.head_inputs import make_skippable
 from meshwright_layers.nn.fused_projections import Projection
 from meshwright_layers.nn.fused_projections.torch import is_large, projection_of, try_fused
 from meshwright_layers.transforms.lora import dora
-from meshwright_layers.transforms.lora.heads import extended_input, extended_weight
+from meshwright_layers.transforms.lora.heads import extended_input, extended_rows, extended_weight
 from meshwright_layers.transforms.lora.parts import LORA_A, LORA_B, MAGNITUDE, Parts, base_weight
 
 _KEPT_FACTORS: ContextVar[dict[Any, Tensor] | None] = ContextVar("kept_factors", default=None)
@@ -88,7 +88,20 @@ class LoraLinear(nn.Module):
             width = weight.shape[1]
             shape = torch.Size((self.out_features, width))
             weight = type(b.data).from_local(weight, b.device_mesh, b.placements, shape=shape, stride=(width, 1))
-        return extended_input(x, self._dropped(x), parts(LORA_A), is_dora=factors is not None), weight
+        return self.head_input(x), weight
+
+    def head_input(self, x: Tensor) -> Tensor:
+        """The input of `as_head`."""
+        is_dora = MAGNITUDE in self.layout.parameters
+        extended: Tensor = extended_input(x, self._dropped(x), gathered(self.lora_A), is_dora=is_dora)
+        return extended
+
+    def head_rows(self, rows: Tensor, tokens: Tensor, like: Tensor) -> Tensor:
+        """The rows that the weight of `as_head` would have for some tokens, if the base had these."""
+        magnitudes = gathered(self._part(MAGNITUDE))[tokens] if MAGNITUDE in self.layout.parameters else None
+        b = gathered(self.lora_B)[tokens]
+        extended: Tensor = extended_rows(rows, gathered(self.lora_A), b, self.scale, magnitudes, like)
+        return extended
 
     def forward(self, x: Tensor, *group_sizes: Tensor) -> Tensor:
         """A stack of experts also takes `group_sizes`, the number of tokens for each."""

@@ -4,6 +4,7 @@ A *table* is the embeddings or the head. The rows are parameters of a module of 
 names, their ties and their sharding.
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -19,6 +20,7 @@ from meshwright_layers.options.lora import LoraOptions, Tokens
 
 #: The model's child that holds the rows, as the parameters `EMBEDDING` and `HEAD`. A tied head has none of its own.
 ROWS = "token_rows"
+_log = logging.getLogger("meshwright.layers")
 
 
 class Backend(Protocol):
@@ -98,20 +100,21 @@ def add_token_rows(preparation: Preparation, fully_trained: set[str], targets: s
     vocab = min(weight.value.shape[0] for weight in weights.values())
     by_role = tokens_by_role(model, preparation.plan.lora)
     ids = {role: _checked_ids(tokens, vocab) for role, tokens in by_role.items()}
-    # A table that trains in full, or has an adapter, can learn these tokens already.
+    is_tied = HEAD in ids and weights.get(HEAD, weights[EMBEDDING]).identity == weights[EMBEDDING].identity
+    # A table that trains in full, or has an adapter, can learn these tokens already. As in PEFT, though, a tied head
+    # has the embeddings' rows under its adapter.
     frozen_roles = [
         role
         for role, table in tables.items()
-        if join(table.path, "weight") not in fully_trained and table.path not in targets
+        if join(table.path, "weight") not in fully_trained and (is_tied or table.path not in targets)
     ]
-    shares_weight = HEAD in ids and weights.get(HEAD, weights[EMBEDDING]).identity == weights[EMBEDDING].identity
-    # As in PEFT, a tied head with an adapter keeps the base's rows.
-    is_tied = shares_weight and not (HEAD in tables and tables[HEAD].path in targets)
     if is_tied and ids[HEAD] and set(ids[HEAD]) != set(ids[EMBEDDING]):
         raise UsageError(
             "lora.train_tokens gives the head other tokens than the embeddings, to which it is tied. Give one list."
         )
     ids = {role: ids[role] for role in frozen_roles if ids[role] and (role == EMBEDDING or not is_tied)}
+    if is_tied and ids and preparation.plan.lora.dora and HEAD in tables and tables[HEAD].path in targets:
+        _log.warning("PEFT cannot run a tied head that has both DoRA and lora.train_tokens. Export the result merged.")
     values = {role: _initial_rows(model, weights[role].value, tokens) for role, tokens in ids.items()}
 
     def apply() -> set[str]:

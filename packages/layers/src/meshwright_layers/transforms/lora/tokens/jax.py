@@ -10,6 +10,7 @@ from meshwright.preparation import Preparation
 from meshwright_layers.kernels.jax.linear import linear
 from meshwright_layers.models.embeddings import EMBEDDING
 from meshwright_layers.nn.token_rows import slots_of
+from meshwright_layers.transforms.lora.jax import LoraLinear
 from meshwright_layers.transforms.lora.tokens import ROWS, head_rows_role
 
 
@@ -39,17 +40,19 @@ class TrainedEmbeddings(nnx.Module):
         rows = getattr(self, EMBEDDING)[...][slots]
         return jnp.where(is_trained[..., None], rows.astype(looked_up.dtype), looked_up)
 
-    def in_head(self, weight: Array) -> Array:
-        """The head's frozen weight, with the trained rows in their places."""
+    def in_head(self, head: Any, weight: Array) -> Array:
+        """The head's weight, with the trained rows in their places. Under an adapter, it is that of `as_head`."""
+        return weight.at[self.tokens].set(self._rows_of(head, weight).astype(weight.dtype))
+
+    def columns(self, head: Any, x: Array) -> Array:
+        """The head's logits for these tokens. Under an adapter, the input is that of `as_head`."""
+        columns: Array = linear(x, self._rows_of(head, x))
+        return columns
+
+    def _rows_of(self, head: Any, like: Array) -> Any:
         assert self.head_role is not None
         rows = getattr(self, self.head_role)[...]
-        return weight.at[self.tokens].set(rows.astype(weight.dtype))
-
-    def columns(self, x: Array) -> Array:
-        """The head's logits for these tokens."""
-        assert self.head_role is not None
-        columns: Array = linear(x, getattr(self, self.head_role)[...])
-        return columns
+        return head.head_rows(rows, self.tokens, like) if isinstance(head, LoraLinear) else rows
 
 
 def supports_token_rows(model: Any) -> bool:

@@ -14,6 +14,7 @@ from meshwright.preparation import Preparation
 from meshwright_layers.models.embeddings import EMBEDDING
 from meshwright_layers.nn.token_rows import slots_of
 from meshwright_layers.transforms.lora.tokens import ROWS, head_rows_role
+from meshwright_layers.transforms.lora.torch import LoraLinear
 
 
 class TrainedEmbeddings(nn.Module):
@@ -42,16 +43,19 @@ class TrainedEmbeddings(nn.Module):
         rows: Tensor = getattr(self, role)
         return rows
 
-    def in_head(self, weight: Tensor) -> Tensor:
-        """The head's frozen weight, with the trained rows in their places."""
-        return weight.index_copy(0, self.tokens, self(self.head_role).to(weight.dtype))
+    def in_head(self, head: nn.Module, weight: Tensor) -> Tensor:
+        """The head's weight, with the trained rows in their places. Under an adapter, it is that of `as_head`."""
+        return weight.index_copy(0, self.tokens, self._rows_of(head, weight))
 
-    def columns(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        """The head's logits for these tokens."""
-        rows = self(self.head_role).to(x.dtype)
+    def columns(self, head: nn.Module, x: Tensor, bias: Tensor | None) -> Tensor:
+        """The head's logits for these tokens. Under an adapter, the input is that of `as_head`."""
         if bias is not None:
             bias = gathered(bias)[self.tokens].to(x.dtype)
-        return nn.functional.linear(x, rows, bias)
+        return nn.functional.linear(x, self._rows_of(head, x), bias)
+
+    def _rows_of(self, head: nn.Module, like: Tensor) -> Tensor:
+        rows: Tensor = self(self.head_role)
+        return head.head_rows(rows, self.tokens, like) if isinstance(head, LoraLinear) else rows.to(like.dtype)
 
 
 def supports_token_rows(model: Any) -> bool:
@@ -100,4 +104,6 @@ def _with_rows(rows: TrainedEmbeddings, table: Any, args: Any, kwargs: Any, outp
 
 def _head_forward(rows: TrainedEmbeddings, head: Any, forward: Callable[..., Any], /, x: Tensor) -> Tensor:
     logits: Tensor = forward(x)
-    return logits.index_copy(-1, rows.tokens, rows.columns(x, head.bias).to(logits.dtype))
+    if isinstance(head, LoraLinear):
+        x = head.head_input(x)
+    return logits.index_copy(-1, rows.tokens, rows.columns(head, x, head.bias).to(logits.dtype))

@@ -47,7 +47,7 @@ class FusedHead:
         if rows is None:
             return output, ops.linear_cross_entropy(x, weight, targets, bias=head.bias, **options)
         bias = None if head.bias is None else gathered(head.bias)
-        columns = rows.columns(x, bias)
+        columns = rows.columns(head, x, bias)
         return output, losses_with_columns(x, weight, targets, rows.tokens, columns, bias=bias, **options)
 
     def read_out(self, model: Any, run: Callable[[], Any], readout: Readout) -> tuple[Any, Any]:
@@ -59,7 +59,7 @@ class FusedHead:
         bias = None if head.bias is None else _whole(model, head.bias)
         rows = head_rows(model)
         if rows is not None:
-            weight = rows.in_head(weight)
+            weight = rows.in_head(head, weight)
         return output, readout(x, Head(weight, bias, self.scale, self.softcap))
 
 
