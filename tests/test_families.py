@@ -134,7 +134,8 @@ def test_random_init_is_the_same_in_both_frameworks(saved, tmp_path, name):
         pretrained.save(tmp_path / framework)
         found.append(load_file(tmp_path / framework / "model.safetensors"))
     assert found[0].keys() == found[1].keys()
-    assert not [key for key, value in found[0].items() if not np.array_equal(found[1][key], value)]
+    for key, value in found[0].items():  # NumPy and torch round the logarithm of Qwen3.5's decay rates differently.
+        np.testing.assert_array_max_ulp(found[1][key], value, maxulp=int(key.endswith("A_log")))
 
 
 def test_the_guides_family_trains_in_jax(tmp_path):

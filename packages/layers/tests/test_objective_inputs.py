@@ -55,7 +55,7 @@ def test_answers_that_share_a_prefix_equal_each_alone(tmp_path, framework, famil
 @pytest.mark.parametrize(
     ("family", "changes", "settings", "words"),
     [
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, {}, "influences|depends on"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, {}, "recurrent states would run on"),
         ("llama", {}, {"kernels.swap": False}, "kernels.swap is off"),
         slow("bloom", {}, {}, "influences|attention interface"),
     ],

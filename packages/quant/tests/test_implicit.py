@@ -150,7 +150,7 @@ def trainable(values):
         (lambda: stand_in(torch.ones(2, 2)), "meshwright.quantize first"),
         (lambda: stand_in(mw.quantize(normal(2, 2), "nf4")), "holds numpy arrays"),
         (lambda: stand_in(LowRank(torch.ones(2, 1), jax.device_put(normal(1, 2)))), "holds jax and torch arrays"),
-        (lambda: stand_in(LowRank(*factors(torch.tensor), {})), "LowRank.scale is a dict"),
+        (lambda: stand_in(LowRank(*factors(torch.tensor), set())), "LowRank.scale is a set"),
         (lambda: stand_in(LowRank(*factors(torch.tensor)), torch.int8), "cannot have the dtype"),
         (lambda: stand_in(LowRank(*factors(torch.tensor)), jnp.float32), "cannot have the dtype"),
         (lambda: stand_in(LowRank(*factors(jax.device_put)), torch.float32), "cannot have the dtype"),

@@ -134,10 +134,13 @@ class Plan(Options):
 
 
 def _section_name(options: type[Options]) -> str:
-    """Empty if no installed plugin has registered the class. No other section is imported to find out."""
-    targets = (options, f"{options.__module__}:{options.__qualname__}")
-    sections = [entry.description for entry in registry().entries("sections")]
-    return next((section.name for section in sections if section.target in targets), "")
+    """Empty if no installed plugin has registered the class. Only a section of the same class name is imported."""
+    for entry in registry().entries("sections"):
+        target = entry.description.target
+        # A target may name the class by a module that only passes it on.
+        if target is options or (str(target).endswith(f":{options.__qualname__}") and entry.load() is options):
+            return entry.description.name
+    return ""
 
 
 def _displaced(settings: Mapping[str, Any]) -> dict[str, None]:

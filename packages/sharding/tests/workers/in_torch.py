@@ -166,7 +166,7 @@ def case_plans_that_cannot_work_leave_the_model_alone():
         ("tp:4", {"rules": [("down", ["tp"]), (".*", [])]}, "does not divide the 10 features of blocks.0.down.weight"),
         ("tp:4", {"rules": [(".*", [])]}, "would split nothing"),
         ("dp:4", {"rules": [(".*", ["dp"])]}, "over dp, but prepare splits"),
-        ("ep:4", {}, "needs Mixtral-style experts"),
+        ("ep:4", {}, "needs a mixture of experts"),
         ("fsdp:4", {"zero": 1}, "Set mesh.dp = -1"),
         ("fsdp:4", {"axes": {"mlp": "fsdp"}}, "sharding.axes puts mlp on fsdp"),
     ]:
