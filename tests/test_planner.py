@@ -33,10 +33,13 @@ FAMILIES = {
     "llama": LLAMA,
     "mixtral": LLAMA | {"num_local_experts": 4},
     "gpt2": SIZES,
+    "qwen3": LLAMA | {"vocab_size": 32001, "num_hidden_layers": 2},
     "qwen3_5_text": QWEN3_5,
     "lfm2": LLAMA | {"layer_types": 3 * ["conv"] + ["full_attention"]},
 }
 BF16, QLORA, REMAT = {"precision.name": "bf16-mixed"}, {"quant.name": "nf4", "lora.rank": 16}, {"model.remat": "full"}
+DORA = {"lora.dora": True}
+HEAD = {"lora.targets": "q_proj,lm_head", "data.seq_len": 128}
 RUNS = {
     1: [
         ("torch", "llama", {}),
@@ -53,6 +56,8 @@ RUNS = {
         ("torch", "qwen3_5_text", {"lora.rank": 8}),
         ("jax", "qwen3_5_text", {"lora.rank": 8}),
         ("torch", "lfm2", {"lora.rank": 8}),
+        *((framework, "llama", more) for more in (DORA, DORA | BF16 | QLORA) for framework in ("torch", "jax")),
+        *((framework, "qwen3", more) for more in (HEAD, HEAD | DORA | BF16) for framework in ("torch", "jax")),
     ],
     2: [
         ("torch", "llama", {"mesh": "fsdp:2"}),

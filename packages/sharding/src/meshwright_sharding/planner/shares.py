@@ -13,6 +13,8 @@ from meshwright_sharding.placement import IN, OUT, PlacedWeight
 from meshwright_sharding.specs import Spec, axes_in, shard_count, shard_shape
 from meshwright_sharding.strategies import Job
 
+_DORA_ROLE = "lora_magnitude_vector"
+
 
 @dataclass(frozen=True)
 class ParameterShard:
@@ -74,6 +76,10 @@ class Layer:
     @property
     def lora_rank(self) -> int:
         return next((part.shape[-2] for part in self.weight.parts if part.role == "lora_A.weight"), 0)
+
+    @property
+    def has_dora(self) -> bool:
+        return any(part.role == _DORA_ROLE for part in self.weight.parts)
 
     @property
     def saves_input(self) -> bool:
@@ -150,6 +156,21 @@ class Shares:
         # Gemma 4 has a second table, which has embeddings for each layer.
         tables = [shard for shard in tables if self.dims.width in shard.weight.shape] or tables
         return max(reversed(tables or self.parameters), key=lambda shard: shard.compute_numel)
+
+    @cached_property
+    def adapted_head_numel(self) -> int:
+        """The loss takes a head with an adapter as one wider weight: the head, under DoRA twice, and B."""
+        b = self._head_parts.get("lora_B.weight")
+        return 0 if b is None else self.head.compute_numel + self.dora_head_numel + b.compute_numel
+
+    @cached_property
+    def dora_head_numel(self) -> int:
+        return self.head.compute_numel if _DORA_ROLE in self._head_parts else 0
+
+    @cached_property
+    def _head_parts(self) -> dict[str, ParameterShard]:
+        linear = [shard for shard in self.parameters if shard.weight.is_linear and not shard.in_block]
+        return {shard.part.role: shard for shard in linear if shard.weight.shape[OUT] == self.dims.vocab}
 
     def gathered_itemsize(self, shard: ParameterShard) -> int:
         """The bytes of an element while the weight is all-gathered."""

@@ -14,7 +14,7 @@ def moments(batch: MicroBatch) -> list[Moment]:
     if not batch.remat:
         resident += batch.cast_weight_bytes()
 
-    at_loss = Moment(saved + _loss_bytes(batch), resident + _head_copy_bytes(batch))
+    at_loss = Moment(saved + _loss_bytes(batch), resident + _head_copy_bytes(batch) + _adapted_head_bytes(batch))
 
     # A step of the scan takes one period of a hybrid's blocks out of the stacks.
     period = 1 / max(batch.attention_share, 1 / batch.depth)
@@ -35,7 +35,7 @@ def _saved_per_token(batch: MicroBatch) -> float:
         inputs += batch.width + batch.query_width
     if any(layer.saves_input for layer in batch.ups):
         inputs += batch.width
-    return batch.saved_by_both_frameworks() + batch.itemsize * inputs + 4 * batch.heads
+    return batch.saved_by_both_frameworks() + batch.itemsize * inputs + 4 * (batch.heads + batch.dora_outputs())
 
 
 def _loss_bytes(batch: MicroBatch) -> int:
@@ -60,6 +60,11 @@ def _head_copy_bytes(batch: MicroBatch) -> int:
     # The kernels take the head a part at a time.
     transposed = 0 if batch.has_cpu_kernels or batch.has_gpu_kernels else batch.itemsize + gradient
     return head.compute_numel * (gathered + cast + gradient + transposed)
+
+
+def _adapted_head_bytes(batch: MicroBatch) -> int:
+    """The weight that the loss takes and its gradient, and what DoRA multiplies, all in f32."""
+    return 4 * (2 * batch.shares.adapted_head_numel + batch.shares.dora_head_numel)
 
 
 def _wide_mlp_bytes(batch: MicroBatch) -> float:

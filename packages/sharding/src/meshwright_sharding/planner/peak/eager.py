@@ -37,7 +37,7 @@ def moments(batch: MicroBatch) -> list[Moment]:
     head_cast = head.compute_numel * batch.itemsize if head.itemsize > batch.itemsize else 0
     at_loss = Moment(
         saved + residuals + 2 * batch.itemsize * batch.width * batch.tokens + _loss_bytes(batch),
-        resident + casts + head_gradient + head_cast + block_weights / batch.depth,
+        resident + casts + head_gradient + head_cast + _adapted_head_bytes(batch) + block_weights / batch.depth,
     )
 
     recomputed = one_block - residual if batch.remat else 0
@@ -61,6 +61,12 @@ def _gradient_bytes(shards: list[ParameterShard]) -> int:
     return sum(shard.compute_numel * shard.count * shard.itemsize for shard in shards if shard.part.trainable)
 
 
+def _adapted_head_bytes(batch: MicroBatch) -> int:
+    """The weight that the loss takes and its gradient, and the head in f32, which DoRA saves."""
+    widened = 4 * batch.shares.dora_head_numel if batch.head.itemsize < 4 else 0
+    return 2 * batch.itemsize * batch.shares.adapted_head_numel + widened
+
+
 def _loss_bytes(batch: MicroBatch) -> int:
     if batch.has_gpu_kernels:
         return batch.gpu_loss_bytes()
@@ -69,7 +75,7 @@ def _loss_bytes(batch: MicroBatch) -> int:
         widened = 4 if batch.itemsize < 4 else 0
         return logits * (batch.itemsize + widened)
     total = logits * batch.itemsize + 4 * batch.width * 2 * batch.tokens  # A tile, and the f32 sums of each token.
-    if batch.head.part.trainable:
+    if batch.head_has_gradient:
         total += 4 * batch.width * (logits // batch.cpu_tile_tokens())  # A tile's part of the head's gradient.
         if batch.all_logits() <= _CPU_SAVED_LOGITS:
             total += batch.itemsize * batch.all_logits()
@@ -84,7 +90,9 @@ def _saved_per_token(batch: MicroBatch) -> float:
     is_fused = batch.fuses_projections() and not batch.saves_dots
     is_gated = up_outputs > down_inputs
     if is_fused and is_gated and not batch.chunks_mlp:  # An adapter computes the gated activation again.
-        elements -= total_inputs([layer for layer in batch.downs if layer.lora_rank and not layer.weight.grouped])
+        adapted = [layer for layer in batch.downs if layer.lora_rank and not layer.weight.grouped]
+        elements -= total_inputs([layer for layer in adapted if not layer.has_dora])
+    elements += batch.dora_outputs()
 
     # On a GPU, fused projections compute a norm's result again, unless it was cast for them.
     recomputes_norms = is_fused and batch.on_gpu and batch.residual_bytes == batch.itemsize * batch.width

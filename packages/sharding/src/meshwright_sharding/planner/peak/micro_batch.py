@@ -51,6 +51,7 @@ class MicroBatch:
         self.shares = shares
         self.options = shares.job.options
         self.head = shares.head
+        self.head_has_gradient = self.head.part.trainable or shares.adapted_head_numel > 0
         self.itemsize = shares.compute_itemsize
         self.width = dims.width
         self.depth = dims.depth
@@ -135,8 +136,12 @@ class MicroBatch:
 
     def gpu_loss_bytes(self) -> int:
         """A chunk of logits, all that a head which trains saves, and two f32 sums of each token."""
-        saved = min(self.all_logits(), _GPU_SAVED_LOGITS) if self.head.part.trainable else 0
+        saved = min(self.all_logits(), _GPU_SAVED_LOGITS) if self.head_has_gradient else 0
         return self.itemsize * (max(self.chunk_logits(), saved // 4) + saved) + 8 * self.width * self.tokens
+
+    def dora_outputs(self) -> float:
+        """The elements for a token in one block that DoRA saves for the gradients of its magnitudes."""
+        return total_outputs([layer for layer in self.shares.layers if layer.has_dora])
 
     def fuses_projections(self) -> bool:
         """Whether the linear layers that share an input are one op."""
