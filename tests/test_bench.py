@@ -4,6 +4,7 @@ import pytest
 
 import preferences
 import tiny
+import tiny_hybrids
 from oracles import stock
 
 
@@ -21,6 +22,21 @@ def test_all_contenders_do_the_same_work(command, tmp_path):
         assert result["speed_ratio"] == result["tokens_per_second"] / peer["tokens_per_second"]
     weights, edges = 2 * (2 * 64 * 64 + 2 * 64 * 32 + 3 * 64 * 128), 2 * (2 * 128 + 2 * 96 + 3 * 192)
     assert report["flops_per_token"] == 4 * (weights + 64 * tiny.VOCAB) + 6 * 16 * edges + 7 * 2 * 64 * 64
+
+
+@pytest.mark.slow
+def test_a_hybrid_packs_the_documents_that_its_peers_take_apart(command, tmp_path):
+    model = tiny_hybrids.save(tmp_path / "base", "qwen3_5_text")
+    data = tiny.write_rows(tmp_path / "chats.jsonl", tiny.chats(40))
+    flags = "--model", model, "--data", data, "--documents", "--lora", "--seq-len=150", "--steps=2", "--json"
+    padded, one_at_a_time, *ours = command("bench", "finetune", *flags)["results"]
+    assert [result["name"] for result in ours] == ["meshwright, torch", "meshwright, jax"]
+    assert one_at_a_time["losses"] == pytest.approx(padded["losses"], rel=0.01)
+    fastest = max(padded["tokens_per_second"], one_at_a_time["tokens_per_second"])
+    for result in ours:
+        assert result["tokens"] == padded["tokens"] == one_at_a_time["tokens"]
+        assert result["losses"] == pytest.approx(padded["losses"], rel=0.01)
+        assert result["speed_ratio"] == result["tokens_per_second"] / fastest
 
 
 @pytest.mark.slow

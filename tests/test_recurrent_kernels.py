@@ -1,110 +1,41 @@
 """The gated delta rule, the short convolution and attention sinks, on every kernel and against transformers."""
 
-from functools import partial
-
 import jax
 import numpy as np
 import pytest
 import torch
-from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 import meshwright as mw
 from choosing import slow
 from meshwright import ops
-from meshwright.descriptions import Call
 from meshwright.kernels.comparison import skipping_first_use_checks
-from meshwright.kernels.dispatch import select_kernel
 from meshwright.testing import KernelCase, assert_close, check_kernel, kernel_cases
 from meshwright_layers.kernels import delta_rule
 from meshwright_layers.nn.attention_op import AttentionOp
 from meshwright_layers.nn.caches import KVCache
+from recurrent_suite import (
+    SEGMENT_IDS,
+    RecurrentSuite,
+    assert_same_with_gradients,
+    delta_inputs,
+    random,
+    with_a_further_logit,
+)
 
-KERNELS = ["reference", "portable", "cpu", slow("triton")]
 CASES = kernel_cases("gated_delta_rule") + kernel_cases("short_convolution")
-LENGTHS = [5, 59, 1, 40, 45]
-SEGMENT_IDS = torch.repeat_interleave(torch.tensor(LENGTHS))[None]
 
 
 @pytest.fixture
 def kernel(request, monkeypatch):
-    if request.param in ("triton", "pallas"):
+    if request.param == "pallas":
         monkeypatch.setenv("MESHWRIGHT_INTERPRET", "1")
     with skipping_first_use_checks():
         yield request.param
 
 
-on_every_kernel = pytest.mark.parametrize("kernel", KERNELS, indirect=True)
-
-
-def random(*shapes):
-    generator = torch.Generator().manual_seed(0)
-    return [torch.randn(shape, generator=generator).requires_grad_() for shape in shapes]
-
-
-def delta_inputs(length=150, batch=1):
-    tokens = (batch, length)
-    *qkv, log_decay, beta = random((*tokens, 2, 8), (*tokens, 2, 8), (*tokens, 4, 12), (*tokens, 4), (*tokens, 4))
-    gates = -0.1 * log_decay.exp(), beta.sigmoid()
-    return [*qkv, *(x.detach().requires_grad_() for x in gates)]
-
-
-def assert_same_with_gradients(found, wanted, inputs):
-    grad_outputs = [x.detach() for x in random(*(y.shape for y in wanted))]
-    both = [[*results, *torch.autograd.grad(results, inputs, grad_outputs)] for results in (found, wanted)]
-    for number, (got, right) in enumerate(zip(*both, strict=True)):
-        assert_close(got.detach(), right.detach(), 1e-5, label=f"array {number}")
-
-
-@on_every_kernel
-def test_the_delta_rule_equals_transformers(kernel):
-    inputs = delta_inputs()
-    (state,) = random((1, 4, 8, 12))
-    found = ops.gated_delta_rule(*inputs, initial_state=state, return_state=True, normalize=True, implementation=kernel)
-    options = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
-    assert_same_with_gradients(found, qwen.torch_chunk_gated_delta_rule(*inputs, **options), [*inputs, state])
-
-
-@on_every_kernel
-def test_a_packed_row_equals_transformers_on_each_document(kernel):
-    inputs = delta_inputs()
-    found = ops.gated_delta_rule(*inputs, segment_ids=SEGMENT_IDS, normalize=True, implementation=kernel)
-    documents = zip(*(x.split(LENGTHS, 1) for x in inputs), strict=True)
-    alone = [qwen.torch_chunk_gated_delta_rule(*each, use_qk_l2norm_in_kernel=True)[0] for each in documents]
-    assert_same_with_gradients([found], [torch.cat(alone, 1)], inputs)
-
-    x, weight, bias = random((1, 150, 20), (20, 4), (20,))
-    found = ops.short_convolution(x, weight, bias, segment_ids=SEGMENT_IDS, activation="silu", implementation=kernel)
-    alone = [qwen.causal_conv1d_fn(each.mT, weight, bias, "silu").mT for each in x.split(LENGTHS, 1)]
-    assert_same_with_gradients([found], [torch.cat(alone, 1)], [x, weight, bias])
-
-
-@on_every_kernel
-def test_no_gradient_at_all_passes_between_documents(kernel):
-    options = {"segment_ids": SEGMENT_IDS, "implementation": kernel}
-    inputs = delta_inputs()
-    x, weight = random((1, 150, 20), (20, 4))
-    is_inside = SEGMENT_IDS == 3
-    for output, tokens in (
-        (ops.gated_delta_rule(*inputs, normalize=True, **options), inputs),
-        (ops.short_convolution(x, weight, activation="silu", **options), [x]),
-    ):
-        for gradient in torch.autograd.grad(output[is_inside].square().sum(), tokens):
-            assert gradient[is_inside].any()
-            assert not gradient[~is_inside].any()
-
-
-@on_every_kernel
-@torch.no_grad()
-def test_decoding_goes_on_from_a_prompt_that_was_padded(kernel):
-    inputs = delta_inputs(12)
-    rule = partial(ops.gated_delta_rule, normalize=True, return_state=True, implementation=kernel)
-    wanted, last_state = rule(*inputs)
-    is_prompt = (torch.arange(12) < 9)[:, None]
-    _, state = rule(*inputs[:3], *(gate * is_prompt for gate in inputs[3:]))
-    for token in range(9, 12):
-        output, state = rule(*(x[:, token, None] for x in inputs), initial_state=state)
-        assert_close(output[:, 0], wanted[:, token], 1e-5)
-    assert_close(state, last_state, 1e-5)
+@pytest.mark.parametrize("kernel", ["reference", "portable", "cpu"], indirect=True)
+class TestEachKernel(RecurrentSuite):
+    """Triton's turn is in `tests/gpu`."""
 
 
 @pytest.mark.parametrize(
@@ -135,7 +66,8 @@ def test_the_program_in_jax_does_not_grow_with_the_length():
         shapes = [jax.ShapeDtypeStruct(shape, "float32") for shape in ((1, length, 2, 8), (1, length, 2))]
         return jax.jit(jax.grad(loss)).lower(*shapes).as_text().count("\n")
 
-    assert lines(256) == lines(8192)
+    # The number of spans equals no other size, or JAX would let two of its inner functions share their text.
+    assert lines(5 * 128) == lines(100 * 128)
 
 
 @pytest.mark.parametrize("kernel", ["portable", "cpu"])
@@ -194,22 +126,6 @@ def test_bad_arguments_are_refused():
             call()
 
 
-def with_a_further_logit(q, k, v, sinks, window):
-    distance = torch.arange(q.shape[1])[:, None] - torch.arange(q.shape[1])
-    k, v = (x.repeat_interleave(2, 2) for x in (k, v))
-    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / q.shape[3] ** 0.5
-    scores = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf)
-    logits = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
-    return torch.einsum("bhqk,bkhd->bqhd", logits.softmax(-1)[..., :-1], v), logits.logsumexp(-1).mT
-
-
-@on_every_kernel
-def test_a_sink_is_a_further_logit(kernel):
-    *qkv, sinks = inputs = random((2, 20, 4, 8), (2, 20, 2, 8), (2, 20, 2, 8), (4,))
-    found = ops.attention(*qkv, window=7, sinks=sinks, return_lse=True, implementation=kernel)
-    assert_same_with_gradients(found, with_a_further_logit(*inputs, 7), inputs)
-
-
 @pytest.mark.parametrize("name", ["dense", "sliding", "paged"])
 @torch.no_grad()
 def test_a_cache_counts_the_sinks_however_the_tokens_are_fed(name):
@@ -232,11 +148,3 @@ def test_heads_as_wide_as_gemma_4s(kernel, width):
     for case in (KernelCase("attention", "wide", {"q": q, "k": k, "v": v}, {"causal": True}), step):
         for framework in ("jax",) if kernel == "pallas" else ("torch", "jax"):
             check_kernel(case, kernel, framework, "bfloat16")
-
-
-@pytest.mark.parametrize("op", ["attention", "decode_attention"])
-@pytest.mark.parametrize("kernel", [slow("triton")], indirect=True)
-def test_what_is_too_wide_for_triton_goes_to_a_tiled_kernel(kernel, op):
-    """In f16, since the CPU's own kernels decline that, as they do a GPU's arrays."""
-    calls = [Call(op, "torch", "cpu", "float16", width, frozenset()) for width in (256, 512)]
-    assert [select_kernel(call).entry.description.name for call in calls] == ["triton", "portable"]

@@ -9,6 +9,7 @@ import torch
 import meshwright as mw
 import meshwright_layers as ml
 import tiny
+import tiny_hybrids
 from choosing import slow
 from meshwright.modules.torch import find_device
 from meshwright.runtime.graphs.torch import has_graphs
@@ -30,7 +31,7 @@ def opened(tmp_path, monkeypatch):
 
     def load(family, settings, trains=True):
         if not (tmp_path / family).exists():
-            tiny.save(tmp_path / family, family)
+            (tiny_hybrids if family in tiny_hybrids.SETTINGS else tiny).save(tmp_path / family, family)
         plan = mw.Plan(framework="torch", model={"name": str(tmp_path / family)}, data={"micro_batch_size": 2})
         if IS_REHEARSED:  # The portable ones wait for the device, and Triton's are slow to interpret.
             monkeypatch.delenv("MESHWRIGHT_INTERPRET", raising=False)
@@ -66,6 +67,7 @@ def trained(pretrained, change=lambda model: None):
         ("gemma2", {"lora.dropout": 0.1}),
         *[("mixtral", QLORA)] * (not IS_REHEARSED),
         ("llama", QLORA | {"model.remat": "full"}),
+        slow("qwen3_5_text", QLORA, when=IS_REHEARSED),
     ],
     ids=str,
 )

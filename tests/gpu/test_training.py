@@ -12,6 +12,7 @@ import pytest
 
 import meshwright as mw
 import tiny
+import tiny_hybrids
 from choosing import slow
 from commands import assert_same_log, log_of
 
@@ -19,12 +20,23 @@ OPS = ("attention", "gated_activation", "linear_cross_entropy", "norm", "quantiz
 
 
 @pytest.mark.parametrize(
-    ("framework", "family"), [("torch", "mixtral"), ("jax", "llama"), slow("torch", "gemma2"), slow("jax", "mixtral")]
+    ("framework", "family"),
+    [
+        ("torch", "mixtral"),
+        ("jax", "llama"),
+        slow("torch", "gemma2"),
+        slow("jax", "mixtral"),
+        slow("jax", "qwen3_5_text"),
+    ],
 )
 def test_it_trains_with_the_references_losses(command, files, tmp_path, monkeypatch, framework, family):
-    base = tiny.save(
-        tmp_path / "base", family, num_hidden_layers=1, **{"num_local_experts": 3} if family == "mixtral" else {}
-    )
+    named = [op for op in OPS if (family, framework, op) != ("mixtral", "torch", "gated_activation")]
+    if family == "qwen3_5_text":
+        base = tiny_hybrids.save(tmp_path / "base", family)
+        named += ["gated_delta_rule", "short_convolution"]
+    else:
+        experts = {"num_local_experts": 3} if family == "mixtral" else {}
+        base = tiny.save(tmp_path / "base", family, num_hidden_layers=1, **experts)
     keys = {
         "framework": framework,
         "device": "cpu",
@@ -33,7 +45,6 @@ def test_it_trains_with_the_references_losses(command, files, tmp_path, monkeypa
         "lora__rank": 4,
     }
     keys |= {"data__seq_len": 64, "data__batch_size": 2, "train__steps": 3, "optimizer__lr": 0.01}
-    named = [op for op in OPS if (family, framework, op) != ("mixtral", "torch", "gated_activation")]
     for name in ("triton", "reference"):
         kernels = {f"kernels__{op}": name for op in named}
         command("train", "--model", base, "--data", files[0], "--out", tmp_path / name, **keys, **kernels)
@@ -49,14 +60,20 @@ def on_a_mesh(plan):
         weight, angles = mw.quantize(jnp.cos(x[0, :, 0]), "nf4"), jnp.ones((8, 16))
         head = run.constrain(np.float32(np.arange(192).reshape(6, 32) / 99), "vocab", None)
         rows, targets = run.constrain(x[:, :, 0], "batch", "length", None), run.shard_batch(np.ones((2, 8), np.int32))
+        taps = np.float32(np.cos(np.arange(96)).reshape(32, 3))
         calls = {
             "attention": (lambda op, x: op(x, x[:, :, ::2], x[:, :, ::2], causal=True), x),
             "decode_attention": (lambda op, x: op(x[:, :1], x, x, jnp.array([8, 3])), x),
             "gated_activation": (lambda op, x: op(x, x), run.constrain(rows, "batch", "length", "mlp")),
+            "gated_delta_rule": (
+                lambda op, x: op(x, x, x, -abs(x[..., 0]), jnp.cos(x[..., 1]) ** 2, normalize=True),
+                x,
+            ),
             "linear_cross_entropy": (lambda op, x: op(x, head, targets), rows),
             "norm": (lambda op, x: op(x, angles.ravel()[:32]), x),
             "quantized_matmul": (lambda op, x: op(x, weight), rows),
             "rotary": (lambda op, x: op(x, angles, angles), x),
+            "short_convolution": (lambda op, x: op(x, taps), run.constrain(rows, "batch", "length", "mlp")),
             "softmax": (lambda op, x: op(x.swapaxes(1, 2), causal=True), x),
         }
         found = {}

@@ -16,6 +16,7 @@ import kills
 import meshwright as mw
 import meshwright_layers as ml
 import tiny
+import tiny_hybrids
 from commands import COMMAND, flags, log_of
 from meshwright_checkpoint import Store
 from oracles import dequantized, loss_on, stock
@@ -23,6 +24,11 @@ from oracles import dequantized, loss_on, stock
 pytestmark = [pytest.mark.filterwarnings("error:.*is set aside"), *[pytest.mark.slow] * (not torch.cuda.is_available())]
 
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "max_position_embeddings": 512}
+OWN_SIZES = {
+    "mixtral": {"num_local_experts": 4},
+    "gpt_oss": {"num_local_experts": 4, "sliding_window": 20},
+    "qwen3_5_text": {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
+}
 SETTINGS = {"data__seq_len": 512, "data__batch_size": 8, "train__steps": 8, "optimizer__lr": 0.0003}
 METHODS = {"qlora": {"quant__name": "nf4", "lora__rank": 16}, "lora": {"lora__rank": 16}, "full": {}}
 IN_F32_ON_THE_CPU = {"framework": "torch", "device": "cpu", "precision__name": "32-true"}
@@ -39,8 +45,8 @@ def _interpreted(monkeypatch):
 def base(tmp_path):
     def save(family="llama"):
         if not (tmp_path / family).exists():
-            experts = {"num_local_experts": 4} if family == "mixtral" else {}
-            tiny.save(tmp_path / family, family, **SIZES, **experts, initializer_range=0.05)
+            maker = tiny_hybrids if family in tiny_hybrids.SETTINGS else tiny
+            maker.save(tmp_path / family, family, **SIZES | OWN_SIZES.get(family, {}), initializer_range=0.05)
         return tmp_path / family
 
     return save
@@ -109,10 +115,20 @@ def test_a_killed_run_ends_as_one_left_alone(base, rows, tmp_path, framework):
 )
 def test_each_generated_token_is_transformers_best(base, framework, settings, slack):
     """Up to rounding: `slack` is how far below the best logit it may lie."""
-    plan = mw.Plan(framework=framework, model={"name": str(base())}).replace(settings)
+    assert_generates_the_best(base(), framework, settings, slack)
+
+
+@BOTH
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "gpt_oss"])
+def test_so_is_each_after_a_recurrent_state_or_with_sinks(base, framework, family):
+    assert_generates_the_best(base(family), framework, {}, 0.1)
+
+
+def assert_generates_the_best(folder, framework, settings, slack):
+    plan = mw.Plan(framework=framework, model={"name": str(folder)}).replace(settings)
     prompts = [np.random.default_rng(length).integers(4, 260, length).tolist() for length in (5, 40, 131)]
     answers = ml.generate(ml.Pretrained(plan, trains=False), prompts, max_new_tokens=24, temperature=0, ignore_eos=True)
-    theirs = dequantized(stock(base())) if "quant.name" in settings else stock(base())
+    theirs = dequantized(stock(folder)) if "quant.name" in settings else stock(folder)
     for prompt, answer in zip(prompts, answers, strict=True):
         logits = theirs(torch.tensor([[*prompt, *answer.tokens]])).logits[0, len(prompt) - 1 : -1].detach()
         chosen = logits[range(24), answer.tokens]
@@ -181,8 +197,21 @@ def test_a_run_that_diverges_stops_with_finite_weights(command, base, rows, tmp_
         ("mixtral", {}),
         ("gemma2", METHODS["lora"]),
         ("qwen3", {"optimizer__name": "adamw-8bit"}),
+        ("qwen3_5_text", METHODS["qlora"]),
+        ("qwen3_5_text", {"model__remat": "full"}),
+        ("lfm2", {}),
+        ("gpt_oss", METHODS["lora"]),
     ],
-    ids=["mixtral-qlora", "mixtral-full", "gemma2-lora", "qwen3-8bit"],
+    ids=[
+        "mixtral-qlora",
+        "mixtral-full",
+        "gemma2-lora",
+        "qwen3-8bit",
+        "qwen3.5-qlora",
+        "qwen3.5-full",
+        "lfm2",
+        "gpt-oss",
+    ],
 )
 def test_other_families_follow_f32(train, framework, family, settings):
     if family == "mixtral":

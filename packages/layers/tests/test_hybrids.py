@@ -75,6 +75,17 @@ def test_a_hybrids_packed_rows_train_like_each_document_alone(family, remat):
     assert_packs(ours, stock)
 
 
+def test_documents_of_one_token_and_a_row_of_padding_disturb_no_other():
+    stock = tiny_hybrids.torch_model("qwen3_5_text")
+    segment_ids = torch.tensor([[0, 0, 1, 2, 5, 5, 5, 5, 5, 6, 7, 7, 0], [0] * 13])
+    input_ids = INPUT_IDS[:, :13]
+    logits = prepared(stock)(input_ids, segment_ids=segment_ids).logits.detach()
+    assert logits.isfinite().all()
+    for segment in (1, 2, 5, 6, 7):
+        alone = stock(input_ids[segment_ids == segment][None], use_cache=False).logits[0]
+        assert_close(logits[segment_ids == segment], alone.detach(), 1e-4)
+
+
 def test_an_activation_that_the_convolution_op_lacks_comes_after_it():
     stock = tiny_hybrids.torch_model("qwen3_5_text", hidden_act="gelu")
     assert_packs(prepared(stock), stock)
