@@ -120,7 +120,7 @@ def test_a_layer_whose_weight_is_read_and_never_called_still_trains():
     [
         ({"lora": {"targets": ["lst"]}}, "Did you mean last"),
         ({"lora": {"train_modules": ["nothing"]}}, "no module with weights"),
-        ({"lora": {"targets": ["last"], "train_modules": ["last"]}}, "in both"),
+        ({"lora": {"targets": ["last"], "train_modules": ["last"]}}, "and trains in full"),
     ],
 )
 def test_mistakes_are_refused_and_change_nothing(plan, words):

@@ -131,7 +131,7 @@ def expert_names_in(model: Module, modules: Collection[str]) -> dict[str, str]:
 
 
 def by_expert_as_in(model: Module, tensors: AdapterTensors) -> AdapterTensors:
-    """PEFT's fused adapters, for a model that has its experts one by one. Gate and up each get all of A, and half of B."""
+    """PEFT's fused adapters, for a model that has its experts one by one. Gate and up each get A, and half of B."""
     fused_modules = [match for module in tensors.sizes if (match := _FUSED.fullmatch(module))]
     names = _expert_names(model) if fused_modules else {}
     by_name = dict(tensors.by_name)

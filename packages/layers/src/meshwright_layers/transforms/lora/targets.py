@@ -100,7 +100,7 @@ def unadapted_matrices(preparation: Preparation, targets: set[str]) -> dict[str,
 
 
 def layer_groups(model: Module, options: LoraOptions) -> tuple[int, ...] | None:
-    """A number for each layer of the JAX decoder, equal where [lora] treats them alike. None if its stacks are alike."""
+    """A number for each layer of the JAX decoder, equal where [lora] treats them alike. None if no stack is mixed."""
     sites = linear_sites(model)
     names = [name for site in sites for name in site.names]
     targets = set(names) if options.targets is None else matching(options.targets, names)

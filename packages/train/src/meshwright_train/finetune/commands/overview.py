@@ -83,11 +83,12 @@ def _warn_of_unadapted_tensors(model: Module) -> None:
     in_linear_layers = {path for site in linear_sites(model) for path in site.parameter_paths()}
     pieces = named_state(model).by_live
 
-    def ndim_in_checkpoint(path: str) -> int:
-        """Without the axes that only the live model has, such as that of its stacked layers."""
-        return int(parameters[path].value.ndim - len(pieces[path][0].at))
+    def is_stack(path: str) -> bool:
+        """By its shape in files, without the axis of stacked layers. A convolution has more axes, or one of 1."""
+        shape = parameters[path].value.shape[len(pieces[path][0].at) :]
+        return len(shape) == 3 and 1 not in shape
 
-    if stacks := sorted(path for path in parameters.keys() - in_linear_layers if ndim_in_checkpoint(path) > 2):
+    if stacks := sorted(filter(is_stack, parameters.keys() - in_linear_layers)):
         _log.warning(
             "%d tensors such as %s are not linear layers, and are neither adapted nor quantized.",
             len(stacks),

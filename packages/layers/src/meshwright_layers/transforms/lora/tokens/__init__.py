@@ -12,7 +12,7 @@ import numpy as np
 
 from meshwright import UsageError
 from meshwright.arrays import Array, widen
-from meshwright.modules import LABELS, Module, backend_of, join, layout_of, output_head
+from meshwright.modules import Module, backend_of, join, layout_of, output_head
 from meshwright.modules.selection import select
 from meshwright.preparation import Preparation
 from meshwright_layers.models.embeddings import EMBEDDING, HEAD, Table, tables_of
