@@ -312,7 +312,7 @@ def families(session: nox.Session) -> None:
     environment = {"PYTHONPATH": "tests/support", "XLA_FLAGS": QUICK_COMPILES}
     session.run("python", "tests/family_table.py", env=environment)
     sweeps = [f"tests/every_{name}.py" for name in ("family", "mesh", "wrapper")]
-    session.run("pytest", "tests/real_families.py", *sweeps, *session.posargs)
+    session.run("pytest", "tests/real_families.py", "tests/publishers.py", *sweeps, *session.posargs)
 
 
 @nox.session(default=False)

@@ -2,7 +2,7 @@
 
     python published_writers.py LIBRARY DENSE_FOLDER OUT
 
-Each case gets a folder in OUT, with the model and a `dense.safetensors`: its weights as the library reads them back.
+Each case gets a folder in OUT with the model, and a file beside it with the weights as the library reads them back.
 """
 
 import sys
@@ -30,9 +30,9 @@ def by_gptqmodel(dense, folder, settings):
     calibration = [{"input_ids": row.tolist(), "attention_mask": [1] * len(row)} for row in tokens]
     config = QuantizeConfig(group_size=32, device="cpu", offload_to_disk=False, **settings)
     model = GPTQModel.load(str(dense), config, dtype=torch.float16)
-    model.quantize(calibration)
-    model.save(str(folder))
     backend = BACKEND.AWQ_TORCH if "quant_method" in settings else BACKEND.GPTQ_TORCH
+    model.quantize(calibration, backend=backend)
+    model.save(str(folder))
     loaded = GPTQModel.load(str(folder), device="cpu", backend=backend, dtype=torch.float16).model
     layers = {name: module for name, module in loaded.named_modules() if hasattr(module, "qweight")}
     return {f"{name}.weight": layer(torch.eye(layer.in_features).half()).T for name, layer in layers.items()}

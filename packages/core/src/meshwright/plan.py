@@ -139,7 +139,7 @@ def _section_name(options: type[Options]) -> str:
         target = entry.description.target
         # A target may name the class by a module that only passes it on.
         if target is options or (str(target).endswith(f":{options.__qualname__}") and entry.load() is options):
-            return entry.description.name
+            return str(entry.description.name)
     return ""
 
 

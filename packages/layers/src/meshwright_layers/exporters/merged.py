@@ -50,7 +50,7 @@ def write_merged(
 def _untied_tables(checkpoint: Checkpoint, read: Reader, head: LinearSite) -> dict[str, Array]:
     """By their names in the files, those of the head and the embeddings that have no tensor of their own there."""
     embeddings = tables_of(checkpoint.model)[EMBEDDING]
-    tables = {}
+    tables: dict[str, Array] = {}
     for path, name in ((head.path, head.names[0]), (embeddings.path, embeddings.name)):
         tensor = join(path, "weight")
         if tensor not in checkpoint.state_map.by_live:

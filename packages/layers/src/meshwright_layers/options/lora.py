@@ -34,8 +34,8 @@ def _as_token(item: Any) -> int | str:
 def _as_tokens(value: Any) -> Tokens:
     if isinstance(value, str):
         is_list_of_ids = re.fullmatch(r"\[[\d,\s]*]", value)
-        items = (value[1:-1] if is_list_of_ids else value).split(",")
-        value = [item.strip() for item in items if item.strip()]
+        parts = (value[1:-1] if is_list_of_ids else value).split(",")
+        value = [part.strip() for part in parts if part.strip()]
     items = value if isinstance(value, Iterable) else [value]
     return tuple(dict.fromkeys(map(_as_token, items)))
 

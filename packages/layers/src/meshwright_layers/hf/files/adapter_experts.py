@@ -169,7 +169,7 @@ def experts_config(model: Module, options: LoraOptions, adapted: list[LinearSite
         if parameter == _GATE_UP and not is_fused_experts(model, site):
             size = Size(2 * size.rank, options.divisor(2) * size.alpha)
         sizes[parameter] |= {_pattern_of_layer(name, parameter): size for name in site.names}
-    patterns = {}
+    patterns: dict[str, Size] = {}
     for parameter, by_layer in sizes.items():
         is_uniform = len(set(by_layer.values())) == 1
         patterns |= {rf".*\.experts\.{parameter}": next(iter(by_layer.values()))} if is_uniform else by_layer
