@@ -144,8 +144,8 @@ def test_an_adapter_that_does_not_fit_is_refused(adapter, framework, tmp_path):
     edit_json(folder / "adapter_config.json", base_model_name_or_path=str(tiny.save(tmp_path / "other", "gpt2")))
     with pytest.raises(mw.UsageError, match=r"match nothing.*layers\.0\.mlp\.up_proj\.lora_A"):
         opened(folder, framework)
-    edit_json(folder / "adapter_config.json", use_dora=True)
-    with pytest.raises(mw.UsageError, match="uses use_dora"):
+    edit_json(folder / "adapter_config.json", use_qalora=True)
+    with pytest.raises(mw.UsageError, match="uses use_qalora"):
         opened(folder, framework)
 
 

@@ -122,12 +122,13 @@ def test_a_readouts_head_has_the_trained_rows(tmp_path, framework):
     assert_close(gradients["token_rows.head"], stock.lm_head.weight.grad[[3, 9]], 1e-4)
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
-def test_a_head_with_an_adapter_cannot_be_read_out(tmp_path, framework):
-    pretrained = opened(tiny.save(tmp_path, "mistral"), framework, {"lora.targets": ["lm_head"]})
-    assert "adapter" in pretrained.cannot_read_out()
+def test_a_head_that_a_hook_reads_cannot_be_read_out(tmp_path):
+    pretrained = opened(tiny.save(tmp_path, "mistral"), "torch")
+    model = pretrained.load()
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: 2 * logits)
+    assert "a hook reads" in pretrained.cannot_read_out()
     with pytest.raises(mw.UsageError, match="cannot take readout"):
-        call(pretrained.load(), input_ids=ROWS["input_ids"], readout=squared_logits)
+        call(model, input_ids=ROWS["input_ids"], readout=squared_logits)
 
 
 def test_a_head_multiplies_in_the_dtype_of_its_input():
