@@ -153,7 +153,7 @@ def test_the_guides_family_trains_in_jax(tmp_path):
 def test_every_family_of_the_decoder_is_checked_and_in_the_manuals_table():
     checked = {family.model_type for family in FAMILIES.values()}
     assert {name for name in registry().names("model_families") if name.removesuffix("_text") not in checked} <= checked
-    table = re.findall(r"^\| ([^|]+) \| `(\w+)` \|", (DOCS / "families.md").read_text("utf-8"), re.MULTILINE)
+    table = re.findall(r"^\| ([^|`]+) \| `(\w+)` \|", (DOCS / "families.md").read_text("utf-8"), re.MULTILINE)
     assert set(table) - {("Family", "model_type")} == {(each.title, each.model_type) for each in FAMILIES.values()}
 
 

@@ -95,7 +95,7 @@ def test_hooks_dropout_and_named_kernels_get_the_layers_own_call(joins):
 def test_the_rotary_op_serves_only_where_it_agrees_and_only_that_model(family, turns):
     stock = transformers.AutoModelForCausalLM.from_config(tiny.config(family)).eval()
     before, model = stock(IDS).logits, mw.prepare(copy.deepcopy(stock), mw.Plan())
-    assert ("the rotary op" in str(mw.report(model))) == turns
+    assert any(note.changed and "the rotary op" in note.detail for note in mw.report(model).notes) == turns
     assert_close(copy.deepcopy(model)(IDS).logits.detach(), before.detach(), 1e-5)
     assert torch.equal(stock(IDS).logits, before)
 

@@ -27,7 +27,13 @@ PACKAGES = sorted(path.name for path in (ROOT / "packages").iterdir())
 NOX = ("UV_CONSTRAINT", "UV_PYTHON", "UV_PROJECT_ENVIRONMENT", "VIRTUAL_ENV")
 ENVIRONMENT = {key: value for key, value in os.environ.items() if key not in NOX}
 # The modules whose distribution has another name.
-MODULES = {"meshwright": "meshwright-core", "yaml": "pyyaml", "mlflow": "mlflow-skinny", "orbax": "orbax-checkpoint"}
+MODULES = {
+    "PIL": "pillow",
+    "meshwright": "meshwright-core",
+    "yaml": "pyyaml",
+    "mlflow": "mlflow-skinny",
+    "orbax": "orbax-checkpoint",
+}
 MODULES |= {"functorch": "torch"}
 IMPORT_ALL = """
 import importlib, json, pathlib, sys

@@ -157,7 +157,7 @@ def test_sharing_a_prompt_changes_no_result_and_saves_its_tokens(train, tmp_path
 def test_a_model_with_convolutions_repeats_the_prompt(train, models, tmp_path):
     tiny.save(models / "lfm2", "lfm2", layer_types=["conv", "full_attention"])
     errors = train("run", "simpo", model="lfm2", train__steps=1, data__batch_size=11).stderr
-    assert "Each document gets its own row" in errors
+    assert "A pair's prompt is computed" in errors
 
     model = transformers.AutoModelForCausalLM.from_pretrained(models / "lfm2")
     means = torch.tensor([answer_log_probs(model, pair, "mean") for pair in preferences.pairs(11)])

@@ -63,7 +63,6 @@ REFUSED = {
 }
 TORCH_REFUSED = {
     Case("bloom", "sp:4"): "mesh.sp = 4 cannot split this model's rows",
-    Case("lfm2", "sp:4"): "mesh.sp = 4 cannot split this model's rows",
     Case("llama", "sp:4", settings={"kernels.swap": False}): "kernels.swap is off",
 }
 CUT_BLOCKS = Case("gpt2", "fsdp:2,tp:2", True, {"quant.block_size": 64})

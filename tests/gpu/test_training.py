@@ -60,7 +60,7 @@ def on_a_mesh(plan):
         weight, angles = mw.quantize(jnp.cos(x[0, :, 0]), "nf4"), jnp.ones((8, 16))
         head = run.constrain(np.float32(np.arange(192).reshape(6, 32) / 99), "vocab", None)
         rows, targets = run.constrain(x[:, :, 0], "batch", "length", None), run.shard_batch(np.ones((2, 8), np.int32))
-        taps = np.float32(np.cos(np.arange(96)).reshape(32, 3))
+        taps = jnp.cos(jnp.arange(96.0)).reshape(32, 3)
         calls = {
             "attention": (lambda op, x: op(x, x[:, :, ::2], x[:, :, ::2], causal=True), x),
             "decode_attention": (lambda op, x: op(x[:, :1], x, x, jnp.array([8, 3])), x),

@@ -29,7 +29,10 @@ PROVIDED: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "quant": {
         "sections": ("quant", "precision"),
-        "quantizers": ("nf4", "nf4-dq", "fp4", "fp4-dq", "int8", "int8-training", "fp8"),
+        "quantizers": (
+            *("nf4", "nf4-dq", "fp4", "fp4-dq", "int8", "int8-training", "fp8"),
+            *("int4-zp", "int4-actorder", "int8-zp", "int8-actorder", "mxfp4", "nvfp4"),
+        ),
         "commands": ("bench quantize",),
     },
     "sharding": {"sections": ("mesh", "sharding")},

@@ -59,14 +59,18 @@ def is_within(path: str, roots: Iterable[str]) -> bool:
 
 def wrapper_class(config: Any) -> str | None:
     """The name of the image-text class that a transformers config stands for. None for a plain language model."""
-    from transformers.models.auto import modeling_auto
+    # Without torch, the package gives a placeholder for this module, so the names come from the module itself.
+    from transformers.models.auto.modeling_auto import (
+        MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    )
 
     own_code = getattr(config, "auto_map", None) or {}
-    name = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
+    name = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
     if name is None and "AutoModelForImageTextToText" in own_code:
         name = own_code["AutoModelForImageTextToText"].rpartition(".")[2]
     if name is None:
         return None
     # The text model of a wrapper's family may have been saved with the whole config.
-    text_class = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
+    text_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
     return None if text_class != name and config.architectures == [text_class] else str(name)
