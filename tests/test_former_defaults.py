@@ -1,11 +1,17 @@
 """A run that began under other defaults goes on as it was. The oracle is that run, never stopped."""
 
+import peft
 import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
 
 import tiny
 import tiny_hybrids
+import tiny_wrappers
 from choosing import slow
 from commands import assert_same_log, log_of
+from families import FAMILIES
 from meshwright_layers import Pretrained
 from meshwright_train.finetune import checkpoints, job
 
@@ -51,3 +57,19 @@ def test_fused_experts_stay_as_they_were_in_a_run_that_had_no_key_for_them(train
         train("stopped", 2, **former)
     train("stopped", 4, quant__name="nf4")
     assert_same_log(log_of(tmp_path / "stopped"), log_of(tmp_path / "whole"))
+
+
+def test_an_adapter_with_the_text_models_keys_is_exported_with_the_wrappers(train, command, tmp_path):
+    base = FAMILIES["qwen3_5"].save(tmp_path / "base")
+    assert "keys, which vLLM passes over" in train("run", 2, model__wrapper="false", optimizer__lr=0.05)
+    assert "vLLM" not in command("export", tmp_path / "run/model", "--to", "adapter", "--out", tmp_path / "new").stderr
+
+    text = peft.PeftModel.from_pretrained(
+        transformers.AutoModelForCausalLM.from_pretrained(base), tmp_path / "run/model"
+    )
+    wrapper = peft.PeftModel.from_pretrained(tiny_wrappers.stock(base), tmp_path / "new")
+    assert (
+        load_file(tmp_path / "new/adapter_model.safetensors").keys() == peft.get_peft_model_state_dict(wrapper).keys()
+    )
+    input_ids = torch.arange(4, 24)[None]
+    torch.testing.assert_close(wrapper(input_ids=input_ids).logits, text(input_ids=input_ids).logits, rtol=0, atol=1e-4)

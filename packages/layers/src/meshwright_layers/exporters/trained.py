@@ -1,17 +1,20 @@
 """Writes the result of training beside its tokenizer: the whole model, or only its LoRA adapter."""
 
+import logging
 from pathlib import Path
 
 from meshwright import Plan
 from meshwright.arrays import Array
-from meshwright.modules import backend_of
+from meshwright.modules import Module, backend_of
 from meshwright_layers.hf.files.adapter_writing import write_adapter
 from meshwright_layers.hf.files.readme import write_readme, write_scorer_readme
 from meshwright_layers.hf.files.record import write_record
 from meshwright_layers.hf.gathering import Reader
 from meshwright_layers.hf.stored_model import StoredModel
 from meshwright_layers.hf.weights import Checkpoint
-from meshwright_layers.models.towers import TOWERS, Towers
+from meshwright_layers.models.towers import TOWERS, Towers, wrapper_class
+
+_log = logging.getLogger("meshwright.layers")
 
 
 def write_model_files(stored: StoredModel, checkpoint: Checkpoint, plan: Plan, read: Reader, folder: Path) -> None:
@@ -58,3 +61,14 @@ def write_adapter_files(stored: StoredModel, checkpoint: Checkpoint, plan: Plan,
         is_stored_quantized=stored.is_quantized,
         trust_remote_code=plan.model.trust_remote_code,
     )
+    if not plan.model.wrapper:
+        _warn_of_text_models_keys(model, wrapper_class(stored.description.stored_config.config))
+
+
+def _warn_of_text_models_keys(model: Module, named_class: str | None) -> None:
+    if named_class is not None and named_class not in {cls.__name__ for cls in type(model).__mro__}:
+        _log.warning(
+            "This adapter has the text model's keys, which vLLM passes over. `meshwright export ADAPTER --to adapter` "
+            "writes it with those of %s.",
+            named_class,
+        )

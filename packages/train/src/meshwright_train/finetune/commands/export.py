@@ -48,7 +48,7 @@ def _local_path(text: str) -> Path:
     "--to",
     type=click.Choice(["merged", "adapter", "onnx"]),
     required=True,
-    help="A plain Hugging Face model with any LoRA adapter merged in, a kept step's PEFT adapter, or an ONNX graph.",
+    help="A plain Hugging Face model with any LoRA adapter merged in, a PEFT adapter, or an ONNX graph.",
 )
 @click.option("--out", type=_local_path, metavar="DIR", required=True, help="A new folder for the result.")
 @click.option(
@@ -77,9 +77,9 @@ def export(
         sections = sections | {"framework": "torch", "kernels": {"swap": False}}
 
     # A folder without a record may be a model itself.
-    may_have_model = record is None or has_finished_model(run_dir, record)
+    takes_model = record is None or (to != "adapter" and has_finished_model(run_dir, record))
     options = {}
-    if step is None and to != "adapter" and may_have_model:
+    if step is None and takes_model:
         pretrained = _open_finished_model(run_dir, sections)
     elif record is None:
         raise UsageError(f"{run_dir} holds no run, and so no steps. Name a run's --out folder.")
@@ -95,6 +95,8 @@ def export(
     elif pretrained.plan.lora is None:
         raise UsageError(f"{run_dir} trained all its weights, and has no adapter. Use --to merged.")
     else:
+        if not options:
+            pretrained.load()
         pretrained.save(out, **options)
     noun = {"merged": "merged model", "adapter": "adapter", "onnx": "ONNX model"}[to]
     click.echo(json.dumps({"model": str(out.absolute())}) if as_json else f"The {noun} is in {out}")
