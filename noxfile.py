@@ -51,6 +51,7 @@ QUICK_COMPILES = (
 LOOPBACK_ONLY = ".ci/loopback-only"
 SYSTEM_PATH = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"]
+LARGER_MODELS = ["HuggingFaceTB/SmolVLM-256M-Instruct", "ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM3-3B"]
 OUTSIDE = "tests/test_installing.py::test_an_outside_plugin_passes_the_suites_and_trains"
 # Python, and how uv resolves what the packages declare.
 VERSIONS = {"oldest": ("3.11", "lowest-direct"), "newest": ("3.14", "highest")}
@@ -125,6 +126,12 @@ def pytest(
     session.run(*[LOOPBACK_ONLY] * jailed, *command, external=True, env=environment)
 
 
+def download(session: nox.Session, models: list[str]) -> None:
+    """The tests are offline, so their models are fetched before them."""
+    fetch = "import meshwright as mw, meshwright_layers as ml; ml.Pretrained.download(mw.Plan(model={{'name': {!r}}}))"
+    session.run("python", "-c", "; ".join(map(fetch.format, models)))
+
+
 def share_bytecode(session: nox.Session) -> None:
     """uv links the same files into every environment, and each would compile them for itself."""
     environment = Path(session.virtualenv.location).resolve()
@@ -168,8 +175,7 @@ def lint(session: nox.Session) -> None:
 def integration(session: nox.Session, marks: str = "not slow") -> None:
     """What crosses packages, and the commands end to end."""
     install(session, list(PACKAGES), "test")
-    fetch = "import meshwright as mw, meshwright_layers as ml; ml.Pretrained.download(mw.Plan(model={{'name': {!r}}}))"
-    session.run("python", "-c", "; ".join(map(fetch.format, MODELS)))
+    download(session, MODELS)
     fetch = "import huggingface_hub as hub; [hub.hf_hub_download('google-t5/t5-small', file) for file in {!r}]"
     session.run("python", "-c", fetch.format(["config.json", "model.safetensors"]))
     others = [f"--ignore=tests/{name}" for name in ("test_installing.py", "clusters", "gpu", "rehearsed", "tpu")]
@@ -309,6 +315,7 @@ def libtpu(session: nox.Session) -> None:
 def families(session: nox.Session) -> None:
     """The manual's table of families, real checkpoints, and all models that can be made tiny. Takes an hour."""
     install(session, list(PACKAGES), "test")
+    download(session, [MODELS[0], *LARGER_MODELS])
     environment = {"PYTHONPATH": "tests/support", "XLA_FLAGS": QUICK_COMPILES}
     session.run("python", "tests/family_table.py", env=environment)
     sweeps = [f"tests/every_{name}.py" for name in ("family", "mesh", "wrapper")]

@@ -1,6 +1,7 @@
 """Published checkpoints of the families, against transformers and peft. It fetches 8 GB and needs 16 GB of memory."""
 
 import gc
+import os
 
 import numpy as np
 import peft
@@ -24,6 +25,8 @@ MODELS = {
 }
 TEXTS = ["The ferry leaves the harbour at seven, unless the fog is too thick.", "Two, three, five, seven, eleven,"]
 NEW_TOKENS = 8
+# YNNPACK's matmuls round more than Eigen's, which moves two gradients beside SmolVLM's massive activations by 2e-4.
+os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_experimental_ynn_fusion_type="
 
 
 def packed_row(documents):

@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
+import forked
 import meshwright as mw
 import sharded
 import tiny
@@ -179,12 +180,12 @@ def on_meshes(request, saved):
         (root,) = {saved(case.model).parent for case in cases}
         workers, devices = (1, 4) if framework == "jax" else (2, 1)
         plan = mw.Plan(framework=framework, executor={"workers": workers})
-        return dict(zip(cases, mw.launch(sharded.run_cases, plan, root, cases, devices)[0], strict=True))
+        found = forked.run(workers, sharded.run_cases, plan, root, cases, devices, seconds=60 * len(cases))
+        return dict(zip(cases, found[0], strict=True))
 
     return run
 
 
-@pytest.mark.usefixtures("forked_workers")
 @pytest.mark.parametrize("on_a_mesh", [True], ids=[""])
 @for_each_family()
 def test_meshes_equal_one_device(saved, on_meshes, record_property, framework, name, on_a_mesh):

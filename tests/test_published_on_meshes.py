@@ -4,6 +4,7 @@ from functools import cache
 
 import pytest
 
+import forked
 import meshwright as mw
 import published
 import sharded
@@ -11,7 +12,7 @@ import tiny
 from meshwright.testing import assert_close, check_kernels
 from sharded import Case
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("forked_workers")]
+pytestmark = pytest.mark.slow
 
 LORA = {"lora.rank": 4}
 CASES = [
@@ -58,7 +59,7 @@ def results(tmp_path_factory):
     def on_meshes(framework):
         workers, devices = (4, 1) if framework == "torch" else (1, 4)
         plan = mw.Plan(framework=framework, executor={"workers": workers})
-        return mw.launch(sharded.run_cases, plan, folders, CASES, devices)[0]
+        return forked.run(workers, sharded.run_cases, plan, folders, CASES, devices)[0]
 
     @cache
     def alone(case):

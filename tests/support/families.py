@@ -65,9 +65,11 @@ def packed_loss_and_gradients(model, input_ids, segment_ids, targets):
 
 
 def loss_of_each_document_alone(stock, documents):
+    """The softmax is in f64. Over a real vocabulary, torch's f32 one moves gradients by up to 4e-4."""
     documents = list(map(torch.asarray, documents))
     logits = torch.cat([stock(input_ids=ids[None], use_cache=False).logits[0, :-1] for ids in documents])
-    return torch.nn.functional.cross_entropy(logits, torch.cat([ids[1:] for ids in documents]), reduction="sum")
+    targets = torch.cat([ids[1:] for ids in documents])
+    return torch.nn.functional.cross_entropy(logits.double(), targets, reduction="sum")
 
 
 def _layers(*types):
