@@ -2,6 +2,7 @@
 
 import gc
 import os
+from functools import partial
 
 import numpy as np
 import peft
@@ -9,6 +10,7 @@ import pytest
 import torch
 import transformers
 from safetensors.numpy import load_file
+from torch.utils.checkpoint import checkpoint
 
 import meshwright as mw
 import sharded
@@ -49,6 +51,24 @@ def run_ours(plan, folder):
     return documents, loss, [answer.tokens for answer in answers]
 
 
+def stock_in_f64(name, adapter):
+    """In f32, transformers' own gradients are off by more than 1e-4. Matrices are widened one at a time, to fit."""
+
+    def widened(layer, x):
+        return torch.nn.functional.linear(x, layer.weight.double(), layer.bias)
+
+    base = MODELS[name].from_pretrained(name, dtype=torch.float32)
+    frozen = [layer for layer in base.modules() if isinstance(layer, torch.nn.Linear)]
+    for layer in frozen:
+        layer.forward = partial(checkpoint, widened, layer, use_reentrant=False)
+    base.get_input_embeddings().register_forward_hook(lambda module, inputs, output: output.double())
+    stock = peft.PeftModel.from_pretrained(base, adapter, is_trainable=True).eval()
+    for parameter in stock.parameters():
+        if parameter.requires_grad or parameter.ndim == 1:
+            parameter.data = parameter.data.double()
+    return stock
+
+
 @pytest.mark.parametrize("framework", ["torch", "jax"])
 @pytest.mark.parametrize("name", MODELS)
 def test_loss_gradients_and_greedy_tokens(tmp_path, name, framework):
@@ -57,8 +77,7 @@ def test_loss_gradients_and_greedy_tokens(tmp_path, name, framework):
     documents, loss, answers = run_ours(plan, tmp_path)
     gc.collect()
 
-    base = MODELS[name].from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
-    stock = peft.PeftModel.from_pretrained(base, tmp_path / "adapter", is_trainable=True).eval()
+    stock = stock_in_f64(name, tmp_path / "adapter")
     wanted_loss = loss_of_each_document_alone(stock, documents)
     assert loss == pytest.approx(wanted_loss.item(), rel=1e-5)
 

@@ -3,6 +3,7 @@
 import copy
 from dataclasses import dataclass, field
 
+import jax
 import numpy as np
 import torch
 import transformers
@@ -56,7 +57,8 @@ def packed_loss_and_gradients(model, input_ids, segment_ids, targets):
     """Of our model in either framework: the summed loss, and the gradients by their parameters' paths."""
     if not isinstance(model, torch.nn.Module):
         step = nnx.value_and_grad(lambda model: model(input_ids, segment_ids=segment_ids, targets=targets).sum())
-        loss, gradients = nnx.jit(step)(model)
+        graph, state = nnx.split(model)  # nnx.jit would return a copy of every weight.
+        loss, gradients = jax.jit(lambda state: step(nnx.merge(graph, state)))(state)
         return float(loss), {".".join(path): np.asarray(value[...]) for path, value in nnx.to_flat_state(gradients)}
     input_ids, segment_ids, targets = map(torch.asarray, (input_ids, segment_ids, targets))
     loss = model(input_ids=input_ids, segment_ids=segment_ids, targets=targets).sum()
@@ -65,11 +67,9 @@ def packed_loss_and_gradients(model, input_ids, segment_ids, targets):
 
 
 def loss_of_each_document_alone(stock, documents):
-    """The softmax is in f64. Over a real vocabulary, torch's f32 one moves gradients by up to 4e-4."""
     documents = list(map(torch.asarray, documents))
     logits = torch.cat([stock(input_ids=ids[None], use_cache=False).logits[0, :-1] for ids in documents])
-    targets = torch.cat([ids[1:] for ids in documents])
-    return torch.nn.functional.cross_entropy(logits.double(), targets, reduction="sum")
+    return torch.nn.functional.cross_entropy(logits, torch.cat([ids[1:] for ids in documents]), reduction="sum")
 
 
 def _layers(*types):
