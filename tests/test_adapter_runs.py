@@ -85,8 +85,8 @@ def test_dpo_starts_level_with_its_reference_and_is_the_same_after_a_stop(train,
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["dora", "pissa"])
 def test_distillation_reads_an_adapted_head(train, tmp_path, name):
-    """The oracle is the teacher: it is the base, so nothing differs at first. SFT's loss then moves the student."""
-    settings = {"objective__teacher": tmp_path / "base", "objective__hard_weight": 0.0}
+    """The oracle is the teacher: it is the base, so nothing differs at first."""
+    settings = {"objective__teacher": tmp_path / "base"}
     assert train("level", 1, name, "distill", **settings)["eval_loss_before"] == pytest.approx(0, abs=1e-6)
     tiny.save(tmp_path / "teacher", "mistral")
     for framework in ("torch", "jax"):

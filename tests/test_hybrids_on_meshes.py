@@ -12,7 +12,11 @@ from sharded import Case
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("forked_workers")]
 
 REMAT = {"model.remat": "full"}
-SPLIT_HEADS = {"sharding.preset": "llama", "sharding.keep_split": [r"self_attn\.\w_proj$"]}
+SPLIT_HEADS = {
+    "sharding.rules": [("experts", ())],
+    "sharding.preset": "llama",
+    "sharding.keep_split": [r"self_attn\.\w_proj$"],
+}
 CASES = [
     Case("qwen3_5_text", "fsdp:2", settings=REMAT),
     Case("qwen3_5_text", "tp:2"),

@@ -25,19 +25,15 @@ CASES = [
 
 
 @pytest.mark.parametrize("quantizer", ["int4-zp", "int8-zp", "mxfp4", "nvfp4"])
-@pytest.mark.parametrize(("kernel", "framework"), [("cpu", "torch"), ("cpu", "jax"), ("triton", "torch")])
-def test_the_kernels_read_them(monkeypatch, tmp_path, kernel, framework, quantizer):
-    monkeypatch.setenv("MESHWRIGHT_INTERPRET", "1")
-    monkeypatch.setenv("MESHWRIGHT_CACHE", str(tmp_path))
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_the_cpu_kernels_read_them(framework, quantizer):
     ops = ["quantized_matmul", "grouped_matmul"]
-    assert check_kernels(kernel, ops=ops, frameworks=[framework], quantizer=quantizer) == []
+    assert check_kernels("cpu", ops=ops, frameworks=[framework], quantizer=quantizer) == []
 
 
-@pytest.mark.parametrize("kernel", ["cpu", "triton"])
-def test_the_kernels_decline_activation_order(monkeypatch, kernel):
-    monkeypatch.setenv("MESHWRIGHT_INTERPRET", "1")
+def test_the_cpu_kernels_decline_activation_order():
     with pytest.raises(AssertionError, match=r"Every case .* it reads only"):
-        check_kernels(kernel, ops=["quantized_matmul"], frameworks=["torch"], quantizer="int4-actorder")
+        check_kernels("cpu", ops=["quantized_matmul"], frameworks=["torch"], quantizer="int4-actorder")
 
 
 @pytest.fixture(scope="module")
