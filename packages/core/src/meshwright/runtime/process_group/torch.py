@@ -1,6 +1,7 @@
 """The default process group of torch.distributed."""
 
 import atexit
+import time
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from meshwright.runtime.process_group import ProcessGroup
 from meshwright.world import World, endpoint
 
 __all__ = ["find", "join"]
+
+_GLOO_GRACE_SECONDS = 0.2
 
 
 def find() -> ProcessGroup:
@@ -69,6 +72,9 @@ def _rendezvous(world: World) -> dict[str, Any]:
 def _destroy_group() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+    # Gloo's threads live on while a mesh or a model refers to their group. They need the GIL to drop the last
+    # collective's tensors, and abort the process if Python is finalizing by then. torch has no way to wait for them.
+    time.sleep(_GLOO_GRACE_SECONDS)
 
 
 def _all_gather(vector: Any) -> Any:
