@@ -12,6 +12,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import meshwright as mw
 import sharded
 import tiny
+from meshwright.modules import linear_sites
 from meshwright.testing import assert_close
 from meshwright_layers import Pretrained
 from meshwright_layers.models.torch.experts import fuse_state
@@ -102,7 +103,9 @@ def test_it_trains_as_in_transformers_or_is_refused_as_no_causal_model(family, t
 
     if hasattr(ours, "state_map"):  # Its experts get adapters, which stock PEFT must fuse.
         experts = [piece.name.removesuffix(".weight") for piece in ours.state_map().pieces if piece.at]
-        adapted = sharded.load(plan.replace({"lora.targets": experts}))
+        adapted = sharded.load(plan.replace({"lora.targets": experts} if experts else {"lora": {}}))
+        layouts = [site.layout for site in linear_sites(adapted.model)]
+        assert any(layout.grouped and "lora_A.weight" in layout.parameters for layout in layouts)
         adapted.save(tmp_path / "adapter")
         again = peft.PeftModel.from_pretrained(theirs, tmp_path / "adapter")
         assert_close(

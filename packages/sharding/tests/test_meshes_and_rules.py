@@ -126,6 +126,8 @@ def test_the_first_matching_rule_wins():
         ("llama", "model.layers.3.input_layernorm.weight", ((), ())),
         ("gpt2", "transformer.h.0.mlp.c_fc.weight", (("fsdp",), ("tp",))),
         ("mixtral", "model.layers.0.block_sparse_moe.experts.7.w2.weight", (("fsdp",), ("tp",))),
+        ("mixtral", "model.layers.0.mlp.experts.down_proj.weight", (("fsdp",), ())),
+        ("mixtral", "model.layers.0.mlp.shared_experts.down_proj.weight", (("fsdp",), ("tp",))),
     ],
 )
 def test_presets(name, path, wanted):

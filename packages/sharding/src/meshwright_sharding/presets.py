@@ -43,7 +43,7 @@ def _rowwise(axis: str) -> Any:
 
 
 _EXPERTS: _Rules = [
-    (r"experts\.(gate_up_proj|down_proj)\.weight$", ("fsdp",)),  # tp would part a fused layer's gate from its up.
+    (r"\bexperts\.(gate_up_proj|down_proj)\.weight$", ("fsdp",)),  # tp would part a fused layer's gate from its up.
     (r"experts\.\d+\.(w1|w3|gate_proj|up_proj)\.weight$", _colwise("mlp")),
     (r"experts\.\d+\.(w2|down_proj)\.weight$", _rowwise("mlp")),
 ]
