@@ -1,4 +1,4 @@
-"""Published checkpoints of the families, against transformers and peft. It fetches 8 GB and needs 16 GB of memory."""
+"""Published checkpoints of the families, against transformers and peft. It fetches 8 GB and needs 21 GB of memory."""
 
 import gc
 import os
