@@ -142,7 +142,7 @@ def test_the_cache_fits_the_free_memory_and_prompts_are_read_as_they_are_needed(
     monkeypatch.setattr(sizing, "_free_bytes", lambda _: free_bytes)
     pretrained = opened("llama", "torch")
     options = GenerateOptions(max_new_tokens=9, ignore_eos=True)
-    layout = sizing.choose_layout(pretrained.load(), pretrained, options, 10**9, 46)
+    layout = sizing.choose_layout(pretrained.load(), pretrained, options, sizing.Demand(10**9, 46))
     config = pretrained.config
     page_bytes = 16 * 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 4
     assert layout.page_count * page_bytes <= max(free_bytes / 2, 5 * page_bytes)

@@ -53,6 +53,7 @@ def generate(
     *,
     images: Any = (),
     chat_template: str | None = None,
+    log_probs: bool = False,
     **settings: Any,
 ) -> list[Answer]:
     """Generate an answer for each prompt.
@@ -65,12 +66,14 @@ def generate(
         images: One image or several, which each prompt is shown: paths, `data:` URLs, bytes, or images of Pillow's. A
             chat may instead have its own, as parts such as `{"type": "image", "path": "cat.png"}`.
         chat_template: A Jinja template to use in place of the tokenizer's.
+        log_probs: Whether to give each token's log-probability, and the entropy of its distribution.
         **settings: Keys of [generate], such as `max_new_tokens` and `temperature`, which override the plan's.
 
     Returns:
         The answers, in the order of the prompts.
     """
-    return collected(stream(pretrained, prompts, images=images, chat_template=chat_template, **settings))
+    deltas = stream(pretrained, prompts, images=images, chat_template=chat_template, log_probs=log_probs, **settings)
+    return collected(deltas)
 
 
 def stream(
@@ -79,6 +82,7 @@ def stream(
     *,
     images: Any = (),
     chat_template: str | None = None,
+    log_probs: bool = False,
     **settings: Any,
 ) -> Iterator[Delta]:
     """Stream the answers of `generate`, a token at a time. It checks the prompts at once, before it loads weights.
@@ -89,6 +93,7 @@ def stream(
         images: One image or several, which each prompt is shown: paths, `data:` URLs, bytes, or images of Pillow's. A
             chat may instead have its own, as parts such as `{"type": "image", "path": "cat.png"}`.
         chat_template: A Jinja template to use in place of the tokenizer's.
+        log_probs: Whether to give each token's log-probability, and the entropy of its distribution.
         **settings: Keys of [generate], such as `max_new_tokens` and `temperature`, which override the plan's.
 
     Returns:
@@ -113,7 +118,9 @@ def stream(
         requests.append(Request(tokens, repeats[tuple(tokens)], image_arguments))
     lengths = [len(request.tokens) for request in requests if request.image_arguments is None]
     check_caches(pretrained, options, has_texts=bool(lengths), has_images=len(lengths) < len(requests))
-    return sample(pretrained, requests, options, count=len(lengths), longest=max(lengths, default=0))
+    return sample(
+        pretrained, requests, options, count=len(lengths), longest=max(lengths, default=0), log_probs=log_probs
+    )
 
 
 def check_caches(pretrained: "Pretrained", options: GenerateOptions, *, has_texts: bool, has_images: bool) -> None:

@@ -1,9 +1,10 @@
 """Answers, and how they grow a token at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from meshwright_layers.generation.sampling import Drawn
 from meshwright_layers.generation.stopping import StopStrings
 from meshwright_layers.generation.texts import TextStream
 from meshwright_layers.options import GenerateOptions
@@ -22,12 +23,17 @@ class Delta:
         text: The text that this token completes. It is empty while a character, or what may be a stop string, is
             incomplete.
         finish: In an answer's last token, why it ends, as in `Answer`. Otherwise None.
+        log_prob: If `log_probs` was asked for, the token's log-probability at the temperature, which is 1 in greedy
+            decoding. Top-k, top-p, min-p and the repetition penalty do not change it.
+        entropy: Likewise the entropy of that distribution, in nats.
     """
 
     index: int
     token: int
     text: str
     finish: Finish | None
+    log_prob: float | None = None
+    entropy: float | None = None
 
 
 @dataclass(frozen=True)
@@ -39,11 +45,15 @@ class Answer:
         tokens: The generated token ids, with those of the stop token or stop string.
         finish: Why it ended: at a "stop" token or string, at the "length" that was asked for, or at the model's
             "context".
+        log_probs: If they were asked for, each token's `Delta.log_prob`.
+        entropies: Likewise each token's `Delta.entropy`.
     """
 
     text: str
     tokens: tuple[int, ...]
     finish: Finish
+    log_probs: tuple[float, ...] = field(default=(), repr=False)
+    entropies: tuple[float, ...] = field(default=(), repr=False)
 
 
 def in_order(deltas: Iterator[Delta]) -> Iterator[Answer]:
@@ -78,7 +88,9 @@ def collected(deltas: Iterator[Delta]) -> list[Answer]:
 def _answer(deltas: list[Delta]) -> Answer:
     text = "".join(delta.text for delta in deltas)
     tokens = tuple(delta.token for delta in deltas)
-    return Answer(text, tokens, deltas[-1].finish or "length")
+    log_probs = tuple(delta.log_prob for delta in deltas if delta.log_prob is not None)
+    entropies = tuple(delta.entropy for delta in deltas if delta.entropy is not None)
+    return Answer(text, tokens, deltas[-1].finish or "length", log_probs, entropies)
 
 
 class GrowingAnswer:
@@ -98,20 +110,20 @@ class GrowingAnswer:
         self._stop_strings = StopStrings(options.stop)
         self._generated = 0
 
-    def add(self, token: int, *, is_stop_token: bool) -> Delta:
+    def add(self, drawn: Drawn, *, is_stop_token: bool) -> Delta:
         self._generated += 1
         finish: Finish | None = None
         if is_stop_token:
             finish = "stop"
         elif self._generated == self.max_new_tokens:
             finish = self._limit
-        text = "" if is_stop_token else self._text.add(token)
+        text = "" if is_stop_token else self._text.add(drawn.token)
         if finish is not None:
             text += self._text.rest()
         text = self._stop_strings.add(text, is_last=finish is not None)
         if self._stop_strings.is_met:
             finish = "stop"
-        return Delta(self._index, token, text, finish)
+        return Delta(self._index, drawn.token, text, finish, drawn.log_prob, drawn.entropy)
 
 
 def room_after(prompt_length: int, options: GenerateOptions, context: int | None) -> int:

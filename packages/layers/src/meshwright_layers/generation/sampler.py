@@ -16,9 +16,9 @@ from meshwright.runtime.seeds import generator
 from meshwright_layers.generation.answers import Delta, GrowingAnswer
 from meshwright_layers.generation.backends import backend
 from meshwright_layers.generation.decoding import Decoding
-from meshwright_layers.generation.sampling import next_tokens
+from meshwright_layers.generation.sampling import Drawn, next_tokens
 from meshwright_layers.generation.scheduler import CacheLayout, Scheduler, Shapes, Step
-from meshwright_layers.generation.sizing import choose_layout, choose_shapes
+from meshwright_layers.generation.sizing import Demand, choose_layout, choose_shapes
 from meshwright_layers.hf.prompting import EOS, token_ids
 from meshwright_layers.options import GenerateOptions
 
@@ -37,12 +37,19 @@ class Request:
     """
 
     tokens: list[int]
-    repeat: int = 1
+    repeat: int | str = 1
     image_arguments: dict[str, Any] | None = None
 
 
 def sample(
-    pretrained: "Pretrained", requests: Iterable[Request], options: GenerateOptions, *, count: int, longest: int
+    pretrained: "Pretrained",
+    requests: Iterable[Request],
+    options: GenerateOptions,
+    *,
+    count: int,
+    longest: int,
+    group_size: int = 1,
+    log_probs: bool = False,
 ) -> Iterator[Delta]:
     """Stream the answers to tokenized prompts, with continuous batching. It reads only a batch ahead.
 
@@ -54,6 +61,8 @@ def sample(
         options: How to sample.
         count: How many of them have no images.
         longest: The most tokens that one of those has.
+        group_size: If each prompt comes so many times in a row, a smaller cache holds them, since they share pages.
+        log_probs: Whether to give each token's log-probability and entropy.
 
     Returns:
         The tokens as they are generated. A delta's `index` is the place of its request.
@@ -62,9 +71,9 @@ def sample(
     batch = None
     for index, request in enumerate(requests):
         if request.image_arguments is not None:
-            yield from _Batch.with_images(model, pretrained, options, request).answer(index, request)
+            yield from _Batch.with_images(model, pretrained, options, request, log_probs).answer(index, request)
             continue
-        batch = batch or _Batch.for_texts(model, pretrained, options, count, longest)
+        batch = batch or _Batch.for_texts(model, pretrained, options, Demand(count, longest, group_size), log_probs)
         batch.add(index, request)
         while batch.is_full:
             yield from batch.step()
@@ -94,7 +103,9 @@ class _Batch:
         layout: CacheLayout,
         shapes: Shapes,
         shard_by_rank: list[int],
+        log_probs: bool,
     ) -> None:
+        self._log_probs = log_probs
         self._pretrained = pretrained
         self._options = options
         self._decoding = decoding
@@ -107,21 +118,27 @@ class _Batch:
         self._stop_tokens = set() if options.ignore_eos else stop_tokens(pretrained)
 
     @staticmethod
-    def for_texts(model: Any, pretrained: "Pretrained", options: GenerateOptions, count: int, longest: int) -> "_Batch":
+    def for_texts(
+        model: Any, pretrained: "Pretrained", options: GenerateOptions, demand: Demand, log_probs: bool
+    ) -> "_Batch":
         with _evaluating(pretrained):
-            layout = choose_layout(model, pretrained, options, count, longest)
+            layout = choose_layout(model, pretrained, options, demand)
             decoding = backend(pretrained.framework).start(model, pretrained, layout)
-        shapes = choose_shapes(pretrained, layout, longest)
-        return _Batch(pretrained, options, decoding, layout, shapes, _batch_shards(pretrained, count))
+        shapes = choose_shapes(pretrained, layout, demand.longest_prompt)
+        return _Batch(
+            pretrained, options, decoding, layout, shapes, _batch_shards(pretrained, demand.prompt_count), log_probs
+        )
 
     @staticmethod
-    def with_images(model: Any, pretrained: "Pretrained", options: GenerateOptions, request: Request) -> "_Batch":
+    def with_images(
+        model: Any, pretrained: "Pretrained", options: GenerateOptions, request: Request, log_probs: bool
+    ) -> "_Batch":
         from .torch import start_with_images
 
         decoding = start_with_images(model, pretrained.device, request.image_arguments or {})
         layout = CacheLayout(1, len(request.tokens) + options.max_new_tokens)
         shapes = Shapes((1,), token_budget=layout.capacity, step_cost=0, whole_prompts=True)
-        return _Batch(pretrained, options, decoding, layout, shapes, [0] * _process_count())
+        return _Batch(pretrained, options, decoding, layout, shapes, [0] * _process_count(), log_probs)
 
     @property
     def is_full(self) -> bool:
@@ -153,17 +170,28 @@ class _Batch:
         heartbeat()
         for shard, (scheduler, step) in enumerate(zip(self._schedulers, steps, strict=True)):
             rows = step.rows[scheduler.awaiting_tokens(step)].tolist()
-            for row, token in zip(rows, tokens_by_rank[self._shard_by_rank.index(shard)], strict=True):
-                yield self._append(shard, row, token)
+            for row, drawn in zip(rows, tokens_by_rank[self._shard_by_rank.index(shard)], strict=True):
+                yield self._append(shard, row, Drawn(*drawn))
 
     def _admit(self, sequence: _Sequence) -> bool:
-        shard = max(range(len(self._schedulers)), key=lambda shard: self._schedulers[shard].free_row_count)
+        shard = self._shard_for(sequence.prompt)
         row = self._schedulers[shard].admit(sequence.prompt, sequence.answer.max_new_tokens)
         if row is not None:
             self._running[shard, row] = sequence
         return row is not None
 
-    def _next_tokens(self, shard: int, step: Step) -> list[int]:
+    def _shard_for(self, prompt: Array) -> int:
+        """One that has the same prompt and a free row, so that it is computed once. Otherwise the emptiest."""
+        if len(self._schedulers) == 1:
+            return 0
+
+        def preference(shard: int) -> tuple[bool, int]:
+            scheduler = self._schedulers[shard]
+            return bool(scheduler.free_row_count) and scheduler.has(prompt), scheduler.free_row_count
+
+        return max(range(len(self._schedulers)), key=preference)
+
+    def _next_tokens(self, shard: int, step: Step) -> list[Drawn]:
         with _evaluating(self._pretrained):
             logits = self._decoding.feed(step)
         scheduler = self._schedulers[shard]
@@ -171,14 +199,16 @@ class _Batch:
         rows = step.rows[places].tolist()
         randoms = [self._running[shard, row].random for row in rows]
         draws = [0.0 if random is None else random.random() for random in randoms]
-        return next_tokens(logits, places, draws, map(scheduler.tokens, rows), self._options)
+        histories = map(scheduler.tokens, rows)
+        return next_tokens(logits, places, draws, histories, self._options, log_probs=self._log_probs)
 
-    def _append(self, shard: int, row: int, token: int) -> Delta:
+    def _append(self, shard: int, row: int, drawn: Drawn) -> Delta:
+        token = drawn.token
         if token < 0:
             raise MeshwrightError(
                 'The logits are not finite. Check the model\'s weights, or try precision.name = "32-true".'
             )
-        delta = self._running[shard, row].answer.add(token, is_stop_token=token in self._stop_tokens)
+        delta = self._running[shard, row].answer.add(drawn, is_stop_token=token in self._stop_tokens)
         if delta.finish is None:
             self._schedulers[shard].append(row, token)
         else:

@@ -12,6 +12,11 @@ from meshwright.arrays import Array, framework_of, namespace
 from meshwright.modules import backend
 from meshwright_layers.options import GenerateOptions
 
+_BLOCK = 256
+_LOGITS_IN_CPU_CACHE = 2**17
+# In the place of -inf, whose product with its probability would be NaN.
+_LEAST_LOGIT = -1e30
+
 
 class Filters(NamedTuple):
     """The keys of [generate] that turn logits into probabilities. With a temperature of 0, decoding is greedy."""
@@ -28,10 +33,24 @@ class Filters(NamedTuple):
         return Filters(temperature, options.top_k, options.top_p, options.min_p, options.repetition_penalty)
 
 
+class Drawn(NamedTuple):
+    """A row's next token, or -1 if its logits are not finite. The other two are as in `Delta`."""
+
+    token: int
+    log_prob: float | None = None
+    entropy: float | None = None
+
+
 def next_tokens(
-    logits: Array, places: list[int], draws: Sequence[float], histories: Iterable[Array], options: GenerateOptions
-) -> list[int]:
-    """The next token of some of a step's rows, or -1 where the logits are not finite.
+    logits: Array,
+    places: list[int],
+    draws: Sequence[float],
+    histories: Iterable[Array],
+    options: GenerateOptions,
+    *,
+    log_probs: bool = False,
+) -> list[Drawn]:
+    """The next token of some of a step's rows.
 
     Args:
         logits: A framework's, (rows, vocab).
@@ -39,17 +58,10 @@ def next_tokens(
         draws: For each of those, a uniform number in [0, 1).
         histories: And its tokens so far.
         options: How to sample.
+        log_probs: Whether to give each token's log-probability and entropy too.
     """
     if not places:
         return []
-    to_numpy = backend(framework_of(logits)).to_numpy
-    is_on_host = namespace(logits).device_kind(logits) == "cpu"
-    if is_on_host:  # NumPy shares that memory, and sorts it many times as fast as either framework.
-        logits = to_numpy(logits)
-        logits = logits if len(places) == len(logits) else logits[places]
-        if not options.is_greedy:  # It sums in sequence, so in f32 the least likely tokens would add nothing.
-            logits = logits.astype(np.float64)
-        places = list(range(len(places)))
     all_draws = np.zeros(len(logits), np.float32)
     all_draws[places] = draws
     is_seen = None
@@ -57,9 +69,40 @@ def next_tokens(
         is_seen = np.zeros(logits.shape, bool)
         for place, history in zip(places, histories, strict=True):
             is_seen[place, history] = True
-    with np.errstate(invalid="ignore"):
-        tokens = namespace(logits).fused(choose)(Filters.of(options), logits, all_draws, is_seen)
-    return list((tokens if is_on_host else to_numpy(tokens))[places].tolist())
+
+    draw = _choose_and_measure if log_probs else _choose_only
+    filters = Filters.of(options)
+    to_numpy = backend(framework_of(logits)).to_numpy
+    xp = namespace(logits)
+    if xp.device_kind(logits) != "cpu":
+        columns = [to_numpy(column)[places] for column in xp.fused(draw)(filters, logits, all_draws, is_seen)]
+    else:  # NumPy shares that memory, and sorts it many times as fast as either framework.
+        logits = to_numpy(logits)
+        chunk_size = max(1, _LOGITS_IN_CPU_CACHE // logits.shape[1])
+        chunks = [places[start : start + chunk_size] for start in range(0, len(places), chunk_size)]
+        with np.errstate(invalid="ignore"):
+            results = [
+                draw(filters, logits[rows], all_draws[rows], None if is_seen is None else is_seen[rows])
+                for rows in chunks
+            ]
+        columns = list(map(np.concatenate, zip(*results, strict=True)))
+    return list(map(Drawn, *(column.tolist() for column in columns)))
+
+
+def _choose_only(filters: Filters, logits: Array, draws: Array, is_seen: Array | None) -> tuple[Array, ...]:
+    return (choose(filters, logits, draws, is_seen),)
+
+
+def _choose_and_measure(filters: Filters, logits: Array, draws: Array, is_seen: Array | None) -> tuple[Array, ...]:
+    """The tokens, their log-probabilities and the rows' entropies. Of the filters, only the temperature counts."""
+    xp = namespace(logits)
+    tokens = choose(filters, logits, draws, is_seen)
+    shifted = _shifted(logits, filters.temperature or 1.0)
+    shifted = xp.maximum(shifted, xp.full_like(shifted[:, :1], _LEAST_LOGIT))
+    mass = xp.exp(shifted)
+    total = xp.sum(mass, axis=1)
+    log_total = xp.log(total)
+    return tokens, _take(shifted, tokens) - log_total, log_total - xp.sum(mass * shifted, axis=1) / total
 
 
 def choose(filters: Filters, logits: Array, draws: Array, is_seen: Array | None = None) -> Array:
@@ -68,14 +111,47 @@ def choose(filters: Filters, logits: Array, draws: Array, is_seen: Array | None 
     if is_seen is not None:
         penalized = xp.where(logits > 0, logits / filters.repetition_penalty, logits * filters.repetition_penalty)
         logits = xp.where(xp.asarray(is_seen, device=xp.device_of(logits)), penalized, logits)
-    scores = logits
     if filters.temperature:
-        mass = weights(logits, filters)
-        # A parallel sum may round differently from one token to the next, even across a token that has no mass.
-        cumulative = xp.where(mass > 0, xp.cumulative_sum(mass, axis=1), -1.0)
-        targets = xp.asarray(draws, device=xp.device_of(logits))[:, None] * xp.max(cumulative, axis=1, keepdims=True)
-        scores = xp.astype(cumulative >= targets, xp.int8)
-    return xp.where(xp.isfinite(xp.max(logits, axis=1)), xp.argmax(scores, axis=1), -1)
+        tokens = _draw(weights(logits, filters), xp.asarray(draws, device=xp.device_of(logits)))
+    else:
+        tokens = xp.argmax(logits, axis=1)
+    return xp.where(xp.isfinite(xp.max(logits, axis=1)), tokens, -1)
+
+
+def _draw(mass: Array, draws: Array) -> Array:
+    """First a block of tokens, and then one of those.
+
+    A running sum over the whole vocabulary would take longer, and in f32 the least likely tokens would add nothing.
+    """
+    xp = namespace(mass)
+    if padding := -mass.shape[1] % _BLOCK:
+        mass = xp.concat([mass, xp.zeros((len(mass), padding), dtype=mass.dtype, device=xp.device_of(mass))], axis=1)
+    blocks = xp.reshape(mass, (len(mass), -1, _BLOCK))
+    block, draws_within = _invert_cumulative(xp.sum(blocks, axis=2), draws)
+    offset, _ = _invert_cumulative(_take(blocks, block), draws_within)
+    return block * _BLOCK + offset
+
+
+def _invert_cumulative(mass: Array, draws: Array) -> tuple[Array, Array]:
+    """The entry at which a row's cumulative share reaches its draw, and how far into that entry it does."""
+    xp = namespace(mass)
+    # A parallel sum may round differently from one entry to the next, even across an entry that has no mass.
+    cumulative = xp.where(mass > 0, xp.cumulative_sum(mass, axis=1), -1.0)
+    targets = draws * xp.max(cumulative, axis=1)
+    index = xp.argmax(xp.astype(cumulative >= targets[:, None], xp.int8), axis=1)
+    return index, 1 - (_take(cumulative, index) - targets) / _take(mass, index)
+
+
+def _take(x: Array, indices: Array) -> Array:
+    """One entry of each row."""
+    xp = namespace(x)
+    return x[xp.arange(len(x), device=xp.device_of(x)), indices]
+
+
+def _shifted(logits: Array, temperature: float) -> Array:
+    """After the temperature, with the largest at 0."""
+    shifted = logits - namespace(logits).max(logits, axis=1, keepdims=True)
+    return shifted if temperature == 1 else shifted / temperature
 
 
 def weights(logits: Array, filters: Filters) -> Array:
@@ -85,7 +161,7 @@ def weights(logits: Array, filters: Filters) -> Array:
     [[1.0, 0.0, 0.6, 0.0]]
     """
     xp = namespace(logits)
-    mass = xp.exp((logits - xp.max(logits, axis=1, keepdims=True)) / filters.temperature)
+    mass = xp.exp(_shifted(logits, filters.temperature))
     if filters.top_k is not None or filters.top_p is not None:
         kept = xp.flip(xp.sort(mass, axis=1, stable=False), axis=1)[:, : filters.top_k]
         if filters.top_p is not None and filters.top_p < 1:

@@ -105,6 +105,10 @@ class Scheduler:
     def free_row_count(self) -> int:
         return len(self._free_rows)
 
+    def has(self, prompt: Array) -> bool:
+        """Whether one of its sequences begins with all of this prompt."""
+        return bool(self._common_prefixes(prompt).max() == len(prompt))
+
     def admit(self, prompt: Array, max_new_tokens: int) -> int | None:
         """Give a prompt a row, with room for its whole answer. None if it must wait, for room or for its prefix."""
         if not self._free_rows:

@@ -26,6 +26,14 @@ class _Device(NamedTuple):
     step_cost: int
 
 
+class Demand(NamedTuple):
+    """How many prompts there are, the most tokens of one, and how many times in a row each comes."""
+
+    prompt_count: int
+    longest_prompt: int
+    group_size: int = 1
+
+
 _CPU = _Device(rows=64, token_budget=512, step_cost=40)
 _ACCELERATOR = _Device(rows=256, token_budget=2048, step_cost=256)
 # The rest is for a step's activations, and in a training run for the step that follows.
@@ -36,19 +44,20 @@ _BYTES_PER_LOGIT = 5 * 4
 _SHORT_CHUNK = 16
 
 
-def choose_layout(
-    model: Any, pretrained: "Pretrained", options: GenerateOptions, count: int, longest_prompt: int
-) -> CacheLayout:
+def choose_layout(model: Any, pretrained: "Pretrained", options: GenerateOptions, demand: Demand) -> CacheLayout:
     """The cache for so many prompts. It has at least one row, whatever is free. Every process must call it."""
+    prompt_count, longest_prompt, group_size = demand
     decoder = backend(pretrained.framework)
     capacity = longest_prompt + room_after(longest_prompt, options, pretrained.context)
-    rows = min(count, options.batch_size or _device(pretrained).rows * _global_batch_shards(pretrained))
+    rows = min(prompt_count, options.batch_size or _device(pretrained).rows * _global_batch_shards(pretrained))
     if not decoder.can_batch(pretrained, capacity):
         return CacheLayout(1, capacity)
     if pretrained.framework == "jax":
         capacity = _bucketed(capacity)
     cache = pretrained.plan.cache
-    if count == 1 and cache.name != "paged":  # There is nothing to share, and a layer with a window needs only that.
+    if (
+        prompt_count == 1 and cache.name != "paged"
+    ):  # There is nothing to share, and a layer with a window needs only that.
         return CacheLayout(1, capacity)
 
     sizes = decoder.cache_bytes(model, pretrained)
@@ -63,9 +72,13 @@ def choose_layout(
     rows = _at_most(rows, budget // (row_bytes + (capacity - longest_prompt) * sizes.per_token))
     affordable_pages = (budget - rows * row_bytes) // max(1, layout.page_size * sizes.per_token)
     pages_of_a_row = layout.pages_for(capacity)
-    page_count = 1 + max(pages_of_a_row, _at_most(rows * pages_of_a_row, affordable_pages))
     # Beyond that length, a key's rotation depends on the length of its prompt.
     shares_prefixes = not decoder.has_other_state(pretrained) and longest_prompt <= pretrained.fixed_rotary_length
+    needed_pages = rows * pages_of_a_row
+    if shares_prefixes:
+        followers = max(0, rows - rows // group_size - 1)
+        needed_pages -= followers * ((longest_prompt - 1) // layout.page_size)
+    page_count = 1 + max(pages_of_a_row, _at_most(needed_pages, affordable_pages))
     return replace(layout, rows=rows, page_count=page_count, shares_prefixes=shares_prefixes)
 
 

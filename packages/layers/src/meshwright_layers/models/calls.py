@@ -37,6 +37,11 @@ def check_outputs(
         raise UsageError("return_balance_loss goes with targets, readout or scores. Give one of them.")
 
 
+def check_temperature(temperature: float, targets: Array | None) -> None:
+    if temperature != 1 and (targets is None or temperature <= 0):
+        raise UsageError("temperature must be positive, and goes with targets. Change it, or remove it.")
+
+
 def answers_beyond(length: float, branch_ids: Array, positions: Array) -> Array:
     """Whether a batch has an answer, and a token beyond so many positions."""
     xp = namespace(positions)

@@ -49,6 +49,11 @@ Readout = Callable[[Array, Head], Any]
 """A model's `readout`: from the final hidden states and the head to an array, or a tuple or dict of arrays."""
 
 
+def at_temperature(scale: float, softcap: float | None, temperature: float) -> tuple[float, float | None]:
+    """The scale and the soft cap that give the same logits, divided by a temperature."""
+    return scale / temperature, None if softcap is None else softcap / temperature
+
+
 def token_scores(hidden: Array, weight: Array) -> Array:
     """Each token's scores. The matmul is in f32 or wider, since bf16 would round close rewards to one value."""
     hidden = widen(hidden)

@@ -87,6 +87,7 @@ class Decoder(nnx.Module):
         branch_ids: Array | None = None,
         positions: Array | None = None,
         targets: Array | None = None,
+        temperature: float = 1.0,
         readout: Readout | None = None,
         scores: bool = False,
         return_balance_loss: bool = False,
@@ -101,6 +102,7 @@ class Decoder(nnx.Module):
             positions: With `branch_ids`, each token's position. Every answer goes on from the prefix's end.
             targets: The token that should follow each position, or -100 where the loss is masked. The result is each
                 position's loss.
+            temperature: With `targets`, it divides the logits.
             readout: The result is `readout(final hidden states, head)`, and no logits are computed.
             scores: For a scorer, which takes nothing else: the result is f32 scores, (batch, length, labels).
             return_balance_loss: Return the result and the experts' weighted balance loss, or None if there is none.
@@ -108,6 +110,7 @@ class Decoder(nnx.Module):
         """
         calls.check_branches(segment_ids, branch_ids, positions)
         calls.check_outputs(self, targets, readout, scores=scores, return_balance_loss=return_balance_loss)
+        calls.check_temperature(temperature, targets)
         tokens = self._tokens(input_ids, segment_ids, branch_ids, positions)
         if self.balance and not self.deterministic and (targets is not None or return_balance_loss):
             tokens = replace(
@@ -124,7 +127,7 @@ class Decoder(nnx.Module):
         elif readout is not None:
             result = head.read_out(self, self._final_states(x), readout)
         elif targets is not None:
-            result = head.losses(self, self._final_states(x), jnp.asarray(targets))
+            result = head.losses(self, self._final_states(x), jnp.asarray(targets), temperature)
         else:
             result = head.logits(self, self._final_states(x))
         balance = None if routing_totals is None else self.balance * balance_loss(routing_totals)

@@ -12,7 +12,7 @@ from meshwright.modules import LABELS
 from meshwright_layers.jax import Dense, Stacked
 from meshwright_layers.kernels.jax.linear import linear
 from meshwright_layers.models import calls
-from meshwright_layers.nn.heads import Head, Readout
+from meshwright_layers.nn.heads import Head, Readout, at_temperature
 from meshwright_layers.nn.token_rows import losses_with_columns
 from meshwright_layers.nn.transformer import Streams
 
@@ -61,12 +61,12 @@ def logits(model: "Decoder", x: Array) -> Any:
     return y
 
 
-def losses(model: "Decoder", x: Array, targets: Array) -> Any:
+def losses(model: "Decoder", x: Array, targets: Array, temperature: float) -> Any:
     """Each target's loss. It is one op, which never holds all the logits, unless the head is only quantized."""
     if not (_is_dense(model) or _has_adapter(model)):
-        return _cross_entropy(logits(model, x), targets)
-    config = model.config
-    options: Any = {"scale": config.logit_scale, "softcap": config.logit_softcap}
+        return _cross_entropy(logits(model, x).astype(jnp.float32) / temperature, targets)
+    scale, softcap = at_temperature(model.config.logit_scale, model.config.logit_softcap, temperature)
+    options: Any = {"scale": scale, "softcap": softcap}
     options["implementation"] = model.kernels.linear_cross_entropy
     x, weight = _input_and_weight(model, x)
     token_rows = _token_rows(model)
@@ -98,6 +98,6 @@ def _token_rows(model: "Decoder") -> Any:
 
 
 def _cross_entropy(logits: Array, targets: Array) -> Array:
-    log_probs = jax.nn.log_softmax(logits.astype(jnp.float32))
+    log_probs = jax.nn.log_softmax(logits)
     log_probs = jnp.take_along_axis(log_probs, targets[..., None], -1, mode="clip")
     return jnp.where(targets < 0, 0, -log_probs[..., 0])

@@ -15,7 +15,7 @@ from meshwright.modules.torch import gathered
 from meshwright_layers.models.torch.head_inputs import make_skippable as make_skippable
 from meshwright_layers.models.torch.head_inputs import run_without_head
 from meshwright_layers.models.torch.proxy import is_close
-from meshwright_layers.nn.heads import Head, Readout
+from meshwright_layers.nn.heads import Head, Readout, at_temperature
 from meshwright_layers.nn.token_rows import losses_with_columns
 from meshwright_layers.transforms.lora.tokens.torch import head_rows
 from meshwright_layers.transforms.lora.torch import LoraLinear
@@ -36,6 +36,10 @@ class FusedHead:
         scaled = "" if self.scale == 1 else f", scaled by {self.scale:g}"
         capped = f", capped at {self.softcap:g}" if self.softcap else ""
         return f"the linear_cross_entropy op{scaled}{capped}"
+
+    def at(self, temperature: float) -> "FusedHead":
+        """The head whose logits are these, divided by a temperature."""
+        return FusedHead(*at_temperature(self.scale, self.softcap, temperature))
 
     def losses(self, model: Any, run: Callable[[], Any], targets: Tensor, kernel: str | None) -> tuple[Any, Tensor]:
         """The output of `run`, in which the head is skipped, and each token's loss."""

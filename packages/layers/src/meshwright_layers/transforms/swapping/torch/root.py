@@ -53,6 +53,7 @@ def _forward(
     branch_ids: Tensor | None = None,
     positions: Tensor | None = None,
     targets: Tensor | None = None,
+    temperature: float = 1.0,
     readout: Readout | None = None,
     scores: bool = False,
     return_balance_loss: bool = False,
@@ -64,6 +65,7 @@ def _forward(
     """
     calls.check_branches(segment_ids, branch_ids, positions)
     calls.check_outputs(model, targets, readout, scores=scores, return_balance_loss=return_balance_loss)
+    calls.check_temperature(temperature, targets)
     if args:
         kwargs = dict(zip(inspect.signature(forward).parameters, args, strict=False), **kwargs)
     if active.run is not None and active.run.length_shards > 1:
@@ -91,7 +93,7 @@ def _forward(
     elif readout is not None:
         output, result = _read_out(model, run, readout)
     else:
-        output, result = _token_losses(model, run, targets)
+        output, result = _token_losses(model, run, targets, temperature)
     if return_balance_loss:
         return result, _balance_loss(model, output, segment_ids)
     if targets is None or not _adds_balance_loss(model):
@@ -99,13 +101,15 @@ def _forward(
     return result + (targets >= 0) * _balance_loss(model, output, segment_ids)
 
 
-def _token_losses(model: Any, run: Callable[[], Any], targets: Any) -> tuple[Any, Tensor]:
+def _token_losses(model: Any, run: Callable[[], Any], targets: Any, temperature: float) -> tuple[Any, Tensor]:
     """The output of `run`, and each token's loss."""
     fused_head = _usable_fused_head(model)
     if fused_head is not None:
-        return fused_head.losses(model, run, targets, FINDINGS.of(model).loss_kernel)
+        return fused_head.at(temperature).losses(model, run, targets, FINDINGS.of(model).loss_kernel)
     output = run()
     logits = output.logits.float().flatten(0, 1)
+    if temperature != 1:
+        logits = logits / temperature
     return output, nn.functional.cross_entropy(logits, targets.flatten().long(), reduction="none").view(targets.shape)
 
 
