@@ -18,7 +18,7 @@ GATES = """
 import os
 if "RANK" in os.environ:
     import pathlib, time
-    from meshwright_train.finetune.training import FineTuningStep
+    from meshwright_train.finetune.stepping import FineTuningStep
 
     def held(self, done, take=FineTuningStep.next_batch, here=pathlib.Path(__file__).parent):
         while (here / f"gate-{done + 1}").exists():

@@ -14,7 +14,8 @@ from meshwright_train.finetune.data.batches import PackedSequences
 from meshwright_train.finetune.data.documents import Document
 from meshwright_train.finetune.engine import Engine
 from meshwright_train.finetune.engine.held_out import evaluate_loss
-from meshwright_train.finetune.training import FineTuningStep, planned_steps, trainer_for
+from meshwright_train.finetune.stepping import FineTuningStep, planned_steps
+from meshwright_train.finetune.training import trainer_for
 from meshwright_train.step.batches import Accumulated
 
 pytestmark = pytest.mark.parametrize("framework", ["torch", "jax"])

@@ -15,6 +15,9 @@ from .finetune.objectives import Objective as Objective
 from .finetune.objectives import Outputs as Outputs
 from .finetune.objectives import ReferenceObjective as ReferenceObjective
 from .finetune.objectives import TeacherObjective as TeacherObjective
+from .finetune.objectives.online import OnlineObjective as OnlineObjective
+from .finetune.objectives.online import Rollouts as Rollouts
+from .finetune.objectives.online import TokenInference as TokenInference
 from .loop.manager import Manager as Manager
 from .loop.trainer import Trainer as Trainer
 from .onnx.torch import export_onnx as export_onnx

@@ -39,6 +39,8 @@ _OBJECTIVES = {
     "simpo": "preference:SimPO",
     "orpo": "preference:ORPO",
     "kto": "preference:KTO",
+    "grpo": "online:GRPO",
+    "rloo": "online:RLOO",
     "reward": "scoring:Reward",
     "classify": "scoring:Classify",
 }
@@ -79,7 +81,7 @@ _EXPORTERS: dict[str, tuple[str, tuple[str, ...]]] = {
 }
 # By name: the click command, inside this package, and its line in `meshwright --help`.
 _COMMANDS = {
-    "train": ("finetune.commands.train:train", "Fine-tune a Hugging Face model: SFT, DPO and more."),
+    "train": ("finetune.commands.train:train", "Fine-tune a Hugging Face model: SFT, DPO, GRPO and more."),
     "eval": ("finetune.commands.evaluate:evaluate", "Measure a model's loss and perplexity on a file."),
     "generate": ("finetune.commands.generate:generate", "Generate a model's answers to prompts."),
     "predict": ("finetune.commands.predict:predict", "Answer every row of a file, and score the answers."),

@@ -67,7 +67,15 @@ class Log(Reader):
                 self._open_remote(resumed_steps)
 
     def read(self, values: Values) -> None:
-        line = _encode_line({"step": values.step} | self.chosen(values))
+        self.write({"step": values.step} | self.chosen(values))
+
+    def write(self, fields: dict[str, Any]) -> None:
+        """Add a line.
+
+        Args:
+            fields: JSON values, with the "step".
+        """
+        line = _encode_line(fields)
         if self.in_snapshot or self._sync is not None:
             self._content += line
         if self._sync is not None:

@@ -10,9 +10,9 @@ from meshwright.modules import backend, named_state
 from meshwright.registry import registry
 from meshwright_layers import Pretrained
 from meshwright_train.extensions import Snapshot
-from meshwright_train.finetune.metrics.options import is_function
 from meshwright_train.finetune.metrics.scoreboard import load_metric
 from meshwright_train.finetune.objectives import HEADLINE_METRICS
+from meshwright_train.finetune.user_functions import is_function
 from meshwright_train.loop.manager import Manager
 from meshwright_train.optimizers.layout import trainable_parameters
 

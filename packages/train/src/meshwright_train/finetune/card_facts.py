@@ -11,7 +11,8 @@ from meshwright_train.finetune.data.options import Source
 from meshwright_train.finetune.outcome import before_and_after
 
 _SETTINGS = (
-    *("objective.name", "objective.beta", "lora.rank", "lora.alpha", "lora.dora", "quant.name", "precision.name"),
+    *("objective.name", "objective.beta", "objective.samples"),
+    *("lora.rank", "lora.alpha", "lora.dora", "quant.name", "precision.name"),
     *("optimizer.name", "optimizer.lr", "optimizer.weight_decay", "schedule.name", "schedule.warmup_steps"),
     *("data.batch_size", "data.seq_len", "data.held_out", "checkpoint.best"),
 )

@@ -52,7 +52,17 @@ def plan_identity(plan: Plan) -> dict[str, Any]:
         for key, value in section.model_dump(mode="json").items():
             if _affects_result(section, key):
                 identity[f"{name}.{key}"] = value
-    return identity
+    return identity | _sampling_identity(plan)
+
+
+def _sampling_identity(plan: Plan) -> dict[str, Any]:
+    """An online objective's samples decide its result, and so do the keys that decide those."""
+    if plan.objective.example != "prompt":
+        return {}
+    settings = plan.generate.model_dump(mode="json", exclude={"batch_size", "image_options"})
+    identity = {f"generate.{key}": value for key, value in settings.items()}
+    identity |= {"cache.quant": plan.cache.quant, "cache.window": plan.cache.window}
+    return identity | {"the rewards": [reward.identity() for reward in plan.objective.rewards]}
 
 
 def default_identity(plan: Plan) -> dict[str, Any]:

@@ -87,12 +87,16 @@ def max_padded_length(plan: Plan, corpora: list[Corpus]) -> int:
     """The padded length of the longest sequence that these examples give, under a plan from `choose_lengths`."""
     if plan.objective.example == "text":
         return longest_document(plan, corpora)
+    if plan.objective.example == "prompt":  # A group that is longer than a micro-batch is split.
+        return max(int(plan.data.seq_len), longest_document(plan, corpora))
     token_count = max(longest_example(corpus, plan.data.longest or plan.data.seq_len) for corpus in corpora)
     return padded_length(token_count, plan.data.seq_len, 2 * max(token_count, plan.data.seq_len))
 
 
 def longest_document(plan: Plan, corpora: list[Corpus]) -> int:
     """How far a position may get under such a plan: for texts a padded length, and else a document's own."""
+    if plan.objective.example == "prompt":
+        return longest_prompt(plan, corpora) + int(plan.generate.max_new_tokens)
     is_text = plan.objective.example == "text"
     if is_text and not plan.data.longest:
         return int(plan.data.seq_len)
@@ -102,7 +106,15 @@ def longest_document(plan: Plan, corpora: list[Corpus]) -> int:
     return min(length, int(plan.data.longest or plan.data.seq_len))
 
 
-def choose_micro_batch_size(plan: Plan, batch_shards: int, length_shards: int, *, on_cpu: bool) -> int:
+def longest_prompt(plan: Plan, corpora: list[Corpus]) -> int:
+    """The most tokens of a prompt that is not dropped, under such a plan."""
+    limit = plan.data.longest or plan.data.seq_len
+    return max((length for corpus in corpora for length in example_lengths(corpus) if length < limit), default=1)
+
+
+def choose_micro_batch_size(
+    plan: Plan, batch_shards: int, length_shards: int, *, on_cpu: bool, group_tokens: int = 0
+) -> int:
     """The sequences that a device computes at a time, which are never more than its share of the global batch.
 
     Args:
@@ -110,11 +122,13 @@ def choose_micro_batch_size(plan: Plan, batch_shards: int, length_shards: int, *
         batch_shards: Over how many devices a batch's sequences are split.
         length_shards: Over how many devices each sequence is split.
         on_cpu: Whether the devices are CPUs.
+        group_tokens: For an online objective, the most tokens of a prompt with all its answers. By default they fit.
     """
+    sequences_per_row = max(1, -(-group_tokens // plan.data.seq_len))
     tokens_per_device = _CPU_MICRO_BATCH_TOKENS if on_cpu else _ACCELERATOR_MICRO_BATCH_TOKENS
-    size = plan.data.micro_batch_size or max(1, tokens_per_device * length_shards // plan.data.seq_len)
+    size = plan.data.micro_batch_size or max(sequences_per_row, tokens_per_device * length_shards // plan.data.seq_len)
     per_device_batch_size = -(-plan.data.batch_size // batch_shards)
-    return int(min(size, per_device_batch_size))
+    return int(min(size, per_device_batch_size * sequences_per_row))
 
 
 def train_unlearnt_end_tokens(pretrained: Pretrained, end_tokens: Collection[int]) -> None:

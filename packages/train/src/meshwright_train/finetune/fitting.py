@@ -4,7 +4,7 @@ Only *open keys* are chosen: those that the user's plan leaves to the command.
 """
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any
@@ -19,8 +19,7 @@ from meshwright.world import World, detect
 from meshwright_layers import Pretrained
 from meshwright_train.finetune.allocator import return_large_blocks
 from meshwright_train.finetune.images import ImageMemory
-from meshwright_train.finetune.objectives import TeacherObjective
-from meshwright_train.finetune.other_models import teacher_bytes
+from meshwright_train.finetune.other_models import consults_other_weights, other_weight_bytes
 
 # The keys that may be open. The precision is chosen in `half_precision`.
 MICRO_BATCH = "data.micro_batch_size"
@@ -48,9 +47,8 @@ def find_open_keys(plan: Plan, run: Run | None) -> list[str]:
         open_keys.append(REMAT)
     has_mesh = run is not None and run.mesh is not None
     # A key of [sharding] is meant for the default mesh.
-    # A teacher is sharded too, which the choice of a mesh does not reckon with.
-    has_teacher = isinstance(plan.objective, TeacherObjective)
-    if has_mesh and not plan.mesh.model_fields_set and not plan.sharding.changed() and not has_teacher:
+    # Other weights are sharded too, which the choice of a mesh does not reckon with.
+    if has_mesh and not plan.mesh.model_fields_set and not plan.sharding.changed() and not consults_other_weights(plan):
         open_keys.append(MESH)
     return open_keys
 
@@ -77,7 +75,7 @@ def fit_to_memory(
     open_keys: list[str],
     recorded: Mapping[str, Any],
     max_length: int,
-    teacher: Pretrained | None = None,
+    others: Sequence[Pretrained] = (),
     pixel_values: int = 0,
 ) -> Plan:
     """The model's plan with the fastest values of the open keys that fit. Every process must call it.
@@ -88,7 +86,7 @@ def fit_to_memory(
         open_keys: What `find_open_keys` gave for the user's plan.
         recorded: What an earlier start of this run chose, which is kept if it fits.
         max_length: The padded length of the longest sequence, which must fit too.
-        teacher: A model whose weights must fit beside the step.
+        others: The models whose weights must fit beside the step.
         pixel_values: The most numbers that one sequence's images have.
     """
     plan = pretrained.plan
@@ -96,9 +94,9 @@ def fit_to_memory(
         return plan
     process_group = current_group(run.framework)
     free_bytes = min(process_group.exchange(_free_bytes(run)))
-    if teacher is not None:
-        has_bf16 = backend(run.framework).has_bf16(run.device)
-        free_bytes -= teacher_bytes(teacher, {} if run.mesh is None else run.mesh.sizes, has_bf16=has_bf16)
+    has_bf16 = backend(run.framework).has_bf16(run.device)
+    mesh_sizes = {} if run.mesh is None else run.mesh.sizes
+    free_bytes -= other_weight_bytes(pretrained, others, mesh_sizes, has_bf16=has_bf16)
     linked_devices = min(process_group.exchange(_linked_device_count(run)))
     meshes = _mesh_settings(_device_count(run), linked_devices) if MESH in open_keys else [{}]
 
@@ -110,7 +108,7 @@ def fit_to_memory(
     forecasts = _forecasts(pretrained, run, candidates, linked_devices, max_length)
     if forecasts is not None and pixel_values:
         images = ImageMemory.of(pretrained, pixel_values)
-        compute_dtype = plan.precision.policy(has_bf16=backend(run.framework).has_bf16(run.device)).compute
+        compute_dtype = plan.precision.policy(has_bf16=has_bf16).compute
         forecasts = [images.added_to(forecast, compute_dtype) for forecast in forecasts]
     best = 0 if forecasts is None else _best_index(candidates, forecasts, len(preferred), free_bytes, open_keys)
     best = int(run.broadcast(best))
@@ -145,7 +143,7 @@ def _preferred_candidates(
     settings = {key: value for key, value in recorded.items() if key in open_keys}
     if MICRO_BATCH in settings:
         per_device_batch_size = -(-plan.data.batch_size // run.batch_shards)
-        settings[MICRO_BATCH] = min(settings[MICRO_BATCH], per_device_batch_size)
+        settings[MICRO_BATCH] = min(settings[MICRO_BATCH], max(per_device_batch_size, plan.data.micro_batch_size))
     recorded_mesh = {MESH: settings.pop(MESH, None)}
     if recorded_mesh in meshes:
         meshes = [recorded_mesh]

@@ -3,13 +3,17 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from meshwright import Plan
 from meshwright.accelerators import accelerator_of
 from meshwright.modules import Module
 from meshwright.registry import registry
-from meshwright_train.finetune.data.batches import Epochs
+from meshwright_train.finetune.data.batches import Epochs, PackedSequences
+from meshwright_train.finetune.data.documents import Document
 from meshwright_train.finetune.engine.held_out import HeldOutEvaluator
-from meshwright_train.finetune.engine.tasks import Task
+from meshwright_train.finetune.engine.tasks import Task, TokenTask
+from meshwright_train.finetune.online.prompts import Prompts
 
 F16_MIXED = "16-mixed"
 _SEQUENCES_TRIED = 8
@@ -33,6 +37,12 @@ def overflows(model: Module, task: Task, plan: Plan, rows: Epochs[Any]) -> bool:
 
     Some models that were trained in bf16 have activations beyond f16's range.
     """
+    if isinstance(rows, Prompts):  # They are tried as texts, since sampling stops at logits that are not finite.
+        prompts = rows.batch(range(min(len(rows), _SEQUENCES_TRIED)))
+        texts = [prompt.tokens[: plan.data.seq_len] for prompt in prompts]
+        documents = [[Document(tokens, np.arange(len(tokens)) > 0)] for tokens in texts]
+        plan = plan.replace({"objective": {"name": "sft"}})
+        return overflows(model, TokenTask(plan.objective), plan, PackedSequences(documents, plan.data.seq_len, 0, None))
     max_rows = _SEQUENCES_TRIED if plan.objective.example == "text" else 1
     evaluator = HeldOutEvaluator(model, task, rows, lambda: plan, max_rows)
     return not math.isfinite(evaluator.evaluate()["loss"])

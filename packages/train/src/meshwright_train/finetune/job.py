@@ -26,16 +26,23 @@ from meshwright_train.finetune.data.templates import read_template
 from meshwright_train.finetune.fitting import MESH, MICRO_BATCH, find_open_keys, fit_to_memory, restart_on_mesh
 from meshwright_train.finetune.objective_choice import label_names, set_up_head, with_objective
 from meshwright_train.finetune.objectives import ReferenceObjective
+from meshwright_train.finetune.online.prompts import PromptCorpus, PromptDataset
 from meshwright_train.finetune.other_models import (
     check_context,
     check_same_tokens,
     download_models,
+    open_reward_models,
     open_teacher,
     plan_for,
 )
+from meshwright_train.finetune.prediction.questions import Questioner
 from meshwright_train.finetune.sources import checked_sources, open_readers, origin_of, origins_of
 
 _RECURRENT_OPS = ("gated_delta_rule", "short_convolution")
+_REPEATED_PROMPTS = {
+    "preference": "A pair's prompt is computed twice",
+    "prompt": "A prompt is computed for each answer",
+}
 _log = logging.getLogger("meshwright.train")
 
 
@@ -56,6 +63,7 @@ class Job:
         plan: The plan with everything filled in that the model, the data or the machine decided.
         pretrained: The model.
         teacher: The objective's teacher, if it has one.
+        reward_models: The objective's reward models, by their names in the plan.
         chat_template: The template that replaces the model's own, if the plan names one.
         open_keys: The keys that the user's plan left to the command.
         habits: How the training data are prompted, which the trained model remembers. Only if "train" is the first key.
@@ -91,6 +99,7 @@ class Job:
 
         self.pretrained = open_model()
         self.teacher = open_teacher(plan, self.pretrained)
+        self.reward_models = open_reward_models(plan)
         self._reference = reference
         self._stored_digests = stored_digests or {}
         self.image_encoder: ImageEncoder | None = None
@@ -127,7 +136,9 @@ class Job:
         return reference
 
     def other_identities(self) -> dict[str, Any]:
-        """What a run's identity has of the teacher and the reference, which the plan only names."""
+        """What a run's identity has of the teacher, the reference and reward models, which the plan only names."""
+        if self.reward_models:
+            return {"the reward models' weights": [model.digests()["weights"] for model in self.reward_models.values()]}
         if self.teacher is not None:
             return {"the teacher's weights": self.teacher.digests()["weights"]}
         if not isinstance(self.plan.objective, ReferenceObjective):
@@ -167,6 +178,12 @@ class Job:
         vocab_size = pretrained.config.get_text_config().vocab_size
         self.pad_id = _pad_id(pretrained.tokenizer, vocab_size)
 
+        if plan.objective.example == "prompt":
+            new_questioner = partial(Questioner, pretrained, plan, self.chat_template)
+            return {
+                origin: [PromptCorpus(reader, new_questioner()) for reader in readers[origin]] for origin in readers
+            }
+
         def corpora() -> dict[str, list[Corpus]]:
             encoder = Encoder(pretrained.tokenizer, self.chat_template, vocab_size, plan.data, self.image_encoder)
             processes = plan.data.processes
@@ -192,12 +209,15 @@ class Job:
             return
         max_length = defaults.max_padded_length(pretrained.plan, corpora)
         pixel_values = max(corpus.images.most_pixel_values if corpus.images else 0 for corpus in corpora)
-        pretrained.plan = fit_to_memory(pretrained, run, self.open_keys, chosen, max_length, self.teacher, pixel_values)
+        others = [self.teacher] if self.teacher else list(self.reward_models.values())
+        pretrained.plan = fit_to_memory(pretrained, run, self.open_keys, chosen, max_length, others, pixel_values)
         if MESH in self.open_keys:
             restart_on_mesh(run, pretrained.plan)
 
     def _dataset(self, key: str, origin: str, corpora: list[Corpus], labels: Sequence[str]) -> Dataset:
         layout = partial(_layout, self.plan, key, origin, self.pad_id)
+        if self.plan.objective.example == "prompt":
+            return PromptDataset(corpora, layout(pack=False), key)
         if self.plan.objective.example != "text":
             return ExampleDataset(corpora, layout(pack=False), key, labels)
         if not self.packs or images.has_images(corpora):
@@ -251,10 +271,9 @@ class Job:
         if why_not:
             _log.warning("Each document gets its own row: %s cannot be packed, because %s.", subject, why_not)
             return False
-        if self.plan.objective.example == "preference":
-            reason = self.pretrained.cannot_share_prefix(self.longest_document)
-            if reason:
-                _log.warning("A pair's prompt is computed twice: this model cannot share it, because %s.", reason)
+        repeated = _REPEATED_PROMPTS.get(self.plan.objective.example)
+        if repeated and (reason := self.pretrained.cannot_share_prefix(self.longest_document)):
+            _log.warning("%s: this model cannot share it, because %s.", repeated, reason)
         return True
 
     def _set_up_training(self, user_plan: Plan, corpora: list[Corpus], *, is_new: bool) -> None:
@@ -274,7 +293,13 @@ class Job:
         on_cpu = backend(pretrained.framework).kind_of(pretrained.device) == "cpu"
         batch_shards = 1 if run is None else run.batch_shards
         length_shards = 1 if run is None else run.length_shards
-        size = defaults.choose_micro_batch_size(pretrained.plan, batch_shards, length_shards, on_cpu=on_cpu)
+        plan = pretrained.plan
+        group_tokens = 0
+        if plan.objective.example == "prompt":
+            group_tokens = max_length + (plan.objective.samples - 1) * plan.generate.max_new_tokens
+        size = defaults.choose_micro_batch_size(
+            plan, batch_shards, length_shards, on_cpu=on_cpu, group_tokens=group_tokens
+        )
         if reason := self._rotary_obstacle(max_length):
             limit = self._fixed_rotary_length
             if pretrained.plan.objective.example == "preference":
@@ -348,6 +373,8 @@ def _layout(plan: Plan, key: str, origin: str, pad_id: int, *, pack: bool) -> La
 def _warn_about_data(dataset: Dataset) -> None:
     """Log what the readers have noted, and the examples that were truncated or dropped."""
 
+    lack = "no room for an answer" if isinstance(dataset, PromptDataset) else "no target"
+
     def warn(problem: str, count: int, total: int, first_place: str) -> None:
         _log.warning(
             "%s %s: %d of %d rows. The first is %s.", problem, dataset.limit, count, total, escape_controls(first_place)
@@ -360,6 +387,6 @@ def _warn_about_data(dataset: Dataset) -> None:
         if tally.cut:
             warn("Cut short at", tally.cut, tally.records, tally.first_cut[0])
         if tally.dropped:
-            warn("Dropped for having no target within", tally.dropped, tally.records, tally.first_dropped[0])
+            warn(f"Dropped for having {lack} within", tally.dropped, tally.records, tally.first_dropped[0])
         if tally.equal:
             warn("Dropped for having two equal answers within", tally.equal, tally.records, tally.first_equal[0])

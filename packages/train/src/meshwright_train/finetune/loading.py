@@ -5,10 +5,14 @@ import itertools
 import math
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from meshwright import UsageError
 from meshwright.modules import Module
+from meshwright.runtime.starting import current_run
 from meshwright_layers import Pretrained
+from meshwright_layers.generation import check_caches
+from meshwright_train.finetune import defaults
 from meshwright_train.finetune.data.examples import ExampleBatch
 from meshwright_train.finetune.engine.example_packing import Packing
 from meshwright_train.finetune.engine.example_task import ExampleTask
@@ -17,7 +21,10 @@ from meshwright_train.finetune.engine.logits_task import LogitsTask
 from meshwright_train.finetune.engine.tasks import Task, TokenTask
 from meshwright_train.finetune.job import Job
 from meshwright_train.finetune.objectives import ReferenceObjective
+from meshwright_train.finetune.online.collector import Collector
+from meshwright_train.finetune.online.task import RolloutTask
 from meshwright_train.finetune.reference import ReferenceLogProbs
+from meshwright_train.finetune.rewards.scoring import Rewards
 
 
 def load(job: Job, reference: ReferenceLogProbs, steps: int = 0) -> tuple[Module, Task]:
@@ -29,6 +36,8 @@ def load(job: Job, reference: ReferenceLogProbs, steps: int = 0) -> tuple[Module
         steps: How many steps the run is to take.
     """
     objective = job.plan.objective
+    if objective.example == "prompt":
+        return _load_with_rewards(job, trains=steps > 0)
     if objective.output == "logits":
         return _load_with_teacher(job)
     if job.image_encoder is not None:
@@ -70,11 +79,23 @@ def _load_with_teacher(job: Job) -> tuple[Module, Task]:
     return job.pretrained.load(), LogitsTask(job.plan.objective, teacher)
 
 
+def _load_with_rewards(job: Job, *, trains: bool) -> tuple[Module, Task]:
+    """The rewards come first, since a mistake in one is found in a moment."""
+    plan = job.plan
+    check_caches(job.pretrained, plan.generate, has_texts=True, has_images=False)
+    corpora: list[Any] = [corpus for dataset in job.datasets.values() for corpus in dataset.corpora]
+    columns = dict.fromkeys(column for corpus in corpora for column in corpus.columns)
+    rewards = Rewards(plan, current_run(job.pretrained.framework), columns, job.reward_models)
+    model = job.pretrained.load()
+    collector = Collector(job.pretrained, plan, rewards, defaults.longest_prompt(plan, corpora))
+    return model, RolloutTask(plan, model, _packing(job, job.pretrained), collector, trains=trains)
+
+
 def _packing(job: Job, pretrained: Pretrained) -> Packing:
     packs = job.packs and not pretrained.cannot_pack()
     # A template may also make several documents of one answer, but that is too rare to pay for the branches.
-    is_pair = job.plan.objective.example == "preference"
-    shares_prefix = packs and is_pair and not pretrained.cannot_share_prefix(job.longest_document)
+    has_several_answers = job.plan.objective.example in ("preference", "prompt")
+    shares_prefix = packs and has_several_answers and not pretrained.cannot_share_prefix(job.longest_document)
     scores = job.plan.objective.output == "scores"
     return Packing(job.pad_id, packs, shares_prefix, scores, pretrained.scoring_pad_id)
 

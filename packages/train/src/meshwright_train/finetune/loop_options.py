@@ -7,7 +7,8 @@ from meshwright_train.finetune.sources import open_reader
 def check_loop_options(plan: Plan) -> None:
     """Refuse keys of the loop that contradict each other. It reads no file, unless it must look for held-out data."""
     _check_evaluation_options(plan)
-    if not plan.metrics.names and plan.metrics.model_dump(exclude_defaults=True):
+    is_online = plan.objective.example == "prompt"
+    if not (plan.metrics.names or is_online) and plan.metrics.model_dump(exclude_defaults=True):
         raise UsageError("metrics.rows needs metrics.names. Set that, or remove the key.")
     if "snapshot" in plan.train.extensions:
         if not plan.checkpoint.enabled:
@@ -32,6 +33,8 @@ def _check_evaluation_options(plan: Plan) -> None:
         needing_held_out.append(f'checkpoint.best = "{plan.checkpoint.best}"')
     if plan.metrics.names:
         needing_held_out.append("metrics.names")
+    elif plan.metrics.model_dump(exclude_defaults=True) and plan.objective.example == "prompt":
+        needing_held_out.append("metrics.rows")
     if "evaluation" in extensions:
         needing_held_out.append("train.extensions.evaluation")
     needing_held_out += watching_eval_loss

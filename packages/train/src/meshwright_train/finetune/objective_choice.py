@@ -15,6 +15,7 @@ from meshwright_train.finetune.data.reading import Reader
 from meshwright_train.finetune.data.records import ANSWER_LABELS, escape_controls
 from meshwright_train.finetune.data.row_formats import KIND_NAMES, row_format_of
 from meshwright_train.finetune.objectives import Objective, ReferenceObjective, TeacherObjective
+from meshwright_train.finetune.objectives.online import OnlineObjective
 
 _USUAL_OBJECTIVES = {"text": "sft", "preference": "dpo", "labelled_answer": "kto", "labelled_text": "classify"}
 _REWARD_LABELS = ("reward",)
@@ -41,6 +42,11 @@ def with_objective(
         return plan
 
     inherited = plan if trained_with is None else plan.replace({"objective": trained_with})
+    if isinstance(inherited.objective, OnlineObjective):
+        if not any(reward.is_function for reward in inherited.objective.rewards):
+            return inherited
+        _log.info("The run's rewards are code, which is only run if a plan names it. For the reward, give its plan.")
+        inherited = plan
     preferred = None if inherited.objective.example == "text" else inherited.objective.example
     mapped_format = row_format_of(readers[0].source.columns)
     if mapped_format is None:
@@ -59,6 +65,33 @@ def with_objective(
     if name != "sft":
         _log.info("Each row is %s, so the objective is %s. objective.name sets another.", KIND_NAMES[example], name)
     return plan.replace({"objective.name": name})
+
+
+def check_rewards(plan: Plan) -> None:
+    """Refuse the plan of an online objective that could learn nothing."""
+    objective = plan.objective
+    if not isinstance(objective, OnlineObjective):
+        return
+    if not any(reward.weight for reward in objective.rewards):
+        raise UsageError(
+            f"{objective.name} needs a reward whose weight is not 0. Name one in objective.rewards: a metric such as "
+            "final_number, or a function as file.py:name."
+        )
+    if plan.generate.temperature == 0 or plan.generate.top_k == 1:
+        raise UsageError(
+            f"Greedy decoding gives a prompt's samples one answer, and {objective.name} learns from their differences. "
+            "Raise generate.temperature or generate.top_k, or remove the key."
+        )
+    if objective.mask_truncated and plan.generate.ignore_eos and not plan.generate.stop:
+        raise UsageError(
+            "With generate.ignore_eos every answer is cut, and objective.mask_truncated masks it. Remove one."
+        )
+    for reward in objective.rewards:
+        if reward.max_tokens is not None and reward.max_tokens >= plan.generate.max_new_tokens:
+            raise UsageError(
+                f"The reward with max_tokens = {reward.max_tokens} would always be 0, since generate.max_new_tokens "
+                f"is {plan.generate.max_new_tokens}. Lower the one, or raise the other."
+            )
 
 
 def set_up_head(pretrained: Pretrained, objective: Objective, training: list[Corpus] | None) -> None:
@@ -121,14 +154,18 @@ def _class_names(corpora: list[Corpus], stored: Sequence[str] | None) -> Sequenc
 
 
 def _check_declarations(objective: Objective) -> None:
-    outputs = {"text": ("log_probs", "logits"), "labelled_text": ("scores",)}
+    outputs = {"text": ("log_probs", "logits"), "labelled_text": ("scores",), "prompt": ("log_probs",)}
     allowed = outputs.get(objective.example, ("log_probs", "scores"))
     if objective.example not in KIND_NAMES:
         problem = f"its example should be one of {listing(KIND_NAMES)}"
+    elif (objective.example == "prompt") != isinstance(objective, OnlineObjective):
+        problem = 'an OnlineObjective, and no other, has the example "prompt"'
     elif objective.output not in allowed:
         problem = f"with the example {objective.example!r}, its output should be {' or '.join(allowed)}"
     elif objective.example == "text" and objective.annotates():
         problem = "texts have no reference, and cannot be annotated"
+    elif objective.example == "prompt" and objective.annotates():
+        problem = "samples are not annotated, but weighed"
     elif isinstance(objective, ReferenceObjective) and objective.output != "log_probs":
         problem = "a reference gives only log_probs"
     elif isinstance(objective, TeacherObjective) and objective.output != "logits":

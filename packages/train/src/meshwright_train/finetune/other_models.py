@@ -1,7 +1,7 @@
-"""The models that an objective consults beside the one that trains: a teacher, or a reference of another name."""
+"""The models that an objective consults beside the one that trains: a teacher, a named reference, or reward models."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from meshwright.registry import registry
 from meshwright_layers import Pretrained
 from meshwright_train.finetune.data.records import escape_controls
 from meshwright_train.finetune.objectives import TeacherObjective
+from meshwright_train.finetune.objectives.online import OnlineObjective
 from meshwright_train.finetune.run_record import has_finished_model, read_record
 
 #: The keys of [model] that say how any model is fetched, and not what it is.
@@ -37,11 +38,41 @@ def plan_for(plan: Plan, model: Mapping[str, Any]) -> Plan:
 
 
 def download_models(plan: Plan) -> None:
-    """Download the plan's model, and its objective's teacher or reference."""
+    """Download the plan's model, and its objective's teacher, reference or reward models."""
     Pretrained.download(plan)
-    for key in ("teacher", "reference"):
-        if name := getattr(plan.objective, key, None):
-            Pretrained.download(plan_for(plan, {"name": name}))
+    names = [getattr(plan.objective, key, None) for key in ("teacher", "reference")]
+    for name in filter(None, [*names, *_reward_model_names(plan)]):
+        Pretrained.download(plan_for(plan, {"name": name}))
+
+
+def consults_other_weights(plan: Plan) -> bool:
+    """Whether a step has large weights in memory that are not the model's own."""
+    has_teacher = isinstance(plan.objective, TeacherObjective)
+    return has_teacher or copies_all_weights(plan) or bool(_reward_model_names(plan))
+
+
+def copies_all_weights(plan: Plan) -> bool:
+    """Whether the objective keeps the weights that the run began with, and those are more than an adapter."""
+    return isinstance(plan.objective, OnlineObjective) and bool(plan.objective.beta) and plan.lora is None
+
+
+def open_reward_models(plan: Plan) -> dict[str, Pretrained]:
+    """The objective's reward models by their names in the plan, still without weights."""
+    models = {}
+    for name in _reward_model_names(plan):
+        own_plan = plan_for(plan, {"name": name}).replace({"quant": None, "kernels.quantized_matmul": None})
+        models[name] = Pretrained(own_plan, trains=False)
+        if len(models[name].labels or ()) != 1:
+            raise UsageError(
+                f"{escape_controls(name)} in objective.rewards is no reward model, which gives one score. Train one "
+                'with objective.name = "reward".'
+            )
+    return models
+
+
+def _reward_model_names(plan: Plan) -> list[str]:
+    rewards = plan.objective.rewards if isinstance(plan.objective, OnlineObjective) else ()
+    return [reward.model for reward in rewards if reward.model is not None]
 
 
 def open_teacher(plan: Plan, student: Pretrained) -> Pretrained | None:
@@ -84,21 +115,33 @@ def check_context(other: Pretrained, length: int, key: str) -> None:
         )
 
 
-def teacher_bytes(teacher: Pretrained, mesh_sizes: Mapping[str, int], *, has_bf16: bool) -> int:
-    """About what the teacher's weights take of each device.
+def other_weight_bytes(
+    pretrained: Pretrained, others: Iterable[Pretrained], mesh_sizes: Mapping[str, int], *, has_bf16: bool
+) -> int:
+    """About what other models, and any copy of the initial weights, take of each device.
 
     Args:
-        teacher: It need not be prepared.
+        pretrained: The model that trains.
+        others: Those that its objective consults.
         mesh_sizes: The size of each of the mesh's axes.
         has_bf16: Whether the device computes in bf16.
     """
-    model = teacher.outline(has_bf16=has_bf16)
-    compute = teacher.plan.precision.policy(has_bf16=has_bf16).compute
+    total = sum(_weight_bytes(other, mesh_sizes, has_bf16=has_bf16) for other in others)
+    if copies_all_weights(pretrained.plan):
+        total += _weight_bytes(pretrained, mesh_sizes, has_bf16=has_bf16, trains=True)
+    return total
+
+
+def _weight_bytes(other: Pretrained, mesh_sizes: Mapping[str, int], *, has_bf16: bool, trains: bool = False) -> int:
+    """Weights that do not train are kept in the matmuls' dtype."""
+    model = other.outline(has_bf16=has_bf16)
+    compute = other.plan.precision.policy(has_bf16=has_bf16).compute
     compute_itemsize = 2 if compute == "bfloat16" else np.dtype(compute).itemsize
     values = {parameter.identity: parameter.value for parameter in backend_of(model).parameters(model).values()}
     total = 0
     for value in values.values():
-        itemsize = min(value.dtype.itemsize, compute_itemsize) if is_floating(value) else value.dtype.itemsize
+        is_cast = is_floating(value) and not trains
+        itemsize = min(value.dtype.itemsize, compute_itemsize) if is_cast else value.dtype.itemsize
         total += math.prod(value.shape) * itemsize
     return total // math.prod(mesh_sizes.get(axis, 1) for axis in ("fsdp", "tp", "ep"))
 

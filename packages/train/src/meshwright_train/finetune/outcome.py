@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from meshwright_train.finetune.objectives import HEADLINE_METRICS
+from meshwright_train.finetune.objectives import headline_names
 from meshwright_train.finetune.training import LOWEST_LOSS
 
 # A held-out loss that ends less than this factor above its lowest may be noise.
@@ -31,7 +31,7 @@ def result_of(
     lowest_step, lowest = progress.get(LOWEST_LOSS, (0, math.inf))
     has_risen = (result["eval_loss"] or 0) > _OVERFIT_FACTOR * lowest
     # If the training loss is high too, the run has diverged.
-    if has_risen and last_values["loss"] < lowest:
+    if has_risen and last_values["loss"] < lowest and "eval_reward" not in result:
         result["overfits"] = {"step": lowest_step, "lowest_eval_loss": lowest, "last_eval_loss": result["eval_loss"]}
     return result
 
@@ -44,7 +44,7 @@ def at_best_step(result: dict[str, Any], name: str, step: int, metrics: Mapping[
 
 def before_and_after(result: Mapping[str, Any]) -> dict[str, tuple[float | None, float]]:
     """The held-out metrics that are worth printing, by their names without the prefix."""
-    names = dict.fromkeys(["loss", *HEADLINE_METRICS, *result.get("task_metrics", ())])
+    names = headline_names(result, "eval_", result.get("task_metrics", ()))
     pairs = {name: (result.get(f"eval_{name}_before"), result.get(f"eval_{name}")) for name in names}
     return {name: (before, after) for name, (before, after) in pairs.items() if after is not None}
 

@@ -28,7 +28,7 @@ from meshwright_checkpoint.claims import Claim
 from meshwright_checkpoint.storage import open_storage, reaching, reason
 from meshwright_checkpoint.storage.local import sync
 from meshwright_train.finetune.checkpoints import hub_commit
-from meshwright_train.finetune.data.selection import RUN_FILES
+from meshwright_train.finetune.data.selection import ROLLOUTS_FILE, RUN_FILES
 from meshwright_train.finetune.run_record import read_record
 from meshwright_train.remote_sync import upload
 
@@ -37,7 +37,7 @@ _LOG = "log.jsonl"
 _MODEL_CARD = "README.md"
 _SPARE_CARD = "README.new.md"
 _REFERENCE = "reference.safetensors"
-_OUTPUTS = ("plan.json", "run.json", _LOG, _REFERENCE, "model")
+_OUTPUTS = ("plan.json", "run.json", _LOG, ROLLOUTS_FILE, _REFERENCE, "model")
 _ELSEWHERE = "Choose another --out, or remove that folder."
 _OR_RESTART = "Choose another --out, or pass --restart to set that run aside."
 _log = logging.getLogger("meshwright.train")

@@ -70,6 +70,8 @@ class StoredRun:
         kept_keys = ("keep",) if "best" in plan.checkpoint.model_fields_set else ("keep", "best", "mode")
         stored = self.identity | {f"checkpoint.{key}": checkpoint[key] for key in kept_keys if key in checkpoint}
         stored |= {f"metrics.{key}": value for key, value in (self.plan.get("metrics") or {}).items()}
+        if rewards := (self.plan.get("objective") or {}).get("rewards"):
+            stored["objective.rewards"] = rewards
         stored |= former_settings(self.identity)
         stored.setdefault("objective.name", "sft")  # The data must not choose another for a run that had no choice.
         if not checkpoint and self.kept_steps > _DEFAULT_KEPT_STEPS:

@@ -9,6 +9,21 @@ from typing import Any
 
 from meshwright import UsageError
 from meshwright.errors import suggest, summary
+from meshwright.options import FileText, locate
+
+
+def is_function(name: str) -> bool:
+    """Whether a metric's or a reward's name is that of a user's function."""
+    return ".py:" in name
+
+
+def located(name: str, origin: str) -> str:
+    """A function's file is relative to the plan that named it."""
+    if not is_function(name):
+        return str(name)
+    file, _, function = name.rpartition(":")
+    path = origin.folder / file if isinstance(origin, FileText) and not file.startswith("~") else file
+    return f"{locate(path)}:{function}"
 
 
 def load_function(address: str) -> Callable[..., Any]:

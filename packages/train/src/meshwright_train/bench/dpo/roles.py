@@ -40,7 +40,8 @@ def train_with_meshwright(config: Config) -> dict[str, Any]:
     from meshwright_train.finetune.engine import Engine
     from meshwright_train.finetune.job import Job
     from meshwright_train.finetune.reference import ReferenceLogProbs
-    from meshwright_train.finetune.training import planned_steps, trainer_for
+    from meshwright_train.finetune.stepping import planned_steps
+    from meshwright_train.finetune.training import trainer_for
 
     plan = _plan(config, config["role"])
     losses = []

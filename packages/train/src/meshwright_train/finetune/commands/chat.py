@@ -54,7 +54,7 @@ def _chat(plan: Plan, run: Run) -> dict[str, Any]:
     if run.size > 1 or is_supervised():
         raise UsageError("A chat reads this terminal, so it needs one process. Start it without a launcher.")
     pretrained = Pretrained(plan, trains=False)
-    settings = _settings(pretrained) | {"chat_template": read_template(plan)}
+    settings: dict[str, Any] = _settings(pretrained) | {"chat_template": read_template(plan)}
     tuned_on_text = pretrained.prompting is not None and pretrained.prompting.form == "text"
     if tuned_on_text or plan.generate.chat is False:
         raise UsageError("This model is prompted with plain text, and has no turns. Use `meshwright generate`.")

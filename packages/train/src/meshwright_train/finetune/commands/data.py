@@ -15,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from meshwright import Plan, UsageError
+from meshwright.arrays import Array
 from meshwright.cli.plan_flags import json_flag, plan_flags
 from meshwright_train.finetune.commands import quieten_libraries
 from meshwright_train.finetune.data.batches import Epochs, PackedSequences
@@ -24,6 +25,7 @@ from meshwright_train.finetune.data.example_dataset import ExampleDataset
 from meshwright_train.finetune.data.examples import Examples, prompt_length
 from meshwright_train.finetune.data.records import escape_controls
 from meshwright_train.finetune.job import Job
+from meshwright_train.finetune.online.prompts import Prompt, Prompts
 
 _SHOWN_CHARACTERS = 600
 _SHOWN_DOCUMENTS = 3
@@ -50,12 +52,14 @@ def data(plan: Plan, samples: int | None, as_json: bool) -> None:
     dataset = job.datasets["train"]
     rows = dataset.sequences
     if as_json:
-        _print_json(_examples_as_json(rows) if isinstance(rows, Examples) else _sequences_as_json(rows))
+        _print_json(_as_json(rows))
         return
 
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
     count = _SHOWN_DOCUMENTS if samples is None else samples
-    if isinstance(dataset, ExampleDataset):
+    if isinstance(rows, Prompts):
+        _show_prompts(console, rows, job.pretrained.tokenizer, count)
+    elif isinstance(dataset, ExampleDataset):
         _show_examples(console, dataset, job.pretrained.tokenizer, count)
     else:
         assert isinstance(rows, PackedSequences)
@@ -71,6 +75,21 @@ def _print_json(items: Iterable[dict[str, Any]]) -> None:
         separator = "," if index else "["
         click.echo(separator + json.dumps(item))
     click.echo("]")
+
+
+def _as_json(rows: Epochs[Any]) -> Iterator[dict[str, Any]]:
+    if isinstance(rows, Prompts):
+        return map(_prompt_as_json, itertools.chain.from_iterable(rows.epoch(0, 1)))
+    return _examples_as_json(rows) if isinstance(rows, Examples) else _sequences_as_json(rows)
+
+
+def _prompt_as_json(prompt: Prompt) -> dict[str, Any]:
+    (item,) = _sequences_as_json(PackedSequences([[_untrained(prompt.tokens)]], len(prompt.tokens), 0, None))
+    return item | {"columns": prompt.columns}
+
+
+def _untrained(tokens: Array) -> Document:
+    return Document(tokens, np.zeros(len(tokens), bool))
 
 
 def _sequences_as_json(rows: Epochs[Any]) -> Iterator[dict[str, Any]]:
@@ -100,6 +119,17 @@ def _show_samples(console: Console, rows: PackedSequences, tokenizer: Any, count
         console.print(_with_loss_mask(document, tokenizer), end="\n\n")
 
 
+def _show_prompts(console: Console, rows: Prompts, tokenizer: Any, count: int) -> None:
+    """Those at even distances."""
+    count = min(count, len(rows))
+    for number, prompt in enumerate(rows.batch([len(rows) * number // count for number in range(count)]), 1):
+        console.print(f"Sample {number}: a prompt of {len(prompt.tokens):,} tokens", style="bold")
+        console.print(_with_loss_mask(_untrained(prompt.tokens), tokenizer))
+        for name, value in prompt.columns.items():
+            console.print(escape_controls(f"For the rewards, {name} = {value!r:.100}"), style="cyan")
+        console.print()
+
+
 def _show_examples(console: Console, dataset: ExampleDataset, tokenizer: Any, count: int) -> None:
     """Those at even distances. A prompt that both answers of a pair begin with is shown once."""
     examples = dataset.sequences.examples
@@ -118,7 +148,7 @@ def _show_examples(console: Console, dataset: ExampleDataset, tokenizer: Any, co
         if any(not np.array_equal(document.tokens[: len(prompt)], prompt) for document in example.documents):
             prompt = prompt[:0]
         console.print(f"Sample {number + 1}: a prompt of {len(prompt):,} tokens", style="bold")
-        console.print(_with_loss_mask(Document(prompt, np.zeros(len(prompt), bool)), tokenizer))
+        console.print(_with_loss_mask(_untrained(prompt), tokenizer))
         for side, documents, length in zip(("Chosen", "Rejected"), example.answers, example.lengths, strict=True):
             console.print(f"{side}: the {length:,} tokens in ⟦ ⟧", style="bold")
             for document in documents:
@@ -234,7 +264,7 @@ def _show_with_places(console: Console, line: str, places: Sequence[str], source
 
 def _show_epoch(console: Console, dataset: Dataset, seq_len: int) -> None:
     rows = dataset.sequences
-    if isinstance(rows, Examples):
+    if isinstance(dataset, ExampleDataset):
         console.print(f"\nAn epoch has {len(rows):,} examples with {dataset.tokens:,} tokens.", style="bold")
         return
     padding = max(0.0, 1 - dataset.tokens / (len(rows) * seq_len))

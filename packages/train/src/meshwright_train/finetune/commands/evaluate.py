@@ -16,6 +16,7 @@ from meshwright_train.finetune.commands.results import with_trained_model
 from meshwright_train.finetune.commands.workers import dry_run_flag, on_workers
 from meshwright_train.finetune.engine.held_out import evaluate_loss
 from meshwright_train.finetune.job import Job
+from meshwright_train.finetune.objective_choice import check_rewards
 from meshwright_train.finetune.objectives import ReferenceObjective
 from meshwright_train.finetune.out_of_memory import explaining_out_of_memory
 from meshwright_train.finetune.reference import ReferenceLogProbs
@@ -43,7 +44,8 @@ def evaluate(plan: Plan, as_json: bool, dry_run: bool) -> None:
 
     figures = []
     for name, value in result.items():
-        if name != "tokens" and name != "examples" and value is not None:
+        is_negative_reward = name == "loss" and "reward" in result
+        if name not in ("tokens", "examples") and value is not None and not is_negative_reward:
             figures.append(f"{name.replace('_', ' ')} {value:.{2 if name == 'perplexity' else 4}f}")
     unit = "examples" if "examples" in result else "tokens"
     click.echo(f"{'  '.join(figures)}  over {result[unit]:,} {unit}")
@@ -52,7 +54,8 @@ def evaluate(plan: Plan, as_json: bool, dry_run: bool) -> None:
 def _describe_run(run_dir: Path | None) -> dict[str, Any] | None:
     """What evaluation takes over from a run, as JSON values. None for SFT.
 
-    That is its "objective" and "batch_size", and the plan's sections and the digest of its reference, if it has one.
+    That is its "objective", its "batch_size", any keys of its "sampling", and the plan's sections and the digest of its
+    reference, if it has one.
     """
     if run_dir is None or not (run_dir / "plan.json").is_file():
         return None
@@ -71,6 +74,7 @@ def _describe_run(run_dir: Path | None) -> dict[str, Any] | None:
     return {
         "objective": stored["objective"],
         "batch_size": plan.data.batch_size,
+        "sampling": {key: value for key, value in identity.items() if key.startswith("generate.")},
         "reference": reference,
         "reference_digest": identity.get(REFERENCE_KEY) or identity.get(WEIGHTS_KEY),
     }
@@ -79,6 +83,7 @@ def _describe_run(run_dir: Path | None) -> dict[str, Any] | None:
 def _evaluate(plan: Plan, run: Run, trained_by: dict[str, Any] | None) -> dict[str, Any]:
     """In every process."""
     job = _make_job(plan, trained_by)
+    check_rewards(job.plan)
     if run.size > 1:
         job.agreed_inputs(run)
     with explaining_out_of_memory(job.plan, training=False):
@@ -108,6 +113,8 @@ def _make_job(plan: Plan, trained_by: dict[str, Any] | None) -> Job:
     else:
         if "batch_size" not in plan.data.model_fields_set:  # KTO's loss depends on it.
             plan = plan.replace({"data.batch_size": trained_by["batch_size"]})
+        if not plan.generate.model_fields_set:
+            plan = plan.replace(trained_by["sampling"])
         job = Job(plan, "eval", trained_with=trained_by["objective"], reference=trained_by["reference"])
         expected_digest = trained_by["reference_digest"]
 

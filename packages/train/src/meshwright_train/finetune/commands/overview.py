@@ -68,6 +68,8 @@ def _log_run_size(job: Job, model: Module, steps: int) -> None:
     batch_size = min(job.plan.data.batch_size, len(rows))
     if objective.example == "text":
         run_size = f"{steps} steps of {batch_size} rows, from {len(rows)} rows of {job.plan.data.seq_len} tokens"
+    elif objective.example == "prompt":
+        run_size = f"{steps} steps of {batch_size} prompts with {objective.samples} samples each, from {len(rows)}"
     else:
         unit = "pairs" if objective.example == "preference" else "examples"
         run_size = f"{steps} steps of {batch_size} {unit}, from {len(rows)}"

@@ -23,7 +23,12 @@ from meshwright_train.finetune.engine import global_settings
 from meshwright_train.finetune.fitting import MICRO_BATCH, PRECISION
 from meshwright_train.finetune.images import ImageMemory, sample_images
 from meshwright_train.finetune.job import check_trainable
-from meshwright_train.finetune.other_models import open_teacher, teacher_bytes
+from meshwright_train.finetune.other_models import (
+    consults_other_weights,
+    open_reward_models,
+    open_teacher,
+    other_weight_bytes,
+)
 
 
 @click.command("plan")
@@ -124,7 +129,7 @@ def forecast(
     if plan.objective.output == "scores":  # The labels are in the data, and so few that their count hardly matters.
         pretrained.use_score_head(pretrained.labels or ["score"])
     with global_settings(plan):
-        other_bytes = _teacher_bytes(pretrained, device, devices)
+        other_bytes = _other_bytes(pretrained, device, devices)
         device = replace(device, memory=device.memory - other_bytes)
         planner = planning.Planner(pretrained.outline(has_bf16=device.has_bf16), plan, device, devices)
 
@@ -152,8 +157,9 @@ def forecast(
         extras["compiled"] = compiler_report(plan.replace({MICRO_BATCH: micro_batch_size}), hardware)
     prediction = asdict(with_images(planner.forecast(shares, micro_batch_size, plan.model.remat)))
     if other_bytes:
+        name = "other_weights" if plan.objective.example == "prompt" else "teacher"
         for memory_use in (each["bytes_per_device"] for each in (prediction, *extras.get("candidates", ()))):
-            memory_use |= {"teacher": other_bytes, "total": memory_use.pop("total") + other_bytes}
+            memory_use |= {name: other_bytes, "total": memory_use.pop("total") + other_bytes}
     return {
         "model": plan.model.origin,
         "framework": plan.framework,
@@ -169,12 +175,13 @@ def forecast(
     }
 
 
-def _teacher_bytes(student: Pretrained, device: Any, devices: int) -> int:
-    plan = student.plan
-    teacher = open_teacher(plan, student)
-    if teacher is None:
+def _other_bytes(pretrained: Pretrained, device: Any, devices: int) -> int:
+    plan = pretrained.plan
+    if not consults_other_weights(plan):
         return 0
-    return teacher_bytes(teacher, plan.mesh.lay_out(plan, devices).sizes, has_bf16=device.has_bf16)
+    teacher = open_teacher(plan, pretrained)
+    others = [teacher] if teacher else open_reward_models(plan).values()
+    return other_weight_bytes(pretrained, others, plan.mesh.lay_out(plan, devices).sizes, has_bf16=device.has_bf16)
 
 
 def _plan_for_device(plan: Plan, device: Any) -> Plan:

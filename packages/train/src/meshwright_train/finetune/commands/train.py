@@ -34,16 +34,18 @@ from meshwright_train.finetune.commands.results import with_out
 from meshwright_train.finetune.commands.workers import dry_run_flag, on_workers
 from meshwright_train.finetune.engine import Engine
 from meshwright_train.finetune.fitting import PRECISION, chosen_values
+from meshwright_train.finetune.held_out_answers import HeldOutAnswers
 from meshwright_train.finetune.job import Job, check_trainable, data_digest_key
 from meshwright_train.finetune.loop_options import check_loop_options
+from meshwright_train.finetune.objective_choice import check_rewards
 from meshwright_train.finetune.objectives import ReferenceObjective
 from meshwright_train.finetune.out_of_memory import explaining_out_of_memory
 from meshwright_train.finetune.outcome import at_best_step, result_of, summary_lines
-from meshwright_train.finetune.prediction.held_out import HeldOutAnswers
 from meshwright_train.finetune.reference import ReferenceLogProbs
 from meshwright_train.finetune.run_folder import RunFolder, lock_folder, open_folder, set_aside
+from meshwright_train.finetune.stepping import planned_steps
 from meshwright_train.finetune.stored_run import StoredRun, data_record
-from meshwright_train.finetune.training import planned_steps, trainer_for
+from meshwright_train.finetune.training import trainer_for
 from meshwright_train.loop.manager import Manager
 from meshwright_train.remote_sync import compile_cache
 
@@ -59,7 +61,7 @@ def train(plan: Plan, as_json: bool, dry_run: bool, restart: bool) -> None:
     """Fine-tune a Hugging Face model: all its weights, or with [lora] a LoRA or QLoRA adapter.
 
     Texts and chats train with SFT, preference pairs with DPO, and answers labelled true or false with KTO.
-    objective.name chooses these or SimPO, ORPO, a reward model, a classifier or distillation.
+    objective.name chooses these or SimPO, ORPO, GRPO, RLOO, a reward model, a classifier or distillation.
 
     data.batch_size is the global batch size. If it does not fit at once, gradient accumulation splits it into
     micro-batches. The same command resumes a run from its newest checkpoint, and with more
@@ -121,6 +123,7 @@ def _rank_zero_prefers_f16(run: Run) -> bool:
 
 def _train_and_save(plan: Plan, run: Run, stored: StoredRun | None = None, *, auto_f16: bool = False) -> dict[str, Any]:
     """The whole run. Rank 0 alone locks the run's folder and writes to it, but for the checkpoints."""
+    check_rewards(plan)
     job = _make_job(plan, stored, auto_f16=auto_f16)
     run = current_run(run.framework)  # Fitting may have started a run on another mesh.
     plan = _with_worker_count(job.plan, run)

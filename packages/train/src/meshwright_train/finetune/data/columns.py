@@ -68,8 +68,8 @@ class Columns:
         self._row_format = row_format_of(mapping)
         if self._row_format is None and (prompts := mapping.keys() & ANSWER_COLUMNS):
             raise UsageError(
-                f"data.columns names a prompt and no answer, which is enough only for `predict`. It should have "
-                f"{min(prompts)} and {ANSWER_COLUMNS[min(prompts)]}."
+                f"data.columns names a prompt and no answer, which is enough only for `predict` and for grpo. "
+                f"It should have {min(prompts)} and {ANSWER_COLUMNS[min(prompts)]}."
             )
         if self._row_format is not None and self._row_format.example != example:
             mapped_kind = self._row_format.example

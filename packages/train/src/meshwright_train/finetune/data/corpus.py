@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from importlib.metadata import version
@@ -28,6 +28,7 @@ from meshwright_train.finetune.data.records import (
     LabelledText,
     Notes,
     Place,
+    PromptRow,
     Record,
     Text,
     escape_controls,
@@ -95,9 +96,12 @@ class Corpus:
     """
 
     def __init__(self, reader: Reader, encoder: Encoder, processes: int | None = None) -> None:
+        self._open(reader, encoder.stamp(), partial(_build, reader, encoder, processes))
+
+    def _open(self, reader: Reader, stamp: object, build: Callable[[Path], cache.Metadata]) -> cache.Metadata:
         versions = [version(name) for name in ("meshwright-train", "transformers", "tokenizers")]
-        inputs = RULES, _DOCUMENT, versions, reader.stamp, encoder.stamp()
-        self.folder, metadata = cache.entry(inputs, partial(_build, reader, encoder, processes), files_are_unchanged)
+        inputs = RULES, _DOCUMENT, versions, reader.stamp, stamp
+        self.folder, metadata = cache.entry(inputs, build, files_are_unchanged)
         if "first_image" in metadata:
             raise ImagesFoundError(metadata["first_image"])
         self.name = reader.name
@@ -110,6 +114,7 @@ class Corpus:
         self.tokens = cache.MappedArray(self.folder / "tokens", _TOKEN)
         self.documents = cache.MappedArray(self.folder / "documents", _DOCUMENT)
         self.images = ImageStore(self.folder, metadata["images"]) if "images" in metadata else None
+        return metadata
 
     def place(self, document: Any) -> Place:
         """The place of a document in its file.
@@ -171,14 +176,21 @@ def _build(reader: Reader, encoder: Encoder, processes: int | None, folder: Path
         return {"first_image": error.args[0]}
 
 
-def tokenize(reader: Reader, encoder: Encoder, processes: int | None, folder: Path) -> cache.Metadata:
+def tokenize(
+    reader: Reader,
+    encoder: Any,
+    processes: int | None,
+    folder: Path,
+    read: Callable[[Notes], Iterable[Any]] | None = None,
+) -> cache.Metadata:
     """Tokenize a source into a cache entry.
 
     Args:
         reader: Gives the source's records.
-        encoder: Gives their tokens.
+        encoder: Gives their tokens, as an `Encoder` does.
         processes: How many processes tokenize a large source.
         folder: Where the files "tokens" and "documents" are written.
+        read: Gives what the encoder takes, if that is not the reader's `records`.
     """
     notes = Notes()
     prompting = Prompting()
@@ -189,7 +201,7 @@ def tokenize(reader: Reader, encoder: Encoder, processes: int | None, folder: Pa
     with ExitStack() as stack:
         tokens_file, documents_file = (stack.enter_context((folder / name).open("wb")) for name in _TOKEN_FILES)
         writer = _Writer(tokens_file, documents_file)
-        record_batches = _batch_records(reader.records(notes))
+        record_batches = _batch_records((read or reader.records)(notes))
         for batch in parallel.ordered_map(partial(_encode_batch, encoder), record_batches, processes):
             for start, images in batch.images.items():
                 image_writer = image_writer or stack.enter_context(ImageWriter(folder))
@@ -249,8 +261,10 @@ def _batch_records(records: Iterable[Record]) -> Iterator[list[Record]]:
         yield batch
 
 
-def _size_of(record: Record) -> int:
+def _size_of(record: Record | PromptRow) -> int:
     """In characters or tokens."""
+    if isinstance(record, PromptRow):
+        return _size_of(record.record)
     if isinstance(record, Answers):
         return sum(map(_size_of, record.answers))
     if isinstance(record, Chat):

@@ -57,6 +57,7 @@ class Encoded(NamedTuple):
         prompting: How to prompt a model that is trained on them.
         answers: For a pair, which answer each document is of. A template may make several documents of one.
         label: The record's label, if it has one.
+        is_prompt: Whether its targets are still to be sampled.
     """
 
     where: Place
@@ -66,13 +67,14 @@ class Encoded(NamedTuple):
     prompting: Prompting = Prompting()
     answers: tuple[int, ...] = ()
     label: str | None = None
+    is_prompt: bool = False
 
     @property
     def has_target(self) -> bool:
         """A splittable document may be the last chunk of a longer one, and so counts even with a single token."""
         start = 0 if self.is_splittable else 1
-        is_classified = self.label is not None and bool(self.documents)
-        return self.continues or is_classified or any(document.loss_mask[start:].any() for document in self.documents)
+        needs_no_mask = self.is_prompt or (self.label is not None and bool(self.documents))
+        return self.continues or needs_no_mask or any(document.loss_mask[start:].any() for document in self.documents)
 
 
 class Encoder:

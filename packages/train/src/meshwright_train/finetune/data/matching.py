@@ -165,6 +165,8 @@ def _no_row_format_error(where: Place, example: dict[str, Any], kind: str, *, is
         remedy = "Fill the row, or remove it."
     elif kind == "text":
         remedy = f"To say what is trained, {suggest_mapping(example)}"
+        if "prompt" in map(normalize_name, example):
+            remedy += f" To learn from rewards, set {suited_objectives('prompt')}."
     else:
         usual = next(row_format for row_format in row_formats(kind) if row_format.required[0] in ("prompt", "text"))
         remedy = f"Name the columns that hold its {' and '.join(usual.required)} in data.columns."

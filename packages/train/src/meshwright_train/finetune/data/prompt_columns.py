@@ -7,7 +7,9 @@ from typing import Any
 from meshwright import UsageError
 from meshwright_train.finetune.data.column_hints import ANSWER_NAMES
 from meshwright_train.finetune.data.columns import Columns
+from meshwright_train.finetune.data.extra_columns import media_keys
 from meshwright_train.finetune.data.matching import Selection, match_row_format, suggested_kind
+from meshwright_train.finetune.data.messages import is_message
 from meshwright_train.finetune.data.records import Notes, Place, normalize_name
 from meshwright_train.finetune.data.row_formats import ANSWER_COLUMNS, row_format_of
 
@@ -18,10 +20,20 @@ _NO_ANSWER = "\0"
 
 
 class PromptColumns(Columns):
-    """Each example is selected as its own kind would be in training. A missing answer becomes an empty one."""
+    """Each example is selected as its own kind would be in training. A missing answer becomes an empty one.
 
-    def __init__(self, mapping: Mapping[str, str]) -> None:
+    Args:
+        mapping: As for `Columns`.
+        keeps_extra: Whether the caller reads the other columns, so that they need no warning.
+
+    Attributes:
+        had_messages: Whether the last example gave its prompt as messages.
+    """
+
+    def __init__(self, mapping: Mapping[str, str], *, keeps_extra: bool = False) -> None:
         super().__init__({})
+        self.had_messages = False
+        self._keeps_extra = keeps_extra
         self.mapping = mapping
         self._given = dict(mapping)
         if row_format_of(mapping) is None:
@@ -39,7 +51,11 @@ class PromptColumns(Columns):
             selection = self._selector(self._mapping_for(example)).select(where, example | {_NO_ANSWER: ""}, notes)
         else:
             example = _completed(example)
-            selection = self._selector({}, suggested_kind([example])).select(where, example, notes)
+            kind = suggested_kind([example])
+            notes = Notes() if self._keeps_extra else notes
+            selection = self._selector({}, kind).select(where, _without_extra(example, kind, notes), notes)
+        given = (selection.columns.get(column) for column in ("prompt", "input", "chosen"))
+        self.had_messages = "messages" in selection.columns or any(isinstance(value, list | dict) for value in given)
         return selection._replace(is_trained=True)
 
     def fits(self, example: Any) -> bool:
@@ -73,10 +89,26 @@ class PromptColumns(Columns):
         return self._selectors[key]
 
 
+def _without_extra(example: dict[str, Any], kind: str, notes: Notes) -> dict[str, Any]:
+    """Columns such as `label` or `weight` say how an answer is to be trained, and nothing about a prompt."""
+    match = match_row_format(tuple(key for key, value in example.items() if value not in (None, "")), kind)
+    match = match or match_row_format(tuple(key for key, value in example.items() if value is not None), kind)
+    if match is None or kind != "text" or match.row_format.required == ("text",):
+        return example
+    kept_names = {normalize_name(key) for key in (*match.key_by_column.values(), *media_keys(example))}
+    extra_keys = [key for key in match.extra_keys if normalize_name(key) not in kept_names]
+    for key in extra_keys:
+        notes.add("These columns are not trained on: {}.", key)
+    return {key: value for key, value in example.items() if key not in extra_keys}
+
+
 def _completed(example: dict[str, Any]) -> dict[str, Any]:
     """The example in a row format of training: as it is if it has one, or else with an answer, which may be empty."""
     present = {key: value for key, value in example.items() if value is not None}
     key_by_name = {normalize_name(key): key for key in present}
+    if "prompt" in key_by_name and "text" in key_by_name:  # The text is what the prompt was made from.
+        del present[key_by_name.pop("text")]
+        example = present
     match = match_row_format(tuple(present), None)
     if match is not None:
         is_unlabelled = match.row_format.example == "labelled_text" and example[match.key_by_column["label"]] == ""
@@ -92,7 +124,14 @@ def _completed(example: dict[str, Any]) -> dict[str, Any]:
         return {"text": present[key_by_name["sentence"]]}
     for prompt_column, answer_column in ANSWER_COLUMNS.items():
         if prompt_column in key_by_name:
-            expected_key = next((key_by_name[name] for name in _EXPECTED_NAMES if name in key_by_name), None)
+            candidates = (key_by_name[name] for name in _EXPECTED_NAMES if name in key_by_name)
+            expected_key = next((key for key in candidates if _may_be_answer(present[key])), None)
             expected = "" if expected_key is None else present.pop(expected_key)
             return present | {answer_column: expected}
     return example
+
+
+def _may_be_answer(value: Any) -> bool:
+    """Not a structure, such as test cases, which only a reward function can read."""
+    first = value[0] if isinstance(value, list) and value else value
+    return is_message(first) or not isinstance(value, list | dict | bytes)

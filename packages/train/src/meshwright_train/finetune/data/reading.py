@@ -15,7 +15,7 @@ from meshwright_train.finetune.data.hub import HubDataset
 from meshwright_train.finetune.data.options import Source
 from meshwright_train.finetune.data.parsers import records_of
 from meshwright_train.finetune.data.prompt_columns import PromptColumns
-from meshwright_train.finetune.data.records import Example, Notes, Record
+from meshwright_train.finetune.data.records import Example, Notes, PromptRow, Record
 from meshwright_train.finetune.data.selection import Split, split_of, without_outputs
 
 _METADATA_FILE = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict)(\.\w+)?|state\.json", re.IGNORECASE)
@@ -89,8 +89,22 @@ class Reader:
         Args:
             notes: Told of the files, lines and columns that are skipped.
         """
+        return (record for _, record in self._parse(self._columns(self.source.columns), notes))
+
+    def prompt_rows(self, notes: Notes) -> Iterator[PromptRow]:
+        """Read the records as prompts, each with its row's columns.
+
+        Args:
+            notes: Told of the files and lines that are skipped.
+        """
+        columns = PromptColumns(self.source.columns, keeps_extra=True)
+        for value, record in self._parse(columns, notes):
+            row = value if isinstance(value, dict) else {}
+            yield PromptRow(record, row, columns.had_messages)
+
+    def _parse(self, columns: Columns, notes: Notes) -> Iterator[tuple[Any, Record]]:
+        """Each record, with the example that it is from, if any."""
         notes.update(self._notes)
-        columns = self._columns(self.source.columns)
         is_source_empty = True
         has_examples = False
         for name, items in self._read_files(columns, notes):
@@ -99,9 +113,9 @@ class Reader:
                 is_file_empty = False
                 if isinstance(item, Example):
                     has_examples = True
-                    yield from records_of(item, columns, notes)
+                    yield from ((item.value, record) for record in records_of(item, columns, notes))
                 elif self.example == "text":
-                    yield item
+                    yield None, item
                 elif self.example == "prompt":
                     raise UsageError(
                         f"{name} is plain text or token ids, and has no rows to answer. Put each prompt in a row of a "

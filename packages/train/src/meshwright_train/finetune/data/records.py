@@ -160,6 +160,14 @@ ANSWER_LABELS = ("bad", "good")
 Record = Text | Chat | Tokens | TokenStream | Answers | LabelledText
 
 
+class PromptRow(NamedTuple):
+    """A record that is to be answered, with all the columns of its row, and whether those give it as messages."""
+
+    record: Record
+    columns: dict[str, Any]
+    has_messages: bool
+
+
 @lru_cache(maxsize=1024)
 def normalize_name(name: str) -> str:
     """Normalize a column's or a key's name, so that case and spacing do not matter.

@@ -9,13 +9,14 @@ from meshwright.errors import PluginError
 from meshwright.registry import registry
 
 #: What an example is, which decides the objectives that can train on it.
-ExampleKind = Literal["text", "preference", "labelled_answer", "labelled_text"]
+ExampleKind = Literal["text", "preference", "labelled_answer", "labelled_text", "prompt"]
 #: What messages call an example of each kind.
 KIND_NAMES: dict[str, str] = {
     "text": "a text or a chat to imitate",
     "preference": "a preference pair",
     "labelled_answer": "an answer that is labelled good or bad",
     "labelled_text": "a text with a class label",
+    "prompt": "a prompt",
 }
 #: By a prompt's column, that of its answer. A row that is only to be answered may lack it.
 ANSWER_COLUMNS = {"prompt": "completion", "instruction": "output", "user": "assistant"}

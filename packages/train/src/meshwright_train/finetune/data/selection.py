@@ -10,8 +10,13 @@ from meshwright_train.finetune.data.files import DataFile
 #: The split that a file belongs to.
 Split = Literal["train", "validation", "test"]
 
+#: The file of an online run that has a few samples of each step.
+ROLLOUTS_FILE = "rollouts.jsonl"
 #: What a run writes into its folder.
-RUN_FILES = ("plan.json", "run.json", "log.jsonl", "reference.safetensors", "model", "checkpoints", "starting-model")
+RUN_FILES = (
+    *("plan.json", "run.json", "log.jsonl", ROLLOUTS_FILE, "reference.safetensors"),
+    *("model", "checkpoints", "starting-model"),
+)
 _SPLIT_BY_NAME: dict[str, Split] = {
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation", "heldout", "holdout"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
@@ -57,7 +62,9 @@ def without_outputs(files: Sequence[DataFile], root: PurePath) -> list[DataFile]
         is_model = path.name in _MODEL_CONFIGS and path.parent in folders_with_weights
         if is_run and path.parent == root:
             outputs.update(root / name for name in RUN_FILES)
-            outputs.update(other for other in paths if other.parent == root and other.stem == "log.jsonl")
+            outputs.update(
+                other for other in paths if other.parent == root and other.stem in ("log.jsonl", ROLLOUTS_FILE)
+            )
         elif is_run or is_model:
             outputs.add(path.parent)
     outputs.discard(root)

@@ -48,7 +48,7 @@ class ExampleTask(Task):
             "lengths": [example.lengths for example in batch.examples],
             **self.objective.annotate(batch, _Models(self, plan)),
         }
-        arrays = {name: _for_device(np.asarray(array), plan) for name, array in values.items()}
+        arrays = {name: for_device(np.asarray(array), plan) for name, array in values.items()}
         if wrong := [name for name, array in arrays.items() if array.shape[:1] != (len(batch),)]:
             raise PluginError(
                 f"The objective {self.objective.name} must annotate each example, and {wrong[0]} does not."
@@ -124,10 +124,10 @@ class ExampleTask(Task):
         answer_ids = arguments.pop("answer_ids")
         if self._packing.scores:
             scores, balance = model(**arguments, scores=True, return_balance_loss=True)
-            sums = _sum_by_answer(scores, answer_ids, shape)
+            sums = sum_by_answer(scores, answer_ids, shape)
         else:
             token_losses, balance = model(**arguments, return_balance_loss=True)
-            sums = _sum_by_answer(-token_losses[..., None], answer_ids, shape)[..., 0]
+            sums = sum_by_answer(-token_losses[..., None], answer_ids, shape)[..., 0]
         return self._forward.run.all_reduce_sum(sums), balance
 
 
@@ -149,7 +149,7 @@ class _Models:
         return self._task.reference_log_probs(batch)
 
 
-def _sum_by_answer(per_token: Array, answer_ids: Array, shape: tuple[int, int]) -> Array:
+def sum_by_answer(per_token: Array, answer_ids: Array, shape: tuple[int, int]) -> Array:
     """From (sequences, length, n) to (examples, answers, n). A scatter would add in another order in each GPU run."""
     xp = namespace(per_token)
     all_ids = xp.arange(shape[0] * shape[1], device=xp.device_of(per_token))
@@ -160,7 +160,7 @@ def _sum_by_answer(per_token: Array, answer_ids: Array, shape: tuple[int, int]) 
     return xp.reshape(sums, (*shape, -1))
 
 
-def _for_device(array: Array, plan: Plan) -> Array:
+def for_device(array: Array, plan: Plan) -> Array:
     """Numbers in 32 bits, unless the run computes in 64."""
     if array.dtype.kind in "iu":
         return array.astype(np.int32)

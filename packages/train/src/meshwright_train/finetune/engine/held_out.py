@@ -10,7 +10,7 @@ from meshwright.modules import Module
 from meshwright.runtime.heartbeats import heartbeat
 from meshwright_train.extensions import Evaluator
 from meshwright_train.finetune.data.batches import Epochs
-from meshwright_train.finetune.engine.tasks import Inputs, Task, TokenTask
+from meshwright_train.finetune.engine.tasks import Inputs, SamplingTask, Task, TokenTask
 from meshwright_train.step.batches import MicroBatch
 
 # Not much beyond this, `math.exp` overflows.
@@ -76,6 +76,9 @@ class HeldOutEvaluator(Evaluator):
                 heartbeat()
 
     def evaluate(self) -> dict[str, float]:
+        if isinstance(self._task, SamplingTask):
+            metrics, self.tokens = self._task.evaluate(self._rows, self._max_rows)
+            return metrics
         return self._task.metrics(self._totals())
 
     def _place(self, batch: Inputs) -> MicroBatch:

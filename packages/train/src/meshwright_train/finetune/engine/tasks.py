@@ -10,7 +10,7 @@ from meshwright import Plan, Run, namespace
 from meshwright.arrays import Array, is_array, widen
 from meshwright.errors import PluginError
 from meshwright.modules import Module
-from meshwright_train.finetune.data.batches import Batch
+from meshwright_train.finetune.data.batches import Batch, Epochs
 from meshwright_train.finetune.engine.micro_batches import global_micro_batch_size, inputs_of, split_batch
 from meshwright_train.finetune.objectives import Objective, Outputs
 from meshwright_train.step.batches import LocalSums
@@ -85,6 +85,14 @@ class Task(ABC):
             count = xp.sum(xp.astype(mask, values.dtype))
             sums[name] = LocalSums(xp.stack([total, xp.zeros_like(total) + count]))
         return sums
+
+
+class SamplingTask(Task):
+    """A task whose rows are only prompts, so that it has no loss on them."""
+
+    @abstractmethod
+    def evaluate(self, rows: Epochs[Any], max_rows: float) -> tuple[dict[str, float], int]:
+        """The metrics of the model's answers to at most so many of these rows, and the count of their tokens."""
 
 
 class TokenTask(Task):

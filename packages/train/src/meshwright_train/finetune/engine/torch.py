@@ -64,11 +64,19 @@ class TorchEngine(Engine):
         return self.task.loss(model, self.task.with_teacher(inputs))
 
     def _accumulate(self, micro_batches: list[Inputs], unit_count: int) -> Accumulated:
+        if not micro_batches:
+            return self._zero_gradients()
         if not self.model.training:
             self.model.train()
         on_device = [self._shard_micro_batch(inputs) for inputs in micro_batches]
         accumulated: Accumulated = self._stepper.accumulate(self.phases[0], on_device, unit_count)
         return accumulated
+
+    def _zero_gradients(self) -> Accumulated:
+        """Not None, for which the optimizer would leave out its momentum and weight decay."""
+        for parameter in self.trained.values():
+            parameter.grad = torch.zeros_like(parameter)
+        return Accumulated({"loss": torch.zeros(2, device=self.run.device)}, 1.0)
 
     def _apply(self, accumulated: Accumulated, lr: float) -> dict[str, Any]:
         for group in self.state["optimizer"].param_groups:

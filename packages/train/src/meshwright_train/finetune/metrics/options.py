@@ -4,8 +4,9 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from meshwright.options import FileText, Options, locate
+from meshwright.options import Options
 from meshwright.registry import registry
+from meshwright_train.finetune.user_functions import is_function, located
 
 
 class MetricsOptions(Options):
@@ -21,9 +22,9 @@ class MetricsOptions(Options):
     @classmethod
     def _locate_files(cls, value: Any) -> Any:
         if isinstance(value, str):
-            return [_located(name.strip(), value) for name in value.split(",")]
+            return [located(name.strip(), value) for name in value.split(",")]
         is_list = isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)
-        return [_located(name, name) for name in value] if is_list else value
+        return [located(name, name) for name in value] if is_list else value
 
     @field_validator("names")
     @classmethod
@@ -32,17 +33,3 @@ class MetricsOptions(Options):
             if not is_function(name):
                 registry().find("metrics", name)
         return tuple(dict.fromkeys(names))
-
-
-def is_function(name: str) -> bool:
-    """Whether a metric's name is that of a user's function."""
-    return ".py:" in name
-
-
-def _located(name: str, origin: str) -> str:
-    """A function's file is relative to the plan that named it."""
-    if not is_function(name):
-        return str(name)
-    file, _, function = name.rpartition(":")
-    path = origin.folder / file if isinstance(origin, FileText) and not file.startswith("~") else file
-    return f"{locate(path)}:{function}"

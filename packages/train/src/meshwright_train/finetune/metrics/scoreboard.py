@@ -11,7 +11,7 @@ from meshwright.registry import registry
 from meshwright_train.finetune.data.records import escape_controls
 from meshwright_train.finetune.metrics import Metric, Prediction
 from meshwright_train.finetune.metrics.functions import FunctionMetric
-from meshwright_train.finetune.metrics.options import is_function
+from meshwright_train.finetune.user_functions import is_function
 
 
 def load_metric(name: str) -> Metric:

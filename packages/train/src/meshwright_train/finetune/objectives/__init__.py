@@ -4,7 +4,7 @@ A loss never calls the model. It is array arithmetic on what the model gave, so 
 """
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
@@ -18,7 +18,15 @@ if TYPE_CHECKING:
     from meshwright_train.finetune.data.examples import ExampleBatch
 
 #: The metrics that are printed, where an objective has them. Higher is better. The log has all.
-HEADLINE_METRICS = ("reward_accuracy", "reward_margin", "accuracy", "macro_f1")
+HEADLINE_METRICS = ("reward", "reward_accuracy", "reward_margin", "accuracy", "macro_f1")
+
+
+def headline_names(values: Mapping[str, Any], prefix: str, task_metrics: Iterable[str]) -> list[str]:
+    """The held-out metrics to print, without their prefix. Where there is a reward, the loss is only its negative."""
+    names = [*HEADLINE_METRICS, *task_metrics]
+    if f"{prefix}reward" not in values:
+        names.insert(0, "loss")
+    return [name for name in dict.fromkeys(names) if prefix + name in values]
 
 
 @dataclass(frozen=True)
@@ -26,8 +34,9 @@ class Outputs:
     """What the model gave, in f32 or wider. Only what the objective's `output` asks for is set.
 
     Attributes:
-        log_probs: For texts, each target's log-probability, (sequences, length). For pairs and labelled answers, the
-            sum over each answer, (examples, answers), with the chosen one first.
+        log_probs: For texts and sampled answers, each target's log-probability, (sequences, length). For pairs and
+            labelled answers, the sum over each answer, (examples, answers), with the chosen one first.
+        answer_log_probs: For each token of a sampled answer, the sum over that answer, (sequences, length).
         scores: Those of the scoring head at each answer's or text's last token, (examples, answers, labels).
         logits: Those of a chunk of tokens, (sequences, tokens, vocabulary).
         teacher_logits: The teacher's for the same tokens, if the objective has a teacher.
@@ -37,6 +46,7 @@ class Outputs:
     scores: Array = None
     logits: Array = None
     teacher_logits: Array = None
+    answer_log_probs: Array = None
 
 
 class Inference(Protocol):
@@ -58,13 +68,14 @@ class Inference(Protocol):
 
 
 class Objective(Options):
-    """The training objective: SFT, a preference loss, a reward model, a classifier or distillation.
+    """The training objective: SFT, a preference loss, GRPO, a reward model, a classifier or distillation.
 
     A subclass has its keys as fields, and defines `compute_loss`. The engine does all else: batching, packing, the
     mean over the global batch, sharding, evaluation, the log and resuming.
 
     Attributes:
-        example: What it trains on: "text", "preference", "labelled_answer" or "labelled_text".
+        example: What it trains on: "text", "preference", "labelled_answer" or "labelled_text". That of an
+            `OnlineObjective` is "prompt".
         output: What `compute_loss` needs of the model: "log_probs", "scores" of a head that trains, or "logits".
             Texts have no scores, and only they have logits.
         lr_divisor: Divides the optimizer's default learning rate, where the plan sets none.

@@ -8,25 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from meshwright import MeshwrightError, Plan
+from meshwright import Plan
 from meshwright.arrays import Array
-from meshwright.runtime.heartbeats import heartbeat
 from meshwright_layers import Pretrained
 from meshwright_layers.generation import Request, check_caches, in_order, sample
 from meshwright_train.finetune.data import thinking
-from meshwright_train.finetune.data.documents import Document
-from meshwright_train.finetune.data.examples import Examples, TokenizedExample
-from meshwright_train.finetune.engine.example_packing import Packing
-from meshwright_train.finetune.engine.example_task import ExampleTask
 from meshwright_train.finetune.metrics import Prediction
 from meshwright_train.finetune.objectives.arithmetic import log_softmax
 from meshwright_train.finetune.prediction.questions import Question, Questioner, split_reasoning
+from meshwright_train.finetune.prediction.scorer import Scorer
 
 #: A line of `predict`'s output.
 Line = dict[str, Any]
 
 _SCORED_AT_ONCE = 128
-_SCORING_SIZES = {"seq_len": 512, "micro_batch_size": 2}
 
 
 @dataclass
@@ -84,7 +79,7 @@ def answer(
         first_row: The number in that file of the first question, which seeds its draws.
     """
     if pretrained.labels is not None:
-        yield from _scored(pretrained, plan, iter(questions), census)
+        yield from _scored(pretrained, plan, iter(questions))
         return
     asked: deque[Question] = deque()
 
@@ -115,25 +110,12 @@ def _line(question: Question, answer: Any, **details: Any) -> Line:
     return {"prompt": question.shown["prompt"], "answer": answer} | question.shown | details
 
 
-def _scored(pretrained: Pretrained, plan: Plan, questions: Iterator[Question], census: Census) -> Iterator[Line]:
+def _scored(pretrained: Pretrained, plan: Plan, questions: Iterator[Question]) -> Iterator[Line]:
     labels = pretrained.labels
     assert labels is not None
-    model = pretrained.model if pretrained.is_loaded else pretrained.load()
-    # Where the rotary frequencies follow the length, a text must be alone.
-    is_alone = census.longest > pretrained.fixed_rotary_length
-    sizes = {f"data.{key}": getattr(plan.data, key) or size for key, size in _SCORING_SIZES.items()}
-    plan = plan.replace(sizes | ({"data.micro_batch_size": 1} if is_alone else {}))
-    packs = not (is_alone or pretrained.cannot_pack())
-    packing = Packing(0, packs, shares_prefix=False, scores=True, skipped_end=pretrained.scoring_pad_id)
-    task = ExampleTask(plan.objective, model, packing)
+    scorer = Scorer(pretrained, plan)
     while batch := list(itertools.islice(questions, _SCORED_AT_ONCE)):
-        sequences = [np.array(tokens, np.int32) for question in batch for tokens in question.sequences]
-        examples = [TokenizedExample(((Document(tokens, np.zeros(len(tokens), bool)),),)) for tokens in sequences]
-        all_scores = task.outputs(Examples(examples, "predict", census.longest).batch(range(len(examples))), plan)
-        if not np.isfinite(all_scores).all():
-            raise MeshwrightError('The scores are not finite. Check the weights, or try precision.name = "32-true".')
-        heartbeat()
-        scores = iter(all_scores[:, 0])
+        scores = iter(scorer([tokens for question in batch for tokens in question.sequences]))
         for question in batch:
             yield _scored_line(question, labels, [next(scores) for _ in question.sequences])
 

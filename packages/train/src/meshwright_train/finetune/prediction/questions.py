@@ -12,6 +12,7 @@ from meshwright_layers import Pretrained
 from meshwright_layers.generation import check_prompt, encode_with_images, stop_tokens
 from meshwright_train.finetune.data import thinking
 from meshwright_train.finetune.data.documents import Document, Encoder
+from meshwright_train.finetune.data.prompting import Prompting
 from meshwright_train.finetune.data.records import (
     ANSWER_LABELS,
     IMAGE_MARK,
@@ -64,6 +65,8 @@ class Questioner:
 
     Attributes:
         notes: Told of what is odd in the rows.
+        variables: Those that the chat template is given.
+        prompting: How the questions so far were prompted.
     """
 
     def __init__(self, pretrained: Pretrained, plan: Plan, chat_template: str | None) -> None:
@@ -74,17 +77,22 @@ class Questioner:
         if self._options.image_options is None and plan.data.image_options:
             self._options = self._options.model_copy(update={"image_options": plan.data.image_options})
         self.notes = Notes()
+        self.prompting = Prompting()
 
         tuned = pretrained.prompting
         self._system = (tuned and tuned.system) if plan.generate.system is None else plan.generate.system
         chat = plan.data.chat if plan.generate.chat is None else plan.generate.chat
         if chat is None and tuned is not None and tuned.form == "text":
             chat = False
-        self._variables = plan.data.template_variables | plan.generate.template_variables
-        data = plan.data.model_copy(update={"chat": chat, "template_variables": self._variables})
-        self._variables = (tuned.template_variables if tuned else {}) | self._variables
+        self.variables = plan.data.template_variables | plan.generate.template_variables
+        data = plan.data.model_copy(update={"chat": chat, "template_variables": self.variables})
+        self.variables = (tuned.template_variables if tuned else {}) | self.variables
         self._encoder = Encoder(self._tokenizer, chat_template, pretrained.config.get_text_config().vocab_size, data)
         self._stop_tokens = stop_tokens(pretrained)
+
+    def stamp(self) -> object:
+        """A fingerprint for a cache key, which changes whenever the questions could."""
+        return self._encoder.stamp(), self._system, self.variables, self._pretrained.context, sorted(self._stop_tokens)
 
     def ask(self, record: Record) -> Question:
         """The question of a record. A prompt that the model cannot take is refused."""
@@ -200,7 +208,7 @@ class Questioner:
 
     def _as_tuned(self, chat: Chat) -> Chat:
         """With the template's variables, and the system message if it has none."""
-        chat = replace(chat, variables=self._variables | chat.variables)
+        chat = replace(chat, variables=self.variables | chat.variables)
         if not self._system or chat.messages[0]["role"] in _SYSTEM_ROLES:
             return chat
         messages = [{"role": "system", "content": self._system}, *chat.messages]
@@ -215,7 +223,11 @@ class Questioner:
         return Question(str(where), shown, [tokens], opened_tags=list(opened_tags or ()))
 
     def _documents(self, record: Record) -> list[Document]:
-        return [document for encoded in self._encoder.encode([record], self.notes) for document in encoded.documents]
+        documents = []
+        for encoded in self._encoder.encode([record], self.notes):
+            self.prompting |= encoded.prompting
+            documents += encoded.documents
+        return documents
 
     def _prompt_tokens(self, text: Text) -> list[int]:
         return _split_at_last_reply(self._documents(text)[-1])[0]
