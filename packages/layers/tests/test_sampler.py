@@ -7,12 +7,14 @@ import jax
 import numpy as np
 import pytest
 import torch
+from scipy.stats import chisquare
 
 import meshwright as mw
 import tiny
 from choosing import slow
 from meshwright_layers import Pretrained, generate
 from meshwright_layers.generation import Request, in_order, sample, sizing, stop_tokens
+from meshwright_layers.generation.sampling import Filters, choose
 from meshwright_layers.generation.scheduler import CacheLayout, Scheduler, Shapes
 from meshwright_layers.options import GenerateOptions
 
@@ -129,6 +131,66 @@ def test_more_prompts_than_rows_get_transformers_answers(opened, framework, fami
     wanted = stock_answers(family, tuple(sorted(stop_tokens(pretrained))))
     assert len(set(map(len, wanted))) > 1
     assert [answer.tokens for answer in generate(pretrained, PROMPTS, max_new_tokens=9, batch_size=5)] == wanted
+
+
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_log_probs_are_those_of_transformers_and_of_the_loss(opened, framework):
+    pretrained = opened("gemma2", framework)
+    answers = generate(pretrained, PROMPTS[:3], max_new_tokens=7, temperature=0.7, top_k=20, log_probs=True)
+    stock = tiny.torch_model("gemma2", **MODELS["gemma2"]).eval()
+    for prompt, answer in zip(PROMPTS, answers, strict=False):
+        logits = stock(torch.tensor([[*prompt, *answer.tokens[:-1]]])).logits[0, len(prompt) - 1 :].detach()
+        wanted = torch.distributions.Categorical(logits=logits / 0.7)
+        np.testing.assert_allclose(answer.log_probs, wanted.log_prob(torch.tensor(answer.tokens)), atol=2e-5)
+        np.testing.assert_allclose(answer.entropies, wanted.entropy(), atol=2e-5)
+
+    asarray = torch.asarray if framework == "torch" else jax.numpy.asarray
+    targets = asarray([[-100] * (len(prompt) - 1) + list(answer.tokens)])
+    losses = pretrained.model(asarray([[*prompt, *answer.tokens[:-1]]]), targets=targets, temperature=0.7)
+    np.testing.assert_allclose(losses[0, len(prompt) - 1 :].tolist(), np.negative(answer.log_probs), atol=2e-5)
+
+
+@pytest.mark.parametrize("framework", ["torch", slow("jax")])
+def test_the_frequencies_of_two_tokens_pass_a_chi_squared_test(opened, framework):
+    """The second token is decoded from pages that all the samples share."""
+    prompt, count = PROMPTS[0], 6000
+    options = GenerateOptions(max_new_tokens=2, temperature=0.6, ignore_eos=True, batch_size=500)
+    requests = (Request(prompt, repeat) for repeat in range(count))
+    deltas = sample(opened("llama", framework), requests, options, count=count, longest=len(prompt), group_size=count)
+    observed = np.zeros((tiny.VOCAB, tiny.VOCAB))
+    for answer in in_order(deltas):
+        observed[answer.tokens] += 1
+
+    def p_value(temperature):
+        logits = tiny.torch_model("llama")(torch.tensor([[*prompt, token] for token in range(tiny.VOCAB)])).logits
+        probabilities = (logits.detach().double() / temperature).softmax(-1).numpy()
+        expected = count * probabilities[0, -2, :, None] * probabilities[:, -1]
+        is_rare = expected < 5
+        return chisquare(*([*cells[~is_rare], cells[is_rare].sum()] for cells in (observed, expected))).pvalue
+
+    assert p_value(0.6) > 0.01
+    assert p_value(0.63) < 1e-4
+
+
+def test_a_draw_reaches_the_least_likely_tokens_of_a_large_vocabulary():
+    logits = np.full((1, 150_001), -18.0, np.float32)
+    logits[0, 0] = 0
+    tail = 150_000 * np.exp(-18.0) / (1 + 150_000 * np.exp(-18.0))
+    tokens = [choose(Filters(), logits, np.float32([1 - tail * share]))[0] for share in (1.01, 0.75, 0.25, 0)]
+    assert tokens == pytest.approx([0, 37_500, 112_500, 150_000], abs=10)
+
+
+def test_a_group_shares_its_prompts_pages_in_a_smaller_pool(opened):
+    pretrained = opened("llama", "torch")
+    options = GenerateOptions(max_new_tokens=5)
+    alone, grouped = (
+        sizing.choose_layout(pretrained.load(), pretrained, options, sizing.Demand(32, 200, size)) for size in (1, 8)
+    )
+    assert grouped.page_count < alone.page_count / 3
+    requests = [([number] * (200 - number), 5) for number in range(4) for _ in range(8)]
+    steps = run_on_a_table(Scheduler(grouped, Shapes((1, 32), 512, 16)), grouped, requests)
+    assert sum(step.counts.sum() for step in steps) == pytest.approx(4 * 197.5 + 32 * 5, rel=0.01)
+    assert max((step.counts > 0).sum() for step in steps) == 32
 
 
 def test_a_repetition_penalty_is_transformers(opened):

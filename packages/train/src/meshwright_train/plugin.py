@@ -102,6 +102,7 @@ _COMMANDS = {
     "bench fsdp": ("bench.fsdp:fsdp", "time FSDP beside fully_shard by hand."),
     "bench random-model": ("bench.random_model:random_model", "write a model of random weights to time."),
     "bench dpo": ("bench.dpo:dpo", "time DPO beside TRL."),
+    "bench grpo": ("bench.grpo:grpo", "time GRPO beside TRL."),
     "bench finetune": ("bench:finetune", "time QLoRA beside transformers + peft."),
 }
 

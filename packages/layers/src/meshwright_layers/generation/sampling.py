@@ -135,6 +135,8 @@ def _draw(mass: Array, draws: Array) -> Array:
 def _invert_cumulative(mass: Array, draws: Array) -> tuple[Array, Array]:
     """The entry at which a row's cumulative share reaches its draw, and how far into that entry it does."""
     xp = namespace(mass)
+    if framework_of(mass) == "numpy":  # It sums in sequence, which rounds far more than a device's tree of sums.
+        mass = mass.astype(np.float64)
     # A parallel sum may round differently from one entry to the next, even across an entry that has no mass.
     cumulative = xp.where(mass > 0, xp.cumulative_sum(mass, axis=1), -1.0)
     targets = draws * xp.max(cumulative, axis=1)

@@ -5,6 +5,9 @@ from importlib.util import find_spec
 import click
 
 model_flag = click.option("--model", default="HuggingFaceTB/SmolLM2-135M", show_default=True, metavar="NAME_OR_DIR")
+instruct_model_flag = click.option(
+    "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", show_default=True, metavar="NAME_OR_DIR"
+)
 frameworks_flag = click.option(
     "--framework",
     "frameworks",

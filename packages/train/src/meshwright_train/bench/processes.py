@@ -25,6 +25,7 @@ from meshwright_train.finetune.commands import quieten_libraries
 #: - "untimed_in_a_turn" and "timed_in_a_turn": how many training steps a turn takes, after the first.
 #: - "new_tokens", if generation is timed, and not training.
 #: - "pairs", if DPO is timed: how many, or None for all.
+#: - "samples", if GRPO is timed: how many answers each prompt gets.
 #: - "prompts", if answering a file is timed: how many.
 #: - "environment", optionally: more variables for its process.
 Config = dict[str, Any]

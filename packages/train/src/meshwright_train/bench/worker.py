@@ -19,7 +19,8 @@ from meshwright import Plan, UsageError
 from meshwright.accelerators.host_memory import peak_resident_bytes
 from meshwright.arrays import Array
 from meshwright_train.bench import documents
-from meshwright_train.bench.dpo import roles
+from meshwright_train.bench.dpo import roles as dpo
+from meshwright_train.bench.grpo import roles as grpo
 from meshwright_train.bench.needs import read_tokens
 from meshwright_train.bench.predict import answering
 from meshwright_train.bench.processes import BASELINE, SETUP, Config
@@ -70,7 +71,9 @@ def main(config_json: str) -> None:
     config = json.loads(config_json)
     try:
         if "pairs" in config:
-            result = _run_role(config, roles.set_up, roles.train_with_trl, roles.train_with_meshwright)
+            result = _run_role(config, dpo.set_up, dpo.train_with_trl, dpo.train_with_meshwright)
+        elif "samples" in config:
+            result = _run_role(config, grpo.set_up, grpo.train_with_trl, grpo.train_with_meshwright)
         elif "prompts" in config:
             result = _run_role(config, answering.set_up, answering.with_transformers, answering.with_meshwright)
         elif config["role"] == SETUP:
@@ -89,7 +92,8 @@ def _run_role(config: Config, set_up: _Role, baseline: _Role, ours: _Role) -> di
     if config["role"] == SETUP:
         return set_up(config)
     result = baseline(config) if config["role"] == BASELINE else ours(config)
-    return result | {"peak_bytes": backend(config["role"]).peak_device_bytes() or peak_resident_bytes()}
+    host_bytes = peak_resident_bytes() + result.pop("child_bytes", 0)
+    return result | {"peak_bytes": backend(config["role"]).peak_device_bytes() or host_bytes}
 
 
 def _plan(config: Config, framework: str) -> Plan:

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from meshwright.cli.plan_flags import json_flag
-from meshwright_train.bench.flags import frameworks_flag
+from meshwright_train.bench.flags import frameworks_flag, instruct_model_flag
 from meshwright_train.bench.needs import format_versions, require_baselines
 from meshwright_train.bench.processes import BASELINE, prepared_config, report_header, run_variants
 
@@ -15,7 +15,7 @@ _COUNT = click.IntRange(1)
 
 
 @click.command()
-@click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", show_default=True, metavar="NAME_OR_DIR")
+@instruct_model_flag
 @click.option("--data", type=Path, metavar="FILE", required=True, help="Rows of any kind that `predict` takes.")
 @frameworks_flag
 @click.option("--prompts", type=_COUNT, default=256, show_default=True, help="So many rows, drawn at random.")

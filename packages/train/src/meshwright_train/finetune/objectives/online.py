@@ -17,6 +17,7 @@ from meshwright_train.finetune.objectives.rewards import RewardList
 
 # Added to the standard deviation that divides the advantages.
 _STD_EPSILON = 1e-4
+_DEFAULT_EPSILON = 0.2
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,8 @@ class OnlineObjective(Objective):
     """The group size: how many answers are sampled for each prompt."""
     updates: int = Field(1, ge=1)
     """How many optimizer steps are taken on each batch of samples."""
-    epsilon: float = Field(0.2, gt=0, lt=1)
-    """With several `updates`, the probability ratio is clipped at 1 - `epsilon`."""
+    epsilon: float | None = Field(None, gt=0, lt=1)
+    """With several `updates`, the probability ratio is clipped at 1 - `epsilon`. Absent, it is 0.2."""
     epsilon_high: float | None = Field(None, gt=0)
     """And at 1 + `epsilon_high`. Absent, it is `epsilon`. DAPO takes 0.28."""
     beta: float = Field(0.0, ge=0)
@@ -84,9 +85,10 @@ class OnlineObjective(Objective):
 
     @model_validator(mode="after")
     def _check_clipping(self) -> Self:
-        if self.updates == 1 and (keys := {"epsilon", "epsilon_high"} & self.model_fields_set):
+        keys = [key for key in ("epsilon", "epsilon_high") if getattr(self, key) is not None]
+        if self.updates == 1 and keys:
             raise ValueError(
-                f"objective.{min(keys)} would do nothing: with one update for each batch of samples, no ratio is ever "
+                f"objective.{keys[0]} would do nothing: with one update for each batch of samples, no ratio is ever "
                 "clipped. Remove it, or raise objective.updates."
             )
         return self
@@ -123,7 +125,8 @@ class OnlineObjective(Objective):
         if self.updates == 1:
             return {"loss": -ratios * advantages}
         xp = namespace(ratios)
-        clipped_ratios = xp.clip(ratios, 1 - self.epsilon, 1 + (self.epsilon_high or self.epsilon))
+        epsilon = self.epsilon or _DEFAULT_EPSILON
+        clipped_ratios = xp.clip(ratios, 1 - epsilon, 1 + (self.epsilon_high or epsilon))
         is_clipped = clipped_ratios * advantages < ratios * advantages
         return {"loss": -xp.where(is_clipped, clipped_ratios, ratios) * advantages, "clip_ratio": is_clipped}
 
