@@ -66,7 +66,16 @@ def test_the_generating_contenders_begin_alike(command, tmp_path):
 def test_the_predicting_contenders_give_the_same_answers(command, files, tmp_path):
     flags = "--model", tiny.save(tmp_path / "base", "llama"), "--data", files[0], "--prompts=9", "--rows=4", "--tuned"
     results = command("bench", "predict", *flags, "--max-new-tokens=1", "--json")["results"]
-    assert [result["same_answers"] for result in results] == [9] * 4
+    assert [result["same_answers"] for result in results] == [9] * 5
+
+
+@pytest.mark.slow
+def test_the_grpo_contenders_sample_alike_and_only_equal_groups_are_skipped(command, tmp_path):
+    data = tiny.write_rows(tmp_path / "sums.jsonl", [{"question": f"{n} + 1?", "answer": "1234567"} for n in range(4)])
+    flags = "--model", tiny.save(tmp_path / "base", "llama"), "--data", data, "--rows=2", "--max-new-tokens=6"
+    results = command("bench", "grpo", *flags, "--framework=torch", "--every-group", "--json")["results"]
+    assert [result["equal_groups"] for result in results] == [1, 1, 0]
+    assert [result["answer_length"] for result in results] == pytest.approx([6] * 3, abs=0.5)
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ namespace {
 #include "tokenwise.h"
 #include "logits.h"
 #include "weights.h"
+#include "dense.h"
 #include "quantize.h"
 #include "adapters.h"
 #include "delta_rule.h"

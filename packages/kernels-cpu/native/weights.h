@@ -299,6 +299,8 @@ constexpr Size kRows = 12;
 // The rows of an input as so many columns, with zeros to fill up.
 template <bool Paired> void pack_transposed(const Call& call, Rows inputs, float* to, Size columns) {
   Size depth = words<Paired>(padded(inputs.width, W));
+  if (!Paired && !inputs.first.is_bf16 && inputs.count == columns && inputs.width == depth)
+    return transpose(reinterpret_cast<float*>(inputs.first.data), inputs.stride, to, columns, columns, depth);
   Scratch along_rows(call, columns * depth);
   if (call.out_of_memory) return;
   inputs.pack_along<Paired>(along_rows, columns);
@@ -307,6 +309,8 @@ template <bool Paired> void pack_transposed(const Call& call, Rows inputs, float
 
 // Each of the `rows` of `sums` becomes a column of `y`, from `start` on.
 INLINE void store_transposed(const float* sums, Size rows, Size columns, const Tensor& y, Size start) {
+  if (y.dtype != kBf16 && rows % 4 == 0 && y.shape[0] % 4 == 0)
+    return transpose(sums, columns, cell<float>(y) + start, y.strides[0], rows, y.shape[0]);
   for (Size j = 0; j < y.shape[0]; j++)
     along(rows, [&](Size at, Size n) INLINED {
       Floats found = {};
@@ -315,12 +319,24 @@ INLINE void store_transposed(const float* sums, Size rows, Size columns, const T
     });
 }
 
+// Puts the first rows of a transposed input into the order of `Levels::read`.
+void mix_rows(const Call& call, float* x, Size rows, Size columns) {
+  Scratch run(call, Levels::kRun * columns);
+  for (Size at = 0; run && at < rows; at += Levels::kRun) {
+    memcpy(run, x + at * columns, 4 * Levels::kRun * columns);
+    for (Size i = 0; i < Levels::kRun; i++)
+      memcpy(x + (at + Levels::place(i)) * columns, run + i * columns, 4 * columns);
+  }
+}
+
 // Some rows of the weight at a time are expanded inside the cache, and meet the transposed input there.
 template <bool Paired> void multiply_tiles(const Call& call, const Weight& weight, Rows inputs) {
+  bool is_mixed = !Paired && weight.format == kNibbles;
   const Tensor& y = call.tensors[4];
   Size columns = padded(y.shape[0], W), depth = words<Paired>(padded(weight.width, W));
   Scratch transposed(call, columns * depth);
   pack_transposed<Paired>(call, inputs, transposed, columns);
+  if (is_mixed && !call.out_of_memory) mix_rows(call, transposed, weight.chunked, columns);
   if (call.out_of_memory) return;
   Size stride = depth + 16;  // Rows a power of two apart would compete for the same lines of the cache.
   by_rows(
@@ -340,36 +356,16 @@ template <bool Paired> void multiply_tiles(const Call& call, const Weight& weigh
       kRows);
 }
 
-// A few rows times a dense f32 weight, which is read where it lies. A library would first copy it into its own order.
-void multiply_dense(const Call& call) {
-  const Tensor &x = call.tensors[0], &weight = call.tensors[1], &y = call.tensors[2];
-  Size count = x.shape[0], width = x.shape[1], columns = padded(count, W);
-  Scratch transposed(call, columns * padded(width, W));
-  pack_transposed<false>(call, {row(x), x.strides[0], count, width}, transposed, columns);
-  if (call.out_of_memory) return;
-  by_rows(
-      call, y.shape[1], width,
-      [&](Size first, Size last) {
-        Scratch sums(call, kRows * columns);
-        if (!sums) return;
-        for (Size start = first; start < last; start += kRows) {
-          Size rows = least(kRows, last - start), stride = weight.strides[0];
-          const float* own = cell<float>(weight, start);
-          Prefetch next_rows = {reinterpret_cast<const char*>(own + rows * stride), columns};
-          product<false>({own, stride, 1, transposed, columns, sums, columns, width, false}, rows, columns, 0,
-                         next_rows);
-          store_transposed(sums, rows, columns, y, start);
-        }
-      },
-      kRows);
-}
-
 void multiply(const Call& call) {
   const Tensor &x = call.tensors[0], &y = call.tensors[4];
   Weight weight(call.tensors + 1, call.numbers, x.shape[1]);
   Size count = x.shape[0], size = padded(weight.width, W);
   bool in_pairs = weight.in_pairs(row(x)), in_tiles = count > 3 || !weight.chunked;
-  if (in_pairs && in_tiles) return multiply_tiles<PAIRS>(call, weight, {row(x), x.strides[0], count, weight.width});
+  if (in_tiles) {
+    Rows rows = {row(x), x.strides[0], count, weight.width};
+    if (PAIRS && x.dtype == kBf16) return multiply_tiles<PAIRS>(call, weight, rows);
+    return multiply_tiles<false>(call, weight, rows);
+  }
   Scratch inputs(call, count * size), spare(call, size);
   if (call.out_of_memory) return;
   auto input = [&](Size j) { return Row{reinterpret_cast<char*>(inputs + j * size), in_pairs}; };
@@ -383,12 +379,6 @@ void multiply(const Call& call) {
     for (Size at = 0; at < mixed; at += kChunk) UNROLLED
       for (int i = 0; i < kChunk; i++) inputs[j * size + at + Levels::place(i)] = spare[at + i];
     memcpy(inputs + j * size + mixed, spare + mixed, 4 * (weight.width - mixed));
-  }
-  if (in_tiles) {
-    Rows rows = {input(0), size, count, weight.width};
-    if (PAIRS && x.dtype == kBf16) multiply_tiles<PAIRS>(call, weight, rows);
-    else multiply_tiles<false>(call, weight, rows);
-    return;
   }
   by_rows(
       call, y.shape[1], weight.width / 8,

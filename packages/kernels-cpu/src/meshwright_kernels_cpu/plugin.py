@@ -13,7 +13,7 @@ MESHWRIGHT_API = 1
 @hookimpl
 def meshwright_kernels() -> Iterator[Kernel]:
     for framework, ops in support.OPS.items():
-        module = "entries.torch" if framework == "torch" else "entries"
+        module = "entries" if framework == "numpy" else f"entries.{framework}"
         for op in ops:
             yield Kernel(
                 "cpu",

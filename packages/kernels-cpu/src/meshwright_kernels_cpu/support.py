@@ -4,11 +4,11 @@ from meshwright.descriptions import Call
 
 _TORCH_AND_JAX_OPS = (
     "attention", "decode_attention", "dequantize", "gated_activation", "gated_delta_rule", "linear_cross_entropy",
-    "norm", "quantize", "quantized_matmul", "rotary", "short_convolution",
+    "matmul", "norm", "quantize", "quantized_matmul", "rotary", "short_convolution",
 )  # fmt: skip
 #: The ops of each framework. XLA fuses the adapters' matmuls with their neighbours, which is faster than our kernel.
 OPS = {
-    "torch": ("adapter_gradients", "matmul", *_TORCH_AND_JAX_OPS),
+    "torch": ("adapter_gradients", *_TORCH_AND_JAX_OPS),
     "jax": _TORCH_AND_JAX_OPS,
     "numpy": ("quantize", "dequantize"),
 }
@@ -37,6 +37,8 @@ def cpu_declines(call: Call) -> str | None:
         return f"it takes f32 and bf16, not {call.dtype}"
     if not call.plain:
         return "it takes no tensor subclass"
+    if call.op == "matmul" and call.framework == "jax" and ("stacked" not in call.features or call.dtype != "float32"):
+        return "in JAX it is only for decoding in f32, where XLA would copy a weight out of its stack"
     if "narrow_softmax" in call.features:
         return "it keeps its scores in f32"
     if call.features & {"adapter", "no_input"}:

@@ -11,6 +11,7 @@ import torch
 import meshwright as mw
 from choosing import is_for_accelerators
 from meshwright import ops
+from meshwright.arrays.stacks import layers_of_stacks
 from meshwright.testing import assert_close, check_kernel, kernel_cases
 from meshwright_kernels_cpu.support import OPS
 
@@ -22,10 +23,30 @@ def test_the_shared_suite_in_jax(op, dtype):
         if op == "decode_attention" and case.quantized:
             with pytest.raises(mw.UsageError, match="reads no quantized cache"):
                 check_kernel(case, "cpu", "jax", dtype)
+        elif op == "matmul":
+            with pytest.raises(mw.UsageError, match="only for decoding"):
+                check_kernel(case, "cpu", "jax", dtype)
         elif op in ("gated_delta_rule", "short_convolution") and dtype == "float32" and case.label != "packed":
             continue  # Each takes JAX a second to compile. They run in bf16, and in PyTorch in both dtypes.
         elif not is_for_accelerators(case):
             check_kernel(case, "cpu", "jax", dtype)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 37, 97])
+def test_a_scan_multiplies_by_a_weight_where_it_lies_in_its_stack(rows):
+    rng = np.random.default_rng(rows)
+    x, stack = (np.float32(rng.standard_normal(shape)) for shape in ((rows, 1, 75), (4, 31, 75)))
+
+    def by_layers(x, stack):
+        def layer(_, inputs):
+            with layers_of_stacks([inputs[0]], [stack], inputs[1]):
+                return None, ops.matmul(x, inputs[0])
+
+        return jax.lax.scan(layer, None, (stack, jax.numpy.arange(4)))[1]
+
+    program = jax.jit(by_layers).lower(x, stack).compile()
+    np.testing.assert_allclose(program(x, stack), np.einsum("rti,loi->lrto", x, stack), atol=2e-5)
+    assert ("f32[1,31,75]" in program.as_text()) == (rows > 96)
 
 
 def block(x, weight, head, targets, kernel):

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from meshwright.arrays import Array, namespace, widen
+from meshwright.arrays import Array, framework_of, namespace, widen
+from meshwright.arrays.stacks import layer_of, layers_of_stacks
 from meshwright.descriptions import Call
 from meshwright.kernels.comparison import Sample
 from meshwright.kernels.dispatch import Op
@@ -29,7 +30,8 @@ def matmul(x: Array, weight: Array, *, transposed: bool = False, implementation:
         wanted = "(in, out)" if transposed else "(out, in)"
         given = f"{tuple(x.shape)} and {tuple(weight.shape)}"
         raise OP.error(f"x must be (..., in) and the weight {wanted}, not {given}.")
-    return OP.run(implementation, {"transposed": transposed}, x, weight, transposed=transposed)
+    is_stacked = framework_of(x) == "jax" and layer_of(weight) is not None
+    return OP.run(implementation, {"transposed": transposed, "stacked": is_stacked}, x, weight, transposed=transposed)
 
 
 def reference(x: Array, weight: Array, *, transposed: bool) -> Array:
@@ -38,7 +40,16 @@ def reference(x: Array, weight: Array, *, transposed: bool) -> Array:
     return xp.astype(widen(x) @ (dense if transposed else dense.T), x.dtype)
 
 
+def _matmul_in_a_stack(x: Array, stack: Array, implementation: str | None = None) -> Array:
+    weight = stack[1]
+    with layers_of_stacks([weight], [stack], namespace(x).asarray(1)):
+        return matmul(x, weight, implementation=implementation)
+
+
 @checked_on(OP.name)
 def _samples(call: Call, normal: Normal) -> Iterator[Sample]:
+    if "stacked" in call.features:
+        yield Sample(_matmul_in_a_stack, {}, {"x": normal(5, call.width), "stack": normal(3, 80, call.width)})
+        return
     weight = normal(call.width, 80) if "transposed" in call.features else normal(80, call.width)
     yield Sample(matmul, {"x": normal(LENGTH, call.width), "weight": weight}, in_use(call, transposed=True))

@@ -96,11 +96,14 @@ def _choose_only(filters: Filters, logits: Array, draws: Array, is_seen: Array |
 def _choose_and_measure(filters: Filters, logits: Array, draws: Array, is_seen: Array | None) -> tuple[Array, ...]:
     """The tokens, their log-probabilities and the rows' entropies. Of the filters, only the temperature counts."""
     xp = namespace(logits)
-    tokens = choose(filters, logits, draws, is_seen)
     shifted = _shifted(logits, filters.temperature or 1.0)
     shifted = xp.maximum(shifted, xp.full_like(shifted[:, :1], _LEAST_LOGIT))
     mass = xp.exp(shifted)
     total = xp.sum(mass, axis=1)
+    if filters.temperature and filters == Filters(filters.temperature):  # That mass is the one to draw from.
+        tokens = xp.where(xp.isfinite(total), _draw(mass, xp.asarray(draws, device=xp.device_of(logits))), -1)
+    else:
+        tokens = choose(filters, logits, draws, is_seen)
     log_total = xp.log(total)
     return tokens, _take(shifted, tokens) - log_total, log_total - xp.sum(mass * shifted, axis=1) / total
 

@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 _log = logging.getLogger("meshwright.layers")
 # What a model's output may call its state. The older names are for models that have not taken up the first.
 _STATES = "cache", "past_key_values", "cache_params", "state"
-# On a CPU each recording keeps its step's tensors. So of the larger row counts, only the full batch gets one.
+# On a CPU each recording keeps its step's tensors. So beside the full batch, only the latest of the larger row
+# counts keeps one.
 _FEW_ROWS = 16
 # A batch that drains passes through most row counts in fewer steps than would pay for a recording.
 _STEPS_BEFORE_RECORDING = 8
@@ -106,7 +107,10 @@ class _WithOurCaches:
         if width > 1 or not self.caches.layers:  # The step that allocates the caches takes another course.
             return self._step(*inputs, is_fresh=not step.lengths[step.counts > 0].any())
         if rows not in self._captured_steps:
-            self._captured_steps[rows] = _graph_capture(self._model, self._device, rows, rows == self._most_rows)
+            if self._device.type == "cpu":
+                kept = (*range(_FEW_ROWS + 1), self._most_rows)
+                self._captured_steps = {count: step for count, step in self._captured_steps.items() if count in kept}
+            self._captured_steps[rows] = _graph_capture(self._model, self._device, is_full=rows == self._most_rows)
         captured_step = self._captured_steps[rows]
         return self._step(*inputs) if captured_step is None else captured_step(self._step, *inputs)
 
@@ -116,14 +120,12 @@ class _WithOurCaches:
             return _last_tokens(output.logits, counts).float()
 
 
-def _graph_capture(model: Any, device: torch.device, rows: int, is_full: bool) -> CpuGraphStep | CudaGraphStep | None:
+def _graph_capture(model: Any, device: torch.device, *, is_full: bool) -> CpuGraphStep | CudaGraphStep | None:
     run = active.run
     if run is not None and run.size != 1:
         return None
     if device.type == "cpu":
-        if is_full:
-            return CpuGraphStep(model)
-        return CpuGraphStep(model, _STEPS_BEFORE_RECORDING) if rows <= _FEW_ROWS else None
+        return CpuGraphStep(model, 1 if is_full else _STEPS_BEFORE_RECORDING)
     if has_graphs(device) and (run is None or run.mesh is None):
         return CudaGraphStep(model)
     return None

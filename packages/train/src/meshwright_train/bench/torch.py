@@ -117,7 +117,7 @@ def baseline_generate(config: Config) -> Callable[[Array, Callable[[int], None]]
 
 
 def batched_answers(config: Config, prompts: list[list[int]]) -> dict[str, Any]:
-    """transformers' greedy "answers" to left-padded batches, and the "seconds" that they take."""
+    """transformers' greedy "answers", batched in the config's "form", and the "seconds" that they take."""
     import transformers
 
     model = _from_pretrained(config | {"nf4": False}, getattr(torch, config["dtype"])).eval()
@@ -126,20 +126,46 @@ def batched_answers(config: Config, prompts: list[list[int]]) -> dict[str, Any]:
     tokenizer.pad_token_id = stop_tokens[0]
     options = {"max_new_tokens": config["max_new_tokens"], "do_sample": False, "repetition_penalty": 1.0}
     options |= {"eos_token_id": stop_tokens, "pad_token_id": stop_tokens[0]}
-    order = list(range(len(prompts)))
-    if config.get("tuned"):
-        order.sort(key=lambda index: len(prompts[index]))
-
-    answers = [""] * len(prompts)
+    generate = _continuous_batches if config["form"] == "continuous" else _padded_batches
     start = time.perf_counter()
+    all_tokens = generate(model, tokenizer, prompts, options, config)
+    seconds = time.perf_counter() - start
+    answers = (list(itertools.takewhile(lambda token: token not in stop_tokens, tokens)) for tokens in all_tokens)
+    texts = [str(tokenizer.decode(tokens, clean_up_tokenization_spaces=False)) for tokens in answers]
+    return {"seconds": seconds, "answers": texts}
+
+
+def _continuous_batches(
+    model: Any, tokenizer: Any, prompts: list[list[int]], options: dict[str, Any], config: Config
+) -> list[list[int]]:
+    """Its pool is given room for as many rows as the others have. By default it would take most of the memory."""
+    import transformers
+
+    page_size = 32
+    pages = config["rows"] * -(-(max(map(len, prompts)) + config["max_new_tokens"]) // page_size)
+    batching = transformers.ContinuousBatchingConfig(
+        page_size=page_size, num_blocks=pages, max_batch_tokens=512, max_requests_per_batch=config["rows"]
+    )
+    generation = transformers.GenerationConfig(**options)
+    results = model.generate_batch(prompts, generation, batching, progress_bar=False)
+    by_prompt = {tuple(result.prompt_ids): result.generated_tokens for result in results.values()}
+    return [by_prompt[tuple(prompt)] for prompt in prompts]
+
+
+def _padded_batches(
+    model: Any, tokenizer: Any, prompts: list[list[int]], options: dict[str, Any], config: Config
+) -> list[list[int]]:
+    order = list(range(len(prompts)))
+    if config["form"] == "sorted":
+        order.sort(key=lambda index: len(prompts[index]))
+    answers: list[list[int]] = [[] for _ in prompts]
     for first in range(0, len(order), config["rows"]):
         indices = order[first : first + config["rows"]]
         batch = tokenizer.pad({"input_ids": [prompts[index] for index in indices]}, return_tensors="pt")
         sequences = model.generate(**batch.to(model.device), **options)[:, batch["input_ids"].shape[1] :]
         for index, tokens in zip(indices, sequences.tolist(), strict=True):
-            answer_tokens = list(itertools.takewhile(lambda token: token not in stop_tokens, tokens))
-            answers[index] = str(tokenizer.decode(answer_tokens, clean_up_tokenization_spaces=False))
-    return {"seconds": time.perf_counter() - start, "answers": answers}
+            answers[index] = tokens
+    return answers
 
 
 def random_model(settings: dict[str, Any]) -> Any:

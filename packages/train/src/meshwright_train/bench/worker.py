@@ -257,9 +257,13 @@ def _generate_function(config: Config) -> Callable[[Array, Callable[[int], None]
     }
 
     def generate(prompts: Array, on_token: Callable[[int], None]) -> None:
-        for delta in stream(pretrained, prompts.tolist(), **options):
+        """A token of the first row is passed on when all rows have that many, as they do in a padded batch."""
+        first_row: list[int] = []
+        for count, delta in enumerate(stream(pretrained, prompts.tolist(), **options), 1):
             if delta.index == 0:
-                on_token(delta.token)
+                first_row.append(delta.token)
+            if count % len(prompts) == 0:
+                on_token(first_row[count // len(prompts) - 1])
 
     return generate
 

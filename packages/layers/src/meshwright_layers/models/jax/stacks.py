@@ -5,6 +5,7 @@ one *stack*, so a scan takes whole stacks, and never copies a slice of their wei
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,7 +15,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from meshwright.arrays.jax import bf16_as_bits, bf16_from_bits
+from meshwright.arrays.jax import bf16_as_bits, bf16_from_bits, device_kind
+from meshwright.arrays.stacks import layers_of_stacks
+from meshwright.runtime.run import active
 from meshwright_layers.models.jax.parts import LayerState, Tokens
 from meshwright_layers.nn.chunks.jax import rng_advanced
 
@@ -94,7 +97,8 @@ def _scan(span: Span, stacks: Sequence[Any], x: Array, caches: list[Any], run: P
         stowed_caches = list(stowed_caches)
         outputs = []
         for place, layer in enumerate(layers):
-            x, stowed_caches[place], output = layer(x, stowed_caches[place], index, *of_stacks[place])
+            with _reading_in_place(of_stacks[place][1], splits[place][2], index):
+                x, stowed_caches[place], output = layer(x, stowed_caches[place], index, *of_stacks[place])
             outputs.append(output)
         return (x, stowed_caches), outputs
 
@@ -106,6 +110,13 @@ def _scan(span: Span, stacks: Sequence[Any], x: Array, caches: list[Any], run: P
     carry = (x, bf16_as_bits(caches))
     (x, stowed_caches), outputs = jax.lax.scan(one_period, carry, (indices, of_stacks), unroll=run.unroll)
     return x, bf16_from_bits(stowed_caches), outputs
+
+
+def _reading_in_place(weights: Any, stacks: Any, index: Array | None) -> AbstractContextManager[None]:
+    """In decoding on one CPU, where `index` is known, a kernel may read a layer's weights in their stacks."""
+    if index is None or device_kind(index) != "cpu" or (active.run is not None and active.run.mesh is not None):
+        return nullcontext()
+    return layers_of_stacks(jax.tree.leaves(weights), jax.tree.leaves(stacks), index)
 
 
 def _one_layer(

@@ -56,7 +56,7 @@ def with_meshwright(config: Config) -> dict[str, Any]:
 
 
 def with_transformers(config: Config) -> dict[str, Any]:
-    """`generate` on left-padded batches, in the same dtype and on the same device."""
+    """In one of its batched forms, in the same dtype and on the same device."""
     from meshwright_train.bench.torch import batched_answers
 
     prompts = [fields["sequences"][0] for fields in json.loads(_questions_file(config).read_text())]
