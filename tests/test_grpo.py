@@ -138,7 +138,7 @@ def test_on_the_same_samples_the_gradients_are_trls(train, model, tmp_path, sett
     if not settings.get("objective__mask_truncated"):  # TRL then leaves the cut answers out.
         their_names["entropy"] = "entropy"
     for line, theirs in zip(log, trainer.state.log_history, strict=False):
-        if settings != MASKED_RLOO:  # There TRL adds a constant for each answer that is masked.
+        if not MASKED_RLOO.items() <= settings.items():  # There TRL adds a constant for each answer that is masked.
             assert line["loss"] == pytest.approx(theirs["loss"], abs=1e-5)
         for key, name in their_names.items():
             assert name not in theirs or line[key] == pytest.approx(theirs[name], rel=1e-4), key

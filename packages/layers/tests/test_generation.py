@@ -14,7 +14,7 @@ import tiny
 from decoding import ByHand
 from meshwright_layers import Pretrained, generate, stream
 from meshwright_layers.generation import collected
-from meshwright_layers.generation.sampling import Filters, choose, weights
+from meshwright_layers.generation.sampling import Filters, choose, noise_for, weights
 from meshwright_layers.generation.texts import TextStream, encode
 from meshwright_layers.options import GenerateOptions
 from parts import FRAMEWORKS
@@ -151,7 +151,7 @@ def test_sampling_keeps_what_transformers_keeps(seed):
     found = np.asarray(weights(asarray(logits[None]), filters))[0]
     np.testing.assert_allclose(found / found.sum(), wanted, atol=1e-6)
     rows = asarray(np.tile(logits, (2000, 1)))
-    draws = np.float32([0, 1, *rng.random(1998)])
+    draws = np.stack([noise_for(rng, 200) for _ in range(2000)])
     counts = np.bincount(np.asarray(mw.namespace(rows).fused(choose)(filters, rows, draws)), minlength=200)
     np.testing.assert_allclose(counts / 2000, wanted, atol=0.04)
     assert not counts[wanted == 0].any()

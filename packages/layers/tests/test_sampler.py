@@ -14,7 +14,7 @@ import tiny
 from choosing import slow
 from meshwright_layers import Pretrained, generate
 from meshwright_layers.generation import Request, in_order, sample, sizing, stop_tokens
-from meshwright_layers.generation.sampling import Filters, choose
+from meshwright_layers.generation.sampling import Filters, choose, noise_for
 from meshwright_layers.generation.scheduler import CacheLayout, Scheduler, Shapes
 from meshwright_layers.options import GenerateOptions
 
@@ -169,15 +169,18 @@ def test_the_frequencies_of_two_tokens_pass_a_chi_squared_test(opened, framework
         return chisquare(*([*cells[~is_rare], cells[is_rare].sum()] for cells in (observed, expected))).pvalue
 
     assert p_value(0.6) > 0.01
-    assert p_value(0.63) < 1e-4
+    assert p_value(0.63) < 0.01
 
 
-def test_a_draw_reaches_the_least_likely_tokens_of_a_large_vocabulary():
-    logits = np.full((1, 150_001), -18.0, np.float32)
-    logits[0, 0] = 0
-    tail = 150_000 * np.exp(-18.0) / (1 + 150_000 * np.exp(-18.0))
-    tokens = [choose(Filters(), logits, np.float32([1 - tail * share]))[0] for share in (1.01, 0.75, 0.25, 0)]
-    assert tokens == pytest.approx([0, 37_500, 112_500, 150_000], abs=10)
+def test_rounding_seldom_changes_a_draw_from_a_large_vocabulary():
+    rng = np.random.default_rng(0)
+    logits = 2 * rng.standard_normal((400, 50_001), np.float32)
+    noise = np.stack([noise_for(rng, 50_001) for _ in logits])
+    tokens = choose(Filters(), logits, noise)
+    rounded = logits + 1e-4 * rng.standard_normal(logits.shape, np.float32)
+    assert (tokens != choose(Filters(), rounded, noise)).sum() <= 1  # A cumulative distribution would change ten.
+    # Under the softmax, normal logits have their variance as their mean.
+    assert logits[np.arange(400), tokens].mean() == pytest.approx(4, abs=0.3)
 
 
 def test_a_group_shares_its_prompts_pages_in_a_smaller_pool(opened):

@@ -198,9 +198,8 @@ class _Batch:
         places = scheduler.awaiting_tokens(step)
         rows = step.rows[places].tolist()
         randoms = [self._running[shard, row].random for row in rows]
-        draws = [0.0 if random is None else random.random() for random in randoms]
         histories = map(scheduler.tokens, rows)
-        return next_tokens(logits, places, draws, histories, self._options, log_probs=self._log_probs)
+        return next_tokens(logits, places, randoms, histories, self._options, log_probs=self._log_probs)
 
     def _append(self, shard: int, row: int, drawn: Drawn) -> Delta:
         token = drawn.token

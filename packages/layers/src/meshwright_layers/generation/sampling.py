@@ -1,6 +1,6 @@
 """Sampling and greedy decoding, on the device that has the logits.
 
-Only a uniform number for each token comes from NumPy, so that a seed gives the same text in both frameworks.
+Only the noise comes from NumPy, so that a seed gives the same text in both frameworks.
 """
 
 from collections.abc import Iterable, Sequence
@@ -44,7 +44,7 @@ class Drawn(NamedTuple):
 def next_tokens(
     logits: Array,
     places: list[int],
-    draws: Sequence[float],
+    randoms: Sequence[np.random.Generator | None],
     histories: Iterable[Array],
     options: GenerateOptions,
     *,
@@ -55,15 +55,16 @@ def next_tokens(
     Args:
         logits: A framework's, (rows, vocab).
         places: The rows that are wanted.
-        draws: For each of those, a uniform number in [0, 1).
+        randoms: For each of those, its source of noise. None in greedy decoding.
         histories: And its tokens so far.
         options: How to sample.
         log_probs: Whether to give each token's log-probability and entropy too.
     """
     if not places:
         return []
-    all_draws = np.zeros(len(logits), np.float32)
-    all_draws[places] = draws
+    noises = [np.ones(1, np.float32) if random is None else noise_for(random, logits.shape[1]) for random in randoms]
+    noise = np.ones((len(logits), len(noises[0])), np.float32)
+    noise[places] = noises
     is_seen = None
     if options.repetition_penalty is not None:
         is_seen = np.zeros(logits.shape, bool)
@@ -75,25 +76,24 @@ def next_tokens(
     to_numpy = backend(framework_of(logits)).to_numpy
     xp = namespace(logits)
     if xp.device_kind(logits) != "cpu":
-        columns = [to_numpy(column)[places] for column in xp.fused(draw)(filters, logits, all_draws, is_seen)]
+        columns = [to_numpy(column)[places] for column in xp.fused(draw)(filters, logits, noise, is_seen)]
     else:  # NumPy shares that memory, and sorts it many times as fast as either framework.
         logits = to_numpy(logits)
         chunk_size = max(1, _LOGITS_IN_CPU_CACHE // logits.shape[1])
         chunks = [places[start : start + chunk_size] for start in range(0, len(places), chunk_size)]
         with np.errstate(invalid="ignore"):
             results = [
-                draw(filters, logits[rows], all_draws[rows], None if is_seen is None else is_seen[rows])
-                for rows in chunks
+                draw(filters, logits[rows], noise[rows], None if is_seen is None else is_seen[rows]) for rows in chunks
             ]
         columns = list(map(np.concatenate, zip(*results, strict=True)))
     return list(map(Drawn, *(column.tolist() for column in columns)))
 
 
-def _choose_only(filters: Filters, logits: Array, draws: Array, is_seen: Array | None) -> tuple[Array, ...]:
-    return (choose(filters, logits, draws, is_seen),)
+def _choose_only(filters: Filters, logits: Array, noise: Array, is_seen: Array | None) -> tuple[Array, ...]:
+    return (choose(filters, logits, noise, is_seen),)
 
 
-def _choose_and_measure(filters: Filters, logits: Array, draws: Array, is_seen: Array | None) -> tuple[Array, ...]:
+def _choose_and_measure(filters: Filters, logits: Array, noise: Array, is_seen: Array | None) -> tuple[Array, ...]:
     """The tokens, their log-probabilities and the rows' entropies. Of the filters, only the temperature counts."""
     xp = namespace(logits)
     shifted = _shifted(logits, filters.temperature or 1.0)
@@ -101,50 +101,44 @@ def _choose_and_measure(filters: Filters, logits: Array, draws: Array, is_seen: 
     mass = xp.exp(shifted)
     total = xp.sum(mass, axis=1)
     if filters.temperature and filters == Filters(filters.temperature):  # That mass is the one to draw from.
-        tokens = xp.where(xp.isfinite(total), _draw(mass, xp.asarray(draws, device=xp.device_of(logits))), -1)
+        tokens = xp.where(xp.isfinite(total), _draw(mass, noise), -1)
     else:
-        tokens = choose(filters, logits, draws, is_seen)
+        tokens = choose(filters, logits, noise, is_seen)
     log_total = xp.log(total)
     return tokens, _take(shifted, tokens) - log_total, log_total - xp.sum(mass * shifted, axis=1) / total
 
 
-def choose(filters: Filters, logits: Array, draws: Array, is_seen: Array | None = None) -> Array:
-    """Each row's token: the one at which its cumulative probability reaches its draw."""
+def choose(filters: Filters, logits: Array, noise: Array, is_seen: Array | None = None) -> Array:
+    """Each row's token, for its row of `noise_for`."""
     xp = namespace(logits)
     if is_seen is not None:
         penalized = xp.where(logits > 0, logits / filters.repetition_penalty, logits * filters.repetition_penalty)
         logits = xp.where(xp.asarray(is_seen, device=xp.device_of(logits)), penalized, logits)
     if filters.temperature:
-        tokens = _draw(weights(logits, filters), xp.asarray(draws, device=xp.device_of(logits)))
+        tokens = _draw(weights(logits, filters), noise)
     else:
         tokens = xp.argmax(logits, axis=1)
     return xp.where(xp.isfinite(xp.max(logits, axis=1)), tokens, -1)
 
 
-def _draw(mass: Array, draws: Array) -> Array:
-    """First a block of tokens, and then one of those.
+def noise_for(random: np.random.Generator, vocab: int) -> Array:
+    """What one token's draw takes: an exponential variate for each block of tokens, and for each place in a block."""
+    return random.standard_exponential(-(-vocab // _BLOCK) + _BLOCK).astype(np.float32)
 
-    A running sum over the whole vocabulary would take longer, and in f32 the least likely tokens would add nothing.
+
+def _draw(mass: Array, noise: Array) -> Array:
+    """The Gumbel-max trick, first among blocks of tokens and then in one, so that it needs little noise.
+
+    Rounding then changes a token only where two nearly tie. In a cumulative distribution it would shift every later
+    token by as much as a rare one's probability, and other devices would soon give other answers.
     """
     xp = namespace(mass)
+    noise = xp.asarray(noise, device=xp.device_of(mass))
     if padding := -mass.shape[1] % _BLOCK:
         mass = xp.concat([mass, xp.zeros((len(mass), padding), dtype=mass.dtype, device=xp.device_of(mass))], axis=1)
     blocks = xp.reshape(mass, (len(mass), -1, _BLOCK))
-    block, draws_within = _invert_cumulative(xp.sum(blocks, axis=2), draws)
-    offset, _ = _invert_cumulative(_take(blocks, block), draws_within)
-    return block * _BLOCK + offset
-
-
-def _invert_cumulative(mass: Array, draws: Array) -> tuple[Array, Array]:
-    """The entry at which a row's cumulative share reaches its draw, and how far into that entry it does."""
-    xp = namespace(mass)
-    if framework_of(mass) == "numpy":  # It sums in sequence, which rounds far more than a device's tree of sums.
-        mass = mass.astype(np.float64)
-    # A parallel sum may round differently from one entry to the next, even across an entry that has no mass.
-    cumulative = xp.where(mass > 0, xp.cumulative_sum(mass, axis=1), -1.0)
-    targets = draws * xp.max(cumulative, axis=1)
-    index = xp.argmax(xp.astype(cumulative >= targets[:, None], xp.int8), axis=1)
-    return index, 1 - (_take(cumulative, index) - targets) / _take(mass, index)
+    block = xp.argmax(xp.sum(blocks, axis=2) / noise[:, :-_BLOCK], axis=1)
+    return block * _BLOCK + xp.argmax(_take(blocks, block) / noise[:, -_BLOCK:], axis=1)
 
 
 def _take(x: Array, indices: Array) -> Array:

@@ -4,6 +4,7 @@ import gc
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -88,7 +89,8 @@ def _load_with_rewards(job: Job, *, trains: bool) -> tuple[Module, Task]:
     rewards = Rewards(plan, current_run(job.pretrained.framework), columns, job.reward_models)
     model = job.pretrained.load()
     collector = Collector(job.pretrained, plan, rewards, defaults.longest_prompt(plan, corpora))
-    return model, RolloutTask(plan, model, _packing(job, job.pretrained), collector, trains=trains)
+    packing = replace(_packing(job, job.pretrained), fine_lengths=True)
+    return model, RolloutTask(plan, model, packing, collector, trains=trains)
 
 
 def _packing(job: Job, pretrained: Pretrained) -> Packing:

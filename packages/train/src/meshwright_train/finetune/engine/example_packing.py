@@ -23,6 +23,7 @@ NO_ANSWER = -1
 _MAX_EXAMPLES_PER_SHARD = 128
 # JAX pads a micro-batch to this length, doubled until it is enough.
 _SHORTEST_COMPILED = 128
+_FINEST_MULTIPLE = 256
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Packing:
         shares_prefix: Whether an example's documents may share their common start too.
         scores: Whether an answer's result is that of its last token, and not the sum over its targets.
         skipped_end: With `scores`, an id that does not count as a last token, since transformers takes it for padding.
+        fine_lengths: Whether JAX compiles more lengths, to pad less. That pays if few micro-batches are full.
     """
 
     pad_id: int
@@ -42,6 +44,7 @@ class Packing:
     shares_prefix: bool
     scores: bool = False
     skipped_end: int | None = None
+    fine_lengths: bool = False
 
 
 class Segment(NamedTuple):
@@ -101,7 +104,11 @@ def collate(micro_batch: PackedMicroBatch, packing: Packing, answers: int, run: 
     sequences = micro_batch.sequences
     if run.framework == "torch":
         sequences = sequences[: round_up(sum(map(bool, sequences)), run.batch_shards)]
-    shape = len(sequences), _padded_length(micro_batch.used_length, run, micro_batch.length)
+    length = _padded_length(micro_batch.used_length, run, micro_batch.length)
+    if packing.fine_lengths:
+        multiple = max(_FINEST_MULTIPLE, 2 ** (length.bit_length() - 1) // 8)
+        length = min(length, round_up(micro_batch.used_length, math.lcm(multiple, 2 * run.length_shards)))
+    shape = len(sequences), length
     dtype = np.int32 if run.framework == "jax" else np.int64
     fills = Segment(packing.pad_id, IGNORE_INDEX, 0, 0, NO_ANSWER)._asdict() | {"segment_ids": 0}
     arrays = {name: np.full(shape, fill, dtype) for name, fill in fills.items()}
