@@ -22,6 +22,7 @@ nav:
       - docs/fine-tuning.md
       - docs/data.md
       - docs/objectives.md
+      - docs/grpo.md
       - docs/adapters.md
       - docs/evaluating.md
       - docs/serving.md

@@ -1,6 +1,9 @@
 """GRPO and RLOO: their gradients against TRL's, and their runs on any mesh and after a kill."""
 
+import re
 import runpy
+import types
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -14,6 +17,10 @@ import tiny
 from choosing import slow
 from commands import log_of
 from dying import killed_in_step_three
+from meshwright import hookimpl
+from meshwright.descriptions import Choice
+from meshwright.testing import installed
+from meshwright_train.finetune import half_precision
 from meshwright_train.finetune.objectives.online import GRPO, Rollouts
 from meshwright_train.finetune.online.task import RolloutTask
 from rewarded import lines_of
@@ -242,3 +249,28 @@ def test_a_hybrid_repeats_its_prompt_and_learns(train, tmp_path, framework):
     assert log[0]["kl"] == pytest.approx(0, abs=1e-9)
     assert log[0]["clip_ratio"] == 0
     assert log[1]["loss"] < log[0]["loss"]
+
+
+def test_without_packing_the_run_is_the_same(train, tmp_path):
+    train("packed", **RLOO, **REUSED, train__steps=2)
+    train("apart", **RLOO, **REUSED, train__steps=2, data__pack=False)
+    assert_same_run(tmp_path / "apart", tmp_path / "packed")
+
+
+def test_f16_is_tried_on_the_prompts_and_a_step_with_nothing_to_learn_is_not_skipped(train, monkeypatch):
+    monkeypatch.setattr(half_precision, "prefers_f16", lambda *_, **__: True)
+    log = train("out", **LORA, precision__name=None, data__batch_size=1, data__shuffle=False, train__steps=2)
+    assert log[1]["loss_scale"] > 1
+    assert (log[1]["grad_norm"], log[1].get("skipped")) == (0, None)
+
+
+def test_the_guides_online_objective_raises_the_reward(train):
+    guide = (Path(__file__).parent.parent / "docs/plugins.md").read_text("utf-8")
+    (source,) = (block for block in re.findall(r"```python\n(.*?)```", guide, re.DOTALL) if "BestOfN" in block)
+    plugin = types.ModuleType("guide")
+    exec(source + "MESHWRIGHT_API = 1", vars(plugin))
+    plugin.meshwright_objectives = hookimpl(lambda: [Choice("best-of-n", plugin.BestOfN)])
+    settings = {"objective__samples": 16, "optimizer__name": "adamw", "optimizer__lr": 0.01, "train__steps": 8}
+    with installed(plugin):
+        log = train("out", examples=rewarded.rows(1) * 3, objective__name="best-of-n", **settings)
+    assert log[-1]["reward"] > log[0]["reward"] + 0.2

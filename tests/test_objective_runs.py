@@ -375,7 +375,7 @@ def test_a_teacher_is_checked_and_counted(command, train, models):
 @pytest.mark.parametrize("framework", ["torch", slow("jax")])
 def test_the_guides_objective_and_row_format_train(command, models, tmp_path, framework):
     guide = (Path(__file__).parent.parent / "docs/plugins.md").read_text("utf-8").partition("## An objective")[2]
-    objective, row_format = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)[:2]
+    objective, _, row_format = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)[:3]
     assert len(objective.splitlines()) <= 30
     plugin = types.ModuleType("guide")
     exec(objective + row_format + "MESHWRIGHT_API = 1", vars(plugin))

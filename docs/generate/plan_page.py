@@ -53,7 +53,10 @@ def _keys(section: Section | None) -> Iterator[_Key]:
     for key in section.chosen_keys():
         for own, names in section.variants(key):
             required = section.choices[names[0]].model_fields[key].is_required()
-            yield f"{section.name}.{key}", own, required, names if len(names) < len(section.choices) else []
+            only_with = names if len(names) < len(section.choices) else []
+            yield f"{section.name}.{key}", own, required, only_with
+            for inner in _tables(own):
+                yield from ((*inner_key[:3], only_with) for inner_key in _within(f"{section.name}.{key}.", inner))
 
 
 def _within(prefix: str, schema: Schema, seen: list[Schema] | None = None) -> Iterator[_Key]:

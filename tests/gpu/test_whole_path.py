@@ -15,6 +15,7 @@ import torch
 import kills
 import meshwright as mw
 import meshwright_layers as ml
+import rewarded
 import tiny
 import tiny_hybrids
 from commands import COMMAND, flags, log_of
@@ -220,3 +221,13 @@ def test_other_families_follow_f32(train, framework, family, settings):
         settings = settings | {"train__steps": 6}
     found = train("run", family, framework=framework, **settings)
     assert found == pytest.approx(train("oracle", family, **IN_F32_ON_THE_CPU, **settings), rel=0.03)
+
+
+@BOTH
+def test_grpo_raises_its_reward(command, tmp_path, framework):
+    model = rewarded.save_model(tmp_path / "model", "llama", **SIZES)
+    settings = METHODS["qlora"] | {"framework": framework, "precision__name": None, "objective__samples": 16}
+    settings |= {"optimizer__name": "adamw", "optimizer__lr": 0.003, "train__steps": 20, "objective__beta": 0.001}
+    command(*rewarded.arguments(model, tmp_path, "run", rewarded.rows(1) * 3, **settings))
+    rewards = [line["reward"] for line in log_of(tmp_path / "run")]
+    assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.1

@@ -10,6 +10,7 @@ import torch
 import meshwright as mw
 import meshwright_layers as ml
 import rehearsal
+import rewarded
 import tiny
 import tiny_hybrids
 from commands import assert_same_log, log_of
@@ -94,6 +95,15 @@ def test_offload(command, base, files, tmp_path, method):
         torch.distributed.destroy_process_group()
     command(*job, tmp_path / "cpu", **settings, device="cpu")
     assert_same_log(log_of(tmp_path / "device"), log_of(tmp_path / "cpu"), 1e-4)
+
+
+def test_grpo_samples_and_trains_as_the_cpu_does(command, tmp_path):
+    model = rewarded.save_model(tmp_path / "model", "llama", num_hidden_layers=1)
+    settings = METHODS["qlora"] | {"objective__beta": 0.1, "train__steps": 2, "framework": "torch"}
+    for device in (rehearsal.NAME, "cpu"):
+        command(*rewarded.arguments(model, tmp_path, device, **settings, device=device))
+    for line, wanted in zip(log_of(tmp_path / rehearsal.NAME), log_of(tmp_path / "cpu"), strict=True):
+        assert line | {"seconds": 0} == pytest.approx(wanted | {"seconds": 0}, rel=1e-4, abs=1e-6)
 
 
 def test_it_resumes_evaluates_and_generates_as_the_cpu_does(command, base, files, tmp_path):

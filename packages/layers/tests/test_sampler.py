@@ -14,7 +14,7 @@ import tiny
 from choosing import slow
 from meshwright_layers import Pretrained, generate
 from meshwright_layers.generation import Request, in_order, sample, sizing, stop_tokens
-from meshwright_layers.generation.sampling import Filters, choose, noise_for
+from meshwright_layers.generation.sampling import Filters, _choose_and_measure, choose, noise_for
 from meshwright_layers.generation.scheduler import CacheLayout, Scheduler, Shapes
 from meshwright_layers.options import GenerateOptions
 
@@ -178,9 +178,21 @@ def test_rounding_seldom_changes_a_draw_from_a_large_vocabulary():
     noise = np.stack([noise_for(rng, 50_001) for _ in logits])
     tokens = choose(Filters(), logits, noise)
     rounded = logits + 1e-4 * rng.standard_normal(logits.shape, np.float32)
-    assert (tokens != choose(Filters(), rounded, noise)).sum() <= 1  # A cumulative distribution would change ten.
+    assert (tokens != choose(Filters(), rounded, noise)).sum() <= 1  # A cumulative distribution would change a dozen.
     # Under the softmax, normal logits have their variance as their mean.
     assert logits[np.arange(400), tokens].mean() == pytest.approx(4, abs=0.3)
+
+
+@pytest.mark.parametrize("asarray", [torch.asarray, jax.numpy.asarray], ids=["torch", "jax"])
+@pytest.mark.parametrize("filters", [Filters(0.8), Filters(0.8, top_k=9), Filters(0)], ids=str)
+def test_a_device_draws_and_measures_as_the_host_does(asarray, filters):
+    rng = np.random.default_rng(0)
+    logits = 2 * rng.standard_normal((9, 700), np.float32)
+    logits[:, 5] = -np.inf
+    noise = np.stack([noise_for(rng, 700) for _ in logits])
+    on_device = mw.namespace(asarray(logits)).fused(_choose_and_measure)(filters, asarray(logits), noise, None)
+    for found, wanted in zip(on_device, _choose_and_measure(filters, logits, noise, None), strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-5, equal_nan=False)
 
 
 def test_a_group_shares_its_prompts_pages_in_a_smaller_pool(opened):

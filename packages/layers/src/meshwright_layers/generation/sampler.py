@@ -112,6 +112,7 @@ class _Batch:
         self._shard_by_rank = shard_by_rank
         self._schedulers = [Scheduler(layout, shapes) for _ in set(shard_by_rank)]
         self._most_waiting = layout.rows * len(self._schedulers)
+        self._admitted_together = shapes.admitted_together
         self._waiting: list[_Sequence] = []
         # By their shard and row.
         self._running: dict[tuple[int, int], _Sequence] = {}
@@ -161,7 +162,9 @@ class _Batch:
             yield from self.step()
 
     def step(self) -> Iterator[Delta]:
-        self._waiting = list(itertools.filterfalse(self._admit, self._waiting))
+        free_row_count = sum(scheduler.free_row_count for scheduler in self._schedulers)
+        if free_row_count >= min(self._admitted_together, len(self._waiting)):
+            self._waiting = list(itertools.filterfalse(self._admit, self._waiting))
         steps = [scheduler.next_step() for scheduler in self._schedulers]
         own_shard = self._shard_by_rank[0 if active.run is None else active.run.rank]
         tokens_by_rank = [self._next_tokens(own_shard, steps[own_shard])]

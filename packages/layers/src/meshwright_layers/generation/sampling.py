@@ -114,10 +114,7 @@ def choose(filters: Filters, logits: Array, noise: Array, is_seen: Array | None 
     if is_seen is not None:
         penalized = xp.where(logits > 0, logits / filters.repetition_penalty, logits * filters.repetition_penalty)
         logits = xp.where(xp.asarray(is_seen, device=xp.device_of(logits)), penalized, logits)
-    if filters.temperature:
-        tokens = _draw(weights(logits, filters), noise)
-    else:
-        tokens = xp.argmax(logits, axis=1)
+    tokens = _draw(weights(logits, filters), noise) if filters.temperature else xp.argmax(logits, axis=1)
     return xp.where(xp.isfinite(xp.max(logits, axis=1)), tokens, -1)
 
 

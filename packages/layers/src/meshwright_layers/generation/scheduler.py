@@ -53,6 +53,7 @@ class Shapes:
         prefill: The shapes for prefill, if each must be compiled. None allows any.
         longest_prompt: With `prefill`, no prompt is longer.
         whole_prompts: Whether a prompt must be fed at once, and alone.
+        admitted_together: Prompts wait until so many rows are free, and then share their steps of prefill.
     """
 
     decode_rows: tuple[int, ...]
@@ -61,6 +62,7 @@ class Shapes:
     prefill: tuple[tuple[int, int], ...] | None = None
     longest_prompt: int | None = None
     whole_prompts: bool = False
+    admitted_together: int = 1
 
 
 class Step(NamedTuple):

@@ -42,6 +42,7 @@ _SHARE_OF_FREE_MEMORY = 0.5
 _BYTES_PER_LOGIT = 5 * 4
 # The width of JAX's program for short prompts, and for the remainders of long ones.
 _SHORT_CHUNK = 16
+_ROWS_PER_IDLE_ROW = 10
 
 
 def choose_layout(model: Any, pretrained: "Pretrained", options: GenerateOptions, demand: Demand) -> CacheLayout:
@@ -98,7 +99,9 @@ def choose_shapes(pretrained: "Pretrained", layout: CacheLayout, longest_prompt:
 
     if pretrained.framework == "torch":
         heights = [1, 2, 4, 8, *range(16, rows, max(16, rows // 8)), rows]
-        return replace(shapes, decode_rows=tuple(sorted(set(map(height, heights)))))
+        decode_rows = tuple(sorted(set(map(height, heights))))
+        # A step of prefill is not replayed, and its Python costs more than a few rows that are idle for a while.
+        return replace(shapes, decode_rows=decode_rows, admitted_together=max(1, rows // _ROWS_PER_IDLE_ROW))
 
     heights = [max(4, rows // divisor) for divisor in (1, 4, 16)]
     longest_prompt = _bucketed(longest_prompt)

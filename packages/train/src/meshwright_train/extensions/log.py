@@ -60,6 +60,8 @@ class Log(Reader):
         self.place = manager.place(self.file)
         self._sync: BackgroundSync | None = None
         resumed_steps = manager.written_steps if manager.step else None
+        if manager.unfinished is not None and self.name in manager.unfinished[0]:  # It will not read this step again.
+            resumed_steps = manager.step
         with self._explaining_errors():
             if isinstance(self.place, Path):
                 self._file = self._open_local(self.place, resumed_steps)

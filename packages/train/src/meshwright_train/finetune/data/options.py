@@ -148,8 +148,8 @@ class DataOptions(Options):
     only at this length. Absent, it is the model's context length, or `seq_len` if that is set."""
     batch_size: int = Field(8, gt=0)
     """The global batch size: sequences in one optimizer step, over all devices, or examples for an objective that
-    trains on pairs or labels. If they do not fit at once, gradient accumulation splits them into micro-batches. An
-    epoch's last batch may be smaller."""
+    trains on pairs, labels or prompts. If they do not fit at once, gradient accumulation splits them into
+    micro-batches. An epoch's last batch may be smaller."""
     micro_batch_size: int | None = Field(None, gt=0, json_schema_extra=MAY_CHANGE_ON_RESUME)
     """The micro-batch size per device: the most sequences that it computes at a time. Gradient accumulation makes up
     the global batch, so this does not change the result. Absent, it is about 1,024 tokens' worth on a CPU, and 4,096
