@@ -20,6 +20,7 @@ from meshwright.registry import registry
 from meshwright.testing import KernelCase, check_kernel
 from meshwright_checkpoint import Store
 from meshwright_layers.kernels.torch import attention as portable_attention
+from meshwright_train.finetune import stepping
 from meshwright_train.finetune import training as fine_tuning
 from meshwright_train.finetune.data.batches import PackedSequences
 from meshwright_train.finetune.data.documents import Document
@@ -147,7 +148,7 @@ def counting(monkeypatch):
 @pytest.mark.parametrize("method", METHODS)
 def test_the_host_waits_only_for_the_step_before(counting, base, monkeypatch, method, kernels):
     monkeypatch.setenv("MESHWRIGHT_INTERPRET", str(int("triton" in kernels)))
-    monkeypatch.setattr(fine_tuning, "_check_finite", lambda *_: None)  # Kernels that are only counted write nothing.
+    monkeypatch.setattr(stepping, "check_finite", lambda *_: None)  # Kernels that are only counted write nothing.
     engine, rows = counting(base, method, {"train.cuda_graphs": "graph" in kernels, "train.steps": 3})
     seen = []
 
