@@ -6,7 +6,10 @@ from meshwright.errors import UsageError
 
 __all__ = ["how_to_install", "needs_package", "require"]
 
-_BENCHES = ("context", "data", "dpo", "finetune", "formats", "fsdp", "generate", "loop", "predict", "random-model")
+_BENCHES = (
+    *("context", "data", "dpo", "finetune", "formats", "fsdp"),
+    *("generate", "grpo", "loop", "predict", "random-model"),
+)
 #: By package and kind, the names that a user can ask for without having that package.
 PROVIDED: dict[str, dict[str, tuple[str, ...]]] = {
     "train": {
