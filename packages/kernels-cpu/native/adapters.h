@@ -1,27 +1,19 @@
 // The gradients of low-rank adapters. Their products are too narrow for a library to pack, so this reads a block of
 // each wide matrix once, and does all that it has to with it inside the cache.
 
-constexpr Size kTokens = 48, kFeatures = 256;
-
-INLINE Rows part(const Tensor& x, Size first, Size count, Size start, Size width) {
-  Row corner = row(x, first);
-  corner.data += start * (corner.is_bf16 ? 2 : 4);
-  return {corner, x.strides[0], least(count, x.shape[0] - first), least(width, x.shape[1] - start)};
-}
-
-INLINE Rows whole(const Tensor& x) { return part(x, 0, x.shape[0], 0, x.shape[1]); }
+constexpr Size kTokens = PAIRS ? 96 : 48, kFeatures = 256;
 
 // Some rows of `result` are those of `base`, if there is one, plus `low` by `matrix`. Both are packed.
-template <bool Paired> void add_product(const float* low, Size depth, const float* matrix, const Tensor& base,
-                                        const Tensor& result, Size first, Size count) {
-  constexpr Size kRows = 12;
+template <bool Paired> void add_product(const Call& call, const float* low, Size depth, const float* matrix,
+                                        const Tensor& base, const Tensor& result, Size first, Size count) {
+  constexpr Size kRows = Paired ? 48 : 12;  // Vectors take 6 or 12 rows at a time, and tiles 16.
   alignas(64) float tile[kRows * kFeatures];
   const Size width = result.shape[1], size = padded(width, W);
   for (Size i = 0; i < count; i += kRows)
     for (Size start = 0; start < width; start += kFeatures) {
       Size rows = least(kRows, count - i);
-      product<Paired>({low + i * depth, depth, 1, matrix + start, size, tile, kFeatures, depth, false}, rows,
-                      least(kFeatures, size - start));
+      product_with_tiles<Paired>(call, {low + i * depth, depth, 1, matrix + start, size, tile, kFeatures, depth, false},
+                                 rows, least(kFeatures, size - start));
       for (Size r = 0; r < rows; r++) {
         const Row from = row(base, first + i + r), to = row(result, first + i + r);
         along(least(kFeatures, width - start), [&](Size at, Size n) INLINED {
@@ -97,10 +89,11 @@ template <bool Paired> struct Adapters {
         Size size = padded(dy.width, W), each = words<Paired>(size), at = it->offset + start * it->rank;
         dy.pack_along<Paired>(wide, height);
         if (Paired) dy.pack_across<true>(across, height);
-        product<Paired>(
-            {wide, each, 1, packed + words<Paired>(at), it->rank, d_low + it->place, ranks, each, start > 0}, tokens,
-            it->rank);
-        product<Paired>({across, 1, size, narrow, it->rank, sums + at, it->rank, depth, true}, size, it->rank);
+        product_with_tiles<Paired>(
+            call, {wide, each, 1, packed + words<Paired>(at), it->rank, d_low + it->place, ranks, each, start > 0},
+            tokens, it->rank);
+        product_with_tiles<Paired>(call, {across, 1, size, narrow, it->rank, sums + at, it->rank, depth, true}, size,
+                                   it->rank);
       }
       for (Size i = 0; i < tokens; i++)
         for (float *at = d_low + i * ranks + it->place, *end = at + it->rank; at < end; at += W)
@@ -108,12 +101,13 @@ template <bool Paired> struct Adapters {
     }
     Rows slopes = {row(d_low), ranks, tokens, ranks};
     slopes.pack_along<Paired>(spare, tokens), slopes.pack_across<Paired>(narrow, height);
-    add_product<Paired>(spare, words<Paired>(ranks), packed + words<Paired>(ups), call.tensors[2],
+    add_product<Paired>(call, spare, words<Paired>(ranks), packed + words<Paired>(ups), call.tensors[2],
                         call.tensors[3 + 3 * count], first, tokens);
     for (Size start = 0; start < width; start += kFeatures) {
       Size size = least(kFeatures, width - start);
       part(x, first, tokens, start, kFeatures).template pack_across<Paired>(wide, height);
-      product<Paired>({narrow, 1, ranks, wide, size, sums + ups + start, width, depth, true}, ranks, size);
+      product_with_tiles<Paired>(call, {narrow, 1, ranks, wide, size, sums + ups + start, width, depth, true}, ranks,
+                                 size);
     }
   }
 };

@@ -54,13 +54,14 @@ template <bool Paired> struct Flash : Attention {
     for (Floats& peak : peaks) peak = splat(-INFINITY);
     for (Keys next = block.tile_from(block.begin); next.count; next = block.tile_from(next.first + next.count)) {
       Size key = next.first, count = next.count;
-      product<Paired>({packed_keys + key * key_row, key_row, 1, queries, kQueries, tile, kQueries, key_depth, false},
-                      count, columns);
+      product_with_tiles<Paired>(
+          call, {packed_keys + key * key_row, key_row, 1, queries, kQueries, tile, kQueries, key_depth, false}, count,
+          columns);
       bool is_plain = scale > 0 && block.is_plain(key, count);
       for (Size at = 0; at < columns; at += W)
         weigh(block, is_plain, key, count, at, tile + at, peaks[at / W], totals[at / W], mixed + at);
-      product<Paired>(
-          {values + key * value_row, 1, value_width, tile, kQueries, mixed, kQueries, words<Paired>(count), true},
+      product_with_tiles<Paired>(
+          call, {values + key * value_row, 1, value_width, tile, kQueries, mixed, kQueries, words<Paired>(count), true},
           v.shape[3], columns);
     }
     for (Size at = 0; at < columns; at += W) {
@@ -182,10 +183,12 @@ template <bool Paired> struct Flash : Attention {
     for (Size i = block.count; i < kQueries; i++) peaks[i] = INFINITY;
     for (Keys next = block.tile_from(block.begin); next.count; next = block.tile_from(next.first + next.count)) {
       Size key = next.first, count = next.count;
-      product<Paired>({keys_along + key * key_row, key_row, 1, queries, kQueries, tile, kQueries, key_depth, false},
-                      count, columns);
-      product<Paired>({values + key * value_row, value_row, 1, slopes, kQueries, d_tile, kQueries, value_depth, false},
-                      count, columns);
+      product_with_tiles<Paired>(
+          call, {keys_along + key * key_row, key_row, 1, queries, kQueries, tile, kQueries, key_depth, false}, count,
+          columns);
+      product_with_tiles<Paired>(
+          call, {values + key * value_row, value_row, 1, slopes, kQueries, d_tile, kQueries, value_depth, false}, count,
+          columns);
       auto pull_back = [&](bool is_plain) INLINED {
         const float factor = scale;
         for (Size at = 0; at < columns; at += W) {
@@ -210,13 +213,13 @@ template <bool Paired> struct Flash : Attention {
       };
       if (!dropout && block.is_plain(key, count)) pull_back(true);
       else pull_back(false);
-      product<Paired>(
-          {weights, tile_row, 1, slopes_across, value_width, dv + key * value_width, value_width, depth, true}, count,
-          value_width);
-      product<Paired>({d_weights, tile_row, 1, queries_across, width, dk + key * width, width, depth, true}, count,
-                      width);
-      product<Paired>(
-          {keys_across + key * key_row, 1, width, d_tile, kQueries, mixed, kQueries, words<Paired>(count), true},
+      product_with_tiles<Paired>(
+          call, {weights, tile_row, 1, slopes_across, value_width, dv + key * value_width, value_width, depth, true},
+          count, value_width);
+      product_with_tiles<Paired>(
+          call, {d_weights, tile_row, 1, queries_across, width, dk + key * width, width, depth, true}, count, width);
+      product_with_tiles<Paired>(
+          call, {keys_across + key * key_row, 1, width, d_tile, kQueries, mixed, kQueries, words<Paired>(count), true},
           q.shape[3], columns);
     }
     unpack(block, mixed, width, spare, dq);

@@ -19,6 +19,8 @@ struct Call {
   // Runs `work(job)` on up to `threads` threads, this one among them. It need not wait for the others.
   void (*share)(const Call& call, void (*work)(void*), void* job, int64_t threads);
   void* pool;
+  // What the instruction set has beyond its build of the kernels.
+  bool has_vnni, has_amx;
   mutable bool out_of_memory;
 };
 
@@ -31,4 +33,4 @@ struct Kernel {
 void run_tasks(const Call& call, int64_t count, void (*task)(const void*, int64_t), const void* data);
 
 // Null, or what went wrong.
-const char* run_kernel(int64_t instruction_set, const char* name, int64_t name_size, const Call& call);
+const char* run_kernel(int64_t instruction_set, const char* name, int64_t name_size, Call& call);

@@ -14,6 +14,7 @@ namespace {
 #include "vectors.h"
 #include "tasks.h"
 #include "products.h"
+#include "tiles.h"
 #include "pairs.h"
 #include "attention.h"
 #include "decode_attention.h"
@@ -21,6 +22,7 @@ namespace {
 #include "logits.h"
 #include "weights.h"
 #include "dense.h"
+#include "integers.h"
 #include "quantize.h"
 #include "adapters.h"
 #include "delta_rule.h"
@@ -30,6 +32,8 @@ namespace {
 extern const Kernel NAME[] = {
     {"multiply", multiply},
     {"multiply_dense", multiply_dense},
+    {"int16_matmul", int16_matmul},
+    {"int16_matmul_backward", int16_matmul_backward},
     {"norm", norm},
     {"rotary", rotary},
     {"gate", gate},

@@ -153,3 +153,11 @@ struct Rows {
     }
   }
 };
+
+INLINE Rows part(const Tensor& x, Size first, Size count, Size start, Size width) {
+  Row corner = row(x, first);
+  corner.data += start * (corner.is_bf16 ? 2 : 4);
+  return {corner, x.strides[0], least(count, x.shape[0] - first), least(width, x.shape[1] - start)};
+}
+
+INLINE Rows whole(const Tensor& x) { return part(x, 0, x.shape[0], 0, x.shape[1]); }

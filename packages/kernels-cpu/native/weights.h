@@ -13,6 +13,8 @@ struct Levels {
   __m256i bytes[4];  // Shuffles of bytes are several times faster than those of floats.
 #endif
 
+  Levels() = default;
+
   explicit Levels(const double* numbers) {
     for (int i = 0; i < 16; i++) values[i] = numbers[i];
 #if defined(__AVX2__) && LANES == 8
@@ -110,16 +112,20 @@ INLINE Floats fp8_levels(Ints codes) {
 // Its tensors are the codes, the scales, and their table or else the zero points. Its numbers are the format, the block
 // size and the levels.
 struct Weight {
-  const Tensor &codes, &scales, &third;
+  Tensor codes, scales, third;
   int format;
   bool has_zero_points;
   const float* scale_table;
   Size block, width;
   Levels levels;
   // The features that are read a chunk at a time.
-  Size chunked = block % kChunk && block < width ? 0 : width - width % kChunk;
+  Size chunked;
 
   static constexpr int kTensors = 3, kNumbers = 18;
+
+  Weight() = default;
+
+  explicit Weight(const Tensor& dense) : codes(dense), format(kDense) {}
 
   Weight(const Tensor* t, const double* n, Size width)
       : codes(t[0]),
@@ -130,7 +136,8 @@ struct Weight {
         scale_table(has_zero_points ? nullptr : cell<float>(third)),
         block(n[1]),
         width(width),
-        levels(n + 2) {}
+        levels(n + 2),
+        chunked(block % kChunk && block < width ? 0 : width - width % kChunk) {}
 
   INLINE float scale(Size i, Size j) const {
     return scale_table ? scale_table[*cell<uint8_t>(scales, i, j)] : *cell<float>(scales, i, j);
@@ -155,45 +162,55 @@ struct Weight {
     }
   }
 
-  template <int Kind> INLINE void expand_chunks(Size i, Row to, bool in_order) const {
+  template <int Kind> INLINE void expand_chunks(Size i, Row to, bool in_order, Size start, Size stop) const {
     const uint8_t* own = cell<uint8_t>(codes, i);
     const Levels known = levels;
-    for (Size at = 0, j = 0; at < chunked; j++) {
+    for (Size at = start, j = uint32_t(start) / uint32_t(block); at < stop; j++) {
       float factor = scale(i, j), zero = zero_point(i, j);
       Words table = Kind == kPairs ? known.in_bf16(factor, zero) : Words{};
       __builtin_prefetch(own + byte_of<Kind>(at) + kAhead);
-      for (Size end = least(at + block, chunked); at < end; at += kChunk) {
+      for (Size end = least((j + 1) * block, stop); at < end; at += kChunk) {
         if (Kind == kPairs) {
-          store(to.data + 2 * at, Levels::read_pairs(own + (at >> 1), table));
+          store(to.data + 2 * (at - start), Levels::read_pairs(own + (at >> 1), table));
           continue;
         }
         Floats x[kChunk / W];
         read<Kind>(known, own, at, x);
         if (Kind == kNibbles && in_order) Levels::put_in_order(x);
         UNROLLED for (int v = 0; v < kChunk / W; v++)
-          to.set(at + v * W, (x[v] - zero) * factor);
+          to.set(at - start + v * W, (x[v] - zero) * factor);
       }
     }
   }
 
   bool in_pairs(Row other) const { return PAIRS && format == kNibbles && other.is_bf16; }
 
+  // The features of a row from `start`, which is a multiple of kChunk, up to `stop`, which is one too or the width.
   // Unless it is `in_order` or in pairs, chunks of 4 bits stay as `Levels::read` gives them.
-  void expand(Size i, Row to, bool in_order) const {
-    if (format == kDense) return copy(row(codes, i), to, width);
-    if (in_pairs(to)) expand_chunks<kPairs>(i, to, in_order);
-    else if (format == kNibbles) expand_chunks<kNibbles>(i, to, in_order);
-    else if (format == kFp8) expand_chunks<kFp8>(i, to, in_order);
-    else expand_chunks<kInt8>(i, to, in_order);
-    Size j = chunked / block, end = (j + 1) * block;
-    along(width - chunked, [&](Size at, Size n) INLINED {
+  void expand(Size i, Row to, bool in_order, Size start, Size stop) const {
+    if (format == kDense) return copy(part(codes, i, 1, start, stop - start).first, to, stop - start);
+    const Size rest = most(start, least(chunked, stop));
+    if (in_pairs(to)) expand_chunks<kPairs>(i, to, in_order, start, rest);
+    else if (format == kNibbles) expand_chunks<kNibbles>(i, to, in_order, start, rest);
+    else if (format == kFp8) expand_chunks<kFp8>(i, to, in_order, start, rest);
+    else expand_chunks<kInt8>(i, to, in_order, start, rest);
+    if (rest == stop) return;
+    Size j = rest / block, end = (j + 1) * block;
+    along(stop - rest, [&](Size at, Size n) INLINED {
       Floats x = {};
       for (Size lane = 0; lane < n; lane++) {
-        if (chunked + at + lane == end) j++, end += block;
-        x[lane] = (level(cell<uint8_t>(codes, i), chunked + at + lane) - zero_point(i, j)) * scale(i, j);
+        if (rest + at + lane == end) j++, end += block;
+        x[lane] = (level(cell<uint8_t>(codes, i), rest + at + lane) - zero_point(i, j)) * scale(i, j);
       }
-      to.set(chunked + at, x, n);
+      to.set(rest - start + at, x, n);
     });
+  }
+
+  // Fetches the codes of so many features of a row.
+  INLINE void prefetch(Size i, Size start, Size count) const {
+    const Size bits = format == kDense ? (codes.dtype == kBf16 ? 16 : 32) : format == kNibbles ? 4 : 8;
+    const char* own = codes.data + i * codes.strides[0] * most<Size>(bits / 8, 1);
+    for (Size at = start * bits / 8, end = (start + count) * bits / 8; at < end; at += 64) __builtin_prefetch(own + at);
   }
 
   // `Chunks` are read at a time, and divide the blocks. With two sums, neither waits long for the other.
@@ -288,7 +305,7 @@ void dequantize(const Call& call) {
     for (Size w = 0, start = 0; w < count; start += call.tensors[w++ * Weight::kTensors].shape[0]) {
       Weight weight(call.tensors + w * Weight::kTensors, call.numbers + 1 + w * Weight::kNumbers, result.shape[1]);
       for (Size i = most(first, start); i < least(last, start + weight.codes.shape[0]); i++)
-        weight.expand(i - start, row(result, i), true);
+        weight.expand(i - start, row(result, i), true, 0, weight.width);
     }
   });
 }
@@ -348,7 +365,7 @@ template <bool Paired> void multiply_tiles(const Call& call, const Weight& weigh
         for (Size start = first; start < last; start += kRows) {
           Size rows = least(kRows, last - start);
           for (Size i = 0; i < rows; i++)
-            weight.expand(start + i, {reinterpret_cast<char*>(dense + i * stride), Paired}, false);
+            weight.expand(start + i, {reinterpret_cast<char*>(dense + i * stride), Paired}, false, 0, weight.width);
           product<Paired>({dense, stride, 1, transposed, columns, sums, columns, depth, false}, rows, columns);
           store_transposed(sums, rows, columns, y, start);
         }

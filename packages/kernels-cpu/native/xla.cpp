@@ -50,7 +50,7 @@ extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* meshwright_xla(
     tensors[i] = tensor_of(next < inputs ? frame->args.args[next] : frame->rets.rets[next - inputs]);
     next++;
   }
-  Call call = {tensors, numbers + 2, 1, share, frame, false};
+  Call call = {tensors, numbers + 2, 1, share, frame};
   XLA_FFI_ThreadPool_NumThreads_Args pool = {XLA_FFI_ThreadPool_NumThreads_Args_STRUCT_SIZE, nullptr, frame->ctx,
                                              &call.threads};
   if (failed(frame->api, frame->api->XLA_FFI_ThreadPool_NumThreads(&pool))) call.threads = 1;

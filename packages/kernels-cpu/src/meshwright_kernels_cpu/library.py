@@ -10,7 +10,7 @@ from meshwright import UsageError
 from meshwright.errors import suggest
 
 #: From the plainest to the best. The library knows each by its index.
-INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx512-bf16")
+INSTRUCTION_SETS = ("portable", "avx2", "avx2-vnni", "avx512", "avx512-vnni", "avx512-bf16", "amx")
 #: The environment variable that chooses one of them.
 VARIABLE = "MESHWRIGHT_CPU_INSTRUCTIONS"
 _REBUILD = (

@@ -3,8 +3,9 @@
 from meshwright.descriptions import Call
 
 _TORCH_AND_JAX_OPS = (
-    "attention", "decode_attention", "dequantize", "gated_activation", "gated_delta_rule", "linear_cross_entropy",
-    "matmul", "norm", "quantize", "quantized_matmul", "rotary", "short_convolution",
+    "attention", "decode_attention", "dequantize", "gated_activation", "gated_delta_rule", "int16_matmul",
+    "int16_matmul_backward", "linear_cross_entropy", "matmul", "norm", "quantize", "quantized_matmul", "rotary",
+    "short_convolution",
 )  # fmt: skip
 #: The ops of each framework. XLA fuses the adapters' matmuls with their neighbours, which is faster than our kernel.
 OPS = {
@@ -24,6 +25,7 @@ FORMATS = {
 }
 #: The quantizers that have zero points, and what weights.h adds to their `Format`.
 ZERO_POINTS = dict.fromkeys(("int4-zp", "int8-zp"), 8)
+_INT16_OPS = ("int16_matmul", "int16_matmul_backward")
 _WRITTEN_FORMATS = {"nf4", "nf4-dq", "fp4", "fp4-dq", "int8"}
 # Above this sum of the adapters' ranks, a library's matmuls are as fast.
 _MAX_TOTAL_RANK = 96
@@ -43,7 +45,9 @@ def cpu_declines(call: Call) -> str | None:
         return "it keeps its scores in f32"
     if call.features & {"adapter", "no_input"}:
         return "it keeps an adapter apart from its weight"
-    if call.op in ("quantized_matmul", "dequantize") and call.features - {*FORMATS, *FLOATS}:
+    if call.op in _INT16_OPS and (call.dtype != "float32" or "many" in call.features):
+        return "it takes up to 8 weights, and an input in f32"
+    if call.op in ("quantized_matmul", "dequantize", *_INT16_OPS) and call.features - {*FORMATS, *FLOATS}:
         return f"it reads only {', '.join(FORMATS)}"
     if call.op == "adapter_gradients":
         unsupported = call.features - {*FLOATS, "high_rank"}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-__all__ = ["Key", "remove_keys"]
+__all__ = ["INT16", "Key", "remove_keys"]
 
 _T = TypeVar("_T")
 _PREFIX = "meshwright_"
@@ -60,6 +60,10 @@ class Key(Generic[_T]):
             value: In NNX, it must be hashable, and hold no arrays.
         """
         setattr(module, _PREFIX + self.name, value)
+
+
+#: On a frozen linear layer, that its matmuls may be those of `int16_matmul`. On a model, that its head's may be.
+INT16 = Key[bool]("int16")
 
 
 def remove_keys(module: Any) -> None:

@@ -11,6 +11,8 @@ from meshwright.ops._decode_attention import decode_attention
 from meshwright.ops._gated_activation import gated_activation
 from meshwright.ops._gated_delta_rule import gated_delta_rule
 from meshwright.ops._grouped_matmul import grouped_matmul
+from meshwright.ops._int16_matmul import int16_matmul
+from meshwright.ops._int16_matmul_backward import int16_matmul_backward
 from meshwright.ops._linear_cross_entropy import linear_cross_entropy
 from meshwright.ops._matmul import matmul
 from meshwright.ops._norm import norm
@@ -27,6 +29,8 @@ __all__ = [
     "gated_activation",
     "gated_delta_rule",
     "grouped_matmul",
+    "int16_matmul",
+    "int16_matmul_backward",
     "linear_cross_entropy",
     "matmul",
     "norm",

@@ -41,6 +41,7 @@ def linear_cross_entropy(
     softcap: float | None = None,
     vocab_offset: int | Array | None = None,
     return_lse: bool = False,
+    int16: bool = False,
     implementation: str | None = None,
 ) -> Any:
     """Fused linear cross-entropy: each token's loss, under logits = softcap(scale * (x @ weight.T + bias)).
@@ -59,6 +60,7 @@ def linear_cross_entropy(
             outside the shard then counts as a logit of 0, so `lse - losses`, summed over all
             shards, is the target's logit.
         return_lse: Also return the logits' log-sum-exp, (...). Both results have gradients.
+        int16: Let the CPU kernel take the matmuls with a frozen weight as `int16_matmul` does.
         implementation: A kernel's name. By default, the best that can serve the call.
 
     >>> import numpy as np
@@ -86,7 +88,7 @@ def linear_cross_entropy(
 
     local = xp.derived(in_this_shard, targets) if vocab_offset is None else in_this_shard(targets)
     target_logits, lse = shard_op(OP.name, _on_shard)(
-        x, weight, local, bias, scale=scale, softcap=softcap, implementation=implementation
+        x, weight, local, bias, scale=scale, softcap=softcap, int16=int16, implementation=implementation
     )
     losses = xp.where(targets < 0, 0.0, lse - target_logits)
     if vocab_offset is None:
@@ -113,6 +115,7 @@ def _on_shard(
     *,
     scale: float,
     softcap: float | None,
+    int16: bool,
     implementation: str | None,
 ) -> tuple[Array, Array]:
     """The target's logit, which is 0 for one outside this weight's rows, and the log-sum-exp."""
@@ -124,9 +127,12 @@ def _on_shard(
     unused = targets <= IGNORED
     targets = xp.where((targets >= 0) & (targets < weight.shape[0]), targets, -1)
     features = {"bias": bias is not None, "scale": scale != 1, "softcap": softcap is not None}
+    options: dict[str, Any] = {"bias": bias, "scale": scale, "softcap": softcap}
+    if int16 and implementation in (None, "cpu") and xp.device_kind(x) == "cpu":
+        features["int16"] = options["int16"] = True
 
     def run(tokens: Array, targets: Array) -> Any:
-        return OP.run(implementation, features, tokens, weight, targets, bias=bias, scale=scale, softcap=softcap)
+        return OP.run(implementation, features, tokens, weight, targets, **options)
 
     targets = xp.where(unused, UNUSED, targets)
     # Sorted, the masked tokens can be dropped. In JAX shapes are fixed, so it is for the kernel to skip them.
@@ -141,7 +147,7 @@ def _on_shard(
 
 
 def reference(
-    x: Array, weight: Array, targets: Array, *, bias: Array | None, scale: float, softcap: float | None
+    x: Array, weight: Array, targets: Array, *, bias: Array | None, scale: float, softcap: float | None, int16: bool = False
 ) -> tuple[Array, Array]:
     """For (tokens, embed) inputs: the target's logit (0 where the target is negative) and the log-sum-exp."""
     xp = namespace(x)

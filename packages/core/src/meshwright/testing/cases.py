@@ -269,6 +269,23 @@ def _adapter_gradients(rng: np.random.Generator) -> _Cases:
     yield "no-input", inputs, {"a": a, "b": b, "scales": (2.0,), "for_input": False}
 
 
+def _int16_weights(rng: np.random.Generator) -> Iterator[tuple[str, Array, dict[str, Any]]]:
+    """A label, a weight with rows of many sizes, and how it is quantized."""
+    for name, out, width in (("", 1, 1), ("", 70, 1300), ("nf4", 650, 203), ("int8", 33, 64)):
+        weight = np.float32(rng.standard_normal((out, width)) * 10.0 ** rng.integers(-2, 2, (out, 1)))
+        yield f"{name or 'dense'}-{out}x{width}", weight, {"weight": {"quantizer": name}} if name else {}
+
+
+def _int16_matmul(rng: np.random.Generator) -> _Cases:
+    for label, weight, quantized in _int16_weights(rng):
+        yield label, {"x": rng.standard_normal((131, weight.shape[1]))}, {"weight": weight}, quantized
+
+
+def _int16_matmul_backward(rng: np.random.Generator) -> _Cases:
+    for label, weight, quantized in _int16_weights(rng):
+        yield label, {"dy": rng.standard_normal((131, len(weight)))}, {"weight": weight}, quantized
+
+
 def _grouped_matmul(rng: np.random.Generator) -> _Cases:
     x = rng.standard_normal((37, 100))
     weight = rng.standard_normal((4, 33, 100))
@@ -342,6 +359,8 @@ _CASES = {
     "gated_activation": _gated_activation,
     "gated_delta_rule": _gated_delta_rule,
     "grouped_matmul": _grouped_matmul,
+    "int16_matmul": _int16_matmul,
+    "int16_matmul_backward": _int16_matmul_backward,
     "linear_cross_entropy": _linear_cross_entropy,
     "matmul": _matmul,
     "norm": _norm,

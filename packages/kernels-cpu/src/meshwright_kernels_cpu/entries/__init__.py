@@ -5,6 +5,7 @@ from meshwright_kernels_cpu.kernels.attention import attention
 from meshwright_kernels_cpu.kernels.decode_attention import decode_attention
 from meshwright_kernels_cpu.kernels.gated_activation import gated_activation
 from meshwright_kernels_cpu.kernels.gated_delta_rule import gated_delta_rule
+from meshwright_kernels_cpu.kernels.int16_matmul import int16_matmul, int16_matmul_backward
 from meshwright_kernels_cpu.kernels.linear_cross_entropy import linear_cross_entropy
 from meshwright_kernels_cpu.kernels.matmul import dequantize, quantized_matmul
 from meshwright_kernels_cpu.kernels.norm import norm
@@ -19,6 +20,8 @@ __all__ = [
     "dequantize",
     "gated_activation",
     "gated_delta_rule",
+    "int16_matmul",
+    "int16_matmul_backward",
     "linear_cross_entropy",
     "norm",
     "quantize",

@@ -1,5 +1,7 @@
 """Fused linear cross-entropy, in tiles of logits that stay in the cache. The matmuls are the framework's.
 
+With `int16`, a frozen head's are those of `int16_matmul`.
+
 With a frozen head, a token's gradient is its expected weight row less its target's row. The forward pass sums those
 rows as flash attention sums values, so the logits are computed once. A head that trains needs them again,
 and in PyTorch they are kept if they are few.
@@ -8,10 +10,11 @@ and in PyTorch they are kept if they are few.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from meshwright.arrays import Array, framework_of, namespace
+from meshwright.arrays import Array, dtype_name, framework_of, namespace
 from meshwright.kernels.custom_vjp import CustomVJP
 from meshwright.kernels.targets import UNUSED
 from meshwright_kernels_cpu.kernels.inputs import in_dtype, in_supported_float
+from meshwright_kernels_cpu.kernels.int16_matmul import int16_matmul, int16_matmul_backward
 from meshwright_kernels_cpu.launching import Output, backend, launch
 
 # A tile's size. JAX skips whole tiles of tokens that have no target, so its tiles have fewer.
@@ -19,6 +22,8 @@ _TILE_TOKENS = {"torch": 1024, "jax": 512}
 _TILE_VOCABULARY = 2048
 # The most logits that a head which trains saves for its backward pass.
 _MAX_SAVED_LOGITS = 2**26
+# With fewer, rounding the head would cost more than it saves.
+_FEWEST_INT16_TOKENS = 64
 
 
 class _Options(NamedTuple):
@@ -28,12 +33,13 @@ class _Options(NamedTuple):
     softcap: float
     sums_rows: bool = False
     trains: bool = False
+    int16: bool = False
 
 
 def linear_cross_entropy(
-    x: Array, weight: Array, targets: Array, *, bias: Array | None, scale: float, softcap: float | None
+    x: Array, weight: Array, targets: Array, *, bias: Array | None, scale: float, softcap: float | None, int16: bool = False
 ) -> tuple[Array, Array]:
-    options = _Options(float(scale), float(softcap or 0))
+    options = _Options(float(scale), float(softcap or 0), int16=int16 and dtype_name(x) == "float32" and len(x) >= _FEWEST_INT16_TOKENS)
     weight = namespace(x).astype(weight, x.dtype, copy=False)
     results = _LOSS(options, x, weight, in_supported_float(bias), in_dtype(targets, "int32"))
     return results[0], results[1]
@@ -41,7 +47,7 @@ def linear_cross_entropy(
 
 def _for_gradients(options: _Options, wanted: tuple[bool, ...]) -> _Options:
     trains = wanted[1] or wanted[2]
-    return _Options(options.scale, options.softcap, sums_rows=not trains, trains=trains)
+    return _Options(options.scale, options.softcap, sums_rows=not trains, trains=trains, int16=options.int16 and not trains)
 
 
 def _scan_tiles(
@@ -123,7 +129,10 @@ def _forward(options: _Options, x: Array, weight: Array, bias: Array, targets: A
     saved_tiles = list[Array]()
 
     def tile_step(x: Array, inputs: Any, weight_rows: Array, no_gradients: Any, sums: Any) -> Any:
-        raw_logits = xp.gemm(x, weight_rows, "nt")
+        if options.int16:
+            raw_logits, _ = int16_matmul(x, weight_rows, adapters=[None])
+        else:
+            raw_logits = xp.gemm(x, weight_rows, "nt")
         if saves_tiles:
             saved_tiles.append(raw_logits)
         terms_output = Output(raw_logits.shape, x.dtype, overwrites=0) if options.sums_rows else None
@@ -132,7 +141,8 @@ def _forward(options: _Options, x: Array, weight: Array, bias: Array, targets: A
         statistics, other_rows = sums
         statistics, old_factor, new_factor = _merge_statistics(statistics, tile_statistics)
         if options.sums_rows:
-            other_rows = weighted_sum(other_rows, old_factor, xp.gemm(terms, weight_rows), new_factor)
+            new_rows = int16_matmul_backward(terms, weight_rows) if options.int16 else xp.gemm(terms, weight_rows)
+            other_rows = weighted_sum(other_rows, old_factor, new_rows, new_factor)
         return no_gradients, [statistics, other_rows]
 
     zeros = xp.zeros((len(x), 4), dtype=xp.float32, device=xp.device_of(x))

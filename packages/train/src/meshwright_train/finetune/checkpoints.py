@@ -18,6 +18,8 @@ WEIGHTS_KEY = "the model's weights"
 REFERENCE_KEY = "the reference's weights"
 # What the runs did that began before these keys existed, where that is not the key's default.
 _FORMER_VALUES = {"model.wrapper": False, "lora.fused_experts": False, "quant.fused_experts": False}
+# The same for a key that only `auto` has.
+_FORMER_AUTO_VALUES = {"precision.int16": False}
 _ANY: TypeAdapter[Any] = TypeAdapter(Any)
 
 
@@ -35,8 +37,9 @@ def hub_commit(identity: dict[str, Any]) -> str | None:
 def former_settings(identity: dict[str, Any]) -> dict[str, Any]:
     """The keys that a run with this identity did not know, and that its plan needs to make the same model again."""
     sections = {key.partition(".")[0] for key in identity}
+    former = _FORMER_VALUES | (_FORMER_AUTO_VALUES if identity.get("precision.name") == "auto" else {})
     return {
-        key: value for key, value in _FORMER_VALUES.items() if key not in identity and key.partition(".")[0] in sections
+        key: value for key, value in former.items() if key not in identity and key.partition(".")[0] in sections
     }
 
 

@@ -14,7 +14,7 @@ from meshwright.kernels.timing import wall_seconds
 from meshwright.runtime.seeds import generator
 
 # A few roundings of a dtype, relative to the result's norm.
-_TOLERANCES = {"float32": 1e-5, "float16": 3e-3, "bfloat16": 2e-2}
+_TOLERANCES = {"float32": 1e-5, "float16": 3e-3, "bfloat16": 2e-2, "int16": 5e-4}
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,6 +114,8 @@ def _tolerance(sample: Sample, input_dtype: str, result_dtype: str) -> float:
     name = sample.op.__name__
     if name == "quantize":
         return 0.0
+    if name.startswith("int16_"):
+        return max(_TOLERANCES["int16"], _TOLERANCES[input_dtype])
     has_own_dtype = name in ("scaled_matmul", "dequantize")
     return _TOLERANCES[result_dtype if has_own_dtype else input_dtype]
 

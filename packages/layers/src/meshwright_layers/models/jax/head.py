@@ -9,6 +9,7 @@ from jax import Array
 
 from meshwright import ops
 from meshwright.modules import LABELS
+from meshwright.modules.keys import INT16
 from meshwright_layers.jax import Dense, Stacked
 from meshwright_layers.kernels.jax.linear import linear
 from meshwright_layers.models import calls
@@ -66,7 +67,7 @@ def losses(model: "Decoder", x: Array, targets: Array, temperature: float) -> An
     if not (_is_dense(model) or _has_adapter(model)):
         return _cross_entropy(logits(model, x).astype(jnp.float32) / temperature, targets)
     scale, softcap = at_temperature(model.config.logit_scale, model.config.logit_softcap, temperature)
-    options: Any = {"scale": scale, "softcap": softcap}
+    options: Any = {"scale": scale, "softcap": softcap, "int16": bool(INT16.own(model))}
     options["implementation"] = model.kernels.linear_cross_entropy
     x, weight = _input_and_weight(model, x)
     token_rows = _token_rows(model)

@@ -1,6 +1,7 @@
 """Fused projections in JAX."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from meshwright import QuantizedArray, UsageError
 from meshwright.arrays.jax import bf16_as_bits, bf16_from_bits, is_bf16_on_a_cpu, match_varying_axes
+from meshwright.modules.keys import INT16
 from meshwright.quantized.jax import delay_dequantization
 from meshwright.runtime.run import active
 from meshwright_layers.nn import fused_projections
@@ -48,7 +50,9 @@ def projection_of(layer: Any) -> Projection | None:
     if "as_projection" not in vars(type(layer)):
         return None
     fields = layer.as_projection()
-    return Projection(*fields) if fields else None
+    if fields is None or isinstance(fields, Projection):
+        return fields
+    return Projection(*fields)._replace(int16=INT16.own(layer))
 
 
 def try_fused(projections: list[Any], x: Array, dtype: Any) -> list[Array] | None:
@@ -57,9 +61,10 @@ def try_fused(projections: list[Any], x: Array, dtype: Any) -> list[Array] | Non
     # In bf16 on a CPU, a lone layer's own backward pass would save its cast weight, and take one matmul in f32.
     if not fused_projections.is_worth_fusing(x, projections, even_alone=is_bf16_on_a_cpu(x)):
         return None
-    leaves, structure = jax.tree.flatten((x, projections))
+    int16 = fused_projections.takes_int16(x, projections)
+    leaves, structure = jax.tree.flatten((x, [layer._replace(int16=None) for layer in projections]))
     x, projections = jax.tree.unflatten(structure, match_varying_axes(leaves, leaves))
-    outputs: list[Array] = _fused(x, projections)
+    outputs: list[Array] = _fused(int16, x, projections)
     return outputs
 
 
@@ -68,14 +73,20 @@ def _named(x: Array, dtype: Any) -> Any:
     return checkpoint_name(x.astype(dtype), WEIGHT_MATMUL)
 
 
-@jax.custom_vjp
-def _fused(x: Array, projections: list[Projection]) -> list[Array]:
-    outputs, _ = _outputs_and_low_rank(x, projections)
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _fused(int16: bool, x: Array, projections: list[Projection]) -> list[Array]:
+    """`int16` is apart from the layers, where it would be traced."""
+    outputs, _ = _outputs_and_low_rank(int16, x, projections)
     return outputs
 
 
-def _outputs_and_low_rank(x: Array, projections: list[Projection]) -> tuple[list[Array], Array]:
-    projections = [layer._replace(weight=delay_dequantization(x, layer.weight)) for layer in projections]
+def _ready_after(x: Array, layer: Projection, weight: Any, *, int16: bool) -> Projection:
+    """The layer with a weight that is dequantized no sooner than `x` exists. In 16-bit integers, none is."""
+    return layer._replace(weight=weight if int16 else delay_dequantization(x, weight), int16=int16)
+
+
+def _outputs_and_low_rank(int16: bool, x: Array, projections: list[Projection]) -> tuple[list[Array], Array]:
+    projections = [_ready_after(x, layer, layer.weight, int16=int16) for layer in projections]
     outputs, low_rank = fused_projections.forward(_named, _as_matrix(x), projections)
     return [y.reshape(*x.shape[:-1], y.shape[1]) for y in outputs], low_rank
 
@@ -84,8 +95,8 @@ def _as_matrix(x: Array) -> Array:
     return x.reshape(-1, x.shape[-1])
 
 
-def _forward(x: Array, projections: list[Projection]) -> Any:
-    outputs, low_rank = _once_differentiable(_outputs_and_low_rank(x, projections), (x, projections))
+def _forward(int16: bool, x: Array, projections: list[Projection]) -> Any:
+    outputs, low_rank = _once_differentiable(_outputs_and_low_rank(int16, x, projections), (x, projections))
     return outputs, (bf16_as_bits((x, low_rank[None])), projections)
 
 
@@ -103,17 +114,17 @@ def _refuse(primals: Any, tangents: Any) -> Any:
     )
 
 
-def _backward(saved: Any, grad_outputs: list[Array]) -> Any:
+def _backward(int16: bool, saved: Any, grad_outputs: list[Array]) -> Any:
     """It computes every gradient, and XLA removes those of frozen weights."""
     activations, projections = saved
     x, low_rank = bf16_from_bits(activations)
     # Without the barrier, XLA would see the forward pass's dequantization, and keep its result.
     weights, grad_outputs = lax.optimization_barrier(([layer.weight for layer in projections], grad_outputs))
+    needs_grad = [Projection(*map(_is_differentiable, layer)) for layer in projections]
     projections = [
-        layer._replace(weight=delay_dequantization(dy, weight))
+        _ready_after(dy, layer, weight, int16=int16)
         for layer, weight, dy in zip(projections, weights, grad_outputs, strict=True)
     ]
-    needs_grad = [Projection(*map(_is_differentiable, layer)) for layer in projections]
     tokens = _as_matrix(x)
     grad_outputs = [_as_matrix(dy) for dy in grad_outputs]
     dx, gradients = fused_projections.backward(

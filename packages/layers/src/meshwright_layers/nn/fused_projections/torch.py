@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from meshwright import QuantizedArray
 from meshwright.arrays.torch import are_plain, autocast, exact, is_transformed, selective_checkpointing
+from meshwright.modules.keys import INT16
 from meshwright.modules.torch import has_hooks
 from meshwright_layers.nn import fused_projections
 from meshwright_layers.nn.fused_projections import Projection
@@ -69,11 +70,13 @@ def projection_of(layer: Any) -> Projection | None:
     if "forward" in vars(layer) or has_hooks(layer):
         return None
     if type(layer) is nn.Linear:
-        return Projection(layer.weight, layer.bias)
+        return Projection(layer.weight, layer.bias, int16=INT16.own(layer))
     if "as_projection" not in vars(type(layer)):
         return None
     fields = layer.as_projection()
-    return Projection(*fields) if fields else None
+    if fields is None or isinstance(fields, Projection):
+        return fields
+    return Projection(*fields)._replace(int16=INT16.own(layer))
 
 
 def try_fused(projections: list[Any], x: Tensor, recipe: Any = None) -> list[Tensor] | None:

@@ -15,7 +15,7 @@ from meshwright.linear import LinearLayout
 from meshwright_layers.kernels.jax.linear import linear
 from meshwright_layers.models.jax.head import add_tied_head as add_tied_head
 from meshwright_layers.nn.fused_projections import Projection
-from meshwright_layers.nn.fused_projections.jax import is_large, projection_of, try_fused
+from meshwright_layers.nn.fused_projections.jax import is_large, project, projection_of, try_fused
 from meshwright_layers.transforms.lora import dora
 from meshwright_layers.transforms.lora.heads import extended_input, extended_rows, extended_weight
 from meshwright_layers.transforms.lora.parts import LORA_A, LORA_B, MAGNITUDE, Parts, base_weight
@@ -59,7 +59,7 @@ class LoraLinear(nnx.Module):
         base = projection_of(self.base) if self.dropout is None else None
         if base is None:
             return None
-        return Projection(base.weight, base.bias, self.lora_A[...], self.scale * self.lora_B[...])
+        return Projection(base.weight, base.bias, self.lora_A[...], self.scale * self.lora_B[...], int16=base.int16)
 
     def as_head(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """An input and a dense weight whose product is the layer's, without its bias."""
@@ -84,7 +84,7 @@ class LoraLinear(nnx.Module):
             outputs = try_fused([projection], x, self.base.dtype)
             if outputs:
                 return outputs[0]
-        y: jax.Array = self.base(x, *group_sizes, **options)
+        y = project([self.base], x)[0] if may_fuse and not options else self.base(x, *group_sizes, **options)
         return y + self._update(self._dropped(x.astype(y.dtype)), *group_sizes)
 
     def _dropped(self, x: jax.Array) -> jax.Array:

@@ -18,7 +18,7 @@ from meshwright.modules.torch import gathered, is_sharded, local
 from meshwright_layers.keys import FINDINGS
 from meshwright_layers.models.torch.head_inputs import make_skippable
 from meshwright_layers.nn.fused_projections import Projection
-from meshwright_layers.nn.fused_projections.torch import is_large, projection_of, try_fused
+from meshwright_layers.nn.fused_projections.torch import is_large, project, projection_of, try_fused
 from meshwright_layers.transforms.lora import dora
 from meshwright_layers.transforms.lora.heads import extended_input, extended_rows, extended_weight
 from meshwright_layers.transforms.lora.parts import LORA_A, LORA_B, MAGNITUDE, Parts, base_weight
@@ -68,7 +68,7 @@ class LoraLinear(nn.Module):
         base = None if self._drops else projection_of(self.base)
         if base is None:
             return None
-        return Projection(base.weight, base.bias, self.lora_A, self.lora_B, self.scale)
+        return Projection(base.weight, base.bias, self.lora_A, self.lora_B, self.scale, base.int16)
 
     def as_head(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """An input and a dense weight whose product is the layer's, without its bias.
@@ -110,9 +110,10 @@ class LoraLinear(nn.Module):
             if outputs:
                 return outputs[0].contiguous()
         x = autocast(x)
-        y: Tensor = self.base(x, *group_sizes)
         if not group_sizes:
-            return self._plus_update(y, self._dropped(x))
+            (base_output,) = project([self.base], x)
+            return self._plus_update(base_output, self._dropped(x))
+        y: Tensor = self.base(x, *group_sizes)
         kernel = GROUPED_KERNEL.get(self)
         low_rank = ops.grouped_matmul(self._dropped(x), self.lora_A, *group_sizes, implementation=kernel)
         update = ops.grouped_matmul(low_rank, self.lora_B, *group_sizes, implementation=kernel)

@@ -8,6 +8,7 @@ from meshwright import Run, report
 from meshwright.accelerators import unused_gpu_warning
 from meshwright.kernels.dispatch import why_kernels_unavailable
 from meshwright.modules import Module, backend_of, linear_sites, named_state
+from meshwright.modules.keys import INT16
 from meshwright_train.finetune.job import Job
 
 _log = logging.getLogger("meshwright.train")
@@ -37,6 +38,8 @@ def _log_model_and_device(job: Job, model: Module) -> None:
     device_kind = backend.kind_of(job.pretrained.device)
     compute_dtype = plan.precision.policy(has_bf16=backend.has_bf16(job.pretrained.device)).compute
     formats = f"{compute_dtype} products"
+    if INT16.own(model):
+        formats += ", int16 ones with frozen weights"
     if "fp8" in plan.precision.name:
         formats += f", {plan.precision.name} linear layers"
     if plan.quant:

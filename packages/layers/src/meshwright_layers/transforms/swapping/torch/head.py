@@ -11,6 +11,7 @@ from meshwright import ops
 from meshwright.arrays.torch import autocast
 from meshwright.errors import summary
 from meshwright.modules import layout_of, output_head
+from meshwright.modules.keys import INT16
 from meshwright.modules.torch import gathered
 from meshwright_layers.models.torch.head_inputs import make_skippable as make_skippable
 from meshwright_layers.models.torch.head_inputs import run_without_head
@@ -47,6 +48,7 @@ class FusedHead:
         head: Any = output_head(model)
         x, weight = _input_and_weight(head, hidden)
         options: Any = {"scale": self.scale, "softcap": self.softcap, "implementation": kernel}
+        options["int16"] = bool(INT16.own(model))
         rows = head_rows(model)
         if rows is None:
             return output, ops.linear_cross_entropy(x, weight, targets, bias=head.bias, **options)

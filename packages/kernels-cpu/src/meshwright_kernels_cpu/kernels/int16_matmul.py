@@ -1,0 +1,44 @@
+"""Matmuls with frozen weights in 16-bit integers. The weights are read as they are stored, a panel at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from meshwright import QuantizedArray
+from meshwright.arrays import Array, namespace
+from meshwright_kernels_cpu.kernels.weights import flatten_weights, weight_numbers
+from meshwright_kernels_cpu.launching import Output, launch
+
+
+def int16_matmul(x: Array, *weights: Array | QuantizedArray, adapters: Sequence[Any]) -> tuple[Array, ...]:
+    """`adapters` has each weight's A, B and scale, or None."""
+    formats, parts = flatten_weights(weights)
+    inputs = [x]
+    scales = []
+    total_rank = 0
+    for index, adapter in enumerate(adapters):
+        a, b, scale = adapter or (None, None, 0.0)
+        inputs += [*parts[3 * index : 3 * index + 3], a, b]
+        scales.append(scale)
+        total_rank += 0 if a is None else len(a)
+    widths = [*(weight.shape[0] for weight in weights), total_rank]
+    outputs = [Output((len(x), width), x.dtype) for width in widths]
+    numbers = weight_numbers(formats, x.shape[1], *parts)
+    return tuple(launch("int16_matmul", _as_constants(inputs), outputs, len(weights), *numbers, *scales))
+
+
+def int16_matmul_backward(*layers: Array | QuantizedArray) -> Array:
+    """`layers` has each one's `grad_output` and weight in turn."""
+    grad_outputs: Sequence[Array] = layers[::2]
+    formats, parts = flatten_weights(layers[1::2])
+    inputs = []
+    for index, dy in enumerate(grad_outputs):
+        inputs += [dy, *parts[3 * index : 3 * index + 3]]
+    width = layers[1].shape[1]
+    output = Output((len(grad_outputs[0]), width), grad_outputs[0].dtype)
+    numbers = weight_numbers(formats, width, *parts)
+    return launch("int16_matmul_backward", _as_constants(inputs), [output], len(grad_outputs), *numbers)[0]
+
+
+def _as_constants(arrays: list[Array]) -> list[Array]:
+    stop_gradient = namespace(arrays[0]).stop_gradient
+    return [x if x is None else stop_gradient(x) for x in arrays]
