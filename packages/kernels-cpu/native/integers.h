@@ -142,6 +142,10 @@ struct Int16Panel {
 
   // Adds a tile of the product to `totals`.
   template <bool Vnni> __attribute__((noinline)) void add_tile(Size i, Size j, Floats (*totals)[2]) {
+    uint32_t any_step = 0;
+    UNROLLED for (int r = 0; r < kTileRows; r++)
+      any_step |= load<uint32_t>(left_steps + i + r);
+    if (!any_step) return;  // The rows are all zeros, as those of padding are.
     const Size a_row = stride;
     const float *a = left + i * a_row, *b = strip(j), *end = b + depth * kStrip;
     Words sums[kTileRows][2] = {};

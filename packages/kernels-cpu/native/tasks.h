@@ -13,13 +13,16 @@ template <class Task> void by_rows(const Call& call, Size rows, Size width, cons
 
 // Floats that last as long as it does. If there is no room it is false, and the call fails.
 struct Scratch {
-  float* data = nullptr;
+  void* block;
+  float* data;
 
-  Scratch(const Call& call, Size count) {
-    if (posix_memalign(reinterpret_cast<void**>(&data), 64, 4 * most<Size>(count, 1))) call.out_of_memory = true;
+  // It aligns by itself: glibc cannot give a freed block of posix_memalign's to the next request of that size.
+  Scratch(const Call& call, Size count)
+      : block(malloc(4 * count + 64)), data(reinterpret_cast<float*>(block ? (uintptr_t(block) + 64) & ~63ull : 0)) {
+    if (!block) call.out_of_memory = true;
   }
   Scratch(const Scratch&) = delete;
-  ~Scratch() { free(data); }
+  ~Scratch() { free(block); }
   operator float*() const { return data; }
 };
 

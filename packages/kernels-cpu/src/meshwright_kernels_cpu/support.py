@@ -3,13 +3,13 @@
 from meshwright.descriptions import Call
 
 _TORCH_AND_JAX_OPS = (
-    "attention", "decode_attention", "dequantize", "gated_activation", "gated_delta_rule", "int16_matmul",
-    "int16_matmul_backward", "linear_cross_entropy", "matmul", "norm", "quantize", "quantized_matmul", "rotary",
-    "short_convolution",
+    "adapter_gradients", "attention", "decode_attention", "dequantize", "gated_activation", "gated_delta_rule",
+    "int16_matmul", "int16_matmul_backward", "linear_cross_entropy", "matmul", "norm", "quantize", "quantized_matmul",
+    "rotary", "short_convolution",
 )  # fmt: skip
-#: The ops of each framework. XLA fuses the adapters' matmuls with their neighbours, which is faster than our kernel.
+#: The ops of each framework.
 OPS = {
-    "torch": ("adapter_gradients", *_TORCH_AND_JAX_OPS),
+    "torch": _TORCH_AND_JAX_OPS,
     "jax": _TORCH_AND_JAX_OPS,
     "numpy": ("quantize", "dequantize"),
 }
@@ -50,6 +50,8 @@ def cpu_declines(call: Call) -> str | None:
     if call.op in ("quantized_matmul", "dequantize", *_INT16_OPS) and call.features - {*FORMATS, *FLOATS}:
         return f"it reads only {', '.join(FORMATS)}"
     if call.op == "adapter_gradients":
+        if call.framework == "jax" and call.dtype != "float32":
+            return "in bf16, XLA is faster by fusing these matmuls with their neighbours"
         unsupported = call.features - {*FLOATS, "high_rank"}
         if unsupported or not 0 < call.width <= _MAX_TOTAL_RANK:
             return f"it takes up to 8 adapters in f32 or bf16, of up to {_MAX_TOTAL_RANK} ranks together"

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from meshwright.arrays import Array
+from meshwright_kernels_cpu.kernels.inputs import as_constants
 from meshwright_kernels_cpu.launching import Output, launch
 
 
@@ -10,4 +11,4 @@ def adapter_gradients(low: Array, x: Array, dx: Array, *layers: Array, scales: S
     """`layers` has each adapter's `grad_output`, A and B in turn. Returns the gradients of x, and of each A and B."""
     parameters = [array for index, array in enumerate(layers) if index % 3]
     outputs = [Output(array.shape, array.dtype) for array in (x, *parameters)]
-    return tuple(launch("adapter_gradients", (low, x, dx, *layers), outputs, len(scales), *scales))
+    return tuple(launch("adapter_gradients", as_constants((low, x, dx, *layers)), outputs, len(scales), *scales))

@@ -5,6 +5,7 @@ from typing import Any
 
 from meshwright import QuantizedArray
 from meshwright.arrays import Array, namespace
+from meshwright_kernels_cpu.kernels.inputs import as_constants
 from meshwright_kernels_cpu.kernels.weights import flatten_weights, weight_numbers
 from meshwright_kernels_cpu.launching import Output, launch
 
@@ -23,7 +24,7 @@ def int16_matmul(x: Array, *weights: Array | QuantizedArray, adapters: Sequence[
     widths = [*(weight.shape[0] for weight in weights), total_rank]
     outputs = [Output((len(x), width), x.dtype) for width in widths]
     numbers = weight_numbers(formats, x.shape[1], *parts)
-    return tuple(launch("int16_matmul", _as_constants(inputs), outputs, len(weights), *numbers, *scales))
+    return tuple(launch("int16_matmul", as_constants(inputs), outputs, len(weights), *numbers, *scales))
 
 
 def int16_matmul_backward(*layers: Array | QuantizedArray) -> Array:
@@ -36,9 +37,4 @@ def int16_matmul_backward(*layers: Array | QuantizedArray) -> Array:
     width = layers[1].shape[1]
     output = Output((len(grad_outputs[0]), width), grad_outputs[0].dtype)
     numbers = weight_numbers(formats, width, *parts)
-    return launch("int16_matmul_backward", _as_constants(inputs), [output], len(grad_outputs), *numbers)[0]
-
-
-def _as_constants(arrays: list[Array]) -> list[Array]:
-    stop_gradient = namespace(arrays[0]).stop_gradient
-    return [x if x is None else stop_gradient(x) for x in arrays]
+    return launch("int16_matmul_backward", as_constants(inputs), [output], len(grad_outputs), *numbers)[0]

@@ -1,6 +1,7 @@
 """The PyTorch backend. It launches in PyTorch's own OpenMP threads."""
 
 import ctypes
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -9,6 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,6 +32,8 @@ class _Mode(threading.local):
     runs = True
 
 
+_FEWEST_BYTES_FROM_NUMPY = 2**19
+_ALIGNMENT = 64
 _OPENMP = _find_openmp()
 _mode = _Mode()
 
@@ -44,7 +48,7 @@ def run(kernel: str, inputs: Sequence[Any], outputs: Sequence[Any], numbers: Any
         elif output.overwrites is not None and inputs[output.overwrites].dtype is output.dtype:
             results.append(inputs[output.overwrites])
         else:
-            results.append(first.new_empty(output.shape, dtype=output.dtype))
+            results.append(_new_tensor(first, output.shape, output.dtype))
     if not _mode.runs:
         return results
     if 0 in first.shape:
@@ -68,6 +72,21 @@ def run(kernel: str, inputs: Sequence[Any], outputs: Sequence[Any], numbers: Any
     if launch_recorder.on_launch:
         launch_recorder.on_launch(call, operands)
     return results
+
+
+def _new_tensor(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """A large one is in memory of NumPy's, unless torch's profiler is counting.
+
+    torch takes its own from `posix_memalign`, for which glibc cannot use a freed block of the same size again. The
+    holes would come to a third of a step's activations.
+    """
+    count = math.prod(shape)
+    size = count * dtype.itemsize
+    if size < _FEWEST_BYTES_FROM_NUMPY or not _mode.runs or torch.autograd._profiler_enabled():
+        return like.new_empty(shape, dtype=dtype)
+    block = np.empty(size + _ALIGNMENT, np.uint8)
+    flat = torch.frombuffer(block, dtype=dtype, count=count, offset=-block.ctypes.data % _ALIGNMENT)
+    return flat.view(shape).detach()  # So that autograd does not take it for a view.
 
 
 @lru_cache(4096)

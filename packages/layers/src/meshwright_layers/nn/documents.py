@@ -70,3 +70,13 @@ def lengths_in(segment_ids: Array) -> Array:
     tokens_before = positions_in(segment_ids)
     tokens_after = xp.flip(positions_in(xp.flip(segment_ids, axis=1)), axis=1)
     return tokens_before + tokens_after + 1
+
+
+def without_padding(embeddings: Array, segment_ids: Array) -> Array:
+    """Zeros in the place of padding's embeddings. Without biases they stay zeros, which `int16_matmul` skips.
+
+    Args:
+        embeddings: (batch, length, features).
+        segment_ids: (batch, length), with 0 for padding.
+    """
+    return embeddings * (segment_ids != 0)[..., None]

@@ -43,10 +43,10 @@ def project_recomputing_input(layer: Any, make: Callable[..., Tensor], *sources:
 def recompute_in_backward(make: Callable[..., Tensor], *sources: Tensor | None) -> Tensor:
     """`make(*sources)`, for a cheap function that saves its sources anyway.
 
-    On an accelerator, the layers that read the result compute it again for their backward pass, and do not save it.
+    The layers that read the result compute it again for their backward pass, and do not save it.
     """
     x = make(*sources)
-    if torch.is_grad_enabled() and not x.is_cpu and is_large(x):
+    if torch.is_grad_enabled() and is_large(x):
         setattr(x, _RECIPE, (x._version, (make, sources)))
     return x
 

@@ -1,5 +1,6 @@
 """The peak memory in JAX. The copies that XLA makes are counted from its CPU backend's buffer assignments."""
 
+from meshwright.modules.keys import INT16
 from meshwright_sharding.planner.peak.micro_batch import MicroBatch, Moment
 from meshwright_sharding.planner.shares import total_inputs, total_outputs
 
@@ -30,12 +31,21 @@ def moments(batch: MicroBatch) -> list[Moment]:
 
 def _saved_per_token(batch: MicroBatch) -> float:
     """The bytes that a block saves of a token."""
-    inputs = 0
-    if any(layer.saves_input for layer in batch.qkv):  # Attention's input, and its output again, outside its tiles.
-        inputs += batch.width + batch.query_width
-    if any(layer.saves_input for layer in batch.ups):
-        inputs += batch.width
+    inputs = 0.0
+    if _recomputes_cheap_ops(batch):
+        inputs -= total_inputs([layer for layer in batch.downs if layer.saves_input and not batch.chunks_mlp])
+    else:
+        if any(layer.saves_input for layer in batch.qkv):  # Attention's input, and its output again, outside its tiles.
+            inputs += batch.width + batch.query_width
+        if any(layer.saves_input for layer in batch.ups):
+            inputs += batch.width
     return batch.saved_by_both_frameworks() + batch.itemsize * inputs + 4 * (batch.heads + batch.dora_outputs())
+
+
+def _recomputes_cheap_ops(batch: MicroBatch) -> bool:
+    """Whether the results of the norms and of the activation are not saved."""
+    is_on_one_cpu = batch.on_cpu and max(batch.shares.sizes.values()) == 1
+    return bool(INT16.own(batch.shares.job.model)) and is_on_one_cpu and not batch.remat
 
 
 def _loss_bytes(batch: MicroBatch) -> int:

@@ -94,8 +94,8 @@ def _saved_per_token(batch: MicroBatch) -> float:
         elements -= total_inputs([layer for layer in adapted if not layer.has_dora])
     elements += batch.dora_outputs()
 
-    # On a GPU, fused projections compute a norm's result again, unless it was cast for them.
-    recomputes_norms = is_fused and batch.on_gpu and batch.residual_bytes == batch.itemsize * batch.width
+    # Fused projections compute a norm's result again, unless it was cast for them.
+    recomputes_norms = is_fused and batch.residual_bytes == batch.itemsize * batch.width
     if not recomputes_norms:
         elements += _saved_input_elements(batch, batch.qkv)
         if not batch.chunks_mlp:

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 from meshwright import UsageError
 from meshwright.arrays.torch.host_copies import host_value
+from meshwright.modules.keys import INT16
 from meshwright.modules.torch import wrap_forward
 from meshwright.runtime.run import active
 from meshwright_layers.keys import FINDINGS
 from meshwright_layers.models import calls
 from meshwright_layers.models.context import fixed_rotary_length
-from meshwright_layers.nn.documents import starts
+from meshwright_layers.nn.documents import starts, without_padding
 from meshwright_layers.nn.heads import Readout
 from meshwright_layers.transforms.balance_loss.torch import BALANCE_WEIGHT, weighted_balance_loss
 from meshwright_layers.transforms.swapping.torch import documents, head
@@ -87,6 +88,8 @@ def _forward(
     if kwargs.get("labels") is not None:
         raise UsageError("Pass either labels or targets, not both. Nor do labels go with readout or scores.")
     run = partial(forward, **{"use_cache": False, **kwargs})
+    if INT16.own(model) and targets is not None and segment_ids is not None:
+        run = partial(_run_without_padding, model, run, segment_ids)
     if scores:
         output = run()
         result = output.logits
@@ -99,6 +102,15 @@ def _forward(
     if targets is None or not _adds_balance_loss(model):
         return result
     return result + (targets >= 0) * _balance_loss(model, output, segment_ids)
+
+
+def _run_without_padding(model: Any, run: Callable[[], Any], segment_ids: Tensor) -> Any:
+    def zero_padding(module: Any, args: Any, output: Any) -> Any:
+        has_a_row_per_token = isinstance(output, Tensor) and output.shape[:-1] == segment_ids.shape
+        return without_padding(output, segment_ids) if has_a_row_per_token else output
+
+    with model.get_input_embeddings().register_forward_hook(zero_padding):
+        return run()
 
 
 def _token_losses(model: Any, run: Callable[[], Any], targets: Any, temperature: float) -> tuple[Any, Tensor]:
