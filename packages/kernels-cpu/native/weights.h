@@ -189,11 +189,20 @@ struct Weight {
   // Unless it is `in_order` or in pairs, chunks of 4 bits stay as `Levels::read` gives them.
   void expand(Size i, Row to, bool in_order, Size start, Size stop) const {
     if (format == kDense) return copy(part(codes, i, 1, start, stop - start).first, to, stop - start);
-    const Size rest = most(start, least(chunked, stop));
+    Size rest = most(start, least(chunked, stop));
     if (in_pairs(to)) expand_chunks<kPairs>(i, to, in_order, start, rest);
     else if (format == kNibbles) expand_chunks<kNibbles>(i, to, in_order, start, rest);
     else if (format == kFp8) expand_chunks<kFp8>(i, to, in_order, start, rest);
     else expand_chunks<kInt8>(i, to, in_order, start, rest);
+    // Blocks of less than a chunk, as NVFP4's, still hold whole vectors.
+    for (; format == kNibbles && uint32_t(block) % W == 0 && rest + kChunk <= stop; rest += kChunk) {
+      Floats x[kChunk / W];
+      levels.read(cell<uint8_t>(codes, i) + rest / 2, x), Levels::put_in_order(x);
+      UNROLLED for (int v = 0; v < kChunk / W; v++) {
+        Size j = uint32_t(rest + v * W) / uint32_t(block);
+        to.set(rest - start + v * W, (x[v] - zero_point(i, j)) * scale(i, j));
+      }
+    }
     if (rest == stop) return;
     Size j = rest / block, end = (j + 1) * block;
     along(stop - rest, [&](Size at, Size n) INLINED {

@@ -8,7 +8,7 @@ __all__ = ["how_to_install", "needs_package", "require"]
 
 _BENCHES = (
     *("context", "data", "dpo", "finetune", "formats", "fsdp"),
-    *("generate", "grpo", "loop", "predict", "random-model"),
+    *("generate", "grpo", "loop", "precisions", "predict", "random-model", "sft"),
 )
 #: By package and kind, the names that a user can ask for without having that package.
 PROVIDED: dict[str, dict[str, tuple[str, ...]]] = {

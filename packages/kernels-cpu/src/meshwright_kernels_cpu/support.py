@@ -47,7 +47,7 @@ def cpu_declines(call: Call) -> str | None:
         return "it keeps an adapter apart from its weight"
     if call.op in _INT16_OPS and (call.dtype != "float32" or "many" in call.features):
         return "it takes up to 8 weights, and an input in f32"
-    if call.op in ("quantized_matmul", "dequantize", *_INT16_OPS) and call.features - {*FORMATS, *FLOATS}:
+    if call.op in ("quantized_matmul", "dequantize") and call.features - {*FORMATS, *FLOATS}:
         return f"it reads only {', '.join(FORMATS)}"
     if call.op == "adapter_gradients":
         if call.framework == "jax" and call.dtype != "float32":

@@ -27,6 +27,7 @@ from meshwright_layers.hf.prompting import GenerationDefaults, Prompting, token_
 from meshwright_layers.hf.save_pretrained import ONLY_AS_ADAPTER, holds_codes
 from meshwright_layers.hf.scoring import checked_labels
 from meshwright_layers.hf.stored_model import StoredModel, find_sources
+from meshwright_layers.hf.tokenizer_facts import TokenizerFacts
 from meshwright_layers.hf.untrained import untrained_tokens
 from meshwright_layers.hf.weights import Checkpoint
 from meshwright_layers.keys import SCORING_PAD_ID
@@ -62,7 +63,10 @@ class Pretrained:
         self.config = self._description.config
         self.context = self._description.context
         self.fixed_rotary_length = self._description.fixed_rotary_length
+        self.vocab_size: int = self.config.get_text_config().vocab_size
+        self.has_rotary = bool(getattr(self.config.get_text_config(), "rope_parameters", None))
         self.device = backend(self.framework).find_device(plan.device) if active.run is None else active.run.device
+        self.device_kind = backend(self.framework).kind_of(self.device)
         self.is_loaded = False
         if self._stored.vision != plan.model.vision:
             plan = plan.replace({"model.vision": self._stored.vision})
@@ -187,6 +191,11 @@ class Pretrained:
     def tokenizer(self) -> Any:
         """transformers' tokenizer, with the plan's `model.tokenizer` and `model.add_tokens` applied."""
         return self._description.tokenizer
+
+    @property
+    def tokenizer_facts(self) -> TokenizerFacts:
+        """What a cache of tokens must know of the tokenizer."""
+        return TokenizerFacts.of(self.tokenizer)
 
     @property
     def processor(self) -> Any:
@@ -449,7 +458,7 @@ class Pretrained:
     def _checked_ids(self, tokens: Iterable[int]) -> tuple[int, ...]:
         """The ids, each once. All must be in the vocabulary."""
         ids = tuple(dict.fromkeys(map(int, tokens)))
-        vocab = self.config.get_text_config().vocab_size
+        vocab = self.vocab_size
         if unknown := [token for token in ids if not 0 <= token < vocab]:
             raise UsageError(
                 f"{self._name} has {vocab} tokens, and none with the id {unknown[0]}. Check its tokenizer."

@@ -94,6 +94,8 @@ _COMMANDS = {
     "push": ("finetune.commands.push:push", "Upload a result to the Hugging Face Hub."),
     "quantize": ("finetune.commands.quantize:quantize", "Write a quantized model."),
     "bench formats": ("bench.formats:formats", "compare the weight formats."),
+    "bench precisions": ("bench.precisions:precisions", "time every precision and quantizer."),
+    "bench sft": ("bench.sft:sft", "time the whole command beside TRL."),
     "bench context": ("bench.context:context", "measure memory on long sequences."),
     "bench generate": ("bench.generate:generate", "time decoding in NF4."),
     "bench predict": ("bench.predict:predict", "time answering a file beside transformers."),

@@ -5,23 +5,28 @@ import re
 from functools import cache
 from pathlib import Path
 
-__all__ = ["has_amx", "has_bf16", "has_fast_int16", "model_name"]
+__all__ = ["features", "has_amx", "has_bf16", "has_fast_int16", "model_name"]
 
 
 @cache
+def features() -> frozenset[str]:
+    """The vendor and the flags, as Linux names them. On other systems there are none."""
+    lines = re.findall(r"^(?:vendor_id|flags|Features)\s*:(.*)", _cpuinfo(), re.MULTILINE)
+    return frozenset(" ".join(lines).split())
+
+
 def has_bf16() -> bool:
     """Whether the CPU has instructions for bf16 matmuls. Emulated bf16 is slower than f32."""
-    return bool(set(_cpuinfo().split()) & {"avx512_bf16", "amx_bf16", "bf16"})
+    return bool(features() & {"avx512_bf16", "amx_bf16", "bf16"})
 
 
-@cache
 def has_fast_int16() -> bool:
     """Whether the CPU multiplies 16-bit integers faster than f32.
 
     With VNNI it does. Without, that takes two units for `vpmaddwd` and more for the sums: Intel's from Skylake on,
     which brought `xsavec`, and AMD's from Zen 3 on, which brought `vaes`. AVX-512 leaves no unit for the sums.
     """
-    flags = set(_cpuinfo().split())
+    flags = features()
     if flags & {"avx_vnni", "avx512_vnni"}:
         return True
     is_recent = {"GenuineIntel", "xsavec"} <= flags or {"AuthenticAMD", "vaes"} <= flags
@@ -30,7 +35,7 @@ def has_fast_int16() -> bool:
 
 def has_amx() -> bool:
     """Whether the CPU has Intel's tile registers, with their bf16 matmul."""
-    return "amx_bf16" in _cpuinfo().split()
+    return "amx_bf16" in features()
 
 
 def model_name() -> str:

@@ -11,6 +11,7 @@ import click
 
 from meshwright import __version__
 from meshwright.errors import MeshwrightError, UsageError, suggest
+from meshwright.files.facts import remembering_facts
 from meshwright.installing import explain_import
 from meshwright.redaction import redacted
 from meshwright.registry import registry
@@ -120,3 +121,4 @@ def main(ctx: click.Context) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Users' text, in a terminal that lacks its letters.
     ctx.with_resource(logging_to_stderr(logging.INFO))
+    ctx.with_resource(remembering_facts())

@@ -21,7 +21,11 @@ __all__ = ["find_kernel", "select_kernel", "why_kernels_unavailable"]
 
 # By op, the arguments that a kernel is given only when they are in use, and only if its signature names them. So a
 # kernel that was written without them neither fails on them nor drops them into its `**kwargs`.
-_OPT_IN_ARGUMENTS = {"attention": ("branch_ids", "positions"), "decode_attention": ("sinks",), "linear_cross_entropy": ("int16",)}
+_OPT_IN_ARGUMENTS = {
+    "attention": ("branch_ids", "positions"),
+    "decode_attention": ("sinks",),
+    "linear_cross_entropy": ("int16",),
+}
 
 
 class DeclinedError(UsageError):

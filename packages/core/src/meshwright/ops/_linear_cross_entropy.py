@@ -147,7 +147,14 @@ def _on_shard(
 
 
 def reference(
-    x: Array, weight: Array, targets: Array, *, bias: Array | None, scale: float, softcap: float | None, int16: bool = False
+    x: Array,
+    weight: Array,
+    targets: Array,
+    *,
+    bias: Array | None,
+    scale: float,
+    softcap: float | None,
+    int16: bool = False,
 ) -> tuple[Array, Array]:
     """For (tokens, embed) inputs: the target's logit (0 where the target is negative) and the log-sum-exp."""
     xp = namespace(x)

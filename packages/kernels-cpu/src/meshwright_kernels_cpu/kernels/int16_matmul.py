@@ -4,21 +4,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from meshwright import QuantizedArray
-from meshwright.arrays import Array, namespace
-from meshwright_kernels_cpu.kernels.inputs import as_constants
+from meshwright.arrays import Array
+from meshwright_kernels_cpu.kernels.inputs import as_constants, in_supported_float
 from meshwright_kernels_cpu.kernels.weights import flatten_weights, weight_numbers
 from meshwright_kernels_cpu.launching import Output, launch
+from meshwright_kernels_cpu.support import FORMATS
 
 
 def int16_matmul(x: Array, *weights: Array | QuantizedArray, adapters: Sequence[Any]) -> tuple[Array, ...]:
     """`adapters` has each weight's A, B and scale, or None."""
-    formats, parts = flatten_weights(weights)
+    formats, parts = flatten_weights([_readable(weight) for weight in weights])
     inputs = [x]
     scales = []
     total_rank = 0
     for index, adapter in enumerate(adapters):
         a, b, scale = adapter or (None, None, 0.0)
-        inputs += [*parts[3 * index : 3 * index + 3], a, b]
+        inputs += [*parts[3 * index : 3 * index + 3], in_supported_float(a), in_supported_float(b)]
         scales.append(scale)
         total_rank += 0 if a is None else len(a)
     widths = [*(weight.shape[0] for weight in weights), total_rank]
@@ -30,7 +31,7 @@ def int16_matmul(x: Array, *weights: Array | QuantizedArray, adapters: Sequence[
 def int16_matmul_backward(*layers: Array | QuantizedArray) -> Array:
     """`layers` has each one's `grad_output` and weight in turn."""
     grad_outputs: Sequence[Array] = layers[::2]
-    formats, parts = flatten_weights(layers[1::2])
+    formats, parts = flatten_weights([_readable(weight) for weight in layers[1::2]])
     inputs = []
     for index, dy in enumerate(grad_outputs):
         inputs += [dy, *parts[3 * index : 3 * index + 3]]
@@ -38,3 +39,10 @@ def int16_matmul_backward(*layers: Array | QuantizedArray) -> Array:
     output = Output((len(grad_outputs[0]), width), grad_outputs[0].dtype)
     numbers = weight_numbers(formats, width, *parts)
     return launch("int16_matmul_backward", as_constants(inputs), [output], len(grad_outputs), *numbers)[0]
+
+
+def _readable(weight: Array | QuantizedArray) -> Array | QuantizedArray:
+    """The weight in a format that the library reads."""
+    if not isinstance(weight, QuantizedArray):
+        return in_supported_float(weight)
+    return weight if weight.quantizer.name in FORMATS else in_supported_float(weight.dequantize_without_kernel())

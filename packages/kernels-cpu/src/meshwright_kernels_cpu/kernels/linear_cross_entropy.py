@@ -37,9 +37,18 @@ class _Options(NamedTuple):
 
 
 def linear_cross_entropy(
-    x: Array, weight: Array, targets: Array, *, bias: Array | None, scale: float, softcap: float | None, int16: bool = False
+    x: Array,
+    weight: Array,
+    targets: Array,
+    *,
+    bias: Array | None,
+    scale: float,
+    softcap: float | None,
+    int16: bool = False,
 ) -> tuple[Array, Array]:
-    options = _Options(float(scale), float(softcap or 0), int16=int16 and dtype_name(x) == "float32" and len(x) >= _FEWEST_INT16_TOKENS)
+    options = _Options(
+        float(scale), float(softcap or 0), int16=int16 and dtype_name(x) == "float32" and len(x) >= _FEWEST_INT16_TOKENS
+    )
     weight = namespace(x).astype(weight, x.dtype, copy=False)
     results = _LOSS(options, x, weight, in_supported_float(bias), in_dtype(targets, "int32"))
     return results[0], results[1]
@@ -47,7 +56,9 @@ def linear_cross_entropy(
 
 def _for_gradients(options: _Options, wanted: tuple[bool, ...]) -> _Options:
     trains = wanted[1] or wanted[2]
-    return _Options(options.scale, options.softcap, sums_rows=not trains, trains=trains, int16=options.int16 and not trains)
+    return _Options(
+        options.scale, options.softcap, sums_rows=not trains, trains=trains, int16=options.int16 and not trains
+    )
 
 
 def _scan_tiles(

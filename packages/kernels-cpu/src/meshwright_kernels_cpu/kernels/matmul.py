@@ -1,19 +1,17 @@
 """Matmuls with a quantized weight, and the dequantizing that the larger ones begin with."""
 
 import math
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from meshwright import QuantizedArray, UsageError
+from meshwright import QuantizedArray
 from meshwright.arrays import Array, dtype_name, framework_of, namespace, widen
 from meshwright.kernels.custom_vjp import CustomVJP
-from meshwright.quantized import four_bit_levels, parts_of
+from meshwright.quantized import parts_of
 from meshwright_kernels_cpu.kernels.inputs import as_rows
 from meshwright_kernels_cpu.kernels.weights import flatten_weights, weight_numbers
 from meshwright_kernels_cpu.launching import Output, backend, launch
-from meshwright_kernels_cpu.support import FORMATS, FOUR_BIT, ZERO_POINTS
 
 # With more rows, the weight is dequantized for the framework's own matmul.
 _MAX_FUSED_ROWS = 64
@@ -47,7 +45,9 @@ def _dequantize(options: _Options, *arrays: Array) -> list[Array]:
     """`arrays` has each weight's codes, scales, and scale table or zero points, in turn."""
     height = sum(codes.shape[0] for codes in arrays[::3])
     output = Output((height, options.width), getattr(namespace(arrays[0]), options.dtype))
-    return launch("dequantize", arrays, [output], len(arrays) // 3, *weight_numbers(options.formats, options.width, *arrays))
+    return launch(
+        "dequantize", arrays, [output], len(arrays) // 3, *weight_numbers(options.formats, options.width, *arrays)
+    )
 
 
 def quantized_matmul(x: Array, weight: QuantizedArray) -> Array:
@@ -62,7 +62,9 @@ def _forward(options: _Options, x: Array, *weight: Array) -> list[Array]:
         outputs = [_dense_matmul(x, _dequantize(options, *chunk)[0]) for _, chunk in chunks]
         return [namespace(x).concat(outputs, axis=-1) if len(outputs) > 1 else outputs[0]]
     output = Output((*x.shape[:-1], weight[0].shape[0]), x.dtype)
-    return launch("multiply", (x, *weight), [output], *weight_numbers(options.formats, options.width, *weight), as_rows=True)
+    return launch(
+        "multiply", (x, *weight), [output], *weight_numbers(options.formats, options.width, *weight), as_rows=True
+    )
 
 
 def _backward(options: _Options, wanted: tuple[bool, ...], grad_output: Array, *weight: Array) -> list[Array]:

@@ -34,6 +34,7 @@ class _Mode(threading.local):
 
 _FEWEST_BYTES_FROM_NUMPY = 2**19
 _ALIGNMENT = 64
+_is_profiled = torch.autograd._profiler_enabled  # type: ignore[attr-defined]  # torch has no public way to ask.
 _OPENMP = _find_openmp()
 _mode = _Mode()
 
@@ -82,7 +83,7 @@ def _new_tensor(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Ten
     """
     count = math.prod(shape)
     size = count * dtype.itemsize
-    if size < _FEWEST_BYTES_FROM_NUMPY or not _mode.runs or torch.autograd._profiler_enabled():
+    if size < _FEWEST_BYTES_FROM_NUMPY or not _mode.runs or _is_profiled():
         return like.new_empty(shape, dtype=dtype)
     block = np.empty(size + _ALIGNMENT, np.uint8)
     flat = torch.frombuffer(block, dtype=dtype, count=count, offset=-block.ctypes.data % _ALIGNMENT)

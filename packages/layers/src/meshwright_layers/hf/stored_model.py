@@ -70,12 +70,12 @@ class Sources(NamedTuple):
 
 
 def find_sources(plan: Plan) -> Sources:
-    from transformers import CONFIG_MAPPING
-
     options = plan.model
     if options.origin is None:
         raise UsageError("No model is named. Pass --model, or set model.name or model.from_config in the plan.")
     if options.name is None:
+        from transformers import CONFIG_MAPPING
+
         is_family_or_file = options.from_config in CONFIG_MAPPING or Path(options.from_config).is_file()
         if not is_family_or_file:
             source = Source.find(options.from_config, options.revision, options, options.subfolder)

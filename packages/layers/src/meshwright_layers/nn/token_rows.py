@@ -39,7 +39,15 @@ def losses_with_columns(
     # The op gives the log-sum-exp of a position with no target too, unless it is marked so.
     marked = xp.derived(lambda ids: xp.where(ids < 0, IGNORED, xp.astype(ids, xp.int32)), targets)
     losses, lse = ops.linear_cross_entropy(
-        x, weight, marked, bias=silencing, scale=scale, softcap=softcap, return_lse=True, int16=int16, implementation=implementation
+        x,
+        weight,
+        marked,
+        bias=silencing,
+        scale=scale,
+        softcap=softcap,
+        return_lse=True,
+        int16=int16,
+        implementation=implementation,
     )
     logits = scale * widen(columns)
     frozen_lse = lse

@@ -1,5 +1,6 @@
 """The quantization stage of `prepare`: dense linear layers become codes and scales, or round as they train."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol
@@ -7,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from meshwright import UsageError, namespace, quantize
+from meshwright.accelerators import cpu
 from meshwright.arrays import Array, dtype_name
 from meshwright.interfaces import Quantizer
 from meshwright.linear import LinearLayout, quantized_parameters
@@ -16,6 +18,8 @@ from meshwright_quant import fake_quant
 from meshwright_quant.fake_quant.straight_through import Int8Matmuls, RoundedWeights
 from meshwright_quant.formats.eight_bit import Int8Training
 from meshwright_quant.layer_choice import choose_layers
+
+_log = logging.getLogger("meshwright.quant")
 
 
 class Backend(Protocol):
@@ -72,6 +76,9 @@ def _quantize(preparation: Preparation, kernel: str | None) -> None:
     sites, skipped = layers_to_quantize(preparation)
     for path, reason in skipped.items():
         preparation.left_alone(path, reason)
+    is_on_cpu = preparation.backend.kind_of(preparation.device) == "cpu"
+    if isinstance(quantizer, Int8Training) and is_on_cpu and "avx512_vnni" not in cpu.features():
+        _log.warning("This CPU has no product for int8-training, which is emulated: it rounds alike, but is no faster.")
     convert = _fake_quantized_layer if quantizer.train else _quantized_layer
     detail = _describe(quantizer)
     converted = {}  # By the dense layer's id, so that a shared one stays shared.

@@ -77,7 +77,7 @@ class Auto(Scaled):
     name: Literal["auto"] = "auto"
     """Selects this precision."""
     int16: bool = True
-    """On a CPU that has no bf16 and is faster at 16-bit integers than at f32, a LoRA adapter's frozen base takes those."""
+    """On a CPU without bf16, a LoRA adapter's frozen base multiplies in 16-bit integers where those are faster."""
 
     def policy(self, *, has_bf16: bool) -> interfaces.Policy:
         return Policy(compute="bfloat16" if has_bf16 else "float32")

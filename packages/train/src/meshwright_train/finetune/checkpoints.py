@@ -38,9 +38,7 @@ def former_settings(identity: dict[str, Any]) -> dict[str, Any]:
     """The keys that a run with this identity did not know, and that its plan needs to make the same model again."""
     sections = {key.partition(".")[0] for key in identity}
     former = _FORMER_VALUES | (_FORMER_AUTO_VALUES if identity.get("precision.name") == "auto" else {})
-    return {
-        key: value for key, value in former.items() if key not in identity and key.partition(".")[0] in sections
-    }
+    return {key: value for key, value in former.items() if key not in identity and key.partition(".")[0] in sections}
 
 
 def plan_identity(plan: Plan) -> dict[str, Any]:

@@ -32,12 +32,11 @@ def choose_seq_len(requested: int | None, pretrained: Pretrained) -> int:
     Raises:
         UsageError: If it is beyond the context of a model without rotary embeddings. With them, it only warns.
     """
-    config = pretrained.config.get_text_config()
     context = pretrained.context
     if context is None:
         return requested or _DEFAULT_SEQ_LEN
     if requested is not None and requested > context:
-        if not getattr(config, "rope_parameters", None):
+        if not pretrained.has_rotary:
             raise UsageError(
                 f"data.seq_len = {requested} is more than this model's {context} positions. Use {context} or less."
             )

@@ -5,18 +5,19 @@ import logging
 import operator
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache, partial, reduce
-from typing import Any
+from typing import Any, cast
 
 from meshwright import Plan, Run, UsageError, report
 from meshwright.errors import listing
-from meshwright.modules import backend
 from meshwright.runtime.run import active
 from meshwright_layers import Pretrained
+from meshwright_layers.hf.tokenizer_facts import TokenizerFacts
+from meshwright_layers.known_model import KnownModel
 from meshwright_train.finetune import defaults, images
 from meshwright_train.finetune.checkpoints import REFERENCE_KEY, WEIGHTS_KEY
 from meshwright_train.finetune.data.corpus import RULES, Corpus
 from meshwright_train.finetune.data.dataset import Dataset, Layout
-from meshwright_train.finetune.data.documents import Encoder
+from meshwright_train.finetune.data.documents import EncoderRecipe
 from meshwright_train.finetune.data.example_dataset import ExampleDataset
 from meshwright_train.finetune.data.image_tokens import ImageEncoder, ImagesFoundError
 from meshwright_train.finetune.data.pieces import Share
@@ -58,6 +59,7 @@ class Job:
         trained_with: For a model that has been trained, its run's [objective].
         reference: For such a model, the sections of a plan for its run's reference.
         stored_digests: For a run that resumes, the entries of its identity that are digests of its data.
+        known: For a job that only prepares its data. It stands for the model, unless the objective needs more of that.
 
     Attributes:
         plan: The plan with everything filled in that the model, the data or the machine decided.
@@ -85,19 +87,21 @@ class Job:
         trained_with: Mapping[str, Any] | None = None,
         reference: Mapping[str, Any] | None = None,
         stored_digests: Mapping[str, str] | None = None,
+        known: KnownModel | None = None,
     ) -> None:
         main_origin = origin_of(plan, keys[0])
         if main_origin is None:
             raise UsageError(f"No data is named. Pass --data, or set data.{keys[0]} in the plan.")
         open_model = cache(partial(Pretrained, plan))
         main_readers = open_readers(plan, main_origin)
-        plan = with_objective(plan, main_readers, lambda: open_model().labels, trained_with)
+        plan = with_objective(plan, main_readers, lambda: (known or open_model()).labels, trained_with)
         plan, readers = checked_sources(plan, keys, main_readers)
         origins = origins_of(plan, keys)
         self.readers = {key: readers[origin] for key, origin in origins.items()}
         self.chat_template = read_template(plan)
 
-        self.pretrained = open_model()
+        is_known = known is not None and plan.objective.output == "log_probs" and plan.objective.example != "prompt"
+        self.pretrained = cast(Pretrained, known) if is_known else open_model()
         self.teacher = open_teacher(plan, self.pretrained)
         self.reward_models = open_reward_models(plan)
         self._reference = reference
@@ -111,7 +115,7 @@ class Job:
         set_up_head(self.pretrained, plan.objective, corpora["train"] if is_training else None)
         labels = label_names(self.pretrained, plan.objective, all_corpora)
         self.pretrained.plan = defaults.choose_lengths(self.pretrained, plan, corpora[main_origin])
-        if is_training:
+        if is_training and not is_known:
             self._set_up_training(plan, corpora["train"], is_new=is_new)
         self._fit(plan, all_corpora, chosen)
         self.plan = self.pretrained.plan
@@ -175,8 +179,8 @@ class Job:
         if active.run is not None and active.run.size > 1:
             download_models(plan)
 
-        vocab_size = pretrained.config.get_text_config().vocab_size
-        self.pad_id = _pad_id(pretrained.tokenizer, vocab_size)
+        tokenizer_facts = pretrained.tokenizer_facts
+        self.pad_id = _pad_id(tokenizer_facts, pretrained.vocab_size)
 
         if plan.objective.example == "prompt":
             new_questioner = partial(Questioner, pretrained, plan, self.chat_template)
@@ -185,7 +189,8 @@ class Job:
             }
 
         def corpora() -> dict[str, list[Corpus]]:
-            encoder = Encoder(pretrained.tokenizer, self.chat_template, vocab_size, plan.data, self.image_encoder)
+            settings = self.chat_template, pretrained.vocab_size, plan.data, self.image_encoder
+            encoder = EncoderRecipe(lambda: pretrained.tokenizer, tokenizer_facts.digest, *settings)
             processes = plan.data.processes
             return {origin: [Corpus(reader, encoder, processes) for reader in readers[origin]] for origin in readers}
 
@@ -290,7 +295,7 @@ class Job:
     def _choose_micro_batch_size(self, max_length: int, run: Run | None) -> None:
         """Put the largest size that is worth taking into the model's plan."""
         pretrained = self.pretrained
-        on_cpu = backend(pretrained.framework).kind_of(pretrained.device) == "cpu"
+        on_cpu = pretrained.device_kind == "cpu"
         batch_shards = 1 if run is None else run.batch_shards
         length_shards = 1 if run is None else run.length_shards
         plan = pretrained.plan
@@ -351,7 +356,7 @@ def _short_digest(dataset: Dataset) -> str:
     return str(dataset.digest[:16])
 
 
-def _pad_id(tokenizer: Any, vocab_size: int) -> int:
+def _pad_id(tokenizer: TokenizerFacts, vocab_size: int) -> int:
     candidates = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
     return next(token for token in candidates if token is not None and token < vocab_size)
 

@@ -107,8 +107,7 @@ def check_same_tokens(other: Pretrained, own: Pretrained, key: str) -> None:
 
 def check_context(other: Pretrained, length: int, key: str) -> None:
     """Refuse a model whose table of positions is too short. Rotary ones have no such end."""
-    has_rotary = getattr(other.config.get_text_config(), "rope_parameters", None)
-    if other.context is not None and other.context < length and not has_rotary:
+    if other.context is not None and other.context < length and not other.has_rotary:
         raise UsageError(
             f"{key} has only {other.context} positions, and documents may have {length} tokens. Set data.seq_len = "
             f"{other.context}."

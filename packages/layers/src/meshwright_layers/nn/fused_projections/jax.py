@@ -81,8 +81,8 @@ def _fused(int16: bool, x: Array, projections: list[Projection]) -> list[Array]:
 
 
 def _ready_after(x: Array, layer: Projection, weight: Any, *, int16: bool) -> Projection:
-    """The layer with a weight that is dequantized no sooner than `x` exists. In 16-bit integers, none is."""
-    return layer._replace(weight=weight if int16 else delay_dequantization(x, weight), int16=int16)
+    """The layer with a weight that is dequantized no sooner than `x` exists."""
+    return layer._replace(weight=delay_dequantization(x, weight), int16=int16)
 
 
 def _outputs_and_low_rank(int16: bool, x: Array, projections: list[Projection]) -> tuple[list[Array], Array]:

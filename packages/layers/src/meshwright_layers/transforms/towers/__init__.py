@@ -56,6 +56,7 @@ def why_no_images(options: ModelOptions, framework: str, *, is_wrapper: bool) ->
 def _is_wrapper(model: Module, options: ModelOptions) -> bool:
     if DESCRIBED.get(model) is not None:  # `Pretrained` has found out.
         return TOWERS.get(model) is not None
-    if "transformers" not in sys.modules or not isinstance(model, sys.modules["transformers"].PreTrainedModel):
+    modeling = sys.modules.get("transformers.modeling_utils")
+    if modeling is None or not isinstance(model, modeling.PreTrainedModel):
         return False
     return options.wrapper and not model.config.is_encoder_decoder and wrapper_class(model.config) is not None

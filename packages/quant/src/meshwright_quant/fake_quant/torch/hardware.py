@@ -9,6 +9,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from meshwright.accelerators import cpu
 from meshwright.arrays import Array
 from meshwright.errors import summary
 from meshwright_quant.fake_quant import MX_BLOCK, Rounded, emulated_matmul, rescale
@@ -19,6 +20,11 @@ _log = logging.getLogger("meshwright.quant")
 def has_fp8(device: torch.device, blocks: bool) -> bool:
     needed = (10, 0) if blocks else (8, 9)
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= needed
+
+
+def has_int8(device: torch.device) -> bool:
+    """On other CPUs torch has only a plain loop, which is 60 times slower than the emulation in f32."""
+    return device.type == "cuda" or (device.type == "cpu" and "avx512_vnni" in cpu.features())
 
 
 def dense_matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -76,7 +82,7 @@ def _swizzled(scales: Tensor) -> Tensor:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _has_native_matmul(device: torch.device, dtype: torch.dtype, scaling: str) -> bool:
-    exists = device.type in ("cpu", "cuda") if dtype == torch.int8 else has_fp8(device, scaling == "blocks")
+    exists = has_int8(device) if dtype == torch.int8 else has_fp8(device, scaling == "blocks")
     return exists and _passes_check(device, dtype, scaling)
 
 

@@ -12,6 +12,8 @@ def moments(batch: MicroBatch) -> list[Moment]:
     # XLA makes room for the scan's stack of gradients before the backward pass begins.
     trained = [shard for shard in batch.block_parameters if shard.part.trainable]
     resident = sum(shard.stored_numel * shard.count * shard.itemsize for shard in trained)
+    if _overwrites_gradients(batch):
+        resident = 0
     if not batch.remat:
         resident += batch.cast_weight_bytes()
 
@@ -42,10 +44,20 @@ def _saved_per_token(batch: MicroBatch) -> float:
     return batch.saved_by_both_frameworks() + batch.itemsize * inputs + 4 * (batch.heads + batch.dora_outputs())
 
 
+def _is_on_one_cpu(batch: MicroBatch) -> bool:
+    return batch.on_cpu and max(batch.shares.sizes.values()) == 1
+
+
+def _overwrites_gradients(batch: MicroBatch) -> bool:
+    """Whether the stack is the gradients themselves, as it is in a step of one micro-batch."""
+    plan = batch.shares.job.plan
+    is_text = getattr(plan.section("objective"), "example", "text") == "text"
+    return _is_on_one_cpu(batch) and is_text and plan.data.batch_size <= batch.sequences
+
+
 def _recomputes_cheap_ops(batch: MicroBatch) -> bool:
     """Whether the results of the norms and of the activation are not saved."""
-    is_on_one_cpu = batch.on_cpu and max(batch.shares.sizes.values()) == 1
-    return bool(INT16.own(batch.shares.job.model)) and is_on_one_cpu and not batch.remat
+    return bool(INT16.own(batch.shares.job.model)) and _is_on_one_cpu(batch) and not batch.remat
 
 
 def _loss_bytes(batch: MicroBatch) -> int:

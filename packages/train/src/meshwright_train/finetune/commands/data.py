@@ -4,7 +4,9 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from rich.text import Text
 from meshwright import Plan, UsageError
 from meshwright.arrays import Array
 from meshwright.cli.plan_flags import json_flag, plan_flags
+from meshwright_layers.known_model import KnownModel, NotKnownError
 from meshwright_train.finetune.commands import quieten_libraries
 from meshwright_train.finetune.data.batches import Epochs, PackedSequences
 from meshwright_train.finetune.data.dataset import Dataset
@@ -26,6 +29,8 @@ from meshwright_train.finetune.data.examples import Examples, prompt_length
 from meshwright_train.finetune.data.records import escape_controls
 from meshwright_train.finetune.job import Job
 from meshwright_train.finetune.online.prompts import Prompt, Prompts
+
+_Decode = Callable[[list[int]], str]
 
 _SHOWN_CHARACTERS = 600
 _SHOWN_DOCUMENTS = 3
@@ -48,7 +53,8 @@ def data(plan: Plan, samples: int | None, as_json: bool) -> None:
     if as_json and samples is not None:
         raise UsageError("--json prints every row of the first epoch. Remove --samples.")
     quieten_libraries()
-    job = Job(plan.replace({"mesh": None, "sharding": None}), "train")
+    closing = click.get_current_context().with_resource(ExitStack())
+    job, decode = _open_job(plan.replace({"mesh": None, "sharding": None}), closing)
     dataset = job.datasets["train"]
     rows = dataset.sequences
     if as_json:
@@ -58,15 +64,29 @@ def data(plan: Plan, samples: int | None, as_json: bool) -> None:
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
     count = _SHOWN_DOCUMENTS if samples is None else samples
     if isinstance(rows, Prompts):
-        _show_prompts(console, rows, job.pretrained.tokenizer, count)
+        _show_prompts(console, rows, decode, count)
     elif isinstance(dataset, ExampleDataset):
-        _show_examples(console, dataset, job.pretrained.tokenizer, count)
+        _show_examples(console, dataset, decode, count)
     else:
         assert isinstance(rows, PackedSequences)
-        _show_samples(console, rows, job.pretrained.tokenizer, count)
+        _show_samples(console, rows, decode, count)
     _show_lengths(console, dataset, job.plan.data.seq_len)
     _show_sources(console, dataset)
     _show_epoch(console, dataset, job.plan.data.seq_len)
+
+
+def _open_job(plan: Plan, closing: ExitStack) -> tuple[Job, _Decode]:
+    """A model that this command has seen before is not built again."""
+    known = KnownModel.find(plan, closing)
+    try:
+        job = Job(plan, "train", known=known)
+    except NotKnownError:
+        closing.close()
+        job = Job(plan, "train")
+    if isinstance(job.pretrained, KnownModel):
+        return job, job.pretrained.decode
+    KnownModel.store(plan, job.pretrained)
+    return job, partial(job.pretrained.tokenizer.decode, clean_up_tokenization_spaces=False)
 
 
 def _print_json(items: Iterable[dict[str, Any]]) -> None:
@@ -109,28 +129,28 @@ def _examples_as_json(rows: Examples) -> Iterator[dict[str, Any]]:
         yield item if example.label < 0 else item | {"label": example.label}
 
 
-def _show_samples(console: Console, rows: PackedSequences, tokenizer: Any, count: int) -> None:
+def _show_samples(console: Console, rows: PackedSequences, decode: _Decode, count: int) -> None:
     for number, document in enumerate(_sample_documents(rows, count), 1):
         heading = f"Sample {number}: {len(document.tokens):,} tokens, of which the {document.loss_mask.sum():,} in ⟦ ⟧"
         console.print(f"{heading} are trained", style="bold")
         if document.images is not None:
             names = (image.path or "embedded in the data" for image in document.images.images)
             console.print(escape_controls(f"Images: {'; '.join(names)}"), style="cyan")
-        console.print(_with_loss_mask(document, tokenizer), end="\n\n")
+        console.print(_with_loss_mask(document, decode), end="\n\n")
 
 
-def _show_prompts(console: Console, rows: Prompts, tokenizer: Any, count: int) -> None:
+def _show_prompts(console: Console, rows: Prompts, decode: _Decode, count: int) -> None:
     """Those at even distances."""
     count = min(count, len(rows))
     for number, prompt in enumerate(rows.batch([len(rows) * number // count for number in range(count)]), 1):
         console.print(f"Sample {number}: a prompt of {len(prompt.tokens):,} tokens", style="bold")
-        console.print(_with_loss_mask(_untrained(prompt.tokens), tokenizer))
+        console.print(_with_loss_mask(_untrained(prompt.tokens), decode))
         for name, value in prompt.columns.items():
             console.print(escape_controls(f"For the rewards, {name} = {value!r:.100}"), style="cyan")
         console.print()
 
 
-def _show_examples(console: Console, dataset: ExampleDataset, tokenizer: Any, count: int) -> None:
+def _show_examples(console: Console, dataset: ExampleDataset, decode: _Decode, count: int) -> None:
     """Those at even distances. A prompt that both answers of a pair begin with is shown once."""
     examples = dataset.sequences.examples
     count = min(count, len(examples))
@@ -139,21 +159,19 @@ def _show_examples(console: Console, dataset: ExampleDataset, tokenizer: Any, co
         if len(example.answers) == 1:
             label = escape_controls(dataset.labels[example.label])
             console.print(f"Sample {number + 1}: {example.token_count:,} tokens, labelled {label}", style="bold")
-            console.print(
-                *(_with_loss_mask(document, tokenizer) for document in example.documents), sep="\n", end="\n\n"
-            )
+            console.print(*(_with_loss_mask(document, decode) for document in example.documents), sep="\n", end="\n\n")
             continue
 
         prompt = example.documents[0].tokens[: min(map(prompt_length, example.documents))]
         if any(not np.array_equal(document.tokens[: len(prompt)], prompt) for document in example.documents):
             prompt = prompt[:0]
         console.print(f"Sample {number + 1}: a prompt of {len(prompt):,} tokens", style="bold")
-        console.print(_with_loss_mask(_untrained(prompt), tokenizer))
+        console.print(_with_loss_mask(_untrained(prompt), decode))
         for side, documents, length in zip(("Chosen", "Rejected"), example.answers, example.lengths, strict=True):
             console.print(f"{side}: the {length:,} tokens in ⟦ ⟧", style="bold")
             for document in documents:
                 answer = Document(document.tokens[len(prompt) :], document.loss_mask[len(prompt) :])
-                console.print(_with_loss_mask(answer, tokenizer))
+                console.print(_with_loss_mask(answer, decode))
         console.print()
 
 
@@ -166,12 +184,12 @@ def _sample_documents(rows: PackedSequences, count: int) -> Iterator[Document]:
     return (sequences[len(sequences) * number // count][0] for number in range(count))
 
 
-def _with_loss_mask(document: Document, tokenizer: Any) -> Text:
+def _with_loss_mask(document: Document, decode: _Decode) -> Text:
     """The decoded text, with the tokens that are trained in brackets and in green."""
     shown = Text()
     masked_tokens = zip(document.loss_mask, document.tokens, strict=True)
     for is_trained, span in itertools.groupby(masked_tokens, key=lambda pair: pair[0]):
-        text = tokenizer.decode([int(token) for _, token in span], clean_up_tokenization_spaces=False)
+        text = decode([int(token) for _, token in span])
         if document.images is not None:
             text = _REPEATED_TOKEN.sub(lambda run: f"{run[1]}*{len(run[0]) // len(run[1]):,}", text)
         if len(text) > _SHOWN_CHARACTERS:

@@ -35,7 +35,7 @@ def log_overview(job: Job, steps: int, run: Run) -> None:
 def _log_model_and_device(job: Job, model: Module) -> None:
     plan = job.plan
     backend = backend_of(model)
-    device_kind = backend.kind_of(job.pretrained.device)
+    device_kind = job.pretrained.device_kind
     compute_dtype = plan.precision.policy(has_bf16=backend.has_bf16(job.pretrained.device)).compute
     formats = f"{compute_dtype} products"
     if INT16.own(model):
@@ -45,6 +45,9 @@ def _log_model_and_device(job: Job, model: Module) -> None:
     if plan.quant:
         formats += f", {plan.quant.name} weights"
     _log.info("%s on %s (%s), %s", plan.model.origin, plan.framework, device_kind, formats)
+
+    if device_kind == "cpu" and compute_dtype == "bfloat16" and not backend.has_bf16(job.pretrained.device):
+        _log.warning('This CPU has no bf16, which is emulated: it rounds alike, but precision.name = "auto" is faster.')
 
     framework = plan.choose_framework()
     gpu_warning = unused_gpu_warning(framework, device_kind) if plan.device == "auto" else None

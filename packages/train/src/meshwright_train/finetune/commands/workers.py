@@ -14,10 +14,12 @@ import click
 
 from meshwright import Plan, Run, UsageError, launch, start
 from meshwright.cli import logging_to_stderr
+from meshwright.files.facts import remembering_facts
 from meshwright.installing import needs_package
 from meshwright.modules import backend
 from meshwright.runtime.heartbeats import is_supervised
 from meshwright.world import World, detect
+from meshwright_layers.hf.torchless import transformers_without_torch
 from meshwright_train.finetune.allocator import keep_freed_memory
 from meshwright_train.finetune.commands import quieten_libraries
 from meshwright_train.finetune.data import streams
@@ -26,6 +28,7 @@ from meshwright_train.finetune.data.templates import read_template
 from meshwright_train.finetune.engine import global_settings
 from meshwright_train.finetune.other_models import download_models
 from meshwright_train.finetune.sources import open_reader, origins_of
+from meshwright_train.finetune.user_functions import is_function
 
 #: What a command does in each process: `work(plan, run, *arguments)`. Its result must be JSON values.
 Work = Callable[..., dict[str, Any]]
@@ -108,7 +111,16 @@ def _in_worker(
             stack.enter_context(logging_to_stderr(logging.ERROR if world.rank else logging.INFO))
             stack.enter_context(_stdout_to_stderr())
         _check_data_digests(digests, world.rank if world else 0)
+        stack.enter_context(remembering_facts())
+        # A user's function may want transformers' PyTorch models.
+        if plan.framework == "jax" and not any(map(is_function, plan.metrics.names)):
+            stack.enter_context(transformers_without_torch())
         stack.enter_context(global_settings(plan))
+        # With a cache for each host, some would compile while others wait for them.
+        if plan.framework == "jax" and (world is None or world.size == 1):
+            from meshwright_train.finetune.compile_cache.jax import keeping_programs
+
+            stack.enter_context(keeping_programs())
         with _logging_a_long_wait(world):
             run = stack.enter_context(start(plan))
         if backend(run.framework).kind_of(run.device) == "cpu":

@@ -17,7 +17,7 @@ from meshwright import UsageError
 from meshwright.arrays import Array
 from meshwright_train.finetune.data import cache, parallel
 from meshwright_train.finetune.data.document_images import DocumentImages
-from meshwright_train.finetune.data.documents import Document, Encoder
+from meshwright_train.finetune.data.documents import Document, Encoder, EncoderRecipe
 from meshwright_train.finetune.data.image_store import ImageStore, ImageWriter, files_are_unchanged
 from meshwright_train.finetune.data.image_tokens import ImagesFoundError
 from meshwright_train.finetune.data.prompting import Prompting
@@ -95,7 +95,7 @@ class Corpus:
         ImagesFoundError: The source has images, and the encoder cannot take them.
     """
 
-    def __init__(self, reader: Reader, encoder: Encoder, processes: int | None = None) -> None:
+    def __init__(self, reader: Reader, encoder: Encoder | EncoderRecipe, processes: int | None = None) -> None:
         self._open(reader, encoder.stamp(), partial(_build, reader, encoder, processes))
 
     def _open(self, reader: Reader, stamp: object, build: Callable[[Path], cache.Metadata]) -> cache.Metadata:
@@ -166,8 +166,10 @@ class _EncodedBatch(NamedTuple):
     images: dict[int, DocumentImages]
 
 
-def _build(reader: Reader, encoder: Encoder, processes: int | None, folder: Path) -> cache.Metadata:
+def _build(reader: Reader, encoder: Encoder | EncoderRecipe, processes: int | None, folder: Path) -> cache.Metadata:
     """That a source has images is cached too, since the first may come after much text."""
+    if isinstance(encoder, EncoderRecipe):
+        encoder = encoder.encoder
     try:
         return tokenize(reader, encoder, processes, folder)
     except ImagesFoundError as error:
@@ -202,7 +204,9 @@ def tokenize(
         tokens_file, documents_file = (stack.enter_context((folder / name).open("wb")) for name in _TOKEN_FILES)
         writer = _Writer(tokens_file, documents_file)
         record_batches = _batch_records((read or reader.records)(notes))
-        for batch in parallel.ordered_map(partial(_encode_batch, encoder), record_batches, processes):
+        needs_torch = getattr(encoder, "images", None) is not None
+        encode = partial(_encode_batch, encoder)
+        for batch in parallel.ordered_map(encode, record_batches, processes, needs_torch=needs_torch):
             for start, images in batch.images.items():
                 image_writer = image_writer or stack.enter_context(ImageWriter(folder))
                 image_writer.add(writer.token_count + start, images)

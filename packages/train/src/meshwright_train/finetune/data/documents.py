@@ -1,8 +1,7 @@
 """Encodes records as documents: token ids with a loss mask."""
 
-import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ import numpy as np
 from meshwright import UsageError
 from meshwright.arrays import Array
 from meshwright_layers.generation.texts import opening_tokens
+from meshwright_layers.hf.tokenizer_facts import TokenizerFacts
 from meshwright_train.finetune.data import tokenizing
 from meshwright_train.finetune.data.chat_images import PLACEHOLDER
 from meshwright_train.finetune.data.chat_tokens import TokenRun, tokenize_turns
@@ -77,6 +77,32 @@ class Encoded(NamedTuple):
         return self.continues or needs_no_mask or any(document.loss_mask[start:].any() for document in self.documents)
 
 
+@dataclass(frozen=True)
+class EncoderRecipe:
+    """An encoder that is made only if a source's tokens are not in the cache.
+
+    Attributes:
+        open_tokenizer: Gives the tokenizer.
+        tokenizer_digest: That of its `TokenizerFacts`.
+        template: This and the rest are as in `Encoder`.
+    """
+
+    open_tokenizer: Callable[[], Any]
+    tokenizer_digest: str
+    template: str | None
+    vocab_size: int
+    options: DataOptions
+    images: ImageEncoder | None
+
+    def stamp(self) -> object:
+        """That of the encoder."""
+        return _stamp(self.tokenizer_digest, self.template, self.vocab_size, self.options, self.images)
+
+    @cached_property
+    def encoder(self) -> "Encoder":
+        return Encoder(self.open_tokenizer(), self.template, self.vocab_size, self.options, self.images)
+
+
 class Encoder:
     """Tokenizes records, and gives them their loss masks. It is pickled, for the processes that tokenize.
 
@@ -100,6 +126,7 @@ class Encoder:
         self._tokenizer = tokenizer
         self._template = template
         self._vocab_size = vocab_size
+        self._options = options
         self._wants_chat = options.chat
         self.variables = dict(options.template_variables)
         self.images = images
@@ -108,14 +135,10 @@ class Encoder:
         self._bos_ids = opening_tokens(tokenizer)
         self._eos_id = tokenizer.eos_token_id
 
-    def stamp(self) -> str:
-        """A fingerprint for the cache key, which changes whenever the tokens could."""
-        tokenizer = self._tokenizer
-        rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
-        settings = type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.split_special_tokens, self._bos_ids
-        templates = tokenizer.chat_template, self._template, self._wants_chat, self.variables
-        images = None if self.images is None else (self.images.processing.stamp(), self.images.image_token)
-        return hashlib.sha256(repr((rules, settings, templates, self._vocab_size, images)).encode()).hexdigest()
+    def stamp(self) -> object:
+        """For the cache key. It changes whenever the tokens could."""
+        digest = TokenizerFacts.of(self._tokenizer).digest
+        return _stamp(digest, self._template, self._vocab_size, self._options, self.images)
 
     def encode(self, records: Sequence[Record], notes: Notes) -> Iterator[Encoded]:
         """Encode records, in their order.
@@ -315,6 +338,13 @@ class Encoder:
             ids = chunk.ids[start:end]
             continues = not chunk.is_last and ids[-1] != self._eos_id
             yield Encoded(where, [Document(ids, np.ones(len(ids), bool))], is_splittable=True, continues=continues)
+
+
+def _stamp(
+    tokenizer_digest: str, template: str | None, vocab_size: int, options: DataOptions, images: ImageEncoder | None
+) -> object:
+    image_stamp = None if images is None else (images.processing.stamp(), images.image_token)
+    return tokenizer_digest, template, options.chat, dict(options.template_variables), vocab_size, image_stamp
 
 
 def _text_to_batch(record: Record) -> TextWithSpans | None:

@@ -3,15 +3,18 @@
 import itertools
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from meshwright import MeshwrightError, UsageError
+from meshwright_layers.hf.torchless import transformers_without_torch
 
 _Batch = TypeVar("_Batch")
 _Result = TypeVar("_Result")
@@ -20,10 +23,12 @@ SERIAL_BATCHES = 32
 _MAX_DEFAULT_PROCESSES = 16
 # Set in each worker, so that the function is pickled once and not with every batch.
 _worker_function: Callable[[Any], Any]
+# What lasts as long as a worker does.
+_worker_contexts = ExitStack()
 
 
 def ordered_map(
-    function: Callable[[_Batch], _Result], batches: Iterable[_Batch], processes: int | None
+    function: Callable[[_Batch], _Result], batches: Iterable[_Batch], processes: int | None, *, needs_torch: bool = True
 ) -> Iterator[_Result]:
     """Apply a function to each batch, and give the results in order. Of several errors, the earliest is raised.
 
@@ -31,6 +36,7 @@ def ordered_map(
         function: What to apply. It must be picklable.
         batches: Its inputs, of which only a few are held at a time.
         processes: How many workers to start. None means one for each core, up to 16.
+        needs_torch: Otherwise the workers import transformers without it.
     """
     processes = processes or min(_usable_cores(), _MAX_DEFAULT_PROCESSES)
     batches = iter(batches)
@@ -40,7 +46,8 @@ def ordered_map(
     if next_batch is None:
         return
     context = multiprocessing.get_context("spawn")  # A fork would copy the locks of the frameworks' threads.
-    executor = ProcessPoolExecutor(processes, context, initializer=_initialize_worker, initargs=(function,))
+    arguments = (pickle.dumps(function), needs_torch)  # Unpickling it imports transformers, so that must wait.
+    executor = ProcessPoolExecutor(processes, context, initializer=_initialize_worker, initargs=arguments)
     pending: deque[Future[_Result]] = deque()
     try:
         for future in _submit_all(executor, itertools.chain([next_batch], batches)):
@@ -73,14 +80,16 @@ def _submit_all(executor: ProcessPoolExecutor, batches: Iterator[Any]) -> Iterat
         yield failed
 
 
-def _initialize_worker(function: Callable[[Any], Any]) -> None:
+def _initialize_worker(pickled_function: bytes, needs_torch: bool) -> None:
     global _worker_function
-    _worker_function = function
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     for name in ("SIGINT", "SIGUSR1"):  # They are sent to the whole group, and are the parent's to answer.
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    if not needs_torch:
+        _worker_contexts.enter_context(transformers_without_torch())
+    _worker_function = pickle.loads(pickled_function)
 
 
 def _exit_with_parent() -> None:

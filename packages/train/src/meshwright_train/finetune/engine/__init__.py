@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from meshwright import Plan, Run
+from meshwright.accelerators import cpu
 from meshwright.interfaces import LossScale, Policy
 from meshwright.modules import Module
 from meshwright.runtime.heartbeats import heartbeat, heartbeat_state
@@ -168,5 +169,5 @@ def global_settings(plan: Plan) -> AbstractContextManager[Any]:
     """
     assert plan.framework is not None
     precision = plan.section("precision")
-    policy = None if precision is None else precision.policy(has_bf16=True)
+    policy = None if precision is None else precision.policy(has_bf16=cpu.has_bf16())
     return backend(plan.framework).global_settings(policy)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 
@@ -63,11 +64,23 @@ class JaxEngine(Engine):
                 "train.cuda_graphs is for PyTorch, and has no effect: XLA decides how JAX's steps are launched."
             )
         self.optimizers.clear()  # The first state is donated, and `state` has the current one.
+        is_text = plan.objective.example == "text"
+        self._has_one_micro_batch = is_text and plan.data.batch_size <= self.global_micro_batch_size
         self._jit_accumulation()
 
     @property
     def runs_ahead(self) -> bool:
         return self.run.device.platform != "cpu" and self.loss_scale is None
+
+    @property
+    def _keeps_gradients(self) -> bool:
+        """Whether a step's gradients lie in the memory of the last one's. A CPU is slow to touch new memory."""
+        return self.run.device.platform == "cpu" and self.run.mesh is None
+
+    @property
+    def _overwrites_gradients(self) -> bool:
+        """With one micro-batch in a step, the backward pass writes there itself, and needs no second copy."""
+        return self._keeps_gradients and self._has_one_micro_batch
 
     def new_optimizer(self) -> Any:
         """The optimizer's state. What has a parameter's shape is sharded like it, and the rest is replicated."""
@@ -139,12 +152,13 @@ class JaxEngine(Engine):
         self._step_shardings = {path: run.during_step(param.sharding) for path, param in self.params.items()}
         grad_shardings = {path: run.during_step(param.sharding, gradient=True) for path, param in self.params.items()}
         totals_shardings = (run.replicated(), grad_shardings)
-        self._zeros = jax.jit(
-            lambda params: ({"loss": jnp.zeros(2)}, optax.tree.zeros_like(params)), out_shardings=totals_shardings
-        )
+        self._zeros = jax.jit(_zero_totals, out_shardings=totals_shardings)
+        self._zeros_in_place = jax.jit(_zero_totals, out_shardings=totals_shardings, donate_argnums=0, keep_unused=True)
+        self._spent_gradients: Any = None
         self._jitted_add = jax.jit(
             partial(self._add_micro_batch, nnx.graphdef(self.model)),
             donate_argnums=0,
+            keep_unused=self._overwrites_gradients,
             out_shardings=(totals_shardings, run.replicated(), run.replicated(), run.replicated()),
             compiler_options=compiler_options(run.device.platform),
         )
@@ -154,7 +168,10 @@ class JaxEngine(Engine):
         scale = 1.0 if self.loss_scale is None else float(self.loss_scale.value)
         loss_weight, inverse_scale = self._put_scalars((scale / unit_count, 1 / scale))
         params = self.params if self.run.mesh is None else jax.device_put(self.params, self._step_shardings)
-        totals = self._zeros(self.params)
+        if len(micro_batches) > 1 and self._overwrites_gradients:
+            self._has_one_micro_batch = False
+            self._jit_accumulation()
+        totals = self._first_totals(is_overwritten=bool(micro_batches) and self._overwrites_gradients)
         observed = self.observed
         rngs = self.rngs
         metrics: Sums = {}
@@ -172,11 +189,22 @@ class JaxEngine(Engine):
         sums, gradients = totals
         return Accumulated(sums | metrics, inverse_scale, gradients)
 
+    def _first_totals(self, *, is_overwritten: bool) -> Any:
+        spent = self._spent_gradients
+        self._spent_gradients = None
+        if spent is None:
+            return self._zeros(self.params)
+        if is_overwritten:
+            return self._put_scalars({"loss": np.zeros(2)}), spent
+        return self._zeros_in_place(spent)
+
     def _apply(self, accumulated: Accumulated, lr: float) -> dict[str, Any]:
         old_state = (self.params, self.state["optimizer"])
         values: dict[str, Any]
         new_state, values = self._jitted_update(old_state, accumulated, self._put_scalars(lr))
         self.params, self.state["optimizer"] = new_state
+        if self._keeps_gradients:
+            self._spent_gradients = accumulated.gradients
         if self.loss_scale is not None:
             is_finite = not jax.device_get(values["skipped"])
             self.state["loss_scale"] = self.loss_scale.adjust(is_finite)
@@ -211,6 +239,8 @@ class JaxEngine(Engine):
             return sums_and_counts(self.run, losses, MicroBatch(inputs)), nnx.state(model, nnx.RngState)
 
         earlier_sums, gradients = totals
+        if self._overwrites_gradients:
+            gradients = None
         gradients, observed, sums, rngs = accumulate(forward, params, observed, gradients, lambda _: loss_weight)
         loss_sums = {"loss": earlier_sums["loss"] + sums.pop("loss")}
         return (loss_sums, gradients), sums, observed, rngs
@@ -228,6 +258,10 @@ class JaxEngine(Engine):
         return apply(
             self.run, accumulated, update, old_state, clip_norm=self.clip_norm, may_skip=True, skips_by_branch=is_cpu
         )
+
+
+def _zero_totals(like: Any) -> Any:
+    return {"loss": jnp.zeros(2)}, optax.tree.zeros_like(like)
 
 
 def _bytes_per_device(tree: Any) -> int:

@@ -15,6 +15,7 @@ from meshwright_layers.nn.documents import document_numbers, has_several
 from meshwright_train.finetune.engine import Engine
 from meshwright_train.finetune.engine.image_task import ImageTask
 from meshwright_train.finetune.engine.tasks import Inputs, Task
+from meshwright_train.finetune.wide_matmuls.torch import lacks_instructions, widening_matmuls
 from meshwright_train.optimizers.factory import torch_groups
 from meshwright_train.optimizers.layout import Layout
 from meshwright_train.step import Compilation
@@ -107,8 +108,10 @@ def create_engine(model: torch.nn.Module, plan: Plan, task: Task) -> Engine:
 
 
 def global_settings(policy: Policy | None) -> AbstractContextManager[Any]:
-    """Keep cuDNN from taking f32 convolutions in TF32, from now until the context ends."""
+    """From now until the context ends, cuDNN takes no f32 convolution in TF32, and a CPU no slow 16-bit matmul."""
     with ExitStack() as stack:
+        if policy is not None and lacks_instructions(policy.compute):
+            stack.enter_context(widening_matmuls(getattr(torch, policy.compute)))
         stack.callback(setattr, torch.backends.cudnn, "allow_tf32", torch.backends.cudnn.allow_tf32)
         torch.backends.cudnn.allow_tf32 = False
         return stack.pop_all()

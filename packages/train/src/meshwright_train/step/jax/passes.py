@@ -28,7 +28,7 @@ def accumulate(
         forward: Gives the micro-batch's sums, and the state that it has changed, from `params` and `observed`.
         params: The trainable weights.
         observed: The maxima that the backward pass raises, such as FP8's.
-        gradients: Those so far.
+        gradients: Those so far, or None.
         weight_of: Gives the weight from the sums.
 
     Returns:
@@ -41,7 +41,7 @@ def accumulate(
 
     loss, backward, (sums, changed_state) = jax.vjp(summed_loss, params, observed, has_aux=True)
     new_gradients, new_maxima = backward(jnp.asarray(weight_of(sums), loss.dtype))
-    gradients = optax.tree.add(gradients, new_gradients)
+    gradients = new_gradients if gradients is None else optax.tree.add(gradients, new_gradients)
     observed = jax.tree.map(jnp.maximum, observed, new_maxima)
     return gradients, observed, sums, changed_state
 

@@ -203,9 +203,10 @@ class Stepper:
         values: dict[str, Any] = {"loss": loss, "grad_norm": grad_norm}
         is_finite = bool(outcome.isfinite().all())
         if is_finite:
-            for optimizer in self._optimizers(phase):
-                self._scale_gradients(optimizer, float(factor))
-            self._update(phase)
+            with ExitStack() as stack:
+                for optimizer in self._optimizers(phase):
+                    self._scale_gradients(optimizer, float(factor), stack)
+                self._update(phase)
         if self._has_loss_scale(phase):
             loss_scale = self._step.state[phase.scale_key].adjust(is_finite)
             self._step.state[phase.scale_key] = loss_scale
@@ -214,12 +215,21 @@ class Stepper:
             values["skipped"] = True
         return values
 
-    def _scale_gradients(self, optimizer: Any, factor: float) -> None:
+    def _scale_gradients(self, optimizer: Any, factor: float, until: ExitStack) -> None:
         gradients = _gradients_of(optimizer)
         if hasattr(optimizer, "gradient_scale") and any(gradient.itemsize < 4 for gradient in gradients):
             optimizer.gradient_scale = factor  # It widens them first. In f16, unscaled gradients would vanish.
+        elif factor not in (0, 1) and self._scales_as_it_updates(optimizer, gradients):
+            optimizer.grad_scale = torch.tensor(1 / factor, dtype=torch.float32)  # As torch's `GradScaler` does.
+            until.callback(delattr, optimizer, "grad_scale")
         else:
             self._run.scale_gradients(gradients, factor)
+
+    def _scales_as_it_updates(self, optimizer: Any, gradients: list[Tensor]) -> bool:
+        """On a CPU, that saves a pass over the gradients."""
+        is_plain = self._run.mesh is None and not self._is_compiled and type(optimizer) is torch.optim.AdamW
+        is_f32_on_cpu = all(gradient.is_cpu and gradient.dtype == torch.float32 for gradient in gradients)
+        return is_plain and is_f32_on_cpu and _is_fused_adam(optimizer)
 
     def _update(self, phase: Phase) -> None:
         for name in phase.models:

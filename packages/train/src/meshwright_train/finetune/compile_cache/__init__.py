@@ -1,0 +1,1 @@
+"""Keeps compiled programs from one command to the next."""
