@@ -1,9 +1,11 @@
+constexpr int32_t kIgnored = -(1 << 30);
+
 // The cross-entropy of a tile of logits, which is a part of the vocabulary. The result may overwrite the products.
 //
 // Forward, `found` gets each token's peak, its total of exp(logit - peak), and three things of its target: the logit,
 // that term times the slope in the product, and the slope. `result`, if there is one, gets the other terms times their
 // slopes. Backward, `given` has each token's log-sum-exp, its gradient and that of the target's logit, and `result`
-// gets the gradient of the products.
+// gets the gradient of the products. A token whose target is kIgnored gets zeros.
 void logits(const Call& call) {
   const Tensor* t = call.tensors;
   const Tensor &products = t[0], &targets = t[2], &given = t[3], &found = t[5];
@@ -13,6 +15,12 @@ void logits(const Call& call) {
   by_rows(call, products.shape[0], width, [=](Size first, Size last) {
     for (Size i = first; i < last; i++) {
       Row x = row(products, i), result = row(t[4], i);
+      if (*cell<int32_t>(targets, i) == kIgnored) {
+        const float nothing[5] = {-3e38f};
+        if (result) along(width, [&](Size at, Size n) INLINED { result.set(at, Floats{}, n); });
+        if (found.data) memcpy(cell<float>(found, i), nothing, sizeof nothing);
+        continue;
+      }
       Floats slope, total = {}, top = splat(-INFINITY);
       auto logit = [&](Size at, Size n) INLINED {
         Floats value = (bias ? x.get(at, n) + bias.get(at, n) : x.get(at, n)) * scale;

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from meshwright.arrays import Array, dtype_name, framework_of, namespace
 from meshwright.kernels.custom_vjp import CustomVJP
-from meshwright.kernels.targets import UNUSED
+from meshwright.kernels.targets import IGNORED, UNUSED
 from meshwright_kernels_cpu.kernels.inputs import in_dtype, in_supported_float
 from meshwright_kernels_cpu.kernels.int16_matmul import int16_matmul, int16_matmul_backward
 from meshwright_kernels_cpu.launching import Output, backend, launch
@@ -93,7 +93,8 @@ def _scan_tiles(
     def vocabulary_step(sums: Any, first_id: Any, weight_rows: Array, biases: Array) -> Any:
         def token_step(gradients: Any, _: Any, x: Array, targets: Array, backward_inputs: Array, *sums: Array) -> Any:
             def run_tile() -> Any:
-                return tile_step(x, (biases, targets - first_id, backward_inputs), weight_rows, gradients, sums)
+                in_tile = xp.where(targets == UNUSED, IGNORED, targets - first_id)
+                return tile_step(x, (biases, in_tile, backward_inputs), weight_rows, gradients, sums)
 
             return loops.skip_if(lambda: xp.all(targets == UNUSED), run_tile, (gradients, list(sums)))
 
@@ -138,6 +139,8 @@ def _forward(options: _Options, x: Array, weight: Array, bias: Array, targets: A
     weighted_sum = backend(framework).weighted_sum
     saves_tiles = options.trains and framework == "torch" and x.shape[0] * weight.shape[0] <= _MAX_SAVED_LOGITS
     saved_tiles = list[Array]()
+    if options.int16:  # It skips rows of zeros.
+        x = xp.where((targets == UNUSED)[:, None], 0.0, x)
 
     def tile_step(x: Array, inputs: Any, weight_rows: Array, no_gradients: Any, sums: Any) -> Any:
         if options.int16:

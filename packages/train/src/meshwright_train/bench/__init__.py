@@ -19,13 +19,19 @@ from meshwright.cli.plan_flags import json_flag
 from meshwright_train.bench.documents import ONE_AT_A_TIME, PADDED
 from meshwright_train.bench.flags import frameworks_flag, load_together_flag, model_flag, profile_flag, take_turns_flag
 from meshwright_train.bench.needs import format_versions, require_baselines
-from meshwright_train.bench.processes import BASELINE, Config, prepared_config, report_header, run_variants
+from meshwright_train.bench.processes import (
+    BASELINE,
+    TUNED_MALLOC,
+    Config,
+    prepared_config,
+    report_header,
+    run_variants,
+)
 from meshwright_train.bench.profiles import format_profile
 
-_TUNED_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 _TUNED_ON_A_CPU: dict[str, dict[str, Any]] = {
-    "allocator tuned": {"environment": _TUNED_MALLOC},
-    "that and torch.compile": {"environment": _TUNED_MALLOC, "compile": True},
+    "allocator tuned": {"environment": TUNED_MALLOC},
+    "that and torch.compile": {"environment": TUNED_MALLOC, "compile": True},
 }
 _TUNED_ON_A_GPU: dict[str, dict[str, Any]] = {
     "with Liger": {"liger": True},

@@ -3,25 +3,21 @@
 import itertools
 import json
 import os
-import sys
 import tempfile
-import time
-from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import click
-import psutil
 from rich.console import Console
 from rich.table import Table
 
-from meshwright import MeshwrightError
 from meshwright.cli.plan_flags import json_flag
 from meshwright_train.bench.needs import format_versions, require_baselines, sample_text
+from meshwright_train.bench.whole_process import run_python
 
 _EXAMPLE_CHARACTERS = (200, 900, 3000, 500, 1400)
-_POLL_SECONDS = 0.2
+_IMPORT_SCRIPT = "import torch; from transformers import LlamaForCausalLM"
 # It only tokenizes, where ours also builds the model's outline, packs the sequences and takes their digest.
 _BASELINE_SCRIPT = """
 import os, sys, datasets, transformers
@@ -49,11 +45,13 @@ def data(model: str, file: Path | None, sizes: tuple[int, ...], as_json: bool) -
             variants = {"meshwright": ours}
             if megabytes == min(sizes):
                 variants["datasets"] = ["-c", _BASELINE_SCRIPT, model, str(examples), scratch]
+            if megabytes == 0:
+                variants["importing torch and a model"] = ["-c", _IMPORT_SCRIPT]
             for name, arguments in variants.items():
                 click.echo(f"Running {name} on {megabytes} MB", err=True)
-                seconds, peak_bytes = _measure(arguments, scratch)
-                seconds_with_cache, _ = _measure(arguments, scratch)
-                measurement = {"seconds": seconds, "peak_bytes": peak_bytes, "seconds_again": seconds_with_cache}
+                first = run_python(arguments, Path(scratch))
+                again = run_python(arguments, Path(scratch), {"HF_HUB_OFFLINE": "1"})
+                measurement = {"seconds": first.seconds, "peak_bytes": first.peak_bytes, "seconds_again": again.seconds}
                 results.append({"name": name, "megabytes": megabytes, **measurement})
     versions = {name: version(name) for name in ("tokenizers", "datasets")}
     if as_json:
@@ -72,24 +70,6 @@ def _write_examples(path: Path, text: str, min_bytes: int) -> None:
                 return
 
 
-def _measure(arguments: list[str], scratch: str) -> tuple[float, int]:
-    """The seconds of a new Python process, and the largest sum of its resident size and its children's."""
-    environment = os.environ | {"MESHWRIGHT_CACHE": scratch, "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
-    with Path(scratch, "output").open("w+", encoding="utf-8") as output:
-        start = time.perf_counter()
-        peak_bytes = 0
-        with psutil.Popen([sys.executable, *arguments], env=environment, stdout=output, stderr=output) as process:
-            while process.poll() is None:
-                with suppress(psutil.Error):
-                    tree = [process, *process.children(recursive=True)]
-                    peak_bytes = max(peak_bytes, sum(member.memory_info().rss for member in tree))
-                time.sleep(_POLL_SECONDS)
-        if process.returncode:
-            output.seek(0)
-            raise MeshwrightError(f"A process failed with status {process.returncode}:\n{output.read()[-3000:]}")
-    return time.perf_counter() - start, peak_bytes
-
-
 def _print(heading: str, results: list[dict[str, Any]]) -> None:
     table = Table("", box=None, pad_edge=False)
     for name in ("MB", "seconds", "peak MB", "second start"):
@@ -100,7 +80,7 @@ def _print(heading: str, results: list[dict[str, Any]]) -> None:
             f"{result['megabytes']:,.0f}",
             f"{result['seconds']:,.1f}",
             f"{result['peak_bytes'] / 1e6:,.0f}",
-            f"{result['seconds_again']:,.1f}",
+            f"{result['seconds_again']:,.2f}",
         )
     console = Console(highlight=False, markup=False, width=120)
     console.print(heading, end="\n\n")

@@ -34,6 +34,9 @@ SETUP = "setup"
 #: The role that runs other libraries. Errors show this name.
 BASELINE = "peer"
 
+#: The environment in which glibc keeps the memory that a step frees.
+TUNED_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**34)}
+
 _DEFAULTS: Config = {"data": None, "rows": 1, "steps": 1, "untimed_in_a_turn": 0, "timed_in_a_turn": 1}
 _WORKER = "import sys, meshwright_train.bench.worker as worker; worker.main(sys.argv[1])"
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +32,7 @@ from meshwright_train.finetune.data.records import (
     TokenStream,
 )
 from meshwright_train.finetune.data.tokenizing import IdsWithSpans, TextWithSpans
+from meshwright_train.finetune.data.words import WordCache
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,7 @@ class Encoder:
         image_template = None if images is None else images.processing.template
         self._renderer = ChatRenderer(tokenizer, template, self.variables, image_template)
         self._bos_ids = opening_tokens(tokenizer)
+        self._words = WordCache(tokenizer, partial(tokenizing.encode_all, tokenizer))
         self._eos_id = tokenizer.eos_token_id
 
     def stamp(self) -> object:
@@ -149,7 +151,7 @@ class Encoder:
         """
         records = list(map(self._resolve, records))
         texts = list(map(_text_to_batch, records))
-        tokenized_texts = tokenizing.encode_with_spans(self._tokenizer, [text for text in texts if text is not None])
+        tokenized_texts = self._tokenize_texts([text for text in texts if text is not None])
         for record, text in zip(records, texts, strict=True):
             tokenized = None if text is None else next(tokenized_texts)
             for encoded in self._encode_record(record, tokenized, notes):
@@ -161,6 +163,19 @@ class Encoder:
         """What the chat template writes between a user's words and the reply, if that has a special token."""
         markers = self._renderer.markers
         return markers.prompt_suffix if any(token in markers.prompt_suffix for token in markers.prompt_tokens) else ""
+
+    def _tokenize_texts(self, texts: list[TextWithSpans]) -> Iterator[IdsWithSpans]:
+        """Only a chunk with margins needs to know where each token lies."""
+        are_whole = [spans == [(0, len(text))] for text, spans in texts]
+        whole_texts = iter(self._words.encode([text for text, _ in itertools.compress(texts, are_whole)]))
+        chunks = [text for text, is_whole in zip(texts, are_whole, strict=True) if not is_whole]
+        tokenized_chunks = tokenizing.encode_with_spans(self._tokenizer, chunks)
+        for is_whole in are_whole:
+            if is_whole:
+                ids = next(whole_texts)
+                yield ids, [(0, len(ids))]
+            else:
+                yield next(tokenized_chunks)
 
     def _resolve(self, record: Record) -> Record:
         """Decide between a chat and plain text, empty a text without a completion, and trim one after its own EOS."""

@@ -37,6 +37,16 @@ def encode(tokenizer: Any, text: str) -> Array:
     return np.array(tokenizer(text, **_TOKENIZER_OPTIONS)["input_ids"], np.int32)
 
 
+def encode_all(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    """Tokenize a batch of texts, and add no special tokens.
+
+    Args:
+        tokenizer: A tokenizer of transformers.
+        texts: Texts of at most a chunk's length.
+    """
+    return tokenizer(texts, **_TOKENIZER_OPTIONS)["input_ids"] if texts else []
+
+
 def encode_with_spans(tokenizer: Any, texts: Sequence[TextWithSpans]) -> Iterator[IdsWithSpans]:
     """Tokenize a batch of texts. A span of characters becomes that of the tokens that have any of them.
 
@@ -49,9 +59,7 @@ def encode_with_spans(tokenizer: Any, texts: Sequence[TextWithSpans]) -> Iterato
     encoded = tokenizer([text for text, _ in texts], **_TOKENIZER_OPTIONS)
     for index, (text, spans) in enumerate(texts):
         ids = encoded["input_ids"][index]
-        if spans == [(0, len(text))]:
-            token_spans = [(0, len(ids))]
-        elif tokenizer.is_fast:
+        if tokenizer.is_fast:
             token_spans = _spans_from_offsets(encoded.encodings[index].offsets, spans)
         else:
             token_spans = [
