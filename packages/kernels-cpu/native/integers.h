@@ -80,9 +80,9 @@ struct Int16Rows {
   Size height = 0, stride = 0;
   float *words = nullptr, *steps = nullptr;
 
-  static Size floats(Size rows, Size width) {
-    Runs runs = {width};
-    return runs.count * padded(rows, kTileRows) * (int16_words(runs.each) + 1);
+  static Size floats(Rows x) {
+    Runs runs = {x.width};
+    return runs.count * padded(x.count, kTileRows) * (int16_words(runs.each) + 1);
   }
 
   Int16Rows() = default;
@@ -198,6 +198,10 @@ struct Int16Term {
 
 // An f32 matrix that becomes the sum of some terms.
 struct Int16Sum {
+  using Left = Int16Rows;
+  using Term = Int16Term;
+  static constexpr Size kColumns = kPanel;
+
   Rows result;
   const Int16Term* terms;
   Size count;
@@ -237,83 +241,3 @@ struct Int16Sum {
     }
   }
 };
-
-// A task has a panel of one sum. With few of those, it has only some of the rows, and packs the panel again.
-void compute_sums(const Call& call, const Int16Sum* sums, Size count) {
-  Size panels = 0, rows = count ? sums->result.count : 0;
-  for (Size i = 0; i < count; i++) panels += parts(sums[i].result.width, kPanel);
-  if (!panels || !rows) return;
-  Size each = padded(most<Size>(parts(rows, parts(4 * call.threads, panels)), 96), kTileRows),
-       pieces = parts(rows, each);
-  in_parallel(call, panels * pieces, [&](Size task) {
-    const Int16Sum* sum = sums;
-    Size panel = task % panels, first = task / panels * each;
-    for (; panel * kPanel >= sum->result.width; sum++) panel -= parts(sum->result.width, kPanel);
-    sum->compute(call, panel * kPanel, first, least(rows, first + each));
-  });
-}
-
-constexpr Size kMostInt16Layers = 8;
-
-// Its tensors are x, each layer's weight, A and B, each layer's output, and all adapters' x A^T side by side. Its
-// numbers count the layers, and give each one's weight and then each one's scale. A layer may lack A and B.
-void int16_matmul(const Call& call) {
-  constexpr Size kLayer = Weight::kTensors + 2;
-  const Size count = call.numbers[0];
-  const Tensor &x = call.tensors[0], *outputs = call.tensors + 1 + count * kLayer, &low = outputs[count];
-  const double* scales = call.numbers + 1 + count * Weight::kNumbers;
-  const Size rows = x.shape[0], width = x.shape[1];
-  auto adapter = [&](Size i) { return call.tensors + 1 + i * kLayer + Weight::kTensors; };
-  auto rank = [&](Size i) { return adapter(i)->data ? adapter(i)->shape[0] : 0; };
-
-  Size floats = Int16Rows::floats(rows, width);
-  for (Size i = 0; i < count; i++) floats += Int16Rows::floats(rows, rank(i));
-  Scratch memory(call, floats);
-  if (!memory) return;
-  Int16Rows input(call, whole(x), memory), lows[kMostInt16Layers];
-  Weight weights[kMostInt16Layers][2];
-  Int16Term terms[kMostInt16Layers][2];
-  Int16Sum sums[kMostInt16Layers];
-
-  for (Size i = 0, column = 0; i < count; column += rank(i++)) {
-    weights[i][0] = Weight(*adapter(i));
-    terms[i][0] = {&input, weights[i], false, 1};
-    sums[i] = {rank(i) ? part(low, 0, rows, column, rank(i)) : Rows{{}, 0, rows, 0}, terms[i], 1};
-  }
-  compute_sums(call, sums, count);
-  if (call.out_of_memory) return;
-
-  float* unused = memory + Int16Rows::floats(rows, width);
-  for (Size i = 0; i < count; unused += Int16Rows::floats(rows, rank(i++))) {
-    if (rank(i)) lows[i] = Int16Rows(call, sums[i].result, unused);
-    weights[i][0] = Weight(call.tensors + 1 + i * kLayer, call.numbers + 1 + i * Weight::kNumbers, width);
-    weights[i][1] = Weight(adapter(i)[1]);
-    terms[i][1] = {lows + i, weights[i] + 1, false, float(scales[i])};
-    sums[i] = {whole(outputs[i]), terms[i], 2};
-  }
-  compute_sums(call, sums, count);
-}
-
-// Its tensors are each layer's dy and weight, and dx. Its numbers count the layers, and give each one's weight.
-void int16_matmul_backward(const Call& call) {
-  constexpr Size kLayer = 1 + Weight::kTensors;
-  const Size count = call.numbers[0];
-  const Tensor& dx = call.tensors[count * kLayer];
-  auto floats = [&](Size i) { return Int16Rows::floats(dx.shape[0], call.tensors[i * kLayer].shape[1]); };
-
-  Size total = 0;
-  for (Size i = 0; i < count; i++) total += floats(i);
-  Scratch memory(call, total);
-  if (!memory) return;
-  Int16Rows slopes[kMostInt16Layers];
-  Weight weights[kMostInt16Layers];
-  Int16Term terms[kMostInt16Layers];
-  float* unused = memory;
-  for (Size i = 0; i < count; unused += floats(i++)) {
-    slopes[i] = Int16Rows(call, whole(call.tensors[i * kLayer]), unused);
-    weights[i] = Weight(call.tensors + i * kLayer + 1, call.numbers + 1 + i * Weight::kNumbers, dx.shape[1]);
-    terms[i] = {slopes + i, weights + i, true, 1};
-  }
-  Int16Sum sum = {whole(dx), terms, count};
-  compute_sums(call, &sum, 1);
-}

@@ -23,6 +23,10 @@ namespace {
 #include "weights.h"
 #include "dense.h"
 #include "integers.h"
+#if PAIRS
+#include "panels.h"
+#endif
+#include "fused_linear.h"
 #include "quantize.h"
 #include "adapters.h"
 #include "delta_rule.h"
@@ -32,8 +36,8 @@ namespace {
 extern const Kernel NAME[] = {
     {"multiply", multiply},
     {"multiply_dense", multiply_dense},
-    {"int16_matmul", int16_matmul},
-    {"int16_matmul_backward", int16_matmul_backward},
+    {"fused_linear", fused_linear},
+    {"fused_linear_backward", fused_linear_backward},
     {"norm", norm},
     {"rotary", rotary},
     {"gate", gate},

@@ -5,6 +5,8 @@ enum Format { kDense, kNibbles, kInt8, kFp8, kPairs };
 constexpr int kChunk = 32, kAhead = 2048;
 // Added to a format whose blocks have zero points.
 constexpr int kZeroPoints = 8;
+// That share an input in one call.
+constexpr Size kMostLayers = 8;
 
 // The 16 levels of a 4-bit format, in the registers that look them up.
 struct Levels {

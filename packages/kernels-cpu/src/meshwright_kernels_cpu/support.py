@@ -1,10 +1,11 @@
 """Which calls the kernels serve, and why not the others."""
 
 from meshwright.descriptions import Call
+from meshwright_kernels_cpu.library import INSTRUCTION_SETS, instruction_set
 
 _TORCH_AND_JAX_OPS = (
     "adapter_gradients", "attention", "decode_attention", "dequantize", "gated_activation", "gated_delta_rule",
-    "int16_matmul", "int16_matmul_backward", "linear_cross_entropy", "matmul", "norm", "quantize", "quantized_matmul",
+    "fused_linear", "fused_linear_backward", "linear_cross_entropy", "matmul", "norm", "quantize", "quantized_matmul",
     "rotary", "short_convolution",
 )  # fmt: skip
 #: The ops of each framework.
@@ -25,10 +26,14 @@ FORMATS = {
 }
 #: The quantizers that have zero points, and what weights.h adds to their `Format`.
 ZERO_POINTS = dict.fromkeys(("int4-zp", "int8-zp"), 8)
-_INT16_OPS = ("int16_matmul", "int16_matmul_backward")
 _WRITTEN_FORMATS = {"nf4", "nf4-dq", "fp4", "fp4-dq", "int8"}
 # Above this sum of the adapters' ranks, a library's matmuls are as fast.
 _MAX_TOTAL_RANK = 96
+
+
+def multiplies_bf16() -> bool:
+    """Whether the library's large matmuls are the fastest that this processor has for bf16."""
+    return INSTRUCTION_SETS[instruction_set()] == "avx512-bf16"
 
 
 def cpu_declines(call: Call) -> str | None:
@@ -45,12 +50,15 @@ def cpu_declines(call: Call) -> str | None:
         return "it keeps its scores in f32"
     if call.features & {"adapter", "no_input"}:
         return "it keeps an adapter apart from its weight"
-    if call.op in _INT16_OPS and (call.dtype != "float32" or "many" in call.features):
-        return "it takes up to 8 weights, and an input in f32"
+    if call.op in ("fused_linear", "fused_linear_backward"):
+        if "many" in call.features:
+            return "it takes up to 8 weights"
+        if call.dtype == "bfloat16" and not multiplies_bf16():
+            return "in bf16 it needs AVX-512's instructions for that, and leaves AMX to the framework's matmul"
     if call.op in ("quantized_matmul", "dequantize") and call.features - {*FORMATS, *FLOATS}:
         return f"it reads only {', '.join(FORMATS)}"
     if call.op == "adapter_gradients":
-        if call.framework == "jax" and call.dtype != "float32":
+        if call.framework == "jax" and call.dtype != "float32" and not multiplies_bf16():
             return "in bf16, XLA is faster by fusing these matmuls with their neighbours"
         unsupported = call.features - {*FLOATS, "high_rank"}
         if unsupported or not 0 < call.width <= _MAX_TOTAL_RANK:

@@ -82,11 +82,10 @@ class Part(transformer.Part, nnx.Module):
         return jnp.asarray(x, getattr(self, "dtype", None))
 
     def project(self, layer: Any, *inputs: Array) -> Any:
-        y = project([layer], *inputs)[0] if len(inputs) == 1 else layer(*inputs)
-        return checkpoint_name(y, WEIGHT_MATMUL)
+        return project([layer], *inputs)[0] if len(inputs) == 1 else checkpoint_name(layer(*inputs), WEIGHT_MATMUL)
 
     def project_all(self, layers: Sequence[Any], x: Array) -> list[Array]:
-        return [checkpoint_name(y, WEIGHT_MATMUL) for y in project(layers, x)]
+        return project(layers, x)
 
     def as_residual(self, x: Array) -> Any:
         return shard_by_token(x)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from meshwright.accelerators import has_f32_output_matmul
 
@@ -18,6 +19,7 @@ __all__ = [
     "exact",
     "is_bf16_on_a_cpu",
     "match_varying_axes",
+    "named_as_bits",
     "wide_einsum",
 ]
 
@@ -214,6 +216,20 @@ def _in_any_example(flag: jax.Array) -> jax.Array:
 @_in_any_example.def_vmap
 def _over_examples(size: int, mapped: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
     return _in_any_example(jnp.any(flags)), False
+
+
+def named_as_bits(x: jax.Array, name: str) -> jax.Array:
+    """`checkpoint_name`, for the forward rule of a `custom_vjp`. A policy then saves bf16 as `bf16_as_bits` would.
+
+    Args:
+        x: The array to name. No gradient may need to pass through the result.
+        name: By which a policy of `jax.checkpoint` knows it.
+    """
+    if not is_bf16_on_a_cpu(x):
+        named: jax.Array = checkpoint_name(x, name)
+        return named
+    bits = checkpoint_name(jax.lax.bitcast_convert_type(x, jnp.uint16), name)
+    return jax.lax.bitcast_convert_type(bits, jnp.bfloat16)
 
 
 class _Bits(NamedTuple):

@@ -17,7 +17,7 @@ from meshwright.redaction import redacted
 from meshwright.registry import Entry, registry
 from meshwright.runtime.run import shard_op
 
-__all__ = ["find_kernel", "select_kernel", "why_kernels_unavailable"]
+__all__ = ["find_kernel", "has_kernel", "select_kernel", "why_kernels_unavailable"]
 
 # By op, the arguments that a kernel is given only when they are in use, and only if its signature names them. So a
 # kernel that was written without them neither fails on them nor drops them into its `**kwargs`.
@@ -146,6 +146,23 @@ def _choose(
 # What torch.compiler.assume_constant_result sets, which cannot be called without importing torch.
 # A compiled graph then holds the chosen kernel and nothing of the choice.
 _choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def has_kernel(op: str, framework: str, device: str, dtype: str) -> bool:
+    """Whether a kernel other than the reference serves the plain calls of an op.
+
+    Args:
+        op: The op's name.
+        framework: "numpy", "torch" or "jax".
+        device: The kind of device, such as "cpu".
+        dtype: The name of the input's dtype.
+    """
+    key = has_kernel, op, framework, device, dtype
+    cache = registry().cache
+    if key not in cache:
+        selection = select_kernel(Call(op, framework, device, dtype, 64, frozenset()), timed=False)
+        cache[key] = selection.entry.description.name != "reference"
+    return bool(cache[key])
 
 
 def find_kernel(name: str, op: str, framework: str) -> Entry:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-__all__ = ["INT16", "Key", "remove_keys"]
+__all__ = ["FUSED_LINEAR", "INT16", "Key", "remove_keys"]
 
 _T = TypeVar("_T")
 _PREFIX = "meshwright_"
@@ -62,7 +62,9 @@ class Key(Generic[_T]):
         setattr(module, _PREFIX + self.name, value)
 
 
-#: On a frozen linear layer, that its matmuls may be those of `int16_matmul`. On a model, that its head's may be.
+#: On a model, that a kernel of `fused_linear` serves its linear layers.
+FUSED_LINEAR = Key[bool]("fused_linear")
+#: On a frozen linear layer, that its matmuls may be in 16-bit integers. On a model, that its head's may be.
 INT16 = Key[bool]("int16")
 
 

@@ -8,11 +8,11 @@ serve the call; a name takes that kernel or raises with its reason.
 from meshwright.ops._adapter_gradients import adapter_gradients
 from meshwright.ops._attention import attention
 from meshwright.ops._decode_attention import decode_attention
+from meshwright.ops._fused_linear import fused_linear
+from meshwright.ops._fused_linear_backward import fused_linear_backward
 from meshwright.ops._gated_activation import gated_activation
 from meshwright.ops._gated_delta_rule import gated_delta_rule
 from meshwright.ops._grouped_matmul import grouped_matmul
-from meshwright.ops._int16_matmul import int16_matmul
-from meshwright.ops._int16_matmul_backward import int16_matmul_backward
 from meshwright.ops._linear_cross_entropy import linear_cross_entropy
 from meshwright.ops._matmul import matmul
 from meshwright.ops._norm import norm
@@ -26,11 +26,11 @@ __all__ = [
     "adapter_gradients",
     "attention",
     "decode_attention",
+    "fused_linear",
+    "fused_linear_backward",
     "gated_activation",
     "gated_delta_rule",
     "grouped_matmul",
-    "int16_matmul",
-    "int16_matmul_backward",
     "linear_cross_entropy",
     "matmul",
     "norm",

@@ -276,12 +276,12 @@ def _int16_weights(rng: np.random.Generator) -> Iterator[tuple[str, Array, dict[
         yield f"{name or 'dense'}-{out}x{width}", weight, {"weight": {"quantizer": name}} if name else {}
 
 
-def _int16_matmul(rng: np.random.Generator) -> _Cases:
+def _fused_linear(rng: np.random.Generator) -> _Cases:
     for label, weight, quantized in _int16_weights(rng):
         yield label, {"x": rng.standard_normal((131, weight.shape[1]))}, {"weight": weight}, quantized
 
 
-def _int16_matmul_backward(rng: np.random.Generator) -> _Cases:
+def _fused_linear_backward(rng: np.random.Generator) -> _Cases:
     for label, weight, quantized in _int16_weights(rng):
         yield label, {"dy": rng.standard_normal((131, len(weight)))}, {"weight": weight}, quantized
 
@@ -359,8 +359,8 @@ _CASES = {
     "gated_activation": _gated_activation,
     "gated_delta_rule": _gated_delta_rule,
     "grouped_matmul": _grouped_matmul,
-    "int16_matmul": _int16_matmul,
-    "int16_matmul_backward": _int16_matmul_backward,
+    "fused_linear": _fused_linear,
+    "fused_linear_backward": _fused_linear_backward,
     "linear_cross_entropy": _linear_cross_entropy,
     "matmul": _matmul,
     "norm": _norm,

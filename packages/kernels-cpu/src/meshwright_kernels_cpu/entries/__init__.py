@@ -3,9 +3,9 @@
 from meshwright_kernels_cpu.kernels.adapters import adapter_gradients
 from meshwright_kernels_cpu.kernels.attention import attention
 from meshwright_kernels_cpu.kernels.decode_attention import decode_attention
+from meshwright_kernels_cpu.kernels.fused_linear import fused_linear, fused_linear_backward
 from meshwright_kernels_cpu.kernels.gated_activation import gated_activation
 from meshwright_kernels_cpu.kernels.gated_delta_rule import gated_delta_rule
-from meshwright_kernels_cpu.kernels.int16_matmul import int16_matmul, int16_matmul_backward
 from meshwright_kernels_cpu.kernels.linear_cross_entropy import linear_cross_entropy
 from meshwright_kernels_cpu.kernels.matmul import dequantize, quantized_matmul
 from meshwright_kernels_cpu.kernels.norm import norm
@@ -18,10 +18,10 @@ __all__ = [
     "attention",
     "decode_attention",
     "dequantize",
+    "fused_linear",
+    "fused_linear_backward",
     "gated_activation",
     "gated_delta_rule",
-    "int16_matmul",
-    "int16_matmul_backward",
     "linear_cross_entropy",
     "norm",
     "quantize",

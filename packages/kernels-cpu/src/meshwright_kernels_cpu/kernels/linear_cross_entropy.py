@@ -1,6 +1,6 @@
 """Fused linear cross-entropy, in tiles of logits that stay in the cache. The matmuls are the framework's.
 
-With `int16`, a frozen head's are those of `int16_matmul`.
+With `int16`, a frozen head's are those of `fused_linear`.
 
 With a frozen head, a token's gradient is its expected weight row less its target's row. The forward pass sums those
 rows as flash attention sums values, so the logits are computed once. A head that trains needs them again,
@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from meshwright.arrays import Array, dtype_name, framework_of, namespace
 from meshwright.kernels.custom_vjp import CustomVJP
 from meshwright.kernels.targets import IGNORED, UNUSED
+from meshwright_kernels_cpu.kernels.fused_linear import fused_linear, fused_linear_backward
 from meshwright_kernels_cpu.kernels.inputs import in_dtype, in_supported_float
-from meshwright_kernels_cpu.kernels.int16_matmul import int16_matmul, int16_matmul_backward
 from meshwright_kernels_cpu.launching import Output, backend, launch
 
 # A tile's size. JAX skips whole tiles of tokens that have no target, so its tiles have fewer.
@@ -144,7 +144,7 @@ def _forward(options: _Options, x: Array, weight: Array, bias: Array, targets: A
 
     def tile_step(x: Array, inputs: Any, weight_rows: Array, no_gradients: Any, sums: Any) -> Any:
         if options.int16:
-            raw_logits, _ = int16_matmul(x, weight_rows, adapters=[None])
+            raw_logits, _ = fused_linear(x, weight_rows, adapters=[None])
         else:
             raw_logits = xp.gemm(x, weight_rows, "nt")
         if saves_tiles:
@@ -155,7 +155,7 @@ def _forward(options: _Options, x: Array, weight: Array, bias: Array, targets: A
         statistics, other_rows = sums
         statistics, old_factor, new_factor = _merge_statistics(statistics, tile_statistics)
         if options.sums_rows:
-            new_rows = int16_matmul_backward(terms, weight_rows) if options.int16 else xp.gemm(terms, weight_rows)
+            new_rows = fused_linear_backward(terms, weight_rows) if options.int16 else xp.gemm(terms, weight_rows)
             other_rows = weighted_sum(other_rows, old_factor, new_rows, new_factor)
         return no_gradients, [statistics, other_rows]
 

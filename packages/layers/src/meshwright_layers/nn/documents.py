@@ -73,7 +73,7 @@ def lengths_in(segment_ids: Array) -> Array:
 
 
 def without_padding(embeddings: Array, segment_ids: Array) -> Array:
-    """Zeros in the place of padding's embeddings. Without biases they stay zeros, which `int16_matmul` skips.
+    """Zeros in the place of padding's embeddings. Without biases they stay zeros, which `fused_linear` skips.
 
     Args:
         embeddings: (batch, length, features).

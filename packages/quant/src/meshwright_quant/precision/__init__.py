@@ -7,7 +7,7 @@ from meshwright.arrays import dtype_name, is_floating
 from meshwright.interfaces import Policy
 from meshwright.modules import matrix_paths
 from meshwright.preparation import Preparation
-from meshwright_quant.precision import int16
+from meshwright_quant.precision import fused_linear
 
 
 class Backend(Protocol):
@@ -42,8 +42,7 @@ def apply_policy(preparation: Preparation) -> Callable[[], None]:
         for path, reason in unchanged.items():
             preparation.left_alone(path, reason)
         preparation.changed("", f"products in {policy.compute}")
-        if int16.is_faster(preparation):
-            int16.mark_frozen_layers(preparation)
+        fused_linear.mark(preparation, policy)
 
     return apply
 

@@ -114,7 +114,7 @@ def _tolerance(sample: Sample, input_dtype: str, result_dtype: str) -> float:
     name = sample.op.__name__
     if name == "quantize":
         return 0.0
-    if name.startswith("int16_"):
+    if name.startswith("fused_linear"):
         return max(_TOLERANCES["int16"], _TOLERANCES[input_dtype])
     has_own_dtype = name in ("scaled_matmul", "dequantize")
     return _TOLERANCES[result_dtype if has_own_dtype else input_dtype]

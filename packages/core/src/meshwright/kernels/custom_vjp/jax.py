@@ -5,10 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
-from meshwright.arrays.jax import bf16_as_bits, bf16_from_bits, exact, match_varying_axes
+from meshwright.arrays.jax import bf16_as_bits, bf16_from_bits, exact, match_varying_axes, named_as_bits
 from meshwright.kernels.custom_vjp import CustomVJP
 
 
@@ -33,7 +32,7 @@ def _forward(vjp: CustomVJP, options: Any, *primals: Any) -> Any:
     arrays = [None if x is None else x.value for x in primals]
     wanted = _Wanted(x is not None and x.perturbed and jnp.issubdtype(x.value.dtype, jnp.floating) for x in primals)
     results = vjp.forward(vjp.for_gradients(options, wanted), *arrays)
-    results = [checkpoint_name(y, vjp.name) for y in results]
+    results = [named_as_bits(y, vjp.name) for y in results]
     residuals = (wanted, bf16_as_bits(vjp.keep(wanted, results, arrays)))
     return results[: vjp.num_outputs], residuals
 

@@ -16,7 +16,7 @@ from meshwright.arrays.jax import device_kind
 from meshwright.experts import balance_loss
 from meshwright.modules import LABELS, SCORE
 from meshwright.modules.jax import parameters
-from meshwright.modules.keys import INT16
+from meshwright.modules.keys import FUSED_LINEAR
 from meshwright.runtime.run import active
 from meshwright.state_map import Piece
 from meshwright_layers.jax import Dense, Dropout, Stacked, shard_by_token
@@ -26,10 +26,12 @@ from meshwright_layers.models.jax.config import DecoderConfig
 from meshwright_layers.models.jax.parts import Tokens, prefixed
 from meshwright_layers.models.jax.parts.attention import Attention
 from meshwright_layers.models.jax.positions import check_learned_positions, default_positions, rotary_tables, rotations
-from meshwright_layers.models.jax.stacks import Pass, recomputing_cheap_ops, run_spans, spans
+from meshwright_layers.models.jax.recomputing import recomputing_cheap_ops
+from meshwright_layers.models.jax.stacks import Pass, run_spans, spans
 from meshwright_layers.models.jax.tables import Embedding
 from meshwright_layers.nn.caches import KVCache
 from meshwright_layers.nn.documents import starts, without_padding
+from meshwright_layers.nn.fused_projections.jax import is_large
 from meshwright_layers.nn.heads import Readout, token_scores
 from meshwright_layers.nn.transformer import Streams
 from meshwright_layers.options import KernelOptions
@@ -118,13 +120,13 @@ class Decoder(nnx.Module):
                 tokens, counted=jnp.ones(input_ids.shape, bool) if segment_ids is None else segment_ids != 0
             )
         x, layer_inputs = self._embed(input_ids, tokens.positions)
-        takes_int16 = bool(INT16.own(self)) and (active.run is None or active.run.mesh is None)
-        if takes_int16 and targets is not None and segment_ids is not None:
+        is_fused = bool(FUSED_LINEAR.own(self)) and is_large(x) and self.kernels.matmul != "reference"
+        if is_fused and targets is not None and segment_ids is not None:
             x = without_padding(x, jnp.asarray(segment_ids))
         stacks = self.stacks()
         if any(isinstance(stack.attention, Attention) and stack.attention.attention_op.forget for stack in stacks):
             tokens = replace(tokens, forget_seed=self.dropout.next_seed(x))
-        recomputed = self.recomputed or (recomputing_cheap_ops if takes_int16 else None)
+        recomputed = self.recomputed or (recomputing_cheap_ops if is_fused else None)
         run = Pass(tokens, layer_inputs, recomputed, self._should_unroll(x))
         x, _, routing_totals = run_spans(self.spans, stacks, x, None, run)
         if scores:

@@ -26,17 +26,6 @@ Span = tuple[range, ...]
 
 _LONGEST_PATTERN = 12
 
-#: Wraps a layer's function, so that the results of the CPU's norms and activations are not saved. To compute them
-#: again is faster than to copy them into a stack and out again.
-recomputing_cheap_ops = partial(
-    jax.checkpoint,
-    prevent_cse=False,
-    policy=jax.checkpoint_policies.save_from_both_policies(
-        jax.checkpoint_policies.save_any_names_but_these("cpu_norm", "cpu_gated_activation"),
-        jax.checkpoint_policies.dots_saveable,
-    ),
-)
-
 
 def spans(kinds: Sequence[Hashable]) -> tuple[Span, ...]:
     """Split layers of these kinds into spans, with as few stacks as possible.

@@ -4,8 +4,8 @@ A weight is dequantized or cast for its matmul alone, so the backward pass saves
 weight. On a CPU the weights are concatenated for one matmul, with each adapter's A as more rows. An accelerator
 multiplies far faster than it copies, so there each weight has its own matmul, which adds to its adapter's. A quantized
 weight is dequantized anyway, and its adapter is merged into it on the way. That sum is rounded once, as a weight that
-trains in mixed precision is. Where the precision lets frozen weights multiply in 16-bit integers, one kernel reads them
-as they are stored.
+trains in mixed precision is. Where a kernel of `fused_linear` serves, it reads the weights as they are stored: in bf16, or
+if the precision lets frozen weights multiply in 16-bit integers.
 """
 
 import math
@@ -14,9 +14,10 @@ from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
 from meshwright import QuantizedArray
-from meshwright.arrays import Array, dtype_name, namespace
+from meshwright.arrays import Array, dtype_name, framework_of, namespace
 from meshwright.kernels.adapters import LOW_RANK, concat_and_cast, scale_and_cast_b, scaled
-from meshwright.ops import adapter_gradients, int16_matmul, int16_matmul_backward
+from meshwright.kernels.dispatch import has_kernel
+from meshwright.ops import adapter_gradients, fused_linear, fused_linear_backward
 from meshwright.quantized import dequantize
 
 # With fewer tokens, writing a weight out would cost more than it saves.
@@ -50,9 +51,13 @@ def uses_one_matmul(x: Array) -> bool:
     return bool(namespace(x).device_kind(x) == "cpu")
 
 
-def takes_int16(x: Array, projections: Sequence[Projection]) -> bool:
-    """Whether the layers multiply in 16-bit integers. A model may have been cast or moved since it was prepared."""
-    return all(layer.int16 for layer in projections) and dtype_name(x) == "float32" and uses_one_matmul(x)
+def uses_one_kernel(x: Array, projections: Sequence[Projection]) -> bool:
+    """Whether `fused_linear` serves. A model may have been cast or moved since it was prepared."""
+    if not uses_one_matmul(x):
+        return False
+    if dtype_name(x) == "bfloat16":
+        return has_kernel("fused_linear", framework_of(x), "cpu", "bfloat16")
+    return dtype_name(x) == "float32" and all(layer.int16 for layer in projections)
 
 
 def is_worth_fusing(x: Array, projections: Sequence[Projection | None], *, even_alone: bool = False) -> bool:
@@ -65,7 +70,7 @@ def is_worth_fusing(x: Array, projections: Sequence[Projection | None], *, even_
         return False
     if device not in ("cpu", "tpu") and not is_quantized:
         return True  # A GPU then saves no cast weight, and writes a gradient in f32 at once.
-    return even_alone or len(layers) > 1 or layers[0].a is not None or takes_int16(x, layers)
+    return even_alone or len(layers) > 1 or layers[0].a is not None or uses_one_kernel(x, layers)
 
 
 def forward(save: Save, x: Array, projections: Sequence[Projection]) -> tuple[list[Array], Array]:
@@ -76,8 +81,8 @@ def forward(save: Save, x: Array, projections: Sequence[Projection]) -> tuple[li
     """
     xp = namespace(x)
     multiply = _one_matmul if uses_one_matmul(x) else _separate_matmuls
-    if takes_int16(x, projections):
-        multiply = _int16_matmuls
+    if uses_one_kernel(x, projections):
+        multiply = _in_one_kernel
     unbiased, low_rank = multiply(save, x, projections)
     outputs = []
     for y, layer in zip(unbiased, projections, strict=True):
@@ -87,9 +92,9 @@ def forward(save: Save, x: Array, projections: Sequence[Projection]) -> tuple[li
     return outputs, low_rank
 
 
-def _int16_matmuls(save: Save, x: Array, projections: Sequence[Projection]) -> tuple[list[Array], Array]:
+def _in_one_kernel(save: Save, x: Array, projections: Sequence[Projection]) -> tuple[list[Array], Array]:
     adapters = [None if layer.a is None else (layer.a, layer.b, _scale(layer)) for layer in projections]
-    *outputs, low_rank = int16_matmul(x, *[layer.weight for layer in projections], adapters=adapters)
+    *outputs, low_rank = fused_linear(x, *[layer.weight for layer in projections], adapters=adapters)
     return outputs, save(low_rank, x.dtype)
 
 
@@ -141,9 +146,9 @@ def backward(
     is_merged = _merges_adapters(low_rank, projections)
 
     def add_through_weights(dx: Array | None) -> Array | None:
-        if needs_input_grad and takes_int16(low_rank, projections):
+        if needs_input_grad and uses_one_kernel(low_rank, projections):
             pairs = zip(grad_outputs, [layer.weight for layer in projections], strict=True)
-            return int16_matmul_backward(*chain.from_iterable(pairs))
+            return fused_linear_backward(*chain.from_iterable(pairs))
         if needs_input_grad:
             for dy, layer in zip(grad_outputs, projections, strict=True):
                 dx = xp.gemm_add(dx, dy, _merged_weight(layer, dtype) if is_merged else _dense(layer.weight, dtype))

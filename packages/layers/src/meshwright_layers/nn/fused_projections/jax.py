@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from meshwright import QuantizedArray, UsageError
-from meshwright.arrays.jax import bf16_as_bits, bf16_from_bits, is_bf16_on_a_cpu, match_varying_axes
+from meshwright.arrays.jax import bf16_as_bits, bf16_from_bits, is_bf16_on_a_cpu, match_varying_axes, named_as_bits
 from meshwright.modules.keys import INT16
 from meshwright.quantized.jax import delay_dequantization
 from meshwright.runtime.run import active
@@ -22,13 +22,13 @@ WEIGHT_MATMUL = "weight_matmul"
 
 
 def project(layers: Sequence[Any], x: Array) -> list[Array]:
-    """Each layer's output, from one fused op where that is possible and faster."""
+    """Each layer's output, from one fused op where that is possible and faster. They are named `WEIGHT_MATMUL`."""
     dtypes = {_matmul_dtype(layer) for layer in layers}
     if len(dtypes) == 1 and is_large(x):
         outputs = try_fused([projection_of(layer) for layer in layers], x, dtypes.pop())
         if outputs:
             return outputs
-    return [layer(x) for layer in layers]
+    return [checkpoint_name(layer(x), WEIGHT_MATMUL) for layer in layers]
 
 
 def _matmul_dtype(layer: Any) -> Any:
@@ -61,16 +61,11 @@ def try_fused(projections: list[Any], x: Array, dtype: Any) -> list[Array] | Non
     # In bf16 on a CPU, a lone layer's own backward pass would save its cast weight, and take one matmul in f32.
     if not fused_projections.is_worth_fusing(x, projections, even_alone=is_bf16_on_a_cpu(x)):
         return None
-    int16 = fused_projections.takes_int16(x, projections)
+    int16 = all(layer.int16 for layer in projections)
     leaves, structure = jax.tree.flatten((x, [layer._replace(int16=None) for layer in projections]))
     x, projections = jax.tree.unflatten(structure, match_varying_axes(leaves, leaves))
     outputs: list[Array] = _fused(int16, x, projections)
     return outputs
-
-
-def _named(x: Array, dtype: Any) -> Any:
-    """Named, so that gradient checkpointing saves it, and not the wider matmul that it is a part of."""
-    return checkpoint_name(x.astype(dtype), WEIGHT_MATMUL)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -87,7 +82,7 @@ def _ready_after(x: Array, layer: Projection, weight: Any, *, int16: bool) -> Pr
 
 def _outputs_and_low_rank(int16: bool, x: Array, projections: list[Projection]) -> tuple[list[Array], Array]:
     projections = [_ready_after(x, layer, layer.weight, int16=int16) for layer in projections]
-    outputs, low_rank = fused_projections.forward(_named, _as_matrix(x), projections)
+    outputs, low_rank = fused_projections.forward(jnp.astype, _as_matrix(x), projections)
     return [y.reshape(*x.shape[:-1], y.shape[1]) for y in outputs], low_rank
 
 
@@ -96,7 +91,9 @@ def _as_matrix(x: Array) -> Array:
 
 
 def _forward(int16: bool, x: Array, projections: list[Projection]) -> Any:
-    outputs, low_rank = _once_differentiable(_outputs_and_low_rank(int16, x, projections), (x, projections))
+    """The results are named, so that gradient checkpointing saves them, and not a wider matmul that holds them."""
+    results = _once_differentiable(_outputs_and_low_rank(int16, x, projections), (x, projections))
+    outputs, low_rank = jax.tree.map(partial(named_as_bits, name=WEIGHT_MATMUL), results)
     return outputs, (bf16_as_bits((x, low_rank[None])), projections)
 
 

@@ -81,9 +81,11 @@ def projection_of(layer: Any) -> Projection | None:
 
 def try_fused(projections: list[Any], x: Tensor, recipe: Any = None) -> list[Tensor] | None:
     """The outputs of the fused op, or None if the layers should be called one by one."""
-    if not fused_projections.is_worth_fusing(x, projections):
+    if None in projections:
         return None
     x = autocast(x)
+    if not fused_projections.is_worth_fusing(x, projections):
+        return None
     fields = [field for layer in projections for field in layer]
     if recipe is None:
         recipe = _recipe_of(x)

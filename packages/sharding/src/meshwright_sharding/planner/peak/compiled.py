@@ -1,6 +1,6 @@
 """The peak memory in JAX. The copies that XLA makes are counted from its CPU backend's buffer assignments."""
 
-from meshwright.modules.keys import INT16
+from meshwright.modules.keys import FUSED_LINEAR
 from meshwright_sharding.planner.peak.micro_batch import MicroBatch, Moment
 from meshwright_sharding.planner.shares import total_inputs, total_outputs
 
@@ -57,7 +57,7 @@ def _overwrites_gradients(batch: MicroBatch) -> bool:
 
 def _recomputes_cheap_ops(batch: MicroBatch) -> bool:
     """Whether the results of the norms and of the activation are not saved."""
-    return bool(INT16.own(batch.shares.job.model)) and _is_on_one_cpu(batch) and not batch.remat
+    return bool(FUSED_LINEAR.own(batch.shares.job.model)) and _is_on_one_cpu(batch) and not batch.remat
 
 
 def _loss_bytes(batch: MicroBatch) -> int:

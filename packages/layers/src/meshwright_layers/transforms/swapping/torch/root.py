@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from meshwright import UsageError
 from meshwright.arrays.torch.host_copies import host_value
-from meshwright.modules.keys import INT16
+from meshwright.modules.keys import FUSED_LINEAR
 from meshwright.modules.torch import wrap_forward
 from meshwright.runtime.run import active
 from meshwright_layers.keys import FINDINGS
@@ -88,7 +88,7 @@ def _forward(
     if kwargs.get("labels") is not None:
         raise UsageError("Pass either labels or targets, not both. Nor do labels go with readout or scores.")
     run = partial(forward, **{"use_cache": False, **kwargs})
-    if INT16.own(model) and targets is not None and segment_ids is not None:
+    if FUSED_LINEAR.own(model) and targets is not None and segment_ids is not None:
         run = partial(_run_without_padding, model, run, segment_ids)
     if scores:
         output = run()

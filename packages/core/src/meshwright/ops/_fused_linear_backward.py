@@ -2,20 +2,20 @@
 
 from meshwright.arrays import Array, namespace
 from meshwright.kernels.dispatch import Op
-from meshwright.ops._int16_matmul import features_of
+from meshwright.ops._fused_linear import features_of
 from meshwright.quantized import QuantizedArray, dequantize
 
 OP = Op(
-    "int16_matmul_backward",
+    "fused_linear_backward",
     {"dy": ("tokens", "out"), "weight": ("out", "in"), "dx": ("tokens", "in")},
     crosses_shards=True,
 )
 
 
-def int16_matmul_backward(
+def fused_linear_backward(
     dy: Array, weight: Array | QuantizedArray, *more: Array | QuantizedArray, implementation: str | None = None
 ) -> Array:
-    """The sum of dy @ weight over layers that share an input. It is rounded as `int16_matmul`, and has no gradient.
+    """The sum of dy @ weight over layers that share an input. It is rounded as `fused_linear`, and has no gradient.
 
     Args:
         dy: The gradient of the first layer's output, (tokens, out).
@@ -24,7 +24,7 @@ def int16_matmul_backward(
         implementation: A kernel's name. By default, the best that can serve the call.
 
     >>> import numpy as np
-    >>> int16_matmul_backward(np.float32([[2]]), np.float32([[3, 4]])).tolist()
+    >>> fused_linear_backward(np.float32([[2]]), np.float32([[3, 4]])).tolist()
     [[6.0, 8.0]]
     """
     layers = (dy, weight, *more)

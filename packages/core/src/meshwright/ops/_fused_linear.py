@@ -7,7 +7,7 @@ from meshwright.kernels.dispatch import Op
 from meshwright.quantized import QuantizedArray, dequantize
 
 OP = Op(
-    "int16_matmul",
+    "fused_linear",
     {"x": ("tokens", "in"), "weights": ("out", "in"), "outputs": ("tokens", "out")},
     crosses_shards=True,
 )
@@ -16,7 +16,7 @@ OP = Op(
 Adapter = tuple[Array, Array, float]
 
 
-def int16_matmul(
+def fused_linear(
     x: Array,
     weight: Array | QuantizedArray,
     *more: Array | QuantizedArray,
@@ -39,7 +39,7 @@ def int16_matmul(
         Each weight's output, and then every adapter's x @ a.T, side by side.
 
     >>> import numpy as np
-    >>> y, low_rank = int16_matmul(np.float32([[1, 2]]), np.float32([[3, 4]]))
+    >>> y, low_rank = fused_linear(np.float32([[1, 2]]), np.float32([[3, 4]]))
     >>> y.tolist(), low_rank.shape
     ([[11.0]], (1, 0))
     """

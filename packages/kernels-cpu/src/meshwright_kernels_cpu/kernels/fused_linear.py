@@ -11,7 +11,7 @@ from meshwright_kernels_cpu.launching import Output, launch
 from meshwright_kernels_cpu.support import FORMATS
 
 
-def int16_matmul(x: Array, *weights: Array | QuantizedArray, adapters: Sequence[Any]) -> tuple[Array, ...]:
+def fused_linear(x: Array, *weights: Array | QuantizedArray, adapters: Sequence[Any]) -> tuple[Array, ...]:
     """`adapters` has each weight's A, B and scale, or None."""
     formats, parts = flatten_weights([_readable(weight) for weight in weights])
     inputs = [x]
@@ -25,10 +25,10 @@ def int16_matmul(x: Array, *weights: Array | QuantizedArray, adapters: Sequence[
     widths = [*(weight.shape[0] for weight in weights), total_rank]
     outputs = [Output((len(x), width), x.dtype) for width in widths]
     numbers = weight_numbers(formats, x.shape[1], *parts)
-    return tuple(launch("int16_matmul", as_constants(inputs), outputs, len(weights), *numbers, *scales))
+    return tuple(launch("fused_linear", as_constants(inputs), outputs, len(weights), *numbers, *scales))
 
 
-def int16_matmul_backward(*layers: Array | QuantizedArray) -> Array:
+def fused_linear_backward(*layers: Array | QuantizedArray) -> Array:
     """`layers` has each one's `grad_output` and weight in turn."""
     grad_outputs: Sequence[Array] = layers[::2]
     formats, parts = flatten_weights([_readable(weight) for weight in layers[1::2]])
@@ -38,7 +38,7 @@ def int16_matmul_backward(*layers: Array | QuantizedArray) -> Array:
     width = layers[1].shape[1]
     output = Output((len(grad_outputs[0]), width), grad_outputs[0].dtype)
     numbers = weight_numbers(formats, width, *parts)
-    return launch("int16_matmul_backward", as_constants(inputs), [output], len(grad_outputs), *numbers)[0]
+    return launch("fused_linear_backward", as_constants(inputs), [output], len(grad_outputs), *numbers)[0]
 
 
 def _readable(weight: Array | QuantizedArray) -> Array | QuantizedArray:
