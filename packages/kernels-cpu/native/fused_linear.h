@@ -106,3 +106,32 @@ void fused_linear_backward(const Call& call) {
 #endif
   linear_backward<Int16Sum>(call);
 }
+
+#if PAIRS
+// Its tensors are dy and x in bf16, and dy^T x. dy is transposed first, and x then stands for a weight.
+void weight_gradient(const Call& call) {
+  const Tensor &dy = call.tensors[0], &x = call.tensors[1];
+  constexpr Size kTokens = 2 * W, kOutputs = 4 * W;
+  const Size tokens = dy.shape[0], outputs = dy.shape[1], stride = parts(tokens, kTokens) * W + W;
+  Scratch transposed(call, padded(outputs, W) * stride), memory(call, parts(outputs, 4));
+  if (call.out_of_memory) return;
+  by_rows(
+      call, outputs, tokens,
+      [&](Size first, Size last) {
+        alignas(64) float pairs[W * kOutputs];
+        for (Size token = 0; token < tokens; token += kTokens)
+          for (Size at = first; at < last; at += kOutputs) {
+            const Size size = padded(least(kOutputs, last - at), W);
+            part(dy, token, kTokens, at, kOutputs).pack_across<true>(pairs, kTokens);
+            transpose(pairs, size, transposed + at * stride + token / 2, stride, W, size);
+          }
+      },
+      kOutputs);
+  Bf16Rows left(call, {{reinterpret_cast<char*>(transposed.data), true}, 2 * stride, outputs, padded(tokens, 2)}, memory);
+  left.width = tokens;
+  Weight right(x);
+  Bf16Term term = {&left, &right, true, 1};
+  Bf16Sum sum = {whole(call.tensors[2]), &term, 1};
+  compute_sums(call, &sum, 1);
+}
+#endif

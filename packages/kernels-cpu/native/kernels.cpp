@@ -38,6 +38,9 @@ extern const Kernel NAME[] = {
     {"multiply_dense", multiply_dense},
     {"fused_linear", fused_linear},
     {"fused_linear_backward", fused_linear_backward},
+#if PAIRS
+    {"weight_gradient", weight_gradient},
+#endif
     {"norm", norm},
     {"rotary", rotary},
     {"gate", gate},

@@ -145,7 +145,8 @@ struct Bf16Sum {
       const Bf16Rows& left = *piece->left;
       if (left.are_zeros(i, rows)) continue;
       const float* a = left.words + i * left.stride + piece->start;
-      product<true>({a, left.stride, 1, piece->packed, size, sums, size, piece->depth, adds}, rows, size, 0, Prefetch{(const char*)(a + rows * left.stride), size});
+      Prefetch next_rows = {reinterpret_cast<const char*>(a + rows * left.stride), size};
+      product<true>({a, left.stride, 1, piece->packed, size, sums, size, piece->depth, adds}, rows, size, 0, next_rows);
       adds = true;
     }
     if (!adds) clear(sums, rows * size);

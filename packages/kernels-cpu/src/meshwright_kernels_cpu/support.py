@@ -6,7 +6,7 @@ from meshwright_kernels_cpu.library import INSTRUCTION_SETS, instruction_set
 _TORCH_AND_JAX_OPS = (
     "adapter_gradients", "attention", "decode_attention", "dequantize", "gated_activation", "gated_delta_rule",
     "fused_linear", "fused_linear_backward", "linear_cross_entropy", "matmul", "norm", "quantize", "quantized_matmul",
-    "rotary", "short_convolution",
+    "rotary", "short_convolution", "weight_gradient",
 )  # fmt: skip
 #: The ops of each framework.
 OPS = {
@@ -50,11 +50,13 @@ def cpu_declines(call: Call) -> str | None:
         return "it keeps its scores in f32"
     if call.features & {"adapter", "no_input"}:
         return "it keeps an adapter apart from its weight"
-    if call.op in ("fused_linear", "fused_linear_backward"):
+    if call.op in ("fused_linear", "fused_linear_backward", "weight_gradient"):
         if "many" in call.features:
             return "it takes up to 8 weights"
         if call.dtype == "bfloat16" and not multiplies_bf16():
             return "in bf16 it needs AVX-512's instructions for that, and leaves AMX to the framework's matmul"
+        if call.dtype == "float32" and call.op == "weight_gradient":
+            return "in f32 the framework's matmul is as fast"
     if call.op in ("quantized_matmul", "dequantize") and call.features - {*FORMATS, *FLOATS}:
         return f"it reads only {', '.join(FORMATS)}"
     if call.op == "adapter_gradients":

@@ -21,6 +21,7 @@ from meshwright.ops._rotary import rotary
 from meshwright.ops._scaled_matmul import scaled_matmul
 from meshwright.ops._short_convolution import short_convolution
 from meshwright.ops._softmax import softmax
+from meshwright.ops._weight_gradient import weight_gradient
 
 __all__ = [
     "adapter_gradients",
@@ -39,4 +40,5 @@ __all__ = [
     "scaled_matmul",
     "short_convolution",
     "softmax",
+    "weight_gradient",
 ]

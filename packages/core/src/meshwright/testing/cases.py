@@ -286,6 +286,12 @@ def _fused_linear_backward(rng: np.random.Generator) -> _Cases:
         yield label, {"dy": rng.standard_normal((131, len(weight)))}, {"weight": weight}, quantized
 
 
+def _weight_gradient(rng: np.random.Generator) -> _Cases:
+    for tokens, out, width in ((1, 1, 1), (131, 70, 203), (3200, 33, 64)):
+        arrays = {"dy": rng.standard_normal((tokens, out)), "x": rng.standard_normal((tokens, width))}
+        yield f"{tokens}x{out}x{width}", arrays, {}
+
+
 def _grouped_matmul(rng: np.random.Generator) -> _Cases:
     x = rng.standard_normal((37, 100))
     weight = rng.standard_normal((4, 33, 100))
@@ -370,4 +376,5 @@ _CASES = {
     "scaled_matmul": _scaled_matmul,
     "short_convolution": _short_convolution,
     "softmax": _softmax,
+    "weight_gradient": _weight_gradient,
 }

@@ -3,7 +3,7 @@
 from meshwright_kernels_cpu.kernels.adapters import adapter_gradients
 from meshwright_kernels_cpu.kernels.attention import attention
 from meshwright_kernels_cpu.kernels.decode_attention import decode_attention
-from meshwright_kernels_cpu.kernels.fused_linear import fused_linear, fused_linear_backward
+from meshwright_kernels_cpu.kernels.fused_linear import fused_linear, fused_linear_backward, weight_gradient
 from meshwright_kernels_cpu.kernels.gated_activation import gated_activation
 from meshwright_kernels_cpu.kernels.gated_delta_rule import gated_delta_rule
 from meshwright_kernels_cpu.kernels.linear_cross_entropy import linear_cross_entropy
@@ -28,4 +28,5 @@ __all__ = [
     "quantized_matmul",
     "rotary",
     "short_convolution",
+    "weight_gradient",
 ]

@@ -1,6 +1,7 @@
-"""Fused linear cross-entropy, in tiles of logits that stay in the cache. The matmuls are the framework's.
+"""Fused linear cross-entropy, in tiles of logits that stay in the cache.
 
-With `int16`, a frozen head's are those of `fused_linear`.
+The matmuls are those of `fused_linear` where that is faster in bf16, or with `int16` if the head is frozen. Otherwise
+they are the framework's.
 
 With a frozen head, a token's gradient is its expected weight row less its target's row. The forward pass sums those
 rows as flash attention sums values, so the logits are computed once. A head that trains needs them again,
@@ -8,22 +9,24 @@ and in PyTorch they are kept if they are few.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from meshwright.arrays import Array, dtype_name, framework_of, namespace
 from meshwright.kernels.custom_vjp import CustomVJP
 from meshwright.kernels.targets import IGNORED, UNUSED
-from meshwright_kernels_cpu.kernels.fused_linear import fused_linear, fused_linear_backward
+from meshwright_kernels_cpu.kernels.fused_linear import fused_linear, fused_linear_backward, weight_gradient
 from meshwright_kernels_cpu.kernels.inputs import in_dtype, in_supported_float
 from meshwright_kernels_cpu.launching import Output, backend, launch
+from meshwright_kernels_cpu.support import multiplies_bf16
 
 # A tile's size. JAX skips whole tiles of tokens that have no target, so its tiles have fewer.
 _TILE_TOKENS = {"torch": 1024, "jax": 512}
 _TILE_VOCABULARY = 2048
 # The most logits that a head which trains saves for its backward pass.
 _MAX_SAVED_LOGITS = 2**26
-# With fewer, rounding the head would cost more than it saves.
-_FEWEST_INT16_TOKENS = 64
+# With fewer, packing the head would cost more than it saves.
+_FEWEST_FUSED_TOKENS = 64
 
 
 class _Options(NamedTuple):
@@ -46,9 +49,7 @@ def linear_cross_entropy(
     softcap: float | None,
     int16: bool = False,
 ) -> tuple[Array, Array]:
-    options = _Options(
-        float(scale), float(softcap or 0), int16=int16 and dtype_name(x) == "float32" and len(x) >= _FEWEST_INT16_TOKENS
-    )
+    options = _Options(float(scale), float(softcap or 0), int16=int16)
     weight = namespace(x).astype(weight, x.dtype, copy=False)
     results = _LOSS(options, x, weight, in_supported_float(bias), in_dtype(targets, "int32"))
     return results[0], results[1]
@@ -59,6 +60,20 @@ def _for_gradients(options: _Options, wanted: tuple[bool, ...]) -> _Options:
     return _Options(
         options.scale, options.softcap, sums_rows=not trains, trains=trains, int16=options.int16 and not trains
     )
+
+
+def _is_fused(options: _Options, x: Array) -> bool:
+    """Whether the matmuls are those of `fused_linear`."""
+    is_faster = multiplies_bf16() if dtype_name(x) == "bfloat16" else options.int16
+    return is_faster and len(x) >= _FEWEST_FUSED_TOKENS
+
+
+def _raw_logits(x: Array, weight_rows: Array, *, is_fused: bool) -> Array:
+    """In PyTorch they have the dtype of `x`, and in JAX f32."""
+    xp = namespace(x)
+    if not is_fused:
+        return xp.gemm(x, weight_rows, "nt")
+    return fused_linear(x, weight_rows, adapters=[None], dtype=xp.float32 if framework_of(x) == "jax" else None)[0]
 
 
 def _scan_tiles(
@@ -139,14 +154,12 @@ def _forward(options: _Options, x: Array, weight: Array, bias: Array, targets: A
     weighted_sum = backend(framework).weighted_sum
     saves_tiles = options.trains and framework == "torch" and x.shape[0] * weight.shape[0] <= _MAX_SAVED_LOGITS
     saved_tiles = list[Array]()
-    if options.int16:  # It skips rows of zeros.
+    is_fused = _is_fused(options, x)
+    if is_fused:  # It skips rows of zeros.
         x = xp.where((targets == UNUSED)[:, None], 0.0, x)
 
     def tile_step(x: Array, inputs: Any, weight_rows: Array, no_gradients: Any, sums: Any) -> Any:
-        if options.int16:
-            raw_logits, _ = fused_linear(x, weight_rows, adapters=[None])
-        else:
-            raw_logits = xp.gemm(x, weight_rows, "nt")
+        raw_logits = _raw_logits(x, weight_rows, is_fused=is_fused)
         if saves_tiles:
             saved_tiles.append(raw_logits)
         terms_output = Output(raw_logits.shape, x.dtype, overwrites=0) if options.sums_rows else None
@@ -155,7 +168,8 @@ def _forward(options: _Options, x: Array, weight: Array, bias: Array, targets: A
         statistics, other_rows = sums
         statistics, old_factor, new_factor = _merge_statistics(statistics, tile_statistics)
         if options.sums_rows:
-            new_rows = fused_linear_backward(terms, weight_rows) if options.int16 else xp.gemm(terms, weight_rows)
+            multiply = partial(fused_linear_backward, dtype=xp.float32) if is_fused else xp.gemm
+            new_rows = multiply(terms, weight_rows)
             other_rows = weighted_sum(other_rows, old_factor, new_rows, new_factor)
         return no_gradients, [statistics, other_rows]
 
@@ -184,18 +198,23 @@ def _backward(
         d_target = d_lse * target_factors[:, 0] + d_target_logit * target_factors[:, 1]
         dx = d_lse[:, None] * other_rows + d_target[:, None] * weight[xp.clip(targets, 0, None)]
         return [xp.astype(dx, weight.dtype, copy=False)]
+    is_fused = _is_fused(options, x)
 
     def tile_step(x: Array, inputs: Any, weight_rows: Array, gradients: Any, sums: Any) -> Any:
         if saved_tiles:
             raw_logits = saved_tiles.pop(0)
             output = Output(raw_logits.shape, x.dtype)  # Another backward pass may read the saved tile again.
         else:
-            raw_logits = xp.gemm(x, weight_rows, "nt")
+            raw_logits = _raw_logits(x, weight_rows, is_fused=is_fused)
             output = Output(raw_logits.shape, x.dtype, overwrites=0)
         d_logits, _ = launch("logits", (raw_logits, *inputs), (output, None), options.scale, options.softcap)
-        d_weight = xp.gemm_add(gradients[0], d_logits, x, "tn") if wanted[1] else None
+        if is_fused:
+            d_weight = gradients[0] + weight_gradient(d_logits, x) if wanted[1] else None
+            dx = sums[0] + fused_linear_backward(d_logits, weight_rows, dtype=xp.float32)
+        else:
+            d_weight = xp.gemm_add(gradients[0], d_logits, x, "tn") if wanted[1] else None
+            dx = xp.gemm_add(sums[0], d_logits, weight_rows)
         d_bias = gradients[1] + xp.sum(d_logits, axis=0, dtype=xp.float32) if wanted[2] else None
-        dx = xp.gemm_add(sums[0], d_logits, weight_rows)
         return [d_weight, d_bias], [dx]
 
     backward_inputs = xp.stack([xp.where(targets == UNUSED, xp.inf, lse), d_lse, d_target_logit], axis=1)

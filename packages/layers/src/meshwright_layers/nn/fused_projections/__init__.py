@@ -4,8 +4,10 @@ A weight is dequantized or cast for its matmul alone, so the backward pass saves
 weight. On a CPU the weights are concatenated for one matmul, with each adapter's A as more rows. An accelerator
 multiplies far faster than it copies, so there each weight has its own matmul, which adds to its adapter's. A quantized
 weight is dequantized anyway, and its adapter is merged into it on the way. That sum is rounded once, as a weight that
-trains in mixed precision is. Where a kernel of `fused_linear` serves, it reads the weights as they are stored: in bf16, or
-if the precision lets frozen weights multiply in 16-bit integers.
+trains in mixed precision is.
+
+Where a kernel of `fused_linear` serves, it reads the weights as they are stored. That is in bf16, or if the precision
+lets frozen weights multiply in 16-bit integers.
 """
 
 import math
@@ -17,7 +19,7 @@ from meshwright import QuantizedArray
 from meshwright.arrays import Array, dtype_name, framework_of, namespace
 from meshwright.kernels.adapters import LOW_RANK, concat_and_cast, scale_and_cast_b, scaled
 from meshwright.kernels.dispatch import has_kernel
-from meshwright.ops import adapter_gradients, fused_linear, fused_linear_backward
+from meshwright.ops import adapter_gradients, fused_linear, fused_linear_backward, weight_gradient
 from meshwright.quantized import dequantize
 
 # With fewer tokens, writing a weight out would cost more than it saves.
@@ -169,12 +171,18 @@ def backward(
 
     gradients = []
     for dy, layer, needs in zip(grad_outputs, projections, needs_grad, strict=True):
-        d_weight = xp.gemm_as(layer.weight.dtype, dy, x, "tn") if needs.weight else None  # type: ignore[union-attr]
+        d_weight = _weight_gradient(dy, x, layer.weight) if needs.weight else None
         d_bias = xp.sum(dy, axis=0, dtype=layer.bias.dtype) if needs.bias and layer.bias is not None else None
         d_a = None if layer.a is None else adapter_grads.pop(0)
         d_b = None if layer.a is None else adapter_grads.pop(0)
         gradients.append(Projection(d_weight, d_bias, d_a, d_b))
     return dx, gradients
+
+
+def _weight_gradient(dy: Array, x: Array, weight: Array) -> Array:
+    if dtype_name(weight) == "float32" and uses_one_matmul(x):
+        return weight_gradient(dy, x)
+    return namespace(x).gemm_as(weight.dtype, dy, x, "tn")
 
 
 def _merges_adapters(x: Array, projections: Sequence[Projection]) -> bool:
