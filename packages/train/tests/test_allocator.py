@@ -12,7 +12,7 @@ import resource, sys
 import meshwright_train.finetune.allocator
 
 if sys.argv[1] == "tuned":
-    meshwright_train.finetune.allocator.keep_freed_memory()
+    meshwright_train.finetune.allocator.keep_freed_memory("torch")
 for _ in range(4):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     len([b"x" * 2**20 for _ in range(50)])

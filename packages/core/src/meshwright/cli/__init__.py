@@ -1,5 +1,7 @@
 """The root command. Subcommands come from plugins, and only the one that runs is imported."""
 
+import atexit
+import gc
 import io
 import logging
 import sys
@@ -113,6 +115,18 @@ def logging_to_stderr(level: int) -> Iterator[None]:
         logger.propagate = former_propagate
 
 
+@contextmanager
+def _sparing_old_objects() -> Iterator[None]:
+    """The frameworks' imports make a million objects that live on. Python would scan them over and over, and at exit."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, 100 * old)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
+        atexit.register(gc.freeze)
+
+
 @click.group(cls=_PluginGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="meshwright-core")
 @click.pass_context
@@ -122,3 +136,4 @@ def main(ctx: click.Context) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # Users' text, in a terminal that lacks its letters.
     ctx.with_resource(logging_to_stderr(logging.INFO))
     ctx.with_resource(remembering_facts())
+    ctx.with_resource(_sparing_old_objects())

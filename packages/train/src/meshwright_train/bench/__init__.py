@@ -144,11 +144,12 @@ def finetune(
             require_baselines("liger_kernel")
             libraries.append("liger-kernel")
         variants = _variants(config, method.baseline, tuned, unsloth)
-        measurements = run_variants(variants, take_turns, load_together)
+        measurements = run_variants(variants, take_turns, load_together, gauged=True)
 
     report = report_header(config, *libraries)
     report |= {key: config[key] for key in ("rows", "seq_len", "packed", "documents", "remat")}
-    report |= {key: config[key] for key in ("flops_per_token", "product_rate")}
+    product_rate = statistics.median(rate for each in measurements.values() for rate in each["product_rates"])
+    report |= {"flops_per_token": config["flops_per_token"], "product_rate": product_rate}
     report |= {"method": method.name, "results": _results(measurements, variants, config)}
     if as_json:
         click.echo(json.dumps(report, indent=2))
@@ -200,24 +201,30 @@ def _results(
     """Each variant's measurement, with its throughput and its ratios to the first, or with documents the fastest."""
     results = []
     for name, measurement in measurements.items():
-        rates = list(map(operator.truediv, measurement["tokens"], measurement["seconds"]))
-        throughput = statistics.median(rates[1:])  # The first step compiles and warms up.
-        utilisation = throughput * config["flops_per_token"] / config["product_rate"]
-        results.append(
-            {"name": name, "tokens_per_second": throughput, "share_of_product_rate": utilisation, **measurement}
-        )
+        throughputs = _throughputs(measurement)
+        product_rates = measurement["product_rates"][-len(throughputs) :]
+        share = config["flops_per_token"] * statistics.median(map(operator.truediv, throughputs, product_rates))
+        figures = {"tokens_per_second": statistics.median(throughputs), "share_of_product_rate": share}
+        results.append({"name": name, **figures, **measurement})
     baseline = results[0]
     if config["documents"]:
         baselines = [result for result in results if variants[result["name"]]["role"] == BASELINE]
         baseline = max(baselines, key=lambda result: result["tokens_per_second"])
     for result in results:
         result["speed_ratio"] = result["tokens_per_second"] / baseline["tokens_per_second"]
+        by_turn = list(map(operator.truediv, _throughputs(result), _throughputs(baseline)))
+        result["speed_ratio_range"] = [min(by_turn), max(by_turn)]
         result["memory_ratio"] = result["peak_bytes"] / baseline["peak_bytes"]
     return results
 
 
+def _throughputs(measurement: dict[str, Any]) -> list[float]:
+    """The tokens/s in each turn but the first, which compiles and warms up."""
+    return list(map(operator.truediv, measurement["tokens"][1:], measurement["seconds"][1:]))
+
+
 def _print(report: dict[str, Any]) -> None:
-    console = Console(highlight=False, markup=False, width=130)
+    console = Console(highlight=False, markup=False, width=150)
     is_packed = report["packed"] or report["documents"]
     batch = f"{report['rows']} {'packed rows' if is_packed else 'rows'} of {report['seq_len']} tokens"
     remat = ", recomputed" if report["remat"] else ""
@@ -236,13 +243,15 @@ def _print(report: dict[str, Any]) -> None:
 def _table(results: list[dict[str, Any]]) -> Table:
     table = Table(box=None, pad_edge=False)
     table.add_column("", no_wrap=True)
-    for heading in ("tokens/s", "x peer", "first step", "peak MB", "x peer", "of rate", "first loss", "last loss"):
+    speed = ("tokens/s", "x peer", "by turn")
+    for heading in (*speed, "first step", "peak MB", "x peer", "of rate", "first loss", "last loss"):
         table.add_column(heading, justify="right")
     for result in results:
         table.add_row(
             result["name"],
             f"{result['tokens_per_second']:,.0f}",
             f"{result['speed_ratio']:.2f}",
+            "{:.2f} to {:.2f}".format(*result["speed_ratio_range"]),
             "" if result["seconds_to_first_step"] is None else f"{result['seconds_to_first_step']:.1f} s",
             f"{result['peak_bytes'] / 1e6:,.0f}",
             f"{result['memory_ratio']:.2f}",

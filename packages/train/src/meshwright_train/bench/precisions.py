@@ -44,7 +44,6 @@ def precisions(
 ) -> None:
     """Time a step in each precision and with each quantizer, on random weights of a model's shape."""
     quieten_libraries()
-    keep_freed_memory()
     options = list(_options())
     if unknown := set(only) - {name for name, _, _ in options}:
         raise UsageError(f"--only {min(unknown)} names no precision or quantizer. `meshwright plugins` lists them.")
@@ -58,6 +57,7 @@ def precisions(
         random.load()
         random.save(folder)
         for framework in frameworks:
+            keep_freed_memory(framework)
             plan = Plan(framework=framework, model={"name": folder}, data={"batch_size": 1, "seq_len": seq_len})
             plain_seconds: dict[str, float] = {}
             for result, (name, trains, settings) in zip(results, options, strict=True):

@@ -19,7 +19,7 @@ from meshwright import MeshwrightError, UsageError
 from meshwright_train.finetune.commands import quieten_libraries
 
 #: What a worker is to do, as JSON values:
-#: - "role": `SETUP`, `BASELINE`, or the framework on which Meshwright runs.
+#: - "role": `SETUP`, `GAUGE`, `BASELINE`, or the framework on which Meshwright runs.
 #: - "model", "rows", "seq_len", "steps", "nf4" and "lora", and optionally "remat" and "packed": the workload.
 #: - "documents", optionally: whether "data" is a dataset. A baseline then has the "form" in which it takes a step's.
 #: - "untimed_in_a_turn" and "timed_in_a_turn": how many training steps a turn takes, after the first.
@@ -29,8 +29,10 @@ from meshwright_train.finetune.commands import quieten_libraries
 #: - "prompts", if answering a file is timed: how many.
 #: - "environment", optionally: more variables for its process.
 Config = dict[str, Any]
-#: The role that fetches the model, tokenizes the text and measures the machine, before anything is timed.
+#: The role that fetches the model, tokenizes the text and describes the machine, before anything is timed.
 SETUP = "setup"
+#: The role that measures the rate of a large matmul, once in each of its turns.
+GAUGE = "gauge"
 #: The role that runs other libraries. Errors show this name.
 BASELINE = "peer"
 
@@ -70,20 +72,27 @@ def run_in_subprocess(role: str, config: Config) -> dict[str, Any]:
         return worker.finish()
 
 
-def run_variants(variants: Mapping[str, Config], take_turns: bool, load_together: bool) -> dict[str, dict[str, Any]]:
+def run_variants(
+    variants: Mapping[str, Config], take_turns: bool, load_together: bool, *, gauged: bool = False
+) -> dict[str, dict[str, Any]]:
     """Each variant's result, by its name. Only one is timed at a time.
 
     Args:
         variants: By name, a config with its role.
         take_turns: Keep all alive, and give each a turn in rotation. Otherwise each runs to its end.
         load_together: Start all at once. Otherwise each starts when the one before it has had its first turn.
+        gauged: Measure the rate of a large matmul after each turn. A result then has those as "product_rates".
     """
     settings = {"load_together": load_together, "shares_device": take_turns}
     with ExitStack() as stack:
+        gauge = None
+        if gauged:
+            gauge = stack.enter_context(_Worker(next(iter(variants.values())) | settings | {"role": GAUGE}))
+            gauge.await_end_of_turn()
         workers = {}
         for name, config in variants.items():
             click.echo(f"Running {name.strip()}", err=True)
-            worker = stack.enter_context(_Worker(config | settings))
+            worker = stack.enter_context(_Worker(config | settings, gauge))
             workers[name] = worker
             if not load_together:
                 worker.await_end_of_turn()
@@ -102,9 +111,11 @@ def run_variants(variants: Mapping[str, Config], take_turns: bool, load_together
 class _Worker:
     """A worker's process, which pauses after each of its turns. Entering starts the first."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, gauge: "_Worker | None" = None) -> None:
         folder = Path(tempfile.mkdtemp(dir=config["scratch"]))
         self._config = config
+        self._gauge = gauge
+        self._product_rates: list[float] = []
         self._result_file = folder / "result.json"
         self._log_file = folder / "log"
         self.is_paused = False
@@ -139,6 +150,10 @@ class _Worker:
         """Let it take all its remaining turns, and return its result."""
         while self.is_paused:
             self.take_turn()
+        result = self.latest_result()
+        return result | {"product_rates": self._product_rates} if self._gauge else result
+
+    def latest_result(self) -> dict[str, Any]:
         result: dict[str, Any] = json.loads(self._result_file.read_text())
         return result
 
@@ -148,6 +163,9 @@ class _Worker:
         with suppress(ConnectionError):
             self.is_paused = bool(self._channel.recv(1))
         if self.is_paused:
+            if self._gauge:
+                self._gauge.take_turn()
+                self._product_rates.append(self._gauge.latest_result()["product_rate"])
             return
         if status := self._process.wait():
             log = self._log_file.read_text(errors="replace")[-3000:]

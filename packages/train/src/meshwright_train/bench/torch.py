@@ -1,6 +1,7 @@
 """The baselines as their own documentation sets them up, the `Backend` for PyTorch, and the peak matmul rate."""
 
 import itertools
+import statistics
 import time
 from collections.abc import Callable
 from importlib import import_module
@@ -210,21 +211,25 @@ def kernel_launches(step: Callable[[], Any]) -> list[tuple[str, float]]:
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:
-    """The hardware, the compute dtype, and as "product_rate" the best FLOP/s of a large matmul in that dtype."""
-    dtype = "bfloat16" if has_bf16(device) else "float32"
-    size = 2048 if device.type == "cpu" else 8192
-    x = torch.randn(size, size, device=device, dtype=getattr(torch, dtype))
-    seconds = []
-    for _ in range(20):
-        start = time.perf_counter()
-        float((x @ x.T)[0, 0])  # Reading an element waits for the device.
-        seconds.append(time.perf_counter() - start)
+    """The hardware, and the compute dtype."""
     threads = torch.get_num_threads()
     has_gpu = device.type == "cuda"
     return {
-        "dtype": dtype,
+        "dtype": "bfloat16" if has_bf16(device) else "float32",
         "hardware": torch.cuda.get_device_name(device) if has_gpu else f"{model_name()}, {threads} threads",
         "threads": threads,
         "has_gpu": has_gpu,
-        "product_rate": 2 * size**3 / min(seconds),
     }
+
+
+def product_rate(dtype: str) -> float:
+    """The FLOP/s of a large matmul at this moment."""
+    device = find_device("auto")
+    size = 2048 if device.type == "cpu" else 8192
+    x = torch.randn(size, size, device=device, dtype=getattr(torch, dtype))
+    seconds = []
+    for _ in range(7):
+        start = time.perf_counter()
+        float((x @ x.T)[0, 0])  # Reading an element waits for the device.
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / statistics.median(seconds)

@@ -9,9 +9,10 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import numpy as np
 
@@ -23,7 +24,7 @@ from meshwright_train.bench.dpo import roles as dpo
 from meshwright_train.bench.grpo import roles as grpo
 from meshwright_train.bench.needs import read_tokens
 from meshwright_train.bench.predict import answering
-from meshwright_train.bench.processes import BASELINE, SETUP, Config
+from meshwright_train.bench.processes import BASELINE, GAUGE, SETUP, Config
 from meshwright_train.bench.profiles import totals_by_kernel
 from meshwright_train.finetune.allocator import keep_freed_memory
 from meshwright_train.finetune.data.batches import IGNORE_INDEX, Batch
@@ -70,6 +71,8 @@ def main(config_json: str) -> None:
     """Do what a `Config` says, and write the result to its "result_file"."""
     config = json.loads(config_json)
     try:
+        if config["role"] == GAUGE:
+            _measure_in_each_turn(config)
         if "pairs" in config:
             result = _run_role(config, dpo.set_up, dpo.train_with_trl, dpo.train_with_meshwright)
         elif "samples" in config:
@@ -81,7 +84,8 @@ def main(config_json: str) -> None:
         elif "new_tokens" in config:
             result = _time_generation(config)
         else:
-            result = _time_training(config)
+            with ExitStack() as settings:
+                result = _time_training(config, settings)
     except UsageError as error:
         result = {"usage_error": str(error)}
     Path(config["result_file"]).write_text(json.dumps(result))
@@ -127,7 +131,7 @@ def _batches_of_text(config: Config) -> Iterator[Batch]:
 
 
 def _set_up(config: Config) -> dict[str, Any]:
-    """Fetch the model, tokenize, count the FLOPs of a token, and measure the machine."""
+    """Fetch the model, tokenize, count the FLOPs of a token, and describe the machine."""
     from meshwright_layers import Pretrained
     from meshwright_train.bench.torch import describe_machine
 
@@ -182,25 +186,27 @@ def _query_features(model_config: Any) -> int:
     return features
 
 
-def _training_step(config: Config) -> Callable[[Batch], Array]:
-    """The role's step, which gives the loss without waiting for it."""
+def _training_step(config: Config, settings: ExitStack) -> Callable[[Batch], Array]:
+    """The role's step, which gives the loss without waiting for it. Ours adds a command's own to `settings`."""
     if config["role"] == BASELINE:
         from meshwright_train.bench.torch import baseline_step
 
         return baseline_step(config, _LORA_RANK, _LR)
     from meshwright_layers import Pretrained
-    from meshwright_train.finetune.engine import Engine
+    from meshwright_train.finetune.engine import Engine, global_settings
 
-    keep_freed_memory()
-    pretrained = Pretrained(_plan(config, config["role"]))
+    plan = _plan(config, config["role"])
+    settings.enter_context(global_settings(plan))
+    keep_freed_memory(config["role"])
+    pretrained = Pretrained(plan)
     engine = Engine.create(pretrained.load(), pretrained.plan)
     return lambda batch: engine.apply(engine.accumulate(batch), _LR)["loss"]
 
 
-def _time_training(config: Config) -> dict[str, Any]:
+def _time_training(config: Config, settings: ExitStack) -> dict[str, Any]:
     """The seconds and the tokens of the first step, and then of a step in each turn. Padding does not count."""
     device = backend(config["role"])
-    step = _training_step(config)
+    step = _training_step(config, settings)
     losses: list[Array] = []
 
     def mean_step_seconds(batches: list[Batch]) -> float:
@@ -293,6 +299,14 @@ def _time_generation(config: Config) -> dict[str, Any]:
         launches = backend(config["role"]).kernel_launches(partial(generate, prompts, lambda token: None))
         result["kernels"] = totals_by_kernel(launches)
     return result
+
+
+def _measure_in_each_turn(config: Config) -> NoReturn:
+    from meshwright_train.bench.torch import product_rate
+
+    while True:
+        Path(config["result_file"]).write_text(json.dumps({"product_rate": product_rate(config["dtype"])}))
+        _end_turn(config)
 
 
 def _end_turn(config: Config) -> None:

@@ -9,15 +9,16 @@ _TRIM_THRESHOLD = -1
 _MMAP_THRESHOLD = -3
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(framework: str) -> None:
     """Have glibc keep the memory that a step frees. Only a command may do this, since it cannot be undone.
 
     Otherwise each step returns its activations to the kernel, and takes a page fault for every 4 KB of them again.
+    XLA has them all in one block, so for JAX larger blocks are kept.
     """
     glibc = _tunable_glibc()
     if glibc is None:
         return
-    is_accepted = glibc.mallopt(_MMAP_THRESHOLD, 2**28)
+    is_accepted = glibc.mallopt(_MMAP_THRESHOLD, 2**30 if framework == "jax" else 2**28)
     if not is_accepted:
         glibc.mallopt(_MMAP_THRESHOLD, 2**25)  # The maximum before glibc 2.35.
     glibc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)

@@ -46,7 +46,7 @@ def train_with_meshwright(config: Config) -> dict[str, Any]:
     plan = _plan(config, config["role"])
     losses = []
     with start(plan):
-        keep_freed_memory()
+        keep_freed_memory(config["role"])
         job = Job(plan, "train", chosen={})
         pairs = job.rows["train"]
         start_time = time.perf_counter()

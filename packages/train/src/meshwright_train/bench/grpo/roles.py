@@ -49,7 +49,7 @@ def train_with_meshwright(config: Config) -> dict[str, Any]:
     plan = _plan(config, config["role"])
     log = []
     with start(plan):
-        keep_freed_memory()
+        keep_freed_memory(config["role"])
         job = Job(plan, "train", chosen={})
         model, task = loading.load(job, ReferenceLogProbs({}), config["steps"])
         engine = Engine.create(model, job.plan, job.open_keys, task)

@@ -46,7 +46,7 @@ def with_meshwright(config: Config) -> dict[str, Any]:
     plan = _plan(config, config["role"])
     questions = [Question(**fields) for fields in json.loads(_questions_file(config).read_text())]
     with start(plan):
-        keep_freed_memory()
+        keep_freed_memory(config["role"])
         pretrained = Pretrained(plan, trains=False)
         questioner = Questioner(pretrained, plan, None)
         pretrained.load()

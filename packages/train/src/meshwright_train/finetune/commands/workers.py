@@ -124,7 +124,7 @@ def _in_worker(
         with _logging_a_long_wait(world):
             run = stack.enter_context(start(plan))
         if backend(run.framework).kind_of(run.device) == "cpu":
-            keep_freed_memory()
+            keep_freed_memory(run.framework)
         if run.size > 1:  # On TPUs, JAX numbers the processes itself.
             logging.getLogger("meshwright").setLevel(logging.ERROR if run.rank else logging.INFO)
         if marker is not None and is_supervised() and not Path(marker).exists():

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from meshwright import Plan, launch, modules, start
-from meshwright.accelerators import unused_gpu_warning
+from meshwright.accelerators import cpu, unused_gpu_warning
 from meshwright.registry import registry
+from meshwright_train.finetune.doctor import amx
 from meshwright_train.finetune.doctor.check import Check
 
 
@@ -18,6 +19,8 @@ def checks(framework: str) -> Iterator[Check]:
     if gpu_warning := unused_gpu_warning(framework, backend.kind_of(devices[0])):
         lines.append(gpu_warning)
     yield Check(f"{framework} devices", "warning" if gpu_warning else "ok", "\n".join(lines))
+    if backend.kind_of(devices[0]) == "cpu" and cpu.has_amx():
+        yield amx.check(framework)
     if len(devices) > 1:
         yield collective(framework, len(devices))
 

@@ -16,6 +16,7 @@ _CALLS = (
     ("causal attention", "attention", "causal"),
     ("decode_attention", "decode_attention", ""),
     ("dequantize", "dequantize", "nf4"),
+    ("fused_linear", "fused_linear", "nf4"),
     ("gated_activation", "gated_activation", "silu"),
     ("grouped_matmul", "grouped_matmul", ""),
     ("linear_cross_entropy", "linear_cross_entropy", ""),

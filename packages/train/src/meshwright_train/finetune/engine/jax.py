@@ -5,6 +5,7 @@ A `Step`'s single program would be compiled again for a short last batch, and co
 
 import logging
 import math
+import os
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -19,6 +20,7 @@ from meshwright import Plan
 from meshwright.arrays.jax import compiler_options
 from meshwright.interfaces import Policy
 from meshwright.modules.jax import Observed
+from meshwright.world import detect
 from meshwright.runtime.jax import JaxRun
 from meshwright.runtime.run import active
 from meshwright_train.finetune.engine import Engine
@@ -274,6 +276,13 @@ def create_engine(model: nnx.Module, plan: Plan, task: Task) -> Engine:
 
 
 def global_settings(policy: Policy | None) -> AbstractContextManager[Any]:
-    """Enable 64-bit types, if the precision has any."""
+    """Enable 64-bit types, if the precision has any.
+
+    A process that is alone also runs a CPU's programs in its main thread, unless JAX has started. For any other thread,
+    glibc maps a step's memory anew each time, and a tenth of a small model's step goes into touching it.
+    """
+    world = detect()
+    if (world is None or world.size == 1) and "JAX_CPU_ENABLE_ASYNC_DISPATCH" not in os.environ:
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
     needs_x64 = policy is not None and "float64" in (policy.params, policy.output)
     return jax.enable_x64() if needs_x64 else nullcontext()
