@@ -81,6 +81,12 @@ template <bool Paired> struct Flash : Attention {
   INLINE void weigh(const Block& block, bool is_plain, Size key, Size count, Size at, float* tile, Floats& peak,
                     Floats& total, float* mixed) const {
     Floats tops[2] = {splat(-INFINITY), splat(-INFINITY)};
+    if (!is_plain && scale > 0 && block.needs_only_sight()) {
+      const Sight sees = block.sight(at);
+      for (Size j = 0; j < count; j++)
+        store(tile + j * kQueries, sees(key + j) ? load(tile + j * kQueries) : splat(-INFINITY));
+      is_plain = true;
+    }
     for (Size j = 0; j < count && !is_plain; j++) {
       Floats x = load(tile + j * kQueries);
       block.score(x, key + j, at);
@@ -189,16 +195,17 @@ template <bool Paired> struct Flash : Attention {
       product_with_tiles<Paired>(
           call, {values + key * value_row, value_row, 1, slopes, kQueries, d_tile, kQueries, value_depth, false}, count,
           columns);
-      auto pull_back = [&](bool is_plain) INLINED {
+      auto pull_back = [&](bool is_plain, bool hides) INLINED {
         const float factor = scale;
         for (Size at = 0; at < columns; at += W) {
+          const Sight sees = block.sight(at);
           Floats peak = load(peaks + at), inverse = load(inverses + at), delta = load(deltas + at);
           for (Size j = 0; j < count; j += 2) {
             Floats ds[2];
             UNROLLED for (int i = 0; i < 2; i++) {
               Size place = (j + i) * kQueries + at;
               Floats x = load(tile + place), slope = splat(factor), kept = splat(1);
-              if (is_plain) x *= factor;
+              if (is_plain) x = hides ? (sees(key + j + i) ? x * factor : splat(-INFINITY)) : x * factor;
               else slope = block.score(x, key + j + i, at);
               if (!is_plain && dropout) kept = block.kept(key + j + i, at);
               Floats p = exponential(x - peak) * inverse;
@@ -211,8 +218,9 @@ template <bool Paired> struct Flash : Attention {
           }
         }
       };
-      if (!dropout && block.is_plain(key, count)) pull_back(true);
-      else pull_back(false);
+      if (!dropout && block.is_plain(key, count)) pull_back(true, false);
+      else if (!dropout && block.needs_only_sight()) pull_back(true, true);
+      else pull_back(false, false);
       product_with_tiles<Paired>(
           call, {weights, tile_row, 1, slopes_across, value_width, dv + key * value_width, value_width, depth, true},
           count, value_width);

@@ -127,7 +127,8 @@ void weight_gradient(const Call& call) {
           }
       },
       kOutputs);
-  Bf16Rows left(call, {{reinterpret_cast<char*>(transposed.data), true}, 2 * stride, outputs, padded(tokens, 2)}, memory);
+  Bf16Rows left(call, {{reinterpret_cast<char*>(transposed.data), true}, 2 * stride, outputs, padded(tokens, 2)},
+                memory);
   left.width = tokens;
   Weight right(x);
   Bf16Term term = {&left, &right, true, 1};

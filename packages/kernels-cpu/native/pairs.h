@@ -47,6 +47,20 @@ struct Keys {
   Size first, count;
 };
 
+// Which of a vector of queries see a key, by order, window and segment. Its fields stay in registers.
+struct Sight {
+  Ints positions, segments;
+  const int32_t* key_segments;
+  Size stride, keys;
+  int32_t least_ahead, window;
+
+  INLINE Ints operator()(Size key) const {
+    if (key >= keys) return Ints{};
+    Ints ahead = positions - int32_t(key), seen = (ahead >= least_ahead) & (ahead < window);
+    return key_segments ? seen & (segments == key_segments[key * stride]) : seen;
+  }
+};
+
 struct Block {
   const Attention& a;
   Size b, h, first, count;
@@ -136,20 +150,28 @@ struct Block {
     return !differs && (!a.has_branches || branches_hide_none(key, keys));
   }
 
+  // Whether scores are only scaled, and hidden as `sight` says.
+  bool needs_only_sight() const { return !(a.bias.data || a.mask.data || a.softcap || a.has_branches); }
+
+  INLINE Sight sight(Size at) const {
+    return {lanes() + int32_t(first + at + a.shift),
+            load<Ints>(segments + at),
+            a.segments.data ? cell<int32_t>(a.key_segments, b) : nullptr,
+            a.key_segments.strides[1],
+            a.keys,
+            a.causal ? 0 : INT32_MIN,
+            a.window ? int32_t(a.window) : INT32_MAX};
+  }
+
   // Turns the products of one key with the queries from `at` into scores, and returns their slope.
   INLINE Floats score(Floats& x, Size key, Size at) const {
     x *= a.scale;
     Floats slope = cap_softly(x, a.softcap) * a.scale;
     if (key >= a.keys) return x = splat(-INFINITY), slope;
-    Ints ahead = lanes() + int32_t(first + at + a.shift - key), seen = ~Ints{};
-    if (a.causal) seen &= ahead >= 0;
-    if (a.window) seen &= ahead < int32_t(a.window);
-    if (a.segments.data) {
-      seen &= load<Ints>(segments + at) == segment(key);
-      if (a.has_branches) {
-        if (branch(key)) seen &= load<Ints>(branches + at) == branch(key);
-        if (a.has_positions) seen &= load<Ints>(positions + at) - position(key) < int32_t(a.position_window);
-      }
+    Ints seen = sight(at)(key);
+    if (a.has_branches) {
+      if (branch(key)) seen &= load<Ints>(branches + at) == branch(key);
+      if (a.has_positions) seen &= load<Ints>(positions + at) - position(key) < int32_t(a.position_window);
     }
     if (a.bias.data || a.mask.data) x = with_arrays(x, key, at);
     return x = seen ? x : splat(-INFINITY), slope;

@@ -3,7 +3,7 @@
 
 constexpr Size kBf16Panel = 4 * W;
 // The most words of the summed axis that a panel holds, and the rows that meet it at a time.
-constexpr Size kPanelDepth = 1536, kStreamedRows = 12;
+constexpr Size kPanelDepth = 1536, kStreamedRows = 24;
 
 // The left operand. It is copied only if its rows are not whole words.
 struct Bf16Rows {

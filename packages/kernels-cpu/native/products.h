@@ -80,7 +80,9 @@ __attribute__((noinline)) void product(const Product& p, Size rows, Size columns
   constexpr int Rows = Vectors * 4 < W || Vectors == 1 ? 12 : 6;
   for (; j + Vectors * W <= columns; j += Vectors * W) {
     Size i = 0;
-    for (; i + Rows <= rows; i += Rows) product_tile<Paired, Rows, Vectors>(p, i, j, ahead);
+    // Two tiles of 4 rows are faster than one of 6 and two of one.
+    const Size tall = Rows == 6 && rows % 6 == 2 ? rows - 8 : rows;
+    for (; i + Rows <= tall; i += Rows) product_tile<Paired, Rows, Vectors>(p, i, j, ahead);
     for (; i + 4 <= rows; i += 4) product_tile<Paired, 4, Vectors>(p, i, j, ahead);
     for (; i < rows; i++) product_tile<Paired, 1, Vectors>(p, i, j, ahead);
   }

@@ -116,7 +116,7 @@ class TorchRun(Run):
         Args:
             gradients: The gradients, which may be sharded.
         """
-        if self.mesh is None and gradients and all(not (x.is_cpu or x.is_sparse or x.is_complex()) for x in gradients):
+        if self.mesh is None and gradients and all(map(_suits_foreach_norm, gradients)):
             widest = reduce(torch.promote_types, {x.dtype for x in gradients}, torch.float32)
             return torch.stack(torch._foreach_norm(gradients, 2, widest)).square().sum()
         return torch.stack([torch.zeros((), device=self.device), *map(self.square_sum, gradients)]).sum()
@@ -135,3 +135,9 @@ class TorchRun(Run):
             values = torch.linalg.vector_norm(widen(values), dim=-1)
         total: Tensor = widen(values).square().sum().to(self.device)
         return total
+
+
+def _suits_foreach_norm(gradient: Tensor) -> bool:
+    """On a CPU it must be small, as an adapter's is: over longer runs of values, the norm would lose digits."""
+    is_too_long = gradient.is_cpu and gradient.numel() > 2**15
+    return not (is_too_long or gradient.is_sparse or gradient.is_complex())

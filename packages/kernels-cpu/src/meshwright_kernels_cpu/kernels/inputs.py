@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from meshwright.arrays import Array, dtype_name, namespace
+from meshwright.arrays import Array, dtype_name, framework_of, namespace
 from meshwright_kernels_cpu.launching import rows_of
 from meshwright_kernels_cpu.support import FLOATS
 
@@ -24,7 +24,9 @@ def in_supported_float(x: Array | None) -> Array:
     return x if x is None or dtype_name(x) in FLOATS else in_dtype(x, "float32")
 
 
-def as_constants(arrays: Sequence[Array]) -> list[Array]:
+def as_constants(arrays: Sequence[Array]) -> Sequence[Array]:
     """For a kernel that has no gradient. Any but the first may be None."""
+    if framework_of(arrays[0]) == "torch":  # Autograd sees no launch.
+        return arrays
     stop_gradient = namespace(arrays[0]).stop_gradient
     return [x if x is None else stop_gradient(x) for x in arrays]

@@ -86,8 +86,9 @@ def _new_tensor(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Ten
     if size < _FEWEST_BYTES_FROM_NUMPY or not _mode.runs or _is_profiled():
         return like.new_empty(shape, dtype=dtype)
     block = np.empty(size + _ALIGNMENT, np.uint8)
-    flat = torch.frombuffer(block, dtype=dtype, count=count, offset=-block.ctypes.data % _ALIGNMENT)
-    return flat.view(shape).detach()  # So that autograd does not take it for a view.
+    address = ctypes.addressof(ctypes.c_char.from_buffer(block))
+    flat = torch.frombuffer(block, dtype=dtype, count=count, offset=-address % _ALIGNMENT)
+    return flat.resize_(shape)  # Autograd would not let a view be changed in place.
 
 
 @lru_cache(4096)
