@@ -50,6 +50,7 @@ def test_the_readmes_code_gives_our_numbers(tmp_path, monkeypatch, settings, wor
     pretrained.save(tmp_path / "adapter")
     monkeypatch.chdir(tmp_path / "adapter")
     monkeypatch.setattr("meshwright.accelerators.cpu.has_bf16", lambda: False)
+    monkeypatch.setattr("meshwright.accelerators.cpu.has_fast_int16", lambda: False)
     readme = (tmp_path / "adapter/README.md").read_text()
     assert words in readme
     assert "Be brief." in readme

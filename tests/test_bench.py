@@ -20,6 +20,9 @@ def test_all_contenders_do_the_same_work(command, tmp_path):
     for result in ours:
         assert result["losses"] == pytest.approx(peer["losses"], rel=0.01)
         assert result["speed_ratio"] == result["tokens_per_second"] / peer["tokens_per_second"]
+        assert len(result["product_rates"]) == 1 + 2
+        by_turn = sorted(theirs / own for theirs, own in zip(peer["seconds"][1:], result["seconds"][1:], strict=True))
+        assert result["speed_ratio_range"] == pytest.approx(by_turn)
     weights, edges = 2 * (2 * 64 * 64 + 2 * 64 * 32 + 3 * 64 * 128), 2 * (2 * 128 + 2 * 96 + 3 * 192)
     assert report["flops_per_token"] == 4 * (weights + 64 * tiny.VOCAB) + 6 * 16 * edges + 7 * 2 * 64 * 64
 
@@ -128,3 +131,19 @@ def test_the_context_contenders_have_one_loss(command, tmp_path):
     peer, *ours = command("bench", "context", *flags)["results"]
     assert [result["loss"] for result in ours] == pytest.approx([peer["loss"]] * 2, rel=0.01)
     assert ours[1]["memory_ratio"] == ours[1]["peak_bytes"] / peer["peak_bytes"]
+
+
+@pytest.mark.slow
+def test_the_whole_command_and_trl_learn_alike(command, files, tmp_path):
+    model = tiny.save(tmp_path / "base", "llama", intermediate_size=128)
+    flags = "--model", model, "--data", files[0], "--chats=16", "--held-out=8", "--tuned", "--json"
+    peer, *others = command("bench", "sft", *flags)["results"]
+    assert [result["held_out_loss"] for result in others] == pytest.approx([peer["held_out_loss"]] * 3, rel=0.02)
+    assert all(0 < result["seconds_to_first_step"] < 2 * result["seconds"] for result in others)
+
+
+def test_precisions_are_timed_beside_the_plain_one(command, tmp_path):
+    flags = "--model", tiny.save(tmp_path, "llama"), "--framework=torch", "--layers=1", "--seq-len=16", "--only=nf4"
+    _, plain, quantized = command("bench", "precisions", *flags, "--json")["results"]
+    assert (plain["name"], quantized["name"], quantized["trains"]) == ("32-true", "nf4", "LoRA")
+    assert quantized["torch"]["speed_ratio"] == plain["torch"]["seconds"] / quantized["torch"]["seconds"]

@@ -12,6 +12,7 @@ from flax import nnx
 import meshwright as mw
 import tiny
 from meshwright.arrays.jax import compiler_options, gemm
+from meshwright.modules.keys import FUSED_LINEAR
 from meshwright.testing import assert_close
 from meshwright_layers import KVCache, Pretrained
 from meshwright_layers.kernels.jax.linear import linear
@@ -60,6 +61,13 @@ def test_a_weight_is_widened_only_where_a_plain_product_widens_it(function, shap
 
 def test_a_layer_does_not_rewrite_the_activations_of_the_others(tmp_path):
     graph, trained, rest = nnx.split(opened(tmp_path, quant={"name": "nf4"}, lora={}).load(), nnx.Param, ...)
+    slopes = jax.grad(lambda trained, rest, ids: nnx.merge(graph, trained, rest)(ids, targets=ids).sum())
+    assert written(slopes, trained, rest, jnp.ones((2, LENGTH), int)) == {"u16"}
+
+
+def test_nor_does_one_that_recomputes_its_norms(tmp_path):
+    FUSED_LINEAR.set(model := opened(tmp_path, quant={"name": "nf4"}, lora={}).load(), True)
+    graph, trained, rest = nnx.split(model, nnx.Param, ...)
     slopes = jax.grad(lambda trained, rest, ids: nnx.merge(graph, trained, rest)(ids, targets=ids).sum())
     assert written(slopes, trained, rest, jnp.ones((2, LENGTH), int)) == {"u16"}
 

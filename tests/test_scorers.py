@@ -29,6 +29,7 @@ Stock = transformers.AutoModelForSequenceClassification
 @pytest.fixture(autouse=True)
 def float32_precision(monkeypatch):
     monkeypatch.setattr("meshwright.accelerators.cpu.has_bf16", lambda: False)
+    monkeypatch.setattr("meshwright.accelerators.cpu.has_fast_int16", lambda: False)
 
 
 def scorer(folder, framework, settings=None, labels=LABELS):

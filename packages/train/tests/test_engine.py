@@ -150,3 +150,13 @@ def test_epochs_are_counted_exactly(framework):
     rows = rows_with(*[1] * 100)
     for epochs, steps in ((None, 100), (0.07, 7), (2.5, 250)):
         assert planned_steps(plan.replace({"train.epochs": epochs}), rows) == steps
+
+
+def test_no_step_sees_the_gradients_of_the_last(folder, framework):
+    """On a CPU, JAX writes a step's gradients over the last one's. Later steps may have more micro-batches."""
+    engine = engine_for(folder, framework, data={"batch_size": 2, "micro_batch_size": 2})
+    norms = [
+        float(engine.apply(engine.accumulate(rows_with(*[9] * count).batch(range(count))), 0.0)["grad_norm"])
+        for count in (2, 2, 4, 2)
+    ]
+    assert norms == pytest.approx([norms[0]] * 4, rel=1e-5)

@@ -13,18 +13,22 @@ from choosing import is_for_accelerators
 from meshwright import ops
 from meshwright.arrays.stacks import layers_of_stacks
 from meshwright.testing import assert_close, check_kernel, kernel_cases
-from meshwright_kernels_cpu.support import OPS
+from meshwright_kernels_cpu.support import OPS, multiplies_bf16
 
 
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("op", OPS["jax"])
 def test_the_shared_suite_in_jax(op, dtype):
+    is_linear = op in ("fused_linear", "fused_linear_backward", "weight_gradient")
     for case in kernel_cases(op):
         if op == "decode_attention" and case.quantized:
             with pytest.raises(mw.UsageError, match="reads no quantized cache"):
                 check_kernel(case, "cpu", "jax", dtype)
         elif op == "matmul":
             with pytest.raises(mw.UsageError, match="only for decoding"):
+                check_kernel(case, "cpu", "jax", dtype)
+        elif is_linear and not (multiplies_bf16() if dtype == "bfloat16" else op != "weight_gradient"):
+            with pytest.raises(mw.UsageError, match="the framework's matmul"):
                 check_kernel(case, "cpu", "jax", dtype)
         elif op in ("gated_delta_rule", "short_convolution") and dtype == "float32" and case.label != "packed":
             continue  # Each takes JAX a second to compile. They run in bf16, and in PyTorch in both dtypes.

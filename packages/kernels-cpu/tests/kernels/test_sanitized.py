@@ -12,6 +12,8 @@ from choosing import slow
 
 HOOK = Path(__file__).parents[2] / "hatch_build.py"
 SANITIZED = "-O1", "-fsanitize=address"
+# What few machines can run: AMX's tiles, and the large matmuls in bf16.
+EMULATED_BF16 = "bfloat16 and (amx and (attention_of_any or adapters_of_any) or avx512-bf16 and fused_layers)"
 
 
 def runtime(name):
@@ -23,7 +25,8 @@ def runtime(name):
     ("emulated", "sets", "unused"),
     [
         (False, "not portable", ["portable"]),
-        slow(True, "avx512-bf16 and bfloat16", ["avx512", "avx2", "portable"]),
+        (True, EMULATED_BF16, ["avx512", "avx2", "portable"]),
+        slow(True, "(amx or avx512-bf16) and bfloat16", ["avx512", "avx2", "portable"]),
         slow(False, "portable", []),
         slow(True, "avx", []),
     ],

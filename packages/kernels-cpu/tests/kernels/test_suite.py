@@ -14,7 +14,7 @@ from meshwright.ops import adapter_gradients
 from meshwright.quantized import dequantize
 from meshwright.quantized._quantize import quantize
 from meshwright.testing import assert_close, check_kernel, kernel_cases
-from meshwright_kernels_cpu.support import OPS
+from meshwright_kernels_cpu.support import OPS, multiplies_bf16
 
 CASES = [it for op in OPS["torch"] for it in kernel_cases(op) if not (op == "decode_attention" and it.quantized)]
 DTYPES = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
@@ -22,9 +22,19 @@ DTYPES = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
 pytestmark = pytest.mark.usefixtures("instruction_set")
 
 
+def is_left_to_the_framework(op, dtype):
+    if dtype == "float32":
+        return op == "weight_gradient"
+    return op in ("fused_linear", "fused_linear_backward", "weight_gradient") and not multiplies_bf16()
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("op", OPS["torch"])
 def test_the_shared_suite(op, dtype):
+    if is_left_to_the_framework(op, dtype):
+        with pytest.raises(mw.UsageError, match="the framework's matmul"):
+            check_kernel(kernel_cases(op)[0], "cpu", "torch", dtype)
+        return
     for case in CASES:
         if case.op == op and not is_for_accelerators(case):
             check_kernel(case, "cpu", "torch", dtype)
@@ -165,6 +175,69 @@ def test_adapters_of_any_number_size_and_stride_follow_autograd(dtype):
             assert [it.dtype for it in found] == [dtype, *[kept] * 2 * count]
             for got, each in zip(found, wanted, strict=True):
                 assert_close(got.float(), each, DTYPES[dtype], label=f"{seed} {kernel}")
+
+
+def linear_kernel(dtype):
+    """The name of the kernel to test in this dtype, and its tolerance."""
+    if dtype == torch.float32:
+        return "cpu", 5e-4
+    return "cpu" if multiplies_bf16() else None, 8e-3
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_fused_layers_of_any_number_size_format_and_stride(dtype):
+    kernel, tolerance = linear_kernel(dtype)
+    formats = [torch.float32, torch.bfloat16, "nf4", "nf4-dq", "fp4", "int8", "fp8", "mxfp4", "nvfp4"]
+    for seed in range(16):
+        rng = np.random.default_rng(seed)
+        # The first has more rows than a task, and the second a longer sum than a panel.
+        rows, width = ((1600, 9), (14, 3301))[seed] if seed < 2 else map(int, rng.integers(1, [130, 400]))
+        x = scattered(rng, dtype, rows, width).detach()
+        weights, adapters, wanted, grad_outputs, wanted_dx = [], [], [], [], 0
+        for layer in range(1 + seed % 8):
+            out, rank = map(int, rng.integers(1, [1300 if seed == 2 else 150, 20]))
+            weight, stored_as = scattered(rng, torch.float32, out, width).detach(), formats[(seed + layer) % 9]
+            weight = mw.quantize(weight, stored_as) if isinstance(stored_as, str) else weight.to(stored_as)
+            dense = dequantize(weight, dtype=torch.float32, implementation="reference").double()
+            a, b = (scattered(rng, torch.float32, *shape).detach() / 4 for shape in ((rank, width), (out, rank)))
+            has_adapter = rng.random() < 0.7
+            weights.append(weight)
+            adapters.append((a, b, -1.5) if has_adapter else None)
+            wanted.append(x.double() @ (dense - 1.5 * has_adapter * b.double() @ a.double()).T)
+            grad_outputs += [scattered(rng, dtype, rows, out).detach(), weight]
+            wanted_dx += grad_outputs[-2].double() @ dense
+        *outputs, low_rank = ops.fused_linear(x, *weights, adapters=adapters, implementation=kernel)
+        dx = ops.fused_linear_backward(*grad_outputs, implementation=kernel)
+        a_matrices = torch.cat([torch.zeros(0, width), *(adapter[0] for adapter in adapters if adapter)])
+        wanted += [x.double() @ a_matrices.double().T, wanted_dx]
+        for number, (got, each) in enumerate(zip([*outputs, low_rank, dx], wanted, strict=True)):
+            assert got.dtype == dtype
+            assert_close(got.float(), each, tolerance, label=f"{seed}: {number}")
+        if dtype == torch.bfloat16 and kernel:
+            got = ops.weight_gradient(grad_outputs[0], x, implementation=kernel)
+            assert_close(got, grad_outputs[0].double().T @ x.double(), 1e-5, label=str(seed))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_row_of_fused_layers_depends_on_no_other(dtype):
+    """Whatever its size. Equal values are the most that a sum of integers can meet."""
+    kernel, tolerance = linear_kernel(dtype)
+    weight = torch.cat([torch.ones(3, 1152), torch.randn(67, 1152, generator=torch.manual_seed(0))])
+    x = torch.zeros(80, 1152)
+    x[50:57] = torch.tensor([1, -1, 1e-25, 1e30, 3, torch.nan, torch.inf])[:, None]
+    x[54, 1:] = 0
+    x = x.to(dtype)
+    for multiply in (
+        lambda x: ops.fused_linear(x, weight, implementation=kernel)[0],
+        lambda x: ops.fused_linear_backward(x, weight.T, implementation=kernel),
+    ):
+        y = multiply(x)
+        for row in range(50, 55):
+            assert_close(y[row].double(), x[row].double() @ weight.double().T, tolerance, label=str(row))
+            assert not kernel or torch.equal(y[row], multiply(x[row : row + 1])[0])
+        assert not y[55:57].isfinite().any()
+        assert not y[:50].any()
+        assert not y[57:].any()
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -117,7 +117,7 @@ def logging_to_stderr(level: int) -> Iterator[None]:
 
 @contextmanager
 def _sparing_old_objects() -> Iterator[None]:
-    """The frameworks' imports make a million objects that live on. Python would scan them over and over, and at exit."""
+    """Imports make a million objects that live on. Python would scan them over and over, and again at exit."""
     young, middle, old = gc.get_threshold()
     gc.set_threshold(young, middle, 100 * old)
     try:

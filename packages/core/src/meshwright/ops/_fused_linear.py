@@ -1,4 +1,4 @@
-"""The matmuls of frozen linear layers that share an input, which a kernel may take in 16-bit integers."""
+"""The matmuls of linear layers that share an input, which a kernel may take in 16 bits from the stored weights."""
 
 from collections.abc import Sequence
 
@@ -25,8 +25,8 @@ def fused_linear(
 ) -> tuple[Array, ...]:
     """x @ weight.T + scale * (x @ a.T) @ b.T for each weight. The results have no gradient.
 
-    A kernel may round each row of the operands to 16-bit integers, which moves a result by about 2e-4 of its norm. The
-    reference rounds nothing. All arrays are matrices, and not sharded.
+    The matmuls are in the dtype of `x`. If that is f32, a kernel may round each row of the operands to 16-bit integers,
+    which moves a result by about 2e-4 of its norm. The reference does not. All arrays are matrices, and not sharded.
 
     Args:
         x: (tokens, in).

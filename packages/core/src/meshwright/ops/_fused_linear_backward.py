@@ -1,4 +1,4 @@
-"""The gradient of the input of frozen linear layers, which a kernel may take in 16-bit integers."""
+"""The gradient of the input that linear layers share, which a kernel may take in 16 bits from the stored weights."""
 
 from meshwright.arrays import Array, namespace
 from meshwright.kernels.dispatch import Op

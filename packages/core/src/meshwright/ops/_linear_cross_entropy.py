@@ -60,7 +60,7 @@ def linear_cross_entropy(
             outside the shard then counts as a logit of 0, so `lse - losses`, summed over all
             shards, is the target's logit.
         return_lse: Also return the logits' log-sum-exp, (...). Both results have gradients.
-        int16: Let the CPU kernel take the matmuls with a frozen weight as `fused_linear` does.
+        int16: Let the CPU kernel take f32 matmuls with a frozen weight in 16-bit integers, as `fused_linear` does.
         implementation: A kernel's name. By default, the best that can serve the call.
 
     >>> import numpy as np

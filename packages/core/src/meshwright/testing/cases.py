@@ -269,7 +269,7 @@ def _adapter_gradients(rng: np.random.Generator) -> _Cases:
     yield "no-input", inputs, {"a": a, "b": b, "scales": (2.0,), "for_input": False}
 
 
-def _int16_weights(rng: np.random.Generator) -> Iterator[tuple[str, Array, dict[str, Any]]]:
+def _stored_weights(rng: np.random.Generator) -> Iterator[tuple[str, Array, dict[str, Any]]]:
     """A label, a weight with rows of many sizes, and how it is quantized."""
     for name, out, width in (("", 1, 1), ("", 70, 1300), ("nf4", 650, 203), ("int8", 33, 64)):
         weight = np.float32(rng.standard_normal((out, width)) * 10.0 ** rng.integers(-2, 2, (out, 1)))
@@ -277,12 +277,12 @@ def _int16_weights(rng: np.random.Generator) -> Iterator[tuple[str, Array, dict[
 
 
 def _fused_linear(rng: np.random.Generator) -> _Cases:
-    for label, weight, quantized in _int16_weights(rng):
+    for label, weight, quantized in _stored_weights(rng):
         yield label, {"x": rng.standard_normal((131, weight.shape[1]))}, {"weight": weight}, quantized
 
 
 def _fused_linear_backward(rng: np.random.Generator) -> _Cases:
-    for label, weight, quantized in _int16_weights(rng):
+    for label, weight, quantized in _stored_weights(rng):
         yield label, {"dy": rng.standard_normal((131, len(weight)))}, {"weight": weight}, quantized
 
 

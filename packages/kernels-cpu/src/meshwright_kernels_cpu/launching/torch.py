@@ -86,7 +86,7 @@ def _new_tensor(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Ten
     if size < _FEWEST_BYTES_FROM_NUMPY or not _mode.runs or _is_profiled():
         return like.new_empty(shape, dtype=dtype)
     block = np.empty(size + _ALIGNMENT, np.uint8)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(block))
+    address = ctypes.addressof(ctypes.c_char.from_buffer(block.data))
     flat = torch.frombuffer(block, dtype=dtype, count=count, offset=-address % _ALIGNMENT)
     return flat.resize_(shape)  # Autograd would not let a view be changed in place.
 

@@ -76,6 +76,8 @@ class StoredRun:
         stored.setdefault("objective.name", "sft")  # The data must not choose another for a run that had no choice.
         if not checkpoint and self.kept_steps > _DEFAULT_KEPT_STEPS:
             stored["checkpoint.keep"] = "all"
+        if plan.section("precision") is None and stored.get("precision.name") == "auto":
+            plan = plan.replace({"precision.name": "auto"})  # The same, but a section can be given its stored keys.
         # A section's name says which other keys it has, so the names come first.
         names = {key: value for key, value in stored.items() if key.endswith(".name")}
         plan = plan.replace(_omitted_settings(plan, names))

@@ -21,7 +21,7 @@ _MAX_WORDS = 2**18
 _LONGEST_WORD = 64
 # With less text, the checks would take longer than they save.
 _FEWEST_CHARACTERS = 2**17
-_AWKWARD_TEXT = "It's  a   test 's , of 1 22 4444 3.5 x\n y \n\n z\t w \r\n -- é e\u0301 \u0301 中 文 (A) / b/ \u00a0 c . "
+_AWKWARD_TEXT = "It's  a   b 's , of 1 22 4444 3.5 x\n y \n\n z\t w \r\n -- e\u0301 \u0301 中 (A) / b/ \u00a0 c . "
 
 
 class WordCache:
@@ -57,13 +57,18 @@ class WordCache:
         split_texts = [_WORD_START.split(text) for text in texts]
         openings = [words.pop(0) for words in split_texts]  # No space comes before those.
         new_words = list(set(itertools.chain.from_iterable(split_texts)).difference(known))
-        found = [np.array(ids, np.int32).tobytes() for ids in self._tokenize([*openings, *(f" {word}" for word in new_words)])]
-        known.update(zip(new_words, found[len(openings) :], strict=True))
-        joined = [b"".join([opening, *map(known.__getitem__, words)]) for opening, words in zip(found, split_texts, strict=False)]
+        known.update(zip(new_words, self._as_bytes([f" {word}" for word in new_words]), strict=True))
+        joined = [
+            b"".join([opening, *map(known.__getitem__, words)])
+            for opening, words in zip(self._as_bytes(openings), split_texts, strict=True)
+        ]
         for word in new_words:
             if len(word) > _LONGEST_WORD:
                 del known[word]
         return [np.frombuffer(tokens, np.int32) for tokens in joined]
+
+    def _as_bytes(self, texts: list[str]) -> list[bytes]:
+        return [np.array(ids, np.int32).tobytes() for ids in self._tokenize(texts)]
 
 
 def _keeps_words_apart(tokenizer: Any) -> bool:

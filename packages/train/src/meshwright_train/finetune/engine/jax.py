@@ -20,9 +20,9 @@ from meshwright import Plan
 from meshwright.arrays.jax import compiler_options
 from meshwright.interfaces import Policy
 from meshwright.modules.jax import Observed
-from meshwright.world import detect
 from meshwright.runtime.jax import JaxRun
 from meshwright.runtime.run import active
+from meshwright.world import detect
 from meshwright_train.finetune.engine import Engine
 from meshwright_train.finetune.engine.micro_batches import INPUT_NAMES
 from meshwright_train.finetune.engine.tasks import Inputs, Task
