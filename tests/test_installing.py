@@ -143,7 +143,7 @@ def test_the_main_job_runs_with_one_framework(clone, wheel, environment, files, 
         install(environment, installer, *(f"{wheel(name)}[{framework}]" for name in PACKAGES))
     other, command = {"torch": "jax", "jax": "torch"}[framework], environment / "bin/meshwright"
     assert f"{other} is not installed" in (listed := run(command, "plugins", cwd=tmp_path))
-    assert f"ok  kernels     cpu ({framework}): attention" in listed
+    assert f"ok  kernels     cpu ({framework}): adapter_gradients, attention" in listed
     assert len(list(environment.glob("lib/*/site-packages/meshwright*/py.typed"))) == len(PACKAGES)
 
     job = "--model", tiny.save(tmp_path / "base", "llama"), "--data", files[0], "--json", "--set=precision.name=32-true"

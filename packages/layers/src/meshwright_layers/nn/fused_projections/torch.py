@@ -16,7 +16,7 @@ from meshwright.modules.torch import has_hooks
 from meshwright_layers.nn import fused_projections
 from meshwright_layers.nn.fused_projections import Projection
 
-# The attribute of a tensor that has its version and its recipe.
+# The attribute of a tensor that has its version, the hooks for saved tensors under which it was made, and its recipe.
 _RECIPE = "meshwright_recipe"
 
 
@@ -47,7 +47,7 @@ def recompute_in_backward(make: Callable[..., Tensor], *sources: Tensor | None) 
     """
     x = make(*sources)
     if torch.is_grad_enabled() and is_large(x):
-        setattr(x, _RECIPE, (x._version, (make, sources)))
+        setattr(x, _RECIPE, (x._version, _saving_hooks(), (make, sources)))
     return x
 
 
@@ -96,12 +96,19 @@ def try_fused(projections: list[Any], x: Tensor, recipe: Any = None) -> list[Ten
 
 
 def _recipe_of(x: Tensor) -> Any:
-    """None if it has none, or has been changed in place since."""
+    """None if it has none, or has been changed in place since.
+
+    Nor does a recipe pass into a checkpointed region, whose second run is given the input without it.
+    """
     attached = getattr(x, _RECIPE, None)
     if attached is None:
         return None
-    version, recipe = attached
-    return recipe if version == x._version else None
+    version, hooks, recipe = attached
+    return recipe if version == x._version and hooks == _saving_hooks() else None
+
+
+def _saving_hooks() -> Any:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)  # torch has no public way to ask.
 
 
 def _copy_if_view(x: Tensor, dtype: torch.dtype) -> Tensor:
