@@ -18,7 +18,7 @@ from meshwright_train.bench.whole_process import run_python
 
 _EXAMPLE_CHARACTERS = (200, 900, 3000, 500, 1400)
 _IMPORT_SCRIPT = "import torch; from transformers import LlamaForCausalLM"
-# It only tokenizes, where ours also builds the model's outline, packs the sequences and takes their digest.
+# It only tokenizes, where ours also packs the sequences and takes their digest.
 _BASELINE_SCRIPT = """
 import os, sys, datasets, transformers
 tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
@@ -37,8 +37,9 @@ def data(model: str, file: Path | None, sizes: tuple[int, ...], as_json: bool) -
     """Time `meshwright data` on JSON Lines of each size, twice, and `datasets` on the smallest."""
     require_baselines("datasets")
     results = []
-    for megabytes in (0, *sorted(sizes)):  # The first fetches the model, and shows what a start costs with no data.
-        with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch:
+        # The first fetches and probes the model, which the others then know. It shows what a start costs with no data.
+        for megabytes in (0, *sorted(sizes)):
             examples = Path(scratch, "rows.jsonl")
             _write_examples(examples, sample_text(file), megabytes * 10**6)
             ours = ["-m", "meshwright", "data", "--model", model, "--samples", "0", "--data", str(examples)]

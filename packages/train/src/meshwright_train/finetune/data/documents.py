@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +32,6 @@ from meshwright_train.finetune.data.records import (
     TokenStream,
 )
 from meshwright_train.finetune.data.tokenizing import IdsWithSpans, TextWithSpans
-from meshwright_train.finetune.data.words import WordCache
 
 
 @dataclass(frozen=True)
@@ -134,7 +133,6 @@ class Encoder:
         image_template = None if images is None else images.processing.template
         self._renderer = ChatRenderer(tokenizer, template, self.variables, image_template)
         self._bos_ids = opening_tokens(tokenizer)
-        self._words = WordCache(tokenizer, partial(tokenizing.encode_all, tokenizer))
         self._eos_id = tokenizer.eos_token_id
 
     def stamp(self) -> object:
@@ -167,7 +165,8 @@ class Encoder:
     def _tokenize_texts(self, texts: list[TextWithSpans]) -> Iterator[IdsWithSpans]:
         """Only a chunk with margins needs to know where each token lies."""
         are_whole = [spans == [(0, len(text))] for text, spans in texts]
-        whole_texts = iter(self._words.encode([text for text, _ in itertools.compress(texts, are_whole)]))
+        whole = [text for text, _ in itertools.compress(texts, are_whole)]
+        whole_texts = iter(tokenizing.encode_all(self._tokenizer, whole))
         chunks = [text for text, is_whole in zip(texts, are_whole, strict=True) if not is_whole]
         tokenized_chunks = tokenizing.encode_with_spans(self._tokenizer, chunks)
         for is_whole in are_whole:

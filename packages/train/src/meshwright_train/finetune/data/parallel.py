@@ -19,7 +19,7 @@ from meshwright_layers.hf.torchless import transformers_without_torch
 _Batch = TypeVar("_Batch")
 _Result = TypeVar("_Result")
 #: This many batches are done in the calling process. Starting the workers takes about as long as they do.
-SERIAL_BATCHES = 32
+SERIAL_BATCHES = 16
 _MAX_DEFAULT_PROCESSES = 16
 # Set in each worker, so that the function is pickled once and not with every batch.
 _worker_function: Callable[[Any], Any]

@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterator, Sequence
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ IdsWithSpans = tuple[Array, list[Span]]
 _TOKENIZER_OPTIONS = {"add_special_tokens": False, "verbose": False, "return_attention_mask": False}
 # How many characters before a boundary decide the tokens at it.
 _CONTEXT_LENGTH = 128
+# Some tokenizers reserve thousands, and each is searched for.
+_MOST_SEPARATORS = 32
 # Texts that hardly any token reaches out of. After one, a text gets no space that it does not have.
 _BARRIERS = ("0", "\n", "\U000f0000")
 
@@ -34,17 +37,20 @@ def encode(tokenizer: Any, text: str) -> Array:
     """
     if len(text) > plain.CHUNK_LENGTH + plain.MARGIN_LENGTH:
         return np.concatenate(list(_encode_in_chunks(tokenizer, text)))
-    return np.array(tokenizer(text, **_TOKENIZER_OPTIONS)["input_ids"], np.int32)
+    return encode_all(tokenizer, [text])[0]
 
 
-def encode_all(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+def encode_all(tokenizer: Any, texts: list[str]) -> list[Array]:
     """Tokenize a batch of texts, and add no special tokens.
 
     Args:
         tokenizer: A tokenizer of transformers.
         texts: Texts of at most a chunk's length.
     """
-    return tokenizer(texts, **_TOKENIZER_OPTIONS)["input_ids"] if texts else []
+    if _is_only_its_backend(tokenizer):
+        encodings = tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+    return [np.array(tokenizer(text, **_TOKENIZER_OPTIONS)["input_ids"], np.int32) for text in texts]
 
 
 def encode_with_spans(tokenizer: Any, texts: Sequence[TextWithSpans]) -> Iterator[IdsWithSpans]:
@@ -81,6 +87,7 @@ def encode_continuation(tokenizer: Any, before: str, text: str) -> Array | None:
         The tokens that it adds, or None if it would change the other's own.
     """
     context = before[-_CONTEXT_LENGTH:]
+    context = context[max([0, *map(context.rfind, _separators(tokenizer))]) :]
     context_ids = encode(tokenizer, context)
     all_ids = encode(tokenizer, context + text)
     if not np.array_equal(all_ids[: len(context_ids)], context_ids):
@@ -97,6 +104,30 @@ def encode_detached(tokenizer: Any, text: str) -> Array:
     """
     attempts = (encode_continuation(tokenizer, barrier, text) for barrier in (*_BARRIERS, ""))
     return next(ids for ids in attempts if ids is not None)
+
+
+def _is_only_its_backend(tokenizer: Any) -> bool:
+    """Whether calling it would add nothing but time. A call also brings the backend's settings in line."""
+    if not (tokenizer.is_fast and _has_stock_methods(type(tokenizer))):
+        return False
+    backend = tokenizer.backend_tokenizer
+    is_plain = backend.truncation is None and backend.padding is None
+    return is_plain and bool(backend.encode_special_tokens == tokenizer.split_special_tokens)
+
+
+@cache
+def _has_stock_methods(kind: type) -> bool:
+    owners = [base.__name__ for base in kind.__mro__ if vars(base).keys() & {"__call__", "_encode_plus"}]
+    return set(owners) <= {"TokenizersBackend", "PreTrainedTokenizerBase"}
+
+
+@lru_cache(4)
+def _separators(tokenizer: Any) -> list[str]:
+    """Its first added tokens that are split off before all else. What precedes one changes nothing after it."""
+    if not tokenizer.is_fast or tokenizer.split_special_tokens:
+        return []
+    added = tokenizer.added_tokens_decoder.values()
+    return [token.content for token in added if not (token.normalized or token.single_word)][:_MOST_SEPARATORS]
 
 
 def _spans_from_offsets(offsets: list[Span], spans: list[Span]) -> list[Span]:
