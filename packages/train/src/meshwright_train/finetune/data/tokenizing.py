@@ -108,7 +108,7 @@ def encode_detached(tokenizer: Any, text: str) -> Array:
 
 def _is_only_its_backend(tokenizer: Any) -> bool:
     """Whether calling it would add nothing but time. A call also brings the backend's settings in line."""
-    if not (tokenizer.is_fast and _has_stock_methods(type(tokenizer))):
+    if not (tokenizer.is_fast and _has_stock_methods(tokenizer.__class__)):
         return False
     backend = tokenizer.backend_tokenizer
     is_plain = backend.truncation is None and backend.padding is None
