@@ -367,7 +367,7 @@ def test_the_schema_takes_the_other_forms_that_a_plan_may_have(text):
         "attention.forget = [0, 2]",
         "attention.forget = [0]",
         "data.batch_size = 1.5",
-        "mesh.pp = 2",
+        "mesh.up = 2",
         "sharding.zero = 3",
         'checkpoint.keep = "some"',
         'quant.name = "nf3"',

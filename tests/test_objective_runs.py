@@ -95,7 +95,7 @@ def describe(value):
 LEGS = [
     ("dpo", LORA, [workers("sp:2"), JAX, {"data__micro_batch_size": 1}, workers("fsdp:2")]),
     ("classify", QLORA, [{"data__micro_batch_size": 1}, workers("tp:2"), JAX, {}]),
-    ("kto", {}, [workers("dp:2"), {}, {"model__remat": "full"}, {}]),
+    ("kto", {}, [workers("dp:2"), {}, {"model__remat": "full"}, workers("pp:2")]),
     slow("distill", LORA, [workers("fsdp:2"), {}, {}, {}]),
 ]
 EVERY_WAY = [
@@ -103,9 +103,13 @@ EVERY_WAY = [
     for name, method in zip(NAMES, [QLORA, {}, LORA, QLORA, {}, LORA, {}], strict=True)
     for framework, meshes in (({}, ["tp:2", "sp:2", "fsdp:2", "dp:2"]), (JAX, ["fsdp:2", "tp:2", "sp:2", "dp:2"]))
 ]
+PIPELINED = [
+    slow(name, method, [workers("pp:2"), workers("fsdp:2"), JAX | workers("pp:2"), workers("pp:2")])
+    for name, method in zip(NAMES, [QLORA, {}, LORA, LORA, {}, LORA, {}], strict=True)
+]
 
 
-@pytest.mark.parametrize(("name", "method", "legs"), LEGS + EVERY_WAY, ids=describe)
+@pytest.mark.parametrize(("name", "method", "legs"), LEGS + EVERY_WAY + PIPELINED, ids=describe)
 def test_a_run_moves_between_meshes_frameworks_and_micro_batches(train, tmp_path, name, method, legs):
     train("whole", name, **method, train__eval_every=1)
     for steps, leg in enumerate(legs, 1):

@@ -42,6 +42,24 @@ PAIRS = [
     *both("mixtral", "fsdp:2,ep:2"),
     *both("qwen3", "sp:2,tp:2"),
 ]
+INTERLEAVED = {"sharding.virtual_stages": 2, **ONE_ROW}
+TWO_STAGES = [
+    *both("deep", "pp:2"),
+    *both("deep_qwen3", "pp:2", REMAT),
+    Case("deep_gemma2", "pp:2"),
+    Case("gpt2", "pp:2"),
+]
+THREE_STAGES = [*both("deep", "pp:3"), Case("deep_qwen3", "pp:3", settings=ONE_ROW)]
+
+
+def with_each_axis(pp):
+    return [
+        *(case for axis in ("dp", "fsdp", "tp", "sp") for case in both("deep", f"pp:{pp},{axis}:2")),
+        *both("deep_mixtral", f"pp:{pp},ep:2"),
+        Case("deep_qwen3", f"pp:{pp},dp:2", settings={"sharding.zero": 1, **ONE_ROW}),
+    ]
+
+
 # With the usual eps, the noise in a tiny gradient is a whole step, which tips weights over to other codes.
 TRAIN = {"quant.train": True, "optimizer.eps": 0.01}
 FORMATS = [
@@ -59,6 +77,8 @@ REFUSED = {
     Case("llama", "ep:4"): "needs a mixture of experts",
     Case("six_experts", "ep:4"): "mesh.ep = 4 does not divide this model's 6 experts. Use 1, 2, 3 or 6",
     Case("six_experts", "sp:4", settings=ALL_TO_ALL): "does not divide the 2 attention heads",
+    Case("llama", "pp:4"): "mesh.pp = 4 needs",
+    Case("deep_mixtral", "pp:4", settings=BALANCE): "model.balance_loss is taken over all layers at once",
     Case("llama", "dp:3"): "Set mesh.dp to 1, 2 or 4",
 }
 TORCH_REFUSED = {
@@ -87,11 +107,19 @@ TORCH_ONLY = [
 ]
 # By framework, processes, and devices in each.
 GROUPS = {
-    ("torch", 2, 1): ALONE,
-    ("torch", 4, 1): [*PAIRS, *FORMATS, *HARD, *TORCH_ONLY, *REFUSED, *TORCH_REFUSED],
-    ("jax", 2, 1): ALONE,
+    ("torch", 2, 1): [*ALONE, *TWO_STAGES, *both("deep", "pp:2", INTERLEAVED), Case("bloom", "pp:2")],
+    ("torch", 3, 1): [*THREE_STAGES, Case("deep", "pp:3", settings={"sharding.virtual_stages": 2})],
+    ("torch", 4, 1): [
+        *(*PAIRS, *FORMATS, *HARD, *TORCH_ONLY, *REFUSED, *TORCH_REFUSED, *with_each_axis(2)),
+        *(Case("deep", "pp:2,fsdp:2", settings=INTERLEAVED), Case("deep", "pp:2,dp:2", True, INTERLEAVED)),
+    ],
+    ("torch", 6, 1): with_each_axis(3),
+    ("torch", 8, 1): [Case("deep", mesh, settings=INTERLEAVED) for mesh in ("pp:2,dp:2,fsdp:2", "pp:2,fsdp:2,tp:2")],
+    ("jax", 2, 1): [*ALONE, *TWO_STAGES],
+    ("jax", 1, 3): THREE_STAGES,
     ("jax", 4, 1): [*PAIRS, *FORMATS, *REFUSED],
-    ("jax", 2, 2): HARD,
+    ("jax", 2, 3): with_each_axis(3),
+    ("jax", 2, 2): [*HARD, *with_each_axis(2)],
     ("jax", 2, 4): [
         Case("qwen3", "fsdp:2,sp:2,tp:2", settings=REMAT),
         Case("mixtral", "fsdp:2,ep:2,tp:2", True, BALANCE),
@@ -120,7 +148,9 @@ def results(request, tmp_path_factory):
 def is_slow(group, case):
     """By default a mesh is tried with one of full training and QLoRA. JAX, which compiles each, has a sample."""
     if group[0] == "jax":
-        return group[1:] in ((4, 1), (2, 2)) or GROUPS[group].index(case) % 8 not in (0, 7)
+        return group[1:] not in ((2, 1), (2, 4)) or GROUPS[group].index(case) not in (0, 7, 8, 15, 16)
+    if group[1] not in (2, 4):
+        return True
     twins = [each for each in GROUPS[group] if replace(each, qlora=not each.qlora) in GROUPS[group]]
     return group != ("torch", 2, 1) and case in twins and twins.index(case) % 4 in (1, 2)
 

@@ -22,6 +22,7 @@ PLANS = {
     "fsdp": {"mesh": {"fsdp": 2}},
     "tp": {"mesh": {"tp": 2}},
     "sp": {"mesh": {"sp": 2}},
+    "pp": {"mesh": {"pp": 2}},
     "ep": {"mesh": {"ep": 2}},
 }
 VAULT = {"mesh": {"vault": 2}, "sharding": {"rules": [[r"\d\.up\.weight$", ["vault"]], [".*", []]]}}
@@ -53,6 +54,8 @@ def verdicts(request):
                 check_strategy(name, plan.replace(sections))
             except AssertionError as error:
                 return str(error)
+            except mw.UsageError as error:
+                return str(error)
             return "passed"
 
         def spoil(flaw, model):
@@ -76,7 +79,7 @@ def verdicts(request):
 
         found = {name: verdict(name, sections) for name, sections in plans.items()}
         for flaw in list(flaws)[plan.framework == "jax" :]:
-            axis = "pp" if flaw == "is not called for" else None
+            axis = "up" if flaw == "is not called for" else None
             broken = Strategy("broken", lambda job, flaw=flaw: lambda: spoil(flaw, job.model), axis=axis)
             hook = mw.hookimpl(lambda broken=broken: [broken])
             with installed(SimpleNamespace(MESHWRIGHT_API=1, meshwright_strategies=hook)):
@@ -89,14 +92,16 @@ def verdicts(request):
         hook = mw.hookimpl(lambda: [Strategy("vault", lambda job: None, axis="vault")])
         with installed(SimpleNamespace(MESHWRIGHT_API=1, meshwright_strategies=hook)):
             found["idle vault"] = reported(plan.replace(VAULT))
-        return found
+        return found | {"framework": plan.framework}
 
     return mw.launch(work, mw.Plan(framework=request.param, device="cpu", executor={"workers": 2}))
 
 
 @pytest.mark.parametrize("name", registry().names("strategies"))
 def test_each_strategy(verdicts, name):
-    assert [found[name] for found in verdicts] == ["passed"] * 2
+    is_refused = name == "pp" and verdicts[0]["framework"] == "jax"  # The suite's model has no stacked layers.
+    wanted = "In JAX, mesh.pp needs the stacked layers" if is_refused else "passed"
+    assert [found[name][: len(wanted)] for found in verdicts] == [wanted] * 2
 
 
 def test_a_broken_strategy_is_caught(verdicts):

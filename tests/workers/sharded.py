@@ -13,6 +13,7 @@ import numpy as np
 import meshwright as mw
 import tiny
 from meshwright.modules import backend_of, linear_sites, named_state
+from meshwright.modules.torch.stages import held_by, holders_by_path
 from meshwright.runtime.seeds import generator
 from meshwright_layers import Pretrained
 from meshwright_layers.hf.files.tensors import TensorFiles
@@ -76,7 +77,7 @@ def held(value):
     """The bytes of an array on this process's first device."""
     if hasattr(value, "addressable_shards"):
         return value.addressable_shards[0].data.nbytes
-    return (value.to_local() if hasattr(value, "to_local") else value).nbytes
+    return 0 if value.is_meta else (value.to_local() if hasattr(value, "to_local") else value).nbytes
 
 
 @contextmanager
@@ -101,7 +102,8 @@ def measure(plan):
     engine, rows = Engine.create(model, pretrained.plan), batch(plan, min(vocab, 240))
     accumulated = engine.accumulate(rows)
     if plan.framework == "torch":
-        found = {path: parameter.grad for path, parameter in engine.trained.items()}
+        holders = holders_by_path(model)
+        found = {path: held_by(x if x.is_meta else x.grad, holders.get(path)) for path, x in engine.trained.items()}
     else:
         found = accumulated.gradients
     found = {path: backend.to_numpy(value).copy() for path, value in found.items()}
@@ -148,6 +150,11 @@ def save_models(folder):
         model={"name": folder / "mixtral"}, quant={"name": "fp4-dq", "block_size": 16}, framework="torch"
     )
     Pretrained(to_store).save_quantized(folder / "stored")
+    # No number of stages divides these depths, but for 7.
+    tiny.save(folder / "deep", "llama", vocab_size=68, num_hidden_layers=7)
+    tiny.save(folder / "deep_qwen3", "qwen3", vocab_size=67, num_hidden_layers=5)
+    tiny.save(folder / "deep_mixtral", "mixtral", num_local_experts=4, num_hidden_layers=4)
+    tiny.save(folder / "deep_gemma2", "gemma2", num_hidden_layers=5)
     tiny.save(folder / "six_experts", "mixtral", num_local_experts=6, num_attention_heads=2)
     tiny.save(folder / "lfm2", "lfm2", layer_types=["conv", "full_attention"])
     # Every token goes to expert 0: the stream's first feature is large, and that expert's router reads it.

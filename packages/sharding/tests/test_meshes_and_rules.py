@@ -74,12 +74,12 @@ def test_mistakes_in_the_plan_are_named(values, words):
 
 @pytest.mark.parametrize(
     ("place", "wanted"),
-    [({}, "pp:2,fsdp:2,tp:2"), ({"before": "tp"}, "fsdp:2,pp:2,tp:2"), ({"before": None}, "fsdp:2,tp:2,pp:2")],
+    [({}, "up:2,fsdp:2,tp:2"), ({"before": "tp"}, "fsdp:2,up:2,tp:2"), ({"before": None}, "fsdp:2,tp:2,up:2")],
 )
 def test_an_outside_strategy_brings_its_axis(place, wanted):
-    hook = mw.hookimpl(lambda: [Strategy("stages", lambda sharding: None, axis="pp", **place)])
+    hook = mw.hookimpl(lambda: [Strategy("stages", lambda sharding: None, axis="up", **place)])
     with installed(SimpleNamespace(MESHWRIGHT_API=1, meshwright_strategies=hook)):
-        plan = mw.Plan(mesh={"pp": "2"}).replace({"mesh.tp": 2})
+        plan = mw.Plan(mesh={"up": "2"}).replace({"mesh.tp": 2})
         assert str(plan.mesh.lay_out(plan, 8)) == wanted
 
 

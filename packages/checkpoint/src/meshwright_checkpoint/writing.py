@@ -81,7 +81,7 @@ class ShardWriter:
         snapshot.complete()
         for entry in snapshot.entries:
             backend = backend_of(entry.value)
-            shape, dtype = backend.describe(entry.value)
+            shape, dtype = entry.place.describe(entry.value)
             self._descriptions.append((entry.place, shape, dtype))
             try:
                 shards = list(entry.shards_to_write(snapshot.process_group))

@@ -80,6 +80,7 @@ class Preparation:
         has_bf16: Whether that device has bf16 matmuls.
         run: The started run, or None outside `start`.
         needs_full_sequence: Why the model needs each sequence on one device, so that `sp` cannot work, or None.
+        needs_all_blocks: Why it needs all its blocks on one device, so that `pp` cannot work, or None.
         keep_dense: By path, why a parameter will train in full. A transform adds to it while it checks the plan, so
             that the earlier stages leave those parameters alone.
         exempt: By stage and then by path, why that stage must leave a parameter alone, whatever its patterns match.
@@ -96,6 +97,7 @@ class Preparation:
     has_bf16: bool
     run: Run | None = None
     needs_full_sequence: str | None = None
+    needs_all_blocks: str | None = None
     keep_dense: dict[str, str] = field(default_factory=dict)
     exempt: dict[str, dict[str, str]] = field(default_factory=dict)
     train_in_full: set[str] = field(default_factory=set)

@@ -21,9 +21,10 @@ from meshwright_layers.hf.files.card import public_name
 from meshwright_layers.hf.files.readme import write_other_readme
 from meshwright_layers.hf.files.source import Source
 from meshwright_layers.hf.gathering import ByName
-from meshwright_layers.hf.lora_settings import with_lora_stacks, with_trained_tokens
+from meshwright_layers.hf.lora_settings import with_trained_tokens
 from meshwright_layers.hf.plan_completion import completed_plan, without_modules
 from meshwright_layers.hf.prompting import GenerationDefaults, Prompting, token_ids
+from meshwright_layers.hf.restacking import restacked
 from meshwright_layers.hf.save_pretrained import ONLY_AS_ADAPTER, holds_codes
 from meshwright_layers.hf.scoring import checked_labels
 from meshwright_layers.hf.stored_model import StoredModel, find_sources
@@ -258,7 +259,8 @@ class Pretrained:
     @cached_property
     def model(self) -> Module:
         """The prepared model. It has no weights until `load`."""
-        self._stored.blueprint = with_lora_stacks(self._stored.blueprint, self.plan)
+        stages = 1 if active.run is None else active.run.stages
+        self._stored.blueprint = restacked(self._stored.blueprint, self.plan, stages)
         unprepared = self._stored.blueprint.model
         if self._is_frozen:
             backend(self.framework).set_trainable(unprepared, set())
@@ -276,7 +278,8 @@ class Pretrained:
         Args:
             has_bf16: Whether the device that is planned for computes in bf16.
         """
-        blueprint = with_lora_stacks(self._stored.new_blueprint(self._description, self.plan), self.plan)
+        pp = getattr(self.plan.section("mesh"), "pp", 1)
+        blueprint = restacked(self._stored.new_blueprint(self._description, self.plan), self.plan, pp)
         stages = ("towers", "quantization", "adapters", "precision")
         return apply_stages(blueprint.model, self.plan, stages, has_bf16=has_bf16)
 

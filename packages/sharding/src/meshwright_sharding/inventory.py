@@ -82,6 +82,12 @@ class Weight:
     activation_spec: Spec = ((), ())
     head_sizes: tuple[int, int] = (1, 1)
 
+    @property
+    def stacked_layers(self) -> int:
+        """How many layers it stands for, if its first axis is theirs, and else 0."""
+        has_layers = len(self.stack) > self.grouped
+        return self.stack[0] if has_layers else 0
+
     @cached_property
     def pattern(self) -> str:
         """The name, with * for the numbers of layers and experts."""

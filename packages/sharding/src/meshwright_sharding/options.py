@@ -26,6 +26,8 @@ class MeshOptions(Options):
 
     model_config = ConfigDict(extra="allow")
 
+    pp: int = 1
+    """Pipeline parallelism: each device has some of the blocks, and micro-batches pass from one to the next."""
     dp: int = 1
     """Data parallelism (DDP): replicas of the weights, each with its own part of the global batch."""
     fsdp: int | None = None
@@ -97,6 +99,10 @@ class ShardingOptions(Options):
     """
     prefetch: int = Field(1, ge=1)
     """In PyTorch, how many blocks ahead FSDP all-gathers the weights."""
+    virtual_stages: int = Field(1, ge=1)
+    """In PyTorch, the stages that each device of `pp` has. With 1 the schedule is 1F1B. With more it is interleaved
+    1F1B, which waits less and sends more.
+    """
     sync_batch_norm: bool = False
     """In PyTorch, synchronise batch norms: take their statistics over all devices, as JAX always does."""
     sp_method: Literal["ring", "all_to_all"] = "ring"
@@ -140,9 +146,16 @@ class ShardingOptions(Options):
             compile_pattern(pattern)
         return self
 
-    def logical_axes(self) -> LogicalAxes:
-        """The default logical axis rules, overridden by `axes` and `decode_axes`."""
-        return LogicalAxes(self.axes, decode=self.decode_axes)
+    def logical_axes(self, *, pp_splits_batch: bool = False) -> LogicalAxes:
+        """The default logical axis rules, overridden by `axes` and `decode_axes`.
+
+        Args:
+            pp_splits_batch: Add pp to the batch's axes, as JAX has it outside the pipelined layers.
+        """
+        axes = LogicalAxes(self.axes, decode=self.decode_axes)
+        if not pp_splits_batch:
+            return axes
+        return LogicalAxes(self.axes | {"batch": (*axes.of("batch"), "pp")}, decode=self.decode_axes)
 
     def changed(self, *keys: str) -> list[str]:
         """Those of these keys, or of all, that are not at their defaults."""

@@ -49,6 +49,11 @@ class PlacedWeight:
     note: str | None
 
 
+def is_pipelined(weight: Weight, sizes: Sizes) -> bool:
+    """Whether, in JAX, pp splits this stack between its layers."""
+    return sizes["pp"] > 1 and weight.stacked_layers > 0 and weight.stacked_layers % sizes["pp"] == 0
+
+
 class Placement:
     """An inventory, fitted to the sizes of a mesh.
 
@@ -121,6 +126,7 @@ class Placement:
             spec = self._compute_spec(weight, part, tp_dim)
             if storage_dim is not None and self._is_worth_storing_in_shards(weight, part):
                 spec = self._with_storage_axis(weight, part, spec, storage_dim)
+            spec = self._with_pipeline_axis(weight, part, spec)
             specs.append(self._with_outside_axes(weight, part, spec, requested))
 
         main_part = weight.parts[0]
@@ -143,7 +149,7 @@ class Placement:
             self._settle_tp_where_even(names, size) for names, size in zip(weight.requested, weight.shape, strict=True)
         ]
         spec = self._axes.resolve(requested, {**self.sizes, "fsdp": max(2, storage_size)})
-        if forbidden := [axis for axis in axes_in(spec) if axis in ("dp", "ep", "sp")]:
+        if forbidden := [axis for axis in axes_in(spec) if axis in ("pp", "dp", "ep", "sp")]:
             raise UsageError(
                 f"The partition rules split {weight.name} over {forbidden[0]}, but prepare splits a weight only over "
                 "fsdp, tp and the axes of outside strategies, and stacks of experts over ep by itself. Change "
@@ -230,6 +236,18 @@ class Placement:
         if first_has_room or is_uneven or axis not in axes_in(even):
             return with_axis(spec, 0, axis)
         return even
+
+    def _with_pipeline_axis(self, weight: Weight, part: Part, spec: Spec) -> Spec:
+        """In JAX, pp stores any matrix that is in no stage in shards, as fsdp does."""
+        if self.inventory.framework == "torch" or self.sizes["pp"] == 1:
+            return spec
+        if is_pipelined(weight, self.sizes):
+            return with_axis(spec, 0, "pp")
+        first = len(weight.stack)
+        shape = part.shape[first:]
+        if len(shape) < 2 or math.prod(shape) < self._options.min_size:
+            return spec
+        return even_spec(part.shape, with_axis(spec, first, "pp"), self.sizes, first=first)
 
     def _with_outside_axes(self, weight: Weight, part: Part, spec: Spec, requested: Spec) -> Spec:
         """Add the axes of outside strategies that the rule names, which must split the parameter evenly."""

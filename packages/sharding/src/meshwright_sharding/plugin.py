@@ -25,6 +25,7 @@ def meshwright_strategies() -> Iterator[Strategy]:
     yield Strategy("tp", f"{home}.tensor:split_layers", axis="tp", order=10)
     yield Strategy("ep", f"{home}.expert:split_experts", axis="ep", order=20)
     yield Strategy("sp", f"{home}.sequence:split_sequences", axis="sp", order=30)
+    yield Strategy("pp", f"{home}.pipeline:split_blocks", axis="pp", order=35)
     yield Strategy("zero", f"{home}.fully_sharded:shard_optimizer", axis="dp", order=40)
     yield Strategy("fsdp", f"{home}.fully_sharded:shard_weights", axis="fsdp", order=50)
     yield Strategy("dp", f"{home}.data:average_gradients", axis="dp", order=60)

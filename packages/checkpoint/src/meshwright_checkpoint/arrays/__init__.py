@@ -41,8 +41,8 @@ class Backend(Protocol):
     def kind(self, x: Array) -> str:
         """The tag from which `create` makes an array of the same type."""
 
-    def shards(self, x: Array) -> list[Shard]:
-        """The shards that this process holds."""
+    def shards(self, x: Array, first_rank: int = 0) -> list[Shard]:
+        """The shards that this process holds. `first_rank` is the lowest of those that hold any."""
 
     def local_boxes(self, x: Array) -> list[Index]:
         """The boxes that this process must read to fill `x`."""

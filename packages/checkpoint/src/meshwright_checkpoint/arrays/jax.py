@@ -30,7 +30,7 @@ def kind(x: Any) -> str:
     return "weak" if getattr(x, "weak_type", False) and not x.ndim else "jax"
 
 
-def shards(x: Any) -> list[Shard]:
+def shards(x: Any, first_rank: int = 0) -> list[Shard]:
     if is_abstract(x) or x.is_deleted():
         raise UsageError("it is abstract, or was donated. Put the array that the step returned into the state")
     shape, _ = describe(x)

@@ -17,7 +17,7 @@ def kind(x: Any) -> str:
     return "scalar" if isinstance(x, np.generic) else "numpy"
 
 
-def shards(x: Any) -> list[Shard]:
+def shards(x: Any, first_rank: int = 0) -> list[Shard]:
     return [Shard(full_index(x.shape), x)]
 
 

@@ -31,7 +31,7 @@ def kind(x: Tensor) -> str:
 
 
 @torch.no_grad()
-def shards(x: Any) -> list[Shard]:
+def shards(x: Any, first_rank: int = 0) -> list[Shard]:
     if not is_sharded(x):
         return [Shard(shard_index(x), x.detach())]
     mesh = x.device_mesh
@@ -41,8 +41,8 @@ def shards(x: Any) -> list[Shard]:
         if placement.is_replicate():
             position = position * mesh.size(axis) + mesh.get_coordinate()[axis]
             count *= mesh.size(axis)
-    # A submesh has parallel ones, which hold the same tensor. Only the one with rank 0 writes it.
-    replica = (position, count) if 0 in mesh.mesh else (-1, 1)
+    # A submesh has parallel ones, which hold the same tensor. Only the one with the first rank writes it.
+    replica = (position, count) if first_rank in mesh.mesh else (-1, 1)
     return [Shard(shard_index(x), local(x).detach(), replica)]
 
 
@@ -81,7 +81,7 @@ def writable_view(x: Tensor) -> Any:
     shard = local(x)
     if type(shard.data) is not Tensor or not shard.is_cpu or shard.is_conj() or shard.is_neg():
         return None
-    return to_numpy(shard)
+    return to_numpy(shard.detach())
 
 
 @torch.no_grad()

@@ -158,7 +158,7 @@ class Snapshot:
         """Add an array to write. A lazy snapshot copies it if it has up to `copy_up_to` elements, or is NumPy's."""
         backend = backend_of(x)
         try:
-            shape, dtype = backend.describe(x)
+            shape, dtype = place.describe(x)
             if dtype not in DTYPES:
                 raise UsageError(f"its dtype is {dtype}. Convert it to numbers, or to a list")
         except UsageError as error:

@@ -24,7 +24,7 @@ def fingerprints(entries: Iterable[Entry], process_group: ProcessGroup) -> list[
 def _local_sum(entry: Entry, process_group: ProcessGroup) -> int:
     """The terms of the shards that this rank would write. Rank 0 adds those of the names, dtypes and shapes."""
     backend = backend_of(entry.value)
-    shape, dtype = backend.describe(entry.value)
+    shape, dtype = entry.place.describe(entry.value)
     total = 0
     if process_group.rank == 0:
         for name, tensor_shape in entry.place.shapes(shape).items():

@@ -4,7 +4,7 @@ import copy
 import random
 from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import dataclass, field, is_dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ import numpy as np
 from meshwright import QuantizedArray, Record, StateMap, UsageError
 from meshwright.arrays import Array
 from meshwright.modules import Base
+from meshwright.modules.holders import Holders
 from meshwright.trees import dynamic_fields
 from meshwright_checkpoint.state import backends_in_use
 from meshwright_checkpoint.state.codes import Meaning
@@ -76,6 +77,7 @@ class Model:
         digests: Hashes all elements of some arrays. Its second argument forbids waiting for the device's queue.
         sample: For arrays that can change in place unseen, copies a few elements without waiting. It gives a
             function that tells whether those are unchanged, whose argument forbids waiting for the device's queue.
+        holders: By path, the processes that have an array, where a pipeline's other stages do not.
     """
 
     framework: str
@@ -89,6 +91,7 @@ class Model:
     meanings: Callable[[], dict[str, Meaning]]
     digests: Callable[[dict[str, Array], bool], dict[str, int]]
     sample: Callable[[list[Array]], Callable[[bool], bool]] = lambda arrays: lambda bypass_queue: True
+    holders: Mapping[str, Holders] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

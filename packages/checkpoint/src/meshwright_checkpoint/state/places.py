@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from meshwright import StateMap
-from meshwright.arrays import Array
+from meshwright.arrays import Array, dtype_name
+from meshwright.modules.holders import Holders
 from meshwright.runtime.process_group import ProcessGroup
 from meshwright.state_map import Index, Overlap, Piece
 from meshwright_checkpoint.arrays import Shard, backend_of
@@ -23,11 +24,22 @@ class Place:
         prefix: What goes before the layout's names. With no layout, it is the tensor's whole name.
         live: The array's path in the layout.
         layout: The map from a model's live arrays to named tensors.
+        holders: The processes that have the array, if only some stages of a pipeline do.
     """
 
     prefix: str
     live: str = ""
     layout: StateMap = _SINGLE_TENSOR
+    holders: Holders | None = None
+
+    @property
+    def is_absent(self) -> bool:
+        """Whether only other processes have the array's values."""
+        return self.holders is not None and not self.holders.is_here
+
+    def describe(self, value: Array) -> tuple[tuple[int, ...], str]:
+        """The live array's global shape, and the name of its dtype."""
+        return (tuple(value.shape), dtype_name(value)) if self.is_absent else backend_of(value).describe(value)
 
     @property
     def label(self) -> str:
@@ -54,7 +66,7 @@ class PlacedModel:
 
     def place(self, live: str, prefix: str | None = None) -> Place:
         """The place of one of its arrays: under the model's own path, or else under `prefix`."""
-        return Place(f"{self.path}/" if prefix is None else prefix, live, self.layout)
+        return Place(f"{self.path}/" if prefix is None else prefix, live, self.layout, self.model.holders.get(live))
 
 
 @dataclass(frozen=True)
@@ -72,8 +84,14 @@ class Entry:
     writer: Literal["first", "any", "each"]
 
     def shards_to_write(self, process_group: ProcessGroup) -> Iterator[Shard]:
-        for shard in backend_of(self.value).shards(self.value):
-            position, replica_count = shard.replica or (process_group.rank, process_group.size)
+        if self.place.is_absent:
+            return
+        holders = self.place.holders
+        among_all = (
+            (process_group.rank, process_group.size) if holders is None else (holders.position, len(holders.ranks))
+        )
+        for shard in backend_of(self.value).shards(self.value, 0 if holders is None else holders.ranks[0]):
+            position, replica_count = shard.replica or among_all
             is_per_process = self.writer == "each" and shard.replica is None
             if is_per_process or position == self._writing_replica(replica_count):
                 yield shard

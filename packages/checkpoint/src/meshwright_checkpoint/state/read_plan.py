@@ -46,6 +46,9 @@ class ReadPlan:
 
         Where it is cheap, the tensors are read twice: to verify them, and then straight into the target.
         """
+        if place.is_absent:
+            self.values_for(place, target, any_dtype=any_dtype)
+            return lambda: target
         backend = backend_of(target)
         view = backend.writable_view(target) if self._saved.is_cached and not any_dtype else None
         values = self.values_for(place, target, any_dtype=any_dtype, out=view)
@@ -59,7 +62,7 @@ class ReadPlan:
         With `any_dtype` they have the checkpoint's dtype. With `out`, the one box is read into that.
         """
         backend = backend_of(target)
-        shape, dtype = backend.describe(target)
+        shape, dtype = place.describe(target)
         for name, expected_shape in place.shapes(shape).items():
             tensor = self._saved.manifest.tensors.get(name)
             if tensor is None:
@@ -72,7 +75,7 @@ class ReadPlan:
             # The array's other tensors must have the first one's dtype.
             dtype = tensor.dtype
             any_dtype = False
-        return self.request(place, backend.local_boxes(target), dtype, out)
+        return self.request(place, [] if place.is_absent else backend.local_boxes(target), dtype, out)
 
     def request(self, place: Place, boxes: list[Index], dtype: str, out: Array = None) -> Deferred:
         """Plan to read these boxes, with no comparison. The result gives their values, in NumPy."""

@@ -5,6 +5,7 @@ They differ where a layer is wrapped, and in a model that has a `state_map()` me
 has one name for each layer.
 """
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -34,6 +35,7 @@ __all__ = [
     "join",
     "layout_of",
     "linear_sites",
+    "main_blocks",
     "matrix_paths",
     "named_state",
     "output_head",
@@ -341,6 +343,24 @@ def blocks(module: Module, path: str = "") -> Iterator[str]:
             yield join(path, name)
         else:
             yield from blocks(child, join(path, name))
+
+
+def main_blocks(model: Module) -> list[str]:
+    """The paths of the blocks in the list that has the most weights, which are a language model's layers.
+
+    Args:
+        model: A torch or NNX module.
+    """
+    backend = backend_of(model)
+
+    def size(container: str) -> int:
+        parameters = backend.parameters(submodule(model, container))
+        return sum(math.prod(parameter.value.shape) for parameter in parameters.values())
+
+    paths = list(blocks(model))
+    containers = dict.fromkeys(path.rpartition(".")[0] for path in paths)
+    largest = max(containers, key=size, default=None)
+    return [path for path in paths if path.rpartition(".")[0] == largest]
 
 
 def layout_of(module: Module) -> LinearLayout | None:

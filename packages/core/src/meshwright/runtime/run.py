@@ -1,16 +1,16 @@
 """`Run`, as it is on one device. A run on a mesh is a subclass, so callers need not know which they have."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any, Self, TypeVar, cast
 
-from meshwright.arrays import Array, namespace, widen
+from meshwright.arrays import Array, is_array, namespace, widen
 from meshwright.errors import MeshwrightError, UsageError, summary
 from meshwright.runtime.process_group import current_group
 
-__all__ = ["Run", "active", "clip_factor", "outside_run"]
+__all__ = ["Run", "active", "clip_factor", "loss_in", "outside_run"]
 
 _T = TypeVar("_T")
 
@@ -30,6 +30,10 @@ class Run(ABC):
     batch_shards: int = 1
     #: Into how many shards each sequence's length is split, by sequence parallelism.
     length_shards: int = 1
+    #: Over how many devices the blocks are split, by pipeline parallelism.
+    stages: int = 1
+    #: In PyTorch, which of those this process has.
+    stage: int = 0
     #: In PyTorch, equal in the processes that are given the same tokens.
     token_shard: int = 0
 
@@ -80,6 +84,21 @@ class Run(ABC):
 
         Returns:
             In PyTorch, the norm before clipping. In JAX, the clipped tree and that norm.
+        """
+
+    @abstractmethod
+    def forward_backward(self, model: Any, micro_batches: Sequence[Any], loss: Callable[[Any, Any], Any]) -> Any:
+        """Gradient accumulation: the forward and backward passes of a step, in the order that suits the mesh.
+
+        Args:
+            model: The prepared model. Without `mesh.pp`, it may be a dict of models.
+            micro_batches: At least one, each from `shard_batch`.
+            loss: `loss(model, micro_batch)` returns a scalar, or a dict that has one under "loss". The gradients of
+                those are summed. Under `mesh.pp` it must call the model once.
+
+        Returns:
+            In PyTorch, what `loss` returned for each micro-batch, detached. The parameters' gradients are added to.
+            In JAX, the gradients and that list.
         """
 
     @contextmanager
@@ -233,6 +252,18 @@ def outside_run() -> Iterator[None]:
         yield
     finally:
         active.run = run
+
+
+def loss_in(result: Any) -> Array:
+    """The scalar to differentiate, in what the `loss` of `Run.forward_backward` has returned.
+
+    Args:
+        result: That scalar, or a dict that has it under "loss".
+    """
+    loss = result.get("loss") if isinstance(result, Mapping) else result
+    if not is_array(loss) or loss.ndim:
+        raise UsageError('The loss must return a scalar array, or a dict that has one under "loss". Use run.mean.')
+    return loss
 
 
 def shard_op(op: str, on_shard: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """A run on one device in PyTorch."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import fields, is_dataclass
 from functools import reduce
 from typing import Any
@@ -14,10 +15,10 @@ from meshwright.arrays.torch.host_copies import uploaded
 from meshwright.errors import UsageError
 from meshwright.modules.torch import find_device, from_numpy, local
 from meshwright.plan import Plan
-from meshwright.runtime.run import Run, clip_factor
+from meshwright.runtime.run import Run, clip_factor, loss_in
 from meshwright.trees import map_with_path
 
-__all__ = ["TorchRun", "map_tensors", "tensors_in"]
+__all__ = ["TorchRun", "detached", "map_tensors", "tensors_in"]
 
 
 def map_tensors(function: Callable[[str, Tensor], Any], tree: Any) -> Any:
@@ -36,6 +37,15 @@ def map_tensors(function: Callable[[str, Tensor], Any], tree: Any) -> Any:
         return function(path, x) if isinstance(x, Tensor) else x
 
     return map_with_path(convert, tree)
+
+
+def detached(tree: Any) -> Any:
+    """A tree with its tensors detached.
+
+    Args:
+        tree: A tree, as in `meshwright.trees`.
+    """
+    return map_tensors(lambda _, x: x.detach(), tree)
 
 
 def tensors_in(tree: Any) -> Iterator[Tensor]:
@@ -72,6 +82,17 @@ class TorchRun(Run):
 
     def replicate(self, tree: Any) -> Any:
         return map_tensors(lambda _, x: uploaded(x, self.device), tree)
+
+    def forward_backward(self, model: Any, micro_batches: Sequence[Any], loss: Callable[[Any, Any], Any]) -> list[Any]:
+        results = []
+        for number, micro_batch in enumerate(micro_batches, 1):
+            with ExitStack() as stack:
+                for each in model.values() if isinstance(model, dict) else [model]:
+                    stack.enter_context(self.accumulating(each, more=number < len(micro_batches)))
+                result = loss(model, micro_batch)
+                torch.autograd.backward(loss_in(result))
+            results.append(detached(result))
+        return results
 
     def clip_gradients(self, holder: nn.Module, most: float) -> Tensor:
         if not isinstance(holder, nn.Module):

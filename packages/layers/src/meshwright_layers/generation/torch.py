@@ -153,7 +153,8 @@ class _WithModelCache:
         ids = torch.asarray(input_ids if self._state else self._sequence, device=self._device).long()
         lengths = ids.new_tensor([ids.shape[1]])
         with _decoding(self._model, lengths), keeping_dora_factors(self._dora_factors):
-            output = self._model(input_ids=ids, use_cache=True, **(self._state or self._first_arguments))
+            has_all_layers = active.run is None or active.run.stages == 1
+            output = self._model(input_ids=ids, use_cache=has_all_layers, **(self._state or self._first_arguments))
         self._state = _state_of(output)
         if self._first_arguments and not self._state:
             raise UsageError("This model keeps no cache, so it cannot generate after images here. Use it with text.")

@@ -3,16 +3,10 @@
 from typing import Any
 
 from meshwright import Plan, UsageError
-from meshwright.modules import backend_of
-from meshwright.modules.keys import Key
 from meshwright.modules.selection import matching
 from meshwright_layers.hf.stored_model import StoredModel
-from meshwright_layers.keys import DESCRIBED, SCORING_PAD_ID
-from meshwright_layers.models import Blueprint
-from meshwright_layers.models.towers import TOWERS
 from meshwright_layers.options import LoraOptions
 from meshwright_layers.options.lora import Tokens
-from meshwright_layers.transforms.lora.targets import layer_groups
 from meshwright_layers.transforms.lora.tokens import tokens_by_role
 
 
@@ -39,23 +33,6 @@ def with_trained_tokens(plan: Plan, stored: StoredModel) -> Plan:
     if stored.adapter is not None:
         tokens = LoraOptions(train_tokens=stored.adapter.lora["train_tokens"]).with_tokens(options.tokens_by_table)
     return plan if tokens == plan.lora.train_tokens else plan.replace({"lora.train_tokens": tokens})
-
-
-def with_lora_stacks(blueprint: Blueprint, plan: Plan) -> Blueprint:
-    """The model, in which layers that [lora] treats differently are in no one stack. Only JAX stacks its layers."""
-    if plan.lora is None or backend_of(blueprint.model).NAME != "jax":
-        return blueprint
-    groups = layer_groups(blueprint.model, plan.lora)
-    if groups is None:
-        return blueprint
-    from meshwright_layers.models.jax import regrouped
-
-    rebuilt = regrouped(blueprint, groups)
-    keys: tuple[Key[Any], ...] = (DESCRIBED, SCORING_PAD_ID, TOWERS)
-    for key in keys:
-        if (value := key.own(blueprint.model)) is not None:
-            key.set(rebuilt.model, value)
-    return rebuilt
 
 
 def _tables_for_new_tokens(options: LoraOptions, stored: StoredModel) -> list[str]:

@@ -64,7 +64,7 @@ def _save_adapter(model: Module, plan: Plan, save_directory: str | Path, **optio
             write_readme(folder, model, model.name_or_path, None, quantizer)
 
     is_sharded = any(hasattr(parameter, "device_mesh") for parameter in model.parameters())
-    if is_sharded:
+    if is_sharded or (active.run is not None and active.run.stages > 1):
         write_once(model, write)
     elif _is_rank_zero():  # Nothing is gathered, so rank 0 may call this alone.
         with outside_run():

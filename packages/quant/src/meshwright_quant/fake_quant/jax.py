@@ -15,7 +15,7 @@ from meshwright.arrays.jax import device_kind, exact, wide_einsum
 from meshwright.experts import GROUPED_KERNEL, add_group_bias
 from meshwright.linear import LinearLayout
 from meshwright.modules import LAYOUT
-from meshwright.modules.jax import Observed, wrap_call
+from meshwright.modules.jax import Observed, per_device_axes, wrap_call
 from meshwright.modules.jax.stock_layers import call_arguments, call_with_matmul
 from meshwright.runtime.run import active
 from meshwright_quant.fake_quant import AMAX, SCALE, SCHEME, LayerContext, Rounded, Scheme, emulated_matmul, rescale
@@ -111,7 +111,7 @@ _linear.defvjp(_linear_forward, _linear_backward, symbolic_zeros=True)
 
 def _max_over_devices(amax: Array) -> Any:
     """`shard_map` will add up what its devices return, so one returns the maximum and the others zero."""
-    axes = jax.sharding.get_abstract_mesh().manual_axes
+    axes = per_device_axes()
     if not axes or active.run is None:
         return amax
     return jnp.where(lax.axis_index(axes) == 0, active.run.all_reduce_max(amax), 0)

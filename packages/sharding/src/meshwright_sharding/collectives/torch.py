@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from meshwright.runtime.torch import map_tensors
 from meshwright_sharding.specs import ceil_div
 
 _Map = Callable[[Tensor], Tensor]
@@ -93,6 +94,19 @@ class TorchGroup:
             return result
 
         return _linear_map(partial(exchange, sent, received), partial(exchange, received, sent), rows)
+
+    def broadcast(self, tree: Any, source: int, device: torch.device) -> Any:
+        """One process's tree of tensors and plain values, with no gradient. The others' trees are ignored."""
+        is_source = self.rank == source
+        outline = [map_tensors(lambda _, x: torch.empty_like(x, device="meta"), tree) if is_source else None]
+        dist.broadcast_object_list(outline, group=self.process_group, device=device, group_src=source)
+
+        def broadcast_tensor(_: str, x: Tensor) -> Tensor:
+            x = x.detach().to(device).contiguous() if is_source else torch.empty(x.shape, dtype=x.dtype, device=device)
+            dist.broadcast(x, group=self.process_group, group_src=source)
+            return x
+
+        return map_tensors(broadcast_tensor, tree if is_source else outline[0])
 
     def permute(self, arrays: Sequence[Any], to: Callable[[int], int]) -> Callable[[], list[Any]]:
         target = to(self.rank)

@@ -8,6 +8,7 @@ from jax.experimental import mesh_utils
 
 from meshwright import UsageError
 from meshwright.errors import summary
+from meshwright.modules.jax import per_device_axes
 from meshwright.runtime.run import active
 from meshwright_sharding.mesh import Mesh
 from meshwright_sharding.specs import Spec
@@ -60,14 +61,20 @@ def named_sharding(mesh: jax.sharding.Mesh, spec: Spec) -> jax.NamedSharding:
 
 def in_shard_map() -> bool:
     """Whether this code runs inside a `shard_map`, where arrays are one device's already."""
-    return bool(jax.sharding.get_abstract_mesh().manual_axes)
+    return bool(per_device_axes())
+
+
+def in_stage() -> bool:
+    """Whether this code runs inside a pipeline, where arrays are one stage's."""
+    return "pp" in jax.sharding.get_abstract_mesh().manual_axes
 
 
 def jit_shard_map(mesh: jax.sharding.Mesh, function: Any, in_specs: tuple[Any, ...], out_specs: tuple[Any, ...]) -> Any:
     """`shard_map`, compiled, with a spec or a list of specs for each input and output."""
+    over: Any = {"axis_names": set(mesh.axis_names) - {"pp"}} if in_stage() else {"mesh": mesh}
     # check_vma would ask every kernel's loops to declare what varies by device.
     mapped = jax.shard_map(
-        function, mesh=mesh, in_specs=_partition_specs(in_specs), out_specs=_partition_specs(out_specs), check_vma=False
+        function, in_specs=_partition_specs(in_specs), out_specs=_partition_specs(out_specs), check_vma=False, **over
     )
     return jax.jit(mapped)
 

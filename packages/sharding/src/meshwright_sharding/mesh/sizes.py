@@ -8,7 +8,7 @@ from typing import Any
 from meshwright import UsageError
 
 #: The axes of our own strategies, outermost first.
-AXES = ("dp", "fsdp", "ep", "sp", "tp")
+AXES = ("pp", "dp", "fsdp", "ep", "sp", "tp")
 _MOST_CHOICES_SHOWN = 12
 
 

@@ -1,6 +1,6 @@
 """Lays a mesh over torch's processes. Process groups are cached, since each costs every process a handshake."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -41,9 +41,17 @@ class ProcessGrid:
         _, index = np.argwhere(self._regrouped(axes) == dist.get_rank())[0]
         return int(index)
 
-    def process_group(self, axes: Axes, purpose: str = "") -> Any:
-        """This process's group along the axes. Collectives of different purposes need not keep one order."""
-        groups = tuple(tuple(ranks) for ranks in self._regrouped(axes).tolist())
+    def ranks_at(self, axis: str, positions: Iterable[int]) -> tuple[int, ...]:
+        """All processes that have one of these indices along the axis."""
+        return tuple(sorted(self._regrouped((axis,))[:, list(positions)].ravel().tolist()))
+
+    def process_group(self, axes: Axes, purpose: str = "", positions: Iterable[int] | None = None) -> Any:
+        """This process's group along the axes. Collectives of different purposes need not keep one order.
+
+        With `positions`, a group has only the processes at those indices, and any other gets None.
+        """
+        members = self._regrouped(axes)[:, slice(None) if positions is None else sorted(positions)]
+        groups = tuple(tuple(ranks) for ranks in members.tolist())
         return _subgroup(dist.group.WORLD, groups, purpose)
 
     def device_mesh(self, dimensions: Mapping[str, Axes]) -> DeviceMesh:

@@ -3,7 +3,8 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,15 +17,19 @@ from meshwright_sharding.planner.hardware import Hardware
 from meshwright_sharding.planner.hardware import find_hardware as find_hardware
 from meshwright_sharding.planner.peak import working_bytes
 from meshwright_sharding.planner.peak.micro_batch import MicroBatch
+from meshwright_sharding.planner.pipelining import Pipelining
 from meshwright_sharding.planner.shares import ParameterShard, Shares
 from meshwright_sharding.planner.state import state_bytes
 from meshwright_sharding.planner.timing import step_seconds
-from meshwright_sharding.planner.traffic import traffic_bytes
+from meshwright_sharding.planner.traffic import pipeline_bytes, traffic_bytes
 from meshwright_sharding.specs import ceil_div, describe
+from meshwright_sharding.stages import Stages
 from meshwright_sharding.strategies import Job
 
 # Beyond this part of a device's memory, a setting is ranked lower.
 _NEARLY_FULL = 0.85
+# A search tries no deeper pipeline.
+_MOST_STAGES = 16
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,7 @@ class Forecast:
         offloaded_bytes: The state that is kept on the host.
         traffic_bytes: What a device sends in one optimizer step, by mesh axis.
         micro_batches: The steps of gradient accumulation.
+        idle_share: The part of a step in which a pipeline's device waits: its bubble.
         seconds: A rough time of one optimizer step, which only ranks settings.
     """
 
@@ -47,6 +53,7 @@ class Forecast:
     offloaded_bytes: int
     traffic_bytes: dict[str, int]
     micro_batches: int
+    idle_share: float
     seconds: float
 
 
@@ -71,6 +78,7 @@ class Planner:
             raise UsageError(
                 "The planner needs a config that gives the model's depth, width and vocabulary. This one does not."
             )
+        self._stages = cache(partial(Stages, model))
         self._optimizer = plan.optimizer
         self._data = plan.data
         policy = plan.precision.policy(has_bf16=hardware.has_bf16)
@@ -83,24 +91,41 @@ class Planner:
         job = Job(self._unsharded.model, plan, mesh or plan.mesh.lay_out(plan, self.devices))
         job.inventory = self._unsharded.inventory
         job.mesh.within_granule(self._granules)  # It refuses a mesh that does not fit the hosts.
+        if job.sizes["pp"] > 1 and job.framework == "torch":
+            job.stages = self._stages(job.sizes["pp"], job.options.virtual_stages)
         job.check()
         return Shares(job, self._compute_itemsize)
 
     def forecast(self, shares: Shares, micro_batch: int, remat: str) -> Forecast:
-        """The forecast for a micro-batch size and a policy of gradient checkpointing."""
+        """The forecast for a micro-batch size and a policy of gradient checkpointing.
+
+        Under pp, the memory and the traffic are those of the fullest device, and the time is the slowest one's.
+        """
+        forecasts = [self._forecast_of_stage(stage, micro_batch, remat) for stage in shares.by_stage]
+        fullest = max(forecasts, key=lambda forecast: forecast.bytes_per_device["total"])
+        return replace(fullest, seconds=max(forecast.seconds for forecast in forecasts))
+
+    def _forecast_of_stage(self, shares: Shares, micro_batch: int, remat: str) -> Forecast:
         job = shares.job
         hardware = self.hardware
         tokens = micro_batch * self._data.seq_len // shares.length_shards
         micro_batches = ceil_div(self._data.batch_size, micro_batch * shares.batch_shards)
 
+        pipelining = Pipelining.of(shares, micro_batch, micro_batches)
+        # As `prepare` does, so that no tick of the pipeline saves its casts of the weights.
+        policy = "dots" if remat == "none" and job.sizes["pp"] > 1 and not shares.is_torch else remat
+
         memory, offloaded = state_bytes(shares, self._optimizer)
         # Alone on a GPU, PyTorch makes the gradients of a step's only micro-batch as it frees the activations.
         gradients_come_late = shares.is_torch and hardware.kind == "cuda" and self.devices == micro_batches == 1
         late_gradients = memory["gradients"] if gradients_come_late else 0
-        memory |= working_bytes(MicroBatch(shares, micro_batch, self._data.seq_len, remat, hardware), late_gradients)
+        batch = MicroBatch(shares, micro_batch, self._data.seq_len, policy, hardware, pipelining)
+        memory |= working_bytes(batch, late_gradients)
         memory["total"] = sum(memory.values())
 
         traffic = traffic_bytes(shares, tokens, micro_batches, remat=remat != "none", on_cpu=hardware.kind == "cpu")
+        if job.sizes["pp"] > 1:
+            traffic = {"pp": pipeline_bytes(shares, pipelining.sent * tokens, micro_batches)} | traffic
         return Forecast(
             settings={
                 "mesh": ",".join(f"{axis}:{size}" for axis, size in job.sizes.items() if size > 1) or "fsdp:1",
@@ -113,7 +138,8 @@ class Planner:
             offloaded_bytes=offloaded,
             traffic_bytes=traffic,
             micro_batches=micro_batches,
-            seconds=step_seconds(shares, hardware, self._granules, tokens, micro_batches, remat, traffic),
+            idle_share=pipelining.idle_share,
+            seconds=step_seconds(shares, hardware, self._granules, tokens, micro_batches, remat, traffic, pipelining),
         )
 
     def search(self) -> list[Forecast]:
@@ -187,6 +213,12 @@ def _name_of(shard: ParameterShard) -> str:
 
 
 def _all_meshes(devices: int, *, has_experts: bool) -> Iterator[dict[str, int]]:
+    for pp in divisors(devices):
+        if pp <= _MOST_STAGES:
+            yield from ({"pp": pp} | sizes for sizes in _meshes_of_a_stage(devices // pp, has_experts=has_experts))
+
+
+def _meshes_of_a_stage(devices: int, *, has_experts: bool) -> Iterator[dict[str, int]]:
     for tp in divisors(devices):
         for sp in divisors(devices // tp):
             ep_sizes = divisors(devices // (tp * sp)) if has_experts else [1]

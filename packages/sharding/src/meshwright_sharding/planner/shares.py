@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -45,7 +46,8 @@ class ParameterShard:
 
     @cached_property
     def is_gathered(self) -> bool:
-        return any(axis in ("fsdp", "dp") for axis in axes_in(self.spec))
+        in_a_layer = self.spec[len(self.weight.stack) :]
+        return "pp" in axes_in(in_a_layer) or any(axis in ("fsdp", "dp") for axis in axes_in(self.spec))
 
     @cached_property
     def is_matrix(self) -> bool:
@@ -108,9 +110,17 @@ class Shares:
     Args:
         job: The model and the mesh.
         compute_itemsize: The bytes of an element in a matmul.
+        position: In PyTorch under pp, the device's index along that axis. With None, it has every stage.
+
+    Attributes:
+        depth: The blocks that the device's tokens pass on it. In JAX it has fewer, but computes as many more tokens.
+        has_head: Whether it computes the loss.
     """
 
-    def __init__(self, job: Job, compute_itemsize: int) -> None:
+    def __init__(self, job: Job, compute_itemsize: int, position: int | None = None) -> None:
+        self.position = position
+        self.depth = job.dims.depth if position is None else len(job.stages.blocks_at(position))
+        self.has_head = position in (None, job.sizes["pp"] - 1)
         self.job = job
         self.dims = job.dims
         self.sizes = job.sizes
@@ -123,16 +133,35 @@ class Shares:
         self.expert_shards = job.sizes["ep"] if job.splits("expert") else 1
 
     @cached_property
+    def by_stage(self) -> list["Shares"]:
+        """The shares of the devices along pp that may be the fullest or the slowest."""
+        pp = self.sizes["pp"]
+        if pp == 1 or not self.is_torch:
+            return [self]
+        return [Shares(self.job, self.compute_itemsize, position) for position in sorted({0, 1, pp - 1})]
+
+    @cached_property
     def parameters(self) -> list[ParameterShard]:
+        """Those that the device has."""
+        if self.position is None:
+            return self._all_parameters
+        return self._shards(lambda weight: self.position in self.job.stages.positions_of(weight.path))
+
+    @cached_property
+    def _all_parameters(self) -> list[ParameterShard]:
+        return self._shards(lambda weight: True)
+
+    def _shards(self, is_held: Callable[[Weight], bool]) -> list[ParameterShard]:
         shards = []
         compute_sizes = {axis: self.sizes[axis] for axis in ("tp", "ep")}
         for kind, members in self.job.inventory.kinds.items():
+            counts = _count_by_pattern(list(filter(is_held, members)))
             for part, spec in zip(kind.parts, self.job.placement.placed[kind].specs, strict=True):
                 shape = shard_shape(part.shape, spec, self.sizes)
                 compute_numel = math.prod(shard_shape(part.shape, spec, compute_sizes))
                 shards += [
                     ParameterShard(first, part, spec, count, shape, compute_numel, _in_block(first))
-                    for first, count in _count_by_pattern(members)
+                    for first, count in counts
                 ]
         return shards
 
@@ -150,12 +179,12 @@ class Shares:
         """The table that gives the logits: the last with a row for each token."""
         tables = [
             shard
-            for shard in self.parameters
+            for shard in self._all_parameters
             if self.dims.vocab in shard.weight.shape and shard.is_matrix and not shard.in_block
         ]
         # Gemma 4 has a second table, which has embeddings for each layer.
         tables = [shard for shard in tables if self.dims.width in shard.weight.shape] or tables
-        return max(reversed(tables or self.parameters), key=lambda shard: shard.compute_numel)
+        return max(reversed(tables or self._all_parameters), key=lambda shard: shard.compute_numel)
 
     @cached_property
     def adapted_head_numel(self) -> int:
@@ -169,7 +198,7 @@ class Shares:
 
     @cached_property
     def _head_parts(self) -> dict[str, ParameterShard]:
-        linear = [shard for shard in self.parameters if shard.weight.is_linear and not shard.in_block]
+        linear = [shard for shard in self._all_parameters if shard.weight.is_linear and not shard.in_block]
         return {shard.part.role: shard for shard in linear if shard.weight.shape[OUT] == self.dims.vocab}
 
     def gathered_itemsize(self, shard: ParameterShard) -> int:

@@ -2,6 +2,7 @@
 
 from meshwright_sharding.mesh.sizes import across_granules
 from meshwright_sharding.planner.hardware import Hardware
+from meshwright_sharding.planner.pipelining import Pipelining
 from meshwright_sharding.planner.shares import Shares
 
 # The part of the data sheet's rate that a step reaches.
@@ -20,14 +21,16 @@ def step_seconds(
     micro_batches: int,
     remat: str,
     traffic: dict[str, int],
+    pipelining: Pipelining,
 ) -> float:
     """`tokens` is a device's in one micro-batch, and `traffic` the bytes that it sends along each axis."""
-    flops = _flops_per_token(shares, remat) * (tokens + _HALF_RATE_TOKENS) * micro_batches
+    flops = _flops_per_token(shares, remat) * (tokens + _HALF_RATE_TOKENS / pipelining.at_a_time) * micro_batches
     computing = flops / (hardware.rate * _UTILISATION)
     communicating = _seconds_by_axis(shares, hardware, granules, traffic)
     # Weights and gradients travel while other blocks compute.
     overlapped = communicating.pop("dp", 0) + communicating.pop("fsdp", 0)
-    return max(computing, overlapped) + _EXPOSED * min(computing, overlapped) + sum(communicating.values())
+    busy = max(computing, overlapped) + _EXPOSED * min(computing, overlapped) + sum(communicating.values())
+    return busy / (1 - pipelining.idle_share)
 
 
 def _seconds_by_axis(shares: Shares, hardware: Hardware, granules: int, traffic: dict[str, int]) -> dict[str, float]:
@@ -56,4 +59,5 @@ def _flops_per_token(shares: Shares, remat: str) -> float:
         attention_matmuls += 1
     query_width = dims.heads * dims.head_dim // shares.head_shards
     in_a_block += query_width * shares.job.plan.data.seq_len * attention_matmuls
-    return float(2 * (in_a_block * dims.depth + 3 * shares.head.compute_numel))
+    in_head = 3 * shares.head.compute_numel if shares.has_head else 0
+    return float(2 * (in_a_block * shares.depth + in_head))

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from meshwright_sharding.placement import IN, OUT
+from meshwright_sharding.placement import IN, OUT, is_pipelined
 from meshwright_sharding.planner.shares import Layer, ParameterShard, Shares
 from meshwright_sharding.specs import axes_in, shard_count
 from meshwright_sharding.strategies.data import DATA_AXES
@@ -21,6 +21,20 @@ def traffic_bytes(shares: Shares, tokens: int, micro_batches: int, *, remat: boo
     sent["sp"] += _sp_bytes_per_token(shares, forwards) * tokens * micro_batches
     sent["ep"] += _ep_bytes_per_token(shares, forwards) * tokens * micro_batches
     return {axis: sent[axis] for axis in shares.sizes if sent[axis]}
+
+
+def pipeline_bytes(shares: Shares, tokens_sent: float, micro_batches: int) -> int:
+    """Along pp: the hidden states and their gradients, and what is sent of the weights that lie in no one stage."""
+    pp = shares.sizes["pp"]
+    total = tokens_sent * shares.dims.width * shares.head.itemsize
+    for shard in shares.parameters:
+        size = shard.stored_numel * shard.itemsize * shard.count
+        if shares.is_torch:
+            holders = len(shares.job.stages.positions_of(shard.weight.path))
+            total += 2 * _remote_fraction(holders) * size * shard.part.trainable
+        elif not is_pipelined(shard.weight, shares.sizes):
+            total += (pp - 1) * size * (1 + shard.part.trainable) * micro_batches
+    return round(total)
 
 
 def _remote_fraction(devices: int) -> float:
@@ -61,7 +75,7 @@ def _tp_bytes_per_token(shares: Shares, forwards: int) -> int:
             in_a_block += layer.per_block * layer.weight.shape[OUT] * itemsize * (forwards + 1)
         if shares.is_torch and not layer.weight.grouped:  # An all-gather costs half of an all-reduce.
             in_a_block += layer.per_block * _gathered_features(layer, forwards) * itemsize / 2
-    all_reduced = in_a_block * shares.dims.depth
+    all_reduced = in_a_block * shares.depth
     if "tp" in axes_in(shares.head.spec):  # At the embeddings, and at the head.
         all_reduced += shares.dims.width * (shares.head.itemsize + itemsize)
     return round(2 * _remote_fraction(shares.sizes["tp"]) * all_reduced)
@@ -86,7 +100,7 @@ def _sp_bytes_per_token(shares: Shares, forwards: int) -> int:
     in_a_block = (2 * query_width + key_value_width) * itemsize * _remote_fraction(sp) * (forwards + 1)
     if shares.job.options.sp_method == "ring" and sp > 1:
         in_a_block += key_value_width * (itemsize * (sp - 1) * (forwards + 1) + 4 * sp)
-    return round(in_a_block * dims.depth)
+    return round(in_a_block * shares.depth)
 
 
 def _ep_bytes_per_token(shares: Shares, forwards: int) -> int:
@@ -95,4 +109,4 @@ def _ep_bytes_per_token(shares: Shares, forwards: int) -> int:
     copies = dims.experts_per_token * _remote_fraction(ep) if shares.is_torch else ep - 1
     expert_layers = max((layer.per_block for layer in shares.layers if layer.weight.grouped), default=0)
     in_a_block = 2 * (forwards + 1) * copies * dims.width * shares.compute_itemsize * expert_layers
-    return round(in_a_block * dims.depth)
+    return round(in_a_block * shares.depth)

@@ -6,17 +6,18 @@ from typing import Any
 import jax
 
 from meshwright import Plan
-from meshwright.modules.jax import find_device, is_sharded
+from meshwright.modules.jax import find_device, is_sharded, per_device_axes
 from meshwright.runtime.jax import JaxRun
 from meshwright.runtime.process_group.jax import join
 from meshwright.runtime.run import active
 from meshwright.world import World
 from meshwright_sharding.logical_axes import LogicalAxes
 from meshwright_sharding.mesh import Mesh
-from meshwright_sharding.mesh.jax import in_shard_map, jit_shard_map, named_sharding
+from meshwright_sharding.mesh.jax import in_shard_map, in_stage, jit_shard_map, named_sharding
 from meshwright_sharding.mesh.sizes import check_length
 from meshwright_sharding.runtime.tokenwise import argument_axes
 from meshwright_sharding.specs import Spec, as_spec, shard_count, without_axis
+from meshwright_sharding.strategies.pipeline import jax as pipelining
 from meshwright_sharding.strategies.sequence.jax import attention
 from meshwright_sharding.strategies.sequence.recurrent.jax import RECURRENT_OPS
 from meshwright_sharding.strategies.tensor.jax import linear_cross_entropy
@@ -55,11 +56,17 @@ class JaxMeshRun(JaxRun):
         self.options = plan.sharding
         self.rank = jax.process_index()
         self.size = jax.process_count()
-        self.axes: LogicalAxes = self.options.logical_axes()
+        self.stages = mesh.sizes["pp"]
+        self._axes_in_stage: LogicalAxes = self.options.logical_axes()
+        self._axes_outside: LogicalAxes = self.options.logical_axes(pp_splits_batch=True)
         self.jax_mesh = mesh.for_jax(devices)
         batch_axes, length_axes = self.axes.resolve(["batch", "length"], mesh.sizes)
         self.batch_shards = shard_count(batch_axes, mesh.sizes)
         self.length_shards = shard_count(length_axes, mesh.sizes)
+
+    @property
+    def axes(self) -> LogicalAxes:
+        return self._axes_in_stage if in_stage() else self._axes_outside
 
     def spec_for(self, shape: tuple[int, ...], *names: Any) -> Spec:
         """The spec of an array whose first dimensions have these logical axes."""
@@ -75,12 +82,18 @@ class JaxMeshRun(JaxRun):
         spec = self.axes.fit(axes, x.shape, self.mesh.sizes, mode)
         return x if in_shard_map() else distribute(x, named_sharding(self.jax_mesh, spec))
 
+    def pipeline(self, stage: Callable[..., Any], x: Any, by_row: Any, weights: Any, state: Any) -> tuple[Any, Any]:
+        return pipelining.pipeline(self, stage, x, by_row, weights, state)
+
+    def layer_of(self, stack: Any, index: Any) -> Any:
+        return pipelining.layer_of(self.stages, stack, index)
+
     def cache_shards(self) -> tuple[int, int | None]:
         _, slot_axes = self.axes.resolve(["batch", "kv_length"], self.mesh.sizes, "decode")
         return shard_count(slot_axes, self.mesh.sizes), None
 
     def all_reduce_max(self, x: Any, axis: str | None = None) -> Any:
-        manual_axes = jax.sharding.get_abstract_mesh().manual_axes
+        manual_axes = per_device_axes()
         return jax.lax.pmax(jax.lax.stop_gradient(x), axis or manual_axes) if manual_axes else x
 
     def during_step(self, sharding: Any, *, gradient: bool = False) -> Any:

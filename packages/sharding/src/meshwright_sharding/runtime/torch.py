@@ -5,7 +5,7 @@ DDP do. `all_reduce_sum` has the true adjoint of a sum, which makes that average
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
@@ -26,6 +26,7 @@ from meshwright_sharding.mesh.sizes import check_length
 from meshwright_sharding.mesh.torch import ProcessGrid
 from meshwright_sharding.options import warn_of_unused_options
 from meshwright_sharding.specs import Axes, shard_count
+from meshwright_sharding.strategies.pipeline.torch.pipeline import PIPELINE
 from meshwright_sharding.strategies.placing.torch.optimizer_hooks import OptimizerHooks
 from meshwright_sharding.strategies.placing.torch.sharded_state import SHARDED_STATE, ShardedState
 from meshwright_sharding.strategies.sequence.recurrent.torch import RECURRENT_OPS
@@ -63,6 +64,7 @@ class TorchMeshRun(TorchRun):
     """A run with a process group for each set of mesh axes that is asked for.
 
     Attributes:
+        is_in_stage: Whether a pipeline's schedule is running the loss.
         attention_calls: Counts the calls that see the other shards of the length, to notice a model that makes none.
         split_head_counts: The numbers of heads that a process has of attention layers that tp splits.
     """
@@ -84,6 +86,10 @@ class TorchMeshRun(TorchRun):
         self.tp_group = self.group(("tp",))
         self._token_group = self.group(self._batch_axes + length_axes)
         self.token_shard = self._token_group.rank
+
+        self.stages = mesh.sizes["pp"]
+        self.stage = self.grid.position(("pp",))
+        self.is_in_stage = False
 
         self.attention_calls = 0
         self.split_head_counts: set[int] = set()
@@ -110,6 +116,15 @@ class TorchMeshRun(TorchRun):
             return uploaded(x.contiguous(), self.device)
 
         return map_tensors(local_shard, batch)
+
+    def forward_backward(self, model: Any, micro_batches: Sequence[Any], loss: Callable[[Any, Any], Any]) -> list[Any]:
+        if self.stages == 1:
+            return super().forward_backward(model, micro_batches, loss)
+        if PIPELINE.get(model) is None:
+            raise UsageError("Under mesh.pp, a step trains one model, which prepare has returned in this run.")
+        from meshwright_sharding.strategies.pipeline.torch.schedule import ScheduledPasses
+
+        return ScheduledPasses(model, micro_batches, loss).run()
 
     def all_reduce_sum(self, local_sum: Tensor) -> Tensor:
         return self._token_group.all_reduce_sum(local_sum) if self._token_group.size > 1 else local_sum
@@ -161,13 +176,19 @@ class TorchMeshRun(TorchRun):
         return self.group(axes)
 
     def square_sum(self, gradient: Any) -> Tensor:
-        """Weighted so that, summed over all processes, the replicas of a shard count once."""
+        """Weighted so that, summed over the processes of a stage, the replicas of a shard count once."""
         placements = enumerate(gradient.placements) if is_sharded(gradient) else ()
         shards = math.prod(gradient.device_mesh.size(i) for i, placement in placements if not placement.is_replicate())
-        return super().square_sum(gradient) * (shards / self.size)
+        return super().square_sum(gradient) * (shards * self.stages / self.size)
 
     def squared_norm(self, gradients: list[Tensor]) -> Tensor:
-        total = super().squared_norm(gradients)
+        copies: dict[int, int] = {}
+        for model in self.optimizer_hooks.models:
+            if pipeline := PIPELINE.get(model):
+                copies |= pipeline.copies_by_gradient(model)
+        present = [gradient for gradient in gradients if not gradient.is_meta]
+        sums = [self.square_sum(gradient) / copies.get(id(gradient), self.stages) for gradient in present]
+        total = torch.stack([torch.zeros((), device=self.device), *sums]).sum()
         dist.all_reduce(total)
         return total
 

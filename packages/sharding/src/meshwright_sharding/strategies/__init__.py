@@ -17,6 +17,7 @@ from meshwright_sharding.model_dims import ModelDims
 from meshwright_sharding.options import ShardingOptions, warn_of_unused_options
 from meshwright_sharding.placement import Placement
 from meshwright_sharding.specs import Spec, describe, only_axes
+from meshwright_sharding.stages import Stages
 from meshwright_sharding.strategies import placing
 
 if TYPE_CHECKING:
@@ -39,21 +40,29 @@ class Job:
         mesh: The mesh to shard it over.
         run: The started run. The planner has none.
         why_not_sp: Why the model needs each sequence on one device, if it does.
+        why_not_pp: Why it needs all its blocks on one device, if it does.
     """
 
     def __init__(
-        self, model: Module, plan: Plan, mesh: Mesh, run: Run | None = None, why_not_sp: str | None = None
+        self,
+        model: Module,
+        plan: Plan,
+        mesh: Mesh,
+        run: Run | None = None,
+        why_not_sp: str | None = None,
+        why_not_pp: str | None = None,
     ) -> None:
         self.model = model
         self.plan = plan
         self.mesh = mesh
         self.run = run
         self.why_not_sp = why_not_sp
+        self.why_not_pp = why_not_pp
         self.options: ShardingOptions = plan.sharding
         self.sizes = mesh.sizes
         self.dims = ModelDims.of(model)
         self.framework = backend_of(model).NAME
-        self.axes = self.options.logical_axes()
+        self.axes = self.options.logical_axes(pp_splits_batch=self.framework == "jax")
         self.notes: list[tuple[str, str]] = []
 
     @cached_property
@@ -63,6 +72,15 @@ class Job:
     @cached_property
     def placement(self) -> Placement:
         return Placement(self.inventory, self.sizes, self.options)
+
+    @cached_property
+    def stages(self) -> Stages:
+        """In PyTorch under pp, which devices have each module."""
+        return Stages(self.model, self.sizes["pp"], self.options.virtual_stages)
+
+    def is_held(self, path: str) -> bool:
+        """Whether this process has a module or a parameter. In PyTorch under pp, it has only those of its stages."""
+        return self.sizes["pp"] == 1 or self.torch_run.stage in self.stages.positions_of(path)
 
     @property
     def specs(self) -> Mapping[str, Spec]:
@@ -114,7 +132,7 @@ class Job:
     def _check_axes(self) -> None:
         for name, default in DEFAULT_AXES.items():
             allowed = (*default, "sp") if name == "batch" else default
-            if forbidden := [axis for axis in self.axes.of(name) if axis not in allowed]:
+            if forbidden := [axis for axis in self.options.logical_axes().of(name) if axis not in allowed]:
                 raise UsageError(
                     f"sharding.axes puts {name} on {forbidden[0]}, but for training prepare can put it only on "
                     f"{', '.join(allowed) or 'no axis'}, or leave it unsharded. Change the key, or lay the model out "
@@ -132,7 +150,7 @@ def shard_model(preparation: Preparation) -> Callable[[], None]:
         _check_without_mesh(plan, run)
         return lambda: None
     _check_plan_of_run(plan, cast("TorchMeshRun | JaxMeshRun", run))
-    job = Job(preparation.model, plan, run.mesh, run, preparation.needs_full_sequence)
+    job = Job(preparation.model, plan, run.mesh, run, preparation.needs_full_sequence, preparation.needs_all_blocks)
     steps = job.check()
     job.check_rules()
     job.inventory.warn_of_unused_rules()
@@ -142,6 +160,7 @@ def shard_model(preparation: Preparation) -> Callable[[], None]:
     def apply() -> None:
         job.model = preparation.model
         del job.inventory, job.placement  # The earlier stages have changed the layers since.
+        vars(job).pop("stages", None)
         placer.place(job)
         for step in steps:
             step()
@@ -181,9 +200,15 @@ def _report(job: Job, preparation: Preparation) -> None:
                 continue
             if outside and path in parameters:
                 spec = _with_actual_outside_axes(path, parameters[path].value, part.shape, spec, outside)
-            preparation.changed(path, describe(spec))
+            preparation.changed(path, describe(spec) + _describe_stage(job, path))
         if placed.note:
             preparation.left_alone(weight.path, placed.note)
+
+
+def _describe_stage(job: Job, path: str) -> str:
+    if job.framework != "torch" or job.sizes["pp"] == 1:
+        return ""
+    return f", at pp {' and '.join(map(str, sorted(job.stages.positions_of(path))))}"
 
 
 def _with_actual_outside_axes(path: str, value: Array, shape: tuple[int, ...], spec: Spec, outside: list[str]) -> Spec:

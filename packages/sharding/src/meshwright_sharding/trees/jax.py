@@ -8,7 +8,7 @@ import numpy as np
 
 from meshwright.modules.jax import is_abstract, is_compile_only, is_key, is_sharded, to_numpy
 from meshwright_sharding.mesh import Mesh
-from meshwright_sharding.mesh.jax import in_shard_map, named_sharding
+from meshwright_sharding.mesh.jax import in_shard_map, in_stage, named_sharding
 from meshwright_sharding.specs import Spec, axes_in, even_spec
 from meshwright_sharding.trees import SpecChooser
 
@@ -19,7 +19,7 @@ _ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 def distribute(x: Any, sharding: jax.NamedSharding) -> Any:
     """Shard an array that all processes have. Each puts the shards of its own devices."""
     if isinstance(x, jax.core.Tracer):
-        return jax.lax.with_sharding_constraint(x, sharding)
+        return jax.lax.with_sharding_constraint(x, sharding.spec if in_stage() else sharding)
     if is_abstract(x) or is_compile_only(sharding.mesh.devices.flat[0]):
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
     if is_sharded(x) or sharding.is_fully_addressable:

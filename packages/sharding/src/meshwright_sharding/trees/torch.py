@@ -7,6 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
 from meshwright.modules.torch import gathered
+from meshwright.modules.torch.stages import from_any_stage
 from meshwright.runtime.torch import map_tensors
 from meshwright_sharding.mesh import Mesh
 from meshwright_sharding.specs import Spec
@@ -35,7 +36,7 @@ def shard(tree: Any, mesh: Mesh, choose_spec: SpecChooser) -> Any:
 
 
 def gather(tree: Any) -> Any:
-    return map_tensors(lambda _, x: gathered(x.detach()).cpu(), tree)
+    return map_tensors(lambda _, x: from_any_stage(x).cpu(), tree)
 
 
 def constrain(x: Tensor, mesh: Mesh, spec: Spec) -> Tensor:

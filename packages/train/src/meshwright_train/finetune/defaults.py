@@ -20,6 +20,7 @@ _DEFAULT_SEQ_LEN = 512
 _MAX_PACKED_LENGTH = 4096
 # The longest example, whatever the model's context.
 _MAX_EXAMPLE_LENGTH = 2**24
+_MICRO_BATCHES_PER_STAGE = 4  # A pipeline then waits for less than a fifth of a step.
 # Tokens in a micro-batch, where the plan does not say.
 _CPU_MICRO_BATCH_TOKENS = 1024
 _ACCELERATOR_MICRO_BATCH_TOKENS = 4096
@@ -112,7 +113,7 @@ def longest_prompt(plan: Plan, corpora: list[Corpus]) -> int:
 
 
 def choose_micro_batch_size(
-    plan: Plan, batch_shards: int, length_shards: int, *, on_cpu: bool, group_tokens: int = 0
+    plan: Plan, batch_shards: int, length_shards: int, *, on_cpu: bool, stages: int = 1, group_tokens: int = 0
 ) -> int:
     """The sequences that a device computes at a time, which are never more than its share of the global batch.
 
@@ -121,12 +122,15 @@ def choose_micro_batch_size(
         batch_shards: Over how many devices a batch's sequences are split.
         length_shards: Over how many devices each sequence is split.
         on_cpu: Whether the devices are CPUs.
+        stages: Over how many devices a pipeline splits the blocks.
         group_tokens: For an online objective, the most tokens of a prompt with all its answers. By default they fit.
     """
     sequences_per_row = max(1, -(-group_tokens // plan.data.seq_len))
     tokens_per_device = _CPU_MICRO_BATCH_TOKENS if on_cpu else _ACCELERATOR_MICRO_BATCH_TOKENS
     size = plan.data.micro_batch_size or max(sequences_per_row, tokens_per_device * length_shards // plan.data.seq_len)
     per_device_batch_size = -(-plan.data.batch_size // batch_shards)
+    if stages > 1 and plan.framework == "torch" and not plan.data.micro_batch_size:
+        size = min(size, max(1, per_device_batch_size // (_MICRO_BATCHES_PER_STAGE * stages)) * sequences_per_row)
     return int(min(size, per_device_batch_size * sequences_per_row))
 
 

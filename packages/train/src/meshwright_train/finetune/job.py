@@ -303,7 +303,12 @@ class Job:
         if plan.objective.example == "prompt":
             group_tokens = max_length + (plan.objective.samples - 1) * plan.generate.max_new_tokens
         size = defaults.choose_micro_batch_size(
-            plan, batch_shards, length_shards, on_cpu=on_cpu, group_tokens=group_tokens
+            plan,
+            batch_shards,
+            length_shards,
+            on_cpu=on_cpu,
+            stages=1 if run is None else run.stages,
+            group_tokens=group_tokens,
         )
         if reason := self._rotary_obstacle(max_length):
             limit = self._fixed_rotary_length

@@ -142,7 +142,7 @@ def _weight_bytes(other: Pretrained, mesh_sizes: Mapping[str, int], *, has_bf16:
         is_cast = is_floating(value) and not trains
         itemsize = min(value.dtype.itemsize, compute_itemsize) if is_cast else value.dtype.itemsize
         total += math.prod(value.shape) * itemsize
-    return total // math.prod(mesh_sizes.get(axis, 1) for axis in ("fsdp", "tp", "ep"))
+    return total // math.prod(mesh_sizes.get(axis, 1) for axis in ("pp", "fsdp", "tp", "ep"))
 
 
 def with_model_folder(plan: Plan, folder: Path, *, for_training: bool = False) -> Plan:

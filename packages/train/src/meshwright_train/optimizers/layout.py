@@ -1,7 +1,7 @@
 """Finds a checkpoint's tensors in the live parameters. A rule that works on those is the same in both frameworks."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ from meshwright import StateMap, UsageError, namespace, trees
 from meshwright.arrays import Array, framework_of, is_array
 from meshwright.interfaces import Optimizer
 from meshwright.modules import output_head, walk
+from meshwright.modules.holders import Holders
 from meshwright.modules.selection import select, with_ancestors
 from meshwright.state_map import Piece
 from meshwright_checkpoint.state.kinds import Model, kind_of
@@ -79,12 +80,14 @@ class Layout:
         tensors: By a parameter's path, the groups of tensors in it.
         paths: By the `id` of a torch parameter, its path.
         embeddings: The paths of the embeddings' and the output head's parameters.
+        holders: By path, the processes that have a parameter, where a pipeline's other stages do not.
     """
 
     framework: str
     tensors: dict[str, tuple[TensorGroup, ...]]
     paths: dict[int, str]
     embeddings: frozenset[str]
+    holders: Mapping[str, Holders]
 
     @classmethod
     def of(cls, model: Any) -> "Layout":
@@ -92,16 +95,18 @@ class Layout:
         parameters = trainable_parameters(model)
         state_map = StateMap(())
         embeddings: frozenset[str] = frozenset()
+        holders: Mapping[str, Holders] = {}
         kind = kind_of(model)
         if isinstance(kind, Model):
             state_map = kind.layout()
+            holders = kind.holders
             embeddings = _embedding_paths(model, parameters)
         if not parameters:
             raise UsageError(f"This {type(model).__name__} has nothing to train. Pass a module, or a tree of arrays.")
         framework = framework_of(next(iter(parameters.values())))
         tensors = {path: _tensor_groups(path, tuple(x.shape), state_map) for path, x in parameters.items()}
         paths = {id(x): path for path, x in parameters.items()}
-        return cls(framework, tensors, paths, embeddings)
+        return cls(framework, tensors, paths, embeddings, holders)
 
     def select(self, key: str, patterns: Iterable[str]) -> set[str]:
         """The paths whose tensors, or the modules above those, match. `key` names the patterns in an error."""

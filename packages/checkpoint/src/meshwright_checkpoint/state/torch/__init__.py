@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from meshwright import StateMap
 from meshwright.modules import BASE, named_state
+from meshwright.modules.torch.stages import holders_by_path
 from meshwright.state_map import Piece
 from meshwright_checkpoint.changes.torch import digests, sample
 from meshwright_checkpoint.state import codes
@@ -75,4 +76,5 @@ def _as_model(module: Any) -> Model:
         meanings=partial(codes.of_layers, module),
         digests=digests,
         sample=sample,
+        holders=holders_by_path(module),
     )

@@ -78,7 +78,7 @@ def restore_optimizer(optimizer: Any, content: dict[str, Any], restoration: Rest
         restored["param_groups"] = [group | _hyperparameters(saved_group) for group, saved_group in pairs]
         if stacks:
             restored["stacks"] = [
-                {"value": _placed_like(stack.value, values()[0]), "names": stack.names}
+                {"value": _placed_like(stack.value, *values()), "names": stack.names}
                 for stack, values in zip(stacks, stack_values, strict=True)
             ]
         optimizer.load_state_dict(restored)
@@ -109,6 +109,8 @@ def _capture_parameter_states(
             other_states.setdefault(place.label, {})[key] = value
             if key == "step" and step is None:
                 step = value
+    if step is not None:  # Rank 0 writes all steps, and the other stages have taken as many.
+        other_states |= {place.label: {"step": step} for _, place in parameters if place.is_absent}
     if isinstance(step, Tensor):
         snapshot.add_array(Place(child_path(path, "step")), step, "first")
     extra["dict"]["state"] = snapshot.capture(other_states, f"{path}%extra/state", is_optimizer_state=True)
@@ -219,15 +221,17 @@ def _parameter_states(
     """The `state` of a state dict, from the slots that were read and the rest of each parameter's state."""
     states = {}
     for number, ((parameter, place), planned) in enumerate(zip(parameters, slot_values, strict=True)):
-        slots = {key: _placed_like(parameter, values()[0]) for key, values in planned.items()}
-        if state := other_states.get(place.label, {}) | slots:
+        slots = {key: _placed_like(parameter, *values()) for key, values in planned.items()}
+        if state := slots if place.is_absent else other_states.get(place.label, {}) | slots:
             states[number] = state
     return states
 
 
 @torch.no_grad()
-def _placed_like(parameter: Tensor, shard: Any) -> Tensor:
+def _placed_like(parameter: Tensor, shard: Any = None) -> Tensor:
     """A tensor with the parameter's device, layout and sharding, whose local values are those of a NumPy array."""
+    if shard is None:  # Another stage of a pipeline has it.
+        return torch.empty_like(parameter, requires_grad=False)
     value = from_numpy(shard, torch.device("cpu"))
     if parameter.is_cpu and parameter.is_contiguous() and not is_sharded(parameter):
         return value

@@ -26,6 +26,7 @@ __all__ = [
     "is_key",
     "is_sharded",
     "parameters",
+    "per_device_axes",
     "to_numpy",
     "variable",
     "variables",
@@ -121,6 +122,11 @@ def is_sharded(value: Any) -> bool:
     """
     sharding = None if isinstance(value, jax.core.Tracer) else getattr(value, "sharding", None)
     return isinstance(getattr(sharding, "mesh", None), jax.sharding.Mesh) and value.sharding.num_devices > 1
+
+
+def per_device_axes() -> tuple[str, ...]:
+    """The mesh axes of the `shard_map` in which this code runs, if any. A pipeline's pp is none: a stage is a mesh."""
+    return tuple(axis for axis in jax.sharding.get_abstract_mesh().manual_axes if axis != "pp")
 
 
 def fill(module: Any, path: str, read: Callable[[Index], Any], device: Any) -> None:

@@ -13,8 +13,10 @@ from meshwright.accelerators import cpu, host_memory
 from meshwright.arrays import dtype_name
 from meshwright.errors import UsageError
 from meshwright.modules import Parameter
+from meshwright.modules.holders import HOLDERS
 from meshwright.modules.torch.dtensors import gathered, is_sharded, local, shard_index
 from meshwright.modules.torch.dtensors import spec_of as spec_of
+from meshwright.modules.torch.stages import from_any_stage, held_by, holders_by_path
 from meshwright.modules.torch.stock_layers import fingerprint
 from meshwright.modules.torch.stock_layers import stock_layout as stock_layout
 from meshwright.state_map import Index
@@ -53,8 +55,9 @@ def children(module: nn.Module) -> dict[str, nn.Module]:
 def parameters(module: nn.Module) -> dict[str, Parameter]:
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise UsageError("This model has lazy parameters, whose shapes are not known yet. Call it once first.")
+    holders = holders_by_path(module)
     return {
-        path: Parameter(value.detach(), value.requires_grad, id(value))
+        path: Parameter(held_by(value, holders.get(path)), value.requires_grad, id(value))
         for path, value in module.named_parameters(remove_duplicate=False)
     }
 
@@ -87,7 +90,10 @@ def assign(module: nn.Module, path: str, value: Tensor) -> None:
 
 @torch.no_grad()
 def fill(module: nn.Module, path: str, read: Callable[[Index], Any], device: torch.device) -> None:
-    """Load a parameter's values. `read` is asked only for this rank's shard."""
+    """Load a parameter's values. `read` is asked only for this rank's shard, and not at all for another stage's."""
+    holders = HOLDERS.own(module.get_submodule(path.rpartition(".")[0]))
+    if holders is not None and not holders.is_here:
+        return
     target = module.get_parameter(path)
     if not is_sharded(target):
         assign(module, path, from_numpy(read(shard_index(target)), device).to(target.dtype))
@@ -170,13 +176,13 @@ def from_numpy(value: Any, device: torch.device | str) -> Tensor:
 
 
 def to_numpy(value: Tensor, at: tuple[int, ...] = ()) -> Any:
-    """Convert a tensor to NumPy. A DTensor is all-gathered, so every rank must call this.
+    """Convert a tensor to NumPy. A DTensor, or the parameter of a pipeline's stage, needs every rank to call this.
 
     Args:
         value: A tensor, which may be in bf16 or FP8. On the CPU the result may share its memory.
         at: Indices along its leading axes, to convert only `value[at]`.
     """
-    value = gathered(value.detach())[at].cpu()
+    value = from_any_stage(value)[at].cpu()
     dtype = dtype_name(value)
     if dtype.startswith(_NOT_IN_NUMPY):
         bits = value.view(getattr(torch, f"int{8 * value.itemsize}"))

@@ -53,7 +53,17 @@ def _random_weight(name: str, *shape: int) -> Array:
     return generator(0, name).standard_normal(shape, np.float32) * np.float32(shape[-1] ** -0.5)
 
 
-class Attention:
+class Block:
+    """A residual branch. It holds the sum too, as a pipeline needs."""
+
+    def branch(self, x: Array, tokens: Array) -> Array:
+        raise NotImplementedError
+
+    def forward(self, x: Array, tokens: Array) -> Array:
+        return x + self.branch(ops.norm(x), tokens)
+
+
+class Attention(Block):
     def __init__(self, framework: Backend) -> None:
         super().__init__()
         self.q, self.k, self.v, self.o = (framework.linear(_random_weight(name, _WIDTH, _WIDTH)) for name in "qkvo")
@@ -62,12 +72,12 @@ class Attention:
         layers = {"q": ("heads", None), "k": ("kv_heads", None), "v": ("kv_heads", None), "o": (None, "heads")}
         return LayerAxes(layers, accepts_shards=True, heads=(_HEADS, _HEADS))
 
-    def forward(self, x: Array, tokens: Array) -> Array:
+    def branch(self, x: Array, tokens: Array) -> Array:
         q, k, v = (layer(x).reshape(*x.shape[:2], -1, _WIDTH // _HEADS) for layer in (self.q, self.k, self.v))
         return self.o(ops.attention(q, k, v, causal=True).reshape(*x.shape[:2], -1))
 
 
-class MLP:
+class MLP(Block):
     def __init__(self, framework: Backend) -> None:
         super().__init__()
         self.up = framework.linear(_random_weight("up", _HIDDEN, _WIDTH), _random_weight("up bias", _HIDDEN))
@@ -76,7 +86,7 @@ class MLP:
     def layer_axes(self) -> LayerAxes:
         return LayerAxes({"up": ("mlp", None), "down": (None, "mlp")}, accepts_shards=True)
 
-    def forward(self, x: Array, tokens: Array) -> Array:
+    def branch(self, x: Array, tokens: Array) -> Array:
         return self.down(namespace(x).tanh(self.up(x)))
 
 
@@ -113,14 +123,14 @@ class Experts:
         return mix_experts(x, chosen, weights, self.gate.weight[...].shape[0], experts)
 
 
-class Mixture:
+class Mixture(Block):
     """A token's id chooses its experts, so that rounding cannot."""
 
     def __init__(self, framework: Backend) -> None:
         super().__init__()
         self.experts = framework.module(Experts)(framework)
 
-    def forward(self, x: Array, tokens: Array) -> Array:
+    def branch(self, x: Array, tokens: Array) -> Array:
         xp = namespace(x)
         chosen = xp.stack([tokens, tokens // 7], axis=-1) % _EXPERTS
         weights = xp.tanh(x[..., :2])
@@ -138,7 +148,7 @@ class Model:
         """Each token's loss."""
         x = self.embed(tokens)
         for layer in self.layers:
-            x = x + layer(ops.norm(x), tokens)
+            x = layer(x, tokens)
         return ((self.head(x) - targets) ** 2).mean(-1)
 
 

@@ -38,16 +38,14 @@ def embedding(weight: Any) -> nn.Embedding:
 
 
 def train(run: Run, model: nn.Module, steps: Iterable[list[Any]]) -> Iterator[tuple[float, float]]:
+    def mean_loss(model: nn.Module, batch: Any) -> Any:
+        tokens, targets, loss_mask = batch
+        return run.mean(model(tokens, targets), loss_mask)
+
     optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE, MOMENTUM)
     for batches in steps:
-        total = 0.0
-        for number, batch in enumerate(batches, 1):
-            tokens, targets, loss_mask = run.shard_batch(batch)
-            with run.accumulating(model, more=number < len(batches)):
-                loss = run.mean(model(tokens, targets), loss_mask)
-                loss.backward()
-            total += loss.item()
+        losses = run.forward_backward(model, list(map(run.shard_batch, batches)), mean_loss)
         norm = run.clip_gradients(model, MAX_NORM)
         optimizer.step()
         optimizer.zero_grad()
-        yield total, float(norm)
+        yield float(sum(losses)), float(norm)

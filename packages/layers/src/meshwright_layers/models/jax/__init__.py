@@ -29,6 +29,12 @@ def regrouped(blueprint: Blueprint, groups: tuple[int, ...]) -> Blueprint:
     return _blueprint(Decoder(replace(model.config, layers=layers), model.seed, LABELS.own(model)))
 
 
+def for_stages(blueprint: Blueprint, stages: int) -> Blueprint:
+    """The same decoder, built again with stacks that so many stages divide."""
+    model = blueprint.model
+    return _blueprint(Decoder(replace(model.config, stages=stages), model.seed, LABELS.own(model)))
+
+
 def _blueprint(model: Decoder) -> Blueprint:
     return Blueprint(model, dict(model.tensors), FileMapper(model))
 

@@ -37,6 +37,7 @@ class DecoderConfig:
         logit_softcap: The soft cap on the logits.
         padding_id: A token whose embedding starts at zero, and gets no gradient as an input.
         transposed: Whether the checkpoint stores the layers' matrices as (in, out).
+        stages: Over how many devices a pipeline splits the layers. A family leaves it at 1.
     """
 
     model_type: str
@@ -58,6 +59,7 @@ class DecoderConfig:
     logit_softcap: float | None = None
     padding_id: int | None = None
     transposed: bool = False
+    stages: int = 1
 
     @property
     def depth(self) -> int:

@@ -27,7 +27,7 @@ from meshwright_layers.models.jax.parts import Tokens, prefixed
 from meshwright_layers.models.jax.parts.attention import Attention
 from meshwright_layers.models.jax.positions import check_learned_positions, default_positions, rotary_tables, rotations
 from meshwright_layers.models.jax.recomputing import recomputing_cheap_ops
-from meshwright_layers.models.jax.stacks import Pass, run_spans, spans
+from meshwright_layers.models.jax.stacks import Pass, for_stages, run_spans, spans
 from meshwright_layers.models.jax.tables import Embedding
 from meshwright_layers.nn.caches import KVCache
 from meshwright_layers.nn.documents import starts, without_padding
@@ -68,7 +68,7 @@ class Decoder(nnx.Module):
         self.dropout.is_fixed = config.embedding_dropout is None
         layer_inputs = None if config.layer_inputs is None else config.layer_inputs.build(config, unstacked)
         self.layer_inputs: Any = nnx.data(layer_inputs)
-        self.spans = spans(config.layers)
+        self.spans = for_stages(spans(config.layers), config.stages)
         for path, numbers in self._stack_paths():
             setattr(self, path, config.layers[numbers[0]].build(config, Stacked(unstacked.seeds, (len(numbers),))))
         self.norm = config.new_norm(unstacked)

@@ -47,6 +47,21 @@ def spans(kinds: Sequence[Hashable]) -> tuple[Span, ...]:
     return best_from[0]
 
 
+def for_stages(all_spans: Sequence[Span], stages: int) -> tuple[Span, ...]:
+    """Cut the periods that a pipeline's stages cannot share evenly off each span, into a span of their own.
+
+    >>> [[list(stack) for stack in span] for span in for_stages(spans("aaaaa"), 2)]
+    [[[0, 1, 2, 3]], [[4]]]
+    """
+    result = []
+    for span in all_spans:
+        shared = len(span[0]) // stages * stages
+        for periods in (slice(shared), slice(shared, None)):
+            if span[0][periods]:
+                result.append(tuple(numbers[periods] for numbers in span))
+    return tuple(result)
+
+
 @dataclass(frozen=True)
 class Pass:
     """How the layers are run.
@@ -86,30 +101,59 @@ def run_spans(
 
 
 def _scan(span: Span, stacks: Sequence[Any], x: Array, caches: list[Any], run: Pass) -> tuple[Array, list[Any], Any]:
-    splits: list[Any] = [nnx.split(stack, nnx.RngCount, ...) for stack in stacks]
-    layers = [partial(_one_layer, graph, run.tokens) for graph, _, _ in splits]
-    if run.recomputed is not None:
-        layers = list(map(run.recomputed, layers))
+    graphs, rng_counts, weights = zip(*(nnx.split(stack, nnx.RngCount, ...) for stack in stacks), strict=True)
+    own_inputs = [_own_inputs(run.layer_inputs, numbers) for numbers in span]
+    indices = None if caches[0] is None else jnp.arange(len(span[0]))
+    mesh_run: Any = active.run
+    is_pipelined = mesh_run is not None and mesh_run.stages > 1 and len(span[0]) % mesh_run.stages == 0
+    if is_pipelined and indices is None:
+        x, rng_counts = mesh_run.pipeline(partial(_stage, graphs, run), x, _arrays_of(run.tokens), weights, rng_counts)
+        return x, caches, [(None, {}, counts) for counts in rng_counts]
+    layers = _layer_functions(graphs, run)
 
     def one_period(carry: Any, inputs: Any) -> Any:
         x, stowed_caches = carry
-        index, of_stacks = inputs
+        index, rng_counts, of_period, own_inputs = inputs
+        if is_pipelined:  # In decoding, every device fetches each layer in its turn, as under FSDP.
+            of_period = jax.tree.map(lambda stack: mesh_run.layer_of(stack, index), weights)
         stowed_caches = list(stowed_caches)
         outputs = []
         for place, layer in enumerate(layers):
-            with _reading_in_place(of_stacks[place][1], splits[place][2], index):
-                x, stowed_caches[place], output = layer(x, stowed_caches[place], index, *of_stacks[place])
+            with _reading_in_place(of_period[place], weights[place], index):
+                arguments = rng_counts[place], of_period[place], own_inputs[place]
+                x, stowed_caches[place], output = layer(x, stowed_caches[place], index, *arguments)
             outputs.append(output)
         return (x, stowed_caches), outputs
 
-    of_stacks = [
-        (rng_counts, state, _own_inputs(run.layer_inputs, numbers))
-        for (_, rng_counts, state), numbers in zip(splits, span, strict=True)
-    ]
-    indices = None if caches[0] is None else jnp.arange(len(span[0]))
-    carry = (x, bf16_as_bits(caches))
-    (x, stowed_caches), outputs = jax.lax.scan(one_period, carry, (indices, of_stacks), unroll=run.unroll)
+    inputs = (indices, rng_counts, None if is_pipelined else weights, own_inputs)
+    (x, stowed_caches), outputs = jax.lax.scan(one_period, (x, bf16_as_bits(caches)), inputs, unroll=run.unroll)
     return x, bf16_from_bits(stowed_caches), outputs
+
+
+def _stage(graphs: Sequence[Any], run: Pass, x: Array, arrays: Any, weights: Any, rng_counts: Any) -> Any:
+    """One stage's layers on one micro-batch, whose tokens have these `arrays`."""
+    tables, by_name = arrays
+    tokens = replace(run.tokens, rotations=dict(zip(run.tokens.rotations, tables, strict=True)), **by_name)
+    layers = _layer_functions(graphs, replace(run, tokens=tokens))
+
+    def one_period(x: Array, of_period: Any) -> Any:
+        counts_after = []
+        for layer, counts, layer_weights in zip(layers, *of_period, strict=True):
+            x, _, (_, _, drawn_counts) = layer(x, None, None, counts, layer_weights, None)
+            counts_after.append(counts if drawn_counts is None else drawn_counts)
+        return x, tuple(counts_after)
+
+    return jax.lax.scan(one_period, x, (rng_counts, weights))
+
+
+def _arrays_of(tokens: Tokens) -> Any:
+    names = ("positions", "segment_ids", "branch_ids", "forget_seed")
+    return list(tokens.rotations.values()), {name: getattr(tokens, name) for name in names}
+
+
+def _layer_functions(graphs: Sequence[Any], run: Pass) -> list[Callable[..., Any]]:
+    layers: list[Callable[..., Any]] = [partial(_one_layer, graph, run.tokens) for graph in graphs]
+    return layers if run.recomputed is None else list(map(run.recomputed, layers))
 
 
 def _reading_in_place(weights: Any, stacks: Any, index: Array | None) -> AbstractContextManager[None]:

@@ -11,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from meshwright import QuantizedArray, UsageError
 from meshwright.arrays.jax import bf16_as_bits, bf16_from_bits, is_bf16_on_a_cpu, match_varying_axes, named_as_bits
+from meshwright.modules.jax import per_device_axes
 from meshwright.modules.keys import INT16
 from meshwright.quantized.jax import delay_dequantization
 from meshwright.runtime.run import active
@@ -38,7 +39,7 @@ def _matmul_dtype(layer: Any) -> Any:
 
 def is_large(x: Array) -> bool:
     """Whether the input has enough tokens to fuse. On a mesh, only what runs on one device's shard is fused."""
-    is_local = active.run is None or active.run.mesh is None or bool(jax.sharding.get_abstract_mesh().manual_axes)
+    is_local = active.run is None or active.run.mesh is None or bool(per_device_axes())
     return is_local and fused_projections.has_many_rows(x)
 
 

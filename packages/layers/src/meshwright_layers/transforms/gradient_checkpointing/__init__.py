@@ -55,6 +55,8 @@ def recompute_from_now(model: Module) -> bool:
 
 def add_gradient_checkpointing(preparation: Preparation) -> Callable[[], None]:
     policy = preparation.plan.model.remat
+    if policy == "none" and preparation.backend.NAME == "jax" and getattr(preparation.run, "stages", 1) > 1:
+        policy = "dots"  # Otherwise every tick of the pipeline would save its casts of the weights.
     if policy == "none":
         return lambda: None
     compiles = getattr(preparation.plan.section("train"), "compile", False)

@@ -26,6 +26,11 @@ def find_swaps(preparation: Preparation) -> list[Swap]:
             "or use another FP8 recipe."
         )
     if isinstance(preparation.model, Decoder):
+        config = preparation.model.config
+        if config.layer_inputs is not None or any(attention.reuses_kv for attention in config.attentions):
+            preparation.needs_all_blocks = (
+                "a block needs more of the embeddings, or of the earlier blocks, than the hidden states"
+            )
         return _decoder_swaps(preparation.model, plan, kernels)
     swaps = [Swap("", None, "only PyTorch modules are probed; use our layers or meshwright.ops in this one")]
     if kernels.matmul:

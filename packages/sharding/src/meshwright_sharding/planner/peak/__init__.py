@@ -14,4 +14,5 @@ def working_bytes(batch: MicroBatch, late_gradients: int) -> dict[str, int]:
     *earlier, last = [moment.activations + moment.buffers for moment in moments]
     peak = round(max(last, *(total - late_gradients for total in earlier)))
     activations = min(peak, round(max(moment.activations for moment in moments)))
-    return {"activations": activations, "buffers": peak - activations}
+    between_stages = round(batch.pipelining.buffered * batch.tokens * batch.residual_bytes)
+    return {"activations": activations, "buffers": peak - activations + between_stages}

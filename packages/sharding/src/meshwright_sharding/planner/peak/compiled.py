@@ -14,6 +14,8 @@ def moments(batch: MicroBatch) -> list[Moment]:
     resident = sum(shard.stored_numel * shard.count * shard.itemsize for shard in trained)
     if _overwrites_gradients(batch):
         resident = 0
+    if batch.shares.sizes["pp"] > 1:  # And for their sum over the pipeline's ticks.
+        resident *= 2
     if not batch.remat:
         resident += batch.cast_weight_bytes()
 
@@ -25,7 +27,7 @@ def moments(batch: MicroBatch) -> list[Moment]:
     in_mlp = (_ragged_matmul_bytes(batch) + _wide_mlp_bytes(batch)) * batch.mlp_fraction
     head_gradient = batch.head.compute_numel * 4 if batch.head.part.trainable else 0
     in_last_block = Moment(
-        saved + one_block * block_copies + batch.mlp_chunk_bytes() + in_mlp,
+        saved + (one_block * block_copies + batch.mlp_chunk_bytes() + in_mlp) * batch.pipelining.at_a_time,
         resident + head_gradient + batch.dequantizing_bytes(),
     )
     return [at_loss, in_last_block]

@@ -32,7 +32,7 @@ def moments(batch: MicroBatch) -> list[Moment]:
         block_weights = 0
     if batch.options.zero == 1:  # And the unsharded gradients too.
         resident += _gradient_bytes(fetched)
-    casts = batch.cast_weight_bytes()
+    casts = batch.cast_weight_bytes() * batch.pipelining.in_flight
 
     head_cast = head.compute_numel * batch.itemsize if head.itemsize > batch.itemsize else 0
     at_loss = Moment(
@@ -50,7 +50,8 @@ def moments(batch: MicroBatch) -> list[Moment]:
 
     # The embeddings' gradient is built whole, beside the head's, and FSDP2 copies them to send them.
     at_embeddings = Moment(residuals, resident + head_gradient * (3 if outside_blocks else 2))
-    return [at_loss, in_last_block, at_embeddings]
+    at_ends = [at_embeddings] if batch.shares.position in (None, 0) else []
+    return [at_loss, in_last_block, *at_ends] if batch.shares.has_head else [in_last_block, *at_ends]
 
 
 def _is_fetched(batch: MicroBatch, shard: ParameterShard) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from meshwright.registry import registry
 from meshwright_sharding.placement import IN
 from meshwright_sharding.planner.hardware import Hardware
+from meshwright_sharding.planner.pipelining import Pipelining
 from meshwright_sharding.planner.shares import ParameterShard, Shares, total_inputs, total_lora_ranks, total_outputs
 from meshwright_sharding.specs import ceil_div
 
@@ -46,7 +47,9 @@ class MicroBatch:
         attention_share: The part of the blocks that have attention in its place.
     """
 
-    def __init__(self, shares: Shares, sequences: int, seq_len: int, remat: str, hardware: Hardware) -> None:
+    def __init__(
+        self, shares: Shares, sequences: int, seq_len: int, remat: str, hardware: Hardware, pipelining: Pipelining
+    ) -> None:
         dims = shares.dims
         self.shares = shares
         self.options = shares.job.options
@@ -54,7 +57,8 @@ class MicroBatch:
         self.head_has_gradient = self.head.part.trainable or shares.adapted_head_numel > 0
         self.itemsize = shares.compute_itemsize
         self.width = dims.width
-        self.depth = dims.depth
+        self.depth = shares.depth
+        self.pipelining = pipelining
         self.residual_bytes = self.head.itemsize * dims.width
 
         self.sequences = sequences
@@ -104,11 +108,11 @@ class MicroBatch:
     def saved_by_all_blocks(self, one_block: float) -> float:
         """The bytes at the end of the forward pass, given what a block saves without gradient checkpointing."""
         if not self.remat:
-            return self.depth * one_block
+            return self.pipelining.in_flight * self.depth * one_block
         per_token: float = self.residual_bytes
         if self.remat_policy != "full":
             per_token += self.itemsize * self._saved_matmul_outputs()
-        return self.depth * self.tokens * per_token
+        return self.pipelining.in_flight * self.depth * self.tokens * per_token
 
     def mlp_chunk_bytes(self) -> float:
         """What a chunked MLP makes again for one chunk's backward pass."""

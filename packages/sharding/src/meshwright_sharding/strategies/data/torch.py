@@ -51,7 +51,7 @@ def _replica_groups(job: Job) -> dict[str, TorchGroup]:
         if can_train and not is_managed_by_fsdp(job, job.specs[path]):
             axes_by_path[path] = tuple(axis for axis in DATA_AXES if axis not in axes_in(job.specs[path]))
     groups = {axes: job.torch_run.group(axes, "gradients") for axes in dict.fromkeys(axes_by_path.values())}
-    return {path: groups[axes] for path, axes in axes_by_path.items() if groups[axes].size > 1}
+    return {path: groups[axes] for path, axes in axes_by_path.items() if groups[axes].size > 1 and job.is_held(path)}
 
 
 class _Bucket(NamedTuple):

@@ -49,7 +49,11 @@ def _fully_shard_units(job: Job) -> dict[str, Any]:
     """Call `fully_shard` on each unit that has parameters for it, and on the root. Returns the units by path."""
     options = job.options
     paths = {parameter: path for path, parameter in job.model.named_parameters()}
-    ignored = {parameter for parameter, path in paths.items() if not is_managed_by_fsdp(job, job.specs[path])}
+    ignored = {
+        parameter
+        for parameter, path in paths.items()
+        if not (is_managed_by_fsdp(job, job.specs[path]) and job.is_held(path))
+    }
     in_linear_layers = {path for weight in job.inventory.weights if weight.is_linear for path in weight.paths}
     pin_memory = job.torch_run.device.type != "cpu"
     offload_policy = CPUOffloadPolicy(pin_memory=pin_memory) if options.offload else OffloadPolicy()

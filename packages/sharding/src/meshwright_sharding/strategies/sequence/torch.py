@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 def apply(job: Job) -> None:
+    if job.sizes["pp"] > 1 and job.dims.heads:  # It has been probed, and a hybrid's stage may have no attention.
+        return
     wrap_forward(job.model, partial(_require_attention_op, job.torch_run))
 
 

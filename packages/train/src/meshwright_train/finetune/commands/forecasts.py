@@ -15,6 +15,8 @@ def print_forecast(report: dict[str, Any]) -> None:
     _print_heading(console, report)
     _print_parameters(console, report["parameters"])
     _print_memory_and_traffic(console, report)
+    if report["idle_share"]:
+        console.print(f"\nThe pipeline's devices wait for {report['idle_share']:.0%} of a step.")
     if candidates := report.get("candidates"):
         _print_candidates(console, candidates)
     if report["batch_size"] < report["batch_shards"]:

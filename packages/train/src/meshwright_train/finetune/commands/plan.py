@@ -152,7 +152,9 @@ def forecast(
         plan = plan.replace(ranked[0].settings)
     shares = planner.shares(plan)
     on_cpu = device.kind == "cpu"
-    micro_batch_size = choose_micro_batch_size(plan, shares.batch_shards, shares.length_shards, on_cpu=on_cpu)
+    micro_batch_size = choose_micro_batch_size(
+        plan, shares.batch_shards, shares.length_shards, on_cpu=on_cpu, stages=shares.sizes["pp"]
+    )
     if compiles and isinstance(hardware, Topology):
         extras["compiled"] = compiler_report(plan.replace({MICRO_BATCH: micro_batch_size}), hardware)
     prediction = asdict(with_images(planner.forecast(shares, micro_batch_size, plan.model.remat)))

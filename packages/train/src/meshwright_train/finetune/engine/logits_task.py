@@ -31,12 +31,17 @@ class LogitsTask(TokenTask):
         super().__init__(objective)
         self._teacher = None if teacher is None else Forward(teacher, self._read_teacher)
         self._teacher_head = Head(None)
+        self._kept_head: dict[str, Array] = {}
 
     def with_teacher(self, inputs: Inputs) -> Inputs:
         if self._teacher is None:
             return inputs
         with self._teacher.evaluating() as forward:
-            return inputs | {"teacher": forward(inputs)}
+            read = forward(inputs)
+        if self._teacher.run.framework == "torch" and self._teacher.run.stages > 1:
+            # A step holds the results of all its micro-batches at once, so they share one copy of the head.
+            self._kept_head = self._kept_head or {name: read[name] for name in ("weight", "bias")}
+        return inputs | {"teacher": read | self._kept_head}
 
     def loss(self, model: Module, inputs: Inputs) -> dict[str, LocalSums]:
         readout = partial(self._terms_by_chunks, inputs["targets"], inputs.get("teacher"))

@@ -34,7 +34,8 @@ class TorchEngine(Engine):
     def __init__(self, model: torch.nn.Module, plan: Plan, run: Run, task: Task) -> None:
         super().__init__(model, plan, run, task)
         self.trained = {path: parameter for path, parameter in model.named_parameters() if parameter.requires_grad}
-        torch.manual_seed(plan.seed + run.token_shard)  # For dropout, which must agree where the tokens do.
+        # For dropout, which must agree where the tokens and the layers do.
+        torch.manual_seed(plan.seed + run.token_shard * run.stages + run.stage)
         if plan.train.compile:
             compiler_backend = None if plan.train.compile is True else plan.train.compile
             self._stepper = Stepper(self, Compilation(compiler_backend, by_blocks=True))
@@ -62,7 +63,7 @@ class TorchEngine(Engine):
         return super().reduce_memory()
 
     def _loss(self, model: torch.nn.Module, inputs: Inputs) -> Any:
-        return self.task.loss(model, self.task.with_teacher(inputs))
+        return self.task.loss(model, inputs if self.run.stages > 1 else self.task.with_teacher(inputs))
 
     def _accumulate(self, micro_batches: list[Inputs], unit_count: int) -> Accumulated:
         if not micro_batches:
@@ -76,7 +77,7 @@ class TorchEngine(Engine):
     def _zero_gradients(self) -> Accumulated:
         """Not None, for which the optimizer would leave out its momentum and weight decay."""
         for parameter in self.trained.values():
-            parameter.grad = torch.zeros_like(parameter)
+            parameter.grad = None if parameter.is_meta else torch.zeros_like(parameter)
         return Accumulated({"loss": torch.zeros(2, device=self.run.device)}, 1.0)
 
     def _apply(self, accumulated: Accumulated, lr: float) -> dict[str, Any]:
@@ -96,7 +97,10 @@ class TorchEngine(Engine):
             target_count = int((targets >= 0).sum())
             loss_tokens = tokens_to_compute(target_count, targets.size, self.run.device.type)
             graph_key = (targets.shape, is_packed, loss_tokens)
-        return MicroBatch(self.task.place(inputs, self.run), kind=graph_key)
+        placed = self.task.place(inputs, self.run)
+        if self.run.stages > 1:  # A teacher needs all stages at once, which it cannot have within the schedule.
+            placed = self.task.with_teacher(placed)
+        return MicroBatch(placed, kind=graph_key)
 
 
 def _has_steady_shapes(plan: Plan, task: Task) -> bool:

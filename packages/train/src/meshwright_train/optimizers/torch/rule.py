@@ -163,8 +163,12 @@ class RuleOptimizer(torch.optim.Optimizer):
         """The statistics, as a checkpoint holds them."""
         stacks = []
         for path, statistics_by_group in self._statistics.items():
+            where = {"holders": self._layout.holders[path]} if path in self._layout.holders else {}
             for group, statistics in zip(self._layout.tensors[path], statistics_by_group, strict=True):
-                stacks += [{"value": value, "names": group.statistic_names(name)} for name, value in statistics.items()]
+                stacks += [
+                    {"value": value, "names": group.statistic_names(name), **where}
+                    for name, value in statistics.items()
+                ]
         return stacks
 
 

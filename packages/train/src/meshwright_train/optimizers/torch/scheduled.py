@@ -147,7 +147,7 @@ class Scheduled(torch.optim.Optimizer):
             for group in self.param_groups:
                 group["lr"] = group["lr"] * self.factor
             for parameter, accumulator in self._accumulators.items():
-                parameter.grad = accumulator.to(parameter.dtype)
+                parameter.grad = None if parameter.is_meta else accumulator.to(parameter.dtype)
             self.clip()
             bare_step(self.inner)
         finally:

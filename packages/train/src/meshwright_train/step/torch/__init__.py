@@ -19,7 +19,7 @@ from meshwright_train.step import Compilation, Phase, Step
 from meshwright_train.step.batches import Accumulated, MicroBatch, Sums, at_least_one, loss_pair, means
 from meshwright_train.step.torch.compiling import CompiledUpdate, Traced, bare_update, compile_blocks, run_as_step
 from meshwright_train.step.torch.forward import compile_forward, evaluation_context, forward_pass
-from meshwright_train.step.torch.graphs import GraphedBackward, backward
+from meshwright_train.step.torch.graphs import GraphedBackward
 
 __all__ = ["Stepper", "adopt_optimizer", "compile_forward", "evaluation_context"]
 
@@ -152,23 +152,21 @@ class Stepper:
         """Without the count, each micro-batch is divided by the first one's, which the factor then corrects."""
         self.clear_gradients()
         forward = partial(forward_pass, self._models, phase.loss)
-        all_sums: list[Sums] = []
+        divisor: Any = count or None
 
-        def weight_of(sums: Sums) -> Any:
-            if count:
-                return scale / count
-            first_sums = all_sums[0] if all_sums else sums
-            return scale / at_least_one(loss_pair(first_sums)[1].detach())
+        def weighted_loss(_: Any, micro_batch: MicroBatch) -> dict[str, Any]:
+            nonlocal divisor
+            sums = forward(micro_batch)
+            if divisor is None:
+                divisor = at_least_one(loss_pair(sums)[1].detach())
+            return {"loss": loss_pair(sums)[0] * (scale / divisor), "sums": sums}
 
-        for number, micro_batch in enumerate(micro_batches, 1):
-            more_follow = number < len(micro_batches)
-            with ExitStack() as stack:
-                for name in phase.models:
-                    stack.enter_context(self._run.accumulating(self._models.by_name[name], more=more_follow))
-                if self.graphs is not None and micro_batch.kind is not None and count:
-                    all_sums.append(self.graphs(forward, micro_batch, scale / count))
-                else:
-                    all_sums.append(backward(forward(micro_batch), weight_of))
+        if self.graphs is not None and count and all(micro_batch.kind is not None for micro_batch in micro_batches):
+            all_sums = [self.graphs(forward, micro_batch, scale / count) for micro_batch in micro_batches]
+        else:
+            trained = self._models.as_given({name: self._models.by_name[name] for name in phase.models})
+            results = self._run.forward_backward(trained, micro_batches, weighted_loss)
+            all_sums = [result["sums"] for result in results]
         total = _add_sums(all_sums)
         if count or len(micro_batches) == 1:
             return Accumulated(total, 1 / scale)

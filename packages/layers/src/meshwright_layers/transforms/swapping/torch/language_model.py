@@ -28,7 +28,10 @@ def find_swaps(preparation: Preparation) -> list[Swap]:
     model = preparation.model
     settings = attention_settings(preparation.plan)
     is_sequence_parallel = getattr(preparation.run, "length_shards", 1) > 1
-    results = probe(model, may_swap=preparation.plan.kernels.swap, is_sequence_parallel=is_sequence_parallel)
+    is_pipelined = getattr(preparation.run, "stages", 1) > 1
+    may_swap = preparation.plan.kernels.swap
+    results = probe(model, may_swap=may_swap, is_sequence_parallel=is_sequence_parallel, is_pipelined=is_pipelined)
+    preparation.needs_all_blocks = results.needs_all_blocks
     findings = Findings(
         cannot_pack=results.cannot_pack,
         cannot_share_prefix=results.cannot_share_prefix,

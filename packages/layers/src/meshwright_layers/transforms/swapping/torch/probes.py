@@ -26,6 +26,7 @@ from meshwright_layers.transforms.swapping.torch import (
     hybrids,
     projections,
     rotary,
+    stages,
     stand_ins,
 )
 
@@ -46,6 +47,7 @@ class ProbeResults(BaseModel):
         attention_obstacle: Why the attention op cannot serve. None if it can.
         fused_head: How to fuse the head and the loss, or why not.
         needs_full_sequence: Under sp, why a row cannot be split. None if it can.
+        needs_all_blocks: Under pp, why the blocks cannot be split. None if they can.
         stand_ins: For each function that a module calls: the module's path, an index into `STAND_INS`, and why that
             cannot serve, or None.
         fusable: By their parent's path, the linear layers that share an input.
@@ -62,20 +64,23 @@ class ProbeResults(BaseModel):
     sees_future: bool = False
     has_window: bool = False
     needs_full_sequence: str | None = None
+    needs_all_blocks: str | None = None
     stand_ins: list[tuple[str, int, str | None]] = []
     fusable: dict[str, tuple[str, ...]] = {}
     takes_seq_idx: bool = False
 
 
-def probe(model: Any, *, may_swap: bool, is_sequence_parallel: bool) -> ProbeResults:
+def probe(model: Any, *, may_swap: bool, is_sequence_parallel: bool, is_pipelined: bool) -> ProbeResults:
     """Probe a model, unless a command has probed the same one before."""
     description = _description_of(model)
-    key = "probes", description, may_swap, is_sequence_parallel
+    key = "probes", description, may_swap, is_sequence_parallel, is_pipelined
     if description is not None:
         with suppress(ValidationError):
             return ProbeResults.model_validate(recall(key))
     with without_warnings():
         results = _probe(model, may_swap=may_swap, is_sequence_parallel=is_sequence_parallel)
+        if is_pipelined and results.runs:
+            results.needs_all_blocks = stages.probe(_eager_proxy(model), _random_tokens(model))
     if description is not None and not _LACK_OF_MEMORY.search(results.model_dump_json()):
         remember(key, results.model_dump(mode="json"))
     return results

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from meshwright.modules.torch import assign, gathered, is_sharded, local, shard_index
+from meshwright.modules.torch.stages import holders_by_path
 from meshwright_sharding.placement import IN, OUT
 from meshwright_sharding.specs import Axes, Spec, axes_in
 from meshwright_sharding.strategies import Job
@@ -75,9 +76,13 @@ def _make_dtensors(job: Job) -> None:
 def _shard_state_dict(device: torch.device, model: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
     """Let `load_state_dict` take full tensors, and those of another mesh."""
     SHARDED_STATE.of(model).reshard()
+    holders = holders_by_path(model)
     for path, target in model.named_parameters(remove_duplicate=False):
         key = prefix + path
         source = state.get(key)
+        if isinstance(source, Tensor) and path in holders and not holders[path].is_here:
+            state[key] = torch.empty(source.shape, dtype=source.dtype, device="meta")
+            continue
         if not isinstance(source, Tensor) or source.shape != target.shape or _layout(source) == _layout(target):
             continue
         full = gathered(source.detach())
@@ -95,6 +100,8 @@ def _layout(value: Any) -> Any:
 def root_mesh(job: Job, spec: Spec) -> DeviceMesh:
     """The mesh of which FSDP2's and tp's are slices, for a parameter of this spec. The replicas come first."""
     dimensions: dict[str, Axes] = {"replicas": (), "shards": (job.placement.storage_axis,)}
+    if job.sizes["pp"] > 1:
+        dimensions["pp"] = ("pp",)
     if "ep" in axes_in(spec):
         dimensions["ep"] = ("ep",)
     dimensions["tp"] = ("tp",)
