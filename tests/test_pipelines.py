@@ -24,8 +24,8 @@ def failures(request, tmp_path_factory):
     def run(framework):
         folder = tmp_path_factory.mktemp(framework)
         # Its embeddings are under a tenth of it.
-        tiny.save(folder / "base", "llama", num_hidden_layers=9)
-        families.save(folder / "gemma4", "gemma4_text")
+        tiny.save(folder / "base", "llama", num_hidden_layers=11, tie_word_embeddings=False)
+        families.FAMILIES["gemma4_text"].save(folder / "gemma4")
         names = [name for each, name in chosen(request, "framework", "name") if each == framework]
         plan = mw.Plan(framework=framework, executor={"workers": 4 if framework == "torch" else 2})
         return mw.launch(pipelined.run_all, plan, folder, names)

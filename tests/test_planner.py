@@ -66,6 +66,8 @@ RUNS = {
         ("torch", "llama", {"mesh": "dp:2", "sharding.zero": 1}),
         ("torch", "mixtral", {"mesh": "ep:2", "data.micro_batch_size": 1}),
         ("jax", "llama", {"mesh": "fsdp:2"} | BF16 | QLORA),
+        ("jax", "llama", {"mesh": "pp:2"}),
+        ("jax", "llama", {"mesh": "pp:2"} | BF16 | QLORA | REMAT),
     ],
 }
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 import re
 from unittest import mock
 
@@ -12,6 +13,7 @@ import meshwright as mw
 import meshwright_layers as ml
 import meshwright_sharding
 from checkpointed import tour
+from meshwright.files.facts import remembering_facts
 from meshwright.modules import backend_of
 from meshwright.runtime.process_group import current_group
 from meshwright.runtime.run import outside_run
@@ -24,7 +26,9 @@ INTERLEAVED = {"mesh": "pp:2,fsdp:2", "sharding.virtual_stages": 2, "data.micro_
 
 
 def run_all(plan, folder, names):
-    return failures_of({name: globals()[name] for name in names}, plan, folder)
+    os.environ["MESHWRIGHT_CACHE"] = str(folder / "cache")
+    with remembering_facts():  # The probes would take most of the time.
+        return failures_of({name: globals()[name] for name in names}, plan, folder)
 
 
 def cases(framework):
@@ -133,7 +137,7 @@ def jax_case_the_idle_share_of_the_trace_is_the_formulas(plan, folder):
     scans = [each.params for each in equations(program.jaxpr) if each.primitive.name == "scan"]
     (ticks,) = [scan for scan in scans if any(each.primitive.name == "ppermute" for each in scan["jaxpr"].eqns)]
     (permute,) = [each for each in ticks["jaxpr"].eqns if each.primitive.name == "ppermute"]
-    micro_batches = 12 // len(permute.invars[0].aval)
+    micro_batches = 12 // permute.invars[0].aval.shape[0]
     assert 1 - micro_batches / ticks["length"] == pytest.approx(3 / 15)
     assert forecast(plan, devices=4, hardware="cpu")["idle_share"] == pytest.approx(3 / 15)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -11,6 +12,7 @@ import numpy as np
 
 from meshwright import Plan, UsageError
 from meshwright.modules import Module
+from meshwright_sharding.inventory import Part
 from meshwright_sharding.mesh import Mesh
 from meshwright_sharding.mesh.sizes import divisors
 from meshwright_sharding.planner.hardware import Hardware
@@ -157,8 +159,11 @@ class Planner:
         return sorted(forecasts, key=self._rank)
 
     def splits(self, shares: Shares) -> list[dict[str, Any]]:
-        """How each parameter is sharded. Like layers share an entry."""
+        """How each parameter is sharded. Like layers share an entry, whose bytes are the most that a device has."""
         shares.job.check_rules()
+        most_held = Counter[tuple[str, Part]]()
+        for stage in shares.by_stage:
+            most_held |= Counter({(_name_of(shard), shard.part): shard.count for shard in stage.parameters})
         return [
             {
                 "name": _name_of(shard),
@@ -168,7 +173,7 @@ class Planner:
                 "trainable": shard.part.trainable,
                 "spec": shard.spec,
                 "split": describe(shard.spec),
-                "bytes_per_device": shard.stored_numel * shard.itemsize * shard.count,
+                "bytes_per_device": shard.stored_numel * shard.itemsize * most_held[_name_of(shard), shard.part],
                 "note": shares.job.placement.placed[shard.weight].note,
             }
             for shard in shares.parameters

@@ -4,6 +4,7 @@ A slot is state with its parameter's shape, such as Adam's first moment. To take
 `slots`, and one that wraps an `inner` one its `own_slots`. Its state dict may have `stacks`.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
@@ -74,6 +75,7 @@ def restore_optimizer(optimizer: Any, content: dict[str, Any], restoration: Rest
     def load() -> Any:
         restored = extra()
         restored["state"] = _parameter_states(parameters, slot_values, restored.get("state", {}))
+        _drop_absent_states(restored["state"], parameters, getattr(optimizer, "own_slots", ()))
         pairs = zip(groups, restored["param_groups"], strict=True)
         restored["param_groups"] = [group | _hyperparameters(saved_group) for group, saved_group in pairs]
         if stacks:
@@ -222,9 +224,16 @@ def _parameter_states(
     states = {}
     for number, ((parameter, place), planned) in enumerate(zip(parameters, slot_values, strict=True)):
         slots = {key: _placed_like(parameter, *values()) for key, values in planned.items()}
-        if state := slots if place.is_absent else other_states.get(place.label, {}) | slots:
+        if state := other_states.get(place.label, {}) | slots:
             states[number] = state
     return states
+
+
+def _drop_absent_states(states: dict[int, dict[str, Any]], parameters: _Parameters, own_slots: Collection[str]) -> None:
+    """Another stage's parameter never takes a step here. A wrapper has its own slots for it all the same."""
+    for number, (_, place) in enumerate(parameters):
+        if place.is_absent and number in states:
+            states[number] = {key: value for key, value in states[number].items() if key in own_slots}
 
 
 @torch.no_grad()

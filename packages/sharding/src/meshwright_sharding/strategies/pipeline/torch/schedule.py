@@ -130,8 +130,8 @@ def _check_not_blank(received: Tensor, output: Tensor) -> None:
     """A skipped block gives NaN, which reaches the output if the model reads it."""
     if output.isnan().all() and received.isfinite().all():
         raise UsageError(
-            "A stage of mesh.pp gave only NaN, as it does if the model goes round its blocks. Each must take the hidden "
-            "states first, and return the next ones with the residual sum included. Change that, or use mesh.fsdp."
+            "A stage of mesh.pp gave only NaN, as it does if the model goes round its blocks. Each must take the "
+            "hidden states first, and return them with the residual sum included. Change that, or use mesh.fsdp."
         )
 
 
