@@ -19,7 +19,7 @@ from meshwright.accelerators import host_memory
 from meshwright.cli import main
 from meshwright.modules import backend_of
 from meshwright_train.finetune.engine import Engine
-from meshwright_train.finetune.engine.jax import JaxEngine
+from meshwright_train.finetune.engine.jax.engine import JaxEngine
 from meshwright_train.finetune.engine.torch import TorchEngine
 from sharded import held
 

@@ -27,7 +27,7 @@ def failures(request, tmp_path_factory):
         tiny.save(folder / "base", "llama", num_hidden_layers=11, tie_word_embeddings=False)
         families.FAMILIES["gemma4_text"].save(folder / "gemma4")
         names = [name for each, name in chosen(request, "framework", "name") if each == framework]
-        plan = mw.Plan(framework=framework, executor={"workers": 4 if framework == "torch" else 2})
+        plan = mw.Plan(framework=framework, executor={"workers": 4 if framework == "torch" else 2}, precision={"name": "32-true"})
         return mw.launch(pipelined.run_all, plan, folder, names)
 
     return run

@@ -87,11 +87,24 @@ def test_every_optimizer(both, name):
     both(1e-3, optimizer__name=name)
 
 
-@pytest.mark.parametrize("method", ["qlora", "full"])
-def test_offload(command, base, files, tmp_path, method):
+def test_the_blocks_inputs_are_saved_on_the_host(both, monkeypatch):
+    saved = []
+    hooks = torch.autograd.graph.saved_tensors_hooks
+
+    def save_on_cpu(pin_memory, device_type):  # The host has no pinned memory here.
+        return hooks(lambda x: (saved.append(x.shape), x.device, x.cpu())[1:], lambda packed: packed[1].to(packed[0]))
+
+    monkeypatch.setattr(torch.autograd.graph, "save_on_cpu", save_on_cpu)
+    both(1e-4, model__remat="offload")
+    assert [shape for shape in saved if shape.numel()] == [(2, 64, 64)] * 2 * SETTINGS["train__steps"]
+
+
+@pytest.mark.parametrize(("method", "to_disk"), [("qlora", False), ("full", True)])
+def test_offload(command, base, files, tmp_path, method, to_disk):
+    offload = {"sharding__offload_folder": tmp_path / "offload"} if to_disk else {"sharding__offload": True}
     job, settings = ("train", "--model", base, "--data", files[0], "--out"), SETTINGS | METHODS[method]
     try:
-        command(*job, tmp_path / "device", **settings, sharding__offload=True)
+        command(*job, tmp_path / "device", **settings, **offload)
     finally:
         torch.distributed.destroy_process_group()
     command(*job, tmp_path / "cpu", **settings, device="cpu")

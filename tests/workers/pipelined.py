@@ -174,6 +174,17 @@ def case_dropout_differs_between_micro_batches_and_steps(plan, folder):
     assert len(losses) == 3
 
 
+def case_bf16_hidden_states_have_a_gradient(plan, folder):
+    """Trained embeddings of a frozen table need one, from the first stage."""
+    settings = {"precision.name": "bf16-mixed", "lora.train_tokens": [5], "data.batch_size": 4}
+    norms = []
+    for mesh in ("pp:2,tp:2", "dp:4"):
+        with mw.start(own := on_base(plan, folder, settings | {"mesh": mesh})):
+            engine, batch = stepped(own)
+            norms.append(engine.step(batch, 1e-3)[1])
+    assert norms[0] == pytest.approx(norms[1], rel=0.05)
+
+
 def own_model():
     import torch
     from torch import nn

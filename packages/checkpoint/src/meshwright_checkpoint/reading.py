@@ -12,6 +12,7 @@ import numpy as np
 from meshwright import UsageError
 from meshwright.arrays import Array
 from meshwright.errors import suggest
+from meshwright.files.host_arrays import release_pages
 from meshwright.interfaces import Storage
 from meshwright.runtime.process_group import ProcessGroup
 from meshwright.state_map import Index, extent, full_index, relative_index
@@ -192,6 +193,7 @@ class Saved:
                     low = max(block_start, start)
                     high = min(block_stop, stop)
                     out[low - start : high - start] = scratch[low - block_start : high - block_start]
+        release_pages()
 
     @contextmanager
     def _accessing(self, name: str) -> Iterator[str]:

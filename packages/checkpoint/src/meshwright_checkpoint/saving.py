@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from meshwright import MeshwrightError, UsageError
+from meshwright.files.host_arrays import uses_disk
 from meshwright.interfaces import Storage
 from meshwright.runtime.heartbeats import Regrouping, heartbeat_state, unhurried
 from meshwright.runtime.process_group import ProcessGroup
@@ -120,7 +121,7 @@ class Saver:
                 self.newest_step = previous_step
                 raise
 
-        if background:
+        if background and not uses_disk():  # State that is offloaded to a disk has no room for a copy in memory.
             writer.stage(self._staging_buffer)
             self._history.pending_save = BackgroundSave(commit_or_roll_back, self.shorten_timeout)
         else:

@@ -11,6 +11,7 @@ import numpy as np
 
 from meshwright import UsageError
 from meshwright.arrays import Array
+from meshwright.files.host_arrays import release_pages
 from meshwright.files.safetensors_format import header
 from meshwright.interfaces import Storage
 from meshwright.state_map import Index, Overlap, extent, full_index
@@ -151,6 +152,7 @@ class ShardWriter:
                 }
                 self.tensors[name]["pieces"].append(piece)
                 file["size"] += len(data)
+                release_pages()
 
     def _safetensors_key(self, name: str, overlap: Overlap) -> str:
         if overlap.index == full_index(self.tensors[name]["shape"]) and name != "__metadata__":

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_
 
 from meshwright import Plan, PluginError, UsageError
 from meshwright.errors import suggest
-from meshwright.options import Names, Options
+from meshwright.options import Names, Options, PlanPath
 from meshwright.registry import registry
 from meshwright_sharding.logical_axes import LogicalAxes
 from meshwright_sharding.mesh import Mesh
@@ -94,9 +94,11 @@ class ShardingOptions(Options):
     `mesh.fsdp`.
     """
     offload: bool = False
-    """CPU offload, in PyTorch: keep matrices, their gradients and their optimizer state on the CPU. It works on one
-    device too.
+    """CPU offload: keep matrices, their gradients and their optimizer state in the host's memory. It works on one
+    device too, and in JAX only there.
     """
+    offload_folder: PlanPath | None = None
+    """Disk offload: keep them in this folder instead, which should be on a fast local disk. It needs no `offload`."""
     prefetch: int = Field(1, ge=1)
     """In PyTorch, how many blocks ahead FSDP all-gathers the weights."""
     virtual_stages: int = Field(1, ge=1)
@@ -145,6 +147,11 @@ class ShardingOptions(Options):
         for pattern in self.keep_split:
             compile_pattern(pattern)
         return self
+
+    @property
+    def offloads(self) -> bool:
+        """Whether the state is kept on the host, in its memory or on its disk."""
+        return self.offload or self.offload_folder is not None
 
     def logical_axes(self, *, pp_splits_batch: bool = False) -> LogicalAxes:
         """The default logical axis rules, overridden by `axes` and `decode_axes`.

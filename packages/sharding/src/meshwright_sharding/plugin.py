@@ -17,6 +17,7 @@ def meshwright_sections() -> Iterator[Section]:
 @hookimpl
 def meshwright_transforms() -> Iterator[Transform]:
     yield Transform("shard", "meshwright_sharding.strategies:shard_model", stage="sharding", section="mesh")
+    yield Transform("offload", "meshwright_sharding.offload:offload_in_jax", stage="sharding", section="sharding")
 
 
 @hookimpl

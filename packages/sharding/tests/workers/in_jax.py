@@ -97,7 +97,7 @@ def case_refusals():
     with refused("mesh.tp = 4 would cross the slow links"):
         mw.start(mw.Plan(framework="jax", mesh="tp:4", sharding={"process_is_granule": True}))
     plan = mw.Plan(framework="jax", sharding={"offload": True})
-    with mw.start(plan), refused("only in PyTorch"):
+    with mw.start(plan), refused("offload does not work with several devices"):
         mw.prepare(Net(0), plan)
     with mw.start(mw.Plan(framework="jax", mesh="sp:4")) as run, refused("mesh.sp = 4 does not divide"):
         run.shard_batch(np.zeros((2, 10)))

@@ -8,6 +8,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from meshwright.files.host_arrays import disk_of, release_pages
 from meshwright.modules.torch import local, to_numpy
 from meshwright_checkpoint.arrays import as_bytes
 from meshwright_checkpoint.arrays.torch import stream_for
@@ -42,6 +43,7 @@ def digests(tensors: dict[str, Tensor], bypass_queue: bool) -> dict[str, int]:
         shard = local(tensor)
         with stream_for(shard, bypass_queue=bypass_queue):
             by_name[name] = _digest(shard)
+        release_pages()
     return by_name
 
 
@@ -56,7 +58,7 @@ def _samples(tensors: Sequence[Tensor]) -> dict[Any, Tensor]:
     """One concatenated sample for each device and dtype, since a copy for each tensor would take far longer."""
     groups = defaultdict(list)
     for shard in map(local, tensors):
-        if _has_values(shard):
+        if _has_values(shard) and disk_of(shard.data_ptr()) is None:  # A sample would read every page of a file.
             groups[shard.device, shard.dtype].append(_diagonal(shard))
     return {key: torch.cat(diagonals) for key, diagonals in groups.items()}
 

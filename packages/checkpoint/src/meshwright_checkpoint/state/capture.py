@@ -14,6 +14,7 @@ import xxhash
 
 from meshwright import StateMap, UsageError
 from meshwright.arrays import Array, is_array
+from meshwright.files.host_arrays import HostArray
 from meshwright.runtime.process_group import ProcessGroup
 from meshwright.state_map import Piece
 from meshwright_checkpoint.arrays import as_bytes, backend_of
@@ -288,7 +289,7 @@ class Snapshot:
 
 def _needs_copy(x: Array, shape: tuple[int, ...], copy_up_to: float) -> bool:
     if isinstance(x, np.ndarray):  # It has no version that would show a change. A view of bytes cannot change.
-        return not isinstance(x.base, bytes)
+        return not isinstance(x.base, bytes) and not isinstance(x, HostArray)
     return math.prod(shape) <= copy_up_to
 
 

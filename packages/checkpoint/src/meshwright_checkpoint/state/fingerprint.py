@@ -6,6 +6,7 @@ import numpy as np
 import xxhash
 
 from meshwright.arrays import Array
+from meshwright.files.host_arrays import release_pages
 from meshwright.runtime.process_group import ProcessGroup
 from meshwright.state_map import Index
 from meshwright_checkpoint.arrays import as_bytes, backend_of
@@ -34,6 +35,7 @@ def _local_sum(entry: Entry, process_group: ProcessGroup) -> int:
         values = fetch()
         for name, overlap in entry.place.overlaps(shard.index):
             total += _weighted_sum(name, overlap.index, overlap.of(values))
+            release_pages()
     return total
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from meshwright import MeshwrightError
 from meshwright.arrays import Array
+from meshwright.files.host_arrays import Host, disk_of, uses_disk
 from meshwright.state_map import Index, extent
 from meshwright_checkpoint.arrays import aligned_empty, backend_of
 from meshwright_checkpoint.manifest import DTYPES
@@ -50,7 +51,9 @@ class ReadPlan:
             self.values_for(place, target, any_dtype=any_dtype)
             return lambda: target
         backend = backend_of(target)
-        view = backend.writable_view(target) if self._saved.is_cached and not any_dtype else None
+        saved_dtype = getattr(self._saved.manifest.tensors.get(place.label), "dtype", None)
+        keeps_dtype = not any_dtype or saved_dtype == backend.describe(target)[1]
+        view = backend.writable_view(target) if self._saved.is_cached and keeps_dtype else None
         values = self.values_for(place, target, any_dtype=any_dtype, out=view)
         if view is not None:
             return lambda: target
@@ -75,12 +78,19 @@ class ReadPlan:
             # The array's other tensors must have the first one's dtype.
             dtype = tensor.dtype
             any_dtype = False
-        return self.request(place, [] if place.is_absent else backend.local_boxes(target), dtype, out)
+        if place.is_absent:
+            return list
+        view = backend.writable_view(target) if uses_disk() else None
+        disk = None if view is None else disk_of(view.ctypes.data)
+        return self.request(place, backend.local_boxes(target), dtype, out, disk)
 
-    def request(self, place: Place, boxes: list[Index], dtype: str, out: Array = None) -> Deferred:
-        """Plan to read these boxes, with no comparison. The result gives their values, in NumPy."""
+    def request(
+        self, place: Place, boxes: list[Index], dtype: str, out: Array = None, disk: Host | None = None
+    ) -> Deferred:
+        """Plan to read these boxes, with no comparison. The result gives their values, in NumPy, on `disk` if given."""
         in_place = out is not None
-        buffers = [out] if in_place else [aligned_empty(extent(box), DTYPES[dtype]) for box in boxes]
+        allocate = aligned_empty if disk is None else disk.zeros
+        buffers = [out] if in_place else [allocate(extent(box), DTYPES[dtype]) for box in boxes]
         for box, buffer in zip(boxes, buffers, strict=True):
             for name, overlap in place.overlaps(box):
                 self._requests.append(ReadRequest(name, overlap.index, overlap.of(buffer), verify_only=in_place))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from meshwright.arrays import Array
+from meshwright.files.host_arrays import release_pages
 from meshwright.modules import Module, backend_of, named_state
 from meshwright.runtime.run import active
 from meshwright.state_map import Index, full_index
@@ -45,7 +46,12 @@ def _live_reader(model: Module) -> Reader:
     """Reads the model's own parameters, as NumPy arrays."""
     backend = backend_of(model)
     parameters = backend.parameters(model)
-    return lambda path, at: backend.to_numpy(parameters[path].value, at)
+
+    def read(path: str, at: tuple[int, ...]) -> Array:
+        release_pages()
+        return backend.to_numpy(parameters[path].value, at)
+
+    return read
 
 
 def _named_reader(model: Module, read: ByName) -> Reader:

@@ -58,11 +58,13 @@ class ModelOptions(Options):
     """A longer context length, in tokens. Alone it only moves the limit: `[rotary]` (RoPE scaling) stretches the
     trained positions over it. Left out, it is the model's.
     """
-    remat: Literal["none", "dots", "dots_no_batch", "full"] = Field("none", json_schema_extra=MAY_CHANGE_ON_RESUME)
+    remat: Literal["none", "dots", "dots_no_batch", "full", "offload"] = Field(
+        "none", json_schema_extra=MAY_CHANGE_ON_RESUME
+    )
     """Gradient checkpointing, also called activation checkpointing or rematerialization. For the backward pass, each
     block keeps everything (`none`), the outputs of linear layers and attention (`dots`), those of linear layers
-    (`dots_no_batch`), or only its input (`full`), and recomputes the rest. Left out, `train` takes `full` if nothing
-    else fits in memory.
+    (`dots_no_batch`), only its input (`full`), or only that and in the host's memory (`offload`), and recomputes the
+    rest. Left out, `train` takes one of the last two if nothing else fits in memory.
     """
     mlp_chunk: int | None = Field(None, gt=0, json_schema_extra=MAY_CHANGE_ON_RESUME)
     """Chunked MLP: how many tokens of a sequence an MLP takes at a time, keeping none of their hidden activations. Left

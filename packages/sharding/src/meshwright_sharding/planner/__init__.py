@@ -22,7 +22,7 @@ from meshwright_sharding.planner.peak.micro_batch import MicroBatch
 from meshwright_sharding.planner.pipelining import Pipelining
 from meshwright_sharding.planner.shares import ParameterShard, Shares
 from meshwright_sharding.planner.state import state_bytes
-from meshwright_sharding.planner.timing import step_seconds
+from meshwright_sharding.planner.timing import offload_seconds, step_seconds
 from meshwright_sharding.planner.traffic import pipeline_bytes, traffic_bytes
 from meshwright_sharding.specs import ceil_div, describe
 from meshwright_sharding.stages import Stages
@@ -42,7 +42,7 @@ class Forecast:
         settings: The plan's keys that a search varies.
         fits: Whether the total is within a device's memory.
         bytes_per_device: The memory at the peak, by kind and in "total".
-        offloaded_bytes: The state that is kept on the host.
+        offloaded_bytes: The state, and the blocks' inputs, that are kept on the host or its disk.
         traffic_bytes: What a device sends in one optimizer step, by mesh axis.
         micro_batches: The steps of gradient accumulation.
         idle_share: The part of a step in which a pipeline's device waits: its bubble.
@@ -114,15 +114,16 @@ class Planner:
         micro_batches = ceil_div(self._data.batch_size, micro_batch * shares.batch_shards)
 
         pipelining = Pipelining.of(shares, micro_batch, micro_batches)
-        # As `prepare` does, so that no tick of the pipeline saves its casts of the weights.
-        policy = "dots" if remat == "none" and job.sizes["pp"] > 1 and not shares.is_torch else remat
+        would_save_weights = not shares.is_torch and (job.sizes["pp"] > 1 or job.options.offloads)
+        policy = "dots" if remat == "none" and would_save_weights else remat  # As `prepare` has it.
 
-        memory, offloaded = state_bytes(shares, self._optimizer)
+        memory, offloaded = state_bytes(shares, self._optimizer, on_cpu=hardware.kind == "cpu")
         # Alone on a GPU, PyTorch makes the gradients of a step's only micro-batch as it frees the activations.
         gradients_come_late = shares.is_torch and hardware.kind == "cuda" and self.devices == micro_batches == 1
         late_gradients = memory["gradients"] if gradients_come_late else 0
         batch = MicroBatch(shares, micro_batch, self._data.seq_len, policy, hardware, pipelining)
         memory |= working_bytes(batch, late_gradients)
+        saved_on_host = batch.saved_on_host()
         memory["total"] = sum(memory.values())
 
         traffic = traffic_bytes(shares, tokens, micro_batches, remat=remat != "none", on_cpu=hardware.kind == "cpu")
@@ -137,11 +138,12 @@ class Planner:
             },
             fits=memory["total"] <= hardware.memory,
             bytes_per_device=memory,
-            offloaded_bytes=offloaded,
+            offloaded_bytes=offloaded + saved_on_host,
             traffic_bytes=traffic,
             micro_batches=micro_batches,
             idle_share=pipelining.idle_share,
-            seconds=step_seconds(shares, hardware, self._granules, tokens, micro_batches, remat, traffic, pipelining),
+            seconds=step_seconds(shares, hardware, self._granules, tokens, micro_batches, remat, traffic, pipelining)
+            + offload_seconds(shares, saved_on_host, offloaded, micro_batches),
         )
 
     def search(self) -> list[Forecast]:
@@ -150,7 +152,9 @@ class Planner:
         for shares in self._workable_shares():
             largest = ceil_div(self._data.batch_size, shares.batch_shards)
             powers_of_two = [2**exponent for exponent in range(largest.bit_length())]
-            for remat in ("none", "full"):
+            for remat in ("none", "full", "offload"):
+                if remat == "offload" and (self.hardware.kind == "cpu" or forecasts[-1].fits):
+                    break  # It would only be slower.
                 for micro_batch in sorted({*powers_of_two, largest}):
                     forecast = self.forecast(shares, micro_batch, remat)
                     forecasts.append(forecast)

@@ -10,9 +10,11 @@ import ml_dtypes  # noqa: F401 - it gives NumPy the name bfloat16
 import numpy as np
 
 from meshwright_sharding.inventory import Part, Weight
+from meshwright_sharding.offload import is_offloaded_in_jax
 from meshwright_sharding.placement import IN, OUT, PlacedWeight
 from meshwright_sharding.specs import Spec, axes_in, shard_count, shard_shape
 from meshwright_sharding.strategies import Job
+from meshwright_sharding.strategies.fully_sharded import is_managed_by_fsdp
 
 _DORA_ROLE = "lora_magnitude_vector"
 
@@ -200,6 +202,17 @@ class Shares:
     def _head_parts(self) -> dict[str, ParameterShard]:
         linear = [shard for shard in self._all_parameters if shard.weight.is_linear and not shard.in_block]
         return {shard.part.role: shard for shard in linear if shard.weight.shape[OUT] == self.dims.vocab}
+
+    def is_offloaded(self, shard: ParameterShard) -> bool:
+        """Whether the parameter and its gradient are kept on the host."""
+        job = self.job
+        if not job.options.offloads:
+            return False
+        return (
+            is_managed_by_fsdp(job, shard.spec)
+            if self.is_torch
+            else is_offloaded_in_jax(shard.weight, shard.part, job.plan)
+        )
 
     def gathered_itemsize(self, shard: ParameterShard) -> int:
         """The bytes of an element while the weight is all-gathered."""

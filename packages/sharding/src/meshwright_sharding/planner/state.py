@@ -2,17 +2,18 @@
 
 from meshwright.interfaces import Optimizer
 from meshwright_sharding.planner.shares import ParameterShard, Shares
-from meshwright_sharding.strategies.fully_sharded import is_managed_by_fsdp
 
 
-def state_bytes(shares: Shares, optimizer: Optimizer) -> tuple[dict[str, int], int]:
-    """The bytes by kind, and how many more are offloaded to the host. An optimizer's step counters are left out."""
-    job = shares.job
+def state_bytes(shares: Shares, optimizer: Optimizer, *, on_cpu: bool) -> tuple[dict[str, int], int]:
+    """The bytes by kind, and how many more are offloaded. An optimizer's step counters are left out."""
+    options = shares.job.options
+    # A CPU's memory is the host's.
+    offloads = options.offload_folder is not None or (options.offload and not on_cpu)
     on_device = dict.fromkeys(("parameters", "gradients", "optimizer"), 0)
     offloaded = 0
     for shard in shares.parameters:
         for kind, size in _bytes_of_one(shares, shard, optimizer).items():
-            if job.options.offload and is_managed_by_fsdp(job, shard.spec):
+            if offloads and (shares.is_offloaded(shard) or (kind == "optimizer" and not shares.is_torch)):
                 offloaded += size * shard.count
             else:
                 on_device[kind] += size * shard.count

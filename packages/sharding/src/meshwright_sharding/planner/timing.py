@@ -11,6 +11,9 @@ _UTILISATION = 0.45
 _HALF_RATE_TOKENS = 256
 # The part of the shorter of computation and overlapped communication that is not hidden behind the other.
 _EXPOSED = 0.1
+# Bytes/s between a device and its host, and between that and an NVMe disk.
+_HOST_LINK = 25e9
+_DISK_RATE = 3e9
 
 
 def step_seconds(
@@ -33,6 +36,15 @@ def step_seconds(
     return busy / (1 - pipelining.idle_share)
 
 
+def offload_seconds(shares: Shares, activations: int, state: int, micro_batches: int) -> float:
+    """The time in which offloaded bytes go to the host and back, or to its disk."""
+    state_rate = _HOST_LINK if shares.job.options.offload_folder is None else _DISK_RATE
+    weights = sum(
+        shard.stored_numel * shard.itemsize * shard.count for shard in filter(shares.is_offloaded, shares.parameters)
+    )
+    return 2 * (micro_batches * (activations / _HOST_LINK + weights / state_rate) + state / state_rate)
+
+
 def _seconds_by_axis(shares: Shares, hardware: Hardware, granules: int, traffic: dict[str, int]) -> dict[str, float]:
     across = across_granules(shares.sizes, granules, shares.job.mesh.dcn)
     seconds = {}
@@ -49,11 +61,11 @@ def _flops_per_token(shares: Shares, remat: str) -> float:
     in_a_block = 0.0
     for layer in shares.layers:
         matmuls = 3 if layer.weight.parts[0].trainable else 2
-        if remat == "full":
+        if remat in ("full", "offload"):
             matmuls += 1
         in_a_block += layer.per_block * layer.inputs * layer.outputs * layer.rows_per_token * matmuls
     attention_matmuls = 3.5  # Causal attention is half of 2 matmuls forward and 5 backward.
-    if remat in ("full", "dots_no_batch"):
+    if remat in ("full", "offload", "dots_no_batch"):
         attention_matmuls += 1
     if shares.length_shards > 1:  # Ring attention takes the forward pass again.
         attention_matmuls += 1

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from meshwright import Plan, UsageError
 from meshwright.arrays.torch.host_copies import uploaded
+from meshwright.files.host_arrays import Host, release_pages
 from meshwright.modules.torch import is_sharded
 from meshwright.runtime.process_group.torch import find, join
 from meshwright.runtime.torch import TorchRun, map_tensors
@@ -42,7 +43,7 @@ def start(plan: Plan, world: World) -> "TorchMeshRun | None":
     if world.delegated and plan.device != "cpu":
         raise UsageError('Meshwright does not run PyTorch on TPUs. Set framework = "jax", or device = "cpu".')
     mesh = plan.mesh.lay_out(plan, world.size)
-    if world.size == 1 and not plan.sharding.offload:
+    if world.size == 1 and not plan.sharding.offloads:
         return None
     jax_only = plan.sharding.changed("sort_granules", "allow_split_physical_axes", "contiguous_submeshes")
     warn_of_unused_options(jax_only, "in PyTorch")
@@ -64,6 +65,7 @@ class TorchMeshRun(TorchRun):
     """A run with a process group for each set of mesh axes that is asked for.
 
     Attributes:
+        disk: Makes the arrays of what is offloaded to a folder.
         is_in_stage: Whether a pipeline's schedule is running the loss.
         attention_calls: Counts the calls that see the other shards of the length, to notice a model that makes none.
         split_head_counts: The numbers of heads that a process has of attention layers that tp splits.
@@ -93,7 +95,8 @@ class TorchMeshRun(TorchRun):
 
         self.attention_calls = 0
         self.split_head_counts: set[int] = set()
-        self.optimizer_hooks = OptimizerHooks(splits_tokens=self._token_group.size > 1)
+        self.disk = None if self.options.offload_folder is None else Host(self.options.offload_folder)
+        self.optimizer_hooks = OptimizerHooks(self.disk, splits_tokens=self._token_group.size > 1)
         self.closing.callback(self.optimizer_hooks.close)
 
     def group(self, axes: Axes, purpose: str = "") -> TorchGroup:
@@ -177,9 +180,15 @@ class TorchMeshRun(TorchRun):
 
     def square_sum(self, gradient: Any) -> Tensor:
         """Weighted so that, summed over the processes of a stage, the replicas of a shard count once."""
+        release_pages()
         placements = enumerate(gradient.placements) if is_sharded(gradient) else ()
         shards = math.prod(gradient.device_mesh.size(i) for i, placement in placements if not placement.is_replicate())
         return super().square_sum(gradient) * (shards * self.stages / self.size)
+
+    def scale_gradients(self, gradients: list[Tensor], factor: Tensor | float) -> None:
+        for some in [gradients] if self.disk is None else ([gradient] for gradient in gradients):
+            super().scale_gradients(some, factor)
+            release_pages()
 
     def squared_norm(self, gradients: list[Tensor]) -> Tensor:
         copies: dict[int, int] = {}

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 Work = Callable[[], None] | None
 
 # The keys of [sharding] that a run goes by, and that the plan for `prepare` must therefore share.
-_KEYS_OF_THE_RUN = ("zero", "offload", "sp_method", "axes", "decode_axes")
+_KEYS_OF_THE_RUN = ("zero", "offload", "offload_folder", "sp_method", "axes", "decode_axes")
 
 
 class Job:
@@ -147,7 +147,7 @@ def shard_model(preparation: Preparation) -> Callable[[], None]:
     plan = preparation.plan
     run = preparation.run
     if run is None or run.mesh is None:
-        _check_without_mesh(plan, run)
+        _check_without_mesh(plan, run, preparation.backend.NAME)
         return lambda: None
     _check_plan_of_run(plan, cast("TorchMeshRun | JaxMeshRun", run))
     job = Job(preparation.model, plan, run.mesh, run, preparation.needs_full_sequence, preparation.needs_all_blocks)
@@ -169,11 +169,12 @@ def shard_model(preparation: Preparation) -> Callable[[], None]:
     return apply
 
 
-def _check_without_mesh(plan: Plan, run: Run | None) -> None:
+def _check_without_mesh(plan: Plan, run: Run | None, framework: str) -> None:
     if run is None and any(size > 1 for size in plan.mesh.sizes().values()):
         raise UsageError("This plan has a mesh of several devices. Call prepare inside `with meshwright.start(plan)`.")
     plan.mesh.lay_out(plan, 1)  # It refuses sizes that one device cannot have.
-    warn_of_unused_options(plan.sharding.changed(), "on one device" if run else "outside meshwright.start")
+    unused = [key for key in plan.sharding.changed() if framework == "torch" or not key.startswith("offload")]
+    warn_of_unused_options(unused, "on one device" if run else "outside meshwright.start")
 
 
 def _check_plan_of_run(plan: Plan, run: "TorchMeshRun | JaxMeshRun") -> None:

@@ -12,7 +12,7 @@ from meshwright_layers import Pretrained
 from meshwright_train.finetune.engine import Engine, global_settings
 
 if TYPE_CHECKING:
-    from meshwright_train.finetune.engine.jax import Program
+    from meshwright_train.finetune.engine.jax.engine import Program
 
 _KERNEL = re.compile(r'custom_call_target="tpu_custom_call".*?op_name="[^"]*?(\w+)\W*/pallas_call')
 _TRANSFER = re.compile(r'= \((\w+)\[([\d,]*)\].* send\(.*_xla_megascale_transfer_type="(\w+)"')
@@ -43,7 +43,7 @@ def compiler_report(plan: Plan, topology: Topology) -> dict[str, Any]:
 
 def _compile_step(plan: Plan, topology: Topology) -> list["Program"]:
     from meshwright.accelerators.topologies.jax import devices_of
-    from meshwright_train.finetune.engine.jax import JaxEngine
+    from meshwright_train.finetune.engine.jax.engine import JaxEngine
 
     devices = devices_of(topology)
     mesh: MeshSection = plan.mesh

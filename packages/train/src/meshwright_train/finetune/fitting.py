@@ -103,7 +103,7 @@ def fit_to_memory(
     preferred = _preferred_candidates(plan, run, meshes, open_keys, recorded)
     candidates = list(preferred)
     for mesh in meshes:
-        candidates.extend(_all_candidates(plan.replace(mesh), open_keys))
+        candidates.extend(_all_candidates(plan.replace(mesh), open_keys, on_cpu=_device_kind(run) == "cpu"))
 
     forecasts = _forecasts(pretrained, run, candidates, linked_devices, max_length)
     if forecasts is not None and pixel_values:
@@ -150,11 +150,13 @@ def _preferred_candidates(
     return [plan.replace(settings | mesh) for mesh in meshes]
 
 
-def _all_candidates(plan: Plan, open_keys: list[str]) -> Iterator[Plan]:
+def _all_candidates(plan: Plan, open_keys: list[str], *, on_cpu: bool) -> Iterator[Plan]:
     """The plan with each open choice of gradient checkpointing, and with its micro-batch halved again and again."""
     largest = plan.data.micro_batch_size
     sizes = [largest >> shift for shift in range(largest.bit_length())] if MICRO_BATCH in open_keys else [largest]
     policies = ["none", "full"] if REMAT in open_keys else [plan.model.remat]
+    if REMAT in open_keys and not (on_cpu or plan.train.compile):
+        policies.append("offload")
     for remat in policies:
         for size in sizes:
             yield plan.replace({MICRO_BATCH: size, REMAT: remat})

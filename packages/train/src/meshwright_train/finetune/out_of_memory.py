@@ -40,8 +40,10 @@ def _remedies(plan: Plan, *, training: bool, generating: bool) -> Iterator[str]:
         yield "ask for fewer new tokens"
     elif plan.data.micro_batch_size != 1:
         yield f"lower data.micro_batch_size (now {plan.data.micro_batch_size})"
-    if training and plan.model.remat != "full":
+    if training and plan.model.remat not in ("full", "offload"):
         yield 'set model.remat = "full"'
+    if training and plan.section("sharding") is not None and not plan.sharding.offloads:
+        yield "offload with sharding.offload or sharding.offload_folder"
     trains_all_weights = training and plan.lora is None
     if trains_all_weights:
         yield "train an adapter with [lora]"

@@ -9,8 +9,10 @@ from flax import nnx
 
 from meshwright import StateMap, UsageError
 from meshwright.arrays import is_array
+from meshwright.files.host_arrays import HostArray
 from meshwright.modules import BASE, declared_state_map, join, named_state, walk
 from meshwright.modules.jax import Frozen, variable
+from meshwright.modules.jax.offloaded import is_offloaded
 from meshwright.state_map import Piece
 from meshwright_checkpoint.changes.jax import digests
 from meshwright_checkpoint.state import codes
@@ -67,13 +69,16 @@ def _as_model(module: Any) -> Model:
     for keys, item in nnx.to_flat_state(nnx.state(module)):
         path = ".".join(map(str, keys))
         keys_by_path[path] = keys
-        values[path] = item.get_value() if isinstance(item, nnx.Variable) else item
+        value = item.get_value() if isinstance(item, nnx.Variable) else item
+        values[path] = value.array if is_offloaded(value) else value
         variable_types[path] = type(item)
     arrays = {path: value for path, value in values.items() if is_array(value)}
     parameter_paths = [path for path in arrays if issubclass(variable_types[path], nnx.Param | Frozen)]
 
     def load(new_arrays: dict[str, Any], extra: dict[str, Any]) -> None:
-        flat = {keys_by_path[path]: value for path, value in (new_arrays | extra).items() if path in keys_by_path}
+        # What is offloaded has been filled in place.
+        replaced = {path: value for path, value in (new_arrays | extra).items() if not isinstance(value, HostArray)}
+        flat = {keys_by_path[path]: value for path, value in replaced.items() if path in keys_by_path}
         nnx.update(module, nnx.from_flat_state(flat))
 
     return Model(

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from meshwright.adam.torch import ElementwiseAdamW
+from meshwright.files.host_arrays import disk_of
 from meshwright.modules.torch import from_numpy, is_sharded, local
 from meshwright_checkpoint.nodes import Node, child_path
 from meshwright_checkpoint.state.capture import Snapshot
@@ -245,5 +246,8 @@ def _placed_like(parameter: Tensor, shard: Any = None) -> Tensor:
     if parameter.is_cpu and parameter.is_contiguous() and not is_sharded(parameter):
         return value
     result = torch.empty_like(parameter, dtype=value.dtype, requires_grad=False)
-    local(result).copy_(value)
+    if disk_of(value.data_ptr()) is None:
+        local(result).copy_(value)
+    else:  # It is to stay there.
+        local(result).set_(value)
     return result

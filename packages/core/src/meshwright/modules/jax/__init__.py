@@ -11,7 +11,9 @@ from flax import nnx
 
 from meshwright.accelerators import cpu, host_memory
 from meshwright.errors import UsageError
+from meshwright.files.host_arrays import release_pages
 from meshwright.modules import Parameter, join, submodule
+from meshwright.modules.jax.offloaded import is_offloaded
 from meshwright.modules.jax.stock_layers import stock_layout as stock_layout
 from meshwright.state_map import Index, full_index
 
@@ -131,6 +133,12 @@ def per_device_axes() -> tuple[str, ...]:
 
 def fill(module: Any, path: str, read: Callable[[Index], Any], device: Any) -> None:
     target = variable(module, path).get_value()
+    if is_offloaded(target):
+        for layer in range(target.shape[0]):
+            index = (slice(layer, layer + 1), *full_index(target.shape[1:]))
+            target.array[index] = read(index)
+            release_pages()
+        return
 
     @cache  # Replicas share one read.
     def read_bounds(bounds: tuple[tuple[int, ...], ...]) -> Any:
@@ -243,6 +251,8 @@ def to_numpy(value: Any, at: tuple[int, ...] = ()) -> Any:
         value: A JAX array.
         at: Indices along its leading axes, to convert only `value[at]`.
     """
+    if is_offloaded(value):
+        return np.asarray(value.array[at])
     if is_sharded(value):
         return np.asarray(_replicate(value, at, value.sharding.mesh).addressable_data(0))
     return np.asarray(value[at] if at else value)
@@ -286,7 +296,7 @@ def free_bytes(device: Any) -> int:
 
 def device_of(value: Any) -> Any:
     """None for an array on a mesh, beside which a new one must not be tied to a single device."""
-    if isinstance(value, jax.core.Tracer) or is_sharded(value):
+    if isinstance(value, jax.core.Tracer) or is_sharded(value) or is_offloaded(value):
         return None
     return next(iter(jnp.asarray(value).devices()))
 

@@ -98,9 +98,12 @@ def fill(module: nn.Module, path: str, read: Callable[[Index], Any], device: tor
     if not is_sharded(target):
         assign(module, path, from_numpy(read(shard_index(target)), device).to(target.dtype))
         return
+    after_loading = getattr(target, "after_loading", None)
     if target.is_meta:
         assign(module, path, torch.empty_like(target, device=getattr(target, "offloaded_to", device)))
     local(target).copy_(from_numpy(read(shard_index(target)), torch.device("cpu")))
+    if after_loading is not None:
+        after_loading(target)
 
 
 def set_trainable(module: nn.Module, paths: set[str]) -> None:

@@ -47,6 +47,9 @@ class Decoder(nnx.Module):
     Its stacks of layers are `layers`, `layers_1` and so on. It is built without weights; `Pretrained` fills them.
     """
 
+    #: Its stacks may hold `Offloaded` weights.
+    fetches_offloaded_layers = True
+
     def __init__(self, config: DecoderConfig, seed: int = 0, labels: tuple[str, ...] | None = None) -> None:
         if labels is not None:
             LABELS.set(self, labels)

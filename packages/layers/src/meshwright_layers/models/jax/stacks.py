@@ -17,6 +17,7 @@ from jax import Array
 
 from meshwright.arrays.jax import bf16_as_bits, bf16_from_bits, device_kind
 from meshwright.arrays.stacks import layers_of_stacks
+from meshwright.modules.jax.offloaded import is_offloaded, with_fetched
 from meshwright.runtime.run import active
 from meshwright_layers.models.jax.parts import LayerState, Tokens
 from meshwright_layers.nn.chunks.jax import rng_advanced
@@ -113,19 +114,21 @@ def _scan(span: Span, stacks: Sequence[Any], x: Array, caches: list[Any], run: P
 
     def one_period(carry: Any, inputs: Any) -> Any:
         x, stowed_caches = carry
-        index, rng_counts, of_period, own_inputs = inputs
+        index, number, rng_counts, of_period, own_inputs = inputs
         if is_pipelined:  # In decoding, every device fetches each layer in its turn, as under FSDP.
             of_period = jax.tree.map(lambda stack: mesh_run.layer_of(stack, index), weights)
         stowed_caches = list(stowed_caches)
         outputs = []
         for place, layer in enumerate(layers):
             with _reading_in_place(of_period[place], weights[place], index):
-                arguments = rng_counts[place], of_period[place], own_inputs[place]
+                arguments = number, rng_counts[place], of_period[place], own_inputs[place]
                 x, stowed_caches[place], output = layer(x, stowed_caches[place], index, *arguments)
             outputs.append(output)
         return (x, stowed_caches), outputs
 
-    inputs = (indices, rng_counts, None if is_pipelined else weights, own_inputs)
+    is_on_host = any(map(is_offloaded, jax.tree.leaves(weights, is_leaf=is_offloaded)))
+    numbers = jnp.arange(len(span[0])) if is_on_host else None
+    inputs = (indices, numbers, rng_counts, None if is_pipelined else weights, own_inputs)
     (x, stowed_caches), outputs = jax.lax.scan(one_period, (x, bf16_as_bits(caches)), inputs, unroll=run.unroll)
     return x, bf16_from_bits(stowed_caches), outputs
 
@@ -139,7 +142,7 @@ def _stage(graphs: Sequence[Any], run: Pass, x: Array, arrays: Any, weights: Any
     def one_period(x: Array, of_period: Any) -> Any:
         counts_after = []
         for layer, counts, layer_weights in zip(layers, *of_period, strict=True):
-            x, _, (_, _, drawn_counts) = layer(x, None, None, counts, layer_weights, None)
+            x, _, (_, _, drawn_counts) = layer(x, None, None, None, counts, layer_weights, None)
             counts_after.append(counts if drawn_counts is None else drawn_counts)
         return x, tuple(counts_after)
 
@@ -164,8 +167,19 @@ def _reading_in_place(weights: Any, stacks: Any, index: Array | None) -> Abstrac
 
 
 def _one_layer(
-    graph: Any, tokens: Tokens, x: Array, stowed_cache: Any, index: Any, rng_counts: Any, weights: Any, own_input: Any
+    graph: Any,
+    tokens: Tokens,
+    x: Array,
+    stowed_cache: Any,
+    index: Any,
+    number: Any,
+    rng_counts: Any,
+    weights: Any,
+    own_input: Any,
 ) -> Any:
+    """Its place in the stack is `index` in decoding, and `number` if its weights are offloaded."""
+    if number is not None:
+        x, weights = with_fetched(x, weights, number)
     layer = nnx.merge(graph, rng_counts, weights, copy=True)
     state = LayerState(bf16_from_bits(stowed_cache), index)
     x = layer(x, tokens, state, own_input)

@@ -13,6 +13,7 @@ _KEPT_BY_POLICY = {
     "dots": "its input, and the results of its linear layers and of attention",
     "dots_no_batch": "its input, and the results of its linear layers",
     "full": "its input",
+    "offload": "its input, in the host's memory",
 }
 
 
@@ -53,16 +54,22 @@ def recompute_from_now(model: Module) -> bool:
     return bool(block_paths)
 
 
+def _would_save_weights(preparation: Preparation) -> bool:
+    """In JAX, each tick of a pipeline would save its casts of the weights, and offloaded layers all that they fetch."""
+    offloads = getattr(preparation.plan.section("sharding"), "offloads", False)
+    return preparation.backend.NAME == "jax" and (offloads or getattr(preparation.run, "stages", 1) > 1)
+
+
 def add_gradient_checkpointing(preparation: Preparation) -> Callable[[], None]:
     policy = preparation.plan.model.remat
-    if policy == "none" and preparation.backend.NAME == "jax" and getattr(preparation.run, "stages", 1) > 1:
-        policy = "dots"  # Otherwise every tick of the pipeline would save its casts of the weights.
+    if policy == "none" and _would_save_weights(preparation):
+        policy = "dots"
     if policy == "none":
         return lambda: None
     compiles = getattr(preparation.plan.section("train"), "compile", False)
     if policy != "full" and compiles and preparation.backend.NAME == "torch":
         raise UsageError(
-            f'model.remat = "{policy}" cannot see the products inside the blocks that train.compile compiles in '
+            f'model.remat = "{policy}" cannot see inside the blocks that train.compile compiles in '
             'PyTorch. Use "full" or "none", or remove train.compile.'
         )
     checkpointing = backend(preparation.backend.NAME)

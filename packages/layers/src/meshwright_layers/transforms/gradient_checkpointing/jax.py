@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from meshwright.modules.jax import wrap_call
 from meshwright.modules.keys import Key
@@ -14,6 +15,7 @@ from meshwright_layers.nn.fused_projections.jax import WEIGHT_MATMUL
 
 _Path = tuple[Any, ...]
 
+_INPUT = "block_input"
 _POLICY_NAME = Key[str]("remat")
 
 _policies = jax.checkpoint_policies
@@ -26,10 +28,23 @@ _POLICIES = {
         _policies.save_only_these_names(WEIGHT_MATMUL), _policies.dots_with_no_batch_dims_saveable
     ),
     "full": None,
+    "offload": _policies.save_and_offload_only_these_names(
+        names_which_can_be_saved=[],
+        names_which_can_be_offloaded=[_INPUT],
+        offload_src="device",
+        offload_dst="pinned_host",
+    ),
 }
-_CHECKPOINT_IN_SCAN = {
-    name: partial(jax.checkpoint, prevent_cse=False, policy=policy) for name, policy in _POLICIES.items()
-}
+
+
+def _checkpoint_in_scan(policy: str, layer: Callable[..., Any]) -> Callable[..., Any]:
+    def naming_input(x: Any, *others: Any) -> Any:
+        return layer(checkpoint_name(x, _INPUT), *others)
+
+    return jax.checkpoint(naming_input if policy == "offload" else layer, prevent_cse=False, policy=_POLICIES[policy])
+
+
+_CHECKPOINT_IN_SCAN = {name: partial(_checkpoint_in_scan, name) for name in _POLICIES}
 
 
 def has_native_checkpointing(model: nnx.Module) -> bool:
@@ -60,6 +75,8 @@ def _checkpointed_call(block: Any, call: Callable[..., Any], /, *args: Any, **kw
         leaves_before = {path: jax.tree.leaves(variable) for path, variable in nnx.to_flat_state(nnx.state(copies))}
         attributes_before = _plain_attributes(copies)
         block_copy, args_copy, kwargs_copy = copies
+        if _POLICY_NAME.of(block) == "offload" and args_copy and isinstance(args_copy[0], jax.Array):
+            args_copy = (checkpoint_name(args_copy[0], _INPUT), *args_copy[1:])
         result = call(block_copy, *args_copy, **kwargs_copy)
         for path, value in _plain_attributes(copies).items():
             if (path, value) not in attributes_before.items():

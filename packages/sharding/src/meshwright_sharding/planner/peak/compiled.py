@@ -11,11 +11,14 @@ def moments(batch: MicroBatch) -> list[Moment]:
     saved = batch.saved_by_all_blocks(one_block)
     # XLA makes room for the scan's stack of gradients before the backward pass begins.
     trained = [shard for shard in batch.block_parameters if shard.part.trainable]
-    resident = sum(shard.stored_numel * shard.count * shard.itemsize for shard in trained)
+    on_device = [shard for shard in trained if not batch.shares.is_offloaded(shard)]
+    resident = sum(shard.stored_numel * shard.count * shard.itemsize for shard in on_device)
     if _overwrites_gradients(batch):
         resident = 0
     if batch.shares.sizes["pp"] > 1:  # And for their sum over the pipeline's ticks.
         resident *= 2
+    for shard in filter(batch.shares.is_offloaded, batch.block_parameters):  # One layer, its cast and its gradient.
+        resident += shard.stored_numel * shard.count * shard.itemsize * (2 + shard.part.trainable) // batch.depth
     if not batch.remat:
         resident += batch.cast_weight_bytes()
 

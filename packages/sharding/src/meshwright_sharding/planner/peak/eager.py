@@ -55,7 +55,7 @@ def moments(batch: MicroBatch) -> list[Moment]:
 
 
 def _is_fetched(batch: MicroBatch, shard: ParameterShard) -> bool:
-    return shard.is_gathered or (batch.options.offload and shard.is_matrix)
+    return shard.is_gathered or batch.shares.is_offloaded(shard)
 
 
 def _gradient_bytes(shards: list[ParameterShard]) -> int:

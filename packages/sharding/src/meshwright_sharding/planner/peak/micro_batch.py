@@ -110,9 +110,15 @@ class MicroBatch:
         if not self.remat:
             return self.pipelining.in_flight * self.depth * one_block
         per_token: float = self.residual_bytes
-        if self.remat_policy != "full":
+        if self.saves_dots:
             per_token += self.itemsize * self._saved_matmul_outputs()
-        return self.pipelining.in_flight * self.depth * self.tokens * per_token
+        return self.pipelining.in_flight * self.depth * self.tokens * per_token - self.saved_on_host()
+
+    def saved_on_host(self) -> int:
+        """The inputs of all blocks but the one at work, where those are offloaded."""
+        if self.remat_policy != "offload" or self.on_cpu:
+            return 0
+        return round((self.pipelining.in_flight * self.depth - 1) * self.tokens * self.residual_bytes)
 
     def mlp_chunk_bytes(self) -> float:
         """What a chunked MLP makes again for one chunk's backward pass."""
@@ -156,7 +162,11 @@ class MicroBatch:
         wider = [shard for shard in self.block_parameters if shard.is_matrix and shard.itemsize > self.itemsize]
         if self.on_gpu and self.fuses_projections() and not self.saves_dots:  # Only the experts' casts are saved.
             wider = [shard for shard in wider if shard.weight.grouped]
-        return sum(shard.compute_numel * shard.count * self.itemsize for shard in wider if not shard.is_gathered)
+        return sum(
+            shard.compute_numel * shard.count * self.itemsize
+            for shard in wider
+            if not (shard.is_gathered or self.shares.is_offloaded(shard))
+        )
 
     def dequantizing_bytes(self) -> int:
         """What the largest quantized weight needs on its way to a matmul."""

@@ -17,13 +17,15 @@ def shard_weights(job: Job) -> Work:
     """FSDP, and CPU offload."""
     options = job.options
     if job.framework == "jax":
-        if options.offload:
-            raise UsageError('sharding.offload works only in PyTorch. Remove the key, or set framework = "torch".')
         job.warn_if_set("prefetch", "since XLA schedules the gathers itself")
+    if options.offload_folder and job.framework == "torch" and getattr(job.plan.section("train"), "compile", False):
+        raise UsageError(
+            "train.compile would update all weights at once, and sharding.offload_folder must not. Remove one."
+        )
     if job.sizes["fsdp"] > 1 and not options.zero and not job.placement.uses("fsdp"):
         _check_idle_axis(job)
     storage_axis = "dp" if options.zero else "fsdp"
-    has_nothing_to_gather = job.sizes[storage_axis] == 1 and not options.offload
+    has_nothing_to_gather = job.sizes[storage_axis] == 1 and not options.offloads
     if has_nothing_to_gather and job.framework == "torch":
         job.warn_if_set("prefetch", f"with mesh.{storage_axis} = 1")
     if options.zero or has_nothing_to_gather:
@@ -54,7 +56,7 @@ def shard_optimizer(job: Job) -> Work:
             f"sharding.zero = {job.options.zero} shards the optimizer over dp, but mesh.fsdp = {job.sizes['fsdp']} "
             "shards it already. Set mesh.dp = -1 and mesh.fsdp = 1, or remove sharding.zero."
         )
-    if job.sizes["dp"] == 1 and not job.options.offload:
+    if job.sizes["dp"] == 1 and not job.options.offloads:
         job.warn_if_set("zero", "with mesh.dp = 1")
         return None
     return job.only_in_torch(_apply)
@@ -65,7 +67,7 @@ def is_managed_by_fsdp(job: Job, spec: Spec) -> bool:
     storage_axis = job.placement.storage_axis
     if storage_axis in axes_in(spec):
         return True
-    return job.options.offload and len(spec) > 1 and job.sizes[storage_axis] == 1
+    return job.options.offloads and len(spec) > 1 and job.sizes[storage_axis] == 1
 
 
 def _apply(job: Job) -> None:

@@ -15,6 +15,7 @@ from meshwright.modules import blocks, join
 from meshwright.modules.torch import has_bf16
 from meshwright.preparation import IS_CONDITIONAL
 from meshwright.runtime.torch import tensors_in
+from meshwright_sharding.offload.torch import DiskOffload
 from meshwright_sharding.specs import axes_in, dimension_of
 from meshwright_sharding.strategies import Job
 from meshwright_sharding.strategies.fully_sharded import is_managed_by_fsdp
@@ -26,11 +27,9 @@ def apply(job: Job) -> None:
     model = job.model
     options = job.options
     units = _fully_shard_units(job)
-    if options.offload:
-        for path, parameter in model.named_parameters():
-            if is_managed_by_fsdp(job, job.specs[path]):
-                parameter.offloaded_to = torch.device("cpu")
     block_units = [unit for path, unit in units.items() if path and path not in job.inventory.experts]
+    if options.offloads:
+        _offload(job, block_units)
     _set_prefetch(block_units, options.prefetch)
     conditional = [module for module in model.modules() if IS_CONDITIONAL.own(module)]
     if any(parameter.requires_grad for module in conditional for parameter in module.parameters()):
@@ -45,18 +44,26 @@ def apply(job: Job) -> None:
     model.register_forward_hook(root_hooks.after_forward)
 
 
+def _offload(job: Job, block_units: list[Any]) -> None:
+    managed = {path: parameter for path, parameter in job.model.named_parameters() if _is_managed_here(job, path)}
+    for parameter in managed.values():
+        parameter.offloaded_to = torch.device("cpu")
+    if (disk := job.torch_run.disk) is not None:
+        DiskOffload(disk, job.model, list(managed), block_units, job.options.prefetch)
+
+
+def _is_managed_here(job: Job, path: str) -> bool:
+    return is_managed_by_fsdp(job, job.specs[path]) and job.is_held(path)
+
+
 def _fully_shard_units(job: Job) -> dict[str, Any]:
     """Call `fully_shard` on each unit that has parameters for it, and on the root. Returns the units by path."""
     options = job.options
     paths = {parameter: path for path, parameter in job.model.named_parameters()}
-    ignored = {
-        parameter
-        for parameter, path in paths.items()
-        if not (is_managed_by_fsdp(job, job.specs[path]) and job.is_held(path))
-    }
+    ignored = {parameter for parameter, path in paths.items() if not _is_managed_here(job, path)}
     in_linear_layers = {path for weight in job.inventory.weights if weight.is_linear for path in weight.paths}
-    pin_memory = job.torch_run.device.type != "cpu"
-    offload_policy = CPUOffloadPolicy(pin_memory=pin_memory) if options.offload else OffloadPolicy()
+    pin_memory = job.torch_run.device.type != "cpu" and options.offload_folder is None
+    offload_policy = CPUOffloadPolicy(pin_memory=pin_memory) if options.offloads else OffloadPolicy()
 
     def shard_placement(parameter: nn.Parameter) -> Shard:
         return Shard(dimension_of(job.placement.storage_axis, job.specs[paths[parameter]]) or 0)

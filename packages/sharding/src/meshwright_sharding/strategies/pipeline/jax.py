@@ -33,8 +33,9 @@ def pipeline(
             return array
         return lax.dynamic_index_in_dim(array.reshape(-1, count, *array.shape[1:]), number, 1, keepdims=False)
 
-    def on_stage(positions: Array, x: Array, by_row: Any, weights: Any, state: Any) -> Any:
+    def on_stage(positions: Array, copies: Array, by_row: Any, weights: Any, state: Any) -> Any:
         (position,) = positions
+        (x,) = copies
 
         def tick(carry: Any, time: Array) -> Any:
             received, state = carry
@@ -54,12 +55,14 @@ def pipeline(
     mapped = jax.shard_map(
         on_stage,
         mesh=run.jax_mesh,
-        in_specs=(by_stage, whole, whole, by_stage, by_stage),
+        in_specs=(by_stage, by_stage, whole, by_stage, by_stage),
         out_specs=by_stage,
         axis_names={"pp"},
         check_vma=False,
     )
-    outputs, state = jax.jit(mapped)(jnp.arange(stages), x, by_row, weights, state)
+    # Passed whole, its gradient would be summed inside, where XLA's CPU backend aborts on bf16.
+    copies = jnp.broadcast_to(x, (stages, *x.shape))
+    outputs, state = jax.jit(mapped)(jnp.arange(stages), copies, by_row, weights, state)
     return run.constrain(outputs[-1], "batch", "length", None), state
 
 

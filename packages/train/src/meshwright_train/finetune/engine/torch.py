@@ -39,7 +39,7 @@ class TorchEngine(Engine):
         if plan.train.compile:
             compiler_backend = None if plan.train.compile is True else plan.train.compile
             self._stepper = Stepper(self, Compilation(compiler_backend, by_blocks=True))
-        elif plan.train.cuda_graphs and has_graphs(run.device) and run.mesh is None and _has_steady_shapes(plan, task):
+        elif plan.train.cuda_graphs and has_graphs(run.device) and run.mesh is None and _can_be_captured(plan, task):
             self._stepper.graphs = GraphedBackward(model, list(self.trained.values()))
 
     @property
@@ -103,8 +103,8 @@ class TorchEngine(Engine):
         return MicroBatch(placed, kind=graph_key)
 
 
-def _has_steady_shapes(plan: Plan, task: Task) -> bool:
-    return plan.objective.name == "sft" and not isinstance(task, ImageTask)
+def _can_be_captured(plan: Plan, task: Task) -> bool:
+    return plan.objective.name == "sft" and not isinstance(task, ImageTask) and plan.model.remat != "offload"
 
 
 def create_engine(model: torch.nn.Module, plan: Plan, task: Task) -> Engine:

@@ -10,7 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 from meshwright import trees
 from meshwright.arrays.torch import is_transformed
+from meshwright.modules import blocks
 from meshwright.modules.torch import wrap_forward
+from meshwright.runtime.torch import tensors_in
 from meshwright_layers.transforms.gradient_checkpointing.torch.rewinding import BlockState
 from meshwright_layers.transforms.gradient_checkpointing.torch.selective import selective_contexts
 
@@ -23,15 +25,30 @@ def has_native_checkpointing(model: nn.Module) -> bool:
 def enable_native_checkpointing(model: Any, policy: str) -> None:
     model.activation_checkpointing_enable(activation_checkpointing_kwargs=_checkpoint_options(policy))
     model.disable_input_require_grads()  # Only the reentrant kind needs that hook.
+    if policy == "offload":
+        for path in blocks(model):
+            if getattr(block := model.get_submodule(path), "gradient_checkpointing", False):
+                wrap_forward(block, _saving_on_host)
 
 
 def checkpoint_block(block: nn.Module, policy: str) -> None:
     wrap_forward(block, partial(_checkpointed_forward, _checkpoint_options(policy), {}))
+    if policy == "offload":
+        wrap_forward(block, _saving_on_host)
+
+
+def _saving_on_host(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Outside its checkpoint, a block saves only its inputs."""
+    device = next((x.device for x in tensors_in((args, kwargs))), torch.device("cpu"))
+    if device.type == "cpu":
+        return forward(*args, **kwargs)
+    with torch.autograd.graph.save_on_cpu(pin_memory=True, device_type=device.type):
+        return forward(*args, **kwargs)
 
 
 def _checkpoint_options(policy: str) -> dict[str, Any]:
     options: dict[str, Any] = {"use_reentrant": False}
-    if policy != "full":
+    if policy.startswith("dots"):
         options["context_fn"] = partial(selective_contexts, policy)
     return options
 

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -12,7 +13,9 @@ from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from meshwright import UsageError
+from meshwright.files.host_arrays import Host
 from meshwright.modules.torch import is_sharded
+from meshwright_sharding.offload import torch as offload
 from meshwright_sharding.strategies.placing.torch.sharded_state import SHARDED_STATE
 
 _log = logging.getLogger("meshwright.sharding")
@@ -22,17 +25,19 @@ class OptimizerHooks:
     """Hooks around the step of every optimizer, until `close`.
 
     Args:
+        disk: Where the state of offloaded parameters goes, if they are on a disk.
         splits_tokens: Whether the processes see different tokens, and so find different gradients.
     """
 
-    def __init__(self, *, splits_tokens: bool) -> None:
+    def __init__(self, disk: Host | None, *, splits_tokens: bool) -> None:
+        self._disk = disk
         self.models: WeakSet[nn.Module] = WeakSet()
         self._splits_tokens = splits_tokens
         self._checked: WeakSet[Any] = WeakSet()
         self._during_step = ExitStack()
         self._handles = [
             register_optimizer_step_pre_hook(self._before_step),
-            register_optimizer_step_post_hook(lambda *_: self._during_step.close()),
+            register_optimizer_step_post_hook(self._after_step),
         ]
 
     def close(self) -> None:
@@ -40,7 +45,7 @@ class OptimizerHooks:
         for handle in self._handles:
             handle.remove()
 
-    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         self._during_step.close()
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         parameter_ids = set(map(id, parameters))
@@ -58,6 +63,16 @@ class OptimizerHooks:
             self._check_outside_parameters(optimizer, parameters)
         # An optimizer that works on lists of tensors refuses one that mixes DTensors with replicated ones.
         self._during_step.enter_context(implicit_replication())
+        has_closure = args[1:] or kwargs
+        if self._disk is None or has_closure or not offload.can_step_in_parts(optimizer):
+            return None
+        closure = partial(offload.step_in_parts, self._disk, optimizer, parameters, self._during_step.callback)
+        return args, {"closure": closure}
+
+    def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        self._during_step.close()
+        if self._disk is not None:
+            offload.store_state(self._disk, optimizer, list(optimizer.state))
 
     def _check_outside_parameters(self, optimizer: Any, parameters: list[nn.Parameter]) -> None:
         """The gradients of parameters outside the prepared models are the user's to average."""

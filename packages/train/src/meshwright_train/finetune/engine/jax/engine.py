@@ -5,10 +5,8 @@ A `Step`'s single program would be compiled again for a short last batch, and co
 
 import logging
 import math
-import os
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +16,9 @@ from flax import nnx
 
 from meshwright import Plan
 from meshwright.arrays.jax import compiler_options
-from meshwright.interfaces import Policy
 from meshwright.modules.jax import Observed
+from meshwright.modules.jax.offloaded import is_offloaded
 from meshwright.runtime.jax import JaxRun
-from meshwright.runtime.run import active
-from meshwright.world import detect
 from meshwright_train.finetune.engine import Engine
 from meshwright_train.finetune.engine.micro_batches import INPUT_NAMES
 from meshwright_train.finetune.engine.tasks import Inputs, Task
@@ -109,7 +105,7 @@ class JaxEngine(Engine):
         return jitted_init(self.params) if has_weights else jitted_init.eval_shape(self.params)
 
     def reload(self) -> None:
-        states: Any = nnx.state(self.model, nnx.Param, Observed, nnx.RngState, ...)
+        states: Any = nnx.state(self.model, _trains_on_device, Observed, nnx.RngState, ...)
         params, self.observed, self.rngs, self.frozen = states
         arrays, self._params_treedef = jax.tree.flatten(params)
         self._param_paths = [".".join(map(str, keys)) for keys, _ in nnx.to_flat_state(params)]
@@ -210,11 +206,14 @@ class JaxEngine(Engine):
         if self.loss_scale is not None:
             is_finite = not jax.device_get(values["skipped"])
             self.state["loss_scale"] = self.loss_scale.adjust(is_finite)
+        self._end_step()
+        return values
+
+    def _end_step(self) -> None:
         nnx.update(self.model, self._as_nnx_state(self.params), self.observed, self.rngs)
         self.models.end_step(self.models.by_name)
         if self.observed:
             self.reload()
-        return values
 
     def _put_scalars(self, scalars: Any) -> Any:
         """An explicit transfer, so that a step passes `jax.transfer_guard`.
@@ -262,27 +261,13 @@ class JaxEngine(Engine):
         )
 
 
+def _trains_on_device(path: Any, variable: Any) -> bool:
+    return isinstance(variable, nnx.Param) and not is_offloaded(variable.get_value())
+
+
 def _zero_totals(like: Any) -> Any:
     return {"loss": jnp.zeros(2)}, optax.tree.zeros_like(like)
 
 
 def _bytes_per_device(tree: Any) -> int:
     return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
-def create_engine(model: nnx.Module, plan: Plan, task: Task) -> Engine:
-    run = active.run or JaxRun(plan)
-    return JaxEngine(model, plan, cast(JaxRun, run), task)
-
-
-def global_settings(policy: Policy | None) -> AbstractContextManager[Any]:
-    """Enable 64-bit types, if the precision has any.
-
-    A process that is alone also runs a CPU's programs in its main thread, unless JAX has started. For any other thread,
-    glibc maps a step's memory anew each time, and a tenth of a small model's step goes into touching it.
-    """
-    world = detect()
-    if (world is None or world.size == 1) and "JAX_CPU_ENABLE_ASYNC_DISPATCH" not in os.environ:
-        jax.config.update("jax_cpu_enable_async_dispatch", False)
-    needs_x64 = policy is not None and "float64" in (policy.params, policy.output)
-    return jax.enable_x64() if needs_x64 else nullcontext()
