@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.files.host_arrays import Host, disk_of, prefetch, release_pages
-from meshwright.modules.torch import local, to_numpy
+from meshwright.modules.torch import is_sharded, local, to_numpy
 from meshwright.runtime.torch import tensors_in
 
 # An optimizer updates parameters of about so many bytes at a time.
@@ -21,14 +21,14 @@ def is_on_disk(tensor: Tensor) -> bool:
 
 
 @torch.no_grad()
-def move_to_disk(host: Host, tensor: Tensor, room: Tensor | None = None) -> None:
-    """Give a tensor's local shard other memory, in place: new room on the disk, or that of an earlier tensor."""
-    shard: Tensor = getattr(tensor, "_local_tensor", tensor)  # Of a parameter, `to_local` gives only a view.
+def move_to_disk(host: Host, tensor: Any, room: Tensor | None = None) -> None:
+    """Give a DTensor's local shard other memory: new room on the disk, or that of an earlier tensor."""
+    shard = local(tensor)
     if not shard.numel() or is_on_disk(shard):
         return
     if room is None:
         room = torch.from_numpy(host.zeros((shard.nbytes,), "uint8")).view(shard.dtype).view(shard.shape)
-    shard.set_(room.copy_(shard))
+    tensor._local_tensor = room.copy_(shard)
     release_pages()
 
 
@@ -127,9 +127,9 @@ def step_in_parts(host: Host, optimizer: Any, parameters: Sequence[Any], at_end:
 
 
 def store_state(host: Host, optimizer: Any, parameters: Iterable[Any]) -> None:
-    """Move to the disk what has the shape of a parameter that lies there."""
+    """Move to the disk the state that is sharded like a parameter which lies there."""
     for parameter in filter(is_on_disk, parameters):
         for value in optimizer.state.get(parameter, {}).values():
-            if isinstance(value, Tensor) and value.shape == parameter.shape:
+            if is_sharded(value):
                 move_to_disk(host, value)
     release_pages()

@@ -90,6 +90,8 @@ def fit_to_memory(
         pixel_values: The most numbers that one sequence's images have.
     """
     plan = pretrained.plan
+    if getattr(plan.section("sharding"), "offload_folder", None) is not None:
+        return_large_blocks()  # What passes through on its way to the disk would leave the heap full of holes.
     if not open_keys:
         return plan
     process_group = current_group(run.framework)
