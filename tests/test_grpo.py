@@ -168,6 +168,9 @@ EVERY_WAY = [
     for method in (QLORA | REUSED, REUSED, LORA | RLOO | REUSED, {})
     for framework, meshes in (({}, ["tp:2", "sp:2", "fsdp:2", "dp:2"]), (JAX, ["fsdp:2", "tp:2", "sp:2", "dp:2"]))
 ]
+EVERY_WAY += [
+    slow(method, [workers("pp:2"), JAX | workers("pp:2"), workers("pp:2"), {}]) for method in (QLORA | REUSED, REUSED)
+]
 
 
 @pytest.mark.parametrize(

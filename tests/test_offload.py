@@ -106,6 +106,13 @@ def test_a_full_disk_is_a_clear_error_that_loses_no_checkpoint(command, argument
     assert "Resuming after step 1" in command(*arguments("run", 2)).stderr
 
 
+def test_in_jax_a_loop_that_would_leave_offloaded_weights_untrained_is_refused(model):
+    offloaded = ml.Pretrained(mw.Plan(framework="jax", model={"name": model}, sharding={"offload": True})).load()
+    ids = np.ones((2, 8), np.int32)
+    with pytest.raises(mw.UsageError, match="only `meshwright train` can update offloaded weights"):
+        nnx.jit(nnx.grad(lambda model: model(ids, targets=ids).sum()))(offloaded)
+
+
 def test_an_array_on_the_disk_keeps_its_values_and_gives_its_room_back(tmp_path):
     host = host_arrays.Host(tmp_path)
     array = host.zeros((1024, 1024), np.float32)
@@ -132,7 +139,7 @@ print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 @pytest.mark.slow
 @pytest.mark.parametrize("framework", ["torch", "jax"])
 def test_a_state_of_four_times_the_memory_trains_and_resumes(files, tmp_path, framework):
-    sizes = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 12}
+    sizes = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 60, "num_attention_heads": 12}
     model = tiny.save(tmp_path / "model", "llama", **sizes, head_dim=64, initializer_range=0.02)
     state_bytes = 4 * (model / "model.safetensors").stat().st_size
     settings = SETTINGS | {"framework": framework, "sharding__offload_folder": tmp_path / "offload"}

@@ -11,7 +11,7 @@ import meshwright as mw
 import pipelined
 import tiny
 from choosing import chosen, slow
-from commands import log_of
+from commands import assert_same_log, log_of
 
 pytestmark = pytest.mark.usefixtures("forked_workers")
 
@@ -27,7 +27,9 @@ def failures(request, tmp_path_factory):
         tiny.save(folder / "base", "llama", num_hidden_layers=11, tie_word_embeddings=False)
         families.FAMILIES["gemma4_text"].save(folder / "gemma4")
         names = [name for each, name in chosen(request, "framework", "name") if each == framework]
-        plan = mw.Plan(framework=framework, executor={"workers": 4 if framework == "torch" else 2}, precision={"name": "32-true"})
+        plan = mw.Plan(
+            framework=framework, executor={"workers": 4 if framework == "torch" else 2}, precision={"name": "32-true"}
+        )
         return mw.launch(pipelined.run_all, plan, folder, names)
 
     return run
@@ -80,6 +82,27 @@ def test_a_run_goes_from_pp_to_fsdp_and_the_other_framework(command, files, tmp_
         data__seq_len=64,
     )
     assert saved["loss"] == pytest.approx(wanted["eval_loss"], rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "settings", "tolerance"),
+    [
+        ("llama", {"train__compile": "eager", "train__extensions": '["parameter_statistics"]'}, 1e-4),
+        ("llama", {"precision__name": "16-mixed", "lora__rank": 4, "lora__targets": "q_proj,lm_head"}, 1e-2),
+        ("llama", {"precision__name": "fp8-delayed"}, 5e-2),
+        ("lfm2", {}, 1e-4),
+        ("lfm2", {"framework": "jax"}, 1e-4),
+        ("llama", {"framework": "jax", "precision__name": "fp8-row"}, 5e-2),
+    ],
+)
+def test_it_combines_with_other_features(command, files, tmp_path, family, settings, tolerance):
+    layers = {"layer_types": 2 * ["conv", "full_attention"]} if family == "lfm2" else {}
+    model = tiny.save(tmp_path / "model", family, num_hidden_layers=4, **layers)
+    settings = {"precision__name": "32-true", "data__eval": files[1], "data__seq_len": 64, "train__steps": 3} | settings
+    for out, mesh in (("one", {}), ("two", {"mesh": "pp:2", "executor__workers": 2})):
+        command("train", f"--model={model}", f"--data={files[0]}", f"--out={tmp_path / out}", **settings, **mesh)
+    assert_same_log(log_of(tmp_path / "two"), log_of(tmp_path / "one"), tolerance)
 
 
 def test_a_model_that_goes_round_its_blocks_gets_an_error_and_no_wrong_loss():

@@ -1,10 +1,13 @@
 """Offload of the state to the host's memory, or to a disk. PyTorch's offload to memory is FSDP2's own."""
 
+import logging
 from collections.abc import Callable
 
 from meshwright import Plan, UsageError
 from meshwright.preparation import Preparation
 from meshwright_sharding.inventory import Part, Weight
+
+_log = logging.getLogger("meshwright.sharding")
 
 # They take a whole matrix's, or a whole stack's, statistics.
 _TENSORWISE_OPTIMIZERS = ("adafactor", "muon")
@@ -13,6 +16,9 @@ _TENSORWISE_OPTIMIZERS = ("adafactor", "muon")
 def offload_in_jax(preparation: Preparation) -> Callable[[], None]:
     """The transform: checks the plan, and returns the function that moves the layers' matrices to the host."""
     plan = preparation.plan
+    is_on_cpu = preparation.backend.kind_of(preparation.device) == "cpu"
+    if plan.sharding.offload and plan.sharding.offload_folder is None and is_on_cpu:
+        _log.warning("On a CPU, sharding.offload frees no memory. sharding.offload_folder does.")
     if not plan.sharding.offloads or preparation.backend.NAME != "jax":
         return lambda: None
     obstacles = {

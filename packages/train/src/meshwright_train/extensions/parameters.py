@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from meshwright import UsageError, namespace
 from meshwright.arrays import Array, widen
+from meshwright.modules import backend_of
 from meshwright.options import Names
 from meshwright_train.extensions.accumulators import check_statistics
 from meshwright_train.extensions.base import Extension, as_names
@@ -44,16 +45,23 @@ class ParameterStatistics(Extension):
         self._backend = backend_for(manager)
         #: By the model's key in the state, and the parameter's path.
         self._selected: dict[str, dict[str, tuple[TensorGroup, ...]]] = {}
+        self._is_pipelined: dict[str, bool] = {}
         for model_key, model in models_in(manager).items():
             layout = Layout.of(model)
+            self._is_pipelined[model_key] = bool(layout.holders)
             if self.gradients and layout.framework == "jax":
                 raise UsageError("A JAX model holds no gradients. Remove that option, and report them from the step.")
+            if self.gradients and layout.holders:
+                raise UsageError("Under mesh.pp, parameter_statistics reports no gradients. Remove that option.")
             paths = layout.select("targets", as_names(self.targets)) if self.targets else layout.tensors
             self._selected[model_key] = {path: groups for path, groups in layout.tensors.items() if path in paths}
 
     def __call__(self, manager: "Manager") -> None:
         for model_key, selected in self._selected.items():
-            parameters = trainable_parameters(manager.state[model_key])
+            model = manager.state[model_key]
+            parameters = trainable_parameters(model)
+            if self._is_pipelined[model_key]:  # These know which stage has their values.
+                parameters = {path: item.value for path, item in backend_of(model).parameters(model).items()}
             for path, groups in selected.items():
                 parameter = parameters[path]
                 self._report(manager, model_key, groups, parameter, prefix="")

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jax.experimental import io_callback
 
+from meshwright.errors import UsageError
 from meshwright.files.host_arrays import Host, HostArray, prefetch, release_pages
 
 __all__ = ["Offloaded", "is_offloaded", "with_fetched"]
@@ -35,9 +36,14 @@ class Offloaded:
         self.array: HostArray = host.zeros(shape, dtype)
         self.gradient: HostArray | None = host.zeros(shape, dtype) if trains else None
         self._has_gradient = np.zeros(len(self.array), bool)
+        self._has_optimizer = False
 
     def clear_gradient(self) -> None:
-        """The next backward pass overwrites the gradient, which saves writing zeros and reading them."""
+        """The next backward pass overwrites the gradient, which saves writing zeros and reading them.
+
+        Only who will apply the gradient may call this. Until then, a backward pass is refused.
+        """
+        self._has_optimizer = True
         self._has_gradient[:] = False
 
     def gradient_at(self, layer: int) -> Any:
@@ -99,6 +105,8 @@ def _fetch_forward(stacks: tuple[Offloaded, ...], x: Array, layer: Array) -> Any
 def _fetch_backward(stacks: tuple[Offloaded, ...], layer: Array, cotangents: Any) -> Any:
     grad_x, gradients = cotangents
     trained = {place: gradients[place] for place, stack in enumerate(stacks) if stack.gradient is not None}
+    if not all(stacks[place]._has_optimizer for place in trained):
+        raise UsageError("In JAX, only `meshwright train` can update offloaded weights. Add [lora], or do not offload.")
     if trained:
         io_callback(partial(_write, stacks), None, layer, trained)
     return grad_x, None

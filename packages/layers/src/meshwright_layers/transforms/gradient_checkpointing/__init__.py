@@ -1,5 +1,6 @@
 """Gradient checkpointing: blocks keep only what `model.remat` names, and recompute the rest in the backward pass."""
 
+import logging
 from collections.abc import Callable
 from typing import Protocol
 
@@ -9,6 +10,7 @@ from meshwright.preparation import Preparation
 
 __all__ = ["recompute_from_now"]
 
+_log = logging.getLogger("meshwright.layers")
 _KEPT_BY_POLICY = {
     "dots": "its input, and the results of its linear layers and of attention",
     "dots_no_batch": "its input, and the results of its linear layers",
@@ -66,6 +68,8 @@ def add_gradient_checkpointing(preparation: Preparation) -> Callable[[], None]:
         policy = "dots"
     if policy == "none":
         return lambda: None
+    if policy == "offload" and preparation.backend.kind_of(preparation.device) == "cpu":
+        _log.warning('On a CPU, model.remat = "offload" saves no more than "full": its memory is the host\'s.')
     compiles = getattr(preparation.plan.section("train"), "compile", False)
     if policy != "full" and compiles and preparation.backend.NAME == "torch":
         raise UsageError(

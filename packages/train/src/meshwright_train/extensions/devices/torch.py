@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from meshwright.modules.torch import gathered, has_bf16, local
+from meshwright.modules.torch import has_bf16, local
+from meshwright.modules.torch.stages import from_any_stage
 
 NAME = "torch"
 annotate = torch.profiler.record_function
 
 
 def full_array(x: Any) -> Any:
-    return gathered(x.detach())
+    return from_any_stage(x)
 
 
 def device_of(x: Any) -> Any:

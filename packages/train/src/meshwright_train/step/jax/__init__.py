@@ -12,16 +12,13 @@ from flax import nnx
 
 from meshwright import UsageError
 from meshwright.arrays.jax import compiler_options
-from meshwright.modules.jax import Frozen, parameters
-from meshwright.modules.jax.offloaded import is_offloaded
+from meshwright.modules.jax import Frozen
 from meshwright_train.step import Compilation, EvaluationContext, Loss, Models, Reduce, Step
 from meshwright_train.step.batches import MicroBatch
 from meshwright_train.step.jax.phases import train_phase
 
 
 def adopt_optimizer(model: Any, optimizer: Any) -> Any:
-    if any(is_offloaded(item.value) and item.trainable for item in parameters(model).values()):
-        raise UsageError("In JAX, only `meshwright train` can update offloaded weights. Add [lora], or do not offload.")
     if isinstance(optimizer, optax.GradientTransformation):
         return nnx.Optimizer(model, optimizer, wrt=nnx.Param)
     if not isinstance(optimizer, nnx.Optimizer):

@@ -39,6 +39,7 @@ class OffloadingJaxEngine(JaxEngine):
         self.reload()
         trained = {path: item.value for path, item in parameters(self.model).items() if item.trainable}
         self._offloaded: dict[str, Offloaded] = {path: x for path, x in trained.items() if is_offloaded(x)}
+        self._clear_gradients()
         self._options = self.plan.optimizer.for_model(self.model)
         self._decaying = Layout.of(self.model).decaying(self._options)
         self._jitted_update_of = jax.jit(self._update_of, static_argnums=0, donate_argnums=1)
@@ -57,8 +58,7 @@ class OffloadingJaxEngine(JaxEngine):
         return jax.tree.map_with_path(allocate, jax.eval_shape(self._initial_state, shapes), first_state)
 
     def _accumulate(self, micro_batches: list[Inputs], unit_count: int) -> Accumulated:
-        for offloaded in self._offloaded.values():
-            offloaded.clear_gradient()
+        self._clear_gradients()
         accumulated = super()._accumulate(micro_batches, unit_count)
         jax.effects_barrier()
         return accumulated
@@ -75,6 +75,10 @@ class OffloadingJaxEngine(JaxEngine):
             self.state["loss_scale"] = self.loss_scale.adjust(is_finite)
         self._end_step()
         return values | {"skipped": not is_finite}
+
+    def _clear_gradients(self) -> None:
+        for offloaded in self._offloaded.values():
+            offloaded.clear_gradient()
 
     def _gradients(self, accumulated: Accumulated) -> Iterator[Any]:
         yield from accumulated.gradients.values()

@@ -1,0 +1,1 @@
+"""Sharing a GPU with other libraries."""
