@@ -64,12 +64,13 @@ class Host:
         try:
             if self._file.used + size > len(self._file.mapping):
                 self._file = _MappedFile(self, max(size, _FILE_BYTES))
-            return self._file.take(size).view(dtype).reshape(shape).view(HostArray)
+            array: HostArray = self._file.take(size).view(dtype).reshape(shape).view(HostArray)
         except OSError as error:
             raise MeshwrightError(
                 f"sharding.offload_folder = {self.folder} has no room for the run's state: {error.strerror}. Free some "
                 "space, or name another folder. The checkpoints are as they were."
             ) from None
+        return array
 
 
 class _MappedFile:

@@ -260,7 +260,7 @@ def loss_in(result: Any) -> Array:
     Args:
         result: That scalar, or a dict that has it under "loss".
     """
-    loss = result.get("loss") if isinstance(result, Mapping) else result
+    loss: Any = result.get("loss") if isinstance(result, Mapping) else result
     if not is_array(loss) or loss.ndim:
         raise UsageError('The loss must return a scalar array, or a dict that has one under "loss". Use run.mean.')
     return loss

@@ -51,17 +51,17 @@ def from_cupy(array: Any) -> Tensor:
     """
     if any(stride < 0 for stride in array.strides):
         raise UsageError("A tensor cannot have negative strides. Pass array.copy().")
-    return torch.from_dlpack(array)
+    return torch.utils.dlpack.from_dlpack(array)
 
 
 def _allocate(size: int, device: int) -> int:
     """PyTorch gives a freed block to the same stream at once, so it must be told on which CuPy will use it."""
     stream = _cupy().cuda.get_current_stream().ptr
-    return int(torch.cuda.caching_allocator_alloc(size, device, stream))  # type: ignore[no-untyped-call]
+    return int(torch.cuda.caching_allocator_alloc(size, device, stream))
 
 
 def _free(address: int, device: int) -> None:
-    torch.cuda.caching_allocator_delete(address)  # type: ignore[no-untyped-call]
+    torch.cuda.caching_allocator_delete(address)
 
 
 def _cupy() -> Any:

@@ -148,7 +148,7 @@ class Planner:
 
     def search(self) -> list[Forecast]:
         """The settings that work: those that fit, fastest first, and then the rest, smallest first."""
-        forecasts = []
+        forecasts: list[Forecast] = []
         for shares in self._workable_shares():
             largest = ceil_div(self._data.batch_size, shares.batch_shards)
             powers_of_two = [2**exponent for exponent in range(largest.bit_length())]

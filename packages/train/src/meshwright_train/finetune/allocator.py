@@ -34,6 +34,14 @@ def return_large_blocks() -> None:
         glibc.mallopt(_MMAP_THRESHOLD, 2**22)
 
 
+def return_freed_memory() -> None:
+    """Have glibc keep next to nothing, for a run whose state passes through memory on its way to a disk."""
+    glibc = _tunable_glibc()
+    if glibc is not None:
+        glibc.mallopt(_MMAP_THRESHOLD, 2**19)
+        glibc.mallopt(_TRIM_THRESHOLD, 2**22)
+
+
 def _tunable_glibc() -> ctypes.CDLL | None:
     """None with another C library, and where the user has tuned malloc."""
     if any(name.startswith("MALLOC_") for name in os.environ) or "malloc" in os.environ.get("GLIBC_TUNABLES", ""):

@@ -90,8 +90,6 @@ def fit_to_memory(
         pixel_values: The most numbers that one sequence's images have.
     """
     plan = pretrained.plan
-    if getattr(plan.section("sharding"), "offload_folder", None) is not None:
-        return_large_blocks()  # What passes through on its way to the disk would leave the heap full of holes.
     if not open_keys:
         return plan
     process_group = current_group(run.framework)
@@ -114,7 +112,7 @@ def fit_to_memory(
         forecasts = [images.added_to(forecast, compute_dtype) for forecast in forecasts]
     best = 0 if forecasts is None else _best_index(candidates, forecasts, len(preferred), free_bytes, open_keys)
     best = int(run.broadcast(best))
-    if forecasts is not None and _device_kind(run) == "cpu":
+    if forecasts is not None and _device_kind(run) == "cpu" and plan.sharding.offload_folder is None:
         memory = forecasts[best].bytes_per_device
         if memory["total"] + _MALLOC_OVERHEAD * (memory["activations"] + memory.get("images", 0)) > free_bytes:
             return_large_blocks()

@@ -249,5 +249,5 @@ def _placed_like(parameter: Tensor, shard: Any = None) -> Tensor:
     if disk_of(value.data_ptr()) is None:
         local(result).copy_(value)
     else:  # It is to stay there.
-        local(result).set_(value)
+        local(result).data = value
     return result

@@ -27,7 +27,7 @@ def pipeline(
     replicas = shard_count(set(run.spec_for((rows,), "batch")[0]) - {"pp"}, run.mesh.sizes)
     count = micro_batches_in_jax(rows // replicas, stages)
 
-    def micro_batch(array: Array, number: Array) -> Array:
+    def micro_batch(array: Array, number: Array) -> Any:
         """Every `count`-th row, so that each replica keeps its own."""
         if array.shape[:1] != (rows,):
             return array

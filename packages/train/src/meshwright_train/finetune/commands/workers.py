@@ -20,7 +20,7 @@ from meshwright.modules import backend
 from meshwright.runtime.heartbeats import is_supervised
 from meshwright.world import World, detect
 from meshwright_layers.hf.torchless import transformers_without_torch
-from meshwright_train.finetune.allocator import keep_freed_memory
+from meshwright_train.finetune.allocator import keep_freed_memory, return_freed_memory
 from meshwright_train.finetune.commands import quieten_libraries
 from meshwright_train.finetune.data import streams
 from meshwright_train.finetune.data.options import is_template
@@ -124,7 +124,10 @@ def _in_worker(
         with _logging_a_long_wait(world):
             run = stack.enter_context(start(plan))
         if backend(run.framework).kind_of(run.device) == "cpu":
-            keep_freed_memory(run.framework)
+            if getattr(plan.section("sharding"), "offload_folder", None) is None:
+                keep_freed_memory(run.framework)
+            else:
+                return_freed_memory()
         if run.size > 1:  # On TPUs, JAX numbers the processes itself.
             logging.getLogger("meshwright").setLevel(logging.ERROR if run.rank else logging.INFO)
         if marker is not None and is_supervised() and not Path(marker).exists():

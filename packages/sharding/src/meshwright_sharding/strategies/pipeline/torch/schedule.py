@@ -80,7 +80,8 @@ class ScheduledPasses:
             _check_not_blank(received, loss_in(result) if is_last else result)
         if is_last:
             self._results.append(detached(result))
-            return loss_in(result)
+            loss: Tensor = loss_in(result)
+            return loss
         flat = passage.as_carried(result).flatten()
         if len(flat) > len(self._buffer):
             raise UsageError("Under mesh.pp, the shapes of a micro-batch must decide that of its hidden states.")

@@ -110,7 +110,11 @@ class OffloadingJaxEngine(JaxEngine):
             self.params[path] = update(path, self.params[path], gradients[path], ...)
             release_pages()
         for path, offloaded in self._offloaded.items():
-            arrays = [offloaded.array, offloaded.gradient, *(x for keys, x in state.items() if _last_key(keys) == path)]
+            arrays: list[Any] = [
+                offloaded.array,
+                offloaded.gradient,
+                *(x for keys, x in state.items() if _last_key(keys) == path),
+            ]
             for layer in range(offloaded.shape[0]):
                 prefetch(array[layer + 1 : layer + 2] for array in arrays)
                 place = slice(layer, layer + 1)
