@@ -66,8 +66,9 @@ RUNS = {
         ("torch", "llama", {"mesh": "dp:2", "sharding.zero": 1}),
         ("torch", "mixtral", {"mesh": "ep:2", "data.micro_batch_size": 1}),
         ("jax", "llama", {"mesh": "fsdp:2"} | BF16 | QLORA),
-        ("jax", "llama", {"mesh": "pp:2"}),
-        ("jax", "llama", {"mesh": "pp:2"} | BF16 | QLORA | REMAT),
+        ("torch", "llama", {"mesh": "pp:2", "data.micro_batch_size": 1, "data.batch_size": 6}),
+        ("jax", "llama", {"mesh": "pp:2", "data.batch_size": 4}),
+        ("jax", "llama", {"mesh": "pp:2", "data.batch_size": 4} | BF16 | QLORA | REMAT),
     ],
 }
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
@@ -108,18 +109,16 @@ def config_only(folder, sizes):
 )
 def test_state_is_exact_and_the_peak_within_15_percent(measured, workers, number):
     plan, wanted = measured[workers][number]
-    found = forecast(
-        plan.replace(
-            {"data.batch_size": plan.data.micro_batch_size * (1 if plan.mesh.tp * plan.mesh.sp > 1 else workers)}
-        ),
-        workers,
-        "cpu",
-    )
+    if plan.mesh.pp == 1:
+        batch_shards = 1 if plan.mesh.tp * plan.mesh.sp > 1 else workers
+        plan = plan.replace({"data.batch_size": plan.data.micro_batch_size * batch_shards})
+    found = forecast(plan, workers, "cpu")
     memory = found["bytes_per_device"]
     for kind in ("parameters", "gradients", "optimizer"):
         assert memory[kind] == wanted[kind], kind
     assert memory["activations"] + memory["buffers"] == pytest.approx(wanted["peak"], rel=0.15)
-    assert sum(item["bytes_per_device"] for item in found["parameters"]) == memory["parameters"]
+    if plan.mesh.pp == 1:  # Otherwise each entry is of the stage that has the most of it.
+        assert sum(item["bytes_per_device"] for item in found["parameters"]) == memory["parameters"]
     if "sent" in wanted:
         assert sum(found["traffic_bytes"].values()) == pytest.approx(wanted["sent"], rel=0.15)
 

@@ -1,6 +1,7 @@
 """Measures what the planner predicts, in a real step. It runs inside the workers of test_planner.py."""
 
 import itertools
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,11 +20,13 @@ def measure_all(_, plans):
         with mw.start(plan):
             pretrained = Pretrained(plan)
             engine = Engine.create(pretrained.load(), pretrained.plan)
+            rows = plan.data.batch_size if engine.run.stages > 1 else engine.global_micro_batch_size
             ids = np.random.default_rng(0).integers(
-                0, pretrained.config.vocab_size, (engine.global_micro_batch_size, plan.data.seq_len), np.int32
+                0, pretrained.config.vocab_size, (rows, plan.data.seq_len), np.int32
             )
             batch = Batch(ids, ids, np.ones_like(ids))
-            results.append({"torch": in_torch, "jax": in_jax}[plan.framework](engine, batch))
+            measure = in_jax if plan.framework == "jax" else in_torch if plan.mesh.pp == 1 else in_a_stage
+            results.append(measure(engine, batch))
             parameters = {
                 item.identity: item.value for item in backend_of(engine.model).parameters(engine.model).values()
             }
@@ -53,6 +56,23 @@ def in_torch(engine, batch):
         for more in (True, False) if engine.plan.sharding.zero else (False,):
             with engine.run.accumulating(engine.model, more):
                 add_gradients()
+    return held_and_peak(engine, profile) | {"sent": sent * (engine.run.size > 1)}
+
+
+def in_a_stage(engine, batch):
+    """The peak of a whole schedule, which adds to gradients that exist already."""
+    import torch
+
+    engine.step(batch, 1e-4)
+    micro_batches = [engine.task.place(each, engine.run) for each in engine.task.split(batch, engine.plan, engine.run)]
+    passes = partial(engine.run.forward_backward, engine.model, micro_batches, lambda model, x: model(**x).sum())
+    passes()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        passes()
+    return held_and_peak(engine, profile)
+
+
+def held_and_peak(engine, profile):
     events = sorted(
         (event.start_ns(), event.nbytes())
         for event in profile.profiler.kineto_results.events()
@@ -60,8 +80,7 @@ def in_torch(engine, batch):
     )
     state = [x for values in engine.state["optimizer"].state.values() for x in values.values() if x.ndim]
     return {
-        "sent": sent * (engine.run.size > 1),
-        "gradients": sum(held(parameter.grad) for parameter in engine.trained.values()),
+        "gradients": sum(held(x.grad) for x in engine.trained.values() if not x.is_meta),
         "optimizer": sum(map(held, state)),
         "peak": max(itertools.accumulate(size for _, size in events)),
     }

@@ -22,6 +22,7 @@ from meshwright.modules import (
     named_state,
     walk,
 )
+from meshwright.preparation import IS_CONDITIONAL
 from meshwright_sharding.annotations import annotated_specs
 from meshwright_sharding.logical_axes import DEFAULT_AXES
 from meshwright_sharding.options import ShardingOptions
@@ -102,6 +103,8 @@ class Inventory:
         kinds: Like weights, keyed by their first. The second use of a tied weight is left out.
         experts: By the path of each expert layer, the names of its linear layers. The down layer is the last.
         between: The paths of the modules between tp's layers, which see split activations.
+        embeddings: By path, the modules that are tables of embeddings.
+        has_conditional: Whether a pass may skip some module, as it does a vision tower.
         annotated: By path, the specs that parameters carry themselves.
         identities: By path, a number that tied parameters share.
     """
@@ -125,6 +128,8 @@ class Inventory:
             path: module.expert_layers() for path, module in modules.items() if isinstance(module, ExpertLayer)
         }
         self.between = [path for path in modules if re.search(self._model_preset.between, path)]
+        self.embeddings = {path: module for path, module in modules.items() if hasattr(module, "num_embeddings")}
+        self.has_conditional = any(map(IS_CONDITIONAL.own, modules.values()))
         self.identities = {path: parameter.identity for path, parameter in self._parameters.items()}
         self._sites = {site.path: site for site in linear_sites(model)}
         self.weights = [*map(self._linear_weight, self._sites.values()), *self._other_weights()]

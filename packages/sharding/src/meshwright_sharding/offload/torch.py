@@ -98,6 +98,7 @@ def can_step_in_parts(optimizer: Any) -> bool:
     return is_known and not isinstance(optimizer, torch.optim.LBFGS) and not hasattr(optimizer, "inner")
 
 
+@torch.no_grad()
 def step_in_parts(host: Host, optimizer: Any, parameters: Sequence[Any], at_end: Callable[..., Any]) -> None:
     """Update a few parameters at a time, while the next ones are read. New state goes to the disk as it is made.
 

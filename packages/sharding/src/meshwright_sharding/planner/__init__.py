@@ -91,6 +91,7 @@ class Planner:
         """What a device holds, by default under the plan's own mesh. A mesh is refused as `prepare` would refuse it."""
         plan = plan or self.plan
         job = Job(self._unsharded.model, plan, mesh or plan.mesh.lay_out(plan, self.devices))
+        job.dims = self._unsharded.dims
         job.inventory = self._unsharded.inventory
         job.mesh.within_granule(self._granules)  # It refuses a mesh that does not fit the hosts.
         if job.sizes["pp"] > 1 and job.framework == "torch":

@@ -31,7 +31,7 @@ class Pipelining:
         if pp == 1:
             return cls()
         if shares.position is None:
-            return cls._in_jax(pp, sequences, micro_batches)
+            return cls._in_jax(shares, sequences, micro_batches)
         virtual_stages = shares.job.options.virtual_stages
         count = padded_micro_batches(micro_batches, pp, virtual_stages)
         later_devices = pp - 1 - shares.position
@@ -39,16 +39,18 @@ class Pipelining:
         warm_up = later_devices if virtual_stages == 1 else (virtual_stages - 1) * per_round + 2 * later_devices
         borders = 2 * virtual_stages - (shares.position in (0, pp - 1))
         busy_share = (1 - idle_share(count, pp, virtual_stages)) * micro_batches / count
-        # torch makes a buffer for every micro-batch, and the interleaved schedule keeps what it has sent too.
-        buffered = count * borders * (1 if virtual_stages == 1 else 2)
-        return cls(1 - busy_share, min(micro_batches, (warm_up + 1) / virtual_stages), buffered, count * borders)
+        in_flight = min(micro_batches, (warm_up + 1) / virtual_stages)
+        # torch makes a buffer for all that a step receives.
+        return cls(1 - busy_share, in_flight, buffered=count * borders, sent=count * borders)
 
     @classmethod
-    def _in_jax(cls, pp: int, sequences: int, micro_batches: int) -> "Pipelining":
+    def _in_jax(cls, shares: Shares, sequences: int, micro_batches: int) -> "Pipelining":
         """Each of the engine's micro-batches is a pipeline, of the sequences of all devices along pp."""
+        pp = shares.sizes["pp"]
         count = micro_batches_in_jax(sequences * pp, pp)
         idle = idle_share(count, pp)
         in_flight = 1 / (1 - idle)
         # The pipeline's input is gathered, and its output scattered.
         sent = 2 * (pp * in_flight + 2 * (pp - 1)) * micro_batches
-        return cls(idle, in_flight, buffered=3 * pp, sent=sent, at_a_time=pp / count)
+        copies_of_input = 3 if shares.head.part.trainable else 1  # With its gradient, and that before it is summed.
+        return cls(idle, in_flight, buffered=copies_of_input * pp, sent=sent, at_a_time=pp / count)

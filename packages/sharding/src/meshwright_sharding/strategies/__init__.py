@@ -60,10 +60,13 @@ class Job:
         self.why_not_pp = why_not_pp
         self.options: ShardingOptions = plan.sharding
         self.sizes = mesh.sizes
-        self.dims = ModelDims.of(model)
         self.framework = backend_of(model).NAME
         self.axes = self.options.logical_axes(pp_splits_batch=self.framework == "jax")
         self.notes: list[tuple[str, str]] = []
+
+    @cached_property
+    def dims(self) -> ModelDims:
+        return ModelDims.of(self.model)
 
     @cached_property
     def inventory(self) -> Inventory:

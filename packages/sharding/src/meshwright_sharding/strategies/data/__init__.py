@@ -1,7 +1,6 @@
 """Data parallelism: replicas of a parameter average their gradients."""
 
 from meshwright import UsageError
-from meshwright.modules import walk
 from meshwright_sharding.strategies import Job, Work
 
 #: The axes along which devices see different tokens.
@@ -16,9 +15,7 @@ def average_gradients(job: Job) -> Work:
 
 
 def _check_embeddings(job: Job) -> None:
-    for path, module in walk(job.model):
-        if not hasattr(module, "num_embeddings"):
-            continue
+    for path, module in job.inventory.embeddings.items():
         for option in ("sparse", "max_norm"):
             if getattr(module, option, None):
                 raise UsageError(

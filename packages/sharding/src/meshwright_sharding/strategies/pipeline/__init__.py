@@ -1,8 +1,6 @@
 """Pipeline parallelism (Huang et al., 2019, arXiv:1811.06965): each device has some of the blocks, its *stage*."""
 
 from meshwright import UsageError
-from meshwright.modules import walk
-from meshwright.preparation import IS_CONDITIONAL
 from meshwright_sharding.placement import is_pipelined
 from meshwright_sharding.strategies import Job, Work
 
@@ -23,7 +21,7 @@ def split_blocks(job: Job) -> Work:
     if job.framework == "jax":
         _check_jax(job)
         return None
-    if any(IS_CONDITIONAL.own(module) for _, module in walk(job.model)):
+    if job.inventory.has_conditional:
         raise UsageError(f"mesh.pp = {pp} cannot split a model with a vision tower. {_OTHER_AXIS}")
     job.stages  # noqa: B018 - reading them checks them
     return job.only_in_torch(_apply)
