@@ -56,7 +56,7 @@ def in_own_process(arguments):
     ("method", "legs"),
     [
         (FULL, ["disk", "jax disk", "disk"]),
-        slow(FULL, ["jax disk", "jax host", "host", "pp disk", "fsdp disk", "jax"]),
+        slow(FULL, ["jax disk", "jax host", "host", "pp disk", "fsdp disk", "zero disk", "jax"]),
         slow(QLORA, ["disk", "jax disk", "jax host", "torch"]),
         slow({"optimizer__name": "lion", "model__remat": "offload"}, ["jax disk", "disk"]),
         slow({"optimizer__name": "adamw-8bit", "precision__name": "bf16-mixed"}, ["disk", "disk"]),
@@ -65,6 +65,7 @@ def in_own_process(arguments):
 def test_a_run_moves_in_and_out_of_offload(command, arguments, tmp_path, method, legs):
     by_word = {"jax": JAX, "torch": {}, "host": {"sharding__offload": True}}
     by_word |= {axis: {"mesh": f"{axis}:2", "executor__workers": 2} for axis in ("pp", "fsdp")}
+    by_word["zero"] = {"mesh": "dp:2", "executor__workers": 2, "sharding__zero": 1}
     by_word["disk"] = {"sharding__offload_folder": tmp_path / "offload"}
     command(*arguments("whole", len(legs), **method, train__eval_every=1))
     for steps, leg in enumerate(legs, 1):

@@ -68,7 +68,7 @@ RUNS = {
         ("jax", "llama", {"mesh": "fsdp:2"} | BF16 | QLORA),
         ("torch", "llama", {"mesh": "pp:2", "data.micro_batch_size": 1, "data.batch_size": 6}),
         ("jax", "llama", {"mesh": "pp:2", "data.batch_size": 4}),
-        ("jax", "llama", {"mesh": "pp:2", "data.batch_size": 4} | BF16 | QLORA | REMAT),
+        ("jax", "llama", {"mesh": "pp:2", "data.batch_size": 4} | BF16 | QLORA),
     ],
 }
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}

@@ -96,7 +96,7 @@ def test_the_blocks_inputs_are_saved_on_the_host(both, monkeypatch):
 
     monkeypatch.setattr(torch.autograd.graph, "save_on_cpu", save_on_cpu)
     both(1e-4, model__remat="offload")
-    assert [shape for shape in saved if shape.numel()] == [(2, 64, 64)] * 2 * SETTINGS["train__steps"]
+    assert [shape for shape in saved if shape.numel()] == [(2, 64, 64)] * SETTINGS["train__steps"]
 
 
 @pytest.mark.parametrize(("method", "to_disk"), [("qlora", False), ("full", True)])

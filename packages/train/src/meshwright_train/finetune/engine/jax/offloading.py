@@ -14,7 +14,7 @@ from meshwright.files.host_arrays import Host, prefetch, release_pages
 from meshwright.modules.jax import parameters
 from meshwright.modules.jax.offloaded import Offloaded, is_offloaded
 from meshwright.runtime.run import clip_factor
-from meshwright_train.finetune.engine.jax.engine import JaxEngine
+from meshwright_train.finetune.engine.jax.engine import JaxEngine, Program
 from meshwright_train.finetune.engine.tasks import Inputs
 from meshwright_train.optimizers.layout import Layout
 from meshwright_train.step.batches import Accumulated, means
@@ -56,6 +56,11 @@ class OffloadingJaxEngine(JaxEngine):
             return host.zeros(leaf.shape, leaf.dtype)
 
         return jax.tree.map_with_path(allocate, jax.eval_shape(self._initial_state, shapes), first_state)
+
+    def compile_ahead(self) -> dict[str, Program]:
+        raise UsageError(
+            "A step with offload is no one program, so it cannot be compiled ahead. Remove one of the two."
+        )
 
     def _accumulate(self, micro_batches: list[Inputs], unit_count: int) -> Accumulated:
         self._clear_gradients()
