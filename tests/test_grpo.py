@@ -177,7 +177,7 @@ EVERY_WAY += [
     ("method", "legs"),
     [
         (QLORA | REUSED, [workers("fsdp:2"), JAX, workers("tp:2"), {"data__micro_batch_size": 1}]),
-        ({}, [workers("dp:2"), {"model__remat": "full"}, workers("fsdp:2"), {"kernels__swap": False}]),
+        slow({}, [workers("dp:2"), {"model__remat": "full"}, workers("fsdp:2"), {"kernels__swap": False}]),
         *EVERY_WAY,
     ],
     ids=describe,

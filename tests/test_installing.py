@@ -34,7 +34,7 @@ MODULES = {
     "mlflow": "mlflow-skinny",
     "orbax": "orbax-checkpoint",
 }
-MODULES |= {"functorch": "torch"}
+MODULES |= {"functorch": "torch", "cupy": "cupy-cuda13x"}
 IMPORT_ALL = """
 import importlib, json, pathlib, sys
 missing, root = set(), pathlib.Path(importlib.import_module(sys.argv[1]).__file__).parent

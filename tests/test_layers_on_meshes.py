@@ -14,7 +14,7 @@ QLORA = {"quant.block_size": 16, "lora.rank": 4, "model.remat": "dots"}
 PAGED = {"cache": {"name": "paged", "page_size": 4, "quant": "int8"}}
 # With the frameworks in which each runs by default.
 CASES = [
-    (("layers_equal_one_device", "fsdp:2,tp:2", {}), "torch jax"),
+    (("layers_equal_one_device", "fsdp:2,tp:2", {}), "torch"),
     (("layers_equal_one_device", "sp:2,tp:2", QLORA), "torch"),
     (("layers_equal_one_device", "dp:2,sp:2", {"sharding.zero": 2}), ""),
     (("layers_learn_in_fp8",), "torch"),

@@ -60,7 +60,7 @@ def final_loss(tmp_path_factory):
 @pytest.mark.parametrize(
     ("framework", "name"),
     [
-        slow(f, name, when=f == "jax" or name in ("fp8-tensor", "fp8-row", "mxfp8"))
+        slow(f, name, when=f == "jax" or name in ("16-mixed", "fp8-tensor", "fp8-row", "mxfp8"))
         for f in FRAMEWORKS
         for name in TRAINED_IN
     ],
@@ -88,6 +88,7 @@ def tensors(out: Path, step):
     return {name: saved.read(name) for name in saved.shapes if name.startswith(("model/", "optimizer/", "loss_scale/"))}
 
 
+@pytest.mark.slow
 def test_fp8_loss_scale_and_8_bit_state_resume_exactly_and_in_the_other_framework(train, tmp_path, subtests):
     settings = {"precision__name": "fp8-delayed", "precision__fallback": "f16", "precision__history": 4}
     settings |= {"precision__initial_scale": 2**19, "precision__growth_interval": 3, "optimizer__name": "adamw-8bit"}

@@ -15,7 +15,7 @@ from commands import assert_same_log, log_of
 
 pytestmark = pytest.mark.usefixtures("forked_workers")
 
-IN_EVERY_RUN = ("holds_and_reads", "idle_share", "of_ones_own", "checkpoint_goes", "cannot_work")
+IN_EVERY_RUN = ("holds_and_reads", "idle_share", "cannot_work")
 
 
 @pytest.fixture(scope="module")

@@ -123,6 +123,7 @@ def test_state_is_exact_and_the_peak_within_15_percent(measured, workers, number
         assert sum(found["traffic_bytes"].values()) == pytest.approx(wanted["sent"], rel=0.15)
 
 
+@pytest.mark.slow
 def test_a_70b_config_on_512_devices_needs_no_weights_and_under_1_gb(tmp_path):
     code = "import sys; from meshwright.cli import main; main(standalone_mode=False)\n"
     code += "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0], file=sys.stderr)"

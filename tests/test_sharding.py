@@ -151,6 +151,8 @@ def is_slow(group, case):
         return group[1:] not in ((2, 1), (2, 4)) or GROUPS[group].index(case) not in (0, 7, 8, 15, 16)
     if group[1] not in (2, 4):
         return True
+    if case in TORCH_ONLY and case.model != "mixtral":
+        return True
     twins = [each for each in GROUPS[group] if replace(each, qlora=not each.qlora) in GROUPS[group]]
     return group != ("torch", 2, 1) and case in twins and twins.index(case) % 4 in (1, 2)
 

@@ -34,6 +34,7 @@ work()
 """
 
 
+@pytest.mark.slow
 def test_users_functions_on_nodes_with_gpus(capsys, tmp_path, training):
     """One cluster serves all of these, since it takes seconds to start."""
     with closing(Nodes()) as nodes:

@@ -6,7 +6,7 @@ from meshwright_quant.plugin import meshwright_quantizers
 
 # By the name's first word: a little above the error of that format on normal weights.
 ERRORS = {"nf4": 0.1, "fp4": 0.13, "int8": 0.008, "fp8": 0.03, "int4": 0.11, "mxfp4": 0.13, "nvfp4": 0.11}
-SLOW = ("fp4", "int8-zp", "int8-actorder", "int4-zp", "nvfp4")
+SLOW = ("nf4-dq", "fp4", "int8-zp", "int8-actorder", "int4-zp", "nvfp4")
 
 
 @pytest.mark.parametrize("name", [slow(it.name, when=it.name.startswith(SLOW)) for it in meshwright_quantizers()])

@@ -24,7 +24,8 @@ def runtime(name):
 @pytest.mark.parametrize(
     ("emulated", "sets", "unused"),
     [
-        (False, "not portable", ["portable"]),
+        (False, "avx2", ["avx512_bf16", "avx512", "portable"]),
+        slow(False, "not portable", ["portable"]),
         (True, EMULATED_BF16, ["avx512", "avx2", "portable"]),
         slow(True, "(amx or avx512-bf16) and bfloat16", ["avx512", "avx2", "portable"]),
         slow(False, "portable", []),
