@@ -24,7 +24,11 @@ def failures(request, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("framework", "case"),
-    [slow(it, case, when="each_optimizer" in case or (it == "jax" and "optimizer" in case)) for it in ("torch", "jax") for case in looping.cases()],
+    [
+        slow(it, case, when="each_optimizer" in case or (it == "jax" and "optimizer" in case))
+        for it in ("torch", "jax")
+        for case in looping.cases()
+    ],
 )
 def test_case(failures, framework, case):
     for rank in failures(framework):
