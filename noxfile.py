@@ -306,7 +306,7 @@ def quick(session: nox.Session) -> None:
 @nox.session(default=False, allow_parallel=False)
 def slow(session: nox.Session) -> None:
     """The longest variants of the sessions above."""
-    for name in ("quant", "layers", "train"):
+    for name in ("quant", "layers", "sharding", "train"):
         package(session, name, "slow")
     session.install("--group=peers")
     integration(session, "slow")

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from choosing import slow
+
 WORKERS = Path(__file__).parent / "workers"
 PROCESSES = {"torch": 4, "jax": 2}
 
@@ -45,7 +47,7 @@ def run(framework, folder):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(size)]
 
 
-@pytest.mark.parametrize(("framework", "case"), cases("torch") + cases("jax"))
+@pytest.mark.parametrize(("framework", "case"), cases("torch") + [slow(*each) for each in cases("jax")])
 def test_case(failures, framework, case):
     for rank, found in enumerate(failures(framework)):
         assert found[case] is None, f"rank {rank}: {found[case]}"
