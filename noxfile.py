@@ -217,7 +217,7 @@ def package(session: nox.Session, name: str, marks: str = "not slow") -> None:
 
 @nox.session
 def cpu(session: nox.Session, marks: str = "not slow") -> None:
-    """The CPU kernels, on each instruction set that this machine has, and under AddressSanitizer."""
+    """The CPU kernels, on each instruction set that this machine has, and some under AddressSanitizer."""
     install(session, ["core", "quant", "layers", "kernels-cpu"], "cpu")
     pytest(session, marks, "packages/kernels-cpu/tests/kernels", threads=True)
 
